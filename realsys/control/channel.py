@@ -1,0 +1,109 @@
+"""A ZeroMQ socket that any thread may send on while one thread waits for its messages."""
+
+import contextlib
+import os
+import selectors
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from realsys.control.wire import MAX_MESSAGE_BYTES
+
+# Plain integers: arithmetic on pyzmq's enums takes longer than the calls that they are passed to.
+_EVENTS, _POLLIN, _SNDMORE, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.RCVMORE)
+_CURVE_OVERHEAD = 64
+
+
+class Bell:
+    """A pipe that wakes a thread out of `select`. Safe to ring from any thread or signal handler."""
+
+    def __init__(self) -> None:
+        self._read, self._write = (open(fd, mode, 0) for fd, mode in zip(os.pipe(), ("rb", "wb"), strict=True))  # noqa: SIM115
+        os.set_blocking(self._read.fileno(), False)
+        os.set_blocking(self._write.fileno(), False)
+
+    def fileno(self) -> int:
+        return self._read.fileno()
+
+    def ring(self) -> None:
+        with contextlib.suppress(ValueError, OSError):  # closed: there is nobody to wake
+            self._write.write(b"!")
+
+    def clear(self) -> None:
+        self._read.read(4096)
+
+    def close(self) -> None:
+        self._write.close()
+        self._read.close()
+
+
+class Waiter:
+    """Blocks until one of some sockets may have a message, or the bell rings."""
+
+    def __init__(self, bell: Bell, *descriptors: int) -> None:
+        self._bell, self._selector = bell, selectors.DefaultSelector()
+        for source in (bell, *descriptors):
+            self._selector.register(source, selectors.EVENT_READ)
+
+    def wait(self, timeout: float | None = None) -> None:
+        for key, _ in self._selector.select(timeout):
+            if key.fileobj is self._bell:
+                self._bell.clear()
+
+    def close(self) -> None:
+        self._selector.close()
+
+
+class Channel:
+    """A ROUTER socket behind a lock.
+
+    ZeroMQ's descriptor is edge-triggered, and any use of the socket may swallow the edge. So the reader receives until
+    nothing is left before it waits, and a sender that finds a message waiting calls `nudge` to wake the reader.
+    """
+
+    def __init__(self, context: zmq.Context, nudge: Callable[[], None]) -> None:
+        self.socket = context.socket(zmq.ROUTER)
+        self.socket.sndhwm = self.socket.rcvhwm = 0  # at a high-water mark, a ROUTER drops messages silently
+        self.socket.maxmsgsize = MAX_MESSAGE_BYTES + _CURVE_OVERHEAD
+        self.socket.linger = 0
+        self.lock = threading.RLock()
+        self.descriptor = int(self.socket.getsockopt(zmq.FD))
+        self._nudge = nudge
+        self._open = True
+
+    def send(self, peer: bytes, frames: list[Any]) -> None:
+        socket = self.socket
+        with self.lock:
+            if not self._open:
+                return
+            try:
+                socket.send(peer, _SNDMORE)
+                for frame in frames[:-1]:
+                    socket.send(frame, _SNDMORE, copy=False)
+                socket.send(frames[-1], 0, copy=len(frames) == 1)
+            except BaseException:
+                socket.send(b"")  # a Ctrl-C between two frames must not join this message to the next
+                raise
+            self.nudge_if_readable()
+
+    def nudge_if_readable(self) -> None:
+        if self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            self._nudge()
+
+    def receive(self) -> list[bytes] | None:
+        """The sender's identity and the frames of the next message, if one is waiting."""
+        socket = self.socket
+        with self.lock:
+            if not self._open or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                return None
+            frames = [socket.recv(), socket.recv()]
+            while socket.get(_RCVMORE):
+                frames.append(socket.recv())
+            return frames
+
+    def close(self, linger: float = 0.0) -> None:
+        with self.lock:
+            self._open = False
+            self.socket.close(int(linger * 1000))

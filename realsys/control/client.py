@@ -1,0 +1,183 @@
+"""The calling side: one socket to any number of servers, with replies matched by id.
+
+Callers send from their own thread. One reader thread resolves the futures, and fails those whose deadline has passed
+or whose connection broke. A broken connection is never resumed, so nothing is ever delivered twice.
+"""
+
+import contextlib
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, NamedTuple
+
+import zmq
+
+from realsys.control import wire
+from realsys.control.channel import Bell, Channel, Waiter
+from realsys.control.errors import MessageError, RemoteError, RequestTimeout, WorkerDied, WrongSecret
+from realsys.control.security import SECRET_VARIABLE, Secret
+
+_REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _REFUSED
+_DEADLINE_GRAIN = 0.01
+
+
+class _Pending(NamedTuple):
+    future: "Future[Any]"
+    endpoint: str
+    worker: str
+    command: str
+    deadline: float
+    timeout: float | None
+
+
+class Client:
+    def __init__(self, secret: Secret, on_broken: Callable[[str], None] = lambda endpoint: None) -> None:
+        self._secret, self._on_broken = secret, on_broken
+        self._context: zmq.Context = zmq.Context()
+        self._bell = Bell()
+        self._channel = Channel(self._context, self._bell.ring)
+        socket = self._channel.socket
+        socket.curve_publickey, socket.curve_secretkey = secret.client_keys
+        socket.curve_serverkey = secret.server_keys[0]
+        socket.handshake_ivl = 0  # a frozen server is for deadlines to judge
+        # Far off rather than off: with reconnection off, libzmq drops replies that came just before the break.
+        socket.reconnect_ivl = 1_000_000_000
+        self._monitor = socket.get_monitor_socket(_BROKEN)
+        self._links: dict[str, bytes] = {}
+        self._pending: dict[bytes, _Pending] = {}
+        self._ids = itertools.count(1)
+        self._next_deadline = math.inf
+        self._closed = False
+        self._reader = threading.Thread(target=self._read, name="realsys-replies", daemon=True)
+        self._reader.start()
+
+    def call(
+        self,
+        endpoint: str,
+        worker: str,
+        command: str,
+        args: dict[str, Any],
+        timeout: float | None,
+        heartbeat: float | None = None,
+    ) -> "Future[Any]":
+        """Send a request. If it opens the connection, `heartbeat` is the silence after which that counts as broken."""
+        call_id = next(self._ids).to_bytes(wire.ID_BYTES)
+        frames = wire.encode(call_id, (command, args))
+        future: Future[Any] = Future()
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        with self._channel.lock:
+            if self._closed:
+                raise WorkerDied(f"{worker} can't be called: the panel is closed")
+            link = self._links.get(endpoint) or self._connect(endpoint, heartbeat)
+            self._pending[call_id] = _Pending(future, endpoint, worker, command, deadline, timeout)
+            self._channel.send(link, frames)
+            if deadline < self._next_deadline:
+                self._next_deadline = deadline
+                self._bell.ring()
+        return future
+
+    def drop(self, endpoint: str, refused: bool = False) -> None:
+        """Close the connection to `endpoint`, and fail the calls that wait on it."""
+        with self._channel.lock:
+            if self._closed or self._links.pop(endpoint, None) is None:
+                return
+            self._channel.socket.disconnect(endpoint)
+            self._channel.nudge_if_readable()
+            self._on_broken(endpoint)
+            orphans = self._take(lambda call: call.endpoint == endpoint)
+        for call in orphans:
+            if refused:
+                message = f"{call.worker} refused the connection: its run has another secret than the one in "
+                _fail(call, WrongSecret(f"{message}{self._secret.path}. Set {SECRET_VARIABLE} to the right file."))
+            else:
+                _fail(call, WorkerDied(f"{call.worker} died or froze before it answered {call.command!r}"))
+
+    def close(self) -> None:
+        with self._channel.lock:
+            self._closed = True
+            self._bell.ring()
+        if threading.current_thread() is not self._reader:
+            self._reader.join(5)
+
+    def _connect(self, endpoint: str, heartbeat: float | None) -> bytes:
+        socket = self._channel.socket
+        link = b"L" + next(self._ids).to_bytes(wire.ID_BYTES)
+        # libzmq's own thread answers these heartbeats, so a worker that holds the GIL for minutes still passes.
+        socket.heartbeat_ivl = math.ceil((heartbeat or 0) * 1000 / 4)
+        socket.heartbeat_timeout = math.ceil((heartbeat or 0) * 1000)
+        socket.ipv6 = "[" in endpoint
+        socket.connect_rid = link
+        socket.connect(endpoint)
+        self._links[endpoint] = link
+        return link
+
+    def _take(self, chosen: Callable[[_Pending], bool]) -> list[_Pending]:
+        calls = ((key, call) for key, call in self._pending.copy().items() if chosen(call))
+        return [call for key, call in calls if self._pending.pop(key, None)]
+
+    def _read(self) -> None:
+        monitor_descriptor = int(self._monitor.getsockopt(zmq.FD))
+        waiter = Waiter(self._bell, self._channel.descriptor, monitor_descriptor)
+        while not self._closed:
+            broken = self._broken_endpoints()
+            self._resolve_replies()  # after the events are read and before they count: a last reply precedes its break
+            for endpoint, refused in broken.items():
+                self.drop(endpoint, refused)
+            if time.monotonic() >= self._next_deadline:
+                self._expire()
+            waiter.wait(min(self._next_deadline - time.monotonic(), 3600))
+        waiter.close()
+        self._shut_down()
+
+    def _broken_endpoints(self) -> dict[str, bool]:
+        broken: dict[str, bool] = {}
+        while self._monitor.get(zmq.EVENTS):
+            event, endpoint = self._monitor.recv_multipart()
+            kind = memoryview(event)[:2].cast("H")[0]
+            broken.setdefault(endpoint.decode(), bool(kind & _REFUSED))
+        return broken
+
+    def _resolve_replies(self) -> None:
+        while frames := self._channel.receive():
+            call = self._pending.pop(frames[1][: wire.ID_BYTES], None)
+            if call is None:
+                continue  # its deadline has passed
+            try:
+                ok, result = wire.decode(frames[1:])
+                if ok:
+                    call.future.set_result(result)
+                else:
+                    call.future.set_exception(RemoteError(call.worker, *result))
+            except InvalidStateError:
+                pass  # the caller has cancelled it
+            except (ValueError, TypeError) as error:
+                _fail(call, MessageError(f"the reply of {call.worker} to {call.command!r} is unusable: {error}"))
+
+    def _expire(self) -> None:
+        with self._channel.lock:
+            now = time.monotonic()
+            late = self._take(lambda call: call.deadline <= now)
+            soonest = min((call.deadline for call in self._pending.values()), default=math.inf)
+            self._next_deadline = max(soonest, now + _DEADLINE_GRAIN)
+        for call in late:
+            _fail(call, RequestTimeout(f"{call.worker} did not answer {call.command!r} within {call.timeout:g} s"))
+
+    def _shut_down(self) -> None:
+        with self._channel.lock:
+            self._channel.socket.disable_monitor()
+            self._monitor.close(0)
+            self._channel.close()
+            orphans = self._take(lambda call: True)
+        self._context.term()
+        self._bell.close()
+        for call in orphans:
+            _fail(call, WorkerDied(f"the panel was closed before {call.worker} answered {call.command!r}"))
+
+
+def _fail(call: _Pending, error: Exception) -> None:
+    with contextlib.suppress(InvalidStateError):
+        call.future.set_exception(error)

@@ -1,0 +1,211 @@
+"""The controller: it spawns workers, configures, starts and watches them, and takes them down however it ends."""
+
+import asyncio
+import atexit
+import contextlib
+import json
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from realsys.control import registry, wire
+from realsys.control.directory import (
+    LEASE_SECONDS,
+    STORE_VARIABLE,
+    Directory,
+    RunRecord,
+    check_name,
+    controller_key,
+    worker_order,
+)
+from realsys.control.errors import WorkerDied
+from realsys.control.group import WorkerGroup
+from realsys.control.panel import Args, Panel
+from realsys.control.security import Secret
+from realsys.control.server import Address, Server, check_transport, is_listening
+from realsys.control.supervisor import Supervisor
+from realsys.errors import ConfigError, RealsysError
+from realsys.launch.local import LocalLauncher
+from realsys.launch.private_store import PrivateStore
+from realsys.launch.resources import raise_descriptor_limit
+from realsys.name_resolve import NameExistsError, NameStore, open_store
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class Controller(Panel):
+    """A panel that owns its workers. Its event loop has a thread of its own, so it also works inside another loop."""
+
+    def __init__(
+        self,
+        experiment_name: str,
+        trial_name: str,
+        *,
+        name_store: str | None = None,
+        interface: str | None = None,
+        log_dir: str | os.PathLike[str] | None = None,
+        heartbeat_timeout: float = 30.0,
+        stop_timeout: float = 5.0,
+    ) -> None:
+        if registry.importing:
+            raise ConfigError(
+                "a worker imported a file that starts a controller; put that code under `if __name__ == '__main__':`"
+            )
+        check_name("an experiment's name", experiment_name)
+        check_name("a trial's name", trial_name)
+        raise_descriptor_limit()
+        if log_dir is not None:
+            Path(log_dir).mkdir(parents=True, exist_ok=True)
+        self._pid, self._closed, self._failure_seen = os.getpid(), False, False
+        self._on_change: Callable[[list[dict[str, Any]]], None] = lambda rows: None
+        with contextlib.ExitStack() as cleanup:
+            self._launcher = cleanup.enter_context(contextlib.closing(LocalLauncher()))
+            secret = Secret.for_new_run(self._launcher.scratch_folder())
+            url = name_store or os.environ.get(STORE_VARIABLE)
+            if url:
+                logger.info("name store: the given %s URL", url.partition(":")[0])
+            self.name_store = url or cleanup.enter_context(contextlib.closing(PrivateStore(self._launcher))).url
+            store = cleanup.enter_context(open_store(self.name_store))
+            server = cleanup.enter_context(contextlib.closing(Server(secret, interface)))
+            run = RunRecord(experiment_name, trial_name, os.urandom(8).hex(), server.address, secret.path, interface)
+            super().__init__(Directory(self.name_store, run, store), secret)
+            cleanup.callback(self._client.close)
+            self._supervisor = Supervisor(
+                self._launcher,
+                server,
+                self._client,
+                self._directory,
+                self.name_store,
+                None if log_dir is None else Path(log_dir),
+                heartbeat_timeout,
+                stop_timeout,
+                lambda rows: self._on_change(rows),
+            )
+            server.start(self._supervisor.answer_urgent)
+            _claim(store, run)
+            self._start_loop()
+            self._cleanup = cleanup.pop_all()
+        atexit.register(self.close)
+
+    def start(self, groups: Iterable[WorkerGroup], timeout: float = 600.0) -> None:
+        """Spawn the groups, configure them in order, start them in order, and return once all run.
+
+        A worker has `timeout` seconds to join, and again to configure. If one fails, the run ends with WorkerFailed.
+        """
+        specs = [(group, registry.worker_spec(group.worker)) for group in groups]
+        for group, _ in specs:  # what can't be sent is refused before anything is spawned
+            wire.encode(b"", [group.config, dict(group.worker_config)])
+        self._run(self._supervisor.start(specs, timeout))
+
+    def wait(self, timeout: float | None = None, groups: Iterable[str] | None = None) -> None:
+        """Block until the workers (of `groups`) have ended. Raises WorkerFailed if a failure ended the run."""
+        names = None if groups is None else [groups] if isinstance(groups, str) else list(groups)
+
+        async def waiting() -> None:
+            try:
+                await asyncio.wait_for(self._supervisor.wait(names), timeout)
+            except TimeoutError:
+                live = [seat.name for seat in self._supervisor.seats.values() if not seat.task.done()]
+                raise TimeoutError(f"still running after {timeout:g} s: {', '.join(live)}") from None
+
+        self._run(waiting())
+
+    def stop(self) -> None:
+        """End every worker: by request, then SIGTERM, then SIGKILL, `stop_timeout` seconds apart."""
+        if not self._closed:
+            self._run(self._supervisor.stop())
+
+    def close(self) -> None:
+        """Stop the workers, and release the name store and the sockets."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        atexit.unregister(self.close)
+        with self._cleanup:  # whatever a second Ctrl-C cuts short here, the launcher ends
+            closing = asyncio.run_coroutine_threadsafe(self._supervisor.close(), self._loop)
+            self._closed = True
+            self._thread.join()
+            closing.cancel()
+
+    def __exit__(self, kind: object = None, *exc_info: object) -> None:
+        if kind is not None and not self._closed:
+            asyncio.run_coroutine_threadsafe(self._supervisor.stop("interrupt"), self._loop)
+        self.close()
+        if kind is None and self._supervisor.failure and not self._failure_seen:
+            raise self._supervisor.failure  # a failure that nobody looked at must not pass for success
+
+    def _start_loop(self) -> None:
+        ready = threading.Event()
+
+        async def main() -> None:
+            self._loop = asyncio.get_running_loop()
+            ready.set()
+            await self._supervisor.serve()
+
+        self._thread = threading.Thread(target=asyncio.run, args=(main(),), name="realsys-controller", daemon=True)
+        self._thread.start()
+        ready.wait()
+
+    def _run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        if self._closed:
+            coroutine.close()
+            raise RealsysError("the controller is closed")
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        except RealsysError as error:
+            self._failure_seen |= error is self._supervisor.failure
+            raise error from None
+
+    def _ask_controller(self, command: str, args: Args = None, timeout: float = 10.0) -> Any:
+        if command == "status" and self._closed:
+            return self._supervisor.rows()
+        return self._run(getattr(self._supervisor, command)(**(args or {})))
+
+    # The controller knows its workers first-hand, so its own calls go on while the name store is down.
+
+    def _address(self, name: str) -> Address:
+        return self._supervisor.address_of(name)
+
+    def _names(self) -> list[str]:
+        return sorted(self._supervisor.addresses.copy(), key=worker_order)
+
+    def _wait_for(self, name: str, timeout: float, other_than: Address | None) -> Address:
+        supervisor = self._supervisor
+
+        def settled() -> bool:
+            seat = supervisor.seats.get(name)
+            return seat is None or seat.task.done() or supervisor.addresses.get(name, other_than) != other_than
+
+        with supervisor.roster:
+            if not supervisor.roster.wait_for(settled, timeout):
+                raise TimeoutError
+        if (address := supervisor.address_of(name)) == other_than:
+            raise WorkerDied(f"{name} has ended")
+        return address
+
+
+def _claim(store: NameStore, run: RunRecord) -> None:
+    """Take the run's name, unless a live controller has it."""
+    key = controller_key(run.experiment, run.trial)
+    try:
+        store.add(key, run.to_json(), keepalive_ttl=LEASE_SECONDS)
+    except NameExistsError:
+        other = RunRecord.from_json(store.get(key))
+        if other.address != run.address and is_listening(other.address.commands):
+            raise ConfigError(
+                f"{run.experiment}/{run.trial} is running, with its controller at {other.address.commands}; "
+                "stop it, or choose another trial name"
+            ) from None
+        store.add(key, run.to_json(), keepalive_ttl=LEASE_SECONDS, replace=True)
+
+
+def make_controller(controller_type: str, experiment_name: str, trial_name: str, **options: Any) -> Controller:
+    """A controller for use in a `with` block. The options are those of `Controller`."""
+    check_transport(controller_type)
+    return Controller(experiment_name, trial_name, **options)

@@ -1,0 +1,48 @@
+"""What a controller is asked to run."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+from realsys.control.directory import check_name
+from realsys.errors import ConfigError, suggestion
+
+POLICIES = ("end", "restart", "ignore")
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """`count` workers of one class, named `name/0`, `name/1` and so on."""
+
+    name: str
+    worker: str | type  # a registered type, "module:Class", "file.py:Class" or an importable class
+    count: int = 1
+    config: Any = None  # a dict or a pydantic model
+    _: KW_ONLY
+    env: Mapping[str, str] = field(default_factory=dict)
+    # By worker index: keys that replace those of `config` and `env`.
+    worker_config: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    worker_env: Mapping[int, Mapping[str, str]] = field(default_factory=dict)
+    # When a worker fails: end the run, restart the worker, or carry on without it.
+    on_failure: Literal["end", "restart", "ignore"] = "end"
+    max_restarts: int = 3
+    backoff: float = 0.5  # seconds before a second restart in a row, doubling from there; the first is immediate
+    stable_after: float = 300.0  # a worker that has run this long gets its budget of restarts back
+    external: bool = False  # somebody else starts the processes, with `python -m realsys.run_worker`
+
+    def __post_init__(self) -> None:
+        check_name("a group's name", self.name)
+        if not isinstance(self.count, int) or self.count < 0:
+            raise ConfigError(f"the count of {self.name} must be a whole number from 0, not {self.count!r}")
+        if self.on_failure not in POLICIES:
+            raise ConfigError(f"on_failure can't be {self.on_failure!r}{suggestion(str(self.on_failure), POLICIES)}")
+
+    def config_of(self, index: int) -> Any:
+        config = {} if self.config is None else self.config
+        if index not in self.worker_config:
+            return config
+        shared = config.model_dump(mode="json", by_alias=True) if hasattr(config, "model_dump") else config
+        return {**shared, **self.worker_config[index]}
+
+    def env_of(self, index: int) -> dict[str, str]:
+        return {key: str(value) for key, value in {**self.env, **self.worker_env.get(index, {})}.items()}

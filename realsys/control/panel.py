@@ -1,0 +1,249 @@
+"""Calling a run's workers by name."""
+
+import contextlib
+import re
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from realsys.control.client import Client
+from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url
+from realsys.control.errors import GroupError, RequestTimeout, UnknownWorker, WorkerDied
+from realsys.control.security import Secret
+from realsys.control.server import URGENT, WATCH, Address, check_transport
+from realsys.control.worker import WorkerState
+from realsys.errors import ConfigError, suggestion
+from realsys.name_resolve import NameNotFoundError, NameStoreError, open_store
+
+if TYPE_CHECKING:
+    from realsys.control.pool import Pool
+
+DEFAULT_TIMEOUT = 60.0
+Args = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    name: str
+    state: WorkerState
+    pid: int | None
+    host: str | None
+    restarts: int
+    error: str | None = None  # why it last failed
+    cpu_percent: float | None = None  # of one core, since the last status; None if it did not answer
+    memory_bytes: int | None = None
+
+
+class Panel:
+    """Calls to workers, from any thread or event loop. `timeout=None` waits as long as the worker lives."""
+
+    def __init__(self, directory: Directory, secret: Secret) -> None:
+        self._directory, self._secret = directory, secret
+        self._addresses: dict[str, Address] = {}
+        self._client = Client(secret, self._forget)
+
+    def submit(
+        self, worker_name: str, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+    ) -> "Future[Any]":
+        """Send a call and return its future.
+
+        With `retries`, a call whose worker dies is sent again, that often, to its replacement; so it may run twice.
+        """
+        if args is not None and not isinstance(args, Mapping):
+            raise TypeError(f"args is a dict of the command's arguments by name, not {type(args).__name__}")
+        if retries:
+            return _Retried(self, worker_name, command, args, timeout, retries).future
+        try:
+            return self._send(self._address(worker_name), worker_name, command, args, timeout)
+        except (UnknownWorker, WorkerDied, NameStoreError) as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def request(
+        self, worker_name: str, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+    ) -> Any:
+        return self.submit(worker_name, command, args, timeout, retries).result()
+
+    async def arequest(
+        self, worker_name: str, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+    ) -> Any:
+        import asyncio
+
+        return await asyncio.wrap_future(self.submit(worker_name, command, args, timeout, retries))
+
+    def group_submit(
+        self,
+        command: str,
+        args: Args = None,
+        worker_names: Iterable[str] | None = None,
+        worker_regex: str | None = None,
+        worker_args: Mapping[str, Mapping[str, Any]] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        retries: int = 0,
+    ) -> "dict[str, Future[Any]]":
+        """Call the workers that are listed, or match the whole pattern, or have `worker_args`, or else all."""
+        if worker_names is not None and worker_regex is not None:
+            raise ValueError("give worker_names or worker_regex, not both")
+        if isinstance(worker_names, str):
+            raise TypeError("worker_names is a list of names; a pattern goes in worker_regex")
+        if worker_names is None and worker_regex is None and worker_args is not None:
+            worker_names = worker_args
+        names = self._matching(worker_regex) if worker_names is None else list(dict.fromkeys(worker_names))
+        own = worker_args or {}
+        if stray := own.keys() - set(names):
+            raise ValueError(f"worker_args names workers that are not called: {', '.join(sorted(stray))}")
+        return {
+            name: self.submit(name, command, {**(args or {}), **own[name]} if name in own else args, timeout, retries)
+            for name in names
+        }
+
+    def group_request(self, command: str, args: Args = None, *selection: Any, **options: Any) -> dict[str, Any]:
+        """As `group_submit`, with results. If any call fails, GroupError holds the results and the failures."""
+        return _gathered(self.group_submit(command, args, *selection, **options))
+
+    async def agroup_request(self, command: str, args: Args = None, *selection: Any, **options: Any) -> dict[str, Any]:
+        import asyncio
+
+        futures = self.group_submit(command, args, *selection, **options)
+        await asyncio.gather(*map(asyncio.wrap_future, futures.values()), return_exceptions=True)
+        return _gathered(futures)
+
+    def pool(self, group: str, max_in_flight: int = 1) -> "Pool":
+        """Calls to whichever worker of `group` is least busy, at most `max_in_flight` to each at a time."""
+        from realsys.control.pool import Pool
+
+        return Pool(self, group, max_in_flight)
+
+    def worker_names(self, group: str | None = None) -> list[str]:
+        """The live workers, of one group or of all."""
+        return [name for name in self._names() if group is None or name.rpartition("/")[0] == group]
+
+    def watch(self, worker_name: str) -> "Future[Any]":
+        """A future that resolves when the worker ends, and fails with WorkerDied if it is killed."""
+        return self.submit(worker_name, WATCH, timeout=None)
+
+    def status(self) -> dict[str, WorkerStatus]:
+        """Every worker as the controller sees it, those that have ended too."""
+        rows = self._ask_controller("status")
+        return {row["name"]: WorkerStatus(**{**row, "state": WorkerState(row["state"])}) for row in rows}
+
+    def scale(self, group: str, count: int, timeout: float = 600.0) -> None:
+        """Grow or shrink a group. Returns once the new workers run, or the highest-numbered ones have exited."""
+        self._ask_controller("scale", {"group": group, "count": count, "timeout": timeout}, timeout + 60)
+
+    def close(self) -> None:
+        self._client.close()
+        self._directory.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _ask_controller(self, command: str, args: Args = None, timeout: float = 10.0) -> Any:
+        endpoint = self._directory.run.address.commands
+        return self._client.call(endpoint, "the controller", command, dict(args or {}), timeout).result()
+
+    def _send(self, address: Address, name: str, command: str, args: Args, timeout: float | None) -> "Future[Any]":
+        endpoint = address.urgent if command in URGENT else address.commands
+        return self._client.call(endpoint, name, command, dict(args or {}), timeout)
+
+    def _address(self, name: str) -> Address:
+        if (address := self._addresses.get(name)) is None:
+            address = self._addresses[name] = self._directory.find(name)
+        return address
+
+    def _wait_for(self, name: str, timeout: float, other_than: Address | None) -> Address:
+        return self._directory.wait(name, timeout, other_than)
+
+    def _names(self) -> list[str]:
+        return self._directory.names()
+
+    def _matching(self, pattern: str | None) -> list[str]:
+        names = self._names()
+        if pattern is None:
+            return names
+        if chosen := list(filter(re.compile(pattern).fullmatch, names)):
+            return chosen
+        raise UnknownWorker(f"no worker's whole name matches {pattern!r}{suggestion(pattern, names)}")
+
+    def _forget(self, endpoint: str) -> None:
+        for name, address in self._addresses.copy().items():
+            if endpoint in address:
+                self._addresses.pop(name, None)
+
+
+class _Retried:
+    """A call that follows its worker through restarts, under one deadline."""
+
+    def __init__(self, panel: Panel, name: str, command: str, args: Args, timeout: float | None, retries: int) -> None:
+        self._panel, self._name, self._command, self._args, self._retries = panel, name, command, args, retries
+        self._timeout, self._started = timeout, time.monotonic()
+        self._address: Address | None = None
+        self.future: Future[Any] = Future()
+        try:
+            self._send(panel._address(name))
+        except (UnknownWorker, WorkerDied, NameStoreError):
+            self._follow()
+
+    def _left(self) -> float | None:
+        return None if self._timeout is None else max(0.0, self._started + self._timeout - time.monotonic())
+
+    def _send(self, address: Address) -> None:
+        self._address = address
+        self._panel._send(address, self._name, self._command, self._args, self._left()).add_done_callback(self._ended)
+
+    def _ended(self, attempt: "Future[Any]") -> None:
+        if isinstance(attempt.exception(), WorkerDied) and self._retries > 0:
+            self._retries -= 1
+            self._follow()
+        else:
+            pass_on(attempt, self.future)
+
+    def _follow(self) -> None:
+        def resend() -> None:
+            left = self._left()
+            try:
+                self._send(self._panel._wait_for(self._name, 600.0 if left is None else left, self._address))
+            except Exception as error:
+                late = RequestTimeout(f"{self._name} was not there to answer {self._command!r} in time")
+                with contextlib.suppress(InvalidStateError):
+                    self.future.set_exception(late if isinstance(error, TimeoutError) else error)
+
+        threading.Thread(target=resend, name="realsys-retry", daemon=True).start()
+
+
+def pass_on(source: "Future[Any]", target: "Future[Any]") -> None:
+    with contextlib.suppress(InvalidStateError):  # cancelled by its caller
+        if (error := source.exception()) is None:
+            target.set_result(source.result())
+        else:
+            target.set_exception(error)
+
+
+def _gathered(futures: "dict[str, Future[Any]]") -> dict[str, Any]:
+    errors = {name: error for name, future in futures.items() if (error := future.exception()) is not None}
+    results = {name: future.result() for name, future in futures.items() if name not in errors}
+    if errors:
+        raise GroupError(results, errors)
+    return results
+
+
+def make_control(worker_server_type: str, experiment_name: str, trial_name: str, name_store: str | None = None) -> Panel:
+    """Attach a panel to a live run, found in `name_store` or REALSYS_NAME_STORE. Closing it leaves the run alone."""
+    check_transport(worker_server_type)
+    url = shared_store_url(name_store)
+    with contextlib.ExitStack() as cleanup:
+        store = cleanup.enter_context(open_store(url))
+        try:
+            run = RunRecord.from_json(store.get(controller_key(experiment_name, trial_name)))
+        except NameNotFoundError:
+            raise ConfigError(f"no run {experiment_name}/{trial_name} is in the name store") from None
+        panel = Panel(Directory(url, run, store), Secret.for_live_run(run.secret_file))
+        cleanup.pop_all()
+        return panel

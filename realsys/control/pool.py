@@ -1,0 +1,144 @@
+"""Calls to the least busy worker of a group."""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from typing import Any
+
+from realsys.control.errors import MessageError, RequestTimeout, UnknownWorker, WorkerDied
+from realsys.control.panel import DEFAULT_TIMEOUT, Args, Panel, pass_on
+from realsys.name_resolve import NameStoreError
+
+MEMBERS_SECONDS = 0.5  # how old the list of the group's workers may be when a call is placed
+
+
+@dataclass
+class _Job:
+    command: str
+    args: Args
+    timeout: float | None
+    retries: int
+    future: "Future[Any]" = field(default_factory=Future)
+
+
+class Pool:
+    """Calls wait here, in order, until a worker has fewer than `max_in_flight` of this pool's calls.
+
+    A call's deadline starts when it is sent. One that waits has only calls with deadlines ahead of it.
+    """
+
+    def __init__(self, panel: Panel, group: str, max_in_flight: int) -> None:
+        if max_in_flight < 1:
+            raise ValueError(f"max_in_flight must be at least 1, not {max_in_flight}")
+        self._panel, self._group, self._limit = panel, group, max_in_flight
+        self._queue: collections.deque[_Job] = collections.deque()
+        self._load: collections.Counter[str] = collections.Counter()
+        self._members = panel.worker_names(group)
+        self._listed = time.monotonic()
+        self._lock = threading.RLock()
+        self._placing = False
+        self._empty_since: float | None = None
+        self._timer: threading.Timer | None = None
+        if not self._members:
+            raise UnknownWorker(f"the group {group!r} has no live worker")
+
+    def submit(
+        self, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+    ) -> "Future[Any]":
+        """With `retries`, a call whose worker dies goes to another, that often."""
+        job = _Job(command, args, timeout, retries)
+        with self._lock:
+            self._queue.append(job)
+            self._place()
+        return job.future
+
+    def request(self, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0) -> Any:
+        return self.submit(command, args, timeout, retries).result()
+
+    async def arequest(
+        self, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+    ) -> Any:
+        import asyncio
+
+        return await asyncio.wrap_future(self.submit(command, args, timeout, retries))
+
+    def map(
+        self, command: str, args: Iterable[Mapping[str, Any]], timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+    ) -> list[Any]:
+        """One call for each dict of `args`, and the results in their order. A failure cancels those not yet sent."""
+        futures = [self.submit(command, each, timeout, retries) for each in args]
+        try:
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def _place(self) -> None:
+        if self._placing:  # a call that fails at once comes back here through `_ended`
+            return
+        self._placing = True
+        try:
+            if time.monotonic() - self._listed > MEMBERS_SECONDS:
+                with contextlib.suppress(NameStoreError):
+                    self._members, self._listed = self._panel.worker_names(self._group), time.monotonic()
+            while self._queue and self._members:
+                self._empty_since = None
+                name = min(self._members, key=self._load.__getitem__)
+                if self._load[name] >= self._limit:
+                    break
+                self._send(self._queue.popleft(), name)
+            if self._queue and not self._members:
+                self._expire_waiting()
+            if self._queue and self._timer is None:  # the group may grow, or get a worker back, with no call ending
+                self._timer = threading.Timer(MEMBERS_SECONDS, self._look_again)
+                self._timer.daemon = True
+                self._timer.start()
+        finally:
+            self._placing = False
+
+    def _look_again(self) -> None:
+        with self._lock:
+            self._timer = None
+            self._place()
+
+    def _send(self, job: _Job, name: str) -> None:
+        if job.future.cancelled():
+            return
+        try:
+            attempt = self._panel.submit(name, job.command, job.args, job.timeout)
+        except (MessageError, TypeError) as error:
+            job.future.set_exception(error)
+            return
+        self._members.append(self._members.pop(self._members.index(name)))  # equals take turns
+        self._load[name] += 1
+        attempt.add_done_callback(lambda done: self._ended(job, name, done))
+
+    def _ended(self, job: _Job, name: str, attempt: "Future[Any]") -> None:
+        error = attempt.exception()
+        with self._lock:
+            self._load[name] -= 1
+            if isinstance(error, WorkerDied | UnknownWorker) and name in self._members:
+                self._members.remove(name)
+            # UnknownWorker means that it was never sent, so sending it elsewhere repeats nothing.
+            again = isinstance(error, UnknownWorker) or (isinstance(error, WorkerDied) and job.retries > 0)
+            if again:
+                job.retries -= isinstance(error, WorkerDied)
+                self._queue.appendleft(job)
+            self._place()
+        if not again:
+            pass_on(attempt, job.future)
+
+    def _expire_waiting(self) -> None:
+        self._empty_since = self._empty_since or time.monotonic()
+        empty_for = time.monotonic() - self._empty_since
+        jobs, self._queue = self._queue, collections.deque()
+        for job in jobs:
+            if empty_for < (DEFAULT_TIMEOUT if job.timeout is None else job.timeout):
+                self._queue.append(job)
+            else:
+                with contextlib.suppress(InvalidStateError):
+                    job.future.set_exception(RequestTimeout(f"{self._group} has had no live worker for {empty_for:.0f} s"))

@@ -1,0 +1,242 @@
+"""A worker's lifecycle, and the loop that runs a sync worker."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from realsys.control.channel import Waiter
+from realsys.control.directory import Directory, worker_order
+from realsys.control.errors import IllegalTransition, UnknownCommand, describe, explain
+from realsys.control.server import WATCH, Call, Server
+from realsys.control.usage import Usage
+from realsys.control.worker import LIFECYCLE_COMMANDS, BaseWorker, Poll, WorkerState
+from realsys.errors import ConfigError, suggestion
+
+if TYPE_CHECKING:
+    from realsys.control.panel import Panel
+
+COMMANDS_PER_POLL = 256  # so that a flood of calls can't starve `poll`
+REPORT_SECONDS = 10.0
+
+
+class Terminated(BaseException):
+    """Raised in the main thread by a signal, to unwind whatever it is doing towards `teardown`."""
+
+
+class Runtime:
+    """The state of one worker. As it stands it can only report; a subclass runs the hooks."""
+
+    def __init__(self, name: str, server: Server, directory: Directory) -> None:
+        self.name, self.server, self._directory = name, server, directory
+        self.state = WorkerState.READY
+        self.error: str | None = None
+        self.stopping = threading.Event()
+        self.configured = False
+        self.due = False  # whether `poll` has reason to run
+        self.held: list[Call] = []  # commands that came before `configure`
+        self._report: Future[dict[str, Any]] = Future()
+        self._watched = threading.Event()
+        self._usage = Usage()
+        self._panel: Panel | None = None
+        self._ending = threading.RLock()
+
+    def adopt(self, worker: BaseWorker) -> None:
+        worker.worker_name, worker.worker_index = self.name, worker_order(self.name)[1]
+        worker.stopping, worker._realsys_runtime = self.stopping, self
+
+    def open_panel(self) -> "Panel":
+        from realsys.control.panel import Panel
+
+        self._panel = self._panel or Panel(self._directory, self.server.secret)
+        return self._panel
+
+    def wake(self) -> None:
+        self.due = True
+        self.server.bell.ring()
+
+    def end(self, state: WorkerState, error: str | None = None) -> None:
+        """Decide how the worker ends. The first decision stands, unless it knew of no error and this one does."""
+        with self._ending:
+            if not self.state.ended or (error and not self.error and state is WorkerState.ERROR):
+                self.state, self.error = state, error
+        self.stopping.set()
+        self.server.bell.ring()
+
+    def fail(self, error: BaseException) -> None:
+        self.end(WorkerState.ERROR, explain(*describe(error)))
+
+    def answer_urgent(self, call: Call) -> Any:
+        if call.command == "ping":
+            return "pong"
+        if call.command == "status":
+            return {"state": self.state, "pid": os.getpid(), **self._usage.sample()}
+        if call.command == "interrupt":
+            return self.end(WorkerState.INTERRUPTED)
+        if call.command == WATCH:
+            call.reply(self._report)
+            self._watched.set()  # only now, so that the report can't miss this caller
+            return Future()
+        raise UnknownCommand(f"{call.command!r} is not an urgent command")
+
+    def change_state(self, command: str) -> None:
+        """Apply `start`, `pause` or `exit`, or check that `configure` or `reconfigure` may run."""
+        ready = self.state is WorkerState.READY
+        allowed = {
+            "configure": ready and not self.configured,
+            "reconfigure": (ready and self.configured) or self.state is WorkerState.PAUSED,
+            "start": (ready and self.configured) or self.state is WorkerState.PAUSED,
+            "pause": self.state is WorkerState.RUNNING,
+            "exit": True,
+        }
+        with self._ending:
+            if not allowed[command] or (self.state.ended and command != "exit"):
+                detail = "" if not ready else " and configured" if self.configured else " and not configured"
+                raise IllegalTransition(f"{self.name} can't {command} while it is {self.state}{detail}")
+            if command == "exit":
+                self.end(WorkerState.COMPLETED)
+            elif command in ("start", "pause"):
+                self.state = WorkerState.RUNNING if command == "start" else WorkerState.PAUSED
+
+    def unknown(self, worker: BaseWorker, command: str) -> UnknownCommand:
+        known = [*worker._realsys_commands, *LIFECYCLE_COMMANDS]
+        return UnknownCommand(f"{self.name} has no command {command!r}{suggestion(command, known)}")
+
+    def after_poll(self, result: object) -> None:
+        if result is Poll.BUSY:
+            self.due = True
+        elif result is Poll.DONE:
+            self.end(WorkerState.COMPLETED)
+        elif result is not Poll.IDLE and result is not None:
+            raise TypeError(f"poll returned {result!r}, not Poll.BUSY, Poll.IDLE or Poll.DONE")
+
+    def report(self) -> None:
+        """Tell those who watch how the worker ended."""
+        if not self._report.done():
+            self._report.set_result({"state": self.state, "error": self.error})
+
+    def report_failure(self) -> None:
+        """Called before `teardown`, which may make other workers fail: the controller must hear of this one first."""
+        if self.error:
+            self.report()
+
+    def teardown_failed(self, error: Exception) -> None:
+        if self._report.done():
+            print(f"teardown also failed: {explain(*describe(error))}", file=sys.stderr)
+        self.fail(error)
+
+    def finish(self, controller_alive: bool) -> None:
+        if controller_alive:
+            self._watched.wait(REPORT_SECONDS)
+        self.report()
+        if self._panel:
+            self._panel.close()
+
+    @contextlib.contextmanager
+    def signals_end_it(self, unwind: bool = True) -> Iterator[None]:
+        """Within this block SIGTERM and SIGINT end the worker in order. Whatever is raised becomes its error."""
+        armed = True
+
+        def handle(number: int, frame: object) -> None:
+            nonlocal armed
+            self.end(WorkerState.INTERRUPTED, f"it received {signal.Signals(number).name}")
+            if armed and unwind:
+                armed = False
+                raise Terminated
+
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handle)
+            signal.signal(signal.SIGINT, handle)
+        try:
+            try:
+                yield
+            finally:
+                armed = False
+        except Terminated:
+            pass
+        except BaseException as error:
+            self.fail(error)
+
+
+def typed_config(worker: BaseWorker, config: Any) -> Any:
+    """`config` as the pydantic model with which the worker's `configure` annotates it, if it does."""
+    configure = worker.configure  # type: ignore[attr-defined]
+    if not any(hint not in (Any, None, dict) for hint in configure.__annotations__.values()):
+        return config
+    import inspect
+
+    (parameter,) = inspect.signature(configure).parameters.values()
+    model = parameter.annotation
+    if isinstance(model, str):
+        model = inspect.unwrap(configure).__globals__.get(model)
+    if not hasattr(model, "model_validate"):
+        return config
+    from realsys.validation import validate
+
+    try:
+        return validate(model, config)
+    except ConfigError as error:
+        raise ConfigError(f"the config does not fit {model.__name__}: {error}") from None
+
+
+def run_sync(runtime: Runtime, worker: Any) -> None:
+    """Serve commands between polls until the worker ends, then tear it down."""
+    server = runtime.server
+    waiter = Waiter(server.bell, server.descriptor)
+    commands: dict[str, Callable[..., Any]] = {name: getattr(worker, name) for name in worker._realsys_commands}
+
+    def control(call: Call) -> None:
+        if call.command not in LIFECYCLE_COMMANDS:
+            raise runtime.unknown(worker, call.command)
+        runtime.change_state(call.command)
+        if call.command in ("configure", "reconfigure"):
+            getattr(worker, call.command)(typed_config(worker, call.args.get("config", {})))
+            runtime.configured = True
+
+    def serve(call: Call) -> None:
+        runtime.due = True
+        if (method := commands.get(call.command)) is None:
+            call.run(lambda: control(call))
+            while runtime.configured and runtime.held:
+                serve(runtime.held.pop(0))
+        elif runtime.configured:
+            call.run(lambda: method(**call.args))
+        else:
+            runtime.held.append(call)
+
+    with runtime.signals_end_it():
+        stopping, served = runtime.stopping.is_set, 0
+        while not stopping():
+            if served < COMMANDS_PER_POLL and (call := server.receive()):
+                serve(call)
+                served += 1
+                continue
+            drained, served = served < COMMANDS_PER_POLL, 0
+            if runtime.due and runtime.state is WorkerState.RUNNING:
+                runtime.due = False
+                runtime.after_poll(worker.poll())
+            elif drained:
+                waiter.wait()
+    waiter.close()
+    runtime.report_failure()
+    try:
+        worker.teardown()
+    except Exception as error:
+        runtime.teardown_failed(error)
+
+
+def force_exit_later(seconds: float) -> None:
+    """With the controller gone nobody escalates for us: SIGTERM if the worker is slow to end, and then exit."""
+
+    def escalate() -> None:
+        time.sleep(seconds)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(seconds)
+        os._exit(1)
+
+    threading.Thread(target=escalate, name="realsys-orphaned", daemon=True).start()

@@ -1,0 +1,251 @@
+"""One worker's name, and the processes that hold it one after another."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any
+
+from realsys.control.errors import RemoteError, WorkerDied, WrongSecret, explain
+from realsys.control.group import WorkerGroup
+from realsys.control.output import Output
+from realsys.control.server import URGENT, WATCH, Address
+from realsys.control.worker import WorkerState
+from realsys.errors import ConfigError, RealsysError
+from realsys.launch.local import Process
+
+if TYPE_CHECKING:
+    from realsys.control.supervisor import Supervisor
+
+logger = logging.getLogger(__name__)
+
+MAX_BACKOFF_SECONDS = 30.0
+EXIT_CODE_SECONDS = 1.0  # from a broken connection to the end of its process
+
+
+class Seat:
+    """Runs in the supervisor's event loop. Each life is: spawn, join, configure, start, end, clear away."""
+
+    def __init__(self, supervisor: "Supervisor", group: WorkerGroup, spec: str, index: int, timeout: float) -> None:
+        self.name, self.group, self.spec, self.index = f"{group.name}/{index}", group, spec, index
+        self._supervisor, self._timeout = supervisor, timeout
+        self.state = WorkerState.READY
+        self.pid: int | None = None
+        self.host: str | None = None
+        self.address: Address | None = None
+        self.error: str | None = None
+        self.failed_at = 0.0
+        self.restarts = 0
+        self.essential = True  # False while `scale` brings it up: a failure then is for its caller, not the end of the run
+        self.phase = "join"  # what it is waited for to do
+        self.may_configure, self.configured = asyncio.Event(), asyncio.Event()
+        self.may_start, self.started = asyncio.Event(), asyncio.Event()
+        self._joined, self._leave = asyncio.Event(), asyncio.Event()
+        self._farewell = "exit"
+        self._process: Process | None = None
+        self.task = asyncio.create_task(self._supervise())
+        self.task.add_done_callback(lambda _: supervisor.changed())
+
+    def admit(self, address: Address, pid: int, host: str) -> None:
+        if not self.group.external and not (self._process and self._process.pid == pid):
+            raise ConfigError(f"the controller starts {self.name} itself; give its WorkerGroup external=True")
+        if self._joined.is_set() or self.task.done():
+            raise ConfigError(f"{self.name} is taken, by pid {self.pid} on {self.host}")
+        self.address, self.pid, self.host, self.state = address, pid, host, WorkerState.READY
+        self._joined.set()
+
+    def dismiss(self, farewell: str = "exit") -> None:
+        """End the worker for good: by this command, then SIGTERM, then SIGKILL."""
+        if not self._leave.is_set():
+            self._farewell = farewell
+            self._leave.set()
+
+    def call(self, command: str, args: dict[str, Any] | None = None, timeout: float | None = None) -> Awaitable[Any]:
+        assert self.address
+        urgent = command in URGENT
+        endpoint = self.address.urgent if urgent else self.address.commands
+        heartbeat = self._supervisor.heartbeat_timeout if urgent else None
+        future = asyncio.wrap_future(
+            self._supervisor.client.call(endpoint, self.name, command, args or {}, timeout, heartbeat)
+        )
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())  # it may go unawaited
+        return future
+
+    async def _supervise(self) -> None:
+        in_a_row = 0
+        while True:
+            born = time.monotonic()
+            try:
+                error = await self._live()
+            except Exception as problem:  # such as no descriptor left to spawn with
+                error = self.error = f"it could not be run: {problem!r}"
+                self.state, self.failed_at = WorkerState.ERROR, time.monotonic()
+            if error is None or self._leave.is_set():
+                return
+            in_a_row = 1 if time.monotonic() - born > self.group.stable_after else in_a_row + 1
+            policy = self.group.on_failure if self.started.is_set() else "end"
+            if policy == "ignore":
+                logger.warning("%s failed, and the run goes on without it: %s", self.name, error)
+                return
+            if policy == "end" or in_a_row > self.group.max_restarts:
+                if policy == "restart":
+                    self.error = f"(after {in_a_row - 1} restarts in a row) {error}"
+                self._supervisor.give_up(self)
+                return
+            logger.warning("%s failed and is restarted: %s", self.name, error)
+            if in_a_row > 1:
+                await first_of(self._leave.wait(), timeout=min(self.group.backoff * 2 ** (in_a_row - 2), MAX_BACKOFF_SECONDS))
+            if self._leave.is_set():
+                return
+            self.restarts += 1
+
+    async def _live(self) -> str | None:
+        """See one process through. Returns why it failed, or None if it ended as it should."""
+        supervisor = self._supervisor
+        self.phase = "join"
+        process = self._process = None if self.group.external else supervisor.spawn(self)
+        exited = asyncio.wrap_future(process.exited) if process else asyncio.get_running_loop().create_future()
+        output = Output(self.name, process, supervisor.log_dir) if process else None
+        if process and output:
+            self.pid, self.host, self.state = process.pid, supervisor.host, WorkerState.READY
+            output.note(f"started as pid {process.pid}")
+        supervisor.changed()
+        watch: Any = None
+        error = None
+        try:
+            await first_of(self._joined.wait(), self._leave.wait(), exited, timeout=self._timeout)
+            if self._joined.is_set():
+                watch = self.call(WATCH)
+                error = await self._attend(watch, exited)
+            elif not exited.done() and not self._leave.is_set():
+                error = f"it did not join within {self._timeout:g} s"
+            ended_at = time.monotonic()
+            supervisor.withdraw(self)
+            asked = self._leave.is_set() and not exited.done() and not (watch and watch.done())
+            lost = bool(watch and watch.done() and watch.exception())
+            if lost and process:
+                await first_of(exited, timeout=EXIT_CODE_SECONDS)
+            frozen = lost and not exited.done()
+            if not frozen:
+                await self._escalate(watch, exited, "interrupt" if error else self._farewell)
+            if process:
+                await self._clear_away(process, exited)
+            if output:
+                output.drain()
+            if error := self._conclude(watch, exited, error, asked, frozen, output):
+                self.error, self.failed_at = error, ended_at
+            return error
+        finally:
+            if self.address:
+                supervisor.disown(self.address)
+            self.address = None
+            self._joined.clear()
+            if output:
+                output.note(f"ended as {self.state}" + (f": {self.error}" if error else ""))
+                output.close()
+            supervisor.changed()
+
+    async def _attend(self, watch: Any, exited: Any) -> str | None:
+        """Bring the worker up and wait until it ends or is to leave. Returns why it could not be brought up."""
+        setup = asyncio.create_task(self._set_up())
+        try:
+            await first_of(setup, watch, exited, self._leave.wait())
+            if setup.done() and (error := setup.result()):
+                return error
+            await first_of(watch, exited, self._leave.wait())
+            return None
+        finally:
+            setup.cancel()
+
+    async def _set_up(self) -> str | None:
+        first_life = not self.started.is_set()
+        try:
+            if first_life:  # so that workers can call those of earlier groups while they are configured
+                await self._supervisor.publish(self)
+            self.phase = "wait its turn"
+            await self.may_configure.wait()
+            self.phase = "configure"
+            await self.call("configure", {"config": self.group.config_of(self.index)}, self._timeout)
+            self.configured.set()
+            self.phase = "wait its turn"
+            await self.may_start.wait()
+            self.phase = "start"
+            await self.call("start", timeout=self._timeout)
+            if not first_life:
+                await self._supervisor.publish(self)
+        except (WorkerDied, WrongSecret):
+            return None  # the watch says why
+        except RemoteError as error:
+            return explain(error.type_name, error.message, error.traceback)
+        except RealsysError as error:
+            return str(error)
+        self.state = WorkerState.RUNNING
+        self.started.set()
+        self._supervisor.changed()
+        return None
+
+    async def _escalate(self, watch: Any, exited: Any, farewell: str) -> None:
+        grace = self._supervisor.stop_timeout
+        if watch and not exited.done():
+            if not watch.done():
+                self.call(farewell, timeout=grace)
+            # One that is still loading or configuring would take the request only afterwards.
+            if self.phase != "configure" or watch.done():
+                await first_of(exited if self._process else watch, timeout=grace)
+        if self._process and not exited.done():
+            self._process.terminate()
+            await first_of(exited, timeout=grace)
+        if watch:
+            await first_of(watch, timeout=EXIT_CODE_SECONDS)  # its last words may still be on their way
+
+    async def _clear_away(self, process: Process, exited: Any) -> None:
+        # A worker that ends in order kills its own children; for the others it takes a search of all processes.
+        if not exited.done() or exited.result() != 0:
+            await asyncio.to_thread(process.kill_tree)
+            await first_of(exited, timeout=self._supervisor.stop_timeout)
+        self._supervisor.launcher.release(process)
+
+    def _conclude(
+        self, watch: Any, exited: Any, error: str | None, asked: bool, frozen: bool, output: Output | None
+    ) -> str | None:
+        """Set the final state, and return the failure's reason if it was one."""
+        report = watch.result() if watch and watch.done() and not watch.exception() else None
+        if error:
+            self.state = WorkerState.ERROR
+        elif report:
+            self.state = WorkerState(report["state"])
+            error = None if asked and self.state is not WorkerState.ERROR else report["error"]
+        elif asked:
+            self.state = WorkerState.INTERRUPTED
+        else:
+            self.state = WorkerState.LOST
+            silence = f"it sent no heartbeat for {self._supervisor.heartbeat_timeout:g} s"
+            if self._process is None:
+                error = f"its connection closed, or {silence}"
+            else:
+                error = f"{silence}, and was killed" if frozen else _exit_reason(exited.result())
+            if output and (last := output.last_errors()):
+                error += f". Its last output:\n{last}"
+        return error
+
+
+def _exit_reason(code: int) -> str:
+    if code >= 0:
+        return f"its process exited with code {code}"
+    with contextlib.suppress(ValueError):
+        hint = " (as the system does when memory runs out)" if code == -signal.SIGKILL else ""
+        return f"its process was killed by {signal.Signals(-code).name}{hint}"
+    return f"its process was killed by signal {-code}"
+
+
+async def first_of(*waits: Any, timeout: float | None = None) -> None:
+    """Wait until one of some futures or coroutines is done. The coroutines are then cancelled."""
+    futures = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait, future in zip(waits, futures, strict=True):
+            if future is not wait:
+                future.cancel()

@@ -1,0 +1,98 @@
+"""Who may connect: a run's secret, the keys made from it, and the address that is bound."""
+
+import hashlib
+import os
+import socket
+from functools import cached_property
+
+import zmq
+from zmq.utils import z85
+
+from realsys.errors import ConfigError, suggestion
+
+SECRET_VARIABLE = "REALSYS_SECRET_FILE"
+MIN_SECRET_BYTES = 16
+
+
+class Secret:
+    """Whoever can read the file at `path` may command the run."""
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+        try:
+            with open(path, "rb") as file:
+                self._bytes = file.read(4096).strip()
+        except OSError as error:
+            raise ConfigError(f"the secret file {path} can't be read: {error.strerror}") from None
+        if len(self._bytes) < MIN_SECRET_BYTES:
+            raise ConfigError(f"the secret in {path} is too short: it needs {MIN_SECRET_BYTES} characters or more")
+
+    @classmethod
+    def for_new_run(cls, private_folder: str) -> "Secret":
+        if given := os.environ.get(SECRET_VARIABLE):
+            return cls(given)
+        path = os.path.join(private_folder, "secret")
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(os.urandom(32).hex())
+        return cls(path)
+
+    @classmethod
+    def for_live_run(cls, advertised: str | None) -> "Secret":
+        """The secret in REALSYS_SECRET_FILE, or else in the file that the run's controller has named."""
+        if given := os.environ.get(SECRET_VARIABLE):
+            return cls(given)
+        # Whoever can write to the name store picks that path, so it counts only if it is private to this user.
+        if advertised and os.path.isfile(advertised):
+            found = os.stat(advertised)
+            if found.st_uid == os.getuid() and not found.st_mode & 0o077:
+                return cls(advertised)
+        raise ConfigError(f"the run's secret is not at hand: set {SECRET_VARIABLE} to the file that its controller uses")
+
+    def _derive(self, purpose: bytes) -> bytes:
+        return hashlib.blake2b(self._bytes, digest_size=32, person=purpose).digest()
+
+    @cached_property
+    def http_token(self) -> str:
+        return self._derive(b"http").hex()
+
+    @cached_property
+    def server_keys(self) -> tuple[bytes, bytes]:
+        """Public and private CURVE key, in Z85."""
+        return _key_pair(self._derive(b"curve server"))
+
+    @cached_property
+    def client_keys(self) -> tuple[bytes, bytes]:
+        return _key_pair(self._derive(b"curve client"))
+
+
+def _key_pair(seed: bytes) -> tuple[bytes, bytes]:
+    private = z85.encode(seed)
+    return zmq.curve_public(private), private
+
+
+def bind_host(interface: str | None) -> str:
+    """The IP address to bind and publish: loopback, a given address, or that of a network interface."""
+    if interface is None:
+        return "127.0.0.1"
+    import ipaddress
+
+    import psutil
+
+    try:
+        address = ipaddress.ip_address(interface)
+    except ValueError:
+        interfaces = psutil.net_if_addrs()
+        if interface not in interfaces:
+            raise ConfigError(f"there is no network interface {interface!r}{suggestion(interface, interfaces)}") from None
+        for family in (socket.AF_INET, socket.AF_INET6):
+            for entry in interfaces[interface]:
+                if entry.family == family and "%" not in entry.address:  # link-local addresses mean nothing elsewhere
+                    return entry.address
+        raise ConfigError(f"the network interface {interface!r} has no IP address") from None
+    if address.is_unspecified:
+        raise ConfigError(f"others can't connect to {interface}; name one network interface or one of its addresses")
+    return str(address)
+
+
+def url_host(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,158 @@
+"""The serving side of calls.
+
+There are two sockets. Commands wait on one until the worker's own thread takes them. A thread of the server's answers
+the other, so that a worker that is deep in its work can still be asked how it is, or told to stop.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from socket import create_connection
+from typing import Any, NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from realsys.control import wire
+from realsys.control.channel import Bell, Channel, Waiter
+from realsys.control.errors import MessageError, describe
+from realsys.control.security import Secret, bind_host, url_host
+from realsys.errors import ConfigError
+
+WATCH = "_watch"
+URGENT = frozenset({"ping", "status", "interrupt", WATCH})
+FLUSH_SECONDS = 2.0
+
+
+class Address(NamedTuple):
+    commands: str
+    urgent: str
+
+
+class Call:
+    """A request that has arrived. It is answered once, from any thread."""
+
+    __slots__ = ("_channel", "_id", "_peer", "args", "command")
+
+    def __init__(self, channel: Channel, peer: bytes, call_id: bytes) -> None:
+        self._channel, self._peer, self._id = channel, peer, call_id
+        self.command = ""
+        self.args: dict[str, Any] = {}
+
+    def reply(self, result: Any) -> None:
+        """Send `result`; if it is a Future, send what that resolves to, when it does."""
+        if isinstance(result, Future):
+            result.add_done_callback(lambda done: self.run(done.result))
+            return
+        try:
+            self._channel.send(self._peer, wire.encode(self._id, (True, result)))
+        except MessageError as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self._channel.send(self._peer, wire.encode(self._id, (False, describe(error))))
+
+    def run(self, function: Callable[[], Any]) -> None:
+        try:
+            result = function()
+        except Exception as error:
+            self.fail(error)
+        else:
+            self.reply(result)
+
+
+class Server:
+    def __init__(self, secret: Secret, interface: str | None = None) -> None:
+        self.secret, self.host = secret, bind_host(interface)
+        self.bell, self._urgent_bell = Bell(), Bell()
+        self._context: zmq.Context = zmq.Context()
+        # CURVE alone would let in any client key; libzmq asks this socket about each.
+        self._doorman = self._context.socket(zmq.REP)
+        self._doorman.bind("inproc://zeromq.zap.01")
+        self._commands = Channel(self._context, self.bell.ring)
+        self._urgent = Channel(self._context, self._urgent_bell.ring)
+        self.descriptor = self._commands.descriptor
+        self._closing = False
+        self._thread: threading.Thread | None = None
+        try:
+            self.address = Address(self._bind(self._commands), self._bind(self._urgent))
+        except zmq.ZMQError as error:
+            self.close()
+            raise ConfigError(f"can't listen on {self.host}: {error.strerror}") from None
+
+    def _bind(self, channel: Channel) -> str:
+        socket = channel.socket
+        socket.curve_publickey, socket.curve_secretkey = self.secret.server_keys
+        socket.curve_server = True
+        socket.zap_domain = b"realsys"
+        socket.ipv6 = ":" in self.host
+        socket.backlog = 1024
+        socket.bind(f"tcp://{url_host(self.host)}:0")
+        return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def start(self, answer_urgent: Callable[[Call], Any]) -> None:
+        """Admit clients, and answer the urgent commands with what `answer_urgent` returns."""
+        self._thread = threading.Thread(target=self._serve, args=(answer_urgent,), name="realsys-urgent", daemon=True)
+        self._thread.start()
+
+    def receive(self) -> Call | None:
+        """The next command, if one is waiting. After None, wait on `descriptor` and `bell`."""
+        return _next_call(self._commands)
+
+    def close(self) -> None:
+        self._closing = True
+        self._urgent_bell.ring()
+        if self._thread:
+            self._thread.join(FLUSH_SECONDS)
+        self._commands.close(FLUSH_SECONDS)
+        self._urgent.close(FLUSH_SECONDS)
+        self._doorman.close(0)
+        self._context.term()
+        self.bell.close()
+        self._urgent_bell.close()
+
+    def _serve(self, answer: Callable[[Call], Any]) -> None:
+        waiter = Waiter(self._urgent_bell, self._urgent.descriptor, int(self._doorman.getsockopt(zmq.FD)))
+        client_key = z85.decode(self.secret.client_keys[0])
+        while not self._closing:
+            while self._doorman.poll(0):
+                version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()
+                known = mechanism == b"CURVE" and credentials == [client_key]
+                self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+            while call := _next_call(self._urgent):
+                call.run(lambda: answer(call))  # noqa: B023 - it runs at once
+            waiter.wait()
+        waiter.close()
+
+
+def _next_call(channel: Channel) -> Call | None:
+    while frames := channel.receive():
+        call = Call(channel, frames[0], frames[1][: wire.ID_BYTES])
+        try:
+            match wire.decode(frames[1:]):
+                case [str() as command, dict() as args]:
+                    call.command, call.args = command, args
+                    return call
+            raise MessageError("a request is a command's name and a dict of arguments")
+        except MessageError as error:
+            call.fail(error)
+    return None
+
+
+def is_listening(endpoint: str) -> bool:
+    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    with contextlib.suppress(OSError), create_connection((host.strip("[]"), int(port)), timeout=10):
+        return True
+    return False
+
+
+def check_transport(kind: str) -> None:
+    if kind != "zmq":
+        raise ConfigError(f"{kind!r} is not available in this release; the one kind of controller and server is 'zmq'")
+
+
+def make_server(worker_server_type: str, secret_file: str | None = None, interface: str | None = None) -> Server:
+    """Bind a worker's sockets, for clients that hold the secret in REALSYS_SECRET_FILE or `secret_file`."""
+    check_transport(worker_server_type)
+    return Server(Secret.for_live_run(secret_file), interface)

@@ -1,0 +1,269 @@
+"""The controller's inside: its seats, and the commands that workers and other panels send it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import logging
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from realsys.control.async_runtime import answer, serving
+from realsys.control.client import Client
+from realsys.control.directory import STORE_VARIABLE, Directory
+from realsys.control.errors import UnknownCommand, UnknownWorker, WorkerDied, WorkerFailed
+from realsys.control.group import WorkerGroup
+from realsys.control.seat import Seat, first_of
+from realsys.control.security import SECRET_VARIABLE
+from realsys.control.server import Address, Call, Server
+from realsys.control.worker import WorkerState
+from realsys.errors import ConfigError, RealsysError, suggestion
+from realsys.launch.local import LocalLauncher, Process, python_path
+from realsys.name_resolve import NameStoreError
+from realsys.run_worker import RUN_VARIABLE
+
+logger = logging.getLogger(__name__)
+
+STATUS_SECONDS = 2.0
+STORE_OUTAGE_SECONDS = 60.0
+
+
+@dataclasses.dataclass
+class Supervisor:
+    """Lives in one event loop. Other threads may read `addresses`, and wait on `roster` for it to change."""
+
+    launcher: LocalLauncher
+    server: Server
+    client: Client
+    directory: Directory
+    store_url: str
+    log_dir: Path | None
+    heartbeat_timeout: float
+    stop_timeout: float
+    on_change: Callable[[list[dict[str, Any]]], None]
+
+    def __post_init__(self) -> None:
+        self.host = socket.gethostname()
+        self.seats: dict[str, Seat] = {}
+        self.addresses: dict[str, Address] = {}
+        self.roster = threading.Condition()
+        self.failure: WorkerFailed | None = None
+        self._groups: dict[str, tuple[WorkerGroup, str]] = {}
+        self._holds: dict[Address, Future[None]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._new_seats, self._stopping, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._scaling, self._publishing = asyncio.Lock(), asyncio.Lock()
+        self._stop: asyncio.Task[None] | None = None
+
+    async def serve(self) -> None:
+        commands: dict[str, Callable[..., Any]] = {"join": self.join, "status": self.status, "scale": self.scale}
+        with serving(self.server, lambda call: self._spawn_task(answer(call, commands[call.command])), lambda: None):
+            await self._closed.wait()
+
+    def answer_urgent(self, call: Call) -> Any:
+        if call.command == "hold":  # answered when the caller is no longer this controller's worker
+            return self._holds.get(Address(*call.args["address"]))
+        raise UnknownCommand(f"the controller has no command {call.command!r}")
+
+    async def start(self, groups: list[tuple[WorkerGroup, str]], timeout: float) -> None:
+        self._check_open()
+        names = [*self._groups, *(group.name for group, _ in groups)]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise ConfigError(f"there are two groups named {min(twice)!r}")
+        self._groups.update((group.name, (group, spec)) for group, spec in groups)
+        await self._bring_up([self._seat(group.name, range(group.count), timeout) for group, _ in groups], timeout)
+
+    async def scale(self, group: str, count: int, timeout: float) -> None:
+        self._check_open()
+        if group not in self._groups:
+            raise UnknownWorker(f"there is no group {group!r}{suggestion(group, self._groups)}")
+        if not isinstance(count, int) or count < 0:
+            raise ConfigError(f"a group's count is a whole number from 0, not {count!r}")
+        async with self._scaling:
+            mine = [seat for seat in self.seats.values() if seat.group.name == group]
+            await self._remove([seat for seat in mine if seat.index >= count or seat.task.done()])
+            new = self._seat(group, [i for i in range(count) if f"{group}/{i}" not in self.seats], timeout)
+            try:
+                await self._bring_up([new], timeout, essential=False)
+            except WorkerFailed:
+                await self._remove(new)
+                raise
+
+    async def join(self, name: str, address: list[str], pid: int, host: str) -> float:
+        """A worker's first call. One that is early waits until its group has been started."""
+        group = name.rpartition("/")[0]
+        while name not in self.seats and group not in self._groups and not self._stopping.is_set():
+            await first_of(self._new_seats.wait(), self._stopping.wait())
+        self._check_open()
+        if name not in self.seats:
+            raise UnknownWorker(f"the run has no place for {name!r}{suggestion(name, self.seats)}")
+        seat = self.seats[name]
+        seat.admit(Address(*address), pid, host)
+        self._holds[Address(*address)] = Future()
+        return self.heartbeat_timeout
+
+    def rows(self) -> list[dict[str, Any]]:
+        fields = ("name", "state", "pid", "host", "restarts", "error")
+        return [{field: getattr(seat, field) for field in fields} for seat in list(self.seats.values())]
+
+    async def status(self) -> list[dict[str, Any]]:
+        asked = {name: seat.call("status", timeout=STATUS_SECONDS) for name, seat in self.seats.items() if seat.address}
+        answers = dict(zip(asked, await asyncio.gather(*asked.values(), return_exceptions=True), strict=True))
+        rows = self.rows()
+        for row in rows:
+            live = answers.get(row["name"])
+            if isinstance(live, dict) and live["pid"] == row["pid"] and not row["state"].ended:
+                row.update(live)
+                if not WorkerState(live["state"]).ended:  # any panel may have paused it
+                    self.seats[row["name"]].state = WorkerState(live["state"])
+        return rows
+
+    async def wait(self, groups: list[str] | None) -> None:
+        for group in groups or []:
+            if group not in self._groups:
+                raise UnknownWorker(f"there is no group {group!r}{suggestion(group, self._groups)}")
+        while live := [
+            seat.task
+            for seat in self.seats.values()
+            if not seat.task.done() and (groups is None or seat.group.name in groups)
+        ]:
+            await first_of(asyncio.wait(live), self._stopping.wait())
+            if self._stop:
+                break
+        await self._raise_failure()
+
+    async def stop(self, farewell: str = "exit") -> None:
+        self._stop = self._stop or asyncio.create_task(self._dismiss_all(farewell))
+        await asyncio.shield(self._stop)
+
+    async def close(self) -> None:
+        await self.stop()
+        self._closed.set()
+
+    def spawn(self, seat: Seat) -> Process:
+        run = self.directory.run
+        flags = {"worker-type": seat.spec, "experiment-name": run.experiment, "trial-name": run.trial}
+        argv = [sys.executable, "-P", "-m", "realsys.run_worker", f"--worker-name={seat.name}"]
+        env = {"PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", **seat.group.env_of(seat.index)}
+        env |= {RUN_VARIABLE: run.to_json(), STORE_VARIABLE: self.store_url, SECRET_VARIABLE: run.secret_file}
+        return self.launcher.spawn([*argv, *(f"--{flag}={value}" for flag, value in flags.items())], env)
+
+    async def publish(self, seat: Seat) -> None:
+        assert seat.address
+        with self.roster:
+            self.addresses[seat.name] = seat.address
+            self.roster.notify_all()
+        await asyncio.shield(self._spawn_task(self._update_store(seat.name)))
+
+    def withdraw(self, seat: Seat) -> None:
+        if self.addresses.pop(seat.name, None) and not self._stopping.is_set():
+            self._spawn_task(self._update_store(seat.name))
+
+    def disown(self, address: Address) -> None:
+        self._holds.pop(address).set_result(None)
+        for endpoint in address:
+            self.client.drop(endpoint)
+
+    def changed(self) -> None:
+        self.on_change(self.rows())
+        with self.roster:
+            self.roster.notify_all()
+
+    def address_of(self, name: str) -> Address:
+        if address := self.addresses.get(name):
+            return address
+        if seat := self.seats.get(name):
+            state = f"has ended as {seat.state}" if seat.task.done() else "is not running at the moment"
+            raise WorkerDied(f"{name} {state}" + (f": {seat.error}" if seat.error else ""))
+        raise UnknownWorker(f"there is no worker {name!r}{suggestion(name, list(self.seats))}")
+
+    def give_up(self, seat: Seat) -> None:
+        if seat.essential and self._stop is None:
+            self.failure = WorkerFailed(seat.name, str(seat.error))
+            self._stop = asyncio.create_task(self._dismiss_all("interrupt"))
+
+    def _seat(self, group: str, indices: Any, timeout: float) -> list[Seat]:
+        seats = [Seat(self, *self._groups[group], index, timeout) for index in indices]
+        self.seats.update((seat.name, seat) for seat in seats)
+        self._new_seats.set()
+        self._new_seats = asyncio.Event()
+        return seats
+
+    async def _bring_up(self, groups: list[list[Seat]], timeout: float, essential: bool = True) -> None:
+        """All have been spawned, so they import side by side. Configure them group by group, then start them so."""
+        everyone = list(itertools.chain(*groups))
+        for seat in everyone:
+            seat.essential = essential
+        for permission, milestone in (("may_configure", "configured"), ("may_start", "started")):
+            for seats in groups:
+                for seat in seats:
+                    getattr(seat, permission).set()
+                for seat in seats:
+                    await first_of(getattr(seat, milestone).wait(), seat.task, self._stopping.wait())
+                    await self._raise_failure()
+                    self._check_open()
+                    if seat.task.done() and seat.error and not seat.started.is_set():
+                        raise WorkerFailed(seat.name, seat.error)
+        for seat in everyone:
+            seat.essential = True
+
+    async def _remove(self, seats: list[Seat]) -> None:
+        for seat in seats:
+            seat.dismiss()
+        for seat in seats:
+            await seat.task
+            del self.seats[seat.name]
+        self.changed()
+
+    async def _dismiss_all(self, farewell: str) -> None:
+        """Later groups go first, since they may use the earlier ones; but one that is slow holds nobody up for long."""
+        self._stopping.set()
+        for group in reversed(self._groups):
+            seats = [seat for seat in self.seats.values() if seat.group.name == group]
+            for seat in seats:
+                seat.dismiss(farewell)
+            if seats and farewell == "exit":
+                await asyncio.wait([seat.task for seat in seats], timeout=self.stop_timeout / len(self._groups))
+        await asyncio.gather(*(seat.task for seat in self.seats.values()))
+        if self.failure:
+            # A death makes its callers fail too, and they may be cleared away sooner than the cause.
+            fatal = [seat for seat in self.seats.values() if seat.failed_at and seat.group.on_failure == "end"]
+            first = min([self.seats[self.failure.worker], *fatal], key=lambda seat: seat.failed_at)
+            self.failure = WorkerFailed(first.name, str(first.error))
+
+    async def _raise_failure(self) -> None:
+        if self._stop:
+            await asyncio.shield(self._stop)
+        if self.failure:
+            raise self.failure
+
+    def _check_open(self) -> None:
+        if self._stop:
+            raise RealsysError("the controller has stopped")
+
+    async def _update_store(self, name: str) -> None:
+        """Make the store say what `addresses` says, waiting out an outage."""
+        deadline = time.monotonic() + STORE_OUTAGE_SECONDS
+        async with self._publishing:
+            while not self._stopping.is_set():
+                try:
+                    if address := self.addresses.get(name):
+                        return await asyncio.to_thread(self.directory.publish, name, address)
+                    return await asyncio.to_thread(self.directory.withdraw, name)
+                except NameStoreError as error:
+                    if time.monotonic() > deadline:
+                        return logger.warning("other processes won't find %s: %s", name, error)
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._stopping.wait(), 0.2)
+
+    def _spawn_task(self, coroutine: Any) -> "asyncio.Task[Any]":
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,1 @@
+"""The manager's decisions, as state machines without I/O."""

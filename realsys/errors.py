@@ -1,0 +1,27 @@
+"""The root of realsys's errors, and helpers for their wording."""
+
+import re
+from collections.abc import Iterable
+
+
+class RealsysError(Exception):
+    """A failure whose message says all that the user needs; the command line shows it without a traceback."""
+
+
+class ConfigError(RealsysError, ValueError):
+    """Something that the user gave (a setting, a file, a class) can't be used."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name: the nearest known one, or else a few of them."""
+    import difflib
+
+    known = sorted(choices)
+    if close := difflib.get_close_matches(word, known, n=1):
+        return f"; did you mean {close[0]!r}?"
+    return f"; there are: {', '.join(known[:20])}{', ...' * (len(known) > 20)}" if known else ""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a model, a file or a worker can't drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)

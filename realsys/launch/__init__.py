@@ -1,0 +1,1 @@
+"""Where processes run, and how they are made to end with their owner. Knows nothing of RL."""

@@ -1,0 +1,76 @@
+"""The process that cleans up after a launcher, however the launcher's own process ends.
+
+It reads orders from a pipe, and acts when the pipe closes: the one signal that a SIGKILL also sends, on any system.
+Processes are found by their group, and by a mark in their environment, which also finds those that left the group.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Collection
+from typing import Any
+
+MARK_VARIABLE = "REALSYS_OWNERS"
+GRACE_SECONDS = 3.0
+
+
+def signal_group(group: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
+
+
+def find_processes(mark: str, groups: Collection[int] = ()) -> list[Any]:
+    """The live processes that carry `mark` or are in one of `groups`, and their descendants."""
+    import psutil
+
+    found, children = [], {}  # type: list[Any], dict[int, list[Any]]
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                children.setdefault(process.ppid(), []).append(process)
+                if os.getpgid(process.pid) in groups or mark in process.environ().get(MARK_VARIABLE, "").split():
+                    found.append(process)
+    for process in found:
+        found.extend(children.pop(process.pid, []))
+    return list(set(found))
+
+
+def end_processes(processes: list[Any], grace: float) -> None:
+    """SIGTERM, and SIGKILL for those that are left after `grace` seconds."""
+    import psutil
+
+    def alive(process: Any) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    for signals, seconds in (((signal.SIGTERM, signal.SIGCONT), grace), ((signal.SIGKILL,), GRACE_SECONDS)):
+        for process in processes:
+            for number in signals:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+        # They are not our children, so no portable event tells of their end.
+        deadline = time.monotonic() + seconds
+        while (processes := [process for process in processes if alive(process)]) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def main(mark: str) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process; this one has to be the last
+    owned: dict[str, set[Any]] = {"group": set(), "folder": set()}
+    for line in sys.stdin:
+        kind, item, keep = json.loads(line)
+        (owned[kind].add if keep else owned[kind].discard)(item)
+    end_processes(find_processes(mark, owned["group"]), GRACE_SECONDS)
+    end_processes(find_processes(mark), 0)  # whatever they started while they were ending
+    for folder in owned["folder"]:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,57 @@
+"""Loading a user's class or function from `module:name` or `file.py:name`."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import zlib
+from types import ModuleType
+from typing import Any
+
+from realsys.errors import ConfigError, suggestion
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise ConfigError(f"{spec!r} is not of the form module:name or file.py:name")
+    return source, name
+
+
+def anchor_spec(spec: str, folder: str | os.PathLike[str]) -> str:
+    """Make the file of a `file.py:name` spec absolute; any other spec comes back as it is."""
+    source, _, name = spec.rpartition(":")
+    if not source.endswith(".py"):
+        return spec
+    return f"{os.path.abspath(os.path.join(folder, os.path.expanduser(source)))}:{name}"
+
+
+def load_object(spec: str) -> Any:
+    """Import what `spec` names. Whatever the user's module raises is passed on unchanged."""
+    source, name = split_spec(spec)
+    found: Any = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [key for key in dir(found) if not key.startswith("_")]
+            raise ConfigError(f"{source} has no {name!r}{suggestion(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def _import_file(path: str) -> ModuleType:
+    path = os.path.abspath(path)
+    if not os.path.isfile(path):
+        raise ConfigError(f"there is no file {path}")
+    # The file's own name could replace a module that is in use, such as math.py.
+    name = f"_realsys_file_{zlib.crc32(os.fsencode(path)):08x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.path.append(os.path.dirname(path))  # its neighbours import, as they would for a script
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,1 @@
+"""From a dataset's row to a scored group of episodes."""

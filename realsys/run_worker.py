@@ -1,0 +1,167 @@
+"""Run one worker in this process: `python -m realsys.run_worker --help`."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from realsys.control.client import Client
+from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url
+from realsys.control.errors import RemoteError, WorkerDied
+from realsys.control.registry import load_worker
+from realsys.control.runtime import Runtime, force_exit_later, run_sync
+from realsys.control.server import check_transport, is_listening, make_server
+from realsys.control.usage import kill_children
+from realsys.control.worker import AsyncWorker, WorkerState
+from realsys.errors import ConfigError, RealsysError
+from realsys.name_resolve import open_store
+
+# Set by a controller for a worker that it spawns, which then needs no name store to find it.
+RUN_VARIABLE = "REALSYS_RUN"
+JOIN_SECONDS = 600.0
+ORPHAN_SECONDS = 3.0
+
+
+def run_worker(
+    worker_type: str,
+    experiment_name: str,
+    trial_name: str,
+    worker_name: str,
+    worker_server_type: str = "zmq",
+    *,
+    interface: str | None = None,
+    join_timeout: float = JOIN_SECONDS,
+) -> WorkerState:
+    """Join the run of that name, serve its controller until the worker ends, and return the final state."""
+    return _run(
+        worker_type, experiment_name, trial_name, worker_name, worker_server_type, interface, join_timeout
+    ).state
+
+
+def _run(
+    worker_type: str,
+    experiment_name: str,
+    trial_name: str,
+    worker_name: str,
+    worker_server_type: str,
+    interface: str | None,
+    join_timeout: float,
+    own_process: bool = False,
+) -> Runtime:
+    check_transport(worker_server_type)
+    started, url = time.time(), shared_store_url(None)
+    given = os.environ.pop(RUN_VARIABLE, None)
+    if given is None:
+        load_worker(worker_type)  # whoever started this one should see a mistake now, not when the controller comes
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(kill_children, started)
+        runtime, hold = None, None
+        for run in [RunRecord.from_json(given)] if given else _controllers(url, experiment_name, trial_name, join_timeout):
+            with contextlib.suppress(WorkerDied):  # a dead controller's lease outlasts it; wait for the next
+                runtime, hold = _join(run, url, worker_name, interface, join_timeout, given is not None, cleanup)
+                break
+        if runtime is None or hold is None:
+            raise ConfigError(f"no controller of {experiment_name}/{trial_name} answered within {join_timeout:g} s")
+        finished = False
+
+        def orphaned(_: object) -> None:
+            if not finished:
+                runtime.end(WorkerState.INTERRUPTED, "its controller is gone, or has given it up")
+                if own_process:
+                    force_exit_later(ORPHAN_SECONDS)
+
+        hold.add_done_callback(orphaned)
+        _work(runtime, worker_type)
+        finished = True
+        runtime.finish(controller_alive=not hold.done())
+        if runtime.error and not given:
+            print(f"{worker_name} failed: {runtime.error}", file=sys.stderr)
+        return runtime
+
+
+def _controllers(url: str, experiment: str, trial: str, timeout: float) -> Any:
+    """Each controller that appears under the run's name."""
+    deadline, record = time.monotonic() + timeout, None
+    while True:
+        try:
+            with open_store(url) as store:
+                record = store.wait(controller_key(experiment, trial), deadline - time.monotonic(), other_than=record)
+        except TimeoutError:
+            return
+        yield RunRecord.from_json(record)
+
+
+def _join(
+    run: RunRecord,
+    url: str,
+    name: str,
+    interface: str | None,
+    timeout: float,
+    spawned: bool,
+    cleanup: contextlib.ExitStack,
+) -> "tuple[Runtime, Future[Any]]":
+    """Bind, and give the controller our address. The future resolves when the controller is no longer ours."""
+    if not spawned and not is_listening(run.address.commands):
+        raise WorkerDied("the controller has ended")  # and its secret file with it
+    with contextlib.ExitStack() as attempt:
+        server = attempt.enter_context(contextlib.closing(make_server("zmq", run.secret_file, interface or run.interface)))
+        runtime = Runtime(name, server, Directory(url, run))
+        server.start(runtime.answer_urgent)
+        client = attempt.enter_context(contextlib.closing(Client(server.secret)))
+        who = {"name": name, "address": server.address, "pid": os.getpid(), "host": socket.gethostname()}
+        try:
+            lease = client.call(run.address.commands, "the controller", "join", who, timeout).result()
+        except RemoteError as refusal:
+            raise ConfigError(refusal.message) from None
+        # A spawned worker's connection closes with its controller; heartbeats would only make Ctrl-Z fatal.
+        hold = client.call(run.address.urgent, "the controller", "hold", who, None, None if spawned else lease)
+        cleanup.push(attempt.pop_all())
+    return runtime, hold
+
+
+def _work(runtime: Runtime, worker_type: str) -> None:
+    worker = None
+    with runtime.signals_end_it():
+        worker = load_worker(worker_type)()
+        runtime.adopt(worker)
+    if isinstance(worker, AsyncWorker):
+        from realsys.control.async_runtime import run_async
+
+        run_async(runtime, worker)
+    elif worker is not None:
+        run_sync(runtime, worker)
+
+
+def main() -> int:
+    import argparse
+
+    parser = argparse.ArgumentParser(
+        prog="python -m realsys.run_worker",
+        description="Run one worker. It finds its controller through the name store in REALSYS_NAME_STORE.",
+        epilog="example: %(prog)s --worker-type jobs.py:Counter --experiment-name e --trial-name t --worker-name counter/0",
+    )
+    parser.add_argument("--worker-type", required=True, help="a registered type, module:Class or file.py:Class")
+    parser.add_argument("--experiment-name", required=True)
+    parser.add_argument("--trial-name", required=True)
+    parser.add_argument("--worker-name", required=True, help="GROUP/INDEX")
+    parser.add_argument("--worker-server-type", default="zmq")
+    parser.add_argument("--interface", help="the network interface or address to listen on (default: the controller's)")
+    parser.add_argument("--join-timeout", type=float, default=JOIN_SECONDS, help="seconds to wait for the controller")
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    try:
+        return 1 if _run(**vars(parser.parse_args()), own_process=True).error else 0
+    except RealsysError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    code = main()
+    force_exit_later(ORPHAN_SECONDS)  # a thread that the worker left behind must not keep the process alive
+    sys.exit(code)

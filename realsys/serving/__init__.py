@@ -1,0 +1,1 @@
+"""The built-in generation engine and its HTTP dialects."""

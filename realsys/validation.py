@@ -1,0 +1,59 @@
+"""Pydantic's findings, put as messages that name the key and suggest the right one."""
+
+import typing
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from realsys.errors import ConfigError, suggestion
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validate(model: type[Model], data: Any) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key also makes the right one go missing; the misspelling is the one to read first.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise ConfigError("\n".join(_explain(model, problem) for problem in problems[:10])) from None
+
+
+def _explain(model: type[BaseModel], problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key!r}{_hint(model, problem['loc'])}"
+    if problem["type"] == "missing":
+        return f"{key} must be given"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    message = "Input should be a mapping of keys to values" if problem["type"] == "model_type" else problem["msg"]
+    complaint = message.removeprefix("Input") if message.startswith("Input") else f": {message}"
+    return f"{key or 'it'}{complaint}, not {problem['input']!r:.80}"
+
+
+def _hint(model: type[BaseModel], location: tuple[Any, ...]) -> str:
+    word = str(location[-1])
+    if elsewhere := [path for path in _paths(model) if path.rpartition(".")[2] == word]:
+        return f"; did you mean {' or '.join(map(repr, elsewhere))}?"
+    for part in location[:-1]:
+        model = _sections(model).get(part, model)
+    return suggestion(word, _keys(model))
+
+
+def _keys(model: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _sections(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    return {
+        name: kind
+        for name, field in model.model_fields.items()
+        for kind in (field.annotation, *typing.get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, BaseModel) and kind is not model
+    }
+
+
+def _paths(model: type[BaseModel]) -> list[str]:
+    """The keys at the top and one level down."""
+    return _keys(model) + [f"{name}.{key}" for name, section in _sections(model).items() for key in _keys(section)]

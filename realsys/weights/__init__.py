@@ -1,0 +1,1 @@
+"""Publishing and receiving a version of the weights."""

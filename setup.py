@@ -1,0 +1,45 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+WORKERS = {
+    "generation_server": "GenerationServer",
+    "gserver_manager": "GServerManager",
+    "model_worker": "ModelWorker",
+    "master_worker": "MasterWorker",
+    "rollout_worker": "RolloutWorker",
+}
+
+setup(
+    name="realsys",
+    version="0.1.0",
+    description="Asynchronous reinforcement learning for language models, on a ZeroMQ worker-control framework",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    # workers/ is installed under another name, so that a user's own workers.py can't shadow it.
+    packages=[*find_packages(include=["realsys", "realsys.*"]), "realsys_workers"],
+    package_dir={"realsys": "realsys", "realsys_workers": "workers"},
+    package_data={"realsys": ["py.typed"]},
+    install_requires=[
+        "aiohttp>=3.10,<4",
+        "huggingface_hub>=1.0",
+        "msgpack>=1.0,<2",
+        "numpy>=1.26",
+        "psutil>=6.0",
+        "pydantic>=2.7,<3",
+        "pyyaml>=6.0",
+        "pyzmq>=26",
+        "redis>=5.0.1",
+        "rich>=13",
+        "safetensors>=0.4.3",
+        "torch>=2.6,<3",
+        "transformers>=5.0,<6",
+    ],
+    extras_require={"dev": ["mypy", "pytest", "pytest-timeout", "ruff", "types-psutil", "types-PyYAML"]},
+    entry_points={
+        "console_scripts": ["realsys = realsys.cli:main"],
+        "realsys.workers": [f"{name} = realsys_workers.{name}:{cls}" for name, cls in WORKERS.items()],
+    },
+)

@@ -1,0 +1,1 @@
+"""The five built-in workers, installed as the package `realsys_workers`."""
