@@ -135,7 +135,7 @@ class Client:
 
     def _broken_endpoints(self) -> dict[str, bool]:
         broken: dict[str, bool] = {}
-        while self._monitor.get(zmq.EVENTS):
+        while self._monitor.poll(0):
             event, endpoint = self._monitor.recv_multipart()
             kind = memoryview(event)[:2].cast("H")[0]
             broken.setdefault(endpoint.decode(), bool(kind & _REFUSED))
