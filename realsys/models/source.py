@@ -1,0 +1,56 @@
+"""Finding a model's files. This imports neither torch nor transformers, so that a wrong name is reported at once."""
+
+import hashlib
+from pathlib import Path
+
+from realsys.errors import ConfigError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_SAMPLE_BYTES = 1 << 20
+
+
+def find_model(name: str, weights: bool = True) -> str:
+    """The folder of a model, downloaded if `name` is on the hub."""
+    if Path(name).is_absolute():
+        folder = Path(name)
+        if not folder.is_dir():
+            raise ConfigError(f"model: there is no folder {name}")
+    else:
+        folder = _download(name, _SMALL_FILES)
+        for pattern in _WEIGHTS if weights else ():
+            if any(_download(name, [pattern]).glob(pattern)):
+                break
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"model: {name} has no config.json, so it is not a transformers model")
+    if weights and not _weight_files(folder):
+        raise ConfigError(f"model: {name} has no weights ({' or '.join(_WEIGHTS)})")
+    return str(folder)
+
+
+def model_digest(folder: str) -> str:
+    """Tells models apart without reading all of their weights: by the config, and a piece of each weights file."""
+    digest = hashlib.sha256(Path(folder, "config.json").read_bytes())
+    for path in _weight_files(Path(folder)):
+        with open(path, "rb") as file:
+            file.seek(path.stat().st_size // 2)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        if patterns is _SMALL_FILES:
+            with disable_progress_bars():
+                return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub's errors, and those of its HTTP library, have no common base
+        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise ConfigError(f"model: {name!r} is not a folder, and the hub did not supply it ({reason})") from None

@@ -1,0 +1,198 @@
+"""A run's settings. docs/configuration.md describes each."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
+
+from realsys.control.registry import WORKER_TYPES
+from realsys.errors import suggestion
+
+FORMAT_VERSION = 1  # of the run folder
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `off` and `no` so, and pydantic would take them for 0
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+Whole = Annotated[int, Field(ge=0, lt=1 << 62), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=1, lt=1 << 62), BeforeValidator(_not_a_flag)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _heading_alone(cls, value: Any) -> Any:
+        return {} if value is None else value  # a section whose keys are all commented out
+
+
+class Data(Section):
+    train: str
+    eval: str | None = None
+    prompt_key: str = "prompt"
+    chat: bool = True
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    max_prompt_tokens: Count | None = None
+    shuffle: bool = True
+
+
+class Reward(Section):
+    path: str
+    weight: Number = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class Sampling(Section):
+    max_new_tokens: Count = 256
+    temperature: NonNegative = 1.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    top_k: Count | None = None
+    stop_token_ids: list[Whole] = []
+    ignore_eos: bool = False
+
+
+class Rollout(Section):
+    group_size: Annotated[Count, Field(le=4096)] = 8
+    max_staleness: Annotated[Whole, Field(le=1000)] = 2
+    max_concurrent: Count | None = None
+    routing: Literal["least_load", "round_robin"] = "least_load"
+    timeout: Positive = 600.0
+    reward_timeout: Positive = 60.0
+    reward_processes: Count = 4
+    max_saved_bytes: Whole = 16 << 20
+
+
+class Trainer(Section):
+    algorithm: Literal["grpo"] = "grpo"
+    steps: Count | None = None
+    epochs: Count | None = None
+    batch_size: Annotated[Count, Field(le=1 << 20)] = 4
+    minibatches: Count = 1
+    micro_batch_tokens: Count = 2048
+    lr: NonNegative = 1e-6
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    clip: Positive = 0.2
+    importance_cap: Positive = 5.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            self.epochs = 1
+        if self.minibatches > self.batch_size:
+            raise ValueError(f"{self.minibatches} minibatches can't be made of a batch of {self.batch_size} prompts")
+        return self
+
+
+class Evaluation(Section):
+    every: Count | None = None
+    limit: Count | None = None
+    temperature: NonNegative = 0.0
+
+
+class Checkpoints(Section):
+    every: Count | None = 50
+    keep: Count = 2
+
+
+class Server(Section):
+    backend: Literal["builtin"] = "builtin"
+    tensor_parallel: Literal[1] = 1
+    max_running: Count = 256
+    max_context: Annotated[Count, Field(ge=32)] | None = None
+    kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
+    recompute_kv: bool = False
+
+
+class Workers(Section):
+    count: Annotated[Count, Field(le=4096)] = 1
+    worker: str | None = Field(None, alias="class")
+    config: dict[str, JsonValue] = {}
+    env: dict[str, str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_alone(cls, value: Any) -> Any:
+        return value if value is None or isinstance(value, dict | Workers) else {"count": value}
+
+
+class Network(Section):
+    interface: str | None = None
+
+
+class RunConfig(Section):
+    format_version: Literal[1] = 1
+    model: str
+    run_dir: str = "runs/run"
+    seed: Whole = 0
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    data: Data
+    reward: Annotated[list[Reward], Field(min_length=1)]
+    sampling: Sampling = Sampling()
+    rollout: Rollout = Rollout()
+    trainer: Trainer = Trainer()
+    eval: Evaluation = Evaluation()
+    checkpoint: Checkpoints = Checkpoints()
+    workers: dict[str, Workers] = Field({}, validate_default=True)
+    server: Server = Server()
+    launcher: Literal["local"] = "local"
+    name_store: str | None = None
+    network: Network = Network()
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _one_reward(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    @field_validator("sampling")
+    @classmethod
+    def _explores(cls, sampling: Sampling) -> Sampling:
+        if sampling.temperature < 1e-3:
+            raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
+        return sampling
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _no_workers(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("workers")
+    @classmethod
+    def _all_five(cls, given: dict[str, Workers]) -> dict[str, Workers]:
+        for name, group in given.items():
+            if name not in WORKER_TYPES and group.worker is None:
+                raise ValueError(f"{name!r} is not built in and has no class{suggestion(name, WORKER_TYPES)}")
+            if name in ("gserver_manager", "master_worker", "model_worker") and group.count != 1:
+                raise ValueError(f"a run has one {name}, not {group.count}")
+        return {**{name: Workers.model_validate(1) for name in WORKER_TYPES}, **given}
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+
+class Job(Section):
+    """What the five workers are configured with: the run's config, and what the controller has made of it."""
+
+    run: RunConfig
+    model_folder: str
+    weights_folder: str
+    digests: dict[str, str]  # of the inputs, as they were when the run started
+    options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one

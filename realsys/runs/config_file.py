@@ -1,0 +1,124 @@
+"""From a YAML file or a dict, and `key=value` overrides, to a RunConfig whose paths are absolute."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from realsys.errors import ConfigError
+from realsys.loading import anchor_spec
+from realsys.runs.config import FORMAT_VERSION, RunConfig
+from realsys.validation import validate
+
+MAX_FILE_BYTES = 1 << 20
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the second of two equal keys win, which would drop a whole section without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
+    """Paths in a file are relative to that file; those in a dict or an override, to the working directory."""
+    if isinstance(source, Mapping):
+        settings = _paths_as_text(copy.deepcopy(dict(source)))
+    else:
+        path = Path(source).expanduser().absolute()
+        settings = {"run_dir": f"runs/{path.stem}", **read_settings(path)}
+        _anchor(settings, path.parent)
+    for override in overrides:
+        _apply(settings, override)
+    _anchor(settings, Path.cwd())
+    config = validate(RunConfig, settings)
+    config.run_dir = os.path.abspath(config.run_dir)
+    return config
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"the config {path} can't be read: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, which is too large for a config")
+    settings = _parse(content, str(path))
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} should hold `key: value` lines, with at least model, data.train and reward")
+    if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
+        raise ConfigError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade realsys")
+    return settings
+
+
+def _parse(content: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{where}{line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{where} is not UTF-8 text ({error.reason}, at position {error.position})") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{where} is not usable YAML: {error}") from None
+
+
+def _apply(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"{override!r} is not of the form key=value, such as trainer.steps=10")
+    *sections, last = key.split(".")
+    for depth, name in enumerate(sections):
+        section = settings.get(name)
+        if sections[:depth] == ["workers"] and isinstance(section, int):
+            section = {"count": section}
+        if not isinstance(section, dict | None):
+            raise ConfigError(f"{key} can't be set, since {'.'.join(sections[: depth + 1])} is not a section")
+        settings[name] = settings = dict(section or {})
+    # A path is taken as it is typed: as YAML, `runs/a #2` would lose its end and `007` its zeros.
+    is_path = key in ("model", "run_dir", "data.train", "data.eval") and text not in ("", "null")
+    settings[last] = text if is_path else _parse(text, f"the value of {key}")
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _anchor(settings: dict[str, Any], folder: Path) -> None:
+    """Make the paths absolute. What has the wrong type is left for validation to name."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(folder / os.path.expanduser(path))
+
+    def model(name: str) -> str:
+        return absolute(name) if os.path.exists(absolute(name)) or name.startswith((".", "~")) else name
+
+    def spec(name: str) -> str:
+        return anchor_spec(name, folder)
+
+    rewards, workers = settings.get("reward"), settings.get("workers")
+    places: list[tuple[Any, Any, Any]] = [(settings, "run_dir", absolute), (settings, "model", model)]
+    places += [(settings.get("data"), key, absolute) for key in ("train", "eval")]
+    places += [(settings, "reward", spec), (rewards, "path", spec)]
+    if isinstance(rewards, list):
+        settings["reward"] = [{"path": item} if isinstance(item, str) else item for item in rewards]
+        places += [(item, "path", spec) for item in settings["reward"]]
+    if isinstance(workers, dict):
+        places += [(group, "class", spec) for group in workers.values()]
+    for section, key, resolve in places:
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = resolve(section[key])
