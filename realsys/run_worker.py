@@ -61,7 +61,9 @@ def _run(
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(kill_children, started)
         runtime, hold = None, None
-        for run in [RunRecord.from_json(given)] if given else _controllers(url, experiment_name, trial_name, join_timeout):
+        for run in (
+            [RunRecord.from_json(given)] if given else _controllers(url, experiment_name, trial_name, join_timeout)
+        ):
             with contextlib.suppress(WorkerDied):  # a dead controller's lease outlasts it; wait for the next
                 runtime, hold = _join(run, url, worker_name, interface, join_timeout, given is not None, cleanup)
                 break
@@ -109,7 +111,9 @@ def _join(
     if not spawned and not is_listening(run.address.commands):
         raise WorkerDied("the controller has ended")  # and its secret file with it
     with contextlib.ExitStack() as attempt:
-        server = attempt.enter_context(contextlib.closing(make_server("zmq", run.secret_file, interface or run.interface)))
+        server = attempt.enter_context(
+            contextlib.closing(make_server("zmq", run.secret_file, interface or run.interface))
+        )
         runtime = Runtime(name, server, Directory(url, run))
         server.start(runtime.answer_urgent)
         client = attempt.enter_context(contextlib.closing(Client(server.secret)))

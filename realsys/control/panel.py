@@ -46,7 +46,12 @@ class Panel:
         self._client = Client(secret, self._forget)
 
     def submit(
-        self, worker_name: str, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+        self,
+        worker_name: str,
+        command: str,
+        args: Args = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        retries: int = 0,
     ) -> "Future[Any]":
         """Send a call and return its future.
 
@@ -64,12 +69,22 @@ class Panel:
             return failed
 
     def request(
-        self, worker_name: str, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+        self,
+        worker_name: str,
+        command: str,
+        args: Args = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        retries: int = 0,
     ) -> Any:
         return self.submit(worker_name, command, args, timeout, retries).result()
 
     async def arequest(
-        self, worker_name: str, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+        self,
+        worker_name: str,
+        command: str,
+        args: Args = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        retries: int = 0,
     ) -> Any:
         import asyncio
 
@@ -234,7 +249,9 @@ def _gathered(futures: "dict[str, Future[Any]]") -> dict[str, Any]:
     return results
 
 
-def make_control(worker_server_type: str, experiment_name: str, trial_name: str, name_store: str | None = None) -> Panel:
+def make_control(
+    worker_server_type: str, experiment_name: str, trial_name: str, name_store: str | None = None
+) -> Panel:
     """Attach a panel to a live run, found in `name_store` or REALSYS_NAME_STORE. Closing it leaves the run alone."""
     check_transport(worker_server_type)
     url = shared_store_url(name_store)

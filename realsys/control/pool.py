@@ -56,7 +56,9 @@ class Pool:
             self._place()
         return job.future
 
-    def request(self, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0) -> Any:
+    def request(
+        self, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
+    ) -> Any:
         return self.submit(command, args, timeout, retries).result()
 
     async def arequest(
@@ -141,4 +143,6 @@ class Pool:
                 self._queue.append(job)
             else:
                 with contextlib.suppress(InvalidStateError):
-                    job.future.set_exception(RequestTimeout(f"{self._group} has had no live worker for {empty_for:.0f} s"))
+                    job.future.set_exception(
+                        RequestTimeout(f"{self._group} has had no live worker for {empty_for:.0f} s")
+                    )

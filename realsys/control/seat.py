@@ -38,7 +38,9 @@ class Seat:
         self.error: str | None = None
         self.failed_at = 0.0
         self.restarts = 0
-        self.essential = True  # False while `scale` brings it up: a failure then is for its caller, not the end of the run
+        self.essential = (
+            True  # False while `scale` brings it up: a failure then is for its caller, not the end of the run
+        )
         self.phase = "join"  # what it is waited for to do
         self.may_configure, self.configured = asyncio.Event(), asyncio.Event()
         self.may_start, self.started = asyncio.Event(), asyncio.Event()
@@ -96,7 +98,9 @@ class Seat:
                 return
             logger.warning("%s failed and is restarted: %s", self.name, error)
             if in_a_row > 1:
-                await first_of(self._leave.wait(), timeout=min(self.group.backoff * 2 ** (in_a_row - 2), MAX_BACKOFF_SECONDS))
+                await first_of(
+                    self._leave.wait(), timeout=min(self.group.backoff * 2 ** (in_a_row - 2), MAX_BACKOFF_SECONDS)
+                )
             if self._leave.is_set():
                 return
             self.restarts += 1

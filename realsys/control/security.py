@@ -46,7 +46,9 @@ class Secret:
             found = os.stat(advertised)
             if found.st_uid == os.getuid() and not found.st_mode & 0o077:
                 return cls(advertised)
-        raise ConfigError(f"the run's secret is not at hand: set {SECRET_VARIABLE} to the file that its controller uses")
+        raise ConfigError(
+            f"the run's secret is not at hand: set {SECRET_VARIABLE} to the file that its controller uses"
+        )
 
     def _derive(self, purpose: bytes) -> bytes:
         return hashlib.blake2b(self._bytes, digest_size=32, person=purpose).digest()
@@ -83,7 +85,9 @@ def bind_host(interface: str | None) -> str:
     except ValueError:
         interfaces = psutil.net_if_addrs()
         if interface not in interfaces:
-            raise ConfigError(f"there is no network interface {interface!r}{suggestion(interface, interfaces)}") from None
+            raise ConfigError(
+                f"there is no network interface {interface!r}{suggestion(interface, interfaces)}"
+            ) from None
         for family in (socket.AF_INET, socket.AF_INET6):
             for entry in interfaces[interface]:
                 if entry.family == family and "%" not in entry.address:  # link-local addresses mean nothing elsewhere

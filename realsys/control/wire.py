@@ -106,6 +106,10 @@ def _array(code: int, header: bytes, raw: Iterator[bytes]) -> Any:
         import torch
 
         dtype = vars(torch).get(name)
-        if isinstance(dtype, torch.dtype) and not name.startswith("q") and len(data) == math.prod(shape) * dtype.itemsize:
+        if (
+            isinstance(dtype, torch.dtype)
+            and not name.startswith("q")
+            and len(data) == math.prod(shape) * dtype.itemsize
+        ):
             return torch.frombuffer(data, dtype=dtype).reshape(shape) if data else torch.empty(shape, dtype=dtype)
     raise ValueError(f"extension {code} with dtype {name!r} and {len(data)} bytes is no array")
