@@ -1,0 +1,102 @@
+"""Where each prompt of each epoch is.
+
+A prompt of an epoch has a position in one endless sequence. The ledger keeps a cursor into that and the few positions
+before it that are not closed, so its size does not grow with the dataset.
+"""
+
+import hashlib
+import heapq
+from collections.abc import Collection, Iterable
+from typing import Literal, TypedDict
+
+MAX_ATTEMPTS = 3
+
+Outcome = Literal["trained", "rejected", "failed"]
+
+
+class Snapshot(TypedDict):
+    """A ledger from which everything that was leased or finished has gone back to waiting."""
+
+    cursor: int
+    waiting: list[list[int]]  # position, and its attempts so far
+    counts: dict[str, int]
+
+
+class Ledger:
+    def __init__(
+        self,
+        rows: int,
+        *,
+        epochs: int | None = None,
+        seed: int | None = None,  # None keeps the file's order
+        skipped: Iterable[int] = (),
+        saved: Snapshot | None = None,
+    ) -> None:
+        self._rows, self._seed, self._skipped = rows, seed, frozenset(skipped)
+        if len(self._skipped) >= rows:
+            raise ValueError("a ledger needs a row that can be used")
+        self._end = None if epochs is None else epochs * rows
+        self._cursor = saved["cursor"] if saved else 0
+        # Every position that has been drawn and not closed.
+        self.attempts = {entry[0]: entry[1] for entry in saved["waiting"]} if saved else {}
+        self._returned = sorted(self.attempts)
+        self.counts = dict(saved["counts"]) if saved else {"trained": 0, "rejected": 0, "failed": 0}
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The epoch and the row."""
+        epoch, index = divmod(position, self._rows)
+        return epoch, index if self._seed is None else _shuffled(index, self._rows, f"{self._seed}/{epoch}")
+
+    def next_waiting(self) -> int | None:
+        """The position that `draw` would give: a returned one first."""
+        while not self._returned and self.locate(self._cursor)[1] in self._skipped:
+            self._cursor += 1
+        position = self._returned[0] if self._returned else self._cursor
+        return position if self._end is None or position < self._end else None
+
+    def draw(self) -> int | None:
+        position = self.next_waiting()
+        if position is not None and self._returned:
+            heapq.heappop(self._returned)
+        elif position is not None:
+            self.attempts[position] = 0
+            self._cursor += 1
+        return position
+
+    def put_back(self, position: int) -> None:
+        heapq.heappush(self._returned, position)
+
+    def fail(self, position: int) -> bool:
+        """Count a failed attempt. Returns whether it was the last."""
+        self.attempts[position] += 1
+        if last := self.attempts[position] >= MAX_ATTEMPTS:
+            self.close(position, "failed")
+        else:
+            self.put_back(position)
+        return last
+
+    def close(self, position: int, outcome: Outcome) -> None:
+        del self.attempts[position]
+        self.counts[outcome] += 1
+
+    def snapshot(self, trained: Collection[int] = ()) -> Snapshot:
+        """What to resume from once the open positions `trained` have been trained."""
+        waiting = [[position, tries] for position, tries in sorted(self.attempts.items()) if position not in trained]
+        counts = {**self.counts, "trained": self.counts["trained"] + len(trained)}
+        return {"cursor": self._cursor, "waiting": waiting, "counts": counts}
+
+
+def _shuffled(index: int, size: int, key: str) -> int:
+    """A permutation of range(size) that needs no table: a Feistel network, repeated until the result is in range.
+
+    Checkpoints store positions, so this order is part of their format.
+    """
+    half = max(4, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(4):
+            noise = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ int.from_bytes(noise) & mask
+        if (index := left << half | right) < size:
+            return index

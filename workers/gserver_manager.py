@@ -1,0 +1,192 @@
+"""The manager: it carries out the decisions of `realsys.dispatch`, and tells it what came of them."""
+
+import collections
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, cast
+
+from realsys import Poll, RemoteError, Worker, command
+from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
+from realsys.dispatch.fleet import Fleet
+from realsys.dispatch.gate import Lease, Limits
+from realsys.dispatch.ledger import Ledger, Snapshot
+from realsys.runs.config import Job
+from realsys.runs.peers import OutOfStep, Peer, RunFailed
+from realsys.weights.version import Version
+
+Reply = Future[Any]
+
+
+class GServerManager(Worker):
+    def configure(self, job: Job) -> None:
+        self.run = job.run
+        self.fleet = Fleet(job.run.rollout.routing)
+        self.rollout_workers: collections.deque[Peer] = collections.deque()
+        self.dispatcher: Dispatcher | None = None
+        self._rollback = -1
+        self._fatal: str | None = None
+        self._arrivals: collections.deque[Callable[[], None]] = collections.deque()
+        self._questions: list[tuple[Callable[[], Any], Reply]] = []
+
+    def poll(self) -> Poll:
+        while self._arrivals:
+            self._arrivals.popleft()()
+        for server in cast(list[Peer], self.fleet.next_loads()):
+            self._then(server.call(self.peers, "load", version=self.fleet.target), self._loaded, server)
+        self._answer_questions()
+        if self.dispatcher:
+            for lease in self.dispatcher.spent():
+                if lease.worker in self.rollout_workers:
+                    cast(Peer, lease.worker).call(self.peers, "drop", lease=lease.id)
+            for lease in self.dispatcher.lease(self.rollout_workers):
+                self._send(self.dispatcher, lease)
+        return Poll.IDLE
+
+    # From servers and rollout workers. The first two are never answered: see `enlist`.
+
+    @command
+    def add_server(self, peer: list[str], url: str, context: int) -> Reply:
+        server = Peer(*peer)
+        self.fleet.add(server, url, context)
+        self._then(server.watch(self.peers), lambda _: self.fleet.remove(server))
+        return Future()
+
+    @command
+    def add_rollout_worker(self, peer: list[str]) -> Reply:
+        worker = Peer(*peer)
+        if worker not in self.rollout_workers:
+            self.rollout_workers.append(worker)
+            worker.call(self.peers, "reset")  # it may hold leases of the manager before
+            self._then(worker.watch(self.peers), lambda _: self._lose(worker))
+        return Future()
+
+    @command
+    def route(self, lease: str | None = None, avoid: str | None = None) -> Reply:
+        """The server for a lease's next request: the same as before, unless that is gone or is `avoid`."""
+        return self._once(lambda: self._address(self.dispatcher and self.dispatcher.route(lease, avoid)))
+
+    # From the master.
+
+    @command
+    def helper(self) -> Reply:
+        """A rollout worker for work outside the gate, each in turn, and the shortest context of the servers."""
+
+        def choose() -> dict[str, Any] | None:
+            if not self.rollout_workers or not self.fleet.members:
+                return None
+            self.rollout_workers.rotate()
+            return {"peer": self.rollout_workers[0], "context": min(m.context for m in self.fleet.members.values())}
+
+        return self._once(choose)
+
+    @command
+    def open(self, rollback: int, step: int, ledger: Snapshot | None, rows: int, skipped: list[int]) -> None:
+        """Go on from the trainer's last step. Work in flight is kept if it belongs to that timeline."""
+        if self.dispatcher and rollback == self._rollback and self.dispatcher.step in (step, step + 1):
+            return
+        run, self._rollback = self.run, rollback
+        self.fleet.enter(rollback)
+        limits = Limits(run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps)
+        seed = run.seed if run.data.shuffle else None
+        book = Ledger(rows, epochs=run.trainer.epochs, seed=seed, skipped=skipped, saved=ledger)
+        self.dispatcher = Dispatcher(limits, book, self.fleet, step, os.urandom(4).hex())
+        for worker in self.rollout_workers:
+            worker.call(self.peers, "reset")
+
+    @command
+    def take_batch(self, step: int) -> Reply:
+        dispatcher = self._opened()
+
+        def take() -> Batch | None:
+            if self.dispatcher is not dispatcher or step not in (dispatcher.step, dispatcher.step + 1):
+                raise OutOfStep(f"the manager is no longer at step {step}")
+            return dispatcher.take(step)
+
+        return self._once(take)
+
+    @command
+    def give_back(self, step: int, missing: list[str]) -> None:
+        self._opened().give_back(step, missing)
+
+    @command
+    def update(self, version: Version) -> Reply:
+        """Bring a version to the servers. Answers with the largest gap on its probe."""
+        dispatcher = self._opened()
+        self.fleet.aim(version)
+
+        def gap() -> float | None:
+            if self.dispatcher is not dispatcher:
+                raise OutOfStep("the run has gone back to a checkpoint")
+            return self.fleet.gap_at(version["number"])
+
+        return self._once(gap)
+
+    def _send(self, dispatcher: Dispatcher, lease: Lease) -> None:
+        epoch, row = dispatcher.ledger.locate(lease.position)
+        worker, attempt = cast(Peer, lease.worker), dispatcher.ledger.attempts[lease.position]
+        server = self._address(lease.server)
+        reply = worker.call(self.peers, "run", lease=lease.id, epoch=epoch, row=row, attempt=attempt, server=server)
+        self._then(reply, self._handed_in, dispatcher, lease)
+
+    def _handed_in(self, reply: Reply, dispatcher: Dispatcher, lease: Lease) -> None:
+        if isinstance(error := reply.exception(), RemoteError):
+            dispatcher.hand_in(lease.id, Report(outcome="failed", oldest=None, failed_episodes=0, error=str(error)))
+        elif error:
+            self._lose(cast(Peer, lease.worker))
+        else:
+            dispatcher.hand_in(lease.id, reply.result())
+
+    def _loaded(self, reply: Reply, server: Peer) -> None:
+        if (error := reply.exception()) is None:
+            self.fleet.loaded(server, reply.result())
+        elif not isinstance(error, RemoteError):
+            self.fleet.remove(server)
+        else:
+            self.fleet.refused(server)
+            if error.type_name == "ProbeMismatch" or self.fleet.all_refuse:
+                self._fatal = f"{server.name}: {error.message}\n{error.traceback}".rstrip()
+            else:
+                print(error)
+
+    def _lose(self, worker: Peer) -> None:
+        if worker in self.rollout_workers:
+            self.rollout_workers.remove(worker)
+        if self.dispatcher:
+            self.dispatcher.lose(worker)
+
+    def _address(self, server: Any) -> dict[str, Any] | None:
+        member = self.fleet.members.get(server)
+        return None if member is None else {"url": member.url, "context": member.context}
+
+    def _opened(self) -> Dispatcher:
+        if self.dispatcher is None:
+            raise OutOfStep("the manager has not been told where the run stands")
+        return self.dispatcher
+
+    def _then(self, reply: Reply, handler: Callable[..., None], *args: Any) -> None:
+        """Handle a reply in this worker's own thread."""
+
+        def arrived(reply: Reply) -> None:
+            self._arrivals.append(functools.partial(handler, reply, *args))
+            self.wake()
+
+        reply.add_done_callback(arrived)
+
+    def _once(self, question: Callable[[], Any]) -> Reply:
+        """Answer a call as soon as `question` returns something."""
+        self._questions.append((question, Future()))
+        return self._questions[-1][1]
+
+    def _answer_questions(self) -> None:
+        for question, reply in self._questions:
+            try:
+                if not self._fatal and (answer := question()) is not None:
+                    reply.set_result(answer)
+            except OutOfStep as error:
+                reply.set_exception(error)
+        self._questions = [(question, reply) for question, reply in self._questions if not reply.done()]
+        if reason := self._fatal or (self.dispatcher and self.dispatcher.hopeless):
+            while self._questions:
+                self._questions.pop()[1].set_exception(RunFailed(reason))
