@@ -1,0 +1,62 @@
+"""What a workflow makes of one row, and the single-turn workflow."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.rollout.dataset import Row
+from realsys.rollout.prompts import Prompts
+from realsys.runs.config import Sampling
+
+
+@dataclass
+class Sample:
+    """One sequence to train on. The lists after `prompt_ids` have an entry for each output token."""
+
+    prompt_ids: list[int]
+    output_ids: list[int]
+    loss_mask: list[int]  # 0 for a token that the model did not sample
+    logprobs: list[float]
+    versions: list[int]
+    stop_reason: str
+    text: str = ""
+
+
+@dataclass
+class Episode:
+    samples: list[Sample]
+    reward: float | None = None  # None leaves it to the run's rewards
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def plain(self) -> dict[str, Any]:
+        return {**vars(self), "samples": [vars(sample) for sample in self.samples]}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Episode":
+        return cls([Sample(**sample) for sample in plain["samples"]], plain["reward"], plain["metrics"])
+
+
+class Engine(Protocol):
+    gconfig: Sampling
+
+    async def agenerate(self, request: LLMRequest) -> LLMResponse: ...
+
+
+class Workflow(Protocol):
+    async def arun_episode(self, engine: Engine, data: Row) -> Episode | None:
+        """One episode for one row. None rejects it."""
+
+
+class SingleTurn:
+    def __init__(self, tokenizer: Any, prompts: Prompts) -> None:
+        self._tokenizer, self._prompts = tokenizer, prompts
+
+    async def arun_episode(self, engine: Engine, data: Row) -> Episode:
+        answer = await engine.agenerate(LLMRequest(uuid.uuid4().hex, self._prompts.encode(data), engine.gconfig))
+        ids = answer.output_tokens
+        if not ids:
+            raise ValueError(f"the prompt's {len(answer.input_tokens)} tokens fill the context")
+        text = self._tokenizer.decode(ids, skip_special_tokens=True)
+        logprobs, versions = answer.output_logprobs, answer.output_versions
+        return Episode([Sample(answer.input_tokens, ids, [1] * len(ids), logprobs, versions, answer.stop_reason, text)])

@@ -1,0 +1,126 @@
+"""A rollout worker: it runs and scores a prompt's group, and keeps the tokens until they are trained."""
+
+import asyncio
+import sys
+from typing import Any
+
+from realsys import AsyncWorker, command
+from realsys.clients.builtin import BuiltinClient, Place, Router
+from realsys.dispatch.dispatcher import Report
+from realsys.errors import ConfigError
+from realsys.models.tokenizer import load_tokenizer
+from realsys.rollout.dataset import Dataset
+from realsys.rollout.episode import SingleTurn, Workflow
+from realsys.rollout.group import EpisodeEngine, Group, run_group
+from realsys.rollout.prompts import Prompts
+from realsys.rollout.rewards import RewardPool
+from realsys.runs.config import Job, Sampling
+from realsys.runs.peers import ALWAYS, MANAGER, enlist
+
+
+class RolloutWorker(AsyncWorker):
+    _client: BuiltinClient | None = None
+    _rewards: RewardPool | None = None
+
+    async def configure(self, job: Job) -> None:
+        self.settings = run = job.run
+        self.data = {name: Dataset(path) for name in ("train", "eval") if (path := getattr(run.data, name))}
+        for name, dataset in self.data.items():
+            if dataset.digest != job.digests[f"data.{name}"]:
+                raise ConfigError(f"{dataset.path} has changed since the run started")
+        tokenizer = load_tokenizer(job.model_folder)
+        self.prompts = Prompts(tokenizer, run.data)
+        self.workflow: Workflow = SingleTurn(tokenizer, self.prompts)
+        self.groups: dict[str, asyncio.Task[Group]] = {}
+        self._problems = 0
+        self._shown: set[str] = set()
+        self._client = BuiltinClient(self._realsys_runtime.server.secret.http_token, run.rollout.timeout)
+        self._rewards = RewardPool(run.reward, run.data.prompt_key, run.rollout.reward_processes, run.rollout.reward_timeout)
+        await self._rewards.start()
+        enlist(self, "add_rollout_worker")
+
+    @command
+    async def run(self, lease: str, epoch: int, row: int, attempt: int, server: dict[str, Any]) -> Report:
+        """Carry out a lease. The answer hands it in."""
+        run, route = self.settings, self._router(lease, Place(**server))
+        group = self._group("train", row, run.rollout.group_size, run.sampling, route, f"{epoch}/{attempt}")
+        self.groups[lease] = asyncio.create_task(group)
+        return (await self.groups[lease]).report()
+
+    @command
+    async def episodes(self, lease: str) -> list[dict[str, Any]] | None:
+        task = self.groups.get(lease)
+        return [episode.plain() for episode in task.result().episodes] if task else None
+
+    @command
+    async def drop(self, lease: str) -> None:
+        if task := self.groups.pop(lease, None):
+            task.cancel()
+
+    @command
+    async def reset(self) -> None:
+        while self.groups:
+            self.groups.popitem()[1].cancel()
+
+    @command
+    async def survey(self, context: int) -> dict[str, Any]:
+        """Of each dataset: its size, and the rows whose prompts are too long."""
+        limit = min(context - 1, self.settings.data.max_prompt_tokens or context)
+        found = {}
+        for name, dataset in self.data.items():
+            skipped = await asyncio.to_thread(self.prompts.too_long, dataset, limit)
+            found[name] = {"rows": len(dataset), "skipped": skipped, "limit": limit}
+        return found
+
+    @command
+    async def evaluate(self, rows: list[int]) -> list[dict[str, Any]]:
+        run = self.settings
+        sampling, route = run.sampling.model_copy(update={"temperature": run.eval.temperature}), self._router(None, None)
+
+        async def answer(row: int) -> dict[str, Any]:
+            group = await self._group("eval", row, 1, sampling, route, "eval")
+            line = {"row": row, "prompt": self.data["eval"][row][run.data.prompt_key]}
+            if not group.episodes:
+                return line | {"reward": None, "error": group.report()["error"]}
+            episode, sample = group.episodes[0], group.episodes[0].samples[-1]
+            shown = {"text": sample.text, "stop_reason": sample.stop_reason, "metrics": episode.metrics}
+            return line | {"reward": episode.reward} | shown
+
+        return await asyncio.gather(*map(answer, rows))
+
+    async def teardown(self) -> None:
+        if self._rewards:
+            self._rewards.close()
+        if self._client:
+            await self._client.close()
+
+    async def _group(self, data: str, row: int, size: int, sampling: Sampling, route: Router, key: str) -> Group:
+        assert self._client and self._rewards
+        keys = (f"{self.settings.seed}/{key}/{row}/{number}" for number in range(size))
+        engines: list[Any] = [EpisodeEngine(self._client, route, sampling, each) for each in keys]
+        group = await run_group(self.workflow, self._rewards, self.data[data][row], engines)
+        for problem in group.problems:
+            self._show(f"{self.data[data].where(row)}: an episode failed and is left out", problem)
+        return group
+
+    def _show(self, heading: str, problem: str) -> None:
+        """The first few kinds of failure, and then ever fewer; the metrics count them all."""
+        self._problems += 1
+        new = problem not in self._shown and len(self._shown) < 10
+        if new or (self._problems >= 128 and self._problems.bit_count() == 1):
+            self._shown.add(problem)
+            print(f"{heading} ({self._problems} so far): {problem}", file=sys.stderr)
+
+    def _router(self, lease: str | None, place: Place | None) -> Router:
+        """All requests of a group go to one server, which has their prefix, until that one fails."""
+        asking = asyncio.Lock()
+
+        async def route(failed: str | None) -> Place:
+            nonlocal place
+            async with asking:
+                if place is None or place.url == failed:
+                    args = {"lease": lease, "avoid": failed}
+                    place = Place(**await self.peers.arequest(MANAGER, "route", args, None, ALWAYS))
+                return place
+
+        return route
