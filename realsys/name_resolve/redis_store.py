@@ -18,39 +18,49 @@ from redis.retry import Retry
 from realsys.name_resolve.store import Entry, NameStore, NameStoreError
 
 PREFIX = "realsys:"
-OWNER_CHANNEL = "realsys-owner:"
+OWNER_PREFIX = "realsys-owner:"  # with an owner's id: its channel, and the set of names that others took from it
+REVOCATION_SECONDS = 24 * 3600
 TIMEOUT_SECONDS = 5.0
 
-# ARGV: owner, value, milliseconds to live or 0, and whose entry may be overwritten: "any", "own" or "none".
-_WRITE = """
-local old, new = redis.call('GET', KEYS[1]), ARGV[1] .. ':' .. ARGV[2]
-if old and ARGV[4] ~= 'any' and (ARGV[4] == 'none' or old:sub(1, #ARGV[1]) ~= ARGV[1]) then return 0 end
+# Every script's ARGV starts with the caller's id and the name. An owner restores any name of its own that is missing,
+# so one that is taken from it is noted in its set until it has heard.
+_COMMON = f"""
+local me, name, old = ARGV[1], ARGV[2], redis.call('GET', KEYS[1])
+local holder = old and old:match('^[^:]*')
+local function revoke()
+    if not holder or holder == me then return end
+    redis.call('SADD', '{OWNER_PREFIX}' .. holder, name)
+    redis.call('EXPIRE', '{OWNER_PREFIX}' .. holder, {REVOCATION_SECONDS})
+    redis.call('PUBLISH', '{OWNER_PREFIX}' .. holder, name)
+end
+"""
+# Then: the value, milliseconds to live or 0, and whose entry may be overwritten: "any", "own" or "none".
+_WRITE = f"""{_COMMON}
+local new, over = me .. ':' .. ARGV[3], ARGV[5]
+if old and over == 'none' then return 0 end
+local revoked = redis.call('SREM', '{OWNER_PREFIX}' .. me, name) == 1
+if over == 'own' and (revoked or (old and holder ~= me)) then return 0 end
+revoke()
 redis.call('SET', KEYS[1], new)
-if ARGV[3] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[3]) end
+if ARGV[4] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[4]) end
 if old ~= new then redis.call('PUBLISH', KEYS[1], '') end
 return 1
 """
-# ARGV: the owner that the entry must have or "", and the name. The owner is told, so that it won't restore the name.
-_REMOVE = f"""
-local old = redis.call('GET', KEYS[1])
-if not old or old:sub(1, #ARGV[1]) ~= ARGV[1] then return 0 end
+# Then: whose entry may be removed, "any" or "own".
+_REMOVE = f"""{_COMMON}
+if not old or (ARGV[3] == 'own' and holder ~= me) then return 0 end
+revoke()
 redis.call('DEL', KEYS[1])
 redis.call('PUBLISH', KEYS[1], '')
-redis.call('PUBLISH', '{OWNER_CHANNEL}' .. old:match('^[^:]*'), ARGV[2])
 return 1
 """
 _READ = "return {redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])}"
-
-
-def without_password(url: str) -> str:
-    return re.sub(r"(?<=://).*@|\?.*", "", url)
 
 
 class RedisStore(NameStore):
     _restore_seconds = 3.0
 
     def __init__(self, url: str) -> None:
-        self._where = without_password(url)
         options = {
             "decode_responses": True,
             "socket_timeout": TIMEOUT_SECONDS,
@@ -58,10 +68,15 @@ class RedisStore(NameStore):
         }
         try:
             self._redis: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **options)
+            # Neither the URL nor the parser's complaint is ever shown: both may hold the password.
+            target = self._redis.connection_pool.connection_kwargs
+            self._where = target.get("path") or f"{target.get('host', 'localhost')}:{target.get('port', 6379)}"
             with self._reaching():
                 self._redis.ping()
-        except (ValueError, TypeError) as error:
-            raise NameStoreError(f"{self._where} is not a usable Redis URL: {error}") from None
+        except (ValueError, TypeError):
+            raise NameStoreError(
+                "the name store's URL is malformed or has an unknown option; percent-encode a password's punctuation"
+            ) from None
         super().__init__()
 
     @contextlib.contextmanager
@@ -73,10 +88,10 @@ class RedisStore(NameStore):
 
     def _run(self, script: str, name: str, *args: object) -> Any:
         with self._reaching():
-            return self._redis.eval(script, 1, PREFIX + name, *args)
+            return self._redis.eval(script, 1, PREFIX + name, self._owner, name, *args)
 
     def _write(self, name: str, entry: Entry, over: str) -> bool:
-        return bool(self._run(_WRITE, name, self._owner, entry.value, math.ceil((entry.ttl or 0) * 1000), over))
+        return bool(self._run(_WRITE, name, entry.value, math.ceil((entry.ttl or 0) * 1000), over))
 
     def _put(self, name: str, entry: Entry, replace: bool) -> bool:
         return self._write(name, entry, "any" if replace else "none")
@@ -91,7 +106,7 @@ class RedisStore(NameStore):
         return stored.partition(":")[2], math.inf if milliseconds < 0 else (milliseconds + 1) / 1000
 
     def _remove(self, name: str, only_own: bool) -> bool:
-        return bool(self._run(_REMOVE, name, self._owner if only_own else "", name))
+        return bool(self._run(_REMOVE, name, "own" if only_own else "any"))
 
     def _scan(self, prefix: str) -> Iterator[tuple[str, str]]:
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", PREFIX + prefix) + "*"
@@ -106,7 +121,7 @@ class RedisStore(NameStore):
         return self._subscription([PREFIX + name for name in names])
 
     def _revocations(self) -> AbstractContextManager[Callable[[float], str | None]]:
-        return self._subscription([OWNER_CHANNEL + self._owner])
+        return self._subscription([OWNER_PREFIX + self._owner])
 
     @contextlib.contextmanager
     def _subscription(self, channels: list[str]) -> Iterator[Callable[[float], str | None]]:
@@ -127,7 +142,7 @@ class RedisStore(NameStore):
 
     def _wake_keeper(self) -> None:
         with self._reaching():
-            self._redis.publish(OWNER_CHANNEL + self._owner, "")
+            self._redis.publish(OWNER_PREFIX + self._owner, "")
 
     def _disconnect(self) -> None:
         self._redis.close()

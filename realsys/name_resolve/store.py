@@ -65,11 +65,12 @@ class NameStore(ABC):
 
         With `keepalive_ttl` the name is a lease: renewed while this process lives, and gone that many seconds after.
         """
-        name = _clean(name)
+        name = self._usable(name)
         if keepalive_ttl is not None and not 0 < keepalive_ttl < math.inf:
             raise ValueError(f"keepalive_ttl must be a positive number of seconds, not {keepalive_ttl}")
         entry = Entry(str(value), keepalive_ttl, delete_on_exit)
         with self._lock:
+            self._check_open()
             if not self._put(name, entry, replace):
                 raise NameExistsError(f"the name {name!r} exists; pass replace=True to take it over")
             self._owned[name] = entry
@@ -81,36 +82,38 @@ class NameStore(ABC):
         self, name: str, value: object, delete_on_exit: bool = True, keepalive_ttl: float | None = None
     ) -> str:
         """Add `value` under a new name below `name`, and return that name."""
-        child = f"{_clean(name)}/{os.urandom(8).hex()}"
+        child = f"{self._usable(name)}/{os.urandom(8).hex()}"
         self.add(child, value, delete_on_exit, keepalive_ttl)
         return child
 
     def get(self, name: str) -> str:
-        found = self._read(_clean(name))
+        found = self._read(self._usable(name))
         if found is None:
             raise NameNotFoundError(f"the name {name!r} is not in the store")
         return found[0]
 
     def delete(self, name: str) -> None:
-        if not self._forget(_clean(name)):
+        if not self._forget(self._usable(name)):
             raise NameNotFoundError(f"the name {name!r} is not in the store")
 
     def wait(self, name: str, timeout: float = 300.0, other_than: str | None = None) -> str:
         """Return the name's value once it has one (that is not `other_than`), or raise TimeoutError."""
-        name, deadline, trouble = _clean(name), time.monotonic() + timeout, ""
+        name, deadline, trouble = self._usable(name), time.monotonic() + timeout, ""
         while True:
             try:
                 with self._changes([name]) as changed:
                     while (found := self._read(name)) is None or found[0] == other_than:
                         if (left := deadline - time.monotonic()) <= 0:
                             break
+                        self._check_open()
                         changed(left)
                     else:
                         return found[0]
             except NameStoreError as error:
                 trouble = f" ({error})"
                 self._closed.wait(RETRY_SECONDS)
-            if time.monotonic() >= deadline or self._closed.is_set():
+            self._check_open()
+            if time.monotonic() >= deadline:
                 raise TimeoutError(f"the name {name!r} did not appear within {timeout:g} s{trouble}")
 
     def find_subtree(self, root: str) -> list[str]:
@@ -130,11 +133,11 @@ class NameStore(ABC):
 
         A name that is not there yet has `timeout` seconds to appear, and counts as gone after that.
         """
-        watched = [_clean(name) for name in ([names] if isinstance(names, str) else names)]
+        watched = [self._usable(name) for name in ([names] if isinstance(names, str) else names)]
         absent = [name for name in watched if self._read(name) is None]
 
         def watch() -> None:
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, NameStoreError):  # the second: this store was closed
                 for name in absent:
                     self.wait(name, timeout)
                 self._wait_until_one_is_gone(watched)
@@ -169,13 +172,23 @@ class NameStore(ABC):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise NameStoreError("the name store is closed")
+
+    def _usable(self, name: str) -> str:
+        self._check_open()
+        if not name.strip("/"):
+            raise ValueError("a name can't be empty")
+        return name.rstrip("/")
+
     def _forget(self, name: str) -> bool:
         with self._lock:
             self._owned.pop(name, None)
             return self._remove(name, only_own=False)
 
     def _subtree(self, root: str) -> list[tuple[str, str]]:
-        root = _clean(root)
+        root = self._usable(root)
         return sorted(item for item in self._scan(root) if item[0] == root or item[0].startswith(root + "/"))
 
     def _wait_until_one_is_gone(self, names: list[str]) -> None:
@@ -218,8 +231,8 @@ class NameStore(ABC):
                 period = min((entry.ttl / 3 for entry in self._owned.values() if entry.ttl), default=30.0)
             name = revoked(max(0.0, renewed + period - time.monotonic()))
             with self._lock:
-                if name in self._owned and self._read(name) is None:
-                    del self._owned[name]  # somebody deleted it on purpose
+                if name in self._owned and not self._renew(name, self._owned[name]):
+                    del self._owned[name]
                 if name is None and time.monotonic() >= renewed + period and not self._closed.is_set():
                     renewed = time.monotonic()
                     self._owned = {key: entry for key, entry in self._owned.items() if self._renew(key, entry)}
@@ -249,16 +262,10 @@ class NameStore(ABC):
 
     @abstractmethod
     def _revocations(self) -> AbstractContextManager[Callable[[float], str | None]]:
-        """Gives a function that blocks likewise, and returns a name of ours that another process deleted."""
+        """Gives a function that blocks likewise, and returns a name of ours that another process deleted or took."""
 
     @abstractmethod
     def _wake_keeper(self) -> None: ...
 
     @abstractmethod
     def _disconnect(self) -> None: ...
-
-
-def _clean(name: str) -> str:
-    if not name.strip("/"):
-        raise ValueError("a name can't be empty")
-    return name.rstrip("/")
