@@ -36,7 +36,9 @@ class GenerationServer(Worker):
         if not self.engine.batched:
             print("this architecture takes the plain path, which generates one sequence at a time")
         self._reader = ThreadPoolExecutor(1, "realsys-weights")
-        self._arrivals: collections.deque[tuple[Version, Future[dict[str, Tensor]], Future[float]]] = collections.deque()
+        self._arrivals: collections.deque[tuple[Version, Future[dict[str, Tensor]], Future[float]]] = (
+            collections.deque()
+        )
         self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), self.wake)
         server = self._realsys_runtime.server
         self.url = self._frontend.start(sglang.routes(self._frontend), server.host, server.secret.http_token)

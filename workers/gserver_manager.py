@@ -88,7 +88,9 @@ class GServerManager(Worker):
             return
         run, self._rollback = self.run, rollback
         self.fleet.enter(rollback)
-        limits = Limits(run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps)
+        limits = Limits(
+            run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
+        )
         seed = run.seed if run.data.shuffle else None
         book = Ledger(rows, epochs=run.trainer.epochs, seed=seed, skipped=skipped, saved=ledger)
         self.dispatcher = Dispatcher(limits, book, self.fleet, step, os.urandom(4).hex())

@@ -35,7 +35,9 @@ class RolloutWorker(AsyncWorker):
         self._problems = 0
         self._shown: set[str] = set()
         self._client = BuiltinClient(self._realsys_runtime.server.secret.http_token, run.rollout.timeout)
-        self._rewards = RewardPool(run.reward, run.data.prompt_key, run.rollout.reward_processes, run.rollout.reward_timeout)
+        self._rewards = RewardPool(
+            run.reward, run.data.prompt_key, run.rollout.reward_processes, run.rollout.reward_timeout
+        )
         await self._rewards.start()
         enlist(self, "add_rollout_worker")
 
@@ -75,7 +77,10 @@ class RolloutWorker(AsyncWorker):
     @command
     async def evaluate(self, rows: list[int]) -> list[dict[str, Any]]:
         run = self.settings
-        sampling, route = run.sampling.model_copy(update={"temperature": run.eval.temperature}), self._router(None, None)
+        sampling, route = (
+            run.sampling.model_copy(update={"temperature": run.eval.temperature}),
+            self._router(None, None),
+        )
 
         async def answer(row: int) -> dict[str, Any]:
             group = await self._group("eval", row, 1, sampling, route, "eval")

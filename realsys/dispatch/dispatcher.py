@@ -57,7 +57,9 @@ class Dispatcher:
             if (server := self.fleet.route(version, loads)) is None or (position := self.ledger.draw()) is None:
                 break
             worker = min(workers, key=lambda worker: busy[worker])
-            made.append(Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server))
+            made.append(
+                Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
+            )
             busy[worker] += 1
             loads[server] += 1
         self.leases.update((lease.id, lease) for lease in made)
@@ -153,7 +155,9 @@ class Dispatcher:
         return collections.Counter(lease.server for lease in self.leases.values() if not lease.finished)
 
     def _give_up(self) -> None:
-        self.hopeless = f"every episode of the last {self._failures_in_a_row} groups failed. The last:\n{self._last_error}"
+        self.hopeless = (
+            f"every episode of the last {self._failures_in_a_row} groups failed. The last:\n{self._last_error}"
+        )
 
     def _describe(self, step: int, leases: list[Lease]) -> Batch:
         groups = []

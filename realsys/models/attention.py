@@ -97,7 +97,9 @@ def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor | None:
     if not isinstance(head, torch.nn.Linear) or head.bias is not None or model.base_model is model:
         return None
     hidden = model.base_model(input_ids=row, use_cache=False)[0]
-    return hidden[0] if torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float()) else None
+    return (
+        hidden[0] if torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float()) else None
+    )
 
 
 class _Trial:

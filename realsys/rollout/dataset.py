@@ -57,12 +57,16 @@ class Dataset:
         for index in range(len(self)):
             row = self[index]
             if prompt_key not in row:
-                raise ConfigError(f"{self.where(index)} has no {prompt_key!r} (data.prompt_key){suggestion(prompt_key, row)}")
+                raise ConfigError(
+                    f"{self.where(index)} has no {prompt_key!r} (data.prompt_key){suggestion(prompt_key, row)}"
+                )
             if fault := _prompt_fault(row[prompt_key]):
                 raise ConfigError(f"{self.where(index)}: its {prompt_key!r} {fault}")
             for column, reward in needed.items():
                 if column not in row:
-                    raise ConfigError(f"{self.where(index)} has no {column!r}, which {reward} takes{suggestion(column, row)}")
+                    raise ConfigError(
+                        f"{self.where(index)} has no {column!r}, which {reward} takes{suggestion(column, row)}"
+                    )
 
 
 def _prompt_fault(prompt: Any) -> str | None:

@@ -101,6 +101,10 @@ class Trainer(Section):
             raise ValueError(f"{self.minibatches} minibatches can't be made of a batch of {self.batch_size} prompts")
         return self
 
+    @property
+    def goal(self) -> dict[str, int | None]:
+        return {"steps": self.steps, "epochs": self.epochs}
+
 
 class Evaluation(Section):
     every: Count | None = None

@@ -59,7 +59,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} should hold `key: value` lines, with at least model, data.train and reward")
     if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
-        raise ConfigError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade realsys")
+        raise ConfigError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade realsys"
+        )
     return settings
 
 

@@ -71,7 +71,9 @@ class PagedLayout:
         blocks = self._data[layer]
         blocks.flatten(0, 1).index_copy_(0, self._slots, torch.stack((k, v), 1))
         parts = list(zip(*(x.split(self._sizes) for x in (q, k, v)), strict=True))
-        out = [bucket.attend(blocks, part[0], scale, window) for bucket, part in zip(self._buckets, parts, strict=False)]
+        out = [
+            bucket.attend(blocks, part[0], scale, window) for bucket, part in zip(self._buckets, parts, strict=False)
+        ]
         out += [causal_attention(*part, scale, window) for part in parts[len(out) :]]
         return out[0] if len(out) == 1 else torch.cat(out)
 

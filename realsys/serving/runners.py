@@ -56,7 +56,9 @@ class PagedRunner:
         sequence.cached_tokens = len(sequence.prompt) if prefix else 0
         prefix = self._prefixes[tokens] = prefix or _Prefix(tokens, self._cache.allocate(blocks_for(len(tokens))))
         blocks = self._cache.allocate(own)
-        self._seats[sequence] = _Seat(prefix, prefix.blocks[:shared] + blocks, self._cache.share(prefix.blocks) + blocks)
+        self._seats[sequence] = _Seat(
+            prefix, prefix.blocks[:shared] + blocks, self._cache.share(prefix.blocks) + blocks
+        )
         return cost
 
     def release(self, sequence: Sequence) -> None:
@@ -121,7 +123,9 @@ class PlainRunner:
             ids = sequence.output[-1:] if cache else sequence.prompt + sequence.output
             out = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=True, **cache)
             # Its name depends on the model and on the release of transformers.
-            cache.update({name: out[name] for name in ("cache", "past_key_values", "cache_params") if name in out.keys()})  # noqa: SIM118
+            cache.update(
+                {name: out[name] for name in ("cache", "past_key_values", "cache_params") if name in out.keys()}
+            )  # noqa: SIM118
             rows.append(out.logits[0, -1])
         return torch.stack(rows)
 

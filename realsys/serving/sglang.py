@@ -173,7 +173,9 @@ class _Item:
             "weight_versions": spans,
         }
         if finish:
-            detail = {"stop": {"matched": ids and ids[-1]}, "length": {"length": end}}.get(finish, {"message": "Aborted"})
+            detail = {"stop": {"matched": ids and ids[-1]}, "length": {"length": end}}.get(
+                finish, {"message": "Aborted"}
+            )
             meta |= {"finish_reason": {"type": finish, **detail}, "e2e_latency": time.monotonic() - self._started}
         if body.return_logprob:
             meta["output_token_logprobs"] = self._triples(sequence.logprobs[start:end], ids)

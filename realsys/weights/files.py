@@ -16,6 +16,11 @@ from realsys.weights.version import Version, WeightsRefused
 KEPT_VERSIONS = 3
 
 
+def next_rollback(folder: str) -> int:
+    """A count that no trainer before this one has published under."""
+    return max((int(path.name.partition("-")[0]) for path in Path(folder).glob("*.safetensors")), default=-1) + 1
+
+
 def publish(weights: Mapping[str, Tensor], folder: str, rollback: int, number: int) -> tuple[str, dict[str, int]]:
     """Write a version, and return its path and checksums."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}

@@ -1,0 +1,5 @@
+import sys
+
+from realsys.cli import main
+
+sys.exit(main())

@@ -1,0 +1,16 @@
+"""Train a model as a config says. The same command again resumes."""
+
+import argparse
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG.yaml")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as trainer.lr=1e-6")
+    parser.add_argument("--dry-run", action="store_true", help="check the inputs and print the whole config")
+    parser.add_argument("--fresh", action="store_true", help="set an earlier run in the same folder aside")
+
+
+def run(args: argparse.Namespace) -> None:
+    from realsys.runs.train import train
+
+    train(args.config, args.overrides, fresh=args.fresh, dry_run=args.dry_run)

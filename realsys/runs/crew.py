@@ -1,0 +1,32 @@
+"""The worker groups of a run, and each one's share of the machine."""
+
+import math
+import os
+
+from realsys.control.group import WorkerGroup
+from realsys.control.registry import WORKER_TYPES
+from realsys.launch.resources import KEEP_MEMORY, thread_budget, usable_cores
+from realsys.runs.config import Job, RunConfig
+
+
+def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
+    """Threads for each worker of a type. Contended cores cost far more than their share, so none is given twice."""
+    servers = run.workers["generation_server"].count
+    if run.rollout.max_staleness == 0:  # they take turns
+        return {"model_worker": cores, "generation_server": max(1, cores // servers)}
+    trainer = math.ceil(cores / 2)
+    return {"model_worker": trainer, "generation_server": max(1, (cores - trainer) // servers)}
+
+
+def worker_groups(job: Job) -> list[WorkerGroup]:
+    """In the order in which they are configured: the five, and then the user's own."""
+    groups, threads = [], thread_budgets(job.run, usable_cores())
+    for name, settings in job.run.workers.items():
+        env, config = {}, settings.config
+        if name in WORKER_TYPES:
+            env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
+            env |= thread_budget(threads.get(name, 1)) | (KEEP_MEMORY if name in threads else {})
+            env = {key: value for key, value in env.items() if key not in os.environ}
+            config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}
+        groups.append(WorkerGroup(name, settings.worker or name, settings.count, config, env=env | settings.env))
+    return groups

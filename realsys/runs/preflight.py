@@ -1,0 +1,40 @@
+"""Everything that can be checked before a worker starts. It loads no model, so a mistake is reported in seconds."""
+
+import hashlib
+import importlib.util
+from pathlib import Path
+from typing import NamedTuple
+
+from realsys.loading import split_spec
+from realsys.models.source import find_model, model_digest
+from realsys.rollout.dataset import Dataset
+from realsys.rollout.rewards import needed_columns
+from realsys.runs.config import RunConfig
+
+
+class Inputs(NamedTuple):
+    model_folder: str
+    rows: dict[str, int]
+    digests: dict[str, str]
+
+
+def check_inputs(config: RunConfig) -> Inputs:
+    paths = {name: path for name in ("train", "eval") if (path := getattr(config.data, name))}
+    datasets = {name: Dataset(path) for name, path in paths.items()}
+    needed = needed_columns(config.reward)
+    for dataset in datasets.values():
+        dataset.check(config.data.prompt_key, needed)
+    folder = find_model(config.model)  # last, since it may be a long download
+    digests = {"model": model_digest(folder)} | {f"data.{name}": data.digest for name, data in datasets.items()}
+    for reward in config.reward:
+        if source := _source_file(reward.path):
+            digests[f"reward {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
+
+
+def _source_file(spec: str) -> str | None:
+    source = split_spec(spec)[0]
+    if source.endswith(".py"):
+        return source
+    found = None if "." in source else importlib.util.find_spec(source)  # a dotted name would import its package
+    return found.origin if found and found.has_location else None

@@ -1,0 +1,120 @@
+"""What a run shows while it goes: a bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import math
+import sys
+import time
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from realsys.errors import printable
+from realsys.runs.config import RunConfig
+
+FLAT_STEPS = 3  # in a row without a signal, before that is said
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal is no reason to end the run
+        print(printable(text), flush=True)
+
+
+class Display:
+    """Shows the master's news. Each kind has a method."""
+
+    def __init__(self, run: RunConfig) -> None:
+        self._run, self._started = run, time.monotonic()
+        self.steps = run.trainer.steps
+        self._evaluations: list[dict[str, Any]] = []
+        self._flat_steps = 0
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(),
+            disable=not sys.stdout.isatty(),
+            refresh_per_second=1,
+            speed_estimate_period=3600,
+            transient=True,
+        )
+        self._task = self._bar.add_task("starting the workers", total=None)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, kind: str, **details: Any) -> None:
+        getattr(self, f"_{kind}")(**details)
+
+    def _survey(self, data: dict[str, Any]) -> None:
+        for name, found in data.items():
+            if skipped := found["skipped"]:
+                rows = ", ".join(map(str, skipped[:20])) + ", ..." * (len(skipped) > 20)
+                say(
+                    f"warning: {len(skipped)} of the {found['rows']} prompts in {getattr(self._run.data, name)} are too "
+                    f"long (over {found['limit']} tokens) and are skipped. Their rows, from 0: {rows}"
+                )
+        trainer, usable = self._run.trainer, data["train"]["rows"] - len(data["train"]["skipped"])
+        if trainer.epochs:
+            self.steps = min(trainer.steps or 1 << 62, math.ceil(trainer.epochs * usable / trainer.batch_size))
+
+    def _place(self, step: int) -> None:
+        self._bar.reset(self._task, total=self.steps, completed=step, description="generating")
+        if step:
+            say(f"going on from step {step}")
+
+    def _step(self, metrics: dict[str, Any]) -> None:
+        if not (step := metrics["step"]):
+            return
+        text = (
+            f"reward {metrics['reward']:.3f}  length {metrics['completions/mean_length']:.1f}  "
+            f"staleness {metrics['staleness/max']}  {metrics['time/step']:.1f} s"
+        ) + (f"  failed episodes {metrics['rollouts/failed']}" if metrics["rollouts/failed"] else "")
+        self._bar.update(self._task, completed=step, description=text)
+        if self._bar.disable:
+            say(f"step {step}/{self.steps}  {text}")
+        if metrics["skipped_updates"]:
+            say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
+        self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
+        if self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
+            cause = (
+                "rollout.group_size is 1" if self._run.rollout.group_size == 1 else "no group's rewards have differed"
+            )
+            say(f"warning: there is no learning signal. GRPO compares the answers to one prompt, and {cause}")
+
+    def _evaluation(self, **evaluation: Any) -> None:
+        self._evaluations[1:] = [evaluation]
+        metrics = evaluation["metrics"]
+        parts = {name.split("/")[2]: value for name, value in metrics.items() if name.startswith("eval/rewards/")}
+        detail = f" ({', '.join(f'{name} {value:.3f}' for name, value in parts.items())})" if len(parts) > 1 else ""
+        say(
+            f"evaluation at step {evaluation['step']}: reward {metrics['eval/reward']:.3f}{detail} on "
+            f"{evaluation['rows']} prompts; {metrics['eval/completions/clipped_ratio']:.0%} of the answers were cut off"
+        )
+
+    def _finished(self, step: int) -> None:
+        for answers in zip(*(evaluation["answers"] for evaluation in self._evaluations), strict=True):
+            prompt = answers[0]["prompt"]
+            say(f"\n{_excerpt(prompt if isinstance(prompt, str) else prompt[-1]['content'])}")
+            for evaluation, answer in zip(self._evaluations, answers, strict=True):
+                result = (
+                    "failed"
+                    if answer["reward"] is None
+                    else f"reward {answer['reward']:.2f}  {_excerpt(answer['text'])}"
+                )
+                say(f"  step {evaluation['step']:<{len(str(step))}}  {result}")
+        took = timedelta(seconds=round(time.monotonic() - self._started))
+        say(f"\nfinished at step {step}, in {took}. The model is in {self._run.run_dir}/final")
+
+
+def _excerpt(text: str) -> str:
+    return repr(text if len(text) <= 120 else f"{text[:60]} ... {text[-55:]}")

@@ -1,0 +1,144 @@
+"""The master: take a batch, train, publish, evaluate, checkpoint, and write the metrics."""
+
+import asyncio
+import time
+from typing import Any
+
+from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
+from realsys.runs.config import Job
+from realsys.runs.evaluation import evaluate, evaluation_metrics, survey
+from realsys.runs.history import History
+from realsys.runs.peers import ALWAYS, MANAGER, TRAINER, RunFailed
+from realsys.weights.version import Version
+
+SHOWN_ANSWERS = 5
+
+
+class MasterWorker(AsyncWorker):
+    async def configure(self, job: Job) -> None:
+        self.run, self.history = job.run, History(job.run.run_dir)
+        self._news: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._data: dict[str, Any] = {}
+        self._over = False
+
+    async def poll(self) -> Poll:
+        while not self._over:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    await self._train(tasks)
+                self._end("finished", step=self.history.last["step"])
+            except ExceptionGroup as group:
+                self._judge(group)
+        return Poll.IDLE
+
+    @command
+    async def news(self) -> dict[str, Any]:
+        """The next thing to tell the user. The last is of the kind `finished` or `failed`."""
+        return await self._news.get()
+
+    async def _train(self, tasks: asyncio.TaskGroup) -> None:
+        """A step's version goes to the servers, and is evaluated there, while the next step trains."""
+        place = await self._agree()
+        token, step, ended = place["token"], place["step"], time.monotonic()
+        vigil = tasks.create_task(self._miss_trainer())
+        recording = tasks.create_task(self._catch_up(place))
+        while True:
+            asked = time.monotonic()
+            batch = await self._call(MANAGER, "take_batch", step=step + 1)
+            if not batch["groups"]:
+                break
+            metrics = {
+                "time/wait": time.monotonic() - asked,
+                "rollouts/failed": batch["failed_episodes"],
+                "rollouts/rejected": len(batch["closed"]["rejected"]),
+            }
+            made = await self._call(TRAINER, "train", token=token, batch=batch, metrics=metrics)
+            if "missing" in made:
+                await self._call(MANAGER, "give_back", step=step + 1, missing=made["missing"])
+                continue
+            step, began, ended = step + 1, ended, time.monotonic()
+            made["result"]["metrics"]["time/step"] = ended - began
+            await recording
+            recording = tasks.create_task(self._record(made["result"], made["version"]))
+            if _is_due(step, self.run.checkpoint.every):
+                await self._checkpoint(token)
+        await recording
+        if self.run.data.eval and "eval/reward" not in self.history.last:  # the epochs ended; nobody knew it was last
+            self.history.amend(await self._evaluate(step))
+        await self._checkpoint(token, final=True)
+        vigil.cancel()
+
+    async def _agree(self) -> dict[str, Any]:
+        """The trainer knows where the run stands. The history and the manager are brought to the same place."""
+        if not self._data:
+            self._data = await survey(self.peers, self.run)
+            self._tell("survey", data=self._data)
+        place = await self.peers.arequest(TRAINER, "attach", None, None, ALWAYS)
+        await asyncio.to_thread(self.history.rewind, place["step"])
+        data = {key: self._data["train"][key] for key in ("rows", "skipped")}
+        args = data | {key: place[key] for key in ("rollback", "step", "ledger")}
+        await self.peers.arequest(MANAGER, "open", args, None, ALWAYS)
+        self._tell("place", step=place["step"])
+        return place
+
+    async def _catch_up(self, place: dict[str, Any]) -> None:
+        versions = {version["number"]: version for version in place["versions"]}
+        for result in place["recent"]:
+            if result["step"] > self.history.last["step"]:
+                await self._record(result, versions.get(result["step"]))
+        await self._call(MANAGER, "update", version=versions[place["step"]])
+
+    async def _record(self, result: dict[str, Any], version: Version | None) -> None:
+        step, started = result["step"], time.monotonic()
+        line = {"step": step, **result["metrics"], "logprob_gap": None}
+        if step:
+            seconds = line.setdefault("time/step", line["time/wait"] + line["time/train"] + line["time/publish"])
+            line["tokens_per_second"] = line["completions/tokens"] / seconds
+        if version:
+            line["logprob_gap"] = await self._call(MANAGER, "update", version=version)
+            line["time/update"] = time.monotonic() - started
+            if self.run.data.eval and (step in (0, self.run.trainer.steps) or _is_due(step, self.run.eval.every)):
+                line |= await self._evaluate(step)
+        if step or "eval/reward" in line:
+            self.history.append(line, result["prompts"])
+            self._tell("step", metrics=line)
+
+    async def _evaluate(self, step: int) -> dict[str, float]:
+        started = time.monotonic()
+        answers = await evaluate(self.peers, self.run, self._data["eval"])
+        self.history.save_answers(step, answers)
+        metrics = evaluation_metrics(answers)
+        self._tell("evaluation", step=step, metrics=metrics, answers=answers[:SHOWN_ANSWERS], rows=len(answers))
+        return metrics | {"time/eval": time.monotonic() - started}
+
+    async def _checkpoint(self, token: str, final: bool = False) -> None:
+        await asyncio.to_thread(self.history.flush)
+        await self._call(TRAINER, "checkpoint", token=token, final=final)
+
+    async def _miss_trainer(self) -> None:
+        await asyncio.wrap_future(self.peers.watch(TRAINER))
+        raise WorkerDied(f"{TRAINER} has ended")
+
+    async def _call(self, worker: str, name: str, **args: Any) -> Any:
+        return await self.peers.arequest(worker, name, args, timeout=None)
+
+    def _judge(self, error: BaseException) -> None:
+        """Return if the workers only need to agree again, or if the run is over."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        kind = error.type_name if isinstance(error, RemoteError) else type(error).__name__
+        if kind in (RunFailed.__name__, "ConfigError"):
+            self._end("failed", reason=getattr(error, "message", str(error)))
+        elif kind not in ("WorkerDied", "UnknownWorker", "OutOfStep"):
+            raise error
+
+    def _end(self, kind: str, **details: Any) -> None:
+        self._over = True
+        self._tell(kind, **details)
+
+    def _tell(self, kind: str, **details: Any) -> None:
+        self._news.put_nowait({"kind": kind, **details})
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

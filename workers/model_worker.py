@@ -1,0 +1,141 @@
+"""The trainer: it fetches a batch's samples, makes the step, and publishes the next version."""
+
+import collections
+import functools
+import os
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from realsys import Poll, Worker, WorkerDied, command
+from realsys.dispatch.dispatcher import Batch
+from realsys.models.loading import choose_device, choose_dtype, vocabulary_size
+from realsys.models.tokenizer import load_tokenizer
+from realsys.rollout.episode import Episode
+from realsys.runs.checkpoints import Checkpoints, State, read_state
+from realsys.runs.config import Job
+from realsys.runs.files import write_whole
+from realsys.runs.peers import OutOfStep, Peer
+from realsys.training.checkpoint import load_optimizer, save_tensors
+from realsys.training.policy import Policy
+from realsys.training.summary import batch_metrics, rollout_lines
+from realsys.training.trainer import Trainer
+from realsys.weights.files import next_rollback, publish
+from realsys.weights.probe import probe_ids
+from realsys.weights.version import Version
+
+Work = Generator[None, None, Any]
+
+
+class ModelWorker(Worker):
+    def configure(self, job: Job) -> None:
+        self.job, run, device = job, job.run, choose_device(0)
+        self.checkpoints = Checkpoints(run.run_dir)
+        saved = self.checkpoints.latest()
+        policy = Policy(str(saved or job.model_folder), choose_dtype(run.dtype, device), device)
+        self.trainer = Trainer(policy, run.trainer, run.sampling.temperature)
+        self.state = State(step=0, ledger=None, recent=[{"step": 0, "metrics": {}, "prompts": None}])
+        if saved:
+            load_optimizer(self.trainer, saved)
+            found = read_state(saved)
+            self.state = State(step=found["step"], ledger=found["ledger"], recent=found["recent"])
+        self._tokenizer = load_tokenizer(job.model_folder)
+        self._probe = probe_ids(self._tokenizer, vocabulary_size(policy.model))
+        self._rollback, self._token = next_rollback(job.weights_folder), ""
+        self._versions = collections.deque([self._publish()], maxlen=2)
+        self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
+
+    def poll(self) -> Poll:
+        """A micro-batch at a time, so that commands are heard during a long step."""
+        if not self._queue:
+            return Poll.IDLE
+        work, reply = self._queue[0]
+        try:
+            next(work)
+        except StopIteration as end:
+            self._queue.popleft()
+            reply.set_result(end.value)
+        except OutOfStep as error:
+            self._queue.popleft()
+            reply.set_exception(error)
+        return Poll.BUSY
+
+    @command
+    def attach(self) -> "Future[dict[str, Any]]":
+        """Where the run stands, once a step that is under way has ended. Only the last caller's token is good."""
+
+        def tell() -> dict[str, Any]:
+            self._token = os.urandom(8).hex()
+            return {**self.state, "token": self._token, "rollback": self._rollback, "versions": list(self._versions)}
+
+        return self._in_turn(_at_once(tell))
+
+    @command
+    def train(self, token: str, batch: Batch, metrics: dict[str, float]) -> "Future[dict[str, Any]]":
+        """Answers with the step's result and version, or with the leases whose samples are `missing`."""
+        return self._in_turn(self._train(token, batch, metrics))
+
+    @command
+    def checkpoint(self, token: str, final: bool = False) -> "Future[None]":
+        def save() -> None:
+            self._check(token)
+            run, tensors = (
+                self.job.run,
+                functools.partial(save_tensors, self.trainer, self._tokenizer, self.job.model_folder),
+            )
+            self.checkpoints.save(self.state, tensors, run.checkpoint.keep)
+            if final:
+                self.checkpoints.finish(self.state["step"], run.trainer.goal)
+
+        return self._in_turn(_at_once(save))
+
+    def _train(self, token: str, batch: Batch, metrics: dict[str, float]) -> Work:
+        self._check(token)
+        run, step, places, started = self.job.run, batch["step"], batch["groups"], time.monotonic()
+        replies = [Peer(*place["worker"]).call(self.peers, "episodes", lease=place["id"]) for place in places]
+        fetched = [None if isinstance(reply.exception(), WorkerDied) else reply.result() for reply in replies]
+        if missing := [place["id"] for place, group in zip(places, fetched, strict=True) if group is None]:
+            return {"missing": missing}
+        groups = [[Episode.from_plain(episode) for episode in group or ()] for group in fetched]
+        metrics = batch_metrics(step, groups) | metrics
+        assert metrics["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
+        metrics |= yield from self.trainer.step(groups)
+        trained = time.monotonic()
+        self.state["step"], self.state["ledger"] = step, batch["ledger"]
+        self._versions.append(self._publish())
+        metrics |= {"time/train": trained - started, "time/publish": time.monotonic() - trained}
+        write_whole(
+            Path(run.run_dir, "rollouts", f"step_{step}.jsonl"),
+            rollout_lines(places, groups, run.rollout.max_saved_bytes),
+        )
+        prompts = {"trained": [[place["epoch"], place["row"]] for place in places], **batch["closed"]}
+        result = {"step": step, "metrics": metrics, "prompts": prompts}
+        self.state["recent"] = [self.state["recent"][-1], result]
+        return {"result": result, "version": self._versions[-1]}
+
+    def _publish(self) -> Version:
+        policy, number = self.trainer.policy, self.state["step"]
+        path, checksums = publish(policy.weights, self.job.weights_folder, self._rollback, number)
+        return Version(
+            number=number,
+            rollback=self._rollback,
+            path=path,
+            checksums=checksums,
+            probe_ids=self._probe,
+            probe_logprobs=policy.score(self._probe),
+        )
+
+    def _check(self, token: str) -> None:
+        if token != self._token:
+            raise OutOfStep("the trainer has been replaced, or has another master")
+
+    def _in_turn(self, work: Work) -> "Future[Any]":
+        self._queue.append((work, Future()))
+        return self._queue[-1][1]
+
+
+def _at_once(function: Callable[[], Any]) -> Work:
+    yield from ()
+    return function()
