@@ -2,21 +2,23 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import socket
 import sys
+import threading
 import time
 from concurrent.futures import Future
 from typing import Any
 
 from realsys.control.client import Client
-from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url
+from realsys.control.directory import Directory, RunRecord, check_worker_name, controller_key, shared_store_url
 from realsys.control.errors import RemoteError, WorkerDied
 from realsys.control.registry import load_worker
-from realsys.control.runtime import Runtime, force_exit_later, run_sync
+from realsys.control.runtime import Runtime, force_exit_later, restore_signals, run_sync
 from realsys.control.server import check_transport, is_listening, make_server
-from realsys.control.usage import kill_children
+from realsys.control.usage import children, kill_children
 from realsys.control.worker import AsyncWorker, WorkerState
 from realsys.errors import ConfigError, RealsysError
 from realsys.name_resolve import open_store
@@ -54,12 +56,21 @@ def _run(
     own_process: bool = False,
 ) -> Runtime:
     check_transport(worker_server_type)
-    started, url = time.time(), shared_store_url(None)
+    check_worker_name(worker_name)
+    url = shared_store_url(None)
     given = os.environ.pop(RUN_VARIABLE, None)
     if given is None:
         load_worker(worker_type)  # whoever started this one should see a mistake now, not when the controller comes
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(kill_children, started)
+        # In another thread the worker is a guest, and the process's children and its end are not for it to decide.
+        host = threading.current_thread() is threading.main_thread()
+        clear_up = functools.partial(kill_children, [] if own_process else children())
+        returned = threading.Event()
+        if not own_process:
+            cleanup.callback(restore_signals)
+            cleanup.callback(returned.set)
+        if host:
+            cleanup.callback(clear_up)
         runtime, hold = None, None
         for run in (
             [RunRecord.from_json(given)] if given else _controllers(url, experiment_name, trial_name, join_timeout)
@@ -74,8 +85,8 @@ def _run(
         def orphaned(_: object) -> None:
             if not finished:
                 runtime.end(WorkerState.INTERRUPTED, "its controller is gone, or has given it up")
-                if own_process:
-                    force_exit_later(ORPHAN_SECONDS)
+                if host:
+                    force_exit_later(ORPHAN_SECONDS, returned, clear_up)
 
         hold.add_done_callback(orphaned)
         _work(runtime, worker_type)
@@ -147,7 +158,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m realsys.run_worker",
         description="Run one worker. It finds its controller through the name store in REALSYS_NAME_STORE.",
-        epilog="example: %(prog)s --worker-type jobs.py:Counter --experiment-name e --trial-name t --worker-name counter/0",
+        epilog="example: %(prog)s --worker-type jobs.py:Job --experiment-name e --trial-name t --worker-name job/0",
     )
     parser.add_argument("--worker-type", required=True, help="a registered type, module:Class or file.py:Class")
     parser.add_argument("--experiment-name", required=True)
@@ -167,5 +178,6 @@ def main() -> int:
 
 if __name__ == "__main__":
     code = main()
-    force_exit_later(ORPHAN_SECONDS)  # a thread that the worker left behind must not keep the process alive
+    # A thread that the worker left behind must not keep the process alive.
+    force_exit_later(ORPHAN_SECONDS, threading.Event(), kill_children)
     sys.exit(code)

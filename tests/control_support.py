@@ -13,7 +13,10 @@ import psutil
 import pytest
 import redis
 
+from realsys import WorkerGroup
+
 PATIENCE = 60.0  # only a failing test waits this long
+KINDS = ["Probe", "AsyncProbe"]
 TESTS = Path(__file__).parent
 
 needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="redis-server is not installed")
@@ -71,6 +74,37 @@ def finished(process):
     """Exit code, output and errors."""
     out, err = process.communicate(timeout=PATIENCE)
     return process.returncode, out, err
+
+
+def probes(name="w", count=1, config=None, kind="Probe", **options):
+    return WorkerGroup(name, f"control_workers:{kind}", count, config, **options)
+
+
+def running(controller, name, restarts):
+    """The worker's status, once it runs after that many restarts."""
+
+    def status():
+        found = controller.status()[name]
+        return found.state == "RUNNING" and found.restarts == restarts and name in controller.worker_names() and found
+
+    return until(status)
+
+
+class Journal:
+    """The file in which probes note what happens to them."""
+
+    def __init__(self, path):
+        self._path = path
+        path.touch()
+
+    def config(self, **more):
+        return {"journal": str(self._path), **more}
+
+    def lines(self, event=""):
+        return [line for line in self._path.read_text().splitlines() if line.endswith(event)]
+
+    def wait_for(self, event, times=1):
+        until(lambda: len(self.lines(event)) >= times)
 
 
 class RedisServer:

@@ -44,6 +44,8 @@ class Tricks:
         self.note(hook)
         if self.config.get("hang_in") == hook:
             hold_until(self.config.get("until", ""))
+        if self.config.get("crash_in") == hook:
+            os._exit(1)
         if self.config.get("fail_in") == hook:
             raise ValueError(f"bad {hook}")
 
@@ -141,6 +143,14 @@ class Tricks:
         child.terminate()
         child.join(10)
         return child.exitcode
+
+    @command
+    def pid(self):
+        return os.getpid()
+
+    @command
+    def peer_names(self):
+        return self.peers.worker_names()
 
     @command
     def wake_on(self, path):

@@ -66,7 +66,10 @@ class _Loop:
     async def run(self) -> None:
         with serving(self.runtime.server, self.serve, self.notice):
             self.spawn(self.poll())
-            await self.ended.wait()
+            try:
+                await self.ended.wait()
+            except asyncio.CancelledError:  # a task called sys.exit; `teardown` is still owed
+                self.runtime.end(WorkerState.INTERRUPTED)
         self.runtime.report_failure()
         for task in self.tasks:
             task.cancel()
@@ -126,6 +129,10 @@ class _Loop:
                 else:
                     self.changed.clear()
                     await self.changed.wait()
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if not (task and task.cancelling()):
+                runtime.fail(error)
         except BaseException as error:
             if not runtime.stopping.is_set():
                 runtime.fail(error)

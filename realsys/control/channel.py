@@ -44,7 +44,8 @@ class Waiter:
 
     def __init__(self, bell: Bell, *descriptors: int) -> None:
         self._bell, self._selector = bell, selectors.DefaultSelector()
-        for source in (bell, *descriptors):
+        self._selector.register(bell, selectors.EVENT_READ)
+        for source in descriptors:
             self._selector.register(source, selectors.EVENT_READ)
 
     def wait(self, timeout: float | None = None) -> None:
@@ -89,14 +90,14 @@ class Channel:
             self.nudge_if_readable()
 
     def nudge_if_readable(self) -> None:
-        if self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+        if self.socket.get(_EVENTS) & _POLLIN:
             self._nudge()
 
     def receive(self) -> list[bytes] | None:
         """The sender's identity and the frames of the next message, if one is waiting."""
         socket = self.socket
         with self.lock:
-            if not self._open or not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            if not self._open or not socket.get(_EVENTS) & _POLLIN:
                 return None
             frames = [socket.recv(), socket.recv()]
             while socket.get(_RCVMORE):

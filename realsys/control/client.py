@@ -51,7 +51,7 @@ class Client:
         self._pending: dict[bytes, _Pending] = {}
         self._ids = itertools.count(1)
         self._next_deadline = math.inf
-        self._closed = False
+        self.closed = False
         self._reader = threading.Thread(target=self._read, name="realsys-replies", daemon=True)
         self._reader.start()
 
@@ -70,7 +70,7 @@ class Client:
         future: Future[Any] = Future()
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         with self._channel.lock:
-            if self._closed:
+            if self.closed:
                 raise WorkerDied(f"{worker} can't be called: the panel is closed")
             link = self._links.get(endpoint) or self._connect(endpoint, heartbeat)
             self._pending[call_id] = _Pending(future, endpoint, worker, command, deadline, timeout)
@@ -83,14 +83,14 @@ class Client:
     def drop(self, endpoint: str, refused: bool = False) -> None:
         """Close the connection to `endpoint`, and fail the calls that wait on it."""
         with self._channel.lock:
-            if self._closed or self._links.pop(endpoint, None) is None:
+            if self.closed or self._links.pop(endpoint, None) is None:
                 return
             self._channel.socket.disconnect(endpoint)
             self._channel.nudge_if_readable()
             self._on_broken(endpoint)
             orphans = self._take(lambda call: call.endpoint == endpoint)
         for call in orphans:
-            if refused:
+            if refused and not self._secret.proven:  # a server that dies in mid-handshake looks just the same
                 message = f"{call.worker} refused the connection: its run has another secret than the one in "
                 _fail(call, WrongSecret(f"{message}{self._secret.path}. Set {SECRET_VARIABLE} to the right file."))
             else:
@@ -98,7 +98,7 @@ class Client:
 
     def close(self) -> None:
         with self._channel.lock:
-            self._closed = True
+            self.closed = True
             self._bell.ring()
         if threading.current_thread() is not self._reader:
             self._reader.join(5)
@@ -122,7 +122,7 @@ class Client:
     def _read(self) -> None:
         monitor_descriptor = int(self._monitor.getsockopt(zmq.FD))
         waiter = Waiter(self._bell, self._channel.descriptor, monitor_descriptor)
-        while not self._closed:
+        while not self.closed:
             broken = self._broken_endpoints()
             self._resolve_replies()  # after the events are read and before they count: a last reply precedes its break
             for endpoint, refused in broken.items():
@@ -143,6 +143,7 @@ class Client:
 
     def _resolve_replies(self) -> None:
         while frames := self._channel.receive():
+            self._secret.proven = True
             call = self._pending.pop(frames[1][: wire.ID_BYTES], None)
             if call is None:
                 continue  # its deadline has passed

@@ -3,10 +3,8 @@
 import asyncio
 import atexit
 import contextlib
-import json
 import logging
 import os
-import socket
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
@@ -36,6 +34,8 @@ from realsys.name_resolve import NameExistsError, NameStore, open_store
 
 logger = logging.getLogger(__name__)
 
+MAX_TIMEOUT_SECONDS = 1_000_000  # ZeroMQ counts milliseconds in 31 bits
+
 Result = TypeVar("Result")
 
 
@@ -59,6 +59,9 @@ class Controller(Panel):
             )
         check_name("an experiment's name", experiment_name)
         check_name("a trial's name", trial_name)
+        for option, seconds in (("heartbeat_timeout", heartbeat_timeout), ("stop_timeout", stop_timeout)):
+            if not 0 < seconds <= MAX_TIMEOUT_SECONDS:
+                raise ConfigError(f"{option} must be above 0 and at most {MAX_TIMEOUT_SECONDS:,} s, not {seconds}")
         raise_descriptor_limit()
         if log_dir is not None:
             Path(log_dir).mkdir(parents=True, exist_ok=True)
@@ -73,7 +76,10 @@ class Controller(Panel):
             self.name_store = url or cleanup.enter_context(contextlib.closing(PrivateStore(self._launcher))).url
             store = cleanup.enter_context(open_store(self.name_store))
             server = cleanup.enter_context(contextlib.closing(Server(secret, interface)))
-            run = RunRecord(experiment_name, trial_name, os.urandom(8).hex(), server.address, secret.path, interface)
+            incarnation = os.urandom(8).hex()
+            run = RunRecord(
+                experiment_name, trial_name, incarnation, server.address, secret.path, interface, heartbeat_timeout
+            )
             super().__init__(Directory(self.name_store, run, store), secret)
             cleanup.callback(self._client.close)
             self._supervisor = Supervisor(

@@ -10,12 +10,12 @@ import contextlib
 import json
 import os
 import re
+import threading
 from typing import NamedTuple
 
-from realsys.control.errors import UnknownWorker
 from realsys.control.server import Address
-from realsys.errors import ConfigError, suggestion
-from realsys.name_resolve import NameNotFoundError, NameStore, open_store
+from realsys.errors import ConfigError
+from realsys.name_resolve import NameNotFoundError, NameStore, NameStoreError, open_store
 
 STORE_VARIABLE = "REALSYS_NAME_STORE"
 PROTOCOL = 1
@@ -31,6 +31,7 @@ class RunRecord(NamedTuple):
     address: Address
     secret_file: str
     interface: str | None
+    heartbeat_timeout: float
 
     def to_json(self) -> str:
         return json.dumps({"protocol": PROTOCOL, **self._asdict()})
@@ -46,6 +47,11 @@ class RunRecord(NamedTuple):
 def check_name(kind: str, name: str) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise ConfigError(f"{name!r} can't be {kind}: use letters, digits, '_', '-' and '.'")
+
+
+def check_worker_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]*/[0-9]+", name):
+        raise ConfigError(f"{name!r} can't be a worker's name, which is its group and an index, as in 'counter/0'")
 
 
 def controller_key(experiment: str, trial: str) -> str:
@@ -70,13 +76,16 @@ class Directory:
     def __init__(self, url: str, run: RunRecord, store: NameStore | None = None) -> None:
         self._url, self.run, self._store = url, run, store
         self._root = f"{run.experiment}/{run.trial}/{run.incarnation}/workers"
+        self._lock, self._closed = threading.Lock(), False
 
     @property
     def store(self) -> NameStore:
         # Opened at first use: most workers never call another, and the Redis client is half of a worker's start-up.
-        if self._store is None:
-            self._store = open_store(self._url)
-        return self._store
+        with self._lock:
+            if self._closed:
+                raise NameStoreError("the panel is closed")
+            self._store = self._store or open_store(self._url)
+            return self._store
 
     def publish(self, name: str, address: Address) -> None:
         self.store.add(f"{self._root}/{name}", json.dumps(address), keepalive_ttl=LEASE_SECONDS, replace=True)
@@ -89,14 +98,13 @@ class Directory:
         return sorted((key[len(self._root) + 1 :] for key in self.store.find_subtree(self._root)), key=worker_order)
 
     def find(self, name: str) -> Address:
-        try:
-            return Address(*json.loads(self.store.get(f"{self._root}/{name}")))
-        except NameNotFoundError:
-            raise UnknownWorker(f"there is no live worker {name!r}{suggestion(name, self.names())}") from None
+        return Address(*json.loads(self.store.get(f"{self._root}/{name}")))
 
     def wait(self, name: str, timeout: float, other_than: Address | None = None) -> Address:
         return Address(*json.loads(self.store.wait(f"{self._root}/{name}", timeout, json.dumps(other_than))))
 
     def close(self) -> None:
+        with self._lock:
+            self._closed = True
         if self._store:
             self._store.close()

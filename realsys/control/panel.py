@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from realsys.control.client import Client
-from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url
+from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
 from realsys.control.errors import GroupError, RequestTimeout, UnknownWorker, WorkerDied
 from realsys.control.security import Secret
 from realsys.control.server import URGENT, WATCH, Address, check_transport
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from realsys.control.pool import Pool
 
 DEFAULT_TIMEOUT = 60.0
+LOOKUP_SECONDS = 5.0
+UNREACHED = (UnknownWorker, WorkerDied, NameStoreError)  # how the search for a worker can fail
 Args = Mapping[str, Any] | None
 
 
@@ -44,6 +46,8 @@ class Panel:
         self._directory, self._secret = directory, secret
         self._addresses: dict[str, Address] = {}
         self._client = Client(secret, self._forget)
+        self._lookups: Client | None = None
+        self._lookups_lock = threading.Lock()
 
     def submit(
         self,
@@ -57,13 +61,12 @@ class Panel:
 
         With `retries`, a call whose worker dies is sent again, that often, to its replacement; so it may run twice.
         """
-        if args is not None and not isinstance(args, Mapping):
-            raise TypeError(f"args is a dict of the command's arguments by name, not {type(args).__name__}")
+        args = named(args)
         if retries:
             return _Retried(self, worker_name, command, args, timeout, retries).future
         try:
             return self._send(self._address(worker_name), worker_name, command, args, timeout)
-        except (UnknownWorker, WorkerDied, NameStoreError) as error:
+        except UNREACHED as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
@@ -152,6 +155,10 @@ class Panel:
 
     def close(self) -> None:
         self._client.close()
+        with self._lookups_lock:
+            lookups = self._lookups
+        if lookups:
+            lookups.close()
         self._directory.close()
 
     def __enter__(self) -> Self:
@@ -166,18 +173,41 @@ class Panel:
 
     def _send(self, address: Address, name: str, command: str, args: Args, timeout: float | None) -> "Future[Any]":
         endpoint = address.urgent if command in URGENT else address.commands
-        return self._client.call(endpoint, name, command, dict(args or {}), timeout)
+        # The controller judges a silence first. This is for a worker that it can't kill, as when its host is gone.
+        heartbeat = 2 * self._directory.run.heartbeat_timeout
+        return self._client.call(endpoint, name, command, dict(args or {}), timeout, heartbeat)
 
     def _address(self, name: str) -> Address:
         if (address := self._addresses.get(name)) is None:
-            address = self._addresses[name] = self._directory.find(name)
+            try:
+                address = self._directory.find(name)
+            except (NameNotFoundError, NameStoreError):  # the store may be down, or just back and still empty
+                live = self._live_workers()
+                if (address := live.get(name)) is None:
+                    raise UnknownWorker(f"there is no live worker {name!r}{suggestion(name, live)}") from None
+            self._addresses[name] = address
         return address
+
+    def _live_workers(self) -> dict[str, Address]:
+        """Asked through a client of its own, because a future's callback runs in the other one's reader thread."""
+        with self._lookups_lock:
+            if self._client.closed:
+                raise WorkerDied("the panel is closed")
+            client = self._lookups = self._lookups or Client(self._secret)
+        try:
+            live = client.call(self._directory.run.address.urgent, "the controller", "addresses", {}, LOOKUP_SECONDS)
+            return {name: Address(*address) for name, address in live.result().items()}
+        except RequestTimeout:
+            raise WorkerDied(f"the controller did not list its workers within {LOOKUP_SECONDS:g} s") from None
 
     def _wait_for(self, name: str, timeout: float, other_than: Address | None) -> Address:
         return self._directory.wait(name, timeout, other_than)
 
     def _names(self) -> list[str]:
-        return self._directory.names()
+        try:  # a store that is being refilled would list only some
+            return sorted(self._live_workers(), key=worker_order)
+        except WorkerDied:
+            return self._directory.names()
 
     def _matching(self, pattern: str | None) -> list[str]:
         names = self._names()
@@ -203,7 +233,7 @@ class _Retried:
         self.future: Future[Any] = Future()
         try:
             self._send(panel._address(name))
-        except (UnknownWorker, WorkerDied, NameStoreError):
+        except UNREACHED:
             self._follow()
 
     def _left(self) -> float | None:
@@ -231,6 +261,12 @@ class _Retried:
                     self.future.set_exception(late if isinstance(error, TimeoutError) else error)
 
         threading.Thread(target=resend, name="realsys-retry", daemon=True).start()
+
+
+def named(args: Args) -> dict[str, Any]:
+    if args is not None and not isinstance(args, Mapping):
+        raise TypeError(f"args is a dict of the command's arguments by name, not {type(args).__name__}")
+    return dict(args or {})
 
 
 def pass_on(source: "Future[Any]", target: "Future[Any]") -> None:
@@ -262,5 +298,10 @@ def make_control(
         except NameNotFoundError:
             raise ConfigError(f"no run {experiment_name}/{trial_name} is in the name store") from None
         panel = Panel(Directory(url, run, store), Secret.for_live_run(run.secret_file))
+        cleanup.callback(panel.close)
+        try:
+            panel._live_workers()  # a wrong secret is found here, and so is the lease of a run that was killed
+        except WorkerDied:
+            raise ConfigError(f"the controller of {experiment_name}/{trial_name} does not answer") from None
         cleanup.pop_all()
         return panel

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.control.errors import MessageError, RequestTimeout, UnknownWorker, WorkerDied
-from realsys.control.panel import DEFAULT_TIMEOUT, Args, Panel, pass_on
+from realsys.control.panel import DEFAULT_TIMEOUT, UNREACHED, Args, Panel, named, pass_on
 from realsys.name_resolve import NameStoreError
 
 MEMBERS_SECONDS = 0.5  # how old the list of the group's workers may be when a call is placed
@@ -23,6 +23,10 @@ class _Job:
     timeout: float | None
     retries: int
     future: "Future[Any]" = field(default_factory=Future)
+
+    def fail(self, error: Exception) -> None:
+        with contextlib.suppress(InvalidStateError):  # cancelled by its caller
+            self.future.set_exception(error)
 
 
 class Pool:
@@ -50,7 +54,7 @@ class Pool:
         self, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
     ) -> "Future[Any]":
         """With `retries`, a call whose worker dies goes to another, that often."""
-        job = _Job(command, args, timeout, retries)
+        job = _Job(command, named(args), timeout, retries)
         with self._lock:
             self._queue.append(job)
             self._place()
@@ -84,7 +88,9 @@ class Pool:
             return
         self._placing = True
         try:
-            if time.monotonic() - self._listed > MEMBERS_SECONDS:
+            while self._queue and self._panel._client.closed:
+                self._queue.popleft().fail(WorkerDied(f"{self._group} can't be called: the panel is closed"))
+            if self._queue and time.monotonic() - self._listed > MEMBERS_SECONDS:
                 with contextlib.suppress(NameStoreError):
                     self._members, self._listed = self._panel.worker_names(self._group), time.monotonic()
             while self._queue and self._members:
@@ -111,9 +117,13 @@ class Pool:
         if job.future.cancelled():
             return
         try:
-            attempt = self._panel.submit(name, job.command, job.args, job.timeout)
-        except (MessageError, TypeError) as error:
-            job.future.set_exception(error)
+            attempt = self._panel._send(self._panel._address(name), name, job.command, job.args, job.timeout)
+        except UNREACHED:  # it was never sent, so sending it elsewhere repeats nothing
+            self._members.remove(name)
+            self._queue.appendleft(job)
+            return
+        except MessageError as error:
+            job.fail(error)
             return
         self._members.append(self._members.pop(self._members.index(name)))  # equals take turns
         self._load[name] += 1
@@ -123,12 +133,10 @@ class Pool:
         error = attempt.exception()
         with self._lock:
             self._load[name] -= 1
-            if isinstance(error, WorkerDied | UnknownWorker) and name in self._members:
+            if isinstance(error, WorkerDied) and name in self._members:
                 self._members.remove(name)
-            # UnknownWorker means that it was never sent, so sending it elsewhere repeats nothing.
-            again = isinstance(error, UnknownWorker) or (isinstance(error, WorkerDied) and job.retries > 0)
-            if again:
-                job.retries -= isinstance(error, WorkerDied)
+            if again := isinstance(error, WorkerDied) and job.retries > 0:
+                job.retries -= 1
                 self._queue.appendleft(job)
             self._place()
         if not again:
@@ -142,7 +150,4 @@ class Pool:
             if empty_for < (DEFAULT_TIMEOUT if job.timeout is None else job.timeout):
                 self._queue.append(job)
             else:
-                with contextlib.suppress(InvalidStateError):
-                    job.future.set_exception(
-                        RequestTimeout(f"{self._group} has had no live worker for {empty_for:.0f} s")
-                    )
+                job.fail(RequestTimeout(f"{self._group} has had no live worker for {empty_for:.0f} s"))

@@ -65,4 +65,4 @@ def _resolve(name: str) -> str:
 def _checked(found: object, name: str) -> WorkerClass:
     if not (isinstance(found, type) and issubclass(found, Worker | AsyncWorker)):
         raise ConfigError(f"{name} is not a subclass of realsys.Worker or realsys.AsyncWorker")
-    return found  # type: ignore[return-value]
+    return found

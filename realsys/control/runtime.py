@@ -1,13 +1,13 @@
 """A worker's lifecycle, and the loop that runs a sync worker."""
 
 import contextlib
+import inspect
 import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any
 
 from realsys.control.channel import Waiter
@@ -23,6 +23,18 @@ if TYPE_CHECKING:
 
 COMMANDS_PER_POLL = 256  # so that a flood of calls can't starve `poll`
 REPORT_SECONDS = 10.0
+
+
+_displaced: dict[int, Any] = {}  # the signal handlers from before the worker's
+
+
+def restore_signals() -> None:
+    if threading.current_thread() is threading.main_thread():
+        while _displaced:
+            signal.signal(*_displaced.popitem())
+
+
+os.register_at_fork(after_in_child=restore_signals)  # a fork is not the worker, and its parent must be able to end it
 
 
 class Terminated(BaseException):
@@ -77,7 +89,10 @@ class Runtime:
         if call.command == "status":
             return {"state": self.state, "pid": os.getpid(), **self._usage.sample()}
         if call.command == "interrupt":
-            return self.end(WorkerState.INTERRUPTED)
+            call.reply(None)
+            self.end(WorkerState.INTERRUPTED)
+            self.report()  # now, so that the controller goes on to signals if the worker takes no notice
+            return Future()
         if call.command == WATCH:
             call.reply(self._report)
             self._watched.set()  # only now, so that the report can't miss this caller
@@ -117,7 +132,7 @@ class Runtime:
 
     def report(self) -> None:
         """Tell those who watch how the worker ended."""
-        if not self._report.done():
+        with contextlib.suppress(InvalidStateError):  # they have been told
             self._report.set_result({"state": self.state, "error": self.error})
 
     def report_failure(self) -> None:
@@ -150,8 +165,8 @@ class Runtime:
                 raise Terminated
 
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handle)
-            signal.signal(signal.SIGINT, handle)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                _displaced.setdefault(number, signal.signal(number, handle) or signal.SIG_DFL)
         try:
             try:
                 yield
@@ -168,8 +183,6 @@ def typed_config(worker: BaseWorker, config: Any) -> Any:
     configure = worker.configure  # type: ignore[attr-defined]
     if not any(hint not in (Any, None, dict) for hint in configure.__annotations__.values()):
         return config
-    import inspect
-
     (parameter,) = inspect.signature(configure).parameters.values()
     model = parameter.annotation
     if isinstance(model, str):
@@ -230,13 +243,14 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
         runtime.teardown_failed(error)
 
 
-def force_exit_later(seconds: float) -> None:
+def force_exit_later(seconds: float, unless: threading.Event, last_act: Callable[[], None]) -> None:
     """With the controller gone nobody escalates for us: SIGTERM if the worker is slow to end, and then exit."""
 
     def escalate() -> None:
-        time.sleep(seconds)
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(seconds)
-        os._exit(1)
+        if not unless.wait(seconds):
+            os.kill(os.getpid(), signal.SIGTERM)
+        if not unless.wait(seconds):
+            last_act()
+            os._exit(1)
 
     threading.Thread(target=escalate, name="realsys-orphaned", daemon=True).start()

@@ -38,9 +38,7 @@ class Seat:
         self.error: str | None = None
         self.failed_at = 0.0
         self.restarts = 0
-        self.essential = (
-            True  # False while `scale` brings it up: a failure then is for its caller, not the end of the run
-        )
+        self.essential = True  # False if `scale` adds it: failing to come up is then an error for that caller only
         self.phase = "join"  # what it is waited for to do
         self.may_configure, self.configured = asyncio.Event(), asyncio.Event()
         self.may_start, self.started = asyncio.Event(), asyncio.Event()
@@ -84,6 +82,8 @@ class Seat:
             except Exception as problem:  # such as no descriptor left to spawn with
                 error = self.error = f"it could not be run: {problem!r}"
                 self.state, self.failed_at = WorkerState.ERROR, time.monotonic()
+            if self.phase == "start":  # its first poll may end it before its answer to `start` gets here
+                self.started.set()
             if error is None or self._leave.is_set():
                 return
             in_a_row = 1 if time.monotonic() - born > self.group.stable_after else in_a_row + 1

@@ -19,6 +19,7 @@ class Secret:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
+        self.proven = False  # whether a server has answered a client that holds it
         try:
             with open(path, "rb") as file:
                 self._bytes = file.read(4096).strip()

@@ -5,6 +5,7 @@ the other, so that a worker that is deep in its work can still be asked how it i
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -23,6 +24,7 @@ from realsys.errors import ConfigError
 WATCH = "_watch"
 URGENT = frozenset({"ping", "status", "interrupt", WATCH})
 FLUSH_SECONDS = 2.0
+HANDSHAKE_SECONDS = 600  # admitting a client takes the GIL, which a busy worker may hold for minutes
 
 
 class Address(NamedTuple):
@@ -88,6 +90,7 @@ class Server:
         socket.zap_domain = b"realsys"
         socket.ipv6 = ":" in self.host
         socket.backlog = 1024
+        socket.handshake_ivl = HANDSHAKE_SECONDS * 1000
         socket.bind(f"tcp://{url_host(self.host)}:0")
         return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
@@ -121,7 +124,7 @@ class Server:
                 known = mechanism == b"CURVE" and credentials == [client_key]
                 self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
             while call := _next_call(self._urgent):
-                call.run(lambda: answer(call))  # noqa: B023 - it runs at once
+                call.run(functools.partial(answer, call))
             waiter.wait()
         waiter.close()
 

@@ -63,12 +63,21 @@ class Supervisor:
 
     async def serve(self) -> None:
         commands: dict[str, Callable[..., Any]] = {"join": self.join, "status": self.status, "scale": self.scale}
-        with serving(self.server, lambda call: self._spawn_task(answer(call, commands[call.command])), lambda: None):
+
+        def serve(call: Call) -> None:
+            if call.command in commands:
+                self._spawn_task(answer(call, commands[call.command]))
+            else:
+                call.fail(UnknownCommand(f"the controller has no command {call.command!r}"))
+
+        with serving(self.server, serve, lambda: None):
             await self._closed.wait()
 
     def answer_urgent(self, call: Call) -> Any:
         if call.command == "hold":  # answered when the caller is no longer this controller's worker
             return self._holds.get(Address(*call.args["address"]))
+        if call.command == "addresses":
+            return self.addresses.copy()
         raise UnknownCommand(f"the controller has no command {call.command!r}")
 
     async def start(self, groups: list[tuple[WorkerGroup, str]], timeout: float) -> None:
@@ -171,9 +180,12 @@ class Supervisor:
             self.client.drop(endpoint)
 
     def changed(self) -> None:
-        self.on_change(self.rows())
         with self.roster:
             self.roster.notify_all()
+        try:
+            self.on_change(self.rows())
+        except Exception:
+            logger.exception("could not record the workers' states")
 
     def address_of(self, name: str) -> Address:
         if address := self.addresses.get(name):
@@ -184,9 +196,9 @@ class Supervisor:
         raise UnknownWorker(f"there is no worker {name!r}{suggestion(name, list(self.seats))}")
 
     def give_up(self, seat: Seat) -> None:
-        if seat.essential and self._stop is None:
+        if (seat.essential or seat.started.is_set()) and self._stop is None:
             self.failure = WorkerFailed(seat.name, str(seat.error))
-            self._stop = asyncio.create_task(self._dismiss_all("interrupt"))
+            self._stop = asyncio.create_task(self._dismiss_all("interrupt", seat))
 
     def _seat(self, group: str, indices: Any, timeout: float) -> list[Seat]:
         seats = [Seat(self, *self._groups[group], index, timeout) for index in indices]
@@ -197,8 +209,7 @@ class Supervisor:
 
     async def _bring_up(self, groups: list[list[Seat]], timeout: float, essential: bool = True) -> None:
         """All have been spawned, so they import side by side. Configure them group by group, then start them so."""
-        everyone = list(itertools.chain(*groups))
-        for seat in everyone:
+        for seat in itertools.chain(*groups):
             seat.essential = essential
         for permission, milestone in (("may_configure", "configured"), ("may_start", "started")):
             for seats in groups:
@@ -210,8 +221,6 @@ class Supervisor:
                     self._check_open()
                     if seat.task.done() and seat.error and not seat.started.is_set():
                         raise WorkerFailed(seat.name, seat.error)
-        for seat in everyone:
-            seat.essential = True
 
     async def _remove(self, seats: list[Seat]) -> None:
         for seat in seats:
@@ -221,7 +230,7 @@ class Supervisor:
             del self.seats[seat.name]
         self.changed()
 
-    async def _dismiss_all(self, farewell: str) -> None:
+    async def _dismiss_all(self, farewell: str, cause: Seat | None = None) -> None:
         """Later groups go first, since they may use the earlier ones; but one that is slow holds nobody up for long."""
         self._stopping.set()
         for group in reversed(self._groups):
@@ -231,10 +240,10 @@ class Supervisor:
             if seats and farewell == "exit":
                 await asyncio.wait([seat.task for seat in seats], timeout=self.stop_timeout / len(self._groups))
         await asyncio.gather(*(seat.task for seat in self.seats.values()))
-        if self.failure:
+        if cause:
             # A death makes its callers fail too, and they may be cleared away sooner than the cause.
             fatal = [seat for seat in self.seats.values() if seat.failed_at and seat.group.on_failure == "end"]
-            first = min([self.seats[self.failure.worker], *fatal], key=lambda seat: seat.failed_at)
+            first = min([cause, *fatal], key=lambda seat: seat.failed_at)
             self.failure = WorkerFailed(first.name, str(first.error))
 
     async def _raise_failure(self) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import time
+from collections.abc import Collection
+from typing import Any
 
 
 class Usage:
@@ -17,10 +19,20 @@ class Usage:
         return {"cpu_percent": round(percent, 1), "memory_bytes": psutil.Process().memory_info().rss}
 
 
-def kill_children(started_after: float) -> None:
+def children() -> list[Any]:
     import psutil
 
-    for child in psutil.Process().children(recursive=True):
+    return psutil.Process().children()
+
+
+def kill_children(spared: Collection[Any] = ()) -> None:
+    """SIGKILL this process's children, except those `spared`, and all that descends from them."""
+    import psutil
+
+    doomed = [child for child in children() if child not in spared]
+    for child in doomed.copy():
         with contextlib.suppress(psutil.Error):
-            if child.create_time() >= started_after - 1:  # the system gives it to within a second
-                child.kill()
+            doomed += child.children(recursive=True)
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()

@@ -1,6 +1,7 @@
 """The classes that workers derive from."""
 
 import enum
+import inspect
 import threading
 from collections.abc import Callable
 from functools import cached_property
@@ -72,6 +73,12 @@ class Worker(BaseWorker):
 
     A command may return a `concurrent.futures.Future`, to answer later without holding the worker up.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("configure", "reconfigure", "poll", "teardown", *cls._realsys_commands):
+            if inspect.iscoroutinefunction(getattr(cls, name)):
+                raise TypeError(f"{cls.__name__}.{name} is a coroutine, which nothing would await: use AsyncWorker")
 
     def configure(self, config: Any) -> None:
         """Set up. `config` is a dict, or the pydantic model with which an override annotates it."""

@@ -48,7 +48,8 @@ def end_processes(processes: list[Any], grace: float) -> None:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         return False
 
-    for signals, seconds in (((signal.SIGTERM, signal.SIGCONT), grace), ((signal.SIGKILL,), GRACE_SECONDS)):
+    warning = (signal.SIGTERM, signal.SIGCONT) if grace else ()
+    for signals, seconds in ((warning, grace), ((signal.SIGKILL,), GRACE_SECONDS)):
         for process in processes:
             for number in signals:
                 with contextlib.suppress(psutil.Error):
