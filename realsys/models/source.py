@@ -1,6 +1,8 @@
 """Finding a model's files. This imports neither torch nor transformers, so that a wrong name is reported at once."""
 
+import contextlib
 import hashlib
+import sys
 from pathlib import Path
 
 from realsys.errors import ConfigError
@@ -17,9 +19,10 @@ def find_model(name: str, weights: bool = True) -> str:
         if not folder.is_dir():
             raise ConfigError(f"model: there is no folder {name}")
     else:
-        folder = _download(name, _SMALL_FILES)
+        folder = _download(name, _SMALL_FILES, quiet=True)
+        quiet = bool(_weight_files(folder)) or not sys.stderr.isatty()
         for pattern in _WEIGHTS if weights else ():
-            if any(_download(name, [pattern]).glob(pattern)):
+            if any(_download(name, [pattern], quiet).glob(pattern)):
                 break
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model: {name} has no config.json, so it is not a transformers model")
@@ -42,15 +45,13 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], quiet: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        if patterns is _SMALL_FILES:
-            with disable_progress_bars():
-                return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        with disable_progress_bars() if quiet else contextlib.nullcontext():
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's errors, and those of its HTTP library, have no common base
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise ConfigError(f"model: {name!r} is not a folder, and the hub did not supply it ({reason})") from None

@@ -46,7 +46,7 @@ def kill(process: "subprocess.Popen[bytes]") -> int:
 
 def read_greeting(line: bytes) -> dict[str, str]:
     """The columns that the rewards require, each with a reward that does."""
-    greeting = json.loads(line) if line else {"error": "reward: its process ended while importing it"}
+    greeting: dict[str, Any] = json.loads(line) if line else {"error": "reward: its process ended while importing it"}
     if "error" in greeting:
         raise ConfigError(greeting["error"])
     return greeting["needed"]

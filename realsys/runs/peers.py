@@ -36,6 +36,6 @@ class Peer(NamedTuple):
 
 
 def enlist(worker: BaseWorker, command: str, **details: Any) -> None:
-    """Make a worker known to the manager. The manager never answers, so the call goes on to each of its replacements."""
+    """Make a worker known to the manager. That never answers, so the call goes on to each of its replacements."""
     peer = Peer(worker.worker_name, *worker._realsys_runtime.server.address)
     worker.peers.submit(MANAGER, command, {"peer": peer, **details}, timeout=None, retries=ALWAYS)

@@ -60,8 +60,8 @@ class Display:
             if skipped := found["skipped"]:
                 rows = ", ".join(map(str, skipped[:20])) + ", ..." * (len(skipped) > 20)
                 say(
-                    f"warning: {len(skipped)} of the {found['rows']} prompts in {getattr(self._run.data, name)} are too "
-                    f"long (over {found['limit']} tokens) and are skipped. Their rows, from 0: {rows}"
+                    f"warning: {len(skipped)} of the {found['rows']} prompts in {getattr(self._run.data, name)} are "
+                    f"too long (over {found['limit']} tokens) and are skipped. Their rows, from 0: {rows}"
                 )
         trainer, usable = self._run.trainer, data["train"]["rows"] - len(data["train"]["skipped"])
         if trainer.epochs:

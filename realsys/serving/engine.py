@@ -20,7 +20,7 @@ PREFILL_TOKENS_PER_STEP = 2048  # so that a burst of prompts does not hold up th
 
 
 class Engine:
-    """`submit` is for any thread, and all else for one. `memory_share` sizes the cache if `kv_cache_tokens` does not."""
+    """`submit` is for any thread, and all else for one. Without `kv_cache_tokens`, `memory_share` sizes the cache."""
 
     def __init__(
         self,

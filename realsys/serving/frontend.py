@@ -98,4 +98,9 @@ class Frontend:
             if news and (sequence.finish or (interval and len(sequence.output) % interval == 0)):
                 due.add(news)
         if due:
-            self._loop.call_soon_threadsafe(lambda: [news.set() for news in due])
+            self._loop.call_soon_threadsafe(_set_all, due)
+
+
+def _set_all(events: set[asyncio.Event]) -> None:
+    for event in events:
+        event.set()

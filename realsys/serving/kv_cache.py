@@ -74,7 +74,7 @@ class PagedLayout:
         out = [
             bucket.attend(blocks, part[0], scale, window) for bucket, part in zip(self._buckets, parts, strict=False)
         ]
-        out += [causal_attention(*part, scale, window) for part in parts[len(out) :]]
+        out += [causal_attention(q, k, v, scale, window) for q, k, v in parts[len(out) :]]
         return out[0] if len(out) == 1 else torch.cat(out)
 
 

@@ -123,9 +123,7 @@ class PlainRunner:
             ids = sequence.output[-1:] if cache else sequence.prompt + sequence.output
             out = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=True, **cache)
             # Its name depends on the model and on the release of transformers.
-            cache.update(
-                {name: out[name] for name in ("cache", "past_key_values", "cache_params") if name in out.keys()}
-            )  # noqa: SIM118
+            cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))
             rows.append(out.logits[0, -1])
         return torch.stack(rows)
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(eq=False)
 class Sequence:
-    """The engine's thread only appends, `versions` last, and sets `finish` after that. So others read without a lock."""
+    """The engine's thread only appends, `versions` last, and sets `finish` after that. So readers need no lock."""
 
     prompt: list[int]
     max_new_tokens: int

@@ -173,9 +173,8 @@ class _Item:
             "weight_versions": spans,
         }
         if finish:
-            detail = {"stop": {"matched": ids and ids[-1]}, "length": {"length": end}}.get(
-                finish, {"message": "Aborted"}
-            )
+            details: dict[str, Any] = {"stop": {"matched": ids and ids[-1]}, "length": {"length": end}}
+            detail = details.get(finish, {"message": "Aborted"})
             meta |= {"finish_reason": {"type": finish, **detail}, "e2e_latency": time.monotonic() - self._started}
         if body.return_logprob:
             meta["output_token_logprobs"] = self._triples(sequence.logprobs[start:end], ids)

@@ -30,6 +30,8 @@ def save_tensors(trainer: Trainer, tokenizer: Any, source: str, folder: Path) ->
     }
     (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
     save_file(tensors, folder / OPTIMIZER)
+    for path in folder.rglob("*.safetensors"):  # the library makes them private, whatever the umask
+        shutil.copymode(folder / "config.json", path)
 
 
 def load_optimizer(trainer: Trainer, folder: Path) -> None:
