@@ -36,6 +36,9 @@ class WorkerGroup:
             raise ConfigError(f"the count of {self.name} must be a whole number from 0, not {self.count!r}")
         if self.on_failure not in POLICIES:
             raise ConfigError(f"on_failure can't be {self.on_failure!r}{suggestion(str(self.on_failure), POLICIES)}")
+        for setting in ("worker_config", "worker_env"):
+            if odd := [key for key in getattr(self, setting) if not isinstance(key, int) or key < 0]:
+                raise ConfigError(f"the {setting} of {self.name} is by index, a whole number from 0, not {odd[0]!r}")
 
     def config_of(self, index: int) -> Any:
         config = {} if self.config is None else self.config

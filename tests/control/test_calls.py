@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+import torch
 from control_support import PATIENCE, freeze, probes, until
 
 from realsys import GroupError, RemoteError, RequestTimeout, WorkerGroup, make_controller
@@ -124,6 +125,11 @@ def test_arrays_make_the_round_trip(run, name):
     arrays = [np.arange(1 << 20, dtype="f4").reshape(1024, -1), np.zeros(0)]
     for got, array in zip(run.request(name, "echo", {"value": arrays}), arrays, strict=True):
         np.testing.assert_array_equal(got, array, strict=True)
+
+
+def test_tensors_make_the_round_trip(run):
+    tensor = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T
+    torch.testing.assert_close(run.request("sync/1", "echo", {"value": tensor}), tensor, rtol=0, atol=0)
 
 
 @either
