@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads only slow tiny models down
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("model"), spread=0.05)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"no test may be skipped in CI: {report.longrepr}"
+    return report

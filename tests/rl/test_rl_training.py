@@ -1,0 +1,185 @@
+import math
+import os
+import random
+
+import pytest
+import torch
+from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
+
+from realsys.rollout.episode import Episode, Sample
+from realsys.runs import config
+from realsys.training import logprobs
+from realsys.training.checkpoint import load_optimizer, save_tensors
+from realsys.training.objective import decoupled_loss, group_advantages
+from realsys.training.packing import Item, pack
+from realsys.training.policy import Policy
+from realsys.training.trainer import Trainer
+from realsys.weights.files import publish, receive
+from realsys.weights.probe import check_probe
+from realsys.weights.version import ProbeMismatch, WeightsRefused
+
+TEMPERATURE = 0.7
+CPU = torch.device("cpu")
+
+
+def uneven_groups(model):
+    """Stale samples with masked tokens; one group has equal rewards, and one a single episode."""
+    rng, groups = random.Random(0), []
+    for rewards in ([0, 1, 0.5, 0.2], [1, 1, 1], [3, -1], [2]):
+        prompt = rng.choices(range(len(WORDS)), k=rng.randint(1, 12))
+        groups.append([])
+        for reward, length in zip(rewards, (9, 1, 14, 5), strict=False):
+            output = rng.choices(range(len(WORDS)), k=length)
+            mask = [1] + [int(rng.random() < 0.8) for _ in output[1:]]
+            stale = [value + rng.gauss(0, 1) for value in plain_logprobs(model, prompt, output, TEMPERATURE).tolist()]
+            groups[-1].append(Episode([Sample(prompt, output, mask, stale, [0] * length, "stop")], reward))
+    return groups
+
+
+def reference_loss(model, before, groups):
+    """The formulas, a token at a time."""
+    total, count = 0, 0
+    for group in groups:
+        rewards = torch.tensor([float(episode.reward) for episode in group])
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4) if len(group) > 1 else [0]
+        for (sample,), advantage in zip((episode.samples for episode in group), advantages, strict=True):
+            now = plain_logprobs(model, sample.prompt_ids, sample.output_ids, TEMPERATURE)
+            then = plain_logprobs(before, sample.prompt_ids, sample.output_ids, TEMPERATURE).tolist()
+            for current, proximal, behaviour, mask in zip(now, then, sample.logprobs, sample.loss_mask, strict=True):
+                ratio, weight = (current - proximal).exp(), math.exp(proximal - behaviour)
+                count += mask
+                if mask and weight <= 5:
+                    total = total + weight * max(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2))
+    return total / count
+
+
+def make_trainer(folder, dtype=torch.float32, **settings):
+    settings = config.Trainer(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
+    return Trainer(Policy(str(folder), dtype, CPU), settings, TEMPERATURE)
+
+
+def step(trainer, groups):
+    work = trainer.step(groups)
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value
+
+
+def flat(model, part=lambda parameter: parameter):
+    return torch.cat([part(parameter).detach().flatten() for parameter in model.parameters()])
+
+
+def gradient(model):
+    return flat(model, lambda parameter: parameter.grad)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_gradient_is_that_of_the_formulas_however_the_batch_is_cut(tmp_path, architecture):
+    folder, reference = save_model(tmp_path, architecture), make_model(architecture)
+    groups = uneven_groups(reference)
+    (loss := reference_loss(reference, reference, groups)).backward()
+    for budget in (1, 24, 2048):
+        trainer = make_trainer(folder, micro_batch_tokens=budget)
+        metrics = step(trainer, groups)
+        assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+        assert metrics["sampling/dropped_ratio"] > 0
+        assert (gradient(trainer.policy.master) - gradient(reference)).abs().max() < 1e-5
+
+
+def test_a_second_minibatch_is_clipped_against_the_weights_before_the_step(tmp_path):
+    reference, before = make_model(), make_model()
+    first, _, second, _ = uneven_groups(reference)
+    optimizer = torch.optim.AdamW(reference.parameters(), 0.01, weight_decay=0)
+    for group in (first, second):
+        optimizer.zero_grad()
+        reference_loss(reference, before, [group]).backward()
+        optimizer.step()
+    trainer = make_trainer(save_model(tmp_path), minibatches=2)
+    assert step(trainer, [first, second])["clip_ratio/region_mean"] > 0
+    assert (gradient(trainer.policy.master) - gradient(reference)).abs().max() < 1e-3
+
+
+def test_in_bfloat16_small_steps_add_up_in_the_master_weights(tmp_path):
+    folder, groups = save_model(tmp_path), uneven_groups(make_model())
+    exact, rounded = make_trainer(folder, lr=1e-6), make_trainer(folder, torch.bfloat16, lr=1e-6)
+    for trainer in (exact, rounded):
+        step(trainer, groups)
+    assert torch.cosine_similarity(gradient(exact.policy.master), gradient(rounded.policy.master), 0) > 0.97
+    assert (flat(rounded.policy.master) != flat(make_model())).float().mean() > 0.9
+    assert torch.equal(flat(rounded.policy.model), flat(rounded.policy.master).bfloat16())
+
+
+def test_chunked_logprobs_equal_whole_ones(monkeypatch):
+    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 1)
+    torch.manual_seed(0)
+    hidden, head = torch.randn(700, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    targets, scale = torch.randint(50, (700,)), torch.randn(700)
+    whole = torch.distributions.Categorical(logits=hidden @ head.T / 0.7)
+    found, entropy = logprobs.chosen_logprobs(hidden, head, targets, 0.7)
+    grads = [torch.autograd.grad(values @ scale, (hidden, head)) for values in (found, whole.log_prob(targets))]
+    expected = (whole.log_prob(targets), whole.entropy(), grads[1])
+    torch.testing.assert_close((found, entropy, grads[0]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_packs_hold_every_sample_once_within_the_budget():
+    for seed in range(200):
+        rng = random.Random(seed)
+        prompts, budget = [[n] * rng.randint(1, 20) for n in range(4)], rng.randint(1, 100)
+        outputs = [[9] * rng.randint(1, 20) for _ in range(16)]
+        items = [Item(Sample(rng.choice(prompts), each, [1] * len(each), [], [], "stop")) for each in outputs]
+        packs = pack(items, budget)
+        assert sorted(id(item) for each in packs for item in each.items) == sorted(map(id, items))
+        assert all(len(each.ids) <= budget or len(each.items) == 1 for each in packs)
+
+
+def test_no_signal_and_overflow_leave_the_numbers_finite(tmp_path):
+    assert group_advantages([0.1] * 3) == [0, 0, 0]
+    current = torch.zeros(1, requires_grad=True)
+    decoupled_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), 0.2, 5).loss.sum().backward()
+    assert current.grad == 0
+    trainer, groups = make_trainer(save_model(tmp_path)), uneven_groups(make_model())
+    assert all(map(math.isfinite, step(trainer, groups[1::2]).values()))
+    groups[0][0].reward = 0.1
+    trainer.policy.master.lm_head.weight.register_hook(lambda grad: grad * math.nan)
+    assert step(trainer, groups)["skipped_updates"] == 1
+    assert torch.equal(flat(trainer.policy.master), flat(make_model()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_saved_trainer_goes_on_exactly(tmp_path, dtype):
+    source, groups = save_model(tmp_path / "model"), uneven_groups(make_model())
+    trainer = make_trainer(source, dtype)
+    step(trainer, groups)
+    save_tensors(trainer, make_tokenizer(), source, tmp_path / "saved")
+    resumed = make_trainer(tmp_path / "saved", dtype)
+    load_optimizer(resumed, tmp_path / "saved")
+    assert step(resumed, groups) == step(trainer, groups)
+    assert torch.equal(flat(resumed.policy.master), flat(trainer.policy.master))
+
+
+@pytest.mark.parametrize("fault", ["truncated", "missing", "altered", "gone"])
+def test_a_damaged_version_is_refused(tmp_path, fault):
+    weights = dict(make_model().named_parameters())
+    path, checksums = publish(weights, tmp_path, 0, 1)
+    version = {"number": 1, "path": path, "checksums": checksums}
+    assert all(torch.equal(value, weights[name]) for name, value in receive(version, weights).items())
+    if fault == "truncated":
+        os.truncate(path, os.path.getsize(path) - 1)
+    elif fault == "gone":
+        os.unlink(path)
+    else:
+        others = dict(list(weights.items())[1:] if fault == "missing" else make_model(seed=1).named_parameters())
+        publish(others, tmp_path, 0, 1)
+    with pytest.raises(WeightsRefused, match="version 1"):
+        receive(version, weights)
+
+
+def test_the_probe_tells_other_weights_from_rounding(tmp_path):
+    ids = list(range(1, 20))
+    ours, theirs = (Policy(save_model(tmp_path / str(seed), seed=seed), torch.float32, CPU) for seed in (0, 1))
+    version = {"number": 3, "probe_logprobs": ours.score(ids)}
+    assert check_probe(version, plain_logprobs(make_model(), ids[:1], ids[1:]).tolist(), torch.float32) < 1e-5
+    with pytest.raises(ProbeMismatch, match="version 3"):
+        check_probe(version, theirs.score(ids), torch.bfloat16)
