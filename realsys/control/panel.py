@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from realsys.control.client import Client
 from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
-from realsys.control.errors import GroupError, RequestTimeout, UnknownWorker, WorkerDied
+from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied
 from realsys.control.security import Secret
 from realsys.control.server import URGENT, WATCH, Address, check_transport
 from realsys.control.worker import WorkerState
@@ -182,30 +182,30 @@ class Panel:
             try:
                 address = self._directory.find(name)
             except (NameNotFoundError, NameStoreError):  # the store may be down, or just back and still empty
-                live = self._live_workers()
-                if (address := live.get(name)) is None:
-                    raise UnknownWorker(f"there is no live worker {name!r}{suggestion(name, live)}") from None
+                address = Address(*self._look_up("address", name=name))
             self._addresses[name] = address
         return address
 
-    def _live_workers(self) -> dict[str, Address]:
-        """Asked through a client of its own, because a future's callback runs in the other one's reader thread."""
+    def _look_up(self, command: str, **args: str) -> Any:
+        """Ask the controller, through a second client: a future's callback runs in the first one's reader thread."""
         with self._lookups_lock:
             if self._client.closed:
                 raise WorkerDied("the panel is closed")
             client = self._lookups = self._lookups or Client(self._secret)
+        endpoint = self._directory.run.address.urgent
         try:
-            live = client.call(self._directory.run.address.urgent, "the controller", "addresses", {}, LOOKUP_SECONDS)
-            return {name: Address(*address) for name, address in live.result().items()}
-        except RequestTimeout:
-            raise WorkerDied(f"the controller did not list its workers within {LOOKUP_SECONDS:g} s") from None
+            return client.call(endpoint, "the controller", command, args, LOOKUP_SECONDS).result()
+        except RemoteError as error:
+            raise (UnknownWorker if error.type_name == "UnknownWorker" else WorkerDied)(error.message) from None
+        except RequestTimeout as error:
+            raise WorkerDied(str(error)) from None
 
     def _wait_for(self, name: str, timeout: float, other_than: Address | None) -> Address:
         return self._directory.wait(name, timeout, other_than)
 
     def _names(self) -> list[str]:
         try:  # a store that is being refilled would list only some
-            return sorted(self._live_workers(), key=worker_order)
+            return sorted(self._look_up("names"), key=worker_order)
         except WorkerDied:
             return self._directory.names()
 
@@ -300,7 +300,7 @@ def make_control(
         panel = Panel(Directory(url, run, store), Secret.for_live_run(run.secret_file))
         cleanup.callback(panel.close)
         try:
-            panel._live_workers()  # a wrong secret is found here, and so is the lease of a run that was killed
+            panel._look_up("names")  # a wrong secret is found here, and so is the lease of a run that was killed
         except WorkerDied:
             raise ConfigError(f"the controller of {experiment_name}/{trial_name} does not answer") from None
         cleanup.pop_all()

@@ -76,8 +76,10 @@ class Supervisor:
     def answer_urgent(self, call: Call) -> Any:
         if call.command == "hold":  # answered when the caller is no longer this controller's worker
             return self._holds.get(Address(*call.args["address"]))
-        if call.command == "addresses":
-            return self.addresses.copy()
+        if call.command == "address":
+            return self.address_of(**call.args)
+        if call.command == "names":
+            return list(self.addresses.copy())
         raise UnknownCommand(f"the controller has no command {call.command!r}")
 
     async def start(self, groups: list[tuple[WorkerGroup, str]], timeout: float) -> None:

@@ -161,6 +161,7 @@ def test_a_second_panel_drives_a_live_run_and_leaves_it_alone(control, url):
         with pytest.raises(RemoteError, match="no group 'x'"):
             panel.scale("x", 1)
         watch = panel.watch("w/1")
+        panel.request("w/1", "ping")  # it follows the watch on one connection, so that has arrived
         panel.scale("w", 1)
         assert watch.result(PATIENCE) == {"state": "COMPLETED", "error": None}
         unanswered = panel.submit("w/0", "promise", timeout=None)

@@ -49,7 +49,8 @@ def test_a_signalled_controller_leaves_nothing(python, journal, tmp_path_factory
     if moment == "configuring":
         journal.wait_for("configure", 2)
     owned = up(process) if moment == "running" else []
-    freeze(process.pid)  # so that the list is complete
+    if number != signal.SIGINT:  # which a thawing process may hand to any thread, where Python would sit on it
+        freeze(process.pid)  # so that the list is complete
     owned += descendants(process)
     process.send_signal(number)
     process.send_signal(signal.SIGCONT)

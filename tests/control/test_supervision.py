@@ -9,6 +9,7 @@ import pytest
 from control_support import PATIENCE, alive, freeze, probes, running, until
 
 from realsys import RealsysError, RemoteError, RequestTimeout, WorkerDied, WorkerFailed
+from realsys.name_resolve import open_store
 
 
 def crash(controller, name="w/0"):
@@ -111,6 +112,10 @@ def test_a_run_can_carry_on_without_a_worker(control, caplog):
     assert pool.map("whoami", [{}] * 3) == [["w/1", 1]] * 3
     with pytest.raises(WorkerDied, match="has ended as LOST"):
         controller.request("w/0", "ping", retries=3)
+    with open_store(controller.name_store) as store:
+        until(lambda: len(store.find_subtree("exp")) == 2)
+    with pytest.raises(RemoteError, match="WorkerDied: w/0 has ended as LOST"):
+        controller.request("w/1", "ask", {"name": "w/0", "command": "ping"})
     controller.scale("w", 2)
     assert controller.request("w/0", "ping") == "pong"
 
