@@ -1,0 +1,19 @@
+"""A virtual environment for each peer, in `.peers/`. None of them is a dependency of realsys."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def peer_python(name: str, *requirements: str) -> str:
+    """The interpreter of an environment that has `requirements`, made on first use."""
+    folder = ROOT / ".peers" / name
+    stamp = folder / "requirements.txt"
+    if not stamp.exists() or stamp.read_text().split() != list(requirements):
+        print(f"installing {' '.join(requirements)} into {folder}", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "-q", "-c", ROOT / "constraints.txt", *requirements], check=True)
+        stamp.write_text("\n".join(requirements))
+    return str(folder / "bin/python")
