@@ -49,9 +49,12 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, windo
     # CUDA's memory-saving kernel takes a mask only with as many key heads as query heads.
     if q.is_cuda:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    dtype = q.dtype
+    if q.requires_grad and q.is_cpu:  # there, the backward kernel is twice as fast in float32 as in bfloat16
+        q, k, v = q.float(), k.float(), v.float()
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return out[0].transpose(0, 1)
+    return out.squeeze(0).transpose(0, 1).to(dtype)
 
 
 def use_fast_path(model: Any) -> KVShape | None:
