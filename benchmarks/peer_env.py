@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# Before a command: it runs in a network namespace that has only loopback, whatever a peer would like to reach.
+OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def peer_python(name: str, *requirements: str) -> str:
