@@ -72,6 +72,10 @@ class GenerationServer(Worker):
             "generated": engine.generated,
         }
 
+    @command
+    def doing(self) -> dict[str, int]:
+        return {"progress": self.engine.generated}
+
     def teardown(self) -> None:
         if self._frontend:
             self._frontend.close()

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any, cast
 
 from realsys import Poll, RemoteError, Worker, command
+from realsys.control.directory import worker_order
 from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
 from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits
@@ -29,10 +30,14 @@ class GServerManager(Worker):
         self._fatal: str | None = None
         self._arrivals: collections.deque[Callable[[], None]] = collections.deque()
         self._questions: list[tuple[Callable[[], Any], Reply]] = []
+        self._orders = self.peers._ask_controller("run.orders", timeout=600)
+        self._finished = 0
 
     def poll(self) -> Poll:
         while self._arrivals:
             self._arrivals.popleft()()
+        for key, member in self.fleet.members.items():
+            member.draining = self._leaves(key)
         for server in cast(list[Peer], self.fleet.next_loads()):
             self._then(server.call(self.peers, "load", version=self.fleet.target), self._loaded, server)
         self._answer_questions()
@@ -40,7 +45,7 @@ class GServerManager(Worker):
             for lease in self.dispatcher.spent():
                 if lease.worker in self.rollout_workers:
                     cast(Peer, lease.worker).call(self.peers, "drop", lease=lease.id)
-            for lease in self.dispatcher.lease(self.rollout_workers):
+            for lease in self.dispatcher.lease([] if self._orders["paused"] else self._staying()):
                 self._send(self.dispatcher, lease)
         return Poll.IDLE
 
@@ -77,7 +82,7 @@ class GServerManager(Worker):
             if not self.rollout_workers or not self.fleet.members:
                 return None
             self.rollout_workers.rotate()
-            return {"peer": self.rollout_workers[0], "context": min(m.context for m in self.fleet.members.values())}
+            return {"peer": self._staying()[0], "context": min(m.context for m in self.fleet.members.values())}
 
         return self._once(choose)
 
@@ -86,7 +91,7 @@ class GServerManager(Worker):
         """Go on from the trainer's last step. Work in flight is kept if it belongs to that timeline."""
         if self.dispatcher and rollback == self._rollback and self.dispatcher.step in (step, step + 1):
             return
-        run, self._rollback = self.run, rollback
+        run, self._rollback, self._fatal = self.run, rollback, None
         self.fleet.enter(rollback)
         limits = Limits(
             run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
@@ -104,7 +109,7 @@ class GServerManager(Worker):
         def take() -> Batch | None:
             if self.dispatcher is not dispatcher or step not in (dispatcher.step, dispatcher.step + 1):
                 raise OutOfStep(f"the manager is no longer at step {step}")
-            return dispatcher.take(step)
+            return None if self._orders["paused"] else dispatcher.take(step)
 
         return self._once(take)
 
@@ -125,6 +130,52 @@ class GServerManager(Worker):
 
         return self._once(gap)
 
+    # From the controller.
+
+    @command
+    def obey(self, orders: dict[str, Any]) -> None:
+        """Whether the run is paused, and how many workers of each type are to stay."""
+        self._orders = max(self._orders, orders, key=lambda each: each["number"])
+
+    @command
+    def drained(self) -> Reply:
+        def empty() -> bool | None:
+            holders = self.dispatcher.holders() if self.dispatcher and not self._orders["paused"] else ()
+            return None if any(map(self._leaves, holders)) else True
+
+        return self._once(empty)
+
+    @command
+    def doing(self) -> dict[str, Any]:
+        if not (dispatcher := self.dispatcher):
+            return {}
+        members = cast(dict[Peer, Any], self.fleet.members)
+        leases = sorted((lease for lease in dispatcher.leases.values() if not lease.finished), key=lambda x: x.due)
+        return {
+            "progress": self._finished,
+            "paused": self._orders["paused"],
+            "needs": max(0, dispatcher.limits.batch_size - len(dispatcher.leases) + len(leases)),
+            "servers": sum(member.holds is not None for member in members.values()),
+            "behind": [server.name for server, member in members.items() if member.loading],
+            "rollout workers": len(self.rollout_workers),
+            "running": [
+                {
+                    "id": lease.id,
+                    "row": dispatcher.ledger.locate(lease.position)[1],
+                    "worker": cast(Peer, lease.worker).name,
+                    "server": cast(Peer, lease.server).name,
+                }
+                for lease in leases[:16]
+            ],
+        }
+
+    def _leaves(self, peer: Any) -> bool:
+        group, index = worker_order(peer.name)
+        return index >= self._orders["counts"].get(group, index + 1)
+
+    def _staying(self) -> list[Peer]:
+        return [worker for worker in self.rollout_workers if not self._leaves(worker)] or list(self.rollout_workers)
+
     def _send(self, dispatcher: Dispatcher, lease: Lease) -> None:
         epoch, row = dispatcher.ledger.locate(lease.position)
         worker, attempt = cast(Peer, lease.worker), dispatcher.ledger.attempts[lease.position]
@@ -138,6 +189,7 @@ class GServerManager(Worker):
         elif error:
             self._lose(cast(Peer, lease.worker))
         else:
+            self._finished += 1
             dispatcher.hand_in(lease.id, reply.result())
 
     def _loaded(self, reply: Reply, server: Peer) -> None:

@@ -1,7 +1,9 @@
 """The master: take a batch, train, publish, evaluate, checkpoint, and write the metrics."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
@@ -19,6 +21,7 @@ class MasterWorker(AsyncWorker):
         self.run, self.history = job.run, History(job.run.run_dir)
         self._news: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
         self._data: dict[str, Any] = {}
+        self._waits: list[dict[str, Any]] = []
         self._over = False
 
     async def poll(self) -> Poll:
@@ -36,23 +39,25 @@ class MasterWorker(AsyncWorker):
         """The next thing to tell the user. The last is of the kind `finished` or `failed`."""
         return await self._news.get()
 
+    @command
+    async def doing(self) -> dict[str, Any]:
+        return {"waits": [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._waits]}
+
     async def _train(self, tasks: asyncio.TaskGroup) -> None:
         """A step's version goes to the servers, and is evaluated there, while the next step trains."""
+        vigils = [tasks.create_task(_miss(await self._meet(worker))) for worker in (TRAINER, MANAGER)]
         place = await self._agree()
         token, step, ended = place["token"], place["step"], time.monotonic()
-        vigil = tasks.create_task(self._miss_trainer())
         recording = tasks.create_task(self._catch_up(place))
+        if self.history.last["step"] < step - 1:  # the trainer remembers only two steps' results
+            await recording
         while True:
-            asked = time.monotonic()
-            batch = await self._call(MANAGER, "take_batch", step=step + 1)
+            with self._waiting("batch", step + 1) as asked:
+                batch = await self._call(MANAGER, "take_batch", step=step + 1)
             if not batch["groups"]:
                 break
-            metrics = {
-                "time/wait": time.monotonic() - asked,
-                "rollouts/failed": batch["failed_episodes"],
-                "rollouts/rejected": len(batch["closed"]["rejected"]),
-            }
-            made = await self._call(TRAINER, "train", token=token, batch=batch, metrics=metrics)
+            with self._waiting("train", step + 1) as began:
+                made = await self._call(TRAINER, "train", token=token, batch=batch, waited=began - asked)
             if "missing" in made:
                 await self._call(MANAGER, "give_back", step=step + 1, missing=made["missing"])
                 continue
@@ -60,24 +65,34 @@ class MasterWorker(AsyncWorker):
             made["result"]["metrics"]["time/step"] = ended - began
             await recording
             recording = tasks.create_task(self._record(made["result"], made["version"]))
-            if _is_due(step, self.run.checkpoint.every):
-                await self._checkpoint(token)
+            with self._waiting("checkpoint", step):
+                await self._call(TRAINER, "checkpoint", token=token)
         await recording
         if self.run.data.eval and "eval/reward" not in self.history.last:  # the epochs ended; nobody knew it was last
             self.history.amend(await self._evaluate(step))
-        await self._checkpoint(token, final=True)
-        vigil.cancel()
+        with self._waiting("checkpoint", step):
+            await self._call(TRAINER, "checkpoint", token=token, final=True)
+        self.history.close_ledger(batch["closed"])
+        for vigil in vigils:
+            vigil.cancel()
+
+    async def _meet(self, worker: str) -> "asyncio.Future[Any]":
+        """Wait until the worker is there. The future tells of its end."""
+        with self._waiting(worker):
+            await self.peers.arequest(worker, "ping", None, None, ALWAYS)
+        return asyncio.wrap_future(self.peers.watch(worker))
 
     async def _agree(self) -> dict[str, Any]:
         """The trainer knows where the run stands. The history and the manager are brought to the same place."""
         if not self._data:
-            self._data = await survey(self.peers, self.run)
+            with self._waiting("a rollout worker to check the prompts"):
+                self._data = await survey(self.peers, self.run)
             self._tell("survey", data=self._data)
-        place = await self.peers.arequest(TRAINER, "attach", None, None, ALWAYS)
-        await asyncio.to_thread(self.history.rewind, place["step"])
+        with self._waiting(TRAINER):
+            place = await self._call(TRAINER, "attach")
+        self.history.rewind(place["step"])
         data = {key: self._data["train"][key] for key in ("rows", "skipped")}
-        args = data | {key: place[key] for key in ("rollback", "step", "ledger")}
-        await self.peers.arequest(MANAGER, "open", args, None, ALWAYS)
+        await self._call(MANAGER, "open", **data, **{key: place[key] for key in ("rollback", "step", "ledger")})
         self._tell("place", step=place["step"])
         return place
 
@@ -86,7 +101,7 @@ class MasterWorker(AsyncWorker):
         for result in place["recent"]:
             if result["step"] > self.history.last["step"]:
                 await self._record(result, versions.get(result["step"]))
-        await self._call(MANAGER, "update", version=versions[place["step"]])
+        await self._update(versions[place["step"]])
 
     async def _record(self, result: dict[str, Any], version: Version | None) -> None:
         step, started = result["step"], time.monotonic()
@@ -95,7 +110,7 @@ class MasterWorker(AsyncWorker):
             seconds = line.setdefault("time/step", line["time/wait"] + line["time/train"] + line["time/publish"])
             line["tokens_per_second"] = line["completions/tokens"] / seconds
         if version:
-            line["logprob_gap"] = await self._call(MANAGER, "update", version=version)
+            line["logprob_gap"] = await self._update(version)
             line["time/update"] = time.monotonic() - started
             if self.run.data.eval and (step in (0, self.run.trainer.steps) or _is_due(step, self.run.eval.every)):
                 line |= await self._evaluate(step)
@@ -103,21 +118,27 @@ class MasterWorker(AsyncWorker):
             self.history.append(line, result["prompts"])
             self._tell("step", metrics=line)
 
+    async def _update(self, version: Version) -> float:
+        with self._waiting("update", version["number"]):
+            return await self._call(MANAGER, "update", version=version)
+
     async def _evaluate(self, step: int) -> dict[str, float]:
-        started = time.monotonic()
-        answers = await evaluate(self.peers, self.run, self._data["eval"])
+        with self._waiting("evaluation", step) as started:
+            answers = await evaluate(self.peers, self.run, self._data["eval"])
         self.history.save_answers(step, answers)
         metrics = evaluation_metrics(answers)
         self._tell("evaluation", step=step, metrics=metrics, answers=answers[:SHOWN_ANSWERS], rows=len(answers))
         return metrics | {"time/eval": time.monotonic() - started}
 
-    async def _checkpoint(self, token: str, final: bool = False) -> None:
-        await asyncio.to_thread(self.history.flush)
-        await self._call(TRAINER, "checkpoint", token=token, final=final)
-
-    async def _miss_trainer(self) -> None:
-        await asyncio.wrap_future(self.peers.watch(TRAINER))
-        raise WorkerDied(f"{TRAINER} has ended")
+    @contextlib.contextmanager
+    def _waiting(self, what: str, step: int | None = None) -> Iterator[float]:
+        """Note a wait, for `doing`. Gives the time at which it began."""
+        wait: dict[str, Any] = {"what": what, "step": step, "since": time.monotonic()}
+        self._waits.append(wait)
+        try:
+            yield wait["since"]
+        finally:
+            self._waits.remove(wait)
 
     async def _call(self, worker: str, name: str, **args: Any) -> Any:
         return await self.peers.arequest(worker, name, args, timeout=None)
@@ -127,7 +148,7 @@ class MasterWorker(AsyncWorker):
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         kind = error.type_name if isinstance(error, RemoteError) else type(error).__name__
-        if kind in (RunFailed.__name__, "ConfigError"):
+        if kind in (RunFailed.__name__, "ConfigError", "OSError"):
             self._end("failed", reason=getattr(error, "message", str(error)))
         elif kind not in ("WorkerDied", "UnknownWorker", "OutOfStep"):
             raise error
@@ -138,6 +159,11 @@ class MasterWorker(AsyncWorker):
 
     def _tell(self, kind: str, **details: Any) -> None:
         self._news.put_nowait({"kind": kind, **details})
+
+
+async def _miss(end: "asyncio.Future[Any]") -> None:
+    await end
+    raise WorkerDied("a worker that the master had agreed with has ended")
 
 
 def _is_due(step: int, every: int | None) -> bool:

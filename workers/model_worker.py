@@ -9,7 +9,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from realsys import Poll, Worker, WorkerDied, command
+import torch
+from safetensors import SafetensorError
+
+from realsys import Poll, Worker, WorkerDied, WorkerState, command
 from realsys.dispatch.dispatcher import Batch
 from realsys.models.loading import choose_device, choose_dtype, vocabulary_size
 from realsys.models.tokenizer import load_tokenizer
@@ -17,7 +20,8 @@ from realsys.rollout.episode import Episode
 from realsys.runs.checkpoints import Checkpoints, State, read_state
 from realsys.runs.config import Job
 from realsys.runs.files import write_whole
-from realsys.runs.peers import OutOfStep, Peer
+from realsys.runs.history import History
+from realsys.runs.peers import OutOfStep, Peer, RunFailed
 from realsys.training.checkpoint import load_optimizer, save_tensors
 from realsys.training.policy import Policy
 from realsys.training.summary import batch_metrics, rollout_lines
@@ -30,8 +34,11 @@ Work = Generator[None, None, Any]
 
 
 class ModelWorker(Worker):
+    _saved_step: int | None = None
+
     def configure(self, job: Job) -> None:
         self.job, run, device = job, job.run, choose_device(0)
+        torch.manual_seed(run.seed)
         self.checkpoints = Checkpoints(run.run_dir)
         saved = self.checkpoints.latest()
         policy = Policy(str(saved or job.model_folder), choose_dtype(run.dtype, device), device)
@@ -46,6 +53,8 @@ class ModelWorker(Worker):
         self._rollback, self._token = next_rollback(job.weights_folder), ""
         self._versions = collections.deque([self._publish()], maxlen=2)
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
+        self._saved_step, self._saved_at = self.state["step"], time.monotonic()
+        self._realsys_runtime.interruptible = False  # a signal must leave weights that `teardown` can save
 
     def poll(self) -> Poll:
         """A micro-batch at a time, so that commands are heard during a long step."""
@@ -57,7 +66,7 @@ class ModelWorker(Worker):
         except StopIteration as end:
             self._queue.popleft()
             reply.set_result(end.value)
-        except OutOfStep as error:
+        except (OutOfStep, RunFailed) as error:
             self._queue.popleft()
             reply.set_exception(error)
         return Poll.BUSY
@@ -73,25 +82,53 @@ class ModelWorker(Worker):
         return self._in_turn(_at_once(tell))
 
     @command
-    def train(self, token: str, batch: Batch, metrics: dict[str, float]) -> "Future[dict[str, Any]]":
+    def train(self, token: str, batch: Batch, waited: float) -> "Future[dict[str, Any]]":
         """Answers with the step's result and version, or with the leases whose samples are `missing`."""
-        return self._in_turn(self._train(token, batch, metrics))
+        return self._in_turn(self._train(token, batch, waited))
 
     @command
     def checkpoint(self, token: str, final: bool = False) -> "Future[None]":
+        """Write one if it is due, by steps or by time."""
+
         def save() -> None:
             self._check(token)
-            run, tensors = (
-                self.job.run,
-                functools.partial(save_tensors, self.trainer, self._tokenizer, self.job.model_folder),
-            )
-            self.checkpoints.save(self.state, tensors, run.checkpoint.keep)
-            if final:
-                self.checkpoints.finish(self.state["step"], run.trainer.goal)
+            every, seconds = self.job.run.checkpoint.every, self.job.run.checkpoint.every_seconds
+            late = seconds and time.monotonic() - self._saved_at >= seconds
+            if final or late or (every and self.state["step"] % every == 0):
+                self._save(final)
 
         return self._in_turn(_at_once(save))
 
-    def _train(self, token: str, batch: Batch, metrics: dict[str, float]) -> Work:
+    @command
+    def doing(self) -> dict[str, int]:
+        return {"progress": self.trainer.passes}
+
+    def teardown(self) -> None:
+        """However the run is ended, short of this worker's own failure, no finished step is lost."""
+        if self._saved_step is None or self._realsys_runtime.state is WorkerState.ERROR:
+            return
+        try:
+            self.peers._look_up("names")
+        except WorkerDied:
+            return  # without a controller, the folder may already be another run's
+        while self.trainer.midway:
+            self.poll()
+        if self.state["step"] > self._saved_step:
+            self._save()
+
+    def _save(self, final: bool = False) -> None:
+        run, step = self.job.run, self.state["step"]
+        tensors = functools.partial(save_tensors, self.trainer, self._tokenizer, self.job.model_folder)
+        try:
+            History(run.run_dir).flush()
+            self.checkpoints.save(self.state, tensors, run.checkpoint.keep)
+            if final:
+                self.checkpoints.finish(step, run.trainer.goal)
+        except (OSError, SafetensorError) as error:
+            raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _train(self, token: str, batch: Batch, waited: float) -> Work:
         self._check(token)
         run, step, places, started = self.job.run, batch["step"], batch["groups"], time.monotonic()
         replies = [Peer(*place["worker"]).call(self.peers, "episodes", lease=place["id"]) for place in places]
@@ -99,7 +136,8 @@ class ModelWorker(Worker):
         if missing := [place["id"] for place, group in zip(places, fetched, strict=True) if group is None]:
             return {"missing": missing}
         groups = [[Episode.from_plain(episode) for episode in group or ()] for group in fetched]
-        metrics = batch_metrics(step, groups) | metrics
+        metrics = batch_metrics(step, groups) | {"time/wait": waited}
+        metrics |= {"rollouts/failed": batch["failed_episodes"], "rollouts/rejected": len(batch["closed"]["rejected"])}
         assert metrics["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
         metrics |= yield from self.trainer.step(groups)
         trained = time.monotonic()

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from typing import Any
 
 from realsys import AsyncWorker, command
@@ -32,7 +33,9 @@ class RolloutWorker(AsyncWorker):
         self.prompts = Prompts(tokenizer, run.data)
         self.workflow: Workflow = SingleTurn(tokenizer, self.prompts)
         self.groups: dict[str, asyncio.Task[Group]] = {}
-        self._problems = 0
+        self._phases: dict[object, dict[str, Any]] = {}
+        self._surveys: dict[int, dict[str, Any]] = {}
+        self._problems = self._ended = 0
         self._shown: set[str] = set()
         self._client = BuiltinClient(self._realsys_runtime.server.secret.http_token, run.rollout.timeout)
         self._rewards = RewardPool(
@@ -45,7 +48,7 @@ class RolloutWorker(AsyncWorker):
     async def run(self, lease: str, epoch: int, row: int, attempt: int, server: dict[str, Any]) -> Report:
         """Carry out a lease. The answer hands it in."""
         run, route = self.settings, self._router(lease, Place(**server))
-        group = self._group("train", row, run.rollout.group_size, run.sampling, route, f"{epoch}/{attempt}")
+        group = self._group("train", row, run.rollout.group_size, run.sampling, route, f"{epoch}/{attempt}", lease)
         self.groups[lease] = asyncio.create_task(group)
         return (await self.groups[lease]).report()
 
@@ -68,11 +71,16 @@ class RolloutWorker(AsyncWorker):
     async def survey(self, context: int) -> dict[str, Any]:
         """Of each dataset: its size, and the rows whose prompts are too long."""
         limit = min(context - 1, self.settings.data.max_prompt_tokens or context)
-        found = {}
-        for name, dataset in self.data.items():
-            skipped = await asyncio.to_thread(self.prompts.too_long, dataset, limit)
-            found[name] = {"rows": len(dataset), "skipped": skipped, "limit": limit}
-        return found
+        if limit not in self._surveys:  # each new master asks
+            self._surveys[limit] = {
+                name: {
+                    "rows": len(data),
+                    "skipped": await asyncio.to_thread(self.prompts.too_long, data, limit),
+                    "limit": limit,
+                }
+                for name, data in self.data.items()
+            }
+        return self._surveys[limit]
 
     @command
     async def evaluate(self, rows: list[int]) -> list[dict[str, Any]]:
@@ -93,17 +101,43 @@ class RolloutWorker(AsyncWorker):
 
         return await asyncio.gather(*map(answer, rows))
 
+    @command
+    async def doing(self) -> dict[str, Any]:
+        groups = [each | {"seconds": time.monotonic() - each["since"]} for each in self._phases.values()]
+        return {"progress": self._ended + self.prompts.surveyed, "groups": groups}
+
+    @command
+    async def dump_reward_stacks(self) -> None:
+        assert self._rewards
+        self._rewards.dump_stacks()
+
     async def teardown(self) -> None:
         if self._rewards:
             self._rewards.close()
         if self._client:
             await self._client.close()
 
-    async def _group(self, data: str, row: int, size: int, sampling: Sampling, route: Router, key: str) -> Group:
+    async def _group(
+        self, data: str, row: int, size: int, sampling: Sampling, route: Router, key: str, lease: str | None = None
+    ) -> Group:
         assert self._client and self._rewards
         keys = (f"{self.settings.seed}/{key}/{row}/{number}" for number in range(size))
         engines: list[Any] = [EpisodeEngine(self._client, route, sampling, each) for each in keys]
-        group = await run_group(self.workflow, self._rewards, self.data[data][row], engines)
+        phase = self._phases[id(engines)] = {
+            "lease": lease,
+            "row": row,
+            "phase": "generation",
+            "since": time.monotonic(),
+        }
+
+        def scoring() -> None:
+            phase.update(phase="reward", since=time.monotonic())
+
+        try:
+            group = await run_group(self.workflow, self._rewards, self.data[data][row], engines, scoring)
+        finally:
+            del self._phases[id(engines)]
+        self._ended += 1
         for problem in group.problems:
             self._show(f"{self.data[data].where(row)}: an episode failed and is left out", problem)
         return group

@@ -6,10 +6,10 @@ import os
 import signal
 import sys
 
-from realsys.cli import status, train
+from realsys.cli import pause, resume, scale, status, stop, train
 from realsys.errors import ConfigError, RealsysError, printable
 
-COMMANDS = {"train": train, "status": status}
+COMMANDS = {"train": train, "status": status, "scale": scale, "pause": pause, "resume": resume, "stop": stop}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     logging.getLogger("realsys").addHandler(handler)
     logging.getLogger("realsys").setLevel(logging.INFO)
     try:
-        COMMANDS[name].run(args)
+        return COMMANDS[name].run(args) or 0
     except RealsysError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
@@ -38,4 +38,3 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
         return 128 + signal.SIGPIPE
-    return 0

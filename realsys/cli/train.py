@@ -1,6 +1,9 @@
 """Train a model as a config says. The same command again resumes."""
 
 import argparse
+import os
+import signal
+import sys
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +13,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fresh", action="store_true", help="set an earlier run in the same folder aside")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
+    from realsys.runs.peers import RunStopped
     from realsys.runs.train import train
 
-    train(args.config, args.overrides, fresh=args.fresh, dry_run=args.dry_run)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
+    try:
+        train(args.config, args.overrides, fresh=args.fresh, dry_run=args.dry_run)
+    except (RunStopped, KeyboardInterrupt) as stop:
+        print(*getattr(stop, "__notes__", [str(stop) or "stopped"]), file=sys.stderr)
+        return os.EX_TEMPFAIL
+    return 0

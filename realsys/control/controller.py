@@ -20,7 +20,6 @@ from realsys.control.directory import (
     controller_key,
     worker_order,
 )
-from realsys.control.errors import WorkerDied
 from realsys.control.group import WorkerGroup
 from realsys.control.panel import Args, Panel
 from realsys.control.security import Secret
@@ -180,20 +179,6 @@ class Controller(Panel):
 
     def _names(self) -> list[str]:
         return sorted(self._supervisor.addresses.copy(), key=worker_order)
-
-    def _wait_for(self, name: str, timeout: float, other_than: Address | None) -> Address:
-        supervisor = self._supervisor
-
-        def settled() -> bool:
-            seat = supervisor.seats.get(name)
-            return seat is None or seat.task.done() or supervisor.addresses.get(name, other_than) != other_than
-
-        with supervisor.roster:
-            if not supervisor.roster.wait_for(settled, timeout):
-                raise TimeoutError
-        if (address := supervisor.address_of(name)) == other_than:
-            raise WorkerDied(f"{name} has ended")
-        return address
 
 
 def _claim(store: NameStore, run: RunRecord) -> None:

@@ -100,9 +100,6 @@ class Directory:
     def find(self, name: str) -> Address:
         return Address(*json.loads(self.store.get(f"{self._root}/{name}")))
 
-    def wait(self, name: str, timeout: float, other_than: Address | None = None) -> Address:
-        return Address(*json.loads(self.store.wait(f"{self._root}/{name}", timeout, json.dumps(other_than))))
-
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -28,6 +28,7 @@ class WorkerGroup:
     max_restarts: int = 3
     backoff: float = 0.5  # seconds before a second restart in a row, doubling from there; the first is immediate
     stable_after: float = 300.0  # a worker that has run this long gets its budget of restarts back
+    stop_timeout: float | None = None  # in place of the controller's, for a slow `teardown`
     external: bool = False  # somebody else starts the processes, with `python -m realsys.run_worker`
 
     def __post_init__(self) -> None:

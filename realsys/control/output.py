@@ -5,6 +5,7 @@ import collections
 import contextlib
 import os
 import sys
+import time
 from pathlib import Path
 from typing import IO
 
@@ -19,7 +20,7 @@ class Output:
         self._name = name
         self._log = open(log_dir / f"{name.replace('/', '_')}.log", "ab", 0) if log_dir else None  # noqa: SIM115
         self._partial: dict[IO[bytes], bytes] = {process.stdout: b"", process.stderr: b""}
-        self._stderr = process.stderr
+        self._stderr, self._hidden_until = process.stderr, 0.0
         self._last: collections.deque[str] = collections.deque(maxlen=40)
         for pipe in self._partial:
             os.set_blocking(pipe.fileno(), False)
@@ -28,6 +29,10 @@ class Output:
     def note(self, text: str) -> None:
         """Add the controller's own line to the log."""
         self._write_log(f"[controller] {text}\n".encode(errors="replace"))
+
+    def hide_errors_for(self, seconds: float) -> None:
+        """They still go to the log."""
+        self._hidden_until = time.monotonic() + seconds
 
     def last_errors(self) -> str:
         return "\n".join(self._last)
@@ -69,6 +74,8 @@ class Output:
             pipe.close()
 
     def _show(self, pipe: IO[bytes], lines: list[bytes]) -> None:
+        if pipe is self._stderr and time.monotonic() < self._hidden_until:
+            return
         # Of a progress bar that redraws itself with carriage returns, only the last drawing is shown.
         texts = [printable(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")) for line in lines]
         stream = sys.stderr if pipe is self._stderr else sys.stdout

@@ -196,12 +196,14 @@ class Panel:
         try:
             return client.call(endpoint, "the controller", command, args, LOOKUP_SECONDS).result()
         except RemoteError as error:
-            raise (UnknownWorker if error.type_name == "UnknownWorker" else WorkerDied)(error.message) from None
+            raise _not_found(error) from None
         except RequestTimeout as error:
             raise WorkerDied(str(error)) from None
 
-    def _wait_for(self, name: str, timeout: float, other_than: Address | None) -> Address:
-        return self._directory.wait(name, timeout, other_than)
+    def _successor(self, name: str, other_than: Address | None, timeout: float | None) -> "Future[Any]":
+        """Asked of the controller, so that a worker's replacement is found while the name store is down."""
+        args = {"name": name, "other_than": other_than}
+        return self._client.call(self._directory.run.address.commands, "the controller", "successor", args, timeout)
 
     def _names(self) -> list[str]:
         try:  # a store that is being refilled would list only some
@@ -251,16 +253,30 @@ class _Retried:
             pass_on(attempt, self.future)
 
     def _follow(self) -> None:
-        def resend() -> None:
-            left = self._left()
-            try:
-                self._send(self._panel._wait_for(self._name, 600.0 if left is None else left, self._address))
-            except Exception as error:
-                late = RequestTimeout(f"{self._name} was not there to answer {self._command!r} in time")
-                with contextlib.suppress(InvalidStateError):
-                    self.future.set_exception(late if isinstance(error, TimeoutError) else error)
+        try:
+            self._panel._successor(self._name, self._address, self._left()).add_done_callback(self._found)
+        except WorkerDied as error:  # the panel is closed
+            self._fail(error)
 
-        threading.Thread(target=resend, name="realsys-retry", daemon=True).start()
+    def _found(self, lookup: "Future[Any]") -> None:
+        try:
+            address = self._panel._addresses[self._name] = Address(*lookup.result())
+            if not self.future.cancelled():
+                self._send(address)
+        except RequestTimeout:
+            self._fail(RequestTimeout(f"{self._name} was not there to answer {self._command!r} in time"))
+        except RemoteError as error:
+            self._fail(_not_found(error))
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        with contextlib.suppress(InvalidStateError):  # cancelled by its caller
+            self.future.set_exception(error)
+
+
+def _not_found(error: RemoteError) -> Exception:
+    return (UnknownWorker if error.type_name == "UnknownWorker" else WorkerDied)(error.message)
 
 
 def named(args: Args) -> dict[str, Any]:

@@ -50,6 +50,7 @@ class Runtime:
         self.error: str | None = None
         self.stopping = threading.Event()
         self.configured = False
+        self.interruptible = True  # whether a signal may cut a sync worker's poll or command short
         self.due = False  # whether `poll` has reason to run
         self.held: list[Call] = []  # commands that came before `configure`
         self._report: Future[dict[str, Any]] = Future()
@@ -160,7 +161,7 @@ class Runtime:
         def handle(number: int, frame: object) -> None:
             nonlocal armed
             self.end(WorkerState.INTERRUPTED, f"it received {signal.Signals(number).name}")
-            if armed and unwind:
+            if armed and unwind and self.interruptible:
                 armed = False
                 raise Terminated
 

@@ -38,6 +38,8 @@ class Seat:
         self.error: str | None = None
         self.failed_at = 0.0
         self.restarts = 0
+        self.failures_in_a_row = 0
+        self._output: Output | None = None
         self.essential = True  # False if `scale` adds it: failing to come up is then an error for that caller only
         self.phase = "join"  # what it is waited for to do
         self.may_configure, self.configured = asyncio.Event(), asyncio.Event()
@@ -73,8 +75,16 @@ class Seat:
         future.add_done_callback(lambda done: done.cancelled() or done.exception())  # it may go unawaited
         return future
 
+    def dump_stacks(self) -> bool:
+        """Have the worker write its threads' stacks to its log. Until it has joined, the signal would kill it."""
+        if not (self.address and self._process and self._output):
+            return False
+        self._output.note("stacks:")
+        self._output.hide_errors_for(2.0)
+        self._process.send(signal.SIGUSR1)
+        return True
+
     async def _supervise(self) -> None:
-        in_a_row = 0
         while True:
             born = time.monotonic()
             try:
@@ -86,8 +96,11 @@ class Seat:
                 self.started.set()
             if error is None or self._leave.is_set():
                 return
-            in_a_row = 1 if time.monotonic() - born > self.group.stable_after else in_a_row + 1
-            policy = self.group.on_failure if self.started.is_set() else "end"
+            stable = time.monotonic() - born > self.group.stable_after
+            in_a_row = self.failures_in_a_row = 1 if stable else self.failures_in_a_row + 1
+            # An error on the way up would only come again, but a kill is no fault of the worker's.
+            killed = self.group.on_failure == "restart" and self.state is not WorkerState.ERROR
+            policy = self.group.on_failure if self.started.is_set() or killed else "end"
             if policy == "ignore":
                 logger.warning("%s failed, and the run goes on without it: %s", self.name, error)
                 return
@@ -111,7 +124,7 @@ class Seat:
         self.phase = "join"
         process = self._process = None if self.group.external else supervisor.spawn(self)
         exited = asyncio.wrap_future(process.exited) if process else asyncio.get_running_loop().create_future()
-        output = Output(self.name, process, supervisor.log_dir) if process else None
+        output = self._output = Output(self.name, process, supervisor.log_dir) if process else None
         if process and output:
             self.pid, self.host, self.state = process.pid, supervisor.host, WorkerState.READY
             output.note(f"started as pid {process.pid}")
@@ -119,7 +132,9 @@ class Seat:
         watch: Any = None
         error = None
         try:
-            await first_of(self._joined.wait(), self._leave.wait(), exited, timeout=self._timeout)
+            await first_of(
+                self._joined.wait(), self._leave.wait(), exited, self._kill_if_stopped(), timeout=self._timeout
+            )
             if self._joined.is_set():
                 watch = self.call(WATCH)
                 error = await self._attend(watch, exited)
@@ -150,6 +165,13 @@ class Seat:
                 output.note(f"ended as {self.state}" + (f": {self.error}" if error else ""))
                 output.close()
             supervisor.changed()
+
+    async def _kill_if_stopped(self) -> None:
+        """Before it joins, a process has no connection on which to miss a heartbeat."""
+        while True:
+            await asyncio.sleep(self._supervisor.heartbeat_timeout)
+            if self._process and self._process.is_stopped():
+                self._process.send(signal.SIGKILL)
 
     async def _attend(self, watch: Any, exited: Any) -> str | None:
         """Bring the worker up and wait until it ends or is to leave. Returns why it could not be brought up."""
@@ -191,7 +213,7 @@ class Seat:
         return None
 
     async def _escalate(self, watch: Any, exited: Any, farewell: str) -> None:
-        grace = self._supervisor.stop_timeout
+        grace = (self.phase == "start" and self.group.stop_timeout) or self._supervisor.stop_timeout
         if watch and not exited.done():
             if not watch.done():
                 self.call(farewell, timeout=grace)

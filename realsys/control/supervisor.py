@@ -7,7 +7,6 @@ import itertools
 import logging
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -36,7 +35,7 @@ STORE_OUTAGE_SECONDS = 60.0
 
 @dataclasses.dataclass
 class Supervisor:
-    """Lives in one event loop. Other threads may read `addresses`, and wait on `roster` for it to change."""
+    """Lives in one event loop. Other threads may read `addresses`."""
 
     launcher: LocalLauncher
     server: Server
@@ -52,7 +51,7 @@ class Supervisor:
         self.host = socket.gethostname()
         self.seats: dict[str, Seat] = {}
         self.addresses: dict[str, Address] = {}
-        self.roster = threading.Condition()
+        self._roster = asyncio.Event()
         self.failure: WorkerFailed | None = None
         self._groups: dict[str, tuple[WorkerGroup, str]] = {}
         self._holds: dict[Address, Future[None]] = {}
@@ -60,13 +59,17 @@ class Supervisor:
         self._new_seats, self._stopping, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._scaling, self._publishing = asyncio.Lock(), asyncio.Lock()
         self._stop: asyncio.Task[None] | None = None
+        self.commands: dict[str, Callable[..., Any]] = {
+            "join": self.join,
+            "status": self.status,
+            "scale": self.scale,
+            "successor": self.successor,
+        }
 
     async def serve(self) -> None:
-        commands: dict[str, Callable[..., Any]] = {"join": self.join, "status": self.status, "scale": self.scale}
-
         def serve(call: Call) -> None:
-            if call.command in commands:
-                self._spawn_task(answer(call, commands[call.command]))
+            if call.command in self.commands:
+                self._spawn_task(answer(call, self.commands[call.command]))
             else:
                 call.fail(UnknownCommand(f"the controller has no command {call.command!r}"))
 
@@ -119,6 +122,21 @@ class Supervisor:
         self._holds[Address(*address)] = Future()
         return self.heartbeat_timeout
 
+    async def successor(self, name: str, other_than: list[str] | None) -> Address:
+        """The worker's address, as soon as it has one that is not `other_than`."""
+        old = other_than and Address(*other_than)
+        while name in self.seats and not self.seats[name].task.done() and self.addresses.get(name, old) == old:
+            await self._roster.wait()
+        if (address := self.address_of(name)) == old:
+            raise WorkerDied(f"{name} has ended")
+        return address
+
+    def forgive(self) -> None:
+        """Give every running worker its restarts back."""
+        for seat in self.seats.values():
+            if seat.state is WorkerState.RUNNING:
+                seat.failures_in_a_row = 0
+
     def rows(self) -> list[dict[str, Any]]:
         fields = ("name", "state", "pid", "host", "restarts", "error")
         return [{field: getattr(seat, field) for field in fields} for seat in list(self.seats.values())]
@@ -167,9 +185,8 @@ class Supervisor:
 
     async def publish(self, seat: Seat) -> None:
         assert seat.address
-        with self.roster:
-            self.addresses[seat.name] = seat.address
-            self.roster.notify_all()
+        self.addresses[seat.name] = seat.address
+        self._ring_roster()
         await asyncio.shield(self._spawn_task(self._update_store(seat.name)))
 
     def withdraw(self, seat: Seat) -> None:
@@ -182,8 +199,11 @@ class Supervisor:
             self.client.drop(endpoint)
 
     def changed(self) -> None:
-        with self.roster:
-            self.roster.notify_all()
+        self._ring_roster()
+
+    def _ring_roster(self) -> None:
+        self._roster.set()
+        self._roster.clear()
         try:
             self.on_change(self.rows())
         except Exception:

@@ -141,6 +141,10 @@ class Dispatcher:
             self.step, self._batch, self._taken = step - 1, None, []
             self._return(missing)
 
+    def holders(self) -> set[Hashable]:
+        """The servers and rollout workers whose loss would cost work."""
+        return {lease.worker for lease in (*self.leases.values(), *self._taken)} | self._loads().keys()
+
     def spent(self) -> list[Lease]:
         """The leases whose tokens their workers may now forget. Each is named once."""
         spent, self._spent = self._spent, []

@@ -15,6 +15,7 @@ class Member:
     holds: tuple[int, int] | None = None  # rollback and number
     loading: tuple[int, int] | None = None
     refusals: int = 0  # in a row; at MAX_REFUSALS it is out of rotation
+    draining: bool = False
     gap: float = 0.0
     last_chosen: int = 0
 
@@ -87,7 +88,7 @@ class Fleet:
         fit = {key: member for key, member in fit.items() if member.url != avoid} or fit
         if current in fit or not fit:
             return current if fit else None
-        key = min(fit, key=lambda key: (loads.get(key, 0) * self._by_load, fit[key].last_chosen))
+        key = min(fit, key=lambda key: (fit[key].draining, loads.get(key, 0) * self._by_load, fit[key].last_chosen))
         fit[key].last_chosen = self._choices = self._choices + 1
         return key
 

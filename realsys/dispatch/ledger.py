@@ -17,6 +17,7 @@ Outcome = Literal["trained", "rejected", "failed"]
 class Snapshot(TypedDict):
     """A ledger from which everything that was leased or finished has gone back to waiting."""
 
+    seed: int | None  # a position means a row only with it, so a resumed run keeps it
     cursor: int
     waiting: list[list[int]]  # position, and its attempts so far
     counts: dict[str, int]
@@ -32,7 +33,7 @@ class Ledger:
         skipped: Iterable[int] = (),
         saved: Snapshot | None = None,
     ) -> None:
-        self._rows, self._seed, self._skipped = rows, seed, frozenset(skipped)
+        self._rows, self._seed, self._skipped = rows, saved["seed"] if saved else seed, frozenset(skipped)
         if len(self._skipped) >= rows:
             raise ValueError("a ledger needs a row that can be used")
         self._end = None if epochs is None else epochs * rows
@@ -83,7 +84,7 @@ class Ledger:
         """What to resume from once the open positions `trained` have been trained."""
         waiting = [[position, tries] for position, tries in sorted(self.attempts.items()) if position not in trained]
         counts = {**self.counts, "trained": self.counts["trained"] + len(trained)}
-        return {"cursor": self._cursor, "waiting": waiting, "counts": counts}
+        return {"seed": self._seed, "cursor": self._cursor, "waiting": waiting, "counts": counts}
 
 
 def _shuffled(index: int, size: int, key: str) -> int:

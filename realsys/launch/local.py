@@ -28,11 +28,21 @@ class Process:
         self.exited.set_running_or_notify_cancel()
         threading.Thread(target=lambda: self.exited.set_result(popen.wait()), name="realsys-wait", daemon=True).start()
 
-    def terminate(self) -> None:
+    def send(self, number: int) -> None:
         if not self.exited.done():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGTERM)
-                os.kill(self.pid, signal.SIGCONT)  # a stopped process would never handle it
+                os.kill(self.pid, number)
+
+    def terminate(self) -> None:
+        self.send(signal.SIGTERM)
+        self.send(signal.SIGCONT)  # a stopped process would never handle it
+
+    def is_stopped(self) -> bool:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def kill_tree(self) -> None:
         """SIGKILL the process and everything that it started, whether or not it is still there itself."""

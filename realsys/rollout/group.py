@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from realsys.clients.builtin import BuiltinClient, Router
@@ -46,11 +47,18 @@ class Group:
         }
 
 
-async def run_group(workflow: Workflow, rewards: RewardPool, row: Row, engines: list[Engine]) -> Group:
+async def run_group(
+    workflow: Workflow,
+    rewards: RewardPool,
+    row: Row,
+    engines: list[Engine],
+    on_scoring: Callable[[], None] = lambda: None,
+) -> Group:
     """An episode for each engine. One that fails is left out: a failure is never a score."""
     results = await asyncio.gather(*(workflow.arun_episode(engine, row) for engine in engines), return_exceptions=True)
     problems = [explain(*describe(result)) for result in results if isinstance(result, BaseException)]
     episodes = [result for result in results if isinstance(result, Episode)]
     if unscored := [episode for episode in episodes if episode.reward is None]:
+        on_scoring()
         problems += await rewards.score(row, unscored)
     return Group([episode for episode in episodes if episode.reward is not None], problems)

@@ -12,6 +12,7 @@ _SLACK_TOKENS = 16  # for what a tokenizer adds to the bytes of a text
 class Prompts:
     def __init__(self, tokenizer: Any, settings: Data) -> None:
         self._tokenizer, self._settings = tokenizer, settings
+        self.surveyed = 0  # rows; a large dataset takes minutes, which is no stall
 
     def encode(self, row: Row) -> list[int]:
         return self._encode(row[self._settings.prompt_key])
@@ -22,6 +23,7 @@ class Prompts:
         overheads: dict[tuple[str, ...], int] = {}
         for index in range(len(dataset)):
             prompt = dataset[index][self._settings.prompt_key]
+            self.surveyed += 1
             roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
             try:
                 # A token is at least a byte, so most prompts are plainly short enough, given the template's share.

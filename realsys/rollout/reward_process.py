@@ -5,6 +5,7 @@ It speaks JSON lines on a socket, so that a reward may print. Rewards run in the
 
 import asyncio
 import contextlib
+import faulthandler
 import inspect
 import json
 import os
@@ -118,5 +119,6 @@ def _serve(channel: socket.socket, specs: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR1)
     with contextlib.suppress(ConnectionError):
         _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

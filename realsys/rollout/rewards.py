@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import json
+import signal
 import subprocess
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,10 @@ class RewardPool:
         for process in list(self._all):
             self._end(process)
 
+    def dump_stacks(self) -> None:
+        for process in self._all.difference(self._idle):
+            process.popen.send_signal(signal.SIGUSR1)
+
     async def score(self, row: Row, episodes: list[Episode]) -> list[str]:
         """Set each episode's reward. One that gets no number keeps None, and the list says why."""
         answers = await self._ask(self._arguments(row, episodes))
@@ -88,6 +93,8 @@ class RewardPool:
 
     async def _ask(self, arguments: dict[str, list[Any]]) -> list[list[Any]] | str:
         async with self._slots:
+            while self._idle and self._idle[-1].popen.poll() is not None:  # its death is no fault of this row
+                self._end(self._idle.pop())
             process, line = self._idle.pop() if self._idle else await self._spawn(), b""
             try:
                 async with asyncio.timeout(self._timeout):

@@ -16,6 +16,7 @@ from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
 
 FORMAT_VERSION = 1  # of the run folder
+SINGLE_WORKERS = ("gserver_manager", "master_worker", "model_worker")
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -114,7 +115,15 @@ class Evaluation(Section):
 
 class Checkpoints(Section):
     every: Count | None = 50
+    every_seconds: Positive | None = 1800.0
     keep: Count = 2
+    grace: Positive = 120.0
+
+
+class Watchdog(Section):
+    heartbeat_timeout: Annotated[Positive, Field(ge=1, le=86400)] = 30.0
+    warn_after: Annotated[Positive, Field(ge=1)] = 120.0
+    end_after: Annotated[Positive, Field(ge=1)] | None = None
 
 
 class Server(Section):
@@ -131,6 +140,7 @@ class Workers(Section):
     worker: str | None = Field(None, alias="class")
     config: dict[str, JsonValue] = {}
     env: dict[str, str] = {}
+    max_restarts: Whole = 5
 
     @model_validator(mode="before")
     @classmethod
@@ -155,6 +165,7 @@ class RunConfig(Section):
     trainer: Trainer = Trainer()
     eval: Evaluation = Evaluation()
     checkpoint: Checkpoints = Checkpoints()
+    watchdog: Watchdog = Watchdog()
     workers: dict[str, Workers] = Field({}, validate_default=True)
     server: Server = Server()
     launcher: Literal["local"] = "local"
@@ -184,7 +195,7 @@ class RunConfig(Section):
         for name, group in given.items():
             if name not in WORKER_TYPES and group.worker is None:
                 raise ValueError(f"{name!r} is not built in and has no class{suggestion(name, WORKER_TYPES)}")
-            if name in ("gserver_manager", "master_worker", "model_worker") and group.count != 1:
+            if name in SINGLE_WORKERS and group.count != 1:
                 raise ValueError(f"a run has one {name}, not {group.count}")
         return {**{name: Workers.model_validate(1) for name in WORKER_TYPES}, **given}
 

@@ -28,5 +28,17 @@ def worker_groups(job: Job) -> list[WorkerGroup]:
             env |= thread_budget(threads.get(name, 1)) | (KEEP_MEMORY if name in threads else {})
             env = {key: value for key, value in env.items() if key not in os.environ}
             config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}
-        groups.append(WorkerGroup(name, settings.worker or name, settings.count, config, env=env | settings.env))
+        group = WorkerGroup(
+            name,
+            settings.worker or name,
+            settings.count,
+            config,
+            env=env | settings.env,
+            on_failure="restart" if settings.max_restarts else "end",
+            max_restarts=settings.max_restarts,
+            stable_after=math.inf,  # it is a new step that earns the restarts back
+            # The trainer writes a checkpoint as it ends, and has this long twice: until SIGTERM, and until SIGKILL.
+            stop_timeout=job.run.checkpoint.grace / 2 if name == "model_worker" else None,
+        )
+        groups.append(group)
     return groups

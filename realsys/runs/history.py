@@ -30,6 +30,12 @@ class History:
                     file.write(json_line({"step": metrics["step"], **record}))
         self.last = metrics
 
+    def close_ledger(self, closed: dict[str, list[Any]]) -> None:
+        """Note the prompts that were rejected or given up after the last batch was taken."""
+        if any(closed.values()):
+            with open(self._ledger, "a", encoding="utf-8") as file:
+                file.write(json_line({"step": self.last["step"], "trained": [], **closed}))
+
     def amend(self, metrics: dict[str, Any]) -> None:
         """Add to the last line."""
         self.last |= metrics

@@ -20,6 +20,13 @@ class RunFailed(RealsysError):
     """The run can't go on, and no restart would help."""
 
 
+class RunStopped(RealsysError):
+    """The run was told to stop before its end, and can be resumed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"stopped by {cause}")
+
+
 class Peer(NamedTuple):
     """One process. Unlike a call by name, a call to it never reaches its replacement."""
 

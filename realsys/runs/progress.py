@@ -26,7 +26,8 @@ class Display:
 
     def __init__(self, run: RunConfig) -> None:
         self._run, self._started = run, time.monotonic()
-        self.steps = run.trainer.steps
+        self.step, self.steps = 0, run.trainer.steps
+        self._surveyed = False
         self._evaluations: list[dict[str, Any]] = []
         self._flat_steps = 0
         self._bar = Progress(
@@ -56,6 +57,9 @@ class Display:
         getattr(self, f"_{kind}")(**details)
 
     def _survey(self, data: dict[str, Any]) -> None:
+        if self._surveyed:  # by the master before
+            return
+        self._surveyed = True
         for name, found in data.items():
             if skipped := found["skipped"]:
                 rows = ", ".join(map(str, skipped[:20])) + ", ..." * (len(skipped) > 20)
@@ -69,12 +73,16 @@ class Display:
 
     def _place(self, step: int) -> None:
         self._bar.reset(self._task, total=self.steps, completed=step, description="generating")
-        if step:
-            say(f"going on from step {step}")
+        if step < self.step or (step and not self.step):
+            say(
+                f"going on from the checkpoint of step {step}" if step else "going back to the start: no checkpoint yet"
+            )
+        self.step = step
 
     def _step(self, metrics: dict[str, Any]) -> None:
         if not (step := metrics["step"]):
             return
+        self.step = max(self.step, step)
         text = (
             f"reward {metrics['reward']:.3f}  length {metrics['completions/mean_length']:.1f}  "
             f"staleness {metrics['staleness/max']}  {metrics['time/step']:.1f} s"

@@ -1,4 +1,4 @@
-"""`status.json`: the controller keeps it up to date, so that it also tells of a run that has ended or was killed."""
+"""Where a run stands. Its controller says so, and keeps `status.json` for when it can't be asked."""
 
 import contextlib
 import fcntl
@@ -6,37 +6,45 @@ import json
 import os
 import socket
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
-from realsys.errors import ConfigError
-from realsys.runs.config import FORMAT_VERSION
+from realsys.control.client import Client
+from realsys.control.errors import RemoteError
+from realsys.control.security import Secret
+from realsys.errors import ConfigError, RealsysError
 from realsys.runs.files import write_whole
+
+FORMAT_VERSION = 1
+LIVE = ("starting", "running")
+STATUS_SECONDS = 5.0
 
 
 class StatusFile:
     def __init__(self, run_dir: Path) -> None:
         self._path, self._lock = run_dir / "status.json", threading.Lock()
-        self._status: dict[str, Any] = {
+        self.current: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "pid": os.getpid(),
             "host": socket.gethostname(),
         }
-        self.update(state="starting", step=0, steps=None, error=None, workers=[])
+        self.update(state="starting", paused=False, step=0, steps=None, error=None, waiting=[], workers=[])
 
     def update(self, **changes: Any) -> None:
         with self._lock, contextlib.suppress(OSError):  # a full disk must not hide the failure that it caused
-            self._status |= changes
-            write_whole(self._path, [json.dumps(self._status)])
+            self.current = self.current | changes | {"time": time.time()}
+            write_whole(self._path, [json.dumps(self.current)])
 
 
 def read_status(run_dir: Path) -> dict[str, Any]:
+    """The last that the controller wrote down."""
     try:
         status = json.loads((run_dir / "status.json").read_bytes())
-        live = status["state"] in ("starting", "running")
+        live = status["state"] in LIVE
     except (OSError, ValueError, KeyError, TypeError):
         raise ConfigError(f"{run_dir} is not the folder of a run: it has no readable status.json") from None
-    if live and not _is_held(run_dir):
+    if live and not is_held(run_dir):
         status |= {"state": "lost", "error": "its controller ended without a word, as when it is killed"}
         for worker in status["workers"]:
             if worker["state"] in ("READY", "RUNNING", "PAUSED"):
@@ -44,10 +52,35 @@ def read_status(run_dir: Path) -> dict[str, Any]:
     return status
 
 
-def _is_held(run_dir: Path) -> bool:
+def ask_status(run_dir: Path) -> dict[str, Any]:
+    """The controller's answer, with `live` true; or else the last known one."""
+    status = read_status(run_dir) | {"live": False}
+    with contextlib.suppress(RealsysError):
+        status = command_run(run_dir, "status", STATUS_SECONDS) | {"live": True}
+    if status.pop("paused", False) and status["state"] in LIVE:
+        status["state"] = "paused"
+    return {key: value for key, value in status.items() if key not in ("endpoint", "secret_file", "format_version")}
+
+
+def command_run(run_dir: Path, command: str, timeout: float, **args: Any) -> Any:
+    status = read_status(run_dir)
+    if status["state"] not in LIVE:
+        raise RealsysError(f"the run in {run_dir} is not live: it is {status['state']}, at step {status['step']}")
+    if "endpoint" not in status:
+        raise RealsysError(f"the run in {run_dir} is still starting; try again in a moment")
+    if status["host"] != socket.gethostname() and status["endpoint"].startswith("tcp://127."):
+        raise RealsysError(f"the run listens only on {status['host']}; give the command there")
+    with contextlib.closing(Client(Secret.for_live_run(status["secret_file"]))) as client:
+        try:
+            return client.call(status["endpoint"], "the run's controller", f"run.{command}", args, timeout).result()
+        except RemoteError as error:
+            raise (ConfigError if error.type_name == "ConfigError" else RealsysError)(error.message) from None
+
+
+def is_held(run_dir: Path, wait: bool = False) -> bool:
     with contextlib.suppress(FileNotFoundError), open(run_dir / ".lock", "rb") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_SH | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             return True
     return False

@@ -1,19 +1,23 @@
 """A run, as its controller sees it: check the inputs, take the folder, start the workers, and follow the master."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+import signal
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import yaml
 
 from realsys.control.controller import Controller
-from realsys.control.errors import WorkerDied
+from realsys.errors import RealsysError
 from realsys.launch.resources import memory_backed_folder
 from realsys.runs.config import Job, RunConfig
 from realsys.runs.config_file import ConfigSource, load_config
 from realsys.runs.crew import worker_groups
 from realsys.runs.folder import RunFolder
-from realsys.runs.peers import MASTER, RunFailed
+from realsys.runs.overseer import Overseer
+from realsys.runs.peers import ALWAYS, MASTER, RunFailed, RunStopped
 from realsys.runs.preflight import Inputs, check_inputs
 from realsys.runs.progress import Display, say
 from realsys.runs.status import StatusFile
@@ -25,7 +29,7 @@ WEIGHTS_ROOM = 8
 def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = False, dry_run: bool = False) -> Path:
     """Train as `config` says, which is a YAML file or a dict; or resume that run. Returns the run's folder.
 
-    `overrides` are `key=value` strings. A failure raises RealsysError.
+    `overrides` are `key=value` strings. A failure raises RealsysError, and so does a stop by SIGTERM or command.
     """
     run = load_config(config, overrides)
     inputs, folder = check_inputs(run), RunFolder(run.run_dir)
@@ -47,36 +51,79 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
         say(f"training {run.model} on {inputs.rows['train']} prompts, in {folder.path}")
         status = StatusFile(folder.path)
         try:
-            _conduct(run, inputs, status)
-        except BaseException as error:
-            status.update(state="failed" if isinstance(error, Exception) else "stopped", error=str(error) or None)
+            with _stopped_by_sigterm():
+                _conduct(run, inputs, status)
+        except (RunStopped, KeyboardInterrupt) as stop:
+            step = folder.checkpoints.latest_step()
+            stop.add_note(f"{str(stop) or 'stopped by Ctrl-C'}. The same command resumes from step {step}")
+            status.update(state="stopped", step=step, waiting=[])
             raise
-        status.update(state="finished")
+        except Exception as error:
+            status.update(state="failed", error=str(error))
+            raise
+        status.update(state="finished", waiting=[])
     return folder.path
 
 
 def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile) -> None:
-    trial, logs = os.urandom(6).hex(), Path(run.run_dir, "logs")
-    with (
-        Display(run) as display,
-        Controller(
-            "train", trial, name_store=run.name_store, interface=run.network.interface, log_dir=logs
-        ) as controller,
-    ):
-        controller._on_change = lambda rows: status.update(workers=rows)
+    controller = Controller(
+        "train",
+        os.urandom(6).hex(),
+        name_store=run.name_store,
+        interface=run.network.interface,
+        log_dir=Path(run.run_dir, "logs"),
+        heartbeat_timeout=run.watchdog.heartbeat_timeout,
+    )
+    with controller, Display(run) as display:
+        overseer = Overseer(controller, run, status)
         size = sum(path.stat().st_size for path in Path(inputs.model_folder).iterdir() if path.is_file())
         weights = controller._launcher.scratch_folder(memory_backed_folder(WEIGHTS_ROOM * size))
         job = Job(run=run, model_folder=inputs.model_folder, weights_folder=weights, digests=inputs.digests)
-        controller.start(worker_groups(job))
-        news = {"kind": "started"}
-        while news["kind"] != "finished":
-            try:
-                news = controller.request(MASTER, "news", timeout=None)
-            except WorkerDied:
-                controller.wait(groups="master_worker")  # raises with the failure that came first
-                raise
-            if news["kind"] == "failed":
-                raise RunFailed(news["reason"])
-            display.show(**news)
-            if news["kind"] in ("place", "step"):
-                status.update(state="running", step=news.get("metrics", news)["step"], steps=display.steps)
+        try:
+            controller.start(worker_groups(job))
+            overseer.watch()
+            status.update(state="running")
+            _follow(controller, overseer, display, status)
+        except RealsysError as error:
+            # The master has gone because the run is ending. The user needs the first cause.
+            cause = overseer.verdict or error
+            if not isinstance(cause, RunFailed | RunStopped):
+                controller.stop()
+                cause = controller._supervisor.failure or cause
+            raise cause from None
+
+
+def _follow(controller: Controller, overseer: Overseer, display: Display, status: StatusFile) -> None:
+    while True:
+        news = controller.request(MASTER, "news", timeout=None, retries=ALWAYS)
+        if news["kind"] == "failed":
+            raise RunFailed(news["reason"])
+        display.show(**news)
+        if news["kind"] == "step":
+            overseer.stepped(display.step)
+        status.update(step=display.step, steps=display.steps)
+        if news["kind"] == "finished":
+            return
+
+
+class _Signalled(BaseException):
+    """Like KeyboardInterrupt, it passes every handler of errors on its way out."""
+
+
+@contextlib.contextmanager
+def _stopped_by_sigterm() -> Iterator[None]:
+    """Leaving the controller's block interrupts the workers, and the trainer checkpoints as it ends."""
+
+    def handle(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler may repeat it
+        raise _Signalled
+
+    main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, handle) if main else None
+    try:
+        yield
+    except _Signalled:
+        raise RunStopped("SIGTERM") from None
+    finally:
+        if main:
+            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)

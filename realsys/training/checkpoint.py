@@ -1,9 +1,10 @@
-"""A checkpoint's tensors: the model as transformers saves it, and the optimiser by parameter name."""
+"""A checkpoint's tensors: the model as transformers saves it, the optimiser by parameter name, and the random state."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -12,6 +13,7 @@ from realsys.errors import ConfigError
 from realsys.training.trainer import Trainer
 
 OPTIMIZER = "trainer/optimizer.safetensors"
+RANDOM = "random_state"
 
 
 def save_tensors(trainer: Trainer, tokenizer: Any, source: str, folder: Path) -> None:
@@ -29,7 +31,7 @@ def save_tensors(trainer: Trainer, tokenizer: Any, source: str, folder: Path) ->
         for key, value in state.get(parameter, {}).items()
     }
     (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
-    save_file(tensors, folder / OPTIMIZER)
+    save_file(tensors | {RANDOM: torch.get_rng_state()}, folder / OPTIMIZER)
     for path in folder.rglob("*.safetensors"):  # the library makes them private, whatever the umask
         shutil.copymode(folder / "config.json", path)
 
@@ -39,6 +41,7 @@ def load_optimizer(trainer: Trainer, folder: Path) -> None:
         tensors = load_file(folder / OPTIMIZER)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"{folder / OPTIMIZER} can't be read: {error}") from None
+    torch.set_rng_state(tensors.pop(RANDOM).clone())
     parameters = dict(trainer.policy.master.named_parameters())
     for label, value in tensors.items():
         name, _, key = label.rpartition("/")

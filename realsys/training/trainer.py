@@ -25,6 +25,8 @@ _MEANS = (
 class Trainer:
     def __init__(self, policy: Policy, settings: config.Trainer, temperature: float) -> None:
         self.policy, self._settings, self._temperature = policy, settings, temperature
+        self.passes = 0
+        self.midway = False  # whether the weights hold part of a step
         self._parameters = list(policy.master.parameters())
         self.optimizer = torch.optim.AdamW(
             self._parameters, settings.lr, weight_decay=settings.weight_decay, fused=True
@@ -39,6 +41,7 @@ class Trainer:
         for batch in (batch for batches, _ in minibatches[1:] for batch in batches):
             with torch.no_grad():
                 proximal[batch] = self.policy.logprobs(batch, self._temperature)[0]
+            self.passes += 1
             yield
         sums: dict[str, float] = collections.defaultdict(float)
         norms = []
@@ -47,8 +50,11 @@ class Trainer:
             for batch in batches:
                 for name, value in self._backward(batch, proximal.get(batch), tokens).items():
                     sums[name] += value
+                self.passes += 1
                 yield
+            self.midway = True
             norms.append(self._update())
+        self.midway = False
         finite = [norm for norm in norms if math.isfinite(norm)]
         metrics = {name: sums[name] / max(1, sums["tokens"]) for name in _MEANS}
         return metrics | {

@@ -1,0 +1,17 @@
+"""Have a live run write a checkpoint and end."""
+
+import argparse
+from pathlib import Path
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+
+
+def run(args: argparse.Namespace) -> None:
+    from realsys.runs.checkpoints import Checkpoints
+    from realsys.runs.status import command_run, is_held
+
+    command_run(args.run_dir, "stop", 30)
+    is_held(args.run_dir, wait=True)  # no longer than checkpoint.grace, after which the controller kills its workers
+    print(f"stopped; the same `realsys train` resumes from step {Checkpoints(args.run_dir).latest_step()}")

@@ -1,0 +1,61 @@
+"""Who waits for whom, in words, from each worker's answer to `doing`."""
+
+from typing import Any
+
+from realsys.runs.peers import MANAGER, MASTER, TRAINER
+
+SHOWN_GROUPS = 4
+
+Answers = dict[str, dict[str, Any]]
+
+
+def diagnose(answers: Answers) -> list[str]:
+    """`answers` lacks the workers that are not there to ask."""
+    master, lines = answers.get(MASTER, {}), []
+    for wait in master.get("waits", []):
+        step, seconds = wait["step"], f"{wait['seconds']:.0f} s"
+        if wait["what"] == "batch":
+            lines.append(_batch(step, answers))
+        elif wait["what"] == "train":
+            lines.append(f"step {step} has been training on {TRAINER} for {seconds}")
+        elif wait["what"] == "checkpoint":
+            lines.append(f"{TRAINER} has been writing the checkpoint of step {step} for {seconds}")
+        elif wait["what"] == "update":
+            behind = ", ".join(answers.get(MANAGER, {}).get("behind", [])) or "a generation server"
+            lines.append(f"version {step} has waited {seconds} for {behind} to load it")
+        elif wait["what"] == "evaluation":
+            groups = [_group(worker, group) for worker, group in _groups(answers) if not group["lease"]]
+            lines.append(f"the evaluation of step {step} has run for {seconds}{_listed(groups)}")
+        else:
+            lines.append(f"{MASTER} has waited {seconds} for {wait['what']}")
+    return lines
+
+
+def _batch(step: int, answers: Answers) -> str:
+    manager = answers.get(MANAGER, {})
+    if "running" not in manager:
+        return f"step {step} waits for {MANAGER} to give it a batch"
+    if manager["paused"]:
+        return f"step {step} waits for `realsys resume`"
+    known = {group["lease"]: group for _, group in _groups(answers)}
+    groups = [_group(lease["worker"], {**lease, **known.get(lease["id"], {})}) for lease in manager["running"]]
+    needs = manager["needs"]
+    text = f"needs {needs} more group{'s' * (needs > 1)}" if needs else "waits for older groups, which can't be put off"
+    lacking = [kind for kind in ("servers", "rollout workers") if not manager[kind]]
+    return f"step {step} {text}{_listed(groups)}" + "".join(f"; no {kind} are ready" for kind in lacking)
+
+
+def _groups(answers: Answers) -> list[tuple[str, dict[str, Any]]]:
+    return [(worker, group) for worker, answer in answers.items() for group in answer.get("groups", [])]
+
+
+def _group(worker: str, group: dict[str, Any]) -> str:
+    text = f"row {group['row']}, on {worker}"
+    if "phase" not in group:
+        return text
+    where = "in its reward" if group["phase"] == "reward" else f"generating on {group.get('server') or 'a server'}"
+    return f"{text}, {group['seconds']:.0f} s {where}"
+
+
+def _listed(groups: list[str]) -> str:
+    return ": " * bool(groups) + "; ".join(groups[:SHOWN_GROUPS]) + "; ..." * (len(groups) > SHOWN_GROUPS)
