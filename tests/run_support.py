@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import os
+import signal
 import subprocess
 import sys
 
 import psutil
 from control_support import alive, until
 
+from realsys.dispatch.ledger import Ledger
+from realsys.runs.checkpoints import read_state
 from realsys.runs.status import read_status
 
 PATIENCE = 200
@@ -42,8 +46,23 @@ class Run:
         steps = [line["step"] for line in self.metrics if line["step"]]
         return {step: lines(self.folder / "rollouts" / f"step_{step}.jsonl") for step in steps}
 
+    @property
+    def status(self):
+        return read_status(self.folder)
+
+    def advance(self, steps=1):
+        """Wait for that many steps beyond the present one."""
+        target = self.status["step"] + steps
+        self.wait_until(lambda: self.status["step"] >= target)
+
+    def replace(self, name, number=signal.SIGKILL):
+        """Signal a worker, and wait until another process runs in its place."""
+        old = self.workers()[name]["pid"]
+        os.kill(old, number)
+        self.wait_until(lambda: (now := self.workers()[name])["pid"] != old and now["state"] == "RUNNING")
+
     def workers(self):
-        return {worker["name"]: worker for worker in read_status(self.folder)["workers"]}
+        return {worker["name"]: worker for worker in self.status["workers"]}
 
     def descendants(self):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -80,3 +99,22 @@ class Run:
 def train(config, *args, code=0, **options):
     with Run(config, *args, **options) as run:
         return run.finish(code)
+
+
+def check_history(run, rows, group_size, max_staleness):
+    """The files tell one history, in which no prompt is lost or trained twice, and no token is too old."""
+    steps, samples = [line["step"] for line in run.metrics if line["step"]], run.samples
+    assert steps == list(range(1, len(steps) + 1))
+    assert len(list((run.folder / "rollouts").glob("step_*"))) == len(steps)
+    journal = lines(run.folder / "ledger.jsonl")
+    assert [line["step"] for line in journal] == steps
+    for line in journal:
+        found = samples[line["step"]]
+        assert [[each["epoch"], each["row"]] for each in found] == [
+            p for p in line["trained"] for _ in range(group_size)
+        ]
+        assert all(0 <= line["step"] - 1 - version <= max_staleness for each in found for version in each["versions"])
+    ledger = read_state(run.folder / "final")["ledger"]
+    locate = Ledger(rows, saved=ledger).locate
+    drawn = set(range(ledger["cursor"])) - {position for position, _ in ledger["waiting"]}
+    assert sorted(tuple(place) for line in journal for place in line["trained"]) == sorted(map(locate, drawn))

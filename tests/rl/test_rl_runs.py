@@ -1,17 +1,20 @@
 """Whole runs: the command, five kinds of worker, and a tiny model."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
 import statistics
 
+import psutil
 import pytest
 import torch
 import transformers
 from run_support import Run, lines, train
 from tiny import REWARDS, plain_logprobs, write_task
 
+from control_support import until
 from realsys.cli import main
 
 STRAGGLERS = (
@@ -128,11 +131,16 @@ def test_nothing_survives_a_sigkill_of_the_controller(tmp_path, tiny_model, caps
     assert status()["state"] == "lost"
 
 
-def test_a_workers_death_ends_the_run_with_its_name(tmp_path, tiny_model):
-    with Run(write_task(tmp_path, tiny_model, trainer={"steps": 100_000})) as run:
+def test_with_restarts_off_the_first_death_ends_the_run_with_its_name(tmp_path, tiny_model):
+    workers = {"generation_server": {"count": 2, "max_restarts": 0}}
+    with Run(write_task(tmp_path, tiny_model, trainer={"steps": 100_000}, workers=workers)) as run:
         run.reach(2)
-        os.kill(run.workers()["generation_server/0"]["pid"], signal.SIGKILL)
-        assert "error: generation_server/0 failed: its process was killed by SIGKILL" in run.finish(1).output
+        second = run.workers()["generation_server/0"]["pid"]
+        os.kill(first := run.workers()["generation_server/1"]["pid"], signal.SIGKILL)
+        until(lambda: not psutil.pid_exists(first))
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(second, signal.SIGKILL)
+        assert "error: generation_server/1 failed: its process was killed by SIGKILL" in run.finish(1).output
 
 
 def test_a_reward_that_keeps_raising_ends_the_run_with_its_traceback(tmp_path, tiny_model):

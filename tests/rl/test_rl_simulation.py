@@ -1,0 +1,31 @@
+import pytest
+
+from realsys.dispatch import dispatcher, fleet, gate, ledger
+from simulation import simulate
+
+
+def test_the_invariants_hold():
+    simulate(range(300))
+
+
+def wait_only_for_those_due_now(step, size, leases):
+    batch = sorted((lease for lease in leases if lease.finished), key=lambda lease: lease.due)[:size]
+    return batch if len(batch) == size and all(lease.due > step or lease in batch for lease in leases) else None
+
+
+snapshot = ledger.Ledger.snapshot
+FAULTS = {
+    "the gate admits one more": (dispatcher, "capacity", lambda *args: gate.capacity(*args[:2], args[2] - 1, args[3])),
+    "a step waits only for groups that are due now": (dispatcher, "choose_batch", wait_only_for_those_due_now),
+    "a returned row is forgotten": (ledger.Ledger, "put_back", lambda self, position: None),
+    "a snapshot forgets what is open": (ledger.Ledger, "snapshot", lambda *args: snapshot(*args) | {"waiting": []}),
+    "a snapshot keeps what is trained": (ledger.Ledger, "snapshot", lambda self, trained: snapshot(self)),
+    "any server will do": (fleet.Fleet, "route", lambda self, *args: next(iter(self.members), None)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(monkeypatch, fault):
+    monkeypatch.setattr(*FAULTS[fault])
+    with pytest.raises(AssertionError):
+        simulate(range(300))
