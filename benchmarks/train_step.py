@@ -11,7 +11,6 @@ from pathlib import Path
 
 import workload_t
 from peer_env import peer_python
-
 from realsys.launch.resources import KEEP_MEMORY
 from realsys.models.source import find_model
 

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import psutil
-from control_support import alive, until
 
+from control_support import alive, until
 from realsys.dispatch.ledger import Ledger
 from realsys.runs.checkpoints import read_state
 from realsys.runs.status import read_status

@@ -33,7 +33,7 @@ class Overseer:
         self._asked: dict[str, tuple[float, asyncio.Future[Any]]] = {}
         self._answers: Answers = {}
         self._scaling = asyncio.Lock()
-        commands = {"status": self.status, "scale": self.scale, "pause": self.pause, "stop": self.stop}
+        commands: dict[str, Any] = {"status": self.status, "scale": self.scale, "pause": self.pause, "stop": self.stop}
         self._supervisor.commands |= {f"run.{name}": each for name, each in commands.items()}
         self._supervisor.commands["run.orders"] = lambda: self._orders
         controller._on_change = lambda rows: status.update(workers=rows)

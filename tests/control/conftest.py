@@ -3,8 +3,8 @@ import threading
 
 import psutil
 import pytest
-from control_support import Journal, Pythons, RedisServer, alive, until
 
+from control_support import Journal, Pythons, RedisServer, alive, until
 from realsys import make_controller
 
 

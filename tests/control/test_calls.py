@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from control_support import PATIENCE, freeze, probes, until
 
+from control_support import PATIENCE, freeze, probes, until
 from realsys import GroupError, RemoteError, RequestTimeout, WorkerGroup, make_controller
 from realsys.control.errors import MessageError, UnknownWorker
 

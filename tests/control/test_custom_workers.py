@@ -5,10 +5,10 @@ import importlib
 
 import pydantic
 import pytest
-from control_support import finished, probes
-from control_workers import Counter
 
 import realsys
+from control_support import finished, probes
+from control_workers import Counter
 from realsys import Worker, WorkerFailed, WorkerGroup, command, load_worker, make_controller
 from realsys.control.errors import MessageError
 from realsys.errors import ConfigError

@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from control_support import PATIENCE, alive, finished, freeze, probes, running, until
 
+from control_support import PATIENCE, alive, finished, freeze, probes, running, until
 from realsys import RemoteError, WorkerDied, WorkerFailed, make_control
 from realsys.errors import ConfigError
 from realsys.name_resolve import open_store

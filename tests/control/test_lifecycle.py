@@ -5,8 +5,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from control_support import KINDS, PATIENCE, alive, freeze, probes, until
 
+from control_support import KINDS, PATIENCE, alive, freeze, probes, until
 from realsys import RealsysError, RemoteError, WorkerDied, WorkerFailed
 
 either = pytest.mark.parametrize("kind", KINDS)

@@ -5,8 +5,8 @@ import signal
 
 import psutil
 import pytest
-from control_support import PATIENCE, alive, finished, freeze, probes, until
 
+from control_support import PATIENCE, alive, finished, freeze, probes, until
 from realsys import RealsysError, make_control
 from realsys.control.errors import UnknownWorker
 from realsys.errors import ConfigError

@@ -8,8 +8,8 @@ import socket
 import psutil
 import pytest
 import zmq
-from control_support import KINDS, PATIENCE, finished, freeze, probes, until
 
+from control_support import KINDS, PATIENCE, finished, freeze, probes, until
 from realsys import RemoteError, WorkerDied, make_control, make_controller, make_server
 from realsys.control import wire
 from realsys.control.client import Client

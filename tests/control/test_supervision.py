@@ -6,8 +6,8 @@ import time
 
 import psutil
 import pytest
-from control_support import PATIENCE, alive, freeze, probes, running, until
 
+from control_support import PATIENCE, alive, freeze, probes, running, until
 from realsys import RealsysError, RemoteError, RequestTimeout, WorkerDied, WorkerFailed
 from realsys.name_resolve import open_store
 

@@ -1,8 +1,8 @@
 import contextlib
 
 import pytest
-from control_support import Pythons, RedisServer
 
+from control_support import Pythons, RedisServer
 from realsys.name_resolve import open_store
 
 

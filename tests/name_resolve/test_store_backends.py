@@ -6,8 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from control_support import PATIENCE, RedisServer, needs_redis, refusing_port, until
 
+from control_support import PATIENCE, RedisServer, needs_redis, refusing_port, until
 from realsys.name_resolve import NameStoreError, open_store
 
 

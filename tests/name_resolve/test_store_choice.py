@@ -7,8 +7,8 @@ import tempfile
 
 import psutil
 import pytest
-from control_support import alive, needs_redis, refusing_port, until
 
+from control_support import alive, needs_redis, refusing_port, until
 from realsys import WorkerGroup, make_controller
 from realsys.name_resolve import NameStoreError, open_store
 

@@ -6,8 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from control_support import PATIENCE, finished, freeze, until
 
+from control_support import PATIENCE, finished, freeze, until
 from realsys.name_resolve import NameExistsError, NameNotFoundError, NameStoreError
 
 OWNER = """

@@ -3,10 +3,10 @@ import random
 
 import pytest
 import torch
-from tiny import ARCHITECTURES, WORDS, make_model, plain_logprobs
 
 from realsys.serving.engine import Engine
 from realsys.serving.sequence import Sequence
+from tiny import ARCHITECTURES, WORDS, make_model, plain_logprobs
 
 
 def run(engine, *sequences):

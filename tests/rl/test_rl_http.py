@@ -6,15 +6,15 @@ import urllib.error
 import urllib.request
 
 import pytest
-from control_support import refusing_port, until
-from tiny import make_model, make_tokenizer, plain_logprobs
 
+from control_support import refusing_port, until
 from realsys.clients.builtin import BuiltinClient, Place
 from realsys.clients.messages import GenerationFailed, LLMRequest
 from realsys.runs.config import Sampling
 from realsys.serving import sglang
 from realsys.serving.engine import Engine
 from realsys.serving.frontend import Frontend
+from tiny import make_model, make_tokenizer, plain_logprobs
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-from tiny import WORDS, make_tokenizer, write_task
 
 from realsys.cli import main
 from realsys.errors import ConfigError
@@ -10,6 +9,7 @@ from realsys.rollout.prompts import Prompts
 from realsys.runs.config import Data
 from realsys.runs.config_file import load_config
 from realsys.runs.crew import thread_budgets
+from tiny import WORDS, make_tokenizer, write_task
 
 
 @pytest.fixture

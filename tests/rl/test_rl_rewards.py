@@ -1,8 +1,8 @@
 import asyncio
 
 import pytest
-from control_support import alive, until
 
+from control_support import alive, until
 from realsys.rollout.episode import Episode, Sample
 from realsys.rollout.group import run_group
 from realsys.rollout.rewards import RewardPool

@@ -11,11 +11,11 @@ import psutil
 import pytest
 import torch
 import transformers
-from run_support import Run, lines, train
-from tiny import REWARDS, plain_logprobs, write_task
 
 from control_support import until
 from realsys.cli import main
+from run_support import Run, lines, train
+from tiny import REWARDS, plain_logprobs, write_task
 
 STRAGGLERS = (
     REWARDS

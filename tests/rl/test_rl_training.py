@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
 
 from realsys.rollout.episode import Episode, Sample
 from realsys.runs import config
@@ -17,6 +16,7 @@ from realsys.training.trainer import Trainer
 from realsys.weights.files import publish, receive
 from realsys.weights.probe import check_probe
 from realsys.weights.version import ProbeMismatch, WeightsRefused
+from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
 
 TEMPERATURE = 0.7
 CPU = torch.device("cpu")
