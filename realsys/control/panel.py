@@ -205,6 +205,16 @@ class Panel:
         args = {"name": name, "other_than": other_than}
         return self._client.call(self._directory.run.address.commands, "the controller", "successor", args, timeout)
 
+    def _roster_change(self, timeout: float) -> "Future[Any]":
+        """Resolves when a worker comes or goes, or after `timeout`."""
+        endpoint, args = self._directory.run.address.commands, {"timeout": timeout}
+        try:
+            return self._client.call(endpoint, "the controller", "roster_change", args, timeout + LOOKUP_SECONDS)
+        except WorkerDied as error:
+            closed: Future[Any] = Future()
+            closed.set_exception(error)
+            return closed
+
     def _names(self) -> list[str]:
         try:  # a store that is being refilled would list only some
             return sorted(self._look_up("names"), key=worker_order)

@@ -46,7 +46,7 @@ class Pool:
         self._lock = threading.RLock()
         self._placing = False
         self._empty_since: float | None = None
-        self._timer: threading.Timer | None = None
+        self._watching = False
         if not self._members:
             raise UnknownWorker(f"the group {group!r} has no live worker")
 
@@ -101,17 +101,19 @@ class Pool:
                 self._send(self._queue.popleft(), name)
             if self._queue and not self._members:
                 self._expire_waiting()
-            if self._queue and self._timer is None:  # the group may grow, or get a worker back, with no call ending
-                self._timer = threading.Timer(MEMBERS_SECONDS, self._look_again)
-                self._timer.daemon = True
-                self._timer.start()
         finally:
             self._placing = False
+        if self._queue and not self._watching:  # the group may grow, or get a worker back, with no call ending
+            self._watching = True
+            self._panel._roster_change(MEMBERS_SECONDS).add_done_callback(self._look_again)
 
-    def _look_again(self) -> None:
+    def _look_again(self, change: "Future[Any]") -> None:
         with self._lock:
-            self._timer = None
-            self._place()
+            self._watching, self._listed = False, -MEMBERS_SECONDS
+            while isinstance(change.exception(), WorkerDied) and self._queue:
+                self._queue.popleft().fail(WorkerDied("the run has ended, or the panel is closed"))
+            if self._queue:
+                self._place()
 
     def _send(self, job: _Job, name: str) -> None:
         if job.future.cancelled():

@@ -180,11 +180,12 @@ class Runtime:
 
 
 def typed_config(worker: BaseWorker, config: Any) -> Any:
-    """`config` as the pydantic model with which the worker's `configure` annotates it, if it does."""
-    configure = worker.configure  # type: ignore[attr-defined]
+    """`config` as the pydantic model with which the worker's `configure` annotates it, or the one that it overrides."""
+    versions = [base.configure for base in type(worker).__mro__ if hasattr(base, "configure")]
+    configure = next(each for each in versions if each.__annotations__.keys() - {"return"})
     if not any(hint not in (Any, None, dict) for hint in configure.__annotations__.values()):
         return config
-    (parameter,) = inspect.signature(configure).parameters.values()
+    _, parameter = inspect.signature(configure).parameters.values()
     model = parameter.annotation
     if isinstance(model, str):
         model = inspect.unwrap(configure).__globals__.get(model)

@@ -64,6 +64,7 @@ class Supervisor:
             "status": self.status,
             "scale": self.scale,
             "successor": self.successor,
+            "roster_change": lambda timeout: first_of(self._roster.wait(), timeout=timeout),
         }
 
     async def serve(self) -> None:
