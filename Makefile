@@ -7,7 +7,7 @@ quickstart: install
 	$(BIN)/realsys train examples/sums.yaml $(ARGS)
 
 test: install redis
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

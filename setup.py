@@ -37,7 +37,9 @@ setup(
         "torch>=2.6,<3",
         "transformers>=5.0,<6",
     ],
-    extras_require={"dev": ["mypy", "pytest", "pytest-timeout", "ruff", "types-psutil", "types-PyYAML"]},
+    extras_require={
+        "dev": ["mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", "types-psutil", "types-PyYAML"],
+    },
     entry_points={
         "console_scripts": ["realsys = realsys.cli:main"],
         "realsys.workers": [f"{name} = realsys_workers.{name}:{cls}" for name, cls in WORKERS.items()],

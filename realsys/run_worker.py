@@ -3,12 +3,14 @@
 import contextlib
 import faulthandler
 import functools
+import gc
 import os
 import signal
 import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -89,7 +91,7 @@ def _run(
                     force_exit_later(ORPHAN_SECONDS, returned, clear_up)
 
         hold.add_done_callback(orphaned)
-        _work(runtime, worker_type)
+        _work(runtime, worker_type, own_process)
         finished = True
         runtime.finish(controller_alive=not hold.done())
         if runtime.error and not given:
@@ -139,10 +141,23 @@ def _join(
     return runtime, hold
 
 
-def _work(runtime: Runtime, worker_type: str) -> None:
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Modules last as long as the process. Collecting among them is a quarter of the time to import torch."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _work(runtime: Runtime, worker_type: str, own_process: bool) -> None:
     worker = None
     with runtime.signals_end_it():
-        worker = load_worker(worker_type)()
+        with _importing() if own_process else contextlib.nullcontext():
+            kind = load_worker(worker_type)
+        worker = kind()
         runtime.adopt(worker)
     if isinstance(worker, AsyncWorker):
         from realsys.control.async_runtime import run_async

@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads only slow tiny models down
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile realsys anew
 
 
 @pytest.fixture(scope="session")

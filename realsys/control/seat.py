@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import signal
 import time
 from collections.abc import Awaitable
@@ -37,6 +38,7 @@ class Seat:
         self.address: Address | None = None
         self.error: str | None = None
         self.failed_at = 0.0
+        self.running_since = math.inf
         self.restarts = 0
         self.failures_in_a_row = 0
         self._output: Output | None = None
@@ -121,7 +123,7 @@ class Seat:
     async def _live(self) -> str | None:
         """See one process through. Returns why it failed, or None if it ended as it should."""
         supervisor = self._supervisor
-        self.phase = "join"
+        self.phase, self.running_since = "join", math.inf
         process = self._process = None if self.group.external else supervisor.spawn(self)
         exited = asyncio.wrap_future(process.exited) if process else asyncio.get_running_loop().create_future()
         output = self._output = Output(self.name, process, supervisor.log_dir) if process else None
@@ -207,7 +209,7 @@ class Seat:
             return explain(error.type_name, error.message, error.traceback)
         except RealsysError as error:
             return str(error)
-        self.state = WorkerState.RUNNING
+        self.state, self.running_since = WorkerState.RUNNING, time.monotonic()
         self.started.set()
         self._supervisor.changed()
         return None

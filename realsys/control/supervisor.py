@@ -30,6 +30,7 @@ from realsys.run_worker import RUN_VARIABLE
 logger = logging.getLogger(__name__)
 
 STATUS_SECONDS = 2.0
+SETTLED_SECONDS = 1.0
 STORE_OUTAGE_SECONDS = 60.0
 
 
@@ -133,9 +134,9 @@ class Supervisor:
         return address
 
     def forgive(self) -> None:
-        """Give every running worker its restarts back."""
+        """Give the running workers their restarts back. One in a crash loop also runs, for a moment."""
         for seat in self.seats.values():
-            if seat.state is WorkerState.RUNNING:
+            if seat.name in self.addresses and time.monotonic() - seat.running_since > SETTLED_SECONDS:
                 seat.failures_in_a_row = 0
 
     def rows(self) -> list[dict[str, Any]]:

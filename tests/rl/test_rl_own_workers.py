@@ -10,24 +10,29 @@ class Monitor(realsys.Worker):
     def configure(self, config):
         print(config["greeting"], self.peers.request("gserver_manager/0", "ping"))
 
+class Broken(realsys.Worker):
+    def poll(self):
+        raise LookupError("always")
+
 class Rollouts(realsys.load_worker("rollout_worker")):
     async def configure(self, config):
         await super().configure(config)
         print("replaced", config.options)
+"""
+# Apart, since importing it takes torch.
+SERVER = """
+import realsys
 
 class Skewed(realsys.load_worker("generation_server")):
     def configure(self, config):
         super().configure(config)
         self.engine.model.lm_head.register_forward_hook(lambda module, args, logits: 1.1 * logits)
-
-class Broken(realsys.Worker):
-    def poll(self):
-        raise LookupError("always")
 """
 
 
 def task(folder, model, **workers):
     (folder / "workers.py").write_text(WORKERS)
+    (folder / "server.py").write_text(SERVER)
     return write_task(folder, model, workers=workers)
 
 
@@ -42,7 +47,7 @@ def test_they_join_and_replace(tmp_path, tiny_model):
 
 
 def test_a_server_that_computes_something_else_stops_the_run(tmp_path, tiny_model):
-    run = train(task(tmp_path, tiny_model, generation_server={"class": "workers.py:Skewed"}), code=1)
+    run = train(task(tmp_path, tiny_model, generation_server={"class": "server.py:Skewed"}), code=1)
     assert "error: generation_server/0: on version 0, the server's log-probabilities differ" in run.output
     assert run.metrics == []
 

@@ -67,7 +67,7 @@ def test_a_run_outlives_each_worker(tmp_path, tiny_model):
 
 
 def test_a_run_that_is_killed_and_stopped_resumes_to_one_history(tmp_path, tiny_model):
-    config = paced_task(tmp_path, tiny_model, checkpoint={"every": 3, "keep": 1})
+    config = paced_task(tmp_path, tiny_model, checkpoint={"every": 3, "keep": 1}, trainer={"steps": None, "epochs": 2})
     with Run(config) as run:  # a full buffer, and no time to checkpoint
         run.reach(4)
         run.process.kill()
@@ -92,7 +92,7 @@ def test_a_run_that_is_killed_and_stopped_resumes_to_one_history(tmp_path, tiny_
     assert "seed: 0 -> 5" in lines(run.folder / "changes.jsonl")[-1]["changes"]
     (tmp_path / "go").touch()
     check_history(train(config), 64, 4, 2)
-    assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step_128"]
+    assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step_64"]
 
 
 @pytest.fixture(scope="module")
