@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import selectors
+import select
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from realsys.control.wire import MAX_MESSAGE_BYTES
 # Plain integers: arithmetic on pyzmq's enums takes longer than the calls that they are passed to.
 _EVENTS, _POLLIN, _SNDMORE, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.RCVMORE)
 _CURVE_OVERHEAD = 64
+_send = zmq.backend.Socket.send  # without the wrapper for draft sockets' options
 
 
 class Bell:
@@ -43,18 +44,13 @@ class Waiter:
     """Blocks until one of some sockets may have a message, or the bell rings."""
 
     def __init__(self, bell: Bell, *descriptors: int) -> None:
-        self._bell, self._selector = bell, selectors.DefaultSelector()
-        self._selector.register(bell, selectors.EVENT_READ)
-        for source in descriptors:
-            self._selector.register(source, selectors.EVENT_READ)
+        self._bell, self._rung, self._poll = bell, (bell.fileno(), select.POLLIN), select.poll()
+        for source in (bell.fileno(), *descriptors):
+            self._poll.register(source, select.POLLIN)
 
-    def wait(self, timeout: float | None = None) -> None:
-        for key, _ in self._selector.select(timeout):
-            if key.fileobj is self._bell:
-                self._bell.clear()
-
-    def close(self) -> None:
-        self._selector.close()
+    def wait(self) -> None:
+        if self._rung in self._poll.poll():
+            self._bell.clear()
 
 
 class Channel:
@@ -73,35 +69,46 @@ class Channel:
         self.descriptor = int(self.socket.getsockopt(zmq.FD))
         self._nudge = nudge
         self._open = True
+        self._awake = False  # whether the reader is sure to look again before it waits
 
-    def send(self, peer: bytes, frames: list[Any]) -> None:
+    def send(self, peer: bytes, frames: list[Any], nudge: bool = True) -> None:
+        """`nudge` may be false if the caller is about to receive."""
         socket = self.socket
         with self.lock:
             if not self._open:
                 return
             try:
-                socket.send(peer, _SNDMORE)
+                _send(socket, peer, _SNDMORE)
                 for frame in frames[:-1]:
-                    socket.send(frame, _SNDMORE, copy=False)
-                socket.send(frames[-1], 0, copy=len(frames) == 1)
+                    _send(socket, frame, _SNDMORE, False)
+                _send(socket, frames[-1], 0, len(frames) == 1)
             except BaseException:
                 socket.send(b"")  # a Ctrl-C between two frames must not join this message to the next
                 raise
-            self.nudge_if_readable()
+            if nudge and not self._awake:
+                self.nudge_if_readable()
 
     def nudge_if_readable(self) -> None:
-        if self.socket.get(_EVENTS) & _POLLIN:
+        """The caller holds the lock."""
+        self._awake = self._open and bool(self.socket.get(_EVENTS) & _POLLIN)
+        if self._awake:
             self._nudge()
 
     def receive(self) -> list[bytes] | None:
         """The sender's identity and the frames of the next message, if one is waiting."""
         socket = self.socket
         with self.lock:
-            if not self._open or not socket.get(_EVENTS) & _POLLIN:
+            self._awake = self._open and bool(socket.get(_EVENTS) & _POLLIN)
+            if not self._awake:
                 return None
-            frames = [socket.recv(), socket.recv()]
-            while socket.get(_RCVMORE):
-                frames.append(socket.recv())
+            try:
+                frames = [socket.recv(), socket.recv()]
+                while socket.get(_RCVMORE):
+                    frames.append(socket.recv())
+            except BaseException:
+                while socket.get(_RCVMORE):  # nor may the rest of this one pass for the next
+                    socket.recv()
+                raise
             return frames
 
     def close(self, linger: float = 0.0) -> None:

@@ -2,11 +2,16 @@
 
 Callers send from their own thread. One reader thread resolves the futures, and fails those whose deadline has passed
 or whose connection broke. A broken connection is never resumed, so nothing is ever delivered twice.
+
+Waking a second thread takes as long as the call itself. So a caller that would only wait may take the lead: it reads
+its own replies, and passes others on, while the reader looks away from the socket.
 """
 
+import collections
 import contextlib
 import itertools
 import math
+import select
 import threading
 import time
 from collections.abc import Callable
@@ -23,10 +28,44 @@ from realsys.control.security import SECRET_VARIABLE, Secret
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _REFUSED
 _DEADLINE_GRAIN = 0.01
+_CAN_LEAD = hasattr(select, "epoll")  # which takes changes while the reader waits
+
+
+Request = tuple[str, str, str, dict[str, Any]]  # endpoint, worker, command and arguments
+
+
+class _Outcome:
+    """What the leader has in place of a future, which would be a fifth of its work."""
+
+    __slots__ = ("_client", "_error", "_result", "done")
+
+    def __init__(self, client: "Client") -> None:
+        self._client, self.done = client, False
+        self._error: BaseException | None = None
+
+    def set_result(self, result: Any) -> None:
+        self._result, self.done = result, True
+        if threading.get_ident() != self._client._leader:
+            self._client._lead_bell.ring()
+
+    def set_exception(self, error: BaseException) -> None:
+        self._error = error
+        self.set_result(None)
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def result(self) -> Any:
+        if self._error:
+            raise self._error
+        return self._result
+
+
+Reply = Future[Any] | _Outcome
 
 
 class _Pending(NamedTuple):
-    future: "Future[Any]"
+    future: Reply
     endpoint: str
     worker: str
     command: str
@@ -52,8 +91,16 @@ class Client:
         self._ids = itertools.count(1)
         self._next_deadline = math.inf
         self.closed = False
+        self._monitor_descriptor = int(self._monitor.getsockopt(zmq.FD))
+        self._poll: Any = select.epoll() if _CAN_LEAD else select.poll()
+        for source in (self._bell.fileno(), self._channel.descriptor, self._monitor_descriptor):
+            self._poll.register(source, select.POLLIN)
+        self._lead, self._lead_bell, self._leader, self._reader_away = threading.Lock(), Bell(), 0, False
+        self._lead_waiter = Waiter(self._lead_bell, self._channel.descriptor)
+        self._passed_on: collections.deque[list[bytes]] = collections.deque()
         self._reader = threading.Thread(target=self._read, name="realsys-replies", daemon=True)
         self._reader.start()
+        self._reader_id = self._reader.ident
 
     def call(
         self,
@@ -68,17 +115,38 @@ class Client:
         call_id = next(self._ids).to_bytes(wire.ID_BYTES)
         frames = wire.encode(call_id, (command, args))
         future: Future[Any] = Future()
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
         with self._channel.lock:
-            if self.closed:
-                raise WorkerDied(f"{worker} can't be called: the panel is closed")
-            link = self._links.get(endpoint) or self._connect(endpoint, heartbeat)
-            self._pending[call_id] = _Pending(future, endpoint, worker, command, deadline, timeout)
-            self._channel.send(link, frames)
-            if deadline < self._next_deadline:
-                self._next_deadline = deadline
-                self._bell.ring()
+            self._recall_reader()  # this may be a signal handler, under which the leader stands still
+            self._send(future, endpoint, worker, command, call_id, frames, timeout, heartbeat, True)
         return future
+
+    def call_and_wait(self, requests: list[Request], timeout: float | None, heartbeat: float) -> list[Reply]:
+        """As `call` for each, for a caller that will wait for all of the replies."""
+        thread, channel = threading.get_ident(), self._channel
+        if not _CAN_LEAD or thread == self._reader_id or not self._lead.acquire(False):
+            return [self.call(*request, timeout, heartbeat) for request in requests]
+        try:
+            self._leader, own, messages = thread, {}, []
+            for endpoint, worker, command, args in requests:
+                call_id = next(self._ids).to_bytes(wire.ID_BYTES)
+                own[call_id] = outcome = _Outcome(self)
+                messages.append((outcome, endpoint, worker, command, call_id, wire.encode(call_id, (command, args))))
+            with channel.lock:
+                if not self.closed:
+                    self._reader_away = True
+                    self._poll.modify(channel.descriptor, 0)
+                for message in messages:
+                    self._send(*message, timeout, heartbeat, False)
+            for outcome in own.values():
+                while not outcome.done:
+                    if not self._read_own(own):
+                        self._lead_waiter.wait()
+            return list(own.values())
+        finally:
+            with channel.lock:
+                self._reader_away = True  # another caller may have recalled it, but we have received since
+                self._recall_reader()
+            self._lead.release()
 
     def drop(self, endpoint: str, refused: bool = False) -> None:
         """Close the connection to `endpoint`, and fail the calls that wait on it."""
@@ -103,6 +171,47 @@ class Client:
         if threading.current_thread() is not self._reader:
             self._reader.join(5)
 
+    def _send(
+        self,
+        future: Reply,
+        endpoint: str,
+        worker: str,
+        command: str,
+        call_id: bytes,
+        frames: list[Any],
+        timeout: float | None,
+        heartbeat: float | None,
+        nudge: bool,
+    ) -> None:
+        if self.closed:
+            raise WorkerDied(f"{worker} can't be called: the panel is closed")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        link = self._links.get(endpoint) or self._connect(endpoint, heartbeat)
+        self._pending[call_id] = _Pending(future, endpoint, worker, command, deadline, timeout)
+        self._channel.send(link, frames, nudge)
+        if deadline < self._next_deadline:
+            self._next_deadline = deadline
+            self._bell.ring()
+
+    def _recall_reader(self) -> None:
+        if self._reader_away and not self.closed:
+            self._reader_away = False
+            self._poll.modify(self._channel.descriptor, select.POLLIN)
+            self._channel.nudge_if_readable()
+
+    def _read_own(self, own: dict[bytes, _Outcome]) -> bool:
+        """Take one message, if there is one. Others' futures may have callbacks, which belong in the reader."""
+        with self._channel.lock:
+            if (frames := self._channel.receive()) is None:
+                return False
+            if (call_id := frames[1][: wire.ID_BYTES]) not in own:
+                self._passed_on.append(frames)
+                self._bell.ring()
+                return True
+            call = self._pending.pop(call_id, None)
+        self._resolve(call, frames)
+        return True
+
     def _connect(self, endpoint: str, heartbeat: float | None) -> bytes:
         socket = self._channel.socket
         link = b"L" + next(self._ids).to_bytes(wire.ID_BYTES)
@@ -120,17 +229,18 @@ class Client:
         return [call for key, call in calls if self._pending.pop(key, None)]
 
     def _read(self) -> None:
-        monitor_descriptor = int(self._monitor.getsockopt(zmq.FD))
-        waiter = Waiter(self._bell, self._channel.descriptor, monitor_descriptor)
+        ready = {self._monitor_descriptor: select.POLLIN}
         while not self.closed:
-            broken = self._broken_endpoints()
+            broken = self._broken_endpoints() if self._monitor_descriptor in ready else {}
             self._resolve_replies()  # after the events are read and before they count: a last reply precedes its break
             for endpoint, refused in broken.items():
                 self.drop(endpoint, refused)
             if time.monotonic() >= self._next_deadline:
                 self._expire()
-            waiter.wait(min(self._next_deadline - time.monotonic(), 3600))
-        waiter.close()
+            seconds = max(0, min(self._next_deadline - time.monotonic(), 3600))
+            ready = dict(self._poll.poll(seconds if _CAN_LEAD else seconds * 1000))
+            if self._bell.fileno() in ready:
+                self._bell.clear()
         self._shut_down()
 
     def _broken_endpoints(self) -> dict[str, bool]:
@@ -142,21 +252,27 @@ class Client:
         return broken
 
     def _resolve_replies(self) -> None:
-        while frames := self._channel.receive():
-            self._secret.proven = True
-            call = self._pending.pop(frames[1][: wire.ID_BYTES], None)
-            if call is None:
-                continue  # its deadline has passed
-            try:
-                ok, result = wire.decode(frames[1:])
-                if ok:
-                    call.future.set_result(result)
-                else:
-                    call.future.set_exception(RemoteError(call.worker, *result))
-            except InvalidStateError:
-                pass  # the caller has cancelled it
-            except (ValueError, TypeError) as error:
-                _fail(call, MessageError(f"the reply of {call.worker} to {call.command!r} is unusable: {error}"))
+        while True:
+            with self._channel.lock:
+                if (frames := self._passed_on.popleft() if self._passed_on else self._channel.receive()) is None:
+                    return
+                call = self._pending.pop(frames[1][: wire.ID_BYTES], None)
+            self._resolve(call, frames)
+
+    def _resolve(self, call: _Pending | None, frames: list[bytes]) -> None:
+        self._secret.proven = True
+        if call is None:
+            return  # its deadline has passed
+        try:
+            ok, result = wire.decode(frames[1:])
+            if ok:
+                call.future.set_result(result)
+            else:
+                call.future.set_exception(RemoteError(call.worker, *result))
+        except InvalidStateError:
+            pass  # the caller has cancelled it
+        except (ValueError, TypeError) as error:
+            _fail(call, MessageError(f"the reply of {call.worker} to {call.command!r} is unusable: {error}"))
 
     def _expire(self) -> None:
         with self._channel.lock:
@@ -172,11 +288,14 @@ class Client:
             self._channel.socket.disable_monitor()
             self._monitor.close(0)
             self._channel.close()
+            self._poll = None
             orphans = self._take(lambda call: True)
         self._context.term()
         self._bell.close()
         for call in orphans:
             _fail(call, WorkerDied(f"the panel was closed before {call.worker} answered {call.command!r}"))
+        with self._lead:
+            self._lead_bell.close()
 
 
 def _fail(call: _Pending, error: Exception) -> None:

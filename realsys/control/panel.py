@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from realsys.control.client import Client
+from realsys.control.client import Client, Reply, Request
 from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
 from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied
 from realsys.control.security import Secret
@@ -46,6 +46,8 @@ class Panel:
         self._directory, self._secret = directory, secret
         self._addresses: dict[str, Address] = {}
         self._client = Client(secret, self._forget)
+        # The controller judges a silence first. This is for a worker that it can't kill, as when its host is gone.
+        self._heartbeat = 2 * directory.run.heartbeat_timeout
         self._lookups: Client | None = None
         self._lookups_lock = threading.Lock()
 
@@ -79,7 +81,10 @@ class Panel:
         timeout: float | None = DEFAULT_TIMEOUT,
         retries: int = 0,
     ) -> Any:
-        return self.submit(worker_name, command, args, timeout, retries).result()
+        if retries:
+            return self.submit(worker_name, command, args, timeout, retries).result()
+        request = _request(self._address(worker_name), worker_name, command, named(args))
+        return self._client.call_and_wait([request], timeout, self._heartbeat)[0].result()
 
     async def arequest(
         self,
@@ -104,24 +109,28 @@ class Panel:
         retries: int = 0,
     ) -> "dict[str, Future[Any]]":
         """Call the workers that are listed, or match the whole pattern, or have `worker_args`, or else all."""
-        if worker_names is not None and worker_regex is not None:
-            raise ValueError("give worker_names or worker_regex, not both")
-        if isinstance(worker_names, str):
-            raise TypeError("worker_names is a list of names; a pattern goes in worker_regex")
-        if worker_names is None and worker_regex is None and worker_args is not None:
-            worker_names = worker_args
-        names = self._matching(worker_regex) if worker_names is None else list(dict.fromkeys(worker_names))
-        own = worker_args or {}
-        if stray := own.keys() - set(names):
-            raise ValueError(f"worker_args names workers that are not called: {', '.join(sorted(stray))}")
-        return {
-            name: self.submit(name, command, {**(args or {}), **own[name]} if name in own else args, timeout, retries)
-            for name in names
-        }
+        calls = self._select(args, worker_names, worker_regex, worker_args)
+        return {name: self.submit(name, command, own, timeout, retries) for name, own in calls.items()}
 
-    def group_request(self, command: str, args: Args = None, *selection: Any, **options: Any) -> dict[str, Any]:
+    def group_request(
+        self,
+        command: str,
+        args: Args = None,
+        worker_names: Iterable[str] | None = None,
+        worker_regex: str | None = None,
+        worker_args: Mapping[str, Mapping[str, Any]] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        retries: int = 0,
+    ) -> dict[str, Any]:
         """As `group_submit`, with results. If any call fails, GroupError holds the results and the failures."""
-        return _gathered(self.group_submit(command, args, *selection, **options))
+        calls = self._select(args, worker_names, worker_regex, worker_args)
+        if not retries:
+            with contextlib.suppress(*UNREACHED):  # then they go one by one, so that the others are still called
+                requests = [_request(self._address(name), name, command, own) for name, own in calls.items()]
+                return _gathered(
+                    dict(zip(calls, self._client.call_and_wait(requests, timeout, self._heartbeat), strict=True))
+                )
+        return _gathered({name: self.submit(name, command, own, timeout, retries) for name, own in calls.items()})
 
     async def agroup_request(self, command: str, args: Args = None, *selection: Any, **options: Any) -> dict[str, Any]:
         import asyncio
@@ -167,15 +176,33 @@ class Panel:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _select(
+        self,
+        args: Args,
+        worker_names: Iterable[str] | None,
+        worker_regex: str | None,
+        worker_args: Mapping[str, Mapping[str, Any]] | None,
+    ) -> dict[str, dict[str, Any]]:
+        """The workers of a group call, each with its arguments."""
+        if worker_names is not None and worker_regex is not None:
+            raise ValueError("give worker_names or worker_regex, not both")
+        if isinstance(worker_names, str):
+            raise TypeError("worker_names is a list of names; a pattern goes in worker_regex")
+        if worker_names is None and worker_regex is None and worker_args is not None:
+            worker_names = worker_args
+        names = self._matching(worker_regex) if worker_names is None else list(dict.fromkeys(worker_names))
+        own = worker_args or {}
+        if stray := own.keys() - set(names):
+            raise ValueError(f"worker_args names workers that are not called: {', '.join(sorted(stray))}")
+        shared = named(args)
+        return {name: {**shared, **own[name]} if name in own else shared for name in names}
+
     def _ask_controller(self, command: str, args: Args = None, timeout: float = 10.0) -> Any:
         endpoint = self._directory.run.address.commands
         return self._client.call(endpoint, "the controller", command, dict(args or {}), timeout).result()
 
     def _send(self, address: Address, name: str, command: str, args: Args, timeout: float | None) -> "Future[Any]":
-        endpoint = address.urgent if command in URGENT else address.commands
-        # The controller judges a silence first. This is for a worker that it can't kill, as when its host is gone.
-        heartbeat = 2 * self._directory.run.heartbeat_timeout
-        return self._client.call(endpoint, name, command, dict(args or {}), timeout, heartbeat)
+        return self._client.call(*_request(address, name, command, dict(args or {})), timeout, self._heartbeat)
 
     def _address(self, name: str) -> Address:
         if (address := self._addresses.get(name)) is None:
@@ -285,12 +312,16 @@ class _Retried:
             self.future.set_exception(error)
 
 
+def _request(address: Address, name: str, command: str, args: dict[str, Any]) -> Request:
+    return address.urgent if command in URGENT else address.commands, name, command, args
+
+
 def _not_found(error: RemoteError) -> Exception:
     return (UnknownWorker if error.type_name == "UnknownWorker" else WorkerDied)(error.message)
 
 
 def named(args: Args) -> dict[str, Any]:
-    if args is not None and not isinstance(args, Mapping):
+    if args is not None and not isinstance(args, (dict, Mapping)):
         raise TypeError(f"args is a dict of the command's arguments by name, not {type(args).__name__}")
     return dict(args or {})
 
@@ -303,7 +334,7 @@ def pass_on(source: "Future[Any]", target: "Future[Any]") -> None:
             target.set_exception(error)
 
 
-def _gathered(futures: "dict[str, Future[Any]]") -> dict[str, Any]:
+def _gathered(futures: Mapping[str, Reply]) -> dict[str, Any]:
     errors = {name: error for name, future in futures.items() if (error := future.exception()) is not None}
     results = {name: future.result() for name, future in futures.items() if name not in errors}
     if errors:

@@ -15,7 +15,7 @@ from realsys.control.directory import Directory, worker_order
 from realsys.control.errors import IllegalTransition, UnknownCommand, describe, explain
 from realsys.control.server import WATCH, Call, Server
 from realsys.control.usage import Usage
-from realsys.control.worker import LIFECYCLE_COMMANDS, BaseWorker, Poll, WorkerState
+from realsys.control.worker import LIFECYCLE_COMMANDS, BaseWorker, Poll, Worker, WorkerState
 from realsys.errors import ConfigError, suggestion
 
 if TYPE_CHECKING:
@@ -204,6 +204,7 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
     server = runtime.server
     waiter = Waiter(server.bell, server.descriptor)
     commands: dict[str, Callable[..., Any]] = {name: getattr(worker, name) for name in worker._realsys_commands}
+    polls = getattr(worker.poll, "__func__", None) is not Worker.poll
 
     def control(call: Call) -> None:
         if call.command not in LIFECYCLE_COMMANDS:
@@ -214,13 +215,14 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
             runtime.configured = True
 
     def serve(call: Call) -> None:
-        runtime.due = True
+        if polls:
+            runtime.due = True
         if (method := commands.get(call.command)) is None:
             call.run(lambda: control(call))
             while runtime.configured and runtime.held:
                 serve(runtime.held.pop(0))
         elif runtime.configured:
-            call.run(lambda: method(**call.args))
+            call.run(method, call.args)
         else:
             runtime.held.append(call)
 
@@ -237,7 +239,6 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
                 runtime.after_poll(worker.poll())
             elif drained:
                 waiter.wait()
-    waiter.close()
     runtime.report_failure()
     try:
         worker.teardown()

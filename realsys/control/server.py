@@ -55,9 +55,9 @@ class Call:
     def fail(self, error: BaseException) -> None:
         self._channel.send(self._peer, wire.encode(self._id, (False, describe(error))))
 
-    def run(self, function: Callable[[], Any]) -> None:
+    def run(self, function: Callable[..., Any], args: dict[str, Any] | None = None) -> None:
         try:
-            result = function()
+            result = function(**args) if args else function()
         except Exception as error:
             self.fail(error)
         else:
@@ -126,7 +126,6 @@ class Server:
             while call := _next_call(self._urgent):
                 call.run(functools.partial(answer, call))
             waiter.wait()
-        waiter.close()
 
 
 def _next_call(channel: Channel) -> Call | None:

@@ -68,13 +68,15 @@ def encode(call_id: bytes, value: Any) -> list[Any]:
         frames.clear()
     if len(body) > _SMALL_BYTES:
         _encoder.packer = msgpack.Packer(default=_encoder.convert)  # a packer never shrinks its buffer
-    _check_size(message)
+    if len(message) > 1 or len(body) > _SMALL_BYTES:
+        _check_size(message)
     return message
 
 
 def decode(frames: list[bytes]) -> Any:
     """The value of a message, whose id is `frames[0][:ID_BYTES]`. Raises MessageError, whatever is wrong with it."""
-    _check_size(frames)
+    if len(frames) > 1 or len(frames[0]) > _SMALL_BYTES:
+        _check_size(frames)
     raw = iter(frames[1:])
     try:
         value = msgpack.unpackb(

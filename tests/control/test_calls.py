@@ -1,7 +1,9 @@
 """Calls to workers that stay healthy, so that one run serves all of these tests."""
 
 import asyncio
+import signal
 import socket
+import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -269,3 +271,30 @@ def test_a_pool_maps_in_order_and_reports_failures(run):
         run.pool("nobody")
     with pytest.raises(ValueError, match="max_in_flight"):
         run.pool("sync", 0)
+
+
+def test_blocking_callers_and_futures_share_a_panel(run):
+    def calls(thread):
+        for n in range(300):
+            future = run.submit("sync/1", "echo", {"value": -n}, PATIENCE) if n % 3 == thread else None
+            assert run.request("sync/0", "echo", {"value": [thread, n]}, PATIENCE) == [thread, n]
+            assert future is None or future.result() == -n
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(calls, range(3)))
+
+
+def test_a_signal_handler_may_call_while_its_thread_waits_for_a_reply(run, gate):
+    answers = []
+
+    def handle(*_):
+        answers.append(run.request("sync/1", "echo", {"value": 1}, 10))
+        gate.touch()
+
+    before = signal.signal(signal.SIGUSR2, handle)
+    try:
+        threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2)).start()
+        run.request("sync/0", "block", {"until": gate}, PATIENCE)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert answers == [1]
