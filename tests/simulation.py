@@ -39,7 +39,7 @@ class World:
             self.now, _, action = heapq.heappop(self.queue)
             self.events += 1
             action()
-            if self.unlucky():
+            if self.unlucky() and not self.done:
                 self.rng.choice([self.kill_server, self.kill_worker] * 3 + [self.new_manager, self.kill_trainer])()
             self.check()
         self.check_end()
