@@ -9,6 +9,7 @@ WORKERS = {
     "master_worker": "MasterWorker",
     "rollout_worker": "RolloutWorker",
 }
+GUIDANCE, VISION = ["llguidance>=1.0"], ["pillow>=10"]
 
 setup(
     name="realsys",
@@ -28,7 +29,7 @@ setup(
         "msgpack>=1.0,<2",
         "numpy>=1.26",
         "psutil>=6.0",
-        "pydantic>=2.7,<3",
+        "pydantic>=2.8,<3",
         "pyyaml>=6.0",
         "pyzmq>=26",
         "redis>=5.0.1",
@@ -38,7 +39,20 @@ setup(
         "transformers>=5.0,<6",
     ],
     extras_require={
-        "dev": ["mypy", "pytest", "pytest-timeout", "pytest-xdist", "ruff", "types-psutil", "types-PyYAML"],
+        "guidance": GUIDANCE,
+        "vision": VISION,
+        "dev": [
+            *GUIDANCE,
+            *VISION,
+            "mypy",
+            "openai",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "ruff",
+            "types-psutil",
+            "types-PyYAML",
+        ],
     },
     entry_points={
         "console_scripts": ["realsys = realsys.cli:main"],

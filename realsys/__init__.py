@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from realsys import name_resolve
+    from realsys.clients.llm_client import LLMClient, make_client
+    from realsys.clients.messages import LLMRequest, LLMResponse
+    from realsys.clients.trl import TRLClient
     from realsys.control.controller import Controller, make_controller
     from realsys.control.errors import GroupError, RemoteError, RequestTimeout, WorkerDied, WorkerFailed
     from realsys.control.group import WorkerGroup
@@ -13,17 +16,28 @@ if TYPE_CHECKING:
     from realsys.control.server import make_server
     from realsys.control.worker import AsyncWorker, Poll, Worker, WorkerState, command
     from realsys.errors import RealsysError
+    from realsys.rollout.engine import RolloutEngine
+    from realsys.rollout.episode import Episode, Sample
+    from realsys.runs.config import Sampling
     from realsys.runs.train import train
 
 __all__ = [
     "WORKER_TYPES",
     "AsyncWorker",
     "Controller",
+    "Episode",
     "GroupError",
+    "LLMClient",
+    "LLMRequest",
+    "LLMResponse",
     "Poll",
     "RealsysError",
     "RemoteError",
     "RequestTimeout",
+    "RolloutEngine",
+    "Sample",
+    "Sampling",
+    "TRLClient",
     "Worker",
     "WorkerDied",
     "WorkerFailed",
@@ -31,6 +45,7 @@ __all__ = [
     "WorkerState",
     "command",
     "load_worker",
+    "make_client",
     "make_control",
     "make_controller",
     "make_server",
@@ -40,6 +55,9 @@ __all__ = [
 
 # Every worker imports this package, so a name is loaded only when it is used.
 _HOMES = {
+    "clients.llm_client": ["LLMClient", "make_client"],
+    "clients.messages": ["LLMRequest", "LLMResponse"],
+    "clients.trl": ["TRLClient"],
     "control.controller": ["Controller", "make_controller"],
     "control.errors": ["GroupError", "RemoteError", "RequestTimeout", "WorkerDied", "WorkerFailed"],
     "control.group": ["WorkerGroup"],
@@ -48,6 +66,9 @@ _HOMES = {
     "control.server": ["make_server"],
     "control.worker": ["AsyncWorker", "Poll", "Worker", "WorkerState", "command"],
     "errors": ["RealsysError"],
+    "rollout.engine": ["RolloutEngine"],
+    "rollout.episode": ["Episode", "Sample"],
+    "runs.config": ["Sampling"],
     "runs.train": ["train"],
 }
 

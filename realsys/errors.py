@@ -1,7 +1,8 @@
 """The root of realsys's errors, and helpers for their wording."""
 
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class RealsysError(Exception):
@@ -10,6 +11,16 @@ class RealsysError(Exception):
 
 class ConfigError(RealsysError, ValueError):
     """Something that the user gave (a setting, a file, a class) can't be used."""
+
+
+@contextlib.contextmanager
+def needs(extra: str) -> Iterator[None]:
+    """Around the import of what one of the package's extras installs."""
+    try:
+        yield
+    except ImportError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"install realsys with its [{extra}] extra for this ({reason})") from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -6,7 +6,10 @@ import time
 from typing import Any
 
 from realsys import AsyncWorker, command
-from realsys.clients.builtin import BuiltinClient, Place, Router
+from realsys.clients.builtin import BuiltinServer
+from realsys.clients.connection import Connections
+from realsys.clients.generation import Router
+from realsys.clients.server import Server
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.models.tokenizer import load_tokenizer
@@ -20,7 +23,7 @@ from realsys.runs.peers import ALWAYS, MANAGER, enlist
 
 
 class RolloutWorker(AsyncWorker):
-    _client: BuiltinClient | None = None
+    _connections: Connections | None = None
     _rewards: RewardPool | None = None
 
     async def configure(self, job: Job) -> None:
@@ -37,7 +40,7 @@ class RolloutWorker(AsyncWorker):
         self._surveys: dict[int, dict[str, Any]] = {}
         self._problems = self._ended = 0
         self._shown: set[str] = set()
-        self._client = BuiltinClient(self._realsys_runtime.server.secret.http_token, run.rollout.timeout)
+        self._connections = Connections(self._realsys_runtime.server.secret.http_token)
         self._rewards = RewardPool(
             run.reward, run.data.prompt_key, run.rollout.reward_processes, run.rollout.reward_timeout
         )
@@ -47,7 +50,7 @@ class RolloutWorker(AsyncWorker):
     @command
     async def run(self, lease: str, epoch: int, row: int, attempt: int, server: dict[str, Any]) -> Report:
         """Carry out a lease. The answer hands it in."""
-        run, route = self.settings, self._router(lease, Place(**server))
+        run, route = self.settings, self._router(lease, self._server(**server))
         group = self._group("train", row, run.rollout.group_size, run.sampling, route, f"{epoch}/{attempt}", lease)
         self.groups[lease] = asyncio.create_task(group)
         return (await self.groups[lease]).report()
@@ -114,15 +117,15 @@ class RolloutWorker(AsyncWorker):
     async def teardown(self) -> None:
         if self._rewards:
             self._rewards.close()
-        if self._client:
-            await self._client.close()
+        if self._connections:
+            await self._connections.close()
 
     async def _group(
         self, data: str, row: int, size: int, sampling: Sampling, route: Router, key: str, lease: str | None = None
     ) -> Group:
-        assert self._client and self._rewards
+        assert self._rewards
         keys = (f"{self.settings.seed}/{key}/{row}/{number}" for number in range(size))
-        engines: list[Any] = [EpisodeEngine(self._client, route, sampling, each) for each in keys]
+        engines: list[Any] = [EpisodeEngine(route, self.settings.rollout.timeout, sampling, each) for each in keys]
         phase = self._phases[id(engines)] = {
             "lease": lease,
             "row": row,
@@ -150,16 +153,21 @@ class RolloutWorker(AsyncWorker):
             self._shown.add(problem)
             print(f"{heading} ({self._problems} so far): {problem}", file=sys.stderr)
 
-    def _router(self, lease: str | None, place: Place | None) -> Router:
+    def _server(self, url: str, context: int) -> Server:
+        assert self._connections
+        return BuiltinServer(url, self._connections, self.settings.rollout.timeout, context)
+
+    def _router(self, lease: str | None, server: Server | None) -> Router:
         """All requests of a group go to one server, which has their prefix, until that one fails."""
         asking = asyncio.Lock()
 
-        async def route(failed: str | None) -> Place:
-            nonlocal place
+        async def route(failed: Server | None) -> Server:
+            nonlocal server
             async with asking:
-                if place is None or place.url == failed:
-                    args = {"lease": lease, "avoid": failed}
-                    place = Place(**await self.peers.arequest(MANAGER, "route", args, None, ALWAYS))
-                return place
+                if server is None or server is failed:
+                    args = {"lease": lease, "avoid": failed and failed.url}
+                    place = await self.peers.arequest(MANAGER, "route", args, None, ALWAYS)
+                    server = server if server and server.url == place["url"] else self._server(**place)
+                return server
 
         return route

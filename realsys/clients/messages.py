@@ -1,9 +1,14 @@
 """What is asked of a generation server, and what comes back."""
 
+import base64
+import io
+import uuid
 from dataclasses import dataclass, field
+from typing import Any
 
-from realsys.errors import RealsysError
+from realsys.errors import ConfigError, RealsysError
 from realsys.runs.config import Sampling
+from realsys.validation import validate
 
 
 class GenerationFailed(RealsysError):
@@ -12,9 +17,22 @@ class GenerationFailed(RealsysError):
 
 @dataclass
 class LLMRequest:
-    rid: str
-    input_ids: list[int]
-    gconfig: Sampling
+    """`gconfig` may be a dict, and an image base64 text, a file's bytes or a PIL image."""
+
+    rid: str = field(default_factory=lambda: uuid.uuid4().hex)
+    input_ids: list[int] = field(default_factory=list)
+    gconfig: Sampling = field(default_factory=Sampling)
+    image_data: Any = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self.gconfig = validate(Sampling, self.gconfig)
+        ids: Any = self.input_ids.tolist() if hasattr(self.input_ids, "tolist") else self.input_ids
+        if not isinstance(ids, list | tuple) or not ids or not all(type(token) is int for token in ids):
+            raise ConfigError(f"input_ids should be a list of token ids, with at least one, not {ids!r:.60}")
+        self.input_ids = list(ids)
+        if (images := self.image_data) is not None:
+            self.image_data = [inline(image) for image in (images if isinstance(images, list | tuple) else [images])]
 
 
 @dataclass
@@ -24,3 +42,14 @@ class LLMResponse:
     output_logprobs: list[float] = field(default_factory=list)
     output_versions: list[int] = field(default_factory=list)
     stop_reason: str = "abort"  # "stop" or "length" once it is whole
+    latency: float = 0.0  # seconds, and below until the first token
+    ttft: float = 0.0
+
+
+def inline(image: Any) -> str:
+    if hasattr(image, "save"):
+        image.convert("RGB").save(file := io.BytesIO(), "PNG")
+        image = file.getvalue()
+    if not isinstance(image, str | bytes):
+        raise ConfigError(f"an image should be base64 text, a file's bytes or a PIL image, not {image!r:.60}")
+    return image if isinstance(image, str) else base64.b64encode(image).decode()

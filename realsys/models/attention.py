@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from realsys.models.loading import vocabulary_size
+from realsys.models.vision import text_stack
 
 _NAME = "realsys"
 # What a model may pass to its attention function without changing the result.
@@ -32,10 +33,20 @@ class _Unsupported(Exception):
     pass
 
 
-def hidden_states(model: Any, ids: list[int], positions: list[int], layout: Layout) -> Tensor:
-    """[tokens, hidden size]. The model's output embedding turns these into logits."""
+def hidden_states(
+    model: Any, ids: list[int], positions: list[int], layout: Layout, given: dict[int, Tensor] | None = None
+) -> Tensor:
+    """[tokens, hidden size]. The model's output embedding turns these into logits.
+
+    `given` has embeddings to use in place of the tokens' own, by where in the row they start.
+    """
     row, places = (torch.tensor([values], device=model.device) for values in (ids, positions))
-    return model.base_model(input_ids=row, position_ids=places, use_cache=False, layout=layout)[0][0]
+    inputs = {"input_ids": row}
+    if given:
+        inputs = {"inputs_embeds": model.get_input_embeddings()(row)}
+        for start, embeddings in given.items():
+            inputs["inputs_embeds"][0, start : start + len(embeddings)] = embeddings
+    return text_stack(model)(**inputs, position_ids=places, use_cache=False, layout=layout)[0][0]
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -59,7 +70,10 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, windo
 
 def use_fast_path(model: Any) -> KVShape | None:
     """Switch the model to layouts and return the shape of its keys; or leave it as it is, and return None."""
-    config, original = model.config, model.config._attn_implementation
+    stack = text_stack(model)
+    if stack is model:
+        return None
+    config, original = stack.config, stack.config._attn_implementation
     layer_types = set(getattr(config, "layer_types", None) or ())
     rope = str(getattr(config, "rope_parameters", None))
     if (
@@ -74,7 +88,7 @@ def use_fast_path(model: Any) -> KVShape | None:
         expected = _plain_hidden_states(model, ids)
         if expected is None:
             return None
-        model.set_attn_implementation(_NAME)
+        stack.set_attn_implementation(_NAME)
         trial = _Trial(5)
         try:
             found = hidden_states(model, ids[:2:-1] + ids, [*range(5), *range(8)], trial)[5:]
@@ -90,16 +104,16 @@ def use_fast_path(model: Any) -> KVShape | None:
         and trial.saw_window == slides  # some models apply their window only through a mask
     ):
         return KVShape(len(trial.layers), *trial.shapes.pop())
-    model.set_attn_implementation(original)
+    stack.set_attn_implementation(original)
     return None
 
 
 def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor | None:
     """The last hidden states, if the logits are just a linear layer over them: not scaled, not capped."""
     head, row = model.get_output_embeddings(), torch.tensor([ids], device=model.device)
-    if not isinstance(head, torch.nn.Linear) or head.bias is not None or model.base_model is model:
+    if not isinstance(head, torch.nn.Linear) or head.bias is not None:
         return None
-    hidden = model.base_model(input_ids=row, use_cache=False)[0]
+    hidden = text_stack(model)(input_ids=row, use_cache=False)[0]
     return (
         hidden[0] if torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float()) else None
     )

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from realsys.errors import ConfigError
+from realsys.models.vision import ARCHITECTURES
 
 
 def choose_device(index: int) -> torch.device:
@@ -31,9 +32,9 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
+        sees = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type in ARCHITECTURES
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        model, report = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False, output_loading_info=True)
     except Exception as error:  # safetensors and the config classes raise types of their own
         raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers

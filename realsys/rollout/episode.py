@@ -22,6 +22,11 @@ class Sample:
     stop_reason: str
     text: str = ""
 
+    @classmethod
+    def from_response(cls, response: LLMResponse, text: str = "") -> "Sample":
+        ids, logprobs, versions = response.output_tokens, response.output_logprobs, response.output_versions
+        return cls(response.input_tokens, ids, [1] * len(ids), logprobs, versions, response.stop_reason, text)
+
 
 @dataclass
 class Episode:
@@ -57,6 +62,4 @@ class SingleTurn:
         ids = answer.output_tokens
         if not ids:
             raise ValueError(f"the prompt's {len(answer.input_tokens)} tokens fill the context")
-        text = self._tokenizer.decode(ids, skip_special_tokens=True)
-        logprobs, versions = answer.output_logprobs, answer.output_versions
-        return Episode([Sample(answer.input_tokens, ids, [1] * len(ids), logprobs, versions, answer.stop_reason, text)])
+        return Episode([Sample.from_response(answer, self._tokenizer.decode(ids, skip_special_tokens=True))])

@@ -1,14 +1,18 @@
 """Running and scoring the episodes of one row."""
 
 import asyncio
+import dataclasses
 import hashlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import SupportsFloat
 
-from realsys.clients.builtin import BuiltinClient, Router
+from realsys.clients.generation import Router, generate
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.control.errors import describe, explain
 from realsys.dispatch.dispatcher import Report
+from realsys.errors import ConfigError
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Episode, Workflow
 from realsys.rollout.rewards import RewardPool
@@ -19,8 +23,8 @@ from realsys.runs.config import Sampling
 class EpisodeEngine:
     """What one episode generates through. Its seeds follow from `key`, so a run's samples don't depend on timing."""
 
-    client: BuiltinClient
     route: Router
+    timeout: float
     gconfig: Sampling
     key: str
     turns: int = 0
@@ -28,7 +32,8 @@ class EpisodeEngine:
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         self.turns += 1
         seed = int.from_bytes(hashlib.blake2b(f"{self.key}/{self.turns}".encode(), digest_size=7).digest())
-        return await self.client.generate(request, seed, self.route)
+        request = request if request.seed is not None else dataclasses.replace(request, seed=seed)
+        return await generate(request, self.route, self.timeout, "rollout.timeout")
 
 
 @dataclass
@@ -49,16 +54,34 @@ class Group:
 
 async def run_group(
     workflow: Workflow,
-    rewards: RewardPool,
+    rewards: RewardPool | None,
     row: Row,
     engines: list[Engine],
     on_scoring: Callable[[], None] = lambda: None,
 ) -> Group:
     """An episode for each engine. One that fails is left out: a failure is never a score."""
-    results = await asyncio.gather(*(workflow.arun_episode(engine, row) for engine in engines), return_exceptions=True)
+
+    async def run(engine: Engine) -> Episode | None:
+        episode = await workflow.arun_episode(engine, row)
+        return None if episode is None else _checked(episode, needs_reward=rewards is None)
+
+    results = await asyncio.gather(*map(run, engines), return_exceptions=True)
     problems = [explain(*describe(result)) for result in results if isinstance(result, BaseException)]
     episodes = [result for result in results if isinstance(result, Episode)]
-    if unscored := [episode for episode in episodes if episode.reward is None]:
+    if rewards and (unscored := [episode for episode in episodes if episode.reward is None]):
         on_scoring()
         problems += await rewards.score(row, unscored)
     return Group([episode for episode in episodes if episode.reward is not None], problems)
+
+
+def _checked(episode: Episode, needs_reward: bool) -> Episode:
+    if not isinstance(episode, Episode) or not episode.samples:
+        raise ConfigError(f"arun_episode should return an Episode with samples, or None, not {episode!r:.80}")
+    for sample in episode.samples:
+        if len({len(each) for each in (sample.output_ids, sample.loss_mask, sample.logprobs, sample.versions)}) > 1:
+            raise ConfigError("a sample's output_ids, loss_mask, logprobs and versions should be equally long")
+    if episode.reward is not None or needs_reward:
+        if not isinstance(episode.reward, SupportsFloat) or not math.isfinite(reward := float(episode.reward)):
+            raise ConfigError(f"an episode's reward should be a finite number, not {episode.reward!r:.80}")
+        episode.reward = reward
+    return episode

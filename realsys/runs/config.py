@@ -1,5 +1,6 @@
 """A run's settings. docs/configuration.md describes each."""
 
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,6 +17,7 @@ from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
 
 FORMAT_VERSION = 1  # of the run folder
+OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
 SINGLE_WORKERS = ("gserver_manager", "master_worker", "model_worker")
 
 
@@ -66,8 +68,42 @@ class Sampling(Section):
     temperature: NonNegative = 1.0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     top_k: Count | None = None
+    min_p: Annotated[NonNegative, Field(le=1)] = 0.0
+    min_new_tokens: Whole = 0
+    frequency_penalty: Annotated[Number, Field(ge=-2, le=2)] = 0.0
+    presence_penalty: Annotated[Number, Field(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[Number, Field(ge=1e-3, le=2)] = 1.0
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = []
     stop_token_ids: list[Whole] = []
     ignore_eos: bool = False
+    regex: str | None = None
+    json_schema: dict[str, JsonValue] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("min_new_tokens is over max_new_tokens")
+        if (self.regex is not None) + (self.json_schema is not None) + self.ignore_eos > 1:
+            raise ValueError("give only one of regex, json_schema and ignore_eos")
+        return self
+
+
+def answer_bound(sampling: Sampling) -> list[str]:
+    """The settings in use that tell the answer from the prompt, so that only our own server can continue under them."""
+    names = ("frequency_penalty", "presence_penalty", "regex", "json_schema")
+    return [name for name in names if getattr(sampling, name) not in (None, 0)]
+
+
+def check_for_vllm(sampling: Sampling) -> None:
+    if sampling.temperature and (sampling.top_p < 1 or sampling.top_k or sampling.min_p):
+        raise ValueError(
+            "top_p, top_k and min_p can't be used with vLLM, which gives no log-probabilities from before them"
+        )
 
 
 class Rollout(Section):
@@ -127,12 +163,43 @@ class Watchdog(Section):
 
 
 class Server(Section):
-    backend: Literal["builtin"] = "builtin"
+    backend: Literal["builtin", "sglang", "vllm"] = "builtin"
     tensor_parallel: Literal[1] = 1
     max_running: Count = 256
     max_context: Annotated[Count, Field(ge=32)] | None = None
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
     recompute_kv: bool = False
+    python: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = {}
+    urls: list[str] = []
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any) -> Any:
+        return shlex.split(value) if isinstance(value, str) else value
+
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _one_url(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _all_apply(self) -> Self:
+        idle: tuple[str, ...]
+        if self.backend == "builtin":
+            idle, owner = ("python", "args", "env", "urls"), "the built-in server; set server.backend"
+        elif self.urls:
+            idle = ("python", "args", "env", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
+            owner = "a server that runs already"
+        else:
+            idle, owner = ("kv_cache_tokens", "recompute_kv"), f"{self.backend}; use server.args"
+        for name in idle:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} does not apply to {owner}")
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("urls has a server twice")
+        return self
 
 
 class Workers(Section):
@@ -198,6 +265,19 @@ class RunConfig(Section):
             if name in SINGLE_WORKERS and group.count != 1:
                 raise ValueError(f"a run has one {name}, not {group.count}")
         return {**{name: Workers.model_validate(1) for name in WORKER_TYPES}, **given}
+
+    @model_validator(mode="after")
+    def _fits_the_backend(self) -> Self:
+        backend, servers = self.server.backend, self.workers["generation_server"]
+        if backend != "builtin" and (names := answer_bound(self.sampling)):
+            raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
+        if backend == "vllm":
+            check_for_vllm(self.sampling)
+        if urls := self.server.urls:
+            if servers.count not in (1, len(urls)):
+                raise ValueError(f"there are {servers.count} of generation_server for {len(urls)} server.urls")
+            servers.count = len(urls)
+        return self
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

@@ -115,6 +115,7 @@ def _anchor(settings: dict[str, Any], folder: Path) -> None:
     rewards, workers = settings.get("reward"), settings.get("workers")
     places: list[tuple[Any, Any, Any]] = [(settings, "run_dir", absolute), (settings, "model", model)]
     places += [(settings.get("data"), key, absolute) for key in ("train", "eval")]
+    places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
     places += [(settings, "reward", spec), (rewards, "path", spec)]
     if isinstance(rewards, list):
         settings["reward"] = [{"path": item} if isinstance(item, str) else item for item in rewards]

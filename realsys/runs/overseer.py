@@ -9,7 +9,7 @@ from typing import Any
 from realsys.control.controller import Controller
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import ConfigError, RealsysError, suggestion
-from realsys.runs.config import SINGLE_WORKERS, RunConfig
+from realsys.runs.config import OUTSIDE_START_SECONDS, SINGLE_WORKERS, RunConfig
 from realsys.runs.diagnosis import Answers, diagnose
 from realsys.runs.peers import ALWAYS, MANAGER, RunFailed, RunStopped
 from realsys.runs.status import StatusFile
@@ -70,6 +70,8 @@ class Overseer:
                 raise ConfigError(f"the run has no workers of the type {name!r}{suggestion(name, self._run.workers)}")
             if name in SINGLE_WORKERS and count != 1:
                 raise ConfigError(f"a run has one {name}, not {count}")
+            if name == "generation_server" and 0 < len(self._run.server.urls) < count:
+                raise ConfigError(f"server.urls has only {len(self._run.server.urls)} servers")
             if not (name in WORKER_TYPES) <= count <= 4096:
                 raise ConfigError(f"the count of {name} must be from {int(name in WORKER_TYPES)} to 4096, not {count}")
         if self._status.current["state"] == "starting":
@@ -79,7 +81,7 @@ class Overseer:
             with contextlib.suppress(TimeoutError):  # what is left on them is done again elsewhere
                 await self._controller.arequest(MANAGER, "drained", None, DRAIN_SECONDS, ALWAYS)
             for name, count in counts.items():
-                await self._supervisor.scale(name, count, 600.0)
+                await self._supervisor.scale(name, count, OUTSIDE_START_SECONDS)
                 logger.info("scaled to %d of %s", count, name)
 
     async def stop(self) -> None:

@@ -5,6 +5,7 @@ import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
+from realsys.clients.address import server_url
 from realsys.loading import split_spec
 from realsys.models.source import find_model, model_digest
 from realsys.rollout.dataset import Dataset
@@ -19,6 +20,8 @@ class Inputs(NamedTuple):
 
 
 def check_inputs(config: RunConfig) -> Inputs:
+    for address in config.server.urls:
+        server_url(address)
     paths = {name: path for name in ("train", "eval") if (path := getattr(config.data, name))}
     datasets = {name: Dataset(path) for name, path in paths.items()}
     needed = needed_columns(config.reward)

@@ -12,7 +12,7 @@ import yaml
 from realsys.control.controller import Controller
 from realsys.errors import RealsysError
 from realsys.launch.resources import memory_backed_folder
-from realsys.runs.config import Job, RunConfig
+from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.runs.config_file import ConfigSource, load_config
 from realsys.runs.crew import worker_groups
 from realsys.runs.folder import RunFolder
@@ -24,6 +24,7 @@ from realsys.runs.status import StatusFile
 
 # Three versions are kept and a fourth is written, perhaps in float32 from a model that is stored in 16 bits.
 WEIGHTS_ROOM = 8
+EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of their own
 
 
 def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = False, dry_run: bool = False) -> Path:
@@ -77,10 +78,12 @@ def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile) -> None:
     with controller, Display(run) as display:
         overseer = Overseer(controller, run, status)
         size = sum(path.stat().st_size for path in Path(inputs.model_folder).iterdir() if path.is_file())
-        weights = controller._launcher.scratch_folder(memory_backed_folder(WEIGHTS_ROOM * size))
+        outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count
+        room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * size
+        weights = controller._launcher.scratch_folder(memory_backed_folder(room))
         job = Job(run=run, model_folder=inputs.model_folder, weights_folder=weights, digests=inputs.digests)
         try:
-            controller.start(worker_groups(job))
+            controller.start(worker_groups(job), OUTSIDE_START_SECONDS if outside else 600)
             overseer.watch()
             status.update(state="running")
             _follow(controller, overseer, display, status)

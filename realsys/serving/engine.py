@@ -2,8 +2,8 @@
 
 import collections
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -13,8 +13,9 @@ from realsys.models.attention import use_fast_path
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.kv_cache import bytes_per_token
 from realsys.serving.runners import PagedRunner, PlainRunner
-from realsys.serving.sampler import sample
+from realsys.serving.sampler import Drawn, sample
 from realsys.serving.sequence import Sequence
+from realsys.serving.sleep import bring_back, put_away, release_memory
 
 PREFILL_TOKENS_PER_STEP = 2048  # so that a burst of prompts does not hold up those that are decoding
 
@@ -35,21 +36,24 @@ class Engine:
         self.model = model.requires_grad_(False)
         self.vocabulary = vocabulary_size(model)
         self.context = min(context_length(model), max_context or 1 << 62)
-        self.version: int | None = 0  # None while the weights are not to be served
+        self.version: int | str | None = 0  # None while the weights are not to be served
+        self.paused: Literal["draining", "frozen"] | None = None  # either way, no sequence is admitted
+        self.asleep: set[str] = set()  # of "weights" and "kv_cache"
+        self.has_cancelled = False  # set by whoever cancels a sequence that may be waiting
         self.generated = 0
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
         self._max_running, self._recompute_kv = max_running, recompute_kv
-        self._runner: PagedRunner | PlainRunner = PlainRunner(model)
-        if shape := use_fast_path(model):
-            affordable = int(memory_share * _free_memory(model.device)) // bytes_per_token(shape, model.dtype)
-            tokens = kv_cache_tokens or min(affordable, max_running * self.context)
-            self.context = min(self.context, tokens)
-            self._runner = PagedRunner(model, shape, tokens)
+        self.device, self._shape, self._cache_tokens = model.device, use_fast_path(model), 0
+        if self._shape:
+            affordable = int(memory_share * _free_memory(model.device)) // bytes_per_token(self._shape, model.dtype)
+            self._cache_tokens = kv_cache_tokens or min(affordable, max_running * self.context)
+            self.context = min(self.context, self._cache_tokens)
+        self._runner = self._new_runner()
 
     @property
     def batched(self) -> bool:
-        return isinstance(self._runner, PagedRunner)
+        return self._shape is not None
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -57,63 +61,80 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self.version is not None and bool(self.running or self.waiting)
+        if self.version is None or self.asleep or self.paused == "frozen":
+            return False
+        return bool(self.running or (self.waiting and not self.paused))
 
-    def check(self, sequence: Sequence) -> None:
-        """Raise ValueError for a sequence that could never run."""
-        if not sequence.prompt:
-            raise ValueError("the prompt is empty")
-        if len(sequence.prompt) + sequence.max_new_tokens > self.context:
+    def check_room(self, prompt_tokens: int, new_tokens: int) -> None:
+        if prompt_tokens + new_tokens > self.context:
             raise ValueError(
-                f"the prompt's {len(sequence.prompt)} tokens and max_new_tokens of {sequence.max_new_tokens} "
-                f"don't fit the context of {self.context}"
+                f"the prompt's {prompt_tokens} tokens and {new_tokens} new ones don't fit the context of {self.context}"
             )
-        if not 0 <= min(sequence.prompt) <= max(sequence.prompt) < self.vocabulary:
-            raise ValueError(f"input_ids must be from 0 to {self.vocabulary - 1}")
+
+    def check_ids(self, ids: Collection[int]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocabulary:
+            raise ValueError(f"token ids must be from 0 to {self.vocabulary - 1}")
 
     def submit(self, sequence: Sequence) -> None:
-        self.check(sequence)
+        self.check_room(len(sequence.prompt), sequence.max_new_tokens)
+        self.check_ids(sequence.prompt)
         self.waiting.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Returns the sequences that have grown or ended."""
-        if self.version is None:
-            return []
-        ended = [sequence for sequence in self.running if sequence.cancelled]
-        for sequence in ended:
-            sequence.finish = "abort"
-        self._retire()
-        ended += self._admit()
+        ended = self._drop_cancelled()
+        if not self.busy:
+            return ended
+        if not self.paused:
+            ended += self._admit()
         if not (batch := self.running):
             return ended
-        for sequence, token, logprob in zip(batch, *sample(self._runner.next_logits(batch), batch), strict=True):
-            if not math.isfinite(logprob):
-                sequence.finish = "error"
-                continue
-            sequence.output.append(token)
-            sequence.logprobs.append(logprob)
-            sequence.versions.append(self.version)
-            if token in sequence.stop_ids:
-                sequence.finish = "stop"
-            elif len(sequence.output) == sequence.max_new_tokens:
-                sequence.finish = "length"
+        for sequence, drawn in zip(batch, sample(self._runner.next_logits(batch), batch), strict=True):
+            self._extend(sequence, drawn)
         self.generated += len(batch)
         self._retire()
         return ended + batch
 
-    def swap(self, weights: Mapping[str, Tensor], version: int) -> None:
+    def swap(self, weights: Mapping[str, Tensor], version: int | str) -> None:
         """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
         self.version = None  # stays so if a device fails halfway
         for name, parameter in self.model.named_parameters():
-            parameter.data = weights[name].to(parameter.device)
-        self._runner.forget_prompts()
+            if name in weights:
+                parameter.data = weights[name].to(parameter.device)
+        self.forget_prompts()
         if self._recompute_kv:
-            for sequence in self.running:
-                self._runner.release(sequence)
-            self.waiting.extendleft(reversed(self.running))
-            self.running = []
+            self.retract()
         self.version = version
+
+    def forget_prompts(self) -> None:
+        self._runner.forget_prompts()
+
+    def retract(self) -> None:
+        """Put the running sequences back in the queue, to compute their cache again."""
+        for sequence in self.running:
+            self._runner.release(sequence)
+        self.waiting.extendleft(reversed(self.running))
+        self.running = []
+
+    def sleep(self, parts: Iterable[str]) -> None:
+        """Give up the memory of the cache, the weights or both. Requests wait until they are back."""
+        for part in set(parts) - self.asleep:
+            if part == "weights":
+                put_away(self.model)
+            else:
+                self.retract()
+                self._runner = PlainRunner(self.model)  # it holds nothing, and is never stepped
+            self.asleep.add(part)
+        release_memory()
+
+    def wake(self, parts: Iterable[str]) -> None:
+        for part in self.asleep & set(parts):
+            if part == "weights":
+                bring_back(self.model, self.device)
+            else:
+                self._runner = self._new_runner()
+            self.asleep.remove(part)
 
     @torch.inference_mode()
     def score(self, ids: list[int]) -> list[float]:
@@ -124,20 +145,62 @@ class Engine:
         ended, budget = [], PREFILL_TOKENS_PER_STEP
         while self.waiting and len(self.running) < self._max_running and budget > 0:
             sequence = self.waiting[0]
-            if sequence.cancelled or not sequence.max_new_tokens:
-                ended.append(sequence)
-            elif (cost := self._runner.admit(sequence)) is None:
-                break
-            else:
-                self.running.append(sequence)
-                budget -= cost
-            if sequence.score_prompt and not sequence.cancelled and not sequence.output:
-                sequence.prompt_logprobs = self._runner.score(sequence.prompt)
-                budget -= len(sequence.prompt)
+            try:
+                if sequence.score_prompt and not sequence.prompt_logprobs and not sequence.cancelled:
+                    sequence.prompt_logprobs = self._runner.score(sequence.prompt, sequence.images)
+                    budget -= len(sequence.prompt)
+                if sequence.cancelled or not sequence.max_new_tokens:
+                    sequence.finish = "abort" if sequence.cancelled else "length"
+                elif (cost := self._runner.admit(sequence)) is None:
+                    break
+                else:
+                    self.running.append(sequence)
+                    budget -= cost
+            except (RuntimeError, ValueError) as error:  # such as no memory for its images; the others go on
+                sequence.error, sequence.finish = f"the prompt can't be computed: {error}", "error"
+            ended += [sequence] if sequence.finish else []
             self.waiting.popleft()
-        for sequence in ended:
-            sequence.finish = "abort" if sequence.cancelled else "length"
         return ended
+
+    def _extend(self, sequence: Sequence, drawn: Drawn) -> None:
+        assert self.version is not None
+        if not math.isfinite(drawn.logprob):
+            sequence.finish = "error"
+            return
+        if sequence.guide and (problem := sequence.guide.advance(drawn.token)):
+            sequence.error, sequence.finish = problem, "error"
+            return
+        sequence.output.append(drawn.token)
+        sequence.logprobs.append(drawn.logprob)
+        if sequence.top_logprobs:
+            sequence.best.append(drawn.best)
+        if drawn.token in sequence.stop_ids:
+            sequence.matched = drawn.token
+        elif sequence.stops and not sequence.too_short:
+            sequence.matched = sequence.stops.find(sequence.answer)
+        sequence.versions.append(self.version)
+        if sequence.matched is not None:
+            sequence.finish = "stop"
+        elif len(sequence.output) == sequence.max_new_tokens:
+            sequence.finish = "length"
+
+    def _drop_cancelled(self) -> list[Sequence]:
+        ended = [sequence for sequence in self.running if sequence.cancelled]
+        if self.has_cancelled:
+            self.has_cancelled = False
+            queued = [self.waiting.popleft() for _ in range(len(self.waiting))]  # others may be appending
+            gone = {sequence for sequence in queued if sequence.cancelled}
+            self.waiting.extendleft(sequence for sequence in reversed(queued) if sequence not in gone)
+            ended += gone
+        for sequence in ended:
+            sequence.finish = "abort"
+        self._retire()
+        return ended
+
+    def _new_runner(self) -> PagedRunner | PlainRunner:
+        if self._shape is None:
+            return PlainRunner(self.model)
+        return PagedRunner(self.model, self._shape, self._cache_tokens, self.device)
 
     def _retire(self) -> None:
         for sequence in self.running:

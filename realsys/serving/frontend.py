@@ -1,84 +1,65 @@
-"""The HTTP server beside an engine: it has a thread of its own, and the dialects supply its routes."""
+"""Between the engine's thread and the HTTP handlers: sequences and jobs go one way, and news of them the other."""
 
 import asyncio
+import collections
 import contextlib
-import hmac
-import socket
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar
 
-from aiohttp import web
-
-from realsys.control.security import url_host
-from realsys.models.loading import end_tokens
 from realsys.serving.engine import Engine
+from realsys.serving.http import HttpServer, Refusal
+from realsys.serving.prompts import Preparer
 from realsys.serving.sequence import Sequence
 
-MAX_BODY_BYTES = 32 << 20
-MAX_WAITING = 16384
+MAX_QUEUED = 16384
+MAX_QUEUED_IMAGE_BYTES = 4 << 30
 
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+T = TypeVar("T")
 
 
 class Frontend:
-    def __init__(self, engine: Engine, tokenizer: Any, wake: Callable[[], None]) -> None:
-        self.engine, self.tokenizer, self._wake = engine, tokenizer, wake
-        self.end_tokens = end_tokens(engine.model, tokenizer)
+    """`poll` is for the engine's thread, which `wake` rouses. All else is for the handlers."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Any,
+        http: HttpServer,
+        wake: Callable[[], None],
+        name: str = "",
+        max_queued: int = MAX_QUEUED,
+    ) -> None:
+        self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
+        self.preparer = Preparer(engine, tokenizer)
+        self._wake, self._max_queued = wake, max_queued
         self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="realsys-http", daemon=True)
-        self._runner: web.AppRunner | None = None
+        self._jobs: collections.deque[tuple[Callable[[], bool], Callable[[], Any], Future[Any]]] = collections.deque()
 
-    def start(self, routes: list[web.RouteDef], host: str, token: str) -> str:
-        """Listen on a free port, for callers with the bearer `token`. Returns the URL."""
+    def poll(self) -> bool:
+        """Make a step and run the jobs that are due. Returns whether there is more to do."""
+        self._announce(self.engine.step())
+        for _ in range(len(self._jobs)):
+            due, job, future = self._jobs.popleft()
+            if not due():
+                self._jobs.append((due, job, future))
+            elif future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+        return self.engine.busy or self.engine.has_cancelled
 
-        @web.middleware
-        async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
-            try:
-                given = request.headers.get("Authorization", "").encode(errors="replace")
-                if request.path != "/health" and not hmac.compare_digest(given, f"Bearer {token}".encode()):
-                    raise Refusal(401, "the request lacks this run's bearer token")
-                return await handler(request)
-            except Refusal as refusal:
-                return web.json_response({"error": {"message": str(refusal)}}, status=refusal.status)
-
-        async def listen() -> None:
-            app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
-            app.add_routes(routes)
-            # A handler is cancelled when its client goes, which ends the generation too.
-            self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
-            await self._runner.setup()
-            await web.SockSite(self._runner, listener, backlog=4096).start()
-
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self._thread.start()
-        asyncio.run_coroutine_threadsafe(listen(), self._loop).result(30)
-        return f"http://{url_host(host)}:{listener.getsockname()[1]}"
-
-    def close(self) -> None:
-        if self._runner:
-            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result(30)
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join(30)
-        self._loop.close()
+    async def between_steps(self, job: Callable[[], T], once: Callable[[], bool] = lambda: True) -> T:
+        future: Future[T] = Future()
+        self._jobs.append((once, job, future))
+        self._wake()
+        return await asyncio.wrap_future(future)
 
     @contextlib.contextmanager
     def generating(self, sequences: list[Sequence], interval: int | None) -> Iterator[asyncio.Event]:
-        """Run all of `sequences` or none. The event is set when one ends, and after every `interval` tokens."""
-        if self.engine.version is None:
-            raise Refusal(503, "the server does not hold the run's weights yet; try again")
-        if len(self.engine.waiting) + len(sequences) > MAX_WAITING:
-            raise Refusal(503, f"the queue of {MAX_WAITING} requests is full; try again")
-        try:
-            for sequence in sequences:
-                self.engine.check(sequence)
-        except ValueError as error:
-            raise Refusal(400, str(error)) from None
+        """Run all of `sequences` or none. The event is set when one ends, and at every `interval` tokens."""
+        self._check_room(sequences)
         news = asyncio.Event()
         self._listeners.update(dict.fromkeys(sequences, (news, interval)))
         self.engine.waiting.extend(sequences)
@@ -86,19 +67,62 @@ class Frontend:
         try:
             yield news
         finally:
+            self._cancel([sequence for sequence in sequences if not sequence.finish])
             for sequence in sequences:
-                sequence.cancelled = True
                 del self._listeners[sequence]
 
-    def announce(self, sequences: list[Sequence]) -> None:
-        """Tell the handlers of a step's results. Called from the engine's thread."""
+    async def abort(self, chosen: Callable[[Sequence], bool] = lambda _: True) -> int:
+        """End requests with what they have so far. Returns how many, once they have ended."""
+        sequences = [sequence for sequence in self._listeners if not sequence.finish and chosen(sequence)]
+        self._cancel(sequences)
+        await self.between_steps(lambda: None, lambda: all(sequence.finish for sequence in sequences))
+        return len(sequences)
+
+    async def pause(self, running: Literal["abort", "finish", "retract", "keep"]) -> None:
+        """New requests are held until `resume`."""
+        engine = self.engine
+        if running == "finish" and not engine.paused:
+            engine.paused = "draining"
+            await self.between_steps(lambda: None, lambda: not engine.running or engine.paused != "draining")
+            return
+        engine.paused = "frozen"
+        if running == "abort":
+            await self.abort()
+        else:
+            await self.between_steps(engine.retract if running == "retract" else lambda: None)
+
+    def resume(self) -> None:
+        self.engine.paused = None
+        self._wake()
+
+    def _cancel(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.cancelled = True
+        if sequences:
+            self.engine.has_cancelled = True
+            self._wake()
+
+    def _check_room(self, sequences: list[Sequence]) -> None:
+        if self.engine.version is None:
+            raise Refusal(503, "the server holds no weights that it may serve; try again")
+        if len(sequences) > self._max_queued:
+            raise Refusal(400, f"the prompts times n come to more than the queue's {self._max_queued} places")
+        if len(self.engine.waiting) + len(sequences) > self._max_queued:
+            raise Refusal(503, f"the queue of {self._max_queued} requests is full; try again")
+        if any(sequence.images for sequence in sequences):
+            held = {sequence.images for sequence in self._listeners if sequence.images}
+            if sum(images.size for images in held) > MAX_QUEUED_IMAGE_BYTES:
+                raise Refusal(503, "the queue is full of images; try again")
+
+    def _announce(self, sequences: list[Sequence]) -> None:
         due = set()
         for sequence in sequences:
             news, interval = self._listeners.get(sequence, (None, None))
-            if news and (sequence.finish or (interval and len(sequence.output) % interval == 0)):
+            count = len(sequence.output)
+            if news and (sequence.finish or (interval and (count == 1 or count % interval == 0))):
                 due.add(news)
         if due:
-            self._loop.call_soon_threadsafe(_set_all, due)
+            self.http.background.loop.call_soon_threadsafe(_set_all, due)
 
 
 def _set_all(events: set[asyncio.Event]) -> None:

@@ -52,20 +52,25 @@ class KVCache:
 
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the tokens of this pass
+Prefill = tuple[list[int], int, int]  # a block table, the tokens that are in it already, and the prompt's length
 
 
 class PagedLayout:
-    """One pass: a token for each sequence that is decoding, shortest first, and then whole prompts."""
+    """One pass: a token for each sequence that is decoding, shortest first, and then the uncached ends of prompts."""
 
-    def __init__(self, cache: KVCache, decoding: list[Placed], prompts: list[Placed]) -> None:
+    def __init__(self, cache: KVCache, decoding: list[Placed], prompts: list[Prefill]) -> None:
         self._data = cache.data
         places = [(table, length - 1) for table, length in decoding]
-        places += [(table, position) for table, length in prompts for position in range(length)]
+        places += [(table, position) for table, start, end in prompts for position in range(start, end)]
         self.positions = [position for _, position in places]
         slots = [table[position // BLOCK] * BLOCK + position % BLOCK for table, position in places]
         self._slots = torch.tensor(slots, device=cache.data.device)
         self._buckets = [_Bucket(members, cache.data) for members in _of_similar_length(decoding)]
-        self._sizes = [bucket.size for bucket in self._buckets] + [length for _, length in prompts]
+        self._sizes = [bucket.size for bucket in self._buckets] + [end - start for _, start, end in prompts]
+        self._cached = [
+            torch.tensor(table[: start // BLOCK], device=cache.data.device) if start else None
+            for table, start, _ in prompts
+        ]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         blocks = self._data[layer]
@@ -74,7 +79,11 @@ class PagedLayout:
         out = [
             bucket.attend(blocks, part[0], scale, window) for bucket, part in zip(self._buckets, parts, strict=False)
         ]
-        out += [causal_attention(q, k, v, scale, window) for q, k, v in parts[len(out) :]]
+        for cached, (q, k, v) in zip(self._cached, parts[len(out) :], strict=True):
+            if cached is not None:
+                keys, values = blocks.index_select(0, cached).flatten(0, 1).unbind(1)
+                k, v = torch.cat([keys, k]), torch.cat([values, v])
+            out.append(causal_attention(q, k, v, scale, window))
         return out[0] if len(out) == 1 else torch.cat(out)
 
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import KVShape, causal_attention, hidden_states
+from realsys.models.vision import Images, embed
 from realsys.serving.kv_cache import BLOCK, KVCache, PagedLayout, blocks_for
+from realsys.serving.prefix_cache import PrefixCache
 from realsys.serving.sequence import Sequence
 
 CACHED_PROMPTS = 64
@@ -21,7 +23,11 @@ class _Prefix:
     """A prompt that is computed once, for every sequence that starts with just these tokens."""
 
     tokens: tuple[int, ...]
+    salt: str
     blocks: list[int]
+    start: int  # its tokens before this were in the prefix cache
+    era: int
+    embeddings: Tensor | None = None  # from `start` on, while a prompt with images waits for its pass
     last_hidden: Tensor | None = None
 
 
@@ -34,39 +40,55 @@ class _Seat:
 
 
 class PagedRunner:
-    def __init__(self, model: Any, shape: KVShape, tokens: int) -> None:
+    def __init__(self, model: Any, shape: KVShape, tokens: int, device: torch.device) -> None:
         self._model, self._head = model, model.get_output_embeddings()
-        self._cache = KVCache(shape, blocks_for(tokens) + 1, model.dtype, model.device)  # +1: a prompt's last block
-        self._prefixes: dict[tuple[int, ...], _Prefix] = {}  # least recently used first
+        self._cache = KVCache(shape, blocks_for(tokens) + 1, model.dtype, device)  # +1: a prompt's last block
+        self._known = PrefixCache(self._cache)
+        self._prefixes: dict[tuple[str, tuple[int, ...]], _Prefix] = {}  # least recently used first
         self._seats: dict[Sequence, _Seat] = {}
+        self._era = 0  # what was computed in an earlier one, by other weights, must not be cached
 
     def admit(self, sequence: Sequence) -> int | None:
         """Reserve room for all that the sequence may grow to. Returns the tokens to prefill, or None without room."""
         tokens = (*sequence.prompt, *sequence.output)
-        prefix, shared = self._prefixes.pop(tokens, None), len(tokens) // BLOCK
+        key = (f"{sequence.images.digest if sequence.images else ''}/{sequence.salt}", tokens)
+        prefix, shared = self._prefixes.pop(key, None), len(tokens) // BLOCK
         own = blocks_for(len(sequence.prompt) + sequence.max_new_tokens) - shared
-        needed = own + (0 if prefix else blocks_for(len(tokens)))
-        while self._prefixes and (self._cache.free < needed or len(self._prefixes) >= CACHED_PROMPTS):
-            self._cache.release(self._prefixes.pop(next(iter(self._prefixes))).blocks)
+        # The last token is always computed, since its hidden state is not cached.
+        known = [] if prefix else self._cache.share(self._known.match(key[0], tokens[:-1]))
+        fresh = 0 if prefix else blocks_for(len(tokens)) - len(known)
+        fits = self._make_room(own + fresh)
         if prefix:
-            self._prefixes[tokens] = prefix
-        if self._cache.free < needed:
-            return None
-        cost = 0 if prefix else len(tokens)
-        sequence.cached_tokens = len(sequence.prompt) if prefix else 0
-        prefix = self._prefixes[tokens] = prefix or _Prefix(tokens, self._cache.allocate(blocks_for(len(tokens))))
+            self._prefixes[key] = prefix
+        try:
+            if not fits:
+                return None
+            cached = len(tokens) if prefix else len(known) * BLOCK
+            if prefix is None:
+                seen = self._embed(sequence, cached) if sequence.images else None
+                blocks = self._cache.share(known) + self._cache.allocate(fresh)
+                prefix = self._prefixes[key] = _Prefix(tokens, key[0], blocks, cached, self._era, seen)
+        finally:
+            self._cache.release(known)
+        sequence.cached_tokens = min(cached, len(sequence.prompt))
         blocks = self._cache.allocate(own)
         self._seats[sequence] = _Seat(
             prefix, prefix.blocks[:shared] + blocks, self._cache.share(prefix.blocks) + blocks
         )
-        return cost
+        return len(tokens) - cached
 
     def release(self, sequence: Sequence) -> None:
-        self._cache.release(self._seats.pop(sequence).held)
+        seat = self._seats.pop(sequence)
+        if seat.started and seat.prefix.era == self._era:  # its next turn will begin with these
+            self._known.add(seat.prefix.salt, (*sequence.prompt, *sequence.output)[:-1], seat.table)
+        self._cache.release(seat.held)
 
     def forget_prompts(self) -> None:
+        self._era += 1
         while self._prefixes:
             self._cache.release(self._prefixes.popitem()[1].blocks)
+        while self._known.evict():
+            pass
 
     def next_logits(self, sequences: list[Sequence]) -> Tensor:
         seats = self._seats
@@ -75,17 +97,25 @@ class PagedRunner:
         prefixes = list({seats[each].prefix: None for each in starting if seats[each].prefix.last_hidden is None})
         rows: dict[Sequence, Any] = {}
         if decoding or prefixes:
-            ids = [each.output[-1] for each in decoding] + [token for prefix in prefixes for token in prefix.tokens]
+            ids = [each.output[-1] for each in decoding]
+            ids += [token for prefix in prefixes for token in prefix.tokens[prefix.start :]]
             layout = PagedLayout(
                 self._cache,
                 [(seats[each].table, each.length) for each in decoding],
-                [(prefix.blocks, len(prefix.tokens)) for prefix in prefixes],
+                [(prefix.blocks, prefix.start, len(prefix.tokens)) for prefix in prefixes],
             )
-            hidden = hidden_states(self._model, ids, layout.positions, layout)
+            sizes = (len(prefix.tokens) - prefix.start for prefix in prefixes)
+            bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=len(decoding))))
+            given = {
+                start: prefix.embeddings
+                for prefix, (start, _) in zip(prefixes, bounds, strict=True)
+                if prefix.embeddings is not None
+            }
+            hidden = hidden_states(self._model, ids, layout.positions, layout, given)
             rows.update(zip(decoding, hidden[: len(decoding)], strict=True))
-            ends = itertools.accumulate(len(prefix.tokens) for prefix in prefixes)
-            for prefix, end in zip(prefixes, ends, strict=True):
-                prefix.last_hidden = hidden[len(decoding) + end - 1].clone()
+            for prefix, (_, end) in zip(prefixes, bounds, strict=True):
+                prefix.last_hidden, prefix.embeddings = hidden[end - 1].clone(), None
+                self._known.add(prefix.salt, prefix.tokens, prefix.blocks)
         for each in starting:
             seats[each].started, rows[each] = True, seats[each].prefix.last_hidden
         # A prompt's last block, if it has room left, is about to be written: each sequence takes its own copy.
@@ -93,10 +123,24 @@ class PagedRunner:
             self._cache.copy([seat.prefix.blocks[i] for seat, i in tails], [seat.table[i] for seat, i in tails])
         return self._head(torch.stack([rows[each] for each in sequences]))
 
-    def score(self, ids: list[int]) -> list[float]:
+    def score(self, ids: list[int], images: Images | None = None) -> list[float]:
         """The log-probability of each token after the first. It needs no room in the cache, so it never waits."""
-        hidden = hidden_states(self._model, ids, list(range(len(ids))), _Alone())
+        given = {0: embed(self._model, ids, images)} if images else {}
+        hidden = hidden_states(self._model, ids, list(range(len(ids))), _Alone(), given)
         return _chosen(map(self._head, hidden[:-1].split(_SCORED_AT_ONCE)), ids[1:])
+
+    def _make_room(self, blocks: int) -> bool:
+        while self._prefixes and (self._cache.free < blocks or len(self._prefixes) >= CACHED_PROMPTS):
+            self._cache.release(self._prefixes.pop(next(iter(self._prefixes))).blocks)
+        while self._cache.free < blocks and self._known.evict():
+            pass
+        return self._cache.free >= blocks
+
+    def _embed(self, sequence: Sequence, start: int) -> Tensor | None:
+        assert sequence.images
+        if self._model.config.image_token_id not in sequence.prompt[start:]:
+            return None
+        return embed(self._model, sequence.prompt, sequence.images)[start:]
 
 
 class PlainRunner:
@@ -121,15 +165,20 @@ class PlainRunner:
         for sequence in sequences:
             cache = self._caches[sequence]
             ids = sequence.output[-1:] if cache else sequence.prompt + sequence.output
-            out = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=True, **cache)
+            extra = cache or self._pixels(sequence.images)
+            out = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=True, **extra)
             # Its name depends on the model and on the release of transformers.
             cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))
             rows.append(out.logits[0, -1])
         return torch.stack(rows)
 
-    def score(self, ids: list[int]) -> list[float]:
-        logits = self._model(input_ids=torch.tensor([ids], device=self._model.device), use_cache=False).logits[0]
+    def score(self, ids: list[int], images: Images | None = None) -> list[float]:
+        row = torch.tensor([ids], device=self._model.device)
+        logits = self._model(input_ids=row, use_cache=False, **self._pixels(images)).logits[0]
         return _chosen(logits[:-1].split(_SCORED_AT_ONCE), ids[1:])
+
+    def _pixels(self, images: Images | None) -> dict[str, Tensor]:
+        return images.inputs_for(self._model) if images else {}
 
 
 class _Alone:

@@ -1,4 +1,10 @@
-"""From logits to a token and its log-probability: after temperature, before top-k and top-p."""
+"""From logits to a token and its log-probability.
+
+That is taken where SGLang takes it: after penalties, guidance and temperature, and before top-k, top-p and min-p.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,21 +14,57 @@ from realsys.serving.sequence import Sequence
 _MASK = (1 << 64) - 1
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> tuple[list[int], list[float]]:
+class Drawn(NamedTuple):
+    token: int
+    logprob: float
+    best: list[tuple[int, float]]
+
+
+def sample(logits: Tensor, sequences: list[Sequence]) -> list[Drawn]:
+    """`logits` is changed."""
     logits, device = logits.float(), logits.device
+    for row, sequence in enumerate(sequences):
+        _shape(logits, row, sequence)
     if any(sequence.temperature not in (0, 1) for sequence in sequences):
         logits = logits / torch.tensor([[sequence.temperature or 1.0] for sequence in sequences], device=device)
     weights = probabilities = logits.softmax(-1)
     if cut := [row for row, sequence in enumerate(sequences) if sequence.top_k or sequence.top_p < 1]:
         weights = probabilities.clone()
         weights[cut] = _truncate(probabilities[cut], [sequences[row] for row in cut])
+    if any(sequence.min_p for sequence in sequences):
+        shares = torch.tensor([[sequence.min_p] for sequence in sequences], device=device)
+        weights = weights * (probabilities >= shares * probabilities.amax(-1, keepdim=True))
     # Inverting the cumulative sum needs one random number a row, where `multinomial` draws one a token.
     sums = weights.cumsum(-1)
     draws = torch.tensor([[_uniform(sequence.seed, sequence.length)] for sequence in sequences], device=device)
     tokens = torch.searchsorted(sums, draws * sums[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
     if greedy := [row for row, sequence in enumerate(sequences) if not sequence.temperature]:
         tokens[greedy] = logits[greedy].argmax(-1, keepdim=True)
-    return tokens.flatten().tolist(), probabilities.gather(1, tokens).log().flatten().tolist()
+    logprobs = probabilities.gather(1, tokens).log().flatten().tolist()
+    best = [_best(logits[row], each.top_logprobs) if each.top_logprobs else [] for row, each in enumerate(sequences)]
+    return list(map(Drawn, tokens.flatten().tolist(), logprobs, best))
+
+
+def _shape(logits: Tensor, row: int, sequence: Sequence) -> None:
+    """As in vLLM, repetition counts the prompt too, and frequency and presence only the answer."""
+    if (penalty := sequence.repetition_penalty) != 1:
+        seen = list({*sequence.prompt, *sequence.output})
+        values = logits[row, seen]
+        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
+    if (sequence.frequency_penalty or sequence.presence_penalty) and sequence.answer:
+        seen, counts = torch.tensor(sequence.answer, device=logits.device).unique(return_counts=True)
+        logits[row, seen] -= sequence.frequency_penalty * counts + sequence.presence_penalty
+    if bias := sequence.logit_bias:
+        logits[row, list(bias)] += torch.tensor(list(bias.values()), device=logits.device)
+    if sequence.guide:
+        sequence.guide.mask(logits[row])
+    if sequence.too_short and sequence.stop_ids and not (sequence.guide and sequence.guide.complete):
+        logits[row, list(sequence.stop_ids)] = -math.inf
+
+
+def _best(logits: Tensor, count: int) -> list[tuple[int, float]]:
+    values, tokens = logits.log_softmax(-1).topk(min(count, len(logits)))
+    return list(zip(tokens.tolist(), values.clamp(min=-9999).tolist(), strict=True))  # JSON has no infinity
 
 
 def _truncate(probabilities: Tensor, sequences: list[Sequence]) -> Tensor:

@@ -4,6 +4,10 @@ import random
 from dataclasses import dataclass, field
 from typing import Literal
 
+from realsys.models.vision import Images
+from realsys.serving.guidance import Guide
+from realsys.serving.text import StopStrings
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -16,15 +20,40 @@ class Sequence:
     top_k: int | None = None
     stop_ids: frozenset[int] = frozenset()
     seed: int = field(default_factory=lambda: random.getrandbits(62))
+    min_p: float = 0.0
+    min_new_tokens: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stops: StopStrings | None = None
+    guide: Guide | None = None
+    images: Images | None = None
+    earlier: int = 0  # of the prompt's last tokens, how many an interrupted request had generated
+    salt: str = ""  # sequences with different salts share no cache
     score_prompt: bool = False
+    top_logprobs: int = 0
+    rid: str = ""
 
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    best: list[list[tuple[int, float]]] = field(default_factory=list)  # only with `top_logprobs`
+    versions: list[int | str] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     cached_tokens: int = 0
+    matched: int | str | None = None  # the token or string that stopped it
+    error: str = "the model's logits are not finite"
     finish: Literal["stop", "length", "abort", "error"] | None = None
     cancelled: bool = False  # the one field that others write
+
+    @property
+    def answer(self) -> list[int]:
+        """All that has been generated, before an interruption too."""
+        return self.prompt[-self.earlier :] + self.output if self.earlier else self.output
+
+    @property
+    def too_short(self) -> bool:
+        return self.earlier + len(self.output) < self.min_new_tokens
 
     @property
     def length(self) -> int:

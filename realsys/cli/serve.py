@@ -1,0 +1,77 @@
+"""Serve a model over the protocols of SGLang, vLLM, OpenAI, TRL and OpenRLHF."""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from realsys.errors import ConfigError, printable
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name or a folder")
+    add("--host", default="127.0.0.1", help="anything but loopback needs a key")
+    add("--port", type=_between(0, 65535), default=30000, help="0 takes a free one (default: 30000)")
+    add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto")
+    add("--api-key", help="the bearer token that callers need; REALSYS_API_KEY keeps it out of `ps`")
+    add("--served-model-name", metavar="NAME", help="for OpenAI's routes (default: MODEL)")
+    add("--max-context", type=_between(32), metavar="TOKENS", help="default: the model's")
+    add("--max-running", type=_between(1), default=256, metavar="N", help="sequences decoded at once (default: 256)")
+    add("--max-queued", type=_between(1), default=16384, metavar="N", help="more are told to retry (default: 16384)")
+    add("--kv-cache-tokens", type=_between(128), metavar="TOKENS", help="default: by free memory")
+    add("--recompute-kv", action="store_true", help="at new weights, compute the cache of running requests again")
+    add("--partial-updates", action="store_true", help="take an update over a process group that lacks some tensors")
+    add("--name-store", metavar="URL", help="a redis:// or file:// store in which clients find this server")
+    add("--name", default="servers", help="under which it stands there (default: servers)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from realsys.launch.resources import raise_descriptor_limit
+    from realsys.models.source import find_model
+    from realsys.name_resolve import open_store
+    from realsys.serving.http import HttpServer, bind
+
+    key = args.api_key or os.environ.get("REALSYS_API_KEY")
+    raise_descriptor_limit()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with contextlib.ExitStack() as stack:
+        # What can be refused at once comes before the import of torch.
+        http = stack.enter_context(contextlib.closing(HttpServer(bind(args.host, args.port, key), key)))
+        store = args.name_store and stack.enter_context(contextlib.closing(open_store(args.name_store)))
+        if store and http.host in ("0.0.0.0", "::"):
+            raise ConfigError(f"others can't connect to {http.host}; with --name-store, give --host one address")
+        local = os.path.exists(args.model) or args.model.startswith(".")
+        folder = find_model(os.path.abspath(args.model) if local else args.model)
+
+        from realsys.models.loading import choose_device, choose_dtype, load_model
+        from realsys.models.tokenizer import load_tokenizer
+        from realsys.serving.engine import Engine
+        from realsys.serving.standalone import Standalone
+
+        device = choose_device(0)
+        engine = Engine(
+            load_model(folder, choose_dtype(args.dtype, device), device),
+            **{key: vars(args)[key] for key in ("max_running", "max_context", "kv_cache_tokens", "recompute_kv")},
+            memory_share=0.5 if device.type == "cuda" else 0.25,  # an update is a second copy of the weights
+        )
+        name, options = args.served_model_name or args.model, {"partial_updates": args.partial_updates}
+        server = Standalone(engine, load_tokenizer(folder), http, name, max_queued=args.max_queued, **options)
+        if store:
+            store.add_subentry(args.name, http.url, keepalive_ttl=10)
+        print(f"serving {printable(name)} at {http.url}", flush=True)
+        server.run()
+    return 0
+
+
+def _between(least: int, most: int = 1 << 62) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(
+                f"should be at {f'least {least}' if int(text) < least else f'most {most}'}"
+            )
+        return int(text)
+
+    return number

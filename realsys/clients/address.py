@@ -1,0 +1,16 @@
+"""A server's address, as people write it."""
+
+import contextlib
+import urllib.parse
+
+from realsys.errors import ConfigError
+
+
+def server_url(address: str) -> str:
+    """Of `host:port`, or of a URL as people copy it from an OpenAI client's settings."""
+    url = (address if "://" in str(address) else f"http://{address}").strip().rstrip("/").removesuffix("/v1")
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc:
+            return url
+    raise ConfigError(f"a server's address should be host:port or an http(s) URL, not {address!r:.80}")

@@ -1,0 +1,88 @@
+"""The trainer's side of an update over a process group, in SGLang's layout: it is rank 0, and hosts the store."""
+
+import asyncio
+import contextlib
+import itertools
+import urllib.parse
+import uuid
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from realsys.background import in_thread
+from realsys.clients.connection import Unavailable
+from realsys.clients.sglang import SGLangServer
+from realsys.weights.group import Group, address_towards, buckets, check_backend, default_backend, host_store
+
+
+class Broadcaster:
+    """After any failure it is of no more use: its ranks may disagree on which broadcast comes next."""
+
+    def __init__(self, servers: list[SGLangServer]) -> None:
+        self.servers = servers
+        self._name = f"realsys-{uuid.uuid4().hex[:12]}"  # SGLang refuses a name that a dead trainer has left behind
+        self._group: Group | None = None
+
+    async def open(self, backend: str | None = None, host: str | None = None, port: int = 0) -> None:
+        first = self.servers[0]
+        if not backend:  # a trainer on a GPU may have servers without one
+            backend = "gloo" if (await first.call("/get_server_info")).get("device") == "cpu" else default_backend()
+        check_backend(backend)
+        *offsets, size = itertools.accumulate([await server.workers() for server in self.servers], initial=1)
+        host = host or address_towards(urllib.parse.urlsplit(first.url).hostname or "")
+        store = host_store(host, port, size, first.timeout)
+        body = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
+        self._group, *_ = await _together(
+            in_thread(Group, store, self._name, 0, size, backend, first.timeout, torch.device("cpu")),
+            *(
+                server.command("/init_weights_update_group", group_name=self._name, rank_offset=offset, **body)
+                for server, offset in zip(self.servers, offsets, strict=True)
+            ),
+        )
+
+    async def send(self, tensors: Mapping[str, Tensor], version: int, bucket_bytes: int) -> None:
+        assert self._group
+        async with contextlib.AsyncExitStack() as stack:
+            for server in self.servers:
+                await stack.enter_async_context(server.updating(version))
+            await self._all("/begin_weight_update", optional=True)
+            try:
+                for bucket in buckets(tensors, bucket_bytes):
+                    await _together(self._announce(bucket, version), in_thread(self._group.send, bucket.values(), 0))
+                await self._all("/end_weight_update", optional=True)
+            except BaseException:
+                for server in self.servers:
+                    server.behind |= not server.swaps_whole
+                raise
+
+    async def close(self) -> None:
+        self._group, body = None, {"group_name": self._name}
+        leaving = (server.call("/destroy_weights_update_group", body, timeout=5) for server in self.servers)
+        await asyncio.gather(*leaving, return_exceptions=True)
+
+    async def _announce(self, bucket: Mapping[str, Tensor], version: int) -> None:
+        await self._all(
+            "/update_weights_from_distributed",
+            names=list(bucket),
+            dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+            shapes=[list(tensor.shape) for tensor in bucket.values()],
+            group_name=self._name,
+            weight_version=str(version),
+        )
+
+    async def _all(self, path: str, **body: Any) -> None:
+        await _together(*(server.command(path, **body) for server in self.servers))
+
+
+async def _together(*work: Awaitable[Any]) -> list[Any]:
+    """The first failure ends the wait: the others would wait for the one that failed."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except RuntimeError as error:
+        raise Unavailable(f"the process group failed: {error}") from None
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,89 @@
+"""HTTP to generation servers, and which failures are worth another try."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+
+from realsys.errors import RealsysError
+
+
+class Unavailable(RealsysError):
+    """Another try, or another server, may do better. With `queued`, the server may only have had other work."""
+
+    def __init__(self, message: str, queued: bool = False) -> None:
+        super().__init__(message)
+        self.queued = queued
+
+
+class Refused(RealsysError):
+    """The same request would be refused again."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Connections:
+    """One pool for all servers. It is made, used and closed in one event loop."""
+
+    def __init__(self, key: str | None) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),  # uvicorn drops an idle one after 5 s
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            read_bufsize=1 << 24,  # also the longest event
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    @contextlib.asynccontextmanager
+    async def open(self, url: str, body: Any, timeout: float | None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A POST of `body`, or a GET if that is None."""
+        method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(total=timeout)
+        try:
+            async with self._session.request(method, url, json=body, timeout=limit, allow_redirects=False) as reply:
+                if (status := reply.status) != 200:
+                    message = f"{url} answered {status}: {_reason(await reply.text(errors='replace'))}"
+                    if status < 500 and status not in (408, 429):
+                        raise Refused(message, status)
+                    raise Unavailable(message, queued=status in (429, 503))
+                yield reply
+        except TimeoutError:
+            raise Unavailable(f"{url} did not answer in time") from None
+        except aiohttp.ClientError as error:
+            raise Unavailable(f"{url}: {str(error) or type(error).__name__}") from None
+
+    async def call(self, url: str, body: Any, timeout: float) -> Any:
+        async with self.open(url, body, timeout) as reply:
+            content = await reply.read()
+        return _parse(url, content) if content and reply.content_type == "application/json" else {}
+
+
+async def events(reply: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any] | None]:
+    """Server-sent events. None stands for our own server's word that a request waits for good reason."""
+    async for line in reply.content:
+        if line == b": busy\n":
+            yield None
+        elif line.startswith(b"data: {") and line.endswith(b"\n"):
+            event = _parse(str(reply.url), line[6:])
+            if "error" in event or event.get("object") == "error":
+                raise Refused(f"{reply.url}: {_reason(line[6:].decode(errors='replace'))}")
+            yield event
+
+
+def _parse(url: str, content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except ValueError:
+        raise Refused(f"{url} answered with what is not JSON: {content[:80]!r}") from None
+
+
+def _reason(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        match json.loads(text):
+            case {"error": {"message": str(message)}} | {"error": str(message)} | {"message": str(message)}:
+                text = message
+    return text.strip()[:1000]

@@ -1,0 +1,48 @@
+"""Generating until an answer is whole. Tokens are streamed, so a server that dies loses none that it has sent."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+
+from realsys.clients.connection import Refused, Unavailable
+from realsys.clients.messages import GenerationFailed, LLMRequest, LLMResponse
+from realsys.clients.server import Draft, Server
+
+FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.02, 2.0
+
+Router = Callable[[Server | None], Awaitable[Server]]  # given the server that has just failed, if one has
+
+
+async def generate(request: LLMRequest, route: Router, timeout: float, setting: str = "timeout") -> LLMResponse:
+    """`timeout` runs from the last progress. Being queued on a server that works, or held, is progress."""
+    draft, wasted, pause = Draft(request, LLMResponse(request.input_ids)), 0.0, FIRST_PAUSE_SECONDS
+    failed: Server | None = None
+    tried: set[Server] = set()
+    while True:
+        server = await route(failed)
+        await server.gate.wait()
+        started, had, failed = time.monotonic(), draft.made, None
+        if server in tried:  # there is no other that is better
+            await asyncio.sleep(min(pause * random.uniform(0.5, 1), timeout - wasted))
+            pause = min(2 * pause, MAX_PAUSE_SECONDS)
+        problem = Unavailable(f"{server.url} ended it early", queued=True)
+        try:
+            await server.generate(draft, timeout - wasted)
+        except Refused as error:
+            raise GenerationFailed(str(error)) from None
+        except Unavailable as error:
+            problem, failed = error, server
+        if draft.response.stop_reason != "abort":
+            draft.response.latency = time.monotonic() - draft.began
+            return draft.response
+        if draft.made > had or (not failed and not server.gate.is_set()):
+            wasted, pause, tried = 0.0, FIRST_PAUSE_SECONDS, set()
+            continue
+        failed = server
+        tried.add(server)
+        wasted += time.monotonic() - started
+        if problem.queued:
+            wasted = min(wasted, time.monotonic() - server.heard)
+        if wasted >= timeout:
+            raise GenerationFailed(f"no token came for {timeout:g} s ({setting}): {problem}")

@@ -1,0 +1,75 @@
+"""The servers that a client knows, and which of them a request goes to."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import Callable
+
+from realsys.background import in_thread
+from realsys.clients.address import server_url
+from realsys.clients.connection import Refused, Unavailable
+from realsys.clients.server import Server
+from realsys.errors import RealsysError
+
+RECHECK_SECONDS = 2.0  # no event tells that a server has come or is back
+REMEMBERED_REQUESTS = 1 << 16
+
+
+class Roster:
+    def __init__(self, find: Callable[[], list[str]], make: Callable[[str], Server]) -> None:
+        self.servers: dict[str, Server] = {}
+        self.faults: dict[Server, Exception] = {}  # until it is next seen healthy
+        self.loads: collections.Counter[Server] = collections.Counter()
+        self._find, self._make, self._checked = find, make, -RECHECK_SECONDS
+        self._rechecking: asyncio.Task[None] | None = None
+        self._homes: dict[str, Server] = {}  # by request id, oldest first
+
+    async def discover(self) -> list[Server]:
+        urls = map(server_url, await in_thread(self._find))
+        self.servers = {url: self.servers.get(url) or self._make(url) for url in urls}
+        return list(self.servers.values())
+
+    async def reachable(self) -> list[Server]:
+        """Ask each server for its health."""
+        await asyncio.gather(*map(self._check, servers := await self.discover()))
+        return [server for server in servers if server not in self.faults]
+
+    async def healthy(self) -> list[Server]:
+        return [server for server in await self.reachable() if not server.behind]
+
+    def choose(self, rid: str | None = None) -> Server | None:
+        """The least loaded, or the one that has `rid`'s earlier turns. If all have failed, the first that did."""
+        if time.monotonic() - self._checked >= RECHECK_SECONDS and (not self._rechecking or self._rechecking.done()):
+            self._checked, self._rechecking = time.monotonic(), asyncio.create_task(self._recheck())
+        current = [server for server in self.servers.values() if not server.behind]
+        fit = [server for server in current if server not in self.faults]
+        home = self._homes.pop(rid or "", None)
+        if home not in fit:
+            home = min(fit, key=self.loads.__getitem__, default=next((x for x in self.faults if x in current), None))
+        if rid and home:
+            self._homes[rid] = home
+            if len(self._homes) > REMEMBERED_REQUESTS:
+                del self._homes[next(iter(self._homes))]
+        return home
+
+    def blame(self, server: Server, fault: Exception) -> None:
+        self.faults.pop(server, None)
+        self.faults[server] = fault
+
+    def trouble(self) -> str:
+        behind = "{} lacks the latest weights; send them again"
+        found = (behind.format(x.url) if x.behind else self.faults.get(x) for x in self.servers.values())
+        return "; ".join(map(str, filter(None, found))) or f"too few have answered, of {len(self.servers)} known"
+
+    async def _recheck(self) -> None:
+        with contextlib.suppress(RealsysError):  # while the name store is away, the servers that are known will do
+            await self.discover()
+        await asyncio.gather(*(self._check(server) for server in self.servers.values() if server in self.faults))
+
+    async def _check(self, server: Server) -> None:
+        try:
+            await server.check()
+            self.faults.pop(server, None)
+        except (Unavailable, Refused) as error:
+            self.blame(server, error)

@@ -1,0 +1,160 @@
+"""One generation server, as a client sees it. A subclass speaks its protocol."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from realsys.clients.connection import Connections, Refused, Unavailable
+from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.runs.config import answer_bound
+
+MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as long again to answer
+
+
+@dataclass
+class Draft:
+    """An answer in the making, which may pass through several servers."""
+
+    request: LLMRequest
+    response: LLMResponse
+    on_tokens: Callable[[], None] = lambda: None
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def made(self) -> int:
+        return len(self.response.output_tokens)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.request.input_ids + self.response.output_tokens
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Under SGLang's names, most of which are vLLM's too, and without the budget."""
+        settings = self.request.gconfig.model_dump(exclude_none=True, exclude={"max_new_tokens"})
+        return settings | {name: json.dumps(settings[name]) for name in settings.keys() & {"json_schema"}}
+
+    def add(self, ids: list[int], logprobs: list[float], versions: list[int]) -> None:
+        response = self.response
+        response.output_tokens += ids
+        response.output_logprobs += logprobs
+        response.output_versions += versions
+        response.ttft = response.ttft or time.monotonic() - self.began
+        self.on_tokens()
+
+
+class Server:
+    """Its methods raise Unavailable or Refused."""
+
+    def __init__(self, url: str, connections: Connections, timeout: float, context: int | None = None) -> None:
+        self.url, self.context, self.timeout = url, context, timeout
+        self.version: int | None = None  # what this client has brought it to
+        self.behind = False  # it lacks that version, or may hold a mixture
+        self.heard = 0.0  # when it last showed, on any request, that it works
+        self.gate = asyncio.Event()  # clear while this client holds it for an update
+        self.gate.set()
+        self._connections, self._silence = connections, min(MAX_SILENCE_SECONDS, timeout / 3)
+        self._attempts: set[asyncio.Task[None]] = set()
+        self._checking: asyncio.Task[Unavailable | Refused | None] | None = None
+
+    async def call(self, path: str, body: Any = None, *, optional: bool = False, timeout: float | None = None) -> Any:
+        """With `optional`, a route that this release of the server lacks gives an empty answer."""
+        try:
+            return await self._connections.call(self.url + path, body, timeout or self.timeout)
+        except Refused as error:
+            if optional and error.status == 404:
+                return {}
+            raise
+
+    async def check(self) -> None:
+        """Raise unless it is healthy. Callers share one question."""
+
+        async def ask() -> Unavailable | Refused | None:
+            try:
+                await self.call("/health", timeout=max(self._silence, 2))  # SGLang takes a second
+                if self.context is None:
+                    await self._describe()
+            except (Unavailable, Refused) as error:
+                return error
+            return None
+
+        if not self._checking or self._checking.done():
+            self._checking = asyncio.create_task(ask())
+        if error := await asyncio.shield(self._checking):
+            raise error.with_traceback(None)
+
+    async def generate(self, draft: Draft, patience: float) -> None:
+        """One attempt. If the answer's `stop_reason` is still "abort" afterwards, it has to be continued."""
+        if self.context is None:
+            await self.check()
+        assert self.context is not None
+        request, started = draft.request, time.monotonic()
+        if (budget := min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - draft.made) <= 0:
+            draft.response.stop_reason = "length"
+            return
+        if not self.gate.is_set():
+            return
+        self._attempts.add(attempt := asyncio.create_task(self._stream(draft, budget)))
+        try:
+            while not (await asyncio.wait([attempt], timeout=min(patience, self._silence)))[0]:
+                if (silent := time.monotonic() - max(started, self.heard)) >= patience:
+                    raise Unavailable(f"{self.url} is silent", queued=True)
+                if silent >= self._silence:
+                    await self._check_beside(attempt)
+            if not attempt.cancelled():
+                attempt.result()
+        except (KeyError, TypeError, IndexError) as error:
+            raise Refused(f"{self.url} does not speak this backend's protocol ({error!r} in its answer)") from None
+        finally:
+            self._attempts.discard(attempt)
+            attempt.cancel()
+
+    async def _check_beside(self, attempt: "asyncio.Task[None]") -> None:
+        try:
+            await self.check()
+        except Unavailable:
+            if not attempt.done():
+                raise
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """End this client's attempts and hold new ones back, so that none spans two versions."""
+        outermost = self.gate.is_set()
+        self.gate.clear()
+        try:
+            for attempt in self._attempts:
+                attempt.cancel()
+            yield
+        finally:
+            if outermost:
+                self.gate.set()
+
+    async def score(self, ids: list[int]) -> list[float]:
+        """The log-probability of each token after the first."""
+        raise NotImplementedError
+
+    async def load(self, folder: str, version: int) -> None:
+        raise NotImplementedError
+
+    async def relabel(self, version: int) -> None:
+        self.version = version
+
+    async def _stream(self, draft: Draft, budget: int) -> None:
+        raise NotImplementedError
+
+    async def _describe(self) -> dict[str, Any]:
+        cards = (await self.call("/v1/models", optional=True)).get("data") or [{}]
+        self.context = cards[0].get("max_model_len") or 1 << 62
+        return cards[0]
+
+    def _afresh_if_needed(self, draft: Draft, budget: int) -> int:
+        """An outside server takes the tokens so far for a prompt, to which some settings don't apply."""
+        if not answer_bound(draft.request.gconfig):
+            return budget
+        budget, response = budget + draft.made, draft.response
+        response.output_tokens, response.output_logprobs, response.output_versions = [], [], []
+        return budget

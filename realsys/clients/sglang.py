@@ -1,0 +1,104 @@
+"""An SGLang server, from release 0.4.9 on."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+from realsys.clients.connection import Refused, Unavailable, events
+from realsys.clients.server import Draft, Server
+
+TOKENS_PER_EVENT = 16  # each event repeats all before it
+
+
+class SGLangServer(Server):
+    swaps_whole = False  # whether an update that fails halfway leaves the old version
+
+    async def score(self, ids: list[int]) -> list[float]:
+        body = {"input_ids": ids, "return_logprob": True, "logprob_start_len": 0}
+        reply = await self.call("/generate", body | {"sampling_params": {"max_new_tokens": 1, "temperature": 1.0}})
+        return [triple[0] for triple in reply["meta_info"]["input_token_logprobs"][1:]]
+
+    async def load(self, folder: str, version: int) -> None:
+        async with self.updating(version):
+            await self.command("/update_weights_from_disk", model_path=folder, weight_version=str(version))
+
+    async def relabel(self, version: int) -> None:
+        self.version = None
+        body = {"new_version": str(version), "abort_all_requests": False}
+        await self.call("/update_weight_version", body, optional=True)
+        self.version = version
+
+    async def workers(self) -> int:
+        """How many ranks it takes in a process group."""
+        return (await self.call("/get_server_info")).get("tp_size") or 1
+
+    async def command(self, path: str, *, optional: bool = False, **body: Any) -> None:
+        if (reply := await self.call(path, body, optional=optional) or {}).get("success") is False:
+            raise Refused(f"{self.url}{path} failed: {reply.get('message')}")
+
+    @contextlib.asynccontextmanager
+    async def updating(self, version: int) -> AsyncIterator[None]:
+        async with self.held():
+            try:
+                await self.command("/pause_generation", mode="abort")
+                yield
+                self.version = version
+            finally:
+                await self.command("/continue_generation")
+
+    async def _describe(self) -> dict[str, Any]:
+        card = await super()._describe()
+        assert self.context
+        self.swaps_whole = card.get("owned_by") == "realsys"
+        self.context -= not self.swaps_whole  # older releases refuse an exact fit
+        return card
+
+    def _body(self, draft: Draft, budget: int) -> dict[str, Any]:
+        budget, request = self._afresh_if_needed(draft, budget), draft.request
+        params = draft.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
+        params["min_new_tokens"] = min(budget, max(0, params["min_new_tokens"] - draft.made))
+        if request.seed is not None:  # 0.4.9 would refuse the key
+            params["sampling_seed"] = request.seed + draft.made
+        # A fresh id: one that still runs is refused, and an abort goes by prefix.
+        return {"rid": uuid.uuid4().hex, "sampling_params": params}
+
+    async def _stream(self, draft: Draft, budget: int) -> None:
+        body, sent, seen = self._body(draft, budget), self.version, 0
+        body |= {"input_ids": draft.prompt, "return_logprob": True, "stream": True}
+        if draft.request.image_data:
+            body["image_data"] = draft.request.image_data
+        async with self._connections.open(f"{self.url}/generate", body, None) as reply:
+            async for event in events(reply):
+                if event is None:
+                    self.heard = time.monotonic()
+                    continue
+                # Events are cumulative or not, as the server was started, and an abort may come without tokens.
+                meta = event["meta_info"]
+                if (triples := meta.get("output_token_logprobs")) and (count := meta["completion_tokens"]) > seen:
+                    versions = self._versions(meta, range(seen, count), sent)
+                    logprobs, ids = ([triples[place - count][part] for place in range(seen, count)] for part in (0, 1))
+                    draft.add(ids, logprobs, versions)
+                    seen, self.heard = count, time.monotonic()
+                if finish := meta["finish_reason"]:
+                    if 400 <= (finish.get("status_code") or 0) < 500:
+                        raise Refused(f"{self.url} refused the request: {finish.get('message')}")
+                    draft.response.stop_reason = finish["type"]
+
+    def _versions(self, meta: dict[str, Any], places: range, sent: int | None) -> list[int]:
+        """By the server's own labels, where it has some and they are numbers."""
+        labels: list[Any] = [meta.get("weight_version")] * len(places)
+        for span in meta.get("weight_versions") or ():
+            for place in range(max(span["start"], places.start), min(span["end"], places.stop)):
+                labels[place - places.start] = span["version"]
+        numbers = {label: int(label) if str(label).isdecimal() else None for label in set(labels)}
+        # "default" is SGLang's label until the first update.
+        if (
+            sent
+            and sent == self.version
+            and any(x == "default" or (n is not None and n < sent) for x, n in numbers.items())
+        ):
+            self.behind = True
+            raise Unavailable(f"{self.url} has lost version {sent}, as by a restart; send the weights again")
+        return [number if (number := numbers[label]) is not None else sent or 0 for label in labels]

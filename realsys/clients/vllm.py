@@ -1,0 +1,103 @@
+"""vLLM's OpenAI server. Updates need its development routes."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from realsys.clients.connection import Refused, Unavailable, events
+from realsys.clients.server import Draft, Server
+from realsys.runs.config import Sampling, check_for_vllm
+
+TIED = (
+    "with tied embeddings, vLLM keeps the old output head at a reload. Save with `tie_word_embeddings: false` and a "
+    "copy of the embeddings as `lm_head.weight`, and start vLLM from such a folder too"
+)
+_FINISHES = {"stop": "stop", "length": "length", "repetition": "length"}
+
+
+class VLLMServer(Server):
+    _raw_logprobs = _ours = False
+
+    async def score(self, ids: list[int]) -> list[float]:
+        reply = await self.call("/v1/completions", {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0})
+        scored = zip(ids[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
+        return [entry[str(token)]["logprob"] for token, entry in scored]
+
+    async def load(self, folder: str, version: int) -> None:
+        self._check_folder(Path(folder))
+        async with self.held():
+            try:
+                await self.call("/pause?mode=abort&clear_cache=true", {})
+                await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+                self.version = version
+            except Unavailable:
+                self.behind = True  # it goes on to answer 200, and dies at the next completion
+                raise
+            except Refused as error:
+                raise Refused(f"{error}{'; start vLLM with VLLM_SERVER_DEV_MODE=1' * (error.status == 404)}") from None
+            finally:
+                await self.call("/resume", {}, optional=True)
+
+    def _check_folder(self, folder: Path) -> None:
+        """A reload that fails dooms the server, so what can be seen from here is not tried."""
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            tied, names = json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings"), set()
+            for path in folder.glob("*.safetensors"):
+                with safe_open(path, "numpy") as file:
+                    names.update(file.keys())
+        except (OSError, ValueError, SafetensorError) as error:
+            raise Refused(f"{folder} can't be read ({error})") from None
+        if not names:
+            raise Refused(f"{folder} has no safetensors")
+        if tied and not self._ours:
+            raise Refused(f"{folder}: {TIED}")
+
+    async def _describe(self) -> dict[str, Any]:
+        info = await self.call("/server_info?config_format=json", optional=True)
+        self._raw_logprobs = info.get("vllm_config", {}).get("model_config", {}).get("logprobs_mode") == "raw_logprobs"
+        card = await super()._describe()
+        self._ours = card.get("owned_by") == "realsys"
+        return card
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        try:
+            check_for_vllm(sampling)
+        except ValueError as error:
+            raise Refused(str(error)) from None
+        if self._raw_logprobs and sampling.temperature not in (0, 1):
+            raise Refused(
+                f"{self.url} leaves the temperature out of its log-probabilities; "
+                "start it with --logprobs-mode processed_logprobs"
+            )
+
+    async def _stream(self, draft: Draft, budget: int) -> None:
+        request, version = draft.request, self.version or 0
+        if request.image_data:
+            raise Refused("vLLM's completions take no images; use the sglang or builtin backend")
+        self.check_sampling(request.gconfig)
+        budget = self._afresh_if_needed(draft, budget)
+        # All are sent, since vLLM takes what is left out from the model's generation config.
+        body: dict[str, Any] = draft.settings | {"top_k": -1, "max_tokens": budget, "prompt": draft.prompt}
+        body["min_tokens"] = min(budget, max(0, body.pop("min_new_tokens") - draft.made))
+        guidance = {"regex": body.pop("regex", None), "json": body.pop("json_schema", None)}
+        if any(guidance.values()):
+            body["structured_outputs"] = {kind: text for kind, text in guidance.items() if text}
+        if body["ignore_eos"]:
+            body["stop_token_ids"] = []  # as the other backends have it
+        if request.seed is not None:
+            body["seed"] = request.seed + draft.made
+        body |= {"logprobs": 0, "return_token_ids": True, "stream": True}
+        async with self._connections.open(f"{self.url}/v1/completions", body, None) as reply:
+            async for event in events(reply):
+                if event is None:
+                    self.heard = time.monotonic()
+                    continue
+                for choice in event["choices"]:
+                    if ids := choice["token_ids"]:
+                        draft.add(ids, choice["logprobs"]["token_logprobs"], [version] * len(ids))
+                        self.heard = time.monotonic()
+                    if finish := choice["finish_reason"]:
+                        draft.response.stop_reason = _FINISHES.get(finish, "abort")

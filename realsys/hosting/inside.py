@@ -1,0 +1,68 @@
+"""The built-in engine as a run's server."""
+
+import collections
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from realsys.models.loading import choose_device, choose_dtype, load_model
+from realsys.models.tokenizer import load_tokenizer
+from realsys.runs.config import Job
+from realsys.serving.dialects import sglang
+from realsys.serving.engine import Engine
+from realsys.serving.frontend import Frontend
+from realsys.serving.http import HttpServer
+from realsys.weights.files import receive
+from realsys.weights.probe import check_probe
+from realsys.weights.version import ProbeMismatch, Version, WeightsRefused
+
+
+class Inside:
+    def __init__(self, job: Job, index: int, http: HttpServer, wake: Callable[[], None]) -> None:
+        run = job.run
+        servers = run.workers["generation_server"].count
+        device = choose_device(1 + index)  # the first is the trainer's
+        alone = device.type == "cuda" and servers < torch.cuda.device_count()
+        self.engine = Engine(
+            load_model(job.model_folder, choose_dtype(run.dtype, device), device),
+            **run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens", "recompute_kv"}),
+            memory_share=0.8 if alone else 0.25 / servers,
+        )
+        self.engine.version = None  # the run may be far past the weights in the model's folder
+        if not self.engine.batched:
+            print("this architecture takes the plain path, which generates one sequence at a time")
+        self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
+        self._arrivals = collections.deque[tuple[Version, Future[dict[str, Tensor]], Future[float]]]()
+        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake)
+        http.start(sglang.routes(self._frontend))
+
+    def poll(self) -> bool:
+        while self._arrivals and self._arrivals[0][1].done():
+            self._take(*self._arrivals.popleft())
+        return self._frontend.poll()
+
+    def load(self, version: Version) -> Future[float]:
+        """Read and check a version while the old one serves, then swap."""
+        reply: Future[float] = Future()
+        reading = self._reader.submit(receive, version, self.engine.weights)
+        self._arrivals.append((version, reading, reply))
+        reading.add_done_callback(lambda _: self._wake())
+        return reply
+
+    def info(self) -> dict[str, Any]:
+        engine = self.engine
+        counts = {"running": len(engine.running), "waiting": len(engine.waiting), "generated": engine.generated}
+        return {"context": engine.context, "version": engine.version, **counts}
+
+    def _take(self, version: Version, reading: Future[dict[str, Tensor]], reply: Future[float]) -> None:
+        try:
+            self.engine.swap(reading.result(), version["number"])
+            reply.set_result(check_probe(version, self.engine.score(version["probe_ids"]), self.engine.model.dtype))
+        except WeightsRefused as error:
+            reply.set_exception(error)
+        except ProbeMismatch as error:
+            self.engine.version = None
+            reply.set_exception(error)

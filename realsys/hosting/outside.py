@@ -1,0 +1,124 @@
+"""SGLang or vLLM as a run's server. Nothing that it says of an update is believed until its log-probabilities agree."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from realsys.background import in_thread
+from realsys.clients.address import server_url
+from realsys.clients.connection import Connections, Refused, Unavailable
+from realsys.clients.llm_client import BACKENDS
+from realsys.clients.vllm import VLLMServer
+from realsys.errors import ConfigError, RealsysError
+from realsys.hosting.process import ServerProcess
+from realsys.hosting.relay import Relay
+from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
+from realsys.models.tokenizer import load_tokenizer
+from realsys.runs.config import OUTSIDE_START_SECONDS, Job
+from realsys.serving.http import HttpServer
+from realsys.weights.export import Exporter
+from realsys.weights.files import receive
+from realsys.weights.probe import check_probe, probe_ids
+from realsys.weights.version import Version
+
+ADOPTION_SECONDS = 120.0
+_ASK_AGAIN_SECONDS = 0.25
+
+
+class Outside:
+    """If the server is lost, `poll` raises. The worker's replacement then starts another, or waits for the URL."""
+
+    def __init__(
+        self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], owned: contextlib.ExitStack
+    ) -> None:
+        self._run, self._wake, self._background = job.run, wake, http.background
+        self._loss: str | None = None
+        urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder)
+        self._dtype = choose_dtype(job.run.dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        model = load_model(job.model_folder, self._dtype, torch.device("cpu"))
+        # Another machine can share the run's folder, but not this one's memory.
+        self._exporter = Exporter(
+            model, tokenizer, Path(job.run.run_dir if urls else job.weights_folder, f"server_{index}")
+        )
+        owned.callback(self._exporter.close)
+        process = None
+        if urls:
+            url, key = server_url(urls[index]), os.environ.get("REALSYS_API_KEY")
+        else:
+            process = ServerProcess(job.run, index, self._exporter.write({}), self._dtype, key := os.urandom(16).hex())
+            owned.callback(process.close)
+            url = process.url
+        connections = self._background.run(_connect(key))
+        owned.callback(lambda: self._background.run(connections.close()))
+        self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
+        self._relay = Relay(self._server, self._lose)
+        self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model))))
+        self._server.context = min(self._server.context or 1 << 62, context_length(model))
+        http.start({"POST /generate": self._relay.generate})
+
+    def poll(self) -> bool:
+        if self._loss:
+            raise RealsysError(self._loss)
+        return False
+
+    def load(self, version: Version) -> Future[float]:
+        return self._background.submit(self._load(version))
+
+    def info(self) -> dict[str, Any]:
+        relay, server = self._relay, self._server
+        counts = {"running": relay.running, "waiting": 0, "generated": relay.generated}
+        return {"context": server.context, "version": server.version if relay.serving else None, **counts}
+
+    async def _load(self, version: Version) -> float:
+        folder = await in_thread(lambda: self._exporter.write(receive(version, self._exporter.weights)))
+        async with self._server.held():
+            self._relay.serving = False
+            try:
+                await self._server.load(folder, version["number"])
+                logprobs = await self._server.score(version["probe_ids"])
+            except (Unavailable, Refused) as error:  # it may hold anything now
+                self._lose(f"{self._run.server.backend} failed at version {version['number']}: {error}")
+                return await asyncio.Future()  # no answer: the manager would take it for a refusal, and might give up
+            gap = check_probe(version, logprobs, self._dtype)
+            self._relay.serving = True
+        return gap
+
+    async def _meet(self, process: ServerProcess | None, ids: list[int]) -> None:
+        server, backend = self._server, self._run.server.backend
+        print(f"{'starting' if process else 'waiting for'} {backend} at {server.url}", flush=True)
+        if process:
+            self._watch = asyncio.ensure_future(in_thread(lambda: self._lose(process.wait())))
+        deadline = time.monotonic() + (OUTSIDE_START_SECONDS - 60 if process else ADOPTION_SECONDS)
+        while True:
+            self.poll()
+            try:
+                await server.check()
+                break
+            except Unavailable as error:
+                if time.monotonic() > deadline:
+                    raise RealsysError(f"{backend} did not come up: {error}") from None
+            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+        if isinstance(server, VLLMServer):
+            server.check_sampling(self._run.sampling)
+        # One step of training changes less than rounding does, so the probe alone could miss a reload that is ignored.
+        await server.load(await in_thread(self._exporter.write_uniform), 0)
+        if not max(logprobs := await server.score(ids)) - min(logprobs) < 0.1:
+            raise ConfigError(
+                f"{backend} at {server.url} answers 200 to new weights, and goes on with the old. If the model has "
+                "tied embeddings, start it from a copy with `tie_word_embeddings: false` and its own lm_head.weight"
+            )
+
+    def _lose(self, reason: str) -> None:
+        self._loss = self._loss or reason
+        self._wake()
+
+
+async def _connect(key: str | None) -> Connections:
+    return Connections(key)

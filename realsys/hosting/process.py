@@ -1,0 +1,74 @@
+"""An SGLang or vLLM process that a worker owns. It listens on loopback, and dies with the worker."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from realsys.errors import ConfigError
+from realsys.launch.reaper import GRACE_SECONDS, end_processes
+from realsys.runs.config import RunConfig
+
+_SHOWN_LINES = 25
+
+
+class ServerProcess:
+    def __init__(self, run: RunConfig, index: int, folder: str, dtype: torch.dtype, key: str) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither takes a bound socket
+            port = placeholder.getsockname()[1]
+        self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
+        self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
+        argv, env = command_line(run, index, folder, str(dtype).removeprefix("torch."), port, key)
+        try:
+            with open(self._log, "ab") as log:
+                self._popen = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        except OSError as error:
+            raise ConfigError(f"server.python: {argv[0]} can't be run: {error.strerror}") from None
+
+    def wait(self) -> str:
+        """Until it has ended. Returns what is known of why."""
+        code = self._popen.wait()
+        with open(self._log, "rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 8000))
+            last = "\n".join(log.read().decode(errors="replace").splitlines()[-_SHOWN_LINES:])
+        hint = f"\nSet server.python to an interpreter that has {self._backend}" * ("No module named" in last)
+        return f"{self._backend} ended with code {code}. The end of {self._log}:\n{last}{hint}"
+
+    def close(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._popen.returncode is None:
+                process = psutil.Process(self._popen.pid)
+                end_processes([process, *process.children(recursive=True)], GRACE_SECONDS)
+
+
+def command_line(
+    run: RunConfig, index: int, folder: str, dtype: str, port: int, key: str
+) -> tuple[list[str], dict[str, str]]:
+    """The user's `args` and `env` come last, so that they win."""
+    server, gpus, servers = run.server, torch.cuda.device_count(), run.workers["generation_server"].count
+    share = 0.25 / servers if 0 < gpus <= servers else None  # of a GPU that the trainer uses too
+    flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": dtype}
+    env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    if server.backend == "vllm":
+        module = "vllm.entrypoints.openai.api_server"
+        flags |= {"model": folder, "logprobs-mode": "processed_logprobs", "generation-config": "vllm"}
+        flags |= {"max-model-len": server.max_context, "max-num-seqs": server.max_running}
+        flags["gpu-memory-utilization"] = share
+        env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
+        env |= {"VLLM_NO_USAGE_STATS": "1"}
+    else:
+        module = "sglang.launch_server"
+        flags |= {"model-path": folder, "context-length": server.max_context, "mem-fraction-static": share}
+        flags |= {"max-running-requests": server.max_running, "device": None if gpus else "cpu"}
+        env |= {"SGLANG_ADMIN_API_KEY": key}
+    if gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        env["CUDA_VISIBLE_DEVICES"] = visible[(1 + index) % gpus]
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not server.python}
+    options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
+    return [server.python or sys.executable, "-m", module, *options, *server.args], inherited | env | server.env

@@ -1,0 +1,124 @@
+"""Conversations with tools: from messages to a prompt, and from an answer to its calls.
+
+A call is `{"name": ..., "arguments": ...}`, between <tool_call> tags as Hermes and Qwen write it, or else the whole
+answer, as Llama 3 does.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_TAGGED = re.compile(f"{_OPEN}(.*?)(?:{_CLOSE}|\\Z)", re.DOTALL)
+_INSTRUCTIONS = (
+    "You may call these functions:\n{tools}\n\nTo call one, write:\n"
+    f'{_OPEN}\n{{{{"name": "its name", "arguments": {{{{"a parameter": "its value"}}}}}}}}\n{_CLOSE}'
+)
+# These would have transformers run a template of the caller's, return no text, or fetch the images itself.
+_RESERVED = ("chat_template", "tokenize", "return_dict", "return_tensors", "conversation", "tools", "documents")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # JSON
+
+
+def render(owner: Any, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]) -> str:
+    """Through the template of `owner`, a tokenizer or processor. Raises ValueError for what that refuses."""
+    if not owner.chat_template:
+        raise ValueError("the model has no chat template")
+    if reserved := [name for name in _RESERVED if name in options]:
+        raise ValueError(f"chat_template_kwargs may not set {reserved[0]}")
+    messages = [_with_parsed_arguments(message) for message in messages]
+    if "tools" not in str(owner.chat_template):  # it would drop them without a word
+        messages, tools = _spelt_out(messages, tools), []
+    try:
+        return owner.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
+    except Exception as error:  # a template raises what it likes
+        raise ValueError(f"the chat template refuses them: {error}") from None
+
+
+def split_calls(text: str, names: Collection[str]) -> tuple[str, list[Call]]:
+    """The answer's content, and its calls. What is not a well-formed call to one of `names` stays content."""
+    if call := _parse(text, names):
+        return "", [call]
+    calls = []
+
+    def take(found: re.Match[str]) -> str:
+        if call := _parse(found[1], names):
+            calls.append(call)
+        return "" if call else found[0]
+
+    content = _TAGGED.sub(take, text)
+    return content.rstrip() if calls else content, calls
+
+
+def settled_content(text: str) -> str:
+    """The beginning of an unfinished answer that is sure to be content."""
+    if text.lstrip().startswith("{"):
+        return ""
+    text = text.partition(_OPEN)[0]
+    start = text.rfind("<")
+    return (text[:start] if start >= 0 and _OPEN.startswith(text[start:]) else text).rstrip()
+
+
+def call_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
+    """The JSON schema of one call to any of `functions`."""
+    calls = []
+    for index, function in enumerate(functions):
+        # With an id of its own, a schema's references still point into it.
+        arguments = {
+            "$id": f"urn:function:{index}",
+            "type": "object",
+            **(function["parameters"] or {"maxProperties": 0}),
+        }
+        properties = {"name": {"const": function["name"]}, "arguments": arguments}
+        calls.append(
+            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+        )
+    return {"anyOf": calls}
+
+
+def _parse(text: str, names: Collection[str]) -> Call | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {"name": str(name), **rest} if name in names:
+                if isinstance(arguments := rest.get("arguments", rest.get("parameters", {})), dict):
+                    return Call(name, json.dumps(arguments, ensure_ascii=False))
+    return None
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """The API has a call's arguments as JSON text, where templates want an object."""
+    calls = [call | {"function": dict(call["function"])} for call in message.get("tool_calls", ())]
+    for function in (call["function"] for call in calls):
+        with contextlib.suppress(ValueError, TypeError, RecursionError):  # a model's own mistake goes back as it was
+            function["arguments"] = json.loads(function["arguments"])
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _spelt_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """Tools, calls and their results as plain text."""
+    plain = []
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            message = _around(message, "", f"\n{_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{_CLOSE}")
+        if message["role"] == "tool":
+            message = _around(message, "<tool_response>\n", "\n</tool_response>") | {"role": "user"}
+        plain.append(message)
+    if tools:
+        if plain[0]["role"] != "system":
+            plain.insert(0, {"role": "system", "content": plain[0]["content"][:0]})
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        plain[0] = _around(plain[0], "", f"\n\n{_INSTRUCTIONS.format(tools=listing)}")
+    return plain
+
+
+def _around(message: Message, before: str, after: str) -> Message:
+    if isinstance(content := message["content"], str):
+        return message | {"content": (before + content + after).lstrip("\n")}
+    return message | {"content": [{"type": "text", "text": before}, *content, {"type": "text", "text": after}]}

@@ -1,0 +1,130 @@
+"""The library's rows, from submission to a batch: the gate's rules, for a loop that keeps its own versions. No I/O."""
+
+import collections
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from realsys.dispatch.dispatcher import FEW_GROUPS
+from realsys.dispatch.gate import Lease, choose_batch
+from realsys.dispatch.ledger import MAX_ATTEMPTS
+from realsys.errors import RealsysError
+from realsys.rollout.episode import Episode, Workflow
+from realsys.rollout.group import Group
+
+Filter = Callable[[list[Episode]], bool]
+
+
+class RolloutFailed(RealsysError):
+    pass
+
+
+@dataclass(eq=False)
+class Entry:
+    data: Any
+    workflow: Workflow
+    position: int
+    attempts: int = 0
+    episodes: list[Episode] | None = None
+    passed: Filter | None = None
+
+
+class Backlog:
+    def __init__(self, batch_size: int, max_staleness: int, max_concurrent: int) -> None:
+        self.batch_size, self.max_staleness, self.max_concurrent = batch_size, max_staleness, max_concurrent
+        self.version = self.taken = self.running = 0
+        self.waiting: collections.deque[Entry] = collections.deque()
+        self.leases: dict[Entry, Lease] = {}  # running or finished
+        self.given_up = 0  # since the last batch
+        self.last_error: str | None = None
+        self._positions = itertools.count()
+        self._failures_in_a_row = self._rejections = 0
+
+    @property
+    def capacity(self) -> int:
+        room = (self.max_staleness + self.version + 1) * self.batch_size - self.taken - len(self.leases)
+        return max(0, min(self.max_concurrent - self.running, room))
+
+    @property
+    def window(self) -> int:
+        return (self.max_staleness + 1) * self.batch_size
+
+    def add(self, data: Any, workflow: Workflow) -> None:
+        self.waiting.append(Entry(data, workflow, next(self._positions)))
+
+    def admit(self) -> list[Entry]:
+        entries = [self.waiting.popleft() for _ in range(min(self.capacity, len(self.waiting)))]
+        for entry in entries:
+            due = self.version + 1 + self.max_staleness
+            self.leases[entry] = Lease(str(entry.position), entry.position, self.version, due, None, None)
+        self.running += len(entries)
+        return entries
+
+    def hand_in(self, entry: Entry, group: Group) -> None:
+        lease, report = self.leases[entry], group.report()
+        self.running -= 1
+        if report["outcome"] == "rejected":
+            self._reject(entry)
+        elif report["outcome"] == "failed":
+            self._fail(entry, report["error"])
+        elif (oldest := report["oldest"]) is not None and oldest < lease.version - self.max_staleness:
+            self._fail(entry, f"its tokens are of version {oldest}, and the engine was at {lease.version} already")
+        else:
+            entry.episodes, lease.finished, self._failures_in_a_row = group.episodes, True, 0
+            lease.due = lease.due if oldest is None else oldest + 1 + self.max_staleness
+
+    def take(self, count: int, should_accept: Filter | None) -> list[list[Episode]] | None:
+        """`count` groups for the step that updates the present version, or None if it has to wait."""
+        step = self.version + 1
+        for entry, lease in list(self.leases.items()):
+            if entry.episodes and lease.due < step:  # the loop has taken less than a batch a version
+                self._return(entry)
+            elif entry.episodes and should_accept and entry.passed is not should_accept:
+                if should_accept(entry.episodes):
+                    entry.passed = should_accept
+                else:
+                    self._reject(entry)
+        if not (chosen := choose_batch(step, count, self.leases.values()) or self._soonest(count)):
+            self._check_hope()
+            return None
+        entries = {lease.id: entry for entry, lease in self.leases.items()}
+        for lease in chosen:
+            del self.leases[entries[lease.id]]
+        self.taken, self.given_up, self._rejections = self.taken + count, 0, 0
+        return [entries[lease.id].episodes or [] for lease in sorted(chosen, key=lambda lease: lease.position)]
+
+    def _soonest(self, count: int) -> list[Lease] | None:
+        """For a count that is not the batch size, the rule may never hold; but no wait could make a better choice."""
+        first = sorted(self.leases.values(), key=lambda lease: (lease.due, not lease.finished, lease.position))[:count]
+        return first if len(first) == count and all(lease.finished for lease in first) else None
+
+    def _check_hope(self) -> None:
+        width = min(self.window, self.max_concurrent)
+        if (failures := self._failures_in_a_row) >= MAX_ATTEMPTS * max(FEW_GROUPS, width):
+            self._failures_in_a_row = 0
+            raise RolloutFailed(f"every episode of the last {failures} groups failed. The last:\n{self.last_error}")
+        if (rejections := self._rejections) >= max(200, 100 * self.batch_size):
+            self._rejections = 0
+            raise RolloutFailed(f"{rejections} groups have been rejected since the last batch")
+
+    def _reject(self, entry: Entry) -> None:
+        del self.leases[entry]
+        self._rejections += 1
+
+    def _fail(self, entry: Entry, error: str | None) -> None:
+        entry.attempts, self._failures_in_a_row, self.last_error = (
+            entry.attempts + 1,
+            self._failures_in_a_row + 1,
+            error,
+        )
+        if entry.attempts < MAX_ATTEMPTS:
+            self._return(entry)
+        else:
+            del self.leases[entry]
+            self.given_up += 1
+
+    def _return(self, entry: Entry) -> None:
+        del self.leases[entry]
+        entry.episodes = entry.passed = None
+        self.waiting.appendleft(entry)

@@ -1,0 +1,283 @@
+"""Rollouts for someone else's training loop. They run in the background, under a run's staleness gate."""
+
+import asyncio
+import atexit
+import inspect
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from realsys.background import Background
+from realsys.clients.llm_client import LLMClient, checked_version
+from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.dispatch.ledger import MAX_ATTEMPTS
+from realsys.errors import ConfigError, RealsysError
+from realsys.rollout.backlog import Backlog, Entry, Filter, RolloutFailed
+from realsys.rollout.batch import padded
+from realsys.rollout.deadline import Timed, clock_stopped
+from realsys.rollout.episode import Episode, Workflow
+from realsys.rollout.group import Group, run_group
+from realsys.runs.config import Count, Positive, Sampling, Section, Whole
+from realsys.validation import validate
+from realsys.weights.group import named_tensors
+
+Batch = dict[str, Tensor]
+
+_log = logging.getLogger("realsys")
+
+
+class RolloutTimeout(RealsysError, TimeoutError):
+    """The groups that are finished stay, for the next call."""
+
+
+class _Options(Section):
+    batch_size: Count
+    max_staleness: Whole
+    group_size: Count
+    max_concurrent: Count | None
+    gconfig: Sampling
+    timeout: Positive
+    pad_token_id: int
+
+
+class RolloutEngine:
+    """Sizes count groups, over all ranks of `torch.distributed`. docs/library.md describes each method."""
+
+    def __init__(
+        self,
+        client: LLMClient,
+        batch_size: int,
+        max_staleness: int = 2,
+        *,
+        group_size: int = 1,
+        max_concurrent: int | None = None,
+        gconfig: Sampling | Mapping[str, Any] | None = None,
+        timeout: float = 600.0,
+        pad_token_id: int = 0,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in _Options.model_fields}
+        self._options = options = validate(_Options, given)
+        self._rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if options.batch_size % ranks:
+            raise ConfigError(f"a batch_size of {batch_size} can't be shared equally by {ranks} ranks")
+        self.gconfig, self._client = options.gconfig, client
+        concurrent = max(1, (options.max_concurrent or 1 << 62) // ranks)
+        self._backlog = Backlog(options.batch_size // ranks, options.max_staleness, concurrent)
+        self._paused, self._updates, self._problems = False, 0, 0
+        self._news, self._updating = asyncio.Event(), asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._feed: tuple[Iterable[Any], Iterator[Any]] | None = None
+        self._background = Background("rollout engine")
+        atexit.register(self.destroy)
+
+    async def agenerate(self, request: LLMRequest) -> LLMResponse:
+        with clock_stopped():
+            return await self._client.agenerate(request)
+
+    def submit(self, data: Any, workflow: Workflow) -> None:
+        _check_workflow(workflow)
+        self._change(lambda: self._backlog.add(data, workflow))
+
+    def wait(self, count: int, timeout: float | None = None, should_accept: Filter | None = None) -> Batch:
+        if type(count) is not int or count < 1:
+            raise ConfigError(f"count should be a whole number from 1, not {count!r:.40}")
+        groups = self._background.run(self._take(count, timeout, should_accept, lambda: False))
+        return padded(groups, self._options.pad_token_id)
+
+    def rollout_batch(self, data: Iterable[Any], workflow: Workflow, timeout: float | None = None) -> Batch:
+        _check_workflow(workflow)
+        return padded(self._background.run(self._run_all(list(data), workflow, timeout)), self._options.pad_token_id)
+
+    def prepare_batch(
+        self,
+        dataloader: Iterable[Any],
+        workflow: Workflow,
+        should_accept: Filter | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        def hungry() -> bool:  # a batch more than may run, so that an update finds rows to start
+            return len(backlog.waiting) + len(backlog.leases) < backlog.window + backlog.batch_size and not dry
+
+        def catch_up() -> None:  # a loop that resumes at some version has trained a batch for each before it
+            backlog.taken = max(backlog.taken, backlog.version * backlog.batch_size)
+
+        if not self._feed or self._feed[0] is not dataloader:
+            self._feed = dataloader, _rows(dataloader)
+        backlog, rows, dry, started = self._backlog, self._feed[1], False, time.monotonic()
+        self._change(catch_up)
+        while True:
+            while hungry():  # in the caller's thread, where a data loader expects to be
+                try:
+                    self.submit(next(rows), workflow)
+                except StopIteration:
+                    dry = True
+            left = None if timeout is None else max(0, timeout - (time.monotonic() - started))
+            if groups := self._background.run(self._take(backlog.batch_size, left, should_accept, hungry)):
+                return padded(groups, self._options.pad_token_id)
+
+    def update_weights(self, meta: Any, version: int | None = None) -> Future[int]:
+        """`meta` is a folder; or a module or tensors by name, which are copied now and sent over a process group."""
+        send: Any = self._client.aupdate_weights_from_disk
+        if not isinstance(meta, str | os.PathLike):
+            send = self._client.aupdate_weights_from_distributed
+            meta = {name: tensor.detach().clone() for name, tensor in named_tensors(meta).items()}
+
+        async def update() -> int:
+            self._updates += 1
+            try:
+                async with self._updating:
+                    self._backlog.version = await send(meta, self._backlog.version + 1 if version is None else version)
+                    return self._backlog.version
+            finally:
+                self._updates -= 1
+                self._dispatch()
+
+        return self._background.submit(update())
+
+    def pause(self) -> None:
+        """No new group starts. Those that run go on."""
+        self._change(lambda: setattr(self, "_paused", True))
+
+    def resume(self) -> None:
+        self._change(lambda: setattr(self, "_paused", False))
+
+    def get_capacity(self) -> int:
+        return self._backlog.capacity
+
+    def get_version(self) -> int:
+        return self._backlog.version
+
+    def set_version(self, version: int) -> None:
+        """Give the weights that the servers hold this number, after the updates that are under way."""
+
+        async def relabel() -> None:
+            async with self._updating:
+                await self._client._background.hop(self._client._relabel(version, tell=self._rank == 0))
+                self._backlog.version = version
+            self._dispatch()
+
+        checked_version(version)
+        self._background.run(relabel())
+
+    def destroy(self) -> None:
+        """Cancel all rollouts. The client stays open."""
+        atexit.unregister(self.destroy)
+        self._background.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.destroy()
+
+    def _change(self, change: Callable[[], None]) -> None:
+        async def run() -> None:
+            change()
+            self._dispatch()
+
+        self._background.run(run())
+
+    def _dispatch(self) -> None:
+        self._news.set()
+        self._start()
+
+    def _start(self) -> None:
+        async def run(entry: Entry) -> None:
+            self._backlog.hand_in(entry, await self._group(entry.data, entry.workflow))
+            self._dispatch()
+
+        for entry in [] if self._paused or self._background.closed else self._backlog.admit():
+            self._tasks.add(task := asyncio.create_task(run(entry)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _group(self, data: Any, workflow: Workflow) -> Group:
+        group = await run_group(Timed(workflow, self._options.timeout), None, data, [self] * self._options.group_size)
+        for problem in group.problems:
+            self._problems += 1
+            if self._problems.bit_count() == 1 and not 2 <= self._problems < 16:  # ever fewer
+                _log.warning("an episode failed and is left out (%d so far): %s", self._problems, problem)
+        return group
+
+    async def _take(
+        self, count: int, timeout: float | None, should_accept: Filter | None, hungry: Callable[[], bool]
+    ) -> list[list[Episode]]:
+        """Returns no groups as soon as `hungry` says that more rows are wanted."""
+        backlog = self._backlog
+        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+        while True:
+            self._news.clear()
+            groups = backlog.take(count, should_accept)
+            self._start()
+            if groups or hungry():
+                return groups or []
+            idle = not backlog.running and not self._updates
+            if idle and backlog.given_up and not backlog.waiting:
+                failed, backlog.given_up = backlog.given_up, 0
+                raise RolloutFailed(f"{failed} rows failed {MAX_ATTEMPTS} times. The last:\n{backlog.last_error}")
+            if idle and timeout is None:
+                raise RolloutTimeout(f"waiting for {count} groups would never end: {self._shortage()}")
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._news.wait()
+            except TimeoutError:
+                raise RolloutTimeout(f"{count} groups were not ready in time: {self._shortage()}") from None
+
+    def _shortage(self) -> str:
+        backlog = self._backlog
+        finished = len(backlog.leases) - backlog.running
+        state = f"{finished} are finished, {backlog.running} run and {len(backlog.waiting)} wait"
+        if backlog.running or self._updates:
+            return state
+        if not backlog.waiting:
+            return f"{state}; submit more rows"
+        if self._paused:
+            return f"{state}, and the engine is paused"
+        return f"{state}, since max_staleness admits no more at version {backlog.version}; call update_weights"
+
+    async def _run_all(self, rows: list[Any], workflow: Workflow, timeout: float | None) -> list[list[Episode]]:
+        slots = asyncio.Semaphore(self._backlog.max_concurrent)
+
+        async def run(data: Any) -> Group:
+            async with slots:
+                for _ in range(MAX_ATTEMPTS):
+                    if (group := await self._group(data, workflow)).report()["outcome"] != "failed":
+                        return group
+            raise RolloutFailed(f"the row {data!r:.80} failed {MAX_ATTEMPTS} times. The last:\n{group.problems[-1]}")
+
+        tasks = [asyncio.create_task(run(data)) for data in rows]
+        try:
+            async with asyncio.timeout(timeout):
+                return [group.episodes for group in await asyncio.gather(*tasks)]
+        except TimeoutError:
+            raise RolloutTimeout(f"the {len(rows)} rows did not end in {timeout:g} s, and are cancelled") from None
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+def _check_workflow(workflow: Any) -> None:
+    if isinstance(workflow, type) or not inspect.iscoroutinefunction(getattr(workflow, "arun_episode", None)):
+        raise ConfigError(
+            f"a workflow is an object with `async def arun_episode(self, engine, data)`, not {workflow!r}"
+        )
+
+
+def _rows(dataloader: Iterable[Any]) -> Iterator[Any]:
+    """Epoch after epoch, until one is empty. An item that is a list is so many rows."""
+    collates = isinstance(dataloader, torch.utils.data.DataLoader) and dataloader.batch_sampler is not None
+    empty = False
+    while not empty:
+        empty = True
+        for item in dataloader:
+            if collates and not isinstance(item, list):
+                raise ConfigError("the data loader should give lists of rows: make it with collate_fn=list")
+            for row in item if isinstance(item, list) else [item]:
+                empty = False
+                yield row

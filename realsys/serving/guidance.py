@@ -1,0 +1,76 @@
+"""Holding an answer to a regular expression or a JSON schema, through llguidance."""
+
+import functools
+import json
+import math
+import threading
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from realsys.errors import ConfigError, needs
+
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+
+
+class Guide:
+    def __init__(self, matcher: Any, end_tokens: frozenset[int]) -> None:
+        self._matcher, self._end_tokens = matcher, end_tokens
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing but an end token may follow."""
+        return self._matcher.is_stopped()
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._end_tokens)
+
+    def mask(self, logits: Tensor) -> None:
+        bits = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint8)
+        allowed = numpy.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        allowed[list(self._end_tokens)] = self._matcher.is_accepting()
+        logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device), -math.inf)
+
+    def advance(self, token: int) -> str | None:
+        """Returns what went wrong, if anything did."""
+        if token not in self._end_tokens:
+            self._matcher.consume_token(token)
+        return f"guidance failed: {self._matcher.get_error()[:300]}" if self._matcher.is_error() else None
+
+
+class Guides:
+    """Makes the guides of one model. Safe from any thread."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int]) -> None:
+        self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, end_tokens
+        self._lock = threading.Lock()
+        self._words: Any = None
+        self._compile = functools.lru_cache(32)(self._compile_anew)
+
+    def make(self, regex: str | None, schema: Any) -> Guide:
+        text = regex if regex is not None else schema if isinstance(schema, str) else json.dumps(schema)
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
+            raise ConfigError(f"it is over {MAX_GRAMMAR_CHARACTERS:,} characters long")
+        with self._lock:
+            return self._compile(text, regex is not None).copy()
+
+    def _compile_anew(self, text: str, is_regex: bool) -> Guide:
+        with needs("guidance"):
+            import llguidance
+            import llguidance.hf
+        try:
+            size = max(self._vocabulary, len(self._tokenizer))
+            self._words = self._words or llguidance.hf.from_tokenizer(self._tokenizer, size)
+            if is_regex:
+                grammar = llguidance.LLMatcher.grammar_from_regex(text)
+            else:  # left to choose its own whitespace, a small model may write nothing else
+                layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=layout)
+            matcher = llguidance.LLMatcher(self._words, grammar, log_level=0)
+        except ValueError as error:
+            raise ConfigError(str(error)[:300]) from None
+        if matcher.is_error():
+            raise ConfigError(matcher.get_error()[:300])
+        return Guide(matcher, self._end_tokens)

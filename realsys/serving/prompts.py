@@ -1,0 +1,160 @@
+"""From what a request asks for to sequences that the engine can run. Errors name the request's field."""
+
+import asyncio
+import contextlib
+import functools
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from realsys.errors import ConfigError
+from realsys.models.loading import end_tokens
+from realsys.models.vision import ImageReader, Images, sees
+from realsys.serving.engine import Engine
+from realsys.serving.guidance import Guide, Guides
+from realsys.serving.sequence import Sequence
+from realsys.serving.settings import MAX_SEQUENCES, Settings
+from realsys.serving.text import StopStrings
+
+_MAX_CHARACTERS_PER_TOKEN = 128  # so that hopeless text is refused without being tokenized
+_MAX_IMAGE_BYTES = 2 << 30  # of one request, as the model takes them
+
+
+@dataclass
+class Prompt:
+    content: str | list[int]
+    settings: Settings
+    field: str  # the request's name for the content, and below for the images
+    images: tuple[str, ...] = ()
+    images_field: str = "images"
+    add_special_tokens: bool = True
+    # As in `Sequence`:
+    rid: str = ""
+    salt: str = ""
+    earlier: int = 0
+    top_logprobs: int = 0
+    score_prompt: bool = False
+
+
+@contextlib.contextmanager
+def naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{field}: {error}") from None
+
+
+class Preparer:
+    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+        self._engine, self._tokenizer = engine, tokenizer
+        self.end_tokens = end_tokens(engine.model, tokenizer)
+        self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
+        self.reader = ImageReader(engine.model.name_or_path) if sees(engine.model) else None
+        self._read = functools.lru_cache(4)(self._read_anew)  # a group's requests come one by one
+        self._threads = ThreadPoolExecutor(4, "realsys-prompts")
+
+    async def prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
+        """The `n` sequences of each prompt."""
+        if not 0 < sum(prompt.settings.n for prompt in prompts) <= MAX_SEQUENCES:
+            raise ConfigError(f"the prompts times n must come to between 1 and {MAX_SEQUENCES} sequences")
+        if any(isinstance(each.content, str) or each.images or _guided(each.settings) for each in prompts):
+            return await asyncio.wrap_future(self._threads.submit(self._prepare, prompts))  # these can take seconds
+        return self._prepare(prompts)
+
+    def _prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
+        groups, seen = [], set()
+        for prompt in prompts:
+            groups.append(self._sequences(prompt))
+            if images := groups[-1][0].images:
+                seen.add(images)
+                if sum(each.size for each in seen) > _MAX_IMAGE_BYTES:
+                    raise ConfigError(f"{prompt.images_field}: they take over {_MAX_IMAGE_BYTES >> 30} GiB; send fewer")
+        return groups
+
+    def _sequences(self, prompt: Prompt) -> list[Sequence]:
+        settings, engine = prompt.settings, self._engine
+        ids, images = self._encode(prompt)
+        budget = max(1, engine.context - len(ids)) if settings.max_tokens is None else settings.max_tokens
+        with naming(f"{prompt.field} and {settings.spelling('max_tokens')}"):
+            engine.check_room(len(ids), budget)
+        for name, tokens in ((prompt.field, ids), *((key, getattr(settings, key)) for key in _TOKEN_FIELDS)):
+            with naming(name):
+                engine.check_ids(tokens)
+        if settings.min_tokens > prompt.earlier + budget:
+            raise ConfigError(f"{settings.spelling('min_tokens')} is over {settings.spelling('max_tokens')}")
+        if prompt.earlier >= len(ids):
+            raise ConfigError("earlier must be less than the length of the prompt")
+        guide = self._guide(settings, ids[len(ids) - prompt.earlier :]) if _guided(settings) else None
+        stops = StopStrings(settings.stop, self._tokenizer) if settings.stop else None
+        stop_ids, rid = frozenset(settings.stop_token_ids), prompt.rid or uuid.uuid4().hex
+        sequences = [
+            Sequence(
+                ids,
+                budget,
+                settings.temperature if settings.temperature >= 1e-6 else 0.0,
+                settings.top_p,
+                settings.top_k if 0 < settings.top_k < engine.vocabulary else None,
+                stop_ids if settings.ignore_eos else stop_ids | self.end_tokens,
+                min_p=settings.min_p,
+                min_new_tokens=settings.min_tokens,
+                frequency_penalty=settings.frequency_penalty,
+                presence_penalty=settings.presence_penalty,
+                repetition_penalty=settings.repetition_penalty,
+                logit_bias=settings.logit_bias,
+                stops=stops,
+                guide=guide and guide.copy(),
+                images=images,
+                earlier=prompt.earlier,
+                salt=prompt.salt,
+                score_prompt=prompt.score_prompt,
+                top_logprobs=prompt.top_logprobs,
+                rid=rid,
+            )
+            for _ in range(settings.n)
+        ]
+        if settings.seed is not None:
+            for copy, sequence in enumerate(sequences):
+                sequence.seed = settings.seed + copy
+        return sequences
+
+    def _encode(self, prompt: Prompt) -> tuple[list[int], Images | None]:
+        content, context = prompt.content, self._engine.context
+        with naming(prompt.field):
+            if len(content) > context * _MAX_CHARACTERS_PER_TOKEN:
+                raise ValueError(f"it does not fit the context of {context} tokens")
+            if isinstance(content, str):
+                content.encode()  # half of a surrogate pair is no text
+                if not prompt.images:
+                    special = prompt.add_special_tokens
+                    content = self._tokenizer.encode(content, add_special_tokens=special, verbose=False)
+            if not content:
+                raise ValueError("the prompt is empty")
+        if not prompt.images:
+            return list(content), None  # type: ignore[arg-type]
+        with naming(prompt.images_field):
+            return self._read(content if isinstance(content, str) else tuple(content), prompt.images)
+
+    def _read_anew(self, content: str | tuple[int, ...], images: tuple[str, ...]) -> tuple[list[int], Images]:
+        if not self.reader:
+            raise ValueError("this model does not read images")
+        return self.reader.read(content if isinstance(content, str) else list(content), list(images))
+
+    def _guide(self, settings: Settings, earlier: list[int]) -> Guide:
+        with naming(settings.spelling("json_schema" if settings.regex is None else "regex")):
+            if settings.regex is not None and settings.json_schema is not None:
+                raise ValueError("give a regular expression or a JSON schema, not both")
+            if settings.ignore_eos:
+                raise ValueError("guidance ends an answer by the end token, so it can't go with ignore_eos")
+            guide = self._guides.make(settings.regex, settings.json_schema)
+            if problem := next(filter(None, map(guide.advance, earlier)), None):
+                raise ValueError(problem)
+            return guide
+
+
+_TOKEN_FIELDS = ("stop_token_ids", "logit_bias")
+
+
+def _guided(settings: Settings) -> bool:
+    return settings.regex is not None or settings.json_schema is not None

@@ -1,0 +1,131 @@
+"""The process-group transport: whole tensors, broadcast in buckets, in the group that SGLang's clients make.
+
+Such a group stands apart from the default one. It is a TCPStore, three prefixes and a backend.
+"""
+
+import math
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from realsys.errors import ConfigError
+
+BUCKET_BYTES = 256 << 20
+TRL_GROUP = "trl"  # as in TRL's own layout, the server hosts its store and the trainer is the last rank
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+
+
+class Spec(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: list[int]
+
+    @classmethod
+    def parse(cls, name: str, dtype: str, shape: list[int]) -> "Spec":
+        if (kind := DTYPES.get(dtype.removeprefix("torch."))) is None:
+            raise ConfigError(f"the dtype of {name} should be one of {', '.join(DTYPES)}, not {dtype!r:.40}")
+        return cls(name, kind, shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def default_backend() -> str:
+    return "nccl" if torch.cuda.is_available() else "gloo"
+
+
+def check_backend(backend: str) -> None:
+    if backend not in ("gloo", default_backend()):
+        raise ConfigError(f"backend should be gloo, or nccl where there is a GPU; {backend!r:.40} can't be used here")
+
+
+def address_towards(host: str) -> str:
+    """The address of this machine on the way to `host`. Connecting a UDP socket sends nothing."""
+    family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(address)
+        return route.getsockname()[0]
+
+
+def host_store(host: str, port: int, size: int, timeout: float) -> Any:
+    """A store that listens on `host` alone; left to itself, torch listens on every interface."""
+    listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port, limit = listener.getsockname()[1], timedelta(seconds=timeout)
+    return dist.TCPStore(host, port, size, True, limit, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def reach_store(host: str, port: int, size: int, timeout: float) -> Any:
+    return dist.TCPStore(host, port, size, False, timedelta(seconds=timeout))
+
+
+class Group:
+    """Making one waits for all its ranks. Every call ends by `timeout`, and raises RuntimeError if a rank is lost."""
+
+    def __init__(
+        self, store: Any, name: str, rank: int, size: int, backend: str, timeout: float, device: torch.device
+    ) -> None:
+        limit, keys = timedelta(seconds=timeout), store
+        for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
+            keys = dist.PrefixStore(prefix, keys)
+        self._store, self._limit = store, limit
+        self._backend: Any
+        if backend == "nccl":
+            self.device = device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+            nccl = dist.ProcessGroupNCCL.Options()
+            nccl._timeout = limit
+            self._backend = dist.ProcessGroupNCCL(keys, rank, size, nccl)
+            return
+        gloo: Any = dist.ProcessGroupGloo
+        self.device, options = torch.device("cpu"), gloo._Options()
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        where = {"interface": interface} if interface else {"hostname": address_towards(store.host)}
+        options._timeout, options._devices = limit, [gloo.create_device(**where)]
+        self._backend = gloo(keys, rank, size, options)
+
+    def send(self, tensors: Iterable[Tensor], rank: int) -> None:
+        self._broadcast([tensor.detach().to(self.device).contiguous() for tensor in tensors], rank)
+
+    def receive(self, specs: list[Spec], rank: int, flattened: bool = False) -> dict[str, Tensor]:
+        if not flattened:
+            tensors = [torch.empty(spec.shape, dtype=spec.dtype, device=self.device) for spec in specs]
+            self._broadcast(tensors, rank)
+            return {spec.name: tensor for spec, tensor in zip(specs, tensors, strict=True)}
+        sizes = [spec.size for spec in specs]
+        self._broadcast([flat := torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)], rank)
+        parts = zip(specs, flat.split(sizes), strict=True)
+        return {spec.name: part.clone().view(spec.dtype).view(spec.shape) for spec, part in parts}
+
+    def _broadcast(self, tensors: list[Tensor], rank: int) -> None:
+        for tensor in tensors:
+            self._backend.broadcast(tensor, rank).wait(self._limit)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def named_tensors(weights: Any) -> dict[str, Tensor]:
+    """Of a module, or a mapping of names to tensors."""
+    if isinstance(weights, torch.nn.Module):
+        if isinstance(weights, torch.nn.parallel.DistributedDataParallel):
+            weights = weights.module
+        weights = dict(getattr(weights, "_orig_mod", weights).named_parameters())  # inside torch.compile
+    if not isinstance(weights, Mapping) or not weights or not all(map(torch.is_tensor, weights.values())):
+        raise ConfigError(f"weights should be a torch module, or a mapping of names to tensors, not {weights!r:.60}")
+    return dict(weights)
+
+
+def buckets(tensors: Mapping[str, Tensor], limit: int = BUCKET_BYTES) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name], size = tensor, size + tensor.nbytes
+    yield bucket

@@ -1,0 +1,90 @@
+"""Tensors from someone else's trainer, checked and gathered until they make a version."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from realsys.weights.version import WeightsRefused
+
+
+class Staging:
+    """One refused tensor spoils the whole update, so that the rest can't be mixed with another's."""
+
+    def __init__(self, model: Any) -> None:
+        self.names: set[str] = set()  # all that have arrived, refused ones too
+        self._tensors: dict[str, Tensor] = {}
+        self._fault: str | None = None
+        self._current, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
+        first = {parameter: name for name, parameter in self._current.items()}
+        self._homes = {name: first[each] for name, each in model.named_parameters(remove_duplicate=False)}  # if tied
+
+    @property
+    def lacking(self) -> list[str]:
+        covered = {self._homes.get(name) for name in self.names}
+        return [name for name in self._current if name not in covered]
+
+    def check(self, name: str, shape: list[int]) -> None:
+        if name not in self._homes:
+            raise WeightsRefused(f"the model has no tensor named {name!r:.200}")
+        if shape != (wanted := list(self._current[self._homes[name]].shape)):
+            raise WeightsRefused(f"the shape of {name} is {shape}, not {wanted}")
+
+    def is_echo(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether these are only tied copies of what serves, left over from an update that was whole without them."""
+        return not self.names and all(
+            self._homes.get(name, name) != name and _same(self._current[self._homes[name]], tensor)
+            for name, tensor in tensors.items()
+        )
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        self.names |= tensors.keys()
+        try:
+            for name, tensor in tensors.items():
+                self._add(name, tensor)
+        except WeightsRefused as error:
+            self.spoil(str(error))
+        if self._fault:
+            raise WeightsRefused(self._fault)
+
+    def spoil(self, fault: str) -> None:
+        self._fault, self._tensors = self._fault or fault, {}
+
+    def take(self, partial: bool) -> dict[str, Tensor]:
+        if self._fault:
+            raise WeightsRefused(self._fault)
+        if (lacking := self.lacking) and not (partial and self._tensors):
+            raise WeightsRefused(f"it lacks {', '.join(lacking[:3])}{', ...' * (len(lacking) > 3)}")
+        return self._tensors
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if name in self._buffers:
+            if not _same(self._buffers[name], tensor):
+                raise WeightsRefused(f"{name} has changed, and only parameters can be updated")
+            return
+        self.check(name, list(tensor.shape))
+        home = self._homes[name]
+        tensor = tensor.to(self._current[home].dtype)
+        if not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise WeightsRefused(f"{name} is not finite")
+        if home in self._tensors and not _same(self._tensors[home], tensor):
+            raise WeightsRefused(f"{name} is tied to another tensor in this model, and differs from it")
+        self._tensors[home] = tensor
+
+
+def read_folder(folder: str) -> dict[str, Tensor]:
+    """Copies: some trainers delete the folder as soon as the update is answered."""
+    try:
+        if not (paths := sorted(Path(folder).glob("model*.safetensors"))):
+            raise WeightsRefused(f"{folder} {'has no model*.safetensors' if Path(folder).is_dir() else 'is no folder'}")
+        return {name: tensor.clone() for path in paths for name, tensor in load_file(path).items()}
+    except (OSError, SafetensorError, ValueError) as error:
+        raise WeightsRefused(f"{folder} can't be read ({error})") from None
+
+
+def _same(ours: Tensor, theirs: Tensor) -> bool:
+    return torch.equal(ours, theirs.to(ours))

@@ -1,0 +1,77 @@
+"""Runs on SGLang and vLLM, for which `realsys serve` stands in. benchmarks/real_peers.py runs the real vLLM."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from realsys.errors import ConfigError
+from realsys.runs.config_file import load_config
+from run_support import Run, check_history, train
+from serve_support import Served
+from tiny import make_model, write_task
+
+STAND_IN = """
+import os, sys
+from realsys.cli import main
+
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+assert flags["--host"] == "127.0.0.1" and flags["--mine"] == "a b"
+key = os.environ.get("VLLM_API_KEY") or os.environ["SGLANG_ADMIN_API_KEY"]
+model = flags.get("--model") or flags["--model-path"]
+main(["serve", model, "--port", flags["--port"], "--dtype", flags["--dtype"], "--api-key", key])
+"""
+MODULES = {"vllm": "vllm/entrypoints/openai/api_server.py", "sglang": "sglang/launch_server.py"}
+
+
+@pytest.mark.parametrize("backend", MODULES)
+def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, tiny_model, backend):
+    (path := tmp_path / "site" / MODULES[backend]).parent.mkdir(parents=True)
+    path.write_text(STAND_IN)
+    server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
+    with Run(write_task(tmp_path, tiny_model, server=server, trainer={"steps": 30})) as run:
+        run.reach(2)
+        if backend == "vllm":
+            (child,) = psutil.Process(run.workers()["generation_server/0"]["pid"]).children()
+            os.kill(child.pid, signal.SIGKILL)
+        run.finish()
+    assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
+    check_history(run, 64, 4, 2)
+    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
+
+
+def untied():
+    config = make_model().config
+    config.tie_word_embeddings = False
+    return type(make_model())(config).eval()
+
+
+def test_an_adopted_server_that_keeps_its_old_head_is_found_out(tmp_path, tiny_model):
+    with Served(untied()) as server:
+        config = write_task(tmp_path, tiny_model, server={"backend": "vllm", "urls": [server.url]})
+        swap = server.engine.swap
+        server.engine.swap = lambda new, version: swap({k: v for k, v in new.items() if "head" not in k}, version)
+        assert "goes on with the old" in train(config, code=1).output
+        server.engine.swap = swap
+        check_history(train(config), 64, 4, 2)
+    assert not list((tmp_path / "run").glob("server_*"))
+
+
+def test_a_backend_that_is_not_installed_says_so(tmp_path, tiny_model):
+    assert "server.python" in train(write_task(tmp_path, tiny_model, server={"backend": "sglang"}), code=1).output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "word"),
+    [
+        (["server.backend=vllm", "sampling.top_p=0.9"], "top_p"),
+        (["server.backend=sglang", "sampling.regex=a+"], "sampling.regex"),
+        (["server.urls=127.0.0.1:1"], "server.backend"),
+        (["server.backend=vllm", "server.recompute_kv=true"], "recompute_kv"),
+        (["server.backend=vllm", "server.urls=127.0.0.1:1", "workers.generation_server=2"], "server.urls"),
+    ],
+)
+def test_what_a_backend_can_t_honour_is_refused(tmp_path, overrides, word):
+    with pytest.raises(ConfigError, match=word):
+        load_config(write_task(tmp_path, "model"), overrides)
