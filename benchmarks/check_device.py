@@ -1,11 +1,17 @@
-"""Checks and times generation, training and a whole run on this machine's GPU, or its CPU. It downloads nothing."""
+"""Checks and times generation, training, a run and the server on this machine's GPU or CPU. It downloads nothing."""
 
+import asyncio
 import json
+import operator
+import os
+import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
+import psutil
 import torch
 import transformers
 
@@ -54,6 +60,50 @@ def generate_and_train(folder: str, dtype: torch.dtype, device: torch.device, to
     return sequences, metrics | {"generate": generated - started, "train": time.monotonic() - generated}
 
 
+def serve(folder: Path, device: torch.device) -> None:
+    """Updates and sleep. NCCL needs a GPU on each side, so with fewer the group is gloo's."""
+
+    def used() -> float:
+        """On a GPU, all that is taken there."""
+        if device.type == "cuda":
+            return operator.sub(*reversed(torch.cuda.mem_get_info(device))) / 1e6
+        return psutil.Process(server.pid).memory_info().rss / 1e6
+
+    async def answer() -> list[int]:
+        request = realsys.LLMRequest(input_ids=[5, 6], gconfig={"max_new_tokens": 16}, seed=0)
+        return (await client.agenerate(request)).output_tokens
+
+    tiny.make_tokenizer().save_pretrained(folder)
+    backend, model = (
+        "nccl" if torch.cuda.device_count() > 1 else "gloo",
+        load_model(str(folder), torch.bfloat16, device),
+    )
+    env = (
+        {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]}
+        if backend == "nccl"
+        else {}
+    )
+    argv = [sys.executable, "-m", "realsys", "serve", folder, "--port", "0", "--dtype", "bfloat16"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, env=os.environ | env) as server:
+        try:
+            client = realsys.make_client("builtin", url := server.stdout.readline().split()[-1])
+            expected = asyncio.run(answer())
+            asyncio.run(client.ainit_weight_update_group(backend))
+            started = time.monotonic()
+            asyncio.run(client.aupdate_weights_from_distributed(model))
+            print(f"an update over {backend} takes {time.monotonic() - started:.2f} s")
+            device = torch.device("cuda", 1) if backend == "nccl" else device  # the server's
+            awake = used()
+            urllib.request.urlopen(f"{url}/sleep", b"").close()
+            print(f"sleep frees {awake - used():.0f} MB; the weights have {2 * model.num_parameters() / 1e6:.0f}")
+            assert awake - used() > 1.8 * model.num_parameters() / 1e6
+            urllib.request.urlopen(f"{url}/wake_up", b"").close()
+            assert asyncio.run(answer()) == expected
+            client.close()
+        finally:
+            server.terminate()
+
+
 def main(scratch: Path) -> None:
     device, gap = choose_device(0), "sampling/sampling_logp_difference/mean"
     print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU", f"with torch {torch.__version__}")
@@ -74,6 +124,7 @@ def main(scratch: Path) -> None:
         f"135M in bfloat16, 4,096 tokens: generated in {metrics['generate']:.2f} s, trained in {metrics['train']:.2f} s"
     )
     assert metrics[gap] < 0.1
+    serve(scratch / "135M", device)
 
 
 if __name__ == "__main__":

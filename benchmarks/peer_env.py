@@ -9,13 +9,18 @@ ROOT = Path(__file__).resolve().parent.parent
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def peer_python(name: str, *requirements: str) -> str:
+def peer_python(name: str, *requirements: str, without_deps: tuple[str, ...] = (), remove: tuple[str, ...] = ()) -> str:
     """The interpreter of an environment that has `requirements`, made on first use."""
     folder = ROOT / ".peers" / name
     stamp = folder / "requirements.txt"
-    if not stamp.exists() or stamp.read_text().split() != list(requirements):
+    recipe = [*requirements, *without_deps, *remove]
+    if not stamp.exists() or stamp.read_text().split() != recipe:
         print(f"installing {' '.join(requirements)} into {folder}", flush=True)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin/pip", "install", "-q", "-c", ROOT / "constraints.txt", *requirements], check=True)
-        stamp.write_text("\n".join(requirements))
+        if without_deps:
+            subprocess.run([folder / "bin/pip", "install", "-q", "--no-deps", *without_deps], check=True)
+        if remove:
+            subprocess.run([folder / "bin/pip", "uninstall", "-qy", *remove], check=True)
+        stamp.write_text("\n".join(recipe))
     return str(folder / "bin/python")

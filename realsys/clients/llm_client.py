@@ -239,8 +239,11 @@ class LLMClient:
             if version == self._version:
                 return
             self._version = version
-            for server in await self._roster.healthy():
-                await (server.relabel(version) if tell else Server.relabel(server, version))
+            for server in await self._roster.reachable():
+                if not tell:  # its next tokens show whether it is behind
+                    server.version, server.behind = version, False
+                elif not server.behind:
+                    await server.relabel(version)
 
     async def _reachable(self) -> list[Server]:
         if not (servers := await self._roster.reachable()):

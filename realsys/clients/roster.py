@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 
@@ -21,13 +22,14 @@ class Roster:
         self.servers: dict[str, Server] = {}
         self.faults: dict[Server, Exception] = {}  # until it is next seen healthy
         self.loads: collections.Counter[Server] = collections.Counter()
-        self._find, self._make, self._checked = find, make, -RECHECK_SECONDS
+        self._find, self._checked = find, -RECHECK_SECONDS
+        self._make = functools.lru_cache(4096)(make)  # a name that lapses for a moment is still the same server
         self._rechecking: asyncio.Task[None] | None = None
         self._homes: dict[str, Server] = {}  # by request id, oldest first
 
     async def discover(self) -> list[Server]:
         urls = map(server_url, await in_thread(self._find))
-        self.servers = {url: self.servers.get(url) or self._make(url) for url in urls}
+        self.servers = {url: self._make(url) for url in urls}
         return list(self.servers.values())
 
     async def reachable(self) -> list[Server]:

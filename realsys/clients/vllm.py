@@ -9,7 +9,7 @@ from realsys.clients.connection import Refused, Unavailable, events
 from realsys.clients.server import Draft, Server
 from realsys.runs.config import Sampling, check_for_vllm
 
-TIED = (
+_TIED = (
     "with tied embeddings, vLLM keeps the old output head at a reload. Save with `tie_word_embeddings: false` and a "
     "copy of the embeddings as `lm_head.weight`, and start vLLM from such a folder too"
 )
@@ -53,7 +53,7 @@ class VLLMServer(Server):
         if not names:
             raise Refused(f"{folder} has no safetensors")
         if tied and not self._ours:
-            raise Refused(f"{folder}: {TIED}")
+            raise Refused(f"{folder}: {_TIED}")
 
     async def _describe(self) -> dict[str, Any]:
         info = await self.call("/server_info?config_format=json", optional=True)

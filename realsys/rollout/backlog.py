@@ -50,6 +50,10 @@ class Backlog:
     def window(self) -> int:
         return (self.max_staleness + 1) * self.batch_size
 
+    def catch_up(self) -> None:
+        """A loop that resumes at some version has trained a batch for each before it."""
+        self.taken = max(self.taken, self.version * self.batch_size)
+
     def add(self, data: Any, workflow: Workflow) -> None:
         self.waiting.append(Entry(data, workflow, next(self._positions)))
 

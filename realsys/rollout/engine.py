@@ -70,7 +70,9 @@ class RolloutEngine:
         self.gconfig, self._client = options.gconfig, client
         concurrent = max(1, (options.max_concurrent or 1 << 62) // ranks)
         self._backlog = Backlog(options.batch_size // ranks, options.max_staleness, concurrent)
-        self._paused, self._updates, self._problems = False, 0, 0
+        self._backlog.version = client._version
+        self._backlog.catch_up()
+        self._paused, self._warned, self._updates, self._problems = False, False, 0, 0
         self._news, self._updating = asyncio.Event(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._feed: tuple[Iterable[Any], Iterator[Any]] | None = None
@@ -105,13 +107,10 @@ class RolloutEngine:
         def hungry() -> bool:  # a batch more than may run, so that an update finds rows to start
             return len(backlog.waiting) + len(backlog.leases) < backlog.window + backlog.batch_size and not dry
 
-        def catch_up() -> None:  # a loop that resumes at some version has trained a batch for each before it
-            backlog.taken = max(backlog.taken, backlog.version * backlog.batch_size)
-
         if not self._feed or self._feed[0] is not dataloader:
             self._feed = dataloader, _rows(dataloader)
         backlog, rows, dry, started = self._backlog, self._feed[1], False, time.monotonic()
-        self._change(catch_up)
+        self._change(backlog.catch_up)
         while True:
             while hungry():  # in the caller's thread, where a data loader expects to be
                 try:
@@ -199,6 +198,10 @@ class RolloutEngine:
 
     async def _group(self, data: Any, workflow: Workflow) -> Group:
         group = await run_group(Timed(workflow, self._options.timeout), None, data, [self] * self._options.group_size)
+        oldest, own = group.report()["oldest"] or 0, self._backlog.version
+        if oldest > own + 1 + self._updates and not self._warned:  # another rank may be one ahead
+            self._warned = True
+            _log.warning("the servers hold version %d and this engine is at %d: are they another run's?", oldest, own)
         for problem in group.problems:
             self._problems += 1
             if self._problems.bit_count() == 1 and not 2 <= self._problems < 16:  # ever fewer
