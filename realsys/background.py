@@ -1,6 +1,7 @@
 """An event loop in a thread of its own, for objects that are called from plain code and from other loops."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -14,8 +15,13 @@ T = TypeVar("T")
 class Background:
     def __init__(self, owner: str) -> None:
         self.loop, self.closed, self._owner = asyncio.new_event_loop(), False, owner
-        self._thread = threading.Thread(target=self.loop.run_forever, name=f"realsys {owner}", daemon=True)
+        self._thread = threading.Thread(target=self._turn, name=f"realsys {owner}", daemon=True)
         self._thread.start()
+
+    def _turn(self) -> None:
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # asyncio has also given it to the task's waiter
+                return self.loop.run_forever()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self.closed:
@@ -41,8 +47,9 @@ class Background:
 
         async def end() -> None:
             self.closed = True
-            if tasks := [task for task in asyncio.all_tasks() - {asyncio.current_task()} if task.cancel()]:
-                await asyncio.wait(tasks, timeout=5)
+            for _ in range(3):  # a task may start another as it ends
+                if tasks := [task for task in asyncio.all_tasks() - {asyncio.current_task()} if task.cancel()]:
+                    await asyncio.wait(tasks, timeout=2)
             if last:
                 await last()
 

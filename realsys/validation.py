@@ -29,6 +29,8 @@ def _explain(model: type[BaseModel], problem: Any) -> str:
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     message = "Input should be a mapping of keys to values" if problem["type"] == "model_type" else problem["msg"]
     complaint = message.removeprefix("Input") if message.startswith("Input") else f": {message}"
+    if problem["type"] in ("too_short", "too_long"):  # it ends with the length that was given
+        return f"{key or 'it'}{complaint}"
     return f"{key or 'it'}{complaint}, not {problem['input']!r:.80}"
 
 

@@ -16,6 +16,7 @@ class MockSGLang:
     def __init__(self, release, behind, admin_key=None):
         self.release, self.script, self.asked = release, [], []
         self._behind, self._admin_key, self._label, self._bracketed = behind, admin_key, "default", False
+        self.paused, self._lingering = False, 0
         self._http = HttpServer(bind("127.0.0.1", 0, None), None)
         self.url = self._http.url
         self._http.start({"POST /generate": self._generate, "GET POST /{path:.*}": self._control})
@@ -35,6 +36,17 @@ class MockSGLang:
             return web.json_response({"detail": "Not Found"}, status=404)
         if path == "/v1/models":
             return {"object": "list", "data": [{"id": "m", "owned_by": "sglang", "max_model_len": 128}]}
+        self.paused = path == "/pause_generation" or (self.paused and path != "/continue_generation")
+        if path == "/health" and self.paused and release != "0.4.9":
+            return web.Response(status=503)
+        if release == "0.4.9" and path == "/flush_cache":
+            assert {"/generate", "/health_generate"} & set(self.asked), "it would never answer"
+        if release == "0.4.9" and path == "/pause_generation":  # it does not wait for the requests that it aborts
+            self._lingering = 2
+        if self._lingering and path == "/flush_cache":
+            self._lingering -= 1
+            return web.Response(text="Cache not flushed", status=400)
+        assert not (self._lingering and path.startswith("/update_weights")), "Cache flush failed after updating weights"
         if request.method == "POST" and release != "0.4.9" and not body:
             return web.json_response({"object": "error", "message": "a body is required"}, status=400)
         if request.method == "POST" and release == "1.0.1":

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import urllib.parse
 import uuid
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Broadcaster:
         self.servers = servers
         self._name = f"realsys-{uuid.uuid4().hex[:12]}"  # SGLang refuses a name that a dead trainer has left behind
         self._group: Group | None = None
+        self._thread: asyncio.Future[Any] | None = None
 
     async def open(self, backend: str | None = None, host: str | None = None, port: int = 0) -> None:
         first = self.servers[0]
@@ -35,7 +36,7 @@ class Broadcaster:
         store = host_store(host, port, size, first.timeout)
         body = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
         self._group, *_ = await _together(
-            in_thread(Group, store, self._name, 0, size, backend, first.timeout, torch.device("cpu")),
+            self._in_thread(Group, store, self._name, 0, size, backend, first.timeout, torch.device("cpu")),
             *(
                 server.command("/init_weights_update_group", group_name=self._name, rank_offset=offset, **body)
                 for server, offset in zip(self.servers, offsets, strict=True)
@@ -50,7 +51,9 @@ class Broadcaster:
             await self._all("/begin_weight_update", optional=True)
             try:
                 for bucket in buckets(tensors, bucket_bytes):
-                    await _together(self._announce(bucket, version), in_thread(self._group.send, bucket.values(), 0))
+                    await _together(
+                        self._announce(bucket, version), self._in_thread(self._group.send, bucket.values(), 0)
+                    )
                 await self._all("/end_weight_update", optional=True)
             except BaseException:
                 for server in self.servers:
@@ -61,6 +64,13 @@ class Broadcaster:
         self._group, body = None, {"group_name": self._name}
         leaving = (server.call("/destroy_weights_update_group", body, timeout=5) for server in self.servers)
         await asyncio.gather(*leaving, return_exceptions=True)
+        if self._thread:  # it wakes as the servers leave, and torch aborts a process that is exiting by then
+            await asyncio.wait([self._thread], timeout=2)
+
+    def _in_thread(self, function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        self._thread = asyncio.ensure_future(in_thread(function, *args))
+        self._thread.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return asyncio.shield(self._thread)
 
     async def _announce(self, bucket: Mapping[str, Tensor], version: int) -> None:
         await self._all(
@@ -81,7 +91,7 @@ async def _together(*work: Awaitable[Any]) -> list[Any]:
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise Unavailable(f"the process group failed: {error}") from None
     finally:
         for task in tasks:

@@ -47,6 +47,7 @@ class Connections:
             async with self._session.request(method, url, json=body, timeout=limit, allow_redirects=False) as reply:
                 if (status := reply.status) != 200:
                     message = f"{url} answered {status}: {_reason(await reply.text(errors='replace'))}"
+                    message += "; set REALSYS_API_KEY to the server's key" * (status == 401)
                     if status < 500 and status not in (408, 429):
                         raise Refused(message, status)
                     raise Unavailable(message, queued=status in (429, 503))

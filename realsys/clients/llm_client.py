@@ -147,13 +147,14 @@ class LLMClient:
                 try:
                     await (await self._group_of(servers)).send(tensors, number, bucket_bytes)
                     break
-                except BaseException as error:
+                except (Unavailable, Refused) as error:
                     await self._disband()
-                    if not isinstance(error, Unavailable | Refused):
-                        raise
                     if last:
                         return [error] * len(servers)
                     servers[:] = await self._reachable()
+                except asyncio.CancelledError:
+                    await self._disband()
+                    raise
             return [None] * len(servers)
 
         tensors = named_tensors(weights)
@@ -257,8 +258,12 @@ class LLMClient:
             raise ConfigError("vLLM takes no weights over a torch process group; update it from a folder")
         if not self._broadcaster or self._broadcaster.servers != servers:
             await self._disband()
-            await (fresh := Broadcaster(list(servers))).open(**self._group_options)
-            self._broadcaster = fresh
+            self._broadcaster = Broadcaster(list(servers))
+            try:
+                await self._broadcaster.open(**self._group_options)
+            except Exception:
+                await self._disband()
+                raise
         return self._broadcaster
 
     async def _disband(self) -> None:

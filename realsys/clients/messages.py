@@ -26,7 +26,7 @@ class LLMRequest:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        self.gconfig = validate(Sampling, self.gconfig)
+        self.rid, self.gconfig = str(self.rid), validate(Sampling, self.gconfig)
         ids: Any = self.input_ids.tolist() if hasattr(self.input_ids, "tolist") else self.input_ids
         if not isinstance(ids, list | tuple) or not ids or not all(type(token) is int for token in ids):
             raise ConfigError(f"input_ids should be a list of token ids, with at least one, not {ids!r:.60}")

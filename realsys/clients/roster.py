@@ -33,12 +33,14 @@ class Roster:
         return list(self.servers.values())
 
     async def reachable(self) -> list[Server]:
-        """Ask each server for its health."""
+        """Those that can take an update. SGLang answers 503 to health while it is paused."""
         await asyncio.gather(*map(self._check, servers := await self.discover()))
-        return [server for server in servers if server not in self.faults]
+        return [
+            server for server in servers if server not in self.faults or getattr(self.faults[server], "queued", False)
+        ]
 
     async def healthy(self) -> list[Server]:
-        return [server for server in await self.reachable() if not server.behind]
+        return [server for server in await self.reachable() if not server.behind and server not in self.faults]
 
     def choose(self, rid: str | None = None) -> Server | None:
         """The least loaded, or the one that has `rid`'s earlier turns. If all have failed, the first that did."""

@@ -1,5 +1,6 @@
 """An SGLang server, from release 0.4.9 on."""
 
+import asyncio
 import contextlib
 import time
 import uuid
@@ -40,13 +41,28 @@ class SGLangServer(Server):
 
     @contextlib.asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
+        if not self.heard:  # 0.4.9 reads no answer from its scheduler until it has once generated
+            with contextlib.suppress(Unavailable):  # a trainer that died may have left it paused
+                await self.call("/health_generate", timeout=self._silence)
         async with self.held():
             try:
                 await self.command("/pause_generation", mode="abort")
+                await self._drain()
                 yield
                 self.version = version
             finally:
                 await self.command("/continue_generation")
+
+    async def _drain(self) -> None:
+        """A pause may return while aborted requests still run, and an update then kills the server. A flush tells."""
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                return await self.command("/flush_cache")
+            except Refused as error:
+                if error.status != 400 or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.02)
 
     async def _describe(self) -> dict[str, Any]:
         card = await super()._describe()

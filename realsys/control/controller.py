@@ -134,7 +134,13 @@ class Controller(Panel):
         with self._cleanup:  # whatever a second Ctrl-C cuts short here, the launcher ends
             closing = asyncio.run_coroutine_threadsafe(self._supervisor.close(), self._loop)
             self._closed = True
-            self._thread.join()
+            try:
+                self._thread.join()
+            except KeyboardInterrupt:  # the loop has to let go of the sockets before they are closed
+                with contextlib.suppress(RuntimeError):  # it has ended by now
+                    self._loop.call_soon_threadsafe(self._supervisor._closed.set)
+                self._let_go.wait(1)
+                raise
             closing.cancel()
 
     def __exit__(self, kind: object = None, *exc_info: object) -> None:
@@ -145,12 +151,13 @@ class Controller(Panel):
             raise self._supervisor.failure  # a failure that nobody looked at must not pass for success
 
     def _start_loop(self) -> None:
-        ready = threading.Event()
+        ready, self._let_go = threading.Event(), threading.Event()
 
         async def main() -> None:
             self._loop = asyncio.get_running_loop()
             ready.set()
             await self._supervisor.serve()
+            self._let_go.set()
 
         self._thread = threading.Thread(target=asyncio.run, args=(main(),), name="realsys-controller", daemon=True)
         self._thread.start()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -45,7 +46,7 @@ class Outside:
         model = load_model(job.model_folder, self._dtype, torch.device("cpu"))
         # Another machine can share the run's folder, but not this one's memory.
         self._exporter = Exporter(
-            model, tokenizer, Path(job.run.run_dir if urls else job.weights_folder, f"server_{index}")
+            model, Path(job.model_folder), Path(job.run.run_dir if urls else job.weights_folder, f"server_{index}")
         )
         owned.callback(self._exporter.close)
         process = None
@@ -56,7 +57,7 @@ class Outside:
             owned.callback(process.close)
             url = process.url
         connections = self._background.run(_connect(key))
-        owned.callback(lambda: self._background.run(connections.close()))
+        owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
         self._relay = Relay(self._server, self._lose)
         self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model))))
@@ -92,11 +93,11 @@ class Outside:
 
     async def _meet(self, process: ServerProcess | None, ids: list[int]) -> None:
         server, backend = self._server, self._run.server.backend
-        print(f"{'starting' if process else 'waiting for'} {backend} at {server.url}", flush=True)
         if process:
+            print(f"starting {backend} at {server.url}", flush=True)
             self._watch = asyncio.ensure_future(in_thread(lambda: self._lose(process.wait())))
         deadline = time.monotonic() + (OUTSIDE_START_SECONDS - 60 if process else ADOPTION_SECONDS)
-        while True:
+        for attempt in itertools.count():
             self.poll()
             try:
                 await server.check()
@@ -104,6 +105,8 @@ class Outside:
             except Unavailable as error:
                 if time.monotonic() > deadline:
                     raise RealsysError(f"{backend} did not come up: {error}") from None
+                if not process and not attempt:
+                    print(f"waiting up to {ADOPTION_SECONDS:g} s for {backend}: {error}", flush=True)
             await asyncio.sleep(_ASK_AGAIN_SECONDS)
         if isinstance(server, VLLMServer):
             server.check_sampling(self._run.sampling)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from realsys.errors import ConfigError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _SAMPLE_BYTES = 1 << 20
 
@@ -19,7 +19,7 @@ def find_model(name: str, weights: bool = True) -> str:
         if not folder.is_dir():
             raise ConfigError(f"model: there is no folder {name}")
     else:
-        folder = _download(name, _SMALL_FILES, quiet=True)
+        folder = _download(name, SMALL_FILES, quiet=True)
         quiet = bool(_weight_files(folder)) or not sys.stderr.isatty()
         for pattern in _WEIGHTS if weights else ():
             if any(_download(name, [pattern], quiet).glob(pattern)):

@@ -24,7 +24,6 @@ def padded(groups: list[list[Episode]], pad_token_id: int) -> dict[str, Tensor]:
         batch["attention_mask"][row, :end] = True
         for name in ("loss_mask", "logprobs", "versions"):
             batch[name][row, start:end] = torch.tensor(getattr(sample, name))
-    batch["versions"][~batch["loss_mask"]] = -1
     return batch | {
         "rewards": torch.tensor([row[2].reward for row in rows], dtype=torch.float32),
         "groups": torch.tensor([row[0] for row in rows], dtype=torch.long),

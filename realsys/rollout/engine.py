@@ -2,7 +2,9 @@
 
 import asyncio
 import atexit
+import contextlib
 import inspect
+import itertools
 import logging
 import os
 import time
@@ -62,6 +64,8 @@ class RolloutEngine:
         timeout: float = 600.0,
         pad_token_id: int = 0,
     ) -> None:
+        if not isinstance(client, LLMClient):
+            raise ConfigError(f"client should come from realsys.make_client, not be {client!r:.60}")
         given = {name: value for name, value in locals().items() if name in _Options.model_fields}
         self._options = options = validate(_Options, given)
         self._rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -104,19 +108,23 @@ class RolloutEngine:
         should_accept: Filter | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        def hungry() -> bool:  # a batch more than may run, so that an update finds rows to start
-            return len(backlog.waiting) + len(backlog.leases) < backlog.window + backlog.batch_size and not dry
+        def room() -> int:  # for a batch more than may run, so that an update finds rows to start
+            return max(0, backlog.window + backlog.batch_size - len(backlog.waiting) - len(backlog.leases))
+
+        def hungry() -> bool:
+            return not dry and room() > 0
 
         if not self._feed or self._feed[0] is not dataloader:
             self._feed = dataloader, _rows(dataloader)
         backlog, rows, dry, started = self._backlog, self._feed[1], False, time.monotonic()
         self._change(backlog.catch_up)
         while True:
-            while hungry():  # in the caller's thread, where a data loader expects to be
-                try:
-                    self.submit(next(rows), workflow)
-                except StopIteration:
-                    dry = True
+            # In the caller's thread, where a data loader expects to be; and so many only, since rows may fail at once.
+            fed = list(itertools.islice(rows, wanted := room()))
+            for row in fed:
+                self.submit(row, workflow)
+            if (dry := len(fed) < wanted) and len(backlog.waiting) + len(backlog.leases) < backlog.batch_size:
+                raise RolloutFailed("the data loader has no more rows")
             left = None if timeout is None else max(0, timeout - (time.monotonic() - started))
             if groups := self._background.run(self._take(backlog.batch_size, left, should_accept, hungry)):
                 return padded(groups, self._options.pad_token_id)
@@ -212,13 +220,13 @@ class RolloutEngine:
         self, count: int, timeout: float | None, should_accept: Filter | None, hungry: Callable[[], bool]
     ) -> list[list[Episode]]:
         """Returns no groups as soon as `hungry` says that more rows are wanted."""
-        backlog = self._backlog
-        deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+        backlog, loop = self._backlog, asyncio.get_running_loop()
+        deadline = None if timeout is None else loop.time() + timeout
         while True:
             self._news.clear()
             groups = backlog.take(count, should_accept)
             self._start()
-            if groups or hungry():
+            if groups or (hungry() and (deadline is None or loop.time() < deadline)):
                 return groups or []
             idle = not backlog.running and not self._updates
             if idle and backlog.given_up and not backlog.waiting:
@@ -226,11 +234,11 @@ class RolloutEngine:
                 raise RolloutFailed(f"{failed} rows failed {MAX_ATTEMPTS} times. The last:\n{backlog.last_error}")
             if idle and timeout is None:
                 raise RolloutTimeout(f"waiting for {count} groups would never end: {self._shortage()}")
-            try:
+            if deadline is not None and loop.time() >= deadline:
+                raise RolloutTimeout(f"{count} groups were not ready in time: {self._shortage()}")
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
                     await self._news.wait()
-            except TimeoutError:
-                raise RolloutTimeout(f"{count} groups were not ready in time: {self._shortage()}") from None
 
     def _shortage(self) -> str:
         backlog = self._backlog

@@ -24,7 +24,7 @@ class Sample:
 
     @classmethod
     def from_response(cls, response: LLMResponse, text: str = "") -> "Sample":
-        ids, logprobs, versions = response.output_tokens, response.output_logprobs, response.output_versions
+        ids, logprobs, versions = response.output_tokens[:], response.output_logprobs[:], response.output_versions[:]
         return cls(response.input_tokens, ids, [1] * len(ids), logprobs, versions, response.stop_reason, text)
 
 

@@ -14,7 +14,7 @@ from realsys.control.errors import describe, explain
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.rollout.dataset import Row
-from realsys.rollout.episode import Engine, Episode, Workflow
+from realsys.rollout.episode import Engine, Episode, Sample, Workflow
 from realsys.rollout.rewards import RewardPool
 from realsys.runs.config import Sampling
 
@@ -62,7 +62,10 @@ async def run_group(
     """An episode for each engine. One that fails is left out: a failure is never a score."""
 
     async def run(engine: Engine) -> Episode | None:
-        episode = await workflow.arun_episode(engine, row)
+        try:
+            episode = await workflow.arun_episode(engine, row)
+        except SystemExit as error:  # as from code that the model wrote; it would end the event loop
+            raise RuntimeError(f"the workflow called exit({error.code!r})") from error
         return None if episode is None else _checked(episode, needs_reward=rewards is None)
 
     results = await asyncio.gather(*map(run, engines), return_exceptions=True)
@@ -75,11 +78,20 @@ async def run_group(
 
 
 def _checked(episode: Episode, needs_reward: bool) -> Episode:
-    if not isinstance(episode, Episode) or not episode.samples:
-        raise ConfigError(f"arun_episode should return an Episode with samples, or None, not {episode!r:.80}")
-    for sample in episode.samples:
+    samples = episode.samples if isinstance(episode, Episode) else None
+    if not isinstance(samples, list) or not samples or not all(isinstance(each, Sample) for each in samples):
+        raise ConfigError(f"arun_episode should return Episode([Sample, ...], reward), or None, not {episode!r:.80}")
+    for sample in samples:
         if len({len(each) for each in (sample.output_ids, sample.loss_mask, sample.logprobs, sample.versions)}) > 1:
             raise ConfigError("a sample's output_ids, loss_mask, logprobs and versions should be equally long")
+        sample.logprobs = [float(x) if kept else 0.0 for x, kept in zip(sample.logprobs, sample.loss_mask, strict=True)]
+        sample.versions = [int(x) if kept else -1 for x, kept in zip(sample.versions, sample.loss_mask, strict=True)]
+        if sample.versions.count(-1) > sum(not kept for kept in sample.loss_mask):
+            raise ConfigError("a token whose loss_mask is 1 needs the version that sampled it")
+    if not any(any(sample.loss_mask) for sample in samples):
+        raise ConfigError(
+            f"the episode has no sampled token. Do its {len(samples[0].prompt_ids)} prompt ids fill the context?"
+        )
     if episode.reward is not None or needs_reward:
         if not isinstance(episode.reward, SupportsFloat) or not math.isfinite(reward := float(episode.reward)):
             raise ConfigError(f"an episode's reward should be a finite number, not {episode.reward!r:.80}")

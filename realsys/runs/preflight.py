@@ -2,15 +2,17 @@
 
 import hashlib
 import importlib.util
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 from realsys.clients.address import server_url
+from realsys.errors import ConfigError
 from realsys.loading import split_spec
 from realsys.models.source import find_model, model_digest
 from realsys.rollout.dataset import Dataset
 from realsys.rollout.rewards import needed_columns
-from realsys.runs.config import RunConfig
+from realsys.runs.config import RunConfig, Server
 
 
 class Inputs(NamedTuple):
@@ -20,8 +22,7 @@ class Inputs(NamedTuple):
 
 
 def check_inputs(config: RunConfig) -> Inputs:
-    for address in config.server.urls:
-        server_url(address)
+    _check_server(config.server)
     paths = {name: path for name in ("train", "eval") if (path := getattr(config.data, name))}
     datasets = {name: Dataset(path) for name, path in paths.items()}
     needed = needed_columns(config.reward)
@@ -33,6 +34,16 @@ def check_inputs(config: RunConfig) -> Inputs:
         if source := _source_file(reward.path):
             digests[f"reward {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
     return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
+
+
+def _check_server(server: Server) -> None:
+    for address in server.urls:
+        server_url(address)
+    if server.python and not shutil.which(server.python):
+        raise ConfigError(f"server.python: {server.python} is not a program")
+    elsewhere = server.urls or server.python or "PYTHONPATH" in server.env
+    if server.backend != "builtin" and not elsewhere and not importlib.util.find_spec(server.backend):
+        raise ConfigError(f"{server.backend} is not installed here: install it, or set server.python or server.urls")
 
 
 def _source_file(spec: str) -> str | None:

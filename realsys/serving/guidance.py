@@ -63,6 +63,9 @@ class Guides:
         try:
             size = max(self._vocabulary, len(self._tokenizer))
             self._words = self._words or llguidance.hf.from_tokenizer(self._tokenizer, size)
+        except ValueError as error:
+            raise ConfigError(f"guidance does not work with this model's tokenizer ({error})") from None
+        try:
             if is_regex:
                 grammar = llguidance.LLMatcher.grammar_from_regex(text)
             else:  # left to choose its own whitespace, a small model may write nothing else

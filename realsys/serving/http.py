@@ -5,7 +5,7 @@ import hmac
 import ipaddress
 import json
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ClassVar, TypeVar
 
 from aiohttp import web
@@ -114,10 +114,11 @@ class HttpServer:
         """The keys of `routes` are such as "GET POST /flush_cache"."""
         self.background.run(self._listen(routes))
 
-    def close(self) -> None:
+    def close(self, last: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
+        """`last` runs once no handler does."""
         if self._runner and not self.background.closed:
             self.background.run(self._runner.cleanup())
-        self.background.close()
+        self.background.close(last)
         self._listener.close()
 
     async def _listen(self, routes: dict[str, Handler]) -> None:

@@ -1,5 +1,6 @@
 """A version as a folder that SGLang and vLLM load."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.models.source import SMALL_FILES
+
 
 class Exporter:
     """The output head is always a tensor of its own: where it is tied, vLLM keeps the old one at a reload."""
 
-    def __init__(self, model: Any, tokenizer: Any, parent: Path) -> None:
+    def __init__(self, model: Any, source: Path, parent: Path) -> None:
         self.weights = dict(model.requires_grad_(False).named_parameters())  # under the trainer's names
-        self._model, self._tokenizer, self._parent, self._count = model, tokenizer, parent, 0
+        self._model, self._source, self._parent, self._count = model, source, parent, 0
         self._embeddings, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._tied = self._head.weight is self._embeddings.weight
         if self._tied:
@@ -31,8 +34,14 @@ class Exporter:
         self._count += 1
         shutil.rmtree(self._parent / str(self._count - 2), ignore_errors=True)
         self._model.save_pretrained(folder := self._parent / str(self._count))
-        if self._count == 1:  # the one that a server is started from
-            self._tokenizer.save_pretrained(folder)
+        # The model's own files: the server may have an older transformers, which would misread those that ours writes.
+        for path in (path for pattern in SMALL_FILES for path in self._source.glob(pattern)):
+            if self._count == 1 and not path.name.endswith(".index.json"):  # a server starts from the first
+                shutil.copyfile(path, folder / path.name)
+        config = json.loads((self._source / "config.json").read_bytes())
+        for section in (config, config.get("text_config", {})):
+            section["tie_word_embeddings"] = False
+        (folder / "config.json").write_text(json.dumps(config))
         return str(folder)
 
     def write_uniform(self) -> str:

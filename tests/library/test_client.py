@@ -163,6 +163,15 @@ def test_each_release_of_sglang_generates_through_both_kinds_of_update(release, 
         assert agree(reply.output_logprobs[start:end], make_model(seed=version), [5, 6, *ids[:start]], ids[start:end])
 
 
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_sglang_that_a_dead_trainer_left_paused_takes_the_next_one_s_weights(server, release):
+    with MockSGLang(release, server.url, "k") as mock, make_client("sglang", mock.url, api_key="k") as client:
+        mock.paused = True
+        asyncio.run(client.aupdate_weights_from_distributed(make_model(seed=1)))
+        assert client.get_healthy_servers() == [mock.url]
+    assert server.serves(make_model(seed=1))
+
+
 @pytest.mark.parametrize(
     ("call", "word"),
     [

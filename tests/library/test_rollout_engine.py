@@ -132,10 +132,41 @@ def test_mistakes_and_hopeless_waits_are_named(engine):
         engine.submit({}, Echo)
     with pytest.raises(ValueError, match="collate_fn"):
         engine.prepare_batch(torch.utils.data.DataLoader([{"n": 1}] * 4, 2), Echo())
-    with pytest.raises(TimeoutError, match="submit more"):
+    with pytest.raises(RealsysError, match="no more rows"):
         engine.prepare_batch([], Echo())
     with pytest.raises(RealsysError, match="rejected"):
         engine.prepare_batch([{"n": 1}], Echo(), lambda episodes: False)
+
+
+class Does:
+    def __init__(self, action):
+        self.action = action
+
+    async def arun_episode(self, engine, data):
+        (result,) = await asyncio.gather(asyncio.to_thread(self.action)) if data["aside"] else [self.action()]
+        return result
+
+
+@pytest.mark.parametrize("aside", [False, True])
+@pytest.mark.parametrize(
+    ("action", "word"),
+    [
+        (lambda: {}["typo"], "typo"),
+        (lambda: None, "rejected"),
+        (sys.exit, "exit"),
+        (lambda: Episode([Sample([5] * 200, [], [], [], [], "length")], 0), "fill the context"),
+        (lambda: Episode(["text"], 0), "should return"),
+    ],
+)
+def test_a_workflow_that_fails_at_once_ends_the_wait(engine, action, word, aside):
+    with pytest.raises(RealsysError, match=word):
+        engine.prepare_batch([{"aside": aside}] * 20, Does(action))
+
+
+def test_what_stands_under_a_mask_of_0_does_not_matter(engine):
+    sample = Sample([5], [6, 7], [1, 0], [-0.5, None], [0, None], "stop")
+    batch = engine.rollout_batch([{"aside": False}], Does(lambda: Episode([sample], 1)))
+    assert (batch["logprobs"][0].tolist(), batch["versions"][0].tolist()) == ([0, -0.5, 0], [-1, 0, -1])
 
 
 def test_destroy_ends_the_requests(engine, server):

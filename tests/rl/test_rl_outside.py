@@ -59,7 +59,7 @@ def test_an_adopted_server_that_keeps_its_old_head_is_found_out(tmp_path, tiny_m
 
 
 def test_a_backend_that_is_not_installed_says_so(tmp_path, tiny_model):
-    assert "server.python" in train(write_task(tmp_path, tiny_model, server={"backend": "sglang"}), code=1).output
+    assert "server.python" in train(write_task(tmp_path, tiny_model, server={"backend": "sglang"}), code=2).output
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def api(writer):
 
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_give_token_ids_and_their_logprobs(api):
-    assert [card.id for card in api.models.list()] == ["m"]
+    assert [card.id for card in api.models.list()] == [api.models.retrieve("m").id] == ["m"]
     extra = {"return_token_ids": True, "return_tokens_as_token_ids": True, "ignore_eos": True}
     reply = api.completions.create(model="m", prompt=[[5, 6], [7]], n=2, max_tokens=5, logprobs=0, extra_body=extra)
     assert [choice.prompt_token_ids for choice in reply.choices] == [[5, 6], [5, 6], [7], [7]]

@@ -59,7 +59,7 @@ class _Tool(LenientBody):
 
 
 class _Chat(OpenAIBody):
-    UNSUPPORTED = (*OpenAIBody.UNSUPPORTED, "chat_template")
+    UNSUPPORTED = (*OpenAIBody.UNSUPPORTED, "chat_template", "reasoning_effort")
 
     messages: Annotated[Many[_Message], Field(min_length=1)]
     max_tokens: Whole | None = None
@@ -88,8 +88,10 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
             body.max_tokens = body.max_completion_tokens
         functions = body.callable
         if body.tool_choice not in ("none", "auto"):
-            if not functions or body.regex is not None or body.json_schema is not None:
-                raise ConfigError("tool_choice must name one of the tools, and can't go with other guidance")
+            if not functions:
+                raise ConfigError("tool_choice asks for a call, and no such function is in tools")
+            if body.regex is not None or body.json_schema is not None:
+                raise ConfigError("tool_choice asks for a call, so it can't go with other guidance")
             body.json_schema = call_schema(functions)
         prompt = await asyncio.to_thread(_prompt, frontend, body)
         names = {function["name"] for function in functions}

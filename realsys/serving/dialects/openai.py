@@ -47,6 +47,8 @@ class OpenAIBody(Settings):
 
     UNSUPPORTED: ClassVar[tuple[str, ...]] = (
         "echo",
+        "guided_choice",
+        "guided_grammar",
         "suffix",
         "use_beam_search",
         "priority",
@@ -104,9 +106,13 @@ class _FromIds(_Completion):
 def routes(frontend: Frontend) -> dict[str, Handler]:
     started = int(time.time())
 
-    async def models(request: web.Request) -> dict[str, Any]:
+    async def model(request: web.Request) -> dict[str, Any]:
+        _check_model(frontend, request.match_info.get("name"))
         card = {"id": frontend.name, "object": "model", "created": started, "owned_by": "realsys"}
-        return {"object": "list", "data": [card | {"root": frontend.name, "max_model_len": frontend.engine.context}]}
+        return card | {"root": frontend.name, "max_model_len": frontend.engine.context}
+
+    async def models(request: web.Request) -> dict[str, Any]:
+        return {"object": "list", "data": [await model(request)]}
 
     async def completions(request: web.Request) -> Any:
         fields = await read_json(request)
@@ -140,7 +146,12 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
             found["prompt_logprobs"] = [None, *({token: {"logprob": logprob}} for token, logprob in scored)]
         return found
 
-    return {"GET /v1/models": models, "POST /v1/completions": completions}
+    return {"GET /v1/models": models, "GET /v1/models/{name:.+}": model, "POST /v1/completions": completions}
+
+
+def _check_model(frontend: Frontend, name: str | None) -> None:
+    if name and name != frontend.name:
+        raise Refusal(404, f"model: this server has {frontend.name!r}, not {json.dumps(name):.200}")
 
 
 def common_choice(frontend: Frontend, body: OpenAIBody, answer: Answer) -> Choice:
@@ -162,8 +173,7 @@ async def respond(
     kind: str,
     choices: Callable[[Answer], Iterable[Choice]],
 ) -> Any:
-    if body.model and body.model != frontend.name:
-        raise Refusal(404, f"model: this server has {frontend.name!r}, not {json.dumps(body.model):.200}")
+    _check_model(frontend, body.model)
     chat = kind == "chat.completion"
     rid = body.request_id or f"{'chat' * chat}cmpl-{uuid.uuid4().hex}"
     for prompt in prompts:
