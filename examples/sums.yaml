@@ -9,4 +9,5 @@ reward:  # 1 for both, and 0.2 for either alone
   - {path: "sums/rewards.py:finished", weight: 0.2}
 sampling: {max_new_tokens: 16, temperature: 1.0}
 rollout: {group_size: 8, max_staleness: 2}
-trainer: {algorithm: grpo, steps: 40, batch_size: 4, lr: 1e-5}
+# Noisier steps, such as 4 prompts at 1e-5, teach the form as well but can wear the arithmetic away.
+trainer: {algorithm: grpo, steps: 25, batch_size: 8, lr: 5e-6}
