@@ -9,7 +9,13 @@ WORKERS = {
     "master_worker": "MasterWorker",
     "rollout_worker": "RolloutWorker",
 }
-GUIDANCE, VISION = ["llguidance>=1.0"], ["pillow>=10"]
+EXTRAS = {
+    "data": ["datasets>=4.0", "pyarrow>=15"],
+    "guidance": ["llguidance>=1.0"],
+    "lora": ["peft>=0.18"],
+    "math": ["math-verify>=0.8"],
+    "vision": ["pillow>=10"],
+}
 
 setup(
     name="realsys",
@@ -39,17 +45,16 @@ setup(
         "transformers>=5.0,<6",
     ],
     extras_require={
-        "guidance": GUIDANCE,
-        "vision": VISION,
+        **EXTRAS,
         "dev": [
-            *GUIDANCE,
-            *VISION,
+            *(package for extra in EXTRAS.values() for package in extra),
             "mypy",
             "openai",
             "pytest",
             "pytest-timeout",
             "pytest-xdist",
             "ruff",
+            "trl",
             "types-psutil",
             "types-PyYAML",
         ],

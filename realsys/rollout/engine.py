@@ -26,7 +26,8 @@ from realsys.rollout.batch import padded
 from realsys.rollout.deadline import Timed, clock_stopped
 from realsys.rollout.episode import Episode, Workflow
 from realsys.rollout.group import Group, run_group
-from realsys.runs.config import Count, Positive, Sampling, Section, Whole
+from realsys.runs.config import Sampling
+from realsys.runs.config.base import Count, Positive, Section, Whole
 from realsys.validation import validate
 from realsys.weights.group import named_tensors
 

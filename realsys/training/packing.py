@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
-from realsys.models.attention import causal_attention
 from realsys.rollout.episode import Sample
+from realsys.training.layout import TreeLayout
 
 
 @dataclass
@@ -28,7 +25,7 @@ class Tree:
 
 
 class Pack:
-    """Trees in one row of tokens. As a layout, it lets a completion see its prompt and itself."""
+    """Trees in one row of tokens."""
 
     def __init__(self, trees: list[Tree]) -> None:
         self.items = [item for tree in trees for item in tree.items]
@@ -37,7 +34,7 @@ class Pack:
         # For each token with a loss: the place in the row that predicts it, and its id.
         self.sources: list[int] = []
         self.targets: list[int] = []
-        self._lengths = [tree.lengths for tree in trees]
+        self.layout = TreeLayout([tree.lengths for tree in trees])
         for tree in trees:
             self.ids += tree.prompt
             self.positions += range(len(tree.prompt))
@@ -49,20 +46,6 @@ class Pack:
                 self.targets += masked(sample.output_ids, sample)
                 self.ids += read
                 self.positions += range(len(tree.prompt), len(tree.prompt) + len(read))
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        # One split has one backward step, where each slice would fill a whole tensor with zeros.
-        sizes = [length for lengths in self._lengths for length in lengths]
-        pieces, out = zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True), []
-        for lengths in self._lengths:
-            prompt_q, prompt_k, prompt_v = next(pieces)
-            out.append(causal_attention(prompt_q, prompt_k, prompt_v, scale, window))
-            for length in lengths[1:]:
-                own_q, own_k, own_v = next(pieces)
-                if length:
-                    keys, values = torch.cat([prompt_k, own_k]), torch.cat([prompt_v, own_v])
-                    out.append(causal_attention(own_q, keys, values, scale, window))
-        return torch.cat(out)
 
 
 def masked(values: list, sample: Sample) -> list:

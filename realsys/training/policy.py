@@ -43,7 +43,7 @@ class Policy:
         """The log-probability and the entropy at each of the batch's tokens that has a loss."""
         targets = torch.tensor(batch.targets, dtype=torch.long, device=self.device)
         if self.packs_prompts:
-            hidden = hidden_states(self.model, batch.ids, batch.positions, batch)[batch.sources]
+            hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout)[batch.sources]
             return chosen_logprobs(hidden, self.model.get_output_embeddings().weight, targets, temperature)
         logits = []
         for sample in (item.sample for item in batch.items):

@@ -83,9 +83,8 @@ class Trainer:
         proximal = current.detach() if proximal is None else proximal
         given = [(value, item.advantage) for item in batch.items for value in masked(item.sample.logprobs, item.sample)]
         behaviour, advantage = torch.tensor(given, device=current.device).T
-        each = decoupled_loss(
-            current, proximal, behaviour, advantage, self._settings.clip, self._settings.importance_cap
-        )
+        anchor = proximal if self._settings.decoupled else behaviour
+        each = decoupled_loss(current, anchor, behaviour, advantage, self._settings.clip, self._settings.importance_cap)
         loss = each.loss.sum() / tokens
         loss.backward()
         values = (entropy, (proximal - behaviour).abs(), each.dropped, each.clipped_low, each.clipped_high)

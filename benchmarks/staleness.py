@@ -1,0 +1,41 @@
+"""The quickstart's result at several bounds on staleness, with the decoupled loss and with plain PPO's.
+
+A run that has finished in `--folder` is not made again.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+from pathlib import Path
+
+import realsys
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def result(folder: Path, staleness: int, loss: str, seed: int) -> tuple[float, float]:
+    """The share of the test's answers that are right and finished, and the mean age of the trained tokens."""
+    run_dir = folder / f"{loss}-{staleness}-{seed}"
+    settings = [f"rollout.max_staleness={staleness}", f"trainer.decoupled={loss == 'decoupled'}", f"seed={seed}"]
+    realsys.train(ROOT / "examples/sums.yaml", [*settings, f"run_dir={run_dir}"])
+    lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    age = statistics.fmean(line["staleness/mean"] for line in lines[1:])
+    return lines[-1]["eval/rewards/right_and_finished/mean"], age
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=ROOT / "runs/staleness")
+    parser.add_argument("--staleness", type=int, nargs="+", default=[0, 2, 8])
+    parser.add_argument("--loss", nargs="+", choices=["decoupled", "plain"], default=["decoupled", "plain"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    args = parser.parse_args()
+    rows = []
+    for staleness, loss in itertools.product(args.staleness, args.loss):
+        shares, ages = zip(*(result(args.folder, staleness, loss, seed) for seed in args.seeds), strict=True)
+        each = ", ".join(f"{share:.0%}" for share in shares)
+        rows.append(
+            f"| {staleness} | {loss} | {statistics.fmean(ages):.1f} | {each} | {statistics.fmean(shares):.0%} |"
+        )
+    print("\n| max_staleness | Loss | Mean age | By seed | Mean |\n|---|---|---|---|---|", *rows, sep="\n")

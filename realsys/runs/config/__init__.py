@@ -1,0 +1,91 @@
+"""A run's settings. docs/configuration.md describes each."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from realsys.control.registry import WORKER_TYPES
+from realsys.errors import suggestion
+from realsys.runs.config.base import Section, Whole
+from realsys.runs.config.data import Data, Reward
+from realsys.runs.config.processes import Checkpoints, Network, Server, Watchdog, Workers
+from realsys.runs.config.rollout import Evaluation, Rollout, Sampling, answer_bound, check_for_vllm
+from realsys.runs.config.training import Trainer
+
+FORMAT_VERSION = 1  # of the run folder
+OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
+SINGLE_WORKERS = ("gserver_manager", "master_worker", "model_worker")
+
+
+class RunConfig(Section):
+    format_version: Literal[1] = 1
+    model: str
+    run_dir: str = "runs/run"
+    seed: Whole = 0
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    data: Data
+    reward: Annotated[list[Reward], Field(min_length=1)]
+    sampling: Sampling = Sampling()
+    rollout: Rollout = Rollout()
+    trainer: Trainer = Trainer()
+    eval: Evaluation = Evaluation()
+    checkpoint: Checkpoints = Checkpoints()
+    watchdog: Watchdog = Watchdog()
+    workers: dict[str, Workers] = Field({}, validate_default=True)
+    server: Server = Server()
+    launcher: Literal["local"] = "local"
+    name_store: str | None = None
+    network: Network = Network()
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _one_reward(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    @field_validator("sampling")
+    @classmethod
+    def _explores(cls, sampling: Sampling) -> Sampling:
+        if sampling.temperature < 1e-3:
+            raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
+        return sampling
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _no_workers(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("workers")
+    @classmethod
+    def _all_five(cls, given: dict[str, Workers]) -> dict[str, Workers]:
+        for name, group in given.items():
+            if name not in WORKER_TYPES and group.worker is None:
+                raise ValueError(f"{name!r} is not built in and has no class{suggestion(name, WORKER_TYPES)}")
+            if name in SINGLE_WORKERS and group.count != 1:
+                raise ValueError(f"a run has one {name}, not {group.count}")
+        return {**{name: Workers.model_validate(1) for name in WORKER_TYPES}, **given}
+
+    @model_validator(mode="after")
+    def _fits_the_backend(self) -> Self:
+        backend, servers = self.server.backend, self.workers["generation_server"]
+        if backend != "builtin" and (names := answer_bound(self.sampling)):
+            raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
+        if backend == "vllm":
+            check_for_vllm(self.sampling)
+        if urls := self.server.urls:
+            if servers.count not in (1, len(urls)):
+                raise ValueError(f"there are {servers.count} of generation_server for {len(urls)} server.urls")
+            servers.count = len(urls)
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+
+class Job(Section):
+    """What the five workers are configured with: the run's config, and what the controller has made of it."""
+
+    run: RunConfig
+    model_folder: str
+    weights_folder: str
+    digests: dict[str, str]  # of the inputs, as they were when the run started
+    options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one
