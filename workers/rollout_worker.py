@@ -13,7 +13,7 @@ from realsys.clients.server import Server
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.models.tokenizer import load_tokenizer
-from realsys.rollout.dataset import Dataset
+from realsys.rollout.dataset import open_datasets
 from realsys.rollout.episode import SingleTurn, Workflow
 from realsys.rollout.group import EpisodeEngine, Group, run_group
 from realsys.rollout.prompts import Prompts
@@ -28,12 +28,12 @@ class RolloutWorker(AsyncWorker):
 
     async def configure(self, job: Job) -> None:
         self.settings = run = job.run
-        self.data = {name: Dataset(path) for name in ("train", "eval") if (path := getattr(run.data, name))}
+        self.data = open_datasets(run.data)
         for name, dataset in self.data.items():
             if dataset.digest != job.digests[f"data.{name}"]:
                 raise ConfigError(f"{dataset.path} has changed since the run started")
         tokenizer = load_tokenizer(job.model_folder)
-        self.prompts = Prompts(tokenizer, run.data)
+        self.prompts = Prompts(tokenizer, run.data, job.model_folder)
         self.workflow: Workflow = SingleTurn(tokenizer, self.prompts)
         self.groups: dict[str, asyncio.Task[Group]] = {}
         self._phases: dict[object, dict[str, Any]] = {}
@@ -41,9 +41,7 @@ class RolloutWorker(AsyncWorker):
         self._problems = self._ended = 0
         self._shown: set[str] = set()
         self._connections = Connections(self._realsys_runtime.server.secret.http_token)
-        self._rewards = RewardPool(
-            run.reward, run.data.prompt_key, run.rollout.reward_processes, run.rollout.reward_timeout
-        )
+        self._rewards = RewardPool(run)
         await self._rewards.start()
         enlist(self, "add_rollout_worker")
 

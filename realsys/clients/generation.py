@@ -16,7 +16,8 @@ Router = Callable[[Server | None], Awaitable[Server]]  # given the server that h
 
 async def generate(request: LLMRequest, route: Router, timeout: float, setting: str = "timeout") -> LLMResponse:
     """`timeout` runs from the last progress. Being queued on a server that works, or held, is progress."""
-    draft, wasted, pause = Draft(request, LLMResponse(request.input_ids)), 0.0, FIRST_PAUSE_SECONDS
+    draft = Draft(request, LLMResponse(request.input_ids, input_images=request.image_data or []))
+    wasted, pause = 0.0, FIRST_PAUSE_SECONDS
     failed: Server | None = None
     tried: set[Server] = set()
     while True:

@@ -44,6 +44,7 @@ class LLMResponse:
     stop_reason: str = "abort"  # "stop" or "length" once it is whole
     latency: float = 0.0  # seconds, and below until the first token
     ttft: float = 0.0
+    input_images: list[str] = field(default_factory=list)
 
 
 def inline(image: Any) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import ConfigError, suggestion
+from realsys.runs.config import Data
 
 MAX_FILE_BYTES = 8 << 30
 
@@ -67,6 +68,10 @@ class Dataset:
                     raise ConfigError(
                         f"{self.where(index)} has no {column!r}, which {reward} takes{suggestion(column, row)}"
                     )
+
+
+def open_datasets(settings: Data) -> dict[str, Dataset]:
+    return {name: Dataset(path) for name in ("train", "eval") if (path := getattr(settings, name))}
 
 
 def _prompt_fault(prompt: Any) -> str | None:

@@ -21,11 +21,13 @@ class Sample:
     versions: list[int]
     stop_reason: str
     text: str = ""
+    images: list[str] = field(default_factory=list)  # those of the prompt, as `LLMRequest.image_data` had them
 
     @classmethod
     def from_response(cls, response: LLMResponse, text: str = "") -> "Sample":
         ids, logprobs, versions = response.output_tokens[:], response.output_logprobs[:], response.output_versions[:]
-        return cls(response.input_tokens, ids, [1] * len(ids), logprobs, versions, response.stop_reason, text)
+        images = response.input_images[:]
+        return cls(response.input_tokens, ids, [1] * len(ids), logprobs, versions, response.stop_reason, text, images)
 
 
 @dataclass
@@ -33,9 +35,11 @@ class Episode:
     samples: list[Sample]
     reward: float | None = None  # None leaves it to the run's rewards
     metrics: dict[str, float] = field(default_factory=dict)
+    messages: list[dict[str, Any]] | None = None  # what followed the prompt, for the rewards; else the last text
 
     def plain(self) -> dict[str, Any]:
-        return {**vars(self), "samples": [vars(sample) for sample in self.samples]}
+        """What the trainer needs of it."""
+        return {"samples": [vars(sample) for sample in self.samples], "reward": self.reward, "metrics": self.metrics}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Episode":
@@ -58,7 +62,8 @@ class SingleTurn:
         self._tokenizer, self._prompts = tokenizer, prompts
 
     async def arun_episode(self, engine: Engine, data: Row) -> Episode:
-        answer = await engine.agenerate(LLMRequest(uuid.uuid4().hex, self._prompts.encode(data), engine.gconfig))
+        prompt, images = self._prompts.encode(data), self._prompts.images(data)
+        answer = await engine.agenerate(LLMRequest(uuid.uuid4().hex, prompt, engine.gconfig, images or None))
         ids = answer.output_tokens
         if not ids:
             raise ValueError(f"the prompt's {len(answer.input_tokens)} tokens fill the context")

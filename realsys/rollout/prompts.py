@@ -10,9 +10,17 @@ _SLACK_TOKENS = 16  # for what a tokenizer adds to the bytes of a text
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, settings: Data) -> None:
+    def __init__(self, tokenizer: Any, settings: Data, model_folder: str | None = None) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self.surveyed = 0  # rows; a large dataset takes minutes, which is no stall
+
+    def prompt(self, row: Row) -> str | list[dict[str, Any]] | None:
+        """Text or chat messages, as the model is to get them. None for a workflow's row that has no prompt."""
+        return row.get(self._settings.prompt_key)
+
+    def images(self, row: Row) -> list[str]:
+        """In the order of their places in the prompt, each in base64."""
+        return []
 
     def encode(self, row: Row) -> list[int]:
         return self._encode(row[self._settings.prompt_key])

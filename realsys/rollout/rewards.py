@@ -12,7 +12,7 @@ from realsys.errors import ConfigError
 from realsys.rollout import reward_process
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Episode
-from realsys.runs.config import Reward
+from realsys.runs.config import Reward, RunConfig
 
 IMPORT_SECONDS = 600.0
 _TOO_SLOW = f"reward: importing it took over {IMPORT_SECONDS:g} s"
@@ -39,11 +39,12 @@ class _Process:
 
 
 class RewardPool:
-    """At most `size` processes, started as they are needed. `timeout` runs from when one takes a group up."""
+    """Processes are started as they are needed. The timeout runs from when one takes a group up."""
 
-    def __init__(self, rewards: list[Reward], prompt_key: str, size: int, timeout: float) -> None:
-        self._rewards, self._prompt_key, self._timeout = rewards, prompt_key, timeout
-        self._slots = asyncio.Semaphore(size)
+    def __init__(self, run: RunConfig) -> None:
+        rewards = self._rewards = run.reward
+        self._prompt_key, self._timeout = run.data.prompt_key, run.rollout.reward_timeout
+        self._slots = asyncio.Semaphore(run.rollout.reward_processes)
         self._all: set[_Process] = set()
         self._idle: list[_Process] = []
         seen: collections.Counter[str] = collections.Counter()

@@ -6,7 +6,7 @@ from control_support import alive, until
 from realsys.rollout.episode import Episode, Sample
 from realsys.rollout.group import run_group
 from realsys.rollout.rewards import RewardPool
-from realsys.runs.config import Reward
+from realsys.runs.config import Reward, RunConfig
 
 SOURCE = """
 import asyncio, os, signal, subprocess, numpy
@@ -45,7 +45,10 @@ def with_pool(tmp_path):
     def run(weights, action, timeout=60):
         async def main():
             rewards = [Reward(path=f"{tmp_path}/r.py:{name}", weight=weight) for name, weight in weights.items()]
-            pool = RewardPool(rewards, "q", 1, timeout)
+            limits = {"reward_processes": 1, "reward_timeout": timeout}
+            pool = RewardPool(
+                RunConfig(model="m", data={"train": "t", "prompt_key": "q"}, reward=rewards, rollout=limits)
+            )
             try:
                 return await action(pool)
             finally:

@@ -9,7 +9,7 @@ from realsys.errors import suggestion
 from realsys.runs.config.base import Section, Whole
 from realsys.runs.config.data import Data, Reward
 from realsys.runs.config.processes import Checkpoints, Network, Server, Watchdog, Workers
-from realsys.runs.config.rollout import Evaluation, Rollout, Sampling, answer_bound, check_for_vllm
+from realsys.runs.config.rollout import Evaluation, Rollout, Sampling, Workflow, answer_bound, check_for_vllm
 from realsys.runs.config.training import Trainer
 
 FORMAT_VERSION = 1  # of the run folder
@@ -24,7 +24,8 @@ class RunConfig(Section):
     seed: Whole = 0
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     data: Data
-    reward: Annotated[list[Reward], Field(min_length=1)]
+    reward: list[Reward] = []
+    workflow: Workflow | None = None
     sampling: Sampling = Sampling()
     rollout: Rollout = Rollout()
     trainer: Trainer = Trainer()
@@ -76,6 +77,11 @@ class RunConfig(Section):
                 raise ValueError(f"there are {servers.count} of generation_server for {len(urls)} server.urls")
             servers.count = len(urls)
         return self
+
+    @property
+    def own_workflows(self) -> bool:
+        """Whether episodes are the user's to make, so that rows may lack a prompt and the run a reward."""
+        return self.workflow is not None
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

@@ -50,6 +50,16 @@ def check_for_vllm(sampling: Sampling) -> None:
         )
 
 
+class Workflow(Section):
+    path: str
+    args: dict[str, JsonValue] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
 class Rollout(Section):
     group_size: Annotated[Count, Field(le=4096)] = 8
     max_staleness: Annotated[Whole, Field(le=1000)] = 2
