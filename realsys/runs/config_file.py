@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import yaml
 from realsys.errors import ConfigError
 from realsys.loading import anchor_spec
 from realsys.runs.config import FORMAT_VERSION, RunConfig
+from realsys.runs.config.data import could_be_on_hub
 from realsys.validation import validate
 
 MAX_FILE_BYTES = 1 << 20
@@ -33,15 +34,17 @@ class _Loader(yaml.SafeLoader):
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
     """Paths in a file are relative to that file; those in a dict or an override, to the working directory."""
+    on_hub: list[Any] = []  # the file's own; what lies in the working directory has no say in them
     if isinstance(source, Mapping):
         settings = _paths_as_text(copy.deepcopy(dict(source)))
     else:
         path = Path(source).expanduser().absolute()
         settings = {"run_dir": f"runs/{path.stem}", **read_settings(path)}
         _anchor(settings, path.parent)
+        on_hub = [_at(settings, "data", key) for key in ("train", "eval")]
     for override in overrides:
         _apply(settings, override)
-    _anchor(settings, Path.cwd())
+    _anchor(settings, Path.cwd(), on_hub)
     config = validate(RunConfig, settings)
     config.run_dir = os.path.abspath(config.run_dir)
     return config
@@ -91,7 +94,9 @@ def _apply(settings: dict[str, Any], override: str) -> None:
         settings[name] = settings = dict(section or {})
     # A path is taken as it is typed: as YAML, `runs/a #2` would lose its end and `007` its zeros.
     is_path = key in ("model", "run_dir", "data.train", "data.eval") and text not in ("", "null")
-    settings[last] = text if is_path else _parse(text, f"the value of {key}")
+    # So is wording, where YAML would make a mapping of `{question}` or `Solve: this`.
+    is_wording = key in ("data.system_prompt", "data.template") and text not in ("", "null") and text[0] not in "'\""
+    settings[last] = text if is_path or is_wording else _parse(text, f"the value of {key}")
 
 
 def _paths_as_text(value: Any) -> Any:
@@ -100,7 +105,7 @@ def _paths_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _anchor(settings: dict[str, Any], folder: Path) -> None:
+def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ()) -> None:
     """Make the paths absolute. What has the wrong type is left for validation to name."""
 
     def absolute(path: str) -> str:
@@ -109,19 +114,44 @@ def _anchor(settings: dict[str, Any], folder: Path) -> None:
     def model(name: str) -> str:
         return absolute(name) if os.path.exists(absolute(name)) or name.startswith((".", "~")) else name
 
+    def dataset(name: str) -> str:
+        # Where the first part is a folder here, the name is a file's, even a mistyped one's.
+        remote = could_be_on_hub(name) and (name in on_hub or not os.path.isdir(absolute(os.path.dirname(name))))
+        return name if remote else absolute(name)
+
     def spec(name: str) -> str:
         return anchor_spec(name, folder)
 
-    rewards, workers = settings.get("reward"), settings.get("workers")
-    places: list[tuple[Any, Any, Any]] = [(settings, "run_dir", absolute), (settings, "model", model)]
-    places += [(settings.get("data"), key, absolute) for key in ("train", "eval")]
+    places: list[tuple[Any, Any, Callable[[str], str]]] = [(settings, "run_dir", absolute), (settings, "model", model)]
+    places += [(settings.get("data"), key, dataset) for key in ("train", "eval")]
     places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
-    places += [(settings, "reward", spec), (rewards, "path", spec)]
-    if isinstance(rewards, list):
-        settings["reward"] = [{"path": item} if isinstance(item, str) else item for item in rewards]
-        places += [(item, "path", spec) for item in settings["reward"]]
-    if isinstance(workers, dict):
-        places += [(group, "class", spec) for group in workers.values()]
+    places += [(section, key, spec) for section, key in _spec_places(settings)]
     for section, key, resolve in places:
-        if isinstance(section, dict) and isinstance(section.get(key), str):
-            section[key] = resolve(section[key])
+        if isinstance(value := _at(section, key), str):
+            section[key] = resolve(value)
+
+
+def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Where a `file.py:name` may stand: a section or list, and its key there."""
+    yield settings.get("rollout"), "should_accept"
+    yield from ((settings.get("trainer"), key) for key in ("advantage", "loss"))
+    yield from ((workers[name], "class") for workers, name in _entries(settings.get("workers")))
+    for section, key in [(settings, "reward"), *_entries(settings.get("reward"))]:
+        yield from ((section, key), (_at(section, key), "path"))
+    for section, key in [(settings, "workflow"), *_entries(settings.get("workflows"))]:
+        yield from ((section, key), (_at(section, key), "path"))
+        args = _at(section, key, "args")
+        yield from ((args, name) for name in ("tools", "environment", "agent"))
+        yield from _entries(_at(args, "tools"))
+
+
+def _entries(section: Any) -> list[tuple[Any, Any]]:
+    keys = range(len(section)) if isinstance(section, list) else section if isinstance(section, dict) else ()
+    return [(section, key) for key in keys]
+
+
+def _at(value: Any, *keys: Any) -> Any:
+    for key in keys:
+        listed = isinstance(value, list) and isinstance(key, int)
+        value = value[key] if listed else value.get(key) if isinstance(value, dict) else None
+    return value
