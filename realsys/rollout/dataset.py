@@ -1,89 +1,94 @@
-"""A dataset in JSON Lines. Rows are kept as text and parsed when they are used, which takes far less memory."""
+"""A dataset: rows by their number, from a file of any format, a folder or the hub."""
 
+import functools
 import hashlib
-import json
-from array import array
-from pathlib import Path
-from typing import Any
+import os
+import re
 
-from realsys.errors import ConfigError, suggestion
+from realsys.errors import ConfigError
+from realsys.rollout.reading.arrow_rows import ArrowRows
+from realsys.rollout.reading.csv_rows import CsvRows
+from realsys.rollout.reading.json_rows import JsonRows
+from realsys.rollout.reading.source import MAX_FILE_BYTES, BadRow, Source
+from realsys.rollout.reading.source import Row as Row
 from realsys.runs.config import Data
+from realsys.runs.config.data import could_be_on_hub
 
-MAX_FILE_BYTES = 8 << 30
+_FORMATS = "JSON Lines, JSON or CSV in UTF-8, or as Parquet"
 
-Row = dict[str, Any]
+
+class PlacedRow(Row):
+    """It knows the folder that its images' paths start from, which differs between a run's datasets."""
+
+    folder = ""
 
 
 class Dataset:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, subset: str | None = None, split: str = "train") -> None:
         self.path = path
-        self._lines: list[str] = []
-        self._numbers = array("q")
+        if os.path.isdir(path) or (could_be_on_hub(path) and not os.path.exists(path)):
+            self.source: Source = ArrowRows.from_datasets(path, subset, split)
+            self._name, self._folder = f"{path}, split {split}", os.path.abspath(path)
+        else:
+            self.source = _read_file(path)
+            self._name, self._folder = path, os.path.dirname(os.path.abspath(path))
+        if not len(self.source):
+            raise ConfigError(f"the dataset {self._name} has no rows")
+
+    @functools.cached_property
+    def digest(self) -> str:
         digest = hashlib.sha256()
-        try:
-            if Path(path).stat().st_size > MAX_FILE_BYTES:
-                raise ConfigError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB, the most that a dataset may be")
-            with open(path, encoding="utf-8-sig") as file:
-                for number, line in enumerate(file, 1):
-                    if line := line.strip():
-                        self._lines.append(line)
-                        self._numbers.append(number)
-                        digest.update(line.encode() + b"\n")
-        except OSError as error:
-            raise ConfigError(f"the dataset {path} can't be read: {error.strerror}") from None
-        except UnicodeDecodeError as error:
-            raise ConfigError(f"{path} is not UTF-8 text ({error.reason}); save it as JSON Lines in UTF-8") from None
-        if not self._lines:
-            raise ConfigError(f"the dataset {path} has no rows")
-        self.digest = digest.hexdigest()
+        for content in self.source.contents():
+            digest.update(content)
+        return digest.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self.source)
 
     def __getitem__(self, index: int) -> Row:
         try:
-            row = json.loads(self._lines[index])
-        except (ValueError, RecursionError) as error:
-            reason = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise ConfigError(f"{self.where(index)} is not JSON ({reason}); each line holds one object") from None
-        if not isinstance(row, dict):
-            raise ConfigError(f"{self.where(index)} is not a JSON object; each line holds one")
+            return self.read(index)
+        except BadRow as fault:
+            raise ConfigError(f"{self.where(index)} {fault}") from None
+
+    def read(self, index: int) -> PlacedRow:
+        """Raises BadRow, for those who name the place themselves."""
+        row = PlacedRow(self.source.row(index))
+        row.folder = self._folder
         return row
 
     def where(self, index: int) -> str:
-        return f"{self.path}, line {self._numbers[index]} (row {index})"
-
-    def check(self, prompt_key: str, needed: dict[str, str]) -> None:
-        """Raise for the first row that is malformed. `needed` maps columns to the rewards that require them."""
-        for index in range(len(self)):
-            row = self[index]
-            if prompt_key not in row:
-                raise ConfigError(
-                    f"{self.where(index)} has no {prompt_key!r} (data.prompt_key){suggestion(prompt_key, row)}"
-                )
-            if fault := _prompt_fault(row[prompt_key]):
-                raise ConfigError(f"{self.where(index)}: its {prompt_key!r} {fault}")
-            for column, reward in needed.items():
-                if column not in row:
-                    raise ConfigError(
-                        f"{self.where(index)} has no {column!r}, which {reward} takes{suggestion(column, row)}"
-                    )
+        line = self.source.line(index)
+        return f"{self._name}, row {index}" if line is None else f"{self._name}, line {line} (row {index})"
 
 
 def open_datasets(settings: Data) -> dict[str, Dataset]:
-    return {name: Dataset(path) for name in ("train", "eval") if (path := getattr(settings, name))}
+    found = {"train": Dataset(settings.train, settings.subset, settings.train_split)}
+    if settings.eval:
+        subset = settings.eval_subset or (settings.subset if settings.eval == settings.train else None)
+        found["eval"] = Dataset(settings.eval, subset, settings.eval_split)
+    return found
 
 
-def _prompt_fault(prompt: Any) -> str | None:
-    if not isinstance(prompt, str | list):
-        return f"should be text or a list of chat messages, not {json.dumps(prompt)[:40]}"
-    if not (prompt.strip() if isinstance(prompt, str) else prompt):
-        return "is empty"
-    for message in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
-        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-            return "has a message that is not an object with a 'role' and a 'content' of text"
-        try:
-            message["content"].encode()
-        except UnicodeEncodeError:
-            return "has half of a surrogate pair, which is not text"
-    return None
+def _read_file(path: str) -> Source:
+    """The content decides before the suffix does, since JSON Lines may have any."""
+    try:
+        if os.stat(path).st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB, the most that a dataset may be")
+        with open(path, "rb") as raw:
+            if raw.read(4) == b"PAR1":
+                return ArrowRows.from_parquet(path)
+        with open(path, encoding="utf-8-sig") as file:
+            start = file.read(1 << 16).lstrip()
+            file.seek(0)
+            if "\0" in start:
+                raise ConfigError(f"{path} is not UTF-8 text; save it as {_FORMATS}")
+            if start and path.lower().endswith((".csv", ".tsv")) and not re.match(r'\{\s*"', start):
+                return CsvRows(file)
+            return JsonRows.from_array(file) if start.startswith("[") else JsonRows.from_lines(file)
+    except FileNotFoundError:
+        raise ConfigError(f"the dataset {path} can't be read: no such file") from None
+    except OSError as error:
+        raise ConfigError(f"the dataset {path} can't be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text ({error.reason}); save it as {_FORMATS}") from None

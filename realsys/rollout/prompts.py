@@ -1,57 +1,127 @@
-"""From a row's prompt to token ids."""
+"""From a row's prompt and images to token ids."""
 
-from typing import Any
+import functools
+import os
+import sys
+from typing import TYPE_CHECKING, Any
 
-from realsys.errors import ConfigError
 from realsys.rollout.dataset import Dataset, Row
+from realsys.rollout.reading import images
+from realsys.rollout.reading.checks import check_rows
+from realsys.rollout.reading.images import Picture
+from realsys.rollout.reading.source import BadRow
+from realsys.rollout.reading.wording import Prompt, as_messages, parts_of, worded
 from realsys.runs.config import Data
 
+if TYPE_CHECKING:
+    from realsys.models.vision import ImageReader
+
 _SLACK_TOKENS = 16  # for what a tokenizer adds to the bytes of a text
+_CACHED_ROWS = 32  # a group's episodes start together, so few do
 
 
 class Prompts:
     def __init__(self, tokenizer: Any, settings: Data, model_folder: str | None = None) -> None:
         self._tokenizer, self._settings = tokenizer, settings
+        self.reader = _image_reader(model_folder) if model_folder and images.reads_images(model_folder) else None
+        # A processor's template takes contents in parts, and a tokenizer's takes text.
+        self._in_parts = bool(self.reader and self.reader.processor.chat_template)
+        self._templater = self.reader.processor if self.reader and self._in_parts else tokenizer
+        self._chat = settings.chat and bool(self._templater.chat_template)
+        self._encoded = functools.lru_cache(_CACHED_ROWS)(lambda pictures: [*map(images.encoded, pictures)])
+        self._expanded = functools.lru_cache(_CACHED_ROWS)(self._expand)
         self.surveyed = 0  # rows; a large dataset takes minutes, which is no stall
 
-    def prompt(self, row: Row) -> str | list[dict[str, Any]] | None:
+    def prompt(self, row: Row) -> Prompt | None:
         """Text or chat messages, as the model is to get them. None for a workflow's row that has no prompt."""
-        return row.get(self._settings.prompt_key)
+        return self._prepare(row)[0]
 
     def images(self, row: Row) -> list[str]:
         """In the order of their places in the prompt, each in base64."""
-        return []
+        return self._encoded(self._prepare(row)[1])[:] if self.reader else []
 
     def encode(self, row: Row) -> list[int]:
-        return self._encode(row[self._settings.prompt_key])
+        prompt, pictures = self._prepare(row)
+        if prompt is None:
+            raise ValueError(f"the row has no {self._settings.prompt_key!r} (data.prompt_key)")
+        return self._encode(prompt, pictures)
 
     def too_long(self, dataset: Dataset, limit: int) -> list[int]:
-        """The rows whose prompts have more than `limit` tokens. Raises for one that the chat template refuses."""
+        """The rows whose prompts have more than `limit` tokens. Raises for those that the chat template refuses."""
         found = []
-        overheads: dict[tuple[str, ...], int] = {}
-        for index in range(len(dataset)):
-            prompt = dataset[index][self._settings.prompt_key]
+        overheads: dict[tuple[Any, ...], int] = {}
+
+        def measure(index: int, row: Row) -> None:
             self.surveyed += 1
+            prompt, pictures = self._prepare(row)
+            if prompt is None:
+                return
             roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
+            kind = (roles, *map(images.shape, pictures))
             try:
-                # A token is at least a byte, so most prompts are plainly short enough, given the template's share.
-                if roles not in overheads:
-                    overheads[roles] = len(self._encode(prompt)) + _SLACK_TOKENS
-                if overheads[roles] + len(str(prompt).encode()) > limit and len(self._encode(prompt)) > limit:
+                # A token is at least a byte, so most prompts are plainly short enough, given the share of the
+                # template and of images of these sizes.
+                if kind not in overheads:
+                    overheads[kind] = len(self._encode(prompt, pictures)) + _SLACK_TOKENS
+                if overheads[kind] + len(str(prompt).encode()) > limit and len(self._encode(prompt, pictures)) > limit:
                     found.append(index)
             except Exception as error:  # a template raises what it likes
-                raise ConfigError(f"{dataset.where(index)}: its prompt can't be encoded: {error}") from None
+                raise BadRow(f"has a prompt that can't be encoded: {error}") from None
+
+        check_rows(dataset, measure)
         return found
 
-    def _encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        tokenizer, settings = self._tokenizer, self._settings
-        if isinstance(prompt, str):
-            if not settings.chat or not tokenizer.chat_template:
-                return tokenizer.encode(prompt, verbose=False)
-            prompt = [{"role": "user", "content": prompt}]
-        elif not tokenizer.chat_template:
+    def _prepare(self, row: Row) -> tuple[Prompt | None, tuple[Picture, ...]]:
+        settings = self._settings
+        pictures: list[Picture] = []
+        if (prompt := worded(row, settings, self._chat)) is None:
+            return None, ()
+        messages = as_messages(prompt)
+        if self.reader:
+            folder = getattr(row, "folder", os.path.dirname(settings.train))
+            messages, pictures = images.place_images(messages, images.column_images(row, settings.image_key), folder)
+        if isinstance(prompt, str) and not (self._in_parts and self._chat):
+            return self._flat(messages[0]), tuple(pictures)
+        if not self._in_parts:
+            messages = [message | {"content": self._flat(message)} for message in messages]
+        return messages, tuple(pictures)
+
+    def _flat(self, message: dict[str, Any]) -> str:
+        parts = parts_of(message)
+        if not self.reader and any(part["type"] != "text" for part in parts):
+            raise BadRow("has an image, and the model reads none")
+        mark = str(self.reader.processor.image_token) if self.reader else ""
+        return "".join(part["text"] if part["type"] == "text" else mark for part in parts)
+
+    def _encode(self, prompt: Prompt, pictures: tuple[Picture, ...]) -> list[int]:
+        tokenizer, settings, templater = self._tokenizer, self._settings, self._templater
+        if isinstance(prompt, str) and not self._chat:
+            text, special = prompt, True
+        elif not templater.chat_template:
             raise ValueError("it is a list of messages, and the model has no chat template")
-        prefilled = prompt[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        text = tokenizer.apply_chat_template(prompt, tokenize=False, **options | settings.chat_template_kwargs)
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        else:
+            messages = as_messages(prompt)
+            prefilled = messages[-1]["role"] == "assistant"
+            options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+            text = templater.apply_chat_template(messages, tokenize=False, **options | settings.chat_template_kwargs)
+            # A processor adds the first token itself, unless its template has.
+            special = self._in_parts and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        if not pictures:
+            return tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        first = [token for token in tokenizer.encode("")[:1] if special and token == tokenizer.bos_token_id]
+        return first + self._expanded(text, pictures)
+
+    def _expand(self, text: str, pictures: tuple[Picture, ...]) -> list[int]:
+        assert self.reader
+        return self.reader.read(text, self._encoded(pictures))[0]
+
+
+def _image_reader(model_folder: str) -> "ImageReader":
+    from transformers.utils import is_torch_available
+
+    from realsys.models.vision import ImageReader
+
+    if not is_torch_available():  # `load_tokenizer` hid it while transformers was imported, and a processor needs it
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]
+    return ImageReader(model_folder)

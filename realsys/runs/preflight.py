@@ -10,7 +10,8 @@ from realsys.clients.address import server_url
 from realsys.errors import ConfigError
 from realsys.loading import split_spec
 from realsys.models.source import find_model, model_digest
-from realsys.rollout.dataset import Dataset
+from realsys.rollout.dataset import open_datasets
+from realsys.rollout.reading.checks import check_columns, check_images
 from realsys.rollout.rewards import needed_columns
 from realsys.runs.config import RunConfig, Server
 
@@ -23,12 +24,13 @@ class Inputs(NamedTuple):
 
 def check_inputs(config: RunConfig) -> Inputs:
     _check_server(config.server)
-    paths = {name: path for name in ("train", "eval") if (path := getattr(config.data, name))}
-    datasets = {name: Dataset(path) for name, path in paths.items()}
-    needed = needed_columns(config.reward)
+    datasets = open_datasets(config.data)
+    needs = [(taker, [column]) for column, taker in needed_columns(config.reward).items()] if config.reward else []
     for dataset in datasets.values():
-        dataset.check(config.data.prompt_key, needed)
-    folder = find_model(config.model)  # last, since it may be a long download
+        check_columns(dataset, config.data, needs, config.own_workflows)
+    folder = find_model(config.model)  # this late, since it may be a long download
+    for dataset in datasets.values():
+        check_images(dataset, config.data, folder)
     digests = {"model": model_digest(folder)} | {f"data.{name}": data.digest for name, data in datasets.items()}
     for reward in config.reward:
         if source := _source_file(reward.path):

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_serializer, model_validator
 
 from realsys.runs.config.base import Count, Number, Section
 
@@ -53,3 +53,8 @@ class Reward(Section):
     @classmethod
     def _path_alone(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: Any) -> dict[str, Any]:
+        # A resumed run compares the whole list with its folder's, which may be from before a key existed.
+        return {key: value for key, value in dump(self).items() if value is not None}

@@ -1,0 +1,78 @@
+"""Finding the rows that can't be used, before a run starts."""
+
+import re
+from collections.abc import Callable
+
+from realsys.errors import ConfigError, suggestion
+from realsys.rollout.dataset import Dataset, PlacedRow
+from realsys.rollout.reading import images
+from realsys.rollout.reading.csv_rows import CsvRows
+from realsys.rollout.reading.source import BadRow, Row, lookup
+from realsys.rollout.reading.wording import as_messages, parts_of, template_columns, worded
+from realsys.runs.config import Data
+
+Needs = list[tuple[str, list[str]]]  # a reward, and columns of which it must have one
+
+_NAMED = 5
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def check_rows(dataset: Dataset, check: Callable[[int, PlacedRow], object]) -> None:
+    """Raises with the number of rows for which `check` raises BadRow, and the first of them."""
+    faults, count = [], 0
+    for index in range(len(dataset)):
+        try:
+            check(index, dataset.read(index))
+        except BadRow as fault:
+            if (count := count + 1) <= _NAMED:
+                faults.append(f"{dataset.where(index)} {fault}")
+    if count:
+        rest = [f"and {count - _NAMED} more"] * (count > _NAMED)
+        raise ConfigError("\n  ".join([f"{count} of the {len(dataset)} rows can't be used:", *faults, *rest]))
+
+
+def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows: bool) -> None:
+    """Workflows of the user's may need no prompt and score some rows themselves, so one row's columns then do."""
+    if settings.template and not template_columns(settings.template):
+        raise ConfigError("data.template has no {column} in it, so that every prompt would be the same")
+    unmet = [*needs, *([("data.image_key", [settings.image_key])] if settings.image_key else [])]
+    tabular = isinstance(dataset.source, CsvRows)
+
+    def check(index: int, row: Row) -> None:
+        unmet[:] = [need for need in unmet if not _has(row, need[1])]
+        if worded(row, settings) is None and not own_workflows:
+            raise BadRow(_lack(row, "data.prompt_key", [settings.prompt_key]))
+        if tabular and _MESSAGES_AS_TEXT.match(row.get(settings.prompt_key) or row.get("messages", "")):
+            raise BadRow("has chat messages in a cell, which can only hold text; save them as JSON Lines or Parquet")
+        for taker, columns in [] if own_workflows else needs:
+            if not _has(row, columns):
+                raise BadRow(_lack(row, taker, columns))
+
+    check_rows(dataset, check)
+    if unmet:
+        raise ConfigError(f"{dataset.where(0)}, like every row, {_lack(dataset[0], *unmet[0])}")
+
+
+def check_images(dataset: Dataset, settings: Data, model_folder: str) -> None:
+    sees = images.reads_images(model_folder)
+
+    def check(index: int, row: PlacedRow) -> None:
+        if (prompt := worded(row, settings)) is None:
+            return
+        messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
+        if sees:
+            for picture in images.place_images(messages, given, row.folder)[1]:
+                images.shape(picture)
+        elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
+            raise BadRow("has an image, and the model reads none")
+
+    check_rows(dataset, check)
+
+
+def _has(row: Row, columns: list[str]) -> bool:
+    return any(column in row or lookup(row, column) is not None for column in columns)
+
+
+def _lack(row: Row, taker: str, columns: list[str]) -> str:
+    hint = "; it is null" if columns[0] in row else suggestion(columns[0], row)
+    return f"has no {' or '.join(map(repr, columns))} for {taker}{hint}"

@@ -1,0 +1,1 @@
+"""How rewards are loaded, called and spoken to."""
