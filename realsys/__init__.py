@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from realsys.control.server import make_server
     from realsys.control.worker import AsyncWorker, Poll, Worker, WorkerState, command
     from realsys.errors import RealsysError
+    from realsys.rollout.conversation import Conversation
     from realsys.rollout.engine import RolloutEngine
     from realsys.rollout.episode import Episode, Sample
     from realsys.runs.config import Sampling
@@ -25,6 +26,7 @@ __all__ = [
     "WORKER_TYPES",
     "AsyncWorker",
     "Controller",
+    "Conversation",
     "Episode",
     "GroupError",
     "LLMClient",
@@ -66,6 +68,7 @@ _HOMES = {
     "control.server": ["make_server"],
     "control.worker": ["AsyncWorker", "Poll", "Worker", "WorkerState", "command"],
     "errors": ["RealsysError"],
+    "rollout.conversation": ["Conversation"],
     "rollout.engine": ["RolloutEngine"],
     "rollout.episode": ["Episode", "Sample"],
     "runs.config": ["Sampling"],

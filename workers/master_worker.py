@@ -8,9 +8,10 @@ from typing import Any
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
 from realsys.runs.config import Job
-from realsys.runs.evaluation import evaluate, evaluation_metrics, survey
+from realsys.runs.evaluation import evaluate, survey
 from realsys.runs.history import History
 from realsys.runs.peers import ALWAYS, MANAGER, TRAINER, RunFailed
+from realsys.runs.scores import evaluation_metrics
 from realsys.weights.version import Version
 
 SHOWN_ANSWERS = 5
@@ -126,8 +127,9 @@ class MasterWorker(AsyncWorker):
         with self._waiting("evaluation", step) as started:
             answers = await evaluate(self.peers, self.run, self._data["eval"])
         self.history.save_answers(step, answers)
-        metrics = evaluation_metrics(answers)
-        self._tell("evaluation", step=step, metrics=metrics, answers=answers[:SHOWN_ANSWERS], rows=len(answers))
+        metrics = evaluation_metrics(answers, self.run.eval)
+        firsts = answers[:: self.run.eval.samples]
+        self._tell("evaluation", step=step, metrics=metrics, answers=firsts[:SHOWN_ANSWERS], rows=len(firsts))
         return metrics | {"time/eval": time.monotonic() - started}
 
     @contextlib.contextmanager

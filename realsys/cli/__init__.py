@@ -6,10 +6,10 @@ import os
 import signal
 import sys
 
-from realsys.cli import pause, resume, scale, serve, status, stop, train
+from realsys.cli import eval, pause, resume, scale, serve, status, stop, train
 from realsys.errors import ConfigError, RealsysError, printable
 
-COMMANDS = {each.__name__.rpartition(".")[2]: each for each in (train, serve, status, scale, pause, resume, stop)}
+COMMANDS = {each.__name__.rpartition(".")[2]: each for each in (train, eval, serve, status, scale, pause, resume, stop)}
 
 
 def main(argv: list[str] | None = None) -> int:

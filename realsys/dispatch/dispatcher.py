@@ -10,6 +10,7 @@ from realsys.dispatch.gate import Lease, Limits, capacity, choose_batch
 from realsys.dispatch.ledger import MAX_ATTEMPTS, Ledger, Snapshot
 
 FEW_GROUPS = 4
+_REJECTERS = ", so nothing is trained. Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
 
 
 class Report(TypedDict):
@@ -90,7 +91,7 @@ class Dispatcher:
             self._closed["rejected"].append(place)
             self._rejections_in_a_row += 1
             if self._rejections_in_a_row >= max(200, 10 * self.limits.window):
-                self.hopeless = f"the last {self._rejections_in_a_row} groups were all rejected, so nothing is trained"
+                self.hopeless = f"the last {self._rejections_in_a_row} groups were all rejected{_REJECTERS}"
             return
         if self.ledger.fail(lease.position):
             self._closed["failed"].append(place)
@@ -122,7 +123,7 @@ class Dispatcher:
             if self._failures_in_a_row >= (MAX_ATTEMPTS * FEW_GROUPS if leases or self.step else 1):
                 self._give_up()
             elif not leases and not self.step:
-                self.hopeless = "every group was rejected, so nothing was trained"
+                self.hopeless = f"every group was rejected{_REJECTERS}"
         if chosen is None or self.hopeless:
             return None
         if not chosen:

@@ -42,6 +42,27 @@ def render(owner: Any, messages: list[Message], tools: list[dict[str, Any]], opt
         raise ValueError(f"the chat template refuses them: {error}") from None
 
 
+def for_template(messages: list[Message], parts: bool) -> tuple[list[Message], list[str]]:
+    """OpenAI's messages, and their images. A processor's template takes `parts`, and a tokenizer's takes text."""
+    plain, images = [], []
+    for message in messages:
+        given = message.get("content") or ""
+        given = given if isinstance(given, list) else [{"type": "text", "text": str(given)}]
+        images += [part["image_url"]["url"] for part in given if part["type"] == "image_url"]
+        content: Any = "\n".join(part["text"] for part in given if part["type"] == "text")
+        if parts:
+            content = [{"type": "text", "text": x["text"]} if x["type"] == "text" else {"type": "image"} for x in given]
+        others = {key: value for key, value in message.items() if value}
+        plain.append(others | {"role": message["role"].replace("developer", "system"), "content": content})
+    return plain, images
+
+
+def spoken(message: Message) -> str:
+    """Its text and its calls, for people."""
+    calls = (f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ())
+    return "\n".join(filter(None, [for_template([message], parts=False)[0][0]["content"], *calls]))
+
+
 def split_calls(text: str, names: Collection[str]) -> tuple[str, list[Call]]:
     """The answer's content, and its calls. What is not a well-formed call to one of `names` stays content."""
     if call := _parse(text, names):

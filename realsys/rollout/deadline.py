@@ -30,6 +30,7 @@ _clock: contextvars.ContextVar[_Clock | None] = contextvars.ContextVar("clock", 
 class Timed:
     workflow: Workflow
     seconds: float
+    setting: str = "timeout"
 
     async def arun_episode(self, engine: Engine, data: Row) -> Episode | None:
         try:
@@ -39,7 +40,9 @@ class Timed:
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise RealsysError(f"the episode neither generated nor ended for {self.seconds:g} s (timeout)") from None
+            raise RealsysError(
+                f"the episode neither generated nor ended for {self.seconds:g} s ({self.setting})"
+            ) from None
 
 
 @contextlib.contextmanager

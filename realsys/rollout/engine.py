@@ -24,9 +24,10 @@ from realsys.errors import ConfigError, RealsysError
 from realsys.rollout.backlog import Backlog, Entry, Filter, RolloutFailed
 from realsys.rollout.batch import padded
 from realsys.rollout.deadline import Timed, clock_stopped
-from realsys.rollout.episode import Episode, Workflow
+from realsys.rollout.episode import Engine, Episode, Kit, Workflow
 from realsys.rollout.group import Group, run_group
-from realsys.runs.config import Sampling
+from realsys.rollout.prompts import Prompts
+from realsys.runs.config import Data, Sampling
 from realsys.runs.config.base import Count, Positive, Section, Whole
 from realsys.validation import validate
 from realsys.weights.group import named_tensors
@@ -50,7 +51,7 @@ class _Options(Section):
     pad_token_id: int
 
 
-class RolloutEngine:
+class RolloutEngine(Engine):
     """Sizes count groups, over all ranks of `torch.distributed`. docs/library.md describes each method."""
 
     def __init__(
@@ -64,6 +65,7 @@ class RolloutEngine:
         gconfig: Sampling | Mapping[str, Any] | None = None,
         timeout: float = 600.0,
         pad_token_id: int = 0,
+        tokenizer: Any = None,
     ) -> None:
         if not isinstance(client, LLMClient):
             raise ConfigError(f"client should come from realsys.make_client, not be {client!r:.60}")
@@ -73,6 +75,7 @@ class RolloutEngine:
         if options.batch_size % ranks:
             raise ConfigError(f"a batch_size of {batch_size} can't be shared equally by {ranks} ranks")
         self.gconfig, self._client = options.gconfig, client
+        self._given_kit = None if tokenizer is None else Kit(tokenizer, Prompts(tokenizer, Data(train="")))
         concurrent = max(1, (options.max_concurrent or 1 << 62) // ranks)
         self._backlog = Backlog(options.batch_size // ranks, options.max_staleness, concurrent)
         self._backlog.version = client._version

@@ -1,10 +1,12 @@
-"""What a workflow makes of one row, and the single-turn workflow."""
+"""What a workflow makes of one row, and what it makes it with."""
 
-import uuid
+import copy
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.errors import ConfigError
+from realsys.models.chat import Message
 from realsys.rollout.dataset import Row
 from realsys.rollout.prompts import Prompts
 from realsys.runs.config import Sampling
@@ -35,7 +37,7 @@ class Episode:
     samples: list[Sample]
     reward: float | None = None  # None leaves it to the run's rewards
     metrics: dict[str, float] = field(default_factory=dict)
-    messages: list[dict[str, Any]] | None = None  # what followed the prompt, for the rewards; else the last text
+    messages: list[Message] | None = None  # what followed the prompt, for the rewards; else the last text
 
     def plain(self) -> dict[str, Any]:
         """What the trainer needs of it."""
@@ -46,25 +48,49 @@ class Episode:
         return cls([Sample(**sample) for sample in plain["samples"]], plain["reward"], plain["metrics"])
 
 
-class Engine(Protocol):
-    gconfig: Sampling
+@dataclass
+class Kit:
+    """What workflows need of the model and the run, besides generation."""
 
-    async def agenerate(self, request: LLMRequest) -> LLMResponse: ...
+    tokenizer: Any
+    prompts: Prompts
+    template_options: dict[str, Any] = field(default_factory=dict)
+    host: str = "127.0.0.1"  # where agents are served
+
+
+class Engine:
+    """What a workflow is given."""
+
+    gconfig: Sampling
+    _given_kit: Kit | None = None
+
+    async def agenerate(self, request: LLMRequest) -> LLMResponse:
+        raise NotImplementedError
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._kit.tokenizer
+
+    def messages(self, row: Row) -> list[Message]:
+        """The row's prompt as a new list of chat messages, with its images inline. Empty if it has no prompt."""
+        prompt, images = self._kit.prompts.prompt(row) or [], iter(self._kit.prompts.images(row))
+        messages: list[Message] = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else copy.deepcopy(prompt)
+        )
+        for parts in (message["content"] for message in messages if isinstance(message["content"], list)):
+            parts[:] = [
+                {"type": "image_url", "image_url": {"url": next(images)}} if part["type"] == "image" else part
+                for part in parts
+            ]
+        return messages
+
+    @property
+    def _kit(self) -> Kit:
+        if not self._given_kit:
+            raise ConfigError("this workflow needs a tokenizer: give RolloutEngine one, as tokenizer=")
+        return self._given_kit
 
 
 class Workflow(Protocol):
     async def arun_episode(self, engine: Engine, data: Row) -> Episode | None:
         """One episode for one row. None rejects it."""
-
-
-class SingleTurn:
-    def __init__(self, tokenizer: Any, prompts: Prompts) -> None:
-        self._tokenizer, self._prompts = tokenizer, prompts
-
-    async def arun_episode(self, engine: Engine, data: Row) -> Episode:
-        prompt, images = self._prompts.encode(data), self._prompts.images(data)
-        answer = await engine.agenerate(LLMRequest(uuid.uuid4().hex, prompt, engine.gconfig, images or None))
-        ids = answer.output_tokens
-        if not ids:
-            raise ValueError(f"the prompt's {len(answer.input_tokens)} tokens fill the context")
-        return Episode([Sample.from_response(answer, self._tokenizer.decode(ids, skip_special_tokens=True))])

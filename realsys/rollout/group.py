@@ -14,38 +14,62 @@ from realsys.control.errors import describe, explain
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.rollout.dataset import Row
-from realsys.rollout.episode import Engine, Episode, Sample, Workflow
+from realsys.rollout.deadline import clock_stopped
+from realsys.rollout.episode import Engine, Episode, Kit, Sample, Workflow
 from realsys.rollout.rewards import RewardPool
-from realsys.runs.config import Sampling
+from realsys.runs.config import RunConfig, Sampling, answer_bound
+
+_THE_RUNS_OWN = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
 
 
-@dataclass
-class EpisodeEngine:
+class EpisodeEngine(Engine):
     """What one episode generates through. Its seeds follow from `key`, so a run's samples don't depend on timing."""
 
-    route: Router
-    timeout: float
-    gconfig: Sampling
-    key: str
-    turns: int = 0
+    def __init__(self, run: RunConfig, kit: Kit, route: Router, gconfig: Sampling, key: str) -> None:
+        self.gconfig, self._given_kit = gconfig.model_copy(deep=True), kit
+        self._run, self._route, self._sampling, self._key, self._turns = run, route, gconfig, key, 0
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
-        self.turns += 1
-        seed = int.from_bytes(hashlib.blake2b(f"{self.key}/{self.turns}".encode(), digest_size=7).digest())
+        self._check(request.gconfig)
+        self._turns += 1
+        seed = int.from_bytes(hashlib.blake2b(f"{self._key}/{self._turns}".encode(), digest_size=7).digest())
         request = request if request.seed is not None else dataclasses.replace(request, seed=seed)
-        return await generate(request, self.route, self.timeout, "rollout.timeout")
+        with clock_stopped():
+            return await generate(request, self._route, self._run.rollout.timeout, "rollout.timeout")
+
+    def _check(self, asked: Sampling) -> None:
+        """The trainer would take the tokens for samples of the run's distribution."""
+        for name in _THE_RUNS_OWN:
+            if getattr(asked, name) != getattr(self._sampling, name):
+                raise ConfigError(
+                    f"a request has {name}={getattr(asked, name)}, where the run has {getattr(self._sampling, name)}. "
+                    "Only the run's config decides how to sample: start from engine.gconfig"
+                )
+        if self._run.server.backend != "builtin" and (names := answer_bound(asked)):
+            raise ConfigError(
+                f"{names[0]} needs the built-in server: {self._run.server.backend} would lose it at an update"
+            )
 
 
 @dataclass
 class Group:
     episodes: list[Episode]  # those with a reward
     problems: list[str]  # one for each that failed
+    rejected: bool = False  # by a filter, whatever became of its episodes
 
     def report(self) -> Report:
         samples = [sample for episode in self.episodes for sample in episode.samples]
         versions = (v for each in samples for v, sampled in zip(each.versions, each.loss_mask, strict=True) if sampled)
         return {
-            "outcome": "finished" if self.episodes else "failed" if self.problems else "rejected",
+            "outcome": "finished" if self.episodes else "failed" if self.problems and not self.rejected else "rejected",
             "oldest": min(versions, default=None),
             "failed_episodes": len(self.problems),
             "error": self.problems[-1] if self.problems else None,
@@ -82,12 +106,7 @@ def _checked(episode: Episode, needs_reward: bool) -> Episode:
     if not isinstance(samples, list) or not samples or not all(isinstance(each, Sample) for each in samples):
         raise ConfigError(f"arun_episode should return Episode([Sample, ...], reward), or None, not {episode!r:.80}")
     for sample in samples:
-        if len({len(each) for each in (sample.output_ids, sample.loss_mask, sample.logprobs, sample.versions)}) > 1:
-            raise ConfigError("a sample's output_ids, loss_mask, logprobs and versions should be equally long")
-        sample.logprobs = [float(x) if kept else 0.0 for x, kept in zip(sample.logprobs, sample.loss_mask, strict=True)]
-        sample.versions = [int(x) if kept else -1 for x, kept in zip(sample.versions, sample.loss_mask, strict=True)]
-        if sample.versions.count(-1) > sum(not kept for kept in sample.loss_mask):
-            raise ConfigError("a token whose loss_mask is 1 needs the version that sampled it")
+        _check_sample(sample)
     if not any(any(sample.loss_mask) for sample in samples):
         raise ConfigError(
             f"the episode has no sampled token. Do its {len(samples[0].prompt_ids)} prompt ids fill the context?"
@@ -97,3 +116,15 @@ def _checked(episode: Episode, needs_reward: bool) -> Episode:
             raise ConfigError(f"an episode's reward should be a finite number, not {episode.reward!r:.80}")
         episode.reward = reward
     return episode
+
+
+def _check_sample(sample: Sample) -> None:
+    """It also makes the values plain, since they may be numpy's or torch's."""
+    if len({len(each) for each in (sample.output_ids, sample.loss_mask, sample.logprobs, sample.versions)}) > 1:
+        raise ConfigError("a sample's output_ids, loss_mask, logprobs and versions should be equally long")
+    sample.prompt_ids, sample.output_ids = list(map(int, sample.prompt_ids)), list(map(int, sample.output_ids))
+    sample.loss_mask = [int(bool(kept)) for kept in sample.loss_mask]
+    sample.logprobs = [float(x) if kept else 0.0 for x, kept in zip(sample.logprobs, sample.loss_mask, strict=True)]
+    sample.versions = [int(x) if kept else -1 for x, kept in zip(sample.versions, sample.loss_mask, strict=True)]
+    if sample.versions.count(-1) > sample.loss_mask.count(0):
+        raise ConfigError("a token whose loss_mask is 1 needs the version that sampled it")

@@ -1,10 +1,8 @@
 """Work that the master has the rollout workers do outside the gate: the survey of the data, and evaluation."""
 
 import asyncio
-import collections
 import contextlib
 import itertools
-import statistics
 from typing import Any
 
 from realsys.control.errors import WorkerDied
@@ -12,7 +10,7 @@ from realsys.control.panel import Panel
 from realsys.runs.config import RunConfig
 from realsys.runs.peers import ALWAYS, MANAGER, Peer, RunFailed
 
-ROWS_PER_CALL = 16
+ANSWERS_PER_CALL = 16
 
 
 async def survey(panel: Panel, run: RunConfig) -> dict[str, Any]:
@@ -28,31 +26,25 @@ async def survey(panel: Panel, run: RunConfig) -> dict[str, Any]:
 
 
 async def evaluate(panel: Panel, run: RunConfig, data: dict[str, Any]) -> list[dict[str, Any]]:
-    """An answer for each row of the evaluation data, in order."""
+    """The answers to the evaluation data, in order."""
     skipped = set(data["skipped"])
     rows = list(itertools.islice((row for row in range(data["rows"]) if row not in skipped), run.eval.limit))
     # Enough to fill the servers, and not so many that training's own requests queue behind a whole dataset.
-    room = asyncio.Semaphore(max(2, run.workers["generation_server"].count * run.server.max_running // ROWS_PER_CALL))
+    room = asyncio.Semaphore(
+        max(2, run.workers["generation_server"].count * run.server.max_running // ANSWERS_PER_CALL)
+    )
+    size = max(1, ANSWERS_PER_CALL // run.eval.samples)
 
     async def ask(start: int) -> list[dict[str, Any]]:
         async with room:
-            return await _errand(panel, "evaluate", rows=rows[start : start + ROWS_PER_CALL])
+            return await _errand(panel, "evaluate", rows=rows[start : start + size])
 
     async with asyncio.TaskGroup() as tasks:
-        parts = [tasks.create_task(ask(start)) for start in range(0, len(rows), ROWS_PER_CALL)]
+        parts = [tasks.create_task(ask(start)) for start in range(0, len(rows), size)]
     answers = [answer for part in parts for answer in part.result()]
     if all(answer["reward"] is None for answer in answers):
         raise RunFailed(f"every episode of the evaluation failed. The last:\n{answers[-1]['error']}")
     return answers
-
-
-def evaluation_metrics(answers: list[dict[str, Any]]) -> dict[str, float]:
-    scored, values = [answer for answer in answers if answer["reward"] is not None], collections.defaultdict(list)
-    for answer in scored:
-        own = {"reward": answer["reward"], "completions/clipped_ratio": answer["stop_reason"] == "length"}
-        for name, value in (answer["metrics"] | own).items():
-            values[f"eval/{name}"].append(value)
-    return {name: statistics.fmean(each) for name, each in values.items()} | {"eval/failed": len(answers) - len(scored)}
 
 
 async def _errand(panel: Panel, command: str, **args: Any) -> Any:

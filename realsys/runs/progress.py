@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from realsys.errors import printable
+from realsys.models.chat import spoken
 from realsys.runs.config import RunConfig
+from realsys.runs.scores import Answer, summary
 
 FLAT_STEPS = 3  # in a row without a signal, before that is said
 
@@ -19,6 +21,20 @@ FLAT_STEPS = 3  # in a row without a signal, before that is said
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal is no reason to end the run
         print(printable(text), flush=True)
+
+
+def say_skipped(path: str, rows: int, skipped: list[int], limit: int) -> None:
+    if skipped:
+        listed = ", ".join(map(str, skipped[:20])) + ", ..." * (len(skipped) > 20)
+        say(
+            f"warning: {len(skipped)} of the {rows} prompts in {path} are too long (over {limit} tokens) and are "
+            f"skipped. Their rows, from 0: {listed}"
+        )
+
+
+def question(answer: Answer) -> str:
+    prompt = answer["prompt"] or f"row {answer['row']}"
+    return prompt if isinstance(prompt, str) else spoken(prompt[-1])
 
 
 class Display:
@@ -61,12 +77,7 @@ class Display:
             return
         self._surveyed = True
         for name, found in data.items():
-            if skipped := found["skipped"]:
-                rows = ", ".join(map(str, skipped[:20])) + ", ..." * (len(skipped) > 20)
-                say(
-                    f"warning: {len(skipped)} of the {found['rows']} prompts in {getattr(self._run.data, name)} are "
-                    f"too long (over {found['limit']} tokens) and are skipped. Their rows, from 0: {rows}"
-                )
+            say_skipped(getattr(self._run.data, name), **found)
         trainer, usable = self._run.trainer, data["train"]["rows"] - len(data["train"]["skipped"])
         if trainer.epochs:
             self.steps = min(trainer.steps or 1 << 62, math.ceil(trainer.epochs * usable / trainer.batch_size))
@@ -87,32 +98,27 @@ class Display:
             f"reward {metrics['reward']:.3f}  length {metrics['completions/mean_length']:.1f}  "
             f"staleness {metrics['staleness/max']}  {metrics['time/step']:.1f} s"
         ) + (f"  failed episodes {metrics['rollouts/failed']}" if metrics["rollouts/failed"] else "")
+        text += f"  rejected groups {metrics['rollouts/rejected']}" if metrics["rollouts/rejected"] else ""
         self._bar.update(self._task, completed=step, description=text)
         if self._bar.disable:
             say(f"step {step}/{self.steps}  {text}")
         if metrics["skipped_updates"]:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
         self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
-        if self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
+        compares = self._run.trainer.algorithm != "ppo"  # its critic is the baseline
+        if compares and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
             cause = (
                 "rollout.group_size is 1" if self._run.rollout.group_size == 1 else "no group's rewards have differed"
             )
-            say(f"warning: there is no learning signal. GRPO compares the answers to one prompt, and {cause}")
+            say(f"warning: there is no learning signal. It comes from comparing answers to one prompt, and {cause}")
 
     def _evaluation(self, **evaluation: Any) -> None:
         self._evaluations[1:] = [evaluation]
-        metrics = evaluation["metrics"]
-        parts = {name.split("/")[2]: value for name, value in metrics.items() if name.startswith("eval/rewards/")}
-        detail = f" ({', '.join(f'{name} {value:.3f}' for name, value in parts.items())})" if len(parts) > 1 else ""
-        say(
-            f"evaluation at step {evaluation['step']}: reward {metrics['eval/reward']:.3f}{detail} on "
-            f"{evaluation['rows']} prompts; {metrics['eval/completions/clipped_ratio']:.0%} of the answers were cut off"
-        )
+        say(f"evaluation at step {evaluation['step']}: {summary(evaluation['metrics'], evaluation['rows'])}")
 
     def _finished(self, step: int) -> None:
         for answers in zip(*(evaluation["answers"] for evaluation in self._evaluations), strict=True):
-            prompt = answers[0]["prompt"]
-            say(f"\n{_excerpt(prompt if isinstance(prompt, str) else prompt[-1]['content'])}")
+            say(f"\n{_excerpt(question(answers[0]))}")
             for evaluation, answer in zip(self._evaluations, answers, strict=True):
                 result = (
                     "failed"

@@ -1,6 +1,6 @@
 """A run's settings. docs/configuration.md describes each."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
@@ -26,6 +26,7 @@ class RunConfig(Section):
     data: Data
     reward: list[Reward] = []
     workflow: Workflow | None = None
+    workflows: dict[str, Workflow] = {}
     sampling: Sampling = Sampling()
     rollout: Rollout = Rollout()
     trainer: Trainer = Trainer()
@@ -41,7 +42,7 @@ class RunConfig(Section):
     @field_validator("reward", mode="before")
     @classmethod
     def _one_reward(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict) else value
+        return [value] if isinstance(value, str | dict) else [] if value is None else value
 
     @field_validator("sampling")
     @classmethod
@@ -50,9 +51,9 @@ class RunConfig(Section):
             raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
         return sampling
 
-    @field_validator("workers", mode="before")
+    @field_validator("workers", "workflows", mode="before")
     @classmethod
-    def _no_workers(cls, value: Any) -> Any:
+    def _heading_only(cls, value: Any) -> Any:
         return {} if value is None else value
 
     @field_validator("workers")
@@ -66,12 +67,21 @@ class RunConfig(Section):
         return {**{name: Workers.model_validate(1) for name in WORKER_TYPES}, **given}
 
     @model_validator(mode="after")
+    def _has_a_signal(self) -> Self:
+        if not self.reward and not self.own_workflows:
+            raise ValueError("reward must be given")
+        if self.rejects_equal and self.rollout.group_size == 1:
+            raise ValueError("groups with equal rewards are rejected, and with a group_size of 1 that is all of them")
+        return self
+
+    @model_validator(mode="after")
     def _fits_the_backend(self) -> Self:
         backend, servers = self.server.backend, self.workers["generation_server"]
         if backend != "builtin" and (names := answer_bound(self.sampling)):
             raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
         if backend == "vllm":
             check_for_vllm(self.sampling)
+            check_for_vllm(self.eval_sampling)
         if urls := self.server.urls:
             if servers.count not in (1, len(urls)):
                 raise ValueError(f"there are {servers.count} of generation_server for {len(urls)} server.urls")
@@ -81,7 +91,21 @@ class RunConfig(Section):
     @property
     def own_workflows(self) -> bool:
         """Whether episodes are the user's to make, so that rows may lack a prompt and the run a reward."""
-        return self.workflow is not None
+        return self.workflow is not None or bool(self.workflows)
+
+    @property
+    def rejects_equal(self) -> bool:
+        return self.trainer.algorithm == "dapo" if self.rollout.reject_equal is None else self.rollout.reject_equal
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        own = self.eval.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        sampling = self.sampling.model_copy(update=own)
+        least = min(sampling.min_new_tokens, sampling.max_new_tokens)
+        return sampling.model_copy(update={"top_k": sampling.top_k or None, "min_new_tokens": least})
+
+    def prompt_limit(self, context: int) -> int:
+        return min(context - 1, self.data.max_prompt_tokens or context)
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

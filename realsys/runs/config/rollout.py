@@ -68,10 +68,31 @@ class Rollout(Section):
     timeout: Positive = 600.0
     reward_timeout: Positive = 60.0
     reward_processes: Count = 4
+    should_accept: str | None = None
+    reject_equal: bool | None = None
+    workflow_key: str = "workflow"
     max_saved_bytes: Whole = 16 << 20
 
 
 class Evaluation(Section):
     every: Count | None = None
     limit: Count | None = None
+    samples: Annotated[Count, Field(le=4096)] = 1
+    pass_reward: Number = 1.0
     temperature: NonNegative = 0.0
+    # Unless given, these are as in training.
+    max_new_tokens: Count | None = None
+    top_p: Annotated[Positive, Field(le=1)] | None = None
+    top_k: Whole | None = None  # 0 turns it off
+    min_p: Annotated[NonNegative, Field(le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and not self.temperature:
+            raise ValueError(f"{self.samples} greedy samples would all be the same; set eval.temperature too")
+        return self
+
+    @property
+    def reported_k(self) -> list[int]:
+        powers = (1 << power for power in range(self.samples.bit_length()))
+        return sorted({*powers, self.samples}) if self.samples > 1 else []

@@ -5,87 +5,20 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator
 
 from realsys.serving.answers import Answer, finish, prepare, stream
+from realsys.serving.dialects.openai_bodies import OpenAIBody
 from realsys.serving.frontend import Frontend
-from realsys.serving.http import Body, Handler, LenientBody, Refusal, read_json
+from realsys.serving.http import Handler, Refusal, read_json
 from realsys.serving.prompts import Prompt
-from realsys.serving.settings import Many, Settings, TopLogprobs, batched
+from realsys.serving.settings import Many, TopLogprobs, batched
 from realsys.validation import validate
 
 Choice = dict[str, Any]
-
-
-class _StreamOptions(LenientBody):
-    include_usage: bool = False
-
-
-class _Schema(LenientBody):
-    content: dict[str, Any] = Field(alias="schema")
-
-
-class _Format(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
-
-
-class _Structured(Body):
-    UNSUPPORTED = ("choice", "grammar", "structural_tag", "whitespace_pattern", "disable_additional_properties")
-    BOOKKEEPING = ("disable_any_whitespace",)  # it always is
-
-    regex: str | None = None
-    json_schema: Any = Field(None, alias="json")
-    json_object: bool = False
-
-
-class OpenAIBody(Settings):
-    """What completions and chat have in common."""
-
-    UNSUPPORTED: ClassVar[tuple[str, ...]] = (
-        "echo",
-        "guided_choice",
-        "guided_grammar",
-        "suffix",
-        "use_beam_search",
-        "priority",
-        "bad_words",
-        "allowed_token_ids",
-        "store",
-    )
-    BOOKKEEPING = ("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
-
-    model: str | None = None
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    response_format: _Format | None = None
-    structured_outputs: _Structured | None = None
-    request_id: str = ""
-    cache_salt: str = ""
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    return_weight_versions: bool = False
-
-    @model_validator(mode="after")
-    def _gather_guidance(self) -> Self:
-        schemas, regexes = [self.json_schema], [self.regex]
-        if structured := self.structured_outputs:
-            schemas += [structured.json_schema, {"type": "object"} if structured.json_object else None]
-            regexes.append(structured.regex)
-        if (form := self.response_format) and form.type != "text":
-            if form.type == "json_schema" and not form.json_schema:
-                raise ValueError("response_format.json_schema must be given")
-            schemas.append(form.json_schema.content if form.json_schema else {"type": "object"})
-        if sum(each is not None for each in schemas + regexes) > 1:
-            raise ValueError("give only one of response_format, structured_outputs, guided_json and guided_regex")
-        self.json_schema, self.regex = (next((x for x in given if x is not None), None) for given in (schemas, regexes))
-        return self
-
-    def token_name(self, tokenizer: Any, token: int) -> str:
-        return f"token_id:{token}" if self.return_tokens_as_token_ids else tokenizer.decode([token])
 
 
 class _Completion(OpenAIBody):

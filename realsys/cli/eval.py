@@ -1,0 +1,85 @@
+"""Show a model's answers and their rewards, before any training or after it."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from realsys.errors import ConfigError, RealsysError
+
+SHOWN_CHARACTERS = 2000
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "config",
+        metavar="CONFIG.yaml|RUN_DIR",
+        help="a config for its model, or a run's folder for its last checkpoint",
+    )
+    add("overrides", nargs="*", default=[], metavar="key=value", help="such as eval.samples=8 eval.temperature=0.7")
+    add("--limit", metavar="N", help="ask only the first N prompts")
+    add("--show", type=int, default=16, metavar="N", help="how many answers are printed (default: 16)")
+    add("--output", type=Path, metavar="FILE", help="write every answer to this new file, as JSON Lines")
+    add("--metrics", type=Path, metavar="FILE", help="write the metrics to this new file, as JSON")
+    parser.epilog = "example: realsys eval examples/sums.yaml --limit 8"
+
+
+def run(args: argparse.Namespace) -> int:
+    from realsys.runs.audition import audition
+    from realsys.runs.checkpoints import Checkpoints
+    from realsys.runs.config import Server
+    from realsys.runs.config_file import load_config
+    from realsys.runs.files import json_line, write_whole
+    from realsys.runs.preflight import check_inputs
+    from realsys.runs.progress import say
+    from realsys.runs.scores import evaluation_metrics, summary
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    source, checkpoint, shown = Path(args.config), None, iter(range(args.show, 0, -1))
+    if source.is_dir():
+        if not (checkpoint := Checkpoints(source).latest()):
+            raise ConfigError(f"{source} has no checkpoint; give a config to evaluate the model that it names")
+        source /= "config.yaml"
+    config = load_config(source, [*args.overrides, *[f"eval.limit={args.limit}"] * (args.limit is not None)])
+    for path in filter(None, (args.output, args.metrics)):
+        if path.exists() or not path.parent.is_dir():
+            raise ConfigError(f"{path} exists already" if path.exists() else f"there is no folder {path.parent}")
+    config.server = Server(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
+    folder = check_inputs(config).model_folder
+    say(f"evaluating {checkpoint or config.model}")
+    answers = audition(config, folder, checkpoint, lambda each: say(_described(each)) if next(shown, 0) else None)
+    if args.output:
+        write_whole(args.output, map(json_line, answers))
+    if all(answer["reward"] is None for answer in answers):
+        raise RealsysError(f"every episode failed. The last:\n{answers[-1]['error']}")
+    metrics = evaluation_metrics(answers, config.eval)
+    if args.metrics:
+        write_whole(args.metrics, [json_line(metrics)])
+    say(f"\n{summary(metrics, len({answer['row'] for answer in answers}))}")
+    if metrics["eval/completions/clipped_ratio"] >= 0.5 and not config.own_workflows:
+        say(f"sampling.max_new_tokens allows {config.eval_sampling.max_new_tokens} tokens a turn.")
+    if not checkpoint and Checkpoints(config.run_dir).latest():
+        say(f"That is the model before training. For the trained one: realsys eval {config.run_dir}")
+    return 0
+
+
+def _described(answer: dict[str, Any]) -> str:
+    from realsys.models.chat import spoken
+    from realsys.runs.progress import question
+
+    if answer["reward"] is None:
+        return f"\nrow {answer['row']}: failed\n{_indented('error', answer['error'])}"
+    parts = [f"{name.split('/')[1]} {x:g}" for name, x in answer["metrics"].items() if name.startswith("rewards/")]
+    head = f"\nrow {answer['row']}: reward {answer['reward']:g}" + f" ({', '.join(parts)})" * (len(parts) > 1)
+    head += f", {answer['tokens']} tokens" + ", cut off" * (answer["stop_reason"] == "length")
+    messages = answer.get("messages") or [{"role": "assistant", "content": answer["text"]}]
+    lines = [_indented("prompt", question(answer))] if answer["prompt"] else []
+    return "\n".join([head, *lines, *(_indented(message["role"], spoken(message)) for message in messages)])
+
+
+def _indented(label: str, text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    return f"  {label:<10} " + text.replace("\n", "\n" + " " * 13)

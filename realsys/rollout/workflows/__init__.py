@@ -1,0 +1,1 @@
+"""The built-in workflows, and the choice of a row's workflow."""

@@ -1,0 +1,113 @@
+"""An agent that was written against the `openai` package: a function, or a program."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from realsys.errors import ConfigError, RealsysError
+from realsys.launch.reaper import signal_group
+from realsys.rollout.dataset import Row
+from realsys.rollout.episode import Engine, Episode
+from realsys.rollout.proxy.server import MODEL, Proxy
+from realsys.rollout.user_code import call, load_callable, name_of, taken_by
+from realsys.runs.config.base import Count, Section
+from realsys.validation import validate
+
+_SHOWN_BYTES = 4000
+
+
+class _Settings(Section):
+    agent: str | None = None
+    command: Annotated[list[str], BeforeValidator(lambda x: shlex.split(x) if isinstance(x, str) else x)] = []
+    cwd: str = "."
+    max_turns: Count = 256
+
+    @model_validator(mode="after")
+    def _one_agent(self) -> Self:
+        if bool(self.agent) == bool(self.command):
+            raise ValueError("give either agent, which is a function, or command")
+        return self
+
+
+class Agent:
+    def __init__(self, **args: Any) -> None:
+        self._settings = settings = validate(_Settings, args)
+        self._function = load_callable(settings.agent) if settings.agent else None
+        if self._function and len(taken_by(self._function, {"base_url": "", "api_key": ""})) < 2:
+            raise ConfigError(
+                f"{name_of(self._function)} should take the row, base_url and api_key. An agent that reads "
+                "OPENAI_BASE_URL and OPENAI_API_KEY needs a process of its own: give it as command"
+            )
+        self._argv = settings.command and [_program(settings.command[0], settings.cwd), *settings.command[1:]]
+        self._proxy: Proxy | None = None
+
+    async def arun_episode(self, engine: Engine, data: Row) -> Episode:
+        self._proxy = proxy = self._proxy or Proxy(engine._kit.host)
+        with proxy.session(engine, self._settings.max_turns) as (key, session):
+            if self._function:
+                given = taken_by(self._function, {"base_url": proxy.url, "api_key": key, "model": MODEL})
+                result = await call(functools.partial(self._function, data, **given))
+            else:
+                result = await self._run_program(data, {"OPENAI_BASE_URL": proxy.url, "OPENAI_API_KEY": key})
+        if not session.calls:
+            raise ConfigError("the agent made no call with the base URL and the key that it was given")
+        if not isinstance(result, Mapping):
+            return session.conversation.episode(result)
+        if "reward" not in result:
+            raise ConfigError(f"an agent's result should have a 'reward', and has only {list(result)!r:.80}")
+        return session.conversation.episode(result["reward"], {k: v for k, v in result.items() if k != "reward"})
+
+    def close(self) -> None:
+        if self._proxy:
+            self._proxy.close()
+
+    async def _run_program(self, data: Row, env: dict[str, str]) -> Any:
+        """Files, since a pipe stays open for as long as any process that the agent has left behind."""
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+            given.write(json.dumps(data, default=str).encode() + b"\n")
+            given.seek(0)
+            process = await asyncio.create_subprocess_exec(
+                *self._argv,
+                stdin=given,
+                stdout=out,
+                stderr=errors,
+                cwd=self._settings.cwd,
+                env=os.environ | env,
+                process_group=0,
+            )
+            try:
+                code = await process.wait()
+            finally:
+                signal_group(process.pid, signal.SIGKILL)
+            if code:
+                raise RealsysError(f"the agent ended with code {code}:\n{_tail(errors)}")
+            last = _tail(out).rpartition("\n")[2]
+        with contextlib.suppress(ValueError):
+            if not isinstance(result := json.loads(last), str | list):
+                return result
+        raise ConfigError(f"the last line that the agent prints should be its reward, or null, not {last!r:.80}")
+
+
+def _program(name: str, cwd: str) -> str:
+    if not os.path.isdir(cwd):
+        raise ConfigError(f"cwd: there is no folder {cwd}")
+    found = sys.executable if name == "python" else shutil.which(os.path.join(cwd, name) if os.sep in name else name)
+    if not found:
+        raise ConfigError(f"command: {name} is not a program")
+    return os.path.abspath(found)
+
+
+def _tail(file: Any) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _SHOWN_BYTES))
+    return file.read().decode(errors="replace").rstrip()

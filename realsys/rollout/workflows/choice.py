@@ -1,0 +1,106 @@
+"""A run's workflows, made from its config, and which of them a row gets."""
+
+import copy
+import inspect
+import traceback
+from collections.abc import Iterable
+from typing import Any, SupportsFloat
+
+from realsys.errors import ConfigError, suggestion
+from realsys.loading import load_object
+from realsys.rollout.dataset import Dataset, Row
+from realsys.rollout.episode import Engine, Episode, Sample
+from realsys.rollout.reading.checks import check_rows
+from realsys.rollout.reading.source import BadRow
+from realsys.rollout.workflows.single_turn import SingleTurn
+from realsys.runs import config
+
+_BUILT_IN = {
+    "single_turn": "realsys.rollout.workflows.single_turn:SingleTurn",
+    "multi_turn": "realsys.rollout.workflows.multi_turn:MultiTurn",
+    "agent": "realsys.rollout.workflows.agent:Agent",
+}
+
+
+class Workflows:
+    """Itself a workflow, which hands each row to its own."""
+
+    def __init__(self, run: config.RunConfig) -> None:
+        self._run, self._made = run, {name: _make(*each) for name, each in _all(run).items()}
+
+    async def arun_episode(self, engine: Engine, data: Row) -> Episode | None:
+        workflow = self._made[_name_for(data, self._run)]
+        # A copy, since a workflow may well append to the prompt that the whole group has.
+        episode = await workflow.arun_episode(engine, data if isinstance(workflow, SingleTurn) else copy.deepcopy(data))
+        if isinstance(episode, Episode):
+            _fit_for_run(episode)
+        return episode
+
+    async def close(self) -> None:
+        for workflow in self._made.values():
+            if hasattr(workflow, "close") and inspect.isawaitable(closing := workflow.close()):
+                await closing
+
+
+def _fit_for_run(episode: Episode) -> None:
+    """What would trip the trainer up, or the run's history, fails the episode here, where the cause can be named."""
+    for name, value in episode.metrics.items():
+        if not isinstance(name, str) or not isinstance(value, SupportsFloat):
+            raise ConfigError(f"an episode's metrics should be numbers by name, not {name!r:.40}: {value!r:.40}")
+        if name == "step" or name.startswith(("time/", "eval/")):
+            raise ConfigError(f"the name {name!r} is that of one of the run's own metrics")
+    episode.metrics = {name: float(value) for name, value in episode.metrics.items()}
+    if any(isinstance(sample, Sample) and not len(sample.prompt_ids) for sample in episode.samples):
+        raise ConfigError("a sample needs at least one id in prompt_ids")
+
+
+def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
+    """A user's class is imported but not made, since that may start whatever it likes."""
+
+    def check(index: int, row: Row) -> None:
+        if workflows[_name_for(row, run)][1].path == "single_turn":
+            if row.get(run.data.prompt_key) is None and not run.data.template:
+                raise BadRow(f"has no {run.data.prompt_key!r} (data.prompt_key), which its single turn needs")
+            if not run.reward:
+                raise BadRow("is a single turn, so reward must be given")
+
+    workflows = _all(run)
+    for key, settings in workflows.values():
+        _make(key, settings, really=settings.path in _BUILT_IN)
+    for dataset in datasets if run.own_workflows else ():
+        check_rows(dataset, check)
+
+
+def _all(run: config.RunConfig) -> dict[str | None, tuple[str, config.Workflow]]:
+    """By the name that a row gives: the key in the config, and the settings."""
+    named: dict[Any, Any] = {name: (f"workflows.{name}", settings) for name, settings in run.workflows.items()}
+    return {None: ("workflow", run.workflow or config.Workflow(path="single_turn")), **named}
+
+
+def _name_for(row: Row, run: config.RunConfig) -> str | None:
+    if not run.workflows or (name := row.get(run.rollout.workflow_key)) in (None, ""):
+        return None
+    if str(name) not in run.workflows:
+        raise BadRow(
+            f"names the workflow {name!r:.60}, which is not in workflows{suggestion(str(name), run.workflows)}"
+        )
+    return str(name)
+
+
+def _make(key: str, settings: config.Workflow, really: bool = True) -> Any:
+    if ":" not in settings.path and settings.path not in _BUILT_IN:
+        hint = suggestion(settings.path, _BUILT_IN)
+        raise ConfigError(f"{key}: {settings.path!r} is neither file.py:Class, module:Class nor built in{hint}")
+    try:
+        kind = load_object(_BUILT_IN.get(settings.path, settings.path))
+        if not isinstance(kind, type) or not inspect.iscoroutinefunction(getattr(kind, "arun_episode", None)):
+            raise ConfigError(f"{settings.path} should be a class with `async def arun_episode(self, engine, data)`")
+        try:
+            inspect.signature(kind).bind(**settings.args)
+        except TypeError as error:
+            raise ConfigError(f"its args don't fit {kind.__name__}: {error}") from None
+        return kind(**settings.args) if really else None
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None
+    except (Exception, SystemExit):
+        raise ConfigError(f"{key}: {settings.path} can't be set up:\n{traceback.format_exc().rstrip()}") from None

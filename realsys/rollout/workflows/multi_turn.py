@@ -1,0 +1,164 @@
+"""Turns between the model and tools or an environment."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from realsys.errors import ConfigError
+from realsys.models.chat import Message
+from realsys.rollout.conversation import Conversation, Reply, Tool
+from realsys.rollout.dataset import Row
+from realsys.rollout.episode import Engine, Episode
+from realsys.rollout.user_code import TooSlow, call_within, load_callable, name_of, taken_by
+from realsys.runs.config.base import Count, Positive, Section
+from realsys.validation import validate
+
+_HOOKS = ("reset", "step", "get_reward", "close")
+
+
+class _Settings(Section):
+    tools: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []
+    environment: str | None = None
+    max_turns: Count = 8
+    timeout: Positive = 60.0
+    tool_errors: Literal["tell", "fail"] = "tell"
+    tool_timeouts: Literal["tell", "fail"] = "fail"
+
+    @model_validator(mode="after")
+    def _someone_answers(self) -> Self:
+        if not self.tools and not self.environment:
+            raise ValueError("give tools, an environment or both")
+        return self
+
+
+@dataclass
+class _Play:
+    environment: Any
+    tools: dict[str, Callable[..., Any]]
+    rewards: list[Any] = field(default_factory=list)
+    calls: int = 0
+    failed_calls: int = 0
+
+
+class MultiTurn:
+    def __init__(self, **args: Any) -> None:
+        self._settings = settings = validate(_Settings, args)
+        self._tools = [load_callable(spec) for spec in settings.tools]
+        self._make_environment = load_callable(settings.environment) if settings.environment else None
+        self._schemas: dict[Any, Tool] = {}
+        if len({self._schema(tool)["function"]["name"] for tool in self._tools}) < len(self._tools):
+            raise ConfigError("two tools have the same name")
+
+    async def arun_episode(self, engine: Engine, data: Row) -> Episode:
+        chat, messages = Conversation(engine), engine.messages(data)
+        async with self._playing(data, messages) as play:
+            schemas = [self._schema(tool) for tool in play.tools.values()]
+            for turns_left in reversed(range(self._settings.max_turns)):
+                reply = await chat.reply(messages, schemas)
+                if not (answers := await self._answer(play, reply, turns_left)):
+                    break
+                messages += [reply.message, *answers]
+            if hasattr(play.environment, "get_reward"):
+                play.rewards.append(await self._call(play.environment.get_reward))
+        given = [reward for reward in play.rewards if reward is not None]
+        episode = chat.episode(sum(given) if given else None)
+        if answers is not None:  # there was more to say
+            episode.samples[-1].stop_reason = "length"
+        if play.tools:
+            episode.metrics["tools/call_frequency"] = play.calls
+        if play.calls:
+            episode.metrics["tools/failure_frequency"] = play.failed_calls / play.calls
+        return episode
+
+    @contextlib.asynccontextmanager
+    async def _playing(self, data: Row, messages: list[Message]) -> AsyncIterator[_Play]:
+        """An episode has an environment to itself. What its `reset` says is added to `messages`."""
+        environment: Any = await self._call(self._make_environment) if self._make_environment else None
+        try:
+            if hasattr(environment, "reset"):
+                _add_opening(messages, await self._call(environment.reset, **taken_by(environment.reset, data)))
+            if not messages:
+                raise ConfigError("the row has no prompt, and the environment's reset gave none")
+            yield _Play(environment, {name_of(tool): tool for tool in (*self._tools, *_methods(environment))})
+        finally:
+            if hasattr(environment, "close"):
+                await self._call(environment.close)
+
+    async def _answer(self, play: _Play, reply: Reply, turns_left: int) -> list[Message] | None:
+        """What the model is told next. None at the episode's own end, and nothing where it has to be cut off."""
+        if not reply.response.output_tokens:
+            return []
+        if calls := reply.message.get("tool_calls"):
+            return [await self._use_tool(play, call) for call in calls] if turns_left else []
+        if not hasattr(play.environment, "step"):
+            return None
+        match await self._call(play.environment.step, reply.text):
+            case (observation, reward, done):
+                pass
+            case (observation, reward, terminated, truncated, _):  # Gymnasium's
+                done = terminated or truncated
+            case other:
+                raise ConfigError(f"an environment's step should return (observation, reward, done), not {other!r:.80}")
+        play.rewards.append(reward)
+        return None if done else _as_messages(observation)
+
+    async def _use_tool(self, play: _Play, call: dict[str, Any]) -> Message:
+        name, settings = call["function"]["name"], self._settings
+        play.calls += 1
+        try:
+            result = await self._call(play.tools[name], **json.loads(call["function"]["arguments"]))
+        except Exception as error:
+            if (settings.tool_timeouts if isinstance(error, TooSlow) else settings.tool_errors) == "fail":
+                raise
+            play.failed_calls += 1
+            result = f"{type(error).__name__}: {error}"
+        return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": _as_text(result)}
+
+    async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return await call_within(self._settings.timeout, "the workflow's timeout", function, *args, **kwargs)
+
+    def _schema(self, tool: Callable[..., Any]) -> Tool:
+        from transformers.utils import get_json_schema
+
+        if (key := getattr(tool, "__func__", tool)) not in self._schemas:
+            try:
+                self._schemas[key] = get_json_schema(tool)
+            except Exception as error:  # its two error types have no common base
+                raise ConfigError(
+                    f"the tool {name_of(tool)} needs type hints, and a docstring with `Args:` ({error})"
+                ) from None
+        return self._schemas[key]
+
+
+def _methods(environment: Any) -> list[Callable[..., Any]]:
+    """As in TRL, an environment's public methods are tools; but one that has `step` speaks for itself."""
+    if environment is None or hasattr(environment, "step"):
+        return []
+    functions = inspect.getmembers(type(environment), inspect.isfunction)
+    return [getattr(environment, name) for name, _ in functions if not name.startswith("_") and name not in _HOOKS]
+
+
+def _add_opening(messages: list[Message], observation: Any) -> None:
+    observation = observation[0] if isinstance(observation, tuple) else observation  # Gymnasium adds an `info`
+    if isinstance(observation, str) and messages and messages[-1]["role"] == "user":
+        content = messages[-1]["content"]
+        messages[-1]["content"] += observation if isinstance(content, str) else [{"type": "text", "text": observation}]
+    elif observation is not None:
+        messages += _as_messages(observation)
+
+
+def _as_messages(observation: Any) -> list[Message]:
+    listed = isinstance(observation, list) and observation
+    if listed and all(isinstance(each, dict) and "role" in each for each in observation):
+        return observation
+    return [{"role": "user", "content": _as_text(observation)}]
+
+
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()  # a program's output may hold bytes that were no text

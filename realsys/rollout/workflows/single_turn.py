@@ -1,0 +1,14 @@
+"""One prompt, one answer."""
+
+from realsys.clients.messages import LLMRequest
+from realsys.rollout.dataset import Row
+from realsys.rollout.episode import Engine, Episode, Sample
+
+
+class SingleTurn:
+    async def arun_episode(self, engine: Engine, data: Row) -> Episode:
+        prompt, images = engine._kit.prompts.encode(data), engine._kit.prompts.images(data)
+        answer = await engine.agenerate(LLMRequest(input_ids=prompt, gconfig=engine.gconfig, image_data=images or None))
+        if not (ids := answer.output_tokens):
+            raise ValueError(f"the prompt's {len(prompt)} tokens fill the context")
+        return Episode([Sample.from_response(answer, engine.tokenizer.decode(ids, skip_special_tokens=True))])
