@@ -1,124 +1,105 @@
-"""The process in which users' rewards run: `python -m realsys.rollout.reward_process FD SPEC...`.
+"""The process in which users' rewards run: `python -m realsys.rollout.reward_process FD`.
 
-It speaks JSON lines on a socket, so that a reward may print. Rewards run in the main thread, where signals work.
+It is spoken to on a socket, so that a reward may print. It is sent the rewards' settings, and answers with what it
+found them to be. Then it scores one group at a time, or from the first request that says so, many at once.
 """
 
 import asyncio
 import contextlib
 import faulthandler
 import inspect
-import json
-import os
 import signal
 import socket
-import subprocess
 import sys
-import traceback
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from realsys.errors import ConfigError
-from realsys.launch.local import python_path
-from realsys.loading import load_object
+from realsys.rollout.scoring.forms import Answer, Call, Form, Task
+from realsys.rollout.scoring.loading import load_reward
+from realsys.rollout.scoring.outcome import Outcome, users_trace
+from realsys.rollout.scoring.wire import frame, receive, receive_blocking, unpack
 
-GIVEN = ("prompts", "completions", "completion_ids", "stop_reason")  # besides the row's columns
-
-
-def spawn(specs: list[str]) -> "tuple[subprocess.Popen[bytes], socket.socket]":
-    """Its first line has the columns that each reward needs, or an error. Then it answers a line with a line."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *specs],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join([python_path(), os.getcwd()])},
-            process_group=0,
-        )
-    return process, ours
+_TICKS = 100
 
 
-def kill(process: "subprocess.Popen[bytes]") -> int:
-    """End the process and whatever its rewards started. Returns its exit code."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    return process.wait()
+class _Scoring:
+    """One request. Sync rewards run as it is made: in the main thread for signals, and outside any event loop."""
+
+    def __init__(self, rewards: list[Form], request: dict[str, Any]) -> None:
+        self._id, self._begun = request["id"], []
+        for reward in (rewards[index] for index in request["rewards"]):
+            group = unpack(request["group"])  # for each, so that one reward can't change what the next is given
+            task = Task(group["row"], group["prompt"], [Answer(**each) for each in group["answers"]], group["state"])
+            self._begun.append((reward, task, [_attempt(call) for call in reward.calls(task)]))
+
+    async def reply(self) -> dict[str, Any]:
+        return {"id": self._id, "outcomes": await asyncio.gather(*(_finish(*each) for each in self._begun))}
 
 
-def read_greeting(line: bytes) -> dict[str, str]:
-    """The columns that the rewards require, each with a reward that does."""
-    greeting: dict[str, Any] = json.loads(line) if line else {"error": "reward: its process ended while importing it"}
-    if "error" in greeting:
-        raise ConfigError(greeting["error"])
-    return greeting["needed"]
+def _attempt(call: Call) -> Any:
+    try:
+        result = call()
+        return list(result) if inspect.isgenerator(result) else result
+    except Exception as error:
+        return error
 
 
-class _Reward:
-    def __init__(self, spec: str) -> None:
-        self.name = spec.rpartition(":")[2]
-        self._function: Callable[..., Any] = load_object(spec)
-        if not callable(self._function):
-            raise ConfigError(f"{spec} is not a function")
-        parameters = inspect.signature(self._function).parameters.values()
-        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self._takes = {each.name for each in named}
-        self.needed = [each.name for each in named if each.default is each.empty and each.name not in GIVEN]
+async def _finish(reward: Form, task: Task, results: list[Any]) -> list[dict[str, Any]]:
+    async def settled(result: Any) -> Any:
+        return await result if inspect.isawaitable(result) else result
 
-    async def finish(self, result: Any) -> Any:
-        return await result
-
-    def score(self, arguments: dict[str, list[Any]], runner: asyncio.Runner) -> list[float | str | None]:
-        """For each completion a number, None, or as text what went wrong."""
-        count = len(arguments["completions"])
-        try:
-            result = self._function(**{k: v for k, v in arguments.items() if self._takes_all or k in self._takes})
-            if inspect.isawaitable(result):
-                result = runner.run(self.finish(result))
-            listed = hasattr(result, "__iter__") and not isinstance(result, str | bytes | Mapping)
-            values = list(result) if listed else None
-        except Exception as error:
-            return [f"the reward {self.name} raised:\n{_trace(error)}"] * count
-        if values is None or len(values) != count:
-            found = f"{result!r:.80}" if values is None else f"{len(values)} values"
-            return [f"the reward {self.name} returned {found}, not a list with a value for each of {count}"] * count
-        return [self._number(value) for value in values]
-
-    def _number(self, value: Any) -> float | str | None:
-        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            if not isinstance(value, str | bytes) and abs(number := float(value)) < 1e30:
-                return number
-        return None if value is None else f"the reward {self.name} gave {value!r:.80}, which is not a finite number"
+    results = await asyncio.gather(*map(settled, results), return_exceptions=True)
+    try:
+        outcomes = reward.outcomes(task, results)
+    except Exception as error:  # from what the reward returned, as it was read
+        outcomes = [Outcome.of(reward.name, error)] * len(task.answers)
+    return [vars(outcome) for outcome in outcomes]
 
 
-def _trace(error: BaseException) -> str:
-    """The traceback from the user's first frame on."""
-    report = traceback.TracebackException.from_exception(error)
-    package = os.path.dirname(os.path.dirname(__file__))
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith((package, "<frozen"))]
-    return "".join(report.format()).rstrip()
+async def _serve_many(channel: socket.socket, rewards: list[Form], request: dict[str, Any] | None) -> None:
+    async def answer(request: dict[str, Any]) -> None:
+        scoring = asyncio.create_task(_Scoring(rewards, request).reply())
+        # Counted in ticks, so that time in which another group blocks the loop is not held against this one.
+        for _ in range(_TICKS):
+            if (await asyncio.wait([scoring], timeout=request["seconds"] / _TICKS))[0]:
+                return writer.write(frame(scoring.result()))
+        scoring.cancel()
+        writer.write(frame({"id": request["id"], "outcomes": None}))
+
+    reader, writer = await asyncio.open_connection(sock=channel)
+    running = set()
+    while request:
+        running.add(task := asyncio.create_task(answer(request)))
+        task.add_done_callback(running.discard)
+        request = await receive(reader)
 
 
-def _serve(channel: socket.socket, specs: list[str]) -> None:
-    def send(message: object) -> None:
-        channel.sendall(json.dumps(message).encode() + b"\n")
-
+def _load(settings: list[dict[str, Any]]) -> list[Form]:
     rewards = []
-    for spec in specs:
+    for each in settings:
         try:
-            rewards.append(_Reward(spec))
-        except ConfigError as error:
-            return send({"error": f"reward: {error}"})
+            rewards.append(load_reward(**each))
+        except ConfigError:
+            raise
         except BaseException as error:
-            return send({"error": f"reward: {spec} can't be imported:\n{_trace(error)}"})
-    send({"needed": {column: f"the reward {reward.name}" for reward in rewards for column in reward.needed}})
+            raise ConfigError(f"{each['path']} can't be imported:\n{users_trace(error)}") from None
+    return rewards
+
+
+def _serve(channel: socket.socket) -> None:
+    try:
+        rewards = _load(receive_blocking(channel) or [])
+    except ConfigError as error:
+        return channel.sendall(frame({"error": str(error)}))
+    channel.sendall(frame({"rewards": [{"needs": each.needs(), "async": each.is_async} for each in rewards]}))
     with asyncio.Runner() as runner:
-        for line in channel.makefile("rb"):
-            # Parsed for each, so that one reward can't change what the next is given.
-            send([reward.score(json.loads(line), runner) for reward in rewards])
+        while request := receive_blocking(channel):
+            if request["seconds"]:
+                return runner.run(_serve_many(channel, rewards, request))
+            channel.sendall(frame(runner.run(_Scoring(rewards, request).reply())))
 
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
-    with contextlib.suppress(ConnectionError):
-        _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    with contextlib.suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as ours:
+        _serve(ours)

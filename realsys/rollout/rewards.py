@@ -2,128 +2,117 @@
 
 import asyncio
 import collections
-import json
-import signal
-import subprocess
-from dataclasses import dataclass
+import math
 from typing import Any
 
-from realsys.errors import ConfigError
-from realsys.rollout import reward_process
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Episode
+from realsys.rollout.reading.checks import Needs
+from realsys.rollout.reading.wording import own_prompt
+from realsys.rollout.scoring.forms import Answer
+from realsys.rollout.scoring.notes import Notes
+from realsys.rollout.scoring.outcome import Outcome
+from realsys.rollout.scoring.process import Found, Settings, inspect_rewards
+from realsys.rollout.scoring.processes import Processes
+from realsys.rollout.scoring.wire import pack
 from realsys.runs.config import Reward, RunConfig
 
-IMPORT_SECONDS = 600.0
-_TOO_SLOW = f"reward: importing it took over {IMPORT_SECONDS:g} s"
 
-
-def needed_columns(rewards: list[Reward]) -> dict[str, str]:
+def needed_columns(rewards: list[Reward]) -> Needs:
     """Import the rewards, in a process that ends at once. Returns the columns that they require."""
-    process, channel = reward_process.spawn([reward.path for reward in rewards])
-    try:
-        channel.settimeout(IMPORT_SECONDS)
-        with channel, channel.makefile("rb") as lines:
-            return reward_process.read_greeting(lines.readline())
-    except TimeoutError:
-        raise ConfigError(_TOO_SLOW) from None
-    finally:
-        reward_process.kill(process)
-
-
-@dataclass(eq=False)
-class _Process:
-    popen: "subprocess.Popen[bytes]"
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
+    settings = _settings(rewards)
+    found = zip(settings, inspect_rewards(settings) if rewards else [], strict=True)
+    return [(f"the reward {reward['name']}", columns) for reward, each in found for columns in each["needs"]]
 
 
 class RewardPool:
-    """Processes are started as they are needed. The timeout runs from when one takes a group up."""
-
-    def __init__(self, run: RunConfig) -> None:
-        rewards = self._rewards = run.reward
-        self._prompt_key, self._timeout = run.data.prompt_key, run.rollout.reward_timeout
-        self._slots = asyncio.Semaphore(run.rollout.reward_processes)
-        self._all: set[_Process] = set()
-        self._idle: list[_Process] = []
-        seen: collections.Counter[str] = collections.Counter()
-        self._names = []
-        for name in (reward.path.rpartition(":")[2] for reward in rewards):
-            seen[name] += 1
-            self._names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    def __init__(self, run: RunConfig, rows: int | None = None) -> None:
+        """`rows`, of the training data, tells the rewards how far a run of so many epochs has come."""
+        self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
+        self._names = [each["name"] for each in _settings(run.reward)]
+        self._processes = Processes(_settings(run.reward), run.rollout.reward_processes, run.rollout.reward_timeout)
+        self._found: Found = []
+        self._starting = asyncio.Lock()
 
     async def start(self) -> None:
-        self._idle.append(await self._spawn())
+        async with self._starting:
+            self._found = self._found or await self._processes.start()
 
     def close(self) -> None:
-        for process in list(self._all):
-            self._end(process)
+        self._processes.close()
 
     def dump_stacks(self) -> None:
-        for process in self._all.difference(self._idle):
-            process.popen.send_signal(signal.SIGUSR1)
+        self._processes.dump_stacks()
 
     async def score(self, row: Row, episodes: list[Episode]) -> list[str]:
         """Set each episode's reward. One that gets no number keeps None, and the list says why."""
-        answers = await self._ask(self._arguments(row, episodes))
-        if isinstance(answers, str):
-            return [answers] * len(episodes)
-        problems = []
-        for episode, values in zip(episodes, zip(*answers, strict=True), strict=True):
-            given = [item for item in zip(self._names, self._rewards, values, strict=True) if item[2] is not None]
-            if faults := [value for value in values if isinstance(value, str)]:
-                problems.append(faults[0])
-            elif not given:
-                problems.append("every reward gave None")
-            else:
-                episode.reward = sum(reward.weight * value for _, reward, value in given)
-                episode.metrics.update({f"rewards/{name}/mean": value for name, _, value in given})
+        state, answers = self._state(episodes), [vars(_answer(episode)) for episode in episodes]
+        try:
+            group = pack({"row": row, "prompt": own_prompt(row, self._run.data), "answers": answers, "state": state})
+        except (TypeError, ValueError) as error:
+            return [f"the row and its episodes can't be given to the rewards: {error}"] * len(episodes)
+        results = await self._ask(group)
+        if isinstance(results, str):
+            return [results] * len(episodes)
+        problems, lines = [], []
+        for episode, outcomes in zip(episodes, zip(*results, strict=True), strict=True):
+            if problem := self._settle(episode, outcomes):
+                problems.append(problem)
+            if notes := {name: text for outcome in outcomes for name, text in outcome.notes.items()}:
+                text = episode.samples[-1].text
+                lines.append({"version": state["global_step"], "reward": episode.reward, "text": text} | notes)
+        self._notes.write(lines)
         return problems
 
-    def _arguments(self, row: Row, episodes: list[Episode]) -> dict[str, list[Any]]:
-        prompt, last = row[self._prompt_key], [episode.samples[-1] for episode in episodes]
-        chat = not isinstance(prompt, str)
+    async def _ask(self, group: bytes) -> list[list[Outcome]] | str:
+        await self.start()
+        shares = collections.defaultdict(list)
+        for index, reward in enumerate(self._found):
+            shares[self._processes.together if reward["async"] else self._processes.alone].append(index)
+        results = await asyncio.gather(*(ask(indices, group) for ask, indices in shares.items()))
+        found: dict[int, list[dict[str, Any]]] = {}
+        for indices, result in zip(shares.values(), results, strict=True):
+            if isinstance(result, str):
+                return result
+            found.update(zip(indices, result, strict=True))
+        return [[Outcome(**each) for each in found[index]] for index in sorted(found)]
+
+    def _settle(self, episode: Episode, outcomes: tuple[Outcome, ...]) -> str | None:
+        if problems := [outcome.problem for outcome in outcomes if outcome.problem]:
+            return problems[0]
+        if all(outcome.value is None for outcome in outcomes):
+            return "every reward gave None"
+        episode.reward = 0.0
+        for name, reward, outcome in zip(self._names, self._run.reward, outcomes, strict=True):
+            episode.metrics.update(outcome.metrics)
+            if outcome.value is not None:
+                episode.reward += reward.weight * outcome.value
+                episode.metrics[f"rewards/{name}/mean"] = outcome.value
+        return None
+
+    def _state(self, episodes: list[Episode]) -> dict[str, Any]:
+        """TRL's `trainer_state`. Its step is that of the weights which sampled, however far training is by now."""
+        trainer, rows = self._run.trainer, self._rows
+        step = max((version for each in episodes for sample in each.samples for version in sample.versions), default=0)
+        by_epochs = math.ceil(trainer.epochs * rows / trainer.batch_size) if trainer.epochs and rows else None
         return {
-            "stop_reason": [sample.stop_reason for sample in last],
-            **{column: [value] * len(last) for column, value in row.items() if column != "prompt"},
-            "prompts": [prompt] * len(last),
-            "completions": [[{"role": "assistant", "content": each.text}] if chat else each.text for each in last],
-            "completion_ids": [sample.output_ids for sample in last],
+            "global_step": step,
+            "max_steps": min(filter(None, (trainer.steps, by_epochs)), default=None),
+            "epoch": step * trainer.batch_size / rows if rows else None,
+            "num_train_epochs": trainer.epochs,
         }
 
-    async def _ask(self, arguments: dict[str, list[Any]]) -> list[list[Any]] | str:
-        async with self._slots:
-            while self._idle and self._idle[-1].popen.poll() is not None:  # its death is no fault of this row
-                self._end(self._idle.pop())
-            process, line = self._idle.pop() if self._idle else await self._spawn(), b""
-            try:
-                async with asyncio.timeout(self._timeout):
-                    process.writer.write(json.dumps(arguments).encode() + b"\n")
-                    line = await process.reader.readline()
-            except TimeoutError:
-                return f"the reward took over {self._timeout:g} s (rollout.reward_timeout), and its process was killed"
-            except ConnectionError:
-                pass
-            finally:
-                code = None if line.endswith(b"\n") else self._end(process)
-            if code is not None:
-                return f"the reward's process ended, with code {code}"
-            self._idle.append(process)
-            return json.loads(line)
 
-    async def _spawn(self) -> _Process:
-        popen, channel = reward_process.spawn([reward.path for reward in self._rewards])
-        try:
-            process = _Process(popen, *await asyncio.open_connection(sock=channel, limit=1 << 30))
-            reward_process.read_greeting(await asyncio.wait_for(process.reader.readline(), IMPORT_SECONDS))
-        except BaseException as error:
-            reward_process.kill(popen)
-            raise ConfigError(_TOO_SLOW) if isinstance(error, TimeoutError) else error from None
-        self._all.add(process)
-        return process
+def _answer(episode: Episode) -> Answer:
+    last = episode.samples[-1]
+    return Answer(last.text, episode.messages, last.prompt_ids, last.output_ids, last.stop_reason)
 
-    def _end(self, process: _Process) -> int:
-        self._all.discard(process)
-        process.writer.close()
-        return reward_process.kill(process.popen)
+
+def _settings(rewards: list[Reward]) -> Settings:
+    seen: collections.Counter[str] = collections.Counter()
+    settings = []
+    for reward in rewards:
+        seen[name := reward.name or reward.path.rpartition(":")[2]] += 1
+        name = name if seen[name] == 1 else f"{name}_{seen[name]}"
+        settings.append({"path": reward.path, "name": name, "form": reward.form, "args": reward.args})
+    return settings

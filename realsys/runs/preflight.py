@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
 def check_inputs(config: RunConfig) -> Inputs:
     _check_server(config.server)
     datasets = open_datasets(config.data)
-    needs = [(taker, [column]) for column, taker in needed_columns(config.reward).items()] if config.reward else []
+    needs = needed_columns(config.reward)
     for dataset in datasets.values():
         check_columns(dataset, config.data, needs, config.own_workflows)
     folder = find_model(config.model)  # this late, since it may be a long download
@@ -33,7 +33,7 @@ def check_inputs(config: RunConfig) -> Inputs:
         check_images(dataset, config.data, folder)
     digests = {"model": model_digest(folder)} | {f"data.{name}": data.digest for name, data in datasets.items()}
     for reward in config.reward:
-        if source := _source_file(reward.path):
+        if ":" in reward.path and (source := _source_file(reward.path)):
             digests[f"reward {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
     return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
 

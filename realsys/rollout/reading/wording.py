@@ -2,11 +2,13 @@
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from realsys.errors import suggestion
 from realsys.rollout.reading.source import BadRow, Row, lookup
-from realsys.runs.config import Data
+
+if TYPE_CHECKING:  # reward processes import this, and start sooner without pydantic
+    from realsys.runs.config import Data
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
@@ -20,18 +22,18 @@ _PLACE = re.compile(
 )
 
 
-def prompt_column(row: Row, settings: Data) -> str:
+def prompt_column(row: Row, settings: "Data") -> str:
     areal = settings.prompt_key == "prompt" and row.get("prompt") is None and row.get("messages") is not None
     return "messages" if areal else settings.prompt_key
 
 
-def own_prompt(row: Row, settings: Data) -> Prompt | None:
+def own_prompt(row: Row, settings: "Data") -> Prompt | None:
     """The row's prompt as it stands, or else what the template makes of its columns."""
     prompt = row.get(prompt_column(row, settings))
     return _fill(settings.template, row) if prompt is None and settings.template else prompt
 
 
-def worded(row: Row, settings: Data, chat: bool = True) -> Prompt | None:
+def worded(row: Row, settings: "Data", chat: bool = True) -> Prompt | None:
     """After the template and the system prompt; without `chat`, text stays text. Raises BadRow."""
     column = prompt_column(row, settings)
     if row.get(column) is None:

@@ -1,14 +1,16 @@
 """Rows between processes: msgpack, with the other types that a table's cells can have."""
 
+import asyncio
 import datetime
 import decimal
+import socket
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import msgpack
 
-HEADER_BYTES = 4
+_HEADER_BYTES = 4
 
 # A type's place is its code. A datetime is also a date, so it comes first.
 _TYPES: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
@@ -32,7 +34,32 @@ def unpack(data: bytes) -> Any:
 
 def frame(message: Any) -> bytes:
     body = pack(message)
-    return len(body).to_bytes(HEADER_BYTES) + body
+    return len(body).to_bytes(_HEADER_BYTES) + body
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    """None once the other side has gone."""
+    try:
+        return unpack(await reader.readexactly(int.from_bytes(await reader.readexactly(_HEADER_BYTES))))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None
+
+
+def receive_blocking(channel: socket.socket) -> Any:
+    """The same. It reads no further than its message, so that an event loop can take the socket over."""
+
+    def exactly(size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (piece := channel.recv(min(size - len(data), 1 << 20))):
+                raise ConnectionResetError
+            data += piece
+        return bytes(data)
+
+    try:
+        return unpack(exactly(int.from_bytes(exactly(_HEADER_BYTES))))
+    except ConnectionError:
+        return None
 
 
 def _extend(value: Any) -> Any:
