@@ -89,10 +89,10 @@ class MasterWorker(AsyncWorker):
             with self._waiting("a rollout worker to check the prompts"):
                 self._data = await survey(self.peers, self.run)
             self._tell("survey", data=self._data)
-        with self._waiting(TRAINER):
-            place = await self._call(TRAINER, "attach")
-        self.history.rewind(place["step"])
         data = {key: self._data["train"][key] for key in ("rows", "skipped")}
+        with self._waiting(TRAINER):
+            place = await self._call(TRAINER, "attach", prompts=data["rows"] - len(data["skipped"]))
+        self.history.rewind(place["step"])
         await self._call(MANAGER, "open", **data, **{key: place[key] for key in ("rollback", "step", "ledger")})
         self._tell("place", step=place["step"])
         return place

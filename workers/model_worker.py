@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from realsys import Poll, Worker, WorkerDied, WorkerState, command
 from realsys.dispatch.dispatcher import Batch
+from realsys.errors import ConfigError
 from realsys.models.loading import choose_device, choose_dtype, vocabulary_size
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.episode import Episode
@@ -22,8 +23,9 @@ from realsys.runs.config import Job
 from realsys.runs.files import write_whole
 from realsys.runs.history import History
 from realsys.runs.peers import OutOfStep, Peer, RunFailed
-from realsys.training.checkpoint import load_optimizer, save_tensors
+from realsys.training.checkpoint import add_merged, load_state, save_tensors
 from realsys.training.policy import Policy
+from realsys.training.schedule import last_step, lr_scale
 from realsys.training.summary import batch_metrics, rollout_lines
 from realsys.training.trainer import Trainer
 from realsys.weights.files import next_rollback, publish
@@ -41,11 +43,11 @@ class ModelWorker(Worker):
         torch.manual_seed(run.seed)
         self.checkpoints = Checkpoints(run.run_dir)
         saved = self.checkpoints.latest()
-        policy = Policy(str(saved or job.model_folder), choose_dtype(run.dtype, device), device)
-        self.trainer = Trainer(policy, run.trainer, run.sampling.temperature)
+        policy = Policy(job.model_folder, choose_dtype(run.dtype, device), device, run.trainer, saved)
+        self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
         self.state = State(step=0, ledger=None, recent=[{"step": 0, "metrics": {}, "prompts": None}])
         if saved:
-            load_optimizer(self.trainer, saved)
+            load_state(self.trainer, saved)
             found = read_state(saved)
             self.state = State(step=found["step"], ledger=found["ledger"], recent=found["recent"])
         self._tokenizer = load_tokenizer(job.model_folder)
@@ -66,17 +68,22 @@ class ModelWorker(Worker):
         except StopIteration as end:
             self._queue.popleft()
             reply.set_result(end.value)
-        except (OutOfStep, RunFailed) as error:
+        except (OutOfStep, RunFailed, ConfigError) as error:
             self._queue.popleft()
+            if self.trainer.midway:  # the rest of that step will never come, so these weights must not be saved
+                self.trainer.midway, self._saved_step = False, None
             reply.set_exception(error)
         return Poll.BUSY
 
     @command
-    def attach(self) -> "Future[dict[str, Any]]":
-        """Where the run stands, once a step that is under way has ended. Only the last caller's token is good."""
+    def attach(self, prompts: int = 0) -> "Future[dict[str, Any]]":
+        """Where the run stands, once a step that is under way has ended. Only the last caller's token is good.
+
+        `prompts` is how many an epoch has, from which a schedule knows where the run ends.
+        """
 
         def tell() -> dict[str, Any]:
-            self._token = os.urandom(8).hex()
+            self._token, self._prompts = os.urandom(8).hex(), prompts
             return {**self.state, "token": self._token, "rollback": self._rollback, "versions": list(self._versions)}
 
         return self._in_turn(_at_once(tell))
@@ -113,17 +120,26 @@ class ModelWorker(Worker):
             return  # without a controller, the folder may already be another run's
         while self.trainer.midway:
             self.poll()
-        if self.state["step"] > self._saved_step:
+        if self._saved_step is not None and self.state["step"] > self._saved_step:
             self._save()
 
     def _save(self, final: bool = False) -> None:
         run, step = self.job.run, self.state["step"]
-        tensors = functools.partial(save_tensors, self.trainer, self._tokenizer, self.job.model_folder)
+        merge = run.trainer.lora.merge if run.trainer.lora else "never"
+        merged = None if merge == "never" else functools.partial(add_merged, self.trainer.policy)
+
+        def tensors(folder: Path) -> None:
+            save_tensors(self.trainer, self._tokenizer, run.model, folder)
+            if merged and merge == "always":
+                merged(folder)
+
         try:
             History(run.run_dir).flush()
-            self.checkpoints.save(self.state, tensors, run.checkpoint.keep)
+            self.checkpoints.save(
+                {**self.state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep
+            )
             if final:
-                self.checkpoints.finish(step, run.trainer.goal)
+                self.checkpoints.finish(step, run.trainer.goal, merged)
         except (OSError, SafetensorError) as error:
             raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
         self._saved_step, self._saved_at = step, time.monotonic()
@@ -139,7 +155,8 @@ class ModelWorker(Worker):
         metrics = batch_metrics(step, groups) | {"time/wait": waited}
         metrics |= {"rollouts/failed": batch["failed_episodes"], "rollouts/rejected": len(batch["closed"]["rejected"])}
         assert metrics["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
-        metrics |= yield from self.trainer.step(groups)
+        last = last_step(run.trainer, self._prompts, batch["ledger"]["counts"])
+        metrics |= yield from self.trainer.step(groups, lr_scale(run.trainer, step, last))
         trained = time.monotonic()
         self.state["step"], self.state["ledger"] = step, batch["ledger"]
         self._versions.append(self._publish())

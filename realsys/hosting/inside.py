@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.loading import choose_device, choose_dtype, load_model
+from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import Job
 from realsys.serving.dialects import sglang
@@ -26,8 +27,10 @@ class Inside:
         servers = run.workers["generation_server"].count
         device = choose_device(1 + index)  # the first is the trainer's
         alone = device.type == "cuda" and servers < torch.cuda.device_count()
+        model = load_model(job.model_folder, choose_dtype(run.dtype, device), device)
+        self._adapter = run.trainer.lora and Adapter(model, run.trainer.lora, run.trainer.freeze_vision)
         self.engine = Engine(
-            load_model(job.model_folder, choose_dtype(run.dtype, device), device),
+            model,
             **run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens", "recompute_kv"}),
             memory_share=0.8 if alone else 0.25 / servers,
         )
@@ -47,7 +50,7 @@ class Inside:
     def load(self, version: Version) -> Future[float]:
         """Read and check a version while the old one serves, then swap."""
         reply: Future[float] = Future()
-        reading = self._reader.submit(receive, version, self.engine.weights)
+        reading = self._reader.submit(receive, version, (self._adapter or self.engine).weights)
         self._arrivals.append((version, reading, reply))
         reading.add_done_callback(lambda _: self._wake())
         return reply

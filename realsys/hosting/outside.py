@@ -21,6 +21,7 @@ from realsys.errors import ConfigError, RealsysError
 from realsys.hosting.process import ServerProcess
 from realsys.hosting.relay import Relay
 from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
+from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job
 from realsys.serving.http import HttpServer
@@ -44,6 +45,10 @@ class Outside:
         urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder)
         self._dtype = choose_dtype(job.run.dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         model = load_model(job.model_folder, self._dtype, torch.device("cpu"))
+        self._adapter = None
+        if lora := job.run.trainer.lora:
+            base = load_model(job.model_folder, self._dtype, torch.device("cpu"))
+            self._adapter = Adapter(base, lora, job.run.trainer.freeze_vision)
         # Another machine can share the run's folder, but not this one's memory.
         self._exporter = Exporter(
             model, Path(job.model_folder), Path(job.run.run_dir if urls else job.weights_folder, f"server_{index}")
@@ -78,7 +83,7 @@ class Outside:
         return {"context": server.context, "version": server.version if relay.serving else None, **counts}
 
     async def _load(self, version: Version) -> float:
-        folder = await in_thread(lambda: self._exporter.write(receive(version, self._exporter.weights)))
+        folder = await in_thread(self._export, version)
         async with self._server.held():
             self._relay.serving = False
             try:
@@ -90,6 +95,12 @@ class Outside:
             gap = check_probe(version, logprobs, self._dtype)
             self._relay.serving = True
         return gap
+
+    def _export(self, version: Version) -> str:
+        """An adapter is merged here, so that the server needs to know nothing of it."""
+        if self._adapter:
+            return self._exporter.write(self._adapter.merged(receive(version, self._adapter.weights)))
+        return self._exporter.write(receive(version, self._exporter.weights))
 
     async def _meet(self, process: ServerProcess | None, ids: list[int]) -> None:
         server, backend = self._server, self._run.server.backend

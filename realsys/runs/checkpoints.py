@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from realsys.dispatch.ledger import Snapshot
 from realsys.errors import ConfigError
@@ -19,6 +19,7 @@ class State(TypedDict):
     step: int
     ledger: Snapshot | None
     recent: list[dict[str, Any]]  # the results of the last steps, whose lines the master may not have written yet
+    trained_part: NotRequired[dict[str, Any]]  # the first release did not write it
 
 
 class Checkpoints:
@@ -35,6 +36,18 @@ class Checkpoints:
         latest = self.latest()
         return read_state(latest)["step"] if latest else 0
 
+    def check(self, trained_part: dict[str, Any]) -> None:
+        """Refuse to go on from a checkpoint that holds other weights than these settings train."""
+        if latest := self.latest():
+            before = read_state(latest).get("trained_part", {"lora": None, "freeze_vision": True})
+            for key, value in trained_part.items():
+                if before[key] != value:
+                    raise ConfigError(
+                        f"trainer.{key} is {json.dumps(value)}, and {latest} was trained with "
+                        f"{json.dumps(before[key])}, so the run can't be resumed. Restore the setting, choose "
+                        "another run_dir, or set the old run aside with --fresh"
+                    )
+
     def save(self, state: State, save_tensors: Callable[[Path], None], keep: int) -> None:
         path = self._folder / f"step_{state['step']}"
         if not path.exists():
@@ -46,10 +59,12 @@ class Checkpoints:
         for old in list(by_step(self._folder).values())[:-keep]:
             remove_folder(old)
 
-    def finish(self, step: int, goal: dict[str, int | None]) -> None:
-        """Make a saved step `final/`. `goal` is the steps and epochs that the run was asked for."""
+    def finish(self, step: int, goal: dict[str, int | None], add: Callable[[Path], None] | None = None) -> None:
+        """Make a saved step `final/`, with what `add` puts in. `goal` is the steps and epochs that were asked for."""
         with whole_folder(self.final) as draft:
             shutil.copytree(self._folder / f"step_{step}", draft, copy_function=_link, dirs_exist_ok=True)
+            if add:
+                add(draft)
             write_whole(draft / STATE, [json.dumps({**read_state(draft), "goal": goal})])
 
     def finished_at(self, goal: dict[str, int | None]) -> int | None:

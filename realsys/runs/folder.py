@@ -78,6 +78,7 @@ class RunFolder:
 
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
         """Write down what the run goes on with. Returns how that differs from what it had."""
+        self.checkpoints.check(config.trainer.trained_part)
         settings, changes = config.plain(), []
         settings["name_store"] = settings["name_store"] and _without_password(settings["name_store"])
         if (self.path / "config.yaml").exists() and self._has_trained():

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors: the model as transformers saves it, the optimiser by parameter name, and the random state."""
+"""A checkpoint's tensors: the model as transformers or peft saves it, and the rest by parameter name."""
 
 import shutil
 from pathlib import Path
@@ -8,41 +8,82 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from realsys.errors import ConfigError
+from realsys.models import lora
+from realsys.models.loading import load_model
+from realsys.training.policy import ADAPTER, Policy
 from realsys.training.trainer import Trainer
 
 OPTIMIZER = "trainer/optimizer.safetensors"
+CRITIC = "trainer/critic.safetensors"
+CRITIC_OPTIMIZER = "trainer/critic_optimizer.safetensors"
 RANDOM = "random_state"
 
 
-def save_tensors(trainer: Trainer, tokenizer: Any, source: str, folder: Path) -> None:
-    model = trainer.policy.master
+def save_tensors(trainer: Trainer, tokenizer: Any, name: str, folder: Path) -> None:
+    """`name` is the original model's, as the user gave it."""
+    policy = trainer.policy
+    if policy.adapter:
+        policy.adapter.save(folder, name)
+    else:
+        _save_model(policy.master, policy.source, folder)
+    tokenizer.save_pretrained(folder)
+    if policy.reader:
+        policy.reader.processor.save_pretrained(folder)
+    (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
+    save_file(trainer.optimizer.state() | {RANDOM: torch.get_rng_state()}, folder / OPTIMIZER)
+    if trainer.critic and trainer.critic_optimizer:
+        save_file({key: each.detach().cpu() for key, each in trainer.critic.trained.items()}, folder / CRITIC)
+        save_file(trainer.critic_optimizer.state(), folder / CRITIC_OPTIMIZER)
+    _share(folder)
+
+
+def add_merged(policy: Policy, folder: Path) -> None:
+    """Put a merged model at the top of a saved adapter's folder. It is float32: bfloat16 would lose small changes."""
+    assert policy.adapter
+    if (folder / ADAPTER).exists():
+        return
+    (folder / ADAPTER).mkdir()
+    for name in lora.FILES:  # transformers would apply an adapter that lay beside the merged model a second time
+        (folder / name).rename(folder / ADAPTER / name)
+    model = load_model(policy.source, torch.float32, torch.device("cpu"))
+    policy.adapter.merge_into(dict(model.named_parameters()))
+    _save_model(model, policy.source, folder)
+    _share(folder)
+
+
+def load_state(trainer: Trainer, folder: Path) -> None:
+    """All but the policy's weights. A run that has only now turned to PPO keeps its new critic."""
+    tensors = _read(folder / OPTIMIZER)
+    torch.set_rng_state(tensors.pop(RANDOM).clone())
+    trainer.optimizer.load(tensors)
+    if trainer.critic and trainer.critic_optimizer and any((folder / x).exists() for x in (CRITIC, CRITIC_OPTIMIZER)):
+        tensors = _read(folder / CRITIC)
+        if lacking := trainer.critic.trained.keys() - tensors.keys():
+            raise ConfigError(f"{folder / CRITIC} lacks {min(lacking)}")
+        for name, parameter in trainer.critic.trained.items():
+            parameter.detach().copy_(tensors[name])
+        trainer.critic.refresh()
+        trainer.critic_optimizer.load(_read(folder / CRITIC_OPTIMIZER))
+
+
+def _save_model(model: Any, source: str, folder: Path) -> None:
     # transformers refuses to save some generation configs that it loads, so the model's own file is copied instead.
     model.generation_config = transformers.GenerationConfig.from_model_config(model.config)
     model.save_pretrained(folder)
     if (original := Path(source, "generation_config.json")).exists():
         shutil.copyfile(original, folder / original.name)
-    tokenizer.save_pretrained(folder)
-    state = trainer.optimizer.state
-    tensors = {
-        f"{name}/{key}": value.cpu()
-        for name, parameter in model.named_parameters()
-        for key, value in state.get(parameter, {}).items()
-    }
-    (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
-    save_file(tensors | {RANDOM: torch.get_rng_state()}, folder / OPTIMIZER)
+
+
+def _share(folder: Path) -> None:
     for path in folder.rglob("*.safetensors"):  # the library makes them private, whatever the umask
-        shutil.copymode(folder / "config.json", path)
+        shutil.copymode(folder / "tokenizer_config.json", path)
 
 
-def load_optimizer(trainer: Trainer, folder: Path) -> None:
+def _read(path: Path) -> dict[str, Tensor]:
     try:
-        tensors = load_file(folder / OPTIMIZER)
+        return load_file(path)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{folder / OPTIMIZER} can't be read: {error}") from None
-    torch.set_rng_state(tensors.pop(RANDOM).clone())
-    parameters = dict(trainer.policy.master.named_parameters())
-    for label, value in tensors.items():
-        name, _, key = label.rpartition("/")
-        trainer.optimizer.state[parameters[name]][key] = value.to(trainer.policy.device, copy=True)
+        raise ConfigError(f"{path} can't be read: {error}") from None

@@ -1,35 +1,51 @@
-"""GRPO's advantages, and the decoupled PPO loss."""
-
-import statistics
-from typing import NamedTuple
+"""The losses, per token: the decoupled PPO loss, the KL estimators, and the critic's."""
 
 import torch
 from torch import Tensor
 
-EPSILON = 1e-4
-
-
-def group_advantages(rewards: list[float]) -> list[float]:
-    if len(set(rewards)) < 2:
-        return [0.0] * len(rewards)
-    mean, spread = statistics.fmean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (spread + EPSILON) for reward in rewards]
-
-
-class TokenLosses(NamedTuple):
-    loss: Tensor
-    clipped_low: Tensor
-    clipped_high: Tensor
-    dropped: Tensor
+from realsys.runs import config
 
 
 def decoupled_loss(
-    current: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor, clip: float, cap: float
-) -> TokenLosses:
-    """Per token. The clip holds the step near the proximal policy; a weight corrects for the older one that sampled."""
-    ratio, weight = (current - proximal).exp(), (proximal - behaviour).exp()
-    kept = weight <= cap
-    surrogate = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - clip, 1 + clip))
+    current: Tensor,
+    proximal: Tensor,
+    behaviour: Tensor,
+    advantage: Tensor,
+    lengths: list[int],
+    settings: config.Trainer,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The clip holds the step near the proximal policy; a weight corrects for the older one that sampled.
+
+    `lengths` are those of the samples. Also returns, by their metric's name, the tokens that were clipped or dropped.
+    """
+    change = current - proximal
+    if settings.ratio == "sample":
+        change = torch.cat([part.mean().expand_as(part) for part in change.split(lengths)])
+    ratio, weight = change.exp(), (proximal - behaviour).exp()
+    low, high = 1 - settings.clip, 1 + (settings.clip_high or settings.clip)
+    surrogate = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(low, high))
+    if settings.dual_clip:
+        surrogate = torch.minimum(surrogate, settings.dual_clip * advantage.abs())
+    kept = weight <= settings.importance_cap
+    below, above = (ratio < low) & (advantage < 0), (ratio > high) & (advantage > 0)
     # The weight is selected before it multiplies: 0 times an overflowed one would be NaN, in the gradient too.
-    loss = torch.where(kept, weight, 0.0) * surrogate
-    return TokenLosses(loss, (ratio < 1 - clip) & (advantage < 0), (ratio > 1 + clip) & (advantage > 0), ~kept)
+    return torch.where(kept, weight, 0.0) * surrogate, {
+        "sampling/dropped_ratio": ~kept,
+        "clip_ratio/low_mean": below,
+        "clip_ratio/high_mean": above,
+        "clip_ratio/region_mean": below | above,
+    }
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
+    difference = logprobs - reference
+    if estimator == "k1":
+        return difference
+    return difference.square() / 2 if estimator == "k2" else (-difference).expm1() + difference
+
+
+def value_loss(values: Tensor, before: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """Also returns the tokens at which the clip decides."""
+    free = (values - returns).square()
+    held = (values.clamp(before - clip, before + clip) - returns).square()
+    return torch.maximum(free, held) / 2, held > free

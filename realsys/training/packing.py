@@ -1,15 +1,44 @@
 """Micro-batches under a token budget, in which samples that share a prompt have it once."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
+import torch
+from torch import Tensor
+
+from realsys.models.vision import Images
 from realsys.rollout.episode import Sample
 from realsys.training.layout import TreeLayout
+
+PerToken = Literal["behaviour", "advantages", "shares", "rewards", "values", "returns"]
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """A prompt's images: their pixels, or the features that a frozen vision tower has made of them."""
+
+    content: Images | Tensor
 
 
 @dataclass
 class Item:
+    """A sample in a step. Each list has an entry for every token with a loss, or is empty while it is not needed."""
+
     sample: Sample
-    advantage: float = 0.0
+    seen: Seen | None = None
+    advantages: list[float] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)  # of its episode's loss
+    rewards: list[float] = field(default_factory=list)  # for PPO: the KL term
+    values: list[float] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return sum(map(bool, self.sample.loss_mask))
+
+    @property
+    def behaviour(self) -> list[float]:
+        return masked(self.sample.logprobs, self.sample)
 
 
 @dataclass
@@ -29,6 +58,11 @@ class Pack:
 
     def __init__(self, trees: list[Tree]) -> None:
         self.items = [item for tree in trees for item in tree.items]
+        self.lengths = [item.length for item in self.items]
+        # Log-probabilities, where the step needs a pass of their own for them.
+        self.proximal: Tensor | None = None
+        self.reference: Tensor | None = None
+        self.illustrated: list[tuple[int, list[int], Seen]] = []  # each prompt with images, and where it starts
         self.ids: list[int] = []
         self.positions: list[int] = []
         # For each token with a loss: the place in the row that predicts it, and its id.
@@ -36,6 +70,8 @@ class Pack:
         self.targets: list[int] = []
         self.layout = TreeLayout([tree.lengths for tree in trees])
         for tree in trees:
+            if seen := tree.items[0].seen:
+                self.illustrated.append((len(self.ids), tree.prompt, seen))
             self.ids += tree.prompt
             self.positions += range(len(tree.prompt))
             prompt_end = len(self.ids) - 1
@@ -47,6 +83,13 @@ class Pack:
                 self.ids += read
                 self.positions += range(len(tree.prompt), len(tree.prompt) + len(read))
 
+    def gather(self, name: PerToken, device: torch.device) -> Tensor:
+        return torch.tensor([value for item in self.items for value in getattr(item, name)], device=device)
+
+    def scatter(self, name: PerToken, values: Tensor) -> None:
+        for item, part in zip(self.items, values.cpu().split(self.lengths), strict=True):
+            setattr(item, name, part.tolist())
+
 
 def masked(values: list, sample: Sample) -> list:
     return [value for value, counts in zip(values, sample.loss_mask, strict=True) if counts]
@@ -55,9 +98,9 @@ def masked(values: list, sample: Sample) -> list:
 def pack(items: list[Item], budget: int) -> list[Pack]:
     """As few micro-batches as first fit finds. A sample that is over the budget by itself gets one of its own."""
     trees: list[Tree] = []
-    growing: dict[tuple[int, ...], Tree] = {}
+    growing: dict[tuple[tuple[int, ...], Seen | None], Tree] = {}
     for item in items:
-        prompt = tuple(item.sample.prompt_ids)
+        prompt = tuple(item.sample.prompt_ids), item.seen
         if prompt not in growing or sum(growing[prompt].lengths) + len(item.sample.output_ids) - 1 > budget:
             trees.append(Tree(item.sample.prompt_ids))
             growing[prompt] = trees[-1]

@@ -1,56 +1,67 @@
-"""The model in training: float32 master weights, and a copy in the dtype that the servers compute in."""
+"""The policy: the model in training, and the reference that it began as."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from realsys.models.attention import hidden_states, use_fast_path
-from realsys.models.loading import load_model
+from realsys.models.vision import ImageReader, sees
 from realsys.rollout.episode import Sample
+from realsys.runs import config
+from realsys.training.images import look
 from realsys.training.logprobs import chosen_logprobs, from_logits
-from realsys.training.packing import Item, Pack, masked, pack
+from realsys.training.network import Network
+from realsys.training.packing import Item, Pack, pack
+
+ADAPTER = "adapter"  # where a checkpoint has it, if a merged model is at the top
 
 
-class Policy:
-    """A step's changes are mostly smaller than bfloat16 can show, so they add up in `master`, and so do gradients."""
-
-    def __init__(self, folder: str, dtype: torch.dtype, device: torch.device) -> None:
-        self.device = device
-        self.master = load_model(folder, torch.float32, device)
-        self.model = self.master if dtype is torch.float32 else load_model(folder, dtype, device)
-        self.packs_prompts = use_fast_path(self.model) is not None
-        self._pairs = list(zip(self.master.parameters(), self.model.parameters(), strict=True))
-        for exact, rounded in self._pairs:
-            exact.grad = torch.zeros_like(exact)
-            if rounded is not exact and rounded.requires_grad:
-                rounded.register_post_accumulate_grad_hook(functools.partial(_move_gradient, exact))
-
-    @property
-    def weights(self) -> dict[str, Tensor]:
-        """As the servers hold them."""
-        return dict(self.model.named_parameters())
-
-    @torch.no_grad()
-    def refresh(self) -> None:
-        for exact, rounded in self._pairs:
-            rounded.copy_(exact)
-
-    def micro_batches(self, items: list[Item], budget: int) -> list[Pack]:
-        return pack(items, budget if self.packs_prompts else 0)
-
-    def logprobs(self, batch: Pack, temperature: float) -> tuple[Tensor, Tensor]:
+class LanguageModel(Network):
+    def logprobs(self, batch: Pack, temperature: float, entropy_grad: bool = False) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at each of the batch's tokens that has a loss."""
         targets = torch.tensor(batch.targets, dtype=torch.long, device=self.device)
         if self.packs_prompts:
-            hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout)[batch.sources]
-            return chosen_logprobs(hidden, self.model.get_output_embeddings().weight, targets, temperature)
-        logits = []
-        for sample in (item.sample for item in batch.items):
-            ids = torch.tensor([sample.prompt_ids + sample.output_ids[:-1]], device=self.device)
-            places = masked(list(range(len(sample.prompt_ids) - 1, ids.shape[1])), sample)
-            logits.append(self.model(input_ids=ids, use_cache=False).logits[0, places])
-        return from_logits(torch.cat(logits), targets, temperature)
+            head = self.model.get_output_embeddings().weight
+            return chosen_logprobs(self._packed_states(batch), head, targets, temperature, entropy_grad)
+        logits = [self.model(**inputs).logits[0, places] for inputs, places in self._plain_inputs(batch)]
+        return from_logits(torch.cat(logits), targets, temperature, entropy_grad)
+
+
+class Policy(LanguageModel):
+    """`folder` has the run's original model, and `saved` a checkpoint to go on from."""
+
+    def __init__(
+        self,
+        folder: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        settings: config.Trainer | None = None,
+        saved: Path | None = None,
+    ) -> None:
+        settings = settings or config.Trainer()
+        super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings)
+        self.source, self._freeze_vision = folder, settings.freeze_vision
+        if saved and self.adapter:
+            self.adapter.load(saved / ADAPTER if (saved / ADAPTER).is_dir() else saved)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """What the servers are sent, as they hold it."""
+        return self.adapter.weights if self.adapter else dict(self.model.named_parameters())
+
+    @functools.cached_property
+    def reader(self) -> ImageReader | None:
+        return ImageReader(self.source) if sees(self.model) else None
+
+    def look(self, items: list[Item]) -> Iterator[None]:
+        if any(item.sample.images for item in items):
+            yield from look(items, self.reader, self.model if self._freeze_vision else None)
+
+    def micro_batches(self, items: list[Item], budget: int) -> list[Pack]:
+        return pack(items, budget if self.packs_prompts else 0)
 
     @torch.no_grad()
     def score(self, ids: list[int]) -> list[float]:
@@ -59,7 +70,13 @@ class Policy:
         return self.logprobs(batch, 1.0)[0].tolist()
 
 
-def _move_gradient(exact: Tensor, rounded: Tensor) -> None:
-    assert exact.grad is not None and rounded.grad is not None
-    exact.grad += rounded.grad
-    rounded.grad = None
+class Reference:
+    """The run's original model: the policy with its adapter off, or else a frozen copy."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._model = policy if policy.adapter else LanguageModel(policy.source, policy.dtype, policy.device, None)
+
+    @torch.no_grad()
+    def logprobs(self, batch: Pack, temperature: float) -> Tensor:
+        with self._model.adapter.off() if self._model.adapter else contextlib.nullcontext():
+            return self._model.logprobs(batch, temperature)[0]

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from realsys.rollout.episode import Episode
+from realsys.rollout.episode import Episode, Sample
 from realsys.training.packing import masked
 
 
@@ -39,10 +39,16 @@ def rollout_lines(places: list[dict[str, Any]], groups: list[list[Episode]], max
     """A line a sample, for as many whole groups as fit `max_bytes`."""
     for place, group in zip(places, groups, strict=True):
         lines = [
-            json.dumps({"row": place["row"], "epoch": place["epoch"], "reward": episode.reward, **vars(sample)}) + "\n"
+            json.dumps({"row": place["row"], "epoch": place["epoch"], "reward": episode.reward, **_shown(sample)})
+            + "\n"
             for episode in group
             for sample in episode.samples
         ]
         if (max_bytes := max_bytes - sum(map(len, lines))) < 0:
             return
         yield from lines
+
+
+def _shown(sample: Sample) -> dict[str, Any]:
+    """The images are the dataset's to keep: the row finds them."""
+    return {name: value for name, value in vars(sample).items() if name != "images"}

@@ -8,8 +8,9 @@ import torch
 from realsys.rollout.episode import Episode, Sample
 from realsys.runs import config
 from realsys.training import logprobs
-from realsys.training.checkpoint import load_optimizer, save_tensors
-from realsys.training.objective import decoupled_loss, group_advantages
+from realsys.training.advantages import standardised
+from realsys.training.checkpoint import load_state, save_tensors
+from realsys.training.objective import decoupled_loss
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
@@ -135,9 +136,9 @@ def test_packs_hold_every_sample_once_within_the_budget():
 
 
 def test_no_signal_and_overflow_leave_the_numbers_finite(tmp_path):
-    assert group_advantages([0.1] * 3) == [0, 0, 0]
+    assert standardised([0.1] * 3) == [0, 0, 0]
     current = torch.zeros(1, requires_grad=True)
-    decoupled_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), 0.2, 5).loss.sum().backward()
+    decoupled_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), [1], config.Trainer())[0].backward()
     assert current.grad == 0
     trainer, groups = make_trainer(save_model(tmp_path)), uneven_groups(make_model())
     assert all(map(math.isfinite, step(trainer, groups[1::2]).values()))
@@ -154,7 +155,7 @@ def test_a_saved_trainer_goes_on_exactly(tmp_path, dtype):
     step(trainer, groups)
     save_tensors(trainer, make_tokenizer(), source, tmp_path / "saved")
     resumed = make_trainer(tmp_path / "saved", dtype)
-    load_optimizer(resumed, tmp_path / "saved")
+    load_state(resumed, tmp_path / "saved")
     assert step(resumed, groups) == step(trainer, groups)
     assert torch.equal(flat(resumed.policy.master), flat(trainer.policy.master))
 

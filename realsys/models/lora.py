@@ -1,0 +1,94 @@
+"""A LoRA adapter, which peft puts into a model's linear layers. The model's own weights are frozen."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from realsys.errors import ConfigError, needs, suggestion
+from realsys.models.vision import sees, text_stack
+from realsys.runs.config.training import Lora
+
+WEIGHTS = "adapter_model.safetensors"
+FILES = (WEIGHTS, "adapter_config.json")
+
+
+class Adapter:
+    """It changes `model` in place. It is float32 whatever the model is, so it needs no master copy."""
+
+    def __init__(self, model: Any, settings: Lora, freeze_vision: bool) -> None:
+        with needs("lora"):
+            import peft
+
+        layers = _targets(model, settings.target_modules, freeze_vision)
+        self._config = peft.LoraConfig(
+            r=settings.rank,
+            lora_alpha=settings.alpha,
+            target_modules=list(layers),
+            fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
+            task_type=None if sees(model) else "CAUSAL_LM",
+        )
+        self._own = dict(model.named_parameters())  # by the names that they have without an adapter
+        self._wrapped = peft.get_peft_model(model, self._config).eval()
+        self._layers = {f"{name}.weight": model.get_submodule(name) for name in layers}
+        self.weights: dict[str, Tensor] = {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+    def off(self) -> contextlib.AbstractContextManager[None]:
+        return self._wrapped.disable_adapter()
+
+    @torch.no_grad()
+    def merge_into(self, weights: dict[str, Tensor]) -> None:
+        """Add the adapter's changes to the weights of a model that has none."""
+        for name, layer in self._layers.items():
+            weights[name] += layer.get_delta_weight("default").to(weights[name].device)
+
+    @torch.no_grad()
+    def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Take the adapter's `weights`, and return all of the model's with them merged in."""
+        for name, tensor in weights.items():
+            self.weights[name].copy_(tensor)
+        whole = {name: each.clone() if name in self._layers else each.data for name, each in self._own.items()}
+        self.merge_into(whole)
+        return whole
+
+    def save(self, folder: Path, base: str) -> None:
+        """`base` is the name by which peft and transformers will look for the model."""
+        self._config.base_model_name_or_path = base
+        # Left to itself, peft asks the hub whether the embeddings have been resized.
+        self._wrapped.save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # an empty form, with a path on this machine
+
+    def load(self, folder: Path) -> None:
+        import peft
+
+        try:
+            tensors = load_file(folder / WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"{folder / WEIGHTS} can't be read: {error}") from None
+        if lacking := self.weights.keys() & {
+            name.removeprefix("base_model.model.")
+            for name in peft.set_peft_model_state_dict(self._wrapped, tensors).missing_keys
+        }:
+            raise ConfigError(f"{folder / WEIGHTS} lacks {min(lacking)}")
+
+
+def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> dict[str, torch.nn.Module]:
+    """Never the output head: it is often tied to the embeddings, and the fast path reads its weight directly."""
+    allowed = set((text_stack(model) if freeze_vision else model).modules()) - {model.get_output_embeddings()}
+    linear = {
+        name: layer
+        for name, layer in model.named_modules()
+        if layer in allowed and isinstance(layer, torch.nn.Linear | Conv1D)
+    }
+    chosen: set[str] = set()
+    for end in wanted:
+        if not (found := {name for name in linear if end == "all-linear" or f".{name}".endswith(f".{end}")}):
+            hint = suggestion(end, {name.rpartition(".")[2] for name in linear})
+            raise ConfigError(f"trainer.lora.target_modules: {end!r} is no linear layer that can be adapted{hint}")
+        chosen |= found
+    return {name: layer for name, layer in linear.items() if name in chosen}

@@ -1,0 +1,76 @@
+"""A model in the trainer: float32 master weights, and a copy in the dtype that the servers compute in."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from realsys.errors import ConfigError
+from realsys.models.attention import hidden_states, use_fast_path
+from realsys.models.loading import load_model
+from realsys.models.lora import Adapter
+from realsys.models.vision import sees, text_stack
+from realsys.runs import config
+from realsys.training.images import prompt_embeddings
+from realsys.training.packing import Pack, masked
+
+
+class Network:
+    """A step's changes are mostly smaller than bfloat16 can show, so they add up in `master`, and so do gradients.
+
+    Under an adapter, and without `settings`, the model's own weights never change, and `master` is the model itself.
+    """
+
+    def __init__(self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None) -> None:
+        self.dtype, self.device, self.adapter = dtype, device, None
+        self.master = self.model = load_model(folder, dtype, device)
+        if settings is None:
+            self.model.requires_grad_(False)
+        elif not settings.freeze_vision and not sees(self.model):
+            raise ConfigError("trainer.freeze_vision does not apply to a model that reads no images")
+        elif settings.lora:
+            self.adapter = Adapter(self.model, settings.lora, settings.freeze_vision)
+        else:
+            self.master = self.model if dtype is torch.float32 else load_model(folder, torch.float32, device)
+            if sees(self.model) and settings.freeze_vision:
+                self.model.requires_grad_(False)
+                text_stack(self.model).requires_grad_(True)
+                self.model.get_output_embeddings().requires_grad_(True)
+        self.packs_prompts = use_fast_path(self.model) is not None
+        self.trained: dict[str, Tensor] = {}  # what the optimiser steps
+        self._pairs = []
+        for (name, exact), rounded in zip(self.master.named_parameters(), self.model.parameters(), strict=True):
+            if rounded.requires_grad:
+                self.trained[name], exact.grad = exact, torch.zeros_like(exact)
+                if rounded is not exact:
+                    rounded.register_post_accumulate_grad_hook(functools.partial(_move_gradient, exact))
+                    self._pairs.append((exact, rounded))
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for exact, rounded in self._pairs:
+            rounded.copy_(exact)
+
+    def _packed_states(self, batch: Pack) -> Tensor:
+        """The fast path: the hidden state that predicts each token with a loss."""
+        given = {start: prompt_embeddings(self.model, ids, seen) for start, ids, seen in batch.illustrated}
+        return hidden_states(self.model, batch.ids, batch.positions, batch.layout, given)[batch.sources]
+
+    def _plain_inputs(self, batch: Pack) -> Iterator[tuple[dict[str, Any], list[int]]]:
+        """The plain path: for each sample, the model's arguments, and the places that predict a token with a loss."""
+        for item in batch.items:
+            prompt = item.sample.prompt_ids
+            row = torch.tensor([prompt + item.sample.output_ids[:-1]], device=self.device)
+            inputs = {"input_ids": row}
+            if item.seen:  # given pixels, the model would take a sampled image token for one more place to fill
+                answer = self.model.get_input_embeddings()(row[0, len(prompt) :])
+                inputs = {"inputs_embeds": torch.cat([prompt_embeddings(self.model, prompt, item.seen), answer])[None]}
+            yield {**inputs, "use_cache": False}, masked(list(range(len(prompt) - 1, row.shape[1])), item.sample)
+
+
+def _move_gradient(exact: Tensor, rounded: Tensor) -> None:
+    assert exact.grad is not None and rounded.grad is not None
+    exact.grad += rounded.grad
+    rounded.grad = None

@@ -1,0 +1,43 @@
+"""AdamW over a network's master weights, with its state by parameter name."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from realsys.runs import config
+from realsys.training.network import Network
+
+
+class Optimizer:
+    def __init__(self, network: Network, lr: float, settings: config.Trainer) -> None:
+        self._network, self._lr, self._max_norm = network, lr, settings.max_grad_norm
+        self._parameters = list(network.trained.values())
+        self._adam = torch.optim.AdamW(
+            self._parameters, lr, settings.adam_betas, settings.adam_eps, settings.weight_decay, fused=True
+        )
+
+    def zero_grad(self) -> None:
+        self._adam.zero_grad(set_to_none=False)
+
+    def update(self, lr_scale: float) -> float:
+        """Returns the gradient's norm. One that is not finite changes nothing."""
+        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm, foreach=True))
+        if math.isfinite(norm):
+            self._adam.param_groups[0]["lr"] = self._lr * lr_scale
+            self._adam.step()
+            self._network.refresh()
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value.cpu()
+            for name, parameter in self._network.trained.items()
+            for key, value in self._adam.state.get(parameter, {}).items()
+        }
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        for label, value in state.items():
+            name, _, key = label.rpartition("/")
+            if name in self._network.trained:  # an older checkpoint has state for a vision tower that is now frozen
+                self._adam.state[self._network.trained[name]][key] = value.to(self._network.device, copy=True)
