@@ -43,6 +43,7 @@ class Dispatcher:
         self._taken: list[Lease] = []
         self._spent: list[Lease] = []
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
+        self._turns, self._last_turn = itertools.count(), dict[Hashable, int]()
         self._closed: dict[str, list[list[int]]] = {"rejected": [], "failed": []}
         self._failed_episodes = self._failures_in_a_row = self._rejections_in_a_row = 0
         self._last_error: str | None = None
@@ -57,7 +58,9 @@ class Dispatcher:
         for _ in range(capacity(self.limits, version, accepted, len(running))):
             if (server := self.fleet.route(version, loads)) is None or (position := self.ledger.draw()) is None:
                 break
-            worker = min(workers, key=lambda worker: busy[worker])
+            # Equals take turns, or one that rejects all it gets would be given every replacement.
+            worker = min(workers, key=lambda worker: (busy[worker], self._last_turn.get(worker, -1)))
+            self._last_turn[worker] = next(self._turns)
             made.append(
                 Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
             )
@@ -102,6 +105,7 @@ class Dispatcher:
 
     def lose(self, worker: Hashable) -> None:
         """A rollout worker has gone, and its tokens with it. That is no fault of the rows."""
+        self._last_turn.pop(worker, None)
         self._return(lease.id for lease in list(self.leases.values()) if lease.worker == worker)
 
     def take(self, step: int) -> Batch | None:

@@ -1,9 +1,10 @@
 """A run's workflows, made from its config, and which of them a row gets."""
 
+import contextlib
 import copy
 import inspect
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, SupportsFloat
 
 from realsys.errors import ConfigError, suggestion
@@ -13,6 +14,7 @@ from realsys.rollout.episode import Engine, Episode, Sample
 from realsys.rollout.reading.checks import check_rows
 from realsys.rollout.reading.source import BadRow
 from realsys.rollout.workflows.single_turn import SingleTurn
+from realsys.rollout.user_code import load_callable
 from realsys.runs import config
 
 _BUILT_IN = {
@@ -67,6 +69,9 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
     workflows = _all(run)
     for key, settings in workflows.values():
         _make(key, settings, really=settings.path in _BUILT_IN)
+    if run.rollout.should_accept:
+        with _naming("rollout.should_accept", run.rollout.should_accept):
+            load_callable(run.rollout.should_accept)
     for dataset in datasets if run.own_workflows else ():
         check_rows(dataset, check)
 
@@ -91,7 +96,7 @@ def _make(key: str, settings: config.Workflow, really: bool = True) -> Any:
     if ":" not in settings.path and settings.path not in _BUILT_IN:
         hint = suggestion(settings.path, _BUILT_IN)
         raise ConfigError(f"{key}: {settings.path!r} is neither file.py:Class, module:Class nor built in{hint}")
-    try:
+    with _naming(key, settings.path):
         kind = load_object(_BUILT_IN.get(settings.path, settings.path))
         if not isinstance(kind, type) or not inspect.iscoroutinefunction(getattr(kind, "arun_episode", None)):
             raise ConfigError(f"{settings.path} should be a class with `async def arun_episode(self, engine, data)`")
@@ -100,7 +105,13 @@ def _make(key: str, settings: config.Workflow, really: bool = True) -> Any:
         except TypeError as error:
             raise ConfigError(f"its args don't fit {kind.__name__}: {error}") from None
         return kind(**settings.args) if really else None
+
+
+@contextlib.contextmanager
+def _naming(key: str, spec: str) -> Iterator[None]:
+    try:
+        yield
     except ConfigError as error:
         raise ConfigError(f"{key}: {error}") from None
     except (Exception, SystemExit):
-        raise ConfigError(f"{key}: {settings.path} can't be set up:\n{traceback.format_exc().rstrip()}") from None
+        raise ConfigError(f"{key}: {spec} can't be set up:\n{traceback.format_exc().rstrip()}") from None

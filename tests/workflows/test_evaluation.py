@@ -1,0 +1,111 @@
+import asyncio
+import itertools
+import json
+import signal
+import statistics
+
+import pytest
+
+import realsys
+from realsys.cli import main
+from realsys.clients.builtin import BuiltinServer
+from realsys.clients.connection import Connections
+from realsys.rollout.runner import Runner
+from realsys.runs.config import Evaluation
+from realsys.runs.config_file import load_config
+from realsys.runs.scores import evaluation_metrics, pass_at
+from run_support import lines
+from serve_support import Served
+from tiny import write_task
+
+
+@pytest.fixture(autouse=True)
+def sigterm_as_it_was():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
+    for samples in range(1, 8):
+        for passed, k in itertools.product(range(samples + 1), range(1, samples + 1)):
+            subsets = itertools.combinations([True] * passed + [False] * (samples - passed), k)
+            assert pass_at(k, samples, passed) == pytest.approx(statistics.fmean(map(any, subsets)))
+
+
+def test_a_failed_episode_is_no_miss():
+    rewards = [(0, 0.7 + 0.1 + 0.2 - 1e-12), (0, None), (1, 0.5), (1, 0)]
+    answers = [{"row": row, "reward": x, "stop_reason": "stop", "metrics": {}, "tokens": 1} for row, x in rewards]
+    metrics = evaluation_metrics(answers, Evaluation(samples=2, temperature=1))
+    assert (metrics["eval/pass@1"], metrics["eval/pass@2"], metrics["eval/failed"]) == (0.5, 0, 1)
+
+
+def test_eval_shows_answers_before_any_training(tmp_path, tiny_model, capsys):
+    own = {"samples": 3, "temperature": 1, "max_new_tokens": 4, "pass_reward": 0.1}
+    config, out = write_task(tmp_path, tiny_model, eval=own), tmp_path / "answers.jsonl"
+    argv = ["eval", str(config), "--limit", "8", "--output", str(out), "--metrics", str(tmp_path / "metrics.json")]
+    assert main(argv) == 0
+    shown, answers = capsys.readouterr().out, lines(out)
+    assert [each["row"] for each in answers] == sorted([*range(8)] * 3)
+    assert max(each["tokens"] for each in answers) == 4
+    assert all(each["reward"] == sum(word in "aeiou" for word in each["text"].split()) / 6 for each in answers)
+    assert f"prompt     a a ?\n  assistant  {answers[0]['text']}\n" in shown
+    cut = statistics.fmean(each["stop_reason"] == "length" for each in answers)
+    assert f"on 8 prompts; {cut:.0%} of the answers were cut off" in shown
+    any_passed = len({each["row"] for each in answers if each["reward"]}) / 8
+    assert json.loads((tmp_path / "metrics.json").read_text())["eval/pass@3"] == any_passed
+    assert not (tmp_path / "run").exists()
+    assert main(argv) == 2
+    assert "exists already" in capsys.readouterr().err
+
+
+def test_eval_fails_with_the_traceback_if_every_episode_does(tmp_path, tiny_model, capsys):
+    config = write_task(tmp_path, tiny_model, rewards="def vowels(completions):\n    raise KeyError('\\x1b[2J')")
+    assert main(["eval", str(config), "--limit", "2"]) == 1
+    out, err = capsys.readouterr()
+    assert "row 1: failed" in out and "in vowels" in err and "\x1b" not in out + err
+
+
+class Own:
+    def __init__(self, sampling=None, metrics=None, rewards=(0, 1)):
+        self.sampling, self.metrics, self.rewards = sampling or {}, metrics or {}, itertools.cycle(rewards)
+
+    async def arun_episode(self, engine, data):
+        request = realsys.LLMRequest(input_ids=[5], gconfig=engine.gconfig.model_copy(update=self.sampling))
+        sample = realsys.Sample.from_response(await engine.agenerate(request))
+        return realsys.Episode([sample], next(self.rewards), self.metrics)
+
+
+def undecided(episodes):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("args", "settings", "outcome", "error"),
+    [
+        ({"sampling": {"max_new_tokens": 2}}, {"trainer": {"algorithm": "dapo"}}, "finished", ""),
+        ({"rewards": [1]}, {"trainer": {"algorithm": "dapo"}}, "rejected", ""),
+        ({"rewards": [1]}, {}, "finished", ""),
+        ({"sampling": {"temperature": 0.5}}, {}, "failed", "Only the run's config decides how to sample"),
+        ({"metrics": {"step": 1}}, {}, "failed", "one of the run's own metrics"),
+        ({"metrics": {"mood": "good"}}, {}, "failed", "should be numbers"),
+        ({}, {"rollout": {"should_accept": f"{__name__}:undecided"}}, "failed", "should return True or False"),
+    ],
+)
+def test_what_a_run_makes_of_a_group(tmp_path, tiny_model, args, settings, outcome, error):
+    workflow = {"path": f"{__name__}:Own", "args": args}
+    runner = Runner(
+        load_config(write_task(tmp_path, tiny_model, workflow=workflow, reward=None, **settings)), tiny_model
+    )
+
+    async def group(url):
+        connections = Connections(None)
+        try:
+            return await runner.train_group(0, lambda _: asyncio.sleep(0, BuiltinServer(url, connections, 60)), "", "")
+        finally:
+            await connections.close()
+
+    with Served() as server:
+        report = asyncio.run(group(server.url)).report()
+    assert report["outcome"] == outcome
+    assert error in (report["error"] or "")
