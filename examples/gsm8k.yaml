@@ -1,15 +1,28 @@
-# Grade-school maths: GSM8K, by Cobbe et al. (https://github.com/openai/grade-school-math). Give your copy's path:
+# Grade-school maths: GSM8K, by Cobbe et al., from the hub. It needs the [data] and [math] extras, and is sized for a
+# node with two GPUs of 80 GB, one that samples and one that trains. An epoch is 117 steps.
 #
-#   realsys train examples/gsm8k.yaml data.train=PATH/train.jsonl data.eval=PATH/test.jsonl
+#   realsys eval examples/gsm8k.yaml --limit 8
+#   realsys train examples/gsm8k.yaml
 #
-# This model runs on a laptop, and hardly ever solves a problem. One that does, on a GPU:
+# For a copy of your own, add data.train=PATH/train.jsonl data.eval=PATH/test.jsonl
+# To see it run on a laptop, with a model that hardly ever solves a problem, add
 #
-#   model=Qwen/Qwen2.5-1.5B-Instruct sampling.max_new_tokens=512 trainer.batch_size=32 trainer.steps=200 eval.limit=null
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+#   model=HuggingFaceTB/SmolLM2-135M-Instruct sampling.max_new_tokens=128 trainer.batch_size=4 trainer.minibatches=1
+#   trainer.micro_batch_tokens=2048 trainer.steps=5 eval.limit=16
+model: Qwen/Qwen2.5-1.5B-Instruct
 run_dir: ../runs/gsm8k
-data: {train: gsm8k/train.jsonl, prompt_key: question}
-reward: gsm8k/rewards.py:correct
-sampling: {max_new_tokens: 256, temperature: 1.0}
+data:
+  train: openai/gsm8k
+  eval: openai/gsm8k
+  subset: main
+  template: |-
+    {question}
+
+    Work it out step by step, and give the final number in \boxed{}.
+  max_prompt_tokens: 512
+reward: math
+sampling: {max_new_tokens: 768, temperature: 1.0}
 rollout: {group_size: 8, max_staleness: 2}
-trainer: {algorithm: grpo, steps: 20, batch_size: 4, lr: 1e-6}
-eval: {every: 50, limit: 64}
+trainer: {algorithm: grpo, epochs: 2, batch_size: 64, minibatches: 2, micro_batch_tokens: 8192, lr: 1e-6}
+eval: {every: 20}
+checkpoint: {every: 20, keep: 2}

@@ -1,6 +1,7 @@
 """Finding the rows that can't be used, before a run starts."""
 
 import re
+import sys
 from collections.abc import Callable
 
 from realsys.errors import ConfigError, suggestion
@@ -14,6 +15,7 @@ from realsys.runs.config import Data
 Needs = list[tuple[str, list[str]]]  # a reward, and columns of which it must have one
 
 _NAMED = 5
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -37,11 +39,14 @@ def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows:
         raise ConfigError("data.template has no {column} in it, so that every prompt would be the same")
     unmet = [*needs, *([("data.image_key", [settings.image_key])] if settings.image_key else [])]
     tabular = isinstance(dataset.source, CsvRows)
+    odd_roles: list[int] = []
 
     def check(index: int, row: Row) -> None:
         unmet[:] = [need for need in unmet if not _has(row, need[1])]
-        if worded(row, settings) is None and not own_workflows:
+        if (prompt := worded(row, settings)) is None and not own_workflows:
             raise BadRow(_lack(row, "data.prompt_key", [settings.prompt_key]))
+        if any(message["role"] not in _ROLES for message in as_messages(prompt or [])):
+            odd_roles.append(index)
         if tabular and _MESSAGES_AS_TEXT.match(row.get(settings.prompt_key) or row.get("messages", "")):
             raise BadRow("has chat messages in a cell, which can only hold text; save them as JSON Lines or Parquet")
         for taker, columns in [] if own_workflows else needs:
@@ -51,13 +56,15 @@ def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows:
     check_rows(dataset, check)
     if unmet:
         raise ConfigError(f"{dataset.where(0)}, like every row, {_lack(dataset[0], *unmet[0])}")
+    _warn(dataset, odd_roles, f"a role that is none of {', '.join(_ROLES)}; the chat template gets it as it is")
 
 
 def check_images(dataset: Dataset, settings: Data, model_folder: str) -> None:
     sees = images.reads_images(model_folder)
+    unseen: list[int] = []
 
     def check(index: int, row: PlacedRow) -> None:
-        if (prompt := worded(row, settings)) is None:
+        if (prompt := worded(row, settings)) is None:  # its workflow decides what becomes of its images
             return
         messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
         if sees:
@@ -65,8 +72,16 @@ def check_images(dataset: Dataset, settings: Data, model_folder: str) -> None:
                 images.shape(picture)
         elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
             raise BadRow("has an image, and the model reads none")
+        elif given:
+            unseen.append(index)
 
     check_rows(dataset, check)
+    _warn(dataset, unseen, "images, and the model reads none; only the rewards get them")
+
+
+def _warn(dataset: Dataset, rows: list[int], what: str) -> None:
+    if rows:
+        print(f"warning: {len(rows)} rows, first {dataset.where(rows[0])}, have {what}", file=sys.stderr)
 
 
 def _has(row: Row, columns: list[str]) -> bool:
@@ -74,5 +89,6 @@ def _has(row: Row, columns: list[str]) -> bool:
 
 
 def _lack(row: Row, taker: str, columns: list[str]) -> str:
-    hint = "; it is null" if columns[0] in row else suggestion(columns[0], row)
-    return f"has no {' or '.join(map(repr, columns))} for {taker}{hint}"
+    recased = [name for name in row if name.casefold() in map(str.casefold, columns)]
+    hint = f"; did you mean {recased[0]!r}?" if recased else suggestion(columns[0], row)
+    return f"has no {' or '.join(map(repr, columns))} for {taker}{'; it is null' if columns[0] in row else hint}"
