@@ -1,11 +1,13 @@
 """Loading a transformers model, on the device and in the dtype that suit this machine."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from realsys.errors import ConfigError
+from realsys.errors import ConfigError, needs
+from realsys.models.source import find_model
 from realsys.models.vision import ARCHITECTURES
 
 
@@ -31,6 +33,8 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
+    if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
+        return _load_adapted(folder, dtype, device)
     try:
         sees = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type in ARCHITECTURES
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
@@ -41,6 +45,15 @@ def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
         raise ConfigError(f"model: the weights in {folder} lack {', '.join(missing[:3])}{', ...' * (len(missing) > 3)}")
     # Also for training: with dropout, the trainer's log-probabilities would not be the sampler's.
     return model.to(device).eval()
+
+
+def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """A LoRA run's checkpoint: the model that it names, under the adapter. Merging would round small changes away."""
+    with needs("lora"):
+        import peft
+
+    model = load_model(find_model(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path), dtype, device)
+    return peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
 
 
 def context_length(model: Any) -> int:

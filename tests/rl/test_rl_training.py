@@ -13,13 +13,12 @@ from realsys.training.checkpoint import load_state, save_tensors
 from realsys.training.objective import decoupled_loss
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
-from realsys.training.trainer import Trainer
 from realsys.weights.files import publish, receive
 from realsys.weights.probe import check_probe
 from realsys.weights.version import ProbeMismatch, WeightsRefused
 from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
+from training_support import TEMPERATURE, make_trainer, step
 
-TEMPERATURE = 0.7
 CPU = torch.device("cpu")
 
 
@@ -54,22 +53,8 @@ def reference_loss(model, before, groups):
     return total / count
 
 
-def make_trainer(folder, dtype=torch.float32, **settings):
-    settings = config.Trainer(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
-    return Trainer(Policy(str(folder), dtype, CPU), settings, TEMPERATURE)
-
-
-def step(trainer, groups):
-    work = trainer.step(groups)
-    try:
-        while True:
-            next(work)
-    except StopIteration as end:
-        return end.value
-
-
 def flat(model, part=lambda parameter: parameter):
-    return torch.cat([part(parameter).detach().flatten() for parameter in model.parameters()])
+    return torch.cat([part(parameter).detach().flatten().cpu() for parameter in model.parameters()])
 
 
 def gradient(model):
@@ -156,8 +141,9 @@ def test_a_saved_trainer_goes_on_exactly(tmp_path, dtype):
     save_tensors(trainer, make_tokenizer(), source, tmp_path / "saved")
     resumed = make_trainer(tmp_path / "saved", dtype)
     load_state(resumed, tmp_path / "saved")
-    assert step(resumed, groups) == step(trainer, groups)
-    assert torch.equal(flat(resumed.policy.master), flat(trainer.policy.master))
+    slack = 0 if trainer.policy.device == CPU else 1e-3  # a GPU's sums have no fixed order
+    assert step(resumed, groups) == pytest.approx(step(trainer, groups), rel=0, abs=slack)
+    assert (flat(resumed.policy.master) - flat(trainer.policy.master)).abs().max() <= slack
 
 
 @pytest.mark.parametrize("fault", ["truncated", "missing", "altered", "gone"])

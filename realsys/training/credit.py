@@ -1,0 +1,79 @@
+"""Giving each token of a batch its advantage, as the settings say."""
+
+import statistics
+from dataclasses import dataclass
+
+import torch
+
+from realsys.rollout.episode import Episode
+from realsys.runs import config
+from realsys.training import advantages
+from realsys.training.own import OwnAdvantage
+from realsys.training.packing import Item
+
+
+@dataclass
+class Rollout:
+    """An episode in a step: its samples that have a loss, and its reward after any penalty."""
+
+    items: list[Item]
+    reward: float
+
+
+class Credit:
+    def __init__(self, settings: config.Trainer, max_new_tokens: int) -> None:
+        self._settings, self._budget = settings, max_new_tokens
+        self._stretch = settings.overlong_stretch(max_new_tokens)
+        self._own = OwnAdvantage(settings.advantage) if ":" in settings.advantage else None
+
+    def by_group(self, groups: list[list[Episode]]) -> tuple[list[list[Rollout]], dict[str, float]]:
+        """Their items have their advantages, unless a critic is to give them."""
+        rewards, metrics = [[each.reward or 0.0 for each in group] for group in groups], {}
+        if self._stretch:
+            costs = [[advantages.overlong_penalty(e, self._budget, self._stretch) for e in group] for group in groups]
+            rewards = [[a - b for a, b in zip(*pair, strict=True)] for pair in zip(rewards, costs, strict=True)]
+            metrics["overlong_penalty"] = statistics.fmean(cost for group in costs for cost in group)
+        scored = [list(map(_rollout, *pair)) for pair in zip(groups, rewards, strict=True)]
+        if self._settings.critic:
+            return scored, metrics
+        if self._own:
+            found = list(map(self._own, rewards, groups))
+        else:
+            found = list(map(advantages.BY_GROUP[self._settings.advantage], rewards))
+        if self._settings.normalize_advantages:
+            found = advantages.normalised(found)
+        for group, values in zip(scored, found, strict=True):
+            for rollout, advantage in zip(group, values, strict=True):
+                for item in rollout.items:
+                    item.advantages = [advantage] * item.length
+        return scored, metrics
+
+    def by_critic(self, rollouts: list[Rollout]) -> dict[str, float]:
+        """Once the items have their values. GAE runs through an episode, from each of its samples into the next."""
+        critic, items = self._settings.critic, [item for rollout in rollouts for item in rollout.items]
+        assert critic
+        for rollout in (each for each in rollouts if each.items):
+            rewards = [reward for item in rollout.items for reward in item.rewards or [0.0] * item.length]
+            rewards[-1] += rollout.reward
+            values = [value for item in rollout.items for value in item.values]
+            found = iter(advantages.gae(rewards, values, critic.gamma, critic.lam))
+            for item in rollout.items:
+                item.advantages = [next(found) for _ in item.values]
+                item.returns = [a + value for a, value in zip(item.advantages, item.values, strict=True)]
+        errors = torch.tensor([value for item in items for value in item.advantages])
+        returns = torch.tensor([value for item in items for value in item.returns])
+        if self._settings.normalize_advantages:
+            for item, scaled in zip(items, advantages.normalised([each.advantages for each in items]), strict=True):
+                item.advantages = scaled
+        return {
+            "critic/value": float((returns - errors).mean()),
+            "critic/explained_variance": float(1 - errors.var(correction=0) / (returns.var(correction=0) + 1e-8)),
+        }
+
+
+def _rollout(episode: Episode, reward: float) -> Rollout:
+    items = [Item(sample) for sample in episode.samples if any(sample.loss_mask)]
+    tokens = sum(item.length for item in items)
+    for item in items:
+        item.shares = [1 / tokens] * item.length
+    return Rollout(items, reward)
