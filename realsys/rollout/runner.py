@@ -27,7 +27,7 @@ class Runner:
         self._kit = Kit(tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host)
         self._workflows = Workflows(run)
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
-        self._rewards = RewardPool(run) if run.reward else None
+        self._rewards = RewardPool(run, len(self.data["train"])) if run.reward else None
         self._phases: dict[object, dict[str, Any]] = {}
         self._problems = self._ended = 0
         self._shown: set[str] = set()

@@ -24,6 +24,7 @@ def audition(
 ) -> list[Answer]:
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    run = run.model_copy(update={"run_dir": os.devnull})  # rewards would add to the logs of a run that is there
     with _server(run, model_folder, checkpoint) as (url, key, context):
         return asyncio.run(_ask(run, Runner(run, model_folder), url, key, context, show))
 
@@ -31,14 +32,23 @@ def audition(
 @contextlib.contextmanager
 def _server(run: RunConfig, model_folder: str, checkpoint: Path | None) -> Iterator[tuple[str, str, int]]:
     from realsys.models.loading import choose_device, choose_dtype, load_model
+    from realsys.models.lora import Adapter
     from realsys.models.tokenizer import load_tokenizer
     from realsys.serving.engine import Engine
     from realsys.serving.http import HttpServer, bind
     from realsys.serving.standalone import Standalone
+    from realsys.training.policy import ADAPTER
 
     device, key = choose_device(0), secrets.token_hex(24)
+    lora = checkpoint and run.trainer.lora
+    model = load_model(
+        str(checkpoint if checkpoint and not lora else model_folder), choose_dtype(run.dtype, device), device
+    )
+    if checkpoint and lora:  # as in training: merged into bfloat16, small changes would be lost
+        folder = checkpoint / ADAPTER if (checkpoint / ADAPTER).is_dir() else checkpoint
+        Adapter(model, lora, run.trainer.freeze_vision).load(folder)
     engine = Engine(
-        load_model(str(checkpoint or model_folder), choose_dtype(run.dtype, device), device),
+        model,
         **run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}),
     )
     http = HttpServer(bind("127.0.0.1", 0, key), key)

@@ -75,6 +75,32 @@ def test_the_bound_holds_with_stragglers_and_none_is_dropped():
         assert sorted(trained) == [(epoch, row) for epoch in range(2) for row in range(23)]
 
 
+def test_three_slow_groups_of_the_first_six_are_waited_for_and_trained():
+    dispatcher, versions, slow, trained = make_dispatcher(Limits(2, 2, None), 64), {}, [], {}
+    while dispatcher.step < 6:
+        for lease in dispatcher.lease(["w"]):
+            versions[lease.id] = lease.version
+            if len(versions) in (1, 3, 5):
+                slow.append(lease.id)
+            else:
+                dispatcher.hand_in(lease.id, report())
+        if batch := dispatcher.take(dispatcher.step + 1):
+            trained |= {group["id"]: batch["step"] for group in batch["groups"]}
+            update(dispatcher.fleet, batch["step"])
+        else:  # only once nothing else can happen
+            dispatcher.hand_in(slow.pop(), report())
+    assert set(list(versions)[:6]) <= trained.keys()
+    assert all(step - 1 - versions[lease] <= 2 for lease, step in trained.items())
+
+
+def test_a_worker_whose_groups_are_all_rejected_does_not_get_every_replacement():
+    dispatcher = make_dispatcher(Limits(2, 0, None), 64)
+    for _ in range(3):
+        for lease in dispatcher.lease(["picky", "plain"]):
+            dispatcher.hand_in(lease.id, report() | ({"outcome": "rejected"} if lease.worker == "picky" else {}))
+    assert dispatcher.take(1)
+
+
 def test_handing_in_twice_and_asking_twice_count_once():
     dispatcher = make_dispatcher(Limits(2, 0))
     first, second = dispatcher.lease(["w"])

@@ -13,8 +13,8 @@ from realsys.rollout.dataset import Dataset, Row
 from realsys.rollout.episode import Engine, Episode, Sample
 from realsys.rollout.reading.checks import check_rows
 from realsys.rollout.reading.source import BadRow
-from realsys.rollout.workflows.single_turn import SingleTurn
 from realsys.rollout.user_code import load_callable
+from realsys.rollout.workflows.single_turn import SingleTurn
 from realsys.runs import config
 
 _BUILT_IN = {
