@@ -1,5 +1,6 @@
 """LoRA: what travels, what is frozen, and what is saved."""
 
+import contextlib
 import json
 
 import pytest
@@ -7,16 +8,20 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from control_support import until
 from realsys.errors import ConfigError
+from realsys.hosting.inside import Inside
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
 from realsys.runs import config
 from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config_file import load_config
 from realsys.runs.folder import RunFolder
+from realsys.serving.http import HttpServer, bind
 from realsys.serving.sequence import Sequence
 from realsys.training.checkpoint import add_merged, save_tensors
 from realsys.training.policy import Policy
+from realsys.weights.files import publish
 from run_support import check_history, train
 from serve_support import Served
 from tiny import make_model, make_tokenizer, plain_logprobs, save_model, write_task
@@ -68,6 +73,21 @@ def test_the_base_stays_in_bfloat16_and_is_the_reference(tiny_model):
     assert engine.score(IDS) == pytest.approx(policy.score(IDS), abs=0.05)
 
 
+def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
+    run = load_config(write_task(tmp_path, tiny_model, trainer={"lora": LORA}, server={"kv_cache_tokens": 128}))
+    step(trainer := make_trainer(tiny_model, lora=LORA), rough_groups(make_model())[:1])
+    path, checksums = publish(trainer.policy.weights, tmp_path, 0, 1)
+    probe = {"probe_ids": IDS, "probe_logprobs": trainer.policy.score(IDS)}
+    with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http:
+        job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
+        server = Inside(job, -1, http, lambda: None)  # on the trainer's device
+        assert server.engine.score(IDS) == scores(transformers.AutoModelForCausalLM.from_pretrained(tiny_model))
+        assert server.engine.score(IDS) != pytest.approx(probe["probe_logprobs"], abs=0.01)
+        gap = server.load({"number": 1, "path": path, "checksums": checksums, **probe})
+        until(lambda: server.poll() or gap.done())
+    assert gap.result(0) < 1e-4 and all("lora_" in name for name in load_file(path))
+
+
 def test_only_the_named_layers_are_adapted(tiny_model):
     weights = make_trainer(tiny_model, lora={"target_modules": ["q_proj", "1.mlp.up_proj"]}).policy.weights
     assert len(weights) == 2 * 3
@@ -97,6 +117,7 @@ def lora_task(tmp_path, model, **settings):
     return write_task(tmp_path, model, 8, trainer=trainer | {"steps": None, "epochs": 1}, rollout=rollout, **settings)
 
 
+@pytest.mark.slow
 def test_a_run_s_server_follows_the_adapter_and_not_the_frozen_base(tmp_path, tiny_model):
     run = train(lora_task(tmp_path, tiny_model, checkpoint={"every": 3}))
     check_history(run, 8, 4, 0)
