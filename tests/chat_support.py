@@ -48,6 +48,7 @@ class Scripted(Engine):
         kept = ids[: max(0, min(request.gconfig.max_new_tokens, self._context - len(request.input_ids)))]
         logprobs, reason = [-random.random() for _ in kept], "stop" if kept == ids else "length"
         self.responses.append(LLMResponse(request.input_ids, kept, logprobs, [version] * len(kept), reason))
+        self.responses[-1].input_images = request.image_data or []
         return self.responses[-1]
 
 

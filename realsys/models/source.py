@@ -41,6 +41,10 @@ def model_digest(folder: str) -> str:
     return digest.hexdigest()
 
 
+def has_vision(folder: str) -> bool:
+    return b'"vision_config"' in Path(folder, "config.json").read_bytes()
+
+
 def _weight_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
 

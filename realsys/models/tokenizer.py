@@ -5,11 +5,13 @@ import sys
 from typing import Any
 
 from realsys.errors import ConfigError
+from realsys.models.source import has_vision
 
 
 def load_tokenizer(folder: str) -> Any:
     # transformers imports torch wherever it finds it, which triples the start-up of a worker that only tokenizes.
-    hide_torch = "torch" not in sys.modules and "transformers" not in sys.modules
+    # A model that reads images has a processor, which needs it.
+    hide_torch = not {"torch", "transformers"} & sys.modules.keys() and not has_vision(folder)
     if hide_torch:
         sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

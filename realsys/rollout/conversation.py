@@ -97,10 +97,10 @@ class Conversation:
     async def _encode(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[str]]:
         text, images = self._render(messages, tools)
         if not images:
-            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False), []
+            return self._prompts.encode_rendered(text, []), []
         if not self._prompts.reader:
             raise ConfigError("a message has an image, and this model does not read images")
-        return (await asyncio.to_thread(self._prompts.reader.read, text, images))[0], images
+        return await asyncio.to_thread(self._prompts.encode_rendered, text, images), images
 
     def _bridge(self, parent: _Turn, messages: list[Message], tools: list[Tool]) -> list[int] | None:
         """The ids from the end of the parent's reply to the start of the next, if the template lets them be found."""
@@ -119,12 +119,11 @@ class Conversation:
         return ids[ids.index(last) + 1 :] if closed else ids
 
     def _render(self, messages: list[Message], tools: list[Tool]) -> tuple[str, list[str]]:
-        reader, prefilled = self._prompts.reader, messages[-1]["role"] == "assistant"
+        prompts, prefilled = self._prompts, messages[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
         try:
-            plain, images = for_template(messages, parts=reader is not None)
-            owner = reader.processor if reader else self._tokenizer
-            return render(owner, plain, tools, options | self._engine._kit.template_options), images
+            plain, images = for_template(messages, parts=prompts.templater is not self._tokenizer)
+            return render(prompts.templater, plain, tools, options | self._engine._kit.template_options), images
         except ValueError as error:
             raise ConfigError(f"the messages can't be encoded: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from realsys.rollout.dataset import Dataset, Row
@@ -26,8 +26,8 @@ class Prompts:
         self.reader = _image_reader(model_folder) if model_folder and images.reads_images(model_folder) else None
         # A processor's template takes contents in parts, and a tokenizer's takes text.
         self._in_parts = bool(self.reader and self.reader.processor.chat_template)
-        self._templater = self.reader.processor if self.reader and self._in_parts else tokenizer
-        self._chat = settings.chat and bool(self._templater.chat_template)
+        self.templater = self.reader.processor if self.reader and self._in_parts else tokenizer
+        self._chat = settings.chat and bool(self.templater.chat_template)
         self._encoded = functools.lru_cache(_CACHED_ROWS)(lambda pictures: [*map(images.encoded, pictures)])
         self._expanded = functools.lru_cache(_CACHED_ROWS)(self._expand)
         self.surveyed = 0  # rows; a large dataset takes minutes, which is no stall
@@ -45,6 +45,11 @@ class Prompts:
         if prompt is None:
             raise ValueError(f"the row has no {self._settings.prompt_key!r} (data.prompt_key)")
         return self._encode(prompt, pictures)
+
+    def encode_rendered(self, text: str, encoded: Sequence[str]) -> list[int]:
+        """Of what the chat template has made, with its images in base64."""
+        first = self._tokenizer.bos_token  # a processor adds it itself, unless its template has
+        return self._ids(text, tuple(encoded), special=self._in_parts and not (first and text.startswith(first)))
 
     def too_long(self, dataset: Dataset, limit: int) -> list[int]:
         """The rows whose prompts have more than `limit` tokens. Raises for those that the chat template refuses."""
@@ -94,34 +99,30 @@ class Prompts:
         return "".join(part["text"] if part["type"] == "text" else mark for part in parts)
 
     def _encode(self, prompt: Prompt, pictures: tuple[Picture, ...]) -> list[int]:
-        tokenizer, settings, templater = self._tokenizer, self._settings, self._templater
+        encoded = tuple(self._encoded(pictures))
         if isinstance(prompt, str) and not self._chat:
-            text, special = prompt, True
-        elif not templater.chat_template:
+            return self._ids(prompt, encoded, special=True)
+        if not self.templater.chat_template:
             raise ValueError("it is a list of messages, and the model has no chat template")
-        else:
-            messages = as_messages(prompt)
-            prefilled = messages[-1]["role"] == "assistant"
-            options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-            text = templater.apply_chat_template(messages, tokenize=False, **options | settings.chat_template_kwargs)
-            # A processor adds the first token itself, unless its template has.
-            special = self._in_parts and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-        if not pictures:
+        messages = as_messages(prompt)
+        prefilled = messages[-1]["role"] == "assistant"
+        options: dict[str, Any] = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        options |= self._settings.chat_template_kwargs
+        return self.encode_rendered(self.templater.apply_chat_template(messages, tokenize=False, **options), encoded)
+
+    def _ids(self, text: str, encoded: tuple[str, ...], special: bool) -> list[int]:
+        tokenizer = self._tokenizer
+        if not encoded:
             return tokenizer.encode(text, add_special_tokens=special, verbose=False)
         first = [token for token in tokenizer.encode("")[:1] if special and token == tokenizer.bos_token_id]
-        return first + self._expanded(text, pictures)
+        return first + self._expanded(text, encoded)
 
-    def _expand(self, text: str, pictures: tuple[Picture, ...]) -> list[int]:
+    def _expand(self, text: str, encoded: tuple[str, ...]) -> list[int]:
         assert self.reader
-        return self.reader.read(text, self._encoded(pictures))[0]
+        return self.reader.read(text, list(encoded))[0]
 
 
 def _image_reader(model_folder: str) -> "ImageReader":
-    from transformers.utils import is_torch_available
+    from realsys.models.vision import ImageReader  # late, since it imports torch
 
-    from realsys.models.vision import ImageReader
-
-    if not is_torch_available():  # `load_tokenizer` hid it while transformers was imported, and a processor needs it
-        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
-            del sys.modules[name]
     return ImageReader(model_folder)

@@ -23,10 +23,11 @@ from realsys.runs.config import RunConfig, Sampling
 class Runner:
     def __init__(self, run: RunConfig, model_folder: str, host: str = "127.0.0.1") -> None:
         self._run, self.data = run, open_datasets(run.data)
-        tokenizer = load_tokenizer(model_folder)
-        self._kit = Kit(tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host)
+        # Before the tokenizer, which hides torch from transformers unless someone has imported either.
         self._workflows = Workflows(run)
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
+        tokenizer = load_tokenizer(model_folder)
+        self._kit = Kit(tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host)
         self._rewards = RewardPool(run, len(self.data["train"])) if run.reward else None
         self._phases: dict[object, dict[str, Any]] = {}
         self._problems = self._ended = 0

@@ -126,6 +126,10 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
     places += [(settings.get("data"), key, dataset) for key in ("train", "eval")]
     places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
     places += [(section, key, spec) for section, key in _spec_places(settings)]
+    for section, key in _workflows(settings):
+        if _at(section, key, "path") == "agent" and _at(section, key, "args", "command"):
+            section[key]["args"].setdefault("cwd", ".")
+            places.append((section[key]["args"], "cwd", absolute))
     for section, key, resolve in places:
         if isinstance(value := _at(section, key), str):
             section[key] = resolve(value)
@@ -138,11 +142,15 @@ def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     yield from ((workers[name], "class") for workers, name in _entries(settings.get("workers")))
     for section, key in [(settings, "reward"), *_entries(settings.get("reward"))]:
         yield from ((section, key), (_at(section, key), "path"))
-    for section, key in [(settings, "workflow"), *_entries(settings.get("workflows"))]:
+    for section, key in _workflows(settings):
         yield from ((section, key), (_at(section, key), "path"))
         args = _at(section, key, "args")
         yield from ((args, name) for name in ("tools", "environment", "agent"))
         yield from _entries(_at(args, "tools"))
+
+
+def _workflows(settings: dict[str, Any]) -> list[tuple[Any, Any]]:
+    return [(settings, "workflow"), *_entries(settings.get("workflows"))]
 
 
 def _entries(section: Any) -> list[tuple[Any, Any]]:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from realsys.clients.address import server_url
-from realsys.errors import ConfigError
+from realsys.errors import ConfigError, needs
 from realsys.loading import split_spec
 from realsys.models.source import find_model, model_digest
 from realsys.rollout.dataset import open_datasets
 from realsys.rollout.reading.checks import check_columns, check_images
 from realsys.rollout.rewards import needed_columns
+from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.config import RunConfig, Server
 
 
@@ -25,9 +26,11 @@ class Inputs(NamedTuple):
 def check_inputs(config: RunConfig) -> Inputs:
     _check_server(config.server)
     datasets = open_datasets(config.data)
-    needs = needed_columns(config.reward)
+    columns = needed_columns(config.reward)
     for dataset in datasets.values():
-        check_columns(dataset, config.data, needs, config.own_workflows)
+        check_columns(dataset, config.data, columns, config.own_workflows)
+    check_workflows(config, datasets.values())
+    _check_algorithm(config)
     folder = find_model(config.model)  # this late, since it may be a long download
     for dataset in datasets.values():
         check_images(dataset, config.data, folder)
@@ -36,6 +39,20 @@ def check_inputs(config: RunConfig) -> Inputs:
         if ":" in reward.path and (source := _source_file(reward.path)):
             digests[f"reward {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
     return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
+
+
+def _check_algorithm(config: RunConfig) -> None:
+    trainer = config.trainer
+    trainer.overlong_stretch(config.sampling.max_new_tokens)
+    if trainer.lora and not importlib.util.find_spec("peft"):
+        with needs("lora"):
+            raise ImportError("No module named 'peft'")
+    if trainer.loss or ":" in trainer.advantage:
+        from realsys.training.own import OwnAdvantage, OwnLoss  # late, since it imports torch
+
+        for kind, spec in ((OwnAdvantage, trainer.advantage), (OwnLoss, trainer.loss or "")):
+            if ":" in spec:
+                kind(spec)
 
 
 def _check_server(server: Server) -> None:

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import json
@@ -11,8 +12,11 @@ import pytest
 import transformers
 from PIL import Image
 
+from chat_support import Scripted, assert_exact
+from realsys import Conversation
 from realsys.errors import ConfigError
 from realsys.rollout.dataset import Dataset
+from realsys.rollout.episode import Kit
 from realsys.rollout.prompts import Prompts
 from realsys.rollout.reading.checks import check_images
 from realsys.runs.config import Data
@@ -142,3 +146,21 @@ print(len(Prompts(load_tokenizer({model!r}), Data(train=""), {model!r}).encode({
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert done.stdout == f"{len(prompts.encode(row)) if seeing else 3} {seeing}\n", done.stderr
+
+
+def test_a_conversation_keeps_its_images_and_a_new_one_begins_a_sample(prompts):
+    row, engine = {"prompt": "what?", "image": png("red")}, Scripted("a", "b", "c")
+    engine._given_kit = Kit(prompts.reader.processor.tokenizer, prompts)
+    blue = {"type": "image_url", "image_url": {"url": base64.b64encode(png("blue")).decode()}}
+
+    async def talk():
+        chat, messages = Conversation(engine), engine.messages(row)
+        for content in ("sure?", [blue], None):
+            messages += [(await chat.reply(messages)).message, {"role": "user", "content": content}]
+        return chat.episode()
+
+    first, second = (episode := asyncio.run(talk())).samples
+    assert_exact(engine, episode)
+    assert (first.prompt_ids, first.images) == (prompts.encode(row), prompts.images(row))
+    assert [len(request.image_data) for request in engine.requests] == [1, 1, 2]
+    assert second.images == [*first.images, blue["image_url"]["url"]]

@@ -13,6 +13,8 @@ from control_support import alive, until
 from realsys.errors import ConfigError, RealsysError
 from realsys.rollout.deadline import Timed, clock_stopped
 from realsys.rollout.workflows.agent import Agent
+from realsys.runs.config_file import load_config
+from tiny import write_task
 
 ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {"a": {"type": "number"}}}}
 HELLO = [{"role": "user", "content": "hello"}]
@@ -160,7 +162,8 @@ print(json.dumps({"reward": int(text), "left": left.pid}))
 def test_a_program_finds_its_episode_in_the_environment(tmp_path):
     (tmp_path / "agent.py").write_text(PROGRAM)
     engine = Scripted("42")
-    episode = run(engine, {"messages": HELLO}, command="python agent.py", cwd=str(tmp_path))
+    config = write_task(tmp_path, "m", workflow={"path": "agent", "args": {"command": "python agent.py"}})
+    episode = run(engine, {"messages": HELLO}, **load_config(config).workflow.args)
     assert_exact(engine, episode)
     assert episode.reward == 42
     until(lambda: not alive(episode.metrics["left"]))

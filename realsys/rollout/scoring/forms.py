@@ -101,7 +101,7 @@ class TrlForm(Form):
             "log_extra": task.log_extra,
             **{column: [value] * count for column, value in task.row.items() if column != "prompt"},
             "prompts": [prompt] * count,
-            "completions": [_conversation(each) if chat else each.text for each in answers],
+            "completions": [_conversation(each) if chat else _last_reply(each) for each in answers],
             "completion_ids": [each.output_ids for each in answers],
         }
         return [self._call(named=named)]

@@ -13,6 +13,7 @@ from realsys.rollout.dataset import Dataset, Row
 from realsys.rollout.episode import Engine, Episode, Sample
 from realsys.rollout.reading.checks import check_rows
 from realsys.rollout.reading.source import BadRow
+from realsys.rollout.reading.wording import own_prompt
 from realsys.rollout.user_code import load_callable
 from realsys.rollout.workflows.single_turn import SingleTurn
 from realsys.runs import config
@@ -61,7 +62,7 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
 
     def check(index: int, row: Row) -> None:
         if workflows[_name_for(row, run)][1].path == "single_turn":
-            if row.get(run.data.prompt_key) is None and not run.data.template:
+            if own_prompt(row, run.data) is None:
                 raise BadRow(f"has no {run.data.prompt_key!r} (data.prompt_key), which its single turn needs")
             if not run.reward:
                 raise BadRow("is a single turn, so reward must be given")
