@@ -31,7 +31,7 @@ def run_here(part: str, scratch: Path) -> None:
 
 
 def run_apart(part: str) -> bool:
-    env = os.environ | thread_budget(min(CORES_EACH, usable_cores()))
+    env = os.environ | thread_budget(1)  # on tiny models, more threads only contend
     done = subprocess.run([sys.executable, __file__, part], env=env, capture_output=True, text=True, timeout=1200)
     print(f"{done.stdout}{f'{done.stderr}{part} FAILED' if done.returncode else f'{part} passed'}\n", flush=True)
     return not done.returncode
