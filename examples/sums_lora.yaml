@@ -10,9 +10,9 @@ reward:
 sampling: {max_new_tokens: 16, temperature: 1.0}
 rollout: {group_size: 8, max_staleness: 2}
 trainer:
-  steps: 20
+  steps: 25
   batch_size: 8
   micro_batch_tokens: 512
-  lr: 2e-4
+  lr: 1e-4
   lora: {rank: 16, alpha: 32}
 server: {kv_cache_tokens: 4096}  # with micro_batch_tokens, it keeps the run's memory small
