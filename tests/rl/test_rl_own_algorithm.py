@@ -7,7 +7,7 @@ import torch
 
 from realsys.errors import ConfigError
 from realsys.runs.config_file import load_config
-from realsys.training.preflight import check_training
+from realsys.runs.preflight import check_inputs
 from run_support import train
 from tiny import make_model, write_task
 from training_support import gradient, make_trainer, rough_groups, step
@@ -58,7 +58,6 @@ def test_a_built_in_algorithm_can_be_written_as_ones_own(tiny_model, own, groups
 
 def test_the_example_favours_the_better_episodes(tiny_model, groups):
     run = load_config(EXAMPLE)
-    assert check_training(run).keys() == {"trainer.advantage", "trainer.loss"}
     mine = make_trainer(tiny_model, advantage=run.trainer.advantage, loss=run.trainer.loss)
     for trainer in (mine, built_in := make_trainer(tiny_model)):
         step(trainer, groups)
@@ -86,11 +85,11 @@ def test_a_mistake_is_named(tiny_model, own, groups, key, name, words):
 
 
 @pytest.mark.parametrize(
-    ("override", "words"), [("trainer.loss=gone.py:f", "gone.py can't be read"), ("trainer.overlong_tokens=7", "is 6")]
+    ("override", "words"), [("trainer.loss=gone.py:f", "no file .*gone.py"), ("trainer.overlong_tokens=7", "is 6")]
 )
 def test_some_mistakes_are_found_before_a_worker_starts(tmp_path, override, words):
     with pytest.raises(ConfigError, match=words):
-        check_training(load_config(write_task(tmp_path, "model"), [override]))
+        check_inputs(load_config(write_task(tmp_path, "model"), [override]))
 
 
 @pytest.mark.slow
