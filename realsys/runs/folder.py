@@ -51,12 +51,13 @@ class RunFolder:
             lock.flush()
             yield
 
-    def check(self, digests: dict[str, str], fresh: bool) -> None:
+    def check(self, config: RunConfig, digests: dict[str, str], fresh: bool) -> None:
         """Refuse a folder that is someone else's, or whose run has trained another model or on other data."""
         if not (self.path / "run.json").exists():
             if taken := [name for name in ENTRIES if (self.path / name).exists()]:
                 raise ConfigError(f"run_dir: {self.path} is not a run's folder, and a run would replace its {taken[0]}")
         elif not fresh:
+            self.checkpoints.check(config.trainer.trained_part)
             before = self._record()["digests"]
             changed = [key for key in ("model", "data.train") if before[key] != digests[key]]
             if changed and self._has_trained():
@@ -78,7 +79,6 @@ class RunFolder:
 
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
         """Write down what the run goes on with. Returns how that differs from what it had."""
-        self.checkpoints.check(config.trainer.trained_part)
         settings, changes = config.plain(), []
         settings["name_store"] = settings["name_store"] and _without_password(settings["name_store"])
         if (self.path / "config.yaml").exists() and self._has_trained():

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,9 +36,9 @@ def check_inputs(config: RunConfig) -> Inputs:
     for dataset in datasets.values():
         check_images(dataset, config.data, folder)
     digests = {"model": model_digest(folder)} | {f"data.{name}": data.digest for name, data in datasets.items()}
-    for reward in config.reward:
-        if ":" in reward.path and (source := _source_file(reward.path)):
-            digests[f"reward {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    for kind, spec in _own_code(config):
+        if ":" in spec and (source := _source_file(spec)):
+            digests[f"{kind} {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
     return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
 
 
@@ -63,6 +64,18 @@ def _check_server(server: Server) -> None:
     elsewhere = server.urls or server.python or "PYTHONPATH" in server.env
     if server.backend != "builtin" and not elsewhere and not importlib.util.find_spec(server.backend):
         raise ConfigError(f"{server.backend} is not installed here: install it, or set server.python or server.urls")
+
+
+def _own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
+    """Whatever may name a function or a class of the user's, so that a resumed run can say that it has changed."""
+    yield from (("reward", reward.path) for reward in config.reward)
+    yield from (("algorithm", spec or "") for spec in (config.trainer.advantage, config.trainer.loss))
+    yield "filter", config.rollout.should_accept or ""
+    for workflow in filter(None, (config.workflow, *config.workflows.values())):
+        yield "workflow", workflow.path
+        for key in ("tools", "environment", "agent") if workflow.path in ("multi_turn", "agent") else ():
+            given = workflow.args.get(key)
+            yield from (("workflow", str(spec)) for spec in (given if isinstance(given, list) else [given]))
 
 
 def _source_file(spec: str) -> str | None:

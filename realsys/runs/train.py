@@ -35,12 +35,12 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
     run = load_config(config, overrides)
     inputs, folder = check_inputs(run), RunFolder(run.run_dir)
     if dry_run:
-        folder.check(inputs.digests, fresh)
+        folder.check(run, inputs.digests, fresh)
         say(yaml.safe_dump(run.plain() | {"name_store": run.name_store and "(given)"}, sort_keys=False))
         say(f"# The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order.")
         return folder.path
     with folder.held():
-        folder.check(inputs.digests, fresh)
+        folder.check(run, inputs.digests, fresh)
         if fresh and (aside := folder.set_aside()):
             say(f"the run before is now in {aside}")
         if (step := folder.checkpoints.finished_at(run.trainer.goal)) is not None:

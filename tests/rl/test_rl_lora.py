@@ -101,14 +101,16 @@ def test_a_run_can_t_go_on_with_another_adapter(tmp_path):
     folder, adapted = RunFolder(tmp_path / "run"), load_config(path, ["trainer.lora.rank=4"])
     state = {"step": 1, "ledger": None, "recent": []}
     Checkpoints(folder.path).save(state, lambda _: None, 1)  # as the first release wrote it
-    folder.begin(load_config(path), {})
+    digests = {"model": "m", "data.train": "d"}
+    folder.begin(load_config(path), digests)
+    folder.check(load_config(path), digests, fresh=False)
     with pytest.raises(ConfigError, match=r"trainer\.lora is .* trained with null"):
-        folder.begin(adapted, {})
+        folder.check(adapted, digests, fresh=False)
     Checkpoints(folder.path).save(state | {"step": 2, "trained_part": adapted.trainer.trained_part}, lambda _: None, 1)
-    folder.begin(load_config(path, ["trainer.lora.rank=4", "trainer.lora.merge=never"]), {})
+    folder.check(load_config(path, ["trainer.lora.rank=4", "trainer.lora.merge=never"]), digests, fresh=False)
     for overrides in ([], ["trainer.lora.rank=8"], ["trainer.lora.rank=4", "trainer.lora.alpha=1"]):
         with pytest.raises(ConfigError, match="can't be resumed"):
-            folder.begin(load_config(path, overrides), {})
+            folder.check(load_config(path, overrides), digests, fresh=False)
 
 
 def lora_task(tmp_path, model, **settings):
