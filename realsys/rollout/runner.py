@@ -15,7 +15,7 @@ from realsys.rollout.episode import Engine, Episode, Kit
 from realsys.rollout.group import EpisodeEngine, Group, run_group
 from realsys.rollout.prompts import Prompts
 from realsys.rollout.rewards import RewardPool
-from realsys.rollout.user_code import call_within, load_callable
+from realsys.rollout.user_code import Caller, load_callable
 from realsys.rollout.workflows.choice import Workflows
 from realsys.runs.config import RunConfig, Sampling
 
@@ -98,8 +98,11 @@ class Runner:
             return False
         if not self._should_accept:
             return True
-        seconds = self._run.rollout.reward_timeout
-        if (verdict := await call_within(seconds, "rollout.reward_timeout", self._should_accept, episodes)) is None:
+        with Caller() as caller:
+            verdict = await caller.within(
+                self._run.rollout.reward_timeout, "rollout.reward_timeout", self._should_accept, episodes
+            )
+        if verdict is None:
             raise ConfigError("it should return True or False, not None")
         return bool(verdict)
 

@@ -1,4 +1,5 @@
 import asyncio
+import sqlite3
 import threading
 import time
 
@@ -53,11 +54,11 @@ class Guessing:
 
 class Counter:
     def reset(self, **row):
-        self.count = 0
+        self.count, self.database = 0, sqlite3.connect(":memory:")  # which only this thread may use
 
     def bump(self) -> int:
         """Count one up."""
-        self.count += 1
+        (self.count,) = self.database.execute("select ? + 1", [self.count]).fetchone()
         return self.count
 
     def get_reward(self):

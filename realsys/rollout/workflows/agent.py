@@ -20,7 +20,7 @@ from realsys.launch.reaper import signal_group
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Episode
 from realsys.rollout.proxy.server import MODEL, Proxy
-from realsys.rollout.user_code import call, load_callable, name_of, taken_by
+from realsys.rollout.user_code import Caller, load_callable, name_of, taken_by
 from realsys.runs.config.base import Count, Section
 from realsys.validation import validate
 
@@ -54,10 +54,10 @@ class Agent:
 
     async def arun_episode(self, engine: Engine, data: Row) -> Episode:
         self._proxy = proxy = self._proxy or Proxy(engine._kit.host)
-        with proxy.session(engine, self._settings.max_turns) as (key, session):
+        with proxy.session(engine, self._settings.max_turns) as (key, session), Caller() as caller:
             if self._function:
                 given = taken_by(self._function, {"base_url": proxy.url, "api_key": key, "model": MODEL})
-                result = await call(functools.partial(self._function, data, **given))
+                result = await caller.call(functools.partial(self._function, data, **given))
             else:
                 result = await self._run_program(data, {"OPENAI_BASE_URL": proxy.url, "OPENAI_API_KEY": key})
         if not session.calls:

@@ -1,9 +1,10 @@
 """Turns between the model and tools or an environment."""
 
 import contextlib
+import functools
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +15,7 @@ from realsys.models.chat import Message
 from realsys.rollout.conversation import Conversation, Reply, Tool
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Episode
-from realsys.rollout.user_code import TooSlow, call_within, load_callable, name_of, taken_by
+from realsys.rollout.user_code import Caller, TooSlow, load_callable, name_of, taken_by
 from realsys.runs.config.base import Count, Positive, Section
 from realsys.validation import validate
 
@@ -38,6 +39,7 @@ class _Settings(Section):
 
 @dataclass
 class _Play:
+    call: Callable[..., Awaitable[Any]]  # under the workflow's timeout
     environment: Any
     tools: dict[str, Callable[..., Any]]
     rewards: list[Any] = field(default_factory=list)
@@ -64,7 +66,7 @@ class MultiTurn:
                     break
                 messages += [reply.message, *answers]
             if hasattr(play.environment, "get_reward"):
-                play.rewards.append(await self._call(play.environment.get_reward))
+                play.rewards.append(await play.call(play.environment.get_reward))
         given = [reward for reward in play.rewards if reward is not None]
         episode = chat.episode(sum(given) if given else None)
         if answers is not None:  # there was more to say
@@ -78,16 +80,18 @@ class MultiTurn:
     @contextlib.asynccontextmanager
     async def _playing(self, data: Row, messages: list[Message]) -> AsyncIterator[_Play]:
         """An episode has an environment to itself. What its `reset` says is added to `messages`."""
-        environment: Any = await self._call(self._make_environment) if self._make_environment else None
-        try:
-            if hasattr(environment, "reset"):
-                _add_opening(messages, await self._call(environment.reset, **taken_by(environment.reset, data)))
-            if not messages:
-                raise ConfigError("the row has no prompt, and the environment's reset gave none")
-            yield _Play(environment, {name_of(tool): tool for tool in (*self._tools, *_methods(environment))})
-        finally:
-            if hasattr(environment, "close"):
-                await self._call(environment.close)
+        with Caller() as caller:
+            call = functools.partial(caller.within, self._settings.timeout, "the workflow's timeout")
+            environment: Any = await call(self._make_environment) if self._make_environment else None
+            try:
+                if hasattr(environment, "reset"):
+                    _add_opening(messages, await call(environment.reset, **taken_by(environment.reset, data)))
+                if not messages:
+                    raise ConfigError("the row has no prompt, and the environment's reset gave none")
+                yield _Play(call, environment, {name_of(tool): tool for tool in (*self._tools, *_methods(environment))})
+            finally:
+                if hasattr(environment, "close"):
+                    await call(environment.close)
 
     async def _answer(self, play: _Play, reply: Reply, turns_left: int) -> list[Message] | None:
         """What the model is told next. None at the episode's own end, and nothing where it has to be cut off."""
@@ -97,7 +101,7 @@ class MultiTurn:
             return [await self._use_tool(play, call) for call in calls] if turns_left else []
         if not hasattr(play.environment, "step"):
             return None
-        match await self._call(play.environment.step, reply.text):
+        match await play.call(play.environment.step, reply.text):
             case (observation, reward, done):
                 pass
             case (observation, reward, terminated, truncated, _):  # Gymnasium's
@@ -111,16 +115,13 @@ class MultiTurn:
         name, settings = call["function"]["name"], self._settings
         play.calls += 1
         try:
-            result = await self._call(play.tools[name], **json.loads(call["function"]["arguments"]))
+            result = await play.call(play.tools[name], **json.loads(call["function"]["arguments"]))
         except Exception as error:
             if (settings.tool_timeouts if isinstance(error, TooSlow) else settings.tool_errors) == "fail":
                 raise
             play.failed_calls += 1
             result = f"{type(error).__name__}: {error}"
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": _as_text(result)}
-
-    async def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return await call_within(self._settings.timeout, "the workflow's timeout", function, *args, **kwargs)
 
     def _schema(self, tool: Callable[..., Any]) -> Tool:
         from transformers.utils import get_json_schema
