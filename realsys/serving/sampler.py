@@ -35,7 +35,8 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Drawn]:
         shares = torch.tensor([[sequence.min_p] for sequence in sequences], device=device)
         weights = weights * (probabilities >= shares * probabilities.amax(-1, keepdim=True))
     # Inverting the cumulative sum needs one random number a row, where `multinomial` draws one a token.
-    sums = weights.cumsum(-1)
+    # A GPU adds in parallel, so in float32 the sum could rise, by rounding, at a token that has no weight.
+    sums = weights.cumsum(-1, dtype=torch.float64 if weights.is_cuda else None)
     draws = torch.tensor([[_uniform(sequence.seed, sequence.length)] for sequence in sequences], device=device)
     tokens = torch.searchsorted(sums, draws * sums[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
     if greedy := [row for row, sequence in enumerate(sequences) if not sequence.temperature]:
