@@ -23,12 +23,12 @@ def needs(extra: str) -> Iterator[None]:
         raise ConfigError(f"install realsys with its [{extra}] extra for this ({reason})") from None
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a sentence about an unknown name: the nearest known one, or else a few of them."""
     import difflib
 
     known = sorted(choices)
-    if close := difflib.get_close_matches(word, known, n=1):
+    if close := difflib.get_close_matches(word, known, n=1, cutoff=likeness):
         return f"; did you mean {close[0]!r}?"
     return f"; there are: {', '.join(known[:20])}{', ...' * (len(known) > 20)}" if known else ""
 

@@ -10,6 +10,9 @@ from typing import Any
 
 from realsys.errors import ConfigError, suggestion
 
+# Folders that are on `sys.path` only for users' files. They come last, where a `token.py` in one shadows nothing.
+borrowed_folders: set[str] = set()
+
 
 def split_spec(spec: str) -> tuple[str, str]:
     source, _, name = spec.rpartition(":")
@@ -29,6 +32,7 @@ def anchor_spec(spec: str, folder: str | os.PathLike[str]) -> str:
 def load_object(spec: str) -> Any:
     """Import what `spec` names. Whatever the user's module raises is passed on unchanged."""
     source, name = split_spec(spec)
+    _borrow(os.path.dirname(os.path.abspath(source)) if source.endswith(".py") else os.getcwd())
     found: Any = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -36,6 +40,13 @@ def load_object(spec: str) -> Any:
             raise ConfigError(f"{source} has no {name!r}{suggestion(part, public)}")
         found = getattr(found, part)
     return found
+
+
+def _borrow(folder: str) -> None:
+    """A file's neighbours import, as they would for a script, and so does a module in the working directory."""
+    if folder not in sys.path:
+        sys.path.append(folder)
+        borrowed_folders.add(folder)
 
 
 def _import_file(path: str) -> ModuleType:
@@ -47,7 +58,6 @@ def _import_file(path: str) -> ModuleType:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
-        sys.path.append(os.path.dirname(path))  # its neighbours import, as they would for a script
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)

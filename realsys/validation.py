@@ -36,6 +36,8 @@ def _explain(model: type[BaseModel], problem: Any) -> str:
 
 def _hint(model: type[BaseModel], location: tuple[Any, ...]) -> str:
     word = str(location[-1])
+    if ours := getattr(model, "OTHERS_NAMES", {}).get(word):
+        return f"; did you mean {ours!r}?"
     if elsewhere := [path for path in _paths(model) if path.rpartition(".")[2] == word]:
         return f"; did you mean {' or '.join(map(repr, elsewhere))}?"
     for part in location[:-1]:

@@ -1,6 +1,7 @@
 """Show a model's answers and their rewards, before any training or after it."""
 
 import argparse
+import itertools
 import signal
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "config",
         metavar="CONFIG.yaml|RUN_DIR",
-        help="a config for its model, or a run's folder for its last checkpoint",
+        help="a config for its model, or a run's folder or one of its checkpoints",
     )
     add("overrides", nargs="*", default=[], metavar="key=value", help="such as eval.samples=8 eval.temperature=0.7")
     add("--limit", metavar="N", help="ask only the first N prompts")
@@ -37,11 +38,9 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.scores import evaluation_metrics, summary
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    source, checkpoint, shown = Path(args.config), None, iter(range(args.show, 0, -1))
-    if source.is_dir():
-        if not (checkpoint := Checkpoints(source).latest()):
-            raise ConfigError(f"{source} has no checkpoint; give a config to evaluate the model that it names")
-        source /= "config.yaml"
+    (source, checkpoint), shown = _locate(Path(args.config)), itertools.count()
+    if checkpoint and any(each.startswith(("model=", "trainer.lora")) for each in args.overrides):
+        raise ConfigError(f"{args.config} is evaluated with its own weights. For another model, give {source} instead")
     config = load_config(source, [*args.overrides, *[f"eval.limit={args.limit}"] * (args.limit is not None)])
     for path in filter(None, (args.output, args.metrics)):
         if path.exists() or not path.parent.is_dir():
@@ -49,7 +48,12 @@ def run(args: argparse.Namespace) -> int:
     config.server = Server(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
     folder = check_inputs(config).model_folder
     say(f"evaluating {checkpoint or config.model}")
-    answers = audition(config, folder, checkpoint, lambda each: say(_described(each)) if next(shown, 0) else None)
+
+    def show(answer: dict[str, Any]) -> None:
+        if (number := next(shown)) < args.show:
+            say(_described(answer, whole_prompt=not number))
+
+    answers = audition(config, folder, checkpoint, show)
     if args.output:
         write_whole(args.output, map(json_line, answers))
     if all(answer["reward"] is None for answer in answers):
@@ -65,18 +69,39 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _described(answer: dict[str, Any]) -> str:
+def _locate(given: Path) -> tuple[Path, Path | None]:
+    """The config, and the checkpoint to evaluate in place of its model."""
+    from realsys.runs.checkpoints import STATE, Checkpoints
+
+    if not given.is_dir():
+        return given, None
+    if (given / STATE).exists():
+        for run_dir in given.resolve().parents[:2]:
+            if (run_dir / "run.json").exists():
+                return run_dir / "config.yaml", given
+    if not (checkpoint := Checkpoints(given).latest()):
+        raise ConfigError(
+            f"{given} is no run with a checkpoint. For a model's folder: realsys eval CONFIG model={given}"
+        )
+    return given / "config.yaml", checkpoint
+
+
+def _described(answer: dict[str, Any], whole_prompt: bool) -> str:
     from realsys.models.chat import spoken
     from realsys.runs.progress import question
 
     if answer["reward"] is None:
         return f"\nrow {answer['row']}: failed\n{_indented('error', answer['error'])}"
-    parts = [f"{name.split('/')[1]} {x:g}" for name, x in answer["metrics"].items() if name.startswith("rewards/")]
-    head = f"\nrow {answer['row']}: reward {answer['reward']:g}" + f" ({', '.join(parts)})" * (len(parts) > 1)
+    named = {name[8:].removesuffix("/mean"): x for name, x in answer["metrics"].items() if name.startswith("rewards/")}
+    parts = ", ".join(f"{name} {value:g}" for name, value in named.items())
+    head = f"\nrow {answer['row']}: reward {answer['reward']:g}" + f" ({parts})" * (len(named) > 1)
     head += f", {answer['tokens']} tokens" + ", cut off" * (answer["stop_reason"] == "length")
-    messages = answer.get("messages") or [{"role": "assistant", "content": answer["text"]}]
-    lines = [_indented("prompt", question(answer))] if answer["prompt"] else []
-    return "\n".join([head, *lines, *(_indented(message["role"], spoken(message)) for message in messages)])
+    before = answer["prompt"][:-1] if whole_prompt and isinstance(answer["prompt"], list) else []
+    lines = [(message["role"], spoken(message)) for message in before]
+    lines += [("prompt", question(answer))] if answer["prompt"] else []
+    after = answer.get("messages") or [{"role": "assistant", "content": answer["text"]}]
+    lines += [(message["role"], spoken(message)) for message in after]
+    return "\n".join([head, *itertools.starmap(_indented, lines)])
 
 
 def _indented(label: str, text: str) -> str:

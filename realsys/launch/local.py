@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 
 from realsys.launch import reaper
+from realsys.loading import borrowed_folders
 
 _launchers: "weakref.WeakSet[LocalLauncher]" = weakref.WeakSet()
 
@@ -110,7 +111,7 @@ class LocalLauncher:
 def python_path() -> str:
     """A PYTHONPATH under which a new interpreter can import what this one can."""
     installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
-    entries = (os.path.abspath(entry) for entry in sys.path)
+    entries = (os.path.abspath(entry) for entry in sys.path if entry not in borrowed_folders)
     return os.pathsep.join(dict.fromkeys(e for e in entries if not e.startswith(installed) and os.path.exists(e)))
 
 

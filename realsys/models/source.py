@@ -25,6 +25,8 @@ def find_model(name: str, weights: bool = True) -> str:
             if any(_download(name, [pattern], quiet).glob(pattern)):
                 break
     if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise ConfigError(f"model: {name} is a LoRA adapter. Give a merged model, such as a run's final/")
         raise ConfigError(f"model: {name} has no config.json, so it is not a transformers model")
     if weights and not _weight_files(folder):
         raise ConfigError(f"model: {name} has no weights ({' or '.join(_WEIGHTS)})")

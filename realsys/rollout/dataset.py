@@ -14,7 +14,7 @@ from realsys.rollout.reading.source import Row as Row
 from realsys.runs.config import Data
 from realsys.runs.config.data import could_be_on_hub
 
-_FORMATS = "JSON Lines, JSON or CSV in UTF-8, or as Parquet"
+_FORMATS = "JSON Lines, JSON or CSV in UTF-8 (in Excel, 'CSV UTF-8'), or as Parquet"
 
 
 class PlacedRow(Row):
@@ -87,7 +87,8 @@ def _read_file(path: str) -> Source:
                 return CsvRows(file)
             return JsonRows.from_array(file) if start.startswith("[") else JsonRows.from_lines(file)
     except FileNotFoundError:
-        raise ConfigError(f"the dataset {path} can't be read: no such file") from None
+        hint = ". For several files, give their folder" * path.endswith("]")
+        raise ConfigError(f"the dataset {path} can't be read: no such file{hint}") from None
     except OSError as error:
         raise ConfigError(f"the dataset {path} can't be read: {error.strerror}") from None
     except UnicodeDecodeError as error:

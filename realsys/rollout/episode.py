@@ -38,6 +38,7 @@ class Episode:
     reward: float | None = None  # None leaves it to the run's rewards
     metrics: dict[str, float] = field(default_factory=dict)
     messages: list[Message] | None = None  # what followed the prompt, for the rewards; else the last text
+    _opening: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
     def plain(self) -> dict[str, Any]:
         """What the trainer needs of it."""

@@ -93,12 +93,24 @@ async def run_group(
         return None if episode is None else _checked(episode, needs_reward=rewards is None)
 
     results = await asyncio.gather(*map(run, engines), return_exceptions=True)
-    problems = [explain(*describe(result)) for result in results if isinstance(result, BaseException)]
+    problems = [problem_of(result) for result in results if isinstance(result, BaseException)]
     episodes = [result for result in results if isinstance(result, Episode)]
     if rewards and (unscored := [episode for episode in episodes if episode.reward is None]):
         on_scoring()
         problems += await rewards.score(row, unscored)
     return Group([episode for episode in episodes if episode.reward is not None], problems)
+
+
+def problem_of(error: BaseException) -> str:
+    """Its traceback begins in the user's code, if it passes through any."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "realsys",
+        "asyncio",
+        "contextlib",
+    ):
+        trace = trace.tb_next
+    return explain(*describe(error.with_traceback(trace or error.__traceback__)))
 
 
 def _checked(episode: Episode, needs_reward: bool) -> Episode:

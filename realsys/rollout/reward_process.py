@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import faulthandler
 import inspect
+import os
 import signal
 import socket
 import sys
@@ -101,5 +102,6 @@ def _serve(channel: socket.socket) -> None:
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
+    sys.path.append(os.getcwd())  # a reward may import from there
     with contextlib.suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as ours:
         _serve(ours)

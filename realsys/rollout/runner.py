@@ -6,13 +6,13 @@ import time
 from typing import Any
 
 from realsys.clients.generation import Router
-from realsys.control.errors import describe, explain
 from realsys.errors import ConfigError, printable
+from realsys.models.chat import for_template
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.dataset import open_datasets
 from realsys.rollout.deadline import Timed
 from realsys.rollout.episode import Engine, Episode, Kit
-from realsys.rollout.group import EpisodeEngine, Group, run_group
+from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.prompts import Prompts
 from realsys.rollout.rewards import RewardPool
 from realsys.rollout.user_code import Caller, load_callable
@@ -51,7 +51,7 @@ class Runner:
         try:
             accepted = not group.episodes or await self._accepts(group.episodes)
         except Exception as error:
-            problem = f"rollout.should_accept failed: {explain(*describe(error))}"
+            problem = f"rollout.should_accept failed: {problem_of(error)}"
             self._show(self.data["train"].where(row), problem)
             return Group([], [*group.problems, problem])
         return group if accepted else Group([], group.problems, rejected=True)
@@ -117,6 +117,9 @@ class Runner:
 
 def _shown(episode: Episode) -> dict[str, Any]:
     last = episode.samples[-1]
-    line = {"reward": episode.reward, "text": last.text, "stop_reason": last.stop_reason, "metrics": episode.metrics}
+    line: dict[str, Any] = {"reward": episode.reward, "text": last.text, "stop_reason": last.stop_reason}
+    line["metrics"] = episode.metrics
     line["tokens"] = sum(sum(sample.loss_mask) for sample in episode.samples)
-    return line | ({"messages": episode.messages} if episode.messages else {})
+    if episode._opening:  # an environment may have added to the row's prompt
+        line["prompt"] = for_template(episode._opening, parts=False)[0]
+    return line | ({"messages": for_template(episode.messages, parts=False)[0]} if episode.messages else {})

@@ -105,12 +105,9 @@ class Display:
         if metrics["skipped_updates"]:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
         self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
-        compares = not self._run.trainer.critic  # which is a baseline of its own
+        compares = not self._run.trainer.critic and self._run.rollout.group_size > 1  # else it was said at the start
         if compares and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
-            cause = (
-                "rollout.group_size is 1" if self._run.rollout.group_size == 1 else "no group's rewards have differed"
-            )
-            say(f"warning: there is no learning signal. It comes from comparing answers to one prompt, and {cause}")
+            say("warning: there is no learning signal. It comes from comparing answers, and no group's rewards differ")
 
     def _evaluation(self, **evaluation: Any) -> None:
         self._evaluations[1:] = [evaluation]

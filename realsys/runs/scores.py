@@ -42,4 +42,4 @@ def summary(metrics: dict[str, float], rows: int) -> str:
     return (
         f"reward {metrics['eval/reward']:.3f}{detail}{passes} on {rows} prompts; "
         f"{metrics['eval/completions/clipped_ratio']:.0%} of the answers were cut off"
-    ) + (f", and {metrics['eval/failed']} failed" if metrics["eval/failed"] else "")
+    ) + (f", and {metrics['eval/failed']} failed and are left out" if metrics["eval/failed"] else "")

@@ -34,6 +34,8 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
     """
     run = load_config(config, overrides)
     inputs, folder = check_inputs(run), RunFolder(run.run_dir)
+    if run.rollout.group_size == 1 and not run.trainer.critic and ":" not in run.trainer.advantage:
+        say("warning: there is no learning signal. It comes from comparing answers, and rollout.group_size is 1")
     if dry_run:
         folder.check(run, inputs.digests, fresh)
         say(yaml.safe_dump(run.plain() | {"name_store": run.name_store and "(given)"}, sort_keys=False))

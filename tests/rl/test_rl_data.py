@@ -167,7 +167,9 @@ def test_a_template_leaves_latex_and_json_alone():
 def test_only_workflows_of_ones_own_do_without_prompt_and_reward(saved, tiny_model):
     dataset = saved("a.jsonl", lines([{"seed": 1}, {"prompt": "a " * 50}]))
     config = {"model": tiny_model, "data": {"train": dataset.path}}
-    assert check_inputs(load_config(config | {"workflow": "multi_turn"})).rows == {"train": 2}
+    assert check_inputs(load_config(config | {"workflow": {"path": "agent", "args": {"command": "true"}}})).rows == {
+        "train": 2
+    }
     prompts = Prompts(make_tokenizer(), Data(train=""))
     assert (prompts.prompt(dataset[0]), prompts.too_long(dataset, 20)) == (None, [1])
     with pytest.raises(ConfigError, match="has no 'prompt'"):

@@ -13,10 +13,11 @@ from realsys.clients.connection import Connections
 from realsys.rollout.runner import Runner
 from realsys.runs.config import Evaluation
 from realsys.runs.config_file import load_config
+from realsys.runs.folder import RunFolder
 from realsys.runs.scores import evaluation_metrics, pass_at
 from run_support import lines
 from serve_support import Served
-from tiny import write_task
+from tiny import make_model, make_tokenizer, write_task
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,29 @@ def test_eval_fails_with_the_traceback_if_every_episode_does(tmp_path, tiny_mode
     assert main(["eval", str(config), "--limit", "2"]) == 1
     out, err = capsys.readouterr()
     assert "row 1: failed" in out and "in vowels" in err and "\x1b" not in out + err
+
+
+class Greeter:
+    def reset(self):
+        return " b c"
+
+    def get_reward(self):
+        return 1
+
+
+def test_eval_shows_what_the_model_saw_from_a_checkpoint(tmp_path, tiny_model, capsys):
+    workflow = {"path": "multi_turn", "args": {"environment": f"{__name__}:Greeter"}}
+    config = load_config(write_task(tmp_path, tiny_model, workflow=workflow, data={"system_prompt": "s"}))
+    (run := RunFolder(config.run_dir)).begin(config, {})
+    model = make_model(seed=1)
+    run.checkpoints.save({"step": 1}, model.save_pretrained, 1)
+    assert main(["eval", str(run.checkpoints.latest()), "--limit", "1"]) == 0
+    tokenizer = make_tokenizer()
+    prompt = tokenizer("system s user a a ? b c assistant", return_tensors="pt").input_ids
+    expected = tokenizer.decode(model.generate(prompt, max_new_tokens=6)[0, 9:], skip_special_tokens=True)
+    assert f"  system     s\n  prompt     a a ? b c\n  assistant  {expected}\n" in capsys.readouterr().out
+    assert main(["eval", config.run_dir, "model=other"]) == 2
+    assert "its own weights" in capsys.readouterr().err
 
 
 class Own:

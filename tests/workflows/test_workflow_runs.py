@@ -2,6 +2,8 @@
 
 import collections
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -134,6 +136,8 @@ def test_episodes_that_all_raise_from_step_3_end_the_run_with_their_traceback(tm
         ({"workflows": {"game": "single_turn"}, "reward": None}, "is a single turn, so reward must be given"),
         ({"rollout": {"should_accept": "mine.py:nevr"}}, "did you mean 'never'"),
         ({"rollout": {"reject_equal": True, "group_size": 1}}, "group_size of 1"),
+        ({"rollout": {"should_accept": "mine.py:Tiring"}}, "should take one argument"),
+        ({"trainer": {"learning_rate": 1}}, "did you mean 'trainer.lr'"),
         ({"eval": {"samples": 4}}, "set eval.temperature"),
     ],
 )
@@ -143,3 +147,13 @@ def test_mistakes_are_named_before_any_worker_starts(tmp_path, tiny_model, capsy
     assert main(["train", str(config)]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_files_beside_the_users_code_shadow_nothing(tmp_path, tiny_model):
+    config = task(tmp_path, tiny_model, workflow="mine:Tiring", rollout={"should_accept": "mine.py:never"})
+    for name in ("tokenize", "signal", "realsys"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    argv = [sys.executable, "-P", "-m", "realsys", "train", config, "--dry-run", "rollout.group_size=1"]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert "rows are in order" in done.stdout, done.stderr
+    assert "no learning signal" in done.stdout

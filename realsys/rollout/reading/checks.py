@@ -8,13 +8,17 @@ from realsys.errors import ConfigError, suggestion
 from realsys.rollout.dataset import Dataset, PlacedRow
 from realsys.rollout.reading import images
 from realsys.rollout.reading.csv_rows import CsvRows
-from realsys.rollout.reading.source import BadRow, Row, lookup
+from realsys.rollout.reading.source import COLUMN_LIKENESS, BadRow, Row, lookup
 from realsys.rollout.reading.wording import as_messages, parts_of, template_columns, worded
 from realsys.runs.config import Data
 
 Needs = list[tuple[str, list[str]]]  # a reward, and columns of which it must have one
 
 _NAMED = 5
+_NO_COLUMNS = {
+    "completion": "; a reward gets the model's answers as 'completions', a list",
+    **dict.fromkeys(["data_sources", "solution_strs"], "; of verl's forms, only the one that scores one answer is run"),
+}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
@@ -90,5 +94,6 @@ def _has(row: Row, columns: list[str]) -> bool:
 
 def _lack(row: Row, taker: str, columns: list[str]) -> str:
     recased = [name for name in row if name.casefold() in map(str.casefold, columns)]
-    hint = f"; did you mean {recased[0]!r}?" if recased else suggestion(columns[0], row)
+    hint = f"; did you mean {recased[0]!r}?" if recased else suggestion(columns[0], row, COLUMN_LIKENESS)
+    hint = _NO_COLUMNS.get(columns[0], hint)
     return f"has no {' or '.join(map(repr, columns))} for {taker}{'; it is null' if columns[0] in row else hint}"

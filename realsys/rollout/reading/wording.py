@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from realsys.errors import suggestion
-from realsys.rollout.reading.source import BadRow, Row, lookup
+from realsys.rollout.reading.source import COLUMN_LIKENESS, BadRow, Row, lookup
 
 if TYPE_CHECKING:  # reward processes import this, and start sooner without pydantic
     from realsys.runs.config import Data
@@ -131,7 +131,7 @@ def _fill(template: str, row: Row) -> str:
         if not (column := found["column"]):
             return found["escaped"] or found[0]
         if (value := lookup(row, column)) is None:
-            hint = "" if column in row else suggestion(column, row)
+            hint = "" if column in row else suggestion(column, row, COLUMN_LIKENESS)
             raise BadRow(f"has no {column!r} for data.template, where {{{{{column}}}}} would be plain braces{hint}")
         return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 

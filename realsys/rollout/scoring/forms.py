@@ -109,7 +109,10 @@ class TrlForm(Form):
     def outcomes(self, task: Task, results: list[Any]) -> list[Outcome]:
         (result,), count = results, len(task.answers)
         if isinstance(result, BaseException):
-            return [Outcome.of(self.name, result)] * count
+            failed = Outcome.of(self.name, result)
+            if isinstance(task.prompt, str) and "string indices" in str(result):
+                failed.problem = f"{failed.problem}\nThe row's prompt is text, so each completion is text, not messages"
+            return [failed] * count
         listed = hasattr(result, "__iter__") and not isinstance(result, str | bytes | Mapping)
         values = list(result) if listed else None
         if values is None or len(values) != count:

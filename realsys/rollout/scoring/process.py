@@ -100,7 +100,7 @@ def _spawn() -> "tuple[subprocess.Popen[bytes], socket.socket]":
             [sys.executable, "-P", "-m", "realsys.rollout.reward_process", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join([python_path(), os.getcwd()])},
+            env={**os.environ, "PYTHONPATH": python_path()},
             process_group=0,
         )
     return popen, ours

@@ -62,6 +62,8 @@ class Agent:
                 result = await self._run_program(data, {"OPENAI_BASE_URL": proxy.url, "OPENAI_API_KEY": key})
         if not session.calls:
             raise ConfigError("the agent made no call with the base URL and the key that it was given")
+        if isinstance(result, str):
+            raise ConfigError(f"an agent returns its reward, or None to leave that to the run's, not {result!r:.80}")
         if not isinstance(result, Mapping):
             return session.conversation.episode(result)
         if "reward" not in result:

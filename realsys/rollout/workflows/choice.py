@@ -72,7 +72,11 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
         _make(key, settings, really=settings.path in _BUILT_IN)
     if run.rollout.should_accept:
         with _naming("rollout.should_accept", run.rollout.should_accept):
-            load_callable(run.rollout.should_accept)
+            signature = inspect.signature(load_callable(run.rollout.should_accept))
+            try:
+                signature.bind([])
+            except TypeError as error:
+                raise ConfigError(f"it should take one argument, a group's episodes ({error})") from None
     for dataset in datasets if run.own_workflows else ():
         check_rows(dataset, check)
 

@@ -85,7 +85,7 @@ class MultiTurn:
             environment: Any = await call(self._make_environment) if self._make_environment else None
             try:
                 if hasattr(environment, "reset"):
-                    _add_opening(messages, await call(environment.reset, **taken_by(environment.reset, data)))
+                    _add_opening(messages, await call(environment.reset, **_columns_for(environment.reset, data)))
                 if not messages:
                     raise ConfigError("the row has no prompt, and the environment's reset gave none")
                 yield _Play(call, environment, {name_of(tool): tool for tool in (*self._tools, *_methods(environment))})
@@ -142,6 +142,14 @@ def _methods(environment: Any) -> list[Callable[..., Any]]:
         return []
     functions = inspect.getmembers(type(environment), inspect.isfunction)
     return [getattr(environment, name) for name, _ in functions if not name.startswith("_") and name not in _HOOKS]
+
+
+def _columns_for(reset: Callable[..., Any], row: Row) -> dict[str, Any]:
+    try:
+        inspect.signature(reset).bind(**(columns := taken_by(reset, row)))
+    except TypeError as error:
+        raise ConfigError(f"the environment's reset is given the row's columns, {', '.join(row)}: {error}") from None
+    return columns
 
 
 def _add_opening(messages: list[Message], observation: Any) -> None:

@@ -1,6 +1,6 @@
 """A run's settings. docs/configuration.md describes each."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
@@ -17,7 +17,29 @@ OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
 SINGLE_WORKERS = ("gserver_manager", "master_worker", "model_worker")
 
 
+_ELSEWHERE = {  # what TRL, verl, AReaL and peft call these
+    "data.train": "train_files train_dataset dataset_name",
+    "data.eval": "val_files eval_dataset valid_dataset",
+    "data.max_prompt_tokens": "max_prompt_length",
+    "run_dir": "output_dir",
+    "reward": "reward_funcs reward_weights custom_reward_function",
+    "sampling.max_new_tokens": "max_completion_length max_response_length max_tokens",
+    "rollout.group_size": "num_generations n n_samples",
+    "rollout.max_staleness": "max_head_offpolicyness",
+    "trainer.batch_size": "train_batch_size",
+    "trainer.steps": "max_steps total_training_steps total_train_steps",
+    "trainer.epochs": "num_train_epochs total_epochs total_train_epochs",
+    "trainer.lr": "learning_rate",
+    "trainer.lr_schedule": "lr_scheduler_type",
+    "trainer.kl_coef": "beta kl_loss_coef kl_ctl",
+    "trainer.clip": "epsilon clip_ratio eps_clip",
+    "trainer.lora.rank": "r lora_rank",
+}
+
+
 class RunConfig(Section):
+    OTHERS_NAMES: ClassVar = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names.split()}
+
     format_version: Literal[1] = 1
     model: str
     run_dir: str = "runs/run"
