@@ -216,6 +216,7 @@ def test_each_rank_takes_its_share(server, tmp_path, monkeypatch):
     assert [json.loads(rank.communicate(timeout=100)[0].splitlines()[-1]) for rank in ranks] == [12, 12]
 
 
+@pytest.mark.slow
 def test_the_example_trains(server, tmp_path):
     example = Path(__file__).parents[2] / "examples" / "own_loop.py"
     assert len(example.read_text().splitlines()) < 100

@@ -25,7 +25,7 @@ main(["serve", model, "--port", flags["--port"], "--dtype", flags["--dtype"], "-
 MODULES = {"vllm": "vllm/entrypoints/openai/api_server.py", "sglang": "sglang/launch_server.py"}
 
 
-@pytest.mark.parametrize("backend", MODULES)
+@pytest.mark.parametrize("backend", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, tiny_model, backend):
     (path := tmp_path / "site" / MODULES[backend]).parent.mkdir(parents=True)
     path.write_text(STAND_IN)

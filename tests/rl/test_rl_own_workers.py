@@ -1,5 +1,7 @@
 """Users' workers in a run."""
 
+import pytest
+
 from run_support import train
 from tiny import write_task
 
@@ -52,6 +54,7 @@ def test_a_server_that_computes_something_else_stops_the_run(tmp_path, tiny_mode
     assert run.metrics == []
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_failing_ends_the_run_with_its_traceback(tmp_path, tiny_model):
     config = task(tmp_path, tiny_model, broken={"class": "workers.py:Broken", "max_restarts": 2})
     error = train(config, "trainer.steps=100000", code=1).output.partition("error: ")[2]

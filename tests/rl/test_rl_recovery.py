@@ -141,6 +141,7 @@ def test_another_model_or_dataset_is_refused_by_name(copied, tmp_path, capsys):
     assert "error: data.train changed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_fresh_sets_the_old_run_aside(straight, copied):
     (copied.parent / "run/notes.txt").write_text("mine")
     folder = realsys.train(copied, ["trainer.steps=1"], fresh=True)

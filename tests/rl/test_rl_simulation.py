@@ -4,8 +4,9 @@ from realsys.dispatch import dispatcher, fleet, gate, ledger
 from simulation import simulate
 
 
-def test_the_invariants_hold():
-    simulate(range(300))
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.slow)], ids=str)
+def test_the_invariants_hold(seeds):
+    simulate(seeds)
 
 
 def wait_only_for_those_due_now(step, size, leases):
