@@ -14,14 +14,18 @@ import realsys
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def result(folder: Path, staleness: int, loss: str, seed: int) -> tuple[float, float]:
-    """The share of the test's answers that are right and finished, and the mean age of the trained tokens."""
+def result(folder: Path, staleness: int, loss: str, seed: int) -> tuple[float, float, float]:
+    """The share of the test's answers that are right and finished, the trained tokens' age, and the late reward."""
     run_dir = folder / f"{loss}-{staleness}-{seed}"
     settings = [f"rollout.max_staleness={staleness}", f"trainer.decoupled={loss == 'decoupled'}", f"seed={seed}"]
     realsys.train(ROOT / "examples/sums.yaml", [*settings, f"run_dir={run_dir}"])
     lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     age = statistics.fmean(line["staleness/mean"] for line in lines[1:])
-    return lines[-1]["eval/rewards/right_and_finished/mean"], age
+    return (
+        lines[-1]["eval/rewards/right_and_finished/mean"],
+        age,
+        statistics.fmean(line["reward"] for line in lines[-5:]),
+    )
 
 
 if __name__ == "__main__":
@@ -33,7 +37,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     rows = []
     for staleness, loss in itertools.product(args.staleness, args.loss):
-        shares, ages = zip(*(result(args.folder, staleness, loss, seed) for seed in args.seeds), strict=True)
+        shares, ages, rewards = zip(*(result(args.folder, staleness, loss, seed) for seed in args.seeds), strict=True)
         each = ", ".join(f"{share:.0%}" for share in shares)
         rows.append(
             f"| {staleness} | {loss} | {statistics.fmean(ages):.1f} | {each} | {statistics.fmean(shares):.0%} |"
