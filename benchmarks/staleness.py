@@ -39,7 +39,6 @@ if __name__ == "__main__":
     for staleness, loss in itertools.product(args.staleness, args.loss):
         shares, ages, rewards = zip(*(result(args.folder, staleness, loss, seed) for seed in args.seeds), strict=True)
         each = ", ".join(f"{share:.0%}" for share in shares)
-        rows.append(
-            f"| {staleness} | {loss} | {statistics.fmean(ages):.1f} | {each} | {statistics.fmean(shares):.0%} |"
-        )
-    print("\n| max_staleness | Loss | Mean age | By seed | Mean |\n|---|---|---|---|---|", *rows, sep="\n")
+        age, mean, reward = map(statistics.fmean, (ages, shares, rewards))
+        rows.append(f"| {staleness} | {loss} | {age:.1f} | {each} | {mean:.0%} | {reward:.2f} |")
+    print("\n| max_staleness | Loss | Mean age | By seed | Mean | Late reward |", "|---" * 6 + "|", *rows, sep="\n")
