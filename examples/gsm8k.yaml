@@ -1,5 +1,6 @@
 # Grade-school maths: GSM8K, by Cobbe et al., from the hub. It needs the [data] and [math] extras, and is sized for a
-# node with two GPUs of 80 GB, one that samples and one that trains. An epoch is 117 steps.
+# node with two GPUs of 80 GB, one that samples and one that trains. An epoch is 117 steps. It has not been run at
+# that size, so lower trainer.micro_batch_tokens if memory runs out.
 #
 #   realsys eval examples/gsm8k.yaml --limit 8
 #   realsys train examples/gsm8k.yaml
