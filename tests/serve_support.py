@@ -131,3 +131,30 @@ def byte_model(seed=0):
     config.vocab_size, config.max_position_embeddings = 257, 2048
     torch.manual_seed(seed)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+PARTS_TEMPLATE = (
+    "{% for m in messages %}{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}"
+    "{% endfor %}{% endfor %}"
+)
+
+
+def save_seeing_model(path):
+    tokenizer = byte_tokenizer("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
+    text = byte_model().config
+    text.vocab_size, text.tie_word_embeddings = len(tokenizer), False
+    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        text_config=text.to_dict(),
+        vision_config=vision | {"image_size": 32, "patch_size": 8},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(path)
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}, "do_image_splitting": False}
+    images = transformers.Idefics3ImageProcessorPil(**sizes)
+    transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=PARTS_TEMPLATE).save_pretrained(
+        path
+    )
+    return str(path)

@@ -14,6 +14,7 @@ from realsys.errors import ConfigError, needs, suggestion
 from realsys.models.vision import sees, text_stack
 from realsys.runs.config.training import Lora
 
+ADAPTER = "adapter"  # where a checkpoint has it, if a merged model is at the top
 WEIGHTS = "adapter_model.safetensors"
 FILES = (WEIGHTS, "adapter_config.json")
 
@@ -64,8 +65,10 @@ class Adapter:
         (folder / "README.md").unlink(missing_ok=True)  # an empty form, with a path on this machine
 
     def load(self, folder: Path) -> None:
+        """From a checkpoint, with a merged model or without."""
         import peft
 
+        folder = folder / ADAPTER if (folder / ADAPTER).is_dir() else folder
         try:
             tensors = load_file(folder / WEIGHTS)
         except (OSError, SafetensorError) as error:

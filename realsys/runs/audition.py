@@ -37,7 +37,6 @@ def _server(run: RunConfig, model_folder: str, checkpoint: Path | None) -> Itera
     from realsys.serving.engine import Engine
     from realsys.serving.http import HttpServer, bind
     from realsys.serving.standalone import Standalone
-    from realsys.training.policy import ADAPTER
 
     device, key = choose_device(0), secrets.token_hex(24)
     lora = checkpoint and run.trainer.lora
@@ -45,8 +44,7 @@ def _server(run: RunConfig, model_folder: str, checkpoint: Path | None) -> Itera
         str(checkpoint if checkpoint and not lora else model_folder), choose_dtype(run.dtype, device), device
     )
     if checkpoint and lora:  # as in training: merged into bfloat16, small changes would be lost
-        folder = checkpoint / ADAPTER if (checkpoint / ADAPTER).is_dir() else checkpoint
-        Adapter(model, lora, run.trainer.freeze_vision).load(folder)
+        Adapter(model, lora, run.trainer.freeze_vision).load(checkpoint)
     engine = Engine(
         model,
         **run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}),

@@ -13,7 +13,7 @@ from torch import Tensor
 from realsys.errors import ConfigError
 from realsys.models import lora
 from realsys.models.loading import load_model
-from realsys.training.policy import ADAPTER, Policy
+from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
 
 OPTIMIZER = "trainer/optimizer.safetensors"
@@ -43,11 +43,11 @@ def save_tensors(trainer: Trainer, tokenizer: Any, name: str, folder: Path) -> N
 def add_merged(policy: Policy, folder: Path) -> None:
     """Put a merged model at the top of a saved adapter's folder. It is float32: bfloat16 would lose small changes."""
     assert policy.adapter
-    if (folder / ADAPTER).exists():
+    if (folder / lora.ADAPTER).exists():
         return
-    (folder / ADAPTER).mkdir()
+    (folder / lora.ADAPTER).mkdir()
     for name in lora.FILES:  # transformers would apply an adapter that lay beside the merged model a second time
-        (folder / name).rename(folder / ADAPTER / name)
+        (folder / name).rename(folder / lora.ADAPTER / name)
     model = load_model(policy.source, torch.float32, torch.device("cpu"))
     policy.adapter.merge_into(dict(model.named_parameters()))
     _save_model(model, policy.source, folder)

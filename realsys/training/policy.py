@@ -16,8 +16,6 @@ from realsys.training.logprobs import chosen_logprobs, from_logits
 from realsys.training.network import Network
 from realsys.training.packing import Item, Pack, pack
 
-ADAPTER = "adapter"  # where a checkpoint has it, if a merged model is at the top
-
 
 class LanguageModel(Network):
     def logprobs(self, batch: Pack, temperature: float, entropy_grad: bool = False) -> tuple[Tensor, Tensor]:
@@ -45,7 +43,7 @@ class Policy(LanguageModel):
         super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings)
         self.source, self._freeze_vision = folder, settings.freeze_vision
         if saved and self.adapter:
-            self.adapter.load(saved / ADAPTER if (saved / ADAPTER).is_dir() else saved)
+            self.adapter.load(saved)
 
     @property
     def weights(self) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from realsys.serving.sequence import Sequence
 from realsys.training import network
 from realsys.training.checkpoint import save_tensors
 from realsys.training.summary import rollout_lines
-from serve_support import byte_model, byte_tokenizer
+from serve_support import save_seeing_model
 from training_support import TEMPERATURE, generate, make_engine, make_trainer, step
 
 TEXT = "<image>What is it?"
@@ -25,22 +25,7 @@ TEXT = "<image>What is it?"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("seeing")
-    tokenizer = byte_tokenizer("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
-    text = byte_model().config.to_dict() | {"vocab_size": len(tokenizer), "tie_word_embeddings": False}
-    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Idefics3Config(
-        text_config=text,
-        vision_config=vision | {"image_size": 32, "patch_size": 8},
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=0,
-    )
-    torch.manual_seed(0)
-    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(path)
-    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}, "do_image_splitting": False}
-    images = transformers.Idefics3ImageProcessorPil(**sizes)
-    transformers.Idefics3Processor(images, tokenizer, image_seq_len=4).save_pretrained(path)
-    return str(path)
+    return save_seeing_model(tmp_path_factory.mktemp("seeing"))
 
 
 def encoded(colour):

@@ -10,33 +10,12 @@ from PIL import Image
 
 import realsys
 from realsys.models.loading import load_model
-from serve_support import Served, byte_model, byte_tokenizer, request
-
-TEMPLATE = (
-    "{% for m in messages %}{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}"
-    "{% endfor %}{% endfor %}"
-)
+from serve_support import Served, request, save_seeing_model
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("seeing")
-    tokenizer = byte_tokenizer("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
-    text = byte_model().config
-    text.vocab_size, text.tie_word_embeddings = len(tokenizer), False
-    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.Idefics3Config(
-        text_config=text.to_dict(),
-        vision_config=vision | {"image_size": 32, "patch_size": 8},
-        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=0,
-    )
-    torch.manual_seed(0)
-    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(path)
-    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}, "do_image_splitting": False}
-    images = transformers.Idefics3ImageProcessorPil(**sizes)
-    transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE).save_pretrained(path)
-    return str(path)
+    return save_seeing_model(tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from typing import Any
 from realsys.rollout.reading.source import Row, lookup
 from realsys.rollout.reading.wording import Message, Prompt, as_messages, text_of
 from realsys.rollout.scoring.builtin import ANSWER_COLUMNS, Builtin
-from realsys.rollout.scoring.outcome import Outcome, as_number
+from realsys.rollout.scoring.outcome import Outcome, as_number, is_runs_own
 
 Call = Callable[[], Any]
 
@@ -123,8 +123,7 @@ class TrlForm(Form):
         outcomes = [Outcome.of(self.name, value) for value in values]
         for outcome in outcomes:
             for name, logged in task.metrics.items():
-                taken = name == "step" or name.startswith(("time/", "eval/"))  # the run's history goes by these
-                outcome.metrics[f"rewards/{self.name}/{name}" if taken else name] = statistics.fmean(logged)
+                outcome.metrics[f"rewards/{self.name}/{name}" if is_runs_own(name) else name] = statistics.fmean(logged)
         for column, logged in task.extras.items():
             for outcome, value in zip(outcomes, logged, strict=False):
                 outcome.add_extra(self.name, column, value)

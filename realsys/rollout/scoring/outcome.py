@@ -33,6 +33,11 @@ class Outcome:
             self.notes[f"{reward}/{name}"] = str(value)[:_MAX_EXTRA_CHARACTERS]
 
 
+def is_runs_own(metric: str) -> bool:
+    """The run's history goes by these names."""
+    return metric == "step" or metric.startswith(("time/", "eval/"))
+
+
 def as_number(value: Any) -> float | None:
     with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if not isinstance(value, str | bytes) and abs(number := float(value)) < 1e30:

@@ -14,6 +14,7 @@ from realsys.rollout.episode import Engine, Episode, Sample
 from realsys.rollout.reading.checks import check_rows
 from realsys.rollout.reading.source import BadRow
 from realsys.rollout.reading.wording import own_prompt
+from realsys.rollout.scoring.outcome import is_runs_own
 from realsys.rollout.user_code import load_callable
 from realsys.rollout.workflows.single_turn import SingleTurn
 from realsys.runs import config
@@ -50,7 +51,7 @@ def _fit_for_run(episode: Episode) -> None:
     for name, value in episode.metrics.items():
         if not isinstance(name, str) or not isinstance(value, SupportsFloat):
             raise ConfigError(f"an episode's metrics should be numbers by name, not {name!r:.40}: {value!r:.40}")
-        if name == "step" or name.startswith(("time/", "eval/")):
+        if is_runs_own(name):
             raise ConfigError(f"the name {name!r} is that of one of the run's own metrics")
     episode.metrics = {name: float(value) for name, value in episode.metrics.items()}
     if any(isinstance(sample, Sample) and not len(sample.prompt_ids) for sample in episode.samples):
