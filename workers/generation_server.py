@@ -10,6 +10,7 @@ from realsys.hosting.outside import Outside
 from realsys.runs.config import Job
 from realsys.runs.peers import enlist
 from realsys.serving.http import HttpServer, bind
+from realsys.weights.files import receive
 from realsys.weights.version import Version
 
 
@@ -21,7 +22,7 @@ class GenerationServer(Worker):
         http = HttpServer(bind(server.host, 0, key := server.secret.http_token), key)
         self._owned.callback(http.close)
         if job.run.server.backend == "builtin":
-            self._host = Inside(job, self.worker_index, http, self.wake)
+            self._host = Inside(job, self.worker_index, http, self.wake, receive)
             self.engine = self._host.engine
         else:
             self._host = Outside(job, self.worker_index, http, self.wake, self._owned)

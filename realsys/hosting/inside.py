@@ -1,7 +1,7 @@
 """The built-in engine as a run's server."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,14 +16,15 @@ from realsys.serving.dialects import sglang
 from realsys.serving.engine import Engine
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import HttpServer
-from realsys.weights.files import receive
 from realsys.weights.probe import check_probe
 from realsys.weights.version import ProbeMismatch, Version, WeightsRefused
 
+Receive = Callable[[Version, Mapping[str, Tensor]], dict[str, Tensor]]
+
 
 class Inside:
-    def __init__(self, job: Job, index: int, http: HttpServer, wake: Callable[[], None]) -> None:
-        run = job.run
+    def __init__(self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], receive: Receive) -> None:
+        run, self._receive = job.run, receive
         servers = run.workers["generation_server"].count
         device = choose_device(1 + index)  # the first is the trainer's
         alone = device.type == "cuda" and servers < torch.cuda.device_count()
@@ -50,7 +51,7 @@ class Inside:
     def load(self, version: Version) -> Future[float]:
         """Read and check a version while the old one serves, then swap."""
         reply: Future[float] = Future()
-        reading = self._reader.submit(receive, version, (self._adapter or self.engine).weights)
+        reading = self._reader.submit(self._receive, version, (self._adapter or self.engine).weights)
         self._arrivals.append((version, reading, reply))
         reading.add_done_callback(lambda _: self._wake())
         return reply
