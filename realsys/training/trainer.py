@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +39,8 @@ class Trainer:
         self.policy, self._settings, self._temperature, self._budget = policy, settings, temperature, max_new_tokens
         self.passes = 0
         self.midway = False  # whether the weights hold part of a step
+        # Another thread may read the weights and Adam's state until this returns: only an update writes them.
+        self.before_update: Callable[[], None] = lambda: None
         self._credit = Credit(settings, max_new_tokens)
         self._own_loss = OwnLoss(settings.loss) if settings.loss else None
         self._reference = Reference(policy) if settings.kl_coef else None
@@ -73,6 +75,7 @@ class Trainer:
                 if self.critic:
                     self._critic_backward(batch, minibatch, tally)
                     yield from self._passed()
+            self.before_update()
             self.midway = True
             for name, optimizer in optimizers.items():
                 norms[name].append(optimizer.update(lr_scale))
