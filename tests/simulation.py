@@ -94,7 +94,8 @@ class World:
             self.later(self.train, dispatcher, batch)
         for lease in dispatcher.spent():
             self.workers.get(lease.worker, {}).pop(lease.id, None)
-        for lease in dispatcher.lease(self.known):
+        dispatcher.employ(self.known)
+        for lease in dispatcher.lease():
             self.workers.get(lease.worker, {})[lease.id] = []
             self.later(self.generate, dispatcher, lease, lease.server)
 

@@ -18,34 +18,35 @@ from realsys.runs.peers import OutOfStep, Peer, RunFailed
 from realsys.weights.version import Version
 
 Reply = Future[Any]
+Question = tuple[Callable[[], Any], Reply]
 
 
 class GServerManager(Worker):
     def configure(self, job: Job) -> None:
         self.run = job.run
         self.fleet = Fleet(job.run.rollout.routing)
-        self.rollout_workers: collections.deque[Peer] = collections.deque()
+        self.rollout_workers: collections.OrderedDict[Peer, None] = collections.OrderedDict()
         self.dispatcher: Dispatcher | None = None
         self._rollback = -1
         self._fatal: str | None = None
         self._arrivals: collections.deque[Callable[[], None]] = collections.deque()
-        self._questions: list[tuple[Callable[[], Any], Reply]] = []
+        self._questions: list[Question] = []
+        self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
+        self._leavers: set[Peer] = set()
         self._orders = self.peers._ask_controller("run.orders", timeout=600)
         self._finished = 0
 
     def poll(self) -> Poll:
         while self._arrivals:
             self._arrivals.popleft()()
-        for key, member in self.fleet.members.items():
-            member.draining = self._leaves(key)
         for server in cast(list[Peer], self.fleet.next_loads()):
             self._then(server.call(self.peers, "load", version=self.fleet.target), self._loaded, server)
-        self._answer_questions()
+        self._answer(self._questions)
+        if self.fleet.any_serves or self._verdict():
+            self._answer(self._routes)
         if self.dispatcher:
-            for lease in self.dispatcher.spent():
-                if lease.worker in self.rollout_workers:
-                    cast(Peer, lease.worker).call(self.peers, "drop", lease=lease.id)
-            for lease in self.dispatcher.lease([] if self._orders["paused"] else self._staying()):
+            self._drop(self.dispatcher.spent())
+            for lease in [] if self._orders["paused"] else self.dispatcher.lease():
                 self._send(self.dispatcher, lease)
         return Poll.IDLE
 
@@ -55,6 +56,7 @@ class GServerManager(Worker):
     def add_server(self, peer: list[str], url: str, context: int) -> Reply:
         server = Peer(*peer)
         self.fleet.add(server, url, context)
+        self._classify(server)
         self._then(server.watch(self.peers), lambda _: self.fleet.remove(server))
         return Future()
 
@@ -62,7 +64,9 @@ class GServerManager(Worker):
     def add_rollout_worker(self, peer: list[str]) -> Reply:
         worker = Peer(*peer)
         if worker not in self.rollout_workers:
-            self.rollout_workers.append(worker)
+            self.rollout_workers[worker] = None
+            self._classify(worker)
+            self._employ()
             worker.call(self.peers, "reset")  # it may hold leases of the manager before
             self._then(worker.watch(self.peers), lambda _: self._lose(worker))
         return Future()
@@ -70,7 +74,9 @@ class GServerManager(Worker):
     @command
     def route(self, lease: str | None = None, avoid: str | None = None) -> Reply:
         """The server for a lease's next request: the same as before, unless that is gone or is `avoid`."""
-        return self._once(lambda: self._address(self.dispatcher and self.dispatcher.route(lease, avoid)))
+        reply: Reply = Future()
+        self._routes.append((lambda: self._address(self.dispatcher and self.dispatcher.route(lease, avoid)), reply))
+        return reply
 
     # From the master.
 
@@ -81,7 +87,8 @@ class GServerManager(Worker):
         def choose() -> dict[str, Any] | None:
             if not self.rollout_workers or not self.fleet.members:
                 return None
-            self.rollout_workers.rotate()
+            self.rollout_workers.move_to_end(next(reversed(self.rollout_workers)), last=False)
+            self._employ()
             return {"peer": self._staying()[0], "context": min(m.context for m in self.fleet.members.values())}
 
         return self._once(choose)
@@ -99,6 +106,7 @@ class GServerManager(Worker):
         seed = run.seed if run.data.shuffle else None
         book = Ledger(rows, epochs=run.trainer.epochs, seed=seed, skipped=skipped, saved=ledger)
         self.dispatcher = Dispatcher(limits, book, self.fleet, step, os.urandom(4).hex())
+        self._employ()
         for worker in self.rollout_workers:
             worker.call(self.peers, "reset")
 
@@ -136,12 +144,16 @@ class GServerManager(Worker):
     def obey(self, orders: dict[str, Any]) -> None:
         """Whether the run is paused, and how many workers of each type are to stay."""
         self._orders = max(self._orders, orders, key=lambda each: each["number"])
+        self._leavers.clear()
+        for peer in (*self.fleet.members, *self.rollout_workers):
+            self._classify(cast(Peer, peer))
+        self._employ()
 
     @command
     def drained(self) -> Reply:
         def empty() -> bool | None:
-            holders = self.dispatcher.holders() if self.dispatcher and not self._orders["paused"] else ()
-            return None if any(map(self._leaves, holders)) else True
+            busy = self.dispatcher and not self._orders["paused"] and any(map(self.dispatcher.needs, self._leavers))
+            return None if busy else True
 
         return self._once(empty)
 
@@ -169,12 +181,28 @@ class GServerManager(Worker):
             ],
         }
 
-    def _leaves(self, peer: Any) -> bool:
+    def _classify(self, peer: Peer) -> None:
+        """Note whether the orders have it leave."""
         group, index = worker_order(peer.name)
-        return index >= self._orders["counts"].get(group, index + 1)
+        if leaves := index >= self._orders["counts"].get(group, index + 1):
+            self._leavers.add(peer)
+        if peer in self.fleet.members:
+            self.fleet.drain(peer, leaves)
 
     def _staying(self) -> list[Peer]:
-        return [worker for worker in self.rollout_workers if not self._leaves(worker)] or list(self.rollout_workers)
+        return [worker for worker in self.rollout_workers if worker not in self._leavers] or list(self.rollout_workers)
+
+    def _employ(self) -> None:
+        if self.dispatcher:
+            self.dispatcher.employ(self._staying())
+
+    def _drop(self, leases: list[Lease]) -> None:
+        by_worker = collections.defaultdict(list)
+        for lease in leases:
+            by_worker[cast(Peer, lease.worker)].append(lease.id)
+        for worker, ids in by_worker.items():
+            if worker in self.rollout_workers:
+                worker.call(self.peers, "drop_many", leases=ids)
 
     def _send(self, dispatcher: Dispatcher, lease: Lease) -> None:
         epoch, row = dispatcher.ledger.locate(lease.position)
@@ -205,10 +233,11 @@ class GServerManager(Worker):
                 print(error)
 
     def _lose(self, worker: Peer) -> None:
-        if worker in self.rollout_workers:
-            self.rollout_workers.remove(worker)
-        if self.dispatcher:
-            self.dispatcher.lose(worker)
+        if worker in self.rollout_workers:  # each of its calls tells of its end
+            del self.rollout_workers[worker]
+            if self.dispatcher:
+                self.dispatcher.lose(worker)
+            self._employ()
 
     def _address(self, server: Any) -> dict[str, Any] | None:
         member = self.fleet.members.get(server)
@@ -233,14 +262,18 @@ class GServerManager(Worker):
         self._questions.append((question, Future()))
         return self._questions[-1][1]
 
-    def _answer_questions(self) -> None:
-        for question, reply in self._questions:
+    def _answer(self, questions: list[Question]) -> None:
+        for question, reply in questions:
             try:
                 if not self._fatal and (answer := question()) is not None:
                     reply.set_result(answer)
             except OutOfStep as error:
                 reply.set_exception(error)
-        self._questions = [(question, reply) for question, reply in self._questions if not reply.done()]
-        if reason := self._fatal or (self.dispatcher and self.dispatcher.hopeless):
-            while self._questions:
-                self._questions.pop()[1].set_exception(RunFailed(reason))
+        questions[:] = [(question, reply) for question, reply in questions if not reply.done()]
+        if reason := self._verdict():
+            while questions:
+                questions.pop()[1].set_exception(RunFailed(reason))
+
+    def _verdict(self) -> str | None:
+        """Why the run can't go on."""
+        return self._fatal or (self.dispatcher.hopeless if self.dispatcher else None)

@@ -49,6 +49,11 @@ class RolloutWorker(AsyncWorker):
             task.cancel()
 
     @command
+    async def drop_many(self, leases: list[str]) -> None:
+        for lease in leases:
+            await self.drop(lease)
+
+    @command
     async def reset(self) -> None:
         while self.groups:
             self.groups.popitem()[1].cancel()

@@ -1,13 +1,14 @@
 """Leases, from the ledger through the gate to a step's batch. It does no I/O and reads no clock."""
 
-import collections
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Literal, TypedDict
 
 from realsys.dispatch.fleet import Fleet
-from realsys.dispatch.gate import Lease, Limits, capacity, choose_batch
+from realsys.dispatch.gate import Lease, Limits, capacity, due_soonest, may_take
 from realsys.dispatch.ledger import MAX_ATTEMPTS, Ledger, Snapshot
+from realsys.dispatch.ranking import Ranking
 
 FEW_GROUPS = 4
 _REJECTERS = ", so nothing is trained. Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
@@ -44,38 +45,48 @@ class Dispatcher:
         self._spent: list[Lease] = []
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
         self._turns, self._last_turn = itertools.count(), dict[Hashable, int]()
+        self._staff, self._least_busy = dict[Hashable, int](), Ranking()  # who gets new leases; its place in the list
+        # `_count` keeps these equal to what a pass over `leases` would find.
+        self._running, self._finished = Counter[int](), Counter[int]()  # by the step at which they are due
+        self._loads, self._busy = Counter[Hashable](), Counter[Hashable]()  # those running, by server and by worker
+        self._kept = Counter[Hashable]()  # by worker: its leases that are not spent, so the taken ones too
+        fleet.weigh(self._loads)
         self._closed: dict[str, list[list[int]]] = {"rejected": [], "failed": []}
         self._failed_episodes = self._failures_in_a_row = self._rejections_in_a_row = 0
         self._last_error: str | None = None
 
-    def lease(self, workers: Sequence[Hashable]) -> list[Lease]:
-        """Start as many groups as the gate admits, each on the least busy of `workers`."""
-        if (version := self.fleet.version) is None or not workers or self.hopeless:
+    def employ(self, workers: Sequence[Hashable]) -> None:
+        """New leases go to these rollout workers."""
+        self._staff, self._least_busy = {worker: place for place, worker in enumerate(workers)}, Ranking()
+        for worker in workers:
+            self._rerank(worker)
+
+    def lease(self) -> list[Lease]:
+        """Start as many groups as the gate admits, each on the least busy worker."""
+        if (version := self.fleet.version) is None or not self._staff or self.hopeless:
             return []
-        running = [lease for lease in self.leases.values() if not lease.finished]
-        accepted = self.step * self.limits.batch_size + len(self.leases) - len(running)
-        busy, loads, made = collections.Counter(lease.worker for lease in running), self._loads(), []
-        for _ in range(capacity(self.limits, version, accepted, len(running))):
-            if (server := self.fleet.route(version, loads)) is None or (position := self.ledger.draw()) is None:
+        accepted, made = self.step * self.limits.batch_size + self._finished.total(), []
+        for _ in range(capacity(self.limits, version, accepted, self._running.total())):
+            if (server := self.fleet.choose(version)) is None or (position := self.ledger.draw()) is None:
                 break
-            # Equals take turns, or one that rejects all it gets would be given every replacement.
-            worker = min(workers, key=lambda worker: (busy[worker], self._last_turn.get(worker, -1)))
+            _, worker = self._least_busy.first()
             self._last_turn[worker] = next(self._turns)
+            _add(self._kept, worker, 1)
             made.append(
                 Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
             )
-            busy[worker] += 1
-            loads[server] += 1
-        self.leases.update((lease.id, lease) for lease in made)
+            self._enter(made[-1])
         return made
 
     def route(self, lease_id: str | None, avoid: str | None = None) -> Hashable:
         """The server for a lease's next request, or for one outside the gate. None while there is none."""
-        if lease := self.leases.get(lease_id or ""):
-            server = self.fleet.route(lease.version, self._loads(), lease.server, avoid)
-            lease.server = lease.server if server is None else server
-            return server
-        return self.fleet.route(self.fleet.version or 0, {}, None, avoid)
+        if (lease := self.leases.get(lease_id or "")) is None:
+            return self.fleet.route(self.fleet.version or 0, {}, None, avoid)
+        if (server := self.fleet.route(lease.version, self._loads, lease.server, avoid)) is not None:
+            self._count(lease, -1)
+            lease.server = server
+            self._count(lease, 1)
+        return server
 
     def hand_in(self, lease_id: str, report: Report) -> None:
         if (lease := self.leases.get(lease_id)) is None or lease.finished:
@@ -85,9 +96,11 @@ class Dispatcher:
         if outcome == "finished" and report["oldest"] is not None and report["oldest"] < lease.version:
             outcome, error = "failed", f"a server at version {report['oldest']} served a lease of {lease.version}"
         if outcome == "finished":
+            self._count(lease, -1)
             lease.finished, self._failures_in_a_row, self._rejections_in_a_row = True, 0, 0
+            self._count(lease, 1)
             return
-        self._spent.append(self.leases.pop(lease_id))
+        self._spend(self._remove(lease_id))
         place = list(self.ledger.locate(lease.position))
         if outcome == "rejected":
             self.ledger.close(lease.position, "rejected")
@@ -106,6 +119,7 @@ class Dispatcher:
     def lose(self, worker: Hashable) -> None:
         """A rollout worker has gone, and its tokens with it. That is no fault of the rows."""
         self._last_turn.pop(worker, None)
+        self.employ([other for other in self._staff if other != worker])
         self._return(lease.id for lease in list(self.leases.values()) if lease.worker == worker)
 
     def take(self, step: int) -> Batch | None:
@@ -116,23 +130,24 @@ class Dispatcher:
             raise ValueError(f"step {step} can't follow step {self.step}")
         for lease in self._taken:
             self.ledger.close(lease.position, "trained")
-        self._spent += self._taken
+            self._spend(lease)
         self._batch, self._taken = None, []
         if self.limits.steps is not None and step > self.limits.steps:
             return self._describe(step, [])
-        leases = list(self.leases.values())
-        chosen = choose_batch(step, self.limits.batch_size, leases)
-        if chosen is None and self.ledger.next_waiting() is None and all(lease.finished for lease in leases):
-            chosen = leases  # the end of the last epoch
-            if self._failures_in_a_row >= (MAX_ATTEMPTS * FEW_GROUPS if leases or self.step else 1):
+        size, chosen = self.limits.batch_size, None
+        if may_take(step, size, self._running, self._finished):
+            chosen = due_soonest(size, self.leases.values())
+        elif self.ledger.next_waiting() is None and not self._running:
+            chosen = list(self.leases.values())  # the end of the last epoch
+            if self._failures_in_a_row >= (MAX_ATTEMPTS * FEW_GROUPS if chosen or self.step else 1):
                 self._give_up()
-            elif not leases and not self.step:
+            elif not chosen and not self.step:
                 self.hopeless = f"every group was rejected{_REJECTERS}"
         if chosen is None or self.hopeless:
             return None
         if not chosen:
             return self._describe(step, [])
-        self.step, self._taken = step, [self.leases.pop(lease.id) for lease in chosen]
+        self.step, self._taken = step, [self._remove(lease.id) for lease in chosen]
         self._batch = self._describe(step, chosen)
         self._closed, self._failed_episodes = {"rejected": [], "failed": []}, 0
         return self._batch
@@ -140,15 +155,16 @@ class Dispatcher:
     def give_back(self, step: int, missing: Sequence[str]) -> None:
         """The step was not made, since the samples of some of its groups could not be had."""
         if self._batch and step == self.step and set(missing) <= {lease.id for lease in self._taken}:
-            self.leases.update((lease.id, lease) for lease in self._taken)
+            for lease in self._taken:
+                self._enter(lease)
             self._closed = {name: self._batch["closed"][name] + self._closed[name] for name in self._closed}
             self._failed_episodes += self._batch["failed_episodes"]
             self.step, self._batch, self._taken = step - 1, None, []
             self._return(missing)
 
-    def holders(self) -> set[Hashable]:
-        """The servers and rollout workers whose loss would cost work."""
-        return {lease.worker for lease in (*self.leases.values(), *self._taken)} | self._loads().keys()
+    def needs(self, key: Hashable) -> bool:
+        """Whether the loss of this server or rollout worker would cost work."""
+        return key in self._kept or key in self._loads
 
     def spent(self) -> list[Lease]:
         """The leases whose tokens their workers may now forget. Each is named once."""
@@ -157,11 +173,34 @@ class Dispatcher:
 
     def _return(self, ids: Iterable[str]) -> None:
         for lease_id in ids:
-            self._spent.append(self.leases.pop(lease_id))
-            self.ledger.put_back(self._spent[-1].position)
+            self._spend(lease := self._remove(lease_id))
+            self.ledger.put_back(lease.position)
 
-    def _loads(self) -> collections.Counter[Hashable]:
-        return collections.Counter(lease.server for lease in self.leases.values() if not lease.finished)
+    def _enter(self, lease: Lease) -> None:
+        self.leases[lease.id] = lease
+        self._count(lease, 1)
+
+    def _remove(self, lease_id: str) -> Lease:
+        self._count(lease := self.leases.pop(lease_id), -1)
+        return lease
+
+    def _spend(self, lease: Lease) -> None:
+        self._spent.append(lease)
+        _add(self._kept, lease.worker, -1)
+
+    def _count(self, lease: Lease, change: int) -> None:
+        if lease.finished:
+            return _add(self._finished, lease.due, change)
+        _add(self._running, lease.due, change)
+        _add(self._loads, lease.server, change)
+        _add(self._busy, lease.worker, change)
+        self.fleet.rerank(lease.server)
+        self._rerank(lease.worker)
+
+    def _rerank(self, worker: Hashable) -> None:
+        if (place := self._staff.get(worker)) is not None:
+            # Equals take turns, or one that rejects all it gets would be given every replacement.
+            self._least_busy.put(worker, (self._busy.get(worker, 0), self._last_turn.get(worker, -1), place))
 
     def _give_up(self) -> None:
         self.hopeless = (
@@ -180,3 +219,9 @@ class Dispatcher:
             "closed": {name: list(places) for name, places in self._closed.items()},
             "failed_episodes": self._failed_episodes,
         }
+
+
+def _add(counts: Counter[Any], key: Hashable, change: int) -> None:
+    """A count of zero is left out, so that steps that are past and workers that have gone don't pile up."""
+    if count := counts.pop(key, 0) + change:
+        counts[key] = count

@@ -1,6 +1,7 @@
 """The two rules that bound staleness: how many groups may start, and which ones a step may take."""
 
-from collections.abc import Collection, Hashable
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 
@@ -17,7 +18,7 @@ class Limits:
         return min(self.max_concurrent or 1 << 62, (self.max_staleness + 1) * self.batch_size)
 
 
-@dataclass
+@dataclass(slots=True)
 class Lease:
     id: str
     position: int
@@ -34,11 +35,26 @@ def capacity(limits: Limits, version: int, accepted: int, running: int) -> int:
     return max(0, min(limits.window - running, horizon * limits.batch_size - accepted - running))
 
 
+def may_take(step: int, size: int, running: Counter[int], finished: Counter[int]) -> bool:
+    """Whether, once the `size` finished groups due soonest are taken, each other can still be trained by its step.
+
+    The groups are counted by the step at which they are due, so a step that has to wait finds that out cheaply.
+    """
+    wanted, left = size, 0
+    for due in sorted(running.keys() | finished.keys()):
+        taken = min(wanted, finished[due])
+        wanted, left = wanted - taken, left + running[due] + finished[due] - taken
+        if left and left > (due - step) * size:
+            return False
+    return not wanted
+
+
+def due_soonest(size: int, leases: Iterable[Lease]) -> list[Lease]:
+    return sorted((lease for lease in leases if lease.finished), key=lambda lease: (lease.due, lease.position))[:size]
+
+
 def choose_batch(step: int, size: int, leases: Collection[Lease]) -> list[Lease] | None:
-    """The finished groups due soonest, if each of the others can still be trained by the step it is due."""
-    batch = sorted((lease for lease in leases if lease.finished), key=lambda lease: (lease.due, lease.position))[:size]
-    if len(batch) < size:
-        return None
-    taken = {lease.id for lease in batch}
-    left = sorted(lease.due for lease in leases if lease.id not in taken)
-    return batch if all(count <= (due - step) * size for count, due in enumerate(left, 1)) else None
+    """The batch of `step`, or None while it must wait, for a caller that keeps no counts."""
+    running = Counter(lease.due for lease in leases if not lease.finished)
+    finished = Counter(lease.due for lease in leases if lease.finished)
+    return due_soonest(size, leases) if may_take(step, size, running, finished) else None

@@ -4,6 +4,7 @@ A prompt of an epoch has a position in one endless sequence. The ledger keeps a 
 before it that are not closed, so its size does not grow with the dataset.
 """
 
+import functools
 import hashlib
 import heapq
 from collections.abc import Collection, Iterable
@@ -41,16 +42,22 @@ class Ledger:
         # Every position that has been drawn and not closed.
         self.attempts = {entry[0]: entry[1] for entry in saved["waiting"]} if saved else {}
         self._returned = sorted(self.attempts)
+        self._places: dict[int, tuple[int, int]] = {}  # of open positions, since the shuffle is a lease's largest cost
         self.counts = dict(saved["counts"]) if saved else {"trained": 0, "rejected": 0, "failed": 0}
 
     def locate(self, position: int) -> tuple[int, int]:
         """The epoch and the row."""
+        if place := self._places.get(position):
+            return place
         epoch, index = divmod(position, self._rows)
-        return epoch, index if self._seed is None else _shuffled(index, self._rows, f"{self._seed}/{epoch}")
+        place = epoch, index if self._seed is None else _shuffled(index, self._rows, f"{self._seed}/{epoch}")
+        if position in self.attempts:
+            self._places[position] = place
+        return place
 
     def next_waiting(self) -> int | None:
         """The position that `draw` would give: a returned one first."""
-        while not self._returned and self.locate(self._cursor)[1] in self._skipped:
+        while self._skipped and not self._returned and self.locate(self._cursor)[1] in self._skipped:
             self._cursor += 1
         position = self._returned[0] if self._returned else self._cursor
         return position if self._end is None or position < self._end else None
@@ -78,6 +85,7 @@ class Ledger:
 
     def close(self, position: int, outcome: Outcome) -> None:
         del self.attempts[position]
+        self._places.pop(position, None)
         self.counts[outcome] += 1
 
     def snapshot(self, trained: Collection[int] = ()) -> Snapshot:
@@ -97,7 +105,11 @@ def _shuffled(index: int, size: int, key: str) -> int:
     while True:
         left, right = index >> half, index & mask
         for turn in range(4):
-            noise = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ int.from_bytes(noise) & mask
+            left, right = right, left ^ _noise(key, turn, right) & mask
         if (index := left << half | right) < size:
             return index
+
+
+@functools.lru_cache(1 << 14)  # all that an epoch of 16 million rows asks for
+def _noise(key: str, turn: int, half: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{key}/{turn}/{half}".encode(), digest_size=8).digest())

@@ -9,19 +9,19 @@ def test_the_invariants_hold(seeds):
     simulate(seeds)
 
 
-def wait_only_for_those_due_now(step, size, leases):
-    batch = sorted((lease for lease in leases if lease.finished), key=lambda lease: lease.due)[:size]
-    return batch if len(batch) == size and all(lease.due > step or lease in batch for lease in leases) else None
+def wait_only_for_those_due_now(step, size, running, finished):
+    return finished.total() >= size >= finished[step] and not running[step]
 
 
 snapshot = ledger.Ledger.snapshot
 FAULTS = {
     "the gate admits one more": (dispatcher, "capacity", lambda *args: gate.capacity(*args[:2], args[2] - 1, args[3])),
-    "a step waits only for groups that are due now": (dispatcher, "choose_batch", wait_only_for_those_due_now),
+    "a step waits only for groups that are due now": (dispatcher, "may_take", wait_only_for_those_due_now),
     "a returned row is forgotten": (ledger.Ledger, "put_back", lambda self, position: None),
     "a snapshot forgets what is open": (ledger.Ledger, "snapshot", lambda *args: snapshot(*args) | {"waiting": []}),
     "a snapshot keeps what is trained": (ledger.Ledger, "snapshot", lambda self, trained: snapshot(self)),
-    "any server will do": (fleet.Fleet, "route", lambda self, *args: next(iter(self.members), None)),
+    "any server will do": (fleet.Fleet, "choose", lambda self, *args: next(iter(self.members), None)),
+    "any server will do after a failure": (fleet.Fleet, "route", lambda self, *args: next(iter(self.members), None)),
 }
 
 

@@ -1,0 +1,38 @@
+"""A priority queue whose keys can be ranked anew or removed, in amortised logarithmic time."""
+
+import heapq
+import itertools
+from collections.abc import Hashable, Iterator
+
+Rank = tuple[int, ...]
+Entry = tuple[Rank, int, Hashable]  # the number keeps keys from being compared
+
+
+class Ranking:
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Entry] = {}
+        self._heap: list[Entry] = []  # it also has entries that were replaced, until they surface
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._entries)
+
+    def put(self, key: Hashable, rank: Rank) -> None:
+        entry = self._entries[key] = rank, next(self._numbers), key
+        heapq.heappush(self._heap, entry)
+        if len(self._heap) > 2 * len(self._entries) + 16:
+            self._heap = list(self._entries.values())
+            heapq.heapify(self._heap)
+
+    def discard(self, key: Hashable) -> None:
+        self._entries.pop(key, None)
+
+    def first(self) -> tuple[Rank, Hashable]:
+        """The lowest rank, and its key. There must be one."""
+        while self._entries.get(self._heap[0][2]) is not self._heap[0]:
+            heapq.heappop(self._heap)
+        rank, _, key = self._heap[0]
+        return rank, key
