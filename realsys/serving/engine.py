@@ -1,9 +1,11 @@
-"""Continuous batching: each step admits what has room, and gives every running sequence one more token."""
+"""Continuous batching: each step admits what has room, computes part of the new prompts, and gives every
+sequence that is past its prompt one more token."""
 
 import collections
 import math
+import threading
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import psutil
 import torch
@@ -11,17 +13,29 @@ from torch import Tensor
 
 from realsys.models.attention import use_fast_path
 from realsys.models.loading import context_length, vocabulary_size
-from realsys.serving.kv_cache import bytes_per_token
+from realsys.serving.kv_cache import KVCache, blocks_for, bytes_per_token
+from realsys.serving.replica import Replica
 from realsys.serving.runners import PagedRunner, PlainRunner
 from realsys.serving.sampler import Drawn, sample
 from realsys.serving.sequence import Sequence
 from realsys.serving.sleep import bring_back, put_away, release_memory
 
-PREFILL_TOKENS_PER_STEP = 2048  # so that a burst of prompts does not hold up those that are decoding
+# A step's tokens of prompts: enough to keep the device busy, and few enough not to hold up those that are decoding.
+PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+class Prepared(NamedTuple):
+    changes: int
+    weights: Mapping[str, Tensor]
+    replica: Replica
 
 
 class Engine:
-    """`submit` is for any thread, and all else for one. Without `kv_cache_tokens`, `memory_share` sizes the cache."""
+    """`submit` and `prepare` are for any thread, and all else for one.
+
+    `model` holds the weights that serve; a `Replica` of it computes. Without `kv_cache_tokens`, `memory_share` sizes
+    the cache.
+    """
 
     def __init__(
         self,
@@ -37,10 +51,11 @@ class Engine:
         self.vocabulary = vocabulary_size(model)
         self.context = min(context_length(model), max_context or 1 << 62)
         self.version: int | str | None = 0  # None while the weights are not to be served
-        self.paused: Literal["draining", "frozen"] | None = None  # either way, no sequence is admitted
+        self.paused: Literal["draining", "frozen"] | None = None  # either way, no new sequence is admitted
         self.asleep: set[str] = set()  # of "weights" and "kv_cache"
         self.has_cancelled = False  # set by whoever cancels a sequence that may be waiting
-        self.generated = 0
+        self.generated = self.preempted = 0
+        self.prefill_tokens = PREFILL_TOKENS[model.device.type]
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
         self._max_running, self._recompute_kv = max_running, recompute_kv
@@ -50,6 +65,8 @@ class Engine:
             self._cache_tokens = kv_cache_tokens or min(affordable, max_running * self.context)
             self.context = min(self.context, self._cache_tokens)
         self._runner = self._new_runner()
+        self._replica: Replica | None = Replica(model, {}, self.batched)  # None while the weights sleep
+        self._changes = 0  # of the model's tensors
 
     @property
     def batched(self) -> bool:
@@ -63,7 +80,12 @@ class Engine:
     def busy(self) -> bool:
         if self.version is None or self.asleep or self.paused == "frozen":
             return False
-        return bool(self.running or (self.waiting and not self.paused))
+        return not self.drained or bool(self.waiting and not self.paused)
+
+    @property
+    def drained(self) -> bool:
+        """Whether all that has been begun has ended. What is preempted stands at the head of the queue."""
+        return not self.running and not (self.waiting and self.waiting[0].admitted)
 
     def check_room(self, prompt_tokens: int, new_tokens: int) -> None:
         if prompt_tokens + new_tokens > self.context:
@@ -86,45 +108,52 @@ class Engine:
         ended = self._drop_cancelled()
         if not self.busy:
             return ended
-        if not self.paused:
-            ended += self._admit()
-        if not (batch := self.running):
+        assert self._replica
+        self._grow()
+        ended += self._admit(self._replica)
+        if not self.running:
             return ended
-        for sequence, drawn in zip(batch, sample(self._runner.next_logits(batch), batch), strict=True):
+        batch, logits = self._runner.next_logits(self._replica, self.running, self.prefill_tokens)
+        for sequence, drawn in zip(batch, sample(logits, batch) if batch else (), strict=True):
             self._extend(sequence, drawn)
         self.generated += len(batch)
         self._retire()
         return ended + batch
 
-    def swap(self, weights: Mapping[str, Tensor], version: int | str) -> None:
+    def prepare(self, weights: Mapping[str, Tensor]) -> Prepared:
+        """Do the slow part of an update while the old version serves. `weights` must not change afterwards."""
+        return Prepared(self._changes, weights, Replica(self.model, weights, self.batched))
+
+    def swap(self, new: Prepared | Mapping[str, Tensor], version: int | str) -> None:
         """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
-        self.version = None  # stays so if a device fails halfway
+        if not isinstance(new, Prepared) or new.changes != self._changes:  # what it leaves as it was has changed
+            new = self.prepare(new.weights if isinstance(new, Prepared) else new)
+        old: list[Any] = [self._replica]
         for name, parameter in self.model.named_parameters():
-            if name in weights:
-                parameter.data = weights[name].to(parameter.device)
+            parameter.data = new.replica.weights[name]
+        self._replica, self._changes = self._replica and new.replica, self._changes + 1
+        # No answer is to begin from a prompt of which the old weights have computed a part.
+        self._requeue([each for each in self.running if self._recompute_kv or not self._runner.started(each)])
         self.forget_prompts()
-        if self._recompute_kv:
-            self.retract()
         self.version = version
+        threading.Thread(target=old.clear, daemon=True).start()  # giving gigabytes back takes longer than a step
 
     def forget_prompts(self) -> None:
         self._runner.forget_prompts()
 
     def retract(self) -> None:
         """Put the running sequences back in the queue, to compute their cache again."""
-        for sequence in self.running:
-            self._runner.release(sequence)
-        self.waiting.extendleft(reversed(self.running))
-        self.running = []
+        self._requeue(self.running)
 
     def sleep(self, parts: Iterable[str]) -> None:
         """Give up the memory of the cache, the weights or both. Requests wait until they are back."""
         for part in set(parts) - self.asleep:
             if part == "weights":
+                self._replica, self._changes = None, self._changes + 1
                 put_away(self.model)
             else:
                 self.retract()
-                self._runner = PlainRunner(self.model)  # it holds nothing, and is never stepped
+                self._runner = PlainRunner()  # it holds nothing, and is never stepped
             self.asleep.add(part)
         release_memory()
 
@@ -132,30 +161,50 @@ class Engine:
         for part in self.asleep & set(parts):
             if part == "weights":
                 bring_back(self.model, self.device)
+                self._replica, self._changes = Replica(self.model, {}, self.batched), self._changes + 1
             else:
                 self._runner = self._new_runner()
             self.asleep.remove(part)
 
-    @torch.inference_mode()
     def score(self, ids: list[int]) -> list[float]:
-        return self._runner.score(ids)
+        assert self._replica
+        return self._replica.score(ids)
 
-    def _admit(self) -> list[Sequence]:
+    def _grow(self) -> None:
+        """Find room for each sequence's next token. Where there is none, the youngest give theirs up."""
+        index = 0
+        while index < len(self.running):
+            if self._runner.grow(self.running[index]):
+                index += 1
+            else:
+                self._requeue(self.running[-1:])
+                self.preempted += 1
+
+    def _requeue(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._runner.release(sequence)
+        self.waiting.extendleft(reversed(sequences))
+        leaving = set(sequences)
+        self.running = [sequence for sequence in self.running if sequence not in leaving]
+
+    def _admit(self, replica: Replica) -> list[Sequence]:
         """First come, first served. Returns those that ended without running."""
-        ended, budget = [], PREFILL_TOKENS_PER_STEP
+        ended, budget = [], self.prefill_tokens - self._runner.backlog
         while self.waiting and len(self.running) < self._max_running and budget > 0:
             sequence = self.waiting[0]
+            if self.paused and not sequence.admitted:
+                break
             try:
                 if sequence.score_prompt and not sequence.prompt_logprobs and not sequence.cancelled:
-                    sequence.prompt_logprobs = self._runner.score(sequence.prompt, sequence.images)
+                    sequence.prompt_logprobs = replica.score(sequence.prompt, sequence.images)
                     budget -= len(sequence.prompt)
                 if sequence.cancelled or not sequence.max_new_tokens:
                     sequence.finish = "abort" if sequence.cancelled else "length"
-                elif (cost := self._runner.admit(sequence)) is None:
+                elif (cost := self._runner.admit(replica, sequence)) is None:
                     break
                 else:
                     self.running.append(sequence)
-                    budget -= cost
+                    sequence.admitted, budget = True, budget - cost
             except (RuntimeError, ValueError) as error:  # such as no memory for its images; the others go on
                 sequence.error, sequence.finish = f"the prompt can't be computed: {error}", "error"
             ended += [sequence] if sequence.finish else []
@@ -199,8 +248,10 @@ class Engine:
 
     def _new_runner(self) -> PagedRunner | PlainRunner:
         if self._shape is None:
-            return PlainRunner(self.model)
-        return PagedRunner(self.model, self._shape, self._cache_tokens, self.device)
+            return PlainRunner()
+        heads = self.model.config.get_text_config().num_attention_heads
+        blocks = blocks_for(self._cache_tokens) + 1  # a prompt's last block is held twice
+        return PagedRunner(KVCache(self._shape, heads, blocks, self.model.dtype, self.device))
 
     def _retire(self) -> None:
         for sequence in self.running:

@@ -83,7 +83,7 @@ class Frontend:
         engine = self.engine
         if running == "finish" and not engine.paused:
             engine.paused = "draining"
-            await self.between_steps(lambda: None, lambda: not engine.running or engine.paused != "draining")
+            await self.between_steps(lambda: None, lambda: engine.drained or engine.paused != "draining")
             return
         engine.paused = "frozen"
         if running == "abort":

@@ -12,6 +12,8 @@ from torch import Tensor
 from realsys.serving.sequence import Sequence
 
 _MASK = (1 << 64) - 1
+_STRETCH = 256  # tokens
+_LIKELY_ENOUGH = 1024  # the best tokens, which nearly always hold top-p's share
 
 
 class Drawn(NamedTuple):
@@ -34,16 +36,36 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Drawn]:
     if any(sequence.min_p for sequence in sequences):
         shares = torch.tensor([[sequence.min_p] for sequence in sequences], device=device)
         weights = weights * (probabilities >= shares * probabilities.amax(-1, keepdim=True))
-    # Inverting the cumulative sum needs one random number a row, where `multinomial` draws one a token.
-    # A GPU adds in parallel, so in float32 the sum could rise, by rounding, at a token that has no weight.
-    sums = weights.cumsum(-1, dtype=torch.float64 if weights.is_cuda else None)
-    draws = torch.tensor([[_uniform(sequence.seed, sequence.length)] for sequence in sequences], device=device)
-    tokens = torch.searchsorted(sums, draws * sums[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
+    draws = [[_uniform(sequence.seed, sequence.length)] for sequence in sequences]
+    tokens = _invert(weights, torch.tensor(draws, dtype=torch.float64, device=device))
     if greedy := [row for row, sequence in enumerate(sequences) if not sequence.temperature]:
         tokens[greedy] = logits[greedy].argmax(-1, keepdim=True)
     logprobs = probabilities.gather(1, tokens).log().flatten().tolist()
     best = [_best(logits[row], each.top_logprobs) if each.top_logprobs else [] for row, each in enumerate(sequences)]
     return list(map(Drawn, tokens.flatten().tolist(), logprobs, best))
+
+
+def _invert(weights: Tensor, draws: Tensor) -> Tensor:
+    """Where each row's cumulative sum passes the share `draws` of its total: first which stretch, then which token.
+
+    That needs one random number a row, where `multinomial` draws one a token, and no cumulative sum over a whole row.
+    """
+    size = weights.shape[1]
+    whole, rest = weights.split([size - size % _STRETCH, size % _STRETCH], 1)
+    sums = torch.cat([whole.unflatten(1, (size // _STRETCH, _STRETCH)).sum(-1), rest.sum(-1, keepdim=True)], 1)
+    stretch, draws = _locate(sums, draws)
+    places = stretch * _STRETCH + torch.arange(_STRETCH, device=weights.device)
+    inside = weights.gather(1, places.clamp(max=size - 1)) * (places < size)
+    return places.gather(1, _locate(inside, draws)[0]).clamp_(max=size - 1)
+
+
+def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which each row's share of its total falls, and how far into it."""
+    # A GPU adds in parallel, so in float32 the sum could rise, by rounding, at an entry that has no weight.
+    sums = weights.cumsum(-1, dtype=torch.float64)
+    targets = shares * sums[:, -1:]
+    found = torch.searchsorted(sums, targets, right=True).clamp_(max=weights.shape[1] - 1)
+    return found, (1 - (sums.gather(1, found) - targets) / weights.gather(1, found)).clamp_(0, 1 - 1e-9)
 
 
 def _shape(logits: Tensor, row: int, sequence: Sequence) -> None:
@@ -73,10 +95,14 @@ def _truncate(probabilities: Tensor, sequences: list[Sequence]) -> Tensor:
     size, device = probabilities.shape[1], probabilities.device
     top_k = torch.tensor([[min(sequence.top_k or size, size)] for sequence in sequences], device=device)
     top_p = torch.tensor([[sequence.top_p] for sequence in sequences], device=device)
-    ranked, order = probabilities.topk(int(top_k.max()))
-    ranked = ranked * (torch.arange(ranked.shape[1], device=device) < top_k)
-    sums = ranked.cumsum(-1)
-    ranked[:, 1:] *= sums[:, :-1] < top_p * sums[:, -1:]
+    for count in (min(int(top_k.max()), _LIKELY_ENOUGH), int(top_k.max())):  # ranking them all takes longer than a pass
+        ranked, order = probabilities.topk(count)
+        ranked = ranked * (torch.arange(count, device=device) < top_k)
+        sums = ranked.cumsum(-1)
+        wanted = top_p * torch.where(top_k <= count, sums[:, -1:], 1.0)
+        if ((top_k <= count) | ((top_k == size) & (sums[:, -1:] >= wanted))).all():
+            break
+    ranked[:, 1:] *= sums[:, :-1] < wanted
     return torch.zeros_like(probabilities).scatter_(1, order, ranked)
 
 

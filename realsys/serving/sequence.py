@@ -40,6 +40,7 @@ class Sequence:
     best: list[list[tuple[int, float]]] = field(default_factory=list)  # only with `top_logprobs`
     versions: list[int | str] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
+    admitted: bool = False  # it stays so when it is put back in the queue
     cached_tokens: int = 0
     matched: int | str | None = None  # the token or string that stopped it
     error: str = "the model's logits are not finite"

@@ -1,0 +1,77 @@
+// y = x @ w.T in float32 with AVX-512, for the few rows of a decode step.
+//
+// Such a product is bound by reading w. A library packs w first, on each call or into a second copy. Here x is
+// transposed instead, so that w is read once, where it lies, and is fetched while the rows before it are multiplied.
+
+#include <immintrin.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum { LANES = 16, STRIP = 64, PANEL = 48 };  // rows of x in a register and in a tile; rows of w in a task
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+
+// Up to 16 x 16. Beyond `rows` and `columns` nothing is read; `width` numbers are written for each column.
+INLINE void transpose(const float *from, long from_step, long rows, long columns, float *to, long to_step, long width) {
+    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+    __m512 a[LANES], b[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++)
+        a[i] = _mm512_maskz_loadu_ps(i < rows ? (1 << columns) - 1 : 0, from + least(i, rows - 1) * from_step);
+    UNROLLED for (int round = 0; round < 4; round++) {
+        UNROLLED for (int i = 0; i < LANES; i++) b[i] = _mm512_permutex2var_ps(a[i / 2], i % 2 ? high : low, a[i / 2 + 8]);
+        UNROLLED for (int i = 0; i < LANES; i++) a[i] = b[i];
+    }
+    UNROLLED for (int i = 0; i < LANES; i++)
+        if (i < columns) _mm512_mask_storeu_ps(to + i * to_step, (1 << width) - 1, a[i]);
+}
+
+// `count` rows of w by one strip of x, into out[row of w][row of x]. A tile's sums fill the registers.
+INLINE void multiply(const float *strip, const float *w, long count, long k, float *out, int height, int vectors) {
+    for (long top = 0; top < count; top += height) {
+        __m512 sums[8][4] = {0};
+        const float *rows[8], *next = w + (top + height) * k;
+        UNROLLED for (int r = 0; r < height; r++) rows[r] = w + least(top + r, count - 1) * k;
+        for (long i = 0; i < k; i++) {
+            __builtin_prefetch(next + i * height, 0, 2);
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[r][v] += rows[r][i] * _mm512_load_ps(strip + (i * vectors + v) * LANES);
+        }
+        UNROLLED for (int r = 0; r < height; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) _mm512_store_ps(out + (top + r) * STRIP + v * LANES, sums[r][v]);
+    }
+}
+
+// x is [m, k], w is [n, k] and y is [m, n], all contiguous. `room` is aligned, and holds x with m rounded up to 16.
+void linear(const float *x, const float *w, float *y, float *room, long m, long n, long k, long threads) {
+    const long padded = (m + LANES - 1) / LANES * LANES;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for
+        for (long i = 0; i < k; i += LANES)
+            for (long row = 0; row < m; row += LANES) {
+                long first = row / STRIP * STRIP, width = least(STRIP, padded - first);
+                float *to = room + first * k + i * width + row - first;
+                transpose(x + row * k + i, k, least(LANES, m - row), least(LANES, k - i), to, width, LANES);
+            }
+#pragma omp for nowait
+        for (long top = 0; top < n; top += PANEL)
+            for (long first = 0; first < m; first += STRIP) {
+                _Alignas(64) float out[PANEL * STRIP];
+                const float *strip = room + first * k, *panel = w + top * k;
+                long count = least(PANEL, n - top), rows = least(STRIP, m - first);
+                if (rows > 48) multiply(strip, panel, count, k, out, 6, 4);
+                else if (rows > 32) multiply(strip, panel, count, k, out, 8, 3);
+                else if (rows > 16) multiply(strip, panel, count, k, out, 8, 2);
+                else multiply(strip, panel, count, k, out, 8, 1);
+                for (long row = 0; row < rows; row += LANES)
+                    for (long j = 0; j < count; j += LANES) {
+                        long width = least(LANES, count - j);
+                        float *to = y + (first + row) * n + top + j;
+                        transpose(out + j * STRIP + row, STRIP, width, least(LANES, rows - row), to, n, width);
+                    }
+            }
+    }
+}

@@ -1,0 +1,98 @@
+"""Attention in one pass of the engine, over the paged cache."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from realsys.models.attention import causal_attention
+from realsys.serving.kv_cache import BLOCK, KVCache, blocks_for
+
+Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
+Chunk = tuple[list[int], int, int]  # a prompt's block table, and where the part that is computed now starts and ends
+
+
+class PagedLayout:
+    """One pass: a token for each sequence that is decoding, shortest first, and then chunks of prompts."""
+
+    def __init__(self, cache: KVCache, decoding: list[Placed], chunks: list[Chunk]) -> None:
+        self._cache = cache
+        self.positions = [length - 1 for _, length in decoding]
+        self.positions += [position for _, start, end in chunks for position in range(start, end)]
+        self._parts: list[_InPlace | _Gathered | _Prefill]
+        if cache.kernel and decoding:
+            self._parts = [_InPlace(cache, decoding)]
+        else:
+            self._parts = [_Gathered(cache, members) for members in _of_similar_length(decoding)]
+        self._parts += [_Prefill(cache, *chunk) for chunk in chunks]
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        pages = self._cache.layers[layer]
+        if len(self._parts) == 1:
+            return self._parts[0].attend(pages, q, k, v, scale, window)
+        sizes = [part.size for part in self._parts]
+        pieces = zip(self._parts, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+        return torch.cat([part.attend(pages, q, k, v, scale, window) for part, q, k, v in pieces])
+
+
+class _InPlace:
+    """Decoding sequences, through the compiled kernel."""
+
+    def __init__(self, cache: KVCache, members: list[Placed]) -> None:
+        assert cache.kernel
+        self.size, self._kernel = len(members), cache.kernel
+        self._tables, self._lengths = torch.tensor(_padded(members)), torch.tensor([length for _, length in members])
+
+    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        scale = q.shape[2] ** -0.5 if scale is None else scale
+        return self._kernel(pages, q, k, v, self._tables, self._lengths, scale, window or 0)
+
+
+class _Gathered:
+    """Decoding sequences, whose pages are copied side by side and padded to one length."""
+
+    def __init__(self, cache: KVCache, members: list[Placed]) -> None:
+        self.size, self._cache, tables = len(members), cache, _padded(members)
+        self._slots = cache.slots((table, length - 1) for table, length in members)
+        self._pages = cache.pages(tables)
+        lengths = torch.tensor([length for _, length in members], device=cache.device)
+        self._age = lengths[:, None, None, None] - 1 - torch.arange(len(tables[0]) * BLOCK, device=cache.device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        if window not in self._masks:
+            hidden = (self._age < 0) | (self._age >= window) if window else self._age < 0
+            self._masks[window] = torch.zeros_like(hidden, dtype=pages.dtype).masked_fill_(hidden, -math.inf)
+        self._cache.write(pages, self._slots, k, v)
+        k, v = self._cache.read(pages, self._pages)
+        # The query heads that share a key head stand in for query positions, so keys are read once for all of them.
+        folded = q.reshape(self.size, k.shape[1], -1, q.shape[2])
+        return F.scaled_dot_product_attention(folded, k, v, self._masks[window], scale=scale).reshape(q.shape)
+
+
+class _Prefill:
+    def __init__(self, cache: KVCache, table: list[int], start: int, end: int) -> None:
+        self.size, self._cache, self._end = end - start, cache, end
+        self._slots = cache.slots((table, position) for position in range(start, end))
+        self._pages = cache.pages([table[: blocks_for(end)]]) if start else None
+
+    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        self._cache.write(pages, self._slots, k, v)
+        if self._pages is not None:
+            k, v = self._cache.read(pages, self._pages)[:, 0, :, : self._end].transpose(1, 2)
+        return causal_attention(q, k, v, scale, window)
+
+
+def _padded(members: list[Placed]) -> list[list[int]]:
+    width = blocks_for(members[-1][1])
+    return [(table + table[:1] * width)[:width] for table, _ in members]
+
+
+def _of_similar_length(decoding: list[Placed]) -> list[list[Placed]]:
+    buckets: list[list[Placed]] = []
+    for member in decoding:
+        if not buckets or member[1] > 1.25 * buckets[-1][0][1] + 2 * BLOCK:
+            buckets.append([])
+        buckets[-1].append(member)
+    return buckets
