@@ -43,6 +43,7 @@ setup(
         "safetensors>=0.4.3",
         "torch>=2.6,<3",
         "transformers>=5.0,<6",
+        "xxhash>=3.0",
     ],
     extras_require={
         **EXTRAS,

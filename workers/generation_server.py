@@ -10,7 +10,7 @@ from realsys.hosting.outside import Outside
 from realsys.runs.config import Job
 from realsys.runs.peers import enlist
 from realsys.serving.http import HttpServer, bind
-from realsys.weights.files import receive
+from realsys.weights.receiver import Receiver
 from realsys.weights.version import Version
 
 
@@ -21,11 +21,14 @@ class GenerationServer(Worker):
         server = self._realsys_runtime.server
         http = HttpServer(bind(server.host, 0, key := server.secret.http_token), key)
         self._owned.callback(http.close)
+        host = server.host if job.run.network.weights == "auto" else None
+        receiver = Receiver(server.secret, host, job.run.watchdog.heartbeat_timeout)
+        self._owned.callback(receiver.close)
         if job.run.server.backend == "builtin":
-            self._host = Inside(job, self.worker_index, http, self.wake, receive)
+            self._host = Inside(job, self.worker_index, http, self.wake, receiver.receive)
             self.engine = self._host.engine
         else:
-            self._host = Outside(job, self.worker_index, http, self.wake, self._owned)
+            self._host = Outside(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
         self.url = http.url
         enlist(self, "add_server", url=self.url, context=self._host.info()["context"])
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
+from realsys.control.errors import UnknownWorker
 from realsys.runs.config import Job
 from realsys.runs.evaluation import evaluate, survey
 from realsys.runs.history import History
 from realsys.runs.peers import ALWAYS, MANAGER, TRAINER, RunFailed
 from realsys.runs.scores import evaluation_metrics
-from realsys.weights.version import Version
 
 SHOWN_ANSWERS = 5
 
@@ -23,7 +23,7 @@ class MasterWorker(AsyncWorker):
         self._news: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
         self._data: dict[str, Any] = {}
         self._waits: list[dict[str, Any]] = []
-        self._over = False
+        self._over, self._token = False, ""
 
     async def poll(self) -> Poll:
         while not self._over:
@@ -32,7 +32,7 @@ class MasterWorker(AsyncWorker):
                     await self._train(tasks)
                 self._end("finished", step=self.history.last["step"])
             except ExceptionGroup as group:
-                self._judge(group)
+                await self._judge(group)
         return Poll.IDLE
 
     @command
@@ -45,10 +45,10 @@ class MasterWorker(AsyncWorker):
         return {"waits": [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._waits]}
 
     async def _train(self, tasks: asyncio.TaskGroup) -> None:
-        """A step's version goes to the servers, and is evaluated there, while the next step trains."""
+        """While a step trains, the one before is written, brought to the servers, evaluated and checkpointed."""
         vigils = [tasks.create_task(_miss(await self._meet(worker))) for worker in (TRAINER, MANAGER)]
         place = await self._agree()
-        token, step, ended = place["token"], place["step"], time.monotonic()
+        step, ended = place["step"], time.monotonic()
         recording = tasks.create_task(self._catch_up(place))
         if self.history.last["step"] < step - 1:  # the trainer remembers only two steps' results
             await recording
@@ -58,21 +58,20 @@ class MasterWorker(AsyncWorker):
             if not batch["groups"]:
                 break
             with self._waiting("train", step + 1) as began:
-                made = await self._call(TRAINER, "train", token=token, batch=batch, waited=began - asked)
+                made = await self._call(TRAINER, "train", token=self._token, batch=batch, waited=began - asked)
             if "missing" in made:
                 await self._call(MANAGER, "give_back", step=step + 1, missing=made["missing"])
                 continue
             step, began, ended = step + 1, ended, time.monotonic()
             made["result"]["metrics"]["time/step"] = ended - began
             await recording
-            recording = tasks.create_task(self._record(made["result"], made["version"]))
-            with self._waiting("checkpoint", step):
-                await self._call(TRAINER, "checkpoint", token=token)
+            # Both calls go out while the manager is asked for a batch, so they reach the trainer before its passes.
+            recording = tasks.create_task(self._record(made["result"]))
+            tasks.create_task(self._checkpoint(step))
         await recording
         if self.run.data.eval and "eval/reward" not in self.history.last:  # the epochs ended; nobody knew it was last
             self.history.amend(await self._evaluate(step))
-        with self._waiting("checkpoint", step):
-            await self._call(TRAINER, "checkpoint", token=token, final=True)
+        await self._checkpoint(step, final=True)
         self.history.close_ledger(batch["closed"])
         for vigil in vigils:
             vigil.cancel()
@@ -92,26 +91,26 @@ class MasterWorker(AsyncWorker):
         data = {key: self._data["train"][key] for key in ("rows", "skipped")}
         with self._waiting(TRAINER):
             place = await self._call(TRAINER, "attach", prompts=data["rows"] - len(data["skipped"]))
+        self._token = place["token"]
         self.history.rewind(place["step"])
         await self._call(MANAGER, "open", **data, **{key: place[key] for key in ("rollback", "step", "ledger")})
         self._tell("place", step=place["step"])
         return place
 
     async def _catch_up(self, place: dict[str, Any]) -> None:
-        versions = {version["number"]: version for version in place["versions"]}
         for result in place["recent"]:
             if result["step"] > self.history.last["step"]:
-                await self._record(result, versions.get(result["step"]))
-        await self._update(versions[place["step"]])
+                await self._record(result, result["step"] in place["versions"])
+        await self._update(place["step"])
 
-    async def _record(self, result: dict[str, Any], version: Version | None) -> None:
+    async def _record(self, result: dict[str, Any], published: bool = True) -> None:
         step, started = result["step"], time.monotonic()
         line = {"step": step, **result["metrics"], "logprob_gap": None}
         if step:
             seconds = line.setdefault("time/step", line["time/wait"] + line["time/train"] + line["time/publish"])
             line["tokens_per_second"] = line["completions/tokens"] / seconds
-        if version:
-            line["logprob_gap"] = await self._update(version)
+        if published:
+            line["logprob_gap"] = await self._update(step)
             line["time/update"] = time.monotonic() - started
             if self.run.data.eval and (step in (0, self.run.trainer.steps) or _is_due(step, self.run.eval.every)):
                 line |= await self._evaluate(step)
@@ -119,9 +118,17 @@ class MasterWorker(AsyncWorker):
             self.history.append(line, result["prompts"])
             self._tell("step", metrics=line)
 
-    async def _update(self, version: Version) -> float:
-        with self._waiting("update", version["number"]):
-            return await self._call(MANAGER, "update", version=version)
+    async def _update(self, number: int) -> float:
+        with self._waiting("publish", number):
+            version = await self._call(TRAINER, "version", token=self._token, number=number)
+        with self._waiting("update", number):
+            gap = await self._call(MANAGER, "update", version=version)
+        self.peers.submit(TRAINER, "release", {"token": self._token, "number": number}, timeout=None)
+        return gap
+
+    async def _checkpoint(self, step: int, final: bool = False) -> None:
+        with self._waiting("checkpoint", step):
+            await self._call(TRAINER, "checkpoint", token=self._token, final=final)
 
     async def _evaluate(self, step: int) -> dict[str, float]:
         with self._waiting("evaluation", step) as started:
@@ -145,15 +152,27 @@ class MasterWorker(AsyncWorker):
     async def _call(self, worker: str, name: str, **args: Any) -> Any:
         return await self.peers.arequest(worker, name, args, timeout=None)
 
-    def _judge(self, error: BaseException) -> None:
+    async def _judge(self, error: BaseException) -> None:
         """Return if the workers only need to agree again, or if the run is over."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         kind = error.type_name if isinstance(error, RemoteError) else type(error).__name__
+        if kind == RunFailed.__name__ and await self._trainer_is_lost():
+            return  # servers on other hosts refuse a version whose trainer has died
         if kind in (RunFailed.__name__, "ConfigError", "OSError"):
             self._end("failed", reason=getattr(error, "message", str(error)))
         elif kind not in ("WorkerDied", "UnknownWorker", "OutOfStep"):
             raise error
+
+    async def _trainer_is_lost(self) -> bool:
+        try:
+            if self._token:
+                with self._waiting(TRAINER):
+                    await self._call(TRAINER, "confirm", token=self._token)
+        except (WorkerDied, UnknownWorker, RemoteError):
+            self._token = ""  # so that a failure which has another cause is believed when it comes again
+            return True
+        return False
 
     def _end(self, kind: str, **details: Any) -> None:
         self._over = True

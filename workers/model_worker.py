@@ -1,7 +1,7 @@
 """The trainer: it fetches a batch's samples, makes the step, and publishes the next version."""
 
 import collections
-import functools
+import contextlib
 import os
 import time
 from collections.abc import Callable, Generator
@@ -10,33 +10,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from realsys import Poll, Worker, WorkerDied, WorkerState, command
 from realsys.dispatch.dispatcher import Batch
 from realsys.errors import ConfigError
-from realsys.models.loading import choose_device, choose_dtype, vocabulary_size
-from realsys.models.tokenizer import load_tokenizer
+from realsys.models.loading import choose_device, choose_dtype
 from realsys.rollout.episode import Episode
 from realsys.runs.checkpoints import Checkpoints, State, read_state
 from realsys.runs.config import Job
 from realsys.runs.files import write_whole
-from realsys.runs.history import History
 from realsys.runs.peers import OutOfStep, Peer, RunFailed
-from realsys.training.checkpoint import add_merged, load_state, save_tensors
+from realsys.runs.writer import Writer
+from realsys.training.checkpoint import load_state
 from realsys.training.policy import Policy
 from realsys.training.schedule import last_step, lr_scale
 from realsys.training.summary import batch_metrics, rollout_lines
 from realsys.training.trainer import Trainer
-from realsys.weights.files import next_rollback, publish
-from realsys.weights.probe import probe_ids
 from realsys.weights.version import Version
 
 Work = Generator[None, None, Any]
 
 
 class ModelWorker(Worker):
-    _saved_step: int | None = None
+    _whole = False  # whether the weights are those of a finished step, or can still become so
 
     def configure(self, job: Job) -> None:
         self.job, run, device = job, job.run, choose_device(0)
@@ -50,12 +46,11 @@ class ModelWorker(Worker):
             load_state(self.trainer, saved)
             found = read_state(saved)
             self.state = State(step=found["step"], ledger=found["ledger"], recent=found["recent"])
-        self._tokenizer = load_tokenizer(job.model_folder)
-        self._probe = probe_ids(self._tokenizer, vocabulary_size(policy.model))
-        self._rollback, self._token = next_rollback(job.weights_folder), ""
-        self._versions = collections.deque([self._publish()], maxlen=2)
+        server = self._realsys_runtime.server
+        self._writer = Writer(job, self.trainer, self.state["step"], server.secret, server.host)
+        self._writer.publish(self.state["step"])
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
-        self._saved_step, self._saved_at = self.state["step"], time.monotonic()
+        self._token, self._whole = "", True
         self._realsys_runtime.interruptible = False  # a signal must leave weights that `teardown` can save
 
     def poll(self) -> Poll:
@@ -71,7 +66,7 @@ class ModelWorker(Worker):
         except (OutOfStep, RunFailed, ConfigError) as error:
             self._queue.popleft()
             if self.trainer.midway:  # the rest of that step will never come, so these weights must not be saved
-                self.trainer.midway, self._saved_step = False, None
+                self.trainer.midway = self._whole = False
             reply.set_exception(error)
         return Poll.BUSY
 
@@ -84,35 +79,55 @@ class ModelWorker(Worker):
 
         def tell() -> dict[str, Any]:
             self._token, self._prompts = os.urandom(8).hex(), prompts
-            return {**self.state, "token": self._token, "rollback": self._rollback, "versions": list(self._versions)}
+            place = {"token": self._token, "rollback": self._writer.rollback, "versions": list(self._writer.versions)}
+            return {**self.state, **place}
 
         return self._in_turn(_at_once(tell))
 
     @command
     def train(self, token: str, batch: Batch, waited: float) -> "Future[dict[str, Any]]":
-        """Answers with the step's result and version, or with the leases whose samples are `missing`."""
+        """Answers with the step's result, or with the leases whose samples are `missing`."""
         return self._in_turn(self._train(token, batch, waited))
 
     @command
-    def checkpoint(self, token: str, final: bool = False) -> "Future[None]":
-        """Write one if it is due, by steps or by time."""
+    def version(self, token: str, number: int) -> "Future[Version]":
+        """Answers once that version is written, though the next step is under way by then."""
+        self.confirm(token)
+        return self._writer.versions[number]
 
-        def save() -> None:
-            self._check(token)
-            every, seconds = self.job.run.checkpoint.every, self.job.run.checkpoint.every_seconds
-            late = seconds and time.monotonic() - self._saved_at >= seconds
-            if final or late or (every and self.state["step"] % every == 0):
-                self._save(final)
+    @command
+    def release(self, token: str, number: int) -> None:
+        """The servers hold this version, and need none before it."""
+        self.confirm(token)
+        self._writer.release(number)
+
+    @command
+    def checkpoint(self, token: str, final: bool = False) -> "Future[None]":
+        """Write one if it is due, by steps or by time. The next step need not wait for the answer."""
+
+        def save() -> "Future[None] | None":
+            self.confirm(token)
+            return self._writer.save(self.state, final) if final or self._writer.is_due(self.state["step"]) else None
 
         return self._in_turn(_at_once(save))
+
+    @command
+    def confirm(self, token: str) -> None:
+        if token != self._token:
+            raise OutOfStep("the trainer has been replaced, or has another master")
 
     @command
     def doing(self) -> dict[str, int]:
         return {"progress": self.trainer.passes}
 
     def teardown(self) -> None:
+        if hasattr(self, "_writer"):
+            with contextlib.closing(self._writer):
+                self._save_last_step()
+
+    def _save_last_step(self) -> None:
         """However the run is ended, short of this worker's own failure, no finished step is lost."""
-        if self._saved_step is None or self._realsys_runtime.state is WorkerState.ERROR:
+        if not self._whole or self._realsys_runtime.state is WorkerState.ERROR:
             return
         try:
             self.peers._look_up("names")
@@ -120,32 +135,11 @@ class ModelWorker(Worker):
             return  # without a controller, the folder may already be another run's
         while self.trainer.midway:
             self.poll()
-        if self._saved_step is not None and self.state["step"] > self._saved_step:
-            self._save()
-
-    def _save(self, final: bool = False) -> None:
-        run, step = self.job.run, self.state["step"]
-        merge = run.trainer.lora.merge if run.trainer.lora else "never"
-        merged = None if merge == "never" else functools.partial(add_merged, self.trainer.policy)
-
-        def tensors(folder: Path) -> None:
-            save_tensors(self.trainer, self._tokenizer, run.model, folder)
-            if merged and merge == "always":
-                merged(folder)
-
-        try:
-            History(run.run_dir).flush()
-            self.checkpoints.save(
-                {**self.state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep
-            )
-            if final:
-                self.checkpoints.finish(step, run.trainer.goal, merged)
-        except (OSError, SafetensorError) as error:
-            raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
-        self._saved_step, self._saved_at = step, time.monotonic()
+        if self._whole:
+            self._writer.save_unless_saved(self.state)
 
     def _train(self, token: str, batch: Batch, waited: float) -> Work:
-        self._check(token)
+        self.confirm(token)
         run, step, places, started = self.job.run, batch["step"], batch["groups"], time.monotonic()
         replies = [Peer(*place["worker"]).call(self.peers, "episodes", lease=place["id"]) for place in places]
         fetched = [None if isinstance(reply.exception(), WorkerDied) else reply.result() for reply in replies]
@@ -156,11 +150,13 @@ class ModelWorker(Worker):
         metrics |= {"rollouts/failed": batch["failed_episodes"], "rollouts/rejected": len(batch["closed"]["rejected"])}
         assert metrics["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
         last = last_step(run.trainer, self._prompts, batch["ledger"]["counts"])
+        waited_before = self._writer.waited
         metrics |= yield from self.trainer.step(groups, lr_scale(run.trainer, step, last))
         trained = time.monotonic()
         self.state["step"], self.state["ledger"] = step, batch["ledger"]
-        self._versions.append(self._publish())
-        metrics |= {"time/train": trained - started, "time/publish": time.monotonic() - trained}
+        self._writer.publish(step)
+        held_up = self._writer.waited - waited_before
+        metrics |= {"time/train": trained - started - held_up, "time/publish": time.monotonic() - trained + held_up}
         write_whole(
             Path(run.run_dir, "rollouts", f"step_{step}.jsonl"),
             rollout_lines(places, groups, run.rollout.max_saved_bytes),
@@ -168,23 +164,7 @@ class ModelWorker(Worker):
         prompts = {"trained": [[place["epoch"], place["row"]] for place in places], **batch["closed"]}
         result = {"step": step, "metrics": metrics, "prompts": prompts}
         self.state["recent"] = [self.state["recent"][-1], result]
-        return {"result": result, "version": self._versions[-1]}
-
-    def _publish(self) -> Version:
-        policy, number = self.trainer.policy, self.state["step"]
-        path, checksums = publish(policy.weights, self.job.weights_folder, self._rollback, number)
-        return Version(
-            number=number,
-            rollback=self._rollback,
-            path=path,
-            checksums=checksums,
-            probe_ids=self._probe,
-            probe_logprobs=policy.score(self._probe),
-        )
-
-    def _check(self, token: str) -> None:
-        if token != self._token:
-            raise OutOfStep("the trainer has been replaced, or has another master")
+        return {"result": result}
 
     def _in_turn(self, work: Work) -> "Future[Any]":
         self._queue.append((work, Future()))

@@ -5,12 +5,13 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from realsys.background import in_thread
 from realsys.clients.address import server_url
@@ -20,13 +21,14 @@ from realsys.clients.vllm import VLLMServer
 from realsys.errors import ConfigError, RealsysError
 from realsys.hosting.process import ServerProcess
 from realsys.hosting.relay import Relay
+from realsys.launch.local import LocalLauncher
+from realsys.launch.resources import memory_backed_folder
 from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
 from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job
 from realsys.serving.http import HttpServer
 from realsys.weights.export import Exporter
-from realsys.weights.files import receive
 from realsys.weights.probe import check_probe, probe_ids
 from realsys.weights.version import Version
 
@@ -38,9 +40,15 @@ class Outside:
     """If the server is lost, `poll` raises. The worker's replacement then starts another, or waits for the URL."""
 
     def __init__(
-        self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], owned: contextlib.ExitStack
+        self,
+        job: Job,
+        index: int,
+        http: HttpServer,
+        wake: Callable[[], None],
+        receive: Callable[[Version, Mapping[str, Tensor]], dict[str, Tensor]],
+        owned: contextlib.ExitStack,
     ) -> None:
-        self._run, self._wake, self._background = job.run, wake, http.background
+        self._run, self._wake, self._receive, self._background = job.run, wake, receive, http.background
         self._loss: str | None = None
         urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder)
         self._dtype = choose_dtype(job.run.dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
@@ -49,10 +57,8 @@ class Outside:
         if lora := job.run.trainer.lora:
             base = load_model(job.model_folder, self._dtype, torch.device("cpu"))
             self._adapter = Adapter(base, lora, job.run.trainer.freeze_vision)
-        # Another machine can share the run's folder, but not this one's memory.
-        self._exporter = Exporter(
-            model, Path(job.model_folder), Path(job.run.run_dir if urls else job.weights_folder, f"server_{index}")
-        )
+        exports = _export_folder(job, sum(each.nbytes for each in model.parameters()), owned)
+        self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"))
         owned.callback(self._exporter.close)
         process = None
         if urls:
@@ -99,8 +105,8 @@ class Outside:
     def _export(self, version: Version) -> str:
         """An adapter is merged here, so that the server needs to know nothing of it."""
         if self._adapter:
-            return self._exporter.write(self._adapter.merged(receive(version, self._adapter.weights)))
-        return self._exporter.write(receive(version, self._exporter.weights))
+            return self._exporter.write(self._adapter.merged(self._receive(version, self._adapter.weights)))
+        return self._exporter.write(self._receive(version, self._exporter.weights))
 
     async def _meet(self, process: ServerProcess | None, ids: list[int]) -> None:
         server, backend = self._server, self._run.server.backend
@@ -132,6 +138,16 @@ class Outside:
     def _lose(self, reason: str) -> None:
         self._loss = self._loss or reason
         self._wake()
+
+
+def _export_folder(job: Job, size: int, owned: contextlib.ExitStack) -> str:
+    if job.run.server.urls:
+        return job.run.run_dir  # another machine can share the run's folder, but not this one's memory
+    if job.run.network.weights == "auto" and os.path.isdir(job.weights_folder):
+        return job.weights_folder
+    launcher = owned.enter_context(contextlib.closing(LocalLauncher()))  # which clears up after a SIGKILL too
+    room = 3 * size * job.run.workers["generation_server"].count  # two exports, with an output head of their own
+    return launcher.scratch_folder(memory_backed_folder(room))
 
 
 async def _connect(key: str | None) -> Connections:

@@ -20,6 +20,8 @@ def diagnose(answers: Answers) -> list[str]:
             lines.append(f"step {step} has been training on {TRAINER} for {seconds}")
         elif wait["what"] == "checkpoint":
             lines.append(f"{TRAINER} has been writing the checkpoint of step {step} for {seconds}")
+        elif wait["what"] == "publish":
+            lines.append(f"{TRAINER} has been writing version {step} for {seconds}")
         elif wait["what"] == "update":
             behind = ", ".join(answers.get(MANAGER, {}).get("behind", [])) or "a generation server"
             lines.append(f"version {step} has waited {seconds} for {behind} to load it")

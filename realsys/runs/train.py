@@ -22,8 +22,8 @@ from realsys.runs.preflight import Inputs, check_inputs
 from realsys.runs.progress import Display, say
 from realsys.runs.status import StatusFile
 
-# Three versions are kept and a fourth is written, perhaps in float32 from a model that is stored in 16 bits.
-WEIGHTS_ROOM = 8
+# At worst five versions, two of them for servers that lag, in float32 from a model that is stored in 16 bits.
+WEIGHTS_ROOM = 10
 EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of their own
 
 

@@ -22,8 +22,8 @@ CRITIC_OPTIMIZER = "trainer/critic_optimizer.safetensors"
 RANDOM = "random_state"
 
 
-def save_tensors(trainer: Trainer, tokenizer: Any, name: str, folder: Path) -> None:
-    """`name` is the original model's, as the user gave it."""
+def save_tensors(trainer: Trainer, tokenizer: Any, name: str, folder: Path, random: Tensor | None = None) -> None:
+    """`name` is the original model's, as the user gave it. `random` is torch's generator as the step left it."""
     policy = trainer.policy
     if policy.adapter:
         policy.adapter.save(folder, name)
@@ -33,7 +33,8 @@ def save_tensors(trainer: Trainer, tokenizer: Any, name: str, folder: Path) -> N
     if policy.reader:
         policy.reader.processor.save_pretrained(folder)
     (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
-    save_file(trainer.optimizer.state() | {RANDOM: torch.get_rng_state()}, folder / OPTIMIZER)
+    random = torch.get_rng_state() if random is None else random
+    save_file(trainer.optimizer.state() | {RANDOM: random}, folder / OPTIMIZER)
     if trainer.critic and trainer.critic_optimizer:
         save_file({key: each.detach().cpu() for key, each in trainer.critic.trained.items()}, folder / CRITIC)
         save_file(trainer.critic_optimizer.state(), folder / CRITIC_OPTIMIZER)

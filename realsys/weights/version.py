@@ -1,7 +1,10 @@
 """What is said about a version of the weights. The manager and the master handle only this, and need no torch."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TypedDict
 
+from realsys.control.errors import RemoteError
 from realsys.errors import RealsysError
 
 
@@ -16,8 +19,19 @@ class ProbeMismatch(RealsysError):
 class Version(TypedDict):
     number: int
     rollback: int  # numbers are used again after a rollback; this count is not
-    path: str
-    checksums: dict[str, int]
+    path: str  # on the trainer's host
+    source: str  # the endpoint that sends it to other hosts
+    checksums: str  # one digest of all the tensors, with their names and shapes
     # A short fixed sequence, and the trainer's log-probability of each token after the first.
     probe_ids: list[int]
     probe_logprobs: list[float]
+
+
+@contextlib.contextmanager
+def refusing(version: Version) -> Iterator[None]:
+    """Whatever keeps a version from arriving, in a file or on the network, is a refusal of that version."""
+    try:
+        yield
+    except (WeightsRefused, OSError, RemoteError) as error:
+        reason = error.message if isinstance(error, RemoteError) else error
+        raise WeightsRefused(f"version {version['number']} is refused: {reason}") from None

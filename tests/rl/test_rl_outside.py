@@ -30,7 +30,8 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     (path := tmp_path / "site" / MODULES[backend]).parent.mkdir(parents=True)
     path.write_text(STAND_IN)
     server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
-    with Run(write_task(tmp_path, tiny_model, server=server, trainer={"steps": 30})) as run:
+    network = {"weights": "network" if backend == "sglang" else "auto"}
+    with Run(write_task(tmp_path, tiny_model, server=server, network=network, trainer={"steps": 30})) as run:
         run.reach(2)
         if backend == "vllm":
             (child,) = psutil.Process(run.workers()["generation_server/0"]["pid"]).children()

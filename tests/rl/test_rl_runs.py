@@ -43,6 +43,7 @@ def learnt(tmp_path_factory, tiny_model):
         rollout={"group_size": 8, "max_staleness": 2},
         trainer={"steps": None, "epochs": 3, "batch_size": 4},
         workers={"generation_server": 2, "rollout_worker": 2},
+        network={"weights": "network"},
     )
     with open(config.parent / "train.jsonl", "a") as file:
         file.write(json.dumps({"prompt": "a " * 200, "n": 64}))

@@ -28,6 +28,7 @@ class Server(Section):
     max_context: Annotated[Count, Field(ge=32)] | None = None
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
     recompute_kv: bool = False
+    drain_for_updates: bool = False
     python: str | None = None
     args: list[str] = []
     env: dict[str, str] = {}
@@ -53,7 +54,7 @@ class Server(Section):
             owner = "a server that runs already"
         else:
             idle, owner = ("kv_cache_tokens", "recompute_kv"), f"{self.backend}; use server.args"
-        for name in idle:
+        for name in idle if self.backend == "builtin" else (*idle, "drain_for_updates"):
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} does not apply to {owner}")
         if len(set(self.urls)) < len(self.urls):
@@ -76,3 +77,4 @@ class Workers(Section):
 
 class Network(Section):
     interface: str | None = None
+    weights: Literal["auto", "network"] = "auto"

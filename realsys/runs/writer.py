@@ -1,0 +1,121 @@
+"""What the trainer writes after a step, its version and its checkpoint, in a thread beside the next step's passes."""
+
+import concurrent.futures
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from realsys.control.security import Secret
+from realsys.models.loading import vocabulary_size
+from realsys.models.tokenizer import load_tokenizer
+from realsys.runs.checkpoints import Checkpoints, State
+from realsys.runs.config import Job
+from realsys.runs.history import History
+from realsys.runs.peers import RunFailed
+from realsys.training.checkpoint import add_merged, save_tensors
+from realsys.training.trainer import Trainer
+from realsys.weights import files
+from realsys.weights.probe import probe_ids
+from realsys.weights.source import Source
+from realsys.weights.version import Version
+
+
+class Writer:
+    """It copies nothing: only an update changes the weights and Adam's state, and that waits for the writes."""
+
+    def __init__(self, job: Job, trainer: Trainer, step: int, secret: Secret, host: str) -> None:
+        self._run, self._folder, self._trainer = job.run, job.weights_folder, trainer
+        self.rollback = files.next_rollback(self._folder)
+        self.versions: dict[int, Future[Version]] = {}  # the last two, by number
+        self.waited = 0.0  # the seconds for which updates have been held up
+        self._tokenizer = load_tokenizer(job.model_folder)
+        self._probe = probe_ids(self._tokenizer, vocabulary_size(trainer.policy.model))
+        self._saved_step, self._saved_at = step, time.monotonic()
+        self._source = Source(self._folder, secret, host)
+        self._thread, self._writes = ThreadPoolExecutor(1, "realsys-writer"), list[Future[Any]]()
+        trainer.before_update = self.wait
+
+    def publish(self, number: int) -> None:
+        """Begin to write the weights, and score the probe meanwhile: the model is not safe in two threads."""
+        policy = self._trainer.policy
+        file = self._start(self._write_version, policy.weights, number)
+        probe = self._probe, policy.score(self._probe)
+        self.versions = {key: version for key, version in self.versions.items() if key == number - 1}
+        self.versions[number] = self._start(self._describe, number, file, *probe)
+
+    def release(self, number: int) -> None:
+        self._start(self._source.release, (self.rollback, number))
+
+    def is_due(self, step: int) -> bool:
+        every, seconds = self._run.checkpoint.every, self._run.checkpoint.every_seconds
+        return bool((seconds and time.monotonic() - self._saved_at >= seconds) or (every and step % every == 0))
+
+    def save(self, state: State, final: bool = False) -> "Future[None]":
+        self._saved_at = time.monotonic()
+        return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), final)
+
+    def save_unless_saved(self, state: State) -> None:
+        concurrent.futures.wait(self._writes)
+        if state["step"] > self._saved_step:
+            self.save(state).result()
+
+    def wait(self) -> None:
+        """Until all is written. After a failed write it raises every time, so the weights stay those of that step."""
+        started = time.monotonic()
+        for write in self._writes:
+            write.result()
+        self._writes, self.waited = [], self.waited + time.monotonic() - started
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._source.close()
+
+    def _start(self, write: Callable[..., Any], *args: Any) -> "Future[Any]":
+        self._writes.append(self._thread.submit(write, *args))
+        return self._writes[-1]
+
+    def _write_version(self, weights: dict[str, Tensor], number: int) -> tuple[str, str]:
+        try:
+            # Usually all but the last have been released. The trainer is at most two steps ahead of the servers.
+            self._source.release(min(files.published(self._folder)[-2:], default=(0, 0)))
+            return files.publish(weights, self._folder, self.rollback, number)
+        except OSError as error:
+            raise RunFailed(f"version {number} can't be written to {self._folder}: {error}") from None
+
+    def _describe(self, number: int, file: "Future[tuple[str, str]]", ids: list[int], logprobs: list[float]) -> Version:
+        path, checksums = file.result()
+        return Version(
+            number=number,
+            rollback=self.rollback,
+            path=path,
+            source=self._source.endpoint,
+            checksums=checksums,
+            probe_ids=ids,
+            probe_logprobs=logprobs,
+        )
+
+    def _write_checkpoint(self, state: State, random: Tensor, final: bool) -> None:
+        run, step, checkpoints = self._run, state["step"], Checkpoints(self._run.run_dir)
+        merge = run.trainer.lora.merge if run.trainer.lora else "never"
+        merged = None if merge == "never" else functools.partial(add_merged, self._trainer.policy)
+
+        def tensors(folder: Path) -> None:
+            save_tensors(self._trainer, self._tokenizer, run.model, folder, random)
+            if merged and merge == "always":
+                merged(folder)
+
+        try:
+            History(run.run_dir).flush()
+            checkpoints.save({**state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep)
+            if final:
+                checkpoints.finish(step, run.trainer.goal, merged)
+        except (OSError, SafetensorError) as error:
+            raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
+        self._saved_step, self._saved_at = step, time.monotonic()

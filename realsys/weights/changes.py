@@ -1,0 +1,55 @@
+"""The elements in which one piece of the weights differs from another, in about two bytes each.
+
+For each there is the gap to the changed element before it, and the difference of the bits, which for a float counts
+representable values. Both are mostly small, so each byte position is Huffman-coded by itself and the high ones vanish.
+"""
+
+import zlib
+
+import numpy as np
+
+# Beyond this share, as in float32, coding takes longer than a network needs for the bytes that it saves.
+MAX_CHANGED = 0.25
+_GAP = np.dtype("u4")
+
+Changes = tuple[int, list[bytes], list[bytes]]  # how many, the gaps, and the differences
+
+
+def find_changes(old: np.ndarray, new: np.ndarray) -> Changes | None:
+    """None if `new` is better sent whole. The arrays are of unsigned integers, whose arithmetic wraps around."""
+    changed = old != new
+    if np.count_nonzero(changed) > MAX_CHANGED * len(new):
+        return None
+    places = np.flatnonzero(changed)
+    steps = new[places] - old[places]
+    folded = (steps << 1) ^ -(steps >> (8 * steps.itemsize - 1))  # 0, -1, 1, -2 become 0, 1, 2, 3
+    gaps, differences = _pack(np.diff(places, prepend=0).astype(_GAP)), _pack(folded)
+    return (len(places), gaps, differences) if sum(map(len, gaps + differences)) < new.nbytes else None
+
+
+def apply_changes(piece: np.ndarray, changes: Changes) -> None:
+    """In place. Raises ValueError if they make no sense; a checksum must tell whether they are right."""
+    try:
+        count, gaps, differences = changes
+        if count > len(piece):
+            raise ValueError("there are more than elements")
+        folded = _unpack(differences, count, piece.dtype)
+        piece[_unpack(gaps, count, _GAP).cumsum(dtype=np.intp)] += (folded >> 1) ^ -(folded & 1)
+    except (ValueError, TypeError, IndexError, zlib.error) as error:
+        raise ValueError(f"the changes are malformed: {error}") from None
+
+
+def _pack(numbers: np.ndarray) -> list[bytes]:
+    planes = []
+    for plane in np.ascontiguousarray(numbers.view(np.uint8).reshape(-1, numbers.itemsize).T):
+        coder = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)  # a search for repeats would find none
+        planes.append(coder.compress(plane.data) + coder.flush() if plane.any() else b"")
+    return planes
+
+
+def _unpack(planes: list[bytes], count: int, dtype: np.dtype) -> np.ndarray:
+    numbers = np.zeros((count, dtype.itemsize), np.uint8)
+    for position, plane in enumerate(planes):
+        if plane:
+            numbers[:, position] = np.frombuffer(zlib.decompressobj(-zlib.MAX_WBITS).decompress(plane, count + 1), "u1")
+    return numbers.view(dtype).ravel()

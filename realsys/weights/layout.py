@@ -1,0 +1,72 @@
+"""A version as bytes: a safetensors header, and then the tensors in pieces. Equal weights give equal bytes."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from realsys.weights.version import WeightsRefused
+
+PIECE_BYTES = 2 << 20  # small enough to be hashed while it is still in the processor's cache
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.bool: "BOOL"},
+}
+
+Weights = Mapping[str, Tensor]
+Checksum = xxhash.xxh3_128  # of the header and every piece
+
+
+def header(weights: Weights) -> bytes:
+    entries: dict[str, Any] = {}
+    end = 0
+    for name, tensor in _in_order(weights):
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def pieces(weights: Weights) -> Iterator[np.ndarray]:
+    """The elements' bits as unsigned integers. Those of a `blank` are views, through which it is filled."""
+    for _, tensor in _in_order(weights):
+        bits = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().view(f"u{tensor.itemsize}")
+        length = PIECE_BYTES // tensor.itemsize
+        yield from (bits[start : start + length] for start in range(0, len(bits), length))
+
+
+def blank(like: Weights) -> dict[str, Tensor]:
+    return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for name, tensor in like.items()}
+
+
+def read_header(file: BinaryIO) -> bytes:
+    length = file.read(8)
+    return length + file.read(min(int.from_bytes(length, "little"), _MAX_HEADER_BYTES))
+
+
+def check_header(found: bytes, weights: Weights) -> None:
+    """Refuse a version unless each of its tensors fits a place in `weights`, and none is lacking."""
+    if found == (wanted := header(weights)):
+        return
+    try:
+        theirs, ours = (
+            {name: f"{entry['dtype']}{entry['shape']}" for name, entry in json.loads(each[8:]).items()}
+            for each in (found, wanted)
+        )
+    except (ValueError, AttributeError, KeyError, TypeError):
+        raise WeightsRefused("its header is damaged") from None
+    if odd := sorted(ours.keys() ^ theirs.keys()):
+        raise WeightsRefused(f"it {'lacks' if odd[0] in ours else 'has the unknown tensor'} {odd[0]}")
+    misfits = (f"its {name} is {theirs[name]}, not {ours[name]}" for name in ours if theirs[name] != ours[name])
+    raise WeightsRefused(next(misfits, "its header is damaged"))
+
+
+def _in_order(weights: Weights) -> list[tuple[str, Tensor]]:
+    return sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so that each is aligned
