@@ -16,6 +16,7 @@ class Critic(Network):
         if unused is not self.master.get_input_embeddings().weight:
             self.trained = {name: each for name, each in self.trained.items() if each is not unused}
             unused.grad = None
+            self._sums.pop(self.model.get_output_embeddings().weight, None)
         # From 0, so that the first advantages come from the rewards and not from noise.
         self._weight = torch.zeros(unused.shape[1], device=self.device, requires_grad=True)
         self._bias = torch.zeros(1, device=self.device, requires_grad=True)

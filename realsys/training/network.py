@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from realsys.errors import ConfigError
 from realsys.models.attention import hidden_states, use_fast_path
+from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
 from realsys.models.vision import sees, text_stack
 from realsys.runs import config
 from realsys.training.images import prompt_embeddings
+from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import Pack, masked
 
 
@@ -38,15 +42,23 @@ class Network:
                 self.model.requires_grad_(False)
                 text_stack(self.model).requires_grad_(True)
                 self.model.get_output_embeddings().requires_grad_(True)
+        if device.type == "cpu":
+            use_fewer_passes(self.model)
         self.packs_prompts = use_fast_path(self.model) is not None
         self.trained: dict[str, Tensor] = {}  # what the optimiser steps
+        self._sums: Sums = {}
         self._pairs = []
         for (name, exact), rounded in zip(self.master.named_parameters(), self.model.parameters(), strict=True):
             if rounded.requires_grad:
                 self.trained[name], exact.grad = exact, torch.zeros_like(exact)
+                self._sums[rounded] = exact.grad
                 if rounded is not exact:
                     rounded.register_post_accumulate_grad_hook(functools.partial(_move_gradient, exact))
                     self._pairs.append((exact, rounded))
+        if device.type == "cpu":
+            sum_in_place(text_stack(self.model), self._sums)
+        if settings and settings.activation_checkpointing:
+            _checkpoint_layers(self.model)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -70,7 +82,17 @@ class Network:
             yield {**inputs, "use_cache": False}, masked(list(range(len(prompt) - 1, row.shape[1])), item.sample)
 
 
+def _checkpoint_layers(model: Any) -> None:
+    """transformers' own switch works only in training mode, which would turn dropout on."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise ConfigError(f"trainer.activation_checkpointing: {type(model).__name__} has no layers that allow it")
+    for layer in layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+
 def _move_gradient(exact: Tensor, rounded: Tensor) -> None:
-    assert exact.grad is not None and rounded.grad is not None
-    exact.grad += rounded.grad
-    rounded.grad = None
+    assert exact.grad is not None
+    if rounded.grad is not None:  # None where the layer has added it itself
+        exact.grad += rounded.grad.float() if rounded.grad.is_sparse else rounded.grad
+        rounded.grad = None

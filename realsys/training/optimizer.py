@@ -22,8 +22,11 @@ class Optimizer:
 
     def update(self, lr_scale: float) -> float:
         """Returns the gradient's norm. One that is not finite changes nothing."""
-        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters, self._max_norm, foreach=True))
-        if math.isfinite(norm):
+        total = torch.nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
+        if math.isfinite(norm := float(total)):
+            # The fused kernel divides by this, as for a GradScaler, so clipping needs no pass of its own.
+            scale = ((total + 1e-6) / self._max_norm).clamp(min=1)
+            vars(self._adam).update(grad_scale=scale, found_inf=None)
             self._adam.param_groups[0]["lr"] = self._lr * lr_scale
             self._adam.step()
             self._network.refresh()

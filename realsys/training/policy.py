@@ -23,7 +23,8 @@ class LanguageModel(Network):
         targets = torch.tensor(batch.targets, dtype=torch.long, device=self.device)
         if self.packs_prompts:
             head = self.model.get_output_embeddings().weight
-            return chosen_logprobs(self._packed_states(batch), head, targets, temperature, entropy_grad)
+            states = self._packed_states(batch)
+            return chosen_logprobs(states, head, targets, temperature, entropy_grad, self._sums.get(head))
         logits = [self.model(**inputs).logits[0, places] for inputs, places in self._plain_inputs(batch)]
         return from_logits(torch.cat(logits), targets, temperature, entropy_grad)
 

@@ -49,6 +49,7 @@ class Trainer(Section):
     batch_size: Annotated[Count, Field(le=1 << 20)] = 4
     minibatches: Count = 1
     micro_batch_tokens: Count = 2048
+    activation_checkpointing: bool = False
 
     lr: NonNegative = 1e-6
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
