@@ -29,13 +29,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from realsys.launch.resources import raise_descriptor_limit
+    from realsys.launch.resources import keep_memory, raise_descriptor_limit, usable_cores
     from realsys.models.source import find_model
     from realsys.name_resolve import open_store
     from realsys.serving.http import HttpServer, bind
 
     key = args.api_key or os.environ.get("REALSYS_API_KEY")
     raise_descriptor_limit()
+    keep_memory()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:
         # What can be refused at once comes before the import of torch.
@@ -46,11 +47,15 @@ def run(args: argparse.Namespace) -> int:
         local = os.path.exists(args.model) or args.model.startswith(".")
         folder = find_model(os.path.abspath(args.model) if local else args.model)
 
+        import torch
+
         from realsys.models.loading import choose_device, choose_dtype, load_model
         from realsys.models.tokenizer import load_tokenizer
         from realsys.serving.engine import Engine
         from realsys.serving.standalone import Standalone
 
+        if "OMP_NUM_THREADS" not in os.environ:  # torch counts the cores without looking at a cgroup's quota
+            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         device = choose_device(0)
         engine = Engine(
             load_model(folder, choose_dtype(args.dtype, device), device),

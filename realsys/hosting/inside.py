@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.models.cores import Cores
 from realsys.models.loading import choose_device, choose_dtype, load_model
 from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import Job
 from realsys.serving.dialects import sglang
-from realsys.serving.engine import Engine
+from realsys.serving.engine import Engine, Prepared
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import HttpServer
 from realsys.weights.probe import check_probe
@@ -39,32 +40,42 @@ class Inside:
         if not self.engine.batched:
             print("this architecture takes the plain path, which generates one sequence at a time")
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
-        self._arrivals = collections.deque[tuple[Version, Future[dict[str, Tensor]], Future[float]]]()
-        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake)
+        self._arrivals = collections.deque[tuple[Version, Future[tuple[Prepared, float]], Future[float]]]()
+        self._drains, self.cores = run.server.drain_for_updates, Cores(device, job.weights_folder, 1 + index)
+        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake, cores=self.cores)
         http.start(sglang.routes(self._frontend))
 
     def poll(self) -> bool:
         while self._arrivals and self._arrivals[0][1].done():
+            if self._drains and not self.engine.drained and not self._arrivals[0][1].exception():
+                self.engine.paused = "draining"
+                break
+            self.engine.paused = None
             self._take(*self._arrivals.popleft())
-        return self._frontend.poll()
+        return self._frontend.poll() or bool(self.engine.paused)
 
     def load(self, version: Version) -> Future[float]:
-        """Read and check a version while the old one serves, then swap."""
+        """Receive, check and probe a version while the old one serves, then swap."""
         reply: Future[float] = Future()
-        reading = self._reader.submit(self._receive, version, (self._adapter or self.engine).weights)
-        self._arrivals.append((version, reading, reply))
-        reading.add_done_callback(lambda _: self._wake())
+        preparing = self._reader.submit(self.cores.aside, self._prepare, version)
+        self._arrivals.append((version, preparing, reply))
+        preparing.add_done_callback(lambda _: self._wake())
         return reply
 
     def info(self) -> dict[str, Any]:
         engine = self.engine
         counts = {"running": len(engine.running), "waiting": len(engine.waiting), "generated": engine.generated}
-        return {"context": engine.context, "version": engine.version, **counts}
+        return {"context": engine.context, "version": engine.version, "preempted": engine.preempted, **counts}
 
-    def _take(self, version: Version, reading: Future[dict[str, Tensor]], reply: Future[float]) -> None:
+    def _prepare(self, version: Version) -> tuple[Prepared, float]:
+        new = self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))
+        return new, check_probe(version, new.replica.score(version["probe_ids"]), self.engine.model.dtype)
+
+    def _take(self, version: Version, preparing: Future[tuple[Prepared, float]], reply: Future[float]) -> None:
         try:
-            self.engine.swap(reading.result(), version["number"])
-            reply.set_result(check_probe(version, self.engine.score(version["probe_ids"]), self.engine.model.dtype))
+            new, gap = preparing.result()
+            self.engine.swap(new, version["number"])
+            reply.set_result(gap)
         except WeightsRefused as error:
             reply.set_exception(error)
         except ProbeMismatch as error:

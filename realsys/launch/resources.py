@@ -1,22 +1,50 @@
 """What this machine offers, and the environment that makes a process keep to its share."""
 
 import contextlib
+import ctypes
 import math
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 # glibc returns large blocks to the kernel as soon as they are freed, so each big tensor is page-faulted in anew.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+SHARED_CORES = "REALSYS_SHARED_CORES"  # set for a worker whose number of threads is the run's choice, not the user's
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_memory() -> None:
+    """KEEP_MEMORY, for a process that runs already."""
+    if not KEEP_MEMORY.keys() & os.environ.keys():
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+                ctypes.CDLL(None).mallopt(option, value)
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within its affinity and its cgroup's quota."""
+    """The cores that this process may use, within its affinity and its cgroups' quotas."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min([cores, *cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def cpu_quotas(membership: Path, root: Path) -> Iterator[int]:
+    """In cores, of each cgroup from the process's own up. Slurm and systemd set theirs on the way."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # not visible from here, or a quota of "max"
+                    words = " ".join((root / controllers / group / name).read_text() for name in names).split()
+                    if int(words[0]) > 0:
+                        yield math.ceil(int(words[0]) / int(words[1]))
+
+
+def split_cores(cores: int, training: bool, servers: int) -> tuple[int, int]:
+    """Threads for the trainer and for each server, given whether the one and how many of the others have work."""
+    trainer = 0 if not training else math.ceil(cores / 2) if servers else cores
+    return trainer, max(1, (cores - trainer) // max(1, servers))
 
 
 def thread_budget(threads: int) -> dict[str, str]:

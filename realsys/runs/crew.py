@@ -5,17 +5,17 @@ import os
 
 from realsys.control.group import WorkerGroup
 from realsys.control.registry import WORKER_TYPES
-from realsys.launch.resources import KEEP_MEMORY, thread_budget, usable_cores
+from realsys.launch.resources import KEEP_MEMORY, SHARED_CORES, split_cores, thread_budget, usable_cores
 from realsys.runs.config import Job, RunConfig
 
 
 def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
-    """Threads for each worker of a type. Contended cores cost far more than their share, so none is given twice."""
+    """Threads for each worker of a type at its start. On a CPU, the built-in ones then borrow those that are idle."""
     servers = run.workers["generation_server"].count
+    trainer, server = split_cores(cores, True, servers)
     if run.rollout.max_staleness == 0:  # they take turns
-        return {"model_worker": cores, "generation_server": max(1, cores // servers)}
-    trainer = math.ceil(cores / 2)
-    return {"model_worker": trainer, "generation_server": max(1, (cores - trainer) // servers)}
+        trainer, server = cores, split_cores(cores, False, servers)[1]
+    return {"model_worker": trainer, "generation_server": server}
 
 
 def worker_groups(job: Job) -> list[WorkerGroup]:
@@ -27,6 +27,7 @@ def worker_groups(job: Job) -> list[WorkerGroup]:
             env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
             env |= thread_budget(threads.get(name, 1)) | (KEEP_MEMORY if name in threads else {})
             env = {key: value for key, value in env.items() if key not in os.environ}
+            env |= {SHARED_CORES: "1"} if name in threads and _shares_cores(job.run) else {}
             config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}
         group = WorkerGroup(
             name,
@@ -42,3 +43,9 @@ def worker_groups(job: Job) -> list[WorkerGroup]:
         )
         groups.append(group)
     return groups
+
+
+def _shares_cores(run: RunConfig) -> bool:
+    """An outside server does not say when it is busy, and threads that the user has counted stay as they are."""
+    given = {*os.environ, *run.workers["model_worker"].env, *run.workers["generation_server"].env}
+    return run.server.backend == "builtin" and not given & thread_budget(1).keys()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
+from realsys.models.cores import Cores
 from realsys.serving.engine import Engine
 from realsys.serving.http import HttpServer, Refusal
 from realsys.serving.prompts import Preparer
@@ -29,15 +30,18 @@ class Frontend:
         wake: Callable[[], None],
         name: str = "",
         max_queued: int = MAX_QUEUED,
+        cores: Cores | None = None,
     ) -> None:
         self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
-        self.preparer = Preparer(engine, tokenizer)
+        self.preparer, self.cores = Preparer(engine, tokenizer), cores or Cores(engine.device)
         self._wake, self._max_queued = wake, max_queued
         self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}
         self._jobs: collections.deque[tuple[Callable[[], bool], Callable[[], Any], Future[Any]]] = collections.deque()
 
     def poll(self) -> bool:
         """Make a step and run the jobs that are due. Returns whether there is more to do."""
+        if self.engine.busy:
+            self.cores.claim()
         self._announce(self.engine.step())
         for _ in range(len(self._jobs)):
             due, job, future = self._jobs.popleft()
@@ -48,6 +52,8 @@ class Frontend:
                     future.set_result(job())
                 except Exception as error:
                     future.set_exception(error)
+        if not self.engine.busy:
+            self.cores.rest()
         return self.engine.busy or self.engine.has_cancelled
 
     async def between_steps(self, job: Callable[[], T], once: Callable[[], bool] = lambda: True) -> T:

@@ -1,6 +1,7 @@
 """One version of the model, made ready while another serves."""
 
 import copy
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ class Replica:
         for name, own in model.named_parameters():
             given[id(own)] = torch.nn.Parameter(self.weights[name], requires_grad=False)
         self.model = copy.deepcopy(model, given)
+        weakref.finalize(self, _dismantle, list(self.model.modules()))
         for layer in (*text_stack(self.model).modules(), self.model.get_output_embeddings()) if batched else ():
             if type(layer) is torch.nn.Linear and (forward := fast_linear(layer.weight, layer.bias)):
                 vars(layer)["forward"] = forward
@@ -44,6 +46,12 @@ class Replica:
 
     def pixels(self, images: Images | None) -> dict[str, Tensor]:
         return images.inputs_for(self.model) if images else {}
+
+
+def _dismantle(modules: list[torch.nn.Module]) -> None:
+    """Modules can be in cycles, which would keep a whole version in memory until Python's next full collection."""
+    for module in modules:
+        vars(module).clear()
 
 
 class _Alone:

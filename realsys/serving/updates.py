@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from realsys.weights.version import WeightsRefused
 
 GROUP_SECONDS = 300.0
 MAX_GROUPS = 16  # a trainer that is killed leaves its own behind
+
+T = TypeVar("T")
 
 _log = logging.getLogger("realsys")
 
@@ -45,17 +47,18 @@ class Updates:
         self._links: dict[str, _Link] = {}
         self._staging = Staging(self._engine.model)
         self._label: str | None = None
+        self._swapping = asyncio.Lock()  # versions serve in the order in which they became whole
         self.bracketed = False  # between `begin` and `end`, only `end` swaps
 
     async def from_folder(self, folder: str, label: str | None) -> None:
         self.discard()
         with _refusing():
-            staging, tensors = Staging(self._engine.model), await in_thread(read_folder, folder)
+            staging, tensors = Staging(self._engine.model), await self._aside(read_folder, folder)
             if self._engine.weights.keys() - tensors.keys() and Path(folder, "config.json").is_file():
                 # Some models are stored under other names than they have in memory. Loading one changes torch's
                 # default dtype for a moment, so no step may run beside it.
                 tensors = await self._frontend.between_steps(lambda: self._load(folder))
-            await in_thread(staging.add, tensors)
+            await self._aside(staging.add, tensors)
             await self._swap(staging.take(partial=False), label)
 
     async def join(self, name: str, store: Any, rank: int, size: int, backend: str, sender: int) -> None:
@@ -95,7 +98,7 @@ class Updates:
                 if staging is not self._staging:
                     raise WeightsRefused("another update has begun")
                 if not staging.is_echo(tensors):
-                    await in_thread(staging.add, tensors)
+                    await self._aside(staging.add, tensors)
             if staging is self._staging and not staging.lacking and not self.bracketed:
                 await self.end()
 
@@ -135,12 +138,17 @@ class Updates:
         model = load_model(folder, self._engine.model.dtype, torch.device("cpu"))
         return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
+    async def _aside(self, function: Callable[..., T], *args: Any) -> T:
+        return await in_thread(self._frontend.cores.aside, function, *args)
+
     async def _swap(self, tensors: dict[str, Tensor], label: str | None) -> None:
         def swap() -> None:
             old = self._engine.version or 0
-            self._engine.swap(tensors, _version(label) if label else old + 1 if isinstance(old, int) else f"{old}+")
+            self._engine.swap(new, _version(label) if label else old + 1 if isinstance(old, int) else f"{old}+")
 
-        await self._frontend.between_steps(swap)
+        async with self._swapping:
+            new = await self._aside(self._engine.prepare, tensors)
+            await self._frontend.between_steps(swap)
 
 
 def _version(label: str) -> int | str:

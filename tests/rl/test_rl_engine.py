@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from realsys.serving.engine import Engine
+from realsys.serving.sampler import _uniform, sample
 from realsys.serving.sequence import Sequence
 from tiny import ARCHITECTURES, WORDS, make_model, plain_logprobs
 
@@ -102,3 +103,71 @@ def test_cancelled_sequences_give_their_room_back():
         sequence.cancelled = True
     (whole,) = run(engine, Sequence([6] * 28, 100))
     assert len(whole.output) == 100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_preemption_and_chunks_change_no_token_and_lose_no_page(seed):
+    rng, tight = random.Random(seed), Engine(make_model(), kv_cache_tokens=128)
+    tight.prefill_tokens = rng.choice([3, 16, 29])
+    prompts = [rng.choices(range(len(WORDS)), k=rng.randint(1, 50)) for _ in range(3)]
+    asked = [(rng.choice(prompts), rng.randint(20, 60), number) for number in range(8)]
+    roomy, squeezed = (
+        run(engine, *(Sequence(prompt, count, seed=number) for prompt, count, number in asked))
+        for engine in (Engine(make_model()), tight)
+    )
+    assert tight.preempted and [each.output for each in squeezed] == [each.output for each in roomy]
+    tight.forget_prompts()
+    assert tight._runner._cache.free == 9
+
+
+def test_a_long_prompt_does_not_hold_up_those_that_decode():
+    engine = Engine(make_model())
+    engine.prefill_tokens = 10
+    for sequence in (decoding := Sequence([5], 30), long := Sequence([6] * 100, 1)):
+        engine.submit(sequence)
+    while not long.finish:
+        engine.step()
+    assert len(decoding.output) == 11
+
+
+def test_an_update_in_the_middle_of_a_prompt_starts_it_again():
+    engine, new = Engine(make_model()), make_model(seed=1)
+    engine.prefill_tokens = 20
+    engine.submit(sequence := Sequence(list(range(30)), 4))
+    engine.step()
+    engine.swap(weights_of(new), 1)
+    run(engine)
+    assert sequence.versions == [1] * 4 and gap(new, sequence) < 1e-4
+
+
+def test_draining_finishes_the_preempted_too_and_begins_nothing():
+    engine = Engine(make_model(), kv_cache_tokens=128)
+    for sequence in (begun := [Sequence([5], 90, seed=seed) for seed in range(3)]):
+        engine.submit(sequence)
+    engine.step()
+    engine.paused = "draining"
+    (held,) = run(engine, Sequence([6], 1))
+    assert engine.preempted and engine.drained and all(each.finish for each in begun) and not held.output
+
+
+def test_a_prepared_version_changes_nothing_until_the_swap_even_across_a_sleep():
+    engine, old, new = Engine(make_model()), make_model(), make_model(seed=1)
+    prepared = engine.prepare(weights_of(new))
+    assert gap(old, *run(engine, Sequence([5], 8))) < 1e-4
+    engine.sleep(["weights"])
+    engine.swap(prepared, 1)
+    engine.wake(["weights"])
+    assert gap(new, *run(engine, Sequence([5], 8))) < 1e-4
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (None, 0.3), (None, 0.99), (1500, 0.9), (5, 1.0)])
+def test_a_draw_is_the_inverse_of_the_cumulative_sum_over_a_large_vocabulary(top_k, top_p):
+    logits = 2 * torch.randn(3000, generator=torch.Generator().manual_seed(0))
+    logits[500:1100] = -torch.inf
+    ranked, order = logits.double().softmax(-1).sort(descending=True)
+    ranked = ranked[:top_k]
+    kept = int((ranked.cumsum(0)[:-1] < top_p * ranked.sum()).sum()) + 1
+    sums = torch.zeros(3000).double().scatter(0, order[:kept], ranked[:kept]).cumsum(0)
+    sequences = [Sequence([5], 1, 1.0, top_p, top_k, seed=seed) for seed in range(200)]
+    expected = [int((sums <= _uniform(each.seed, 1) * sums[-1]).sum()) for each in sequences]
+    assert [each.token for each in sample(logits.repeat(200, 1), sequences)] == expected

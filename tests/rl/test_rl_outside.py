@@ -51,10 +51,10 @@ def untied():
 def test_an_adopted_server_that_keeps_its_old_head_is_found_out(tmp_path, tiny_model):
     with Served(untied()) as server:
         config = write_task(tmp_path, tiny_model, server={"backend": "vllm", "urls": [server.url]})
-        swap = server.engine.swap
-        server.engine.swap = lambda new, version: swap({k: v for k, v in new.items() if "head" not in k}, version)
+        prepare = server.engine.prepare
+        server.engine.prepare = lambda new: prepare({k: v for k, v in new.items() if "head" not in k})
         assert "goes on with the old" in train(config, code=1).output
-        server.engine.swap = swap
+        server.engine.prepare = prepare
         check_history(train(config), 64, 4, 2)
     assert not list((tmp_path / "run").glob("server_*"))
 

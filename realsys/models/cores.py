@@ -1,0 +1,71 @@
+"""The cores of one machine go to those of its trainer and servers that have work."""
+
+import mmap
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from realsys.launch.resources import SHARED_CORES, split_cores, usable_cores
+
+TRAINER = 0  # its seat; a server's is one more than its index
+_SEATS = 4097
+
+T = TypeVar("T")
+
+
+class Cores:
+    """Each worker marks itself busy in a shared page. Contended cores cost far more than their share, so none is
+    used twice for longer than a layer or a decode step.
+
+    Without `folder`, on a GPU, or where the user has set a number of threads, the process keeps to what it has.
+    """
+
+    def __init__(self, device: torch.device, folder: str | None = None, seat: int = TRAINER) -> None:
+        self._seat, self._total, self._aside = seat, torch.get_num_threads(), list[None]()
+        self._marks: mmap.mmap | None = None
+        if device.type == "cpu" and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):
+            with open(Path(folder, "cores"), "a+b") as file:
+                file.truncate(_SEATS)
+                self._total, self._marks = usable_cores(), mmap.mmap(file.fileno(), _SEATS)
+            self.rest()  # whatever a killed worker has left
+
+    def claim(self) -> None:
+        """Give the calling thread its share, as things stand now."""
+        threads = self._total
+        if self._marks:
+            self._marks[self._seat] = 1
+            trainer, server = split_cores(threads, bool(self._marks[TRAINER]), self._marks[1:].count(1))
+            threads = trainer if self._seat == TRAINER else server
+        if (threads := max(1, threads - len(self._aside))) != torch.get_num_threads():
+            torch.set_num_threads(threads)
+
+    def rest(self) -> None:
+        if self._marks:
+            self._marks[self._seat] = 0
+
+    def aside(self, function: Callable[..., T], *args: Any) -> T:
+        """For a background thread: run `function` on one core, which the main thread leaves to it."""
+        torch.get_num_threads()  # torch sets a thread's number up at its first use, over whatever was set before
+        torch.set_num_threads(1)
+        self._aside.append(None)
+        try:
+            return function(*args)
+        finally:
+            self._aside.pop()
+
+    def follow(self, model: torch.nn.Module) -> None:
+        """Claim anew at each of the model's layers, forward and back: a pass takes seconds."""
+
+        def passed(module: Any, args: Any, out: Any) -> None:
+            self.claim()
+            if isinstance(out, Tensor) and out.requires_grad:
+                out.register_hook(lambda _: self.claim())
+
+        for layer in model.modules() if self._marks else ():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.register_forward_hook(passed)
