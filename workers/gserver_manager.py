@@ -1,27 +1,29 @@
 """The manager: it carries out the decisions of `realsys.dispatch`, and tells it what came of them."""
 
 import collections
-import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, cast
 
 from realsys import Poll, RemoteError, Worker, command
+from realsys.control.client import Message
 from realsys.control.directory import worker_order
 from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
 from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits
 from realsys.dispatch.ledger import Ledger, Snapshot
 from realsys.runs.config import Job
-from realsys.runs.peers import OutOfStep, Peer, RunFailed
+from realsys.runs.peers import Mailbox, OutOfStep, Peer, Reply, RunFailed
 from realsys.weights.version import Version
 
-Reply = Future[Any]
-Question = tuple[Callable[[], Any], Reply]
+Answer = Future[Any]
+Question = tuple[Callable[[], Any], Answer]
 
 
 class GServerManager(Worker):
+    _load: Message  # of the fleet's target
+
     def configure(self, job: Job) -> None:
         self.run = job.run
         self.fleet = Fleet(job.run.rollout.routing)
@@ -29,7 +31,7 @@ class GServerManager(Worker):
         self.dispatcher: Dispatcher | None = None
         self._rollback = -1
         self._fatal: str | None = None
-        self._arrivals: collections.deque[Callable[[], None]] = collections.deque()
+        self._mail = Mailbox(self)
         self._questions: list[Question] = []
         self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
         self._leavers: set[Peer] = set()
@@ -37,10 +39,9 @@ class GServerManager(Worker):
         self._finished = 0
 
     def poll(self) -> Poll:
-        while self._arrivals:
-            self._arrivals.popleft()()
+        self._mail.deliver()
         for server in cast(list[Peer], self.fleet.next_loads()):
-            self._then(server.call(self.peers, "load", version=self.fleet.target), self._loaded, server)
+            self._mail.send(server, self._load, self._loaded, server)
         self._answer(self._questions)
         if self.fleet.any_serves or self._verdict():
             self._answer(self._routes)
@@ -53,35 +54,33 @@ class GServerManager(Worker):
     # From servers and rollout workers. The first two are never answered: see `enlist`.
 
     @command
-    def add_server(self, peer: list[str], url: str, context: int) -> Reply:
+    def add_server(self, peer: list[str], url: str, context: int) -> Answer:
         server = Peer(*peer)
         self.fleet.add(server, url, context)
         self._classify(server)
-        self._then(server.watch(self.peers), lambda _: self.fleet.remove(server))
+        self._mail.watch(server, self.fleet.remove)
         return Future()
 
     @command
-    def add_rollout_worker(self, peer: list[str]) -> Reply:
+    def add_rollout_worker(self, peer: list[str]) -> Answer:
         worker = Peer(*peer)
         if worker not in self.rollout_workers:
             self.rollout_workers[worker] = None
             self._classify(worker)
             self._employ()
             worker.call(self.peers, "reset")  # it may hold leases of the manager before
-            self._then(worker.watch(self.peers), lambda _: self._lose(worker))
+            self._mail.watch(worker, self._lose)
         return Future()
 
     @command
-    def route(self, lease: str | None = None, avoid: str | None = None) -> Reply:
+    def route(self, lease: str | None = None, avoid: str | None = None) -> Answer:
         """The server for a lease's next request: the same as before, unless that is gone or is `avoid`."""
-        reply: Reply = Future()
-        self._routes.append((lambda: self._address(self.dispatcher and self.dispatcher.route(lease, avoid)), reply))
-        return reply
+        return self._once(lambda: self._address(self.dispatcher and self.dispatcher.route(lease, avoid)), self._routes)
 
     # From the master.
 
     @command
-    def helper(self) -> Reply:
+    def helper(self) -> Answer:
         """A rollout worker for work outside the gate, each in turn, and the shortest context of the servers."""
 
         def choose() -> dict[str, Any] | None:
@@ -111,7 +110,7 @@ class GServerManager(Worker):
             worker.call(self.peers, "reset")
 
     @command
-    def take_batch(self, step: int) -> Reply:
+    def take_batch(self, step: int) -> Answer:
         dispatcher = self._opened()
 
         def take() -> Batch | None:
@@ -126,10 +125,11 @@ class GServerManager(Worker):
         self._opened().give_back(step, missing)
 
     @command
-    def update(self, version: Version) -> Reply:
+    def update(self, version: Version) -> Answer:
         """Bring a version to the servers. Answers with the largest gap on its probe."""
         dispatcher = self._opened()
         self.fleet.aim(version)
+        self._load = Message("load", {"version": self.fleet.target})  # it is large, and goes to every server
 
         def gap() -> float | None:
             if self.dispatcher is not dispatcher:
@@ -150,7 +150,7 @@ class GServerManager(Worker):
         self._employ()
 
     @command
-    def drained(self) -> Reply:
+    def drained(self) -> Answer:
         def empty() -> bool | None:
             busy = self.dispatcher and not self._orders["paused"] and any(map(self.dispatcher.needs, self._leavers))
             return None if busy else True
@@ -202,27 +202,27 @@ class GServerManager(Worker):
             by_worker[cast(Peer, lease.worker)].append(lease.id)
         for worker, ids in by_worker.items():
             if worker in self.rollout_workers:
-                worker.call(self.peers, "drop_many", leases=ids)
+                self._mail.send(worker, Message("drop_many", {"leases": ids}))
 
     def _send(self, dispatcher: Dispatcher, lease: Lease) -> None:
         epoch, row = dispatcher.ledger.locate(lease.position)
         worker, attempt = cast(Peer, lease.worker), dispatcher.ledger.attempts[lease.position]
         server = self._address(lease.server)
-        reply = worker.call(self.peers, "run", lease=lease.id, epoch=epoch, row=row, attempt=attempt, server=server)
-        self._then(reply, self._handed_in, dispatcher, lease)
+        args = {"lease": lease.id, "epoch": epoch, "row": row, "attempt": attempt, "server": server}
+        self._mail.send(worker, Message("run", args), self._handed_in, dispatcher, lease)
 
     def _handed_in(self, reply: Reply, dispatcher: Dispatcher, lease: Lease) -> None:
-        if isinstance(error := reply.exception(), RemoteError):
+        if isinstance(error := reply.error, RemoteError):
             dispatcher.hand_in(lease.id, Report(outcome="failed", oldest=None, failed_episodes=0, error=str(error)))
         elif error:
             self._lose(cast(Peer, lease.worker))
         else:
             self._finished += 1
-            dispatcher.hand_in(lease.id, reply.result())
+            dispatcher.hand_in(lease.id, reply.result)
 
     def _loaded(self, reply: Reply, server: Peer) -> None:
-        if (error := reply.exception()) is None:
-            self.fleet.loaded(server, reply.result())
+        if (error := reply.error) is None:
+            self.fleet.loaded(server, reply.result)
         elif not isinstance(error, RemoteError):
             self.fleet.remove(server)
         else:
@@ -248,19 +248,11 @@ class GServerManager(Worker):
             raise OutOfStep("the manager has not been told where the run stands")
         return self.dispatcher
 
-    def _then(self, reply: Reply, handler: Callable[..., None], *args: Any) -> None:
-        """Handle a reply in this worker's own thread."""
-
-        def arrived(reply: Reply) -> None:
-            self._arrivals.append(functools.partial(handler, reply, *args))
-            self.wake()
-
-        reply.add_done_callback(arrived)
-
-    def _once(self, question: Callable[[], Any]) -> Reply:
+    def _once(self, question: Callable[[], Any], among: list[Question] | None = None) -> Answer:
         """Answer a call as soon as `question` returns something."""
-        self._questions.append((question, Future()))
-        return self._questions[-1][1]
+        answer: Answer = Future()
+        (self._questions if among is None else among).append((question, answer))
+        return answer
 
     def _answer(self, questions: list[Question]) -> None:
         for question, reply in questions:

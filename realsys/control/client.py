@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import zmq
 
@@ -32,6 +32,22 @@ _CAN_LEAD = hasattr(select, "epoll")  # which takes changes while the reader wai
 
 
 Request = tuple[str, str, str, dict[str, Any]]  # endpoint, worker, command and arguments
+
+
+class Recipient(Protocol):
+    """What is told how a call ended: once, from any thread. A future is one."""
+
+    def set_result(self, result: Any, /) -> None: ...
+    def set_exception(self, error: BaseException, /) -> None: ...
+
+
+class Message:
+    """A command with its arguments, encoded once however many workers it goes to."""
+
+    __slots__ = ("command", "frames")
+
+    def __init__(self, command: str, args: dict[str, Any]) -> None:
+        self.command, self.frames = command, wire.encode(bytes(wire.ID_BYTES), (command, args))
 
 
 class _Outcome:
@@ -65,7 +81,7 @@ Reply = Future[Any] | _Outcome
 
 
 class _Pending(NamedTuple):
-    future: Reply
+    future: Recipient
     endpoint: str
     worker: str
     command: str
@@ -120,6 +136,14 @@ class Client:
             self._send(future, endpoint, worker, command, call_id, frames, timeout, heartbeat, True)
         return future
 
+    def post(self, endpoint: str, worker: str, message: Message, recipient: Recipient, heartbeat: float) -> None:
+        """As `call` with no timeout, for a caller that keeps thousands open and would pay for each one's future."""
+        call_id = next(self._ids).to_bytes(wire.ID_BYTES)
+        frames = [call_id + message.frames[0][wire.ID_BYTES :], *message.frames[1:]]
+        with self._channel.lock:
+            self._recall_reader()
+            self._send(recipient, endpoint, worker, message.command, call_id, frames, None, heartbeat, True)
+
     def call_and_wait(self, requests: list[Request], timeout: float | None, heartbeat: float) -> list[Reply]:
         """As `call` for each, for a caller that will wait for all of the replies."""
         thread, channel = threading.get_ident(), self._channel
@@ -173,7 +197,7 @@ class Client:
 
     def _send(
         self,
-        future: Reply,
+        future: Recipient,
         endpoint: str,
         worker: str,
         command: str,

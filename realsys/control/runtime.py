@@ -70,8 +70,9 @@ class Runtime:
         return self._panel
 
     def wake(self) -> None:
-        self.due = True
-        self.server.bell.ring()
+        if not self.due:  # otherwise the loop has been told, and has not yet begun the poll
+            self.due = True
+            self.server.bell.ring()
 
     def end(self, state: WorkerState, error: str | None = None) -> None:
         """Decide how the worker ends. The first decision stands, unless it knew of no error and this one does."""

@@ -42,7 +42,7 @@ class Ledger:
         # Every position that has been drawn and not closed.
         self.attempts = {entry[0]: entry[1] for entry in saved["waiting"]} if saved else {}
         self._returned = sorted(self.attempts)
-        self._places: dict[int, tuple[int, int]] = {}  # of open positions, since the shuffle is a lease's largest cost
+        self._places: dict[int, tuple[int, int]] = {}  # of open positions, each of which is asked for often
         self.counts = dict(saved["counts"]) if saved else {"trained": 0, "rejected": 0, "failed": 0}
 
     def locate(self, position: int) -> tuple[int, int]:
@@ -96,20 +96,25 @@ class Ledger:
 
 
 def _shuffled(index: int, size: int, key: str) -> int:
-    """A permutation of range(size) that needs no table: a Feistel network, repeated until the result is in range.
+    """A permutation of range(size) that is never listed: a Feistel network, repeated until the result is in range.
 
     Checkpoints store positions, so this order is part of their format.
     """
     half = max(4, ((size - 1).bit_length() + 1) // 2)
-    mask = (1 << half) - 1
+    mask, rounds = (1 << half) - 1, _rounds(key, half)
     while True:
         left, right = index >> half, index & mask
-        for turn in range(4):
-            left, right = right, left ^ _noise(key, turn, right) & mask
+        for noise in rounds:
+            left, right = right, left ^ noise[right]
         if (index := left << half | right) < size:
             return index
 
 
-@functools.lru_cache(1 << 14)  # all that an epoch of 16 million rows asks for
-def _noise(key: str, turn: int, half: int) -> int:
-    return int.from_bytes(hashlib.blake2b(f"{key}/{turn}/{half}".encode(), digest_size=8).digest())
+@functools.lru_cache(4)
+def _rounds(key: str, bits: int) -> list[list[int]]:
+    """What each round makes of each half of an index. There are about as many as the square root of the rows."""
+
+    def noise(turn: int, half: int) -> int:
+        return int.from_bytes(hashlib.blake2b(f"{key}/{turn}/{half}".encode(), digest_size=8).digest()) % (1 << bits)
+
+    return [[noise(turn, half) for half in range(1 << bits)] for turn in range(4)]

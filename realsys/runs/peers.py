@@ -1,10 +1,13 @@
 """How the workers of a run reach each other."""
 
+import collections
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from realsys.control.client import Message
 from realsys.control.panel import Panel
-from realsys.control.server import WATCH, Address
+from realsys.control.server import URGENT, WATCH, Address
 from realsys.control.worker import BaseWorker
 from realsys.errors import RealsysError
 
@@ -38,8 +41,46 @@ class Peer(NamedTuple):
         """It waits as long as the process lives; the controller ends one that freezes."""
         return panel._send(Address(self.commands, self.urgent), self.name, command, args, None)
 
-    def watch(self, panel: Panel) -> "Future[Any]":
-        return self.call(panel, WATCH)
+
+class Mailbox:
+    """Calls to peers whose replies a sync worker handles in its own thread, when its `poll` calls `deliver`."""
+
+    def __init__(self, worker: BaseWorker) -> None:
+        self._panel, self._wake = worker.peers, worker.wake
+        self._arrived: collections.deque[Reply] = collections.deque()
+
+    def send(self, peer: Peer, message: Message, handler: Callable[..., None] | None = None, *args: Any) -> None:
+        """As `Peer.call`. `handler` gets the reply, and then `args`."""
+        endpoint = peer.urgent if message.command in URGENT else peer.commands
+        self._panel._client.post(endpoint, peer.name, message, Reply(self, handler, args), self._panel._heartbeat)
+
+    def watch(self, peer: Peer, on_end: Callable[[Peer], None]) -> None:
+        self.send(peer, Message(WATCH, {}), lambda _: on_end(peer))
+
+    def deliver(self) -> None:
+        while self._arrived:
+            reply = self._arrived.popleft()
+            if reply.handler:
+                reply.handler(reply, *reply.args)
+
+
+class Reply:
+    """How a call ended: with an `error`, or else a `result`."""
+
+    __slots__ = ("_mailbox", "args", "error", "handler", "result")
+
+    def __init__(self, mailbox: Mailbox, handler: Callable[..., None] | None, args: tuple[Any, ...]) -> None:
+        self._mailbox, self.handler, self.args = mailbox, handler, args
+        self.error: BaseException | None = None
+
+    def set_result(self, result: Any) -> None:
+        self.result = result
+        self._mailbox._arrived.append(self)
+        self._mailbox._wake()
+
+    def set_exception(self, error: BaseException) -> None:
+        self.error = error
+        self.set_result(None)
 
 
 def enlist(worker: BaseWorker, command: str, **details: Any) -> None:
