@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint install redis
+.PHONY: quickstart test lint install programs
 
 quickstart: install
 	$(BIN)/realsys train examples/sums.yaml $(ARGS)
 
-test: install redis
+test: install programs
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install
@@ -22,5 +22,5 @@ install: .venv/installed
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
-redis:
-	@sh tests/install-redis.sh
+programs:
+	@sh tests/install-programs.sh

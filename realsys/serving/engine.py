@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import use_fast_path
+from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.kv_cache import KVCache, blocks_for, bytes_per_token
 from realsys.serving.replica import Replica
@@ -59,6 +60,8 @@ class Engine:
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
         self._max_running, self._recompute_kv = max_running, recompute_kv
+        if model.device.type == "cpu":
+            use_fewer_passes(model)
         self.device, self._shape, self._cache_tokens = model.device, use_fast_path(model), 0
         if self._shape:
             affordable = int(memory_share * _free_memory(model.device)) // bytes_per_token(self._shape, model.dtype)

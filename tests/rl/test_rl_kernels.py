@@ -1,6 +1,8 @@
 """The compiled kernels, against plain arithmetic in float64."""
 
 import random
+import shutil
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from realsys.serving.kernels.compiler import compiled
 from realsys.serving.kernels.linear import fast_linear, prepacked
 from realsys.serving.sequence import Sequence
 from tiny import plain_logprobs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the kernels need gcc")
 
 
 @pytest.mark.parametrize("make", [fast_linear, prepacked])
