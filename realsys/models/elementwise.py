@@ -1,4 +1,4 @@
-"""RMS norms and rotary embeddings in fewer passes over memory, for a CPU, on which each pass costs its full time."""
+"""RMS norms and rotary embeddings in one pass over memory each, in place of transformers' five or six."""
 
 import functools
 import inspect
@@ -9,19 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.models import kernels
 from realsys.models.vision import text_stack
 
 _ROTATE = "apply_rotary_pos_emb"
 
 
+def layer_kernels(weight: Tensor) -> kernels.Kernels | None:
+    """Those of layers.c, for a model that has this weight, whose last dimension is the hidden size."""
+    return kernels.kernels_for("layers", weight) if weight.shape[-1] >= kernels.NARROWEST else None
+
+
 def use_fewer_passes(model: Any) -> None:
     """Change each module of which a trial shows the same results. The model must not be on layouts yet."""
     stack = text_stack(model)
+    if not layer_kernels(model.get_input_embeddings().weight):
+        return
     for module in stack.modules():
         weight = getattr(module, "weight", None)
         if type(module).__name__.endswith("RMSNorm") and weight is not None and weight.ndim == 1 and _eps(module):
             replace_forward(module, _norm, weight)
-    rotating = {module: forward for module in stack.modules() if (forward := _with_our_rotation(module.__class__))}
+    rotating = {
+        module: forward for module in stack.modules() if (forward := _with_our_rotation(module.__class__, model.dtype))
+    }
     row = torch.arange(4, device=model.device)[None]
     with torch.no_grad():
         expected = stack(input_ids=row, use_cache=False)[0]
@@ -56,44 +66,45 @@ def _agrees(compute: Callable[[], Tensor], expected: Tensor, slack: float = 1) -
     return alike and bool(((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
 
 
-def _eps(module: Any) -> float | None:
-    return getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+def _eps(module: Any) -> float:
+    return float(getattr(module, "variance_epsilon", None) or getattr(module, "eps", None) or 0)
+
+
+def _run(name: str, x: Tensor, *args: Any) -> None:
+    run = kernels.kernels_for("layers", x)
+    assert run
+    run(name, x, *args)
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
-    if x.dtype is not module.weight.dtype:
+    weight = module.weight
+    if x.dtype is not weight.dtype or x.shape[-1] != len(weight) or len(weight) % kernels.LANES:
         return type(module).forward(module, x)
-    if torch.is_grad_enabled():
-        return _Norm.apply(x, module.weight, _eps(module))
-    return _normed(x, module.weight, _eps(module))[0]
+    return (_Norm.apply if torch.is_grad_enabled() else _normed)(x.contiguous(), weight, _eps(module))
 
 
-def _normed(x: Tensor, weight: Tensor, eps: Any) -> tuple[Tensor, Tensor]:
-    exact = x.float()
-    scale = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-    return (x * scale if exact is x else exact.mul_(scale).to(x.dtype)).mul_(weight), scale
+def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    _run("norm", x, weight, out := torch.empty_like(x), x.numel() // len(weight), len(weight), eps)
+    return out
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out, scale = _normed(x, weight, eps)
-        ctx.save_for_backward(x, weight, scale)
-        return out
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return _normed(x, weight, eps)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors
-        # Only a layer norm has a fused kernel. With a mean of 0 it differs by one term, which is added back.
-        grad, wanted = grad.contiguous(), [True, ctx.needs_input_grad[1], False]
-        x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, wanted
-        )
-        return x_grad.add_((scale * (grad @ weight)[..., None] / len(weight)).to(x.dtype)), weight_grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        x_grad, sums = torch.empty_like(x), torch.zeros(torch.get_num_threads(), len(weight), dtype=torch.float32)
+        _run("norm_back", x, weight, grad.contiguous(), x_grad, sums, x.numel() // len(weight), len(weight), ctx.eps)
+        return x_grad, sums.sum(0), None
 
 
 @functools.cache
-def _with_our_rotation(kind: Any) -> Callable[..., Any] | None:
+def _with_our_rotation(kind: Any, dtype: torch.dtype) -> Callable[..., Any] | None:
     """An attention class's own `forward`, with one global changed for it alone: other models keep transformers'."""
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, types.FunctionType) or _ROTATE not in forward.__code__.co_names:
@@ -102,13 +113,12 @@ def _with_our_rotation(kind: Any) -> Callable[..., Any] | None:
         return None
 
     def rotate(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        if options or len(args) != 4 or args[0].shape[-2:] != args[2].shape[-2:] or args[0].dtype is not args[2].dtype:
+        if options or len(args) != 4 or not all(_can_rotate(x, *args[2:], dtype) for x in args[:2]):
             return theirs(*args, **options)
-        q, k, cos, sin = args
-        turn = _Rotation.apply if torch.is_grad_enabled() else _rotated
-        return turn(q, cos[:, None], sin[:, None]), turn(k, cos[:, None], sin[:, None])
+        turn, angles = _Rotation.apply if torch.is_grad_enabled() else _rotated, [x.contiguous() for x in args[2:]]
+        return turn(args[0], *angles), turn(args[1], *angles)
 
-    q, k, cos, sin = _noise(4, 1, 1, 3, 8)
+    q, k, cos, sin = _noise(4, 1, 1, 3, 2 * kernels.LANES).to(dtype)
     try:
         expected = torch.cat(theirs(q, k, cos[0], sin[0]))
     except (TypeError, ValueError, RuntimeError, IndexError):
@@ -121,12 +131,22 @@ def _with_our_rotation(kind: Any) -> Callable[..., Any] | None:
     return ours
 
 
+def _can_rotate(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        x.dtype is cos.dtype is sin.dtype is dtype
+        and cos.shape == sin.shape == (len(x), *x.shape[2:])
+        and x.ndim == 4
+        and x.shape[3] % (2 * kernels.LANES) == 0
+        and not cos.requires_grad
+    )
+
+
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, back: bool = False) -> Tensor:
-    out, half, sign = x * cos, x.shape[-1] // 2, -1 if back else 1
-    first, second = (sin[..., half:], sin[..., :half]) if back else (sin[..., :half], sin[..., half:])
-    out[..., :half].addcmul_(x[..., half:], first, value=-sign)
-    out[..., half:].addcmul_(x[..., :half], second, value=sign)
-    return out
+    """`x` is [batch, heads, tokens, size]. In memory a token's heads are together already, so nothing is copied."""
+    batch, heads, tokens, size = x.shape
+    x = x.transpose(1, 2).contiguous()
+    _run("rotate", x, cos, sin, out := torch.empty_like(x), batch * tokens, heads, size // 2, back)
+    return out.transpose(1, 2)
 
 
 class _Rotation(torch.autograd.Function):

@@ -1,26 +1,31 @@
 """Attention over a micro-batch, in which a completion sees its prompt and itself."""
 
 import functools
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from realsys.models import kernels
 from realsys.models.attention import causal_attention
-from realsys.training.blocks import QUERIES, Block, attend_in_blocks
-
-# Blocks keep their attention weights for the backward pass, so their memory grows with the square of a sequence.
-LONGEST_IN_BLOCKS = 512
 
 
 class TreeLayout:
     def __init__(self, lengths: list[list[int]]) -> None:
         """For each tree in the row: the length of its prompt, and then of each completion."""
         self._lengths = lengths
-        self._longest = max(prompt + max(own, default=0) for prompt, *own in lengths)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        if q.is_cpu and self._longest <= min(LONGEST_IN_BLOCKS, window or LONGEST_IN_BLOCKS):
-            return attend_in_blocks(q, k, v, scale or q.shape[2] ** -0.5, *self._blocks)
+        _, heads, size = k.shape
+        if (
+            size % kernels.LANES == 0
+            and q[0].numel() >= kernels.NARROWEST
+            and (run := kernels.kernels_for("trees", q, HEADS=heads, GROUP=q.shape[1] // heads, SIZE=size))
+        ):
+            spans, starts = self._bounds
+            plan = spans, starts, len(spans), min(window or len(q), len(q)), float(scale or size**-0.5)
+            return _Trees.apply(q.contiguous(), k.contiguous(), v.contiguous(), run, plan)
         # One split has one backward step, where each slice would fill a whole tensor with zeros.
         sizes = [length for lengths in self._lengths for length in lengths]
         pieces, out = zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True), []
@@ -35,18 +40,33 @@ class TreeLayout:
         return torch.cat(out)
 
     @functools.cached_property
-    def _blocks(self) -> tuple[Tensor, list[Block]]:
-        """The tokens of each whole sequence, one sequence after another, and blocks that have every query once."""
-        seen: list[int] = []
-        blocks, start = [], 0
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        """The `spans` and `starts` of trees.c."""
+        spans = []
+        starts: list[int] = []
         for lengths in self._lengths:
-            prompt = range(start, start + lengths[0])
-            for index, length in enumerate(lengths):
-                first = len(seen)
-                seen += prompt if index and length else ()
-                for low in range(start, start + length, QUERIES):
-                    high = min(low + QUERIES, start + length)
-                    seen += range(low, high)
-                    blocks.append(Block(slice(low, high), slice(first, len(seen))))
-                start += length
-        return torch.tensor(seen), blocks
+            first, fork = len(starts), len(starts) + lengths[0]
+            for length in lengths:
+                starts += [len(starts)] * length
+            spans += [(first, fork, first, first), (fork, len(starts), first, fork)]
+        return torch.tensor(spans), torch.tensor(starts)
+
+
+class _Trees(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, run: kernels.Kernels, plan: tuple[Any, ...]) -> Tensor:
+        out, norms = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
+        run("trees", q, k.float(), v.float(), out, norms, None, None, None, None, *plan, torch.get_num_threads())
+        ctx.save_for_backward(q, k, v, out, norms)
+        ctx.run, ctx.plan = run, plan
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        q, k, v, out, norms = ctx.saved_tensors
+        heads, threads = k.shape[1], torch.get_num_threads()
+        shares = 1 if heads % threads == 0 else 2 * math.ceil(threads / heads)  # each costs a copy of two gradients
+        q_grad, copies = torch.empty_like(q), torch.zeros(2, shares, *k.shape, dtype=torch.float32)
+        ctx.run("trees", q, k.float(), v.float(), out, norms, grad.contiguous(), q_grad, *copies, *ctx.plan, shares)
+        k_grad, v_grad = copies.sum(1) if shares > 1 else copies[:, 0]
+        return q_grad, k_grad, v_grad, None, None

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from realsys.models.elementwise import replace_forward
+from realsys.models.elementwise import layer_kernels, replace_forward
+from realsys.models.kernels import LANES, Kernels
 
 Sums = dict[Tensor, Tensor]  # for each weight that is trained, its float32 gradient
 
@@ -17,10 +18,10 @@ def sum_in_place(stack: Any, sums: Sums) -> None:
     for module in stack.modules():
         if type(module) is nn.Embedding:
             module.sparse = True
-        elif module.__class__ == nn.Linear and module.weight in sums:
-            module.forward = functools.partial(_linear, module, sums[module.weight])
-        elif _is_gated(module):
-            replace_forward(module, functools.partial(_gated, sums), module.gate_proj.weight)
+        elif type(module) is nn.Linear and module.weight in sums:
+            vars(module)["forward"] = functools.partial(_linear, module, sums[module.weight])
+        elif _is_gated(module) and (run := layer_kernels(module.gate_proj.weight)):
+            replace_forward(module, functools.partial(_gated, run, sums), module.gate_proj.weight)
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> None:
@@ -55,33 +56,34 @@ def _is_gated(module: Any) -> bool:
         isinstance(parts.pop("act_fn", None), nn.SiLU | SiLUActivation)
         and parts.keys() == {"gate_proj", "up_proj", "down_proj"}
         and all(type(part) is nn.Linear and part.bias is None for part in parts.values())
+        and module.gate_proj.out_features % LANES == 0
         and not list(module.parameters(recurse=False))
     )
 
 
-def _gated(sums: Sums, module: Any, x: Tensor) -> Tensor:
+def _gated(run: Kernels, sums: Sums, module: Any, x: Tensor) -> Tensor:
     weights = module.gate_proj.weight, module.up_proj.weight, module.down_proj.weight
-    return _Gated.apply(x.flatten(0, -2), *weights, [sums.get(weight) for weight in weights]).view(x.shape)
+    return _Gated.apply(x.flatten(0, -2), *weights, [sums.get(weight) for weight in weights], run).view(x.shape)
 
 
 class _Gated(torch.autograd.Function):
     """`down(silu(gate(x)) * up(x))`, which keeps two of its four wide activations and goes back in their place."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, totals: list[Tensor | None]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, totals: list[Tensor | None], run: Kernels
+    ) -> Tensor:
         gates, ups = x @ gate.T, x @ up.T
         ctx.save_for_backward(x, gate, up, down, gates, ups)
-        ctx.totals = totals
-        return F.silu(gates).mul_(ups) @ down.T
+        ctx.totals, ctx.run = totals, run
+        run("gate", gates, ups, inner := torch.empty_like(ups), ups.numel())
+        return inner @ down.T
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, down, gates, ups = ctx.saved_tensors
-        inner = grad @ down
-        gates_grad = torch.ops.aten.silu_backward(ups, gates).mul_(inner)
-        opened = F.silu(gates, inplace=True)
-        ups_grad = inner.mul_(opened)
-        products = (gates_grad.T, x), (ups_grad.T, x), (grad.T, ups.mul_(opened))
-        for total, (a, b) in zip(ctx.totals, products, strict=True):
+        ctx.run("gate_back", gates, ups, inner := grad @ down, ups.numel())
+        torch.autograd.graph.increment_version([gates, ups])  # they are gradients now, so a second pass must fail
+        for total, (a, b) in zip(ctx.totals, [(gates.T, x), (ups.T, x), (grad.T, inner)], strict=True):
             add_product(total, a, b)
-        return (gates_grad @ gate).addmm_(ups_grad, up), None, None, None, None
+        return (gates @ gate).addmm_(ups, up), None, None, None, None, None

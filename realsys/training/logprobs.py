@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.models.elementwise import layer_kernels
+from realsys.models.kernels import LANES
 from realsys.training.linear import add_product
 
 LOGITS_AT_ONCE = 1 << 24
 CHUNKS_KEPT = 4  # for the backward pass, which computes the others again
-_IN_CACHE = 1 << 17  # logits that a core goes over several times without leaving its cache
-_FLOOR = -60.0  # far below float32's rounding, and above its subnormal numbers, which slow a CPU's products down
 
 
 def chosen_logprobs(
@@ -47,20 +47,22 @@ def _scaled(logits: Tensor, temperature: float) -> Tensor:
     return logits.float() if temperature == 1 else logits.float() / temperature
 
 
-def _to_slopes(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Overwrite each row with `total * (softmax - one_hot)`. Returns the log-probabilities, entropies and totals."""
-    rows = max(1, _IN_CACHE * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits))
-    chosen, found = _scaled(logits.gather(1, targets), temperature), []
-    for block in logits.split(rows):
-        shifted = _scaled(block, temperature)
-        top = shifted.amax(-1, keepdim=True)
-        odds = shifted.sub_(top).clamp_min_(_FLOOR).exp()
-        found.append((top, odds.sum(-1, keepdim=True), shifted.mul_(odds).sum(-1, keepdim=True)))
-        block.copy_(odds)
-    top, total, moment = (torch.cat(each) for each in zip(*found, strict=True))
-    logprobs = chosen - top - total.log()
-    logits.scatter_(1, targets, (total * logprobs.expm1()).to(logits.dtype))
-    return logprobs.flatten(), (total.log() - moment / total).flatten(), total
+def _slopes(states: Tensor, head: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row `total * (softmax - one_hot)`, the target's log-probability, the entropy, and that total."""
+    odds = states @ head.T
+    chosen = odds.gather(1, targets).float()
+    if len(head) % LANES == 0 and (run := layer_kernels(head)):
+        run("odds", odds, found := chosen.new_empty(len(odds), 3), *odds.shape, float(temperature))
+        top, total, moment = found.split(1, 1)
+    else:
+        top = odds.amax(-1, keepdim=True).float()
+        shifted = odds.float().sub_(top).div_(temperature)
+        powers = shifted.exp()
+        total, moment = powers.sum(-1, keepdim=True), shifted.mul_(powers).nansum(-1, keepdim=True)
+        odds = powers.to(head.dtype)
+    logprobs = (chosen - top) / temperature - total.log()
+    odds.scatter_(1, targets, (total * logprobs.expm1()).to(odds.dtype))
+    return odds, logprobs.flatten(), (total.log() - moment / total).flatten(), total
 
 
 class _Chunked(torch.autograd.Function):
@@ -79,7 +81,8 @@ class _Chunked(torch.autograd.Function):
         ctx.temperature, ctx.rows, ctx.total, ctx.kept = temperature, rows, total, []
         parts = []
         for states, ids in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
-            parts.append(_to_slopes(slopes := states @ head.T, ids, temperature))
+            slopes, *found = _slopes(states, head, ids, temperature)
+            parts.append(found)
             if len(ctx.kept) < kept:
                 ctx.kept.append(slopes)
         logprobs, entropy, totals = (torch.cat(each) for each in zip(*parts, strict=True))
@@ -101,10 +104,7 @@ class _Chunked(torch.autograd.Function):
                 slopes = -bonus * slopes.xlogy(slopes) - (scale + bonus * entropy[rows, None]) * slopes
                 slopes, scale = slopes.scatter_add_(1, targets[rows], scale).to(head.dtype), 1
             else:
-                if ctx.kept:
-                    slopes = ctx.kept.pop(0)
-                else:
-                    _to_slopes(slopes := states @ head.T, targets[rows], ctx.temperature)
+                slopes = ctx.kept.pop(0) if ctx.kept else _slopes(states, head, targets[rows], ctx.temperature)[0]
                 scale = -scale / totals[rows]
             # A row's factor goes on the narrow side of each product, which saves a pass over the logits.
             hidden_grads.append((slopes @ head).mul_(scale))

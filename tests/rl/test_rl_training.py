@@ -1,15 +1,20 @@
+import functools
 import math
 import os
 import random
+import shutil
 
 import pytest
 import torch
+import transformers
 
+from realsys.models import kernels
 from realsys.rollout.episode import Episode, Sample
 from realsys.runs import config
 from realsys.training import logprobs
 from realsys.training.advantages import standardised
 from realsys.training.checkpoint import load_state, save_tensors
+from realsys.training.layout import TreeLayout
 from realsys.training.objective import decoupled_loss
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
@@ -20,6 +25,7 @@ from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprob
 from training_support import TEMPERATURE, make_trainer, step
 
 CPU = torch.device("cpu")
+needs_kernels = pytest.mark.skipif(not shutil.which("gcc") or torch.cuda.is_available(), reason="needs gcc, and no GPU")
 
 
 def uneven_groups(model):
@@ -67,11 +73,79 @@ def test_the_gradient_is_that_of_the_formulas_however_the_batch_is_cut(tmp_path,
     groups = uneven_groups(reference)
     (loss := reference_loss(reference, reference, groups)).backward()
     for budget in (1, 24, 2048):
-        trainer = make_trainer(folder, micro_batch_tokens=budget)
+        trainer = make_trainer(folder, micro_batch_tokens=budget, activation_checkpointing=budget == 24)
         metrics = step(trainer, groups)
         assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
         assert metrics["sampling/dropped_ratio"] > 0
         assert (gradient(trainer.policy.master) - gradient(reference)).abs().max() < 1e-5
+
+
+def wide_model(kind, **sizes):
+    """Just wide enough for the compiled kernels."""
+    sizes |= {"hidden_size": kernels.NARROWEST, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 32}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": len(WORDS), "eos_token_id": 0}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    for parameter in model.parameters():  # norms start as ones, and biases as zeros, which would hide mistakes
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("kind", "sizes", "dtype", "replaced"),
+    [
+        ("qwen3", {"attention_bias": True}, torch.float32, {"input_layernorm", "self_attn", "mlp"}),
+        ("llama", {"tie_word_embeddings": True}, torch.bfloat16, {"input_layernorm", "self_attn", "mlp"}),
+        ("gemma", {}, torch.float32, {"self_attn"}),  # its norm adds 1 to the weight, and its gate is a GELU
+        ("helium", {"pad_token_id": None}, torch.float32, {"input_layernorm", "mlp"}),  # it rotates neighbours
+    ],
+)
+def test_kernels_replace_only_what_they_equal(tmp_path, kind, sizes, dtype, replaced):
+    (reference := wide_model(kind, **sizes)).save_pretrained(tmp_path)
+    groups = uneven_groups(reference)
+    reference_loss(reference, reference, groups).backward()
+    trainer = make_trainer(tmp_path, dtype, micro_batch_tokens=40, activation_checkpointing=kind == "qwen3")
+    step(trainer, groups)
+    layer = trainer.policy.model.model.layers[0]
+    parts = ("input_layernorm", "self_attn", "mlp")
+    assert {name for name in parts if "forward" in vars(getattr(layer, name))} == replaced
+    for ours, theirs in zip(trainer.policy.master.parameters(), reference.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < (1e-4 if dtype is torch.float32 else 0.1) * theirs.grad.norm()
+
+
+@needs_kernels
+@pytest.mark.parametrize(("window", "threads"), [(None, 1), (1, 1), (37, 3)])
+def test_compiled_attention_equals_torchs(request, window, threads):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    trees, sides = [[70, 101, 0, 1, 33], [1, 0], [1, 5]], []
+    *inputs, slope = (2 * torch.randn(sum(map(sum, trees)), heads, 32) for heads in (4, 2, 2, 4))
+    for dtype, count in ((torch.float64, 1), (torch.float32, threads)):
+        torch.set_num_threads(count)
+        q, k, v = (x.to(dtype).requires_grad_() for x in inputs)
+        out = TreeLayout(trees).attend(0, q, k, v, None, window)
+        sides.append([out, *torch.autograd.grad(out, (q, k, v), slope.to(dtype))])
+    assert "Trees" in out.grad_fn.name()
+    torch.testing.assert_close(*sides, atol=1e-4, rtol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("settings", [{"lora": {"rank": 2}}, {"algorithm": "ppo"}])
+def test_activation_checkpointing_runs_layers_again_for_the_same_step(tmp_path, settings):
+    folder, groups, found = save_model(tmp_path), uneven_groups(make_model()), []
+    for again in (False, True):
+        torch.manual_seed(0)
+        trainer, calls = make_trainer(folder, activation_checkpointing=again, **settings), []
+        for network in filter(None, (trainer.policy, trainer.critic)):
+            network.model.model.layers[0].input_layernorm.register_forward_hook(lambda *_, to=calls: to.append(1))
+        found.append(([step(trainer, groups) for _ in range(2)][1], len(calls)))
+    assert found[1][0] == pytest.approx(found[0][0], abs=1e-4) and found[1][1] > found[0][1]
+
+
+def test_a_large_gradient_is_clipped_before_adam_sees_it(tmp_path):
+    trainer = make_trainer(save_model(tmp_path), max_grad_norm=0.01)
+    assert step(trainer, uneven_groups(make_model()))["grad_norm"] > 0.1
+    means = [value.flatten() for name, value in trainer.optimizer.state().items() if name.endswith("/exp_avg")]
+    assert float(torch.cat(means).norm()) == pytest.approx(0.01 * (1 - 0.9), rel=1e-3)
 
 
 def test_a_second_minibatch_is_clipped_against_the_weights_before_the_step(tmp_path):
@@ -97,11 +171,13 @@ def test_in_bfloat16_small_steps_add_up_in_the_master_weights(tmp_path):
     assert torch.equal(flat(rounded.policy.model), flat(rounded.policy.master).bfloat16())
 
 
-def test_chunked_logprobs_equal_whole_ones(monkeypatch):
+@pytest.mark.parametrize(("width", "words"), [(8, 50), (kernels.NARROWEST, 1040)])
+def test_chunked_logprobs_equal_whole_ones(monkeypatch, width, words):
+    monkeypatch.setattr(logprobs, "CHUNKS_KEPT", 2)
     monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 1)
     torch.manual_seed(0)
-    hidden, head = torch.randn(700, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
-    targets, scale = torch.randint(50, (700,)), torch.randn(700)
+    hidden, head = ((torch.randn(rows, width) * (8 / width) ** 0.25).requires_grad_() for rows in (700, words))
+    targets, scale = torch.randint(words, (700,)), torch.randn(700)
     whole = torch.distributions.Categorical(logits=hidden @ head.T / 0.7)
     found, entropy = logprobs.chosen_logprobs(hidden, head, targets, 0.7)
     grads = [torch.autograd.grad(values @ scale, (hidden, head)) for values in (found, whole.log_prob(targets))]

@@ -48,7 +48,7 @@ class Trainer(Section):
     epochs: Count | None = None
     batch_size: Annotated[Count, Field(le=1 << 20)] = 4
     minibatches: Count = 1
-    micro_batch_tokens: Count = 2048
+    micro_batch_tokens: Count = 1280
     activation_checkpointing: bool = False
 
     lr: NonNegative = 1e-6

@@ -1,0 +1,58 @@
+"""The C files of this folder, compiled for this processor when first needed. Without them, torch does their work."""
+
+import ctypes
+import functools
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+LANES = 16  # what a kernel goes along is a multiple of this
+NARROWEST = 128  # a model with a smaller hidden size would not win back the compiler's half second
+_FLAGS = ("-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
+
+
+class Kernels:
+    def __init__(self, path: str) -> None:
+        self._library = ctypes.CDLL(path)
+
+    def __call__(self, name: str, *args: Tensor | int | float | None) -> None:
+        """Tensors must be contiguous. The number of threads is added as the last argument."""
+        self._library[name](*map(_to_c, args), ctypes.c_long(torch.get_num_threads()))
+
+
+def kernels_for(name: str, like: Tensor, **constants: int) -> Kernels | None:
+    """Those of `name`.c for tensors such as `like`, if there are any."""
+    if not like.is_cpu or like.dtype not in (torch.float32, torch.bfloat16) or os.environ.get("REALSYS_KERNELS") == "0":
+        return None
+    return _compiled(name, BFLOAT16=like.dtype is torch.bfloat16, **constants)
+
+
+@functools.cache
+def _compiled(name: str, **constants: int) -> Kernels | None:
+    defines = [f"-D{key}={value:d}" for key, value in constants.items()]
+    argv = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines, str(Path(__file__).with_name(f"{name}.c"))]
+    try:
+        with tempfile.TemporaryDirectory(prefix="realsys-") as folder:
+            subprocess.run(
+                [*argv, "-o", f"{folder}/k.so", "-lm"], check=True, capture_output=True, text=True, timeout=60
+            )
+            return Kernels(f"{folder}/k.so")
+    except (OSError, subprocess.SubprocessError) as error:
+        reason = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+        logging.getLogger("realsys").warning("the model will be slower: %s.c needs gcc with OpenMP (%s)", name, reason)
+        return None
+
+
+def _to_c(value: Tensor | int | float | None) -> object:
+    if isinstance(value, Tensor):
+        assert value.is_contiguous()
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    return None if value is None else ctypes.c_long(value)

@@ -1,0 +1,179 @@
+// Attention over trees of a prompt and its completions, forward and back. It copies no keys and keeps no scores.
+//
+// A tile's queries lie along the lanes of vectors. So a softmax needs no sum across lanes, and keys and values are
+// read where they are. Defined by the caller: HEADS of keys, GROUP query heads for each, and their SIZE, a multiple
+// of 16. Tensors are contiguous [tokens, heads, SIZE], and keys and values are always float32.
+
+#include "vectors.h"
+
+#define APART static __attribute__((noinline))  // so that its loops have the registers to themselves
+
+enum { WIDE = LANES == 16 ? 4 : 2, ROWS = WIDE * LANES, KEYS = 48, PARTS = SIZE / LANES, STEP = HEADS * SIZE };
+
+// Tokens that all see one prompt, which may be empty: a tree's completions, or its prompt.
+typedef struct { long start, end, prompt_start, prompt_end; } Span;
+typedef Floats Line[WIDE];  // a number for each of a tile's queries
+
+typedef struct {
+    long rows, place[ROWS];  // of each query among [tokens, query heads]
+    long from[2], to[2];  // the keys that any query sees: in the prompt, and beyond it
+    union { Ints vectors[WIDE]; int32_t of[ROWS]; } first[2], last[2];  // and those that each one does
+} Tile;
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long most(long a, long b) { return a > b ? a : b; }
+
+// A span's queries of one key head, from the `row`-th. A tile that is not full repeats its last.
+static Tile tile_at(Span span, long row, long head, const long *starts, long window) {
+    Tile tile = {least(ROWS, (span.end - span.start) * GROUP - row), .from = {span.prompt_end, span.end}};
+    for (long r = 0; r < ROWS; r++) {
+        long at = row + least(r, tile.rows - 1), token = span.start + at / GROUP;
+        long left = window - (token + 1 - starts[token]);  // of the window, for the prompt
+        long first[] = {most(span.prompt_start, span.prompt_end - left), most(starts[token], token + 1 - window)};
+        long last[] = {span.prompt_end - 1, token};
+        tile.place[r] = (token * HEADS + head) * GROUP + at % GROUP;
+        EACH(part, 2) {
+            tile.first[part].of[r] = first[part], tile.last[part].of[r] = last[part];
+            tile.from[part] = least(tile.from[part], first[part]), tile.to[part] = last[part] + 1;
+        }
+    }
+    return tile;
+}
+
+INLINE Ints sees(const Tile *tile, int part, int key, int w) {
+    return (tile->first[part].vectors[w] <= key) & (tile->last[part].vectors[w] >= key);
+}
+
+// c[m] (+)= the sum over i of a[m * a_row + i * a_step] * b[i], for rows of `width` vectors. Sums stay in registers.
+INLINE void multiply(Floats *c, long c_row, int add, long rows, const float *a, long a_row, long a_step,
+                     const Floats *b, long depth, int width) {
+    for (int left = 0; left < width; left += WIDE)
+        for (long top = 0; top < rows; top += 4) {
+            Floats sums[4][WIDE] = {0};
+            for (long i = 0; i < depth; i++)
+                EACH(m, 4) EACH(w, WIDE) if (width % WIDE == 0 || left + w < width)
+                    sums[m][w] += a[least(top + m, rows - 1) * a_row + i * a_step] * b[i * width + left + w];
+            EACH(m, 4) EACH(w, WIDE) if (top + m < rows && left + w < width) {
+                Floats *to = c + (top + m) * c_row + left + w;
+                if (add) *to += sums[m][w];
+                else *to = sums[m][w];
+            }
+        }
+}
+
+// Each key's product with each query.
+APART void dots(Line *out, const float *keys, long count, Line *queries) {
+    multiply(*out, WIDE, 0, count, keys, STEP, 1, *queries, SIZE, WIDE);
+}
+
+APART void add_to_queries(Line *out, const float *keys, long count, Line *weights) {
+    multiply(*out, WIDE, 1, SIZE, keys, 1, STEP, *weights, count, WIDE);
+}
+
+APART void add_to_keys(float *out, long count, Line *weights, Floats *queries, long rows) {
+    multiply((Floats *)out, STEP / LANES, 1, count, (float *)weights, ROWS, 1, queries, rows, PARTS);
+}
+
+// `rows` rows of `width` vectors, to their columns.
+APART void transpose(const Floats *from, int rows, int width, Floats *to) {
+    Ints low;
+    EACH(i, LANES) low[i] = i / 2 + i % 2 * LANES;
+    for (int top = 0; top < rows; top += LANES)
+        for (int w = 0; w < width; w++) {
+            Floats a[LANES], b[LANES];
+            EACH(i, LANES) a[i] = from[(top + i) * width + w];
+            EACH(round, __builtin_ctz(LANES)) {
+                EACH(i, LANES) b[i] = __builtin_shuffle(a[i / 2], a[i / 2 + LANES / 2], low + i % 2 * LANES / 2);
+                EACH(i, LANES) a[i] = b[i];
+            }
+            EACH(i, LANES) to[(w * LANES + i) * (rows / LANES) + top / LANES] = a[i];
+        }
+}
+
+APART void load(const Tile *tile, const Numbers *from, float scale, Floats *rows, Line *lines) {
+    for (long r = 0; r < ROWS; r++)
+        EACH(p, PARTS) rows[r * PARTS + p] = widen(from[tile->place[r] * PARTS + p]) * scale;
+    transpose(rows, ROWS, PARTS, *lines);
+}
+
+APART void store(const Tile *tile, Line *lines, float scale, Floats *rows, Numbers *to) {
+    transpose(*lines, SIZE, WIDE, rows);
+    for (long r = 0; r < tile->rows; r++)
+        EACH(p, PARTS) to[tile->place[r] * PARTS + p] = narrow(rows[r * PARTS + p] * scale);
+}
+
+// What has been summed is scaled down whenever a higher score appears.
+static void tile_forward(const Tile *tile, const Numbers *q, const float *k, const float *v, Numbers *out, float *norms,
+                         float scale) {
+    _Alignas(64) Floats rows[ROWS * PARTS];
+    _Alignas(64) Line queries[SIZE], sums[SIZE] = {0}, scores[KEYS], highest, total = {0};
+    load(tile, q, scale, rows, queries);
+    EACH(w, WIDE) highest[w] = all(-1e30f);
+    for (int part = 0; part < 2; part++)
+        for (long at = tile->from[part]; at < tile->to[part]; at += KEYS) {
+            long count = least(KEYS, tile->to[part] - at);
+            dots(scores, k + at * STEP, count, queries);
+            for (int w = 0; w < WIDE; w++) {
+                Floats top = highest[w];
+                for (long j = 0; j < count; j++) {
+                    Floats score = scores[j][w] = choose(sees(tile, part, at + j, w), scores[j][w], all(-INFINITY));
+                    top = choose(score > top, score, top);
+                }
+                Floats fade = exponential(highest[w] - top), sum = total[w] * fade;
+                for (long j = 0; j < count; j++) sum += scores[j][w] = exponential(scores[j][w] - top);
+                for (long d = 0; d < SIZE; d++) sums[d][w] *= fade;
+                highest[w] = top, total[w] = sum;
+            }
+            add_to_queries(sums, v + at * STEP, count, scores);
+        }
+    for (long d = 0; d < SIZE; d++) EACH(w, WIDE) sums[d][w] *= 1 / total[w];
+    store(tile, sums, 1, rows, out);
+    for (long r = 0; r < tile->rows; r++) norms[tile->place[r]] = ((float *)highest)[r] + logf(((float *)total)[r]);
+}
+
+static void tile_backward(const Tile *tile, const Numbers *q, const float *k, const float *v, const Numbers *out,
+                          const float *norms, const Numbers *grad, Numbers *q_grad, float *k_grad, float *v_grad,
+                          float scale) {
+    _Alignas(64) Floats q_rows[ROWS * PARTS], grad_rows[ROWS * PARTS];
+    _Alignas(64) Line queries[SIZE], grads[SIZE], sums[SIZE], weights[KEYS], slopes[KEYS], norm, mean = {0};
+    load(tile, out, 1, q_rows, sums);
+    load(tile, q, scale, q_rows, queries);
+    load(tile, grad, 1, grad_rows, grads);
+    for (long d = 0; d < SIZE; d++) EACH(w, WIDE) mean[w] += sums[d][w] * grads[d][w], sums[d][w] = all(0);
+    for (long r = 0; r < ROWS; r++) ((float *)norm)[r] = norms[tile->place[r]];
+    for (int part = 0; part < 2; part++)
+        for (long at = tile->from[part]; at < tile->to[part]; at += KEYS) {
+            long count = least(KEYS, tile->to[part] - at);
+            dots(weights, k + at * STEP, count, queries);
+            dots(slopes, v + at * STEP, count, grads);
+            for (long j = 0; j < count; j++) EACH(w, WIDE) {
+                weights[j][w] = choose(sees(tile, part, at + j, w), exponential(weights[j][w] - norm[w]), all(0));
+                slopes[j][w] = weights[j][w] * (slopes[j][w] - mean[w]);
+            }
+            add_to_keys(v_grad + at * STEP, count, weights, grad_rows, tile->rows);
+            add_to_keys(k_grad + at * STEP, count, slopes, q_rows, tile->rows);
+            add_to_queries(sums, k + at * STEP, count, slopes);
+        }
+    store(tile, sums, scale, q_rows, q_grad);
+}
+
+// Forward, it writes `out` and each query's log-sum-exp in `norms`. Given `grad`, it goes back instead. `starts` has
+// the first token of each token's prompt or completion. A head's tiles are dealt into `shares`, and each share adds
+// to a copy of its own in k_grad and v_grad, so that no two threads write to one place.
+void trees(const Numbers *q, const float *k, const float *v, Numbers *out, float *norms, const Numbers *grad,
+           Numbers *q_grad, float *k_grad, float *v_grad, const Span *spans, const long *starts, long span_count,
+           long window, float scale, long shares, long threads) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (long task = 0; task < HEADS * shares; task++) {
+        long head = task / shares, share = task % shares, dealt = 0, at = head * SIZE;
+        long own = share * spans[span_count - 1].end * STEP + at;
+        for (const Span *span = spans; span < spans + span_count; span++)
+            for (long row = 0; row < (span->end - span->start) * GROUP; row += ROWS) {
+                if (dealt++ % shares != share) continue;
+                Tile tile = tile_at(*span, row, head, starts, window);
+                const float *keys = k + at, *values = v + at;
+                if (!grad) tile_forward(&tile, q, keys, values, out, norms, scale);
+                else tile_backward(&tile, q, keys, values, out, norms, grad, q_grad, k_grad + own, v_grad + own, scale);
+            }
+    }
+}

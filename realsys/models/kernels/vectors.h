@@ -1,0 +1,42 @@
+// Vectors as wide as this processor's, of at most 16 numbers. With BFLOAT16, `Numbers` are stored so; sums are float32.
+
+#include <math.h>
+#include <stdint.h>
+
+#ifdef __AVX512F__
+#define LANES 16
+#elif defined __AVX__
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define VECTOR(type) type __attribute__((vector_size(LANES * sizeof(type)), aligned(sizeof(type)), may_alias))
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+
+typedef VECTOR(float) Floats;
+typedef VECTOR(int32_t) Ints;
+typedef VECTOR(uint32_t) Bits;
+
+#if BFLOAT16
+typedef VECTOR(uint16_t) Numbers;
+INLINE Floats widen(Numbers x) { return (Floats)(__builtin_convertvector(x, Bits) << 16); }
+INLINE Numbers narrow(Floats x) {
+    return __builtin_convertvector(((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16 | (Bits)(x != x), Numbers);
+}
+#else
+typedef Floats Numbers;
+#define widen(x) (x)
+#define narrow(x) (x)
+#endif
+
+INLINE Floats all(float x) { return x - (Floats){0}; }
+INLINE Floats choose(Ints which, Floats a, Floats b) { return (Floats)((Ints)a & which | (Ints)b & ~which); }
+
+// e^x for x <= 0, to float32's precision. A NaN stays one. It is 0 well before the subnormal numbers, which are slow.
+INLINE Floats exponential(Floats x) {
+    Floats shifted = x * 1.44269504f + 12582912, power = shifted - 12582912;  // rounded, in the low bits of `shifted`
+    Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;
+    Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return choose(x < -50, all(0), series * (Floats)(((Bits)shifted + 127) << 23));
+}
