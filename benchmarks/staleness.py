@@ -5,13 +5,12 @@ A run that has finished in `--folder` is not made again.
 
 import argparse
 import itertools
-import json
 import statistics
 from pathlib import Path
 
 import realsys
-
-ROOT = Path(__file__).resolve().parent.parent
+from harness import read_lines
+from peer_env import ROOT
 
 
 def result(folder: Path, staleness: int, loss: str, seed: int) -> tuple[float, float, float]:
@@ -19,7 +18,7 @@ def result(folder: Path, staleness: int, loss: str, seed: int) -> tuple[float, f
     run_dir = folder / f"{loss}-{staleness}-{seed}"
     settings = [f"rollout.max_staleness={staleness}", f"trainer.decoupled={loss == 'decoupled'}", f"seed={seed}"]
     realsys.train(ROOT / "examples/sums.yaml", [*settings, f"run_dir={run_dir}"])
-    lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    lines = read_lines(run_dir / "metrics.jsonl")
     age = statistics.fmean(line["staleness/mean"] for line in lines[1:])
     return (
         lines[-1]["eval/rewards/right_and_finished/mean"],

@@ -1,82 +1,129 @@
-"""Seconds a training step, for realsys and TRL's GRPOTrainer in turn. docs/performance.md has the method."""
+"""Workload T: seconds a training step and peak memory, for realsys and TRL's GRPOTrainer in turn.
+
+`realsys-sync` has max_staleness 0, and `trl-malloc` our allocator settings. docs/performance.md has the method.
+"""
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
+import time
 from pathlib import Path
 
 import workload_t
+from footprint import TOTAL
+from harness import apart, begin, make_parser, print_table, questions, read_lines, report
 from peer_env import peer_python
-from realsys.launch.resources import KEEP_MEMORY
-from realsys.models.source import find_model
+from realsys.launch.resources import KEEP_MEMORY, usable_cores
+from steady_run import ENDLESS, Window, check_same_work, run_realsys, summary, watch, write_rows
+from workload_t import PROMPTS, SAMPLES
 
-TRL = "trl==1.20.0"
-SYSTEMS = {  # the staleness for realsys, or the environment for TRL
-    "realsys": 2,
-    "trl": {},
-    "realsys-sync": 0,
-    "trl-malloc": KEEP_MEMORY,
-}
+TRL = ("trl", "torch", "trl==1.20.0")
+STALENESS = {"realsys": 2, "realsys-sync": 0}
+PEERS = {"trl-malloc": ("TRL, with our allocator settings", KEEP_MEMORY), "trl": ("TRL, as it installs", {})}
+FIRST = 3 * PROMPTS  # the first row that is timed; the longest warm-up takes those before it
 
 
-def measure(system: str, model: str, data: Path, steps: int) -> list[dict]:
-    """The metrics of `steps` steps. The same prompts are trained in them, whichever system it is."""
-    setting = SYSTEMS[system]
-    # The first three batches of an asynchronous run are generated together, and in its last two steps nothing is.
-    before, after = (setting + 1, setting) if isinstance(setting, int) else (1, 0)
+def measure(system: str, args: argparse.Namespace, rows: list[dict]) -> Window:
+    """Each line of it gains `prompts`, the lengths of those that were trained."""
+    warm_up = STALENESS.get(system, 0) + 1
+    rows = rows[FIRST - warm_up * PROMPTS :]
+    if system in STALENESS:
+        window = run_realsys(system, config(args, STALENESS[system], PROMPTS), rows, warm_up, args.steps)
+        for line in window.steps:
+            assert all(len(each["prompt_ids"]) == each["row"]["length"] for each in line["samples"])
+            line["prompts"] = [each["row"]["length"] for each in line["samples"][::SAMPLES]]
+        return window
     with tempfile.TemporaryDirectory() as scratch:
-        folder, total = Path(scratch), before + steps + after
-        rows = data.read_text(encoding="utf-8").splitlines(True)[(3 - before) * workload_t.PROMPTS :]
-        (folder / "rows.jsonl").write_text("".join(rows), encoding="utf-8")
-        if isinstance(setting, int):
-            config = {
-                "model": model,
-                "run_dir": ".",
-                "data": {"train": "rows.jsonl", "prompt_key": "question", "shuffle": False},
-                "reward": f"{workload_t.__file__}:reward",
-                "sampling": {"max_new_tokens": workload_t.MAX_NEW_TOKENS},
-                "rollout": {"group_size": workload_t.SAMPLES, "max_staleness": setting},
-                "trainer": {"steps": total, "batch_size": workload_t.PROMPTS, "lr": workload_t.LEARNING_RATE},
-            }
-            (folder / "t.yaml").write_text(json.dumps(config))
-            argv, env = [sys.executable, "-m", "realsys", "train", folder / "t.yaml"], {}
-        else:
-            argv = [peer_python("trl", TRL), workload_t.__file__, model, folder / "rows.jsonl", str(total), folder]
-            env = {**setting, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
-        done = subprocess.run(argv, env=os.environ | env, capture_output=True, text=True, timeout=3600)
-        if done.returncode:
-            sys.exit(f"{system} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
-        lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    assert not any(line["frac_reward_zero_std"] for line in lines)
-    return lines[before : before + steps]
+        write_rows(folder := Path(scratch), rows)
+        argv = [peer_python(*TRL), workload_t.__file__, args.model, args.dtype, args.tokens, ENDLESS, folder]
+        window = watch(system, list(map(str, argv)), PEERS[system][1], folder, warm_up, args.steps)
+    for line in window.steps:
+        line["prompts"] = [row["length"] for row in rows[(line["step"] - 1) * PROMPTS :][:PROMPTS]]
+        assert sum(line["prompts"]) * SAMPLES == line["prompts/tokens"]
+    return window
+
+
+def config(args: argparse.Namespace, staleness: int, batch_size: int) -> dict:
+    return {
+        "model": args.model,
+        "dtype": args.dtype,
+        "reward": f"{workload_t.__file__}:tallied_reward",
+        "sampling": {"max_new_tokens": args.tokens},
+        "rollout": {"group_size": SAMPLES, "max_staleness": staleness},
+        "trainer": {"batch_size": batch_size},
+    }
+
+
+def flops(model: str, line: dict) -> float:
+    """What a step needs, for a Llama: a forward pass to generate, and three passes' worth to train.
+
+    A group's prompt counts once, and the head only where a token is sampled. Each answer counts as of the mean length.
+    """
+    shape = json.loads(Path(model, "config.json").read_text())
+    hidden, heads, layers = shape["hidden_size"], shape["num_attention_heads"], shape["num_hidden_layers"]
+    head = shape.get("head_dim") or hidden // heads
+    body = layers * hidden * (2 * head * (heads + shape["num_key_value_heads"]) + 3 * shape["intermediate_size"])
+    made, length = line["completions/tokens"], line["completions/mean_length"]
+    pairs = sum(prompt**2 / 2 + SAMPLES * length * (prompt + length / 2) for prompt in line["prompts"])
+    products = body * (sum(line["prompts"]) + made) + hidden * shape["vocab_size"] * made
+    return 4 * 2 * (products + 2 * layers * heads * head * pairs)
+
+
+def matrix_rate(dtype: str) -> float:
+    """FLOPs a second on all cores, at the best of several large products."""
+    import torch
+
+    torch.set_num_threads(usable_cores())
+    left, right, out = torch.randn(3, 2048, 2048, dtype=getattr(torch, dtype))
+    times = []
+    while sum(times) < 2:
+        began = time.monotonic()
+        torch.mm(left, right, out=out)
+        times.append(time.monotonic() - began)
+    return 2 * 2048**3 / min(times)
+
+
+def compare(args: argparse.Namespace, rows: list[dict]) -> dict[str, dict[str, float]]:
+    windows, rate, table = {system: [] for system in args.systems}, 0.0, {}
+    for system in args.systems * args.rounds:
+        rate = max(rate, apart(matrix_rate, args.dtype))
+        windows[system].append(window := measure(system, args, rows))
+        figures = summary(window.steps) | window.memory
+        print(f"{system}: " + "; ".join(f"{name.lower()} {value:.4g}" for name, value in figures.items()))
+    for system, runs in windows.items():
+        steps = [line for run in runs for line in run.steps]
+        row, needed = summary(steps), statistics.fmean(flops(args.model, line) for line in steps)
+        row |= {"TFLOP needed a step": needed / 1e12, "Matrix rate, GFLOP/s": rate / 1e9}
+        row["Share of it, %"] = 100 * needed / row["Seconds a step"] / rate
+        table[system] = row | {name: max(run.memory[name] for run in runs) for name in runs[0].memory}
+    return table
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__, ["realsys", "trl-malloc", "realsys-sync", "trl"], rounds=1)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=3, help="that are timed in each run")
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--steps", type=int, default=3, help="that are timed in each run; best a multiple of 3")
+    parser.add_argument("--tokens", type=int, default=workload_t.MAX_NEW_TOKENS, help="the most in an answer")
+    parser.add_argument("--batches", type=int, nargs="+", default=[], help="also the memory of a step at these sizes")
     args = parser.parse_args()
-    model, results = find_model(args.model), {system: [] for system in args.systems}
-    for _ in range(args.rounds):
-        for system, lines in results.items():
-            lines += measure(system, model, args.data, args.steps)
-            print(
-                f"{system}: {', '.join(format(line['time/step'], '.1f') for line in lines[-args.steps :])} s",
-                flush=True,
-            )
-    seconds = {system: statistics.fmean(line["time/step"] for line in lines) for system, lines in results.items()}
-    print(f"\n{'':14}{'s/step':>8}{'tokens/answer':>15}{'speed against TRL':>19}")
-    for system, lines in results.items():
-        length = statistics.fmean(line["completions/mean_length"] for line in lines)
-        ratio = f"{seconds['trl'] / seconds[system]:.2f}x" if "trl" in seconds else "-"
-        print(f"{system:14}{seconds[system]:8.1f}{length:15.1f}{ratio:>19}")
+    if PEERS.keys() & args.systems:
+        peer_python(*TRL)
+    begin(args)
+    count = max(FIRST + (args.steps + 4) * PROMPTS, 2 * max(args.batches, default=0))
+    pairs = zip(read_lines(args.data), apart(questions, args.model, args.data, count), strict=False)
+    rows = [{"prompt": row["question"], "length": len(ids)} for row, ids in pairs]
+    table, speed, memory = compare(args, rows), {}, {}
+    for peer in [system for system in PEERS if system in table and "realsys" in table]:
+        name = PEERS[peer][0]
+        speed[name], memory[name] = (table[peer][key] / table["realsys"][key] for key in ("Seconds a step", TOTAL))
+    if table:
+        report(args, table, {"Training step": speed, "Peak memory": memory})
+    if args.batches:
+        runs = {size: run_realsys(f"batch {size}", config(args, 0, size), rows, 0, 1) for size in args.batches}
+        print_table({f"batch {size}": run.memory for size, run in runs.items()})
+    if table:
+        check_same_work(table, "TFLOP needed a step")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import with_generate
 import workload_t
 from device_checks.workload import DEVICE, DTYPE, NEW_TOKENS, SAMPLES
 
@@ -19,25 +20,8 @@ def load(folder: Path) -> transformers.PreTrainedModel:
 
 
 def generate(model: transformers.PreTrainedModel, prompts: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
-    """All samples in one batch: the ids with their prompts padded on the left, their mask, and log-probabilities."""
-    width, rows = max(map(len, prompts)), [prompt for prompt in prompts for _ in range(SAMPLES)]
-    ids = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=DEVICE)
-    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=DEVICE)
     with sdpa_kernel(_KERNELS):
-        out = model.generate(
-            ids,
-            attention_mask=mask,
-            max_new_tokens=NEW_TOKENS,
-            do_sample=True,
-            top_k=0,
-            pad_token_id=0,
-            output_scores=True,
-            return_dict_in_generate=True,
-        )
-    answers = out.sequences[:, width:]
-    assert answers.shape == (len(rows), NEW_TOKENS)
-    logprobs = torch.stack(out.scores, 1).log_softmax(-1).gather(2, answers[..., None])[..., 0]
-    return out.sequences, torch.cat([mask, torch.ones_like(answers)], 1), logprobs
+        return with_generate.generate(model, prompts, SAMPLES, NEW_TOKENS)
 
 
 class Loop:
