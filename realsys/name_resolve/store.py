@@ -206,6 +206,9 @@ class NameStore(ABC):
             except NameStoreError:
                 trust_from = math.inf  # it may come back empty, which says nothing about the owners
                 self._closed.wait(RETRY_SECONDS)
+            except Exception:  # a client that another thread closes fails in any way
+                if not self._closed.is_set():
+                    raise
 
     def _start_keeper(self) -> None:
         if self._keeper is None:
