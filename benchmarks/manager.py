@@ -21,16 +21,17 @@ from realsys.runs.peers import MANAGER
 
 CROWD = f"{Path(__file__).resolve().with_name('manager_crowd.py')}:Crowd"
 SERVERS, WORKERS = "servers/0", "rollout_workers/0"
-STALENESS, ROWS, TENSORS, SERVERS_PER_WORKER = 2, 100_000, 272, 10
+STALENESS, ROWS, SERVERS_PER_WORKER = 2, 100_000, 10
 ORDERS = {"number": 0, "paused": False, "counts": {}}
 
 
 def weights() -> dict[str, object]:
-    """About as much as is said of a version of a model with 30 layers."""
+    """The rest of a `Version`, at its real size."""
     rng = random.Random(0)
     return {
         "path": "/weights/version.safetensors",
-        "checksums": {f"model.layers.{i}.self_attn.q_proj.weight": rng.getrandbits(32) for i in range(TENSORS)},
+        "source": "tcp://127.0.0.1:1",
+        "checksums": rng.randbytes(32).hex(),
         "probe_ids": [rng.randrange(50_000) for _ in range(24)],
         "probe_logprobs": [-rng.random() for _ in range(23)],
     }

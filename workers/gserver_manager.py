@@ -129,7 +129,7 @@ class GServerManager(Worker):
         """Bring a version to the servers. Answers with the largest gap on its probe."""
         dispatcher = self._opened()
         self.fleet.aim(version)
-        self._load = Message("load", {"version": self.fleet.target})  # it is large, and goes to every server
+        self._load = Message("load", {"version": self.fleet.target})  # encoded once for all servers
 
         def gap() -> float | None:
             if self.dispatcher is not dispatcher:
