@@ -40,7 +40,9 @@ def begin(args: argparse.Namespace) -> None:
     """Fetch the model, leave the network, and settle the dtype."""
     args.model = find_model(args.model)
     go_offline()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the children are ended
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: sys.exit(1))  # so that the children are ended
     if args.dtype == "auto":
         args.dtype = apart(_auto_dtype)
     print(f"every system computes in {args.dtype}")
@@ -78,7 +80,9 @@ class Child:
 
     def __init__(self, name: str, argv: list[Any], env: dict[str, str]) -> None:
         self.name, self._log = name, tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = psutil.Popen(argv, env=os.environ | env, stdout=self._log, stderr=subprocess.STDOUT)
+        # In its own session, since a group with a stopped member gets SIGHUP when the shell that started it ends.
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self.process = psutil.Popen(argv, env=os.environ | env, start_new_session=True, **streams)
 
     def tree(self) -> list[psutil.Process]:
         try:
