@@ -1,4 +1,4 @@
-"""The elements in which one piece of the weights differs from another, in about two bytes each.
+"""The elements in which one piece of the weights differs from another, in under two bytes each.
 
 For each there is the gap to the changed element before it, and the difference of the bits, which for a float counts
 representable values. Both are mostly small, so each byte position is Huffman-coded by itself and the high ones vanish.

@@ -1,0 +1,205 @@
+"""Versions over the network, and the thread that writes them and the checkpoints."""
+
+import contextlib
+import os
+import shutil
+import threading
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from realsys.control.security import Secret
+from realsys.runs import config, writer
+from realsys.runs.checkpoints import Checkpoints, read_state
+from realsys.runs.config_file import load_config
+from realsys.runs.peers import RunFailed
+from realsys.weights import files, layout, receiver, source
+from realsys.weights.changes import apply_changes, find_changes
+from realsys.weights.version import WeightsRefused
+from tiny import make_model, write_task
+from training_support import make_trainer, rough_groups, step
+
+
+def same(ours, theirs):
+    return ours.keys() == theirs.keys() and all(
+        np.array_equal(*pair) for pair in zip(layout.pieces(ours), layout.pieces(theirs), strict=True)
+    )
+
+
+class Link:
+    """A trainer whose steps change 2% of the elements, and a server on another host."""
+
+    def __init__(self, folder, stack, monkeypatch):
+        self.folder, self.secret, self._stack = str(folder), Secret.for_new_run(folder), stack
+        self.source = stack.enter_context(contextlib.closing(source.Source(self.folder, self.secret)))
+        self.receiver = self.join(None)
+        shapes = {
+            "pieces": ((1100, 1000), torch.bfloat16),
+            "odd": ((3,), torch.bfloat16),
+            "scalar": ((), torch.float32),
+        }
+        self.weights = {name: torch.randn(shape).to(dtype) for name, (shape, dtype) in shapes.items()}
+        self.weights["adapter"] = torch.randn(8, 50).T  # not contiguous
+        self.serving, self.number, self.sent = layout.blank(self.weights), -1, []
+        self.size, piece = sum(each.nbytes for each in self.weights.values()), self.source._piece
+
+        def counted(*args, **place):
+            reply = piece(*args, **place)
+            self.sent.append(len(reply) if isinstance(reply, bytes) else sum(map(len, reply[1] + reply[2])))
+            return reply
+
+        monkeypatch.setattr(self.source, "_piece", counted)
+
+    def join(self, host, secret=None):
+        return self._stack.enter_context(contextlib.closing(receiver.Receiver(secret or self.secret, host)))
+
+    def step(self, rollback=0):
+        self.number += 1
+        self.weights["pieces"].view(-1)[torch.randint(1_100_000, (22_000,))] *= 1.01
+        self.weights["adapter"] += 1e-3
+        path, checksums = files.publish(self.weights, self.folder, rollback, self.number)
+        place = {"path": path, "source": self.source.endpoint}
+        return {"number": self.number, "rollback": rollback, "checksums": checksums, **place}
+
+    def fetch(self, version):
+        """The share of the model that was sent."""
+        self.sent.clear()
+        old, before = self.serving, {name: each.clone() for name, each in self.serving.items()}
+        self.serving = self.receiver.receive(version, old)
+        assert same(self.serving, self.weights) and same(old, before)
+        return sum(self.sent) / self.size
+
+
+@pytest.fixture
+def link(tmp_path, monkeypatch):
+    with contextlib.ExitStack() as stack:
+        yield Link(tmp_path, stack, monkeypatch)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+@pytest.mark.parametrize("count", [0, 1, 9000])
+def test_changes_restore_any_bits(dtype, count):
+    rng = np.random.default_rng(0)
+    old, other = rng.integers(0, np.iinfo(dtype).max, (2, 100_000), dtype, endpoint=True)
+    new, places = old.copy(), [99_999, 0, *rng.integers(0, 100_000, count)][:count]
+    new[places] = other[places]
+    assert find_changes(old, other) is None
+    apply_changes(old, find_changes(old, new))
+    assert np.array_equal(old, new)
+
+
+@pytest.mark.parametrize("changes", [None, (1 << 40, [], []), (-1, [], []), (2, [b"junk"], []), (1, [], [b"c\0"] * 3)])
+def test_malformed_changes_are_refused(changes):
+    with pytest.raises(ValueError, match="malformed"):
+        apply_changes(np.zeros(4, "u2"), changes)
+
+
+def test_a_newcomer_gets_all_and_then_the_changes_since_whatever_it_holds(link):
+    assert link.fetch(first := link.step() | {"path": "/nowhere"}) == 1
+    assert same(load_file(files.path_of(link.folder, (0, first["number"]))), link.weights)
+    assert link.fetch(link.step()) < 1 / 50
+    link.step()
+    assert link.fetch(link.step()) < 1 / 25
+    assert link.fetch(link.step(rollback=1)) < 1 / 50
+
+
+def test_a_bad_checksum_brings_a_whole_copy_and_a_second_a_refusal(link):
+    link.fetch(link.step())
+    link.serving["pieces"].view(torch.int16)[5, 5] += 1
+    assert 1 < link.fetch(link.step()) < 1.02
+    with pytest.raises(WeightsRefused, match="version 2 is refused: it does not have the trainer's checksum"):
+        link.fetch(link.step() | {"checksums": "other"})
+    assert link.fetch(link.step()) < 1 / 25
+
+
+def test_only_a_server_on_the_trainer_s_host_reads_the_file(link):
+    for host, path, share in (("127.0.0.1", {}, 0), ("127.0.0.2", {}, 1), ("127.0.0.1", {"path": "/nowhere"}, 1)):
+        link.receiver = link.join(host)
+        assert link.fetch(link.step() | path) == share
+
+
+def test_a_spent_version_stays_only_while_a_server_that_lags_claims_it(link, monkeypatch):
+    link.fetch(link.step())
+    for _ in range(3):
+        version = link.step()
+        link.source.release((0, link.number))
+    assert files.published(link.folder) == [(0, 0), (0, 3)]
+    monkeypatch.setattr(source, "CLAIM_SECONDS", -1)
+    assert link.fetch(version) < 1 / 15
+    version = link.step()
+    link.source.release((0, 4))
+    assert files.published(link.folder) == [(0, 4)] and not link.source._found
+    assert link.fetch(version) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("removed", "no longer has it"),
+        ("truncated", "checksum"),
+        ("misfit", r"its odd is BF16\[3\], not BF16\[4\]"),
+        ("stranger", "refused the connection"),
+        ("frozen", "did not answer"),
+        ("dead", "died"),
+    ],
+)
+def test_what_keeps_a_version_away_is_a_refusal(link, tmp_path, monkeypatch, fault, words):
+    version = link.step()
+    with contextlib.ExitStack() as stack:
+        if fault == "removed":
+            os.unlink(version["path"])
+        elif fault == "truncated":
+            os.truncate(version["path"], os.path.getsize(version["path"]) - 1)
+        elif fault == "misfit":
+            link.serving["odd"] = torch.zeros(4, dtype=torch.bfloat16)
+        elif fault == "stranger":
+            (tmp_path / "other").write_text("another run's secret")
+            link.receiver = link.join(None, Secret(tmp_path / "other"))
+        elif fault == "frozen":
+            monkeypatch.setattr(receiver, "PIECE_SECONDS", 0.05)
+            stack.enter_context(link.source._lock)
+        else:
+            with contextlib.closing(source.Source(link.folder, link.secret)) as gone:
+                version["source"] = gone.endpoint
+        with pytest.raises(WeightsRefused, match=f"version 0 is refused: .*{words}"):
+            link.fetch(version)
+
+
+@pytest.fixture
+def writing(tmp_path, tiny_model):
+    (folder := tmp_path / "weights").mkdir()
+    run, trainer = load_config(write_task(tmp_path, tiny_model)), make_trainer(tiny_model)
+    job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(folder), digests={})
+    with contextlib.closing(writer.Writer(job, trainer, 0, Secret.for_new_run(tmp_path), "127.0.0.1")) as made:
+        yield trainer, made, rough_groups(make_model())[:1]
+
+
+def test_passes_go_on_beside_a_checkpoint_and_the_update_waits_for_it(writing, tmp_path, monkeypatch):
+    (trainer, made, groups), passed, save = writing, threading.Event(), writer.save_tensors
+    monkeypatch.setattr(writer, "save_tensors", lambda *args: passed.wait(60) and save(*args))
+    step(trainer, groups)
+    weights, state = {name: each.clone() for name, each in trainer.policy.weights.items()}, {"step": 1}
+    made.publish(1)
+    saved, work = made.save(state), trainer.step(groups)
+    next(work)
+    state["step"] = 2
+    assert same(files.receive(made.versions[1].result(60), weights), weights) and not saved.done()
+    passed.set()
+    list(work)
+    assert saved.done() and not same(trainer.policy.weights, weights)
+    folder = Checkpoints(tmp_path / "run").latest()
+    assert read_state(folder)["step"] == 1 and same(load_file(folder / "model.safetensors"), weights)
+
+
+def test_after_a_failed_write_no_update_is_made_and_the_last_step_can_be_saved(writing, tmp_path):
+    trainer, made, groups = writing
+    shutil.rmtree(tmp_path / "weights")
+    made.publish(1)
+    for _ in range(2):
+        with pytest.raises(RunFailed, match="version 1 can't be written"):
+            step(trainer, groups)
+    assert not trainer.midway and not trainer.optimizer.state()
+    made.save_unless_saved({"step": 1})
+    assert Checkpoints(tmp_path / "run").latest_step() == 1
