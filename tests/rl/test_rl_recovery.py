@@ -48,7 +48,7 @@ def let_finish(run):
 
 def test_a_run_outlives_each_worker(tmp_path, tiny_model):
     settings = {"data": {"eval": "test.jsonl"}, "eval": {"every": 40, "limit": 2}, "watchdog": {"heartbeat_timeout": 3}}
-    with Run(paced_task(tmp_path, tiny_model, **settings)) as run:
+    with Run(paced_task(tmp_path, tiny_model, network={"weights": "network"}, **settings)) as run:
         run.wait_until(lambda: (run.folder / "status.json").exists() and "rollout_worker/0" in run.workers())
         os.kill(run.workers()["generation_server/0"]["pid"], signal.SIGKILL)  # before it has ever run
         run.reach(4)
