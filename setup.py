@@ -28,7 +28,7 @@ setup(
     # workers/ is installed under another name, so that a user's own workers.py can't shadow it.
     packages=[*find_packages(include=["realsys", "realsys.*"]), "realsys_workers"],
     package_dir={"realsys": "realsys", "realsys_workers": "workers"},
-    package_data={"realsys": ["py.typed", "serving/kernels/*.c"]},
+    package_data={"realsys": ["py.typed", "models/kernels/*.[ch]"]},
     install_requires=[
         "aiohttp>=3.10,<4",
         "huggingface_hub>=1.0",

@@ -14,6 +14,7 @@ import torch
 from realsys import Poll, Worker, WorkerDied, WorkerState, command
 from realsys.dispatch.dispatcher import Batch
 from realsys.errors import ConfigError
+from realsys.models.cores import Cores
 from realsys.models.loading import choose_device, choose_dtype
 from realsys.rollout.episode import Episode
 from realsys.runs.checkpoints import Checkpoints, State, read_state
@@ -41,6 +42,9 @@ class ModelWorker(Worker):
         saved = self.checkpoints.latest()
         policy = Policy(job.model_folder, choose_dtype(run.dtype, device), device, run.trainer, saved)
         self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
+        self._cores = Cores(device, job.weights_folder)
+        for network in self.trainer.networks:
+            self._cores.follow(network.model)
         self.state = State(step=0, ledger=None, recent=[{"step": 0, "metrics": {}, "prompts": None}])
         if saved:
             load_state(self.trainer, saved)
@@ -49,6 +53,7 @@ class ModelWorker(Worker):
         server = self._realsys_runtime.server
         self._writer = Writer(job, self.trainer, self.state["step"], server.secret, server.host)
         self._writer.publish(self.state["step"])
+        self._cores.rest()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
         self._token, self._whole = "", True
         self._realsys_runtime.interruptible = False  # a signal must leave weights that `teardown` can save
@@ -56,7 +61,9 @@ class ModelWorker(Worker):
     def poll(self) -> Poll:
         """A micro-batch at a time, so that commands are heard during a long step."""
         if not self._queue:
+            self._cores.rest()
             return Poll.IDLE
+        self._cores.claim()
         work, reply = self._queue[0]
         try:
             next(work)

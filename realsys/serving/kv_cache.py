@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import KVShape
-from realsys.serving.kernels.attention import paged_attention
+from realsys.models.kernels import LANES, kernels_for
 
 BLOCK = 16  # tokens
 
@@ -26,7 +26,9 @@ class KVCache:
     def __init__(self, shape: KVShape, query_heads: int, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
         self._data = torch.empty(shape.layers, blocks, shape.heads, 2, BLOCK, shape.size, dtype=dtype, device=device)
         self.layers, self.device = self._data.unbind(), device
-        self.kernel = paged_attention(self._data, query_heads)
+        sizes = {"BLOCK": BLOCK, "HEADS": shape.heads, "GROUP": query_heads // shape.heads, "SIZE": shape.size}
+        self.kernel = None if shape.size % LANES else kernels_for("pages", self._data, **sizes)
+        self.query_heads = query_heads
         self._parts = torch.arange(2 * shape.heads, device=device)  # of a block: each head's keys, and its values
         self._free = list(reversed(range(blocks)))  # a stack: on a CPU, blocks never used take no memory
         self._users = [0] * blocks

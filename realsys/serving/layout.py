@@ -41,12 +41,15 @@ class _InPlace:
 
     def __init__(self, cache: KVCache, members: list[Placed]) -> None:
         assert cache.kernel
-        self.size, self._kernel = len(members), cache.kernel
+        self.size, self._kernel, self._heads = len(members), cache.kernel, cache.query_heads
         self._tables, self._lengths = torch.tensor(_padded(members)), torch.tensor([length for _, length in members])
 
     def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        scale = q.shape[2] ** -0.5 if scale is None else scale
-        return self._kernel(pages, q, k, v, self._tables, self._lengths, scale, window or 0)
+        assert q.shape == (self.size, self._heads, pages.shape[-1]) and q.dtype is k.dtype is v.dtype is pages.dtype
+        q, k, v, tables = q.contiguous(), k.contiguous(), v.contiguous(), self._tables
+        out, scale = torch.empty_like(q), q.shape[2] ** -0.5 if scale is None else float(scale)
+        self._kernel("attention", q, k, v, out, pages, tables, self._lengths, *tables.shape, window or 0, scale)
+        return out
 
 
 class _Gathered:

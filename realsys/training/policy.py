@@ -73,9 +73,9 @@ class Reference:
     """The run's original model: the policy with its adapter off, or else a frozen copy."""
 
     def __init__(self, policy: Policy) -> None:
-        self._model = policy if policy.adapter else LanguageModel(policy.source, policy.dtype, policy.device, None)
+        self.network = policy if policy.adapter else LanguageModel(policy.source, policy.dtype, policy.device, None)
 
     @torch.no_grad()
     def logprobs(self, batch: Pack, temperature: float) -> Tensor:
-        with self._model.adapter.off() if self._model.adapter else contextlib.nullcontext():
-            return self._model.logprobs(batch, temperature)[0]
+        with self.network.adapter.off() if self.network.adapter else contextlib.nullcontext():
+            return self.network.logprobs(batch, temperature)[0]

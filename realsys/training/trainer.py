@@ -11,6 +11,7 @@ from realsys.rollout.episode import Episode
 from realsys.runs import config
 from realsys.training.credit import Credit, Rollout
 from realsys.training.critic import Critic
+from realsys.training.network import Network
 from realsys.training.objective import decoupled_loss, kl_estimate, value_loss
 from realsys.training.optimizer import Optimizer
 from realsys.training.own import OwnLoss
@@ -50,6 +51,10 @@ class Trainer:
         if settings.critic:
             self.critic = Critic(policy, settings)
             self.critic_optimizer = Optimizer(self.critic, settings.critic.lr, settings)
+
+    @property
+    def networks(self) -> set[Network]:
+        return {each for each in (self.policy, self.critic, self._reference and self._reference.network) if each}
 
     def step(self, groups: list[list[Episode]], lr_scale: float = 1.0) -> Generator[None, None, dict[str, float]]:
         """Yields after each micro-batch, and returns the metrics."""

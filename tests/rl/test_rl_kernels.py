@@ -8,10 +8,12 @@ import pytest
 import torch
 import transformers
 
+from realsys.models import kernels
+from realsys.models.attention import KVShape
 from realsys.serving.engine import Engine
-from realsys.serving.kernels.attention import paged_attention
-from realsys.serving.kernels.compiler import compiled
-from realsys.serving.kernels.linear import fast_linear, prepacked
+from realsys.serving.kv_cache import KVCache
+from realsys.serving.layout import PagedLayout
+from realsys.serving.linear import fast_linear, prepacked
 from realsys.serving.sequence import Sequence
 from tiny import plain_logprobs
 
@@ -37,20 +39,21 @@ def test_linear_layers_of_awkward_sizes(make, dtype):
 def test_attention_reads_scattered_pages_and_nothing_beyond_a_sequence(dtype, size, tolerance):
     torch.manual_seed(0)
     lengths, tables = [1, 15, 16, 17, 40, 64], torch.randperm(24).view(6, 4)
-    pages = torch.full((24, 2, 2, 16, size), torch.nan, dtype=dtype)
+    cache = KVCache(KVShape(1, 2, size), 6, 24, dtype, torch.device("cpu"))
+    pages = cache.layers[0].fill_(torch.nan)
     histories = [torch.randn(length, 2, 2, size).to(dtype) for length in lengths]  # token, head, key or value
     for table, history in zip(tables, histories, strict=True):
         for position, token in enumerate(history[:-1]):
             pages[table[position // 16], :, :, position % 16] = token
     q, (k, v) = 8 * torch.randn(6, 6, size).to(dtype), torch.stack([each[-1] for each in histories]).unbind(2)
-    attend = paged_attention(pages, 6)
+    layout = PagedLayout(cache, list(zip(tables.tolist(), lengths, strict=True)), [])
     for window in (0, 1, 7, 16, 30):
-        found = attend(pages, q, k, v, tables, torch.tensor(lengths), 0.2, window)
+        found = layout.attend(0, q, k, v, 0.2, window)
         for query, history, out in zip(q.double(), histories, found, strict=True):
             keys, values = history[-window:].double().repeat_interleave(3, 1).unbind(2)
             weights = (0.2 * torch.einsum("hd,thd->ht", query, keys)).softmax(-1)
             assert torch.allclose(out.double(), torch.einsum("ht,thd->hd", weights, values), atol=tolerance)
-    assert attend(pages, q, k * torch.nan, v, tables, torch.tensor(lengths), 0.2, 0).isnan().all()
+    assert layout.attend(0, q, k * torch.nan, v, 0.2, None).isnan().all()
 
 
 def wide_model(seed):
@@ -68,11 +71,11 @@ def wide_model(seed):
 def test_the_engine_equals_transformers_before_and_after_an_update(monkeypatch, caplog, compiler, request):
     if compiler != "cc":
         monkeypatch.setenv("CC", compiler)
-        compiled.cache_clear()
-        request.addfinalizer(compiled.cache_clear)
+        kernels._compiled.cache_clear()
+        request.addfinalizer(kernels._compiled.cache_clear)
     engine, rng = Engine(wide_model(0), kv_cache_tokens=400), random.Random(0)
     engine.prefill_tokens = 23
-    assert ("generation will be slower" in caplog.text) == (compiler != "cc")
+    assert ("will be slower" in caplog.text) == (compiler != "cc")
     prompts = [rng.choices(range(700), k=length) for length in (1, 16, 45)]
     for version in range(2):
         reference = wide_model(version).requires_grad_(False)

@@ -23,7 +23,7 @@ class Kernels:
 
     def __call__(self, name: str, *args: Tensor | int | float | None) -> None:
         """Tensors must be contiguous. The number of threads is added as the last argument."""
-        self._library[name](*map(_to_c, args), ctypes.c_long(torch.get_num_threads()))
+        getattr(self._library, name)(*map(_to_c, args), ctypes.c_long(torch.get_num_threads()))
 
 
 def kernels_for(name: str, like: Tensor, **constants: int) -> Kernels | None:

@@ -5,10 +5,9 @@
 
 #include <immintrin.h>
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#include "vectors.h"
 
-enum { LANES = 16, STRIP = 64, PANEL = 48 };  // rows of x in a register and in a tile; rows of w in a task
+enum { STRIP = 64, PANEL = 48 };  // rows of x in a tile, and of w in a task
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 
@@ -17,13 +16,13 @@ INLINE void transpose(const float *from, long from_step, long rows, long columns
     const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
     __m512 a[LANES], b[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++)
+    EACH(i, LANES)
         a[i] = _mm512_maskz_loadu_ps(i < rows ? (1 << columns) - 1 : 0, from + least(i, rows - 1) * from_step);
-    UNROLLED for (int round = 0; round < 4; round++) {
-        UNROLLED for (int i = 0; i < LANES; i++) b[i] = _mm512_permutex2var_ps(a[i / 2], i % 2 ? high : low, a[i / 2 + 8]);
-        UNROLLED for (int i = 0; i < LANES; i++) a[i] = b[i];
+    EACH(round, 4) {
+        EACH(i, LANES) b[i] = _mm512_permutex2var_ps(a[i / 2], i % 2 ? high : low, a[i / 2 + 8]);
+        EACH(i, LANES) a[i] = b[i];
     }
-    UNROLLED for (int i = 0; i < LANES; i++)
+    EACH(i, LANES)
         if (i < columns) _mm512_mask_storeu_ps(to + i * to_step, (1 << width) - 1, a[i]);
 }
 
@@ -32,15 +31,15 @@ INLINE void multiply(const float *strip, const float *w, long count, long k, flo
     for (long top = 0; top < count; top += height) {
         __m512 sums[8][4] = {0};
         const float *rows[8], *next = w + (top + height) * k;
-        UNROLLED for (int r = 0; r < height; r++) rows[r] = w + least(top + r, count - 1) * k;
+        EACH(r, height) rows[r] = w + least(top + r, count - 1) * k;
         for (long i = 0; i < k; i++) {
             __builtin_prefetch(next + i * height, 0, 2);
-            UNROLLED for (int r = 0; r < height; r++)
-                UNROLLED for (int v = 0; v < vectors; v++)
+            EACH(r, height)
+                EACH(v, vectors)
                     sums[r][v] += rows[r][i] * _mm512_load_ps(strip + (i * vectors + v) * LANES);
         }
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) _mm512_store_ps(out + (top + r) * STRIP + v * LANES, sums[r][v]);
+        EACH(r, height)
+            EACH(v, vectors) _mm512_store_ps(out + (top + r) * STRIP + v * LANES, sums[r][v]);
     }
 }
 

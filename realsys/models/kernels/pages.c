@@ -1,67 +1,35 @@
 // Attention for one new token of each sequence, straight from the pages of the KV cache. torch would gather them
 // into a padded copy first, with a prompt that a group shares once for each of its samples.
 //
-// Defined by the caller: BFLOAT16 (else float32), BLOCK tokens a page, HEADS of keys, GROUP query heads for each of
-// those, and the head's SIZE. BLOCK and SIZE are multiples of 16.
+// Defined by the caller: BLOCK tokens a page, HEADS of keys, GROUP query heads for each, and their SIZE.
+// BLOCK and SIZE are multiples of 16.
 
-#include <math.h>
-#include <stdint.h>
 #include <string.h>
 
-#ifdef __AVX512F__
-#define LANES 16
-#elif defined __AVX__
-#define LANES 8
-#else
-#define LANES 4
-#endif
-#define INLINE static inline __attribute__((always_inline))
-#define VECTOR(type, lanes) type __attribute__((vector_size(lanes * sizeof(type)), aligned(sizeof(type)), may_alias))
-#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#include "vectors.h"
 
-typedef VECTOR(float, LANES) Floats;
-typedef VECTOR(uint32_t, LANES) Bits;
 enum { PARTS = SIZE / LANES };
 
-#if BFLOAT16
-typedef uint16_t Number;
-typedef VECTOR(uint16_t, LANES) Numbers;
-INLINE Floats widen(Numbers x) { return (Floats)(__builtin_convertvector(x, Bits) << 16); }
-INLINE Numbers narrow(Floats x) {
-    return __builtin_convertvector(((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16 | (Bits)(x != x), Numbers);
-}
-#else
-typedef float Number;
-typedef Floats Numbers;
-#define widen(x) (x)
-#define narrow(x) (x)
-#endif
-
 typedef struct { Numbers keys[BLOCK][PARTS], values[BLOCK][PARTS]; } Page;
-
-// e^x for x <= 0, to float32's precision. A NaN stays one.
-INLINE Floats exponential(Floats x) {
-    Bits tiny = (Bits)(x < -87);
-    x = (Floats)((Bits)x & ~tiny);
-    Floats shifted = x * 1.44269504f + 12582912, power = shifted - 12582912;  // rounded, in the low bits of `shifted`
-    Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;
-    Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
-    return series * (Floats)(((Bits)shifted + 127) << 23 & ~tiny);
-}
 
 // Lane i of the result is the sum of rows[i], which are overwritten.
 INLINE Floats sums_of(Floats *rows) {
     Bits even;
     EACH(i, LANES) even[i] = 2 * i;
-    _Pragma("GCC unroll 4") for (int left = LANES / 2; left; left /= 2) EACH(i, left) rows[i] =
-        __builtin_shuffle(rows[2 * i], rows[2 * i + 1], even) + __builtin_shuffle(rows[2 * i], rows[2 * i + 1], even + 1);
+    EACH(round, __builtin_ctz(LANES)) EACH(i, LANES / 2 >> round) {
+        Floats a = rows[2 * i], b = rows[2 * i + 1];
+        rows[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+    }
     return rows[0];
 }
 
-INLINE void prefetch(const Numbers *row) { EACH(line, sizeof(Number[SIZE]) / 64) __builtin_prefetch((char *)row + 64 * line); }
+INLINE void prefetch(const Numbers *row) {
+    EACH(line, sizeof(Numbers[PARTS]) / 64) __builtin_prefetch((char *)row + 64 * line);
+}
 
 // The softmax runs along with the pages: what has been summed is scaled down whenever a higher score appears.
-static void attend(const Numbers *q, const Page *pages, const long *table, long start, long end, float scale, Numbers *out) {
+static void attend(const Numbers *q, const Page *pages, const long *table, long start, long end, float scale,
+                   Numbers *out) {
     Floats sums[GROUP][PARTS] = {0}, totals[GROUP] = {0};
     float highest[GROUP];
     EACH(g, GROUP) highest[g] = -INFINITY;
@@ -81,7 +49,7 @@ static void attend(const Numbers *q, const Page *pages, const long *table, long 
             for (int t = last; t < BLOCK; t++) weight.of[t] = -INFINITY;
             float top = highest[g];
             EACH(t, BLOCK) top = weight.of[t] > top ? weight.of[t] : top;
-            Floats fade = exponential(highest[g] - top - (Floats){0});
+            Floats fade = exponential(all(highest[g] - top));
             highest[g] = top, totals[g] *= fade;
             EACH(i, BLOCK / LANES) totals[g] += weight.vectors[i] = exponential(weight.vectors[i] - top);
             EACH(p, PARTS) sum[p] = sums[g][p] * fade;
@@ -107,8 +75,8 @@ void attention(const Numbers *q, const Numbers *k, const Numbers *v, Numbers *ou
     for (long task = 0; task < count * HEADS; task++) {
         const long *table = tables + task / HEADS * width, head = task % HEADS, end = lengths[task / HEADS];
         Page *newest = pages + table[(end - 1) / BLOCK] * HEADS + head;
-        memcpy(newest->keys[(end - 1) % BLOCK], k + task * PARTS, sizeof(Number[SIZE]));
-        memcpy(newest->values[(end - 1) % BLOCK], v + task * PARTS, sizeof(Number[SIZE]));
+        memcpy(newest->keys[(end - 1) % BLOCK], k + task * PARTS, sizeof(Numbers[PARTS]));
+        memcpy(newest->values[(end - 1) % BLOCK], v + task * PARTS, sizeof(Numbers[PARTS]));
         long start = window && window < end ? end - window : 0;
         attend(q + task * GROUP * PARTS, pages + head, table, start, end, scale, out + task * GROUP * PARTS);
     }

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from realsys.serving.kernels.compiler import compiled
+from realsys.models.kernels import Kernels, kernels_for
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -22,7 +22,7 @@ def fast_linear(weight: Tensor, bias: Tensor | None) -> Forward | None:
     if not weight.is_cpu or weight.numel() < SMALLEST or not weight.is_contiguous():
         return None
     streams = weight.dtype is torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if streams and (kernel := compiled("linear", "ppppllll")):
+    if streams and (kernel := kernels_for("linear", weight)):
         return functools.partial(_streamed, kernel, weight, bias)
     return prepacked(weight, bias)
 
@@ -38,10 +38,10 @@ def prepacked(weight: Tensor, bias: Tensor | None) -> Forward | None:
     return lambda x: multiply(x, packed, bias, "none", [], "")
 
 
-def _streamed(kernel: Callable[..., None], weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+def _streamed(kernel: Kernels, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     (n, k), size = weight.shape, x.numel()
     if size // k not in _ROWS or size > _CACHED or x.dtype is not torch.float32 or x.shape[-1] != k:
         return F.linear(x, weight, bias)
     x, y, room = x.contiguous(), x.new_empty(*x.shape[:-1], n), x.new_empty(size + 16 * k)
-    kernel(x.data_ptr(), weight.data_ptr(), y.data_ptr(), room.data_ptr(), size // k, n, k, torch.get_num_threads())
+    kernel("linear", x, weight, y, room, size // k, n, k)
     return y if bias is None else y.add_(bias)
