@@ -25,9 +25,13 @@ def sum_in_place(stack: Any, sums: Sums) -> None:
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> None:
-    if total is not None and total.dtype is a.dtype:
+    if total is None:
+        return
+    if total.dtype is a.dtype:
         total.addmm_(a, b)
-    elif total is not None:
+    elif total.is_contiguous() and total.numel() % LANES == 0 and (run := layer_kernels(b)):
+        run("add_to", total, a @ b, total.numel())
+    else:
         total += a @ b
 
 

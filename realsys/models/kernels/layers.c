@@ -59,6 +59,11 @@ void rotate(const Numbers *x, const Numbers *cos, const Numbers *sin, Numbers *o
         }
 }
 
+// torch would convert `more` in a pass of its own, and slowly.
+void add_to(Floats *total, const Numbers *more, long width, long threads) {
+    IN_PARALLEL ALONG(i, width) total[i] += widen(more[i]);
+}
+
 INLINE Floats sigmoid(Floats x) {
     Floats small = exponential(choose(x < 0, x, -x));
     return choose(x < 0, small, all(1)) / (1 + small);
