@@ -1,6 +1,7 @@
 """One inference server behind HTTP: the built-in engine, stepped by `poll`, or an SGLang or vLLM server."""
 
 import contextlib
+import gc
 from concurrent.futures import Future
 from functools import cached_property
 
@@ -26,9 +27,11 @@ class GenerationServer(Worker):
         self._owned.callback(receiver.close)
         if job.run.server.backend == "builtin":
             self._host = Inside(job, self.worker_index, http, self.wake, receiver.receive)
+            self._owned.callback(self._host.cores.rest)
             self.engine = self._host.engine
         else:
             self._host = Outside(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
+        gc.freeze()  # a full collection over what loading the model has imported would hold a decode step up
         self.url = http.url
         enlist(self, "add_server", url=self.url, context=self._host.info()["context"])
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -64,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
         )
         name, options = args.served_model_name or args.model, {"partial_updates": args.partial_updates}
         server = Standalone(engine, load_tokenizer(folder), http, name, max_queued=args.max_queued, **options)
+        gc.freeze()  # a full collection over torch and transformers would hold a decode step up
         if store:
             store.add_subentry(args.name, http.url, keepalive_ttl=10)
         print(f"serving {printable(name)} at {http.url}", flush=True)
