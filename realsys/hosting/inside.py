@@ -42,7 +42,8 @@ class Inside:
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
         self._arrivals = collections.deque[tuple[Version, Future[tuple[Prepared, float]], Future[float]]]()
         self._drains, self.cores = run.server.drain_for_updates, Cores(device, job.weights_folder, 1 + index)
-        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake, cores=self.cores)
+        self.engine.cores = self.cores
+        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake)
         http.start(sglang.routes(self._frontend))
 
     def poll(self) -> bool:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import use_fast_path
+from realsys.models.cores import Cores
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.kv_cache import KVCache, blocks_for, bytes_per_token
-from realsys.serving.replica import Replica
+from realsys.serving.replica import Frames, Replica
 from realsys.serving.runners import PagedRunner, PlainRunner
 from realsys.serving.sampler import Drawn, sample
 from realsys.serving.sequence import Sequence
@@ -68,7 +69,8 @@ class Engine:
             self._cache_tokens = kv_cache_tokens or min(affordable, max_running * self.context)
             self.context = min(self.context, self._cache_tokens)
         self._runner = self._new_runner()
-        self._replica: Replica | None = Replica(model, {}, self.batched)  # None while the weights sleep
+        self._frames, self.cores = Frames(model), Cores(self.device)
+        self._replica: Replica | None = Replica(self._frames, {}, self.batched)  # None while the weights sleep
         self._changes = 0  # of the model's tensors
 
     @property
@@ -125,7 +127,7 @@ class Engine:
 
     def prepare(self, weights: Mapping[str, Tensor]) -> Prepared:
         """Do the slow part of an update while the old version serves. `weights` must not change afterwards."""
-        return Prepared(self._changes, weights, Replica(self.model, weights, self.batched))
+        return Prepared(self._changes, weights, Replica(self._frames, weights, self.batched))
 
     def swap(self, new: Prepared | Mapping[str, Tensor], version: int | str) -> None:
         """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
@@ -139,7 +141,8 @@ class Engine:
         self._requeue([each for each in self.running if self._recompute_kv or not self._runner.started(each)])
         self.forget_prompts()
         self.version = version
-        threading.Thread(target=old.clear, daemon=True).start()  # giving gigabytes back takes longer than a step
+        # Giving gigabytes back takes longer than a step.
+        threading.Thread(target=self.cores.aside, args=(old.clear,), daemon=True).start()
 
     def forget_prompts(self) -> None:
         self._runner.forget_prompts()
@@ -164,7 +167,7 @@ class Engine:
         for part in self.asleep & set(parts):
             if part == "weights":
                 bring_back(self.model, self.device)
-                self._replica, self._changes = Replica(self.model, {}, self.batched), self._changes + 1
+                self._replica, self._changes = Replica(self._frames, {}, self.batched), self._changes + 1
             else:
                 self._runner = self._new_runner()
             self.asleep.remove(part)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
-from realsys.models.cores import Cores
 from realsys.serving.engine import Engine
 from realsys.serving.http import HttpServer, Refusal
 from realsys.serving.prompts import Preparer
@@ -30,10 +29,9 @@ class Frontend:
         wake: Callable[[], None],
         name: str = "",
         max_queued: int = MAX_QUEUED,
-        cores: Cores | None = None,
     ) -> None:
         self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
-        self.preparer, self.cores = Preparer(engine, tokenizer), cores or Cores(engine.device)
+        self.preparer, self.cores = Preparer(engine, tokenizer), engine.cores
         self._wake, self._max_queued = wake, max_queued
         self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}
         self._jobs: collections.deque[tuple[Callable[[], bool], Callable[[], Any], Future[Any]]] = collections.deque()

@@ -1,5 +1,6 @@
 """One version of the model, made ready while another serves."""
 
+import collections
 import copy
 import weakref
 from collections.abc import Iterable, Mapping
@@ -15,20 +16,45 @@ from realsys.serving.linear import fast_linear
 _SCORED_AT_ONCE = 256
 
 
+class Frames:
+    """Copies of a model's modules, without weights. They are used again: copying takes the GIL for a whole step."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self._spare = model, collections.deque[Any]()
+        self._spare.extend(self._copy() for _ in range(2))  # one serves, and one is made ready
+
+    def take(self) -> Any:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return self._copy()
+
+    def give_back(self, frame: Any) -> None:
+        for layer in frame.modules():
+            if type(layer) is torch.nn.Linear:
+                vars(layer).pop("forward", None)
+        for parameter in frame.parameters():
+            parameter.data = parameter.new_empty(0)
+        self._spare.append(frame)
+
+    def _copy(self) -> Any:
+        given: dict[int, Any] = {id(each): each for each in (self.model.config, *self.model.buffers())}
+        given |= {id(own): torch.nn.Parameter(own.new_empty(0), requires_grad=False) for own in self.model.parameters()}
+        return copy.deepcopy(self.model, given)
+
+
 class Replica:
-    """A copy of `model`'s modules around `weights`, and around the model's own tensors where `weights` has none.
+    """A frame around `weights`, and around the model's own tensors where `weights` has none.
 
     Whatever is derived from weights is derived here, so that nothing of one version can outlive it.
     """
 
-    def __init__(self, model: Any, weights: Mapping[str, Tensor], batched: bool) -> None:
-        self.batched = batched
-        self.weights = {name: weights.get(name, own).detach().to(own.device) for name, own in model.named_parameters()}
-        given: dict[int, Any] = {id(each): each for each in (model.config, *model.buffers())}
-        for name, own in model.named_parameters():
-            given[id(own)] = torch.nn.Parameter(self.weights[name], requires_grad=False)
-        self.model = copy.deepcopy(model, given)
-        weakref.finalize(self, _dismantle, list(self.model.modules()))
+    def __init__(self, frames: Frames, weights: Mapping[str, Tensor], batched: bool) -> None:
+        self.batched, self.model, owns = batched, frames.take(), frames.model.named_parameters()
+        weakref.finalize(self, frames.give_back, self.model).atexit = False
+        self.weights = {name: weights.get(name, own).detach().to(own.device) for name, own in owns}
+        for name, parameter in self.model.named_parameters():
+            parameter.data = self.weights[name]
         for layer in (*text_stack(self.model).modules(), self.model.get_output_embeddings()) if batched else ():
             if type(layer) is torch.nn.Linear and (forward := fast_linear(layer.weight, layer.bias)):
                 vars(layer)["forward"] = forward
@@ -46,12 +72,6 @@ class Replica:
 
     def pixels(self, images: Images | None) -> dict[str, Tensor]:
         return images.inputs_for(self.model) if images else {}
-
-
-def _dismantle(modules: list[torch.nn.Module]) -> None:
-    """Modules can be in cycles, which would keep a whole version in memory until Python's next full collection."""
-    for module in modules:
-        vars(module).clear()
 
 
 class _Alone:

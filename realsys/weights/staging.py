@@ -1,14 +1,15 @@
 """Tensors from someone else's trainer, checked and gathered until they make a version."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from realsys.weights.layout import read_header
 from realsys.weights.version import WeightsRefused
 
 
@@ -81,9 +82,21 @@ def read_folder(folder: str) -> dict[str, Tensor]:
     try:
         if not (paths := sorted(Path(folder).glob("model*.safetensors"))):
             raise WeightsRefused(f"{folder} {'has no model*.safetensors' if Path(folder).is_dir() else 'is no folder'}")
-        return {name: tensor.clone() for path in paths for name, tensor in load_file(path).items()}
+        return {name: tensor for path in paths for name, tensor in _read(path)}
     except (OSError, SafetensorError, ValueError) as error:
         raise WeightsRefused(f"{folder} can't be read ({error})") from None
+
+
+def _read(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The library checks the file. Its pages are not touched through a mapping, whose end would hold the GIL."""
+    with safe_open(path, "pt") as checked, open(path, "rb") as file:
+        entries = json.loads((head := read_header(file))[8:])
+        for name in checked.keys():  # noqa: SIM118
+            tensor = torch.empty_like(checked.get_tensor(name))
+            file.seek(len(head) + entries[name]["data_offsets"][0])
+            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) < tensor.nbytes:
+                raise ValueError(f"{path.name} is cut short")
+            yield name, tensor
 
 
 def _same(ours: Tensor, theirs: Tensor) -> bool:
