@@ -1,7 +1,9 @@
 """The cores of one machine go to those of its trainer and servers that have work."""
 
+import math
 import mmap
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from realsys.launch.resources import SHARED_CORES, split_cores, usable_cores
 
 TRAINER = 0  # its seat; a server's is one more than its index
 _SEATS = 4097
+_STEP_SECONDS = 10.0
 
 T = TypeVar("T")
 
@@ -28,6 +31,7 @@ class Cores:
     def __init__(self, device: torch.device, folder: str | None = None, seat: int = TRAINER) -> None:
         self._seat, self._total, self._aside = seat, torch.get_num_threads(), list[None]()
         self._marks: mmap.mmap | None = None
+        self._left, self._claimed = math.inf, threading.Condition()  # the cores that the last claim has left aside
         if device.type == "cpu" and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):
             with open(Path(folder, "cores"), "a+b") as file:
                 file.truncate(_SEATS)
@@ -41,10 +45,13 @@ class Cores:
             self._marks[self._seat] = 1
             trainer, server = split_cores(threads, bool(self._marks[TRAINER]), self._marks[1:].count(1))
             threads = trainer if self._seat == TRAINER else server
-        if (threads := max(1, threads - len(self._aside))) != torch.get_num_threads():
+        aside = len(self._aside)
+        if (threads := max(1, threads - aside)) != torch.get_num_threads():
             torch.set_num_threads(threads)
+        self._leave(aside if threads > 1 else math.inf)
 
     def rest(self) -> None:
+        self._leave(math.inf)
         if self._marks:
             self._marks[self._seat] = 0
 
@@ -54,6 +61,8 @@ class Cores:
         torch.set_num_threads(1)
         self._aside.append(None)
         try:
+            with self._claimed:  # the step under way still has that core, and would take ten times as long
+                self._claimed.wait_for(lambda: self._left >= len(self._aside), _STEP_SECONDS)
             return function(*args)
         finally:
             self._aside.pop()
@@ -69,3 +78,8 @@ class Cores:
         for layer in model.modules() if self._marks else ():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.register_forward_hook(passed)
+
+    def _leave(self, cores: float) -> None:
+        with self._claimed:
+            self._left = cores
+            self._claimed.notify_all()

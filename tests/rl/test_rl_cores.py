@@ -1,6 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 
+from control_support import until
 from realsys.launch.resources import SHARED_CORES, cpu_quotas
 from realsys.models import cores
 from realsys.runs.config import Job
@@ -28,11 +31,23 @@ def test_those_with_work_share_the_cores(seats, tmp_path):
     trainer, first, second = seats
     assert [claimed(each) for each in (first, second, first)] == [8, 4, 4]
     assert [claimed(each) for each in seats] == [4, 2, 2]
-    assert first.aside(claimed, first) == 1
     first.rest()
+    assert first.aside(torch.get_num_threads) == 1
     assert [claimed(each) for each in (trainer, second)] == [4, 4]
     cores.Cores(torch.device("cpu"), str(tmp_path), 2)  # in place of one that was killed while busy
     assert claimed(trainer) == 8
+
+
+def test_background_work_begins_once_the_step_has_left_it_a_core(seats):
+    _, server, _ = seats
+    assert claimed(server) == 8
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(server.aside, torch.get_num_threads)
+        until(lambda: server._aside)
+        assert not wait([work], 0.1).done
+        assert claimed(server) == 7
+        assert work.result(5) == 1
+    assert claimed(server) == 8
 
 
 def test_the_trainer_gives_way_within_a_pass(seats):
