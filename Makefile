@@ -7,7 +7,7 @@ quickstart: install
 	$(BIN)/realsys train examples/sums.yaml $(ARGS)
 
 test: install programs
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

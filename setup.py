@@ -53,7 +53,7 @@ setup(
             "openai",
             "pytest",
             "pytest-timeout",
-            "pytest-xdist",
+            "pytest-xdist>=3.8",
             "ruff",
             "trl",
             "types-psutil",

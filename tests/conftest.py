@@ -13,6 +13,11 @@ def tiny_model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), spread=0.05)
 
 
+def pytest_collection_modifyitems(items):
+    """Files of whole runs go first. They have few tests, so xdist would leave them to one worker at the end."""
+    items.sort(key=lambda item: not {"Run", "train"} & vars(item.module).keys())
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -69,8 +69,9 @@ class Engine:
             self._cache_tokens = kv_cache_tokens or min(affordable, max_running * self.context)
             self.context = min(self.context, self._cache_tokens)
         self._runner = self._new_runner()
-        self._frames, self.cores = Frames(model), Cores(self.device)
-        self._replica: Replica | None = Replica(self._frames, {}, self.batched)  # None while the weights sleep
+        self.frames, self.cores = Frames(model), Cores(self.device)
+        # None while the weights sleep. This frame is not used again, so hooks that a worker adds to `model` count.
+        self._replica: Replica | None = Replica(Frames(model), {}, self.batched)
         self._changes = 0  # of the model's tensors
 
     @property
@@ -127,7 +128,7 @@ class Engine:
 
     def prepare(self, weights: Mapping[str, Tensor]) -> Prepared:
         """Do the slow part of an update while the old version serves. `weights` must not change afterwards."""
-        return Prepared(self._changes, weights, Replica(self._frames, weights, self.batched))
+        return Prepared(self._changes, weights, Replica(self.frames, weights, self.batched))
 
     def swap(self, new: Prepared | Mapping[str, Tensor], version: int | str) -> None:
         """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
@@ -167,7 +168,7 @@ class Engine:
         for part in self.asleep & set(parts):
             if part == "weights":
                 bring_back(self.model, self.device)
-                self._replica, self._changes = Replica(self._frames, {}, self.batched), self._changes + 1
+                self._replica, self._changes = Replica(self.frames, {}, self.batched), self._changes + 1
             else:
                 self._runner = self._new_runner()
             self.asleep.remove(part)

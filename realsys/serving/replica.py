@@ -21,7 +21,10 @@ class Frames:
 
     def __init__(self, model: Any) -> None:
         self.model, self._spare = model, collections.deque[Any]()
-        self._spare.extend(self._copy() for _ in range(2))  # one serves, and one is made ready
+
+    def stock(self) -> None:
+        """Before serving, so that not even the first updates copy."""
+        self._spare.extend(self._copy() for _ in range(2))
 
     def take(self) -> Any:
         try:
