@@ -26,6 +26,7 @@ SIZES = {  # what is changed in the config of --model
     "1x": {},
     "10x": {"hidden_size": 1920, "intermediate_size": 5120, "num_attention_heads": 30, "num_key_value_heads": 10},
 }
+NAMES = {"1x": "small", "10x": "large"}
 CONTEXT, PROBE = 4096, list(range(1000, 1032))
 SKIPPED, BEFORE = 4, 16  # tokens
 AFTER = 4  # tokens that still count as the update's, in case a server leaves work for its next steps
@@ -144,7 +145,7 @@ def main() -> None:
                 rows |= compare(systems, size, args, Path(scratch), expected)
         if (ours := rows.get(f"realsys {size}")) and (theirs := rows.get(f"vllm {size}")):
             # A stall can't be told from the jitter between tokens, so none counts as less than that.
-            ratios[f"vLLM, {size} the model"] = theirs["Stall"] / max(ours["Stall"], ours["Stall without an update"])
+            ratios[f"vLLM, {NAMES[size]} model"] = theirs["Stall"] / max(ours["Stall"], ours["Stall without an update"])
     report(args, rows, {"Stall for an update": ratios})
 
 

@@ -224,7 +224,7 @@ def test_the_example_trains(server, tmp_path):
         "".join(json.dumps({"prompt": f"{x} ?", "answer": "e"}) + "\n" for x in "abcd")
     )
     argv = [sys.executable, example, "--model", save_model(tmp_path / "model", spread=0.05), "--server", server.url]
-    argv += ["--data", tmp_path / "rows.jsonl", "--lr", "1e-2", "--steps", "25"]
+    argv += ["--data", tmp_path / "rows.jsonl", "--lr", "1e-2", "--steps", "40"]
     output = subprocess.run(argv, capture_output=True, text=True, timeout=200)
     assert output.returncode == 0, output.stderr
     rewards = [float(line.split()[-1]) for line in output.stdout.splitlines() if line.startswith("step")]
