@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from realsys.control.errors import GroupError, RemoteError, RequestTimeout, WorkerDied, WorkerFailed
     from realsys.control.group import WorkerGroup
     from realsys.control.panel import make_control
+    from realsys.control.ray_controller import RayController
     from realsys.control.registry import WORKER_TYPES, load_worker
     from realsys.control.server import make_server
     from realsys.control.worker import AsyncWorker, Poll, Worker, WorkerState, command
@@ -33,6 +34,7 @@ __all__ = [
     "LLMRequest",
     "LLMResponse",
     "Poll",
+    "RayController",
     "RealsysError",
     "RemoteError",
     "RequestTimeout",
@@ -64,6 +66,7 @@ _HOMES = {
     "control.errors": ["GroupError", "RemoteError", "RequestTimeout", "WorkerDied", "WorkerFailed"],
     "control.group": ["WorkerGroup"],
     "control.panel": ["make_control"],
+    "control.ray_controller": ["RayController"],
     "control.registry": ["WORKER_TYPES", "load_worker"],
     "control.server": ["make_server"],
     "control.worker": ["AsyncWorker", "Poll", "Worker", "WorkerState", "command"],

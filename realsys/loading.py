@@ -10,6 +10,7 @@ from typing import Any
 
 from realsys.errors import ConfigError, suggestion
 
+MIRROR_VARIABLE = "REALSYS_CODE_MIRROR"  # on a node that lacks the user's files: the folder that stands for its root
 # Folders that are on `sys.path` only for users' files. They come last, where a `token.py` in one shadows nothing.
 borrowed_folders: set[str] = set()
 
@@ -32,6 +33,8 @@ def anchor_spec(spec: str, folder: str | os.PathLike[str]) -> str:
 def load_object(spec: str) -> Any:
     """Import what `spec` names. Whatever the user's module raises is passed on unchanged."""
     source, name = split_spec(spec)
+    if os.path.isabs(source) and os.path.isfile(copy := os.environ.get(MIRROR_VARIABLE, "") + source):
+        source = copy
     _borrow(os.path.dirname(os.path.abspath(source)) if source.endswith(".py") else os.getcwd())
     found: Any = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
     for part in name.split("."):

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from realsys.control.client import Client
-from realsys.control.directory import Directory, RunRecord, check_worker_name, controller_key, shared_store_url
+from realsys.control.directory import STORE_VARIABLE, Directory, RunRecord, check_worker_name, controller_key, shared_store_url
 from realsys.control.errors import RemoteError, WorkerDied
 from realsys.control.registry import load_worker
 from realsys.control.runtime import Runtime, force_exit_later, restore_signals, run_sync
@@ -59,8 +59,8 @@ def _run(
 ) -> Runtime:
     check_transport(worker_server_type)
     check_worker_name(worker_name)
-    url = shared_store_url(None)
     given = os.environ.pop(RUN_VARIABLE, None)
+    url = os.environ.get(STORE_VARIABLE, "") if given else shared_store_url(None)
     if given is None:
         load_worker(worker_type)  # whoever started this one should see a mistake now, not when the controller comes
     with contextlib.ExitStack() as cleanup:
@@ -78,7 +78,9 @@ def _run(
             [RunRecord.from_json(given)] if given else _controllers(url, experiment_name, trial_name, join_timeout)
         ):
             with contextlib.suppress(WorkerDied):  # a dead controller's lease outlasts it; wait for the next
-                runtime, hold = _join(run, url, worker_name, interface, join_timeout, given is not None, cleanup)
+                runtime, hold = _join(
+                    run, url, worker_name, worker_server_type, interface, join_timeout, given is not None, cleanup
+                )
                 break
         if runtime is None or hold is None:
             raise ConfigError(f"no controller of {experiment_name}/{trial_name} answered within {join_timeout:g} s")
@@ -115,6 +117,7 @@ def _join(
     run: RunRecord,
     url: str,
     name: str,
+    kind: str,
     interface: str | None,
     timeout: float,
     spawned: bool,
@@ -125,7 +128,7 @@ def _join(
         raise WorkerDied("the controller has ended")  # and its secret file with it
     with contextlib.ExitStack() as attempt:
         server = attempt.enter_context(
-            contextlib.closing(make_server("zmq", run.secret_file, interface or run.interface))
+            contextlib.closing(make_server(kind, run.secret_file, interface or run.interface))
         )
         runtime = Runtime(name, server, Directory(url, run))
         server.start(runtime.answer_urgent)
@@ -135,8 +138,9 @@ def _join(
             lease = client.call(run.address.commands, "the controller", "join", who, timeout).result()
         except RemoteError as refusal:
             raise ConfigError(refusal.message) from None
-        # A spawned worker's connection closes with its controller; heartbeats would only make Ctrl-Z fatal.
-        hold = client.call(run.address.urgent, "the controller", "hold", who, None, None if spawned else lease)
+        # A child's connection closes with its controller; heartbeats would only make Ctrl-Z fatal.
+        child = spawned and kind != "ray"
+        hold = client.call(run.address.urgent, "the controller", "hold", who, None, None if child else lease)
         cleanup.push(attempt.pop_all())
     return runtime, hold
 
@@ -179,7 +183,7 @@ def main() -> int:
     parser.add_argument("--experiment-name", required=True)
     parser.add_argument("--trial-name", required=True)
     parser.add_argument("--worker-name", required=True, help="GROUP/INDEX")
-    parser.add_argument("--worker-server-type", default="zmq")
+    parser.add_argument("--worker-server-type", default="zmq", help="zmq, or ray on a node of a Ray cluster")
     parser.add_argument("--interface", help="the network interface or address to listen on (default: the controller's)")
     parser.add_argument("--join-timeout", type=float, default=JOIN_SECONDS, help="seconds to wait for the controller")
     faulthandler.enable()

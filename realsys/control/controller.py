@@ -27,6 +27,7 @@ from realsys.control.server import Address, Server, check_transport, is_listenin
 from realsys.control.supervisor import Supervisor
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import LocalLauncher
+from realsys.launch.placement import LocalPlacer, Placer
 from realsys.launch.private_store import PrivateStore
 from realsys.launch.resources import raise_descriptor_limit
 from realsys.name_resolve import NameExistsError, NameStore, open_store
@@ -68,13 +69,14 @@ class Controller(Panel):
         self._on_change: Callable[[list[dict[str, Any]]], None] = lambda rows: None
         with contextlib.ExitStack() as cleanup:
             self._launcher = cleanup.enter_context(contextlib.closing(LocalLauncher()))
+            self._placer, own_interface = self._make_placer(interface, cleanup)
             secret = Secret.for_new_run(self._launcher.scratch_folder())
             url = name_store or os.environ.get(STORE_VARIABLE)
             if url:
                 logger.info("name store: the given %s URL", url.partition(":")[0])
             self.name_store = url or cleanup.enter_context(contextlib.closing(PrivateStore(self._launcher))).url
             store = cleanup.enter_context(open_store(self.name_store))
-            server = cleanup.enter_context(contextlib.closing(Server(secret, interface)))
+            server = cleanup.enter_context(contextlib.closing(Server(secret, own_interface)))
             incarnation = os.urandom(8).hex()
             run = RunRecord(
                 experiment_name, trial_name, incarnation, server.address, secret.path, interface, heartbeat_timeout
@@ -82,7 +84,7 @@ class Controller(Panel):
             super().__init__(Directory(self.name_store, run, store), secret)
             cleanup.callback(self._client.close)
             self._supervisor = Supervisor(
-                self._launcher,
+                self._placer,
                 server,
                 self._client,
                 self._directory,
@@ -150,6 +152,10 @@ class Controller(Panel):
         if kind is None and self._supervisor.failure and not self._failure_seen:
             raise self._supervisor.failure  # a failure that nobody looked at must not pass for success
 
+    def _make_placer(self, interface: str | None, cleanup: contextlib.ExitStack) -> tuple[Placer, str | None]:
+        """Who starts the processes, and the interface on which the controller itself listens."""
+        return LocalPlacer(self._launcher), interface
+
     def _start_loop(self) -> None:
         ready, self._let_go = threading.Event(), threading.Event()
 
@@ -204,6 +210,10 @@ def _claim(store: NameStore, run: RunRecord) -> None:
 
 
 def make_controller(controller_type: str, experiment_name: str, trial_name: str, **options: Any) -> Controller:
-    """A controller for use in a `with` block. The options are those of `Controller`."""
+    """A controller for use in a `with` block. The options are those of `Controller`, or for "ray" `RayController`."""
     check_transport(controller_type)
+    if controller_type == "ray":
+        from realsys.control.ray_controller import RayController
+
+        return RayController(experiment_name, trial_name, **options)
     return Controller(experiment_name, trial_name, **options)

@@ -84,6 +84,8 @@ class Directory:
         with self._lock:
             if self._closed:
                 raise NameStoreError("the panel is closed")
+            if not self._url:
+                raise NameStoreError("the controller's name store is private to its host")
             self._store = self._store or open_store(self._url)
             return self._store
 

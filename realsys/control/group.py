@@ -1,11 +1,13 @@
 """What a controller is asked to run."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from realsys.control.directory import check_name
 from realsys.errors import ConfigError, suggestion
+from realsys.launch.placement import Demand
 
 POLICIES = ("end", "restart", "ignore")
 
@@ -30,6 +32,13 @@ class WorkerGroup:
     stable_after: float = 300.0  # a worker that has run this long gets its budget of restarts back
     stop_timeout: float | None = None  # in place of the controller's, for a slow `teardown`
     external: bool = False  # somebody else starts the processes, with `python -m realsys.run_worker`
+    # What each worker needs. Its GPUs become its CUDA_VISIBLE_DEVICES; the others count only under Ray.
+    gpus: float = 0
+    cpus: float = 0
+    resources: Mapping[str, float] = field(default_factory=dict)
+    together: bool = False  # ranks of one job: placed close to each other, and all restarted if one fails
+    shares_gpus_with: str | None = None  # an earlier group, of whose GPUs worker N uses the Nth, as far as they go
+    code: Sequence[str] = ()  # file.py:name or module:name that it will load, whose files other nodes are sent
 
     def __post_init__(self) -> None:
         check_name("a group's name", self.name)
@@ -40,6 +49,23 @@ class WorkerGroup:
         for setting in ("worker_config", "worker_env"):
             if odd := [key for key in getattr(self, setting) if not isinstance(key, int) or key < 0]:
                 raise ConfigError(f"the {setting} of {self.name} is by index, a whole number from 0, not {odd[0]!r}")
+        for name, amount in {"gpus": self.gpus, "cpus": self.cpus, **self.resources}.items():
+            if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
+                raise ConfigError(f"the {name} of {self.name} must be a number from 0, not {amount!r}")
+        if self.gpus > 1 and self.gpus % 1:
+            raise ConfigError(f"the gpus of {self.name} must be a whole number, or a part of one GPU")
+        if self.shares_gpus_with and self.gpus != 1:
+            raise ConfigError(f"{self.name} shares the GPUs of {self.shares_gpus_with}, so its gpus must be 1")
+        if self.together and self.on_failure == "ignore":
+            raise ConfigError(f"the workers of {self.name} belong together, so the failure of one can't be ignored")
+
+    def demand(self, spec: str, earlier: Mapping[str, Demand]) -> Demand:
+        host = earlier.get(self.shares_gpus_with or "")
+        if self.shares_gpus_with and not (host and host.gpus):
+            raise ConfigError(f"{self.name} can't share GPUs with {self.shares_gpus_with}: no earlier group with any")
+        wanted = {"GPU": self.gpus, "CPU": self.cpus, **self.resources}
+        resources = {name: amount for name, amount in wanted.items() if amount and not self.external}
+        return Demand(self.name, self.count, resources, self.together, host, (spec, *self.code))
 
     def config_of(self, index: int) -> Any:
         config = {} if self.config is None else self.config

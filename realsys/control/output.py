@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import IO
 
 from realsys.errors import printable
-from realsys.launch.local import Process
+from realsys.launch.placement import Running
 
 MAX_LINE_BYTES = 1 << 16
 
 
 class Output:
-    def __init__(self, name: str, process: Process, log_dir: Path | None) -> None:
+    def __init__(self, name: str, process: Running, log_dir: Path | None) -> None:
         self._name = name
         self._log = open(log_dir / f"{name.replace('/', '_')}.log", "ab", 0) if log_dir else None  # noqa: SIM115
         self._partial: dict[IO[bytes], bytes] = {process.stdout: b"", process.stderr: b""}

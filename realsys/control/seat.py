@@ -15,7 +15,7 @@ from realsys.control.output import Output
 from realsys.control.server import URGENT, WATCH, Address
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError
-from realsys.launch.local import Process
+from realsys.launch.placement import Running
 
 if TYPE_CHECKING:
     from realsys.control.supervisor import Supervisor
@@ -48,9 +48,13 @@ class Seat:
         self.may_start, self.started = asyncio.Event(), asyncio.Event()
         self._joined, self._leave = asyncio.Event(), asyncio.Event()
         self._farewell = "exit"
-        self._process: Process | None = None
+        self._process: Running | None = None
+        self.place, self.spawning = (supervisor.demands[group.name], index), asyncio.Lock()
+        self._ranks = supervisor.ranks.get(group.name)
+        self._ousted = self._ranks.ousted[index] if self._ranks else asyncio.Event()
         self.task = asyncio.create_task(self._supervise())
         self.task.add_done_callback(lambda _: supervisor.changed())
+        self.task.add_done_callback(lambda _: supervisor.placer.vacate(self.place))
 
     def admit(self, address: Address, pid: int, host: str) -> None:
         if not self.group.external and not (self._process and self._process.pid == pid):
@@ -86,70 +90,87 @@ class Seat:
         self._process.send(signal.SIGUSR1)
         return True
 
+    def may_have_felled(self, other: "Seat") -> bool:
+        return self.group.on_failure == "end" or (self.group.together and self.group is other.group)
+
     async def _supervise(self) -> None:
         while True:
             born = time.monotonic()
             try:
                 error = await self._live()
             except Exception as problem:  # such as no descriptor left to spawn with
-                error = self.error = f"it could not be run: {problem!r}"
+                error = self.error = str(problem) if isinstance(problem, RealsysError) else f"it could not be run: {problem!r}"
                 self.state, self.failed_at = WorkerState.ERROR, time.monotonic()
             if self.phase == "start":  # its first poll may end it before its answer to `start` gets here
                 self.started.set()
-            if error is None or self._leave.is_set():
+            if self._leave.is_set():
                 return
-            stable = time.monotonic() - born > self.group.stable_after
-            in_a_row = self.failures_in_a_row = 1 if stable else self.failures_in_a_row + 1
-            # An error on the way up would only come again, but a kill is no fault of the worker's.
-            killed = self.group.on_failure == "restart" and self.state is not WorkerState.ERROR
-            policy = self.group.on_failure if self.started.is_set() or killed else "end"
-            if policy == "ignore":
-                logger.warning("%s failed, and the run goes on without it: %s", self.name, error)
+            if self._ousted.is_set():
+                if error:
+                    logger.warning("%s has failed too: %s", self.name, error)
+            elif error is None or not await self._may_restart(error, time.monotonic() - born):
                 return
-            if policy == "end" or in_a_row > self.group.max_restarts:
-                if policy == "restart":
-                    self.error = f"(after {in_a_row - 1} restarts in a row) {error}"
-                self._supervisor.give_up(self)
-                return
-            logger.warning("%s failed and is restarted: %s", self.name, error)
-            if in_a_row > 1:
-                await first_of(
-                    self._leave.wait(), timeout=min(self.group.backoff * 2 ** (in_a_row - 2), MAX_BACKOFF_SECONDS)
-                )
+            if self._ranks:
+                await first_of(self._ranks.regroup(self.index), self._leave.wait())
             if self._leave.is_set():
                 return
             self.restarts += 1
+
+    async def _may_restart(self, error: str, lived: float) -> bool:
+        """Apply the group's policy, with its wait."""
+        in_a_row = self.failures_in_a_row = 1 if lived > self.group.stable_after else self.failures_in_a_row + 1
+        # An error on the way up would only come again, but a kill is no fault of the worker's.
+        killed = self.group.on_failure == "restart" and self.state is not WorkerState.ERROR
+        policy = self.group.on_failure if self.started.is_set() or killed else "end"
+        if self._ranks and any(seat.task.done() for seat in self._fellows()):
+            policy = "end"
+        if policy == "ignore":
+            logger.warning("%s failed, and the run goes on without it: %s", self.name, error)
+            return False
+        if policy == "end" or in_a_row > self.group.max_restarts:
+            if policy == "restart":
+                self.error = f"(after {in_a_row - 1} restarts in a row) {error}"
+            self._supervisor.give_up(self)
+            return False
+        logger.warning("%s failed and is restarted%s: %s", self.name, " with its group" * bool(self._ranks), error)
+        if self._ranks:
+            self._ranks.oust_all()
+        if in_a_row > 1:
+            pause = min(self.group.backoff * 2 ** (in_a_row - 2), MAX_BACKOFF_SECONDS)
+            await first_of(self._leave.wait(), timeout=pause)
+        return True
 
     async def _live(self) -> str | None:
         """See one process through. Returns why it failed, or None if it ended as it should."""
         supervisor = self._supervisor
         self.phase, self.running_since = "join", math.inf
-        process = self._process = None if self.group.external else supervisor.spawn(self)
+        process = None if self.group.external else await self._spawn()
+        if process is None and not self.group.external:
+            self.state = WorkerState.INTERRUPTED
+            return None
         exited = asyncio.wrap_future(process.exited) if process else asyncio.get_running_loop().create_future()
         output = self._output = Output(self.name, process, supervisor.log_dir) if process else None
         if process and output:
-            self.pid, self.host, self.state = process.pid, supervisor.host, WorkerState.READY
+            self.pid, self.host, self.state = process.pid, process.host, WorkerState.READY
             output.note(f"started as pid {process.pid}")
         supervisor.changed()
         watch: Any = None
         error = None
         try:
-            await first_of(
-                self._joined.wait(), self._leave.wait(), exited, self._kill_if_stopped(), timeout=self._timeout
-            )
+            await self._await_arrival(self._joined.wait(), exited, self._kill_if_stopped(), patient=not process)
             if self._joined.is_set():
                 watch = self.call(WATCH)
                 error = await self._attend(watch, exited)
-            elif not exited.done() and not self._leave.is_set():
+            elif not exited.done() and not self._sent_away:
                 error = f"it did not join within {self._timeout:g} s"
             ended_at = time.monotonic()
             supervisor.withdraw(self)
-            asked = self._leave.is_set() and not exited.done() and not (watch and watch.done())
+            asked = self._sent_away and not exited.done() and not (watch and watch.done())
             lost = bool(watch and watch.done() and watch.exception())
             if lost and process:
                 await first_of(exited, timeout=EXIT_CODE_SECONDS)
             frozen = lost and not exited.done()
-            if not frozen:
+            if not frozen and not (asked and self._ousted.is_set()):  # without its fellow, it may never end in order
                 await self._escalate(watch, exited, "interrupt" if error else self._farewell)
             if process:
                 await self._clear_away(process, exited)
@@ -168,21 +189,48 @@ class Seat:
                 output.close()
             supervisor.changed()
 
+    @property
+    def _sent_away(self) -> bool:
+        return self._leave.is_set() or self._ousted.is_set()
+
+    async def _spawn(self) -> Running | None:
+        async with self.spawning:
+            self._process, spawning = None, asyncio.ensure_future(self._supervisor.spawn(self))
+            await self._await_arrival(spawning, patient=True)
+            if not spawning.cancel():
+                self._process = spawning.result()
+            elif not self._sent_away:
+                raise RealsysError(f"no place was found for it within {self._timeout:g} s")
+            return self._process
+
+    async def _await_arrival(self, *waits: Any, patient: bool) -> None:
+        """A replacement may need a node to come back. That has no deadline while others of its group do the work."""
+
+        async def patience() -> None:
+            await asyncio.sleep(self._timeout)
+            while patient and self.restarts and any(seat.address for seat in self._fellows()) and not self._ranks:
+                await asyncio.sleep(self._timeout)
+
+        await first_of(*waits, self._leave.wait(), self._ousted.wait(), patience())
+
+    def _fellows(self) -> list["Seat"]:
+        return [seat for seat in self._supervisor.seats.values() if seat.group is self.group]
+
     async def _kill_if_stopped(self) -> None:
         """Before it joins, a process has no connection on which to miss a heartbeat."""
         while True:
             await asyncio.sleep(self._supervisor.heartbeat_timeout)
-            if self._process and self._process.is_stopped():
-                self._process.send(signal.SIGKILL)
+            if self._process:
+                self._process.kill_if_stopped()
 
     async def _attend(self, watch: Any, exited: Any) -> str | None:
         """Bring the worker up and wait until it ends or is to leave. Returns why it could not be brought up."""
         setup = asyncio.create_task(self._set_up())
         try:
-            await first_of(setup, watch, exited, self._leave.wait())
+            await first_of(setup, watch, exited, self._leave.wait(), self._ousted.wait())
             if setup.done() and (error := setup.result()):
                 return error
-            await first_of(watch, exited, self._leave.wait())
+            await first_of(watch, exited, self._leave.wait(), self._ousted.wait())
             return None
         finally:
             setup.cancel()
@@ -228,12 +276,12 @@ class Seat:
         if watch:
             await first_of(watch, timeout=EXIT_CODE_SECONDS)  # its last words may still be on their way
 
-    async def _clear_away(self, process: Process, exited: Any) -> None:
+    async def _clear_away(self, process: Running, exited: Any) -> None:
         # A worker that ends in order kills its own children; for the others it takes a search of all processes.
         if not exited.done() or exited.result() != 0:
             await asyncio.to_thread(process.kill_tree)
             await first_of(exited, timeout=self._supervisor.stop_timeout)
-        self._supervisor.launcher.release(process)
+        self._supervisor.placer.release(process)
 
     def _conclude(
         self, watch: Any, exited: Any, error: str | None, asked: bool, frozen: bool, output: Output | None

@@ -19,7 +19,7 @@ from realsys.control import wire
 from realsys.control.channel import Bell, Channel, Waiter
 from realsys.control.errors import MessageError, describe
 from realsys.control.security import Secret, bind_host, url_host
-from realsys.errors import ConfigError
+from realsys.errors import ConfigError, needs
 
 WATCH = "_watch"
 URGENT = frozenset({"ping", "status", "interrupt", WATCH})
@@ -150,11 +150,19 @@ def is_listening(endpoint: str) -> bool:
 
 
 def check_transport(kind: str) -> None:
-    if kind != "zmq":
-        raise ConfigError(f"{kind!r} is not available in this release; the one kind of controller and server is 'zmq'")
+    if kind not in ("zmq", "ray"):
+        raise ConfigError(f"a controller or server is of the kind 'zmq' or 'ray', not {kind!r}")
 
 
 def make_server(worker_server_type: str, secret_file: str | None = None, interface: str | None = None) -> Server:
-    """Bind a worker's sockets, for clients that hold the secret in REALSYS_SECRET_FILE or `secret_file`."""
+    """Bind a worker's sockets, for clients that hold the secret in REALSYS_SECRET_FILE or `secret_file`.
+
+    Calls travel over ZeroMQ under Ray too. There the interface may be "auto": this node's address in the cluster.
+    """
     check_transport(worker_server_type)
+    if worker_server_type == "ray" and interface == "auto":
+        with needs("ray"):
+            from ray.util import get_node_ip_address
+
+        interface = get_node_ip_address()
     return Server(Secret.for_live_run(secret_file), interface)

@@ -5,8 +5,6 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-import socket
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,12 +16,13 @@ from realsys.control.client import Client
 from realsys.control.directory import STORE_VARIABLE, Directory
 from realsys.control.errors import UnknownCommand, UnknownWorker, WorkerDied, WorkerFailed
 from realsys.control.group import WorkerGroup
+from realsys.control.ranks import Ranks
 from realsys.control.seat import Seat, first_of
 from realsys.control.security import SECRET_VARIABLE
 from realsys.control.server import Address, Call, Server
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, suggestion
-from realsys.launch.local import LocalLauncher, Process, python_path
+from realsys.launch.placement import Demand, Place, Placer, Running
 from realsys.name_resolve import NameStoreError
 from realsys.run_worker import RUN_VARIABLE
 
@@ -38,7 +37,7 @@ STORE_OUTAGE_SECONDS = 60.0
 class Supervisor:
     """Lives in one event loop. Other threads may read `addresses`."""
 
-    launcher: LocalLauncher
+    placer: Placer
     server: Server
     client: Client
     directory: Directory
@@ -49,12 +48,13 @@ class Supervisor:
     on_change: Callable[[list[dict[str, Any]]], None]
 
     def __post_init__(self) -> None:
-        self.host = socket.gethostname()
         self.seats: dict[str, Seat] = {}
         self.addresses: dict[str, Address] = {}
         self._roster = asyncio.Event()
         self.failure: WorkerFailed | None = None
         self._groups: dict[str, tuple[WorkerGroup, str]] = {}
+        self.demands: dict[str, Demand] = {}
+        self.ranks: dict[str, Ranks] = {}  # of the groups that belong together
         self._holds: dict[Address, Future[None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._new_seats, self._stopping, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -62,6 +62,7 @@ class Supervisor:
         self._stop: asyncio.Task[None] | None = None
         self.commands: dict[str, Callable[..., Any]] = {
             "join": self.join,
+            "meet": lambda group, offer=None: self.ranks[group].meet(offer),
             "status": self.status,
             "scale": self.scale,
             "successor": self.successor,
@@ -92,6 +93,12 @@ class Supervisor:
         names = [*self._groups, *(group.name for group, _ in groups)]
         if twice := {name for name in names if names.count(name) > 1}:
             raise ConfigError(f"there are two groups named {min(twice)!r}")
+        demands = dict(self.demands)
+        for group, spec in groups:
+            demands[group.name] = group.demand(spec, demands)
+        await self._check_room([(demands[group.name], index) for group, _ in groups for index in range(group.count)])
+        self.demands |= demands
+        self.ranks |= {group.name: Ranks(group.count) for group, _ in groups if group.together and group.count}
         self._groups.update((group.name, (group, spec)) for group, spec in groups)
         await self._bring_up([self._seat(group.name, range(group.count), timeout) for group, _ in groups], timeout)
 
@@ -101,10 +108,14 @@ class Supervisor:
             raise UnknownWorker(f"there is no group {group!r}{suggestion(group, self._groups)}")
         if not isinstance(count, int) or count < 0:
             raise ConfigError(f"a group's count is a whole number from 0, not {count!r}")
+        if group in self.ranks and count != self.demands[group].workers:
+            raise ConfigError(f"the workers of {group} belong together, so their count can't change")
         async with self._scaling:
             mine = [seat for seat in self.seats.values() if seat.group.name == group]
             await self._remove([seat for seat in mine if seat.index >= count or seat.task.done()])
-            new = self._seat(group, [i for i in range(count) if f"{group}/{i}" not in self.seats], timeout)
+            indices = [index for index in range(count) if f"{group}/{index}" not in self.seats]
+            await self._check_room([(self.demands[group], index) for index in indices])
+            new = self._seat(group, indices, timeout)
             try:
                 await self._bring_up([new], timeout, essential=False)
             except WorkerFailed:
@@ -120,7 +131,8 @@ class Supervisor:
         if name not in self.seats:
             raise UnknownWorker(f"the run has no place for {name!r}{suggestion(name, self.seats)}")
         seat = self.seats[name]
-        seat.admit(Address(*address), pid, host)
+        async with seat.spawning:  # on another node, it may be quicker than the news of its pid
+            seat.admit(Address(*address), pid, host)
         self._holds[Address(*address)] = Future()
         return self.heartbeat_timeout
 
@@ -177,13 +189,13 @@ class Supervisor:
         await self.stop()
         self._closed.set()
 
-    def spawn(self, seat: Seat) -> Process:
+    async def spawn(self, seat: Seat) -> Running:
         run = self.directory.run
-        flags = {"worker-type": seat.spec, "experiment-name": run.experiment, "trial-name": run.trial}
-        argv = [sys.executable, "-P", "-m", "realsys.run_worker", f"--worker-name={seat.name}"]
-        env = {"PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", **seat.group.env_of(seat.index)}
+        flags = {"worker-name": seat.name, "worker-type": seat.spec}
+        flags |= {"experiment-name": run.experiment, "trial-name": run.trial}
+        env = {"PYTHONUNBUFFERED": "1", **seat.group.env_of(seat.index)}
         env |= {RUN_VARIABLE: run.to_json(), STORE_VARIABLE: self.store_url, SECRET_VARIABLE: run.secret_file}
-        return self.launcher.spawn([*argv, *(f"--{flag}={value}" for flag, value in flags.items())], env)
+        return await self.placer.spawn(seat.place, [f"--{flag}={value}" for flag, value in flags.items()], env)
 
     async def publish(self, seat: Seat) -> None:
         assert seat.address
@@ -223,6 +235,11 @@ class Supervisor:
         if (seat.essential or seat.started.is_set()) and self._stop is None:
             self.failure = WorkerFailed(seat.name, str(seat.error))
             self._stop = asyncio.create_task(self._dismiss_all("interrupt", seat))
+
+    async def _check_room(self, places: list[Place]) -> None:
+        if any(demand.resources for demand, _ in places):
+            await asyncio.to_thread(self.placer.check, places)
+            self._check_open()
 
     def _seat(self, group: str, indices: Any, timeout: float) -> list[Seat]:
         seats = [Seat(self, *self._groups[group], index, timeout) for index in indices]
@@ -266,7 +283,7 @@ class Supervisor:
         await asyncio.gather(*(seat.task for seat in self.seats.values()))
         if cause:
             # A death makes its callers fail too, and they may be cleared away sooner than the cause.
-            fatal = [seat for seat in self.seats.values() if seat.failed_at and seat.group.on_failure == "end"]
+            fatal = [seat for seat in self.seats.values() if seat.failed_at and seat.may_have_felled(cause)]
             first = min([cause, *fatal], key=lambda seat: seat.failed_at)
             self.failure = WorkerFailed(first.name, str(first.error))
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ class Process:
     def __init__(self, popen: "subprocess.Popen[bytes]", mark: str) -> None:
         assert popen.stdout and popen.stderr
         self.pid, self.stdout, self.stderr, self._mark = popen.pid, popen.stdout, popen.stderr, mark
+        self.host = socket.gethostname()
         self.exited: Future[int] = Future()
         self.exited.set_running_or_notify_cancel()
         threading.Thread(target=lambda: self.exited.set_result(popen.wait()), name="realsys-wait", daemon=True).start()
@@ -38,12 +40,12 @@ class Process:
         self.send(signal.SIGTERM)
         self.send(signal.SIGCONT)  # a stopped process would never handle it
 
-    def is_stopped(self) -> bool:
+    def kill_if_stopped(self) -> None:
         import psutil
 
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        return False
+            if psutil.Process(self.pid).status() == psutil.STATUS_STOPPED:
+                self.send(signal.SIGKILL)
 
     def kill_tree(self) -> None:
         """SIGKILL the process and everything that it started, whether or not it is still there itself."""

@@ -1,0 +1,132 @@
+"""Joining or starting a Ray cluster, and whether a set of workers fits it."""
+
+import collections
+import contextlib
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from realsys.errors import ConfigError, needs
+from realsys.launch.placement import Place, describe
+
+logger = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 5.0
+SETTLE_SECONDS = 3.0  # Ray's count of what is free lags behind an actor's end
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[Any]:
+    """The `ray` module. A connection that the program has made already is used, and left open."""
+    address = _choose(address or os.environ.get("RAY_ADDRESS"))
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address is None:  # read as Ray is imported; without it, a Ray of our own would listen on the network
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    with needs("ray"):
+        import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    own: dict[str, Any] = {} if address else {"include_dashboard": False, "object_store_memory": 1 << 27}
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise ConfigError(f"Ray {f'at {address} could not be joined' if address else 'did not start'}: {error}") from None
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a checkpoint
+    logger.info("Ray: %s", f"the cluster at {address}" if address else "started on this machine")
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _choose(address: str | None) -> str | None:
+    """The cluster to join, or None to start one. Ray itself would try a dead address for minutes."""
+    if address == "local":
+        return None
+    if address in (None, "auto"):
+        note = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")
+        last = note.read_text().strip() if note.is_file() else None  # `ray start` leaves it
+        return last if last and _answers(last) else address
+    assert address
+    if "://" in address:
+        raise ConfigError(f"Ray's address {address!r} is a client's. Run on a node of the cluster, and give HOST:PORT")
+    if not _answers(address):
+        raise ConfigError(f"no Ray cluster answers at {address!r}; its address is the head's HOST:PORT")
+    return address
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    with contextlib.suppress(OSError, ValueError, OverflowError):
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        return True
+    return False
+
+
+def live_nodes(ray: Any) -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def other_hosts(ray: Any) -> list[str]:
+    addresses = {node["NodeManagerAddress"] for node in live_nodes(ray)} - {ray.util.get_node_ip_address()}
+    return sorted(each for each in addresses if not _is_loopback(each))
+
+
+def _is_loopback(address: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return False
+
+
+def check_room(ray: Any, places: list[Place]) -> None:
+    check_fit([node["Resources"] for node in live_nodes(ray)], places)
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while short := _shortfalls(ray.available_resources(), places, "free, since others hold the rest"):
+        if time.monotonic() > deadline:
+            raise ConfigError(f"the Ray cluster has no room: {short}")
+        time.sleep(0.2)
+
+
+def check_fit(nodes: list[dict[str, float]], places: list[Place]) -> None:
+    """Whether the nodes would do if they were empty. The largest workers go first, each to the first that has room."""
+    if short := _shortfalls(sum(map(collections.Counter, nodes), collections.Counter()), places, "in all"):
+        raise ConfigError(f"the Ray cluster is too small: {short}")
+    rooms = [dict(node) for node in nodes]
+    for demand, index in sorted(places, key=lambda place: (-place[0].gpus, -len(place[0].resources))):
+        wanted = demand.needs(index)
+        fitting = (room for room in rooms if all(room.get(name, 0) + 1e-6 >= each for name, each in wanted.items()))
+        if (room := next(fitting, None)) is None:
+            most = {name: max(room.get(name, 0) for room in rooms) for name in wanted}
+            raise ConfigError(
+                f"the Ray cluster is too small: {demand.group}/{index} needs {spelt(wanted)} on one node, "
+                f"and beside the other workers no node has that. The most that one has left is {spelt(most)}"
+            )
+        room |= {name: room[name] - amount for name, amount in wanted.items()}
+
+
+def _shortfalls(supply: dict[str, Any], places: list[Place], how: str) -> str:
+    total = collections.defaultdict[str, float](float)
+    for demand, index in places:
+        for name, amount in demand.needs(index).items():
+            total[name] += amount
+    return "; ".join(
+        f"{amount - has:g} {name} is missing: {describe(places, name)}, and it has {has:g} {how}"
+        for name, amount in total.items()
+        if amount > (has := supply.get(name, 0)) + 1e-6
+    )
+
+
+def spelt(resources: dict[str, float]) -> str:
+    return " and ".join(f"{amount:g} {name}" for name, amount in resources.items()) or "no resources"
