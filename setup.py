@@ -14,6 +14,7 @@ EXTRAS = {
     "guidance": ["llguidance>=1.0"],
     "lora": ["peft>=0.18"],
     "math": ["math-verify>=0.8"],
+    "ray": ["ray>=2.44"],
     "vision": ["pillow>=10"],
 }
 

@@ -15,7 +15,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from realsys.control.client import Client
-from realsys.control.directory import STORE_VARIABLE, Directory, RunRecord, check_worker_name, controller_key, shared_store_url
+from realsys.control.directory import (
+    STORE_VARIABLE,
+    Directory,
+    RunRecord,
+    check_worker_name,
+    controller_key,
+    shared_store_url,
+)
 from realsys.control.errors import RemoteError, WorkerDied
 from realsys.control.registry import load_worker
 from realsys.control.runtime import Runtime, force_exit_later, restore_signals, run_sync

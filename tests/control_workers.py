@@ -25,6 +25,21 @@ class Counter(Worker):
         return self.total
 
 
+class Placed(Worker):
+    @command
+    def env(self, name):
+        return os.environ.get(name)
+
+    @command
+    def meet(self):
+        args = {"group": self.worker_name.partition("/")[0], "offer": None if self.worker_index else os.getpid()}
+        return self.peers._ask_controller("meet", args)
+
+    @command
+    def child(self):
+        return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"], start_new_session=True).pid
+
+
 def hold_until(path):
     while not os.path.exists(path):
         time.sleep(0.01)

@@ -26,11 +26,11 @@ def lines(path):
 class Run:
     """`realsys train` in the background. On leaving, none of its processes may be left."""
 
-    def __init__(self, config, *args, **options):
+    def __init__(self, config, *args, inside=(), **options):
         self.folder, self._log = config.parent / "run", config.parent / "output.txt"
         self._seen = set()
         with open(self._log, "w") as log:
-            argv = [sys.executable, "-m", "realsys", "train", config, *args]
+            argv = [*inside, sys.executable, "-m", "realsys", "train", config, *args]
             self.process = subprocess.Popen(argv, stdout=log, stderr=log, **options)
 
     @property

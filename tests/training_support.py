@@ -6,6 +6,7 @@ import torch
 
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
+from realsys.models.team import ALONE
 from realsys.rollout.episode import Episode, Sample
 from realsys.runs import config
 from realsys.serving.engine import Engine
@@ -18,9 +19,9 @@ TEMPERATURE = 0.7
 BUDGET = 10
 
 
-def make_trainer(folder, dtype=torch.float32, saved=None, **settings):
+def make_trainer(folder, dtype=torch.float32, saved=None, team=ALONE, **settings):
     settings = config.Trainer(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
-    return Trainer(Policy(str(folder), dtype, DEVICE, settings, saved), settings, TEMPERATURE, BUDGET)
+    return Trainer(Policy(str(folder), dtype, DEVICE, settings, saved, team), settings, TEMPERATURE, BUDGET)
 
 
 def make_engine(folder, dtype=torch.float32, lora=None, freeze_vision=True):

@@ -9,9 +9,11 @@ from realsys import Poll, Worker, command
 from realsys.hosting.inside import Inside
 from realsys.hosting.outside import Outside
 from realsys.runs.config import Job
+from realsys.runs.node import with_model
 from realsys.runs.peers import enlist
 from realsys.serving.http import HttpServer, bind
 from realsys.weights.receiver import Receiver
+from realsys.weights.relay import Relay
 from realsys.weights.version import Version
 
 
@@ -19,21 +21,21 @@ class GenerationServer(Worker):
     _host: Inside | Outside
 
     def configure(self, job: Job) -> None:
-        server = self._realsys_runtime.server
+        job, server = with_model(job), self._realsys_runtime.server
         http = HttpServer(bind(server.host, 0, key := server.secret.http_token), key)
         self._owned.callback(http.close)
         host = server.host if job.run.network.weights == "auto" else None
-        receiver = Receiver(server.secret, host, job.run.watchdog.heartbeat_timeout)
+        relay = self._owned.enter_context(contextlib.closing(Relay(server.secret, server.host)))
+        receiver = Receiver(server.secret, host, job.run.watchdog.heartbeat_timeout, relay)
         self._owned.callback(receiver.close)
         if job.run.server.backend == "builtin":
-            self._host = Inside(job, self.worker_index, http, self.wake, receiver.receive)
-            self._owned.callback(self._host.cores.rest)
+            self._host = Inside(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
             self.engine = self._host.engine
         else:
             self._host = Outside(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
         gc.freeze()  # a full collection over what loading the model has imported would hold a decode step up
         self.url = http.url
-        enlist(self, "add_server", url=self.url, context=self._host.info()["context"])
+        enlist(self, "add_server", url=self.url, context=self._host.info()["context"], relay=relay.endpoint)
 
     def poll(self) -> Poll:
         return Poll.BUSY if self._host.poll() else Poll.IDLE
@@ -42,6 +44,15 @@ class GenerationServer(Worker):
     def load(self, version: Version) -> "Future[float]":
         """Answers with the probe's gap, once the version serves."""
         return self._host.load(version)
+
+    @command
+    def sleep(self) -> "Future[None] | None":
+        return self._host.sleep() if isinstance(self._host, Inside) else None
+
+    @command
+    def rise(self) -> None:
+        if isinstance(self._host, Inside):
+            self._host.rise()
 
     @command
     def info(self) -> dict[str, object]:

@@ -10,6 +10,7 @@ from realsys import Poll, RemoteError, Worker, command
 from realsys.control.client import Message
 from realsys.control.directory import worker_order
 from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
+from realsys.dispatch.feeds import Feed
 from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits
 from realsys.dispatch.ledger import Ledger, Snapshot
@@ -35,13 +36,13 @@ class GServerManager(Worker):
         self._questions: list[Question] = []
         self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
         self._leavers: set[Peer] = set()
+        self._feeds: list[Feed] = []  # the last is of the fleet's target
         self._orders = self.peers._ask_controller("run.orders", timeout=600)
         self._finished = 0
 
     def poll(self) -> Poll:
         self._mail.deliver()
-        for server in cast(list[Peer], self.fleet.next_loads()):
-            self._mail.send(server, self._load, self._loaded, server)
+        self._send_loads()
         self._answer(self._questions)
         if self.fleet.any_serves or self._verdict():
             self._answer(self._routes)
@@ -54,9 +55,9 @@ class GServerManager(Worker):
     # From servers and rollout workers. The first two are never answered: see `enlist`.
 
     @command
-    def add_server(self, peer: list[str], url: str, context: int) -> Answer:
+    def add_server(self, peer: list[str], url: str, context: int, relay: str | None = None) -> Answer:
         server = Peer(*peer)
-        self.fleet.add(server, url, context)
+        self.fleet.add(server, url, context, relay)
         self._classify(server)
         self._mail.watch(server, self.fleet.remove)
         return Future()
@@ -129,7 +130,9 @@ class GServerManager(Worker):
         """Bring a version to the servers. Answers with the largest gap on its probe."""
         dispatcher = self._opened()
         self.fleet.aim(version)
-        self._load = Message("load", {"version": self.fleet.target})  # encoded once for all servers
+        if (target := self.fleet.target) and not (self._feeds and self._feeds[-1].version is target):
+            self._load = Message("load", {"version": target})  # encoded once for all servers
+            self._feeds = [*(feed for feed in self._feeds if feed.waiting), Feed(target)]
 
         def gap() -> float | None:
             if self.dispatcher is not dispatcher:
@@ -220,6 +223,24 @@ class GServerManager(Worker):
             self._finished += 1
             dispatcher.hand_in(lease.id, reply.result)
 
+    def _send_loads(self) -> None:
+        """Servers on the trainer's host read its file. The others take turns, at the trainer and at each other."""
+        members = self.fleet.members
+        for server in cast(list[Peer], self.fleet.next_loads()):
+            near = _host(server.commands) == _host(self._feeds[-1].version["source"])
+            if (near and self.run.network.weights == "auto") or not members[server].relay:
+                self._mail.send(server, self._load, self._loaded, server)
+            else:
+                self._feeds[-1].waiting.append(server)
+        for feed in self._feeds:
+            for each, feeder in feed.ready(members):
+                version = {**feed.version, "relay": members[feeder].relay} if feeder else feed.version
+                self._mail.send(cast(Peer, each), Message("load", {"version": version}), self._fed, each, feed, feeder)
+
+    def _fed(self, reply: Reply, server: Peer, feed: Feed, feeder: Peer | None) -> None:
+        feed.ended(server, feeder, reply.error is None)
+        self._loaded(reply, server)
+
     def _loaded(self, reply: Reply, server: Peer) -> None:
         if (error := reply.error) is None:
             self.fleet.loaded(server, reply.result)
@@ -269,3 +290,7 @@ class GServerManager(Worker):
     def _verdict(self) -> str | None:
         """Why the run can't go on."""
         return self._fatal or (self.dispatcher.hopeless if self.dispatcher else None)
+
+
+def _host(endpoint: str) -> str:
+    return endpoint.rpartition(":")[0]

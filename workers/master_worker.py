@@ -11,6 +11,7 @@ from realsys.control.errors import UnknownWorker
 from realsys.runs.config import Job
 from realsys.runs.evaluation import evaluate, survey
 from realsys.runs.history import History
+from realsys.runs.node import check_run_folder
 from realsys.runs.peers import ALWAYS, MANAGER, TRAINER, RunFailed
 from realsys.runs.scores import evaluation_metrics
 
@@ -19,7 +20,9 @@ SHOWN_ANSWERS = 5
 
 class MasterWorker(AsyncWorker):
     async def configure(self, job: Job) -> None:
+        check_run_folder(job)
         self.run, self.history = job.run, History(job.run.run_dir)
+        self._sleepers = [f"generation_server/{index}" for index in range(job.sleepers)]
         self._news: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
         self._data: dict[str, Any] = {}
         self._waits: list[dict[str, Any]] = []
@@ -57,8 +60,12 @@ class MasterWorker(AsyncWorker):
                 batch = await self._call(MANAGER, "take_batch", step=step + 1)
             if not batch["groups"]:
                 break
+            if self._sleepers:  # they need their devices for the last version and its evaluation
+                await recording
+                await self._tell_sleepers("sleep")
             with self._waiting("train", step + 1) as began:
                 made = await self._call(TRAINER, "train", token=self._token, batch=batch, waited=began - asked)
+            await self._tell_sleepers("rise")
             if "missing" in made:
                 await self._call(MANAGER, "give_back", step=step + 1, missing=made["missing"])
                 continue
@@ -92,6 +99,7 @@ class MasterWorker(AsyncWorker):
         with self._waiting(TRAINER):
             place = await self._call(TRAINER, "attach", prompts=data["rows"] - len(data["skipped"]))
         self._token = place["token"]
+        await self._tell_sleepers("rise")
         self.history.rewind(place["step"])
         await self._call(MANAGER, "open", **data, **{key: place[key] for key in ("rollback", "step", "ledger")})
         self._tell("place", step=place["step"])
@@ -138,6 +146,15 @@ class MasterWorker(AsyncWorker):
         firsts = answers[:: self.run.eval.samples]
         self._tell("evaluation", step=step, metrics=metrics, answers=firsts[:SHOWN_ANSWERS], rows=len(firsts))
         return metrics | {"time/eval": time.monotonic() - started}
+
+    async def _tell_sleepers(self, command: str) -> None:
+        """The servers that share the trainer's devices. One that is being replaced holds none of their memory."""
+        with self._waiting(f"the servers to {command}"):
+            for outcome in await asyncio.gather(
+                *(self._call(name, command) for name in self._sleepers), return_exceptions=True
+            ):
+                if isinstance(outcome, RemoteError):
+                    raise RunFailed(f"a server failed to {command}: {outcome}")
 
     @contextlib.contextmanager
     def _waiting(self, what: str, step: int | None = None) -> Iterator[float]:

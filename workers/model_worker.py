@@ -6,60 +6,65 @@ import os
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from realsys import Poll, Worker, WorkerDied, WorkerState, command
 from realsys.dispatch.dispatcher import Batch
 from realsys.errors import ConfigError
 from realsys.models.cores import Cores
-from realsys.models.loading import choose_device, choose_dtype
-from realsys.rollout.episode import Episode
-from realsys.runs.checkpoints import Checkpoints, State, read_state
+from realsys.runs.checkpoints import State, read_state
 from realsys.runs.config import Job
-from realsys.runs.files import write_whole
-from realsys.runs.peers import OutOfStep, Peer, RunFailed
+from realsys.runs.node import check_run_folder, with_model, with_weights_folder
+from realsys.runs.peers import OutOfStep, RunFailed
+from realsys.runs.rank import END, Follower, Rank
 from realsys.runs.writer import Writer
-from realsys.training.checkpoint import load_state
-from realsys.training.policy import Policy
 from realsys.training.schedule import last_step, lr_scale
-from realsys.training.summary import batch_metrics, rollout_lines
-from realsys.training.trainer import Trainer
 from realsys.weights.version import Version
 
 Work = Generator[None, None, Any]
 
 
 class ModelWorker(Worker):
+    """The master talks to the first rank alone."""
+
     _whole = False  # whether the weights are those of a finished step, or can still become so
+    _follower: Follower | None = None
 
     def configure(self, job: Job) -> None:
-        self.job, run, device = job, job.run, choose_device(0)
-        torch.manual_seed(run.seed)
-        self.checkpoints = Checkpoints(run.run_dir)
-        saved = self.checkpoints.latest()
-        policy = Policy(job.model_folder, choose_dtype(run.dtype, device), device, run.trainer, saved)
-        self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
-        self._cores = Cores(device, job.weights_folder)
+        check_run_folder(job)
+        self.job, server = with_model(job), self._realsys_runtime.server
+        self._rank = Rank(self.job, self.worker_index, server.host, lambda: self.peers)
+        self.trainer = self._rank.trainer
+        if self.worker_index:
+            self._follower = Follower(self._rank, self.wake)
+            self._follower.obey_until("score")  # the leader publishes before it counts as configured
+        else:
+            self._lead(self._rank.saved)
+        self._realsys_runtime.interruptible = False  # a signal must leave weights that `teardown` can save
+
+    def _lead(self, saved: Path | None) -> None:
+        self._cores = Cores(self._rank.device, self.job.weights_folder)
         for network in self.trainer.networks:
             self._cores.follow(network.model)
         self.state = State(step=0, ledger=None, recent=[{"step": 0, "metrics": {}, "prompts": None}])
         if saved:
-            load_state(self.trainer, saved)
             found = read_state(saved)
             self.state = State(step=found["step"], ledger=found["ledger"], recent=found["recent"])
-        server = self._realsys_runtime.server
-        self._writer = Writer(job, self.trainer, self.state["step"], server.secret, server.host)
+        job, server = with_weights_folder(self.job, self._owned), self._realsys_runtime.server
+        rollback = self.peers._ask_controller("run.rollback", timeout=600)
+        self._writer = Writer(job, self._rank, self.state["step"], rollback, server.secret, server.host)
+        self._owned.callback(self._writer.close)
         self._writer.publish(self.state["step"])
         self._cores.rest()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
         self._token, self._whole = "", True
-        self._realsys_runtime.interruptible = False  # a signal must leave weights that `teardown` can save
 
     def poll(self) -> Poll:
         """A micro-batch at a time, so that commands are heard during a long step."""
+        if self._follower:
+            return Poll.BUSY if self._follower.obey() else Poll.IDLE
         if not self._queue:
             self._cores.rest()
             return Poll.IDLE
@@ -74,6 +79,7 @@ class ModelWorker(Worker):
             self._queue.popleft()
             if self.trainer.midway:  # the rest of that step will never come, so these weights must not be saved
                 self.trainer.midway = self._whole = False
+            self._whole &= self._rank.team.size == 1 or isinstance(error, OutOfStep)  # the others are left in a pass
             reply.set_exception(error)
         return Poll.BUSY
 
@@ -128,14 +134,18 @@ class ModelWorker(Worker):
         return {"progress": self.trainer.passes}
 
     def teardown(self) -> None:
-        if hasattr(self, "_writer"):
-            with contextlib.closing(self._writer):
+        with self._owned:
+            if self._realsys_runtime.state is WorkerState.ERROR:
+                return
+            if self._follower:
+                self._follower.obey_until(END)  # the leader may need its shards for a last checkpoint
+            elif self._whole:
                 self._save_last_step()
+                with contextlib.suppress(RuntimeError):  # the others have gone already
+                    self._rank.together(END)
 
     def _save_last_step(self) -> None:
         """However the run is ended, short of this worker's own failure, no finished step is lost."""
-        if not self._whole or self._realsys_runtime.state is WorkerState.ERROR:
-            return
         try:
             self.peers._look_up("names")
         except WorkerDied:
@@ -148,30 +158,27 @@ class ModelWorker(Worker):
     def _train(self, token: str, batch: Batch, waited: float) -> Work:
         self.confirm(token)
         run, step, places, started = self.job.run, batch["step"], batch["groups"], time.monotonic()
-        replies = [Peer(*place["worker"]).call(self.peers, "episodes", lease=place["id"]) for place in places]
-        fetched = [None if isinstance(reply.exception(), WorkerDied) else reply.result() for reply in replies]
-        if missing := [place["id"] for place, group in zip(places, fetched, strict=True) if group is None]:
-            return {"missing": missing}
-        groups = [[Episode.from_plain(episode) for episode in group or ()] for group in fetched]
-        metrics = batch_metrics(step, groups) | {"time/wait": waited}
-        metrics |= {"rollouts/failed": batch["failed_episodes"], "rollouts/rejected": len(batch["closed"]["rejected"])}
-        assert metrics["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
-        last = last_step(run.trainer, self._prompts, batch["ledger"]["counts"])
-        waited_before = self._writer.waited
-        metrics |= yield from self.trainer.step(groups, lr_scale(run.trainer, step, last))
+        last, waited_before = last_step(run.trainer, self._prompts, batch["ledger"]["counts"]), self._writer.waited
+        self._rank.together("begin", step, places, lr_scale(run.trainer, step, last))
+        while (made := self._rank.together("advance")) is None:
+            yield
+        if "missing" in made:
+            return made
         trained = time.monotonic()
         self.state["step"], self.state["ledger"] = step, batch["ledger"]
         self._writer.publish(step)
         held_up = self._writer.waited - waited_before
-        metrics |= {"time/train": trained - started - held_up, "time/publish": time.monotonic() - trained + held_up}
-        write_whole(
-            Path(run.run_dir, "rollouts", f"step_{step}.jsonl"),
-            rollout_lines(places, groups, run.rollout.max_saved_bytes),
-        )
+        metrics = made["metrics"] | {"time/wait": waited, "time/train": trained - started - held_up}
+        metrics |= {"time/publish": time.monotonic() - trained + held_up}
+        metrics |= {"rollouts/failed": batch["failed_episodes"], "rollouts/rejected": len(batch["closed"]["rejected"])}
         prompts = {"trained": [[place["epoch"], place["row"]] for place in places], **batch["closed"]}
         result = {"step": step, "metrics": metrics, "prompts": prompts}
         self.state["recent"] = [self.state["recent"][-1], result]
         return {"result": result}
+
+    @cached_property
+    def _owned(self) -> contextlib.ExitStack:
+        return contextlib.ExitStack()
 
     def _in_turn(self, work: Work) -> "Future[Any]":
         self._queue.append((work, Future()))

@@ -13,6 +13,7 @@ from realsys.errors import ConfigError
 from realsys.rollout.group import Group
 from realsys.rollout.runner import Runner
 from realsys.runs.config import Job
+from realsys.runs.node import check_data, with_model
 from realsys.runs.peers import ALWAYS, MANAGER, enlist
 
 
@@ -21,7 +22,8 @@ class RolloutWorker(AsyncWorker):
 
     async def configure(self, job: Job) -> None:
         self.settings, server = job.run, self._realsys_runtime.server
-        self.runner = Runner(job.run, job.model_folder, server.host)
+        check_data(job)
+        self.runner = Runner(job.run, with_model(job, weights=False).model_folder, server.host)
         for name, dataset in self.runner.data.items():
             if dataset.digest != job.digests[f"data.{name}"]:
                 raise ConfigError(f"{dataset.path} has changed since the run started")
@@ -36,7 +38,8 @@ class RolloutWorker(AsyncWorker):
         """Carry out a lease. The answer hands it in."""
         route = self._router(lease, self._server(**server))
         self.groups[lease] = asyncio.create_task(self.runner.train_group(row, route, f"{epoch}/{attempt}", lease))
-        return (await self.groups[lease]).report()
+        group = await self.groups[lease]
+        return {**group.report(), "tokens": group.tokens(self.settings.trainer)}
 
     @command
     async def episodes(self, lease: str) -> list[dict[str, Any]] | None:

@@ -17,6 +17,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="anything but loopback needs a key")
     add("--port", type=_between(0, 65535), default=30000, help="0 takes a free one (default: 30000)")
     add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto")
+    add("--tensor-parallel", type=_between(1, 64), default=1, metavar="N", help="devices that share the model")
     add("--api-key", help="the bearer token that callers need; REALSYS_API_KEY keeps it out of `ps`")
     add("--served-model-name", metavar="NAME", help="for OpenAI's routes (default: MODEL)")
     add("--max-context", type=_between(32), metavar="TOKENS", help="default: the model's")
@@ -53,13 +54,18 @@ def run(args: argparse.Namespace) -> int:
         from realsys.models.loading import choose_device, choose_dtype, load_model
         from realsys.models.tokenizer import load_tokenizer
         from realsys.serving.engine import Engine
+        from realsys.serving.parallel import Ranks
         from realsys.serving.standalone import Standalone
 
         if "OMP_NUM_THREADS" not in os.environ:  # torch counts the cores without looking at a cgroup's quota
-            torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-        device = choose_device(0)
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores()) // args.tensor_parallel))
+        device, size, ranks = choose_device(0), args.tensor_parallel, None
+        model = load_model(folder, choose_dtype(args.dtype, device), device if size == 1 else torch.device("cpu"))
+        if size > 1:
+            ranks = stack.enter_context(contextlib.closing(Ranks(model, size, device, 0, {"folder": folder})))
         engine = Engine(
-            load_model(folder, choose_dtype(args.dtype, device), device),
+            model,
+            ranks=ranks,
             **{key: vars(args)[key] for key in ("max_running", "max_context", "kv_cache_tokens", "recompute_kv")},
             memory_share=0.5 if device.type == "cuda" else 0.25,  # an update is a second copy of the weights
         )

@@ -99,7 +99,9 @@ class Seat:
             try:
                 error = await self._live()
             except Exception as problem:  # such as no descriptor left to spawn with
-                error = self.error = str(problem) if isinstance(problem, RealsysError) else f"it could not be run: {problem!r}"
+                error = self.error = (
+                    str(problem) if isinstance(problem, RealsysError) else f"it could not be run: {problem!r}"
+                )
                 self.state, self.failed_at = WorkerState.ERROR, time.monotonic()
             if self.phase == "start":  # its first poll may end it before its answer to `start` gets here
                 self.started.set()

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits, capacity, due_soonest, may_take
@@ -21,11 +21,12 @@ class Report(TypedDict):
     oldest: int | None  # the version of its oldest token
     failed_episodes: int
     error: str | None
+    tokens: NotRequired[int]  # that the trainer will pass over, by which its ranks are balanced
 
 
 class Batch(TypedDict):
     step: int
-    groups: list[dict[str, Any]]  # id, worker, epoch, row; none once the run is complete
+    groups: list[dict[str, Any]]  # id, worker, epoch, row, tokens; none once the run is complete
     ledger: Snapshot  # as it will be once the step is made
     # Since the batch before:
     closed: dict[str, list[list[int]]]  # the epoch and row of those rejected, and of those given up as failed
@@ -98,6 +99,7 @@ class Dispatcher:
         if outcome == "finished":
             self._count(lease, -1)
             lease.finished, self._failures_in_a_row, self._rejections_in_a_row = True, 0, 0
+            lease.tokens = report.get("tokens", 0)
             self._count(lease, 1)
             return
         self._spend(self._remove(lease_id))
@@ -211,7 +213,7 @@ class Dispatcher:
         groups = []
         for lease in leases:
             epoch, row = self.ledger.locate(lease.position)
-            groups.append({"id": lease.id, "worker": lease.worker, "epoch": epoch, "row": row})
+            groups.append({"id": lease.id, "worker": lease.worker, "epoch": epoch, "row": row, "tokens": lease.tokens})
         return {
             "step": step,
             "groups": groups,

@@ -19,6 +19,7 @@ class Member:
     url: str
     context: int
     order: int  # of arrival, which breaks ties
+    relay: str | None = None  # the endpoint at which it passes weights on
     holds: tuple[int, int] | None = None  # rollback and number
     loading: tuple[int, int] | None = None
     refusals: int = 0  # in a row; at MAX_REFUSALS it is out of rotation
@@ -40,8 +41,8 @@ class Fleet:
         # Of those that lack `target`: the ones that new leases can go to wait for a wave, and the others need not.
         self._queued, self._wave, self._unused = Ranking(), set[Hashable](), set[Hashable]()
 
-    def add(self, key: Hashable, url: str, context: int) -> None:
-        self.members.setdefault(key, Member(url, context, next(self._arrivals)))
+    def add(self, key: Hashable, url: str, context: int, relay: str | None = None) -> None:
+        self.members.setdefault(key, Member(url, context, next(self._arrivals), relay))
         self._file(key)
 
     def remove(self, key: Hashable) -> None:

@@ -27,6 +27,7 @@ class Lease:
     worker: Hashable
     server: Hashable
     finished: bool = False
+    tokens: int = 0  # once it is finished
 
 
 def capacity(limits: Limits, version: int, accepted: int, running: int) -> int:

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
@@ -17,24 +18,34 @@ from realsys.serving.dialects import sglang
 from realsys.serving.engine import Engine, Prepared
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import HttpServer
+from realsys.serving.parallel import Ranks
+from realsys.serving.sleep import PARTS
 from realsys.weights.probe import check_probe
 from realsys.weights.version import ProbeMismatch, Version, WeightsRefused
 
+CPU = torch.device("cpu")
 Receive = Callable[[Version, Mapping[str, Tensor]], dict[str, Tensor]]
 
 
 class Inside:
-    def __init__(self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], receive: Receive) -> None:
+    def __init__(
+        self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], receive: Receive, owned: ExitStack
+    ) -> None:
         run, self._receive = job.run, receive
-        servers = run.workers["generation_server"].count
-        device = choose_device(1 + index)  # the first is the trainer's
-        alone = device.type == "cuda" and servers < torch.cuda.device_count()
-        model = load_model(job.model_folder, choose_dtype(run.dtype, device), device)
-        self._adapter = run.trainer.lora and Adapter(model, run.trainer.lora, run.trainer.freeze_vision)
+        size, first, lora, ranks = run.server.tensor_parallel, run.first_device(index), run.trainer.lora, None
+        device = choose_device(first)
+        model = load_model(job.model_folder, choose_dtype(run.dtype, device), device if size == 1 else CPU)
+        self._adapter = lora and Adapter(model, lora, run.trainer.freeze_vision)
+        if size > 1:
+            adapter = {"lora": lora.model_dump(), "freeze_vision": run.trainer.freeze_vision} if lora else {}
+            ranks = owned.enter_context(
+                closing(Ranks(model, size, device, first, {"folder": job.model_folder, **adapter}))
+            )
         self.engine = Engine(
             model,
             **run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens", "recompute_kv"}),
-            memory_share=0.8 if alone else 0.25 / servers,
+            memory_share=job.server_memory if device.type == "cuda" else 0.25 / run.workers["generation_server"].count,
+            ranks=ranks,
         )
         self.engine.version = None  # the run may be far past the weights in the model's folder
         if not self.engine.batched:
@@ -42,7 +53,8 @@ class Inside:
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
         self._arrivals = collections.deque[tuple[Version, Future[tuple[Prepared, float]], Future[float]]]()
         self._drains, self.cores = run.server.drain_for_updates, Cores(device, job.weights_folder, 1 + index)
-        self.engine.cores = self.cores
+        self.engine.cores, self._bedtimes = self.cores, list[Future[None]]()
+        owned.callback(self.cores.rest)
         self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake)
         http.start(sglang.routes(self._frontend))
 
@@ -53,20 +65,35 @@ class Inside:
                 break
             self.engine.paused = None
             self._take(*self._arrivals.popleft())
+        while self._bedtimes and not self._arrivals:
+            self.engine.sleep(PARTS)
+            self._bedtimes.pop().set_result(None)
         return self._frontend.poll() or bool(self.engine.paused)
 
     def load(self, version: Version) -> Future[float]:
         """Receive, check and probe a version while the old one serves, then swap."""
+        self.engine.wake(PARTS)
         reply: Future[float] = Future()
         preparing = self._reader.submit(self.cores.aside, self._prepare, version)
         self._arrivals.append((version, preparing, reply))
         preparing.add_done_callback(lambda _: self._wake())
         return reply
 
+    def sleep(self) -> Future[None]:
+        """Give up the device's memory, once a version that is on its way has come. Requests wait, and lose nothing."""
+        self._bedtimes.append(Future())
+        return self._bedtimes[-1]
+
+    def rise(self) -> None:
+        while self._bedtimes:
+            self._bedtimes.pop().set_result(None)
+        self.engine.wake(PARTS)
+
     def info(self) -> dict[str, Any]:
         engine = self.engine
         counts = {"running": len(engine.running), "waiting": len(engine.waiting), "generated": engine.generated}
-        return {"context": engine.context, "version": engine.version, "preempted": engine.preempted, **counts}
+        counts["preempted"] = engine.preempted
+        return {"context": engine.context, "version": engine.version, "asleep": bool(engine.asleep), **counts}
 
     def _prepare(self, version: Version) -> tuple[Prepared, float]:
         new = self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))

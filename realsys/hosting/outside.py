@@ -64,7 +64,7 @@ class Outside:
         if urls:
             url, key = server_url(urls[index]), os.environ.get("REALSYS_API_KEY")
         else:
-            process = ServerProcess(job.run, index, self._exporter.write({}), self._dtype, key := os.urandom(16).hex())
+            process = ServerProcess(job, index, self._exporter.write({}), self._dtype, key := os.urandom(16).hex())
             owned.callback(process.close)
             url = process.url
         connections = self._background.run(_connect(key))

@@ -12,18 +12,22 @@ import torch
 
 from realsys.errors import ConfigError
 from realsys.launch.reaper import GRACE_SECONDS, end_processes
-from realsys.runs.config import RunConfig
+from realsys.runs.config import Job
+from realsys.runs.devices import OWN_MEMORY
+from realsys.runs.node import check_run_folder
 
 _SHOWN_LINES = 25
 
 
 class ServerProcess:
-    def __init__(self, run: RunConfig, index: int, folder: str, dtype: torch.dtype, key: str) -> None:
+    def __init__(self, job: Job, index: int, folder: str, dtype: torch.dtype, key: str) -> None:
+        check_run_folder(job)
+        run = job.run
         with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither takes a bound socket
             port = placeholder.getsockname()[1]
         self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
         self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
-        argv, env = command_line(run, index, folder, str(dtype).removeprefix("torch."), port, key)
+        argv, env = command_line(job, index, folder, str(dtype).removeprefix("torch."), port, key)
         try:
             with open(self._log, "ab") as log:
                 self._popen = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -47,28 +51,31 @@ class ServerProcess:
 
 
 def command_line(
-    run: RunConfig, index: int, folder: str, dtype: str, port: int, key: str
+    job: Job, index: int, folder: str, dtype: str, port: int, key: str
 ) -> tuple[list[str], dict[str, str]]:
     """The user's `args` and `env` come last, so that they win."""
-    server, gpus, servers = run.server, torch.cuda.device_count(), run.workers["generation_server"].count
-    share = 0.25 / servers if 0 < gpus <= servers else None  # of a GPU that the trainer uses too
+    server, gpus = job.run.server, torch.cuda.device_count()
+    share = job.server_memory if gpus and job.server_memory < OWN_MEMORY else None  # of a GPU that others use too
+    width = server.tensor_parallel if server.tensor_parallel > 1 else None
     flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": dtype}
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     if server.backend == "vllm":
         module = "vllm.entrypoints.openai.api_server"
         flags |= {"model": folder, "logprobs-mode": "processed_logprobs", "generation-config": "vllm"}
         flags |= {"max-model-len": server.max_context, "max-num-seqs": server.max_running}
-        flags["gpu-memory-utilization"] = share
+        flags |= {"gpu-memory-utilization": share, "tensor-parallel-size": width}
         env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
         env |= {"VLLM_NO_USAGE_STATS": "1"}
     else:
         module = "sglang.launch_server"
         flags |= {"model-path": folder, "context-length": server.max_context, "mem-fraction-static": share}
-        flags |= {"max-running-requests": server.max_running, "device": None if gpus else "cpu"}
+        flags |= {"max-running-requests": server.max_running, "device": None if gpus else "cpu", "tp-size": width}
         env |= {"SGLANG_ADMIN_API_KEY": key}
     if gpus:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-        env["CUDA_VISIBLE_DEVICES"] = visible[(1 + index) % gpus]
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(
+            visible[(job.run.first_device(index) + rank) % gpus] for rank in range(server.tensor_parallel)
+        )
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not server.python}
     options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
     return [server.python or sys.executable, "-m", module, *options, *server.args], inherited | env | server.env

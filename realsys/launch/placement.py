@@ -119,7 +119,9 @@ class LocalPlacer:
             for device in chosen:
                 self._loads[device] += min(1, demand.gpus)
                 if self._loads[device] > 1 + 1e-6:
-                    logger.warning("warning: %s/%d gets GPU %s, which is already in full use", demand.group, index, device)
+                    logger.warning(
+                        "warning: %s/%d gets GPU %s, which is already in full use", demand.group, index, device
+                    )
             self._given[demand.group, index] = chosen
         return self._given[demand.group, index]
 

@@ -40,7 +40,9 @@ def connected(address: str | None) -> Iterator[Any]:
     try:
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise ConfigError(f"Ray {f'at {address} could not be joined' if address else 'did not start'}: {error}") from None
+        raise ConfigError(
+            f"Ray {f'at {address} could not be joined' if address else 'did not start'}: {error}"
+        ) from None
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a checkpoint

@@ -24,7 +24,10 @@ def signal_group(group: int, number: int) -> None:
 
 
 def find_processes(mark: str, groups: Collection[int] = ()) -> list[Any]:
-    """The live processes that carry `mark` or are in one of `groups`, and their descendants."""
+    """The live processes that carry `mark` or are in one of `groups`, and their descendants.
+
+    A reaper among them is spared: it has folders to remove once its owner is dead, and then ends by itself.
+    """
     import psutil
 
     found, children = [], {}  # type: list[Any], dict[int, list[Any]]
@@ -36,7 +39,15 @@ def find_processes(mark: str, groups: Collection[int] = ()) -> list[Any]:
                     found.append(process)
     for process in found:
         found.extend(children.pop(process.pid, []))
-    return list(set(found))
+    return [process for process in set(found) if not _is_reaper(process)]
+
+
+def _is_reaper(process: Any) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()[2:3] == [__file__] and process.status() != psutil.STATUS_STOPPED
+    return False
 
 
 def end_processes(processes: list[Any], grace: float) -> None:

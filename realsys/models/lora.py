@@ -61,7 +61,9 @@ class Adapter:
         """`base` is the name by which peft and transformers will look for the model."""
         self._config.base_model_name_or_path = base
         # Left to itself, peft asks the hub whether the embeddings have been resized.
-        self._wrapped.save_pretrained(str(folder), save_embedding_layers=False)
+        # And it would ask the model for its state, which makes FSDP reshard under a pass in another thread.
+        state = {f"base_model.model.{name}": each.detach() for name, each in self.weights.items()}
+        self._wrapped.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
         (folder / "README.md").unlink(missing_ok=True)  # an empty form, with a path on this machine
 
     def load(self, folder: Path) -> None:

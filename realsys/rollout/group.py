@@ -17,7 +17,7 @@ from realsys.rollout.dataset import Row
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Engine, Episode, Kit, Sample, Workflow
 from realsys.rollout.rewards import RewardPool
-from realsys.runs.config import RunConfig, Sampling, answer_bound
+from realsys.runs.config import RunConfig, Sampling, Trainer, answer_bound
 
 _THE_RUNS_OWN = (
     "temperature",
@@ -64,6 +64,13 @@ class Group:
     episodes: list[Episode]  # those with a reward
     problems: list[str]  # one for each that failed
     rejected: bool = False  # by a filter, whatever became of its episodes
+
+    def tokens(self, trainer: Trainer) -> int:
+        """About how many the trainer will pass over."""
+        if not trainer.passes_all and len({episode.reward for episode in self.episodes}) < 2:
+            return 0
+        samples = [sample for episode in self.episodes for sample in episode.samples]
+        return sum(map(len, {tuple(each.prompt_ids) for each in samples})) + sum(len(s.output_ids) for s in samples)
 
     def report(self) -> Report:
         samples = [sample for episode in self.episodes for sample in episode.samples]

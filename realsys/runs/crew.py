@@ -7,26 +7,33 @@ from realsys.control.group import WorkerGroup
 from realsys.control.registry import WORKER_TYPES
 from realsys.launch.resources import KEEP_MEMORY, SHARED_CORES, split_cores, thread_budget, usable_cores
 from realsys.runs.config import Job, RunConfig
+from realsys.runs.devices import Devices
+from realsys.runs.preflight import own_code
+
+_NO_GPUS = Devices()
 
 
 def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
     """Threads for each worker of a type at its start. On a CPU, the built-in ones then borrow those that are idle."""
     servers = run.workers["generation_server"].count
     trainer, server = split_cores(cores, True, servers)
-    if run.rollout.max_staleness == 0:  # they take turns
+    if run.rollout.max_staleness == 0 or run.colocate:  # they take turns
         trainer, server = cores, split_cores(cores, False, servers)[1]
-    return {"model_worker": trainer, "generation_server": server}
+    ranks, width = run.workers["model_worker"].count, run.server.tensor_parallel
+    return {"model_worker": max(1, trainer // ranks), "generation_server": max(1, server // width)}
 
 
-def worker_groups(job: Job) -> list[WorkerGroup]:
+def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
     """In the order in which they are configured: the five, and then the user's own."""
     groups, threads = [], thread_budgets(job.run, usable_cores())
     for name, settings in job.run.workers.items():
         env, config = {}, settings.config
         if name in WORKER_TYPES:
             env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
-            env |= thread_budget(threads.get(name, 1)) | (KEEP_MEMORY if name in threads else {})
-            env = {key: value for key, value in env.items() if key not in os.environ}
+            width = job.run.server.tensor_parallel if name == "generation_server" else 1
+            env |= thread_budget(math.ceil(settings.cpus / width) or threads.get(name, 1))
+            env |= KEEP_MEMORY if name in threads else {}
+            env = {key: os.environ.get(key, value) for key, value in env.items()}
             env |= {SHARED_CORES: "1"} if name in threads and _shares_cores(job.run) else {}
             config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}
         group = WorkerGroup(
@@ -40,6 +47,13 @@ def worker_groups(job: Job) -> list[WorkerGroup]:
             stable_after=math.inf,  # it is a new step that earns the restarts back
             # The trainer writes a checkpoint as it ends, and has this long twice: until SIGTERM, and until SIGKILL.
             stop_timeout=job.run.checkpoint.grace / 2 if name == "model_worker" else None,
+            external=settings.external,
+            gpus=devices.gpus.get(name, 0),
+            cpus=settings.cpus,
+            resources=settings.resources,
+            together=name == "model_worker" and settings.count > 1,
+            shares_gpus_with="generation_server" if name == "model_worker" and devices.colocated else None,
+            code=[spec for _, spec in own_code(job.run) if ":" in spec],
         )
         groups.append(group)
     return groups
@@ -48,4 +62,6 @@ def worker_groups(job: Job) -> list[WorkerGroup]:
 def _shares_cores(run: RunConfig) -> bool:
     """An outside server does not say when it is busy, and threads that the user has counted stay as they are."""
     given = {*os.environ, *run.workers["model_worker"].env, *run.workers["generation_server"].env}
-    return run.server.backend == "builtin" and not given & thread_budget(1).keys()
+    ranks = run.workers["model_worker"].count * run.server.tensor_parallel  # they wait for each other, and never lend
+    alone = run.launcher == "local" and ranks == 1 and not any(each.cpus for each in run.workers.values())
+    return alone and run.server.backend == "builtin" and not given & thread_budget(1).keys()

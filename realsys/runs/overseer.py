@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from typing import Any
@@ -36,6 +37,8 @@ class Overseer:
         commands: dict[str, Any] = {"status": self.status, "scale": self.scale, "pause": self.pause, "stop": self.stop}
         self._supervisor.commands |= {f"run.{name}": each for name, each in commands.items()}
         self._supervisor.commands["run.orders"] = lambda: self._orders
+        # Counted here, since a trainer that is restarted on another host finds no trace of the one before.
+        self._supervisor.commands["run.rollback"] = itertools.count().__next__
         controller._on_change = lambda rows: status.update(workers=rows)
         status.update(endpoint=self._supervisor.server.address.commands, secret_file=controller._secret.path)
 
@@ -70,6 +73,8 @@ class Overseer:
                 raise ConfigError(f"the run has no workers of the type {name!r}{suggestion(name, self._run.workers)}")
             if name in SINGLE_WORKERS and count != 1:
                 raise ConfigError(f"a run has one {name}, not {count}")
+            if name == "model_worker" and count != self._run.workers[name].count:
+                raise ConfigError(f"to change the ranks, stop the run and resume it with workers.{name}={count}")
             if name == "generation_server" and 0 < len(self._run.server.urls) < count:
                 raise ConfigError(f"server.urls has only {len(self._run.server.urls)} servers")
             if not (name in WORKER_TYPES) <= count <= 4096:

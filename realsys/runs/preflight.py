@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,10 +34,11 @@ def check_inputs(config: RunConfig) -> Inputs:
     check_workflows(config, datasets.values())
     _check_algorithm(config)
     folder = find_model(config.model)  # this late, since it may be a long download
+    _check_heads(folder, config.server)
     for dataset in datasets.values():
         check_images(dataset, config.data, folder)
     digests = {"model": model_digest(folder)} | {f"data.{name}": data.digest for name, data in datasets.items()}
-    for kind, spec in _own_code(config):
+    for kind, spec in own_code(config):
         if ":" in spec and (source := _source_file(spec)):
             digests[f"{kind} {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
     return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
@@ -66,7 +68,15 @@ def _check_server(server: Server) -> None:
         raise ConfigError(f"{server.backend} is not installed here: install it, or set server.python or server.urls")
 
 
-def _own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
+def _check_heads(folder: str, server: Server) -> None:
+    if server.backend == "builtin" and server.tensor_parallel > 1:
+        shape = json.loads(Path(folder, "config.json").read_bytes())
+        shape = shape.get("text_config", shape)
+        if (heads := shape.get("num_key_value_heads") or shape.get("num_attention_heads", 0)) % server.tensor_parallel:
+            raise ConfigError(f"server.tensor_parallel: {server.tensor_parallel} does not divide {heads} key heads")
+
+
+def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
     """Whatever may name a function or a class of the user's, so that a resumed run can say that it has changed."""
     yield from (("reward", reward.path) for reward in config.reward)
     yield from (("algorithm", spec or "") for spec in (config.trainer.advantage, config.trainer.loss))

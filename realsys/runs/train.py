@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterable, Iterator
@@ -9,21 +10,21 @@ from pathlib import Path
 
 import yaml
 
-from realsys.control.controller import Controller
+from realsys.control.controller import Controller, make_controller
 from realsys.errors import RealsysError
 from realsys.launch.resources import memory_backed_folder
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.runs.config_file import ConfigSource, load_config
 from realsys.runs.crew import worker_groups
+from realsys.runs.devices import plan_devices
 from realsys.runs.folder import RunFolder
+from realsys.runs.node import WEIGHTS_ROOM, model_bytes
 from realsys.runs.overseer import Overseer
 from realsys.runs.peers import ALWAYS, MASTER, RunFailed, RunStopped
 from realsys.runs.preflight import Inputs, check_inputs
 from realsys.runs.progress import Display, say
 from realsys.runs.status import StatusFile
 
-# At worst five versions, two of them for servers that lag, in float32 from a model that is stored in 16 bits.
-WEIGHTS_ROOM = 10
 EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of their own
 
 
@@ -69,23 +70,21 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
 
 
 def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile) -> None:
-    controller = Controller(
-        "train",
-        os.urandom(6).hex(),
-        name_store=run.name_store,
-        interface=run.network.interface,
-        log_dir=Path(run.run_dir, "logs"),
-        heartbeat_timeout=run.watchdog.heartbeat_timeout,
-    )
+    controller = _make_controller(run)
     with controller, Display(run) as display:
         overseer = Overseer(controller, run, status)
-        size = sum(path.stat().st_size for path in Path(inputs.model_folder).iterdir() if path.is_file())
+        devices = plan_devices(run, controller._placer.gpus())
+        if devices.unused:
+            say(f"warning: {devices.unused} GPUs are left unused. Raise workers.generation_server or .model_worker")
+        if devices.colocated:
+            say("the trainer shares its GPUs with the servers" + ", which sleep during a step" * bool(devices.sleepers))
         outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count
-        room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * size
+        room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * model_bytes(inputs.model_folder)
         weights = controller._launcher.scratch_folder(memory_backed_folder(room))
         job = Job(run=run, model_folder=inputs.model_folder, weights_folder=weights, digests=inputs.digests)
+        job.sleepers, job.server_memory = devices.sleepers, devices.server_memory
         try:
-            controller.start(worker_groups(job), OUTSIDE_START_SECONDS if outside else 600)
+            controller.start(worker_groups(job, devices), OUTSIDE_START_SECONDS if outside else 600)
             overseer.watch()
             status.update(state="running")
             _follow(controller, overseer, display, status)
@@ -96,6 +95,17 @@ def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile) -> None:
                 controller.stop()
                 cause = controller._supervisor.failure or cause
             raise cause from None
+
+
+def _make_controller(run: RunConfig) -> Controller:
+    trial = os.urandom(6).hex()
+    if any(each.external for each in run.workers.values()):  # whoever starts those has to know it beforehand
+        trial = re.sub(r"^\W|[^\w.-]", "_", Path(run.run_dir).name)
+        say(f"external workers join with --experiment-name train --trial-name {trial}")
+    options = {"name_store": run.name_store, "interface": run.network.interface, "log_dir": Path(run.run_dir, "logs")}
+    ray = run.ray.model_dump() if run.launcher == "ray" else {}
+    timeout = run.watchdog.heartbeat_timeout
+    return make_controller("ray" if ray else "zmq", "train", trial, heartbeat_timeout=timeout, **options, **ray)
 
 
 def _follow(controller: Controller, overseer: Overseer, display: Display, status: StatusFile) -> None:

@@ -19,8 +19,8 @@ from realsys.runs.checkpoints import Checkpoints, State
 from realsys.runs.config import Job
 from realsys.runs.history import History
 from realsys.runs.peers import RunFailed
-from realsys.training.checkpoint import add_merged, save_tensors
-from realsys.training.trainer import Trainer
+from realsys.runs.rank import Rank
+from realsys.training.checkpoint import Tensors, add_merged, save_tensors
 from realsys.weights import files
 from realsys.weights.probe import probe_ids
 from realsys.weights.source import Source
@@ -28,11 +28,19 @@ from realsys.weights.version import Version
 
 
 class Writer:
-    """It copies nothing: only an update changes the weights and Adam's state, and that waits for the writes."""
+    """Only an update changes the weights and Adam's state, and that waits for the writes. So one rank copies nothing.
 
-    def __init__(self, job: Job, trainer: Trainer, step: int, secret: Secret, host: str) -> None:
-        self._run, self._folder, self._trainer = job.run, job.weights_folder, trainer
-        self.rollback = files.next_rollback(self._folder)
+    Several gather their shards first, in the caller's thread.
+    """
+
+    def __init__(self, job: Job, rank: Rank, step: int, rollback: int, secret: Secret, host: str) -> None:
+        self._run, self._folder, self._rank, self._trainer = (
+            job.run,
+            job.weights_folder,
+            rank,
+            (trainer := rank.trainer),
+        )
+        self.rollback = rollback
         self.versions: dict[int, Future[Version]] = {}  # the last two, by number
         self.waited = 0.0  # the seconds for which updates have been held up
         self._tokenizer = load_tokenizer(job.model_folder)
@@ -44,9 +52,8 @@ class Writer:
 
     def publish(self, number: int) -> None:
         """Begin to write the weights, and score the probe meanwhile: the model is not safe in two threads."""
-        policy = self._trainer.policy
-        file = self._start(self._write_version, policy.weights, number)
-        probe = self._probe, policy.score(self._probe)
+        file = self._start(self._write_version, self._rank.together("weights"), number)
+        probe = self._probe, self._rank.together("score", self._probe)
         self.versions = {key: version for key, version in self.versions.items() if key == number - 1}
         self.versions[number] = self._start(self._describe, number, file, *probe)
 
@@ -59,7 +66,8 @@ class Writer:
 
     def save(self, state: State, final: bool = False) -> "Future[None]":
         self._saved_at = time.monotonic()
-        return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), final)
+        gathered = self._rank.together("tensors") if self._rank.team.size > 1 else None
+        return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), gathered, final)
 
     def save_unless_saved(self, state: State) -> None:
         concurrent.futures.wait(self._writes)
@@ -101,13 +109,13 @@ class Writer:
             probe_logprobs=logprobs,
         )
 
-    def _write_checkpoint(self, state: State, random: Tensor, final: bool) -> None:
+    def _write_checkpoint(self, state: State, random: Tensor, gathered: Tensors | None, final: bool) -> None:
         run, step, checkpoints = self._run, state["step"], Checkpoints(self._run.run_dir)
         merge = run.trainer.lora.merge if run.trainer.lora else "never"
         merged = None if merge == "never" else functools.partial(add_merged, self._trainer.policy)
 
         def tensors(folder: Path) -> None:
-            save_tensors(self._trainer, self._tokenizer, run.model, folder, random)
+            save_tensors(self._trainer, self._tokenizer, run.model, folder, random, gathered)
             if merged and merge == "always":
                 merged(folder)
 

@@ -16,6 +16,7 @@ from realsys.models.cores import Cores
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.kv_cache import KVCache, blocks_for, bytes_per_token
+from realsys.serving.parallel import Ranks
 from realsys.serving.replica import Frames, Replica
 from realsys.serving.runners import PagedRunner, PlainRunner
 from realsys.serving.sampler import Drawn, sample
@@ -36,7 +37,7 @@ class Engine:
     """`submit` and `prepare` are for any thread, and all else for one.
 
     `model` holds the weights that serve; a `Replica` of it computes. Without `kv_cache_tokens`, `memory_share` sizes
-    the cache.
+    the cache. With `ranks`, the model is on the CPU, and its replicas are divided among their devices.
     """
 
     def __init__(
@@ -48,8 +49,10 @@ class Engine:
         kv_cache_tokens: int | None = None,
         memory_share: float = 0.25,
         recompute_kv: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.model = model.requires_grad_(False)
+        self.model, self._ranks, self._home = model.requires_grad_(False), ranks, model.device
+        self.device = ranks.device if ranks else model.device
         self.vocabulary = vocabulary_size(model)
         self.context = min(context_length(model), max_context or 1 << 62)
         self.version: int | str | None = 0  # None while the weights are not to be served
@@ -57,21 +60,24 @@ class Engine:
         self.asleep: set[str] = set()  # of "weights" and "kv_cache"
         self.has_cancelled = False  # set by whoever cancels a sequence that may be waiting
         self.generated = self.preempted = 0
-        self.prefill_tokens = PREFILL_TOKENS[model.device.type]
+        self.prefill_tokens = PREFILL_TOKENS[self.device.type]
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
         self._max_running, self._recompute_kv = max_running, recompute_kv
-        if model.device.type == "cpu":
+        if self.device.type == "cpu":
             use_fewer_passes(model)
-        self.device, self._shape, self._cache_tokens = model.device, use_fast_path(model), 0
+        self._shape, self._cache_tokens = use_fast_path(model), 0
+        if ranks:
+            self._shape = ranks.start(model, self._shape)
+        self.frames, self.cores = ranks.frames if ranks else Frames(model), Cores(self.device)
+        # None while the weights sleep. This frame is not used again, so hooks that a worker adds to `model` count.
+        self._replica: Replica | None = ranks.replica({}) if ranks else Replica(Frames(model), {}, self.batched)
         if self._shape:
-            affordable = int(memory_share * _free_memory(model.device)) // bytes_per_token(self._shape, model.dtype)
+            memory_share /= ranks.size if ranks and self.device.type == "cpu" else 1
+            affordable = int(memory_share * _free_memory(self.device)) // bytes_per_token(self._shape, model.dtype)
             self._cache_tokens = kv_cache_tokens or min(affordable, max_running * self.context)
             self.context = min(self.context, self._cache_tokens)
         self._runner = self._new_runner()
-        self.frames, self.cores = Frames(model), Cores(self.device)
-        # None while the weights sleep. This frame is not used again, so hooks that a worker adds to `model` count.
-        self._replica: Replica | None = Replica(Frames(model), {}, self.batched)
         self._changes = 0  # of the model's tensors
 
     @property
@@ -128,7 +134,7 @@ class Engine:
 
     def prepare(self, weights: Mapping[str, Tensor]) -> Prepared:
         """Do the slow part of an update while the old version serves. `weights` must not change afterwards."""
-        return Prepared(self._changes, weights, Replica(self.frames, weights, self.batched))
+        return Prepared(self._changes, weights, self._replicate(weights))
 
     def swap(self, new: Prepared | Mapping[str, Tensor], version: int | str) -> None:
         """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
@@ -162,13 +168,15 @@ class Engine:
                 self.retract()
                 self._runner = PlainRunner()  # it holds nothing, and is never stepped
             self.asleep.add(part)
+            if self._ranks:
+                self._ranks.order("tidy" if part == "weights" else "drop the cache")
         release_memory()
 
     def wake(self, parts: Iterable[str]) -> None:
         for part in self.asleep & set(parts):
             if part == "weights":
-                bring_back(self.model, self.device)
-                self._replica, self._changes = Replica(self.frames, {}, self.batched), self._changes + 1
+                bring_back(self.model, self._home)
+                self._replica, self._changes = self._replicate({}), self._changes + 1
             else:
                 self._runner = self._new_runner()
             self.asleep.remove(part)
@@ -253,11 +261,16 @@ class Engine:
         self._retire()
         return ended
 
+    def _replicate(self, weights: Mapping[str, Tensor]) -> Replica:
+        return self._ranks.replica(weights) if self._ranks else Replica(self.frames, weights, self.batched)
+
     def _new_runner(self) -> PagedRunner | PlainRunner:
         if self._shape is None:
             return PlainRunner()
         heads = self.model.config.get_text_config().num_attention_heads
         blocks = blocks_for(self._cache_tokens) + 1  # a prompt's last block is held twice
+        if self._ranks:
+            return PagedRunner(self._ranks.cache(self._shape, heads, blocks, self.model.dtype))
         return PagedRunner(KVCache(self._shape, heads, blocks, self.model.dtype, self.device))
 
     def _retire(self) -> None:

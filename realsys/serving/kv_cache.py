@@ -40,8 +40,11 @@ class KVCache:
     def allocate(self, count: int) -> list[int]:
         blocks = self.share([self._free.pop() for _ in range(count)])
         if not self.kernel:  # torch's attention reads whole blocks, and a mask does not hide a NaN
-            self._data[:, blocks] = 0
+            self.clear(blocks)
         return blocks
+
+    def clear(self, blocks: list[int]) -> None:
+        self._data[:, blocks] = 0
 
     def share(self, blocks: list[int]) -> list[int]:
         for block in blocks:

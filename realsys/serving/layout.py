@@ -17,7 +17,7 @@ class PagedLayout:
     """One pass: a token for each sequence that is decoding, shortest first, and then chunks of prompts."""
 
     def __init__(self, cache: KVCache, decoding: list[Placed], chunks: list[Chunk]) -> None:
-        self._cache = cache
+        self._cache, self.decoding, self.chunks = cache, decoding, chunks
         self.positions = [length - 1 for _, length in decoding]
         self.positions += [position for _, start, end in chunks for position in range(start, end)]
         self._parts: list[_InPlace | _Gathered | _Prefill]

@@ -3,13 +3,13 @@
 import collections
 import copy
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from realsys.models.attention import causal_attention, hidden_states
+from realsys.models.attention import Layout, causal_attention, hidden_states
 from realsys.models.vision import Images, embed, text_stack
 from realsys.serving.linear import fast_linear
 
@@ -17,10 +17,15 @@ _SCORED_AT_ONCE = 256
 
 
 class Frames:
-    """Copies of a model's modules, without weights. They are used again: copying takes the GIL for a whole step."""
+    """Copies of a model's modules, without weights. They are used again: copying takes the GIL for a whole step.
 
-    def __init__(self, model: Any) -> None:
-        self.model, self._spare = model, collections.deque[Any]()
+    They compute on `device`, or else wherever the model is. `adjust` is applied to each.
+    """
+
+    def __init__(
+        self, model: Any, device: torch.device | None = None, adjust: Callable[[Any], None] = lambda frame: None
+    ) -> None:
+        self.model, self.device, self._adjust, self._spare = model, device, adjust, collections.deque[Any]()
 
     def stock(self) -> None:
         """Before serving, so that not even the first updates copy."""
@@ -41,9 +46,11 @@ class Frames:
         self._spare.append(frame)
 
     def _copy(self) -> Any:
-        given: dict[int, Any] = {id(each): each for each in (self.model.config, *self.model.buffers())}
+        given: dict[int, Any] = {id(own): own.to(self.device or own.device) for own in self.model.buffers()}
+        given[id(self.model.config)] = self.model.config
         given |= {id(own): torch.nn.Parameter(own.new_empty(0), requires_grad=False) for own in self.model.parameters()}
-        return copy.deepcopy(self.model, given)
+        self._adjust(frame := copy.deepcopy(self.model, given))
+        return frame
 
 
 class Replica:
@@ -55,7 +62,7 @@ class Replica:
     def __init__(self, frames: Frames, weights: Mapping[str, Tensor], batched: bool) -> None:
         self.batched, self.model, owns = batched, frames.take(), frames.model.named_parameters()
         weakref.finalize(self, frames.give_back, self.model).atexit = False
-        self.weights = {name: weights.get(name, own).detach().to(own.device) for name, own in owns}
+        self.weights = {name: weights.get(name, own).detach().to(frames.device or own.device) for name, own in owns}
         for name, parameter in self.model.named_parameters():
             parameter.data = self.weights[name]
         for layer in (*text_stack(self.model).modules(), self.model.get_output_embeddings()) if batched else ():
@@ -70,14 +77,19 @@ class Replica:
             logits = self.model(input_ids=row, use_cache=False, **self.pixels(images)).logits[0]
             return _chosen(logits[:-1].split(_SCORED_AT_ONCE), ids[1:])
         given = {0: embed(self.model, ids, images)} if images else {}
-        hidden = hidden_states(self.model, ids, list(range(len(ids))), _Alone(), given)
+        hidden = self.hidden(ids, list(range(len(ids))), Alone(), given)
         return _chosen(map(self.model.get_output_embeddings(), hidden[:-1].split(_SCORED_AT_ONCE)), ids[1:])
+
+    def hidden(self, ids: list[int], positions: list[int], layout: Layout, given: dict[int, Tensor]) -> Tensor:
+        return hidden_states(self.model, ids, positions, layout, given)
 
     def pixels(self, images: Images | None) -> dict[str, Tensor]:
         return images.inputs_for(self.model) if images else {}
 
 
-class _Alone:
+class Alone:
+    """The layout of one sequence that needs no cache."""
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         return causal_attention(q, k, v, scale, window)
 

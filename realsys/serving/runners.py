@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from realsys.models.attention import hidden_states
 from realsys.models.vision import embed
 from realsys.serving.kv_cache import BLOCK, KVCache, blocks_for
 from realsys.serving.layout import PagedLayout
@@ -116,12 +115,12 @@ class PagedRunner:
         for prefix in dict.fromkeys(seats[each].prefix for each in sequences):
             if size := min(prefix.left, prefill):
                 chunks[prefix], prefill = size, prefill - size
-        hidden = [self._pass(replica.model, decoding, chunks)] if decoding or chunks else []
+        hidden = [self._pass(replica, decoding, chunks)] if decoding or chunks else []
         starting = [each for each in sequences if not seats[each].started and not seats[each].prefix.left]
         hidden += [self._start(each) for each in starting]
         return decoding + starting, replica.model.get_output_embeddings()(torch.cat(hidden))
 
-    def _pass(self, model: Any, decoding: list[Sequence], chunks: dict[_Prefix, int]) -> Tensor:
+    def _pass(self, replica: Replica, decoding: list[Sequence], chunks: dict[_Prefix, int]) -> Tensor:
         """Returns the hidden states of `decoding`."""
         ids, given = [each.output[-1] for each in decoding], {}
         for prefix, size in chunks.items():
@@ -133,7 +132,7 @@ class PagedRunner:
             [(self._seats[each].table, each.length) for each in decoding],
             [(prefix.blocks, prefix.done, prefix.done + size) for prefix, size in chunks.items()],
         )
-        hidden, end = hidden_states(model, ids, layout.positions, layout, given), len(decoding)
+        hidden, end = replica.hidden(ids, layout.positions, layout, given), len(decoding)
         for prefix, size in chunks.items():
             prefix.done, end = prefix.done + size, end + size
             prefix.embeddings = prefix.embeddings[size:] if prefix.left and prefix.embeddings is not None else None

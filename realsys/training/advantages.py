@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Callable
 
+from realsys.models.team import ALONE, Team
 from realsys.rollout.episode import Episode
 
 EPSILON = 1e-4
@@ -33,13 +34,19 @@ BY_GROUP: dict[str, Callable[[list[float]], list[float]]] = {
 }
 
 
-def normalised(parts: list[list[float]]) -> list[list[float]]:
-    """To a mean of 0 and a spread of 1 over all the parts together."""
-    values = [value for part in parts for value in part]
+def normalised(parts: list[list[float]], team: Team = ALONE) -> list[list[float]]:
+    """To a mean of 0 and a spread of 1 over all the parts of all ranks together."""
+    count, mean, squares = moments([value for part in parts for value in part], team)
     # Centred groups have a mean of 0 but for rounding, which would cost those without a signal a pass.
-    mean = round(statistics.fmean(values), 12)
-    spread = math.sqrt(sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1))
+    mean, spread = round(mean, 12), math.sqrt(squares / max(1, count - 1))
     return [[(value - mean) / (spread + EPSILON) for value in part] for part in parts]
+
+
+def moments(values: list[float], team: Team) -> tuple[int, float, float]:
+    """Over all ranks: the count, the mean, and the sum of squared deviations."""
+    counts, sums = zip(*team.collect([len(values), math.fsum(values)]), strict=True)
+    mean = math.fsum(sums) / max(1, sum(counts))
+    return sum(counts), mean, sum(team.collect(sum((value - mean) ** 2 for value in values)))
 
 
 def gae(rewards: list[float], values: list[float], gamma: float, lam: float) -> list[float]:

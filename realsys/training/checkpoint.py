@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -14,6 +14,7 @@ from realsys.errors import ConfigError
 from realsys.models import lora
 from realsys.models.loading import load_model
 from realsys.training.policy import Policy
+from realsys.training.shards import Sharded
 from realsys.training.trainer import Trainer
 
 OPTIMIZER = "trainer/optimizer.safetensors"
@@ -22,22 +23,48 @@ CRITIC_OPTIMIZER = "trainer/critic_optimizer.safetensors"
 RANDOM = "random_state"
 
 
-def save_tensors(trainer: Trainer, tokenizer: Any, name: str, folder: Path, random: Tensor | None = None) -> None:
+class Tensors(NamedTuple):
+    files: dict[str, dict[str, Tensor]]
+    model: dict[str, Tensor] | None  # where the model itself has only shards
+
+
+def gather_tensors(trainer: Trainer) -> Tensors:
+    """Whole, so that any number of ranks can resume. All ranks call it, and only the leader's result is of use."""
+    files, shards, model = {OPTIMIZER: trainer.optimizer.state()}, trainer.policy.shards, None
+    if (critic := trainer.critic) and trainer.critic_optimizer:
+        files[CRITIC] = {name: critic.shards.whole(name, each) for name, each in critic.trained.items()}
+        files[CRITIC_OPTIMIZER] = trainer.critic_optimizer.state()
+    if isinstance(shards, Sharded) and not trainer.policy.adapter:
+        model = {name: shards.whole(name, part) for name, part in shards.local.items()}
+    return Tensors(files, model)
+
+
+def save_tensors(
+    trainer: Trainer,
+    tokenizer: Any,
+    name: str,
+    folder: Path,
+    random: Tensor | None = None,
+    gathered: Tensors | None = None,
+) -> None:
     """`name` is the original model's, as the user gave it. `random` is torch's generator as the step left it."""
-    policy = trainer.policy
+    policy, (files, weights) = trainer.policy, gathered or gather_tensors(trainer)
     if policy.adapter:
         policy.adapter.save(folder, name)
+    elif weights:
+        model = load_model(policy.source, torch.float32, torch.device("cpu"))
+        for key, parameter in model.named_parameters():
+            parameter.data = weights[key]
+        _save_model(model, policy.source, folder)
     else:
         _save_model(policy.master, policy.source, folder)
     tokenizer.save_pretrained(folder)
     if policy.reader:
         policy.reader.processor.save_pretrained(folder)
     (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
-    random = torch.get_rng_state() if random is None else random
-    save_file(trainer.optimizer.state() | {RANDOM: random}, folder / OPTIMIZER)
-    if trainer.critic and trainer.critic_optimizer:
-        save_file({key: each.detach().cpu() for key, each in trainer.critic.trained.items()}, folder / CRITIC)
-        save_file(trainer.critic_optimizer.state(), folder / CRITIC_OPTIMIZER)
+    files[OPTIMIZER][RANDOM] = torch.get_rng_state() if random is None else random
+    for path, tensors in files.items():
+        save_file(tensors, folder / path)
     _share(folder)
 
 
@@ -65,7 +92,7 @@ def load_state(trainer: Trainer, folder: Path) -> None:
         if lacking := trainer.critic.trained.keys() - tensors.keys():
             raise ConfigError(f"{folder / CRITIC} lacks {min(lacking)}")
         for name, parameter in trainer.critic.trained.items():
-            parameter.detach().copy_(tensors[name])
+            parameter.detach().copy_(trainer.critic.shards.part(name, tensors[name]))
         trainer.critic.refresh()
         trainer.critic_optimizer.load(_read(folder / CRITIC_OPTIMIZER))
 

@@ -1,10 +1,8 @@
 """Giving each token of a batch its advantage, as the settings say."""
 
-import statistics
 from dataclasses import dataclass
 
-import torch
-
+from realsys.models.team import ALONE, Team
 from realsys.rollout.episode import Episode
 from realsys.runs import config
 from realsys.training import advantages
@@ -21,8 +19,8 @@ class Rollout:
 
 
 class Credit:
-    def __init__(self, settings: config.Trainer, max_new_tokens: int) -> None:
-        self._settings, self._budget = settings, max_new_tokens
+    def __init__(self, settings: config.Trainer, max_new_tokens: int, team: Team = ALONE) -> None:
+        self._settings, self._budget, self._team = settings, max_new_tokens, team
         self._stretch = settings.overlong_stretch(max_new_tokens)
         self._own = OwnAdvantage(settings.advantage) if ":" in settings.advantage else None
 
@@ -32,7 +30,7 @@ class Credit:
         if self._stretch:
             costs = [[advantages.overlong_penalty(e, self._budget, self._stretch) for e in group] for group in groups]
             rewards = [[a - b for a, b in zip(*pair, strict=True)] for pair in zip(rewards, costs, strict=True)]
-            metrics["overlong_penalty"] = statistics.fmean(cost for group in costs for cost in group)
+            metrics["overlong_penalty"] = advantages.moments([cost for group in costs for cost in group], self._team)[1]
         scored = [list(map(_rollout, *pair)) for pair in zip(groups, rewards, strict=True)]
         if self._settings.critic:
             return scored, metrics
@@ -41,7 +39,7 @@ class Credit:
         else:
             found = list(map(advantages.BY_GROUP[self._settings.advantage], rewards))
         if self._settings.normalize_advantages:
-            found = advantages.normalised(found)
+            found = advantages.normalised(found, self._team)
         for group, values in zip(scored, found, strict=True):
             for rollout, advantage in zip(group, values, strict=True):
                 for item in rollout.items:
@@ -60,15 +58,13 @@ class Credit:
             for item in rollout.items:
                 item.advantages = [next(found) for _ in item.values]
                 item.returns = [a + value for a, value in zip(item.advantages, item.values, strict=True)]
-        errors = torch.tensor([value for item in items for value in item.advantages])
-        returns = torch.tensor([value for item in items for value in item.returns])
+        count, error, errors = advantages.moments([value for item in items for value in item.advantages], self._team)
+        _, mean, returns = advantages.moments([value for item in items for value in item.returns], self._team)
         if self._settings.normalize_advantages:
-            for item, scaled in zip(items, advantages.normalised([each.advantages for each in items]), strict=True):
-                item.advantages = scaled
-        return {
-            "critic/value": float((returns - errors).mean()),
-            "critic/explained_variance": float(1 - errors.var(correction=0) / (returns.var(correction=0) + 1e-8)),
-        }
+            scaled = advantages.normalised([item.advantages for item in items], self._team)
+            for item, values in zip(items, scaled, strict=True):
+                item.advantages = values
+        return {"critic/value": mean - error, "critic/explained_variance": 1 - errors / (returns + 1e-8 * count)}
 
 
 def _rollout(episode: Episode, reward: float) -> Rollout:

@@ -10,23 +10,22 @@ from realsys.training.policy import Policy
 
 
 class Critic(Network):
+    uses_head = False
+
     def __init__(self, policy: Policy, settings: config.Trainer) -> None:
-        super().__init__(policy.source, policy.dtype, policy.device, settings)
-        unused = self.master.get_output_embeddings().weight
-        if unused is not self.master.get_input_embeddings().weight:
-            self.trained = {name: each for name, each in self.trained.items() if each is not unused}
-            unused.grad = None
-            self._sums.pop(self.model.get_output_embeddings().weight, None)
+        super().__init__(policy.source, policy.dtype, policy.device, settings, policy.team)
+        width = self.master.get_output_embeddings().weight.shape[1]
         # From 0, so that the first advantages come from the rewards and not from noise.
-        self._weight = torch.zeros(unused.shape[1], device=self.device, requires_grad=True)
+        self._weight = torch.zeros(width, device=self.device, requires_grad=True)
         self._bias = torch.zeros(1, device=self.device, requires_grad=True)
         self.trained |= {"value_head.weight": self._weight, "value_head.bias": self._bias}
 
     def values(self, batch: Pack) -> Tensor:
         """For each token with a loss, the value of the state in which it was sampled."""
+        return self.shards.run(lambda: self._states(batch)).float() @ self._weight + self._bias
+
+    def _states(self, batch: Pack) -> Tensor:
         if self.packs_prompts:
-            hidden = self._packed_states(batch)
-        else:
-            body = self.model.base_model
-            hidden = torch.cat([body(**inputs)[0][0, places] for inputs, places in self._plain_inputs(batch)])
-        return hidden.float() @ self._weight + self._bias
+            return self._packed_states(batch)
+        body = self.model.base_model
+        return torch.cat([body(**inputs)[0][0, places] for inputs, places in self._plain_inputs(batch)])

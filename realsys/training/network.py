@@ -14,11 +14,13 @@ from realsys.models.attention import hidden_states, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
+from realsys.models.team import ALONE, Team
 from realsys.models.vision import sees, text_stack
 from realsys.runs import config
 from realsys.training.images import prompt_embeddings
 from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import Pack, masked
+from realsys.training.shards import Sharded, Unsharded
 
 
 class Network:
@@ -27,9 +29,37 @@ class Network:
     Under an adapter, and without `settings`, the model's own weights never change, and `master` is the model itself.
     """
 
-    def __init__(self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None) -> None:
-        self.dtype, self.device, self.adapter = dtype, device, None
-        self.master = self.model = load_model(folder, dtype, device)
+    uses_head = True
+
+    def __init__(
+        self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team = ALONE
+    ) -> None:
+        self.dtype, self.device, self.team, self.adapter = dtype, device, team, None
+        trains_all = bool(settings and not settings.lora)
+        if team.size > 1:  # FSDP makes the rounded copy a layer at a time, and no device ever holds the whole
+            self.master = self.model = load_model(folder, torch.float32 if trains_all else dtype, torch.device("cpu"))
+        else:
+            self.master = self.model = load_model(folder, dtype, device)
+            if trains_all and dtype is not torch.float32:
+                self.master = load_model(folder, torch.float32, device)
+        self._choose_trained(settings)
+        if device.type == "cpu" and team.size == 1:
+            use_fewer_passes(self.model)
+        self.packs_prompts = use_fast_path(self.model) is not None
+        self.trained: dict[str, Tensor] = {}  # what the optimiser steps
+        self._sums: Sums = {}
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self.shards = Unsharded()
+        if team.size > 1:
+            replicated = self.adapter.weights.values() if self.adapter else ()
+            self.shards = Sharded(self.model, team, dtype, device, replicated)
+            self.trained = {name: each for name, each in self.shards.local.items() if each.grad is not None}
+        else:
+            self._pair_up()
+        if settings and settings.activation_checkpointing:
+            _checkpoint_layers(self.model)
+
+    def _choose_trained(self, settings: config.Trainer | None) -> None:
         if settings is None:
             self.model.requires_grad_(False)
         elif not settings.freeze_vision and not sees(self.model):
@@ -37,17 +67,13 @@ class Network:
         elif settings.lora:
             self.adapter = Adapter(self.model, settings.lora, settings.freeze_vision)
         else:
-            self.master = self.model if dtype is torch.float32 else load_model(folder, torch.float32, device)
             if sees(self.model) and settings.freeze_vision:
                 self.model.requires_grad_(False)
                 text_stack(self.model).requires_grad_(True)
-                self.model.get_output_embeddings().requires_grad_(True)
-        if device.type == "cpu":
-            use_fewer_passes(self.model)
-        self.packs_prompts = use_fast_path(self.model) is not None
-        self.trained: dict[str, Tensor] = {}  # what the optimiser steps
-        self._sums: Sums = {}
-        self._pairs = []
+            self.model.get_output_embeddings().requires_grad_(self.uses_head)
+            self.model.get_input_embeddings().requires_grad_(True)  # it may be the same tensor
+
+    def _pair_up(self) -> None:
         for (name, exact), rounded in zip(self.master.named_parameters(), self.model.parameters(), strict=True):
             if rounded.requires_grad:
                 self.trained[name], exact.grad = exact, torch.zeros_like(exact)
@@ -55,10 +81,8 @@ class Network:
                 if rounded is not exact:
                     rounded.register_post_accumulate_grad_hook(functools.partial(_move_gradient, exact))
                     self._pairs.append((exact, rounded))
-        if device.type == "cpu":
+        if self.device.type == "cpu":
             sum_in_place(text_stack(self.model), self._sums)
-        if settings and settings.activation_checkpointing:
-            _checkpoint_layers(self.model)
 
     @torch.no_grad()
     def refresh(self) -> None:

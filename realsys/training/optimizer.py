@@ -22,7 +22,7 @@ class Optimizer:
 
     def update(self, lr_scale: float) -> float:
         """Returns the gradient's norm. One that is not finite changes nothing."""
-        total = torch.nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
+        total = self._network.shards.settle(self._network.trained)
         if math.isfinite(norm := float(total)):
             # The fused kernel divides by this, as for a GradScaler, so clipping needs no pass of its own.
             scale = ((total + 1e-6) / self._max_norm).clamp(min=1)
@@ -34,7 +34,7 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{name}/{key}": value.cpu()
+            f"{name}/{key}": self._network.shards.whole(name, value)
             for name, parameter in self._network.trained.items()
             for key, value in self._adam.state.get(parameter, {}).items()
         }
@@ -43,4 +43,5 @@ class Optimizer:
         for label, value in state.items():
             name, _, key = label.rpartition("/")
             if name in self._network.trained:  # an older checkpoint has state for a vision tower that is now frozen
-                self._adam.state[self._network.trained[name]][key] = value.to(self._network.device, copy=True)
+                part = self._network.shards.part(name, value)
+                self._adam.state[self._network.trained[name]][key] = part.to(self._network.device, copy=True)

@@ -56,7 +56,8 @@ class Tree:
 class Pack:
     """Trees in one row of tokens."""
 
-    def __init__(self, trees: list[Tree]) -> None:
+    def __init__(self, trees: list[Tree], filler: bool = False) -> None:
+        self.filler = filler  # it counts for nothing, and only keeps a rank in step with those that have more
         self.items = [item for tree in trees for item in tree.items]
         self.lengths = [item.length for item in self.items]
         # Log-probabilities, where the step needs a pass of their own for them.
@@ -89,6 +90,10 @@ class Pack:
     def scatter(self, name: PerToken, values: Tensor) -> None:
         for item, part in zip(self.items, values.cpu().split(self.lengths), strict=True):
             setattr(item, name, part.tolist())
+
+
+def filler() -> Pack:
+    return Pack([Tree([0], [Item(Sample([0], [0], [1], [0.0], [0], "length"))])], filler=True)
 
 
 def masked(values: list, sample: Sample) -> list:

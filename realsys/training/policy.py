@@ -8,24 +8,29 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from realsys.models.team import ALONE, Team
 from realsys.models.vision import ImageReader, sees
 from realsys.rollout.episode import Sample
 from realsys.runs import config
 from realsys.training.images import look
 from realsys.training.logprobs import chosen_logprobs, from_logits
 from realsys.training.network import Network
-from realsys.training.packing import Item, Pack, pack
+from realsys.training.packing import Item, Pack, filler, pack
+from realsys.training.shards import Sharded
 
 
 class LanguageModel(Network):
     def logprobs(self, batch: Pack, temperature: float, entropy_grad: bool = False) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at each of the batch's tokens that has a loss."""
+        return self.shards.run(lambda: self._logprobs(batch, temperature, entropy_grad))
+
+    def _logprobs(self, batch: Pack, temperature: float, entropy_grad: bool) -> tuple[Tensor, Tensor]:
         targets = torch.tensor(batch.targets, dtype=torch.long, device=self.device)
         if self.packs_prompts:
             head = self.model.get_output_embeddings().weight
             states = self._packed_states(batch)
             return chosen_logprobs(states, head, targets, temperature, entropy_grad, self._sums.get(head))
-        logits = [self.model(**inputs).logits[0, places] for inputs, places in self._plain_inputs(batch)]
+        logits = [self.model.forward(**inputs).logits[0, places] for inputs, places in self._plain_inputs(batch)]
         return from_logits(torch.cat(logits), targets, temperature, entropy_grad)
 
 
@@ -39,16 +44,19 @@ class Policy(LanguageModel):
         device: torch.device,
         settings: config.Trainer | None = None,
         saved: Path | None = None,
+        team: Team = ALONE,
     ) -> None:
         settings = settings or config.Trainer()
-        super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings)
+        super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings, team)
         self.source, self._freeze_vision = folder, settings.freeze_vision
         if saved and self.adapter:
             self.adapter.load(saved)
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """What the servers are sent, as they hold it."""
+        """What the servers are sent, as they hold it. With shards it is a copy, for which all ranks must ask."""
+        if isinstance(self.shards, Sharded) and not self.adapter:
+            return {name: self.shards.whole(name, part.to(self.dtype)) for name, part in self.shards.local.items()}
         return self.adapter.weights if self.adapter else dict(self.model.named_parameters())
 
     @functools.cached_property
@@ -56,11 +64,16 @@ class Policy(LanguageModel):
         return ImageReader(self.source) if sees(self.model) else None
 
     def look(self, items: list[Item]) -> Iterator[None]:
-        if any(item.sample.images for item in items):
-            yield from look(items, self.reader, self.model if self._freeze_vision else None)
+        if any(self.team.collect(any(item.sample.images for item in items))):
+            with self.shards.outer_weights():
+                for _ in look(items, self.reader, self.model if self._freeze_vision else None):
+                    if self.team.size == 1:  # ranks must yield equally often
+                        yield
 
     def micro_batches(self, items: list[Item], budget: int) -> list[Pack]:
-        return pack(items, budget if self.packs_prompts else 0)
+        """As many on every rank."""
+        batches = pack(items, budget if self.packs_prompts else 0)
+        return batches + [filler() for _ in range(max(self.team.collect(len(batches))) - len(batches))]
 
     @torch.no_grad()
     def score(self, ids: list[int]) -> list[float]:
@@ -73,7 +86,9 @@ class Reference:
     """The run's original model: the policy with its adapter off, or else a frozen copy."""
 
     def __init__(self, policy: Policy) -> None:
-        self.network = policy if policy.adapter else LanguageModel(policy.source, policy.dtype, policy.device, None)
+        self.network: LanguageModel = policy
+        if not policy.adapter:
+            self.network = LanguageModel(policy.source, policy.dtype, policy.device, None, policy.team)
 
     @torch.no_grad()
     def logprobs(self, batch: Pack, temperature: float) -> Tensor:

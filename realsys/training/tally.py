@@ -5,6 +5,8 @@ import collections
 import torch
 from torch import Tensor
 
+from realsys.models.team import Team
+
 
 class Tally:
     def __init__(self) -> None:
@@ -16,8 +18,11 @@ class Tally:
             self._sums[name].append(value.detach().sum())
             self._counts[name] += value.numel()
 
-    def total(self, name: str) -> float:
-        return sum(torch.stack(self._sums[name]).tolist())
-
-    def means(self) -> dict[str, float]:
-        return {name: self.total(name) / count for name, count in self._counts.items()}
+    def totals(self, team: Team) -> tuple[dict[str, float], dict[str, int]]:
+        """The sums and the counts, over all ranks."""
+        own = {name: [sum(torch.stack(each).tolist()), self._counts[name]] for name, each in self._sums.items()}
+        sums, counts = collections.defaultdict[str, float](float), collections.Counter[str]()
+        for name, (total, count) in (item for found in team.collect(own) for item in found.items()):
+            sums[name] += total
+            counts[name] += count
+        return sums, counts

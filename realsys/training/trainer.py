@@ -22,7 +22,7 @@ from realsys.training.tally import Tally
 
 @dataclass
 class _Minibatch:
-    """The counts include samples that need no pass."""
+    """The counts are of all ranks, and include samples that need no pass."""
 
     batches: list[Pack]
     tokens: int
@@ -42,7 +42,7 @@ class Trainer:
         self.midway = False  # whether the weights hold part of a step
         # Another thread may read the weights and Adam's state until this returns: only an update writes them.
         self.before_update: Callable[[], None] = lambda: None
-        self._credit = Credit(settings, max_new_tokens)
+        self._credit = Credit(settings, max_new_tokens, policy.team)
         self._own_loss = OwnLoss(settings.loss) if settings.loss else None
         self._reference = Reference(policy) if settings.kl_coef else None
         self._estimator = settings.kl_estimator or ("k1" if settings.critic else "k3")
@@ -56,13 +56,20 @@ class Trainer:
     def networks(self) -> set[Network]:
         return {each for each in (self.policy, self.critic, self._reference and self._reference.network) if each}
 
-    def step(self, groups: list[list[Episode]], lr_scale: float = 1.0) -> Generator[None, None, dict[str, float]]:
-        """Yields after each micro-batch, and returns the metrics."""
-        count, tally = min(self._settings.minibatches, len(groups)), Tally()
+    def step(
+        self, groups: list[list[Episode]], lr_scale: float = 1.0, numbers: list[int] | None = None
+    ) -> Generator[None, None, dict[str, float]]:
+        """Yields after each micro-batch, equally often on all ranks, and returns the metrics.
+
+        `groups` are this rank's, and `numbers` their places in the whole batch.
+        """
+        team, numbers = self.policy.team, numbers or list(range(len(groups)))
+        count, tally = min(self._settings.minibatches, sum(team.collect(len(groups)))), Tally()
         scored, metrics = self._credit.by_group(groups)
         minibatches = []
         for index in range(count):
-            minibatches.append((yield from self._prepare([each for group in scored[index::count] for each in group])))
+            chosen = (group for number, group in zip(numbers, scored, strict=True) if number % count == index)
+            minibatches.append((yield from self._prepare([each for group in chosen for each in group])))
         for index, minibatch in enumerate(minibatches):
             for batch in minibatch.batches:
                 yield from self._survey(batch, index == 0, tally)
@@ -85,7 +92,9 @@ class Trainer:
             for name, optimizer in optimizers.items():
                 norms[name].append(optimizer.update(lr_scale))
         self.midway = False
-        metrics |= tally.means() | {"loss": tally.total("loss") / count, "skipped_updates": 0}
+        sums, counts = tally.totals(team)
+        metrics |= {name: sums[name] / counts[name] for name in counts}
+        metrics |= {"loss": sums["loss"] / count, "skipped_updates": 0}
         for name, found in norms.items():
             finite = [norm for norm in found if math.isfinite(norm)]
             metrics[name] = sum(finite) / len(finite) if finite else math.nan
@@ -94,14 +103,16 @@ class Trainer:
 
     def _prepare(self, rollouts: list[Rollout]) -> Generator[None, None, _Minibatch]:
         """Samples with no advantage need no pass, unless the loss has a term that does without one."""
-        settings = self._settings
+        settings, team = self._settings, self.policy.team
         passed = items = [item for rollout in rollouts for item in rollout.items]
-        if not (self.critic or settings.kl_coef or settings.entropy_coef or settings.loss):
-            passed = [item for item in items if item.advantages[0]] or items[:1]  # one is enough for the metrics
+        if not settings.passes_all:
+            passed = [item for item in items if item.advantages[0]]
+            passed = passed if any(team.collect(bool(passed))) else items[:1]  # one is enough for the metrics
         for _ in self.policy.look(passed):
             yield from self._passed()
         batches = self.policy.micro_batches(passed, settings.micro_batch_tokens)
-        return _Minibatch(batches, sum(item.length for item in items), len(rollouts))
+        tokens, episodes = zip(*team.collect([sum(item.length for item in items), len(rollouts)]), strict=True)
+        return _Minibatch(batches, sum(tokens), sum(episodes))
 
     def _survey(self, batch: Pack, first: bool, tally: Tally) -> Iterator[None]:
         """What must be known of the weights before any update. No yield is inside `no_grad`, which would leak out."""
@@ -117,7 +128,7 @@ class Trainer:
         if self.critic:
             with torch.no_grad():
                 batch.scatter("values", self.critic.values(batch))
-            if batch.reference is not None and batch.proximal is not None:
+            if batch.reference is not None and batch.proximal is not None and not batch.filler:
                 anchor = batch.proximal if settings.decoupled else batch.gather("behaviour", self.policy.device)
                 kl = kl_estimate(anchor, batch.reference, self._estimator)
                 batch.scatter("rewards", -settings.kl_coef * kl)
@@ -126,6 +137,9 @@ class Trainer:
 
     def _backward(self, batch: Pack, minibatch: _Minibatch, tally: Tally) -> None:
         settings, device = self._settings, self.policy.device
+        if batch.filler:
+            (self.policy.logprobs(batch, self._temperature)[0].sum() * 0).backward()
+            return
         # Before the pass: a copy to the device waits for whatever is running there.
         behaviour, advantage = batch.gather("behaviour", device), batch.gather("advantages", device)
         shares = batch.gather("shares", device) if settings.average == "episodes" else None
@@ -150,6 +164,9 @@ class Trainer:
 
     def _critic_backward(self, batch: Pack, minibatch: _Minibatch, tally: Tally) -> None:
         assert self.critic and self._settings.critic
+        if batch.filler:
+            (self.critic.values(batch).sum() * 0).backward()
+            return
         before, returns = (batch.gather(name, self.critic.device) for name in ("values", "returns"))
         losses, clipped = value_loss(self.critic.values(batch), before, returns, self._settings.critic.clip)
         (losses.sum() / minibatch.tokens).backward()

@@ -21,11 +21,6 @@ def published(folder: str) -> list[Key]:
     return sorted((int(rollback), int(number)) for rollback, number in names)
 
 
-def next_rollback(folder: str) -> int:
-    """A count that no trainer before this one has published under."""
-    return max((rollback for rollback, _ in published(folder)), default=-1) + 1
-
-
 def publish(weights: Weights, folder: str, rollback: int, number: int) -> tuple[str, str]:
     """Write a version, and return its path and checksum."""
     path, draft = path_of(folder, (rollback, number)), Path(folder, "draft")

@@ -15,6 +15,7 @@ from realsys.weights import files
 from realsys.weights.changes import apply_changes
 from realsys.weights.files import Key
 from realsys.weights.layout import Checksum, Weights, blank, check_header, pieces
+from realsys.weights.relay import Fetched, Relay
 from realsys.weights.version import Version, WeightsRefused, refusing
 
 PIECE_SECONDS = 120.0
@@ -24,9 +25,12 @@ PIECES_IN_FLIGHT = 4
 class Receiver:
     """`host` is the address that this server is bound to. Without one, it never looks at the trainer's folder."""
 
-    def __init__(self, secret: Secret, host: str | None, heartbeat: float | None = None) -> None:
+    def __init__(
+        self, secret: Secret, host: str | None, heartbeat: float | None = None, relay: Relay | None = None
+    ) -> None:
         self._client, self._host, self._heartbeat, self._name = Client(secret), host, heartbeat, os.urandom(8).hex()
         self._held: Key | None = None
+        self._relay = relay
 
     def receive(self, version: Version, current: Weights) -> dict[str, Tensor]:
         """New tensors with the trainer's checksum. `current` is what serves now, and stays as it is."""
@@ -34,13 +38,22 @@ class Receiver:
         if near and os.path.exists(version["path"]):
             tensors = files.receive(version, current)
         else:
+            tensors = self._fetch_from_relay(version, current) if "relay" in version else {}
             with refusing(version):
-                tensors = self._fetch(version, current)
+                tensors = tensors or self._fetch(version, current)
         self._held = _key(version)
         return tensors
 
     def close(self) -> None:
         self._client.close()
+
+    def _fetch_from_relay(self, version: Version, current: Weights) -> dict[str, Tensor]:
+        try:
+            with refusing(version):
+                return self._fetch({**version, "source": version["relay"]}, current)
+        except WeightsRefused as error:
+            print(f"the trainer is asked instead of the server at {version['relay']}: {error}")
+            return {}
 
     def _fetch(self, version: Version, current: Weights) -> dict[str, Tensor]:
         tensors = blank(current)
@@ -55,7 +68,7 @@ class Receiver:
 
     def _fill(self, tensors: Weights, version: Version, head: bytes, base: Key | None, current: Weights) -> bool:
         """Whether `tensors` now have the version's checksum. `current` is believed to be the version `base`."""
-        checksum = Checksum(head)
+        checksum, fetched, offset = Checksum(head), Fetched(_key(version), base, head, {}, {}), len(head)
         for (piece, reply), old in zip(self._replies(tensors, version, base, len(head)), pieces(current), strict=True):
             try:
                 if isinstance(sent := reply.result(), bytes):
@@ -63,10 +76,14 @@ class Receiver:
                 else:
                     piece[:] = old
                     apply_changes(piece, sent)
+                    fetched.changes[offset] = sent
             except ValueError:
                 return False
             checksum.update(piece.data)
-        return checksum.hexdigest() == version["checksums"]
+            fetched.pieces[offset], offset = piece, offset + piece.nbytes
+        if (whole := checksum.hexdigest() == version["checksums"]) and self._relay:
+            self._relay.fetched = fetched
+        return whole
 
     def _replies(
         self, tensors: Weights, version: Version, base: Key | None, offset: int

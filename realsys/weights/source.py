@@ -1,20 +1,15 @@
-"""The sending side of the network transport: it serves the versions in a folder, and removes those that are spent."""
+"""The trainer's end of the network transport: it sends the versions in a folder, and removes those that are spent."""
 
-import functools
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from realsys.control.channel import Waiter
-from realsys.control.errors import UnknownCommand
 from realsys.control.security import Secret
-from realsys.control.server import Call, Server
 from realsys.weights.changes import Changes, find_changes
 from realsys.weights.files import Key, path_of, published
 from realsys.weights.layout import PIECE_BYTES, read_header
+from realsys.weights.sender import Sender
 from realsys.weights.version import WeightsRefused
 
 # A receiver that is behind claims what it fetches and what it holds. Otherwise a newcomer whose whole copy takes
@@ -23,18 +18,13 @@ CLAIM_SECONDS = 120.0
 MAX_CLAIMED = 2
 
 
-class Source:
-    """It has a socket and a thread of its own, so that no pass of the trainer holds it up. Unasked, it does nothing."""
-
+class Source(Sender):
     def __init__(self, folder: str, secret: Secret, interface: str | None = None) -> None:
-        self._folder, self._server, self._closing = folder, Server(secret, interface), False
-        self.endpoint = self._server.address.commands
+        self._folder = folder
         self._claims: dict[str, tuple[float, list[Key]]] = {}  # by receiver, with the time at which each lapses
         self._found: dict[tuple[Key, Key], dict[tuple[int, int, int], Changes | None]] = {}  # once for all receivers
         self._lock = threading.Lock()
-        self._server.start(lambda call: None)
-        self._thread = threading.Thread(target=self._serve, name="realsys-source", daemon=True)
-        self._thread.start()
+        super().__init__(secret, interface)
 
     def release(self, oldest: Key) -> None:
         """Remove the versions before `oldest`, but for those that are claimed."""
@@ -47,37 +37,17 @@ class Source:
             for key in spent:
                 path_of(self._folder, key).unlink()
 
-    def close(self) -> None:
-        self._closing = True
-        self._server.bell.ring()
-        self._thread.join()
-        self._server.close()
-
-    def _serve(self) -> None:
-        waiter = Waiter(self._server.bell, self._server.descriptor)
-        while not self._closing:
-            if call := self._server.receive():
-                call.run(functools.partial(self._answer, call))
-            else:
-                waiter.wait()
-
-    def _answer(self, call: Call) -> Any:
-        commands: dict[str, Callable[..., Any]] = {"header": self._header, "piece": self._piece, "hold": lambda *_: 0}
-        if call.command not in commands:
-            raise UnknownCommand(f"a source of weights has no command {call.command!r}")
-        keys = [(rollback, number) for rollback, number in call.args.pop("versions")]
+    def _admit(self, receiver: str, keys: list[Key]) -> None:
         with self._lock:
-            self._claims[call.args.pop("receiver")] = time.monotonic() + CLAIM_SECONDS, keys
+            self._claims[receiver] = time.monotonic() + CLAIM_SECONDS, keys
             if not path_of(self._folder, keys[0]).exists():
                 raise WeightsRefused("the trainer no longer has it")
-        return commands[call.command](*keys, **call.args)
 
     def _header(self, version: Key, base: Key | None = None) -> bytes:
         with open(path_of(self._folder, version), "rb") as file:
             return read_header(file)
 
     def _piece(self, version: Key, base: Key | None = None, *, offset: int, size: int, width: int) -> Changes | bytes:
-        """`size` bytes in elements of `width`: the changes since `base`, or else all of them."""
         if not 0 < size <= PIECE_BYTES:
             raise ValueError(f"a piece has 1 to {PIECE_BYTES} bytes, not {size}")
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from realsys.control.errors import RemoteError
 from realsys.errors import RealsysError
@@ -21,6 +21,7 @@ class Version(TypedDict):
     rollback: int  # numbers are used again after a rollback; this count is not
     path: str  # on the trainer's host
     source: str  # the endpoint that sends it to other hosts
+    relay: NotRequired[str]  # that of a server which has it, and is to be asked first
     checksums: str  # one digest of all the tensors, with their names and shapes
     # A short fixed sequence, and the trainer's log-probability of each token after the first.
     probe_ids: list[int]

@@ -80,7 +80,7 @@ def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
     probe = {"probe_ids": IDS, "probe_logprobs": trainer.policy.score(IDS)}
     with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http:
         job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
-        server = Inside(job, -1, http, lambda: None, receive)  # on the trainer's device
+        server = Inside(job, -1, http, lambda: None, receive, contextlib.ExitStack())  # on the trainer's device
         assert server.engine.score(IDS) == scores(transformers.AutoModelForCausalLM.from_pretrained(tiny_model))
         assert server.engine.score(IDS) != pytest.approx(probe["probe_logprobs"], abs=0.01)
         gap = server.load({"number": 1, "path": path, "checksums": checksums, **probe})

@@ -15,11 +15,12 @@ from realsys.runs import config, writer
 from realsys.runs.checkpoints import Checkpoints, read_state
 from realsys.runs.config_file import load_config
 from realsys.runs.peers import RunFailed
+from realsys.runs.rank import Rank
 from realsys.weights import files, layout, receiver, source
 from realsys.weights.changes import apply_changes, find_changes
 from realsys.weights.version import WeightsRefused
 from tiny import make_model, write_task
-from training_support import make_trainer, rough_groups, step
+from training_support import rough_groups, step
 
 
 def same(ours, theirs):
@@ -170,10 +171,11 @@ def test_what_keeps_a_version_away_is_a_refusal(link, tmp_path, monkeypatch, fau
 @pytest.fixture
 def writing(tmp_path, tiny_model):
     (folder := tmp_path / "weights").mkdir()
-    run, trainer = load_config(write_task(tmp_path, tiny_model)), make_trainer(tiny_model)
+    run = load_config(write_task(tmp_path, tiny_model))
     job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(folder), digests={})
-    with contextlib.closing(writer.Writer(job, trainer, 0, Secret.for_new_run(tmp_path), "127.0.0.1")) as made:
-        yield trainer, made, rough_groups(make_model())[:1]
+    rank = Rank(job, 0, "127.0.0.1", None)
+    with contextlib.closing(writer.Writer(job, rank, 0, 0, Secret.for_new_run(tmp_path), "127.0.0.1")) as made:
+        yield rank.trainer, made, rough_groups(make_model())[:1]
 
 
 def test_passes_go_on_beside_a_checkpoint_and_the_update_waits_for_it(writing, tmp_path, monkeypatch):

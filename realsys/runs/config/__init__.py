@@ -1,20 +1,23 @@
 """A run's settings. docs/configuration.md describes each."""
 
+import math
+import os
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
 from realsys.runs.config.base import Section, Whole
 from realsys.runs.config.data import Data, Reward
-from realsys.runs.config.processes import Checkpoints, Network, Server, Watchdog, Workers
+from realsys.runs.config.processes import Checkpoints, Network, Ray, Server, Watchdog, Workers
 from realsys.runs.config.rollout import Evaluation, Rollout, Sampling, Workflow, answer_bound, check_for_vllm
 from realsys.runs.config.training import Trainer
 
 FORMAT_VERSION = 1  # of the run folder
 OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
-SINGLE_WORKERS = ("gserver_manager", "master_worker", "model_worker")
+SINGLE_WORKERS = ("gserver_manager", "master_worker")
 
 
 _ELSEWHERE = {  # what TRL, verl, AReaL and peft call these
@@ -57,7 +60,9 @@ class RunConfig(Section):
     watchdog: Watchdog = Watchdog()
     workers: dict[str, Workers] = Field({}, validate_default=True)
     server: Server = Server()
-    launcher: Literal["local"] = "local"
+    colocate: bool | None = None
+    launcher: Literal["local", "ray"] = "local"
+    ray: Ray = Ray()
     name_store: str | None = None
     network: Network = Network()
 
@@ -110,6 +115,17 @@ class RunConfig(Section):
             servers.count = len(urls)
         return self
 
+    @model_validator(mode="after")
+    def _can_be_placed(self) -> Self:
+        if any(each.external for each in self.workers.values()) and not (
+            self.name_store or os.environ.get(STORE_VARIABLE)
+        ):
+            raise ValueError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
+        for name, least in (("model_worker", 1), ("generation_server", self.server.tensor_parallel)):
+            if (gpus := self.workers[name].gpus) and math.ceil(gpus) != least:
+                raise ValueError(f"workers.{name}.gpus is for each worker, which uses {least}, not {gpus:g}")
+        return self
+
     @property
     def own_workflows(self) -> bool:
         """Whether episodes are the user's to make, so that rows may lack a prompt and the run a reward."""
@@ -126,6 +142,10 @@ class RunConfig(Section):
         least = min(sampling.min_new_tokens, sampling.max_new_tokens)
         return sampling.model_copy(update={"top_k": sampling.top_k or None, "min_new_tokens": least})
 
+    def first_device(self, server: int) -> int:
+        """Where a process sees more GPUs than its own, the trainer's ranks have the first ones."""
+        return self.workers["model_worker"].count + server * self.server.tensor_parallel
+
     def prompt_limit(self, context: int) -> int:
         return min(context - 1, self.data.max_prompt_tokens or context)
 
@@ -140,4 +160,6 @@ class Job(Section):
     model_folder: str
     weights_folder: str
     digests: dict[str, str]  # of the inputs, as they were when the run started
+    sleepers: int = 0  # the servers, from the first, that sleep during a step
+    server_memory: float = 0.25  # the share of a GPU that a server's cache may take
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one

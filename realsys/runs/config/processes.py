@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from realsys.runs.config.base import Count, Positive, Section, Whole
+from realsys.runs.config.base import Count, NonNegative, Positive, Section, Whole
 
 
 class Checkpoints(Section):
@@ -23,7 +23,7 @@ class Watchdog(Section):
 
 class Server(Section):
     backend: Literal["builtin", "sglang", "vllm"] = "builtin"
-    tensor_parallel: Literal[1] = 1
+    tensor_parallel: Annotated[Count, Field(le=64)] = 1
     max_running: Count = 256
     max_context: Annotated[Count, Field(ge=32)] | None = None
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
@@ -51,6 +51,7 @@ class Server(Section):
             idle, owner = ("python", "args", "env", "urls"), "the built-in server; set server.backend"
         elif self.urls:
             idle = ("python", "args", "env", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
+            idle += ("tensor_parallel",)
             owner = "a server that runs already"
         else:
             idle, owner = ("kv_cache_tokens", "recompute_kv"), f"{self.backend}; use server.args"
@@ -68,11 +69,20 @@ class Workers(Section):
     config: dict[str, JsonValue] = {}
     env: dict[str, str] = {}
     max_restarts: Whole = 5
+    gpus: NonNegative | None = None
+    cpus: NonNegative = 0
+    resources: dict[str, NonNegative] = {}
+    external: bool = False
 
     @model_validator(mode="before")
     @classmethod
     def _count_alone(cls, value: Any) -> Any:
         return value if value is None or isinstance(value, dict | Workers) else {"count": value}
+
+
+class Ray(Section):
+    address: str | None = None
+    autoscaling: bool = False
 
 
 class Network(Section):

@@ -141,6 +141,11 @@ class Trainer(Section):
         return {"steps": self.steps, "epochs": self.epochs}
 
     @property
+    def passes_all(self) -> bool:
+        """Whether the loss has a term that needs no advantage, so that samples without one need a pass too."""
+        return bool(self.critic or self.kl_coef or self.entropy_coef or self.loss)
+
+    @property
     def trained_part(self) -> dict[str, Any]:
         """The settings that decide which weights a checkpoint holds, so that a resumed run must keep them."""
         lora = self.lora and self.lora.model_dump(exclude={"merge"})

@@ -1,0 +1,29 @@
+"""From whom each server on another host fetches a version: the trainer, or a server that has it already."""
+
+import collections
+from collections.abc import Container, Hashable, Iterator
+
+from realsys.weights.version import Version
+
+FAN_OUT = 2  # the most that one process sends at once
+
+
+class Feed:
+    """The holders triple with each round, so both the rounds and the trainer's copies grow as a logarithm."""
+
+    def __init__(self, version: Version) -> None:
+        self.version = version
+        self.waiting = collections.deque[Hashable]()
+        self._free = collections.deque[Hashable]([None] * FAN_OUT)  # None is the trainer, which is asked last
+
+    def ready(self, members: Container[Hashable]) -> Iterator[tuple[Hashable, Hashable]]:
+        """The servers that may fetch now, each with its feeder."""
+        while self.waiting and self._free:
+            if self.waiting[0] not in members:
+                self.waiting.popleft()
+            elif (feeder := self._free.popleft()) is None or feeder in members:
+                yield self.waiting.popleft(), feeder
+
+    def ended(self, server: Hashable, feeder: Hashable, holds: bool) -> None:
+        (self._free.append if feeder is None else self._free.appendleft)(feeder)
+        self._free.extendleft([server] * FAN_OUT * holds)

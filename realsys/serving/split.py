@@ -1,0 +1,67 @@
+"""A model's layers cut across ranks, as the tensor-parallel plan in its transformers config says.
+
+The shards are plain tensors: through DTensor, dispatch would cost more than a decode step's arithmetic.
+"""
+
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from realsys.errors import ConfigError
+from realsys.models.vision import text_stack
+
+_CUT = ("colwise", "rowwise")
+
+
+class Split:
+    """A block is cut if the plan has it begin with `colwise` layers and end with a `rowwise` one. Any other block,
+    such as a mixture of experts, is computed whole on every rank."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        self.size, stack = size, text_stack(model)
+        prefix = next(name for name, module in model.named_modules() if module is stack)
+        plan, blocks = stack.config.base_model_tp_plan or {}, dict[str, dict[str, str]]()
+        for name, _ in stack.named_modules(prefix=prefix):
+            if style := plan.get(re.sub(r"\.\d+\.", ".*.", name.removeprefix(f"{prefix}."))):
+                blocks.setdefault(name.rpartition(".")[0], {})[name] = style
+        self._styles: dict[str, str] = {}
+        for styles in blocks.values():
+            if {style for style in styles.values() if not style.startswith("replicated")} == set(_CUT):
+                self._styles |= {name: style for name, style in styles.items() if style in _CUT}
+        cut = [model.get_submodule(name.rpartition(".")[0]) for name in self._styles]
+        if len({block.layer_idx for block in cut if hasattr(block, "head_dim")}) < stack.config.num_hidden_layers:
+            raise ConfigError(
+                f"tensor_parallel: transformers has no plan that divides the attention heads of {type(model).__name__}"
+            )
+        # The others compute hidden states alone.
+        self.shared = [name for name, _ in stack.named_parameters(prefix=prefix)]
+        for name, parameter in model.named_parameters():
+            if (axis := self._axis(name)) is not None and parameter.shape[axis] % size:
+                raise ConfigError(f"tensor_parallel: {size} does not divide the {parameter.shape[axis]} of {name}")
+
+    def shard(self, name: str, whole: Tensor, rank: int) -> Tensor:
+        if (axis := self._axis(name)) is not None:
+            return whole.chunk(self.size, axis)[rank].contiguous()
+        # The ranks' results are added up, so only one adds the bias.
+        return torch.zeros_like(whole) if rank and self._style(name) == "rowwise" and whole.ndim == 1 else whole
+
+    def join_results(self, frame: Any) -> None:
+        for name, style in self._styles.items():
+            if style == "rowwise":
+                frame.get_submodule(name).register_forward_hook(_add_up)
+
+    def _style(self, name: str) -> str | None:
+        return self._styles.get(re.sub(r"(\.base_layer|\.lora_[AB]\.default)?\.(weight|bias)$", "", name))
+
+    def _axis(self, name: str) -> int | None:
+        """Of a LoRA adapter, the half that touches the divided side is cut with the layer."""
+        if (style := self._style(name)) == "colwise" and ".lora_A." not in name:
+            return 0
+        return 1 if style == "rowwise" and ".lora_B." not in name and name.endswith("weight") else None
+
+
+def _add_up(module: Any, args: Any, result: Tensor) -> None:
+    dist.all_reduce(result)

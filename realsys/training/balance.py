@@ -1,0 +1,17 @@
+"""Which rank trains which group."""
+
+import heapq
+
+
+def deal(tokens: list[int], minibatches: int, ranks: int) -> list[int]:
+    """The rank of each group. Group i is in minibatch i % minibatches, however many ranks there are.
+
+    Within a minibatch the largest goes first, to the rank that has least. So no two ranks differ by more than a group.
+    """
+    owners = [0] * len(tokens)
+    for first in range(minibatches):
+        loads = [(0, 0, rank) for rank in range(ranks)]
+        for group in sorted(range(first, len(tokens), minibatches), key=lambda group: -tokens[group]):
+            load, count, owners[group] = loads[0]
+            heapq.heapreplace(loads, (load + tokens[group], count + 1, owners[group]))
+    return owners

@@ -1,0 +1,72 @@
+"""GPUs on one machine, and groups whose workers belong together."""
+
+import os
+import signal
+
+import pytest
+
+from control_support import alive, probes, running
+from realsys import WorkerFailed
+from realsys.errors import ConfigError
+from realsys.launch import shipping
+from realsys.launch.placement import VISIBLE, visible_gpus
+
+
+def placed(name, count=1, **options):
+    return probes(name, count, kind="Placed", **options)
+
+
+def test_gpus_are_given_once_within_those_visible_and_kept_through_a_restart(control, monkeypatch):
+    monkeypatch.setenv(VISIBLE, "7,2,GPU-a1,4,5,9")
+    controller = control(
+        placed("wide", 2, gpus=2, on_failure="restart"), placed("guest", 5, gpus=1, shares_gpus_with="wide")
+    )
+    given = controller.group_request("env", {"name": VISIBLE})
+    assert [given[f"wide/{index}"] for index in range(2)] == ["7,2", "GPU-a1,4"]
+    assert [given[f"guest/{index}"] for index in range(5)] == ["7", "2", "GPU-a1", "4", "5"]
+    os.kill(controller.status()["wide/0"].pid, signal.SIGKILL)
+    running(controller, "wide/0", 1)
+    assert controller.request("wide/0", "env", {"name": VISIBLE}) == "7,2"
+    with pytest.raises(ConfigError, match=r"2 of more need 1 GPU each: that is 2 in all, and .* has 1 to give"):
+        controller.start([placed("more", 2, gpus=1)])
+    controller.scale("guest", 4)
+    controller.start([placed("more", 2, gpus=1)])
+    assert set(controller.group_request("env", {"name": VISIBLE}, worker_regex="more/.*").values()) == {"5", "9"}
+
+
+@pytest.mark.parametrize(("given", "found"), [("", []), ("-1", []), ("0, 2,-1,1", ["0", "2"]), ("1,", ["1"])])
+def test_the_visible_gpus_are_read_as_cuda_reads_them(monkeypatch, given, found):
+    monkeypatch.setenv(VISIBLE, given)
+    assert visible_gpus() == found
+
+
+def test_a_lost_rank_restarts_its_group_which_meets_anew(control):
+    controller = control(placed("rank", 3, together=True, on_failure="restart", max_restarts=1), placed("other"))
+    for restarts, lost in enumerate(("rank/2", "rank/0"), 1):
+        before = {name: each.pid for name, each in controller.status().items()}
+        assert set(controller.group_request("meet", worker_regex="rank/.*").values()) == {before["rank/0"]}
+        os.kill(before[lost], signal.SIGKILL)
+        for index in range(3):
+            running(controller, f"rank/{index}", restarts)
+        assert [name for name, pid in before.items() if alive(pid)] == ["other/0"]
+    with pytest.raises(ConfigError, match="belong together"):
+        controller.scale("rank", 2)
+    os.kill(controller.status()["rank/2"].pid, signal.SIGKILL)
+    with pytest.raises(WorkerFailed, match="rank/2"):
+        controller.wait(30)
+
+
+def test_only_python_files_are_sent_and_those_in_place_are_used_there(tmp_path, monkeypatch):
+    for name in ("reward.py", "helpers/text.py", "secret.env", "runs/x/old.py", ".venv/site.py"):
+        (path := tmp_path / "work" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    monkeypatch.chdir(work := tmp_path / "work")
+    assert shipping.code_folders(["reward:f", f"{work}/reward.py:g", "json:loads", "torch.nn:Linear"]) == [str(work)]
+    files = shipping.pack([str(work)])
+    assert sorted(files.values()) == [b"helpers/text.py", b"reward.py"]
+    assert not shipping.unpack(files, mirror := str(tmp_path / "mirror"))
+    (work / "reward.py").write_text("an older one")
+    assert shipping.unpack(files, mirror) and (tmp_path / f"mirror{work}/reward.py").read_text() == "reward.py"
+    monkeypatch.setattr(shipping, "MAX_BYTES", 20)
+    with pytest.raises(ConfigError, match="too many to send"):
+        shipping.pack([str(work)])
