@@ -40,9 +40,10 @@ def weights() -> dict[str, object]:
 class Run:
     """A manager and its crowd. This process is the master, and its trainer takes no time."""
 
-    def __init__(self, controller: realsys.Controller, servers: int, batch: int) -> None:
+    def __init__(self, controller: realsys.Controller, servers: int, batch: int, way: str = "auto") -> None:
         self.controller, self.servers, self.batch, self.weights = controller, servers, batch, weights()
         settings = {"trainer": {"batch_size": batch, "steps": 1 << 20}, "rollout": {"max_staleness": STALENESS}}
+        settings["network"] = {"weights": way}
         run = RunConfig.model_validate({"model": "none", "data": {"train": "none"}, "reward": "none:none"} | settings)
         job = Job(run=run, model_folder="", weights_folder="", digests={})
         workers = max(1, servers // SERVERS_PER_WORKER)

@@ -29,7 +29,8 @@ class Crowd(realsys.Worker):
         for index in range(config["count"]):
             peer = [f"{config['kind']}/{index}", self.listen(), self.listen()]
             if config["kind"] == "generation_server":
-                self.enlist(manager, "add_server", peer=peer, url=f"http://127.0.0.1:1/{index}", context=8192)
+                url = f"http://127.0.0.1:1/{index}"
+                self.enlist(manager, "add_server", peer=peer, url=url, context=8192, relay=peer[1])
             else:
                 self.enlist(manager, "add_rollout_worker", peer=peer)
         threading.Thread(target=self.serve, daemon=True).start()

@@ -100,7 +100,7 @@ def main() -> None:
     rows = [json.loads(line) for line in (SUMS / "train.jsonl").read_text().splitlines()]
     held, sent = engine.weights, []
     size, elements = sum(each.nbytes for each in held.values()), sum(each.numel() for each in held.values())
-    print(f"{args.model} in bfloat16 is {size:,} bytes. Version 0 is a newcomer's whole copy.")
+    print(f"{args.model} in bfloat16 is {size:,} bytes. The server has version 0 already.")
     print(f"{'version':>7}{'grad norm':>11}{'changed':>9}{'bytes':>13}{'of the model':>14}{'CPU s, both ends':>18}")
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=memory_backed_folder((args.every + 2) * size)))

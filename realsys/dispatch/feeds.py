@@ -5,11 +5,11 @@ from collections.abc import Container, Hashable, Iterator
 
 from realsys.weights.version import Version
 
-FAN_OUT = 2  # the most that one process sends at once
+FAN_OUT = 8  # the most that one process feeds at once. Sending changes takes far less time than applying them
 
 
 class Feed:
-    """The holders triple with each round, so both the rounds and the trainer's copies grow as a logarithm."""
+    """The holders multiply with each round, so both the rounds and the trainer's copies grow as a logarithm."""
 
     def __init__(self, version: Version) -> None:
         self.version = version

@@ -14,7 +14,7 @@ from realsys.control.security import Secret, url_host
 from realsys.weights import files
 from realsys.weights.changes import apply_changes
 from realsys.weights.files import Key
-from realsys.weights.layout import Checksum, Weights, blank, check_header, pieces
+from realsys.weights.layout import Checksum, Weights, blank, check_header, header, pieces
 from realsys.weights.relay import Fetched, Relay
 from realsys.weights.version import Version, WeightsRefused, refusing
 
@@ -37,6 +37,8 @@ class Receiver:
         near = self._host and version["source"].startswith(f"tcp://{url_host(self._host)}:")
         if near and os.path.exists(version["path"]):
             tensors = files.receive(version, current)
+        elif not self._held and not version["number"] and _checksum(current) == version["checksums"]:
+            tensors = dict(current)  # the model as the server has loaded it, which spares every server a whole copy
         else:
             tensors = self._fetch_from_relay(version, current) if "relay" in version else {}
             with refusing(version):
@@ -101,6 +103,13 @@ class Receiver:
     def _ask(self, version: Version, base: Key | None, command: str, **args: Any) -> "Future[Any]":
         args |= {"receiver": self._name, "versions": [_key(version), base] if base else [_key(version)]}
         return self._client.call(version["source"], "the trainer", command, args, PIECE_SECONDS, self._heartbeat)
+
+
+def _checksum(weights: Weights) -> str:
+    checksum = Checksum(header(weights))
+    for piece in pieces(weights):
+        checksum.update(piece.data)
+    return checksum.hexdigest()
 
 
 def _key(version: Version) -> Key:

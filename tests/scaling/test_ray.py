@@ -81,7 +81,8 @@ def test_a_worker_that_fails_to_import_gives_its_own_error(cluster, tmp_path):
 def test_everything_goes_when_the_driver_is_killed(cluster, own):
     with Pythons() as python:
         driver = python("-c", DRIVER, "local" if own else cluster.address)
-        assert (pids := list(map(int, driver.stdout.readline().split()))), finished(driver)
+        pids = list(map(int, driver.stdout.readline().split()))
+        assert pids, finished(driver)
         pids += [psutil.Process(pids[0]).ppid(), *(each.pid for each in psutil.Process(driver.pid).children(True))]
         driver.kill()
         until(lambda: not any(map(alive, pids)), 20)

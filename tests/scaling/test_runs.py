@@ -1,11 +1,15 @@
 """Whole runs with several ranks, shared devices, relayed weights and workers that somebody else starts."""
 
+import contextlib
 import os
 import signal
+import sys
 
 import pytest
 
-from control_support import Pythons
+from control_support import TESTS, Pythons
+from realsys.launch.local import LocalLauncher
+from realsys.runs.checkpoints import read_state
 from run_support import Run, check_history, train
 from tiny import write_task
 
@@ -28,7 +32,8 @@ def test_a_lost_rank_restarts_both_and_their_last_checkpoint_resumes_on_one(tmp_
         for pid in (run.process.pid, *(each["pid"] for each in run.workers().values())):  # as a scheduler does
             os.kill(pid, signal.SIGTERM)
         run.finish(75)
-    assert (step := run.status["step"]) >= run.metrics[-1]["step"]
+    step = run.status["step"]
+    assert step >= run.metrics[-1]["step"]
     check_history(train(config, f"trainer.steps={step + 3}", "workers.model_worker=1"), 64, 4, 2)
 
 
@@ -50,6 +55,9 @@ def test_with_one_gpu_the_server_sleeps_during_each_step(tmp_path, tiny_model):
 def test_servers_pass_weights_on_and_unused_gpus_are_named(tmp_path, tiny_model):
     (tmp_path / "watch.py").write_text(
         "import realsys\n"
+        "import realsys.dispatch.feeds\n"
+        "class Manager(realsys.load_worker('gserver_manager')):\n"
+        "    realsys.dispatch.feeds.FAN_OUT = 1\n"
         "class Server(realsys.load_worker('generation_server')):\n"
         "    def load(self, version):\n"
         "        print('relayed' if 'relay' in version else 'direct')\n"
@@ -57,6 +65,7 @@ def test_servers_pass_weights_on_and_unused_gpus_are_named(tmp_path, tiny_model)
         "    load = realsys.command(load)\n"
     )
     workers = {"generation_server": {"count": 4, "class": "watch.py:Server"}}
+    workers["gserver_manager"] = {"class": "watch.py:Manager"}
     config = write_task(tmp_path, tiny_model, dtype="bfloat16", network={"weights": "network"}, workers=workers)
     run = train(config, env=os.environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6"})
     assert run.output.count("relayed") >= 5 and "the trainer is asked instead" not in run.output
@@ -75,3 +84,16 @@ def test_workers_that_a_scheduler_starts_join_the_run(tmp_path, tiny_model):
         ]
         check_history(run.finish(), 64, 4, 2)
         assert [each.wait(30) for each in started] == [0] * 3
+
+
+def test_the_slurm_script_trains_with_a_stand_in_for_srun(tmp_path, tiny_model):
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"\n')
+    srun.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+    env = {"PATH": path, "RANKS": "2", "SERVERS": "1", "INTERFACE": "lo"}
+    argv = ["sh", str(TESTS.parent / "examples/slurm.sh"), str(write_task(tmp_path, tiny_model)), str(tmp_path / "run")]
+    with contextlib.closing(LocalLauncher()) as launcher:  # which ends the job's other steps, as Slurm would
+        job = launcher.spawn(argv, env)
+        with job.stdout, job.stderr:
+            assert job.exited.result(200) == 0, job.stderr.read1()
+    assert read_state(tmp_path / "run/final")["step"] == 4
