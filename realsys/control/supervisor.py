@@ -114,7 +114,7 @@ class Supervisor:
             mine = [seat for seat in self.seats.values() if seat.group.name == group]
             await self._remove([seat for seat in mine if seat.index >= count or seat.task.done()])
             indices = [index for index in range(count) if f"{group}/{index}" not in self.seats]
-            await self._check_room([(self.demands[group], index) for index in indices])
+            await self._check_room([(self.demands[group], index) for index in indices], growing=True)
             new = self._seat(group, indices, timeout)
             try:
                 await self._bring_up([new], timeout, essential=False)
@@ -236,9 +236,9 @@ class Supervisor:
             self.failure = WorkerFailed(seat.name, str(seat.error))
             self._stop = asyncio.create_task(self._dismiss_all("interrupt", seat))
 
-    async def _check_room(self, places: list[Place]) -> None:
+    async def _check_room(self, places: list[Place], growing: bool = False) -> None:
         if any(demand.resources for demand, _ in places):
-            await asyncio.to_thread(self.placer.check, places)
+            await asyncio.to_thread(self.placer.check, places, growing)
             self._check_open()
 
     def _seat(self, group: str, indices: Any, timeout: float) -> list[Seat]:

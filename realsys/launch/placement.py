@@ -70,7 +70,7 @@ class Placer(Protocol):
     """A worker keeps its place through its restarts, until `vacate`."""
 
     def gpus(self) -> int: ...
-    def check(self, places: list[Place]) -> None: ...
+    def check(self, places: list[Place], growing: bool) -> None: ...
     async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> Running: ...
     def release(self, process: Any) -> None: ...
     def vacate(self, place: Place) -> None: ...
@@ -88,7 +88,9 @@ class LocalPlacer:
     def gpus(self) -> int:
         return len(self._devices())
 
-    def check(self, places: list[Place]) -> None:
+    def check(self, places: list[Place], growing: bool) -> None:
+        if growing:  # a live group may grow beyond the machine's GPUs, with a warning
+            return
         wanted = [demand.needs(index).get("GPU", 0) for demand, index in places]
         # Parts of a GPU may come to more than there is: their owner has chosen to share.
         if any(wanted) and (whole := max(1, sum(map(int, wanted)))) > (free := self._free(wanted)):

@@ -95,7 +95,7 @@ class RayPlacer:
     def gpus(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
 
-    def check(self, places: list[Place]) -> None:
+    def check(self, places: list[Place], growing: bool) -> None:
         if not self._autoscaling:
             ray_cluster.check_room(ray, places)
 

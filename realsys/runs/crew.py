@@ -5,6 +5,7 @@ import os
 
 from realsys.control.group import WorkerGroup
 from realsys.control.registry import WORKER_TYPES
+from realsys.launch.placement import VISIBLE
 from realsys.launch.resources import KEEP_MEMORY, SHARED_CORES, split_cores, thread_budget, usable_cores
 from realsys.runs.config import Job, RunConfig
 from realsys.runs.devices import Devices
@@ -41,7 +42,7 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             settings.worker or name,
             settings.count,
             config,
-            env=env | settings.env,
+            env=env | ({VISIBLE: ""} if settings.gpus == 0 else {}) | settings.env,
             on_failure="restart" if settings.max_restarts else "end",
             max_restarts=settings.max_restarts,
             stable_after=math.inf,  # it is a new step that earns the restarts back

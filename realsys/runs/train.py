@@ -11,7 +11,8 @@ from pathlib import Path
 import yaml
 
 from realsys.control.controller import Controller, make_controller
-from realsys.errors import RealsysError
+from realsys.control.directory import STORE_VARIABLE
+from realsys.errors import ConfigError, RealsysError
 from realsys.launch.resources import memory_backed_folder
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.runs.config_file import ConfigSource, load_config
@@ -35,6 +36,8 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
     """
     run = load_config(config, overrides)
     inputs, folder = check_inputs(run), RunFolder(run.run_dir)
+    if run.has_external_workers and not (run.name_store or os.environ.get(STORE_VARIABLE)):
+        raise ConfigError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
     if run.rollout.group_size == 1 and not run.trainer.critic and ":" not in run.trainer.advantage:
         say("warning: there is no learning signal. It comes from comparing answers, and rollout.group_size is 1")
     if dry_run:
@@ -99,7 +102,7 @@ def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile) -> None:
 
 def _make_controller(run: RunConfig) -> Controller:
     trial = os.urandom(6).hex()
-    if any(each.external for each in run.workers.values()):  # whoever starts those has to know it beforehand
+    if run.has_external_workers:  # whoever starts those has to know it beforehand
         trial = re.sub(r"^\W|[^\w.-]", "_", Path(run.run_dir).name)
         say(f"external workers join with --experiment-name train --trial-name {trial}")
     options = {"name_store": run.name_store, "interface": run.network.interface, "log_dir": Path(run.run_dir, "logs")}

@@ -1,12 +1,10 @@
 """A run's settings. docs/configuration.md describes each."""
 
 import math
-import os
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
 from realsys.runs.config.base import Section, Whole
@@ -116,15 +114,15 @@ class RunConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _can_be_placed(self) -> Self:
-        if any(each.external for each in self.workers.values()) and not (
-            self.name_store or os.environ.get(STORE_VARIABLE)
-        ):
-            raise ValueError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
+    def _gpus_fit(self) -> Self:
         for name, least in (("model_worker", 1), ("generation_server", self.server.tensor_parallel)):
             if (gpus := self.workers[name].gpus) and math.ceil(gpus) != least:
                 raise ValueError(f"workers.{name}.gpus is for each worker, which uses {least}, not {gpus:g}")
         return self
+
+    @property
+    def has_external_workers(self) -> bool:
+        return any(each.external for each in self.workers.values())
 
     @property
     def own_workflows(self) -> bool:
