@@ -116,7 +116,7 @@ class Seat:
                 await first_of(self._ranks.regroup(self.index), self._leave.wait())
             if self._leave.is_set():
                 return
-            self.restarts += 1
+            self.restarts, self.failed_at = self.restarts + 1, 0.0
 
     async def _may_restart(self, error: str, lived: float) -> bool:
         """Apply the group's policy, with its wait."""

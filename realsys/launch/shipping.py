@@ -21,7 +21,7 @@ def code_folders(specs: Iterable[str]) -> list[str]:
             folders.append(os.path.dirname(os.path.abspath(source)))
         elif (top := source.partition(".")[0]) not in ("realsys", "realsys_workers", *sys.stdlib_module_names):
             folders += [each for each in search if each and importlib.machinery.PathFinder.find_spec(top, [each])][:1]
-    return list(dict.fromkeys(folders))
+    return [each for each in dict.fromkeys(folders) if not each.endswith(("site-packages", "dist-packages"))]
 
 
 def pack(folders: Iterable[str]) -> dict[str, bytes]:

@@ -51,7 +51,7 @@ def outcomes(request, tmp_path_factory):
     for name, (kind, settings) in CASES.items():
         (home := folder / name).mkdir()
         model = save_seeing_model(home) if kind == "seeing" else save_model(home, kind)
-        groups = illustrated_groups(model) if kind == "seeing" else rough_groups(make_model(kind))
+        groups = illustrated_groups(model) if kind == "seeing" else rough_groups(make_model(kind))[::-1]
         case = {"model": model, "groups": groups, "settings": BASE | settings}
         alone[name] = train(**case, save=folder / f"{name} by one")
         cases[name] = case | {"save": folder / f"{name} by all"}

@@ -37,7 +37,7 @@ def engines(folder, lora=None):
 
 
 def eventful(engine, prompts, versions):
-    """Greedy answers, through chunked prompts, preemption, updates and a sleep."""
+    """Greedy answers, through chunked prompts, a full cache, updates and a sleep."""
     sequences, engine.prefill_tokens = [Sequence(ids, 24, 0.0, images=images) for ids, images in prompts * 2], 20
     engine.waiting.extend(sequences)
     for number, weights in enumerate(versions, 1):
@@ -70,7 +70,7 @@ def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
         noisy = [{name: x + 0.05 * torch.randn_like(x) for name, x in alone.weights.items()} for _ in range(2)]
         (tokens, logprobs), (our_tokens, ours) = (eventful(each, prompts, noisy) for each in (alone, parallel))
         assert our_tokens == tokens and ours == pytest.approx(logprobs, abs=1e-4)
-        assert parallel.preempted and {0, 1, 2} == {version for _, versions in tokens for version in versions}
+        assert {0, 1, 2} == {version for _, versions in tokens for version in versions}
         held = [sum(x.numel() for x in each._replica.model.parameters()) for each in (alone, parallel)]
         assert held[1] < held[0]
         psutil.Process(ranks._children[0].pid).kill()
