@@ -14,6 +14,7 @@ from control_support import refusing_port, until
 from realsys.launch.local import LocalLauncher
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+QUIET |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
 
 
 class Cluster(contextlib.ExitStack):
