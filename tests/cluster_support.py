@@ -1,6 +1,7 @@
 """Ray clusters of a test's own, on loopback or on hosts that are network namespaces."""
 
 import contextlib
+import json
 import os
 import shlex
 import subprocess
@@ -10,47 +11,76 @@ from pathlib import Path
 
 import psutil
 
-from control_support import refusing_port, until
+from control_support import until
 from realsys.launch.local import LocalLauncher
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 QUIET |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
 
 
-class Cluster(contextlib.ExitStack):
-    """Its nodes' GPUs are only numbers."""
+# With the setting that keeps Ray on loopback, `ray start` makes only heads. Ray's own test cluster has no such limit.
+ON_LOOPBACK = """
+import json, os, signal, sys
+from ray.cluster_utils import Cluster
+cluster, raylets = Cluster(), []
+for options in json.loads(sys.argv[1]):
+    os.environ.update(options.pop("env"))
+    node = cluster.add_node(include_dashboard=False, dashboard_agent_listen_port=0, **options)
+    raylets.append(node.all_processes["raylet"][0].process.pid)
+print("ready", cluster.address, *raylets, flush=True)
+signal.pause()
+"""
 
-    def __init__(self, host="127.0.0.1"):
+
+class Loopback(contextlib.ExitStack):
+    """Its nodes' GPUs are only numbers. Each node has the `env` of those before it, too."""
+
+    def __init__(self, *nodes):
         super().__init__()
-        self.launcher = self.enter_context(contextlib.closing(LocalLauncher()))
-        with refusing_port() as self._port:
-            self.address, self.nodes = f"{host}:{self._port}", []
+        launcher = self.enter_context(contextlib.closing(LocalLauncher()))
+        nodes = [nodes[0] | {"temp_dir": launcher.scratch_folder("/tmp")}, *nodes[1:]]
+        said = _await_word(launcher.spawn([sys.executable, "-c", ON_LOOPBACK, json.dumps(nodes)], QUIET), b"ready ")
+        _, self.address, *self._raylets = said.split()
 
-    def add(self, *flags, env=None, host="127.0.0.1", inside=()):
-        head = ["--head", f"--port={self._port}", "--include-dashboard=false"]
-        head.append(f"--temp-dir={self.launcher.scratch_folder('/tmp')}")
-        argv = [*inside, str(Path(sys.executable).with_name("ray")), "start", "--block", f"--node-ip-address={host}"]
-        argv += [f"--address={self.address}"] if self.nodes else head
-        argv += ["--num-cpus=1", f"--object-store-memory={80 << 20}", "--dashboard-agent-listen-port=0"]
-        argv += ["--min-worker-port=0", "--max-worker-port=0", *flags]
-        self.nodes.append(node := self.launcher.spawn(argv, QUIET | {"PYTHONUNBUFFERED": "1"} | (env or {})))
-        said = []
-        for pipe in (node.stdout, node.stderr):
-            threading.Thread(target=_note, args=(pipe, said), daemon=True).start()
-        until(lambda: node.exited.done() or b"--block" in b"".join(said), 120)
-        assert not node.exited.done(), b"".join(said).decode()
+    def node_of(self, pid):
+        ancestors = {str(each.pid) for each in psutil.Process(pid).parents()}
+        return next(index for index, raylet in enumerate(self._raylets) if raylet in ancestors)
+
+
+class Cluster(contextlib.ExitStack):
+    """Nodes that `ray start` makes, each on one of `hosts`. The first is the head."""
+
+    def __init__(self, hosts):
+        super().__init__()
+        self._hosts, self._launcher = hosts, self.enter_context(contextlib.closing(LocalLauncher()))
+        address = f"{hosts.addresses[0]}:6379"
+        self.env = QUIET | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_ADDRESS": address}
+
+    def add(self, number, **resources):
+        head = ["--head", "--port=6379", "--include-dashboard=false"]
+        head.append(f"--temp-dir={self._launcher.scratch_folder('/tmp')}")
+        argv = [*self._hosts.inside(number), str(Path(sys.executable).with_name("ray")), "start", "--block"]
+        argv += [f"--address={self.env['RAY_ADDRESS']}"] if number else head
+        argv += [f"--node-ip-address={self._hosts.addresses[number]}", f"--resources={json.dumps(resources)}"]
+        argv += ["--num-cpus=1", f"--object-store-memory={80 << 20}"]
+        _await_word(node := self._launcher.spawn(argv, self.env | {"PYTHONUNBUFFERED": "1"}), b"--block")
         return node
 
 
-def _note(pipe, said):
-    with pipe:
-        for line in pipe:
-            said.append(line)
+def _await_word(process, word):
+    """The line that has it. All else that the process prints is read too, so that it never blocks."""
+    said = []
 
+    def note(pipe):
+        with pipe:
+            for line in pipe:
+                said.append(line)
 
-def node_of(pid, nodes):
-    ancestors = {each.pid for each in psutil.Process(pid).parents()}
-    return next(index for index, node in enumerate(nodes) if node.pid in ancestors)
+    for pipe in (process.stdout, process.stderr):
+        threading.Thread(target=note, args=(pipe,), daemon=True).start()
+    until(lambda: process.exited.done() or word in b"".join(said), 120)
+    assert not process.exited.done(), b"".join(said).decode()
+    return next(line for line in said if word in line).decode()
 
 
 class Hosts(contextlib.ExitStack):

@@ -1,11 +1,10 @@
 """A Ray cluster of three hosts, which share the run's folder, the data and the model, and nothing else."""
 
-import json
 import os
 
 import pytest
 
-from cluster_support import QUIET, Cluster, Hosts, can_make_hosts
+from cluster_support import Cluster, Hosts, can_make_hosts
 from control_support import alive, until
 from run_support import Run, check_history
 from tiny import REWARDS, write_task
@@ -31,16 +30,10 @@ def test_a_run_outlives_a_partition_and_the_loss_of_a_node(tmp_path, tmp_path_fa
             "rollout_worker": {"count": 2, "resources": {"rollout": 1}},
         },
     )
-    with Hosts(3, [code, scratch]) as hosts, Cluster(hosts.addresses[0]) as cluster:
-        env = QUIET | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_ADDRESS": cluster.address}
-
-        def start(number, **resources):
-            flag = f"--resources={json.dumps(resources)}"
-            return cluster.add(flag, env=env, host=hosts.addresses[number], inside=hosts.inside(number))
-
-        start(0)
-        nodes = {number: start(number, generation=1, rollout=1) for number in (1, 2)}
-        options = {"inside": hosts.inside(0), "env": os.environ | env | {"TMPDIR": str(scratch)}}
+    with Hosts(3, [code, scratch]) as hosts, Cluster(hosts) as cluster:
+        cluster.add(0)
+        nodes = {number: cluster.add(number, generation=1, rollout=1) for number in (1, 2)}
+        options = {"inside": hosts.inside(0), "env": os.environ | cluster.env | {"TMPDIR": str(scratch)}}
         with Run(config, **options) as closed:
             assert "Set network.interface=auto" in closed.finish(2).output
         with Run(config, "network.interface=auto", **options) as run:
@@ -63,7 +56,7 @@ def test_a_run_outlives_a_partition_and_the_loss_of_a_node(tmp_path, tmp_path_fa
                 until(lambda: serving(2) or nodes[2].exited.done(), 90)
             finally:
                 if nodes[2].exited.done():
-                    start(2, generation=1, rollout=1)
+                    cluster.add(2, generation=1, rollout=1)
             run.wait_until(lambda: serving(2))
             hosts.connect(1, False)
             nodes[1].kill_tree()

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import signal
 import statistics
+from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 import pytest
@@ -11,12 +14,14 @@ import torch
 import transformers
 
 import realsys
-from cluster_support import QUIET, Cluster, node_of
+from cluster_support import QUIET, Loopback
 from control_support import Pythons, alive, finished, probes, refusing_port, running, until
+from realsys.control.security import Secret
 from realsys.errors import ConfigError
 from realsys.launch.placement import VISIBLE
 from run_support import Run, check_history
-from tiny import plain_logprobs, write_task
+from serve_support import agree
+from tiny import REWARDS, write_task
 
 NOT_SET = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 DRIVER = """
@@ -26,15 +31,33 @@ with realsys.make_controller("ray", "exp", "trial", address=sys.argv[1]) as cont
     print(*(each.pid for each in controller.status().values()), controller.request("w/0", "child"))
     input()
 """
+MIXED = """
+import realsys
+from realsys.runs.config import Job
+class Server(realsys.load_worker("generation_server")):
+    def configure(self, job: Job):
+        job.run.server.tensor_parallel -= self.worker_index
+        super().configure(job)
+        print(f"at {self.url} on {job.run.server.tensor_parallel} devices")
+"""
+# Updates wait for an evaluation, so this keeps the servers on the first version, and later on the last.
+HOLDING = """
+def holding(completions, n, **columns):
+    import pathlib, time
+    if n[0] < 0:
+        (held := pathlib.Path(__file__).with_name("held")).touch()
+        while held.exists():
+            time.sleep(0.05)
+    return vowels(completions)
+"""
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Cluster() as made, pytest.MonkeyPatch.context() as patch:
+    first = {"num_gpus": 3, "env": {VISIBLE: "1,3,5"}}
+    with Loopback(first, first | {"env": {VISIBLE: "2,4,6"} | NOT_SET}) as made, pytest.MonkeyPatch.context() as patch:
         for name, value in QUIET.items():
             patch.setenv(name, value)
-        made.add("--num-gpus=3", '--resources={"first": 8}', env={VISIBLE: "1,3,5"})
-        made.add("--num-gpus=3", '--resources={"second": 8}', env={VISIBLE: "2,4,6"} | NOT_SET)
         yield made
 
 
@@ -52,7 +75,7 @@ def test_workers_get_what_they_ask_for_and_are_supervised_as_on_one_machine(clus
         assert sorted(each for name, ids in given.items() for each in ids if "guest" not in name) == list("123456")
         assert [given[f"guest/{index}"][0] for index in range(3)] == [*given["wide/0"], given["wide/1"][0]]
         before = {name: each.pid for name, each in ray.status().items()}
-        assert all(node_of(pid, cluster.nodes) != int(given[name][0]) % 2 for name, pid in before.items())
+        assert all(cluster.node_of(pid) != int(given[name][0]) % 2 for name, pid in before.items())
         with pytest.raises(ConfigError, match=r"no room: 1 GPU is missing.* others hold the rest"):
             ray.start([placed("more", gpus=1)])
         child = ray.request("wide/0", "child")
@@ -93,37 +116,51 @@ def test_an_address_without_a_cluster_is_refused_at_once():
         realsys.RayController("exp", "trial", address=f"127.0.0.1:{port}")
 
 
+def check_answers(run, secret, folder):
+    """Both servers' greedy tokens and their log-probabilities are those of transformers."""
+    model, prompts = transformers.AutoModelForCausalLM.from_pretrained(folder), [[2, 5 + n, 31, 3] for n in range(8)]
+    settings = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+    body = json.dumps({"input_ids": prompts, "sampling_params": settings, "return_logprob": True}).encode()
+    urls = re.findall(r"at (http://\S+) on (\d) devices", run.output)
+    assert sorted(size for _, size in urls) == ["1", "2"]
+    for url, _ in urls:
+        request = Request(f"{url}/generate", body, {"Authorization": f"Bearer {Secret(secret).http_token}"})
+        with build_opener(ProxyHandler({})).open(request, timeout=60) as reply:
+            answers = json.load(reply)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            output, logprobs = answer["output_ids"], [each[0] for each in answer["meta_info"]["output_token_logprobs"]]
+            assert output == model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+            assert len(output) == 12 and agree(logprobs, model, prompt, output)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-def test_two_ranks_and_two_tensor_parallel_servers_learn(cluster, tmp_path, tiny_model):
+def test_two_ranks_learn_with_two_servers_of_which_one_is_tensor_parallel(cluster, tmp_path, tiny_model):
+    (tmp_path / "mixed.py").write_text(MIXED)
+    (secret := tmp_path / "secret").write_text(os.urandom(16).hex())
     config = write_task(
         tmp_path,
         tiny_model,
+        rewards=REWARDS + HOLDING,
+        reward="rewards.py:holding",
         launcher="ray",
         ray={"address": cluster.address},
         data={"eval": "test.jsonl"},
         rollout={"group_size": 8},
         trainer={"steps": 30, "batch_size": 4},
-        workers={"model_worker": 2, "generation_server": 2},
+        checkpoint={"every": 30},
+        workers={"model_worker": 2, "generation_server": {"count": 2, "class": "mixed.py:Server"}},
         server={"tensor_parallel": 2},
     )
-    with Run(config) as run:
-        run.reach(1)
-        assert {node_of(run.workers()[f"generation_server/{n}"]["pid"], cluster.nodes) for n in (0, 1)} == {0, 1}
+    (tmp_path / "test.jsonl").write_text('{"prompt": "a ?", "n": -1}')
+    with Run(config, env=os.environ | {"REALSYS_SECRET_FILE": str(secret)}) as run:
+        for folder in (Path(tiny_model), run.folder / "checkpoints/step_30"):
+            run.wait_until(lambda folder=folder: (tmp_path / "held").exists() and folder.exists())
+            assert {cluster.node_of(run.workers()[f"generation_server/{n}"]["pid"]) for n in (0, 1)} == {0, 1}
+            check_answers(run, secret, folder)
+            (tmp_path / "held").unlink()
         run.finish()
     check_history(run, 64, 8, 2)
     rewards = [line["reward"] for line in run.metrics[1:]]
     assert statistics.fmean(rewards[-5:]) > statistics.fmean(rewards[:5]) + 0.3
     assert max(line["logprob_gap"] for line in run.metrics) < 1e-4
-    for step, folder in ((0, tiny_model), (30, run.folder / "final")):  # greedy, before and after the updates
-        model, tokenizer = (
-            kind.from_pretrained(folder) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
-        )
-        for answer in map(json.loads, (run.folder / f"eval/step_{step}.jsonl").read_text().splitlines()):
-            ids = tokenizer.encode(f"user {answer['prompt']} assistant", return_tensors="pt")
-            made = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
-            assert answer["text"] == tokenizer.decode(made, skip_special_tokens=True)
-    first = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
-    for sample in run.samples[1]:
-        expected = plain_logprobs(first, sample["prompt_ids"], sample["output_ids"])
-        torch.testing.assert_close(torch.tensor(sample["logprobs"]), expected, atol=1e-5, rtol=0)
