@@ -38,8 +38,8 @@ class Loopback(contextlib.ExitStack):
     def __init__(self, *nodes):
         super().__init__()
         launcher = self.enter_context(contextlib.closing(LocalLauncher()))
-        nodes = [nodes[0] | {"temp_dir": launcher.scratch_folder("/tmp")}, *nodes[1:]]
-        said = _await_word(launcher.spawn([sys.executable, "-c", ON_LOOPBACK, json.dumps(nodes)], QUIET), b"ready ")
+        env = QUIET | {"RAY_TMPDIR": launcher.scratch_folder("/tmp")}  # short, for the paths of its sockets
+        said = _await_word(launcher.spawn([sys.executable, "-c", ON_LOOPBACK, json.dumps(nodes)], env), b"ready ")
         _, self.address, *self._raylets = said.split()
 
     def node_of(self, pid):
@@ -55,10 +55,10 @@ class Cluster(contextlib.ExitStack):
         self._hosts, self._launcher = hosts, self.enter_context(contextlib.closing(LocalLauncher()))
         address = f"{hosts.addresses[0]}:6379"
         self.env = QUIET | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_ADDRESS": address}
+        self.env["RAY_TMPDIR"] = self._launcher.scratch_folder("/tmp")
 
     def add(self, number, **resources):
         head = ["--head", "--port=6379", "--include-dashboard=false"]
-        head.append(f"--temp-dir={self._launcher.scratch_folder('/tmp')}")
         argv = [*self._hosts.inside(number), str(Path(sys.executable).with_name("ray")), "start", "--block"]
         argv += [f"--address={self.env['RAY_ADDRESS']}"] if number else head
         argv += [f"--node-ip-address={self._hosts.addresses[number]}", f"--resources={json.dumps(resources)}"]

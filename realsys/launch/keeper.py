@@ -43,7 +43,7 @@ class Keeper:
             id=ray.get_runtime_context().get_node_id(),
             host=socket.gethostname(),
             address=ray.util.get_node_ip_address(),
-            gpus=[str(each) for each in ray.get_gpu_ids()],  # as they stand in the node's CUDA_VISIBLE_DEVICES
+            gpus=sorted(map(str, ray.get_gpu_ids())),  # as they stand in the node's CUDA_VISIBLE_DEVICES
             at_home=os.path.isdir(home),
         )
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -21,7 +21,7 @@ from realsys.errors import RealsysError
 from realsys.launch import ray_cluster, shipping
 from realsys.launch.keeper import Node
 from realsys.launch.local import python_path
-from realsys.launch.placement import VISIBLE, Demand, Place
+from realsys.launch.placement import VISIBLE, Demand, Place, Running
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ class RemoteProcess:
     def __init__(self, actor: Any, pid: int, host: str, abandon: Callable[[], None]) -> None:
         self.actor, self.pid, self.host, self._abandon = actor, pid, host, abandon
         readers, writers = zip(os.pipe(), os.pipe(), strict=True)
-        self.stdout, self.stderr = (open(each, "rb") for each in readers)  # noqa: SIM115
+        self.stdout: IO[bytes] = open(readers[0], "rb")  # noqa: SIM115
+        self.stderr: IO[bytes] = open(readers[1], "rb")  # noqa: SIM115
         self.exited: Future[int] = Future()
         self.exited.set_running_or_notify_cancel()
         threading.Thread(target=self._relay, args=writers, name="realsys-ray", daemon=True).start()
@@ -90,6 +91,7 @@ class RayPlacer:
         self._actors: dict[tuple[str, int], Any] = {}
         self._bundles: dict[str, Any] = {}  # placement groups
         self._hosts: set[str] = set()  # groups whose GPUs others use
+        self._unplaced: dict[tuple[str, int], tuple[float, asyncio.Event]] = {}  # with the GPUs that each needs
         self._class, self._pack = ray.remote(_keeper_class()), functools.cache(shipping.pack)
 
     def gpus(self) -> int:
@@ -98,14 +100,18 @@ class RayPlacer:
     def check(self, places: list[Place], growing: bool) -> None:
         if not self._autoscaling:
             ray_cluster.check_room(ray, places)
+        for demand, index in places:
+            if gpus := demand.needs(index).get("GPU"):
+                self._unplaced[demand.group, index] = gpus, asyncio.Event()
 
-    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> RemoteProcess:
+    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> Running:
         demand, index = place
         waiting = "%s/%d waits for Ray to place it; it needs %s"
         notice = asyncio.get_running_loop().call_later(
             SLOW_SECONDS, logger.warning, waiting, demand.group, index, ray_cluster.spelt(demand.needs(index))
         )
         try:
+            await self._let_larger_go_first(place)
             for _ in range(ATTEMPTS):
                 try:
                     return await self._spawn(place, flags, dict(env))
@@ -117,11 +123,13 @@ class RayPlacer:
             raise RealsysError(f"Ray could not start it: {problem}")
         finally:
             notice.cancel()
+            self._make_way(place)
 
-    def release(self, process: RemoteProcess) -> None:
+    def release(self, process: Any) -> None:
         process.actor.call.remote("release", process.pid)
 
     def vacate(self, place: Place) -> None:
+        self._make_way(place)
         if place[0].group not in self._hosts:
             self._drop(place)
 
@@ -130,6 +138,17 @@ class RayPlacer:
             ray.kill(self._actors.popitem()[1])
         while self._bundles:
             remove_placement_group(self._bundles.popitem()[1])
+
+    async def _let_larger_go_first(self, place: Place) -> None:
+        """Ray takes requests as they come, and small ones could leave no node with room for a large one."""
+        if own := self._unplaced.get((place[0].group, place[1])):
+            for gpus, placed in list(self._unplaced.values()):
+                if gpus > own[0]:
+                    await placed.wait()
+
+    def _make_way(self, place: Place) -> None:
+        if own := self._unplaced.pop((place[0].group, place[1]), None):
+            own[1].set()
 
     async def _spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> RemoteProcess:
         demand, index = place

@@ -34,7 +34,8 @@ class Network:
     def __init__(
         self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team = ALONE
     ) -> None:
-        self.dtype, self.device, self.team, self.adapter = dtype, device, team, None
+        self.dtype, self.device, self.team = dtype, device, team
+        self.adapter: Adapter | None = None
         trains_all = bool(settings and not settings.lora)
         if team.size > 1:  # FSDP makes the rounded copy a layer at a time, and no device ever holds the whole
             self.master = self.model = load_model(folder, torch.float32 if trains_all else dtype, torch.device("cpu"))

@@ -187,7 +187,7 @@ def test_a_cancelled_call_does_no_harm(run):
 def test_a_call_has_a_deadline_by_default(run, monkeypatch):
     promised, now = run.submit("sync/0", "promise"), time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: now() + 61)
-    run.request("sync/0", "ping")
+    run.submit("sync/0", "ping").result()  # this reply, unlike a request's, wakes the thread that judges deadlines
     error = promised.exception(PATIENCE)
     monkeypatch.undo()
     assert str(error) == "sync/0 did not answer 'promise' within 60 s"
