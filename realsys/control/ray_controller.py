@@ -31,7 +31,7 @@ class RayController(Controller):
         super().__init__(experiment_name, trial_name, **options)
 
     def _make_placer(self, interface: str | None, cleanup: contextlib.ExitStack) -> tuple[Placer, str | None]:
-        ray = cleanup.enter_context(ray_cluster.connected(self._ray_address))
+        ray = cleanup.enter_context(ray_cluster.connected(self._ray_address, self._launcher))
         from realsys.launch.ray_placer import RayPlacer
 
         if interface is None and (others := ray_cluster.other_hosts(ray)):

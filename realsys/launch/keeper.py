@@ -33,7 +33,7 @@ class Node(TypedDict):
 
 class Keeper:
     def __init__(self) -> None:
-        self._launcher, self._mirror = LocalLauncher(), ""
+        self._launcher, self._mirror = LocalLauncher(detached=True), ""
         self._processes: dict[int, tuple[Process, queue.Queue[News]]] = {}
 
     def look(self, home: str) -> Node:

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 
 from realsys.launch import reaper
@@ -53,13 +53,14 @@ class Process:
 
 
 class LocalLauncher:
-    def __init__(self) -> None:
+    def __init__(self, detached: bool = False) -> None:
+        """With `detached`, its reaper is no child of this process. Ray kills an ending actor's children."""
         self._mark = os.urandom(8).hex()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         # Run as a file with -P, so that nothing in the user's folder can shadow what it imports.
         self._reaper = subprocess.Popen(
-            [sys.executable, "-P", reaper.__file__, self._mark],
+            [sys.executable, "-P", reaper.__file__, self._mark, *["detached"] * detached],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -86,6 +87,16 @@ class LocalLauncher:
         )
         self._tell_reaper("group", popen.pid, True)
         return Process(popen, mark)
+
+    @contextlib.contextmanager
+    def adopting(self) -> Iterator[None]:
+        """Own the processes that a library starts within it."""
+        before = os.environ.get(reaper.MARK_VARIABLE, "")
+        os.environ[reaper.MARK_VARIABLE] = f"{before} {self._mark}"
+        try:
+            yield
+        finally:
+            os.environ[reaper.MARK_VARIABLE] = before
 
     def release(self, process: Process) -> None:
         """Kill what is left of an ended process's group, and forget its id, which the system may give out again."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import ConfigError, needs
+from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import Place, describe
 
 logger = logging.getLogger(__name__)
@@ -23,12 +24,13 @@ SETTLE_SECONDS = 3.0  # Ray's count of what is free lags behind an actor's end
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[Any]:
+def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
     """The `ray` module. A connection that the program has made already is used, and left open."""
     address = _choose(address or os.environ.get("RAY_ADDRESS"))
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address is None:  # read as Ray is imported; without it, a Ray of our own would listen on the network
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        os.environ.setdefault("SPT_NOENV", "1")  # or its processes' titles would overwrite our mark on them
     with needs("ray"):
         import ray
 
@@ -38,7 +40,8 @@ def connected(address: str | None) -> Iterator[Any]:
     own: dict[str, Any] = {} if address else {"include_dashboard": False, "object_store_memory": 1 << 27}
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
+        with launcher.adopting():  # a killed driver's Ray would leave its agents behind for a minute
+            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(
             f"Ray {f'at {address} could not be joined' if address else 'did not start'}: {error}"

@@ -85,4 +85,5 @@ def main(mark: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if "detached" not in sys.argv or not os.fork():
+        main(sys.argv[1])

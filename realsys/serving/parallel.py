@@ -111,7 +111,7 @@ class _Leading(Replica):
 
     def hidden(self, ids: list[int], positions: list[int], layout: Layout, given: dict[int, Tensor]) -> Tensor:
         ranks, paged = self._ranks, None
-        embeddings = {start: each.float().cpu().numpy().tobytes() for start, each in given.items()}
+        embeddings = {start: each.float().cpu().numpy().tobytes() for start, each in given.items() if len(each)}
         with ranks.passing:  # a new version's probe comes from another thread
             if isinstance(layout, PagedLayout):
                 paged, ranks.edits[:] = [ranks.edits.copy(), layout.decoding, layout.chunks], []

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes. On the second, Ray is told not to set CUDA_VISIBLE_DEVICES."""
 
+import contextlib
 import json
 import os
 import re
@@ -108,7 +109,9 @@ def test_everything_goes_when_the_driver_is_killed(cluster, own):
         assert pids, finished(driver)
         pids += [psutil.Process(pids[0]).ppid(), *(each.pid for each in psutil.Process(driver.pid).children(True))]
         driver.kill()
-        until(lambda: not any(map(alive, pids)), 20)
+        with contextlib.suppress(AssertionError):
+            until(lambda: not any(map(alive, pids)), 10)
+        assert not [psutil.Process(pid).cmdline() for pid in pids if alive(pid)]
 
 
 def test_an_address_without_a_cluster_is_refused_at_once():

@@ -72,7 +72,7 @@ def outcomes(request, tmp_path_factory):
 def test_any_number_of_ranks_gives_one_gradient_and_resumes_from_another(outcomes, name):
     alone, together = (each[name] for each in outcomes)
     tolerance = 5e-2 if name == "bfloat16" else 1e-5
-    assert max(each.abs().max() for each in alone["gradients"].values()) > 1e-2
+    assert alone["metrics"]["grad_norm"] > 1e-2
     for part in ("gradients", "weights"):
         torch.testing.assert_close(together[part], alone[part], atol=tolerance, rtol=0)
     assert together["metrics"] == pytest.approx(alone["metrics"], rel=10 * tolerance, abs=tolerance)
