@@ -92,7 +92,8 @@ class RolloutWorker(AsyncWorker):
             await self._connections.close()
 
     def _server(self, url: str, context: int) -> Server:
-        return BuiltinServer(url, self._connections, self.settings.rollout.timeout, context)
+        timeout, silence = self.settings.rollout.timeout, self.settings.watchdog.heartbeat_timeout
+        return BuiltinServer(url, self._connections, timeout, context, silence)
 
     def _router(self, lease: str | None, server: Server | None) -> Router:
         """All requests of a group go to one server, which has their prefix, until that one fails."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -50,14 +51,16 @@ class Draft:
 class Server:
     """Its methods raise Unavailable or Refused."""
 
-    def __init__(self, url: str, connections: Connections, timeout: float, context: int | None = None) -> None:
+    def __init__(
+        self, url: str, connections: Connections, timeout: float, context: int | None = None, silence: float = math.inf
+    ) -> None:
         self.url, self.context, self.timeout = url, context, timeout
         self.version: int | None = None  # what this client has brought it to
         self.behind = False  # it lacks that version, or may hold a mixture
         self.heard = 0.0  # when it last showed, on any request, that it works
         self.gate = asyncio.Event()  # clear while this client holds it for an update
         self.gate.set()
-        self._connections, self._silence = connections, min(MAX_SILENCE_SECONDS, timeout / 3)
+        self._connections, self._silence = connections, min(MAX_SILENCE_SECONDS, timeout / 3, silence)
         self._attempts: set[asyncio.Task[None]] = set()
         self._checking: asyncio.Task[Unavailable | Refused | None] | None = None
 
@@ -99,8 +102,10 @@ class Server:
         if not self.gate.is_set():
             return
         self._attempts.add(attempt := asyncio.create_task(self._stream(draft, budget)))
+        period, silent = min(patience, self._silence), 0.0
         try:
-            while not (await asyncio.wait([attempt], timeout=min(patience, self._silence)))[0]:
+            # Counted from the last word, so that a vanished host is given up with time left to ask another.
+            while not (await asyncio.wait([attempt], timeout=period - silent % period))[0]:
                 if (silent := time.monotonic() - max(started, self.heard)) >= patience:
                     raise Unavailable(f"{self.url} is silent", queued=True)
                 if silent >= self._silence:

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 ATTEMPTS = 4  # a node may be lost while a worker is on its way there
 SLOW_SECONDS = 15.0
 KILL_SECONDS = 5.0
+# Ray sends an actor that needs nothing to a random node, whatever its strategy, and refuses an empty bundle.
+_A_BYTE = {"memory": 1.0}
 
 
 class RemoteProcess:
@@ -55,8 +57,8 @@ class RemoteProcess:
         try:
             ray.get(self._tell("kill_tree"), timeout=KILL_SECONDS)
         except RayError:  # its node is gone or cut off. Should that return, the worker finds that it is disowned
-            self._abandon()
             self._end(-signal.SIGKILL)
+            self._abandon()
 
     def _tell(self, method: str, *args: Any) -> Any:
         return self.actor.call.remote("tell", self.pid, method, *args)
@@ -68,7 +70,8 @@ class RemoteProcess:
                     news = ray.get(self.actor.call.remote("read", self.pid))
                 except RayError as error:
                     with contextlib.suppress(OSError):
-                        errors.write(f"Ray has lost {self.host}, or its actor there: {_gist(error)}\n".encode())
+                        if not self.exited.done():
+                            errors.write(f"Ray has lost {self.host}, or its actor there: {_gist(error)}\n".encode())
                     news = 1
                 if isinstance(news, int):
                     return self._end(news)
@@ -174,11 +177,11 @@ class RayPlacer:
     async def _keeper(self, place: Place, node_id: str | None = None) -> tuple[Any, Node]:
         demand, index = place
         if (actor := self._actors.get((demand.group, index))) is None:
-            own = demand.needs(index)
+            own = _A_BYTE | demand.needs(index)
             actor = self._actors[demand.group, index] = self._class.options(
                 num_cpus=own.pop("CPU", 0),
                 num_gpus=own.pop("GPU", 0),
-                memory=own.pop("memory", None),
+                memory=own.pop("memory"),
                 resources=own,
                 scheduling_strategy=self._strategy(demand, index, node_id),
                 max_concurrency=8,
@@ -193,8 +196,8 @@ class RayPlacer:
         if node_id:
             return NodeAffinitySchedulingStrategy(node_id, soft=False)
         if demand.together:
-            if demand.group not in self._bundles:  # a bundle may not be empty
-                bundles = [demand.needs(each) or {"memory": 1} for each in range(demand.guests, demand.workers)]
+            if demand.group not in self._bundles:
+                bundles = [_A_BYTE | demand.needs(each) for each in range(demand.guests, demand.workers)]
                 self._bundles[demand.group] = placement_group(bundles, "PACK")
             return PlacementGroupSchedulingStrategy(self._bundles[demand.group], index - demand.guests)
         if demand.resources:

@@ -102,7 +102,8 @@ class Receiver:
 
     def _ask(self, version: Version, base: Key | None, command: str, **args: Any) -> "Future[Any]":
         args |= {"receiver": self._name, "versions": [_key(version), base] if base else [_key(version)]}
-        return self._client.call(version["source"], "the trainer", command, args, PIECE_SECONDS, self._heartbeat)
+        name = "that server" if version["source"] == version.get("relay") else "the trainer"
+        return self._client.call(version["source"], name, command, args, PIECE_SECONDS, self._heartbeat)
 
 
 def _checksum(weights: Weights) -> str:

@@ -1,6 +1,7 @@
 """A Ray cluster of three hosts, which share the run's folder, the data and the model, and nothing else."""
 
 import os
+import time
 
 import pytest
 
@@ -47,24 +48,32 @@ def test_a_run_outlives_a_partition_and_the_loss_of_a_node(tmp_path, tmp_path_fa
             run.reach(3)
             assert serving(1) and serving(2)
             cut_off = [each["pid"] for each in on(2).values()]
+            hosts.connect(2, False)  # for less than a heartbeat, which costs nobody its life
+            time.sleep(1)
+            hosts.connect(2, True)
+            run.advance(6)
+            assert [each["pid"] for each in on(2).values()] == cut_off
             hosts.connect(2, False)
             run.wait_until(lambda: not any(each["state"] == "RUNNING" for each in on(2).values()))
-            run.advance(6)
+            run.advance(6)  # so the version that it holds is too old for any lease
             hosts.connect(2, True)
             until(lambda: not any(map(alive, cut_off)))
-            try:  # Ray keeps a node through a short partition, and ends it after a long one
-                until(lambda: serving(2) or nodes[2].exited.done(), 90)
-            finally:
-                if nodes[2].exited.done():
-                    cluster.add(2, generation=1, rollout=1)
+            until(lambda: serving(2) or nodes[2].exited.done(), 90)
+            if nodes[2].exited.done():  # Ray keeps a node through a short partition, and ends it after a long one
+                cluster.add(2, generation=1, rollout=1)
             run.wait_until(lambda: serving(2))
             hosts.connect(1, False)
             nodes[1].kill_tree()
             run.wait_until(lambda: not any(each["state"] == "RUNNING" for each in on(1).values()))
             run.advance(6)  # on the host that has come back, alone
+            hosts.connect(1, True)
+            cluster.add(1, generation=1, rollout=1)
+            run.wait_until(lambda: serving(1))
+            run.advance(6)
             run.process.terminate()
-            run.finish(75)
+            print(run.finish(75).output)
         steps = f"trainer.steps={run.status['step'] + 2}"
         with Run(config, steps, "launcher=local", "workers.generation_server=1", "workers.rollout_worker=1") as run:
             check_history(run.finish(), 64, 4, 2)
         assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
+        assert not any(line["rollouts/failed"] for line in run.metrics)
