@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import math
 import random
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from manager import Run
 from realsys.control import wire
 from realsys.control.security import Secret
 from realsys.dispatch.feeds import FAN_OUT
+from realsys.launch.resources import keep_memory
 from realsys.models.team import ALONE
 from realsys.rollout.episode import Episode, Sample
 from realsys.runs.files import json_line
@@ -104,12 +106,17 @@ def weight_costs() -> dict[str, float]:
         costs["write"] = seconds(lambda: publish(1)) / size
         version, held = publish(1), {name: each.clone() for name, each in weights.items()}
         costs["whole"] = min(timed(each, version, blank(held))[1] for each in (first, second, counted))
-        for bits in (each.view(torch.int16) for each in weights.values()):
-            bits[torch.rand(len(bits)) < CHANGED] += 1
-        version = publish(2)
-        (_, finding), (costs["apply"], costs["send"]) = (timed(each, version, held) for each in (first, second))
-        counted.receive(version | {"source": (meter := Meter(source.endpoint)).endpoint}, held)
-    return costs | {"find": finding - costs["send"], "share": meter.bytes / (size * GB)}
+        rounds, meter = [], Meter(source.endpoint)
+        for number in range(2, 7):  # as in a run, the later ones reuse the memory of versions that have gone
+            for bits in (each.view(torch.int16) for each in weights.values()):
+                bits[torch.rand(len(bits)) < CHANGED] += 1
+            version = publish(number)
+            (_, finding), (applying, sending) = (timed(each, version, held) for each in (first, second))
+            rounds.append((finding - sending, applying, sending))
+            held = counted.receive(version | {"source": meter.endpoint}, held)
+            source.release((0, number))
+    costs |= zip(("find", "apply", "send"), map(statistics.median, zip(*rounds, strict=True)), strict=True)
+    return costs | {"share": meter.bytes / len(rounds) / (size * GB)}
 
 
 def project(gpus: int, args: argparse.Namespace, manager: dict, messages: dict, weights: dict) -> dict[str, float]:
@@ -144,6 +151,7 @@ def main() -> None:
     parser.add_argument("--step", type=float, default=60, help="seconds")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    keep_memory()  # as the trainer and the servers do
     costs = manager_costs(), message_costs(), weight_costs()
     for title, found in zip(("manager, us", "messages, us", "weights, s/GB"), costs, strict=True):
         print(f"measured, {title}: " + "; ".join(f"{name} {value:.3g}" for name, value in found.items()))

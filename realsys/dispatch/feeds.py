@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable, Iterator
 
 from realsys.weights.version import Version
 
-FAN_OUT = 8  # the most that one process feeds at once. Sending changes takes far less time than applying them
+FAN_OUT = 4  # the most that one process feeds at once: about as long to send to these as for one to apply them
 
 
 class Feed:
