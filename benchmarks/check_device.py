@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from realsys.launch.resources import thread_budget, usable_cores
 
 ARCHITECTURES = ("float32", "bfloat16")
-CHECKS = (*ARCHITECTURES, "kernels", "recovery", "adapter")  # side by side, a process each
+CHECKS = (*ARCHITECTURES, "kernels", "recovery", "adapter", "ranks")  # side by side, a process each
 TIMINGS = ("generation", "grpo")  # in turn, with nothing beside them
 CORES_EACH = 2
 

@@ -1,0 +1,21 @@
+"""Two trainer ranks and a server of two devices take turns on the same GPUs. With CUDA, both go over NCCL."""
+
+from pathlib import Path
+
+import torch
+
+import tiny
+from run_support import check_history, train
+
+
+def main(scratch: Path, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.device_count() < 2:
+        print("ranks and tensor parallelism are not checked: they need two GPUs")
+        return
+    settings = {"trainer": {"steps": 30, "batch_size": 8}, "workers": {"model_worker": 2}, "colocate": True}
+    model = tiny.save_model(scratch / "tiny", spread=0.05)
+    run = train(tiny.write_task(scratch, model, server={"tensor_parallel": 2}, **settings))
+    check_history(run, rows=64, group_size=4, max_staleness=2)
+    first, last, gap = run.metrics[0]["reward"], run.metrics[-1]["reward"], max(x["logprob_gap"] for x in run.metrics)
+    print(f"on two ranks the reward rose from {first:.2f} to {last:.2f}; the server differs by at most {gap:.1e}")
+    assert last > first + 0.3 and gap < 1e-4
