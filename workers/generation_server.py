@@ -46,13 +46,12 @@ class GenerationServer(Worker):
         return self._host.load(version)
 
     @command
-    def sleep(self) -> "Future[None] | None":
-        return self._host.sleep() if isinstance(self._host, Inside) else None
+    def sleep(self) -> "Future[None]":
+        return self._host.sleep()
 
     @command
     def rise(self) -> None:
-        if isinstance(self._host, Inside):
-            self._host.rise()
+        self._host.rise()
 
     @command
     def info(self) -> dict[str, object]:

@@ -138,6 +138,10 @@ class Server:
             if outermost:
                 self.gate.set()
 
+    def asleep(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold requests back, and have it give up its device's memory meanwhile."""
+        raise NotImplementedError
+
     async def score(self, ids: list[int]) -> list[float]:
         """The log-probability of each token after the first."""
         raise NotImplementedError

@@ -41,6 +41,22 @@ class SGLangServer(Server):
 
     @contextlib.asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
+        async with self._idle():
+            yield
+            self.version = version
+
+    @contextlib.asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        """Only the cache goes: weights that SGLang has released come back as garbage."""
+        async with self._idle():
+            await self.command("/release_memory_occupation", tags=["kv_cache"])
+            try:
+                yield
+            finally:
+                await self.command("/resume_memory_occupation", tags=["kv_cache"])
+
+    @contextlib.asynccontextmanager
+    async def _idle(self) -> AsyncIterator[None]:
         if not self.heard:  # 0.4.9 reads no answer from its scheduler until it has once generated
             with contextlib.suppress(Unavailable):  # a trainer that died may have left it paused
                 await self.call("/health_generate", timeout=self._silence)
@@ -49,7 +65,6 @@ class SGLangServer(Server):
                 await self.command("/pause_generation", mode="abort")
                 await self._drain()
                 yield
-                self.version = version
             finally:
                 await self.command("/continue_generation")
 

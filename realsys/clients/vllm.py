@@ -1,7 +1,9 @@
 """vLLM's OpenAI server. Updates need its development routes."""
 
+import contextlib
 import json
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,15 @@ class VLLMServer(Server):
                 raise Refused(f"{error}{'; start vLLM with VLLM_SERVER_DEV_MODE=1' * (error.status == 404)}") from None
             finally:
                 await self.call("/resume", {}, optional=True)
+
+    @contextlib.asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        async with self.held():
+            await self.call("/sleep?level=1&mode=abort", {})
+            try:
+                yield
+            finally:
+                await self.call("/wake_up", {})
 
     def _check_folder(self, folder: Path) -> None:
         """A reload that fails dooms the server, so what can be seen from here is not tried."""

@@ -50,6 +50,7 @@ class Outside:
     ) -> None:
         self._run, self._wake, self._receive, self._background = job.run, wake, receive, http.background
         self._loss: str | None = None
+        self._turn, self._morning = asyncio.Lock(), Future[None]()  # an update and a sleep never overlap
         urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder)
         self._dtype = choose_dtype(job.run.dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
         model = load_model(job.model_folder, self._dtype, torch.device("cpu"))
@@ -81,7 +82,18 @@ class Outside:
         return False
 
     def load(self, version: Version) -> Future[float]:
+        self.rise()
         return self._background.submit(self._load(version))
+
+    def sleep(self) -> Future[None]:
+        self.rise()
+        fallen, self._morning = Future[None](), Future()
+        self._background.submit(self._nap(fallen, self._morning))
+        return fallen
+
+    def rise(self) -> None:
+        if not self._morning.done():
+            self._morning.set_result(None)
 
     def info(self) -> dict[str, Any]:
         relay, server = self._relay, self._server
@@ -90,7 +102,7 @@ class Outside:
 
     async def _load(self, version: Version) -> float:
         folder = await in_thread(self._export, version)
-        async with self._server.held():
+        async with self._turn, self._server.held():
             self._relay.serving = False
             try:
                 await self._server.load(folder, version["number"])
@@ -101,6 +113,14 @@ class Outside:
             gap = check_probe(version, logprobs, self._dtype)
             self._relay.serving = True
         return gap
+
+    async def _nap(self, fallen: Future[None], morning: Future[None]) -> None:
+        try:
+            async with self._turn, self._server.asleep():
+                fallen.set_result(None)
+                await asyncio.wrap_future(morning)
+        except (Unavailable, Refused) as error:
+            self._lose(f"{self._run.server.backend} failed to sleep or to wake: {error}")
 
     def _export(self, version: Version) -> str:
         """An adapter is merged here, so that the server needs to know nothing of it."""

@@ -78,4 +78,6 @@ def command_line(
         )
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not server.python}
     options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
+    if gpus and index < job.sleepers:
+        options.append("--enable-sleep-mode" if server.backend == "vllm" else "--enable-memory-saver")
     return [server.python or sys.executable, "-m", module, *options, *server.args], inherited | env | server.env

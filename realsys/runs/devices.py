@@ -37,7 +37,7 @@ def plan_devices(run: RunConfig, available: int) -> Devices:
     if colocated and 0 < gpus[SERVER] < 1 and ranks > (1 if run.launcher == "ray" else free):
         raise ConfigError(f"{servers} servers share {free} GPUs, so {ranks} ranks would not each have one of their own")
     hosts = math.ceil(ranks / gpus[SERVER]) if gpus[SERVER] >= 1 else servers
-    sleepers = min(servers, hosts) if colocated and run.server.backend == "builtin" else 0
+    sleepers = min(servers, hosts) if colocated and not run.server.urls else 0
     memory = (SHARED_MEMORY if colocated else OWN_MEMORY) * min(1, gpus[SERVER]) or SHARED_MEMORY / servers
     if run.workers[SERVER].external and not colocated:
         memory = OWN_MEMORY

@@ -5,8 +5,11 @@ import signal
 
 import psutil
 import pytest
+import torch
 
 from realsys.errors import ConfigError
+from realsys.hosting.process import command_line
+from realsys.runs.config import Job
 from realsys.runs.config_file import load_config
 from run_support import Run, check_history, train
 from serve_support import Served
@@ -15,11 +18,14 @@ from tiny import make_model, write_task
 STAND_IN = """
 import os, sys
 from realsys.cli import main
+from realsys.serving.engine import Engine
 
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 assert flags["--host"] == "127.0.0.1" and flags["--mine"] == "a b"
 key = os.environ.get("VLLM_API_KEY") or os.environ["SGLANG_ADMIN_API_KEY"]
 model = flags.get("--model") or flags["--model-path"]
+sleep = Engine.sleep
+Engine.sleep = lambda *args: print("falls asleep", flush=True) or sleep(*args)
 main(["serve", model, "--port", flags["--port"], "--dtype", flags["--dtype"], "--api-key", key])
 """
 MODULES = {"vllm": "vllm/entrypoints/openai/api_server.py", "sglang": "sglang/launch_server.py"}
@@ -31,7 +37,8 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     path.write_text(STAND_IN)
     server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
     network = {"weights": "network" if backend == "sglang" else "auto"}
-    with Run(write_task(tmp_path, tiny_model, server=server, network=network, trainer={"steps": 30})) as run:
+    config = write_task(tmp_path, tiny_model, server=server, network=network, colocate=True, trainer={"steps": 30})
+    with Run(config) as run:
         run.reach(2)
         if backend == "vllm":
             (child,) = psutil.Process(run.workers()["generation_server/0"]["pid"]).children()
@@ -40,6 +47,21 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
     check_history(run, 64, 4, 2)
     assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
+    assert (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text().count("falls asleep") >= 20
+
+
+@pytest.mark.parametrize(
+    ("backend", "width", "sleep"),
+    [("vllm", "--tensor-parallel-size", "--enable-sleep-mode"), ("sglang", "--tp-size", "--enable-memory-saver")],
+)
+def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path, monkeypatch, backend, width, sleep):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    run = load_config(write_task(tmp_path, "model"), [f"server.backend={backend}", "server.tensor_parallel=2"])
+    job = Job(run=run, model_folder="", weights_folder="", digests={}, sleepers=1)
+    (first, env), (second, _) = (command_line(job, index, "model", "bfloat16", 1, "key") for index in (0, 1))
+    assert first[first.index(width) + 1] == "2" and sorted(env["CUDA_VISIBLE_DEVICES"].split(",")) == ["4", "5"]
+    assert sleep in first and sleep not in second
 
 
 def untied():
