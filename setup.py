@@ -15,7 +15,9 @@ EXTRAS = {
     "lora": ["peft>=0.18"],
     "math": ["math-verify>=0.8"],
     "ray": ["ray>=2.44"],
+    "tensorboard": ["tensorboard>=2.18"],
     "vision": ["pillow>=10"],
+    "wandb": ["wandb>=0.19"],
 }
 
 setup(
@@ -29,7 +31,7 @@ setup(
     # workers/ is installed under another name, so that a user's own workers.py can't shadow it.
     packages=[*find_packages(include=["realsys", "realsys.*"]), "realsys_workers"],
     package_dir={"realsys": "realsys", "realsys_workers": "workers"},
-    package_data={"realsys": ["py.typed", "models/kernels/*.[ch]"]},
+    package_data={"realsys": ["py.typed", "models/kernels/*.[ch]", "report/page/*", "starter/*"]},
     install_requires=[
         "aiohttp>=3.10,<4",
         "huggingface_hub>=1.0",

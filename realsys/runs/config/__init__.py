@@ -23,6 +23,7 @@ _ELSEWHERE = {  # what TRL, verl, AReaL and peft call these
     "data.eval": "val_files eval_dataset valid_dataset",
     "data.max_prompt_tokens": "max_prompt_length",
     "run_dir": "output_dir",
+    "report_to": "logger",
     "reward": "reward_funcs reward_weights custom_reward_function",
     "sampling.max_new_tokens": "max_completion_length max_response_length max_tokens",
     "rollout.group_size": "num_generations n n_samples",
@@ -54,6 +55,7 @@ class RunConfig(Section):
     rollout: Rollout = Rollout()
     trainer: Trainer = Trainer()
     eval: Evaluation = Evaluation()
+    report_to: list[Literal["tensorboard", "wandb"]] = []
     checkpoint: Checkpoints = Checkpoints()
     watchdog: Watchdog = Watchdog()
     workers: dict[str, Workers] = Field({}, validate_default=True)
@@ -64,9 +66,9 @@ class RunConfig(Section):
     name_store: str | None = None
     network: Network = Network()
 
-    @field_validator("reward", mode="before")
+    @field_validator("reward", "report_to", mode="before")
     @classmethod
-    def _one_reward(cls, value: Any) -> Any:
+    def _one_alone(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | dict) else [] if value is None else value
 
     @field_validator("sampling")
