@@ -58,8 +58,8 @@ class GenerationServer(Worker):
         return {"url": self.url, **self._host.info()}
 
     @command
-    def doing(self) -> dict[str, int]:
-        return {"progress": self._host.info()["generated"]}
+    def doing(self) -> dict[str, object]:
+        return (info := self._host.info()) | {"progress": info["generated"]}
 
     def teardown(self) -> None:
         self._owned.close()

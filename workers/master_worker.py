@@ -1,19 +1,20 @@
 """The master: take a batch, train, publish, evaluate, checkpoint, and write the metrics."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
 from realsys.control.errors import UnknownWorker
+from realsys.dispatch.dispatcher import Batch
 from realsys.runs.config import Job
 from realsys.runs.evaluation import evaluate, survey
 from realsys.runs.history import History
 from realsys.runs.node import check_run_folder
 from realsys.runs.peers import ALWAYS, MANAGER, TRAINER, RunFailed
 from realsys.runs.scores import evaluation_metrics
+from realsys.runs.timeline import Waits
 
 SHOWN_ANSWERS = 5
 
@@ -25,8 +26,8 @@ class MasterWorker(AsyncWorker):
         self._sleepers = [f"generation_server/{index}" for index in range(job.sleepers)]
         self._news: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
         self._data: dict[str, Any] = {}
-        self._waits: list[dict[str, Any]] = []
-        self._over, self._token = False, ""
+        self._waits, self._over, self._token = Waits(), False, ""
+        self._trained, self._trained_at = 0, 0.0  # the last step, and when it ended
 
     async def poll(self) -> Poll:
         while not self._over:
@@ -45,63 +46,76 @@ class MasterWorker(AsyncWorker):
 
     @command
     async def doing(self) -> dict[str, Any]:
-        return {"waits": [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._waits]}
+        return {"waits": self._waits.current(), "trained": self._trained}
 
     async def _train(self, tasks: asyncio.TaskGroup) -> None:
         """While a step trains, the one before is written, brought to the servers, evaluated and checkpointed."""
         vigils = [tasks.create_task(_miss(await self._meet(worker))) for worker in (TRAINER, MANAGER)]
         place = await self._agree()
-        step, ended = place["step"], time.monotonic()
         recording = tasks.create_task(self._catch_up(place))
-        if self.history.last["step"] < step - 1:  # the trainer remembers only two steps' results
+        if self.history.last["step"] < self._trained - 1:  # the trainer remembers only two steps' results
             await recording
         while True:
-            with self._waiting("batch", step + 1) as asked:
-                batch = await self._call(MANAGER, "take_batch", step=step + 1)
+            batch, waited = await self._take_batch()
             if not batch["groups"]:
                 break
             if self._sleepers:  # they need their devices for the last version and its evaluation
                 await recording
-                await self._tell_sleepers("sleep")
-            with self._waiting("train", step + 1) as began:
-                made = await self._call(TRAINER, "train", token=self._token, batch=batch, waited=began - asked)
-            await self._tell_sleepers("rise")
-            if "missing" in made:
-                await self._call(MANAGER, "give_back", step=step + 1, missing=made["missing"])
-                continue
-            step, began, ended = step + 1, ended, time.monotonic()
-            made["result"]["metrics"]["time/step"] = ended - began
-            await recording
-            # Both calls go out while the manager is asked for a batch, so they reach the trainer before its passes.
-            recording = tasks.create_task(self._record(made["result"]))
-            tasks.create_task(self._checkpoint(step))
+            if result := await self._step(batch, waited):
+                await recording
+                # Both calls go out while the manager is asked for a batch, so they reach the trainer before its passes.
+                recording = tasks.create_task(self._record(result))
+                tasks.create_task(self._checkpoint(self._trained))
         await recording
         if self.run.data.eval and "eval/reward" not in self.history.last:  # the epochs ended; nobody knew it was last
-            self.history.amend(await self._evaluate(step))
-        await self._checkpoint(step, final=True)
+            self.history.amend(await self._evaluate(self._trained))
+        await self._checkpoint(self._trained, final=True)
         self.history.close_ledger(batch["closed"])
         for vigil in vigils:
             vigil.cancel()
 
+    async def _take_batch(self) -> tuple[Batch, float]:
+        """The next step's, and how long that took. It has no groups once the run is complete."""
+        with self._waits.on("batch", self._trained + 1) as wait:
+            batch = await self._call(MANAGER, "take_batch", step=self._trained + 1)
+            wait["idle"] = not batch["groups"]
+        return batch, wait["seconds"]
+
+    async def _step(self, batch: Batch, waited: float) -> dict[str, Any] | None:
+        """Its result, or None if a rollout worker has died with some of the samples."""
+        step = batch["step"]
+        await self._tell_sleepers("sleep")
+        with self._waits.on("train", step):
+            made = await self._call(TRAINER, "train", token=self._token, batch=batch, waited=waited)
+        await self._tell_sleepers("rise")
+        if "missing" in made:
+            await self._call(MANAGER, "give_back", step=step, missing=made["missing"])
+            return None
+        before, self._trained, self._trained_at = self._trained_at, step, time.monotonic()
+        made["result"]["metrics"] |= self._waits.account_for(step, batch["groups"])
+        made["result"]["metrics"]["time/step"] = self._trained_at - before
+        return made["result"]
+
     async def _meet(self, worker: str) -> "asyncio.Future[Any]":
         """Wait until the worker is there. The future tells of its end."""
-        with self._waiting(worker):
+        with self._waits.on(worker):
             await self.peers.arequest(worker, "ping", None, None, ALWAYS)
         return asyncio.wrap_future(self.peers.watch(worker))
 
     async def _agree(self) -> dict[str, Any]:
         """The trainer knows where the run stands. The history and the manager are brought to the same place."""
         if not self._data:
-            with self._waiting("a rollout worker to check the prompts"):
+            with self._waits.on("a rollout worker to check the prompts"):
                 self._data = await survey(self.peers, self.run)
             self._tell("survey", data=self._data)
         data = {key: self._data["train"][key] for key in ("rows", "skipped")}
-        with self._waiting(TRAINER):
+        with self._waits.on(TRAINER):
             place = await self._call(TRAINER, "attach", prompts=data["rows"] - len(data["skipped"]))
         self._token = place["token"]
         await self._tell_sleepers("rise")
         self.history.rewind(place["step"])
         await self._call(MANAGER, "open", **data, **{key: place[key] for key in ("rollback", "step", "ledger")})
+        self._trained, self._trained_at = place["step"], time.monotonic()
         self._tell("place", step=place["step"])
         return place
 
@@ -127,44 +141,35 @@ class MasterWorker(AsyncWorker):
             self._tell("step", metrics=line)
 
     async def _update(self, number: int) -> float:
-        with self._waiting("publish", number):
+        with self._waits.on("publish", number):
             version = await self._call(TRAINER, "version", token=self._token, number=number)
-        with self._waiting("update", number):
+        with self._waits.on("update", number):
             gap = await self._call(MANAGER, "update", version=version)
         self.peers.submit(TRAINER, "release", {"token": self._token, "number": number}, timeout=None)
         return gap
 
     async def _checkpoint(self, step: int, final: bool = False) -> None:
-        with self._waiting("checkpoint", step):
+        with self._waits.on("checkpoint", step) as wait:
             await self._call(TRAINER, "checkpoint", token=self._token, final=final)
+            wait["idle"] = not Path(self.run.run_dir, "checkpoints", f"step_{step}").exists()  # none was due
 
     async def _evaluate(self, step: int) -> dict[str, float]:
-        with self._waiting("evaluation", step) as started:
+        with self._waits.on("evaluation", step) as wait:
             answers = await evaluate(self.peers, self.run, self._data["eval"])
         self.history.save_answers(step, answers)
         metrics = evaluation_metrics(answers, self.run.eval)
         firsts = answers[:: self.run.eval.samples]
         self._tell("evaluation", step=step, metrics=metrics, answers=firsts[:SHOWN_ANSWERS], rows=len(firsts))
-        return metrics | {"time/eval": time.monotonic() - started}
+        return metrics | {"time/eval": wait["seconds"]}
 
     async def _tell_sleepers(self, command: str) -> None:
         """The servers that share the trainer's devices. One that is being replaced holds none of their memory."""
-        with self._waiting(f"the servers to {command}"):
+        with self._waits.on(f"the servers to {command}"):
             for outcome in await asyncio.gather(
                 *(self._call(name, command) for name in self._sleepers), return_exceptions=True
             ):
                 if isinstance(outcome, RemoteError):
                     raise RunFailed(f"a server failed to {command}: {outcome}")
-
-    @contextlib.contextmanager
-    def _waiting(self, what: str, step: int | None = None) -> Iterator[float]:
-        """Note a wait, for `doing`. Gives the time at which it began."""
-        wait: dict[str, Any] = {"what": what, "step": step, "since": time.monotonic()}
-        self._waits.append(wait)
-        try:
-            yield wait["since"]
-        finally:
-            self._waits.remove(wait)
 
     async def _call(self, worker: str, name: str, **args: Any) -> Any:
         return await self.peers.arequest(worker, name, args, timeout=None)
@@ -184,7 +189,7 @@ class MasterWorker(AsyncWorker):
     async def _trainer_is_lost(self) -> bool:
         try:
             if self._token:
-                with self._waiting(TRAINER):
+                with self._waits.on(TRAINER):
                     await self._call(TRAINER, "confirm", token=self._token)
         except (WorkerDied, UnknownWorker, RemoteError):
             self._token = ""  # so that a failure which has another cause is believed when it comes again
@@ -196,7 +201,7 @@ class MasterWorker(AsyncWorker):
         self._tell(kind, **details)
 
     def _tell(self, kind: str, **details: Any) -> None:
-        self._news.put_nowait({"kind": kind, **details})
+        self._news.put_nowait({"kind": kind, "spans": self._waits.take_spans(), **details})
 
 
 async def _miss(end: "asyncio.Future[Any]") -> None:

@@ -39,7 +39,7 @@ class RolloutWorker(AsyncWorker):
         route = self._router(lease, self._server(**server))
         self.groups[lease] = asyncio.create_task(self.runner.train_group(row, route, f"{epoch}/{attempt}", lease))
         group = await self.groups[lease]
-        return {**group.report(), "tokens": group.tokens(self.settings.trainer)}
+        return {**group.report(), "tokens": group.tokens(self.settings.trainer), "times": group.times}
 
     @command
     async def episodes(self, lease: str) -> list[dict[str, Any]] | None:

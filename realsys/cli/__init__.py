@@ -1,27 +1,30 @@
-"""The `realsys` command. Each subcommand is a module with `declare` and `run`, and imports what it needs late."""
+"""The `realsys` command. A subcommand is a module with `EXAMPLE`, `declare` and `run`, which imports late."""
 
 import argparse
 import logging
 import os
 import signal
 import sys
+import textwrap
+from typing import Any
 
-from realsys.cli import eval, pause, resume, scale, serve, status, stop, train
+from realsys.cli import eval, init, pause, report, resume, scale, serve, status, stop, top, train
 from realsys.errors import ConfigError, RealsysError, printable
 
-COMMANDS = {each.__name__.rpartition(".")[2]: each for each in (train, eval, serve, status, scale, pause, resume, stop)}
+_MODULES = (init, eval, train, top, report, status, scale, pause, resume, stop, serve)
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+_EXAMPLE = "realsys init my-task\nrealsys train my-task/run.yaml"
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="realsys", description="Post-train language models with asynchronous RL.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    parsers = {
-        name: commands.add_parser(name, help=each.__doc__, description=each.__doc__) for name, each in COMMANDS.items()
-    }
-    for name, each in COMMANDS.items():
-        each.declare(parsers[name])
+    parser = argparse.ArgumentParser("realsys", **_help("Post-train language models with asynchronous RL.", _EXAMPLE))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {}
+    for name, module in COMMANDS.items():
+        parsers[name] = commands.add_parser(name, help=module.__doc__, **_help(module.__doc__ or "", module.EXAMPLE))
+        module.declare(parsers[name])
     argv = sys.argv[1:] if argv is None else argv
-    name = parser.parse_args(argv[:1]).command if not argv or argv[0] not in COMMANDS else argv[0]
+    name = argv[0] if argv and argv[0] in COMMANDS else parser.parse_args(argv[:1] or ["--help"]).command
     args = parsers[name].parse_intermixed_args(argv[1:])  # flags may stand between the overrides
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler()
@@ -38,3 +41,11 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
         return 128 + signal.SIGPIPE
+
+
+def _help(description: str, example: str) -> dict[str, Any]:
+    return {
+        "description": textwrap.fill(description, 78),
+        "epilog": f"example:\n{textwrap.indent(example, '  ')}",
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+    }

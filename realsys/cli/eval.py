@@ -10,6 +10,7 @@ from typing import Any
 from realsys.errors import ConfigError, RealsysError
 
 SHOWN_CHARACTERS = 2000
+EXAMPLE = "realsys eval run.yaml --limit 8\nrealsys eval runs/sums eval.samples=8 eval.temperature=0.7"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--show", type=int, default=16, metavar="N", help="how many answers are printed (default: 16)")
     add("--output", type=Path, metavar="FILE", help="write every answer to this new file, as JSON Lines")
     add("--metrics", type=Path, metavar="FILE", help="write the metrics to this new file, as JSON")
-    parser.epilog = "example: realsys eval examples/sums.yaml --limit 8"
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
         if path.exists() or not path.parent.is_dir():
             raise ConfigError(f"{path} exists already" if path.exists() else f"there is no folder {path.parent}")
     config.server = Server(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
+    config.report_to, config.launcher = [], "local"
     folder = check_inputs(config).model_folder
     say(f"evaluating {checkpoint or config.model}")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from realsys.errors import ConfigError
 
 SECONDS = 900.0
+EXAMPLE = "realsys scale runs/sums generation_server=3"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

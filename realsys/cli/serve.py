@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 from realsys.errors import ConfigError, printable
 
+EXAMPLE = "realsys serve HuggingFaceTB/SmolLM2-135M-Instruct --port 30000"
+
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -8,6 +8,7 @@ from pathlib import Path
 from realsys.errors import printable
 
 COLUMNS = ("name", "state", "pid", "host", "restarts")
+EXAMPLE = "realsys status runs/sums --json"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

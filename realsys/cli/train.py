@@ -5,11 +5,15 @@ import os
 import signal
 import sys
 
+EXAMPLE = "realsys train run.yaml\nrealsys train run.yaml trainer.lr=1e-6 workers.generation_server=2 --dry-run"
+
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG.yaml")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as trainer.lr=1e-6")
-    parser.add_argument("--dry-run", action="store_true", help="check the inputs and print the whole config")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check the inputs; show the config, workers, first prompt and memory"
+    )
     parser.add_argument("--fresh", action="store_true", help="set an earlier run in the same folder aside")
 
 

@@ -22,11 +22,12 @@ class Report(TypedDict):
     failed_episodes: int
     error: str | None
     tokens: NotRequired[int]  # that the trainer will pass over, by which its ranks are balanced
+    times: NotRequired[Sequence[float]]  # for the timeline
 
 
 class Batch(TypedDict):
     step: int
-    groups: list[dict[str, Any]]  # id, worker, epoch, row, tokens; none once the run is complete
+    groups: list[dict[str, Any]]  # id, worker, epoch, row, tokens, times; none once the run is complete
     ledger: Snapshot  # as it will be once the step is made
     # Since the batch before:
     closed: dict[str, list[list[int]]]  # the epoch and row of those rejected, and of those given up as failed
@@ -44,6 +45,7 @@ class Dispatcher:
         self._batch: Batch | None = None
         self._taken: list[Lease] = []
         self._spent: list[Lease] = []
+        self._times: dict[str, Sequence[float]] = {}  # of the finished leases
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
         self._turns, self._last_turn = itertools.count(), dict[Hashable, int]()
         self._staff, self._least_busy = dict[Hashable, int](), Ranking()  # who gets new leases; its place in the list
@@ -100,6 +102,7 @@ class Dispatcher:
             self._count(lease, -1)
             lease.finished, self._failures_in_a_row, self._rejections_in_a_row = True, 0, 0
             lease.tokens = report.get("tokens", 0)
+            self._times[lease.id] = report.get("times", ())
             self._count(lease, 1)
             return
         self._spend(self._remove(lease_id))
@@ -188,6 +191,7 @@ class Dispatcher:
 
     def _spend(self, lease: Lease) -> None:
         self._spent.append(lease)
+        self._times.pop(lease.id, None)
         _add(self._kept, lease.worker, -1)
 
     def _count(self, lease: Lease, change: int) -> None:
@@ -213,7 +217,8 @@ class Dispatcher:
         groups = []
         for lease in leases:
             epoch, row = self.ledger.locate(lease.position)
-            groups.append({"id": lease.id, "worker": lease.worker, "epoch": epoch, "row": row, "tokens": lease.tokens})
+            place = {"id": lease.id, "worker": lease.worker, "epoch": epoch, "row": row}
+            groups.append(place | {"tokens": lease.tokens, "times": self._times.get(lease.id)})
         return {
             "step": step,
             "groups": groups,

@@ -20,7 +20,7 @@ def find_model(name: str, weights: bool = True) -> str:
             raise ConfigError(f"model: there is no folder {name}")
     else:
         folder = _download(name, SMALL_FILES, quiet=True)
-        quiet = bool(_weight_files(folder)) or not sys.stderr.isatty()
+        quiet = bool(weight_files(folder)) or not sys.stderr.isatty()
         for pattern in _WEIGHTS if weights else ():
             if any(_download(name, [pattern], quiet).glob(pattern)):
                 break
@@ -28,7 +28,7 @@ def find_model(name: str, weights: bool = True) -> str:
         if (folder / "adapter_config.json").is_file():
             raise ConfigError(f"model: {name} is a LoRA adapter. Give a merged model, such as a run's final/")
         raise ConfigError(f"model: {name} has no config.json, so it is not a transformers model")
-    if weights and not _weight_files(folder):
+    if weights and not weight_files(folder):
         raise ConfigError(f"model: {name} has no weights ({' or '.join(_WEIGHTS)})")
     return str(folder)
 
@@ -36,7 +36,7 @@ def find_model(name: str, weights: bool = True) -> str:
 def model_digest(folder: str) -> str:
     """Tells models apart without reading all of their weights: by the config, and a piece of each weights file."""
     digest = hashlib.sha256(Path(folder, "config.json").read_bytes())
-    for path in _weight_files(Path(folder)):
+    for path in weight_files(Path(folder)):
         with open(path, "rb") as file:
             file.seek(path.stat().st_size // 2)
             digest.update(file.read(_SAMPLE_BYTES))
@@ -47,7 +47,7 @@ def has_vision(folder: str) -> bool:
     return b'"vision_config"' in Path(folder, "config.json").read_bytes()
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
 
 

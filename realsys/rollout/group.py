@@ -4,7 +4,8 @@ import asyncio
 import dataclasses
 import hashlib
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat
 
@@ -36,14 +37,18 @@ class EpisodeEngine(Engine):
     def __init__(self, run: RunConfig, kit: Kit, route: Router, gconfig: Sampling, key: str) -> None:
         self.gconfig, self._given_kit = gconfig.model_copy(deep=True), kit
         self._run, self._route, self._sampling, self._key, self._turns = run, route, gconfig, key, 0
+        self._seconds = 0.0  # spent generating
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         self._check(request.gconfig)
         self._turns += 1
         seed = int.from_bytes(hashlib.blake2b(f"{self._key}/{self._turns}".encode(), digest_size=7).digest())
         request = request if request.seed is not None else dataclasses.replace(request, seed=seed)
+        asked = time.monotonic()
         with clock_stopped():
-            return await generate(request, self._route, self._run.rollout.timeout, "rollout.timeout")
+            response = await generate(request, self._route, self._run.rollout.timeout, "rollout.timeout")
+        self._seconds += time.monotonic() - asked
+        return response
 
     def _check(self, asked: Sampling) -> None:
         """The trainer would take the tokens for samples of the run's distribution."""
@@ -64,6 +69,9 @@ class Group:
     episodes: list[Episode]  # those with a reward
     problems: list[str]  # one for each that failed
     rejected: bool = False  # by a filter, whatever became of its episodes
+    times: tuple[
+        float, ...
+    ] = ()  # its start as a Unix time, and its seconds in generation, the workflow and the reward
 
     def tokens(self, trainer: Trainer) -> int:
         """About how many the trainer will pass over."""
@@ -87,7 +95,7 @@ async def run_group(
     workflow: Workflow,
     rewards: RewardPool | None,
     row: Row,
-    engines: list[Engine],
+    engines: Sequence[Engine],
     on_scoring: Callable[[], None] = lambda: None,
 ) -> Group:
     """An episode for each engine. One that fails is left out: a failure is never a score."""

@@ -11,7 +11,7 @@ from realsys.models.chat import for_template
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.dataset import open_datasets
 from realsys.rollout.deadline import Timed
-from realsys.rollout.episode import Engine, Episode, Kit
+from realsys.rollout.episode import Episode, Kit
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.prompts import Prompts
 from realsys.rollout.rewards import RewardPool
@@ -76,9 +76,10 @@ class Runner:
         self, data: str, row: int, size: int, sampling: Sampling, route: Router, key: str, lease: str | None = None
     ) -> Group:
         run, keys = self._run, (f"{self._run.seed}/{key}/{row}/{number}" for number in range(size))
-        engines: list[Engine] = [EpisodeEngine(run, self._kit, route, sampling, each) for each in keys]
-        phase = {"lease": lease, "row": row, "phase": "generation", "since": time.monotonic()}
+        engines = [EpisodeEngine(run, self._kit, route, sampling, each) for each in keys]
+        phase: dict[str, Any] = {"lease": lease, "row": row, "phase": "generation", "since": time.monotonic()}
         self._phases[id(phase)] = phase
+        began, started = time.time(), time.monotonic()
 
         def scoring() -> None:
             phase.update(phase="reward", since=time.monotonic())
@@ -89,6 +90,10 @@ class Runner:
         finally:
             del self._phases[id(phase)]
         self._ended += 1
+        scored = time.monotonic()
+        played = phase["since"] if phase["phase"] == "reward" else scored
+        generation = min(played - started, max(engine._seconds for engine in engines))  # an agent's calls may overlap
+        group.times = began, generation, played - started - generation, scored - played
         for problem in group.problems:
             self._show(f"{self.data[data].where(row)}: an episode failed and is left out", problem)
         return group

@@ -33,6 +33,24 @@ def diagnose(answers: Answers) -> list[str]:
     return lines
 
 
+def occupation(worker: str, answers: Answers) -> dict[str, Any]:
+    """The `version` of the weights that a worker holds, and its `load` in a few words."""
+    answer, master, kind = answers.get(worker, {}), answers.get(MASTER, {}), worker.rpartition("/")[0]
+    version, load = None, None
+    if kind == "generation_server" and "running" in answer:
+        version = answer["version"]
+        load = "asleep" if answer.get("asleep") else f"{answer['running']} decoding, {answer['waiting']} queued"
+    elif kind == "rollout_worker" and "groups" in answer:
+        scoring = sum(group["phase"] == "reward" for group in answer["groups"])
+        load = f"{len(answer['groups']) - scoring} groups generating, {scoring} in the reward"
+    elif kind == "model_worker" and worker in answers and "trained" in master:
+        version = master["trained"]
+        load = f"training step {version + 1}" if any(wait["what"] == "train" for wait in master["waits"]) else "idle"
+    elif worker == MANAGER and "needs" in answer:
+        load = f"the next batch lacks {answer['needs']}" if answer["needs"] else "the next batch is full"
+    return {"version": version, "load": load}
+
+
 def _batch(step: int, answers: Answers) -> str:
     manager = answers.get(MANAGER, {})
     if "running" not in manager:

@@ -21,7 +21,7 @@ from realsys.runs.files import json_line, write_whole
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
-    *("rollouts", "eval", "checkpoints", "final", "logs"),
+    *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs"),
 )
 
 
@@ -59,7 +59,7 @@ class RunFolder:
         elif not fresh:
             self.checkpoints.check(config.trainer.trained_part)
             before = self._record()["digests"]
-            changed = [key for key in ("model", "data.train") if before[key] != digests[key]]
+            changed = [key for key in ("model", "data.train") if before[key] != digests.get(key, before[key])]
             if changed and self._has_trained():
                 raise ConfigError(
                     f"{' and '.join(changed)} changed since the run in {self.path} began, so it can't be resumed. "
@@ -82,7 +82,7 @@ class RunFolder:
         settings, changes = config.plain(), []
         settings["name_store"] = settings["name_store"] and _without_password(settings["name_store"])
         if (self.path / "config.yaml").exists() and self._has_trained():
-            old, new = _flat(read_settings(self.path / "config.yaml")), _flat(settings)
+            old, new = flatten(read_settings(self.path / "config.yaml")), flatten(settings)
             changes = [f"{key}: {old[key]} -> {new[key]}" for key in new if key in old and old[key] != new[key]]
             before = self._record()["digests"]
             changes += [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
@@ -115,8 +115,8 @@ def _without_password(url: str) -> str:
     return f"{scheme}://{rest.rpartition('@')[2]}" if scheme.startswith("redis") else url
 
 
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
     flat: dict[str, str] = {}
     for key, value in settings.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": json.dumps(value)}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": json.dumps(value)}
     return flat

@@ -11,9 +11,10 @@ from realsys.control.controller import Controller
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import ConfigError, RealsysError, suggestion
 from realsys.runs.config import OUTSIDE_START_SECONDS, SINGLE_WORKERS, RunConfig
-from realsys.runs.diagnosis import Answers, diagnose
+from realsys.runs.diagnosis import Answers, diagnose, occupation
 from realsys.runs.peers import ALWAYS, MANAGER, RunFailed, RunStopped
 from realsys.runs.status import StatusFile
+from realsys.runs.timeline import Timeline
 from realsys.runs.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,9 @@ DRAIN_SECONDS = 120.0
 class Overseer:
     """All but `stepped` and `watch` runs in the controller's event loop."""
 
-    def __init__(self, controller: Controller, run: RunConfig, status: StatusFile) -> None:
+    def __init__(self, controller: Controller, run: RunConfig, status: StatusFile, timeline: Timeline) -> None:
         self._controller, self._supervisor, self._run, self._status = controller, controller._supervisor, run, status
+        self._timeline = timeline
         self.verdict: RealsysError | None = None  # why it has ended the run
         self._orders: dict[str, Any] = {"number": 0, "paused": False, "counts": {}}
         self._watchdog, self._furthest = Watchdog(run, time.monotonic()), -1
@@ -39,7 +41,7 @@ class Overseer:
         self._supervisor.commands["run.orders"] = lambda: self._orders
         # Counted here, since a trainer that is restarted on another host finds no trace of the one before.
         self._supervisor.commands["run.rollback"] = itertools.count().__next__
-        controller._on_change = lambda rows: status.update(workers=rows)
+        controller._on_change = self._changed
         status.update(endpoint=self._supervisor.server.address.commands, secret_file=controller._secret.path)
 
     def watch(self) -> None:
@@ -57,12 +59,14 @@ class Overseer:
     async def status(self) -> dict[str, Any]:
         workers, _ = await asyncio.gather(self._supervisor.status(), self._look())
         for worker in workers:
+            worker |= occupation(worker["name"], self._answers)
             if self._orders["paused"] and worker["state"] == "RUNNING" and _group_of(worker["name"]) in WORKER_TYPES:
                 worker["state"] = "PAUSED"
         return self._status.current | {"workers": workers}
 
     async def pause(self, paused: bool) -> None:
         self._status.update(paused=paused)
+        self._timeline.note("pause" if paused else "resume")
         logger.info("paused; the step and the groups that are under way will finish" if paused else "resumed")
         with contextlib.suppress(RealsysError):  # a manager that is starting asks for its orders itself
             await self._order(10, paused=paused)
@@ -87,10 +91,16 @@ class Overseer:
                 await self._controller.arequest(MANAGER, "drained", None, DRAIN_SECONDS, ALWAYS)
             for name, count in counts.items():
                 await self._supervisor.scale(name, count, OUTSIDE_START_SECONDS)
+                self._timeline.note("scale", worker=name, count=count)
                 logger.info("scaled to %d of %s", count, name)
 
     async def stop(self) -> None:
         self._end(RunStopped("`realsys stop`"))
+
+    def _changed(self, rows: list[dict[str, Any]]) -> None:
+        self._status.update(workers=rows)
+        for name, seat in self._supervisor.seats.items():
+            self._timeline.follow(name, seat.failed_at, seat.error, seat.state == "RUNNING")
 
     async def _order(self, timeout: float, **changes: Any) -> None:
         self._orders = self._orders | changes | {"number": self._orders["number"] + 1}
@@ -109,6 +119,7 @@ class Overseer:
                 quiet = watchdog.quiet_for(time.monotonic())
                 lines = [f"nothing has advanced for {quiet:.0f} s:", *self._status.current["waiting"]]
                 message = "\n  ".join(lines) + f"\nEvery worker's stacks are in {self._run.run_dir}/logs"
+                self._timeline.note("stall", error="\n".join(lines))
                 await self._dump_stacks()
                 if verdict == "end":
                     self._end(RunFailed(message))

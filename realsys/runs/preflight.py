@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,45 +12,61 @@ from typing import NamedTuple
 from realsys.clients.address import server_url
 from realsys.errors import ConfigError, needs
 from realsys.loading import split_spec
-from realsys.models.source import find_model, model_digest
-from realsys.rollout.dataset import open_datasets
+from realsys.models.source import find_model, model_digest, weight_files
+from realsys.rollout.dataset import Row, open_datasets
 from realsys.rollout.reading.checks import check_columns, check_images
 from realsys.rollout.rewards import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.config import RunConfig, Server
+
+FIRST_ROWS = 32
 
 
 class Inputs(NamedTuple):
     model_folder: str
     rows: dict[str, int]
     digests: dict[str, str]
+    first_rows: list[Row]  # of the training data
 
 
-def check_inputs(config: RunConfig) -> Inputs:
+def check_inputs(config: RunConfig, download: bool = True) -> Inputs:
+    """Without `download`, the weights of a model on the hub are not fetched."""
     _check_server(config.server)
+    _check_extras(config)
     datasets = open_datasets(config.data)
     columns = needed_columns(config.reward)
     for dataset in datasets.values():
         check_columns(dataset, config.data, columns, config.own_workflows)
     check_workflows(config, datasets.values())
     _check_algorithm(config)
-    folder = find_model(config.model)  # this late, since it may be a long download
+    folder = find_model(config.model, download or os.path.isabs(config.model))  # late, since it may take long
     _check_heads(folder, config.server)
     for dataset in datasets.values():
         check_images(dataset, config.data, folder)
-    digests = {"model": model_digest(folder)} | {f"data.{name}": data.digest for name, data in datasets.items()}
+    digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
+    digests |= {f"data.{name}": data.digest for name, data in datasets.items()}
     for kind, spec in own_code(config):
         if ":" in spec and (source := _source_file(spec)):
             digests[f"{kind} {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
-    return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
+    first_rows = [datasets["train"][index] for index in range(min(FIRST_ROWS, len(datasets["train"])))]
+    return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests, first_rows)
+
+
+def _check_extras(config: RunConfig) -> None:
+    """Those whose import would take seconds, or would come only in a worker."""
+    wanted: dict[str, str] = {name: name for name in config.report_to}
+    wanted |= {"lora": "peft"} if config.trainer.lora else {}
+    wanted |= {"ray": "ray"} if config.launcher == "ray" else {}
+    wanted |= {"guidance": "llguidance"} if config.sampling.regex or config.sampling.json_schema else {}
+    for extra, module in wanted.items():
+        if not importlib.util.find_spec(module):
+            with needs(extra):
+                raise ImportError(f"No module named {module!r}")
 
 
 def _check_algorithm(config: RunConfig) -> None:
     trainer = config.trainer
     trainer.overlong_stretch(config.sampling.max_new_tokens)
-    if trainer.lora and not importlib.util.find_spec("peft"):
-        with needs("lora"):
-            raise ImportError("No module named 'peft'")
     if trainer.loss or ":" in trainer.advantage:
         from realsys.training.own import OwnAdvantage, OwnLoss  # late, since it imports torch
 

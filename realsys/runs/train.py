@@ -7,8 +7,7 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import yaml
+from typing import Any
 
 from realsys.control.controller import Controller, make_controller
 from realsys.control.directory import STORE_VARIABLE
@@ -24,7 +23,10 @@ from realsys.runs.overseer import Overseer
 from realsys.runs.peers import ALWAYS, MASTER, RunFailed, RunStopped
 from realsys.runs.preflight import Inputs, check_inputs
 from realsys.runs.progress import Display, say
+from realsys.runs.rehearsal import rehearse
 from realsys.runs.status import StatusFile
+from realsys.runs.timeline import Timeline
+from realsys.runs.trackers import Trackers
 
 EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of their own
 
@@ -35,15 +37,14 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
     `overrides` are `key=value` strings. A failure raises RealsysError, and so does a stop by SIGTERM or command.
     """
     run = load_config(config, overrides)
-    inputs, folder = check_inputs(run), RunFolder(run.run_dir)
+    inputs, folder = check_inputs(run, download=not dry_run), RunFolder(run.run_dir)
     if run.has_external_workers and not (run.name_store or os.environ.get(STORE_VARIABLE)):
         raise ConfigError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
     if run.rollout.group_size == 1 and not run.trainer.critic and ":" not in run.trainer.advantage:
         say("warning: there is no learning signal. It comes from comparing answers, and rollout.group_size is 1")
     if dry_run:
         folder.check(run, inputs.digests, fresh)
-        say(yaml.safe_dump(run.plain() | {"name_store": run.name_store and "(given)"}, sort_keys=False))
-        say(f"# The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order.")
+        rehearse(run, inputs)
         return folder.path
     with folder.held():
         folder.check(run, inputs.digests, fresh)
@@ -56,10 +57,11 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
         for change in folder.begin(run, inputs.digests):
             say(f"changed since the run last started: {change}")
         say(f"training {run.model} on {inputs.rows['train']} prompts, in {folder.path}")
-        status = StatusFile(folder.path)
+        status, timeline = StatusFile(folder.path), Timeline(folder.path)
         try:
-            with _stopped_by_sigterm():
-                _conduct(run, inputs, status)
+            with _stopped_by_sigterm(), Trackers(run) as trackers:
+                _conduct(run, inputs, status, timeline, trackers)
+            status.update(state="finished", waiting=[])
         except (RunStopped, KeyboardInterrupt) as stop:
             step = folder.checkpoints.latest_step()
             stop.add_note(f"{str(stop) or 'stopped by Ctrl-C'}. The same command resumes from step {step}")
@@ -68,14 +70,15 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
         except Exception as error:
             status.update(state="failed", error=str(error))
             raise
-        status.update(state="finished", waiting=[])
+        finally:
+            timeline.note("end", state=status.current["state"])
     return folder.path
 
 
-def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile) -> None:
+def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile, timeline: Timeline, trackers: Trackers) -> None:
     controller = _make_controller(run)
     with controller, Display(run) as display:
-        overseer = Overseer(controller, run, status)
+        overseer = Overseer(controller, run, status, timeline)
         devices = plan_devices(run, controller._placer.gpus())
         if devices.unused:
             say(f"warning: {devices.unused} GPUs are left unused. Raise workers.generation_server or .model_worker")
@@ -90,7 +93,12 @@ def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile) -> None:
             controller.start(worker_groups(job, devices), OUTSIDE_START_SECONDS if outside else 600)
             overseer.watch()
             status.update(state="running")
-            _follow(controller, overseer, display, status)
+            for news in _news(controller, timeline):
+                display.show(**news)
+                trackers.show(**news)
+                if news["kind"] == "step":
+                    overseer.stepped(display.step)
+                status.update(step=display.step, steps=display.steps)
         except RealsysError as error:
             # The master has gone because the run is ending. The user needs the first cause.
             cause = overseer.verdict or error
@@ -111,17 +119,19 @@ def _make_controller(run: RunConfig) -> Controller:
     return make_controller("ray" if ray else "zmq", "train", trial, heartbeat_timeout=timeout, **options, **ray)
 
 
-def _follow(controller: Controller, overseer: Overseer, display: Display, status: StatusFile) -> None:
-    while True:
+def _news(controller: Controller, timeline: Timeline) -> Iterator[dict[str, Any]]:
+    """What the master has to tell, until the run has finished."""
+    news: dict[str, Any] = {"kind": None}
+    reached = 0
+    while news["kind"] != "finished":
         news = controller.request(MASTER, "news", timeout=None, retries=ALWAYS)
+        timeline.add(spans := news.pop("spans"))
+        reached = max([reached, *(span["step"] for span in spans if span["kind"] == "train")])
+        if news["kind"] == "place" and news["step"] < reached:
+            timeline.note("rollback", step=(reached := news["step"]))
         if news["kind"] == "failed":
             raise RunFailed(news["reason"])
-        display.show(**news)
-        if news["kind"] == "step":
-            overseer.stepped(display.step)
-        status.update(step=display.step, steps=display.steps)
-        if news["kind"] == "finished":
-            return
+        yield news
 
 
 class _Signalled(BaseException):

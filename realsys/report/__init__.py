@@ -1,0 +1,1 @@
+"""`realsys report`: runs as one HTML file."""

@@ -1,0 +1,72 @@
+"""The report's file: the page, and the runs as JSON within it. Only scripts put their text on the page, and as text."""
+
+import base64
+import hashlib
+import json
+import os
+import string
+import time
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from realsys.errors import ConfigError
+from realsys.report.rollouts import Rollouts
+from realsys.report.summary import summarise
+from realsys.runs.files import write_whole
+from realsys.watch.record import Record
+
+_MARK = b'<meta name="generator" content="realsys report">'
+_SCRIPTS = ("dom.js", "plot.js", "curves.js", "timeline.js", "rollouts.js", "main.js")
+
+
+def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, max_tokens: int) -> list[str]:
+    """Returns warnings."""
+    records = [Record(path) for path in {path.resolve(): path for path in run_dirs}.values()]
+    _check_output(output)
+    runs, blocks, warnings = [], [], []
+    for number, (record, name) in enumerate(zip(records, _names(records), strict=True)):
+        rollouts = Rollouts(record, steps, max_tokens // len(records))
+        # Each step is a block of its own, which the browser parses only when it is looked at.
+        blocks += [_block(f"rollouts-{number}-{step}", groups) for step, groups in rollouts.steps.items()]
+        runs.append({"name": name, **summarise(record), "rollouts": rollouts.index()})
+        warnings += [f"warning: {name}: {warning}" for warning in rollouts.warnings]
+    script = "".join(map(_part, _SCRIPTS))
+    page = string.Template(_part("page.html")).substitute(
+        style=_part("style.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data="".join([_block("runs", {"made": time.time(), "runs": runs}), *blocks]),
+    )
+    try:
+        write_whole(output, [page])
+    except OSError as error:
+        raise ConfigError(f"{output} can't be written: {error.strerror}. Choose another place with --output") from None
+    return warnings
+
+
+def _check_output(output: Path) -> None:
+    if output.is_file():
+        with open(output, "rb") as file:
+            if _MARK in (start := file.read(500)) or not start:
+                return
+    if output.exists():
+        raise ConfigError(f"{output} exists and is not a report, so it is left alone. Choose a file with --output")
+
+
+def _names(records: list[Record]) -> list[str]:
+    """Each folder's name, with as much of its path as tells them apart."""
+    paths = [record.folder.resolve() for record in records]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]
+
+
+def _block(name: str, data: Any) -> str:
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace(
+        "<", "\\u003c"
+    )  # or it could end the element
+    return f'<script type="application/json" id="{name}">{text}</script>\n'
+
+
+def _part(name: str) -> str:
+    return (resources.files("realsys.report") / "page" / name).read_text(encoding="utf-8")

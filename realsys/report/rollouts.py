@@ -1,0 +1,121 @@
+"""The rollouts that fit into a report: whole groups, from steps that are spread over the run."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from realsys.errors import ConfigError
+from realsys.models.source import find_model
+from realsys.models.tokenizer import load_tokenizer
+from realsys.report.summary import rounded
+from realsys.runs.files import by_step
+from realsys.watch.record import Line, Record, parse_line
+
+LEAST_STEPS = 20  # a report has parts of so many steps, rather than fewer whole ones
+_BROKEN = "\ufffd"
+
+
+class Rollouts:
+    def __init__(self, record: Record, wanted: list[range] | None, max_tokens: int) -> None:
+        self.steps: dict[int, dict[str, Any]] = {}
+        self.warnings: list[str] = []
+        self._pieces: dict[int, str] = {}
+        files = record.rollout_files()
+        self._saved = len(files)
+        chosen = [step for step in files if wanted is None or any(step in each for each in wanted)]
+        if wanted and not chosen:
+            self.warnings.append("it has no rollouts of those steps")
+        self._tokenizer: Any = self._find_tokenizer(record) if chosen and max_tokens else None
+        share, left = max_tokens // max(1, min(len(chosen), LEAST_STEPS)), max_tokens
+        for step in spread(chosen):
+            if left <= 0:
+                break
+            with contextlib.suppress(FileNotFoundError):  # a rollback has just taken it
+                self.steps[step], tokens = self._read(files[step], share)
+                left -= tokens
+        if wanted and (len(self.steps) < len(chosen) or any(step["cut"] for step in self.steps.values())):
+            self.warnings.append("not all rollouts of those steps fit; raise --max-tokens")
+
+    def index(self) -> dict[str, Any]:
+        return {"steps": sorted(self.steps), "saved": self._saved, "pieces": self._pieces if self._tokenizer else None}
+
+    def _find_tokenizer(self, record: Record) -> Any:
+        own = [record.folder / "final", *by_step(record.folder / "checkpoints").values()]
+        for name in [*(str(path.resolve()) for path in own if (path / "config.json").exists()), record.config.model]:
+            try:
+                return load_tokenizer(find_model(name, weights=False))
+            except (ConfigError, OSError) as error:
+                problem = error
+        self.warnings.append(f"tokens are shown by their ids, for want of the tokenizer ({problem})")
+        return None
+
+    def _read(self, path: Path, share: int) -> tuple[dict[str, Any], int]:
+        """Groups until they have used `share`, and their tokens."""
+        groups, tokens = list[dict[str, Any]](), 0
+        with open(path, "rb") as file:
+            lines = (
+                parse_line(text, path, number, "output_ids") for number, text in enumerate(file, 1) if text.strip()
+            )
+            for (epoch, row), samples in itertools.groupby(lines, lambda line: (line["epoch"], line["row"])):
+                if groups and tokens >= share:
+                    return {"groups": groups, "cut": True}, tokens
+                prompts: dict[tuple[int, ...], int] = {}
+                shown = [
+                    self._sample(each, prompts.setdefault(tuple(each["prompt_ids"]), len(prompts))) for each in samples
+                ]
+                groups.append({"row": row, "epoch": epoch, "prompts": [*map(self._text, prompts)], "samples": shown})
+                tokens += sum(map(len, prompts)) + sum(len(each["ids"]) for each in shown)
+        return {"groups": groups, "cut": False}, tokens
+
+    def _sample(self, line: Line, prompt: int) -> dict[str, Any]:
+        ids = line["output_ids"]
+        mask = line.get("loss_mask") or [1] * len(ids)
+        stamps = (version if kept else None for version, kept in zip(line["versions"], mask, strict=True))
+        return {
+            "prompt": prompt,
+            "reward": rounded(line["reward"]),
+            "stop": line["stop_reason"],
+            "ids": ids,
+            "p": [rounded(math.exp(min(0.0, logprob)), 3) for logprob in line["logprobs"]],
+            "versions": [[version, len(list(run))] for version, run in itertools.groupby(stamps)],
+            **({"joined": self._joined(ids)} if self._tokenizer else {"text": line["text"]}),
+        }
+
+    def _text(self, ids: tuple[int, ...]) -> str:
+        return self._tokenizer.decode(list(ids)) if self._tokenizer else " ".join(map(str, ids))
+
+    def _joined(self, ids: list[int]) -> dict[int, str]:
+        """By place, the text of tokens that are parts of a character. Its last part stands for the whole."""
+        texts, parts = dict[int, str](), list[int]()
+        for place, token in enumerate(ids):
+            if _BROKEN not in self._piece(token):
+                parts = []
+            elif not (text := self._within([ids[each] for each in (*parts, place)])).endswith(_BROKEN):
+                texts |= dict.fromkeys(parts, "") | {place: text}
+                parts = []
+            else:
+                parts = [*parts[-7:], place]  # bytes that never become text must not make this quadratic
+        return texts
+
+    def _piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self._within([token])
+        return self._pieces[token]
+
+    def _within(self, ids: list[int]) -> str:
+        """As they read after other text: at the start, a decoder may drop a space."""
+        decode, anchor = self._tokenizer.decode, self._tokenizer.encode("a", add_special_tokens=False)
+        return decode(anchor + ids, clean_up_tokenization_spaces=False)[len(decode(anchor)) :]
+
+
+def spread(steps: list[int]) -> Iterator[int]:
+    """The last, the first, and then ever finer between them, so that any number from the start covers the run."""
+    yield from dict.fromkeys(steps[-1:] + steps[:1])
+    gaps = [(0, len(steps) - 1)]
+    for low, high in gaps:
+        if high - low > 1:
+            yield steps[middle := (low + high) // 2]
+            gaps += [(low, middle), (middle, high)]

@@ -1,0 +1,78 @@
+"""A run's state, curves and timeline, in the form in which the page draws them."""
+
+import collections
+import contextlib
+import math
+from typing import Any
+
+from realsys.errors import ConfigError
+from realsys.runs.folder import flatten
+from realsys.runs.sharing import shareable
+from realsys.runs.status import read_status
+from realsys.watch.bottleneck import judge
+from realsys.watch.record import Line, Record
+
+GAP_SECONDS = 2.0  # stands for the time between two starts of a run, however long that was
+
+
+def summarise(record: Record) -> dict[str, Any]:
+    metrics, events = record.metrics(), record.events()
+    status = {"state": "unknown", "steps": record.config.trainer.steps, "error": None}
+    with contextlib.suppress(ConfigError):
+        status = read_status(record.folder)
+    verdict = judge(record.config, metrics, events)
+    names = dict.fromkeys(name for line in metrics for name in line)
+    return {
+        **{key: status[key] for key in ("state", "steps", "error")},
+        "config": flatten(shareable(record.config)),
+        "curves": {"step": []} | {name: [rounded(line.get(name)) for line in metrics] for name in names},
+        "verdict": verdict and verdict._asdict(),
+        "timeline": _timeline(events or _events_from(metrics)),
+    }
+
+
+def rounded(value: Any, digits: int = 5) -> float | None:
+    """Most of a report's bytes are numbers."""
+    if isinstance(value, float):
+        return float(f"{value:.{digits}g}") if math.isfinite(value) else None
+    return value if isinstance(value, int) else None
+
+
+def _timeline(events: list[Line]) -> dict[str, Any]:
+    """Times count from the first start. Spans are by kind, as a flat list of start, seconds and step."""
+    spans, marks = collections.defaultdict[str, list[float]](list), []
+    origin, end, lost = events[0]["time"] if events else 0.0, 0.0, _lost(events)
+    for number, event in enumerate(events):
+        if event["kind"] == "start" and number:
+            origin = event["time"] - end - GAP_SECONDS
+        start = round(max(0.0, event["time"] - origin), 3)
+        end = max(end, start + event.get("seconds", 0))
+        if "seconds" in event:
+            spans["lost" if number in lost else event["kind"]] += start, event["seconds"], event["step"]
+        else:
+            marks.append(event | {"at": start})
+    return {"spans": spans, "marks": marks, "end": end}
+
+
+def _lost(events: list[Line]) -> set[int]:
+    """The places of the steps that were made again later."""
+    lost, redone = set(), math.inf
+    for number, event in reversed(list(enumerate(events))):
+        if event["kind"] == "train":
+            if event["step"] >= redone:
+                lost.add(number)
+            redone = min(redone, event["step"])
+    return lost
+
+
+def _events_from(metrics: list[Line]) -> list[Line]:
+    """What the metrics tell of a run from before there were timelines."""
+    events, now = [], 0.0
+    for line in (line for line in metrics if line.get("time/step")):
+        wait, train, update, evaluation = (line.get(f"time/{x}") or 0 for x in ("wait", "train", "update", "eval"))
+        ended = now + line["time/step"]
+        parts = [("batch", now, wait), ("train", now + wait, train), ("update", ended, update)]
+        for kind, time, seconds in parts + [("evaluation", ended + update, evaluation)] * bool(evaluation):
+            events.append({"kind": kind, "time": time, "seconds": round(seconds, 3), "step": line["step"]})
+        now = ended
+    return events

@@ -1,0 +1,119 @@
+"""Sending a run's metrics to TensorBoard and to Weights & Biases."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from realsys.errors import ConfigError, needs
+from realsys.runs.config import RunConfig
+from realsys.runs.files import write_whole
+from realsys.runs.progress import say
+from realsys.runs.sharing import shareable
+
+
+class Tracker(Protocol):
+    def rewind(self, step: int) -> None: ...
+    def log(self, step: int, values: dict[str, float]) -> None: ...
+    def close(self, failed: bool) -> None: ...
+
+
+class Trackers:
+    """One that fails during the run is dropped with a warning: `metrics.jsonl` has all that it would have had."""
+
+    def __init__(self, run: RunConfig) -> None:
+        self._open: dict[str, Tracker] = {}
+        with contextlib.ExitStack() as stack:
+            stack.push(self)
+            for name in dict.fromkeys(run.report_to):
+                self._open[name] = _KINDS[name](run, Path(run.run_dir, "logs"))
+            stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exc_info: object) -> None:
+        self._each(lambda tracker: tracker.close(failed=kind is not None))
+
+    def show(self, kind: str, step: int = 0, metrics: dict[str, Any] | None = None, **details: Any) -> None:
+        """Takes the master's news. An evaluation has its own, so it is left out of its step's line."""
+        if kind == "place":
+            self._each(lambda tracker: tracker.rewind(step))
+        elif metrics:
+            values = {
+                name: float(value)
+                for name, value in metrics.items()
+                if name != "step" and value is not None and math.isfinite(value)
+                if kind == "evaluation" or not name.startswith("eval/")
+            }
+            self._each(lambda tracker: tracker.log(metrics.get("step", step), values))
+
+    def _each(self, call: Callable[[Tracker], None]) -> None:
+        for name, tracker in list(self._open.items()):
+            try:
+                call(tracker)
+            except Exception as error:  # each raises what it likes
+                say(f"warning: {name} has failed, and gets no more metrics: {error}")
+                del self._open[name]
+
+
+class _TensorBoard:
+    def __init__(self, run: RunConfig, logs: Path) -> None:
+        with needs("tensorboard"):
+            from tensorboard.compat.proto.event_pb2 import Event
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._event, self._writer = Event, EventFileWriter(str(logs / "tensorboard"), flush_secs=5)
+
+    def rewind(self, step: int) -> None:
+        """At this marker, TensorBoard forgets what it has read of later steps."""
+        self._add(step + 1, session_log={"status": "START"})
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._add(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in values.items()]})
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
+
+
+class _WandB:
+    def __init__(self, run: RunConfig, logs: Path) -> None:
+        with needs("wandb"):
+            import wandb
+
+        kept = logs / "wandb" / "id"  # so that a resumed run goes on as the same one
+        if not kept.exists():
+            write_whole(kept, [os.urandom(6).hex()])
+        try:
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "realsys"),
+                name=os.environ.get("WANDB_NAME", Path(run.run_dir).name),
+                id=os.environ.get("WANDB_RUN_ID") or kept.read_text(encoding="utf-8"),
+                dir=str(logs),
+                config=shareable(run),
+                resume="allow",
+                reinit="create_new",  # the program that calls `realsys.train` may have a run of its own
+                settings=wandb.Settings(console="off"),
+            )
+        except wandb.Error as error:
+            raise ConfigError(f"report_to: wandb can't start ({error}). WANDB_MODE=offline needs no account") from None
+        # Its own step may only grow, and would drop the steps that are made again after a rollback.
+        self._run.define_metric("*", step_metric="step")
+
+    def rewind(self, step: int) -> None:
+        """It keeps both what was lost and what replaces it."""
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+_KINDS: dict[str, Callable[[RunConfig, Path], Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WandB}

@@ -1,0 +1,82 @@
+"""What a run has written down. It may be writing more, or going back to a checkpoint, while it is read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from realsys.errors import ConfigError
+from realsys.runs import timeline
+from realsys.runs.config_file import load_config
+from realsys.runs.files import by_step
+
+Line = dict[str, Any]
+
+
+class Record:
+    def __init__(self, run_dir: Path) -> None:
+        if not (run_dir / "config.yaml").is_file() or not (run_dir / "run.json").is_file():
+            inside = sorted(
+                path.parent for pattern in ("*/run.json", "runs/*/run.json") for path in run_dir.glob(pattern)
+            )
+            raise ConfigError(
+                f"{run_dir} is not the folder of a run" + (f"; did you mean {inside[0]}?" if inside else "")
+            )
+        self.folder, self.config = run_dir, load_config(run_dir / "config.yaml")
+        self._metrics, self._events = (
+            _Tail(run_dir / "metrics.jsonl", "step"),
+            _Tail(run_dir / "timeline.jsonl", "time"),
+        )
+
+    def metrics(self) -> list[Line]:
+        return self._metrics.read()
+
+    def events(self) -> list[Line]:
+        events = self._events.read()
+        if (version := max((each.get("format_version", 0) for each in events), default=0)) > timeline.FORMAT_VERSION:
+            raise ConfigError(f"the timeline of {self.folder} has format {version}; upgrade realsys")
+        return events
+
+    def rollout_files(self) -> dict[int, Path]:
+        return by_step(self.folder / "rollouts", ".jsonl")
+
+
+def parse_line(text: bytes, path: Path, number: int, key: str) -> Line:
+    """`key` is one that every line of this file has."""
+    try:
+        line = json.loads(text)
+        line[key]
+    except (ValueError, KeyError, TypeError):
+        raise ConfigError(f"{path}, line {number} is damaged: it should be a JSON object with {key!r}") from None
+    return line
+
+
+class _Tail:
+    """A file of JSON lines, of which only what is new is read again."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        self._path, self._key, self._lines = path, key, list[Line]()
+        self._size, self._count, self._last = (
+            0,
+            0,
+            b"",
+        )  # the bytes and the lines that have been read, and the last line
+
+    def read(self) -> list[Line]:
+        if not self._path.exists():
+            self._forget()
+            return []
+        with open(self._path, "rb") as file:
+            file.seek(self._size - len(self._last))
+            if file.read(len(self._last)) != self._last:  # it has been cut, or its last line amended
+                self._forget()
+                file.seek(0)
+            for text in file:
+                if not text.endswith(b"\n"):  # still being written
+                    break
+                if text.strip():
+                    self._lines.append(parse_line(text, self._path, self._count + 1, self._key))
+                self._size, self._count, self._last = self._size + len(text), self._count + 1, text
+        return self._lines
+
+    def _forget(self) -> None:
+        self._lines, self._size, self._count, self._last = [], 0, 0, b""
