@@ -19,7 +19,7 @@ def open_browser(width=1300, height=1000):
     root = ["no-sandbox"] * (os.geteuid() == 0)
     for flag in (*FLAGS.split(), *root, "host-resolver-rules=MAP * ~NOTFOUND", f"window-size={width},{height}"):
         options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
 

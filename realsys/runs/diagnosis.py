@@ -42,7 +42,7 @@ def occupation(worker: str, answers: Answers) -> dict[str, Any]:
         load = "asleep" if answer.get("asleep") else f"{answer['running']} decoding, {answer['waiting']} queued"
     elif kind == "rollout_worker" and "groups" in answer:
         scoring = sum(group["phase"] == "reward" for group in answer["groups"])
-        load = f"{len(answer['groups']) - scoring} groups generating, {scoring} in the reward"
+        load = f"{len(answer['groups']) - scoring} generating, {scoring} scoring"
     elif kind == "model_worker" and worker in answers and "trained" in master:
         version = master["trained"]
         load = f"training step {version + 1}" if any(wait["what"] == "train" for wait in master["waits"]) else "idle"

@@ -99,7 +99,7 @@ class _WandB:
                 config=shareable(run),
                 resume="allow",
                 reinit="create_new",  # the program that calls `realsys.train` may have a run of its own
-                settings=wandb.Settings(console="off"),
+                settings=wandb.Settings(console="off", quiet=True),
             )
         except wandb.Error as error:
             raise ConfigError(f"report_to: wandb can't start ({error}). WANDB_MODE=offline needs no account") from None

@@ -24,23 +24,22 @@ class Verdict(NamedTuple):
         return f"{self.finding} Try {self.setting}: {self.reason}"
 
 
-def judge(run: RunConfig, metrics: list[Line], events: list[Line]) -> Verdict | None:
-    """Of the steps that ran undisturbed, if there are any. One that met a start or a fault is no guide."""
-    steps = [(before, line) for before, line in zip([{}, *metrics], metrics, strict=False) if line.get("time/step")]
-    odd = _disturbed_steps(events) | {1}
-    steps = [(before, line) for before, line in steps if line["step"] not in odd] or steps
-    if not steps:
+def judge(run: RunConfig, metrics: list[Line], events: list[Line], last: int = 0) -> Verdict | None:
+    """Of all steps, or the `last` so many. Those that met a start or a fault count only if there are no others."""
+    steps, odd = [line for line in metrics[-last:] if line.get("time/step")], _disturbed_steps(events) | {1, 2}
+    if not (steps := [line for line in steps if line["step"] not in odd] or steps):
         return None
-    splits = [_split(run, before, line) for before, line in steps]
+    by_step = {line["step"]: line for line in metrics}
+    splits = [_split(run, line, *(by_step.get(line["step"] - back, {}) for back in (1, 2))) for line in steps]
     seconds = {part: sum(split[part] for split in splits) for part in PARTS}
     shares = {part: each / sum(seconds.values()) for part, each in seconds.items()}
     largest = max(shares, key=lambda part: shares[part])
-    finding = f"The trainer waits for {_NAMES.get(largest, largest)}"
-    finding = f"{'The trainer is the bottleneck: it works' if largest == 'training' else finding} {shares[largest]:.0%}"
-    return Verdict(shares, largest, f"{finding} of the time.", *_advice(run, largest, shares, [x for _, x in steps]))
+    finding = "is the bottleneck: it works" if largest == "training" else f"waits for {_NAMES.get(largest, largest)}"
+    advice = _advice(run, largest, shares, steps)
+    return Verdict(shares, largest, f"The trainer {finding} {shares[largest]:.0%} of the time.", *advice)
 
 
-def interruptions(events: list[Line]) -> list[tuple[float, float]]:
+def _interruptions(events: list[Line]) -> list[tuple[float, float]]:
     """From each start, fault or pause until the run was whole again."""
     found, open_since = [], dict[str, float]()
     for event in events:
@@ -60,19 +59,19 @@ def interruptions(events: list[Line]) -> list[tuple[float, float]]:
 def _disturbed_steps(events: list[Line]) -> set[int]:
     trained = [(event["time"] + event["seconds"], event["step"]) for event in events if event["kind"] == "train"]
     ends, disturbed = [end for end, _ in trained], set[int]()
-    for since, until in interruptions(events):
-        disturbed.update(step for _, step in trained[bisect.bisect(ends, since) : bisect.bisect(ends, until) + 1])
+    for since, until in _interruptions(events):
+        disturbed.update(step for _, step in trained[bisect.bisect(ends, since) : bisect.bisect(ends, until) + 2])
     return disturbed
 
 
-def _split(run: RunConfig, before: Line, line: Line) -> dict[str, float]:
-    """A step's seconds. The update and the evaluation of the step before overlap it, and count only where it waited."""
+def _split(run: RunConfig, line: Line, before: Line, earlier: Line) -> dict[str, float]:
+    """A step's seconds. The updates and evaluations that overlap it count only where it waited."""
 
     def seconds(name: str, of: Line = line) -> float:
         return of.get(f"time/{name}") or 0.0
 
     wait, held = seconds("wait"), max(0.0, seconds("step") - seconds("wait") - seconds("train") - seconds("publish"))
-    evaluation = min(held, seconds("eval", before))
+    evaluation = min(held, seconds("eval", before) + seconds("eval", earlier))
     # Without staleness, no group of this step starts before the servers have the last version.
     gated = min(wait, seconds("update", before)) if run.rollout.max_staleness == 0 else 0.0
     saved = run.checkpoint.every and before.get("step", 0) % run.checkpoint.every == 0
@@ -92,13 +91,15 @@ def _advice(run: RunConfig, largest: str, shares: dict[str, float], lines: list[
         return statistics.fmean(line.get(name) or 0 for line in lines)
 
     def more(worker: str) -> str:
-        return f"workers.{worker}={2 * run.workers[worker].count}"
+        return f"workers.{worker}.count={2 * run.workers[worker].count}"
 
     rollout, trainer = run.rollout, run.trainer
     window = (rollout.max_staleness + 1) * trainer.batch_size
-    further = f"rollout.max_staleness={max(2, 2 * rollout.max_staleness)}"
+    further = f"rollout.max_staleness={min(1000, max(2, 2 * rollout.max_staleness))}"
+    if largest == "evaluation" and run.eval.every:
+        return f"eval.every={4 * run.eval.every}", "the next version waits for each. Or lower eval.limit."
     if largest == "evaluation":
-        return f"eval.every={4 * (run.eval.every or 1)}", "the next version waits for each. Or lower eval.limit."
+        return f"eval.limit={max(1, (run.eval.limit or 256) // 4)}", "the first version waits for it."
     if largest == "checkpoints":
         return f"checkpoint.every={4 * (run.checkpoint.every or 1)}", "the next update waits until each is written."
     if rollout.max_staleness == 0 and not run.colocate and _NOTABLE < shares["training"] < 1 - _NOTABLE:

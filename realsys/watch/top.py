@@ -55,7 +55,7 @@ def view(record: Record, status: dict[str, Any], width: int, height: int | None)
     metrics = record.metrics()
     above = [_heading(record, status, metrics), Text(), *_trends(record, metrics, width), Text()]
     notes = [("waiting", line) for line in status["waiting"][:SHOWN_WAITS]]
-    if verdict := judge(record.config, metrics[-RECENT_STEPS:], record.events()):
+    if verdict := judge(record.config, metrics, record.events(), RECENT_STEPS):
         notes.append(("time", str(verdict)))
     failed = [worker for worker in status["workers"] if worker.get("error")]
     notes += [("fault", f"{worker['name']}: {_gist(worker['error'])}") for worker in failed[:SHOWN_FAULTS]]

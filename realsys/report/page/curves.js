@@ -17,7 +17,7 @@ function curvesSection(runs, showStep) {
   const names = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].filter((name) => name !== "step").sort();
   const main = MAIN_CURVES.filter((name) => names.includes(name)).slice(0, SHOWN_CURVES);
   const others = names.filter((name) => !main.includes(name));
-  const chart = (name) => el("div.card", el("h3", visible(name)), curve(name, runs, range, along, showStep).canvas);
+  const chart = (name) => el("div.card", el("h3", { title: name }, visible(name)), curve(name, runs, range, along, showStep).canvas);
   const searchable = () => {
     const charts = others.map(chart);
     const filter = ({ target }) => charts.forEach((each, n) => (each.hidden = !others[n].includes(target.value)));

@@ -24,7 +24,7 @@ const MARKS = {
   pause: () => "paused",
   resume: () => "resumed",
 };
-const [LANE_HEIGHT, ROW_HEIGHT, MAX_ROWS, LISTED_MARKS] = [16, 10, 6, 500];
+const [LANE_HEIGHT, ROW_HEIGHT, MAX_ROWS, LISTED_MARKS] = [16, 12, 6, 500];
 
 const markText = (mark) => visible(MARKS[mark.kind]?.(mark) ?? mark.kind);
 const isTrouble = (mark) => ["fault", "rollback", "stall"].includes(mark.kind) || mark.state === "failed";
@@ -38,7 +38,7 @@ function timelineSection(runs, showStep) {
     lanesPlot(run, range, showStep).canvas,
     run.timeline.marks.length > 0 && folded(`Events: ${run.timeline.marks.length}`, () => eventList(run.timeline.marks)),
   ));
-  const hint = el("span.faint.end", "In the trainer's lane, grey is waiting.");
+  const hint = el("span.faint.end", "In the trainer's lane, grey is the wait for a batch, and red a step that was lost.");
   return [el("div.bar", el("h2", "Timeline"), range.buttons(), hint), el("div.stack", cards)];
 }
 

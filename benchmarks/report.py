@@ -1,0 +1,50 @@
+"""How long `realsys report` takes for made-up runs of 10,000 steps, and how long a browser takes to show and zoom it."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import REALSYS, print_table
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+from browser_support import open_browser, settle, visit
+from made_up_runs import write_long_run
+
+
+def seconds(action, *args, **options) -> float:
+    started = time.monotonic()
+    action(*args, **options)
+    return time.monotonic() - started
+
+
+def measure(runs: list[Path], page: Path) -> dict[str, float]:
+    def click(selector: str) -> None:
+        browser.execute_script("document.querySelector(arguments[0]).click()", selector)
+        settle(browser)
+
+    figures = {"Seconds to write": seconds(subprocess.run, [*REALSYS, "report", *runs, "-o", page], check=True)}
+    figures["MB"] = page.stat().st_size / 1e6
+    with open_browser() as browser:
+        settle(browser)
+        figures["Seconds to open"] = seconds(visit, browser, page)
+        for part in ("curves", "timeline"):
+            figures[f"Seconds to zoom the {part}"] = seconds(click, f"#{part} [aria-label='Zoom in']")
+        figures["Seconds to turn to another step"] = seconds(click, "[aria-label='Earlier step']")
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=10_000)
+    steps = parser.parse_args().steps
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = [write_long_run(Path(scratch, f"run{seed}"), steps, 64, seed) for seed in range(4)]
+        print_table({f"{count} of 4 runs": measure(runs[:count], Path(scratch, "report.html")) for count in (1, 4)})
+
+
+if __name__ == "__main__":
+    main()
