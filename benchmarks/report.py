@@ -1,4 +1,4 @@
-"""How long `realsys report` takes for made-up runs of 10,000 steps, and how long a browser takes to show and zoom it."""
+"""How long `realsys report` takes for made-up runs of 10,000 steps, and a browser to show and zoom the page."""
 
 import argparse
 import subprocess

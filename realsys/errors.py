@@ -23,6 +23,19 @@ def needs(extra: str) -> Iterator[None]:
         raise ConfigError(f"install realsys with its [{extra}] extra for this ({reason})") from None
 
 
+@contextlib.contextmanager
+def naming(key: str, spec: str) -> Iterator[None]:
+    """Around the loading of the user's `spec`, which the setting `key` names."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None
+    except (Exception, SystemExit):
+        import traceback
+
+        raise ConfigError(f"{key}: {spec} can't be set up:\n{traceback.format_exc().rstrip()}") from None
+
+
 def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """The end of a sentence about an unknown name: the nearest known one, or else a few of them."""
     import difflib

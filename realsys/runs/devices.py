@@ -18,6 +18,11 @@ class Devices(NamedTuple):
     server_memory: float = SHARED_MEMORY
     unused: int = 0
 
+    @property
+    def warning(self) -> str:
+        count = "1 GPU is" if self.unused == 1 else f"{self.unused} GPUs are"
+        return f"warning: {count} left unused. Raise workers.generation_server or .model_worker"
+
 
 def plan_devices(run: RunConfig, available: int) -> Devices:
     ranks, servers, width = run.workers[TRAINER].count, run.workers[SERVER].count, run.server.tensor_parallel

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from realsys.clients.address import server_url
-from realsys.errors import ConfigError, needs
+from realsys.control.directory import STORE_VARIABLE
+from realsys.control.registry import load_worker, worker_spec
+from realsys.control.security import bind_host
+from realsys.errors import ConfigError, naming, needs
 from realsys.loading import split_spec
 from realsys.models.source import find_model, model_digest, weight_files
 from realsys.rollout.dataset import Row, open_datasets
@@ -29,17 +32,19 @@ class Inputs(NamedTuple):
     first_rows: list[Row]  # of the training data
 
 
-def check_inputs(config: RunConfig, download: bool = True) -> Inputs:
-    """Without `download`, the weights of a model on the hub are not fetched."""
+def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
+    """A dry run fetches no weights from the hub, and imports the user's workers, which a real run leaves to them."""
     _check_server(config.server)
     _check_extras(config)
+    _check_places(config)
     datasets = open_datasets(config.data)
     columns = needed_columns(config.reward)
     for dataset in datasets.values():
         check_columns(dataset, config.data, columns, config.own_workflows)
     check_workflows(config, datasets.values())
     _check_algorithm(config)
-    folder = find_model(config.model, download or os.path.isabs(config.model))  # late, since it may take long
+    _check_workers(config, imports=dry_run)
+    folder = find_model(config.model, not dry_run or os.path.isabs(config.model))  # late, since it may take long
     _check_heads(folder, config.server)
     for dataset in datasets.values():
         check_images(dataset, config.data, folder)
@@ -62,6 +67,24 @@ def _check_extras(config: RunConfig) -> None:
         if not importlib.util.find_spec(module):
             with needs(extra):
                 raise ImportError(f"No module named {module!r}")
+
+
+def _check_places(config: RunConfig) -> None:
+    if config.has_external_workers and not (config.name_store or os.environ.get(STORE_VARIABLE)):
+        raise ConfigError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
+    if config.network.interface != "auto":
+        bind_host(config.network.interface)
+    elif config.launcher != "ray":
+        raise ConfigError("network.interface: auto needs `launcher: ray`. Name an interface, or leave the key out")
+
+
+def _check_workers(config: RunConfig, imports: bool) -> None:
+    for name, group in config.workers.items():
+        if group.worker and not group.external:
+            with naming(f"workers.{name}.class", group.worker):
+                spec = worker_spec(group.worker)
+                if imports and not group.env:  # it may need those variables
+                    load_worker(spec)
 
 
 def _check_algorithm(config: RunConfig) -> None:

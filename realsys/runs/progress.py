@@ -45,7 +45,7 @@ class Display:
         self.step, self.steps = 0, run.trainer.steps
         self._surveyed = False
         self._evaluations: list[dict[str, Any]] = []
-        self._flat_steps = 0
+        self._flat_steps, self._said_flat = 0, False
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -106,7 +106,8 @@ class Display:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
         self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
         compares = not self._run.trainer.critic and self._run.rollout.group_size > 1  # else it was said at the start
-        if compares and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
+        if compares and not self._said_flat and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
+            self._said_flat = True
             say("warning: there is no learning signal. It comes from comparing answers, and no group's rewards differ")
 
     def _evaluation(self, **evaluation: Any) -> None:

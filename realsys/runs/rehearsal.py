@@ -75,7 +75,7 @@ def _workers(run: RunConfig, devices: Devices) -> list[str]:
                 where = "CPU" + f", {threads} threads each" * (threads != "1")
             lines.append(f"  {group.count:>3} {group.name:<20} {where}")
     lines += ["  The trainer takes turns with the servers on their GPUs."] * devices.colocated
-    lines += [f"  warning: {devices.unused} GPUs are left unused."] * bool(devices.unused)
+    lines += [f"  {devices.warning}"] * bool(devices.unused)
     return ["Workers:" if local else "Workers, which Ray places. This is for nodes like this machine:", *lines]
 
 

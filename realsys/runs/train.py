@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys.control.controller import Controller, make_controller
-from realsys.control.directory import STORE_VARIABLE
-from realsys.errors import ConfigError, RealsysError
+from realsys.errors import RealsysError
 from realsys.launch.resources import memory_backed_folder
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.runs.config_file import ConfigSource, load_config
@@ -37,11 +36,9 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
     `overrides` are `key=value` strings. A failure raises RealsysError, and so does a stop by SIGTERM or command.
     """
     run = load_config(config, overrides)
-    inputs, folder = check_inputs(run, download=not dry_run), RunFolder(run.run_dir)
-    if run.has_external_workers and not (run.name_store or os.environ.get(STORE_VARIABLE)):
-        raise ConfigError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
-    if run.rollout.group_size == 1 and not run.trainer.critic and ":" not in run.trainer.advantage:
-        say("warning: there is no learning signal. It comes from comparing answers, and rollout.group_size is 1")
+    inputs, folder = check_inputs(run, dry_run), RunFolder(run.run_dir)
+    for warning in _warnings(run):
+        say(f"{'# ' * dry_run}warning: {warning}")
     if dry_run:
         folder.check(run, inputs.digests, fresh)
         rehearse(run, inputs)
@@ -75,13 +72,20 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
     return folder.path
 
 
+def _warnings(run: RunConfig) -> Iterator[str]:
+    if run.rollout.group_size == 1 and not run.trainer.critic and ":" not in run.trainer.advantage:
+        yield "there is no learning signal. It comes from comparing answers, and rollout.group_size is 1"
+    if run.launcher != "ray" and (run.ray.address or any(each.resources for each in run.workers.values())):
+        yield "the run stays on this machine, and ignores its Ray settings, since it lacks `launcher: ray`"
+
+
 def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile, timeline: Timeline, trackers: Trackers) -> None:
     controller = _make_controller(run)
     with controller, Display(run) as display:
         overseer = Overseer(controller, run, status, timeline)
         devices = plan_devices(run, controller._placer.gpus())
         if devices.unused:
-            say(f"warning: {devices.unused} GPUs are left unused. Raise workers.generation_server or .model_worker")
+            say(devices.warning)
         if devices.colocated:
             say("the trainer shares its GPUs with the servers" + ", which sleep during a step" * bool(devices.sleepers))
         outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count

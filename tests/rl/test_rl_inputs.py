@@ -28,6 +28,8 @@ def task(tmp_path, tiny_model):
         ("model=./nowhere", None, None, ["no folder", "nowhere"]),
         ("data.prompt_key=promt", None, None, ["line 1", "'prompt'"]),
         ("reward=no_such_module:f", None, None, ["no_such_module"]),
+        ("workers.mine.class=nowhere.py:Mine", None, None, ["workers.mine.class", "nowhere.py"]),
+        ("network.interface=auto", None, None, ["launcher: ray"]),
         ("seed=0", "task.yaml", "modle: x\ndata: {train: a}\nreward: a:b", ["modle", "'model'"]),
         ("seed=0", "task.yaml", "seed: 1\nseed: 2", ["line 2", "twice"]),
         ("seed=0", "train.jsonl", "", ["train.jsonl", "no rows"]),
@@ -54,6 +56,12 @@ def test_a_dry_run_prints_the_config_and_writes_nothing(task, capsys):
     assert main(["train", str(task), "--dry-run", "trainer.lr=1e-7"]) == 0
     assert "lr: 1.0e-07" in capsys.readouterr().out
     assert not (task.parent / "run").exists()
+
+
+def test_a_dry_run_imports_the_user_s_workers(task, capsys):
+    (task.parent / "mine.py").write_text("import absent_package")
+    assert main(["train", str(task), "--dry-run", f"workers.mine.class={task.parent}/mine.py:Mine"]) == 2
+    assert "absent_package" in capsys.readouterr().err
 
 
 def test_a_folder_with_someone_elses_files_is_left_alone(task, capsys):

@@ -80,7 +80,7 @@ def test_a_dry_run_shows_each_worker_s_gpus_and_what_would_make_the_model_fit(tm
     monkeypatch.setattr(rehearsal, "usable_memory", lambda: 1e12)
     shown = dry_run(capsys, config, "server.tensor_parallel=2")
     words = " ".join(shown.split())
-    assert "generation_server GPU 4,5 #" in words and "model_worker GPU 6 #" in words and "1 GPUs are left" in words
+    assert "generation_server GPU 4,5 #" in words and "model_worker GPU 6 #" in words and "1 GPU is left" in words
     assert "6,738 million parameters" in shown  # Llama 2's
     changes = [line.split()[1] for line in shown.partition("won't fit")[2].splitlines() if "=" in line]
     assert changes[-1] == "trainer.lora=true"

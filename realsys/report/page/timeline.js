@@ -88,7 +88,7 @@ function lanesPlot(run, range, showStep) {
       const shown = lane.spans.filter((span) => span.end >= range.low && span.start <= range.high);
       (shown.length > plot.width / 2 ? drawDensity : drawSpans)(context, plot, lane, shown);
     }
-    for (const mark of marks) {
+    for (const mark of marks.toSorted((a, b) => isTrouble(a) - isTrouble(b))) {
       context.fillStyle = themed(isTrouble(mark) ? "bad" : "faint");
       context.fillRect(plot.x(mark.at) - 2, top, 4, 12);
       if (isTrouble(mark)) context.fillRect(plot.x(mark.at) - 0.5, 0, 1, top);
