@@ -1,4 +1,8 @@
-"""A run's settings. docs/configuration.md describes each."""
+"""A run's settings.
+
+The string under a field is its entry in docs/configuration.md, and docs/generate.py copies it there. A last sentence
+that begins with `Default:` is shown in place of the default's value.
+"""
 
 import math
 from typing import Any, ClassVar, Literal, Self
@@ -43,28 +47,62 @@ class RunConfig(Section):
     OTHERS_NAMES: ClassVar = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names.split()}
 
     format_version: Literal[1] = 1
+    """The format of the run folder. realsys writes it into the folder's `config.yaml`; you need not give it."""
     model: str
+    """A hub name or a folder: a causal language model that transformers loads without remote code."""
     run_dir: str = "runs/run"
+    """The [run folder](run-folder.md). Default: `runs/<the config file's name>`, or for a dict `runs/run`"""
     seed: Whole = 0
+    """Seeds the order of the rows, and sampling."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What servers and trainer compute in. `auto` is bfloat16 where the hardware multiplies it natively, and float32
+    elsewhere."""
     data: Data
+    """The datasets, and how a row becomes a prompt. See [data](data.md)."""
     reward: list[Reward] = []
+    """One [reward](rewards.md), or a list whose weighted sum is an episode's reward. A string stands for `{path: ...}`.
+    It must be given unless a workflow supplies the reward."""
     workflow: Workflow | None = None
+    """The [workflow](workflows.md) that makes each episode. A string stands for `{path: ...}`. Without one, an episode
+    is a prompt and its answer."""
     workflows: dict[str, Workflow] = {}
+    """Workflows by name, each with the keys of [`workflow`](#workflow). A row names its own in the column
+    `rollout.workflow_key`."""
     sampling: Sampling = Sampling()
+    """How answers are sampled. The model's own generation config supplies only its end tokens. Penalties, guidance and
+    `min_new_tokens` change the sampler's log-probabilities but not the trainer's, so the loss treats their effect as
+    off-policy."""
     rollout: Rollout = Rollout()
+    """How many episodes are made for a prompt, how far they may run ahead of training, and which are kept."""
     trainer: Trainer = Trainer()
+    """The [algorithm](algorithms.md), the optimiser (AdamW) and the batch. The defaults shown are GRPO's. A key that
+    does not apply, such as `critic` with `grpo`, is refused."""
     eval: Evaluation = Evaluation()
+    """[Evaluation](evaluation.md), in a run that has `data.eval` and in `realsys eval`."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
+    """Also send the metrics to [these trackers](watching.md#tensorboard-and-weights--biases): a list, or one name. Each
+    needs the extra of its name."""
     checkpoint: Checkpoints = Checkpoints()
+    """When checkpoints are written. See [recovery](recovery.md#stopping-and-resuming)."""
     watchdog: Watchdog = Watchdog()
+    """When a worker counts as frozen, and a run as [stalled](recovery.md#stalls)."""
     workers: dict[str, Workers] = Field({}, validate_default=True)
+    """The processes of a run, by type: [the five built-in types](how-it-works.md#the-workers), and [your
+    own](workers.md#your-workers-in-a-training-run). A number stands for `{count: ...}`."""
     server: Server = Server()
+    """The generation servers. A key that does not apply to the chosen backend is refused."""
     colocate: bool | None = None
+    """Whether trainer and servers [take turns on the same GPUs](clusters.md#devices). Default: where GPUs are too
+    few"""
     launcher: Literal["local", "ray"] = "local"
+    """Whether the workers start on this machine, or [on a Ray cluster](clusters.md#ray)."""
     ray: Ray = Ray()
+    """The cluster of `launcher: ray`."""
     name_store: str | None = None
+    """The URL of [the store](name-store.md) in which the run's processes find each other. Default:
+    `REALSYS_NAME_STORE`, or else a private store"""
     network: Network = Network()
+    """Where the run listens, and how weights travel."""
 
     @field_validator("reward", "report_to", mode="before")
     @classmethod

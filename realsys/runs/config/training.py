@@ -1,4 +1,4 @@
-"""The settings of the algorithm and the optimiser. docs/algorithms.md describes each."""
+"""The settings of the algorithm and the optimiser."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -25,16 +25,25 @@ Beta = Annotated[NonNegative, Field(lt=1)]
 
 class Critic(Section):
     lr: NonNegative = 1e-5
+    """The critic's learning rate."""
     clip: Positive = 0.2
+    """How far a value may move from the one before the step, in [the critic's loss](algorithms.md#ppo)."""
     gamma: Share = 1.0
+    """GAE's discount."""
     lam: Share = 0.95
+    """GAE's lambda."""
 
 
 class Lora(Section):
     rank: Annotated[Count, Field(le=4096)] = 16
+    """The adapter's rank."""
     alpha: Positive = 32.0
+    """The adapter's output is scaled by `alpha / rank`."""
     target_modules: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
+    """`all-linear`, or the ends of linear layers' names, such as `[q_proj, v_proj]`. The embeddings and the output head
+    can't be adapted."""
     merge: Literal["final", "always", "never"] = "final"
+    """Which folders also get a merged model: only `final/`, every checkpoint too, or none."""
 
     @field_validator("target_modules", mode="before")
     @classmethod
@@ -44,41 +53,85 @@ class Lora(Section):
 
 class Trainer(Section):
     algorithm: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "ppo"] = "grpo"
+    """[Sets the defaults](algorithms.md#the-algorithms) of other keys. Any key that you give overrides them."""
     steps: Count | None = None
+    """End after this many steps. With `epochs` too, whichever ends first counts."""
     epochs: Count | None = None
+    """End after this many passes over the data. Default: 1, unless `steps` is given"""
     batch_size: Annotated[Count, Field(le=1 << 20)] = 4
+    """Prompts in a step, each with its group of episodes."""
     minibatches: Count = 1
+    """Optimiser updates in a step. Each gets whole groups."""
     micro_batch_tokens: Count = 1280
+    """Tokens in one forward pass. It bounds the trainer's memory whatever `batch_size` is, and does not change the
+    gradient. A group that fits in one pass has its prompt computed once. Raise it on a GPU."""
     activation_checkpointing: bool = False
+    """Keep only each layer's input, and run the layer again in the backward pass. It trades a second forward pass for
+    memory, and does not change the gradient."""
 
     lr: NonNegative = 1e-6
+    """The learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate [decays](algorithms.md#the-learning-rate) from the end of the warm-up to the end of the run."""
     warmup_steps: Whole = 0
+    """Steps over which the rate rises: step s has `s / warmup_steps` of it."""
     min_lr_ratio: Share = 0.0
+    """The share of `lr` at which the decay ends."""
     adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates for its two moments."""
     adam_eps: Positive = 1e-8
+    """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
+    """The norm to which the gradient is clipped."""
 
     advantage: str = "grpo"
+    """How rewards become advantages: `grpo`, `dr_grpo`, `rloo`, `gae`, or [your
+    own](algorithms.md#your-own-advantage-or-loss) `file.py:name`."""
     normalize_advantages: bool = False
+    """Also scale the batch's advantages to mean 0 and standard deviation 1: over episodes, or with `gae` over
+    tokens."""
     overlong_tokens: Whole | None = None
+    """Over this many last tokens of `sampling.max_new_tokens`, a penalty grows from 0 to 1. It is taken from the reward
+    after any filter, and is not in the metric `reward`. Default: with `dapo`, a fifth of `sampling.max_new_tokens`;
+    else none"""
     critic: Critic | None = None
+    """The critic of [PPO](algorithms.md#ppo), which a run has if its advantage is `gae`."""
 
     loss: str | None = None
+    """[Your own loss](algorithms.md#your-own-advantage-or-loss), as `file.py:name` or `module:name`."""
     clip: Positive = 0.2
+    """The lower bound of [the loss's](algorithms.md#the-loss) ratio `r` is `1 - clip`."""
     clip_high: Positive | None = None
+    """Its upper bound is `1 + clip_high`. Default: `clip`"""
     dual_clip: Annotated[Positive, Field(gt=1)] | None = None
+    """Cap a token's loss at this many times the size of its advantage."""
     ratio: Literal["token", "sample"] = "token"
+    """With `sample`, all tokens of a sample share one ratio `r`: the geometric mean of their own. The importance weight
+    stays per token."""
     average: Literal["tokens", "episodes", "constant"] = "tokens"
+    """How the tokens' losses are combined. `tokens`: their mean over the minibatch. `episodes`: the mean of each
+    episode's mean. `constant`: their sum, divided by the number of episodes times `sampling.max_new_tokens`."""
     decoupled: bool = True
+    """Clip against the trainer's weights before the step, and correct for the sampler's with an importance weight. With
+    `false`, clip against the sampler's, as plain PPO does."""
     importance_cap: Positive = 5.0
+    """A token whose importance weight is over this gets no loss, but still counts in the average."""
     kl_coef: NonNegative = 0.0
+    """The weight of the KL divergence to the run's original model, which stays the reference after a resume. It costs a
+    forward pass and, without LoRA, a frozen copy of the model."""
     kl_estimator: Literal["k1", "k2", "k3"] | None = None
+    """With `d` a token's log-probability less the reference's: `k1` is `d`, `k2` is `d * d / 2`, and `k3` is `exp(-d) -
+    1 + d`. Default: `k1` with `gae`, else `k3`"""
     entropy_coef: NonNegative = 0.0
+    """The weight of a bonus for the mean entropy per token."""
 
     lora: Lora | None = None
+    """Train a [LoRA adapter](algorithms.md#lora) instead of the whole model. `true` takes the defaults. It needs the
+    `lora` extra."""
     freeze_vision: bool = True
+    """Leave the vision tower and projector of [a model that reads images](algorithms.md#images) untrained."""
 
     @model_validator(mode="before")
     @classmethod
