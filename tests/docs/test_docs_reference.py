@@ -1,0 +1,102 @@
+"""The generated key reference, and the keys that the other pages name."""
+
+import re
+import runpy
+from typing import Annotated, Literal
+
+import pytest
+from pages import BASE, ROOT, SNIPPETS
+from pydantic import Field
+
+from realsys.runs.config import RunConfig
+from realsys.runs.config.base import NonNegative, Positive, Section
+from realsys.runs.config_file import load_config
+
+GENERATOR = runpy.run_path(str(ROOT / "docs" / "generate.py"))
+PAGE = GENERATOR["PAGE"].read_text(encoding="utf-8")
+ROWS = dict(re.findall(r"^\| `([\w.<>]+)` \| [^|]+ \| ([^|]+) \|", PAGE, re.MULTILINE))  # each key's default
+
+
+class Described(Section):
+    size: Annotated[Positive, Field(gt=1, le=5000)] | None = None
+    """One line,
+    and another. Default: by the weather"""
+    kind: Literal["a", "b"] = Field("a", alias="class")
+    """Either a|b."""
+    rates: list[NonNegative] = [1e-6, 0.5]
+    """Several."""
+
+
+class Undescribed(Section):
+    first: int = 0
+    second: int = 0
+    """This is not about the first."""
+
+
+def leaves(settings, prefix=""):
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
+def test_the_reference_is_up_to_date():
+    assert GENERATOR["updated"](PAGE) == PAGE, "run `python docs/generate.py`"
+
+
+def test_it_has_just_the_keys_of_a_resolved_config():
+    reward = {"path": "math", "name": "n", "args": {}, "form": "trl"}
+    plain = load_config(
+        BASE | {"reward": reward, "workflow": "agent"}, ["trainer={algorithm: ppo, lora: true}"]
+    ).plain()
+    plain |= {"reward": plain["reward"][0], "workers": {"<name>": plain["workers"]["model_worker"]}}
+    assert set(ROWS) == set(leaves(plain)) - {"workflows"}
+
+
+def test_each_default_can_be_typed_as_it_is_shown():
+    base = BASE | {"trainer": {"algorithm": "grpo", "lora": {}}}
+    shown = {key: default.strip("`") for key, default in ROWS.items() if re.fullmatch("`[^`]+`", default)}
+    typed = [
+        f"{key.replace('<name>', 'model_worker')}={default}"
+        for key, default in shown.items()
+        if not key.startswith(("reward.", "trainer.critic.")) and default not in ROWS and default != "clip"
+    ]
+    assert len(typed) > 60
+    assert load_config(base, typed) == load_config(base)
+
+
+def test_a_row_has_the_type_with_its_bounds_the_default_and_the_docstring():
+    assert GENERATOR["_table"](Described, "x.").splitlines()[2:] == [
+        "| `x.size` | number > 1, ≤ 5,000 | by the weather | One line, and another. |",
+        "| `x.class` | `a`, `b` | `a` | Either a\\|b. |",
+        "| `x.rates` | list: number ≥ 0 | `[1e-6, 0.5]` | Several. |",
+    ]
+
+
+def test_a_field_without_a_description_is_refused():
+    with pytest.raises(ValueError, match=r"x\.first has no description"):
+        list(GENERATOR["keys"](Undescribed, "x."))
+
+
+def test_every_key_that_a_page_names_exists():
+    def is_ours(snippet):  # only the first column of that page's tables
+        line = snippet.page.read_text(encoding="utf-8").splitlines()[snippet.line - 1]
+        return snippet.page.name != "coming-from.md" or f"`{snippet.text}`" in [*line.split("|"), line][1]
+
+    sections = "|".join(key.path for key in GENERATOR["sections"](RunConfig) if "." not in key.path)
+    named = {
+        re.sub(r"^workers\.[^.]+", "workers.<name>", match[1]): snippet
+        for snippet in SNIPPETS
+        if snippet.language == "inline"
+        and (match := re.match(rf"((?:{sections})(?:\.[\w<>]+)+)($|=|: )", snippet.text))
+        and not match[1].endswith((".py", ".yaml", ".json", ".jsonl"))
+        and is_ours(snippet)
+    }
+    assert len(named) > 100
+    unknown = {
+        key: str(snippet)
+        for key, snippet in named.items()
+        if not any(f"{known}.".startswith(f"{key}.") or key.startswith("workflow.args.") for known in ROWS)
+    }
+    assert unknown == {}
