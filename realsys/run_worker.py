@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from realsys.addresses import is_listening
 from realsys.control.client import Client
 from realsys.control.directory import (
     STORE_VARIABLE,
@@ -26,7 +27,7 @@ from realsys.control.directory import (
 from realsys.control.errors import RemoteError, WorkerDied
 from realsys.control.registry import load_worker
 from realsys.control.runtime import Runtime, force_exit_later, restore_signals, run_sync
-from realsys.control.server import check_transport, is_listening, make_server
+from realsys.control.server import check_transport, make_server
 from realsys.control.usage import children, kill_children
 from realsys.control.worker import AsyncWorker, WorkerState
 from realsys.errors import ConfigError, RealsysError

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.addresses import address_towards
 from realsys.background import in_thread
 from realsys.clients.connection import Unavailable
 from realsys.clients.sglang import SGLangServer
-from realsys.weights.group import Group, address_towards, buckets, check_backend, default_backend, host_store
+from realsys.weights.group import Group, buckets, check_backend, default_backend, host_store
 
 
 class Broadcaster:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from realsys.addresses import is_listening
 from realsys.control import registry, wire
 from realsys.control.directory import (
     LEASE_SECONDS,
@@ -23,7 +24,7 @@ from realsys.control.directory import (
 from realsys.control.group import WorkerGroup
 from realsys.control.panel import Args, Panel
 from realsys.control.security import Secret
-from realsys.control.server import Address, Server, check_transport, is_listening
+from realsys.control.server import Address, Server, check_transport
 from realsys.control.supervisor import Supervisor
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import LocalLauncher

@@ -1,14 +1,13 @@
-"""Who may connect: a run's secret, the keys made from it, and the address that is bound."""
+"""Who may connect: a run's secret, and the keys made from it."""
 
 import hashlib
 import os
-import socket
 from functools import cached_property
 
 import zmq
 from zmq.utils import z85
 
-from realsys.errors import ConfigError, suggestion
+from realsys.errors import ConfigError
 
 SECRET_VARIABLE = "REALSYS_SECRET_FILE"
 MIN_SECRET_BYTES = 16
@@ -71,33 +70,3 @@ class Secret:
 def _key_pair(seed: bytes) -> tuple[bytes, bytes]:
     private = z85.encode(seed)
     return zmq.curve_public(private), private
-
-
-def bind_host(interface: str | None) -> str:
-    """The IP address to bind and publish: loopback, a given address, or that of a network interface."""
-    if interface is None:
-        return "127.0.0.1"
-    import ipaddress
-
-    import psutil
-
-    try:
-        address = ipaddress.ip_address(interface)
-    except ValueError:
-        interfaces = psutil.net_if_addrs()
-        if interface not in interfaces:
-            raise ConfigError(
-                f"there is no network interface {interface!r}{suggestion(interface, interfaces)}"
-            ) from None
-        for family in (socket.AF_INET, socket.AF_INET6):
-            for entry in interfaces[interface]:
-                if entry.family == family and "%" not in entry.address:  # link-local addresses mean nothing elsewhere
-                    return entry.address
-        raise ConfigError(f"the network interface {interface!r} has no IP address") from None
-    if address.is_unspecified:
-        raise ConfigError(f"others can't connect to {interface}; name one network interface or one of its addresses")
-    return str(address)
-
-
-def url_host(host: str) -> str:
-    return f"[{host}]" if ":" in host else host

@@ -4,21 +4,20 @@ There are two sockets. Commands wait on one until the worker's own thread takes 
 the other, so that a worker that is deep in its work can still be asked how it is, or told to stop.
 """
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from socket import create_connection
 from typing import Any, NamedTuple
 
 import zmq
 from zmq.utils import z85
 
+from realsys.addresses import bind_host, url_host
 from realsys.control import wire
 from realsys.control.channel import Bell, Channel, Waiter
 from realsys.control.errors import MessageError, describe
-from realsys.control.security import Secret, bind_host, url_host
+from realsys.control.security import Secret
 from realsys.errors import ConfigError, needs
 
 WATCH = "_watch"
@@ -140,13 +139,6 @@ def _next_call(channel: Channel) -> Call | None:
         except MessageError as error:
             call.fail(error)
     return None
-
-
-def is_listening(endpoint: str) -> bool:
-    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
-    with contextlib.suppress(OSError), create_connection((host.strip("[]"), int(port)), timeout=10):
-        return True
-    return False
 
 
 def check_transport(kind: str) -> None:

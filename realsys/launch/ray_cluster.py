@@ -6,13 +6,13 @@ import ipaddress
 import logging
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from realsys.addresses import is_listening
 from realsys.errors import ConfigError, needs
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import Place, describe
@@ -63,21 +63,13 @@ def _choose(address: str | None) -> str | None:
     if address in (None, "auto"):
         note = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")
         last = note.read_text().strip() if note.is_file() else None  # `ray start` leaves it
-        return last if last and _answers(last) else address
+        return last if last and is_listening(last, CONNECT_SECONDS) else address
     assert address
     if "://" in address:
         raise ConfigError(f"Ray's address {address!r} is a client's. Run on a node of the cluster, and give HOST:PORT")
-    if not _answers(address):
+    if not is_listening(address, CONNECT_SECONDS):
         raise ConfigError(f"no Ray cluster answers at {address!r}; its address is the head's HOST:PORT")
     return address
-
-
-def _answers(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    with contextlib.suppress(OSError, ValueError, OverflowError):
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        return True
-    return False
 
 
 def live_nodes(ray: Any) -> list[dict[str, Any]]:

@@ -7,16 +7,17 @@ from datetime import timedelta
 from typing import Any
 
 import msgpack
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from realsys.addresses import interface_of
 
 _IDLE = timedelta(days=365)
 
 
 class Team:
-    """As it stands, a team of one. Rank 0 leads. Every rank makes the same calls in the same order."""
+    """The base class is a team of one. Rank 0 leads. Every rank makes the same calls in the same order."""
 
     rank, size = 0, 1
 
@@ -86,11 +87,6 @@ def form(store: Any, rank: int, size: int, host: str, device: torch.device, seco
         backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         return Line(seconds), Line(seconds)
-
-
-def interface_of(host: str) -> str:
-    found = (name for name, entries in psutil.net_if_addrs().items() if any(each.address == host for each in entries))
-    return next(found, "lo")
 
 
 @contextlib.contextmanager

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from realsys.addresses import interface_of
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
 from realsys.models.loading import choose_device, choose_dtype
-from realsys.models.team import ALONE, Line, Team, form, interface_of
+from realsys.models.team import ALONE, Line, Team, form
 from realsys.rollout.episode import Episode
 from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import Job

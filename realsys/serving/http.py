@@ -11,8 +11,8 @@ from typing import Any, ClassVar, TypeVar
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from realsys.addresses import url_host
 from realsys.background import Background
-from realsys.control.security import url_host
 from realsys.errors import ConfigError
 from realsys.validation import validate
 

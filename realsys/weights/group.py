@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from realsys.addresses import address_towards
 from realsys.errors import ConfigError
 
-BUCKET_BYTES = 256 << 20
 TRL_GROUP = "trl"  # as in TRL's own layout, the server hosts its store and the trainer is the last rank
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
@@ -44,14 +44,6 @@ def default_backend() -> str:
 def check_backend(backend: str) -> None:
     if backend not in ("gloo", default_backend()):
         raise ConfigError(f"backend should be gloo, or nccl where there is a GPU; {backend!r:.40} can't be used here")
-
-
-def address_towards(host: str) -> str:
-    """The address of this machine on the way to `host`. Connecting a UDP socket sends nothing."""
-    family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as route:
-        route.connect(address)
-        return route.getsockname()[0]
 
 
 def host_store(host: str, port: int, size: int, timeout: float) -> Any:
@@ -120,7 +112,7 @@ def named_tensors(weights: Any) -> dict[str, Tensor]:
     return dict(weights)
 
 
-def buckets(tensors: Mapping[str, Tensor], limit: int = BUCKET_BYTES) -> Iterator[dict[str, Tensor]]:
+def buckets(tensors: Mapping[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
     bucket: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors.items():

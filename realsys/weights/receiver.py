@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from realsys.addresses import url_host
 from realsys.control.client import Client
-from realsys.control.security import Secret, url_host
+from realsys.control.security import Secret
 from realsys.weights import files
 from realsys.weights.changes import apply_changes
 from realsys.weights.files import Key

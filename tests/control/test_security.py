@@ -11,10 +11,11 @@ import zmq
 
 from control_support import KINDS, PATIENCE, finished, freeze, probes, until
 from realsys import RemoteError, WorkerDied, make_control, make_controller, make_server
+from realsys.addresses import bind_host
 from realsys.control import wire
 from realsys.control.client import Client
 from realsys.control.errors import MessageError, WrongSecret
-from realsys.control.security import Secret, bind_host
+from realsys.control.security import Secret
 from realsys.errors import ConfigError
 from realsys.name_resolve import open_store
 
