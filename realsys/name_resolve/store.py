@@ -135,11 +135,12 @@ class NameStore(ABC):
         """
         watched = [self._usable(name) for name in ([names] if isinstance(names, str) else names)]
         absent = [name for name in watched if self._read(name) is None]
+        deadline = time.monotonic() + timeout
 
         def watch() -> None:
             with contextlib.suppress(TimeoutError, NameStoreError):  # the second: this store was closed
                 for name in absent:
-                    self.wait(name, timeout)
+                    self.wait(name, deadline - time.monotonic())
                 self._wait_until_one_is_gone(watched)
             if not self._closed.is_set():
                 call_back()

@@ -229,6 +229,14 @@ def test_a_watched_name_that_never_appears_counts_as_gone(store):
     assert gone.wait(PATIENCE)
 
 
+def test_watched_names_share_one_timeout(store, monkeypatch):
+    gone, timeouts = threading.Event(), []
+    monkeypatch.setattr(store, "wait", lambda name, timeout: (timeouts.append(timeout), time.sleep(0.2)))
+    store.watch_names(["late", "later"], gone.set, timeout=60)
+    assert gone.wait(PATIENCE)
+    assert len(timeouts) == 2 and timeouts[1] < 59.9
+
+
 def test_closing_a_store_does_not_fire_its_watches(store):
     before, gone = set(threading.enumerate()), threading.Event()
     store.add("a", 1)
