@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from realsys.addresses import is_listening
 from realsys.control.client import Client
 from realsys.control.directory import (
+    RUN_VARIABLE,
     STORE_VARIABLE,
     Directory,
     RunRecord,
@@ -33,10 +34,18 @@ from realsys.control.worker import AsyncWorker, WorkerState
 from realsys.errors import ConfigError, RealsysError
 from realsys.name_resolve import open_store
 
-# Set by a controller for a worker that it spawns, which then needs no name store to find it.
-RUN_VARIABLE = "REALSYS_RUN"
 JOIN_SECONDS = 600.0
 ORPHAN_SECONDS = 3.0
+
+
+class _Flags(NamedTuple):
+    worker_type: str
+    experiment_name: str
+    trial_name: str
+    worker_name: str
+    worker_server_type: str
+    interface: str | None
+    join_timeout: float
 
 
 def run_worker(
@@ -50,27 +59,17 @@ def run_worker(
     join_timeout: float = JOIN_SECONDS,
 ) -> WorkerState:
     """Join the run of that name, serve its controller until the worker ends, and return the final state."""
-    return _run(
-        worker_type, experiment_name, trial_name, worker_name, worker_server_type, interface, join_timeout
-    ).state
+    flags = _Flags(worker_type, experiment_name, trial_name, worker_name, worker_server_type, interface, join_timeout)
+    return _run(flags, own_process=False).state
 
 
-def _run(
-    worker_type: str,
-    experiment_name: str,
-    trial_name: str,
-    worker_name: str,
-    worker_server_type: str,
-    interface: str | None,
-    join_timeout: float,
-    own_process: bool = False,
-) -> Runtime:
-    check_transport(worker_server_type)
-    check_worker_name(worker_name)
+def _run(flags: _Flags, own_process: bool) -> Runtime:
+    check_transport(flags.worker_server_type)
+    check_worker_name(flags.worker_name)
     given = os.environ.pop(RUN_VARIABLE, None)
     url = os.environ.get(STORE_VARIABLE, "") if given else shared_store_url(None)
-    if given is None:
-        load_worker(worker_type)  # whoever started this one should see a mistake now, not when the controller comes
+    if not given:
+        load_worker(flags.worker_type)  # whoever started this one should see a mistake now, not when a controller comes
     with contextlib.ExitStack() as cleanup:
         # In another thread the worker is a guest, and the process's children and its end are not for it to decide.
         host = threading.current_thread() is threading.main_thread()
@@ -81,17 +80,7 @@ def _run(
             cleanup.callback(returned.set)
         if host:
             cleanup.callback(clear_up)
-        runtime, hold = None, None
-        for run in (
-            [RunRecord.from_json(given)] if given else _controllers(url, experiment_name, trial_name, join_timeout)
-        ):
-            with contextlib.suppress(WorkerDied):  # a dead controller's lease outlasts it; wait for the next
-                runtime, hold = _join(
-                    run, url, worker_name, worker_server_type, interface, join_timeout, given is not None, cleanup
-                )
-                break
-        if runtime is None or hold is None:
-            raise ConfigError(f"no controller of {experiment_name}/{trial_name} answered within {join_timeout:g} s")
+        runtime, hold = _find_controller(flags, given, url, cleanup)
         finished = False
 
         def orphaned(_: object) -> None:
@@ -101,49 +90,55 @@ def _run(
                     force_exit_later(ORPHAN_SECONDS, returned, clear_up)
 
         hold.add_done_callback(orphaned)
-        _work(runtime, worker_type, own_process)
+        _work(runtime, flags.worker_type, own_process)
         finished = True
         runtime.finish(controller_alive=not hold.done())
         if runtime.error and not given:
-            print(f"{worker_name} failed: {runtime.error}", file=sys.stderr)
+            print(f"{flags.worker_name} failed: {runtime.error}", file=sys.stderr)
         return runtime
 
 
-def _controllers(url: str, experiment: str, trial: str, timeout: float) -> Any:
+def _find_controller(
+    flags: _Flags, given: str | None, url: str, cleanup: contextlib.ExitStack
+) -> tuple[Runtime, Future[Any]]:
+    """Join the controller that has spawned this process, or else the first that answers under the run's name."""
+    key = controller_key(flags.experiment_name, flags.trial_name)
+    for run in [RunRecord.from_json(given)] if given else _controllers(url, key, flags.join_timeout):
+        with contextlib.suppress(WorkerDied):  # a dead controller's lease outlasts it; wait for the next
+            return _join(flags, run, url, bool(given), cleanup)
+    raise ConfigError(
+        f"no controller of {flags.experiment_name}/{flags.trial_name} answered within {flags.join_timeout:g} s"
+    )
+
+
+def _controllers(url: str, key: str, timeout: float) -> Iterator[RunRecord]:
     """Each controller that appears under the run's name."""
     deadline, record = time.monotonic() + timeout, None
     while True:
         try:
             with open_store(url) as store:
-                record = store.wait(controller_key(experiment, trial), deadline - time.monotonic(), other_than=record)
+                record = store.wait(key, deadline - time.monotonic(), other_than=record)
         except TimeoutError:
             return
         yield RunRecord.from_json(record)
 
 
 def _join(
-    run: RunRecord,
-    url: str,
-    name: str,
-    kind: str,
-    interface: str | None,
-    timeout: float,
-    spawned: bool,
-    cleanup: contextlib.ExitStack,
-) -> "tuple[Runtime, Future[Any]]":
+    flags: _Flags, run: RunRecord, url: str, spawned: bool, cleanup: contextlib.ExitStack
+) -> tuple[Runtime, Future[Any]]:
     """Bind, and give the controller our address. The future resolves when the controller is no longer ours."""
     if not spawned and not is_listening(run.address.commands):
         raise WorkerDied("the controller has ended")  # and its secret file with it
+    name, kind = flags.worker_name, flags.worker_server_type
     with contextlib.ExitStack() as attempt:
-        server = attempt.enter_context(
-            contextlib.closing(make_server(kind, run.secret_file, interface or run.interface))
-        )
+        server = make_server(kind, run.secret_file, flags.interface or run.interface)
+        attempt.callback(server.close)
         runtime = Runtime(name, server, Directory(url, run))
         server.start(runtime.answer_urgent)
         client = attempt.enter_context(contextlib.closing(Client(server.secret)))
         who = {"name": name, "address": server.address, "pid": os.getpid(), "host": socket.gethostname()}
         try:
-            lease = client.call(run.address.commands, "the controller", "join", who, timeout).result()
+            lease = client.call(run.address.commands, "the controller", "join", who, flags.join_timeout).result()
         except RemoteError as refusal:
             raise ConfigError(refusal.message) from None
         # A child's connection closes with its controller; heartbeats would only make Ctrl-Z fatal.
@@ -197,7 +192,7 @@ def main() -> int:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     try:
-        return 1 if _run(**vars(parser.parse_args()), own_process=True).error else 0
+        return 1 if _run(_Flags(**vars(parser.parse_args())), own_process=True).error else 0
     except RealsysError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

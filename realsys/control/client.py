@@ -184,9 +184,11 @@ class Client:
         for call in orphans:
             if refused and not self._secret.proven:  # a server that dies in mid-handshake looks just the same
                 message = f"{call.worker} refused the connection: its run has another secret than the one in "
-                _fail(call, WrongSecret(f"{message}{self._secret.path}. Set {SECRET_VARIABLE} to the right file."))
+                fail(
+                    call.future, WrongSecret(f"{message}{self._secret.path}. Set {SECRET_VARIABLE} to the right file.")
+                )
             else:
-                _fail(call, WorkerDied(f"{call.worker} died or froze before it answered {call.command!r}"))
+                fail(call.future, WorkerDied(f"{call.worker} died or froze before it answered {call.command!r}"))
 
     def close(self) -> None:
         with self._channel.lock:
@@ -296,7 +298,7 @@ class Client:
         except InvalidStateError:
             pass  # the caller has cancelled it
         except (ValueError, TypeError) as error:
-            _fail(call, MessageError(f"the reply of {call.worker} to {call.command!r} is unusable: {error}"))
+            fail(call.future, MessageError(f"the reply of {call.worker} to {call.command!r} is unusable: {error}"))
 
     def _expire(self) -> None:
         with self._channel.lock:
@@ -305,7 +307,9 @@ class Client:
             soonest = min((call.deadline for call in self._pending.values()), default=math.inf)
             self._next_deadline = max(soonest, now + _DEADLINE_GRAIN)
         for call in late:
-            _fail(call, RequestTimeout(f"{call.worker} did not answer {call.command!r} within {call.timeout:g} s"))
+            fail(
+                call.future, RequestTimeout(f"{call.worker} did not answer {call.command!r} within {call.timeout:g} s")
+            )
 
     def _shut_down(self) -> None:
         with self._channel.lock:
@@ -317,11 +321,11 @@ class Client:
         self._context.term()
         self._bell.close()
         for call in orphans:
-            _fail(call, WorkerDied(f"the panel was closed before {call.worker} answered {call.command!r}"))
+            fail(call.future, WorkerDied(f"the panel was closed before {call.worker} answered {call.command!r}"))
         with self._lead:
             self._lead_bell.close()
 
 
-def _fail(call: _Pending, error: Exception) -> None:
-    with contextlib.suppress(InvalidStateError):
-        call.future.set_exception(error)
+def fail(future: Recipient, error: BaseException) -> None:
+    with contextlib.suppress(InvalidStateError):  # cancelled by its caller
+        future.set_exception(error)

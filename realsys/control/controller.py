@@ -89,7 +89,6 @@ class Controller(Panel):
                 server,
                 self._client,
                 self._directory,
-                self.name_store,
                 None if log_dir is None else Path(log_dir),
                 heartbeat_timeout,
                 stop_timeout,

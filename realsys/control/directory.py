@@ -18,6 +18,7 @@ from realsys.errors import ConfigError
 from realsys.name_resolve import NameNotFoundError, NameStore, NameStoreError, open_store
 
 STORE_VARIABLE = "REALSYS_NAME_STORE"
+RUN_VARIABLE = "REALSYS_RUN"  # a RunRecord, so that a spawned worker needs no name store to find its controller
 PROTOCOL = 1
 LEASE_SECONDS = 30.0
 
@@ -74,7 +75,7 @@ class Directory:
     """The addresses of one run's workers."""
 
     def __init__(self, url: str, run: RunRecord, store: NameStore | None = None) -> None:
-        self._url, self.run, self._store = url, run, store
+        self.url, self.run, self._store = url, run, store
         self._root = f"{run.experiment}/{run.trial}/{run.incarnation}/workers"
         self._lock, self._closed = threading.Lock(), False
 
@@ -84,9 +85,9 @@ class Directory:
         with self._lock:
             if self._closed:
                 raise NameStoreError("the panel is closed")
-            if not self._url:
+            if not self.url:
                 raise NameStoreError("the controller's name store is private to its host")
-            self._store = self._store or open_store(self._url)
+            self._store = self._store or open_store(self.url)
             return self._store
 
     def publish(self, name: str, address: Address) -> None:

@@ -59,7 +59,7 @@ class WorkerGroup:
         if self.together and self.on_failure == "ignore":
             raise ConfigError(f"the workers of {self.name} belong together, so the failure of one can't be ignored")
 
-    def demand(self, spec: str, earlier: Mapping[str, Demand]) -> Demand:
+    def _demand(self, spec: str, earlier: Mapping[str, Demand]) -> Demand:
         host = earlier.get(self.shares_gpus_with or "")
         if self.shares_gpus_with and not (host and host.gpus):
             raise ConfigError(f"{self.name} can't share GPUs with {self.shares_gpus_with}: no earlier group with any")
@@ -67,12 +67,12 @@ class WorkerGroup:
         resources = {name: amount for name, amount in wanted.items() if amount and not self.external}
         return Demand(self.name, self.count, resources, self.together, host, (spec, *self.code))
 
-    def config_of(self, index: int) -> Any:
+    def _config_of(self, index: int) -> Any:
         config = {} if self.config is None else self.config
         if index not in self.worker_config:
             return config
         shared = config.model_dump(mode="json", by_alias=True) if hasattr(config, "model_dump") else config
         return {**shared, **self.worker_config[index]}
 
-    def env_of(self, index: int) -> dict[str, str]:
+    def _env_of(self, index: int) -> dict[str, str]:
         return {key: str(value) for key, value in {**self.env, **self.worker_env.get(index, {})}.items()}

@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from realsys.control.client import Client, Reply, Request
+from realsys.control.client import Client, Reply, Request, fail
 from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
 from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied
 from realsys.control.security import Secret
@@ -69,9 +69,7 @@ class Panel:
         try:
             return self._send(self._address(worker_name), worker_name, command, args, timeout)
         except UNREACHED as error:
-            failed: Future[Any] = Future()
-            failed.set_exception(error)
-            return failed
+            return _failed(error)
 
     def request(
         self,
@@ -127,9 +125,8 @@ class Panel:
         if not retries:
             with contextlib.suppress(*UNREACHED):  # then they go one by one, so that the others are still called
                 requests = [_request(self._address(name), name, command, own) for name, own in calls.items()]
-                return _gathered(
-                    dict(zip(calls, self._client.call_and_wait(requests, timeout, self._heartbeat), strict=True))
-                )
+                replies = self._client.call_and_wait(requests, timeout, self._heartbeat)
+                return _gathered(dict(zip(calls, replies, strict=True)))
         return _gathered({name: self.submit(name, command, own, timeout, retries) for name, own in calls.items()})
 
     async def agroup_request(self, command: str, args: Args = None, *selection: Any, **options: Any) -> dict[str, Any]:
@@ -238,9 +235,7 @@ class Panel:
         try:
             return self._client.call(endpoint, "the controller", "roster_change", args, timeout + LOOKUP_SECONDS)
         except WorkerDied as error:
-            closed: Future[Any] = Future()
-            closed.set_exception(error)
-            return closed
+            return _failed(error)
 
     def _names(self) -> list[str]:
         try:  # a store that is being refilled would list only some
@@ -293,7 +288,7 @@ class _Retried:
         try:
             self._panel._successor(self._name, self._address, self._left()).add_done_callback(self._found)
         except WorkerDied as error:  # the panel is closed
-            self._fail(error)
+            fail(self.future, error)
 
     def _found(self, lookup: "Future[Any]") -> None:
         try:
@@ -301,19 +296,21 @@ class _Retried:
             if not self.future.cancelled():
                 self._send(address)
         except RequestTimeout:
-            self._fail(RequestTimeout(f"{self._name} was not there to answer {self._command!r} in time"))
+            fail(self.future, RequestTimeout(f"{self._name} was not there to answer {self._command!r} in time"))
         except RemoteError as error:
-            self._fail(_not_found(error))
+            fail(self.future, _not_found(error))
         except Exception as error:
-            self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        with contextlib.suppress(InvalidStateError):  # cancelled by its caller
-            self.future.set_exception(error)
+            fail(self.future, error)
 
 
 def _request(address: Address, name: str, command: str, args: dict[str, Any]) -> Request:
     return address.urgent if command in URGENT else address.commands, name, command, args
+
+
+def _failed(error: Exception) -> "Future[Any]":
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
 
 
 def _not_found(error: RemoteError) -> Exception:

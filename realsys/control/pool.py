@@ -5,10 +5,11 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from realsys.control.client import fail
 from realsys.control.errors import MessageError, RequestTimeout, UnknownWorker, WorkerDied
 from realsys.control.panel import DEFAULT_TIMEOUT, UNREACHED, Args, Panel, named, pass_on
 from realsys.name_resolve import NameStoreError
@@ -23,10 +24,6 @@ class _Job:
     timeout: float | None
     retries: int
     future: "Future[Any]" = field(default_factory=Future)
-
-    def fail(self, error: Exception) -> None:
-        with contextlib.suppress(InvalidStateError):  # cancelled by its caller
-            self.future.set_exception(error)
 
 
 class Pool:
@@ -89,7 +86,7 @@ class Pool:
         self._placing = True
         try:
             while self._queue and self._panel._client.closed:
-                self._queue.popleft().fail(WorkerDied(f"{self._group} can't be called: the panel is closed"))
+                fail(self._queue.popleft().future, WorkerDied(f"{self._group} can't be called: the panel is closed"))
             if self._queue and time.monotonic() - self._listed > MEMBERS_SECONDS:
                 with contextlib.suppress(NameStoreError):
                     self._members, self._listed = self._panel.worker_names(self._group), time.monotonic()
@@ -111,7 +108,7 @@ class Pool:
         with self._lock:
             self._watching, self._listed = False, -MEMBERS_SECONDS
             while isinstance(change.exception(), WorkerDied) and self._queue:
-                self._queue.popleft().fail(WorkerDied("the run has ended, or the panel is closed"))
+                fail(self._queue.popleft().future, WorkerDied("the run has ended, or the panel is closed"))
             if self._queue:
                 self._place()
 
@@ -125,9 +122,10 @@ class Pool:
             self._queue.appendleft(job)
             return
         except MessageError as error:
-            job.fail(error)
+            fail(job.future, error)
             return
-        self._members.append(self._members.pop(self._members.index(name)))  # equals take turns
+        self._members.remove(name)
+        self._members.append(name)  # equals take turns
         self._load[name] += 1
         attempt.add_done_callback(lambda done: self._ended(job, name, done))
 
@@ -152,4 +150,4 @@ class Pool:
             if empty_for < (DEFAULT_TIMEOUT if job.timeout is None else job.timeout):
                 self._queue.append(job)
             else:
-                job.fail(RequestTimeout(f"{self._group} has had no live worker for {empty_for:.0f} s"))
+                fail(job.future, RequestTimeout(f"{self._group} has had no live worker for {empty_for:.0f} s"))

@@ -42,7 +42,7 @@ class Terminated(BaseException):
 
 
 class Runtime:
-    """The state of one worker. As it stands it can only report; a subclass runs the hooks."""
+    """The state of one worker, and its urgent commands. `run_sync` or `run_async` calls its hooks."""
 
     def __init__(self, name: str, server: Server, directory: Directory) -> None:
         self.name, self.server, self._directory = name, server, directory
@@ -184,7 +184,7 @@ def typed_config(worker: BaseWorker, config: Any) -> Any:
     """`config` as the pydantic model with which the worker's `configure` annotates it, or the one that it overrides."""
     versions = [base.configure for base in type(worker).__mro__ if hasattr(base, "configure")]
     configure = next(each for each in versions if each.__annotations__.keys() - {"return"})
-    if not any(hint not in (Any, None, dict) for hint in configure.__annotations__.values()):
+    if all(hint in (Any, None, dict) for hint in configure.__annotations__.values()):
         return config
     _, parameter = inspect.signature(configure).parameters.values()
     model = parameter.annotation
@@ -205,7 +205,7 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
     server = runtime.server
     waiter = Waiter(server.bell, server.descriptor)
     commands: dict[str, Callable[..., Any]] = {name: getattr(worker, name) for name in worker._realsys_commands}
-    polls = getattr(worker.poll, "__func__", None) is not Worker.poll
+    polls = getattr(worker.poll, "__func__", None) is not Worker.poll  # else a command need not lead to one
 
     def control(call: Call) -> None:
         if call.command not in LIFECYCLE_COMMANDS:

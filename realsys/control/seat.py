@@ -43,7 +43,7 @@ class Seat:
         self.failures_in_a_row = 0
         self._output: Output | None = None
         self.essential = True  # False if `scale` adds it: failing to come up is then an error for that caller only
-        self.phase = "join"  # what it is waited for to do
+        self.phase = "join"  # what it is waited for to do; once it has been told to start, that stays
         self.may_configure, self.configured = asyncio.Event(), asyncio.Event()
         self.may_start, self.started = asyncio.Event(), asyncio.Event()
         self._joined, self._leave = asyncio.Event(), asyncio.Event()
@@ -99,10 +99,8 @@ class Seat:
             try:
                 error = await self._live()
             except Exception as problem:  # such as no descriptor left to spawn with
-                error = self.error = (
-                    str(problem) if isinstance(problem, RealsysError) else f"it could not be run: {problem!r}"
-                )
-                self.state, self.failed_at = WorkerState.ERROR, time.monotonic()
+                error = str(problem) if isinstance(problem, RealsysError) else f"it could not be run: {problem!r}"
+                self.error, self.state, self.failed_at = error, WorkerState.ERROR, time.monotonic()
             if self.phase == "start":  # its first poll may end it before its answer to `start` gets here
                 self.started.set()
             if self._leave.is_set():
@@ -156,7 +154,7 @@ class Seat:
             self.pid, self.host, self.state = process.pid, process.host, WorkerState.READY
             output.note(f"started as pid {process.pid}")
         supervisor.changed()
-        watch: Any = None
+        watch: Any = None  # resolves to the worker's own report of its end, and fails if the connection breaks first
         error = None
         try:
             await self._await_arrival(self._joined.wait(), exited, self._kill_if_stopped(), patient=not process)
@@ -167,6 +165,7 @@ class Seat:
                 error = f"it did not join within {self._timeout:g} s"
             ended_at = time.monotonic()
             supervisor.withdraw(self)
+            # It is still well, and ends only because we want it to.
             asked = self._sent_away and not exited.done() and not (watch and watch.done())
             lost = bool(watch and watch.done() and watch.exception())
             if lost and process:
@@ -178,7 +177,7 @@ class Seat:
                 await self._clear_away(process, exited)
             if output:
                 output.drain()
-            if error := self._conclude(watch, exited, error, asked, frozen, output):
+            if error := self._conclude(watch, exited, error, asked, frozen):
                 self.error, self.failed_at = error, ended_at
             return error
         finally:
@@ -216,7 +215,7 @@ class Seat:
         await first_of(*waits, self._leave.wait(), self._ousted.wait(), patience())
 
     def _fellows(self) -> list["Seat"]:
-        return [seat for seat in self._supervisor.seats.values() if seat.group is self.group]
+        return self._supervisor.seats_of(self.group.name)
 
     async def _kill_if_stopped(self) -> None:
         """Before it joins, a process has no connection on which to miss a heartbeat."""
@@ -245,7 +244,7 @@ class Seat:
             self.phase = "wait its turn"
             await self.may_configure.wait()
             self.phase = "configure"
-            await self.call("configure", {"config": self.group.config_of(self.index)}, self._timeout)
+            await self.call("configure", {"config": self.group._config_of(self.index)}, self._timeout)
             self.configured.set()
             self.phase = "wait its turn"
             await self.may_start.wait()
@@ -265,6 +264,7 @@ class Seat:
         return None
 
     async def _escalate(self, watch: Any, exited: Any, farewell: str) -> None:
+        """The farewell, and then SIGTERM. A group's own `stop_timeout` is for workers that have started."""
         grace = (self.phase == "start" and self.group.stop_timeout) or self._supervisor.stop_timeout
         if watch and not exited.done():
             if not watch.done():
@@ -285,9 +285,7 @@ class Seat:
             await first_of(exited, timeout=self._supervisor.stop_timeout)
         self._supervisor.placer.release(process)
 
-    def _conclude(
-        self, watch: Any, exited: Any, error: str | None, asked: bool, frozen: bool, output: Output | None
-    ) -> str | None:
+    def _conclude(self, watch: Any, exited: Any, error: str | None, asked: bool, frozen: bool) -> str | None:
         """Set the final state, and return the failure's reason if it was one."""
         report = watch.result() if watch and watch.done() and not watch.exception() else None
         if error:
@@ -304,7 +302,7 @@ class Seat:
                 error = f"its connection closed, or {silence}"
             else:
                 error = f"{silence}, and was killed" if frozen else _exit_reason(exited.result())
-            if output and (last := output.last_errors()):
+            if self._output and (last := self._output.last_errors()):
                 error += f". Its last output:\n{last}"
         return error
 

@@ -6,14 +6,14 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from realsys.control.async_runtime import answer, serving
 from realsys.control.client import Client
-from realsys.control.directory import STORE_VARIABLE, Directory
+from realsys.control.directory import RUN_VARIABLE, STORE_VARIABLE, Directory
 from realsys.control.errors import UnknownCommand, UnknownWorker, WorkerDied, WorkerFailed
 from realsys.control.group import WorkerGroup
 from realsys.control.ranks import Ranks
@@ -24,7 +24,6 @@ from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, suggestion
 from realsys.launch.placement import Demand, Place, Placer, Running
 from realsys.name_resolve import NameStoreError
-from realsys.run_worker import RUN_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,6 @@ class Supervisor:
     server: Server
     client: Client
     directory: Directory
-    store_url: str
     log_dir: Path | None
     heartbeat_timeout: float
     stop_timeout: float
@@ -95,7 +93,7 @@ class Supervisor:
             raise ConfigError(f"there are two groups named {min(twice)!r}")
         demands = dict(self.demands)
         for group, spec in groups:
-            demands[group.name] = group.demand(spec, demands)
+            demands[group.name] = group._demand(spec, demands)
         await self._check_room([(demands[group.name], index) for group, _ in groups for index in range(group.count)])
         self.demands |= demands
         self.ranks |= {group.name: Ranks(group.count) for group, _ in groups if group.together and group.count}
@@ -104,15 +102,13 @@ class Supervisor:
 
     async def scale(self, group: str, count: int, timeout: float) -> None:
         self._check_open()
-        if group not in self._groups:
-            raise UnknownWorker(f"there is no group {group!r}{suggestion(group, self._groups)}")
+        self._check_group(group)
         if not isinstance(count, int) or count < 0:
             raise ConfigError(f"a group's count is a whole number from 0, not {count!r}")
         if group in self.ranks and count != self.demands[group].workers:
             raise ConfigError(f"the workers of {group} belong together, so their count can't change")
         async with self._scaling:
-            mine = [seat for seat in self.seats.values() if seat.group.name == group]
-            await self._remove([seat for seat in mine if seat.index >= count or seat.task.done()])
+            await self._remove([seat for seat in self.seats_of(group) if seat.index >= count or seat.task.done()])
             indices = [index for index in range(count) if f"{group}/{index}" not in self.seats]
             await self._check_room([(self.demands[group], index) for index in indices], growing=True)
             new = self._seat(group, indices, timeout)
@@ -151,6 +147,9 @@ class Supervisor:
             if seat.name in self.addresses and time.monotonic() - seat.running_since > SETTLED_SECONDS:
                 seat.failures_in_a_row = 0
 
+    def seats_of(self, group: str) -> list[Seat]:
+        return [seat for seat in self.seats.values() if seat.group.name == group]
+
     def rows(self) -> list[dict[str, Any]]:
         fields = ("name", "state", "pid", "host", "restarts", "error")
         return [{field: getattr(seat, field) for field in fields} for seat in list(self.seats.values())]
@@ -169,8 +168,7 @@ class Supervisor:
 
     async def wait(self, groups: list[str] | None) -> None:
         for group in groups or []:
-            if group not in self._groups:
-                raise UnknownWorker(f"there is no group {group!r}{suggestion(group, self._groups)}")
+            self._check_group(group)
         while live := [
             seat.task
             for seat in self.seats.values()
@@ -193,14 +191,14 @@ class Supervisor:
         run = self.directory.run
         flags = {"worker-name": seat.name, "worker-type": seat.spec}
         flags |= {"experiment-name": run.experiment, "trial-name": run.trial}
-        env = {"PYTHONUNBUFFERED": "1", **seat.group.env_of(seat.index)}
-        env |= {RUN_VARIABLE: run.to_json(), STORE_VARIABLE: self.store_url, SECRET_VARIABLE: run.secret_file}
+        env = {"PYTHONUNBUFFERED": "1", **seat.group._env_of(seat.index)}
+        env |= {RUN_VARIABLE: run.to_json(), STORE_VARIABLE: self.directory.url, SECRET_VARIABLE: run.secret_file}
         return await self.placer.spawn(seat.place, [f"--{flag}={value}" for flag, value in flags.items()], env)
 
     async def publish(self, seat: Seat) -> None:
         assert seat.address
         self.addresses[seat.name] = seat.address
-        self._ring_roster()
+        self.changed()
         await asyncio.shield(self._spawn_task(self._update_store(seat.name)))
 
     def withdraw(self, seat: Seat) -> None:
@@ -213,9 +211,6 @@ class Supervisor:
             self.client.drop(endpoint)
 
     def changed(self) -> None:
-        self._ring_roster()
-
-    def _ring_roster(self) -> None:
         self._roster.set()
         self._roster.clear()
         try:
@@ -241,7 +236,7 @@ class Supervisor:
             await asyncio.to_thread(self.placer.check, places, growing)
             self._check_open()
 
-    def _seat(self, group: str, indices: Any, timeout: float) -> list[Seat]:
+    def _seat(self, group: str, indices: Iterable[int], timeout: float) -> list[Seat]:
         seats = [Seat(self, *self._groups[group], index, timeout) for index in indices]
         self.seats.update((seat.name, seat) for seat in seats)
         self._new_seats.set()
@@ -275,7 +270,7 @@ class Supervisor:
         """Later groups go first, since they may use the earlier ones; but one that is slow holds nobody up for long."""
         self._stopping.set()
         for group in reversed(self._groups):
-            seats = [seat for seat in self.seats.values() if seat.group.name == group]
+            seats = self.seats_of(group)
             for seat in seats:
                 seat.dismiss(farewell)
             if seats and farewell == "exit":
@@ -297,6 +292,10 @@ class Supervisor:
         if self._stop:
             raise RealsysError("the controller has stopped")
 
+    def _check_group(self, group: str) -> None:
+        if group not in self._groups:
+            raise UnknownWorker(f"there is no group {group!r}{suggestion(group, self._groups)}")
+
     async def _update_store(self, name: str) -> None:
         """Make the store say what `addresses` says, waiting out an outage."""
         deadline = time.monotonic() + STORE_OUTAGE_SECONDS
@@ -312,7 +311,7 @@ class Supervisor:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._stopping.wait(), 0.2)
 
-    def _spawn_task(self, coroutine: Any) -> "asyncio.Task[Any]":
+    def _spawn_task(self, coroutine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

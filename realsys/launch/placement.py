@@ -1,6 +1,7 @@
 """Where a worker's process goes, and which GPUs it gets. This file has the answer for one machine."""
 
 import collections
+import itertools
 import logging
 import math
 import os
@@ -136,8 +137,8 @@ class LocalPlacer:
 def visible_gpus() -> list[str]:
     """Without torch, whose import takes seconds. As in CUDA, a negative entry ends the list."""
     if (given := os.environ.get(VISIBLE)) is not None:
-        entries = [*(entry.strip() for entry in given.split(",")), ""]
-        return list(dict.fromkeys(entries[: next(at for at, each in enumerate(entries) if each[:1] in ("", "-"))]))
+        entries = map(str.strip, given.split(","))
+        return list(dict.fromkeys(itertools.takewhile(lambda entry: entry and not entry.startswith("-"), entries)))
     if not shutil.which("nvidia-smi"):
         return []
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=120).stdout

@@ -43,9 +43,8 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
         with launcher.adopting():  # a killed driver's Ray would leave its agents behind for a minute
             ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise ConfigError(
-            f"Ray {f'at {address} could not be joined' if address else 'did not start'}: {error}"
-        ) from None
+        failure = f"at {address} could not be joined" if address else "did not start"
+        raise ConfigError(f"Ray {failure}: {error}") from None
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a checkpoint

@@ -170,7 +170,9 @@ class RayPlacer:
             await actor.call.remote("take_code", files)
             if secret := self._abroad(env):
                 env[secret] = await actor.call.remote("keep_secret", Path(env[secret]).read_bytes())
-        flags = [*flags, "--worker-server-type=ray", *[f"--interface={node['address']}"] * (self._interface == "auto")]
+        flags = [*flags, "--worker-server-type=ray"]
+        if self._interface == "auto":
+            flags.append(f"--interface={node['address']}")
         pid = await actor.call.remote("spawn", flags, env, search, os.getcwd())
         return RemoteProcess(actor, pid, node["host"], lambda: self._drop(place, actor))
 

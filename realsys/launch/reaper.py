@@ -30,14 +30,15 @@ def find_processes(mark: str, groups: Collection[int] = ()) -> list[Any]:
     """
     import psutil
 
-    found, children = [], {}  # type: list[Any], dict[int, list[Any]]
+    found: list[Any] = []
+    children: dict[int, list[Any]] = {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.status() != psutil.STATUS_ZOMBIE:
                 children.setdefault(process.ppid(), []).append(process)
                 if os.getpgid(process.pid) in groups or mark in process.environ().get(MARK_VARIABLE, "").split():
                     found.append(process)
-    for process in found:
+    for process in found:  # the list grows as it is read, so this reaches every generation
         found.extend(children.pop(process.pid, []))
     return [process for process in set(found) if not _is_reaper(process)]
 
