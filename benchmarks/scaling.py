@@ -22,7 +22,7 @@ from realsys.control.security import Secret
 from realsys.dispatch.feeds import FAN_OUT
 from realsys.launch.resources import keep_memory
 from realsys.models.team import ALONE
-from realsys.rollout.episode import Episode, Sample
+from realsys.rollout.episode import Episode, Sample, from_plain
 from realsys.runs.files import json_line
 from realsys.training.balance import deal
 from realsys.training.summary import _gist, batch_metrics
@@ -72,7 +72,7 @@ def message_costs() -> dict[str, float]:
         batch_metrics(8, [short] * count, ALONE)
 
     def fetch() -> None:
-        batch_metrics(8, [[Episode.from_plain(each) for each in sent([each.plain() for each in group])]], ALONE)
+        batch_metrics(8, [[from_plain(each) for each in sent([each.plain() for each in group])]], ALONE)
 
     short, group = [episode(1) for _ in range(EPISODES)], [episode(TOKENS) for _ in range(EPISODES)]
     return {

@@ -4,17 +4,17 @@ import collections
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, cast
+from typing import Any
 
 from realsys import Poll, RemoteError, Worker, command
 from realsys.control.client import Message
 from realsys.control.directory import worker_order
 from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
-from realsys.dispatch.feeds import Feed
 from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits
 from realsys.dispatch.ledger import Ledger, Snapshot
 from realsys.runs.config import Job
+from realsys.runs.courier import Courier
 from realsys.runs.peers import Mailbox, OutOfStep, Peer, Reply, RunFailed
 from realsys.weights.version import Version
 
@@ -23,33 +23,32 @@ Question = tuple[Callable[[], Any], Answer]
 
 
 class GServerManager(Worker):
-    _load: Message  # of the fleet's target
-
     def configure(self, job: Job) -> None:
         self.run = job.run
         self.fleet = Fleet(job.run.rollout.routing)
         self.rollout_workers: collections.OrderedDict[Peer, None] = collections.OrderedDict()
         self.dispatcher: Dispatcher | None = None
         self._rollback = -1
-        self._fatal: str | None = None
         self._mail = Mailbox(self)
+        self._courier = Courier(self.fleet, self._mail, by_file=job.run.network.weights == "auto")
         self._questions: list[Question] = []
         self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
         self._leavers: set[Peer] = set()
-        self._feeds: list[Feed] = []  # the last is of the fleet's target
         self._orders = self.peers._ask_controller("run.orders", timeout=600)
         self._finished = 0
 
     def poll(self) -> Poll:
+        """After any news: take it in, bring the servers up to date, answer who can be, and start what may start."""
         self._mail.deliver()
-        self._send_loads()
+        self._courier.send_loads()
         self._answer(self._questions)
         if self.fleet.any_serves or self._verdict():
             self._answer(self._routes)
         if self.dispatcher:
             self._drop(self.dispatcher.spent())
-            for lease in [] if self._orders["paused"] else self.dispatcher.lease():
-                self._send(self.dispatcher, lease)
+            if not self._orders["paused"]:
+                for lease in self.dispatcher.lease():
+                    self._send(self.dispatcher, lease)
         return Poll.IDLE
 
     # From servers and rollout workers. The first two are never answered: see `enlist`.
@@ -87,7 +86,7 @@ class GServerManager(Worker):
         def choose() -> dict[str, Any] | None:
             if not self.rollout_workers or not self.fleet.members:
                 return None
-            self.rollout_workers.move_to_end(next(reversed(self.rollout_workers)), last=False)
+            self.rollout_workers.move_to_end(next(reversed(self.rollout_workers)), last=False)  # the last comes first
             self._employ()
             return {"peer": self._staying()[0], "context": min(m.context for m in self.fleet.members.values())}
 
@@ -98,7 +97,7 @@ class GServerManager(Worker):
         """Go on from the trainer's last step. Work in flight is kept if it belongs to that timeline."""
         if self.dispatcher and rollback == self._rollback and self.dispatcher.step in (step, step + 1):
             return
-        run, self._rollback, self._fatal = self.run, rollback, None
+        run, self._rollback, self._courier.failure = self.run, rollback, None
         self.fleet.enter(rollback)
         limits = Limits(
             run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
@@ -129,10 +128,7 @@ class GServerManager(Worker):
     def update(self, version: Version) -> Answer:
         """Bring a version to the servers. Answers with the largest gap on its probe."""
         dispatcher = self._opened()
-        self.fleet.aim(version)
-        if (target := self.fleet.target) and not (self._feeds and self._feeds[-1].version is target):
-            self._load = Message("load", {"version": target})  # encoded once for all servers
-            self._feeds = [*(feed for feed in self._feeds if feed.waiting), Feed(target)]
+        self._courier.aim(version)
 
         def gap() -> float | None:
             if self.dispatcher is not dispatcher:
@@ -149,7 +145,7 @@ class GServerManager(Worker):
         self._orders = max(self._orders, orders, key=lambda each: each["number"])
         self._leavers.clear()
         for peer in (*self.fleet.members, *self.rollout_workers):
-            self._classify(cast(Peer, peer))
+            self._classify(peer)
         self._employ()
 
     @command
@@ -164,12 +160,13 @@ class GServerManager(Worker):
     def doing(self) -> dict[str, Any]:
         if not (dispatcher := self.dispatcher):
             return {}
-        members = cast(dict[Peer, Any], self.fleet.members)
-        leases = sorted((lease for lease in dispatcher.leases.values() if not lease.finished), key=lambda x: x.due)
+        members = self.fleet.members
+        running = sorted((lease for lease in dispatcher.leases.values() if not lease.finished), key=lambda x: x.due)
+        finished = len(dispatcher.leases) - len(running)
         return {
             "progress": self._finished,
             "paused": self._orders["paused"],
-            "needs": max(0, dispatcher.limits.batch_size - len(dispatcher.leases) + len(leases)),
+            "needs": max(0, dispatcher.limits.batch_size - finished),
             "servers": sum(member.holds is not None for member in members.values()),
             "behind": [server.name for server, member in members.items() if member.loading],
             "rollout workers": len(self.rollout_workers),
@@ -177,10 +174,10 @@ class GServerManager(Worker):
                 {
                     "id": lease.id,
                     "row": dispatcher.ledger.locate(lease.position)[1],
-                    "worker": cast(Peer, lease.worker).name,
-                    "server": cast(Peer, lease.server).name,
+                    "worker": lease.worker.name,
+                    "server": lease.server.name,
                 }
-                for lease in leases[:16]
+                for lease in running[:16]
             ],
         }
 
@@ -202,56 +199,25 @@ class GServerManager(Worker):
     def _drop(self, leases: list[Lease]) -> None:
         by_worker = collections.defaultdict(list)
         for lease in leases:
-            by_worker[cast(Peer, lease.worker)].append(lease.id)
+            by_worker[lease.worker].append(lease.id)
         for worker, ids in by_worker.items():
             if worker in self.rollout_workers:
                 self._mail.send(worker, Message("drop_many", {"leases": ids}))
 
     def _send(self, dispatcher: Dispatcher, lease: Lease) -> None:
         epoch, row = dispatcher.ledger.locate(lease.position)
-        worker, attempt = cast(Peer, lease.worker), dispatcher.ledger.attempts[lease.position]
-        server = self._address(lease.server)
+        attempt, server = dispatcher.ledger.attempts[lease.position], self._address(lease.server)
         args = {"lease": lease.id, "epoch": epoch, "row": row, "attempt": attempt, "server": server}
-        self._mail.send(worker, Message("run", args), self._handed_in, dispatcher, lease)
+        self._mail.send(lease.worker, Message("run", args), self._handed_in, dispatcher, lease)
 
     def _handed_in(self, reply: Reply, dispatcher: Dispatcher, lease: Lease) -> None:
         if isinstance(error := reply.error, RemoteError):
             dispatcher.hand_in(lease.id, Report(outcome="failed", oldest=None, failed_episodes=0, error=str(error)))
         elif error:
-            self._lose(cast(Peer, lease.worker))
+            self._lose(lease.worker)
         else:
             self._finished += 1
             dispatcher.hand_in(lease.id, reply.result)
-
-    def _send_loads(self) -> None:
-        """Servers on the trainer's host read its file. The others take turns, at the trainer and at each other."""
-        members = self.fleet.members
-        for server in cast(list[Peer], self.fleet.next_loads()):
-            near = _host(server.commands) == _host(self._feeds[-1].version["source"])
-            if (near and self.run.network.weights == "auto") or not members[server].relay:
-                self._mail.send(server, self._load, self._loaded, server)
-            else:
-                self._feeds[-1].waiting.append(server)
-        for feed in self._feeds:
-            for each, feeder in feed.ready(members):
-                version = {**feed.version, "relay": members[feeder].relay} if feeder else feed.version
-                self._mail.send(cast(Peer, each), Message("load", {"version": version}), self._fed, each, feed, feeder)
-
-    def _fed(self, reply: Reply, server: Peer, feed: Feed, feeder: Peer | None) -> None:
-        feed.ended(server, feeder, reply.error is None)
-        self._loaded(reply, server)
-
-    def _loaded(self, reply: Reply, server: Peer) -> None:
-        if (error := reply.error) is None:
-            self.fleet.loaded(server, reply.result)
-        elif not isinstance(error, RemoteError):
-            self.fleet.remove(server)
-        else:
-            self.fleet.refused(server)
-            if error.type_name == "ProbeMismatch" or self.fleet.all_refuse:
-                self._fatal = f"{server.name}: {error.message}\n{error.traceback}".rstrip()
-            else:
-                print(error)
 
     def _lose(self, worker: Peer) -> None:
         if worker in self.rollout_workers:  # each of its calls tells of its end
@@ -278,7 +244,7 @@ class GServerManager(Worker):
     def _answer(self, questions: list[Question]) -> None:
         for question, reply in questions:
             try:
-                if not self._fatal and (answer := question()) is not None:
+                if not self._courier.failure and (answer := question()) is not None:
                     reply.set_result(answer)
             except OutOfStep as error:
                 reply.set_exception(error)
@@ -289,8 +255,4 @@ class GServerManager(Worker):
 
     def _verdict(self) -> str | None:
         """Why the run can't go on."""
-        return self._fatal or (self.dispatcher.hopeless if self.dispatcher else None)
-
-
-def _host(endpoint: str) -> str:
-    return endpoint.rpartition(":")[0]
+        return self._courier.failure or (self.dispatcher.hopeless if self.dispatcher else None)

@@ -35,7 +35,7 @@ class ModelWorker(Worker):
     def configure(self, job: Job) -> None:
         check_run_folder(job)
         self.job, server = with_model(job), self._realsys_runtime.server
-        self._rank = Rank(self.job, self.worker_index, server.host, lambda: self.peers)
+        self._rank = Rank(self.job, self.worker_index, server.host, self.peers)
         self.trainer = self._rank.trainer
         if self.worker_index:
             self._follower = Follower(self._rank, self.wake)
@@ -77,9 +77,7 @@ class ModelWorker(Worker):
             reply.set_result(end.value)
         except (OutOfStep, RunFailed, ConfigError) as error:
             self._queue.popleft()
-            if self.trainer.midway:  # the rest of that step will never come, so these weights must not be saved
-                self.trainer.midway = self._whole = False
-            self._whole &= self._rank.team.size == 1 or isinstance(error, OutOfStep)  # the others are left in a pass
+            self._abandon(error)
             reply.set_exception(error)
         return Poll.BUSY
 
@@ -144,6 +142,13 @@ class ModelWorker(Worker):
                 with contextlib.suppress(RuntimeError):  # the others have gone already
                     self._rank.together(END)
 
+    def _abandon(self, error: Exception) -> None:
+        """The rest of that work will never come. Weights that hold part of it must not be saved, nor can be those of
+        ranks that are left in a pass."""
+        stranded = self._rank.team.size > 1 and not isinstance(error, OutOfStep)
+        if self.trainer.midway or stranded:
+            self.trainer.midway = self._whole = False
+
     def _save_last_step(self) -> None:
         """However the run is ended, short of this worker's own failure, no finished step is lost."""
         try:
@@ -186,5 +191,6 @@ class ModelWorker(Worker):
 
 
 def _at_once(function: Callable[[], Any]) -> Work:
+    """Work of one piece."""
     yield from ()
     return function()

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Container, Hashable, Iterator
+from typing import Any
 
 from realsys.weights.version import Version
 
@@ -16,7 +17,7 @@ class Feed:
         self.waiting = collections.deque[Hashable]()
         self._free = collections.deque[Hashable]([None] * FAN_OUT)  # None is the trainer, which is asked last
 
-    def ready(self, members: Container[Hashable]) -> Iterator[tuple[Hashable, Hashable]]:
+    def ready(self, members: Container[Hashable]) -> Iterator[tuple[Any, Any]]:
         """The servers that may fetch now, each with its feeder."""
         while self.waiting and self._free:
             if self.waiting[0] not in members:
@@ -25,5 +26,9 @@ class Feed:
                 yield self.waiting.popleft(), feeder
 
     def ended(self, server: Hashable, feeder: Hashable, holds: bool) -> None:
-        (self._free.append if feeder is None else self._free.appendleft)(feeder)
-        self._free.extendleft([server] * FAN_OUT * holds)
+        if feeder is None:
+            self._free.append(feeder)
+        else:
+            self._free.appendleft(feeder)
+        if holds:
+            self._free.extendleft([server] * FAN_OUT)

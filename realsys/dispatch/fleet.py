@@ -7,6 +7,7 @@ import collections
 import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from realsys.dispatch.ranking import Rank, Ranking
 from realsys.weights.version import Version
@@ -31,7 +32,7 @@ class Member:
 
 class Fleet:
     def __init__(self, routing: str = "least_load") -> None:
-        self.members: dict[Hashable, Member] = {}
+        self.members: dict[Any, Member] = {}
         self.target: Version | None = None
         self.version: int | None = None  # what new leases are made at
         self._by_load, self._rollback = routing == "least_load", -1
@@ -78,7 +79,7 @@ class Fleet:
                 member.refusals = min(member.refusals, MAX_REFUSALS - 1)
             self._file_all()
 
-    def next_loads(self) -> list[Hashable]:
+    def next_loads(self) -> list[Any]:
         """The servers that should load `target` now. Of those that serve, at most half load at a time."""
         chosen, self._unused = list(self._unused), set()
         room = max(1, sum(map(len, self._from(self.version or 0))) // 2) - len(self._wave)

@@ -1,8 +1,9 @@
 """The two rules that bound staleness: how many groups may start, and which ones a step may take."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Lease:
     position: int
     version: int  # no token of it may be older
     due: int  # the last step that may train it
-    worker: Hashable
-    server: Hashable
+    worker: Any  # these two are keys, of whatever kind the caller uses
+    server: Any
     finished: bool = False
     tokens: int = 0  # once it is finished
 

@@ -9,6 +9,7 @@ from realsys.errors import ConfigError
 from realsys.models.chat import Message
 from realsys.rollout.dataset import Row
 from realsys.rollout.prompts import Prompts
+from realsys.rollout.reading.wording import as_messages
 from realsys.runs.config import Sampling
 
 
@@ -44,9 +45,9 @@ class Episode:
         """What the trainer needs of it."""
         return {"samples": [vars(sample) for sample in self.samples], "reward": self.reward, "metrics": self.metrics}
 
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Episode":
-        return cls([Sample(**sample) for sample in plain["samples"]], plain["reward"], plain["metrics"])
+
+def from_plain(plain: dict[str, Any]) -> Episode:
+    return Episode([Sample(**sample) for sample in plain["samples"]], plain["reward"], plain["metrics"])
 
 
 @dataclass
@@ -75,9 +76,7 @@ class Engine:
     def messages(self, row: Row) -> list[Message]:
         """The row's prompt as a new list of chat messages, with its images inline. Empty if it has no prompt."""
         prompt, images = self._kit.prompts.prompt(row) or [], iter(self._kit.prompts.images(row))
-        messages: list[Message] = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else copy.deepcopy(prompt)
-        )
+        messages = as_messages(copy.deepcopy(prompt))
         for parts in (message["content"] for message in messages if isinstance(message["content"], list)):
             parts[:] = [
                 {"type": "image_url", "image_url": {"url": next(images)}} if part["type"] == "image" else part

@@ -14,7 +14,7 @@ from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
 from realsys.models.loading import choose_device, choose_dtype
 from realsys.models.team import ALONE, Line, Team, form
-from realsys.rollout.episode import Episode
+from realsys.rollout.episode import from_plain
 from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import Job
 from realsys.runs.files import write_whole
@@ -31,13 +31,14 @@ END = "end"
 
 
 class Rank:
-    def __init__(self, job: Job, index: int, host: str, panel: Callable[[], Panel]) -> None:
-        self._job, self._panel, run, self.device = job, panel, job.run, choose_device(index)
+    def __init__(self, job: Job, index: int, host: str, panel: Panel) -> None:
+        self._job, self._panel, self.device = job, panel, choose_device(index)
+        run = job.run
         self._orders: Team = ALONE
         self.team: Team = ALONE
         if (size := run.workers["model_worker"].count) > 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))
-            store = _meet(panel(), index, size, host)
+            store = _meet(panel, index, size, host)
             self.team, self._orders = form(store, index, size, host, self.device, RANK_SECONDS)
         # The leader's choice, since a network file system may show each host another newest one.
         latest = self.team.collect(str(Checkpoints(run.run_dir).latest() or ""))[0]
@@ -81,12 +82,12 @@ class Rank:
         run, team = self._job.run, self.team
         owners = deal([place["tokens"] for place in places], run.trainer.minibatches, team.size)
         mine = {number: place for number, place in enumerate(places) if owners[number] == team.rank}
-        replies = [Peer(*each["worker"]).call(self._panel(), "episodes", lease=each["id"]) for each in mine.values()]
+        replies = [Peer(*each["worker"]).call(self._panel, "episodes", lease=each["id"]) for each in mine.values()]
         fetched = [None if isinstance(reply.exception(), WorkerDied) else reply.result() for reply in replies]
         lost = [place["id"] for place, group in zip(mine.values(), fetched, strict=True) if group is None]
         if missing := [lease for each in team.collect(lost) for lease in each]:
             return {"missing": missing}
-        groups = [[Episode.from_plain(episode) for episode in group or ()] for group in fetched]
+        groups = [[from_plain(episode) for episode in group or ()] for group in fetched]
         metrics = batch_metrics(step, groups, team)
         assert team.rank or metrics["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
         metrics |= yield from self.trainer.step(groups, lr_scale, list(mine))

@@ -34,21 +34,16 @@ class Writer:
     """
 
     def __init__(self, job: Job, rank: Rank, step: int, rollback: int, secret: Secret, host: str) -> None:
-        self._run, self._folder, self._rank, self._trainer = (
-            job.run,
-            job.weights_folder,
-            rank,
-            (trainer := rank.trainer),
-        )
+        self._run, self._folder, self._rank, self._trainer = job.run, job.weights_folder, rank, rank.trainer
         self.rollback = rollback
         self.versions: dict[int, Future[Version]] = {}  # the last two, by number
         self.waited = 0.0  # the seconds for which updates have been held up
         self._tokenizer = load_tokenizer(job.model_folder)
-        self._probe = probe_ids(self._tokenizer, vocabulary_size(trainer.policy.model))
+        self._probe = probe_ids(self._tokenizer, vocabulary_size(rank.trainer.policy.model))
         self._saved_step, self._saved_at = step, time.monotonic()
         self._source = Source(self._folder, secret, host)
         self._thread, self._writes = ThreadPoolExecutor(1, "realsys-writer"), list[Future[Any]]()
-        trainer.before_update = self.wait
+        rank.trainer.before_update = self.wait
 
     def publish(self, number: int) -> None:
         """Begin to write the weights, and score the probe meanwhile: the model is not safe in two threads."""
