@@ -54,19 +54,14 @@ def chaos(folder: Path, model: str, faults: int, seed: int) -> None:
         "watchdog": {"heartbeat_timeout": HEARTBEAT_SECONDS},
         "workers": {"generation_server": 2, "rollout_worker": 2},
     }
-    config, rng, seconds = (
-        write_task(folder, model, ROWS, **settings),
-        random.Random(seed),
-        collections.defaultdict(list),
-    )
+    config = write_task(folder, model, ROWS, **settings)
+    rng, seconds = random.Random(seed), collections.defaultdict(list)
     with Run(config) as run:
         run.reach(5)
         for count in range(faults):
             time.sleep(rng.random() / 2)
-            victim, number = (
-                rng.choice([*realsys.WORKER_TYPES, "redis"]),
-                rng.choice([signal.SIGKILL] * 2 + [signal.SIGSTOP]),
-            )
+            victim = rng.choice([*realsys.WORKER_TYPES, "redis"])
+            number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
             if rng.random() < 0.2:  # a second fault, in the middle of the first one's recovery
                 others = [each for name, each in run.workers().items() if not name.startswith(victim)]
                 with contextlib.suppress(ProcessLookupError):

@@ -34,9 +34,10 @@ def main() -> None:
     args = parser.parse_args()
     table: dict[str, dict[str, list[float]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     systems = ["realsys", *args.peers]
-    for system, *more in [[system] for system in systems] * args.rounds + [["realsys", str(args.crowd)]] * bool(
-        args.crowd
-    ):
+    runs = [[system] for system in systems] * args.rounds
+    if args.crowd:
+        runs.append(["realsys", str(args.crowd)])
+    for system, *more in runs:
         for row, value in measure(system, *more).items():
             table[row][system].append(value)
     print(f"{'':30}" + "".join(f"{system:>22}" for system in systems))

@@ -88,10 +88,7 @@ class Crowd(realsys.Worker):
         self.counts["run"] += 1
         return REPORT
 
-    def on_drop(self, lease):
-        self.held.remove(lease)
-        self.counts["dropped"] += 1
-
     def on_drop_many(self, leases):
         for lease in leases:
-            self.on_drop(lease)
+            self.held.remove(lease)
+        self.counts["dropped"] += len(leases)

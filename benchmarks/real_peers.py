@@ -58,10 +58,8 @@ def check_clients(folder: Path) -> None:
                 if logprobs:
                     assert agree(logprobs[start:end], models[version], prompt + ids[:start], ids[start:end])
                 else:
-                    assert (
-                        models[0](torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
-                        == ids
-                    )
+                    logits = models[0](torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+                    assert logits.argmax(-1).tolist() == ids
                 start = end
         versions = sorted({version for row in rows for version in row[3]})
         print(f"ok  {name}: {sum(len(row[1]) for row in rows)} tokens of versions {versions} agree with transformers")
@@ -87,4 +85,7 @@ if __name__ == "__main__":
         go_offline()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as scratch:
-        check_clients(Path(scratch)) if args.what == "clients" else train_on_vllm(Path(scratch), args.overrides)
+        if args.what == "clients":
+            check_clients(Path(scratch))
+        else:
+            train_on_vllm(Path(scratch), args.overrides)
