@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import zlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +45,13 @@ def load_object(spec: str) -> Any:
             raise ConfigError(f"{source} has no {name!r}{suggestion(part, public)}")
         found = getattr(found, part)
     return found
+
+
+def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments that the function has a place for."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _borrow(folder: str) -> None:

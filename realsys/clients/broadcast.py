@@ -58,7 +58,7 @@ class Broadcaster:
                 await self._all("/end_weight_update", optional=True)
             except BaseException:
                 for server in self.servers:
-                    server.behind |= not server.swaps_whole
+                    server.behind |= not server.ours  # only ours is sure to be left on the old version
                 raise
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
 """HTTP to generation servers, and which failures are worth another try."""
 
 import contextlib
+import functools
 import json
 from collections.abc import AsyncIterator
 from typing import Any
@@ -27,12 +28,17 @@ class Refused(RealsysError):
 
 
 class Connections:
-    """One pool for all servers. It is made, used and closed in one event loop."""
+    """One pool for all servers. It is used and closed in one event loop."""
 
     def __init__(self, key: str | None) -> None:
-        self._session = aiohttp.ClientSession(
+        self._key = key
+
+    @functools.cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """Made at first use, since it belongs to the loop that runs then."""
+        return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),  # uvicorn drops an idle one after 5 s
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             read_bufsize=1 << 24,  # also the longest event
         )
 

@@ -73,9 +73,6 @@ class LLMClient:
         timeout: float,
         owned: contextlib.ExitStack,
     ) -> None:
-        async def connect() -> Connections:
-            return Connections(key)
-
         def make(url: str) -> Server:
             server = kind(url, self._connections, timeout)
             server.behind = self._updated  # a newcomer has the weights that it was started with
@@ -83,7 +80,7 @@ class LLMClient:
 
         self._kind, self._timeout, self._owned = kind, timeout, owned
         self._background = Background("client")
-        self._connections, self._roster = self._background.run(connect()), Roster(find, make)
+        self._connections, self._roster = Connections(key), Roster(find, make)
         self._version, self._updated, self._updating = 0, False, asyncio.Lock()
         self._broadcaster: Broadcaster | None = None
         self._group_options: dict[str, Any] = {}
@@ -218,10 +215,8 @@ class LLMClient:
     ) -> int:
         """It fails only if no server takes it. One that misses it is out of rotation until it takes a later one."""
         async with self._updating:
-            number, servers = (
-                self._version + 1 if version is None else checked_version(version),
-                await self._reachable(),
-            )
+            number = self._version + 1 if version is None else checked_version(version)
+            servers = await self._reachable()
             errors = await send(servers, number)
             outcomes = dict(zip(servers, errors, strict=True))
             if all(errors):

@@ -42,15 +42,16 @@ class Roster:
     async def healthy(self) -> list[Server]:
         return [server for server in await self.reachable() if not server.behind and server not in self.faults]
 
-    def choose(self, rid: str | None = None) -> Server | None:
+    def choose(self, rid: str) -> Server | None:
         """The least loaded, or the one that has `rid`'s earlier turns. If all have failed, the first that did."""
         if time.monotonic() - self._checked >= RECHECK_SECONDS and (not self._rechecking or self._rechecking.done()):
             self._checked, self._rechecking = time.monotonic(), asyncio.create_task(self._recheck())
         current = [server for server in self.servers.values() if not server.behind]
         fit = [server for server in current if server not in self.faults]
-        home = self._homes.pop(rid or "", None)
+        home = self._homes.pop(rid, None)
         if home not in fit:
-            home = min(fit, key=self.loads.__getitem__, default=next((x for x in self.faults if x in current), None))
+            first_to_fail = next((server for server in self.faults if server in current), None)
+            home = min(fit, key=self.loads.__getitem__, default=first_to_fail)
         if rid and home:
             self._homes[rid] = home
             if len(self._homes) > REMEMBERED_REQUESTS:

@@ -57,6 +57,7 @@ class Server:
         self.url, self.context, self.timeout = url, context, timeout
         self.version: int | None = None  # what this client has brought it to
         self.behind = False  # it lacks that version, or may hold a mixture
+        self.ours = False  # whether it is the built-in server, in whichever dialect it is spoken to
         self.heard = 0.0  # when it last showed, on any request, that it works
         self.gate = asyncio.Event()  # clear while this client holds it for an update
         self.gate.set()
@@ -155,10 +156,10 @@ class Server:
     async def _stream(self, draft: Draft, budget: int) -> None:
         raise NotImplementedError
 
-    async def _describe(self) -> dict[str, Any]:
+    async def _describe(self) -> None:
         cards = (await self.call("/v1/models", optional=True)).get("data") or [{}]
         self.context = cards[0].get("max_model_len") or 1 << 62
-        return cards[0]
+        self.ours = cards[0].get("owned_by") == "realsys"
 
     def _afresh_if_needed(self, draft: Draft, budget: int) -> int:
         """An outside server takes the tokens so far for a prompt, to which some settings don't apply."""

@@ -14,8 +14,6 @@ TOKENS_PER_EVENT = 16  # each event repeats all before it
 
 
 class SGLangServer(Server):
-    swaps_whole = False  # whether an update that fails halfway leaves the old version
-
     async def score(self, ids: list[int]) -> list[float]:
         body = {"input_ids": ids, "return_logprob": True, "logprob_start_len": 0}
         reply = await self.call("/generate", body | {"sampling_params": {"max_new_tokens": 1, "temperature": 1.0}})
@@ -79,12 +77,10 @@ class SGLangServer(Server):
                     raise
             await asyncio.sleep(0.02)
 
-    async def _describe(self) -> dict[str, Any]:
-        card = await super()._describe()
-        assert self.context
-        self.swaps_whole = card.get("owned_by") == "realsys"
-        self.context -= not self.swaps_whole  # older releases refuse an exact fit
-        return card
+    async def _describe(self) -> None:
+        await super()._describe()
+        if self.context and not self.ours:
+            self.context -= 1  # older releases refuse an exact fit
 
     def _body(self, draft: Draft, budget: int) -> dict[str, Any]:
         budget, request = self._afresh_if_needed(draft, budget), draft.request
@@ -125,11 +121,8 @@ class SGLangServer(Server):
                 labels[place - places.start] = span["version"]
         numbers = {label: int(label) if str(label).isdecimal() else None for label in set(labels)}
         # "default" is SGLang's label until the first update.
-        if (
-            sent
-            and sent == self.version
-            and any(x == "default" or (n is not None and n < sent) for x, n in numbers.items())
-        ):
+        older = "default" in numbers or any(number < (sent or 0) for number in numbers.values() if number is not None)
+        if older and sent and sent == self.version:
             self.behind = True
             raise Unavailable(f"{self.url} has lost version {sent}, as by a restart; send the weights again")
         return [number if (number := numbers[label]) is not None else sent or 0 for label in labels]

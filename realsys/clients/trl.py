@@ -35,17 +35,11 @@ class TRLClient:
         api_key: str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        async def connect() -> Connections:
-            return Connections(api_key or os.environ.get("REALSYS_API_KEY"))
-
-        self._url, self._group_port, self._timeout = (
-            server_url(base_url or f"{host}:{server_port}"),
-            group_port,
-            timeout,
-        )
+        self._url = server_url(base_url or f"{host}:{server_port}")
+        self._group_port, self._timeout = group_port, timeout
         self._group: Group | None = None
         self._background = Background("client")
-        self._connections = self._background.run(connect())
+        self._connections = Connections(api_key or os.environ.get("REALSYS_API_KEY"))
         atexit.register(self.close)
         try:
             self._call("/get_world_size/", None, retry_for=connection_timeout)  # unlike health, it needs the key

@@ -19,7 +19,7 @@ _FINISHES = {"stop": "stop", "length": "length", "repetition": "length"}
 
 
 class VLLMServer(Server):
-    _raw_logprobs = _ours = False
+    _raw_logprobs = False
 
     async def score(self, ids: list[int]) -> list[float]:
         reply = await self.call("/v1/completions", {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0})
@@ -63,15 +63,13 @@ class VLLMServer(Server):
             raise Refused(f"{folder} can't be read ({error})") from None
         if not names:
             raise Refused(f"{folder} has no safetensors")
-        if tied and not self._ours:
+        if tied and not self.ours:
             raise Refused(f"{folder}: {_TIED}")
 
-    async def _describe(self) -> dict[str, Any]:
+    async def _describe(self) -> None:
         info = await self.call("/server_info?config_format=json", optional=True)
         self._raw_logprobs = info.get("vllm_config", {}).get("model_config", {}).get("logprobs_mode") == "raw_logprobs"
-        card = await super()._describe()
-        self._ours = card.get("owned_by") == "realsys"
-        return card
+        await super()._describe()
 
     def check_sampling(self, sampling: Sampling) -> None:
         try:

@@ -1,13 +1,12 @@
 """The built-in engine as a run's server."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from realsys.models.cores import Cores
 from realsys.models.loading import choose_device, choose_dtype, load_model
@@ -21,10 +20,10 @@ from realsys.serving.http import HttpServer
 from realsys.serving.parallel import Ranks
 from realsys.serving.sleep import PARTS
 from realsys.weights.probe import check_probe
+from realsys.weights.receiver import Receive
 from realsys.weights.version import ProbeMismatch, Version, WeightsRefused
 
 CPU = torch.device("cpu")
-Receive = Callable[[Version, Mapping[str, Tensor]], dict[str, Tensor]]
 
 
 class Inside:
@@ -52,9 +51,10 @@ class Inside:
             print("this architecture takes the plain path, which generates one sequence at a time")
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
         self._arrivals = collections.deque[tuple[Version, Future[tuple[Prepared, float]], Future[float]]]()
-        self._drains, self.cores = run.server.drain_for_updates, Cores(device, job.weights_folder, 1 + index)
-        self.engine.cores, self._bedtimes = self.cores, list[Future[None]]()
-        owned.callback(self.cores.rest)
+        self._bedtimes: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
+        self._drains = run.server.drain_for_updates
+        self.engine.cores = Cores(device, job.weights_folder, 1 + index)
+        owned.callback(self.engine.cores.rest)
         self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake)
         http.start(sglang.routes(self._frontend))
 
@@ -74,7 +74,7 @@ class Inside:
         """Receive, check and probe a version while the old one serves, then swap."""
         self.engine.wake(PARTS)
         reply: Future[float] = Future()
-        preparing = self._reader.submit(self.cores.aside, self._prepare, version)
+        preparing = self._reader.submit(self.engine.cores.aside, self._prepare, version)
         self._arrivals.append((version, preparing, reply))
         preparing.add_done_callback(lambda _: self._wake())
         return reply

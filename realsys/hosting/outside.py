@@ -5,13 +5,12 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from realsys.background import in_thread
 from realsys.clients.address import server_url
@@ -21,8 +20,7 @@ from realsys.clients.vllm import VLLMServer
 from realsys.errors import ConfigError, RealsysError
 from realsys.hosting.process import ServerProcess
 from realsys.hosting.relay import Relay
-from realsys.launch.local import LocalLauncher
-from realsys.launch.resources import memory_backed_folder
+from realsys.launch.local import scratch_in_memory
 from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
 from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
@@ -30,6 +28,7 @@ from realsys.runs.config import OUTSIDE_START_SECONDS, Job
 from realsys.serving.http import HttpServer
 from realsys.weights.export import Exporter
 from realsys.weights.probe import check_probe, probe_ids
+from realsys.weights.receiver import Receive
 from realsys.weights.version import Version
 
 ADOPTION_SECONDS = 120.0
@@ -45,7 +44,7 @@ class Outside:
         index: int,
         http: HttpServer,
         wake: Callable[[], None],
-        receive: Callable[[Version, Mapping[str, Tensor]], dict[str, Tensor]],
+        receive: Receive,
         owned: contextlib.ExitStack,
     ) -> None:
         self._run, self._wake, self._receive, self._background = job.run, wake, receive, http.background
@@ -68,7 +67,7 @@ class Outside:
             process = ServerProcess(job, index, self._exporter.write({}), self._dtype, key := os.urandom(16).hex())
             owned.callback(process.close)
             url = process.url
-        connections = self._background.run(_connect(key))
+        connections = Connections(key)
         owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
         self._relay = Relay(self._server, self._lose)
@@ -165,10 +164,5 @@ def _export_folder(job: Job, size: int, owned: contextlib.ExitStack) -> str:
         return job.run.run_dir  # another machine can share the run's folder, but not this one's memory
     if job.run.network.weights == "auto" and os.path.isdir(job.weights_folder):
         return job.weights_folder
-    launcher = owned.enter_context(contextlib.closing(LocalLauncher()))  # which clears up after a SIGKILL too
     room = 3 * size * job.run.workers["generation_server"].count  # two exports, with an output head of their own
-    return launcher.scratch_folder(memory_backed_folder(room))
-
-
-async def _connect(key: str | None) -> Connections:
-    return Connections(key)
+    return scratch_in_memory(room, owned)

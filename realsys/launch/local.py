@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 
 from realsys.launch import reaper
+from realsys.launch.resources import memory_backed_folder
 from realsys.loading import borrowed_folders
 
 _launchers: "weakref.WeakSet[LocalLauncher]" = weakref.WeakSet()
@@ -119,6 +120,12 @@ class LocalLauncher:
         with self._lock, contextlib.suppress(BrokenPipeError):  # without a reaper, an orderly stop still works
             if not self._reaper.stdin.closed:
                 self._reaper.stdin.write(json.dumps([kind, item, keep]).encode() + b"\n")
+
+
+def scratch_in_memory(size: int, owned: contextlib.ExitStack) -> str:
+    """A folder for `size` bytes, in memory if there is room. It goes with `owned`, and after a SIGKILL too."""
+    launcher = owned.enter_context(contextlib.closing(LocalLauncher()))
+    return launcher.scratch_folder(memory_backed_folder(size))
 
 
 def python_path() -> str:

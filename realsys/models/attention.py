@@ -114,9 +114,8 @@ def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor | None:
     if not isinstance(head, torch.nn.Linear) or head.bias is not None:
         return None
     hidden = text_stack(model)(input_ids=row, use_cache=False)[0]
-    return (
-        hidden[0] if torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float()) else None
-    )
+    linear = torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float())
+    return hidden[0] if linear else None
 
 
 class _Trial:

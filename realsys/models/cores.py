@@ -29,7 +29,8 @@ class Cores:
     """
 
     def __init__(self, device: torch.device, folder: str | None = None, seat: int = TRAINER) -> None:
-        self._seat, self._total, self._aside = seat, torch.get_num_threads(), list[None]()
+        self._seat, self._total = seat, torch.get_num_threads()
+        self._aside: list[None] = []  # an entry for each thread in `aside`: unlike `+=`, append and pop need no lock
         self._marks: mmap.mmap | None = None
         self._left, self._claimed = math.inf, threading.Condition()  # the cores that the last claim has left aside
         if device.type == "cpu" and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):

@@ -75,10 +75,8 @@ class Adapter:
             tensors = load_file(folder / WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"{folder / WEIGHTS} can't be read: {error}") from None
-        if lacking := self.weights.keys() & {
-            name.removeprefix("base_model.model.")
-            for name in peft.set_peft_model_state_dict(self._wrapped, tensors).missing_keys
-        }:
+        missing = peft.set_peft_model_state_dict(self._wrapped, tensors).missing_keys
+        if lacking := self.weights.keys() & {name.removeprefix("base_model.model.") for name in missing}:
             raise ConfigError(f"{folder / WEIGHTS} lacks {min(lacking)}")
 
 

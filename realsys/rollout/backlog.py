@@ -117,11 +117,9 @@ class Backlog:
         self._rejections += 1
 
     def _fail(self, entry: Entry, error: str | None) -> None:
-        entry.attempts, self._failures_in_a_row, self.last_error = (
-            entry.attempts + 1,
-            self._failures_in_a_row + 1,
-            error,
-        )
+        entry.attempts += 1
+        self._failures_in_a_row += 1
+        self.last_error = error
         if entry.attempts < MAX_ATTEMPTS:
             self._return(entry)
         else:

@@ -216,7 +216,7 @@ class RolloutEngine(Engine):
             _log.warning("the servers hold version %d and this engine is at %d: are they another run's?", oldest, own)
         for problem in group.problems:
             self._problems += 1
-            if self._problems.bit_count() == 1 and not 2 <= self._problems < 16:  # ever fewer
+            if self._problems == 1 or (self._problems >= 16 and self._problems.bit_count() == 1):  # ever fewer
                 _log.warning("an episode failed and is left out (%d so far): %s", self._problems, problem)
         return group
 

@@ -29,8 +29,9 @@ class RewardPool:
     def __init__(self, run: RunConfig, rows: int | None = None) -> None:
         """`rows`, of the training data, tells the rewards how far a run of so many epochs has come."""
         self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
-        self._names = [each["name"] for each in _settings(run.reward)]
-        self._processes = Processes(_settings(run.reward), run.rollout.reward_processes, run.rollout.reward_timeout)
+        settings = _settings(run.reward)
+        self._names = [each["name"] for each in settings]
+        self._processes = Processes(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
         self._found: Found = []
         self._starting = asyncio.Lock()
 

@@ -36,13 +36,6 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    """Those of the keyword arguments that the function has a place for."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in offered.items() if takes_all or name in parameters}
-
-
 class Caller:
     """Plain functions share one thread, to which a database connection may be tied.
 

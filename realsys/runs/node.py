@@ -6,8 +6,7 @@ import socket
 from pathlib import Path
 
 from realsys.errors import ConfigError
-from realsys.launch.local import LocalLauncher
-from realsys.launch.resources import memory_backed_folder
+from realsys.launch.local import scratch_in_memory
 from realsys.models.source import find_model, model_digest
 from realsys.runs.config import Job
 
@@ -42,8 +41,7 @@ def check_data(job: Job) -> None:
 def with_weights_folder(job: Job, owned: contextlib.ExitStack) -> Job:
     if os.path.isdir(job.weights_folder):
         return job
-    launcher = owned.enter_context(contextlib.closing(LocalLauncher()))
-    folder = launcher.scratch_folder(memory_backed_folder(WEIGHTS_ROOM * model_bytes(job.model_folder)))
+    folder = scratch_in_memory(WEIGHTS_ROOM * model_bytes(job.model_folder), owned)
     return job.model_copy(update={"weights_folder": folder})
 
 

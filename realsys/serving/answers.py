@@ -17,6 +17,7 @@ from realsys.serving.sequence import Sequence
 from realsys.serving.text import without_beginnings
 
 KEEPALIVE_SECONDS = 1.0
+BUSY, DONE = b": busy\n\n", b"data: [DONE]\n\n"
 
 Event = dict[str, Any]
 
@@ -57,7 +58,9 @@ class Answer:
         """Which version sampled which tokens."""
         spans = []
         for version, run in itertools.groupby(self.sequence.versions[start : self.end]):
-            spans.append({"version": str(version), "start": start, "end": (start := start + len(list(run)))})
+            end = start + len(list(run))
+            spans.append({"version": str(version), "start": start, "end": end})
+            start = end
         return spans
 
     def ranked(self, position: int) -> list[tuple[int, float]]:
@@ -106,7 +109,8 @@ async def stream(
                     await news.wait()
             except TimeoutError:
                 # So that a client can tell being queued or held from a stall.
-                if generated != (generated := engine.generated) or engine.paused or engine.asleep:
+                before, generated = generated, engine.generated
+                if generated != before or engine.paused or engine.asleep:
                     await response.write(BUSY)
                 continue
             news.clear()
@@ -117,9 +121,6 @@ async def stream(
             await response.write(encode(event for answer in grown for event in events(answer)))
         await response.write_eof(encode(last()) + DONE)
     return response
-
-
-BUSY, DONE = b": busy\n\n", b"data: [DONE]\n\n"
 
 
 def event_stream() -> web.StreamResponse:

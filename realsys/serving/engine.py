@@ -66,10 +66,12 @@ class Engine:
         self._max_running, self._recompute_kv = max_running, recompute_kv
         if self.device.type == "cpu":
             use_fewer_passes(model)
-        self._shape, self._cache_tokens = use_fast_path(model), 0
+        self._shape = use_fast_path(model)  # of the keys; None on the plain path
+        self._cache_tokens = 0
         if ranks:
             self._shape = ranks.start(model, self._shape)
-        self.frames, self.cores = ranks.frames if ranks else Frames(model), Cores(self.device)
+        self.frames = ranks.frames if ranks else Frames(model)
+        self.cores = Cores(self.device)
         # None while the weights sleep. This frame is not used again, so hooks that a worker adds to `model` count.
         self._replica: Replica | None = ranks.replica({}) if ranks else Replica(Frames(model), {}, self.batched)
         if self._shape:
@@ -140,10 +142,11 @@ class Engine:
         """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
         if not isinstance(new, Prepared) or new.changes != self._changes:  # what it leaves as it was has changed
             new = self.prepare(new.weights if isinstance(new, Prepared) else new)
-        old: list[Any] = [self._replica]
+        old = [self._replica]  # the last reference, which another thread drops below
         for name, parameter in self.model.named_parameters():
             parameter.data = new.replica.weights[name]
-        self._replica, self._changes = self._replica and new.replica, self._changes + 1
+        self._replica = None if "weights" in self.asleep else new.replica
+        self._changes += 1
         # No answer is to begin from a prompt of which the old weights have computed a part.
         self._requeue([each for each in self.running if self._recompute_kv or not self._runner.started(each)])
         self.forget_prompts()
@@ -222,7 +225,8 @@ class Engine:
                     sequence.admitted, budget = True, budget - cost
             except (RuntimeError, ValueError) as error:  # such as no memory for its images; the others go on
                 sequence.error, sequence.finish = f"the prompt can't be computed: {error}", "error"
-            ended += [sequence] if sequence.finish else []
+            if sequence.finish:
+                ended.append(sequence)
             self.waiting.popleft()
         return ended
 

@@ -31,7 +31,7 @@ class Frontend:
         max_queued: int = MAX_QUEUED,
     ) -> None:
         self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
-        self.preparer, self.cores = Preparer(engine, tokenizer), engine.cores
+        self.preparer = Preparer(engine, tokenizer)
         self._wake, self._max_queued = wake, max_queued
         self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}
         self._jobs: collections.deque[tuple[Callable[[], bool], Callable[[], Any], Future[Any]]] = collections.deque()
@@ -39,7 +39,7 @@ class Frontend:
     def poll(self) -> bool:
         """Make a step and run the jobs that are due. Returns whether there is more to do."""
         if self.engine.busy:
-            self.cores.claim()
+            self.engine.cores.claim()
         self._announce(self.engine.step())
         for _ in range(len(self._jobs)):
             due, job, future = self._jobs.popleft()
@@ -51,7 +51,7 @@ class Frontend:
                 except Exception as error:
                     future.set_exception(error)
         if not self.engine.busy:
-            self.cores.rest()
+            self.engine.cores.rest()
         return self.engine.busy or self.engine.has_cancelled
 
     async def between_steps(self, job: Callable[[], T], once: Callable[[], bool] = lambda: True) -> T:

@@ -97,7 +97,7 @@ class Ranks:
     def close(self) -> None:
         for child in self._children:
             child.kill()
-            with child:
+            with child:  # which closes its pipes, and waits for it
                 pass
         if hasattr(self, "_orders"):
             dist.destroy_process_group()
@@ -114,7 +114,8 @@ class _Leading(Replica):
         embeddings = {start: each.float().cpu().numpy().tobytes() for start, each in given.items() if len(each)}
         with ranks.passing:  # a new version's probe comes from another thread
             if isinstance(layout, PagedLayout):
-                paged, ranks.edits[:] = [ranks.edits.copy(), layout.decoding, layout.chunks], []
+                paged = [ranks.edits.copy(), layout.decoding, layout.chunks]
+                ranks.edits.clear()
             ranks.order("pass", [self._number, ids, embeddings, paged])
             try:
                 return super().hidden(ids, positions, layout, given)

@@ -79,7 +79,8 @@ class Preparer:
         budget = max(1, engine.context - len(ids)) if settings.max_tokens is None else settings.max_tokens
         with naming(f"{prompt.field} and {settings.spelling('max_tokens')}"):
             engine.check_room(len(ids), budget)
-        for name, tokens in ((prompt.field, ids), *((key, getattr(settings, key)) for key in _TOKEN_FIELDS)):
+        named = {prompt.field: ids, "stop_token_ids": settings.stop_token_ids, "logit_bias": list(settings.logit_bias)}
+        for name, tokens in named.items():
             with naming(name):
                 engine.check_ids(tokens)
         if settings.min_tokens > prompt.earlier + budget:
@@ -151,9 +152,6 @@ class Preparer:
             if problem := next(filter(None, map(guide.advance, earlier)), None):
                 raise ValueError(problem)
             return guide
-
-
-_TOKEN_FIELDS = ("stop_token_ids", "logit_bias")
 
 
 def _guided(settings: Settings) -> bool:

@@ -84,7 +84,8 @@ class Updates:
         if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
             raise WeightsRefused("the shapes come to far more than the whole model")
         async with link.turn:
-            if self._staging.names & {spec.name for spec in specs} or self._label not in (None, label or self._label):
+            relabelled = label and self._label and label != self._label
+            if relabelled or self._staging.names & {spec.name for spec in specs}:
                 self._restart()
             staging, self._label = self._staging, label or self._label
             with _refusing():
@@ -139,12 +140,11 @@ class Updates:
         return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
     async def _aside(self, function: Callable[..., T], *args: Any) -> T:
-        return await in_thread(self._frontend.cores.aside, function, *args)
+        return await in_thread(self._engine.cores.aside, function, *args)
 
     async def _swap(self, tensors: dict[str, Tensor], label: str | None) -> None:
         def swap() -> None:
-            old = self._engine.version or 0
-            self._engine.swap(new, _version(label) if label else old + 1 if isinstance(old, int) else f"{old}+")
+            self._engine.swap(new, _version(label) if label else _after(self._engine.version or 0))
 
         async with self._swapping:
             new = await self._aside(self._engine.prepare, tensors)
@@ -153,6 +153,10 @@ class Updates:
 
 def _version(label: str) -> int | str:
     return int(label) if re.fullmatch("0|[1-9][0-9]{0,17}", label) else label
+
+
+def _after(version: int | str) -> int | str:
+    return version + 1 if isinstance(version, int) else f"{version}+"
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable
 
-from realsys.models.team import ALONE, Team
+from realsys.models.team import Team
 from realsys.rollout.episode import Episode
 
 EPSILON = 1e-4
@@ -34,7 +34,7 @@ BY_GROUP: dict[str, Callable[[list[float]], list[float]]] = {
 }
 
 
-def normalised(parts: list[list[float]], team: Team = ALONE) -> list[list[float]]:
+def normalised(parts: list[list[float]], team: Team) -> list[list[float]]:
     """To a mean of 0 and a spread of 1 over all the parts of all ranks together."""
     count, mean, squares = moments([value for part in parts for value in part], team)
     # Centred groups have a mean of 0 but for rounding, which would cost those without a signal a pass.

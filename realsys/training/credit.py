@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from realsys.models.team import ALONE, Team
+from realsys.models.team import Team
 from realsys.rollout.episode import Episode
 from realsys.runs import config
 from realsys.training import advantages
@@ -19,7 +19,7 @@ class Rollout:
 
 
 class Credit:
-    def __init__(self, settings: config.Trainer, max_new_tokens: int, team: Team = ALONE) -> None:
+    def __init__(self, settings: config.Trainer, max_new_tokens: int, team: Team) -> None:
         self._settings, self._budget, self._team = settings, max_new_tokens, team
         self._stretch = settings.overlong_stretch(max_new_tokens)
         self._own = OwnAdvantage(settings.advantage) if ":" in settings.advantage else None

@@ -31,9 +31,7 @@ def chosen_logprobs(
     return logprobs, entropy if entropy_grad else entropy.detach()
 
 
-def from_logits(
-    logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool = False
-) -> tuple[Tensor, Tensor]:
+def from_logits(logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool) -> tuple[Tensor, Tensor]:
     logprobs = _scaled(logits, temperature).log_softmax(-1)
     if entropy_grad:
         entropy = -(logprobs.exp() * logprobs.nan_to_num(neginf=0.0)).sum(-1)

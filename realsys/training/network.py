@@ -14,7 +14,7 @@ from realsys.models.attention import hidden_states, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
-from realsys.models.team import ALONE, Team
+from realsys.models.team import Team
 from realsys.models.vision import sees, text_stack
 from realsys.runs import config
 from realsys.training.images import prompt_embeddings
@@ -32,7 +32,7 @@ class Network:
     uses_head = True
 
     def __init__(
-        self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team = ALONE
+        self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team
     ) -> None:
         self.dtype, self.device, self.team = dtype, device, team
         self.adapter: Adapter | None = None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from realsys.control.errors import describe, explain
 from realsys.errors import ConfigError
-from realsys.loading import load_object
+from realsys.loading import load_object, taken_by
 from realsys.rollout.episode import Episode
 
 
@@ -27,9 +27,7 @@ class _Own:
             self._function = load_object(spec)
             if not callable(self._function):
                 raise ConfigError(f"it should be a function, not {self._function!r:.80}")
-            parameters = inspect.signature(self._function).parameters
-            takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-            self._names = [name for name in self.offered if takes_all or name in parameters]
+            self._names = list(taken_by(self._function, dict.fromkeys(self.offered)))
             try:
                 inspect.signature(self._function).bind(**dict.fromkeys(self._names))
             except TypeError as error:

@@ -65,8 +65,8 @@ class Sharded(Unsharded):
         self._shapes: dict[str, torch.Size] = {}
         self.local: dict[str, Tensor] = {}  # plain views, so that the optimiser needs to know nothing of sharding
         for name, parameter in model.named_parameters():
-            self.local[name], cut = parameter, hasattr(parameter, "to_local")
-            if cut:
+            self.local[name] = parameter
+            if cut := hasattr(parameter, "to_local"):
                 self._shapes[name], self.local[name] = parameter.shape, parameter.detach().to_local()
             if parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)

@@ -153,9 +153,8 @@ class Trainer:
         if shares is not None:
             loss = (losses * shares).sum() / minibatch.episodes
         else:
-            loss = losses.sum() / (
-                minibatch.tokens if settings.average == "tokens" else minibatch.episodes * self._budget
-            )
+            count = minibatch.tokens if settings.average == "tokens" else minibatch.episodes * self._budget
+            loss = losses.sum() / count
         if settings.entropy_coef:
             loss = loss - settings.entropy_coef * entropy.sum() / minibatch.tokens
         loss.backward()

@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,6 +21,8 @@ from realsys.weights.version import Version, WeightsRefused, refusing
 
 PIECE_SECONDS = 120.0
 PIECES_IN_FLIGHT = 4
+
+Receive = Callable[[Version, Weights], dict[str, Tensor]]
 
 
 class Receiver:

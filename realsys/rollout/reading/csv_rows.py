@@ -53,9 +53,8 @@ class CsvRows:
     def row(self, index: int) -> Row:
         cells, width = self._records[index], len(self._names)
         if len(cells) < width or any(map(str.strip, cells[width:])):
-            advice = f"; the header comes first, and a cell with {self._delimiter!r} needs quotes" * (
-                len(cells) > width
-            )
+            advice = f"; the header comes first, and a cell with {self._delimiter!r} needs quotes"
+            advice = advice if len(cells) > width else ""
             raise BadRow(f"has {len(cells)} cells, where the header on line {self._header_line} has {width}{advice}")
         named = enumerate(zip(self._names, cells, strict=False))
         return {name or f"column_{place}": cell for place, (name, cell) in named if name or cell}

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import needs
+from realsys.models.chat import Message
 from realsys.rollout.reading.source import BadRow, Row
-from realsys.rollout.reading.wording import IMAGE_PARTS, Message, parts_of
+from realsys.rollout.reading.wording import IMAGE_PARTS, parts_of
 
 Picture = bytes | str  # a file's bytes, or its absolute path
 

@@ -5,12 +5,12 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from realsys.errors import suggestion
+from realsys.models.chat import Message
 from realsys.rollout.reading.source import COLUMN_LIKENESS, BadRow, Row, lookup
 
 if TYPE_CHECKING:  # reward processes import this, and start sooner without pydantic
     from realsys.runs.config import Data
 
-Message = dict[str, Any]
 Prompt = str | list[Message]
 
 IMAGE_PARTS = ("image", "image_url")

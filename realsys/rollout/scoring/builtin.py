@@ -52,7 +52,8 @@ class ExactMatch(_AgainstAnswer):
             return None
         if self._pattern:
             found = list(self._pattern.finditer(text))
-            text = found[-1][min(1, self._pattern.groups)] or "" if found else ""
+            group = 1 if self._pattern.groups else 0
+            text = (found[-1][group] or "") if found else ""
         return float(self._fold(text.strip()) in map(self._fold, answers))
 
 

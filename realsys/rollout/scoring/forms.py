@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from realsys.models.chat import Message
 from realsys.rollout.reading.source import Row, lookup
-from realsys.rollout.reading.wording import Message, Prompt, as_messages, text_of
+from realsys.rollout.reading.wording import Prompt, as_messages, text_of
 from realsys.rollout.scoring.builtin import ANSWER_COLUMNS, Builtin
 from realsys.rollout.scoring.outcome import Outcome, as_number, is_runs_own
 

@@ -1,7 +1,6 @@
 """A reward process, as its owner sees it."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import signal
@@ -12,6 +11,7 @@ from typing import Any
 
 from realsys.errors import ConfigError
 from realsys.launch.local import python_path
+from realsys.launch.reaper import signal_group
 from realsys.rollout.scoring.wire import frame, receive, receive_blocking
 
 IMPORT_SECONDS = 600.0
@@ -108,8 +108,7 @@ def _spawn() -> "tuple[subprocess.Popen[bytes], socket.socket]":
 
 def _kill(popen: "subprocess.Popen[bytes]") -> int:
     """End the process and whatever its rewards started. Returns its exit code."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(popen.pid, signal.SIGKILL)
+    signal_group(popen.pid, signal.SIGKILL)
     return popen.wait()
 
 

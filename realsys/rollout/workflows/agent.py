@@ -17,10 +17,11 @@ from pydantic import BeforeValidator, model_validator
 
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.reaper import signal_group
+from realsys.loading import taken_by
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Episode
 from realsys.rollout.proxy.server import MODEL, Proxy
-from realsys.rollout.user_code import Caller, load_callable, name_of, taken_by
+from realsys.rollout.user_code import Caller, load_callable, name_of
 from realsys.runs.config.base import Count, Section
 from realsys.validation import validate
 
