@@ -85,7 +85,7 @@ class Frontend:
     async def pause(self, running: Literal["abort", "finish", "retract", "keep"]) -> None:
         """New requests are held until `resume`."""
         engine = self.engine
-        if running == "finish" and not engine.paused:
+        if running == "finish" and engine.paused != "frozen":
             engine.paused = "draining"
             await self.between_steps(lambda: None, lambda: engine.drained or engine.paused != "draining")
             return

@@ -136,6 +136,17 @@ def test_a_pause_may_wait_for_running_requests(server):
     assert (pausing.result()["status"], len(running.result()["output_ids"])) == ("paused", 9)
 
 
+def test_a_waiting_pause_that_is_asked_for_twice_still_lets_running_requests_finish(server):
+    server.allow(0)
+    running = beside(server.generate)
+    server.run_for(4)
+    pauses = [beside(server.call, "/pause?mode=wait", b"") for _ in range(2)]
+    until(lambda: len(server._server.frontend._jobs) == 2 or any(each.done() for each in pauses))
+    server.allow()
+    assert [each.result()["status"] for each in pauses] == ["paused"] * 2
+    assert server.engine.drained and len(running.result()["output_ids"]) == 9
+
+
 def test_one_request_is_aborted_by_its_id(server):
     server.allow(0)
     body = {"input_ids": [[5], [6]], "rid": ["a", "ab"], "sampling_params": {"max_new_tokens": 9, "ignore_eos": True}}
