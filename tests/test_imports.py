@@ -1,0 +1,165 @@
+"""Which way imports point, and what is public. The source is read and not run."""
+
+import ast
+import functools
+from pathlib import Path
+
+import realsys
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# From the bottom up. A part imports only from the lines before its own, also inside functions and for annotations.
+FRAMEWORK = [  # it knows nothing of RL
+    ["errors"],
+    ["addresses", "background", "loading", "validation"],
+    ["name_resolve"],
+    ["launch"],
+    ["control"],
+    ["run_worker"],
+]
+RL = [
+    ["runs.config"],
+    ["models"],
+    ["weights"],
+    ["clients", "dispatch", "serving"],
+    ["rollout"],
+    ["training"],
+    ["runs"],
+    ["hosting", "report"],
+    ["watch"],
+]
+PROGRAMS = [["cli", "workers"], ["__init__", "__main__"]]
+HEIGHT = {part: height for height, parts in enumerate(FRAMEWORK + RL + PROGRAMS) for part in parts}
+DATA = {"starter"}  # files that are copied for users, and never imported
+
+_CALLS = "agroup_request arequest group_request group_submit pool request submit watch worker_names"
+_CONTROLLER = f"{_CALLS} close name_store scale start status stop wait"
+_WORKER = "configure peers poll reconfigure stopping teardown wake worker_index worker_name"
+# A name that is added here is a promise. None stands for what is not a class.
+PUBLIC = {
+    "AsyncWorker": _WORKER,
+    "Controller": _CONTROLLER,
+    "Conversation": "episode reply",
+    "Episode": "messages metrics plain reward samples",
+    "GroupError": "errors results",
+    "LLMClient": """agenerate ainit_weight_update_group aupdate_weights_from_disk aupdate_weights_from_distributed close
+        get_healthy_servers select_server wait_until_servers_ready""",
+    "LLMRequest": "gconfig image_data input_ids rid seed",
+    "LLMResponse": "input_images input_tokens latency output_logprobs output_tokens output_versions stop_reason ttft",
+    "Poll": "BUSY DONE IDLE",
+    "RayController": _CONTROLLER,
+    "RealsysError": "",
+    "RemoteError": "message traceback type_name worker",
+    "RequestTimeout": "",
+    "RolloutEngine": """agenerate destroy gconfig get_capacity get_version messages pause prepare_batch resume
+        rollout_batch set_version submit tokenizer update_weights wait""",
+    "Sample": "from_response images logprobs loss_mask output_ids prompt_ids stop_reason text versions",
+    "Sampling": """frequency_penalty ignore_eos json_schema max_new_tokens min_new_tokens min_p model_config
+        presence_penalty regex repetition_penalty stop stop_token_ids temperature top_k top_p""",
+    "TRLClient": """close close_communicator generate init_communicator reset_prefix_cache update_model_params
+        update_named_param""",
+    "Worker": _WORKER,
+    "WorkerDied": "",
+    "WorkerFailed": "reason worker",
+    "WorkerGroup": """backoff code config count cpus env external gpus max_restarts name on_failure resources
+        shares_gpus_with stable_after stop_timeout together worker worker_config worker_env""",
+    "WorkerState": "COMPLETED ERROR INTERRUPTED LOST PAUSED READY RUNNING ended",
+    **dict.fromkeys(["WORKER_TYPES", "command", "load_worker", "name_resolve", "train"]),
+    **dict.fromkeys(["make_client", "make_control", "make_controller", "make_server"]),
+}
+HOMES = {name: f"realsys.{module}" for module, names in realsys._HOMES.items() for name in names}
+
+
+@functools.cache
+def sources():
+    found = {}
+    for folder, package in (("realsys", "realsys"), ("workers", "realsys_workers")):
+        for path in (ROOT / folder).rglob("*.py"):
+            module = ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts])
+            if part_of(module) not in DATA:
+                found[module] = path
+    return found
+
+
+def tree_of(module):
+    path = sources().get(module) or sources().get(f"{module}.__init__")
+    return path and ast.parse(path.read_bytes())
+
+
+def part_of(name):
+    """Of a dotted name. None for what is not ours, and for a bare `realsys`, which loads nothing."""
+    match name.split("."):
+        case ["realsys_workers", *_]:
+            return "workers"
+        case ["realsys", "runs", "config", *_]:
+            return "runs.config"
+        case ["realsys", part, *_]:
+            return part_of(HOMES[part]) if part in HOMES else part
+
+
+@functools.cache
+def imports(module):
+    names = []
+    for node in ast.walk(tree_of(module)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return names
+
+
+def members(module, name):
+    """The public methods and attributes of a class, with those of our own classes that it derives from."""
+    if not (tree := tree_of(module)):
+        return None
+    found = next((node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name), None)
+    if found is None:
+        homes = [each.rpartition(".")[0] for each in imports(module) if each.endswith(f".{name}")]
+        return members(homes[0], name) if homes else None
+    names = {node.name for node in found.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    for node in found.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            names |= {target.id for target in (node.targets if isinstance(node, ast.Assign) else [node.target])}
+    for node in ast.walk(found):
+        match node:
+            case ast.Attribute(value=ast.Name("self"), ctx=ast.Store()):
+                names.add(node.attr)
+    for base in found.bases:
+        names |= members(module, ast.unparse(base)) or set()
+    return {each for each in names if not each.startswith("_")}
+
+
+def test_every_part_has_its_place():
+    assert set(map(part_of, sources())) <= HEIGHT.keys()
+
+
+def test_imports_point_down():
+    wrong = [
+        f"{module} imports {name}"
+        for module in sources()
+        for name in imports(module)
+        if part_of(name) not in (None, part_of(module)) and HEIGHT[part_of(name)] >= HEIGHT[part_of(module)]
+    ]
+    assert not wrong
+
+
+def test_the_framework_uses_no_library_of_rl():
+    """Torch is allowed for decoding a tensor. `test_the_framework_imports_nothing_heavy` holds that to be late."""
+    framework = [module for module in sources() if HEIGHT[part_of(module)] < len(FRAMEWORK)]
+    libraries = {name.partition(".")[0] for module in framework for name in imports(module)}
+    assert not libraries & {"aiohttp", "datasets", "peft", "safetensors", "transformers"}
+
+
+def test_the_public_names_are_the_promised_ones():
+    assert sorted(realsys.__all__) == sorted(PUBLIC) == sorted([*HOMES, "name_resolve"])
+    for name, promised in PUBLIC.items():
+        found = members(HOMES.get(name, ""), name)
+        assert found == (None if promised is None else set(promised.split())), name
+
+
+def test_the_name_store_s_names_are_the_promised_ones():
+    errors = ["NameExistsError", "NameNotFoundError", "NameStoreError"]
+    assert sorted(realsys.name_resolve.__all__) == sorted([*errors, "NameStore", "open_store"])
+    methods = "add add_subentry clear_subtree close delete find_subtree get get_subtree wait watch_names"
+    assert members("realsys.name_resolve", "NameStore") == set(methods.split())
