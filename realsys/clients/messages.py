@@ -42,8 +42,8 @@ class LLMResponse:
     output_logprobs: list[float] = field(default_factory=list)
     output_versions: list[int] = field(default_factory=list)
     stop_reason: str = "abort"  # "stop" or "length" once it is whole
-    latency: float = 0.0  # seconds, and below until the first token
-    ttft: float = 0.0
+    latency: float = 0.0  # seconds
+    ttft: float = 0.0  # seconds until the first token
     input_images: list[str] = field(default_factory=list)
 
 

@@ -72,7 +72,8 @@ class Engine:
             self._shape = ranks.start(model, self._shape)
         self.frames = ranks.frames if ranks else Frames(model)
         self.cores = Cores(self.device)
-        # None while the weights sleep. This frame is not used again, so hooks that a worker adds to `model` count.
+        # None while the weights sleep. Its frame is kept out of `frames`, so that later versions have the hooks that a
+        # subclass of the worker adds to `model` after this.
         self._replica: Replica | None = ranks.replica({}) if ranks else Replica(Frames(model), {}, self.batched)
         if self._shape:
             memory_share /= ranks.size if ranks and self.device.type == "cpu" else 1
@@ -183,10 +184,6 @@ class Engine:
             else:
                 self._runner = self._new_runner()
             self.asleep.remove(part)
-
-    def score(self, ids: list[int]) -> list[float]:
-        assert self._replica
-        return self._replica.score(ids)
 
     def _grow(self) -> None:
         """Find room for each sequence's next token. Where there is none, the youngest give theirs up."""

@@ -26,9 +26,9 @@ _MAX_IMAGE_BYTES = 2 << 30  # of one request, as the model takes them
 class Prompt:
     content: str | list[int]
     settings: Settings
-    field: str  # the request's name for the content, and below for the images
+    field: str  # the request's name for the content
     images: tuple[str, ...] = ()
-    images_field: str = "images"
+    images_field: str = "images"  # and its name for the images
     add_special_tokens: bool = True
     # As in `Sequence`:
     rid: str = ""

@@ -36,7 +36,7 @@ class Split:
             raise ConfigError(
                 f"tensor_parallel: transformers has no plan that divides the attention heads of {type(model).__name__}"
             )
-        # The others compute hidden states alone.
+        # What the other ranks are sent. They compute only hidden states, so they need no head and no vision tower.
         self.shared = [name for name, _ in stack.named_parameters(prefix=prefix)]
         for name, parameter in model.named_parameters():
             if (axis := self._axis(name)) is not None and parameter.shape[axis] % size:

@@ -10,7 +10,7 @@ from realsys.rollout.episode import Episode, Sample
 from realsys.training.packing import masked
 
 
-def batch_metrics(step: int, groups: list[list[Episode]], team: Team = ALONE) -> dict[str, float]:
+def batch_metrics(step: int, groups: list[list[Episode]], team: Team) -> dict[str, float]:
     """For the leader, which hears a few numbers for each episode of the other ranks."""
     shares = team.report([[_gist(step, episode) for episode in group] for group in groups])
     if not (gists := [group for share in shares for group in share]):

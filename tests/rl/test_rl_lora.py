@@ -70,7 +70,7 @@ def test_the_base_stays_in_bfloat16_and_is_the_reference(tiny_model):
     assert all(each.grad is None for each in frozen)
     assert {label.rpartition("/")[0] for label in trainer.optimizer.state()} == policy.weights.keys()
     generate(engine := make_engine(tiny_model, torch.bfloat16, LORA), policy, [])
-    assert engine.score(IDS) == pytest.approx(policy.score(IDS), abs=0.05)
+    assert engine._replica.score(IDS) == pytest.approx(policy.score(IDS), abs=0.05)
 
 
 def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
@@ -81,8 +81,10 @@ def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
     with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http:
         job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
         server = Inside(job, -1, http, lambda: None, receive, contextlib.ExitStack())  # on the trainer's device
-        assert server.engine.score(IDS) == scores(transformers.AutoModelForCausalLM.from_pretrained(tiny_model))
-        assert server.engine.score(IDS) != pytest.approx(probe["probe_logprobs"], abs=0.01)
+        assert server.engine._replica.score(IDS) == scores(
+            transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+        )
+        assert server.engine._replica.score(IDS) != pytest.approx(probe["probe_logprobs"], abs=0.01)
         gap = server.load({"number": 1, "path": path, "checksums": checksums, **probe})
         until(lambda: server.poll() or gap.done())
     assert gap.result(0) < 1e-4 and all("lora_" in name for name in load_file(path))

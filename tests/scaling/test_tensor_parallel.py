@@ -49,7 +49,7 @@ def eventful(engine, prompts, versions):
     while engine.busy:
         engine.step()
     logprobs = [value for each in sequences for value in each.logprobs]
-    return [(each.output, each.versions) for each in sequences], logprobs + engine.score([4, 5, 6, 7, 8])
+    return [(each.output, each.versions) for each in sequences], logprobs + engine._replica.score([4, 5, 6, 7, 8])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
         assert held[1] < held[0]
         psutil.Process(ranks._children[0].pid).kill()
         with pytest.raises(RealsysError, match="ranks can't go on"):
-            parallel.score([4, 5, 6])
+            parallel._replica.score([4, 5, 6])
 
 
 def test_a_model_that_cannot_be_divided_is_refused():
