@@ -2,15 +2,16 @@
 
 import collections
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from realsys.addresses import url_host
 from realsys.control.client import Client
-from realsys.control.security import Secret, url_host
+from realsys.control.security import Secret
 from realsys.weights import files
 from realsys.weights.changes import apply_changes
 from realsys.weights.files import Key
@@ -20,6 +21,8 @@ from realsys.weights.version import Version, WeightsRefused, refusing
 
 PIECE_SECONDS = 120.0
 PIECES_IN_FLIGHT = 4
+
+Receive = Callable[[Version, Weights], dict[str, Tensor]]
 
 
 class Receiver:
