@@ -72,14 +72,14 @@ def message_costs() -> dict[str, float]:
         batch_metrics(8, [short] * count, ALONE)
 
     def fetch() -> None:
-        batch_metrics(8, [[from_plain(each) for each in sent([each.plain() for each in group])]], ALONE)
+        batch_metrics(8, [[from_plain(each) for each in sent([each._plain() for each in group])]], ALONE)
 
     short, group = [episode(1) for _ in range(EPISODES)], [episode(TOKENS) for _ in range(EPISODES)]
     return {
         "master": 1e6 * seconds(lambda: (sent(places), json_line(sent(sent(ledger))))) / count,
         "leader": 1e6 * seconds(lead) / count,
         "token": 1e6 * seconds(fetch) / (EPISODES * TOKENS),
-        "token bytes": len(wire.encode(b"", [each.plain() for each in group])[0]) / (EPISODES * TOKENS),
+        "token bytes": len(wire.encode(b"", [each._plain() for each in group])[0]) / (EPISODES * TOKENS),
     }
 
 

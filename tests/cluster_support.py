@@ -39,6 +39,8 @@ class Loopback(contextlib.ExitStack):
         super().__init__()
         launcher = self.enter_context(contextlib.closing(LocalLauncher()))
         env = QUIET | {"RAY_TMPDIR": launcher.scratch_folder("/tmp")}  # short, for the paths of its sockets
+        env["HOME"] = env["RAY_TMPDIR"]
+        Path(env["HOME"], "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata services
         said = _await_word(launcher.spawn([sys.executable, "-c", ON_LOOPBACK, json.dumps(nodes)], env), b"ready ")
         _, self.address, *self._raylets = said.split()
 

@@ -25,8 +25,8 @@ RL = [
     ["rollout"],
     ["training"],
     ["runs"],
-    ["hosting", "report"],
-    ["watch"],
+    ["hosting", "watch"],
+    ["report"],
 ]
 PROGRAMS = [["cli", "workers"], ["__init__", "__main__"]]
 HEIGHT = {part: height for height, parts in enumerate(FRAMEWORK + RL + PROGRAMS) for part in parts}
@@ -40,7 +40,7 @@ PUBLIC = {
     "AsyncWorker": _WORKER,
     "Controller": _CONTROLLER,
     "Conversation": "episode reply",
-    "Episode": "messages metrics plain reward samples",
+    "Episode": "messages metrics reward samples",
     "GroupError": "errors results",
     "LLMClient": """agenerate ainit_weight_update_group aupdate_weights_from_disk aupdate_weights_from_distributed close
         get_healthy_servers select_server wait_until_servers_ready""",

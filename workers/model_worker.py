@@ -20,7 +20,7 @@ from realsys.runs.node import check_run_folder, with_model, with_weights_folder
 from realsys.runs.peers import OutOfStep, RunFailed
 from realsys.runs.rank import END, Follower, Rank
 from realsys.runs.writer import Writer
-from realsys.training.schedule import last_step, lr_scale
+from realsys.training.schedule import lr_scale
 from realsys.weights.version import Version
 
 Work = Generator[None, None, Any]
@@ -163,7 +163,8 @@ class ModelWorker(Worker):
     def _train(self, token: str, batch: Batch, waited: float) -> Work:
         self.confirm(token)
         run, step, places, started = self.job.run, batch["step"], batch["groups"], time.monotonic()
-        last, waited_before = last_step(run.trainer, self._prompts, batch["ledger"]["counts"]), self._writer.waited
+        counts, waited_before = batch["ledger"]["counts"], self._writer.waited
+        last = run.trainer.last_step(self._prompts, counts["rejected"] + counts["failed"])
         self._rank.together("begin", step, places, lr_scale(run.trainer, step, last))
         while (made := self._rank.together("advance")) is None:
             yield

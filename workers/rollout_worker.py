@@ -44,17 +44,12 @@ class RolloutWorker(AsyncWorker):
     @command
     async def episodes(self, lease: str) -> list[dict[str, Any]] | None:
         task = self.groups.get(lease)
-        return [episode.plain() for episode in task.result().episodes] if task else None
-
-    @command
-    async def drop(self, lease: str) -> None:
-        if task := self.groups.pop(lease, None):
-            task.cancel()
+        return [episode._plain() for episode in task.result().episodes] if task else None
 
     @command
     async def drop_many(self, leases: list[str]) -> None:
-        for lease in leases:
-            await self.drop(lease)
+        for lease in self.groups.keys() & leases:
+            self.groups.pop(lease).cancel()
 
     @command
     async def reset(self) -> None:

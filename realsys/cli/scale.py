@@ -5,7 +5,6 @@ from pathlib import Path
 
 from realsys.errors import ConfigError
 
-SECONDS = 900.0
 EXAMPLE = "realsys scale runs/sums generation_server=3"
 
 
@@ -15,6 +14,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from realsys.runs.config import OUTSIDE_START_SECONDS
     from realsys.runs.status import command_run
 
     counts = {}
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> None:
         if not count.isdecimal() or len(count) > 9:
             raise ConfigError(f"{given!r} is not of the form type=count, such as generation_server=3")
         counts[name] = int(count)
-    command_run(args.run_dir, "scale", SECONDS, counts=counts)
+    command_run(args.run_dir, "scale", 2 * OUTSIDE_START_SECONDS, counts=counts)
     print(f"the run has {' and '.join(f'{count} of {name}' for name, count in counts.items())}")

@@ -53,24 +53,15 @@ def run(args: argparse.Namespace) -> int:
 
         import torch
 
-        from realsys.models.loading import choose_device, choose_dtype, load_model
         from realsys.models.tokenizer import load_tokenizer
-        from realsys.serving.engine import Engine
-        from realsys.serving.parallel import Ranks
+        from realsys.serving.opening import open_engine
         from realsys.serving.standalone import Standalone
 
         if "OMP_NUM_THREADS" not in os.environ:  # torch counts the cores without looking at a cgroup's quota
             torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores()) // args.tensor_parallel))
-        device, size, ranks = choose_device(0), args.tensor_parallel, None
-        model = load_model(folder, choose_dtype(args.dtype, device), device if size == 1 else torch.device("cpu"))
-        if size > 1:
-            ranks = stack.enter_context(contextlib.closing(Ranks(model, size, device, 0, {"folder": folder})))
-        engine = Engine(
-            model,
-            ranks=ranks,
-            **{key: vars(args)[key] for key in ("max_running", "max_context", "kv_cache_tokens", "recompute_kv")},
-            memory_share=0.5 if device.type == "cuda" else 0.25,  # an update is a second copy of the weights
-        )
+        settings = ("tensor_parallel", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
+        share = 0.5 if torch.cuda.is_available() else 0.25  # an update is a second copy of the weights
+        engine, _ = open_engine(folder, args.dtype, stack, memory_share=share, **{x: vars(args)[x] for x in settings})
         name, options = args.served_model_name or args.model, {"partial_updates": args.partial_updates}
         server = Standalone(engine, load_tokenizer(folder), http, name, max_queued=args.max_queued, **options)
         gc.freeze()  # a full collection over torch and transformers would hold a decode step up

@@ -3,27 +3,25 @@
 import collections
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from realsys.models.cores import Cores
-from realsys.models.loading import choose_device, choose_dtype, load_model
-from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import Job
 from realsys.serving.dialects import sglang
-from realsys.serving.engine import Engine, Prepared
+from realsys.serving.engine import Prepared
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import HttpServer
-from realsys.serving.parallel import Ranks
+from realsys.serving.opening import open_engine
 from realsys.serving.sleep import PARTS
 from realsys.weights.probe import check_probe
 from realsys.weights.receiver import Receive
 from realsys.weights.version import ProbeMismatch, Version, WeightsRefused
 
-CPU = torch.device("cpu")
+_SETTINGS = {"tensor_parallel", "max_running", "max_context", "kv_cache_tokens", "recompute_kv"}
 
 
 class Inside:
@@ -31,20 +29,15 @@ class Inside:
         self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], receive: Receive, owned: ExitStack
     ) -> None:
         run, self._receive = job.run, receive
-        size, first, lora, ranks = run.server.tensor_parallel, run.first_device(index), run.trainer.lora, None
-        device = choose_device(first)
-        model = load_model(job.model_folder, choose_dtype(run.dtype, device), device if size == 1 else CPU)
-        self._adapter = lora and Adapter(model, lora, run.trainer.freeze_vision)
-        if size > 1:
-            adapter = {"lora": lora.model_dump(), "freeze_vision": run.trainer.freeze_vision} if lora else {}
-            ranks = owned.enter_context(
-                closing(Ranks(model, size, device, first, {"folder": job.model_folder, **adapter}))
-            )
-        self.engine = Engine(
-            model,
-            **run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens", "recompute_kv"}),
-            memory_share=job.server_memory if device.type == "cuda" else 0.25 / run.workers["generation_server"].count,
-            ranks=ranks,
+        servers = run.workers["generation_server"].count
+        self.engine, self._adapter = open_engine(
+            job.model_folder,
+            run.dtype,
+            owned,
+            first_device=run.first_device(index),
+            trainer=run.trainer,
+            memory_share=job.server_memory if torch.cuda.is_available() else 0.25 / servers,
+            **run.server.model_dump(include=_SETTINGS),
         )
         self.engine.version = None  # the run may be far past the weights in the model's folder
         if not self.engine.batched:
@@ -53,7 +46,7 @@ class Inside:
         self._arrivals = collections.deque[tuple[Version, Future[tuple[Prepared, float]], Future[float]]]()
         self._bedtimes: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
         self._drains = run.server.drain_for_updates
-        self.engine.cores = Cores(device, job.weights_folder, 1 + index)
+        self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
         owned.callback(self.engine.cores.rest)
         self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake)
         http.start(sglang.routes(self._frontend))

@@ -20,6 +20,7 @@ from realsys.launch.placement import RUN_WORKER
 from realsys.loading import MIRROR_VARIABLE
 
 News = tuple[int, bytes] | int  # a stream and what was written to it; last, the exit code
+HOME_VARIABLE = "REALSYS_HOME"  # the user's, in a Ray that realsys has started with another
 _LAST_OUTPUT_SECONDS = 0.25  # a child that outlives the worker keeps its pipes open
 
 
@@ -61,6 +62,8 @@ class Keeper:
         """`search` is the controller's import path, and `folder` its working directory."""
         search = [*map(self._here, search), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {"PYTHONPATH": os.pathsep.join(search), MIRROR_VARIABLE: self._mirror} | env
+        if HOME_VARIABLE in os.environ:
+            env.setdefault("HOME", os.environ[HOME_VARIABLE])
         with contextlib.suppress(OSError):
             os.chdir(self._here(folder))
         try:

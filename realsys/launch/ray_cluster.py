@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import os
 import signal
+import site
 import threading
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any
 
 from realsys.addresses import is_listening
 from realsys.errors import ConfigError, needs
+from realsys.launch.keeper import HOME_VARIABLE
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import Place, describe
 
@@ -40,7 +42,8 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
     own: dict[str, Any] = {} if address else {"include_dashboard": False, "object_store_memory": 1 << 27}
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with launcher.adopting():  # a killed driver's Ray would leave its agents behind for a minute
+        # A killed driver's Ray would leave its agents behind for a minute.
+        with launcher.adopting(), contextlib.nullcontext() if address else _stand_in_home(launcher):
             ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, RuntimeError, ValueError) as error:
         failure = f"at {address} could not be joined" if address else "did not start"
@@ -53,6 +56,26 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
         yield ray
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _stand_in_home(launcher: LocalLauncher) -> Iterator[None]:
+    """Unless its home has a cluster's config, a starting head asks the clouds' metadata services where it is, even
+    with usage statistics off. It keeps the user's token and packages, and workers get the real home back."""
+    home, stand_in = Path.home(), Path(launcher.scratch_folder())
+    (stand_in / "ray_bootstrap_config.yaml").write_text("{}")
+    with contextlib.suppress(OSError):  # a home that can't be written to has no token either
+        (home / ".ray").mkdir(exist_ok=True)
+        (stand_in / ".ray").symlink_to(home / ".ray")
+    changes = {"HOME": str(stand_in), HOME_VARIABLE: str(home), "PYTHONUSERBASE": site.getuserbase()}
+    before = {name: os.environ[name] for name in changes.keys() & os.environ.keys()}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _choose(address: str | None) -> str | None:
@@ -118,7 +141,7 @@ def _shortfalls(supply: dict[str, Any], places: list[Place], how: str) -> str:
         for name, amount in demand.needs(index).items():
             total[name] += amount
     return "; ".join(
-        f"{amount - has:g} {name} is missing: {describe(places, name)}, and it has {has:g} {how}"
+        f"{amount - has:g} {name} is missing: {describe(places, name)}, and the cluster has {has:g} {how}"
         for name, amount in total.items()
         if amount > (has := supply.get(name, 0)) + 1e-6
     )

@@ -109,9 +109,9 @@ class RayPlacer:
 
     async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> Running:
         demand, index = place
-        waiting = "%s/%d waits for Ray to place it; it needs %s"
+        needs = f"; it needs {ray_cluster.spelt(demand.needs(index))}" if demand.needs(index) else ""
         notice = asyncio.get_running_loop().call_later(
-            SLOW_SECONDS, logger.warning, waiting, demand.group, index, ray_cluster.spelt(demand.needs(index))
+            SLOW_SECONDS, logger.warning, "%s/%d still waits for Ray to start it%s", demand.group, index, needs
         )
         try:
             await self._let_larger_go_first(place)

@@ -67,11 +67,11 @@ def memory_backed_folder(size: int) -> str | None:
     return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > size else None
 
 
-def raise_descriptor_limit(wanted: int = 65536) -> None:
+def raise_descriptor_limit() -> None:
     """A controller holds five descriptors a worker, and the usual soft limit is 1,024."""
     import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted, (soft, hard) = 65536, resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

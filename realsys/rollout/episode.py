@@ -41,7 +41,7 @@ class Episode:
     messages: list[Message] | None = None  # what followed the prompt, for the rewards; else the last text
     _opening: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
-    def plain(self) -> dict[str, Any]:
+    def _plain(self) -> dict[str, Any]:
         """What the trainer needs of it."""
         return {"samples": [vars(sample) for sample in self.samples], "reward": self.reward, "metrics": self.metrics}
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import math
 from typing import Any
 
 from realsys.rollout.dataset import Row
@@ -95,10 +94,9 @@ class RewardPool:
         """TRL's `trainer_state`. Its step is that of the weights which sampled, however far training is by now."""
         trainer, rows = self._run.trainer, self._rows
         step = max((version for each in episodes for sample in each.samples for version in sample.versions), default=0)
-        by_epochs = math.ceil(trainer.epochs * rows / trainer.batch_size) if trainer.epochs and rows else None
         return {
             "global_step": step,
-            "max_steps": min(filter(None, (trainer.steps, by_epochs)), default=None),
+            "max_steps": trainer.last_step(rows) if rows else trainer.steps,
             "epoch": step * trainer.batch_size / rows if rows else None,
             "num_train_epochs": trainer.epochs,
         }

@@ -31,24 +31,16 @@ def audition(
 
 @contextlib.contextmanager
 def _server(run: RunConfig, model_folder: str, checkpoint: Path | None) -> Iterator[tuple[str, str, int]]:
-    from realsys.models.loading import choose_device, choose_dtype, load_model
-    from realsys.models.lora import Adapter
     from realsys.models.tokenizer import load_tokenizer
-    from realsys.serving.engine import Engine
     from realsys.serving.http import HttpServer, bind
+    from realsys.serving.opening import open_engine
     from realsys.serving.standalone import Standalone
 
-    device, key = choose_device(0), secrets.token_hex(24)
-    lora = checkpoint and run.trainer.lora
-    model = load_model(
-        str(checkpoint if checkpoint and not lora else model_folder), choose_dtype(run.dtype, device), device
-    )
-    if checkpoint and lora:  # as in training: merged into bfloat16, small changes would be lost
-        Adapter(model, lora, run.trainer.freeze_vision).load(checkpoint)
-    engine = Engine(
-        model,
-        **run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}),
-    )
+    options = run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"})
+    if checkpoint and run.trainer.lora:  # as in training: merged into bfloat16, small changes would be lost
+        options, checkpoint = options | {"trainer": run.trainer, "adapter_from": checkpoint}, None
+    engine, _ = open_engine(str(checkpoint or model_folder), run.dtype, contextlib.ExitStack(), **options)
+    key = secrets.token_hex(24)
     http = HttpServer(bind("127.0.0.1", 0, key), key)
     server = Standalone(engine, load_tokenizer(model_folder), http, run.model)
     (thread := threading.Thread(target=server.run, daemon=True)).start()

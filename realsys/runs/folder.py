@@ -17,6 +17,7 @@ from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import FORMAT_VERSION, RunConfig
 from realsys.runs.config_file import read_settings
 from realsys.runs.files import json_line, write_whole
+from realsys.runs.sharing import without_credentials
 
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
@@ -80,7 +81,7 @@ class RunFolder:
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
         """Write down what the run goes on with. Returns how that differs from what it had."""
         settings, changes = config.plain(), []
-        settings["name_store"] = settings["name_store"] and _without_password(settings["name_store"])
+        settings["name_store"] = settings["name_store"] and without_credentials(settings["name_store"])
         if (self.path / "config.yaml").exists() and self._has_trained():
             old, new = flatten(read_settings(self.path / "config.yaml")), flatten(settings)
             changes = [f"{key}: {old[key]} -> {new[key]}" for key in new if key in old and old[key] != new[key]]
@@ -108,11 +109,6 @@ class RunFolder:
                 f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade realsys"
             )
         return record
-
-
-def _without_password(url: str) -> str:
-    scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2]}" if scheme.startswith("redis") else url
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from realsys.addresses import bind_host
 from realsys.clients.address import server_url
 from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
-from realsys.control.security import bind_host
 from realsys.errors import ConfigError, naming, needs
 from realsys.loading import split_spec
 from realsys.models.source import find_model, model_digest, weight_files
@@ -91,6 +91,9 @@ def _check_algorithm(config: RunConfig) -> None:
     trainer = config.trainer
     trainer.overlong_stretch(config.sampling.max_new_tokens)
     if trainer.loss or ":" in trainer.advantage:
+        for key, spec in (("advantage", trainer.advantage), ("loss", trainer.loss or "")):
+            if (file := spec.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
+                raise ConfigError(f"trainer.{key}: there is no file {file}")
         from realsys.training.own import OwnAdvantage, OwnLoss  # late, since it imports torch
 
         for kind, spec in ((OwnAdvantage, trainer.advantage), (OwnLoss, trainer.loss or "")):

@@ -1,7 +1,6 @@
 """What a run shows while it goes: a bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
-import math
 import sys
 import time
 from datetime import timedelta
@@ -78,9 +77,7 @@ class Display:
         self._surveyed = True
         for name, found in data.items():
             say_skipped(getattr(self._run.data, name), **found)
-        trainer, usable = self._run.trainer, data["train"]["rows"] - len(data["train"]["skipped"])
-        if trainer.epochs:
-            self.steps = min(trainer.steps or 1 << 62, math.ceil(trainer.epochs * usable / trainer.batch_size))
+        self.steps = self._run.trainer.last_step(data["train"]["rows"] - len(data["train"]["skipped"]))
 
     def _place(self, step: int) -> None:
         self._bar.reset(self._task, total=self.steps, completed=step, description="generating")

@@ -55,7 +55,7 @@ def _workers(run: RunConfig, devices: Devices) -> list[str]:
     groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices)
     demands: dict[str, Demand] = {}
     for group in groups:
-        demands[group.name] = group.demand("", demands)
+        demands[group.name] = group._demand("", demands)
     local, lines = run.launcher == "local", []
     with contextlib.closing(LocalLauncher()) as launcher:
         placer = LocalPlacer(launcher)

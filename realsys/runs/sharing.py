@@ -7,7 +7,7 @@ from realsys.runs.config import RunConfig
 
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"key$|token$|secret|passw|auth|credential|^command$", re.IGNORECASE)
-_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&])(?:password|token|key|api_key)=[^&\s]*")
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=[?&])(?:password|token|key|api_key)=[^&\s]*&?")
 
 
 def shareable(run: RunConfig) -> dict[str, Any]:
@@ -15,6 +15,10 @@ def shareable(run: RunConfig) -> dict[str, Any]:
     settings = _screened(run.plain())
     settings["server"]["args"] = settings["server"]["args"] and HIDDEN
     return settings
+
+
+def without_credentials(url: str) -> str:
+    return _URL_SECRETS.sub("", url)
 
 
 def _screened(value: Any, key: str = "", own: bool = False) -> Any:
@@ -27,4 +31,4 @@ def _screened(value: Any, key: str = "", own: bool = False) -> Any:
         return {name: _screened(item, name, own or key in ("args", "config")) for name, item in value.items()}
     if isinstance(value, list):
         return [_screened(item, own=own) for item in value]
-    return _URL_SECRETS.sub("", value) if isinstance(value, str) else value
+    return without_credentials(value) if isinstance(value, str) else value

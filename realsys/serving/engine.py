@@ -51,7 +51,7 @@ class Engine:
         recompute_kv: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
-        self.model, self._ranks, self._home = model.requires_grad_(False), ranks, model.device
+        self.model, self.ranks, self._home = model.requires_grad_(False), ranks, model.device
         self.device = ranks.device if ranks else model.device
         self.vocabulary = vocabulary_size(model)
         self.context = min(context_length(model), max_context or 1 << 62)
@@ -172,8 +172,8 @@ class Engine:
                 self.retract()
                 self._runner = PlainRunner()  # it holds nothing, and is never stepped
             self.asleep.add(part)
-            if self._ranks:
-                self._ranks.order("tidy" if part == "weights" else "drop the cache")
+            if self.ranks:
+                self.ranks.order("tidy" if part == "weights" else "drop the cache")
         release_memory()
 
     def wake(self, parts: Iterable[str]) -> None:
@@ -263,15 +263,15 @@ class Engine:
         return ended
 
     def _replicate(self, weights: Mapping[str, Tensor]) -> Replica:
-        return self._ranks.replica(weights) if self._ranks else Replica(self.frames, weights, self.batched)
+        return self.ranks.replica(weights) if self.ranks else Replica(self.frames, weights, self.batched)
 
     def _new_runner(self) -> PagedRunner | PlainRunner:
         if self._shape is None:
             return PlainRunner()
         heads = self.model.config.get_text_config().num_attention_heads
         blocks = blocks_for(self._cache_tokens) + 1  # a prompt's last block is held twice
-        if self._ranks:
-            return PagedRunner(self._ranks.cache(self._shape, heads, blocks, self.model.dtype))
+        if self.ranks:
+            return PagedRunner(self.ranks.cache(self._shape, heads, blocks, self.model.dtype))
         return PagedRunner(KVCache(self._shape, heads, blocks, self.model.dtype, self.device))
 
     def _retire(self) -> None:

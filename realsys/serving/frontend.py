@@ -35,9 +35,13 @@ class Frontend:
         self._wake, self._max_queued = wake, max_queued
         self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}
         self._jobs: collections.deque[tuple[Callable[[], bool], Callable[[], Any], Future[Any]]] = collections.deque()
+        if engine.ranks:
+            engine.ranks.watch(wake)
 
     def poll(self) -> bool:
         """Make a step and run the jobs that are due. Returns whether there is more to do."""
+        if self.engine.ranks:
+            self.engine.ranks.check()
         if self.engine.busy:
             self.engine.cores.claim()
         self._announce(self.engine.step())

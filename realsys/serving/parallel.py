@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -68,6 +68,21 @@ class Ranks:
         self._orders, self._bulk = form(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
         self.frames = Frames(model, self.device, self.split.join_results)
         return shape._replace(heads=shape.heads // self.size)
+
+    def watch(self, wake: Callable[[], None]) -> None:
+        """Call `wake` when one of them ends, since an idle server would go on as if it were healthy."""
+
+        def wait(child: "subprocess.Popen[bytes]") -> None:
+            child.wait()
+            wake()
+
+        for child in self._children:
+            threading.Thread(target=wait, args=(child,), name="realsys-rank-watch", daemon=True).start()
+
+    def check(self) -> None:
+        for rank, child in enumerate(self._children, 1):
+            if (code := child.returncode) is not None:
+                raise _lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
 
     def replica(self, weights: Mapping[str, Tensor]) -> Replica:
         """For any thread. The others receive their shards beside their passes."""
@@ -137,6 +152,6 @@ class _Mirrored(KVCache):
         super().copy(source, target)
 
 
-def _lost(error: RuntimeError) -> RealsysError:
+def _lost(error: RuntimeError | str) -> RealsysError:
     """Not a RuntimeError, which would end only one request: the ranks are out of step for good."""
     return RealsysError(f"the server's tensor-parallel ranks can't go on together: {error}")

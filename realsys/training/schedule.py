@@ -1,17 +1,8 @@
 """The learning rate's schedule. It follows from the step and the ledger alone, so a resumed run needs no state."""
 
 import math
-from collections.abc import Mapping
 
 from realsys.runs import config
-
-
-def last_step(settings: config.Trainer, prompts: int, closed: Mapping[str, int]) -> int:
-    """Where the run will end, with `prompts` an epoch, if no more are rejected or given up than `closed` counts."""
-    if settings.epochs is None:
-        return settings.steps or 1
-    trained = settings.epochs * prompts - closed["rejected"] - closed["failed"]
-    return min(settings.steps or 1 << 62, math.ceil(trained / settings.batch_size))
 
 
 def lr_scale(settings: config.Trainer, step: int, last: int) -> float:

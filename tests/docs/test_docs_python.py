@@ -297,8 +297,7 @@ class Rank(realsys.Worker):
 @covers("clusters.md", 'make_controller("ray"')
 def test_ranks_on_ray_get_a_gpu_each(snippet, tmp_path):
     (tmp_path / "jobs.py").write_text(RANK % str(tmp_path / "jobs.py"))
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks the clouds' metadata services
-    env = {"HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    env = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     with Loopback({"num_gpus": 8, "env": env}) as cluster:
         (tmp_path / "main.py").write_text("import realsys\n" + snippet.adapted({"10.0.0.1:6379": cluster.address}))
         output_of(tmp_path / "main.py", **QUIET)

@@ -14,7 +14,7 @@ from realsys.runs import config
 from realsys.serving.sequence import Sequence
 from realsys.training.advantages import overlong_penalty
 from realsys.training.checkpoint import load_state, save_tensors
-from realsys.training.schedule import last_step, lr_scale
+from realsys.training.schedule import lr_scale
 from realsys.validation import validate
 from tiny import WORDS, make_model, make_tokenizer, save_model
 from training_support import (
@@ -309,9 +309,9 @@ def test_a_schedule_warms_up_and_then_decays_as_transformers_does(schedule):
     import transformers
 
     settings = config.Trainer(epochs=2, batch_size=4, lr_schedule=schedule, warmup_steps=4)
-    assert last_step(settings, 41, {"rejected": 0, "failed": 0}) == 21
-    assert last_step(settings, 41, {"rejected": 30, "failed": 4}) == 12
-    assert last_step(settings.model_copy(update={"steps": 7}), 41, {"rejected": 0, "failed": 0}) == 7
+    assert settings.last_step(41) == 21
+    assert settings.last_step(41, 34) == 12
+    assert settings.model_copy(update={"steps": 7}).last_step(41) == 7
     theirs = transformers.get_scheduler(schedule, torch.optim.SGD([torch.zeros(1)]), 4, 21).lr_lambdas[0]
     ours = [lr_scale(settings, number, 21) for number in range(1, 22)]
     assert ours == pytest.approx([0.25, 0.5, 0.75, 1, *map(theirs, range(4, 21))])

@@ -9,6 +9,7 @@ from realsys.rollout.prompts import Prompts
 from realsys.runs.config import Data
 from realsys.runs.config_file import load_config
 from realsys.runs.crew import thread_budgets
+from realsys.runs.folder import RunFolder
 from tiny import WORDS, make_tokenizer, write_task
 
 
@@ -62,6 +63,13 @@ def test_a_dry_run_imports_the_user_s_workers(task, capsys):
     (task.parent / "mine.py").write_text("import absent_package")
     assert main(["train", str(task), "--dry-run", f"workers.mine.class={task.parent}/mine.py:Mine"]) == 2
     assert "absent_package" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("url", ["redis://me:hunter2@head", "unix://:hunter2@/tmp/s", "rediss://head?password=hunter2"])
+def test_a_name_store_s_password_is_not_written_down(task, url):
+    run = load_config(task, [f"name_store={url}"])
+    RunFolder(run.run_dir).begin(run, {})
+    assert "hunter2" not in (task.parent / "run" / "config.yaml").read_text()
 
 
 def test_a_folder_with_someone_elses_files_is_left_alone(task, capsys):

@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -15,7 +18,7 @@ import torch
 import transformers
 
 import realsys
-from cluster_support import QUIET, Loopback
+from cluster_support import QUIET, Hosts, Loopback, can_make_hosts
 from control_support import Pythons, alive, finished, probes, refusing_port, running, until
 from realsys.control.security import Secret
 from realsys.errors import ConfigError
@@ -25,6 +28,20 @@ from serve_support import agree
 from tiny import REWARDS, write_task
 
 NOT_SET = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+HOME = """
+import os, realsys
+
+class Home(realsys.Worker):
+    @realsys.command
+    def home(self):
+        return os.environ["HOME"]
+
+if __name__ == "__main__":
+    for _ in range(2):
+        with realsys.RayController("exp", "trial", address="local") as controller:
+            controller.start([realsys.WorkerGroup("w", Home)])
+            print(controller.request("w/0", "home"), os.environ["HOME"])
+"""
 DRIVER = """
 import sys, realsys
 with realsys.make_controller("ray", "exp", "trial", address=sys.argv[1]) as controller:
@@ -68,7 +85,9 @@ def placed(name, count=1, **options):
 
 def test_workers_get_what_they_ask_for_and_are_supervised_as_on_one_machine(cluster, tmp_path):
     with realsys.RayController("exp", "trial", address=cluster.address, log_dir=tmp_path, heartbeat_timeout=3) as ray:
-        with pytest.raises(ConfigError, match="too small: 2 GPU is missing: 4 of wide need 2 GPU each, and it has 6"):
+        with pytest.raises(
+            ConfigError, match="too small: 2 GPU is missing: 4 of wide need 2 GPU each, and the cluster has 6"
+        ):
             ray.start([placed("wide", 4, gpus=2)])
         ray.start([placed("wide", 2, gpus=2), placed("rank", 2, gpus=1, together=True)])
         ray.start([placed("guest", 3, gpus=1, shares_gpus_with="wide")])
@@ -112,6 +131,19 @@ def test_everything_goes_when_the_driver_is_killed(cluster, own):
         with contextlib.suppress(AssertionError):
             until(lambda: not any(map(alive, pids)), 10)
         assert not [psutil.Process(pid).cmdline() for pid in pids if alive(pid)]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_make_hosts() or not shutil.which("strace"), reason="it needs namespaces and strace")
+def test_a_ray_of_our_own_contacts_no_other_host_and_leaves_workers_their_home(tmp_path):
+    (tmp_path / "home.py").write_text(HOME)
+    with Hosts(1, []) as hosts:
+        argv = [*hosts.inside(0), "strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", tmp_path / "calls"]
+        env = os.environ | {"HOME": str(tmp_path)}
+        done = subprocess.run([*argv, sys.executable, tmp_path / "home.py"], env=env, capture_output=True, timeout=200)
+    assert done.stdout.decode().split() == [str(tmp_path)] * 4, done.stderr.decode()
+    calls = (tmp_path / "calls").read_text()
+    assert "127.0.0.1" in calls and "169.254" not in calls
 
 
 def test_an_address_without_a_cluster_is_refused_at_once():

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import random
+import threading
 
 import psutil
 import pytest
@@ -73,7 +74,12 @@ def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
         assert {0, 1, 2} == {version for _, versions in tokens for version in versions}
         held = [sum(x.numel() for x in each._replica.model.parameters()) for each in (alone, parallel)]
         assert held[1] < held[0]
+        ranks.watch((woken := threading.Event()).set)
+        ranks.check()
         psutil.Process(ranks._children[0].pid).kill()
+        assert woken.wait(60)
+        with pytest.raises(RealsysError, match="rank 1 was killed by signal 9"):
+            ranks.check()
         with pytest.raises(RealsysError, match="ranks can't go on"):
             parallel._replica.score([4, 5, 6])
 

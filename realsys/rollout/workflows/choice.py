@@ -1,13 +1,11 @@
 """A run's workflows, made from its config, and which of them a row gets."""
 
-import contextlib
 import copy
 import inspect
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
-from realsys.errors import ConfigError, suggestion
+from realsys.errors import ConfigError, naming, suggestion
 from realsys.loading import load_object
 from realsys.rollout.dataset import Dataset, Row
 from realsys.rollout.episode import Engine, Episode, Sample
@@ -72,7 +70,7 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
     for key, settings in workflows.values():
         _make(key, settings, really=settings.path in _BUILT_IN)
     if run.rollout.should_accept:
-        with _naming("rollout.should_accept", run.rollout.should_accept):
+        with naming("rollout.should_accept", run.rollout.should_accept):
             signature = inspect.signature(load_callable(run.rollout.should_accept))
             try:
                 signature.bind([])
@@ -102,7 +100,7 @@ def _make(key: str, settings: config.Workflow, really: bool = True) -> Any:
     if ":" not in settings.path and settings.path not in _BUILT_IN:
         hint = suggestion(settings.path, _BUILT_IN)
         raise ConfigError(f"{key}: {settings.path!r} is neither file.py:Class, module:Class nor built in{hint}")
-    with _naming(key, settings.path):
+    with naming(key, settings.path):
         kind = load_object(_BUILT_IN.get(settings.path, settings.path))
         if not isinstance(kind, type) or not inspect.iscoroutinefunction(getattr(kind, "arun_episode", None)):
             raise ConfigError(f"{settings.path} should be a class with `async def arun_episode(self, engine, data)`")
@@ -111,13 +109,3 @@ def _make(key: str, settings: config.Workflow, really: bool = True) -> Any:
         except TypeError as error:
             raise ConfigError(f"its args don't fit {kind.__name__}: {error}") from None
         return kind(**settings.args) if really else None
-
-
-@contextlib.contextmanager
-def _naming(key: str, spec: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{key}: {error}") from None
-    except (Exception, SystemExit):
-        raise ConfigError(f"{key}: {spec} can't be set up:\n{traceback.format_exc().rstrip()}") from None

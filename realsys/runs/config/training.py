@@ -1,5 +1,6 @@
 """The settings of the algorithm and the optimiser."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -188,6 +189,12 @@ class Trainer(Section):
         if self.overlong_tokens > max_new_tokens:
             raise ConfigError(f"trainer.overlong_tokens is over sampling.max_new_tokens, which is {max_new_tokens}")
         return self.overlong_tokens
+
+    def last_step(self, prompts: int, closed: int = 0) -> int:
+        """Where the run will end, with `prompts` an epoch, if no more than `closed` are rejected or given up."""
+        if self.epochs is None:
+            return self.steps or 1
+        return min(self.steps or 1 << 62, math.ceil((self.epochs * prompts - closed) / self.batch_size))
 
     @property
     def goal(self) -> dict[str, int | None]:
