@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import shutil
 import signal
 import site
 import threading
@@ -64,9 +65,7 @@ def _stand_in_home(launcher: LocalLauncher) -> Iterator[None]:
     with usage statistics off. It keeps the user's token and packages, and workers get the real home back."""
     home, stand_in = Path.home(), Path(launcher.scratch_folder())
     (stand_in / "ray_bootstrap_config.yaml").write_text("{}")
-    with contextlib.suppress(OSError):  # a home that can't be written to has no token either
-        (home / ".ray").mkdir(exist_ok=True)
-        (stand_in / ".ray").symlink_to(home / ".ray")
+    _share_token(home, stand_in)
     changes = {"HOME": str(stand_in), HOME_VARIABLE: str(home), "PYTHONUSERBASE": site.getuserbase()}
     before = {name: os.environ[name] for name in changes.keys() & os.environ.keys()}
     os.environ.update(changes)
@@ -76,6 +75,15 @@ def _stand_in_home(launcher: LocalLauncher) -> Iterator[None]:
         for name in changes:
             del os.environ[name]
         os.environ.update(before)
+        _share_token(stand_in, home)  # one that Ray has just made, and that this process will use from now on
+
+
+def _share_token(source: Path, target: Path) -> None:
+    token = Path(".ray", "auth_token")
+    with contextlib.suppress(OSError):  # a home that can't be written to
+        if (source / token).exists() and not (target / token).exists():
+            (target / token).parent.mkdir(0o700, exist_ok=True)
+            shutil.copy(source / token, target / token)
 
 
 def _choose(address: str | None) -> str | None:

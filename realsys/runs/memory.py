@@ -10,9 +10,9 @@ from realsys.runs.devices import SERVER, TRAINER
 
 HOST = "this machine"
 
-_WITH_TORCH, _WITHOUT_TORCH = 3.5e8, 7e7  # what a process takes before it does anything
+_WITH_TORCH, _WITHOUT_TORCH = 4.5e8, 7e7  # what a process takes before it does anything
 _CUDA_CONTEXT = 1e9
-_LOGITS = 6 * 4 * (1 << 24)  # the chunks that are kept, and two in the making
+_LOGITS = 8 * 4 * (1 << 24)  # the chunks that are kept, and those in the making
 _HEADROOM = 0.95
 
 
@@ -106,6 +106,7 @@ def _trainer(run: RunConfig, shape: Shape, size: int, prompt: int) -> dict[str, 
     batch = settings.batch_size * (prompt + run.rollout.group_size * answer)
     tokens = max(min(settings.micro_batch_tokens, batch), prompt + answer)  # a sample is never split
     layer = 8 * shape.hidden + 2 * shape.kv + 3 * shape.feed_forward
+    layer += layer // 2 if settings.lora else 0  # its products keep their own inputs
     kept = shape.layers * shape.hidden + 2 * layer if settings.activation_checkpointing else shape.layers * layer
     return {
         "trainer's weights": networks * (weights + gathered) + reference,

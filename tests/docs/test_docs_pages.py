@@ -128,8 +128,8 @@ def test_a_wrong_command_is_noticed(line, error):
 
 @pytest.mark.parametrize(("snippet", "words"), calls_of("python", "-m", "realsys.run_worker"))
 def test_a_workers_command_is_accepted(snippet, words, monkeypatch):
-    def started(**given):
-        raise InterruptedError(given["worker_name"])
+    def started(flags, own_process):
+        raise InterruptedError(flags.worker_name)
 
     monkeypatch.setattr(run_worker, "_run", started)
     monkeypatch.setattr(run_worker, "faulthandler", argparse.Namespace(enable=int, register=int))
