@@ -28,7 +28,10 @@ class Record:
         )
 
     def metrics(self) -> list[Line]:
-        return self._metrics.read()
+        lines = self._metrics.read()
+        if lines and not all(isinstance(value, int | float | None) for value in lines[-1].values()):
+            raise ConfigError(f"{self.folder / 'metrics.jsonl'} is damaged: its values should be numbers")
+        return lines
 
     def events(self) -> list[Line]:
         events = self._events.read()
