@@ -1,0 +1,50 @@
+"""Run tests in an environment of their own: at the lower bounds of setup.py, or on another Python. It needs uv.
+
+    python tests/packaging/matrix.py lowest                # Python 3.11, and each dependency at its lower bound
+    python tests/packaging/matrix.py 3.15 tests/serving    # that Python (or a path to one), and the newest of each
+
+Further arguments are pytest's. An environment takes several GB, with torch's CUDA build, and is kept in build/matrix.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def call(*argv):
+    if code := subprocess.call(argv, cwd=ROOT):
+        sys.exit(code)
+
+
+def lower_bounds(environment):
+    """Exact pins, since uv's own lowest resolution would pass over a bound that can't be installed."""
+    (metadata,) = environment.glob("lib/*/site-packages/realsys-*.dist-info/METADATA")
+    found = re.findall(r"^Requires-Dist: ([\w.-]+)[^;\n]*>=([\d.]+)", metadata.read_text(), re.MULTILINE)
+    return sorted({f"{name}=={version}" for name, version in found})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--folder", type=Path, default=ROOT / "build" / "matrix", help="where environments are kept")
+    parser.add_argument("target", help="lowest, or a Python")
+    parser.add_argument("pytest", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+
+    lowest, environment = args.target == "lowest", args.folder.resolve() / Path(args.target).name
+    python = environment / "bin" / "python"
+    install = ["uv", "pip", "install", "--quiet", "--python", python]
+    call("uv", "venv", "--quiet", "--seed", "--allow-existing", "--python", "3.11" if lowest else args.target, environment)
+    call(*install, "--no-deps", "--editable", ".")
+    pins = lower_bounds(environment) if lowest else []
+    # Wheels only: a release that users would have to compile does not count as supported.
+    call(*install, "--upgrade", "--only-binary", ":all:", "--editable", ".[dev]", *pins)
+    call("uv", "pip", "freeze", "--python", python)
+    call(python, "-m", "pytest", *args.pytest)
+
+
+if __name__ == "__main__":
+    main()
