@@ -6,14 +6,16 @@ import ipaddress
 import logging
 import os
 import signal
-import socket
+import site
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from realsys.addresses import is_listening
 from realsys.errors import ConfigError, needs
+from realsys.launch.keeper import HOME_VARIABLE
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import Place, describe
 
@@ -40,12 +42,12 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
     own: dict[str, Any] = {} if address else {"include_dashboard": False, "object_store_memory": 1 << 27}
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with launcher.adopting():  # a killed driver's Ray would leave its agents behind for a minute
+        # A killed driver's Ray would leave its agents behind for a minute.
+        with launcher.adopting(), contextlib.nullcontext() if address else _stand_in_home(launcher):
             ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, RuntimeError, ValueError) as error:
-        raise ConfigError(
-            f"Ray {f'at {address} could not be joined' if address else 'did not start'}: {error}"
-        ) from None
+        failure = f"at {address} could not be joined" if address else "did not start"
+        raise ConfigError(f"Ray {failure}: {error}") from None
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a checkpoint
@@ -56,6 +58,26 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
         ray.shutdown()
 
 
+@contextlib.contextmanager
+def _stand_in_home(launcher: LocalLauncher) -> Iterator[None]:
+    """Unless its home has a cluster's config, a starting head asks the clouds' metadata services where it is, even
+    with usage statistics off. It keeps the user's token and packages, and workers get the real home back."""
+    home, stand_in = Path.home(), Path(launcher.scratch_folder())
+    (stand_in / "ray_bootstrap_config.yaml").write_text("{}")
+    with contextlib.suppress(OSError):  # a home that can't be written to has no token either
+        (home / ".ray").mkdir(exist_ok=True)
+        (stand_in / ".ray").symlink_to(home / ".ray")
+    changes = {"HOME": str(stand_in), HOME_VARIABLE: str(home), "PYTHONUSERBASE": site.getuserbase()}
+    before = {name: os.environ[name] for name in changes.keys() & os.environ.keys()}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _choose(address: str | None) -> str | None:
     """The cluster to join, or None to start one. Ray itself would try a dead address for minutes."""
     if address == "local":
@@ -63,21 +85,13 @@ def _choose(address: str | None) -> str | None:
     if address in (None, "auto"):
         note = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")
         last = note.read_text().strip() if note.is_file() else None  # `ray start` leaves it
-        return last if last and _answers(last) else address
+        return last if last and is_listening(last, CONNECT_SECONDS) else address
     assert address
     if "://" in address:
         raise ConfigError(f"Ray's address {address!r} is a client's. Run on a node of the cluster, and give HOST:PORT")
-    if not _answers(address):
+    if not is_listening(address, CONNECT_SECONDS):
         raise ConfigError(f"no Ray cluster answers at {address!r}; its address is the head's HOST:PORT")
     return address
-
-
-def _answers(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    with contextlib.suppress(OSError, ValueError, OverflowError):
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        return True
-    return False
 
 
 def live_nodes(ray: Any) -> list[dict[str, Any]]:
@@ -127,7 +141,7 @@ def _shortfalls(supply: dict[str, Any], places: list[Place], how: str) -> str:
         for name, amount in demand.needs(index).items():
             total[name] += amount
     return "; ".join(
-        f"{amount - has:g} {name} is missing: {describe(places, name)}, and it has {has:g} {how}"
+        f"{amount - has:g} {name} is missing: {describe(places, name)}, and the cluster has {has:g} {how}"
         for name, amount in total.items()
         if amount > (has := supply.get(name, 0)) + 1e-6
     )

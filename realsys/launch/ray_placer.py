@@ -109,9 +109,9 @@ class RayPlacer:
 
     async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> Running:
         demand, index = place
-        waiting = "%s/%d waits for Ray to place it; it needs %s"
+        needs = f"; it needs {ray_cluster.spelt(demand.needs(index))}" if demand.needs(index) else ""
         notice = asyncio.get_running_loop().call_later(
-            SLOW_SECONDS, logger.warning, waiting, demand.group, index, ray_cluster.spelt(demand.needs(index))
+            SLOW_SECONDS, logger.warning, "%s/%d still waits for Ray to start it%s", demand.group, index, needs
         )
         try:
             await self._let_larger_go_first(place)
@@ -170,7 +170,9 @@ class RayPlacer:
             await actor.call.remote("take_code", files)
             if secret := self._abroad(env):
                 env[secret] = await actor.call.remote("keep_secret", Path(env[secret]).read_bytes())
-        flags = [*flags, "--worker-server-type=ray", *[f"--interface={node['address']}"] * (self._interface == "auto")]
+        flags = [*flags, "--worker-server-type=ray"]
+        if self._interface == "auto":
+            flags.append(f"--interface={node['address']}")
         pid = await actor.call.remote("spawn", flags, env, search, os.getcwd())
         return RemoteProcess(actor, pid, node["host"], lambda: self._drop(place, actor))
 

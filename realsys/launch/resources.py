@@ -28,6 +28,16 @@ def usable_cores() -> int:
     return min([cores, *cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
 
 
+def usable_memory() -> int:
+    """What is free, within a container's limit."""
+    import psutil
+
+    limit = 1 << 62
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    return min(limit, psutil.virtual_memory().available)
+
+
 def cpu_quotas(membership: Path, root: Path) -> Iterator[int]:
     """In cores, of each cgroup from the process's own up. Slurm and systemd set theirs on the way."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
@@ -57,11 +67,11 @@ def memory_backed_folder(size: int) -> str | None:
     return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > size else None
 
 
-def raise_descriptor_limit(wanted: int = 65536) -> None:
+def raise_descriptor_limit() -> None:
     """A controller holds five descriptors a worker, and the usual soft limit is 1,024."""
     import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted, (soft, hard) = 65536, resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

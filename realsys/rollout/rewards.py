@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import math
 from typing import Any
 
 from realsys.rollout.dataset import Row
@@ -29,8 +28,9 @@ class RewardPool:
     def __init__(self, run: RunConfig, rows: int | None = None) -> None:
         """`rows`, of the training data, tells the rewards how far a run of so many epochs has come."""
         self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
-        self._names = [each["name"] for each in _settings(run.reward)]
-        self._processes = Processes(_settings(run.reward), run.rollout.reward_processes, run.rollout.reward_timeout)
+        settings = _settings(run.reward)
+        self._names = [each["name"] for each in settings]
+        self._processes = Processes(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
         self._found: Found = []
         self._starting = asyncio.Lock()
 
@@ -94,10 +94,9 @@ class RewardPool:
         """TRL's `trainer_state`. Its step is that of the weights which sampled, however far training is by now."""
         trainer, rows = self._run.trainer, self._rows
         step = max((version for each in episodes for sample in each.samples for version in sample.versions), default=0)
-        by_epochs = math.ceil(trainer.epochs * rows / trainer.batch_size) if trainer.epochs and rows else None
         return {
             "global_step": step,
-            "max_steps": min(filter(None, (trainer.steps, by_epochs)), default=None),
+            "max_steps": trainer.last_step(rows) if rows else trainer.steps,
             "epoch": step * trainer.batch_size / rows if rows else None,
             "num_train_epochs": trainer.epochs,
         }

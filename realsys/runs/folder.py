@@ -17,11 +17,12 @@ from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import FORMAT_VERSION, RunConfig
 from realsys.runs.config_file import read_settings
 from realsys.runs.files import json_line, write_whole
+from realsys.runs.sharing import without_credentials
 
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
-    *("rollouts", "eval", "checkpoints", "final", "logs"),
+    *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs"),
 )
 
 
@@ -59,7 +60,7 @@ class RunFolder:
         elif not fresh:
             self.checkpoints.check(config.trainer.trained_part)
             before = self._record()["digests"]
-            changed = [key for key in ("model", "data.train") if before[key] != digests[key]]
+            changed = [key for key in ("model", "data.train") if before[key] != digests.get(key, before[key])]
             if changed and self._has_trained():
                 raise ConfigError(
                     f"{' and '.join(changed)} changed since the run in {self.path} began, so it can't be resumed. "
@@ -80,9 +81,9 @@ class RunFolder:
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
         """Write down what the run goes on with. Returns how that differs from what it had."""
         settings, changes = config.plain(), []
-        settings["name_store"] = settings["name_store"] and _without_password(settings["name_store"])
+        settings["name_store"] = settings["name_store"] and without_credentials(settings["name_store"])
         if (self.path / "config.yaml").exists() and self._has_trained():
-            old, new = _flat(read_settings(self.path / "config.yaml")), _flat(settings)
+            old, new = flatten(read_settings(self.path / "config.yaml")), flatten(settings)
             changes = [f"{key}: {old[key]} -> {new[key]}" for key in new if key in old and old[key] != new[key]]
             before = self._record()["digests"]
             changes += [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
@@ -110,13 +111,8 @@ class RunFolder:
         return record
 
 
-def _without_password(url: str) -> str:
-    scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2]}" if scheme.startswith("redis") else url
-
-
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
     flat: dict[str, str] = {}
     for key, value in settings.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": json.dumps(value)}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": json.dumps(value)}
     return flat

@@ -3,54 +3,97 @@
 import hashlib
 import importlib.util
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from realsys.addresses import bind_host
 from realsys.clients.address import server_url
-from realsys.errors import ConfigError, needs
+from realsys.control.directory import STORE_VARIABLE
+from realsys.control.registry import load_worker, worker_spec
+from realsys.errors import ConfigError, naming, needs
 from realsys.loading import split_spec
-from realsys.models.source import find_model, model_digest
-from realsys.rollout.dataset import open_datasets
+from realsys.models.source import find_model, model_digest, weight_files
+from realsys.rollout.dataset import Row, open_datasets
 from realsys.rollout.reading.checks import check_columns, check_images
 from realsys.rollout.rewards import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.config import RunConfig, Server
+
+FIRST_ROWS = 32
 
 
 class Inputs(NamedTuple):
     model_folder: str
     rows: dict[str, int]
     digests: dict[str, str]
+    first_rows: list[Row]  # of the training data
 
 
-def check_inputs(config: RunConfig) -> Inputs:
+def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
+    """A dry run fetches no weights from the hub, and imports the user's workers, which a real run leaves to them."""
     _check_server(config.server)
+    _check_extras(config)
+    _check_places(config)
     datasets = open_datasets(config.data)
     columns = needed_columns(config.reward)
     for dataset in datasets.values():
         check_columns(dataset, config.data, columns, config.own_workflows)
     check_workflows(config, datasets.values())
     _check_algorithm(config)
-    folder = find_model(config.model)  # this late, since it may be a long download
+    _check_workers(config, imports=dry_run)
+    folder = find_model(config.model, not dry_run or os.path.isabs(config.model))  # late, since it may take long
     _check_heads(folder, config.server)
     for dataset in datasets.values():
         check_images(dataset, config.data, folder)
-    digests = {"model": model_digest(folder)} | {f"data.{name}": data.digest for name, data in datasets.items()}
+    digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
+    digests |= {f"data.{name}": data.digest for name, data in datasets.items()}
     for kind, spec in own_code(config):
         if ":" in spec and (source := _source_file(spec)):
             digests[f"{kind} {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
-    return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests)
+    first_rows = [datasets["train"][index] for index in range(min(FIRST_ROWS, len(datasets["train"])))]
+    return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests, first_rows)
+
+
+def _check_extras(config: RunConfig) -> None:
+    """Those whose import would take seconds, or would come only in a worker."""
+    wanted: dict[str, str] = {name: name for name in config.report_to}
+    wanted |= {"lora": "peft"} if config.trainer.lora else {}
+    wanted |= {"ray": "ray"} if config.launcher == "ray" else {}
+    wanted |= {"guidance": "llguidance"} if config.sampling.regex or config.sampling.json_schema else {}
+    for extra, module in wanted.items():
+        if not importlib.util.find_spec(module):
+            with needs(extra):
+                raise ImportError(f"No module named {module!r}")
+
+
+def _check_places(config: RunConfig) -> None:
+    if config.has_external_workers and not (config.name_store or os.environ.get(STORE_VARIABLE)):
+        raise ConfigError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
+    if config.network.interface != "auto":
+        bind_host(config.network.interface)
+    elif config.launcher != "ray":
+        raise ConfigError("network.interface: auto needs `launcher: ray`. Name an interface, or leave the key out")
+
+
+def _check_workers(config: RunConfig, imports: bool) -> None:
+    for name, group in config.workers.items():
+        if group.worker and not group.external:
+            with naming(f"workers.{name}.class", group.worker):
+                spec = worker_spec(group.worker)
+                if imports and not group.env:  # it may need those variables
+                    load_worker(spec)
 
 
 def _check_algorithm(config: RunConfig) -> None:
     trainer = config.trainer
     trainer.overlong_stretch(config.sampling.max_new_tokens)
-    if trainer.lora and not importlib.util.find_spec("peft"):
-        with needs("lora"):
-            raise ImportError("No module named 'peft'")
     if trainer.loss or ":" in trainer.advantage:
+        for key, spec in (("advantage", trainer.advantage), ("loss", trainer.loss or "")):
+            if (file := spec.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
+                raise ConfigError(f"trainer.{key}: there is no file {file}")
         from realsys.training.own import OwnAdvantage, OwnLoss  # late, since it imports torch
 
         for kind, spec in ((OwnAdvantage, trainer.advantage), (OwnLoss, trainer.loss or "")):

@@ -1,7 +1,6 @@
 """What a run shows while it goes: a bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
-import math
 import sys
 import time
 from datetime import timedelta
@@ -45,7 +44,7 @@ class Display:
         self.step, self.steps = 0, run.trainer.steps
         self._surveyed = False
         self._evaluations: list[dict[str, Any]] = []
-        self._flat_steps = 0
+        self._flat_steps, self._said_flat = 0, False
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -78,9 +77,7 @@ class Display:
         self._surveyed = True
         for name, found in data.items():
             say_skipped(getattr(self._run.data, name), **found)
-        trainer, usable = self._run.trainer, data["train"]["rows"] - len(data["train"]["skipped"])
-        if trainer.epochs:
-            self.steps = min(trainer.steps or 1 << 62, math.ceil(trainer.epochs * usable / trainer.batch_size))
+        self.steps = self._run.trainer.last_step(data["train"]["rows"] - len(data["train"]["skipped"]))
 
     def _place(self, step: int) -> None:
         self._bar.reset(self._task, total=self.steps, completed=step, description="generating")
@@ -106,7 +103,8 @@ class Display:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
         self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
         compares = not self._run.trainer.critic and self._run.rollout.group_size > 1  # else it was said at the start
-        if compares and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
+        if compares and not self._said_flat and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
+            self._said_flat = True
             say("warning: there is no learning signal. It comes from comparing answers, and no group's rewards differ")
 
     def _evaluation(self, **evaluation: Any) -> None:
