@@ -37,7 +37,8 @@ def main():
     lowest, environment = args.target == "lowest", args.folder.resolve() / Path(args.target).name
     python = environment / "bin" / "python"
     install = ["uv", "pip", "install", "--quiet", "--python", python]
-    call("uv", "venv", "--quiet", "--seed", "--allow-existing", "--python", "3.11" if lowest else args.target, environment)
+    version = "3.11" if lowest else args.target
+    call("uv", "venv", "--quiet", "--seed", "--allow-existing", "--python", version, environment)
     call(*install, "--no-deps", "--editable", ".")
     pins = lower_bounds(environment) if lowest else []
     # Wheels only: a release that users would have to compile does not count as supported.
