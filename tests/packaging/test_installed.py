@@ -80,8 +80,8 @@ def test_it_trains_once_installed(form, source, tmp_path, tiny_model):
     from tiny import write_task
 
     site, programs = make_environment(tmp_path / "env"), tmp_path / "env" / "bin"
-    pip = [programs / "python", "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-cache-dir"]
-    call(*pip, package(source, form), cwd=tmp_path)
+    pip = [programs / "python", "-m", "pip", "install", "--no-index", "--no-deps", "--no-cache-dir"]
+    call(*pip, "--no-build-isolation", package(source, form), cwd=tmp_path)
     shutil.rmtree(source)
     assert {name for name in shipped() if not (site / name).is_file()} == set()
 
