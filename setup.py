@@ -17,7 +17,7 @@ EXTRAS = {
     "ray": ["ray>=2.44"],
     "tensorboard": ["tensorboard>=2.18"],
     "vision": ["pillow>=10"],
-    "wandb": ["wandb>=0.19"],
+    "wandb": ["wandb>=0.19.10"],
 }
 
 setup(
@@ -73,6 +73,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist>=3.8",
             "ruff",
+            "selenium>=4.20",
             "setuptools>=70.1",  # the tests build a wheel with it
             "trl>=1.20",
             "types-psutil",

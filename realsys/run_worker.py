@@ -189,7 +189,10 @@ def main() -> int:
     parser.add_argument("--worker-server-type", default="zmq", help="zmq, or ray on a node of a Ray cluster")
     parser.add_argument("--interface", help="the network interface or address to listen on (default: the controller's)")
     parser.add_argument("--join-timeout", type=float, default=JOIN_SECONDS, help="seconds to wait for the controller")
-    faulthandler.enable()
+    if sys.version_info >= (3, 14):
+        faulthandler.enable(c_stack=False)  # it would push the Python frames out of a crash's last output
+    else:
+        faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     try:
         return 1 if _run(_Flags(**vars(parser.parse_args())), own_process=True).error else 0

@@ -71,6 +71,8 @@ class ImageReader:
         from transformers import AutoProcessor
 
         with needs("vision"):
+            import PIL  # noqa: F401 - without it, transformers would raise a ValueError
+
             self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         self._mark = str(self.processor.image_token)
         self._mark_id = self.processor.tokenizer.convert_tokens_to_ids(self._mark)

@@ -18,6 +18,7 @@ from realsys.loading import split_spec
 from realsys.models.source import find_model, model_digest, weight_files
 from realsys.rollout.dataset import Row, open_datasets
 from realsys.rollout.reading.checks import check_columns, check_images
+from realsys.rollout.reading.images import reads_images
 from realsys.rollout.rewards import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.config import RunConfig, Server
@@ -46,6 +47,9 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     _check_workers(config, imports=dry_run)
     folder = find_model(config.model, not dry_run or os.path.isabs(config.model))  # late, since it may take long
     _check_heads(folder, config.server)
+    if reads_images(folder):  # its processor is loaded even where no row has an image
+        with needs("vision"):
+            importlib.import_module("PIL")
     for dataset in datasets.values():
         check_images(dataset, config.data, folder)
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}

@@ -102,7 +102,7 @@ def test_parquet_keeps_its_types(saved):
         ("a.parquet", parquet(ROWS)[:-9], "a.parquet is not a whole Parquet"),
         ("a.parquet", parquet([*ROWS, {"prompt": None}]), "a.parquet, row 2 has no 'prompt'"),
         ("a.json", '[{"prompt": "a"}, 3]', "a.json, row 1 is not a JSON object"),
-        ("a.json", '[{"prompt": "a"},\n]', "line 2"),
+        ("a.json", '[{"prompt": "a"},\n?]', "line 2"),
         ("a.json", json.dumps({"data": ROWS}, indent=1), "array of objects"),
         ("a.csv", 'prompt,id\n"a\nb",1\nc, d,2\n', r"line 4 \(row 1\) has 3 cells"),
         ("a.csv", 'prompt,id\na,1\n"b,2\nc,3\n', "line 3: a quote"),
