@@ -73,13 +73,13 @@ class Waits:
         return [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._open]
 
     def account_for(self, step: int, groups: list[dict[str, Any]]) -> dict[str, float]:
-        """Make spans of a batch's groups, each from the first one's start to the last one's end. Gives their means."""
+        """Make spans of a batch's generation, and of its slowest scoring. Gives the groups' mean times."""
         if not (times := [group["times"] for group in groups if group.get("times")]):
             return {}
         began, generation, workflow, reward = zip(*times, strict=True)
         played = [sum(each[:3]) for each in times]
         self._span("generation", step, min(began), max(played) - min(began))
-        self._span("reward", step, min(played), max(map(sum, times)) - min(played))
+        self._span("reward", step, played[reward.index(max(reward))], max(reward))
         parts = {"generation": generation, "workflow": workflow, "reward": reward}
         return {f"time/{name}": statistics.fmean(seconds) for name, seconds in parts.items()}
 

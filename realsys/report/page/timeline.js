@@ -3,7 +3,7 @@
 // A lane's name, and for each kind of span in it: its colour, and its words before a step's number.
 const LANES = [
   ["generation", { generation: ["generation", "generating the groups of step"] }],
-  ["reward", { reward: ["reward", "scoring the groups of step"] }],
+  ["reward", { reward: ["reward", "the slowest scoring of a group of step"] }],
   ["trainer", {
     batch: ["waiting", "waiting for the batch of step"],
     train: ["training", "training step"],
