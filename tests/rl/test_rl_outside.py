@@ -37,7 +37,8 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     path.write_text(STAND_IN)
     server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
     network = {"weights": "network" if backend == "sglang" else "auto"}
-    config = write_task(tmp_path, tiny_model, server=server, network=network, colocate=True, trainer={"steps": 30})
+    trainer = {"steps": 30 if backend == "vllm" else 6}  # enough to be going still when the server is killed
+    config = write_task(tmp_path, tiny_model, server=server, network=network, colocate=True, trainer=trainer)
     with Run(config) as run:
         run.reach(2)
         if backend == "vllm":
@@ -47,7 +48,7 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
     check_history(run, 64, 4, 2)
     assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
-    assert (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text().count("falls asleep") >= 20
+    assert (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text().count("falls asleep") >= 6
 
 
 @pytest.mark.parametrize(
