@@ -1,6 +1,7 @@
 """The `realsys` command. A subcommand is a module with `EXAMPLE`, `declare` and `run`, which imports late."""
 
 import argparse
+import importlib.metadata
 import logging
 import os
 import signal
@@ -18,6 +19,7 @@ _EXAMPLE = "realsys init my-task\nrealsys train my-task/run.yaml"
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("realsys", **_help("Post-train language models with asynchronous RL.", _EXAMPLE))
+    parser.add_argument("--version", action="version", version=f"realsys {importlib.metadata.version('realsys')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     parsers = {}
     for name, module in COMMANDS.items():

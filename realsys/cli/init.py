@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"{args.folder} can't be written to: {error.strerror}") from None
     config, run_dir = (shlex.quote(str(args.folder / name)) for name in ("run.yaml", "runs/first"))
     lines = [f"wrote {', '.join(files)} in {args.folder.resolve()}. Next:", ""]
-    lines += [f"  realsys eval {config} --limit 8", f"  realsys train {config}", f"  realsys report {run_dir}"]
+    steps = [f"train {config} --dry-run", f"eval {config} --limit 8", f"train {config}"]
+    lines += [f"  realsys {step}" for step in (*steps, f"top {run_dir}", f"report {run_dir}")]
     print(printable("\n".join(lines)))
 
 

@@ -51,6 +51,9 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        inside = min(path.glob("*.yaml"), default=None)
+        raise ConfigError(f"{path} is a folder, and not a config" + (f"; did you mean {inside}?" if inside else ""))
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)

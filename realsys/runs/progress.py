@@ -1,6 +1,7 @@
 """What a run shows while it goes: a bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
+import shlex
 import sys
 import time
 from datetime import timedelta
@@ -123,6 +124,7 @@ class Display:
                 say(f"  step {evaluation['step']:<{len(str(step))}}  {result}")
         took = timedelta(seconds=round(time.monotonic() - self._started))
         say(f"\nfinished at step {step}, in {took}. The model is in {self._run.run_dir}/final")
+        say(f"For its curves, timeline and answers: realsys report {shlex.quote(self._run.run_dir)}")
 
 
 def _excerpt(text: str) -> str:

@@ -47,8 +47,10 @@ def rehearse(run: RunConfig, inputs: Inputs) -> None:
         raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
     _comment(_first_prompt(run, tokenizer, prompts[0], run.prompt_limit(run.server.max_context or shape.context)))
     machine = Machine(usable_memory(), _gpu_memory(), devices.colocated)
-    _comment(_memory(run, shape, machine, round(statistics.fmean(map(len, prompts)))))
-    say(f"# The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order.")
+    lines, fits = _memory(run, shape, machine, round(statistics.fmean(map(len, prompts))))
+    _comment(lines)
+    checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
+    say(f"# {checked}{'.' if fits else ', but the memory is probably too small.'}")
 
 
 def _workers(run: RunConfig, devices: Devices) -> list[str]:
@@ -119,22 +121,25 @@ def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int], limit: int) ->
     return lines + [f"  warning: it is over {limit} tokens, and will be skipped."] * (len(ids) > limit)
 
 
-def _memory(run: RunConfig, shape: Shape, machine: Machine, prompt: int) -> list[str]:
+def _memory(run: RunConfig, shape: Shape, machine: Machine, prompt: int) -> tuple[list[str], bool]:
+    """And whether it will do."""
     needs = estimate(run, shape, machine, prompt)
     lines = [f"Memory, roughly, for {shape.parameters / 1e6:,.0f} million parameters in {shape.dtype}:"]
     for place, need in needs.items():
         parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in need.parts.items() if size >= 5e7)
-        lines.append(f"  {place}: {need.total / 1e9:.1f} GB of {need.room / 1e9:.1f}" + f" ({parts})" * bool(parts))
+        lines.append(
+            f"  {place}: {need.total / 1e9:.1f} GB of {need.room / 1e9:.1f} free" + f" ({parts})" * bool(parts)
+        )
     if HOST in needs and (run.launcher == "ray" or run.has_external_workers):
         lines.append(f"  The figure for {HOST} is for all workers together, and other hosts will take their share.")
     if all(need.fits for need in needs.values()):
-        return lines
+        return lines, True
     lines.append("  warning: it probably won't fit. Each line adds a change to those above it:")
     for override, fullest in remedies(run, shape, machine, prompt):
         lines.append(f"    {override:<40} {fullest.total / 1e9:.1f} GB of {fullest.room / 1e9:.1f}")
         if fullest.fits:
-            return lines
-    return [*lines, "    No setting makes it fit: it takes a smaller model, or more memory."]
+            return lines, False
+    return [*lines, "    No setting makes it fit: it takes a smaller model, or more memory."], False
 
 
 def _gpu_memory() -> int | None:

@@ -65,7 +65,8 @@ def ask_status(run_dir: Path) -> dict[str, Any]:
 def command_run(run_dir: Path, command: str, timeout: float, **args: Any) -> Any:
     status = read_status(run_dir)
     if status["state"] not in LIVE:
-        raise RealsysError(f"the run in {run_dir} is not live: it is {status['state']}, at step {status['step']}")
+        hint = "" if status["state"] == "finished" else ". The same `realsys train` resumes it"
+        raise RealsysError(f"the run in {run_dir} is not live: it is {status['state']}, at step {status['step']}{hint}")
     if "endpoint" not in status:
         raise RealsysError(f"the run in {run_dir} is still starting; try again in a moment")
     if status["host"] != socket.gethostname() and status["endpoint"].startswith("tcp://127."):

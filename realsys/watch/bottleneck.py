@@ -25,9 +25,9 @@ class Verdict(NamedTuple):
 
 
 def judge(run: RunConfig, metrics: list[Line], events: list[Line], last: int = 0) -> Verdict | None:
-    """Of all steps, or the `last` so many. Those that met a start or a fault count only if there are no others."""
+    """Of all steps, or the `last` so many. Those that met a start or a fault are no guide, and don't count."""
     steps, odd = [line for line in metrics[-last:] if line.get("time/step")], _disturbed_steps(events) | {1, 2}
-    if not (steps := [line for line in steps if line["step"] not in odd] or steps):
+    if not (steps := [line for line in steps if line["step"] not in odd]):
         return None
     by_step = {line["step"]: line for line in metrics}
     splits = [_split(run, line, *(by_step.get(line["step"] - back, {}) for back in (1, 2))) for line in steps]

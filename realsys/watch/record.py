@@ -14,6 +14,8 @@ Line = dict[str, Any]
 
 class Record:
     def __init__(self, run_dir: Path) -> None:
+        if run_dir.suffix in (".yaml", ".yml") and run_dir.is_file():
+            raise ConfigError(f"{run_dir} is a config; give its run's folder, {load_config(run_dir).run_dir}")
         if not (run_dir / "config.yaml").is_file() or not (run_dir / "run.json").is_file():
             inside = sorted(
                 path.parent for pattern in ("*/run.json", "runs/*/run.json") for path in run_dir.glob(pattern)

@@ -77,7 +77,9 @@ def sparkline(values: list[float], width: int) -> str:
 def _heading(record: Record, status: dict[str, Any], metrics: list[Line]) -> Text:
     step, steps, state = status["step"], status["steps"], status["state"]
     text = f"  step {step}" + (f" of {steps}" if steps else "")
-    if times := [line["time/step"] for line in metrics[-RECENT_STEPS:] if line.get("time/step")]:
+    if times := [
+        line["time/step"] for line in metrics[-RECENT_STEPS:] if line["step"] > 2
+    ]:  # the first ones fill the pipeline
         text += f"  {(usual := statistics.median(times)):.1f} s a step"
         if steps and state == "running":
             text += f"  {timedelta(seconds=round(usual * (steps - step)))} left"
@@ -91,10 +93,10 @@ def _trends(record: Record, metrics: list[Line], width: int) -> Iterator[Text]:
     for name, (label, form) in _TRENDS.items():
         if values := [line[name] for line in metrics if line.get(name) is not None]:
             part = max(1, min(RECENT_STEPS, len(values) // 5))
-            note = f"from {statistics.fmean(values[:part]):{form}} to {statistics.fmean(values[-part:]):{form}}"
+            note = f"mean from {statistics.fmean(values[:part]):{form}} to {statistics.fmean(values[-part:]):{form}}"
             if name == "staleness/mean":
                 note = f"oldest {metrics[-1]['staleness/max']}, limit {record.config.rollout.max_staleness}"
-            bars = sparkline(values, max(8, min(60, width - 54)))
+            bars = sparkline(values, max(8, min(60, width - 58)))
             yield Text.assemble(f"{label:<16}", (f"{values[-1]:>9{form}}  ", "bold"), (bars, "cyan"), f"  {note}")
 
 

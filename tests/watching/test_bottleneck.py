@@ -76,5 +76,5 @@ def test_the_shares_make_a_whole_and_the_setting_is_a_change_that_the_config_tak
         assert load_config(BASE, [*overrides, verdict.setting]) != run or "max_staleness=1000" in verdict.setting
 
 
-def test_without_a_step_there_is_no_verdict():
-    assert judge(load_config(BASE), [{"step": 0, "eval/reward": 1}], []) is None
+def test_until_the_pipeline_is_full_there_is_no_verdict():
+    assert judge(load_config(BASE), [{"step": 0, "eval/reward": 1}, *steady()[:2]], []) is None

@@ -40,8 +40,11 @@ def test_each_command_s_help_has_an_example_that_it_accepts(name, capsys, monkey
 def test_init_writes_a_task_and_overwrites_nothing(tmp_path, tiny_model, capsys):
     folder = tmp_path / "my task"
     assert main(["init", str(folder)]) == 0
-    assert shlex.split(capsys.readouterr().out.splitlines()[-2]) == ["realsys", "train", str(folder / "run.yaml")]
+    assert shlex.split(capsys.readouterr().out.splitlines()[-3]) == ["realsys", "train", str(folder / "run.yaml")]
     assert "320 rows are in order" in dry_run(capsys, folder / "run.yaml", f"model={tiny_model}")
+    assert main(["train", str(folder)]) == main(["eval", str(folder)]) == main(["top", str(folder / "run.yaml")]) == 2
+    messages = capsys.readouterr().err
+    assert messages.count(f"did you mean {folder}/run.yaml?") == 2 and f"{folder}/runs/first" in messages
     exec((folder / "rewards.py").read_text(), names := {})
     assert names["correct"](["1 + 2 = 3", "3 is", "4", ""], [3] * 4, ["stop", "length"] * 2) == [1, 0.2, 0.2, 0]
     (folder / "run.yaml").unlink()
@@ -82,6 +85,7 @@ def test_a_dry_run_shows_each_worker_s_gpus_and_what_would_make_the_model_fit(tm
     words = " ".join(shown.split())
     assert "generation_server GPU 4,5 #" in words and "model_worker GPU 6 #" in words and "1 GPU is left" in words
     assert "6,738 million parameters" in shown  # Llama 2's
+    assert shown.endswith("the memory is probably too small.\n")
     changes = [line.split()[1] for line in shown.partition("won't fit")[2].splitlines() if "=" in line]
     assert changes[-1] == "trainer.lora=true"
     assert "won't fit" not in dry_run(capsys, config, "server.tensor_parallel=2", *changes)
@@ -109,7 +113,13 @@ sys.modules["wandb"] = None  # as if it were not installed
 codes = [main(["train", sys.argv[1], mistake]) for mistake in sys.argv[2:]]
 print(json.dumps([codes, [name for name in ("torch", "transformers", "ray", "datasets") if name in sys.modules]]))
 """
-    mistakes = ["trainer.stepz=1", "data.train=none.jsonl", "data.prompt_key=x", "reward=math2", "report_to=wandb"]
+    mistakes = [
+        "trainer.stepz=1",
+        "data.train=none.jsonl",
+        "data.prompt_key=x",
+        "reward=math2",
+        "report_to=tensorboard,wandb",
+    ]
     argv = [sys.executable, "-c", script, write_task(tmp_path, tiny_model), *mistakes]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=120)
     assert json.loads(done.stdout) == [[2] * len(mistakes), []]

@@ -43,19 +43,21 @@ function curve(name, runs, range, along, showStep) {
     lines.reduce((best, line) => (Math.abs(along(run)[line] - at) < Math.abs(along(run)[best] - at) ? line : best));
 
   function draw(context, plot) {
-    const drawn = series.map(({ run, values, lines }) => ({ run, points: thinned(plot, along(run), values, lines) }));
+    const drawn = series.map(({ run, values, lines }) =>
+      ({ run, sparse: lines.length < values.length / 2, points: thinned(plot, along(run), values, lines) }));
     const all = drawn.flatMap((each) => each.points);
     if (!all.length) return;
     let [low, high] = [Math.min(...all.map((each) => each.low)), Math.max(...all.map((each) => each.high))];
     if (high - low <= 1e-9 * Math.abs(high)) [low, high] = [low - (Math.abs(low) || 1) / 2, high + (Math.abs(high) || 1) / 2];
     const y = (value) => plot.bottom - 6 - ((value - low) / (high - low)) * (plot.bottom - 14);
-    for (const value of ticks(low, high, 4)[0]) {
+    for (const value of ticks(low, high, 5.5)[0]) {
       context.fillStyle = themed("rule");
       context.fillRect(plot.left, Math.round(y(value)), plot.width, 1);
       plot.label(context, number(value), y(value));
     }
     plot.clip(context);
-    for (const { run, points } of drawn) {
+    for (const { run, sparse, points } of drawn) {
+      context.setLineDash(sparse ? [3, 4] : []); // nothing was measured in between
       Object.assign(context, { strokeStyle: run.colour, fillStyle: run.colour, lineWidth: 1.6, lineJoin: "round" });
       context.globalAlpha = 0.18;
       for (const each of points) context.fillRect(each.x - 1, y(each.high), 2, y(each.low) - y(each.high));

@@ -11,7 +11,7 @@ function summarySection(runs) {
     step: (run) => `${run.curves.step.at(-1) ?? 0}${run.steps ? ` of ${run.steps}` : ""}`,
     time: (run) => duration(run.timeline.end),
     // Means over a fifth of the run at each end, and at most 20 steps, as in `realsys top`.
-    reward: (run) => change(known(run, "reward"), Math.max(1, Math.min(20, Math.floor(known(run, "reward").length / 5)))),
+    "reward, early → late": (run) => change(known(run, "reward"), Math.max(1, Math.min(20, Math.floor(known(run, "reward").length / 5)))),
     "eval reward": (run) => change(known(run, "eval/reward"), 1),
     "tokens a second": (run) => {
       const seconds = run.elapsed.at(-1);

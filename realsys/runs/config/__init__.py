@@ -104,10 +104,16 @@ class RunConfig(Section):
     network: Network = Network()
     """Where the run listens, and how weights travel."""
 
-    @field_validator("reward", "report_to", mode="before")
+    @field_validator("reward", mode="before")
     @classmethod
-    def _one_alone(cls, value: Any) -> Any:
+    def _one_reward(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | dict) else [] if value is None else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        """As in transformers, `none` turns them off."""
+        return [] if value in (None, "none") else value.replace(",", " ").split() if isinstance(value, str) else value
 
     @field_validator("sampling")
     @classmethod
