@@ -17,7 +17,7 @@ EXTRAS = {
     "ray": ["ray>=2.44"],
     "tensorboard": ["tensorboard>=2.18"],
     "vision": ["pillow>=10"],
-    "wandb": ["wandb>=0.19.10"],
+    "wandb": ["wandb>=0.27"],  # before, the upload at a run's end has no deadline
 }
 
 setup(

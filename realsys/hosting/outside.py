@@ -118,7 +118,7 @@ class Outside:
             async with self._turn, self._server.asleep():
                 fallen.set_result(None)
                 await asyncio.wrap_future(morning)
-        except (Unavailable, Refused) as error:
+        except Exception as error:  # nobody awaits this task, and the master would wait on for `fallen`
             self._lose(f"{self._run.server.backend} failed to sleep or to wake: {error}")
 
     def _export(self, version: Version) -> str:

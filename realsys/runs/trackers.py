@@ -14,6 +14,8 @@ from realsys.runs.files import write_whole
 from realsys.runs.progress import say
 from realsys.runs.sharing import shareable
 
+UPLOAD_SECONDS = 120.0  # at the end. Left to itself, wandb would wait for ever for a network that has gone
+
 
 class Tracker(Protocol):
     def rewind(self, step: int) -> None: ...
@@ -99,7 +101,7 @@ class _WandB:
                 config=shareable(run),
                 resume="allow",
                 reinit="create_new",  # the program that calls `realsys.train` may have a run of its own
-                settings=wandb.Settings(console="off", quiet=True),
+                settings=wandb.Settings(console="off", quiet=True, finish_timeout=UPLOAD_SECONDS),
             )
         except wandb.Error as error:
             raise ConfigError(f"report_to: wandb can't start ({error}). WANDB_MODE=offline needs no account") from None

@@ -81,7 +81,8 @@ def test_a_run_is_seen_while_it_goes_and_afterwards(tmp_path, tiny_model, capsys
         )
         assert made["time"] <= scored["time"] <= scored["time"] + scored["seconds"] <= trained["time"] + 0.01
         assert trained["time"] < sent["time"] and line["time/reward"] >= 0.1
-    assert judge(Record(run.folder).config, metrics, events).shares["reward"] > 0
+    shares = judge(Record(run.folder).config, metrics, events).shares
+    assert shares["reward"] > max(shares["generation"], shares["workflow"])
     for tag in ("reward", "eval/reward"):
         assert scalars(run.folder, tag) == [(x["step"], pytest.approx(x[tag])) for x in metrics if tag in x]
 
