@@ -38,6 +38,7 @@ def task(folder, model, **workers):
     return write_task(folder, model, workers=workers)
 
 
+@pytest.mark.slow
 def test_they_join_and_replace(tmp_path, tiny_model):
     monitor = {"class": "workers.py:Monitor", "config": {"greeting": "hello"}}
     run = train(
