@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from realsys.serving.sampler import sample
+from realsys.serving.engine.sampler import sample
 from realsys.serving.sequence import Sequence
 from realsys.training.layout import TreeLayout
 

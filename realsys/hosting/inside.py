@@ -13,10 +13,10 @@ from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import Job
 from realsys.serving.dialects import sglang
 from realsys.serving.engine import Prepared
+from realsys.serving.engine.sleep import PARTS
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import HttpServer
 from realsys.serving.opening import open_engine
-from realsys.serving.sleep import PARTS
 from realsys.weights.probe import check_probe
 from realsys.weights.receiver import Receive
 from realsys.weights.version import ProbeMismatch, Version, WeightsRefused
@@ -43,7 +43,7 @@ class Inside:
         if not self.engine.batched:
             print("this architecture takes the plain path, which generates one sequence at a time")
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
-        self._arrivals = collections.deque[tuple[Version, Future[tuple[Prepared, float]], Future[float]]]()
+        self._arrivals = collections.deque[tuple[Version, Future[Prepared], Future[float]]]()
         self._bedtimes: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
         self._drains = run.server.drain_for_updates
         self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
@@ -64,7 +64,7 @@ class Inside:
         return self._frontend.poll() or bool(self.engine.paused)
 
     def load(self, version: Version) -> Future[float]:
-        """Receive, check and probe a version while the old one serves, then swap."""
+        """Receive and check a version while the old one serves. Then swap, and probe it."""
         self.engine.wake(PARTS)
         reply: Future[float] = Future()
         preparing = self._reader.submit(self.engine.cores.aside, self._prepare, version)
@@ -88,15 +88,14 @@ class Inside:
         counts["preempted"] = engine.preempted
         return {"context": engine.context, "version": engine.version, "asleep": bool(engine.asleep), **counts}
 
-    def _prepare(self, version: Version) -> tuple[Prepared, float]:
-        new = self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))
-        return new, check_probe(version, new.replica.score(version["probe_ids"]), self.engine.model.dtype)
+    def _prepare(self, version: Version) -> Prepared:
+        return self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))
 
-    def _take(self, version: Version, preparing: Future[tuple[Prepared, float]], reply: Future[float]) -> None:
+    def _take(self, version: Version, preparing: Future[Prepared], reply: Future[float]) -> None:
         try:
-            new, gap = preparing.result()
-            self.engine.swap(new, version["number"])
-            reply.set_result(gap)
+            self.engine.swap(preparing.result(), version["number"])
+            # No step runs between the swap and the probe, so a version that fails the probe samples nothing.
+            reply.set_result(check_probe(version, self.engine.probe(version["probe_ids"]), self.engine.model.dtype))
         except WeightsRefused as error:
             reply.set_exception(error)
         except ProbeMismatch as error:

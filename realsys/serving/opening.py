@@ -10,7 +10,7 @@ from realsys.models.loading import choose_device, choose_dtype, load_model
 from realsys.models.lora import Adapter
 from realsys.runs.config import Trainer
 from realsys.serving.engine import Engine
-from realsys.serving.parallel import Ranks
+from realsys.serving.engine.parallel import Ranks
 
 
 def open_engine(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from realsys.serving.engine import Engine
-from realsys.serving.sampler import _uniform, sample
+from realsys.serving.engine.sampler import _uniform, sample
 from realsys.serving.sequence import Sequence
 from tiny import ARCHITECTURES, WORDS, make_model, plain_logprobs
 

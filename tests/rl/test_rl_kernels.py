@@ -11,9 +11,9 @@ import transformers
 from realsys.models import kernels
 from realsys.models.attention import KVShape
 from realsys.serving.engine import Engine
-from realsys.serving.kv_cache import KVCache
-from realsys.serving.layout import PagedLayout
-from realsys.serving.linear import fast_linear, prepacked
+from realsys.serving.engine.kv_cache import KVCache
+from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.linear import fast_linear, prepacked
 from realsys.serving.sequence import Sequence
 from tiny import plain_logprobs
 

@@ -17,10 +17,10 @@ from realsys.models.lora import Adapter
 from realsys.models.vision import ImageReader
 from realsys.runs.config.training import Lora
 from realsys.serving.engine import Engine
-from realsys.serving.parallel import Ranks
+from realsys.serving.engine.parallel import Ranks
+from realsys.serving.engine.sleep import PARTS
+from realsys.serving.engine.split import Split
 from realsys.serving.sequence import Sequence
-from realsys.serving.sleep import PARTS
-from realsys.serving.split import Split
 from serve_support import save_seeing_model
 from tiny import WORDS, make_model, save_model
 

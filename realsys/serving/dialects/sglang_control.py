@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field
 
 from realsys.background import in_thread
 from realsys.errors import ConfigError
+from realsys.serving.engine.sleep import PARTS
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import Handler, LenientBody, Refusal, read_body, uninterrupted
 from realsys.serving.settings import Many, Whole
-from realsys.serving.sleep import PARTS
 from realsys.serving.updates import GROUP_SECONDS, Updates
 from realsys.weights.group import Spec, check_backend, reach_store
 from realsys.weights.version import WeightsRefused

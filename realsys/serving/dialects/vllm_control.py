@@ -6,10 +6,10 @@ from aiohttp import web
 from pydantic import Field
 
 from realsys.errors import ConfigError
+from realsys.serving.engine.sleep import PARTS
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import Body, Handler, Refusal, read_body, read_query, uninterrupted
 from realsys.serving.settings import Many
-from realsys.serving.sleep import PARTS
 from realsys.serving.updates import Updates
 from realsys.weights.version import WeightsRefused
 

@@ -5,7 +5,7 @@ import hashlib
 from array import array
 from collections.abc import Iterator
 
-from realsys.serving.kv_cache import BLOCK, KVCache
+from realsys.serving.engine.kv_cache import BLOCK, KVCache
 
 
 class PrefixCache:

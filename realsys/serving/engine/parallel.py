@@ -23,10 +23,10 @@ from realsys.launch.local import python_path
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import KVShape, Layout
 from realsys.models.team import form
-from realsys.serving.kv_cache import KVCache
-from realsys.serving.layout import PagedLayout
-from realsys.serving.replica import Frames, Replica
-from realsys.serving.split import Split
+from realsys.serving.engine.kv_cache import KVCache
+from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.replica import Frames, Replica
+from realsys.serving.engine.split import Split
 from realsys.weights.group import host_store
 
 HOST, PASS_SECONDS, READY = "127.0.0.1", 300.0, b"ready\n"
@@ -35,7 +35,7 @@ HOST, PASS_SECONDS, READY = "127.0.0.1", 300.0, b"ready\n"
 class Ranks:
     """`model` stays whole on the CPU, where updates are checked. `first` is the index of the first device.
 
-    `recipe` is what `realsys.serving.follower` needs to make the same model.
+    `recipe` is what `realsys.serving.engine.follower` needs to make the same model.
     """
 
     def __init__(self, model: Any, size: int, device: torch.device, first: int, recipe: dict[str, Any]) -> None:
@@ -51,7 +51,7 @@ class Ranks:
         self._children = []
         for rank in range(1, size):
             order = json.dumps(recipe | {"rank": rank, "size": size, "port": self._store.port, "device": first + rank})
-            argv = [sys.executable, "-P", "-m", "realsys.serving.follower", order]
+            argv = [sys.executable, "-P", "-m", "realsys.serving.engine.follower", order]
             self._children.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env))
 
     def start(self, model: Any, shape: KVShape | None) -> KVShape:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from realsys.models.attention import causal_attention
-from realsys.serving.kv_cache import BLOCK, KVCache, blocks_for
+from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
 Chunk = tuple[list[int], int, int]  # a prompt's block table, and where the part that is computed now starts and ends

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from realsys.models.attention import Layout, causal_attention, hidden_states
 from realsys.models.vision import Images, embed, text_stack
-from realsys.serving.linear import fast_linear
+from realsys.serving.engine.linear import fast_linear
 
 _SCORED_AT_ONCE = 256
 

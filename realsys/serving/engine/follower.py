@@ -1,4 +1,4 @@
-"""The process of a tensor-parallel rank other than the first. `realsys.serving.parallel` starts and commands it."""
+"""The process of a tensor-parallel rank other than the first. `parallel.Ranks` starts and commands it."""
 
 import contextlib
 import json
@@ -18,12 +18,12 @@ from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
 from realsys.models.team import form
 from realsys.runs.config.training import Lora
-from realsys.serving.kv_cache import KVCache
-from realsys.serving.layout import PagedLayout
-from realsys.serving.parallel import HOST, PASS_SECONDS, READY
-from realsys.serving.replica import Alone, Frames, Replica
-from realsys.serving.sleep import release_memory
-from realsys.serving.split import Split
+from realsys.serving.engine.kv_cache import KVCache
+from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.parallel import HOST, PASS_SECONDS, READY
+from realsys.serving.engine.replica import Alone, Frames, Replica
+from realsys.serving.engine.sleep import release_memory
+from realsys.serving.engine.split import Split
 from realsys.weights.group import reach_store
 
 

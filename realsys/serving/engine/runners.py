@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from realsys.models.vision import embed
-from realsys.serving.kv_cache import BLOCK, KVCache, blocks_for
-from realsys.serving.layout import PagedLayout
-from realsys.serving.prefix_cache import PrefixCache
-from realsys.serving.replica import Replica
+from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
+from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.prefix_cache import PrefixCache
+from realsys.serving.engine.replica import Replica
 from realsys.serving.sequence import Sequence
 
 CACHED_PROMPTS = 64

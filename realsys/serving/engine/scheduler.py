@@ -15,13 +15,13 @@ from realsys.models.attention import use_fast_path
 from realsys.models.cores import Cores
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
-from realsys.serving.kv_cache import KVCache, blocks_for, bytes_per_token
-from realsys.serving.parallel import Ranks
-from realsys.serving.replica import Frames, Replica
-from realsys.serving.runners import PagedRunner, PlainRunner
-from realsys.serving.sampler import Drawn, sample
+from realsys.serving.engine.kv_cache import KVCache, blocks_for, bytes_per_token
+from realsys.serving.engine.parallel import Ranks
+from realsys.serving.engine.replica import Frames, Replica
+from realsys.serving.engine.runners import PagedRunner, PlainRunner
+from realsys.serving.engine.sampler import Drawn, sample
+from realsys.serving.engine.sleep import bring_back, put_away, release_memory
 from realsys.serving.sequence import Sequence
-from realsys.serving.sleep import bring_back, put_away, release_memory
 
 # A step's tokens of prompts: enough to keep the device busy, and few enough not to hold up those that are decoding.
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -154,6 +154,11 @@ class Engine:
         self.version = version
         # Giving gigabytes back takes longer than a step.
         threading.Thread(target=self.cores.aside, args=(old.clear,), daemon=True).start()
+
+    def probe(self, ids: list[int]) -> list[float]:
+        """The log-probability of each token after the first."""
+        assert self._replica
+        return self._replica.score(ids)
 
     def forget_prompts(self) -> None:
         self._runner.forget_prompts()
