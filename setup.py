@@ -75,6 +75,7 @@ setup(
             "ruff",
             "selenium>=4.20",
             "setuptools>=70.1",  # the tests build a wheel with it
+            "triton; sys_platform == 'linux'",  # for the kernels' tests; torch's CPU build lacks it
             "trl>=1.20",
             "types-psutil",
             "types-PyYAML",

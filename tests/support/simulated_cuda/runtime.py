@@ -1,0 +1,126 @@
+"""`torch.cuda` for the simulated card, and the modes that each thread needs."""
+
+import contextlib
+import threading
+import types
+from unittest import mock
+
+import torch
+
+from support.simulated_cuda.card import CUDA, current, thread
+from support.simulated_cuda.functions import Functions
+from support.simulated_cuda.graphs import CUDAGraph, Pool
+from support.simulated_cuda.operators import Operators
+
+
+class Event:
+    def __init__(self, **options):
+        self._downloads = []
+
+    def record(self, stream=None):
+        self._downloads = current.card.queued_downloads()
+
+    def synchronize(self):
+        current.card.block("wait for an event", explicit=True)
+        current.card.finish_downloads(self._downloads)
+
+    def wait(self, stream=None):
+        """Work runs as it is queued, so there is nothing to wait for."""
+
+
+class Stream:
+    device, cuda_stream = CUDA, 0
+
+    def __init__(self, device=None, priority=0):
+        """All streams are one queue."""
+
+    def synchronize(self):
+        current.card.block("synchronize")
+
+    def query(self):
+        return True
+
+    def wait_stream(self, other):
+        """Work runs as it is queued, so there is nothing to wait for."""
+
+    wait_event = wait_stream
+
+
+_DEFAULT_STREAM, _streams = Stream(), threading.local()
+
+
+def _current_stream(device=None):
+    return getattr(_streams, "current", _DEFAULT_STREAM)
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    before, _streams.current = _current_stream(), stream
+    try:
+        yield
+    finally:
+        _streams.current = before
+
+
+@contextlib.contextmanager
+def modes():
+    with Functions(), Operators():
+        yield
+
+
+def _properties(device=None):
+    sizes = {"total_memory": current.card.memory, "multi_processor_count": 132, "shared_memory_per_block_optin": 232448}
+    return types.SimpleNamespace(name="simulated GPU", major=9, minor=0, uuid="simulated-0", **sizes)
+
+
+def _nothing(*args, **options):
+    return None
+
+
+_CUDA_MODULE = {
+    "is_available": lambda: True,
+    "device_count": lambda: 1,
+    "current_device": lambda: 0,
+    "set_device": _nothing,
+    "empty_cache": _nothing,
+    "device": contextlib.nullcontext,
+    "is_bf16_supported": lambda including_emulation=True: True,
+    "get_device_properties": _properties,
+    "get_device_name": lambda device=None: _properties().name,
+    "get_device_capability": lambda device=None: (9, 0),
+    "mem_get_info": lambda device=None: (current.card.memory - current.card.used, current.card.memory),
+    "memory_allocated": lambda device=None: current.card.used,
+    "memory_reserved": lambda device=None: current.card.used,
+    "max_memory_allocated": lambda device=None: current.card.peak,
+    "reset_peak_memory_stats": lambda device=None: setattr(current.card, "peak", current.card.used),
+    "synchronize": lambda device=None: current.card.block("synchronize"),
+    "set_sync_debug_mode": lambda mode: setattr(current.card, "forbid_blocking", mode in ("error", 2)),
+    "Event": Event,
+    "Stream": Stream,
+    "stream": _on_stream,
+    "current_stream": _current_stream,
+    "default_stream": lambda device=None: _DEFAULT_STREAM,
+    "CUDAGraph": CUDAGraph,
+    "graph_pool_handle": Pool,
+    "is_current_stream_capturing": lambda: thread.capture is not None,
+}
+
+
+@contextlib.contextmanager
+def patched():
+    run_thread, run_backward = threading.Thread._bootstrap_inner, torch.autograd._engine_run_backward
+
+    def thread_with_modes(self):
+        with modes():
+            run_thread(self)
+
+    def backward_with_modes(*args, **options):
+        with Functions():  # torch turns a function mode off inside the function that it handles
+            return run_backward(*args, **options)
+
+    with (
+        mock.patch.multiple(torch.cuda, **_CUDA_MODULE),
+        mock.patch.object(threading.Thread, "_bootstrap_inner", thread_with_modes),
+        mock.patch.object(torch.autograd, "_engine_run_backward", backward_with_modes),
+    ):
+        yield

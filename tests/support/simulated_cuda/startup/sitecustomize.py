@@ -1,0 +1,29 @@
+"""Starts the simulation in a process as soon as it has imported torch. Those that never do stay quick to start."""
+
+import importlib.machinery
+import json
+import os
+import sys
+
+_simulations = []  # a reference, so that the simulation lasts as long as the process
+
+
+class _AfterTorch:
+    def find_spec(self, name, path, target=None):
+        if name != "torch":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_simulate(module):
+            execute(module)
+            from support.simulated_cuda import VARIABLE, simulate
+
+            _simulations.append(simulate(**json.loads(os.environ[VARIABLE])))
+            _simulations[-1].__enter__()
+
+        spec.loader.exec_module = execute_and_simulate
+        return spec
+
+
+sys.meta_path.insert(0, _AfterTorch())
