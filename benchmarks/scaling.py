@@ -26,10 +26,10 @@ from realsys.rollout.episode import Episode, Sample, from_plain
 from realsys.runs.files import json_line
 from realsys.training.balance import deal
 from realsys.training.summary import _gist, batch_metrics
-from realsys.weights import files
 from realsys.weights.layout import blank
 from realsys.weights.receiver import Receiver
 from realsys.weights.source import Source
+from realsys.weights.transports import file as files
 from weight_bytes import Meter
 
 EPISODES, TOKENS, CHANGED, GB = 8, 2000, 0.015, 1e9

@@ -25,9 +25,9 @@ from realsys.serving.engine import Engine
 from realsys.serving.sequence import Sequence
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
-from realsys.weights.files import publish
 from realsys.weights.receiver import Receiver
 from realsys.weights.source import Source
+from realsys.weights.transports.file import publish
 
 SUMS = Path(__file__).parent.parent / "examples" / "sums"
 CPU, NEW_TOKENS = torch.device("cpu"), 16

@@ -9,7 +9,7 @@ from realsys.models.team import ALONE, form
 from realsys.training.balance import deal
 from realsys.training.checkpoint import gather_tensors, load_state, save_tensors
 from realsys.training.summary import batch_metrics, rollout_lines
-from realsys.weights.group import reach_store
+from realsys.weights.transports.process_group import reach_store
 from tiny import make_tokenizer
 from training_support import DEVICE, make_trainer, step
 

@@ -13,7 +13,7 @@ from realsys.runs.node import with_model
 from realsys.runs.peers import enlist
 from realsys.serving.http import HttpServer, bind
 from realsys.weights.receiver import Receiver
-from realsys.weights.relay import Relay
+from realsys.weights.transports.relay import Relay
 from realsys.weights.version import Version
 
 

@@ -15,7 +15,7 @@ from realsys.addresses import address_towards
 from realsys.background import in_thread
 from realsys.clients.connection import Unavailable
 from realsys.clients.sglang import SGLangServer
-from realsys.weights.group import Group, buckets, check_backend, default_backend, host_store
+from realsys.weights.transports.process_group import Group, buckets, check_backend, default_backend, host_store
 
 
 class Broadcaster:

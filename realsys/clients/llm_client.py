@@ -137,7 +137,7 @@ class LLMClient:
         self, weights: Any, version: int | None = None, *, bucket_bytes: int = 256 << 20
     ) -> int:
         """`weights` is a module, or whole tensors by name. They must not change until this returns."""
-        from realsys.weights.group import named_tensors
+        from realsys.weights.transports.process_group import named_tensors
 
         async def send(servers: list[Server], number: int) -> list[BaseException | None]:
             for last in (False, True):  # a server may have gone, or come back without the group

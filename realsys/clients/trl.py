@@ -17,7 +17,7 @@ from realsys.clients.address import server_url
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.generation import FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS
 from realsys.clients.messages import GenerationFailed, inline
-from realsys.weights.group import TRL_GROUP, Group, default_backend, named_tensors, reach_store
+from realsys.weights.transports.process_group import TRL_GROUP, Group, default_backend, named_tensors, reach_store
 from realsys.weights.version import WeightsRefused
 
 

@@ -30,7 +30,7 @@ from realsys.rollout.prompts import Prompts
 from realsys.runs.config import Data, Sampling
 from realsys.runs.config.base import Count, Positive, Section, Whole
 from realsys.validation import validate
-from realsys.weights.group import named_tensors
+from realsys.weights.transports.process_group import named_tensors
 
 Batch = dict[str, Tensor]
 

@@ -24,7 +24,7 @@ from realsys.training.checkpoint import Tensors, gather_tensors, load_state
 from realsys.training.policy import Policy
 from realsys.training.summary import batch_metrics, rollout_lines
 from realsys.training.trainer import Trainer
-from realsys.weights.group import host_store, reach_store
+from realsys.weights.transports.process_group import host_store, reach_store
 
 RANK_SECONDS = 1800.0  # that one waits for another within a step. A frozen one is ended long before, by its heartbeat
 END = "end"

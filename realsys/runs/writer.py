@@ -21,9 +21,9 @@ from realsys.runs.history import History
 from realsys.runs.peers import RunFailed
 from realsys.runs.rank import Rank
 from realsys.training.checkpoint import Tensors, add_merged, save_tensors
-from realsys.weights import files
 from realsys.weights.probe import probe_ids
 from realsys.weights.source import Source
+from realsys.weights.transports import file as files
 from realsys.weights.version import Version
 
 

@@ -16,8 +16,8 @@ from realsys.background import in_thread
 from realsys.errors import ConfigError
 from realsys.models.loading import load_model
 from realsys.serving.frontend import Frontend
-from realsys.weights.group import Group, Spec
 from realsys.weights.staging import Staging, read_folder
+from realsys.weights.transports.process_group import Group, Spec
 from realsys.weights.version import WeightsRefused
 
 GROUP_SECONDS = 300.0

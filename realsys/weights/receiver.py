@@ -12,11 +12,11 @@ from torch import Tensor
 from realsys.addresses import url_host
 from realsys.control.client import Client
 from realsys.control.security import Secret
-from realsys.weights import files
-from realsys.weights.changes import apply_changes
-from realsys.weights.files import Key
 from realsys.weights.layout import Checksum, Weights, blank, check_header, header, pieces
-from realsys.weights.relay import Fetched, Relay
+from realsys.weights.transports import file as files
+from realsys.weights.transports.delta import apply_changes
+from realsys.weights.transports.file import Key
+from realsys.weights.transports.relay import Fetched, Relay
 from realsys.weights.version import Version, WeightsRefused, refusing
 
 PIECE_SECONDS = 120.0

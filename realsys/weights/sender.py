@@ -9,8 +9,8 @@ from realsys.control.channel import Waiter
 from realsys.control.errors import UnknownCommand
 from realsys.control.security import Secret
 from realsys.control.server import Call, Server
-from realsys.weights.changes import Changes
-from realsys.weights.files import Key
+from realsys.weights.transports.delta import Changes
+from realsys.weights.transports.file import Key
 
 
 class Sender:

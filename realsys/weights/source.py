@@ -6,10 +6,10 @@ import time
 import numpy as np
 
 from realsys.control.security import Secret
-from realsys.weights.changes import Changes, find_changes
-from realsys.weights.files import Key, path_of, published
 from realsys.weights.layout import PIECE_BYTES, read_header
 from realsys.weights.sender import Sender
+from realsys.weights.transports.delta import Changes, find_changes
+from realsys.weights.transports.file import Key, path_of, published
 from realsys.weights.version import WeightsRefused
 
 # A receiver that is behind claims what it fetches and what it holds. Otherwise a newcomer whose whole copy takes

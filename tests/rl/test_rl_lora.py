@@ -21,7 +21,7 @@ from realsys.serving.http import HttpServer, bind
 from realsys.serving.sequence import Sequence
 from realsys.training.checkpoint import add_merged, save_tensors
 from realsys.training.policy import Policy
-from realsys.weights.files import publish, receive
+from realsys.weights.transports.file import publish, receive
 from run_support import check_history, train
 from serve_support import Served
 from tiny import make_model, make_tokenizer, plain_logprobs, save_model, write_task

@@ -18,8 +18,8 @@ from realsys.training.layout import TreeLayout
 from realsys.training.objective import decoupled_loss
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
-from realsys.weights.files import publish, receive
 from realsys.weights.probe import check_probe
+from realsys.weights.transports.file import publish, receive
 from realsys.weights.version import ProbeMismatch, WeightsRefused
 from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
 from training_support import TEMPERATURE, make_trainer, step

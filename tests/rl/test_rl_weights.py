@@ -16,8 +16,9 @@ from realsys.runs.checkpoints import Checkpoints, read_state
 from realsys.runs.config_file import load_config
 from realsys.runs.peers import RunFailed
 from realsys.runs.rank import Rank
-from realsys.weights import files, layout, receiver, source
-from realsys.weights.changes import apply_changes, find_changes
+from realsys.weights import layout, receiver, source
+from realsys.weights.transports import file as files
+from realsys.weights.transports.delta import apply_changes, find_changes
 from realsys.weights.version import WeightsRefused
 from tiny import make_model, write_task
 from training_support import rough_groups, step

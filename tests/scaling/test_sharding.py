@@ -10,7 +10,7 @@ from PIL import Image
 from control_support import TESTS, Pythons
 from realsys.models.vision import ImageReader
 from realsys.rollout.episode import Episode, Sample
-from realsys.weights.group import host_store
+from realsys.weights.transports.process_group import host_store
 from serve_support import save_seeing_model
 from sharded_step import train
 from tiny import make_model, save_model

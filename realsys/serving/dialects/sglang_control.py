@@ -13,7 +13,7 @@ from realsys.serving.frontend import Frontend
 from realsys.serving.http import Handler, LenientBody, Refusal, read_body, uninterrupted
 from realsys.serving.settings import Many, Whole
 from realsys.serving.updates import GROUP_SECONDS, Updates
-from realsys.weights.group import Spec, check_backend, reach_store
+from realsys.weights.transports.process_group import Spec, check_backend, reach_store
 from realsys.weights.version import WeightsRefused
 
 Label = Annotated[str, Field(min_length=1, max_length=200), BeforeValidator(lambda v: str(v) if type(v) is int else v)]

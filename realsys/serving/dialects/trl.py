@@ -16,7 +16,7 @@ from realsys.serving.prompts import Prompt
 from realsys.serving.settings import Many, Settings, Whole
 from realsys.serving.updates import GROUP_SECONDS, Updates
 from realsys.validation import validate
-from realsys.weights.group import TRL_GROUP, Spec, check_backend, host_store
+from realsys.weights.transports.process_group import TRL_GROUP, Spec, check_backend, host_store
 from realsys.weights.version import WeightsRefused
 
 

@@ -24,7 +24,7 @@ from realsys.serving.engine.parallel import HOST, PASS_SECONDS, READY
 from realsys.serving.engine.replica import Alone, Frames, Replica
 from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.split import Split
-from realsys.weights.group import reach_store
+from realsys.weights.transports.process_group import reach_store
 
 
 class Follower:

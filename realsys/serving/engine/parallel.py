@@ -27,7 +27,7 @@ from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.layout import PagedLayout
 from realsys.serving.engine.replica import Frames, Replica
 from realsys.serving.engine.split import Split
-from realsys.weights.group import host_store
+from realsys.weights.transports.process_group import host_store
 
 HOST, PASS_SECONDS, READY = "127.0.0.1", 300.0, b"ready\n"
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from realsys.weights.changes import Changes
-from realsys.weights.files import Key
 from realsys.weights.sender import Sender
+from realsys.weights.transports.delta import Changes
+from realsys.weights.transports.file import Key
 from realsys.weights.version import WeightsRefused
 
 
