@@ -47,14 +47,14 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(f"{path} exists already" if path.exists() else f"there is no folder {path.parent}")
     config.server = Server(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
     config.report_to, config.launcher = [], "local"
-    folder = check_inputs(config).model_folder
+    inputs = check_inputs(config)
     say(f"evaluating {checkpoint or config.model}")
 
     def show(answer: dict[str, Any]) -> None:
         if (number := next(shown)) < args.show:
             say(_described(answer, whole_prompt=not number))
 
-    answers = audition(config, folder, checkpoint, show)
+    answers = audition(config, inputs, checkpoint, show)
     if args.output:
         write_whole(args.output, map(json_line, answers))
     if all(answer["reward"] is None for answer in answers):

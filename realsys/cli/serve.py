@@ -25,7 +25,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--max-context", type=_between(32), metavar="TOKENS", help="default: the model's")
     add("--max-running", type=_between(1), default=256, metavar="N", help="sequences decoded at once (default: 256)")
     add("--max-queued", type=_between(1), default=16384, metavar="N", help="more are told to retry (default: 16384)")
-    add("--kv-cache-tokens", type=_between(128), metavar="TOKENS", help="default: by free memory")
+    add("--kv-cache-tokens", type=_between(128), metavar="TOKENS", help="default: by the memory plan")
     add("--recompute-kv", action="store_true", help="at new weights, compute the cache of running requests again")
     add("--partial-updates", action="store_true", help="take an update over a process group that lacks some tensors")
     add("--name-store", metavar="URL", help="a redis:// or file:// store in which clients find this server")
@@ -54,14 +54,18 @@ def run(args: argparse.Namespace) -> int:
         import torch
 
         from realsys.models.tokenizer import load_tokenizer
+        from realsys.runs.config import Server
+        from realsys.runs.memory.deciding import engine_options, plan_server
         from realsys.serving.opening import open_engine
         from realsys.serving.standalone import Standalone
 
         if "OMP_NUM_THREADS" not in os.environ:  # torch counts the cores without looking at a cgroup's quota
             torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores()) // args.tensor_parallel))
         settings = ("tensor_parallel", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
-        share = 0.5 if torch.cuda.is_available() else 0.25  # an update is a second copy of the weights
-        engine, _ = open_engine(folder, args.dtype, stack, memory_share=share, **{x: vars(args)[x] for x in settings})
+        config = Server(**{name: vars(args)[name] for name in settings})
+        decision = plan_server(folder, args.dtype, config, _as_flag)
+        print(*decision.lines, sep="\n", file=sys.stderr, flush=True)
+        engine, _ = open_engine(folder, decision.plan.dtype, stack, **engine_options(decision.plan, config))
         name, options = args.served_model_name or args.model, {"partial_updates": args.partial_updates}
         server = Standalone(engine, load_tokenizer(folder), http, name, max_queued=args.max_queued, **options)
         gc.freeze()  # a full collection over torch and transformers would hold a decode step up
@@ -70,6 +74,11 @@ def run(args: argparse.Namespace) -> int:
         print(f"serving {printable(name)} at {http.url}", flush=True)
         server.run()
     return 0
+
+
+def _as_flag(key: str, value: object) -> str:
+    flag = "--" + key.removeprefix("server.").replace("_", "-")
+    return f"(without {flag})" if value is None else f"{flag} {value}"
 
 
 def _between(least: int, most: int = 1 << 62) -> Callable[[str], int]:

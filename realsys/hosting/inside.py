@@ -6,11 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
 from realsys.models.cores import Cores
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import Job
+from realsys.runs.devices import SERVER
+from realsys.runs.memory.deciding import engine_options, own_memory, plan_in_worker
 from realsys.serving.dialects import sglang
 from realsys.serving.engine import Prepared
 from realsys.serving.engine.sleep import PARTS
@@ -21,29 +21,24 @@ from realsys.weights.probe import check_probe
 from realsys.weights.receiver import Receive
 from realsys.weights.version import ProbeMismatch, Version, WeightsRefused
 
-_SETTINGS = {"tensor_parallel", "max_running", "max_context", "kv_cache_tokens", "recompute_kv"}
-
 
 class Inside:
     def __init__(
         self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], receive: Receive, owned: ExitStack
     ) -> None:
         run, self._receive = job.run, receive
-        servers = run.workers["generation_server"].count
+        first = run.first_device(index)
+        plan = plan_in_worker(job, SERVER, index, lambda: own_memory(first))
+        options = engine_options(plan, run.server)
         self.engine, self._adapter = open_engine(
-            job.model_folder,
-            run.dtype,
-            owned,
-            first_device=run.first_device(index),
-            trainer=run.trainer,
-            memory_share=job.server_memory if torch.cuda.is_available() else 0.25 / servers,
-            **run.server.model_dump(include=_SETTINGS),
+            job.model_folder, plan.dtype, owned, first_device=first, trainer=run.trainer, **options
         )
         self.engine.version = None  # the run may be far past the weights in the model's folder
         if not self.engine.batched:
             print("this architecture takes the plain path, which generates one sequence at a time")
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
-        self._arrivals = collections.deque[tuple[Version, Future[Prepared], Future[float]]]()
+        self._arrivals = collections.deque[tuple[Version, Future[float]]]()
+        self._preparing: Future[Prepared] | None = None  # of the first arrival: the plan has room for one staged copy
         self._bedtimes: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
         self._drains = run.server.drain_for_updates
         self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
@@ -52,12 +47,14 @@ class Inside:
         http.start(sglang.routes(self._frontend))
 
     def poll(self) -> bool:
-        while self._arrivals and self._arrivals[0][1].done():
-            if self._drains and not self.engine.drained and not self._arrivals[0][1].exception():
+        while self._preparing and self._preparing.done():
+            if self._drains and not self.engine.drained and not self._preparing.exception():
                 self.engine.paused = "draining"
                 break
             self.engine.paused = None
-            self._take(*self._arrivals.popleft())
+            self._take(self._preparing, *self._arrivals.popleft())
+            self._preparing = None
+            self._prepare_next()
         while self._bedtimes and not self._arrivals:
             self.engine.sleep(PARTS)
             self._bedtimes.pop().set_result(None)
@@ -67,9 +64,8 @@ class Inside:
         """Receive and check a version while the old one serves. Then swap, and probe it."""
         self.engine.wake(PARTS)
         reply: Future[float] = Future()
-        preparing = self._reader.submit(self.engine.cores.aside, self._prepare, version)
-        self._arrivals.append((version, preparing, reply))
-        preparing.add_done_callback(lambda _: self._wake())
+        self._arrivals.append((version, reply))
+        self._prepare_next()
         return reply
 
     def sleep(self) -> Future[None]:
@@ -88,10 +84,15 @@ class Inside:
         counts["preempted"] = engine.preempted
         return {"context": engine.context, "version": engine.version, "asleep": bool(engine.asleep), **counts}
 
+    def _prepare_next(self) -> None:
+        if self._arrivals and not self._preparing:
+            self._preparing = self._reader.submit(self.engine.cores.aside, self._prepare, self._arrivals[0][0])
+            self._preparing.add_done_callback(lambda _: self._wake())
+
     def _prepare(self, version: Version) -> Prepared:
         return self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))
 
-    def _take(self, version: Version, preparing: Future[Prepared], reply: Future[float]) -> None:
+    def _take(self, preparing: Future[Prepared], version: Version, reply: Future[float]) -> None:
         try:
             self.engine.swap(preparing.result(), version["number"])
             # No step runs between the swap and the probe, so a version that fails the probe samples nothing.

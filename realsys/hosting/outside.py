@@ -18,13 +18,16 @@ from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.llm_client import BACKENDS
 from realsys.clients.vllm import VLLMServer
 from realsys.errors import ConfigError, RealsysError
-from realsys.hosting.process import ServerProcess
+from realsys.hosting.process import ServerProcess, server_gpus
 from realsys.hosting.relay import Relay
+from realsys.launch.hardware import host_memory, survey_gpus
 from realsys.launch.local import scratch_in_memory
 from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
 from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job
+from realsys.runs.devices import SERVER
+from realsys.runs.memory.deciding import plan_in_worker
 from realsys.serving.http import HttpServer
 from realsys.weights.export import Exporter
 from realsys.weights.probe import check_probe, probe_ids
@@ -51,7 +54,9 @@ class Outside:
         self._loss: str | None = None
         self._turn, self._morning = asyncio.Lock(), Future[None]()  # an update and a sleep never overlap
         urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder)
-        self._dtype = choose_dtype(job.run.dtype, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        gpu = None if urls else next(iter(survey_gpus(server_gpus(job, index)[:1])), None)
+        plan = job.plan if urls else plan_in_worker(job, SERVER, index, lambda: (gpu or host_memory(), bool(gpu)))
+        self._dtype = choose_dtype(plan.dtype if plan else job.run.dtype, torch.device("cpu"))
         model = load_model(job.model_folder, self._dtype, torch.device("cpu"))
         self._adapter = None
         if lora := job.run.trainer.lora:
@@ -64,7 +69,8 @@ class Outside:
         if urls:
             url, key = server_url(urls[index]), os.environ.get("REALSYS_API_KEY")
         else:
-            process = ServerProcess(job, index, self._exporter.write({}), self._dtype, key := os.urandom(16).hex())
+            assert plan
+            process = ServerProcess(job, index, self._exporter.write({}), plan, gpu, key := os.urandom(16).hex())
             owned.callback(process.close)
             url = process.url
         connections = Connections(key)

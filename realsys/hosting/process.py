@@ -11,23 +11,25 @@ import psutil
 import torch
 
 from realsys.errors import ConfigError
+from realsys.launch.hardware import Memory
 from realsys.launch.reaper import GRACE_SECONDS, end_processes
 from realsys.runs.config import Job
-from realsys.runs.devices import OWN_MEMORY
+from realsys.runs.config.plan import Plan
 from realsys.runs.node import check_run_folder
 
 _SHOWN_LINES = 25
+_LARGEST_SHARE = 0.92  # vLLM's own default
 
 
 class ServerProcess:
-    def __init__(self, job: Job, index: int, folder: str, dtype: torch.dtype, key: str) -> None:
+    def __init__(self, job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, key: str) -> None:
         check_run_folder(job)
         run = job.run
         with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither takes a bound socket
             port = placeholder.getsockname()[1]
         self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
         self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
-        argv, env = command_line(job, index, folder, str(dtype).removeprefix("torch."), port, key)
+        argv, env = command_line(job, index, folder, plan, gpu, port, key)
         try:
             with open(self._log, "ab") as log:
                 self._popen = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -50,34 +52,48 @@ class ServerProcess:
                 end_processes([process, *process.children(recursive=True)], GRACE_SECONDS)
 
 
+def server_gpus(job: Job, index: int) -> list[str]:
+    """The ids of the server's GPUs, among those that its worker sees."""
+    if not (count := torch.cuda.device_count()):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return [visible[(job.run.first_device(index) + rank) % count] for rank in range(job.run.server.tensor_parallel)]
+
+
 def command_line(
-    job: Job, index: int, folder: str, dtype: str, port: int, key: str
+    job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, port: int, key: str
 ) -> tuple[list[str], dict[str, str]]:
-    """The user's `args` and `env` come last, so that they win."""
-    server, gpus = job.run.server, torch.cuda.device_count()
-    share = job.server_memory if gpus and job.server_memory < OWN_MEMORY else None  # of a GPU that others use too
+    """`gpu` is the server's first, as it is now. The user's `args` and `env` come last, so that they win."""
+    assert plan.server
+    server, gpus, planned = job.run.server, server_gpus(job, index), plan.server
+    context = planned.context if gpu else server.max_context  # on a CPU they size their cache themselves
     width = server.tensor_parallel if server.tensor_parallel > 1 else None
-    flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": dtype}
+    flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": plan.dtype}
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     if server.backend == "vllm":
+        # vLLM's share is of the GPU's total, and holds the weights, the activations and the cache.
+        share = gpu and _share(planned.static_bytes + planned.working_bytes, gpu.total)
         module = "vllm.entrypoints.openai.api_server"
         flags |= {"model": folder, "logprobs-mode": "processed_logprobs", "generation-config": "vllm"}
-        flags |= {"max-model-len": server.max_context, "max-num-seqs": server.max_running}
+        flags |= {"max-model-len": context, "max-num-seqs": server.max_running}
         flags |= {"gpu-memory-utilization": share, "tensor-parallel-size": width}
         env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
         env |= {"VLLM_NO_USAGE_STATS": "1"}
     else:
+        # SGLang's share is of what is free when it starts, and holds only the weights and the cache.
+        share = gpu and _share(planned.static_bytes, gpu.free)
         module = "sglang.launch_server"
-        flags |= {"model-path": folder, "context-length": server.max_context, "mem-fraction-static": share}
+        flags |= {"model-path": folder, "context-length": context, "mem-fraction-static": share}
         flags |= {"max-running-requests": server.max_running, "device": None if gpus else "cpu", "tp-size": width}
         env |= {"SGLANG_ADMIN_API_KEY": key}
     if gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(
-            visible[(job.run.first_device(index) + rank) % gpus] for rank in range(server.tensor_parallel)
-        )
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not server.python}
     options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
     if gpus and index < job.sleepers:
         options.append("--enable-sleep-mode" if server.backend == "vllm" else "--enable-memory-saver")
     return [server.python or sys.executable, "-m", module, *options, *server.args], inherited | env | server.env
+
+
+def _share(size: int, whole: int) -> float:
+    return round(min(_LARGEST_SHARE, size / max(1, whole)), 4)

@@ -134,11 +134,16 @@ class LocalPlacer:
         return self._visible
 
 
+def gpu_ids(variable: str) -> list[str]:
+    """The entries of a CUDA_VISIBLE_DEVICES. As in CUDA, a negative one ends the list."""
+    entries = map(str.strip, variable.split(","))
+    return list(dict.fromkeys(itertools.takewhile(lambda entry: entry and not entry.startswith("-"), entries)))
+
+
 def visible_gpus() -> list[str]:
-    """Without torch, whose import takes seconds. As in CUDA, a negative entry ends the list."""
+    """Without torch, whose import takes seconds."""
     if (given := os.environ.get(VISIBLE)) is not None:
-        entries = map(str.strip, given.split(","))
-        return list(dict.fromkeys(itertools.takewhile(lambda entry: entry and not entry.startswith("-"), entries)))
+        return gpu_ids(given)
     if not shutil.which("nvidia-smi"):
         return []
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=120).stdout

@@ -16,6 +16,7 @@ from typing import Any
 
 from realsys.addresses import is_listening
 from realsys.errors import ConfigError, needs
+from realsys.launch.hardware import Host, survey_node
 from realsys.launch.keeper import HOME_VARIABLE
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import Place, describe
@@ -23,6 +24,7 @@ from realsys.launch.placement import Place, describe
 logger = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 5.0
+SURVEY_SECONDS = 120.0
 SETTLE_SECONDS = 3.0  # Ray's count of what is free lags behind an actor's end
 
 
@@ -104,6 +106,24 @@ def _choose(address: str | None) -> str | None:
 
 def live_nodes(ray: Any) -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def survey_nodes(ray: Any) -> list[Host]:
+    """The hardware of the nodes that answer. GPUs that Ray has given to others are taken to be the fullest ones."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    task, asked, hosts = ray.remote(num_cpus=0, max_retries=0)(survey_node), [], []
+    for node in live_nodes(ray):
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        asked.append(task.options(scheduling_strategy=there).remote(node["Resources"]))
+    for answer in ray.wait(asked, num_returns=len(asked), timeout=SURVEY_SECONDS)[0]:
+        with contextlib.suppress(ray.exceptions.RayError):  # a worker that goes there will report what is wrong
+            hosts.append(ray.get(answer))
+    taken = int(ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0))
+    held = [(gpu.free - gpu.total, number, gpu) for number, host in enumerate(hosts) for gpu in host.gpus]
+    for _, number, gpu in sorted(held)[: min(taken, len(held) - 1)]:
+        hosts[number].gpus.remove(gpu)
+    return hosts
 
 
 def other_hosts(ray: Any) -> list[str]:

@@ -28,16 +28,6 @@ def usable_cores() -> int:
     return min([cores, *cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
 
 
-def usable_memory() -> int:
-    """What is free, within a container's limit."""
-    import psutil
-
-    limit = 1 << 62
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    return min(limit, psutil.virtual_memory().available)
-
-
 def cpu_quotas(membership: Path, root: Path) -> Iterator[int]:
     """In cores, of each cgroup from the process's own up. Slurm and systemd set theirs on the way."""
     for line in membership.read_text().splitlines() if membership.exists() else ():

@@ -1,60 +1,118 @@
-"""A model's sizes, from its config alone: it is built on torch's meta device, where weights take no memory."""
+"""A model's sizes, without loading it.
 
-from typing import NamedTuple
+They come from config.json and the headers of the safetensors files, which takes neither torch nor transformers. Where
+those don't suffice, the model is built on torch's meta device, on which weights take no memory.
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from realsys.errors import ConfigError
 from realsys.runs.config.training import Lora
 
+_MAX_HEADER_BYTES = 100 << 20  # the format's own limit
+_ALIASES = {
+    "layers": ("num_hidden_layers", "n_layer"),
+    "hidden": ("hidden_size", "n_embd"),
+    "heads": ("num_attention_heads", "n_head"),
+    "vocabulary": ("vocab_size",),
+    "context": ("max_position_embeddings", "n_positions"),
+}
+_VISION = re.compile(r"(^|\.)(vision_model|vision_tower|connector|multi_modal_projector)\.")
+_NOT_LINEAR = re.compile(r"embed|lm_head|\bw[tp]e\.|\.experts\.|\.(gate|router)\.")
+
+Tensors = dict[str, list[int]]  # each parameter's shape
+
 
 class Shape(NamedTuple):
-    dtype: str
     parameters: int
-    trained: int  # of them, without an adapter
-    adapter: int  # the parameters of the run's adapter, or of a default one
+    vision: int  # of the parameters, those of a vision tower and its projector
+    linears: dict[str, list[int]]  # the [outputs, inputs] of each layer that LoRA can adapt, by name
     layers: int
     hidden: int
     feed_forward: int  # the width that one token passes through
-    kv: int  # numbers in a layer's keys for one token
+    queries: int  # numbers in a layer's queries for one token
+    kv: int  # and in its keys
+    normalizes_heads: bool  # whether queries and keys have norms of their own
     vocabulary: int
     context: int
 
+    def adapted(self, lora: Lora, freeze_vision: bool) -> list[list[int]]:
+        """The [outputs, inputs] of the layers that get an adapter."""
+        ends = tuple("" if end == "all-linear" else f".{end}" for end in lora.target_modules)
+        chosen = (name for name in self.linears if f".{name}".endswith(ends))
+        return [self.linears[name] for name in chosen if not (freeze_vision and _VISION.search(name))]
 
-def outline(folder: str, dtype: str, lora: Lora | None, freeze_vision: bool) -> Shape:
+
+def outline(folder: str) -> Shape:
+    return _from_files(Path(folder)) or outline_of(meta_model(folder))
+
+
+def meta_model(folder: str) -> Any:
     import torch
     import transformers
 
-    from realsys.models.loading import choose_dtype, context_length, vocabulary_size
-    from realsys.models.lora import _targets
-    from realsys.models.vision import ARCHITECTURES, sees, text_stack
+    from realsys.models.vision import ARCHITECTURES
 
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        looks = config.model_type in ARCHITECTURES
+        is_vlm = config.model_type in ARCHITECTURES
+        kind = transformers.AutoModelForImageTextToText if is_vlm else transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            model = (
-                transformers.AutoModelForImageTextToText if looks else transformers.AutoModelForCausalLM
-            ).from_config(config, trust_remote_code=False)
+            return kind.from_config(config, trust_remote_code=False)
     except Exception as error:  # the config classes raise types of their own
         raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None
-    lora, text = lora or Lora(), config.get_text_config()
-    heads = text.num_attention_heads
-    experts = getattr(text, "num_experts_per_tok", None) or 1
-    width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
-    trained = {*model.parameters()}
-    if sees(model) and freeze_vision:
-        trained = {*text_stack(model).parameters(), model.get_output_embeddings().weight}
-    adapted = _targets(model, lora.target_modules, freeze_vision).values()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def outline_of(model: Any) -> Shape:
+    from realsys.models.loading import context_length
+
+    text = model.config.get_text_config()
+    settings = text.to_dict() | {names[0]: getattr(text, names[0], None) or 1 for names in _ALIASES.values()}
+    settings["max_position_embeddings"] = context_length(model)
+    return _shape(settings, {name: list(each.shape) for name, each in model.named_parameters()})
+
+
+def _from_files(folder: Path) -> Shape | None:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        text = config.get("text_config") or config
+        tensors = {name: shape for path in folder.glob("model*.safetensors") for name, shape in _header(path).items()}
+        if config.get("tie_word_embeddings", text.get("tie_word_embeddings")):  # some files store the head anyway
+            tensors = {name: shape for name, shape in tensors.items() if not name.endswith("lm_head.weight")}
+        shape = _shape(text, tensors)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # transformers will name what is wrong
+        return None
+    # A quantised checkpoint's tensors are not those of the model that it loads as.
+    describes_them = [shape.vocabulary, shape.hidden] in tensors.values() and "quantization_config" not in config
+    return shape if describes_them else None
+
+
+def _header(path: Path) -> Tensors:
+    with open(path, "rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(min(size, _MAX_HEADER_BYTES)))
+    return {name: entry["shape"] for name, entry in entries.items() if name != "__metadata__"}
+
+
+def _shape(settings: dict[str, Any], tensors: Tensors) -> Shape:
+    """Raises LookupError if `settings` leaves a size to transformers' defaults."""
+    given = {size: settings[name] for size, names in _ALIASES.items() for name in names if settings.get(name)}
+    sizes = {size: given[size] for size in _ALIASES}
+    heads = sizes.pop("heads")
+    head_size = settings.get("head_dim") or sizes["hidden"] // heads
+    width = settings.get("moe_intermediate_size") or settings.get("intermediate_size") or 4 * sizes["hidden"]
+    matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and not _NOT_LINEAR.search(name)}
     return Shape(
-        dtype=str(choose_dtype(dtype, device)).removeprefix("torch."),
-        parameters=model.num_parameters(),
-        trained=sum(each.numel() for each in trained),
-        adapter=lora.rank * sum(sum(layer.get_parameter("weight").shape) for layer in adapted),
-        layers=text.num_hidden_layers,
-        hidden=text.hidden_size,
-        feed_forward=experts * (width or 4 * text.hidden_size),
-        kv=(getattr(text, "num_key_value_heads", None) or heads)
-        * (getattr(text, "head_dim", None) or text.hidden_size // heads),
-        vocabulary=vocabulary_size(model),
-        context=context_length(model),
+        parameters=sum(map(math.prod, tensors.values())),
+        vision=sum(math.prod(shape) for name, shape in tensors.items() if _VISION.search(name)),
+        linears={name.removesuffix(".weight"): shape for name, shape in matrices.items()},
+        feed_forward=(settings.get("num_experts_per_tok") or 1) * width,
+        queries=heads * head_size,
+        kv=(settings.get("num_key_value_heads") or heads) * head_size,
+        normalizes_heads=any(".q_norm." in name for name in tensors),
+        **sizes,
     )

@@ -15,31 +15,34 @@ from realsys.clients.server import Server
 from realsys.errors import ConfigError
 from realsys.rollout.runner import Runner
 from realsys.runs.config import RunConfig
+from realsys.runs.memory.deciding import engine_options, plan_evaluation
+from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say, say_skipped
 from realsys.runs.scores import Answer
 
 
-def audition(
-    run: RunConfig, model_folder: str, checkpoint: Path | None, show: Callable[[Answer], None]
-) -> list[Answer]:
+def audition(run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Callable[[Answer], None]) -> list[Answer]:
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run = run.model_copy(update={"run_dir": os.devnull})  # rewards would add to the logs of a run that is there
-    with _server(run, model_folder, checkpoint) as (url, key, context):
-        return asyncio.run(_ask(run, Runner(run, model_folder), url, key, context, show))
+    with _server(run, inputs, checkpoint) as (url, key, context):
+        return asyncio.run(_ask(run, Runner(run, inputs.model_folder), url, key, context, show))
 
 
 @contextlib.contextmanager
-def _server(run: RunConfig, model_folder: str, checkpoint: Path | None) -> Iterator[tuple[str, str, int]]:
+def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None) -> Iterator[tuple[str, str, int]]:
     from realsys.models.tokenizer import load_tokenizer
     from realsys.serving.http import HttpServer, bind
     from realsys.serving.opening import open_engine
     from realsys.serving.standalone import Standalone
 
-    options = run.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"})
-    if checkpoint and run.trainer.lora:  # as in training: merged into bfloat16, small changes would be lost
+    model_folder, with_adapter = inputs.model_folder, bool(checkpoint and run.trainer.lora)
+    decision = plan_evaluation(run, model_folder, inputs.prompt_tokens, with_adapter)
+    say("\n".join(decision.lines))
+    dtype, options = decision.plan.dtype, engine_options(decision.plan, run.server)
+    if with_adapter:  # as in training: merged into bfloat16, small changes would be lost
         options, checkpoint = options | {"trainer": run.trainer, "adapter_from": checkpoint}, None
-    engine, _ = open_engine(str(checkpoint or model_folder), run.dtype, contextlib.ExitStack(), **options)
+    engine, _ = open_engine(str(checkpoint or model_folder), dtype, contextlib.ExitStack(), **options)
     key = secrets.token_hex(24)
     http = HttpServer(bind("127.0.0.1", 0, key), key)
     server = Standalone(engine, load_tokenizer(model_folder), http, run.model)

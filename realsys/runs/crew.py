@@ -1,11 +1,13 @@
 """The worker groups of a run, and each one's share of the machine."""
 
+import contextlib
 import math
 import os
 
 from realsys.control.group import WorkerGroup
 from realsys.control.registry import WORKER_TYPES
-from realsys.launch.placement import VISIBLE
+from realsys.launch.local import LocalLauncher
+from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, gpu_ids
 from realsys.launch.resources import KEEP_MEMORY, SHARED_CORES, split_cores, thread_budget, usable_cores
 from realsys.runs.config import Job, RunConfig
 from realsys.runs.devices import Devices
@@ -58,6 +60,26 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
         )
         groups.append(group)
     return groups
+
+
+def assign_gpus(run: RunConfig, devices: Devices) -> dict[str, list[list[str] | None]]:
+    """By type, the GPUs that each worker will see on this machine; None where the run does not set them.
+
+    Raises ConfigError if there are too few.
+    """
+    groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices)
+    demands: dict[str, Demand] = {}
+    for group in groups:
+        demands[group.name] = group._demand("", demands)
+    with contextlib.closing(LocalLauncher()) as launcher:
+        placer = LocalPlacer(launcher)
+        placer.check([(each, index) for each in demands.values() for index in range(each.workers)], growing=False)
+
+        def assign(group: WorkerGroup, index: int) -> list[str] | None:
+            given = placer._assign(demands[group.name], index) if demands[group.name].gpus else None
+            return gpu_ids(group.env[VISIBLE]) if VISIBLE in group.env else given
+
+        return {group.name: [assign(group, index) for index in range(group.count)] for group in groups}
 
 
 def _shares_cores(run: RunConfig) -> bool:

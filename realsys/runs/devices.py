@@ -8,14 +8,12 @@ from realsys.launch.placement import VISIBLE
 from realsys.runs.config import RunConfig
 
 TRAINER, SERVER = "model_worker", "generation_server"
-OWN_MEMORY, SHARED_MEMORY = 0.8, 0.25  # of a GPU's free memory, for a KV cache
 
 
 class Devices(NamedTuple):
     gpus: dict[str, float] = {}  # for each worker of a type
     colocated: bool = False
     sleepers: int = 0  # the servers, from the first, that sleep during a step
-    server_memory: float = SHARED_MEMORY
     unused: int = 0
 
     @property
@@ -43,9 +41,6 @@ def plan_devices(run: RunConfig, available: int) -> Devices:
         raise ConfigError(f"{servers} servers share {free} GPUs, so {ranks} ranks would not each have one of their own")
     hosts = math.ceil(ranks / gpus[SERVER]) if gpus[SERVER] >= 1 else servers
     sleepers = min(servers, hosts) if colocated and not run.server.urls else 0
-    memory = (SHARED_MEMORY if colocated else OWN_MEMORY) * min(1, gpus[SERVER]) or SHARED_MEMORY / servers
-    if run.workers[SERVER].external and not colocated:
-        memory = OWN_MEMORY
     used = (max if colocated else sum)([ranks * gpus[TRAINER], servers * gpus[SERVER]])
     unused = 0 if chosen & {TRAINER, SERVER} else max(0, free - math.ceil(used))
-    return Devices(gpus, colocated and can_share, sleepers, memory, unused)
+    return Devices(gpus, colocated and can_share, sleepers, unused)

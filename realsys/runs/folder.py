@@ -15,6 +15,7 @@ import yaml
 from realsys.errors import ConfigError
 from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import FORMAT_VERSION, RunConfig
+from realsys.runs.config.plan import DType
 from realsys.runs.config_file import read_settings
 from realsys.runs.files import json_line, write_whole
 from realsys.runs.sharing import without_credentials
@@ -24,6 +25,7 @@ ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
     *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs"),
 )
+_FORMER_DEFAULTS = {"trainer.micro_batch_tokens": "1280", "trainer.activation_checkpointing": "false"}
 
 
 class RunFolder:
@@ -80,19 +82,30 @@ class RunFolder:
 
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
         """Write down what the run goes on with. Returns how that differs from what it had."""
-        settings, changes = config.plain(), []
+        settings, changes, dtype = config.plain(), [], self.trained_dtype()
         settings["name_store"] = settings["name_store"] and without_credentials(settings["name_store"])
         if (self.path / "config.yaml").exists() and self._has_trained():
             old, new = flatten(read_settings(self.path / "config.yaml")), flatten(settings)
+            if "dtype" not in self._record():  # from the first release, which wrote these defaults out
+                unset = (key for key in _FORMER_DEFAULTS if new[key] == "null")
+                old |= {key: "null" for key in unset if old.get(key) == _FORMER_DEFAULTS[key]}
             changes = [f"{key}: {old[key]} -> {new[key]}" for key in new if key in old and old[key] != new[key]]
             before = self._record()["digests"]
             changes += [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
         if changes:
             with open(self.path / "changes.jsonl", "a", encoding="utf-8") as file:
                 file.write(json_line({"after_step": self.checkpoints.latest_step(), "changes": changes}))
-        write_whole(self.path / "run.json", [json_line({"format_version": FORMAT_VERSION, "digests": digests})])
+        record = {"format_version": FORMAT_VERSION, "digests": digests, "dtype": dtype}
+        write_whole(self.path / "run.json", [json_line(record)])
         write_whole(self.path / "config.yaml", [yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)])
         return changes
+
+    def trained_dtype(self) -> DType | None:
+        """The dtype in which the run has trained so far, if it has."""
+        return self._record().get("dtype") if (self.path / "run.json").exists() and self._has_trained() else None
+
+    def record_dtype(self, dtype: DType) -> None:
+        write_whole(self.path / "run.json", [json_line(self._record() | {"dtype": dtype})])
 
     def _has_trained(self) -> bool:
         metrics = self.path / "metrics.jsonl"

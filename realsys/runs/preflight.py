@@ -22,6 +22,7 @@ from realsys.rollout.reading.images import reads_images
 from realsys.rollout.rewards import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.config import RunConfig, Server
+from realsys.runs.memory.workload import longest_prompt
 
 FIRST_ROWS = 32
 
@@ -31,6 +32,7 @@ class Inputs(NamedTuple):
     rows: dict[str, int]
     digests: dict[str, str]
     first_rows: list[Row]  # of the training data
+    prompt_tokens: int  # roughly, of the longest prompt
 
 
 def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
@@ -40,8 +42,9 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     _check_places(config)
     datasets = open_datasets(config.data)
     columns = needed_columns(config.reward)
+    longest_prompts = []
     for dataset in datasets.values():
-        check_columns(dataset, config.data, columns, config.own_workflows)
+        longest_prompts += check_columns(dataset, config.data, columns, config.own_workflows)
     check_workflows(config, datasets.values())
     _check_algorithm(config)
     _check_workers(config, imports=dry_run)
@@ -58,7 +61,8 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
         if ":" in spec and (source := _source_file(spec)):
             digests[f"{kind} {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
     first_rows = [datasets["train"][index] for index in range(min(FIRST_ROWS, len(datasets["train"])))]
-    return Inputs(folder, {name: len(data) for name, data in datasets.items()}, digests, first_rows)
+    rows = {name: len(data) for name, data in datasets.items()}
+    return Inputs(folder, rows, digests, first_rows, longest_prompt(config, longest_prompts, folder))
 
 
 def _check_extras(config: RunConfig) -> None:

@@ -12,12 +12,15 @@ import torch
 from realsys.addresses import interface_of
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
+from realsys.launch.hardware import Memory
 from realsys.models.loading import choose_device, choose_dtype
 from realsys.models.team import ALONE, Line, Team, form
 from realsys.rollout.episode import from_plain
 from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import Job
+from realsys.runs.devices import TRAINER
 from realsys.runs.files import write_whole
+from realsys.runs.memory.deciding import own_memory, plan_in_worker
 from realsys.runs.peers import Peer
 from realsys.training.balance import deal
 from realsys.training.checkpoint import Tensors, gather_tensors, load_state
@@ -44,11 +47,17 @@ class Rank:
         latest = self.team.collect(str(Checkpoints(run.run_dir).latest() or ""))[0]
         self.saved = saved = Path(latest) if latest else None
         torch.manual_seed(run.seed)
+        run = run.following(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
         dtype = choose_dtype(run.dtype, self.device)
         policy = Policy(job.model_folder, dtype, self.device, run.trainer, saved, self.team)
         self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
         if saved:
             load_state(self.trainer, saved)
+
+    def _smallest_device(self, index: int) -> tuple[Memory, bool]:
+        """Among the ranks', so that all come to the same plan."""
+        memory, is_gpu = own_memory(index)
+        return Memory(*min(self.team.collect(list(memory)))), is_gpu
 
     def together(self, method: str, *args: Any) -> Any:
         """For the leader: have every rank call one of the methods below."""

@@ -1,35 +1,35 @@
 """`--dry-run`: what a run would do. The output is a config, with all else as its comments."""
 
 import asyncio
-import contextlib
 import math
-import statistics
 from typing import Any, cast
 
 import yaml
 
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.errors import ConfigError
-from realsys.launch.local import LocalLauncher
-from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, visible_gpus
-from realsys.launch.resources import usable_memory
-from realsys.models.outline import Shape, outline
+from realsys.launch.hardware import Host, host_memory, survey_gpus
+from realsys.launch.placement import VISIBLE, visible_gpus
+from realsys.models.outline import meta_model, outline
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Kit
 from realsys.rollout.prompts import Prompts
 from realsys.rollout.workflows.choice import Workflows
 from realsys.runs.config import Job, RunConfig
-from realsys.runs.crew import worker_groups
+from realsys.runs.config.plan import DType
+from realsys.runs.crew import assign_gpus, worker_groups
 from realsys.runs.devices import Devices, plan_devices
-from realsys.runs.memory import HOST, Machine, estimate, remedies
+from realsys.runs.memory.deciding import plan_run
+from realsys.runs.memory.report import describe_needs
+from realsys.runs.memory.survey import Survey, survey_cluster, survey_locally
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say
 
 SHOWN_CHARACTERS = 4000
 
 
-def rehearse(run: RunConfig, inputs: Inputs) -> None:
+def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> None:
     say(yaml.safe_dump(run.plain() | {"name_store": run.name_store and "(given)"}, sort_keys=False, allow_unicode=True))
     gpus = len(visible_gpus())
     if gpus and run.launcher == "ray":  # how many the cluster has is known only once the run has joined it
@@ -38,7 +38,8 @@ def rehearse(run: RunConfig, inputs: Inputs) -> None:
     devices = plan_devices(run, gpus)
     _comment(_workers(run, devices))
 
-    shape = outline(inputs.model_folder, run.dtype, run.trainer.lora, run.trainer.freeze_vision)
+    _check_architecture(run, inputs.model_folder)
+    shape = outline(inputs.model_folder)
     tokenizer = load_tokenizer(inputs.model_folder)
     kit = Kit(tokenizer, Prompts(tokenizer, run.data, inputs.model_folder), run.data.chat_template_kwargs)
     try:
@@ -46,39 +47,51 @@ def rehearse(run: RunConfig, inputs: Inputs) -> None:
     except Exception as error:  # a template raises what it likes
         raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
     _comment(_first_prompt(run, tokenizer, prompts[0], run.prompt_limit(run.server.max_context or shape.context)))
-    machine = Machine(usable_memory(), _gpu_memory(), devices.colocated)
-    lines, fits = _memory(run, shape, machine, round(statistics.fmean(map(len, prompts))))
-    _comment(lines)
+    decision = plan_run(run, shape, inputs.prompt_tokens, _survey(run, devices), trained_dtype)
+    lines = [f"Memory, for {shape.parameters / 1e6:,.0f} million parameters:"]
+    lines += [f"  {line}" for line in describe_needs(decision.needs)]
+    if not decision.plan.trainer or not (decision.plan.server or run.server.urls):
+        lines.append("  Workers whose devices are not known here will each plan for their own.")
+    _comment([*lines, *decision.lines])
     checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
-    say(f"# {checked}{'.' if fits else ', but the memory is probably too small.'}")
+    say(f"# {checked}{', but the memory is probably too small.' if decision.warning else '.'}")
+
+
+def _survey(run: RunConfig, devices: Devices) -> Survey:
+    if run.launcher == "local":
+        return survey_locally(run, devices)
+    resources = {name: math.inf for each in run.workers.values() for name in ("GPU", *each.resources)}
+    node = Host("a node like this machine", host_memory(), survey_gpus(visible_gpus()[:1]), resources)
+    return survey_cluster(run, devices, [node])
 
 
 def _workers(run: RunConfig, devices: Devices) -> list[str]:
-    groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices)
-    demands: dict[str, Demand] = {}
-    for group in groups:
-        demands[group.name] = group._demand("", demands)
     local, lines = run.launcher == "local", []
-    with contextlib.closing(LocalLauncher()) as launcher:
-        placer = LocalPlacer(launcher)
-        if local:
-            placer.check([(each, index) for each in demands.values() for index in range(each.workers)], growing=False)
-        for group in groups:
-            if group.external:
-                where = "started by someone else"
-            elif group.env.get(VISIBLE):
-                where = f"GPU {group.env[VISIBLE]}"
-            elif group.gpus and local:
-                where = "; ".join(f"GPU {','.join(placer._assign(demands[group.name], n))}" for n in range(group.count))
-            elif group.gpus:
-                where = f"{group.gpus:g} GPU each"
-            else:
-                threads = group.env.get("OMP_NUM_THREADS", "1")
-                where = "CPU" + f", {threads} threads each" * (threads != "1")
-            lines.append(f"  {group.count:>3} {group.name:<20} {where}")
+    assigned = assign_gpus(run, devices) if local else {}
+    for group in worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices):
+        if group.external:
+            where = "started by someone else"
+        elif group.env.get(VISIBLE):
+            where = f"GPU {group.env[VISIBLE]}"
+        elif group.gpus and local:
+            where = "; ".join(f"GPU {','.join(ids or ())}" for ids in assigned[group.name])
+        elif group.gpus:
+            where = f"{group.gpus:g} GPU each"
+        else:
+            threads = group.env.get("OMP_NUM_THREADS", "1")
+            where = "CPU" + f", {threads} threads each" * (threads != "1")
+        lines.append(f"  {group.count:>3} {group.name:<20} {where}")
     lines += ["  The trainer takes turns with the servers on their GPUs."] * devices.colocated
     lines += [f"  {devices.warning}"] * bool(devices.unused)
     return ["Workers:" if local else "Workers, which Ray places. This is for nodes like this machine:", *lines]
+
+
+def _check_architecture(run: RunConfig, folder: str) -> None:
+    from realsys.models.lora import _targets
+
+    model = meta_model(folder)
+    if run.trainer.lora:
+        _targets(model, run.trainer.lora.target_modules, run.trainer.freeze_vision)
 
 
 class _Asked(Exception):
@@ -119,34 +132,6 @@ def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int], limit: int) ->
     if not _foreseeable(run):
         lines.append("  The workflow may change it, and is not run here. `realsys eval` shows what it asks.")
     return lines + [f"  warning: it is over {limit} tokens, and will be skipped."] * (len(ids) > limit)
-
-
-def _memory(run: RunConfig, shape: Shape, machine: Machine, prompt: int) -> tuple[list[str], bool]:
-    """And whether it will do."""
-    needs = estimate(run, shape, machine, prompt)
-    lines = [f"Memory, roughly, for {shape.parameters / 1e6:,.0f} million parameters in {shape.dtype}:"]
-    for place, need in needs.items():
-        parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in need.parts.items() if size >= 5e7)
-        lines.append(
-            f"  {place}: {need.total / 1e9:.1f} GB of {need.room / 1e9:.1f} free" + f" ({parts})" * bool(parts)
-        )
-    if HOST in needs and (run.launcher == "ray" or run.has_external_workers):
-        lines.append(f"  The figure for {HOST} is for all workers together, and other hosts will take their share.")
-    if all(need.fits for need in needs.values()):
-        return lines, True
-    lines.append("  warning: it probably won't fit. Each line adds a change to those above it:")
-    for override, fullest in remedies(run, shape, machine, prompt):
-        lines.append(f"    {override:<40} {fullest.total / 1e9:.1f} GB of {fullest.room / 1e9:.1f}")
-        if fullest.fits:
-            return lines, False
-    return [*lines, "    No setting makes it fit: it takes a smaller model, or more memory."], False
-
-
-def _gpu_memory() -> int | None:
-    import torch
-
-    sizes = (torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
-    return min(sizes, default=None)
 
 
 def _comment(lines: list[str]) -> None:

@@ -11,12 +11,17 @@ from typing import Any
 
 from realsys.control.controller import Controller, make_controller
 from realsys.errors import RealsysError
+from realsys.launch.ray_cluster import survey_nodes
 from realsys.launch.resources import memory_backed_folder
+from realsys.models.outline import outline
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
+from realsys.runs.config.plan import Plan
 from realsys.runs.config_file import ConfigSource, load_config
 from realsys.runs.crew import worker_groups
-from realsys.runs.devices import plan_devices
+from realsys.runs.devices import Devices, plan_devices
 from realsys.runs.folder import RunFolder
+from realsys.runs.memory.deciding import plan_run
+from realsys.runs.memory.survey import survey_cluster, survey_locally
 from realsys.runs.node import WEIGHTS_ROOM, model_bytes
 from realsys.runs.overseer import Overseer
 from realsys.runs.peers import ALWAYS, MASTER, RunFailed, RunStopped
@@ -41,7 +46,7 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
         say(f"{'# ' * dry_run}warning: {warning}")
     if dry_run:
         folder.check(run, inputs.digests, fresh)
-        rehearse(run, inputs)
+        rehearse(run, inputs, None if fresh else folder.trained_dtype())
         return folder.path
     with folder.held():
         folder.check(run, inputs.digests, fresh)
@@ -91,8 +96,15 @@ def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile, timeline: Timel
         outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count
         room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * model_bytes(inputs.model_folder)
         weights = controller._launcher.scratch_folder(memory_backed_folder(room))
-        job = Job(run=run, model_folder=inputs.model_folder, weights_folder=weights, digests=inputs.digests)
-        job.sleepers, job.server_memory = devices.sleepers, devices.server_memory
+        plan = _plan_memory(run, inputs, devices)
+        job = Job(
+            run=run.following(plan),
+            model_folder=inputs.model_folder,
+            weights_folder=weights,
+            digests=inputs.digests,
+            sleepers=devices.sleepers,
+            plan=plan,
+        )
         try:
             controller.start(worker_groups(job, devices), OUTSIDE_START_SECONDS if outside else 600)
             overseer.watch()
@@ -110,6 +122,20 @@ def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile, timeline: Timel
                 controller.stop()
                 cause = controller._supervisor.failure or cause
             raise cause from None
+
+
+def _plan_memory(run: RunConfig, inputs: Inputs, devices: Devices) -> Plan:
+    if run.launcher == "ray":
+        import ray  # the controller has joined the cluster
+
+        survey = survey_cluster(run, devices, survey_nodes(ray))
+    else:
+        survey = survey_locally(run, devices)
+    folder = RunFolder(run.run_dir)
+    decision = plan_run(run, outline(inputs.model_folder), inputs.prompt_tokens, survey, folder.trained_dtype())
+    folder.record_dtype(decision.plan.dtype)
+    say("\n".join(decision.lines))
+    return decision.plan
 
 
 def _make_controller(run: RunConfig) -> Controller:

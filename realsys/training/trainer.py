@@ -9,6 +9,7 @@ import torch
 
 from realsys.rollout.episode import Episode
 from realsys.runs import config
+from realsys.runs.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from realsys.training.credit import Credit, Rollout
 from realsys.training.critic import Critic
 from realsys.training.network import Network
@@ -110,7 +111,7 @@ class Trainer:
             passed = passed if any(team.collect(bool(passed))) else items[:1]  # one is enough for the metrics
         for _ in self.policy.look(passed):
             yield from self._passed()
-        batches = self.policy.micro_batches(passed, settings.micro_batch_tokens)
+        batches = self.policy.micro_batches(passed, settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
         tokens, episodes = zip(*team.collect([sum(item.length for item in items), len(rollouts)]), strict=True)
         return _Minibatch(batches, sum(tokens), sum(episodes))
 

@@ -9,7 +9,9 @@ import torch
 
 from realsys.errors import ConfigError
 from realsys.hosting.process import command_line
+from realsys.launch.hardware import Memory
 from realsys.runs.config import Job
+from realsys.runs.config.plan import Plan, ServerPlan
 from realsys.runs.config_file import load_config
 from run_support import Run, check_history, train
 from serve_support import Served
@@ -60,7 +62,14 @@ def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path,
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     run = load_config(write_task(tmp_path, "model"), [f"server.backend={backend}", "server.tensor_parallel=2"])
     job = Job(run=run, model_folder="", weights_folder="", digests={}, sleepers=1)
-    (first, env), (second, _) = (command_line(job, index, "model", "bfloat16", 1, "key") for index in (0, 1))
+    server = ServerPlan(kv_cache_tokens=4096, context=2048, static_bytes=6e9, working_bytes=3e9)
+    plan, gpu = Plan(dtype="bfloat16", prompt_tokens=9, server=server), Memory(20e9, 24e9, True)
+    (first, env), (second, _) = (command_line(job, index, "model", plan, gpu, 1, "key") for index in (0, 1))
+    planned = {
+        "vllm": {"--gpu-memory-utilization": str(9 / 24), "--max-model-len": "2048"},
+        "sglang": {"--mem-fraction-static": str(6 / 20), "--context-length": "2048"},
+    }[backend]
+    assert {flag: first[first.index(flag) + 1] for flag in planned} == planned
     assert first[first.index(width) + 1] == "2" and sorted(env["CUDA_VISIBLE_DEVICES"].split(",")) == ["4", "5"]
     assert sleep in first and sleep not in second
 

@@ -11,10 +11,13 @@ import transformers
 import yaml
 
 from realsys.cli import COMMANDS, main
+from realsys.launch.hardware import Memory
 from realsys.models.outline import outline
-from realsys.runs import memory, rehearsal
 from realsys.runs.config.training import Lora, Trainer
 from realsys.runs.config_file import load_config
+from realsys.runs.memory import survey
+from realsys.runs.memory.estimate import trainer_state
+from realsys.runs.memory.workload import run_workload
 from realsys.training.optimizer import Optimizer
 from realsys.training.policy import Policy
 from run_support import lines
@@ -79,17 +82,16 @@ def test_a_dry_run_shows_each_worker_s_gpus_and_what_would_make_the_model_fit(tm
     config = write_task(tmp_path, save_model(tmp_path / "model"), dtype="bfloat16", sampling={"max_new_tokens": 1024})
     transformers.LlamaConfig(**SEVEN_B).save_pretrained(tmp_path / "model")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    monkeypatch.setattr(rehearsal, "_gpu_memory", lambda: 80e9)
-    monkeypatch.setattr(rehearsal, "usable_memory", lambda: 1e12)
-    shown = dry_run(capsys, config, "server.tensor_parallel=2")
+    monkeypatch.setattr(survey, "survey_gpus", lambda ids: [Memory(80e9, 80e9, True) for _ in ids])
+    monkeypatch.setattr(survey, "host_memory", lambda: Memory(1e12, 1e12, False))
+    assert main(["train", str(config), "--dry-run", "server.tensor_parallel=2"]) == 2
+    shown, refusal = capsys.readouterr()
     words = " ".join(shown.split())
     assert "generation_server GPU 4,5 #" in words and "model_worker GPU 6 #" in words and "1 GPU is left" in words
-    assert "6,738 million parameters" in shown  # Llama 2's
-    assert shown.endswith("the memory is probably too small.\n")
-    changes = [line.split()[1] for line in shown.partition("won't fit")[2].splitlines() if "=" in line]
-    assert changes[-1] == "trainer.lora=true"
-    assert "won't fit" not in dry_run(capsys, config, "server.tensor_parallel=2", *changes)
-    assert "won't fit" not in dry_run(capsys, config, "workers.model_worker=3")
+    assert "6,738 million parameters" in refusal  # Llama 2's
+    assert "GPU 6: " in refusal and "GPU 4" not in refusal and "makes it fit:\n  trainer.lora=true\n" in refusal
+    assert dry_run(capsys, config, "server.tensor_parallel=2", "trainer.lora=true").endswith("are in order.\n")
+    assert dry_run(capsys, config, "workers.model_worker=3").endswith("are in order.\n")
 
 
 @pytest.mark.parametrize(("dtype", "lora"), [("float32", None), ("bfloat16", None), ("bfloat16", Lora(rank=4))])
@@ -99,9 +101,7 @@ def test_the_estimate_of_the_trainer_s_state_is_what_a_trainer_holds(tmp_path, t
     held = {*policy.model.parameters(), *policy.master.parameters(), *(each.grad for each in policy.trained.values())}
     size = sum(each.nbytes for each in (*held, *optimizer.state().values()) if each.dim())
     run = load_config(write_task(tmp_path, tiny_model, dtype=dtype, trainer={"lora": lora and {"rank": 4}}))
-    shape = outline(tiny_model, dtype, run.trainer.lora, True)
-    parts = memory.estimate(run, shape, memory.Machine(1 << 40), 4)[memory.HOST].parts
-    assert parts["trainer's weights"] + parts["gradients and Adam"] == size
+    assert sum(trainer_state(run_workload(run, outline(tiny_model), dtype, 4), on_gpu=False).values()) == size
 
 
 def test_a_mistake_is_named_before_anything_slow_is_imported(tmp_path, tiny_model):

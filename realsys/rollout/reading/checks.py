@@ -1,5 +1,6 @@
 """Finding the rows that can't be used, before a run starts."""
 
+import heapq
 import re
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from realsys.runs.config import Data
 Needs = list[tuple[str, list[str]]]  # a reward, and columns of which it must have one
 
 _NAMED = 5
+_LONGEST = 16  # several, since the most bytes need not make the most tokens
 _NO_COLUMNS = {
     "completion": "; a reward gets the model's answers as 'completions', a list",
     **dict.fromkeys(["data_sources", "solution_strs"], "; of verl's forms, only the one that scores one answer is run"),
@@ -37,20 +39,27 @@ def check_rows(dataset: Dataset, check: Callable[[int, PlacedRow], object]) -> N
         raise ConfigError("\n  ".join([f"{count} of the {len(dataset)} rows can't be used:", *faults, *rest]))
 
 
-def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows: bool) -> None:
-    """Workflows of the user's may need no prompt and score some rows themselves, so one row's columns then do."""
+def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows: bool) -> list[str]:
+    """Returns the texts of the longest prompts, which this pass over the rows finds on its way.
+
+    Workflows of the user's may need no prompt and score some rows themselves, so one row's columns then do.
+    """
     if settings.template and not template_columns(settings.template):
         raise ConfigError("data.template has no {column} in it, so that every prompt would be the same")
     unmet = [*needs, *([("data.image_key", [settings.image_key])] if settings.image_key else [])]
     tabular = isinstance(dataset.source, CsvRows)
     odd_roles: list[int] = []
+    longest = [(0, "")] * _LONGEST  # a heap
 
     def check(index: int, row: Row) -> None:
         unmet[:] = [need for need in unmet if not _has(row, need[1])]
         if (prompt := worded(row, settings)) is None and not own_workflows:
             raise BadRow(_lack(row, "data.prompt_key", [settings.prompt_key]))
-        if any(message["role"] not in _ROLES for message in as_messages(prompt or [])):
+        messages = as_messages(prompt or [])
+        if any(message["role"] not in _ROLES for message in messages):
             odd_roles.append(index)
+        text = "".join(f"<{each['role']}>\n{part.get('text', '')}\n" for each in messages for part in parts_of(each))
+        heapq.heappushpop(longest, (len(text.encode(errors="replace")), text))
         if tabular and _MESSAGES_AS_TEXT.match(row.get(settings.prompt_key) or row.get("messages", "")):
             raise BadRow("has chat messages in a cell, which can only hold text; save them as JSON Lines or Parquet")
         for taker, columns in [] if own_workflows else needs:
@@ -61,6 +70,7 @@ def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows:
     if unmet:
         raise ConfigError(f"{dataset.where(0)}, like every row, {_lack(dataset[0], *unmet[0])}")
     _warn(dataset, odd_roles, f"a role that is none of {', '.join(_ROLES)}; the chat template gets it as it is")
+    return [text for _, text in longest if text]
 
 
 def check_images(dataset: Dataset, settings: Data, model_folder: str) -> None:

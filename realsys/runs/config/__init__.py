@@ -13,6 +13,7 @@ from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
 from realsys.runs.config.base import Section, Whole
 from realsys.runs.config.data import Data, Reward
+from realsys.runs.config.plan import Plan
 from realsys.runs.config.processes import Checkpoints, Network, Ray, Server, Watchdog, Workers
 from realsys.runs.config.rollout import Evaluation, Rollout, Sampling, Workflow, answer_bound, check_for_vllm
 from realsys.runs.config.training import Trainer
@@ -55,8 +56,8 @@ class RunConfig(Section):
     seed: Whole = 0
     """Seeds the order of the rows, and sampling."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What servers and trainer compute in. `auto` is bfloat16 where the hardware multiplies it natively, and float32
-    elsewhere."""
+    """What servers and trainer compute in. `auto` is bfloat16 if all of the run's devices multiply it natively, and
+    otherwise float32. It is [decided once](memory.md#the-dtype), and a resumed run keeps it."""
     data: Data
     """The datasets, and how a row becomes a prompt. See [data](data.md)."""
     reward: list[Reward] = []
@@ -193,6 +194,11 @@ class RunConfig(Section):
     def prompt_limit(self, context: int) -> int:
         return min(context - 1, self.data.max_prompt_tokens or context)
 
+    def following(self, plan: Plan) -> Self:
+        """With the plan's dtype and trainer settings in place of `auto` and null."""
+        trainer = self.trainer.model_copy(update=plan.trainer.model_dump() if plan.trainer else {})
+        return self.model_copy(update={"dtype": plan.dtype, "trainer": trainer})
+
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
 
@@ -205,5 +211,5 @@ class Job(Section):
     weights_folder: str
     digests: dict[str, str]  # of the inputs, as they were when the run started
     sleepers: int = 0  # the servers, from the first, that sleep during a step
-    server_memory: float = 0.25  # the share of a GPU that a server's cache may take
+    plan: Plan | None = None
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one

@@ -39,8 +39,8 @@ class Server(Section):
     max_context: Annotated[Count, Field(ge=32)] | None = None
     """The most tokens in a sequence, prompt included. Default: the model's context"""
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
-    """The size of [the KV cache](how-it-works.md#the-engine), in tokens. Built-in server only. Default: by free
-    memory"""
+    """The size of [the KV cache](how-it-works.md#the-engine), in tokens. Built-in server only. Default: by [the
+    memory plan](memory.md)"""
     recompute_kv: bool = False
     """At new weights, compute the KV cache of running requests again. Built-in server only."""
     drain_for_updates: bool = False

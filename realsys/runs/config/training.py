@@ -9,6 +9,7 @@ from realsys.errors import ConfigError, suggestion
 from realsys.loading import split_spec
 from realsys.runs.config.base import Count, NonNegative, Positive, Section, Whole
 
+DEFAULT_MICRO_BATCH_TOKENS = 1280  # suits a CPU
 ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gae")
 # Where each algorithm's defaults differ from GRPO's.
 ALGORITHMS: dict[str, dict[str, Any]] = {
@@ -63,12 +64,12 @@ class Trainer(Section):
     """Prompts in a step, each with its group of episodes."""
     minibatches: Count = 1
     """Optimiser updates in a step. Each gets whole groups."""
-    micro_batch_tokens: Count = 1280
+    micro_batch_tokens: Count | None = None
     """Tokens in one forward pass. It bounds the trainer's memory whatever `batch_size` is, and does not change the
-    gradient. A group that fits in one pass has its prompt computed once. Raise it on a GPU."""
-    activation_checkpointing: bool = False
+    gradient. A group that fits in one pass has its prompt computed once. Default: by [the memory plan](memory.md)"""
+    activation_checkpointing: bool | None = None
     """Keep only each layer's input, and run the layer again in the backward pass. It trades a second forward pass for
-    memory, and does not change the gradient."""
+    memory, and does not change the gradient. Default: only where [the memory plan](memory.md) needs it"""
 
     lr: NonNegative = 1e-6
     """The learning rate."""

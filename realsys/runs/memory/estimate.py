@@ -1,0 +1,178 @@
+"""The bytes that a workload takes on a device. docs/memory.md compares the estimate with metered peaks."""
+
+from typing import NamedTuple
+
+from realsys.launch.hardware import Memory
+from realsys.runs.config.plan import TrainerPlan
+from realsys.runs.memory.workload import Workload
+
+Parts = dict[str, float]
+
+# Reserved on a GPU, beside the estimate, for what torch's tensors don't account for.
+_CUDA_CONTEXT = 0.75e9  # for each process: the context, loaded kernels and cuBLAS workspaces
+_NCCL_BUFFERS = 0.75e9  # for each process that is one of several ranks
+_FRAGMENTATION = 0.02  # of the GPU's memory
+
+_WITH_TORCH, _WITHOUT_TORCH = 4.5e8, 7e7  # host memory that a process takes before it does anything
+_CPU_HEADROOM = 0.05
+_CPU_LOGITS = 8 * 4 * (1 << 24)  # the trainer's chunks that are kept, and those in the making
+_GPU_LOGITS = 8 * 4 * (1 << 24)
+_PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
+_SAMPLER_COPIES = 5  # of a decode step's float32 logits
+_EXTERNAL_OVERHEAD = 2e9  # what vLLM and SGLang take for compilation and graphs, beyond our engine's working memory
+
+
+class Device(NamedTuple):
+    """A GPU or a host, and the processes that compute on it."""
+
+    name: str
+    is_gpu: bool
+    memory: Memory
+    ranks: int = 0
+    servers: int = 0  # each rank of a tensor-parallel server counts as one
+    sleepers: int = 0  # of the servers, those that give up weights and cache during a step
+    hosts_run: bool = False  # whether all of the run's processes are on this host
+
+
+class Settings(NamedTuple):
+    trainer: TrainerPlan
+    longest: int  # tokens of the longest sample that is trained
+    cache: int  # tokens in each server's KV cache
+
+
+class Need(NamedTuple):
+    """Of one device, at its fullest."""
+
+    device: Device
+    parts: Parts
+    reserve: float
+    least: float  # with less than this, the run surely fails
+
+    @property
+    def estimate(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def spare(self) -> float:
+        return self.device.memory.free - self.estimate - self.reserve
+
+    @property
+    def impossible(self) -> bool:
+        """On a host, other programs may give memory back, and there may be swap."""
+        memory = self.device.memory
+        return self.least > (memory.free if self.device.is_gpu else memory.total)
+
+
+def need(work: Workload, device: Device, settings: Settings) -> Need:
+    state = _times(device.ranks, trainer_state(work, device.is_gpu))
+    step = {"activations": device.ranks * activations(work, device.is_gpu, settings)}
+    server = server_weights(work) | {"KV cache": settings.cache * cache_bytes_per_token(work)}
+    if not device.is_gpu:
+        server["KV cache"] = min(settings.cache, usable_cache(work, work.needed_context)) * cache_bytes_per_token(work)
+        parts = state | step | _times(device.servers, server) | (_host_parts(work, device) if device.hosts_run else {})
+        least = sum(state.values()) + (device.servers - device.sleepers) * server["server's weights"]
+        return Need(device, parts, _CPU_HEADROOM * device.memory.free, least)
+    always = state | {"server's working memory": device.servers * server_working(work)}
+    generating = always | _times(device.servers, server)
+    training = always | step | _times(device.servers - device.sleepers, server)
+    parts = max(generating, training, key=lambda parts: sum(parts.values()))
+    contexts = _CUDA_CONTEXT * (device.ranks + device.servers)
+    nccl = _NCCL_BUFFERS * (device.ranks * (work.ranks > 1) + device.servers * (work.server.tensor_parallel > 1))
+    # Whoever measured the free memory had a context itself.
+    reserve = contexts - _CUDA_CONTEXT / 2 + nccl + _FRAGMENTATION * device.memory.total
+    return Need(device, parts, reserve, sum(parts.values()) + contexts - _CUDA_CONTEXT)
+
+
+def trainer_state(work: Workload, on_gpu: bool) -> Parts:
+    """What one rank holds between steps."""
+    shape, settings, size, ranks = work.shape, work.trainer, work.itemsize, work.ranks
+    networks = 2 if settings.critic else 1
+    if settings.lora:
+        weights, optimiser = size * shape.parameters / ranks + 4 * _adapter(work), 12.0 * _adapter(work)
+    else:
+        compute_copy = size if size < 4 and ranks == 1 else 0  # several ranks cast a layer at a time
+        trained = shape.parameters - (shape.vision if settings.freeze_vision else 0)
+        weights, optimiser = (4 + compute_copy) * shape.parameters / ranks, 12 * trained / ranks
+    parts = {"trainer's weights": networks * weights, "gradients and Adam": networks * optimiser}
+    if settings.kl_coef and not settings.lora:
+        parts["reference model"] = size * shape.parameters / ranks
+    if on_gpu and work.server.backend == "builtin" and ranks == 1:
+        parts["published version"] = _version(work)
+    return parts
+
+
+def activations(work: Workload, on_gpu: bool, settings: Settings) -> float:
+    """What one rank's largest forward and backward pass adds to its state."""
+    shape, size = work.shape, work.itemsize
+    samples = work.trainer.batch_size * work.group_size
+    tokens = max(min(settings.trainer.micro_batch_tokens, samples * settings.longest), settings.longest)
+    layer = size * (8 * shape.hidden + 2 * shape.kv + 3 * shape.feed_forward)
+    if work.trainer.lora:  # its products keep their own inputs
+        layer += layer // 2
+    kept = shape.layers * layer
+    if settings.trainer.activation_checkpointing:
+        kept = size * shape.layers * shape.hidden + 2 * layer
+    logits = min(_GPU_LOGITS if on_gpu else _CPU_LOGITS, 12 * tokens * shape.vocabulary)
+    unsharded = 2 * size * (shape.vocabulary * shape.hidden + shape.parameters / shape.layers) if work.ranks > 1 else 0
+    return tokens * kept + logits + unsharded
+
+
+def server_weights(work: Workload) -> Parts:
+    """On each of a server's devices. vLLM and SGLang load a version over the one before."""
+    shape, width = work.shape, work.server.tensor_parallel
+    if work.server.backend != "builtin":
+        return {"server's weights": work.itemsize * shape.parameters / width}
+    weights = work.itemsize * shape.parameters + 4 * _adapter(work)
+    return {"server's weights": weights / width, "next version": _version(work) / width if work.updates else 0}
+
+
+def server_working(work: Workload) -> float:
+    """The temporaries of a step on a GPU. CUDA graphs keep them, also while the server sleeps."""
+    shape = work.shape
+    decode = _SAMPLER_COPIES * 4 * work.server.max_running * shape.vocabulary
+    prefill = _PREFILL_TOKENS * work.itemsize * (4 * shape.hidden + 3 * shape.feed_forward)
+    return max(decode, prefill) + (0 if work.server.backend == "builtin" else _EXTERNAL_OVERHEAD)
+
+
+def cache_bytes_per_token(work: Workload) -> float:
+    """On each of a server's devices."""
+    return 2 * work.shape.layers * work.shape.kv * work.itemsize / work.server.tensor_parallel
+
+
+def usable_cache(work: Workload, longest: int) -> int:
+    """Tokens that a server's cache holds if every answer uses its whole budget. A group shares its prompt."""
+    slack = 32  # a sequence's last block is partly empty, and it has its own copy of its prompt's last
+    prompt = min(work.prompt, longest)
+    answer = longest - prompt if work.open_ended else min(work.answer, longest - prompt)
+    training = work.sequences * (prompt // work.group_size + answer + slack)
+    evaluating = work.server.max_running * (min(longest, prompt + work.eval_answer) + slack) if work.eval_answer else 0
+    return max(training, evaluating)
+
+
+def _host_parts(work: Workload, host: Device) -> Parts:
+    shape, width = work.shape, work.server.tensor_parallel
+    model, builtin = work.itemsize * shape.parameters, work.server.backend == "builtin"
+    parts = {"processes": _WITH_TORCH * (work.ranks + work.servers * width) + _WITHOUT_TORCH * work.light_workers}
+    if host.ranks or host.servers or not builtin:  # between GPUs, a version doesn't pass through the host
+        parts["published versions"] = 2 * _version(work)
+    if width > 1 or not builtin or not host.servers:  # to shard from, to export, or to sleep in
+        parts["servers' copies of the model"] = work.servers * model
+    if work.ranks > 1:
+        checkpoint = 0 if work.trainer.lora else 12 * shape.parameters
+        loading = 0 if host.ranks else work.ranks * (model if work.trainer.lora else 4 * shape.parameters)
+        parts["unsharded state"] = max(checkpoint, loading)
+    return parts
+
+
+def _adapter(work: Workload) -> int:
+    """Its parameters, which are float32."""
+    lora = work.trainer.lora
+    return lora.rank * sum(map(sum, work.shape.adapted(lora, work.trainer.freeze_vision))) if lora else 0
+
+
+def _version(work: Workload) -> int:
+    return 4 * _adapter(work) if work.trainer.lora else work.itemsize * work.shape.parameters
+
+
+def _times(count: int, parts: Parts) -> Parts:
+    return {name: count * size for name, size in parts.items()}

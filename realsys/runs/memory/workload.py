@@ -1,0 +1,94 @@
+"""What a run, an evaluation or a standalone server asks of memory."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+from realsys.models.outline import Shape
+from realsys.runs.config import RunConfig, Server, Trainer
+from realsys.runs.config.plan import DType
+from realsys.runs.devices import SERVER, TRAINER
+
+_TEMPLATE_TOKENS = 64  # allowed for what a chat template adds, such as a default system prompt
+_SHORT_PROMPT_BYTES = 256  # up to here, counting bytes in place of tokens changes no plan much
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    dtype: DType
+    server: Server
+    trainer: Trainer
+    sequences: int  # that one server decodes at once
+    prompt: int = 0  # tokens of the longest prompt
+    answer: int = 0  # the budget of a training answer
+    eval_answer: int = 0  # and of an evaluation's, or 0 if there is none
+    open_ended: bool = False  # whether a sequence may outgrow prompt and answer, and fill the context
+    group_size: int = 1
+    ranks: int = 1
+    servers: int = 1
+    light_workers: int = 0  # processes that don't import torch
+    updates: bool = True  # whether the servers receive new versions
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 4
+
+    @property
+    def context(self) -> int:
+        return min(self.shape.context, self.server.max_context or 1 << 62, self.server.kv_cache_tokens or 1 << 62)
+
+    @property
+    def longest_sample(self) -> int:
+        """Of an episode with a single turn."""
+        return min(self.context, self.prompt + self.answer)
+
+    @property
+    def needed_context(self) -> int:
+        """The plan never limits the context to less."""
+        if self.open_ended and self.server.max_context:
+            return self.context
+        return min(self.context, self.prompt + max(self.answer, self.eval_answer))
+
+
+def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int) -> Workload:
+    servers, rollout = run.workers[SERVER].count, run.rollout
+    groups = min(rollout.max_concurrent or 1 << 62, (rollout.max_staleness + 1) * run.trainer.batch_size)
+    workflows = filter(None, (run.workflow, *run.workflows.values()))
+    has_turns = any(each.path != "single_turn" for each in workflows)
+    has_images = bool(shape.vision) and not run.data.max_prompt_tokens  # only the model's processor can count those
+    return Workload(
+        shape,
+        dtype,
+        run.server,
+        run.trainer,
+        sequences=min(run.server.max_running, math.ceil(groups / servers) * rollout.group_size),
+        prompt=run.data.max_prompt_tokens if shape.vision and run.data.max_prompt_tokens else prompt,
+        answer=run.sampling.max_new_tokens,
+        eval_answer=run.eval_sampling.max_new_tokens if run.data.eval else 0,
+        open_ended=has_turns or has_images,
+        group_size=rollout.group_size,
+        ranks=run.workers[TRAINER].count,
+        servers=0 if run.server.urls else servers,
+        light_workers=3 + sum(each.count for name, each in run.workers.items() if name not in (TRAINER, SERVER)),
+    )
+
+
+def longest_prompt(run: RunConfig, texts: list[str], model_folder: str) -> int:
+    """In tokens, from the `texts` of the data's longest prompts. It errs upwards: a token is at least a byte."""
+    tokens = max((len(text.encode(errors="replace")) for text in texts), default=0)
+    if tokens > _SHORT_PROMPT_BYTES:
+        tokens = _count_tokens(texts, Path(model_folder, "tokenizer.json")) or tokens
+    return min(tokens + _TEMPLATE_TOKENS, run.data.max_prompt_tokens or 1 << 62)
+
+
+def _count_tokens(texts: list[str], path: Path) -> int | None:
+    from tokenizers import Tokenizer  # transformers' own, which takes a second less to import than transformers
+
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return max(len(tokenizer.encode(text)) for text in texts)
+    except Exception:  # the library raises the bare type, also for a model that has no such file
+        return None
