@@ -55,6 +55,8 @@ class Operators(TorchDispatchMode):
 def compute(op, args, kwargs):
     if not current.card.numbers:
         return without_numbers(op, args, kwargs)
+    if current.card.interpret and op.namespace == "realsys":
+        return op(*args, **kwargs)
     return STAND_INS.get(op.name(), op)(*args, **kwargs)
 
 

@@ -6,6 +6,7 @@ import types
 from unittest import mock
 
 import torch
+from torch.utils import checkpoint
 
 from support.simulated_cuda.card import CUDA, current, thread
 from support.simulated_cuda.functions import Functions
@@ -109,6 +110,11 @@ _CUDA_MODULE = {
 @contextlib.contextmanager
 def patched():
     run_thread, run_backward = threading.Thread._bootstrap_inner, torch.autograd._engine_run_backward
+    group_tensors = torch._C._group_tensors_by_device_and_dtype
+
+    def group_by_simulated_device(*args):  # the optimisers move their scalars to a group's device
+        groups = group_tensors(*args).items()
+        return {(lists[0][0].device, dtype): (lists, indices) for (_, dtype), (lists, indices) in groups}
 
     def thread_with_modes(self):
         with modes():
@@ -122,5 +128,8 @@ def patched():
         mock.patch.multiple(torch.cuda, **_CUDA_MODULE),
         mock.patch.object(threading.Thread, "_bootstrap_inner", thread_with_modes),
         mock.patch.object(torch.autograd, "_engine_run_backward", backward_with_modes),
+        mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", group_by_simulated_device),
+        # Checkpointing compares devices in a hook, which runs with the function mode off in one of its two passes.
+        mock.patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda x: (x.shape, x.dtype)),
     ):
         yield
