@@ -78,3 +78,19 @@ def rough_groups(model, turns=2):
             samples = [sample(prompt + [5] * turn, length) for turn, length in enumerate(lengths[:turns])]
             groups[-1].append(Episode(samples, reward))
     return groups
+
+
+def dense_tree_attention(trees, q, k, v, scale, window):
+    """The reference for a TreeLayout: every score, under one mask that is built a token at a time."""
+    mask, row = torch.zeros(len(q), len(q), dtype=torch.bool), 0
+    for lengths in trees:
+        prompt = list(range(row, row + lengths[0]))
+        for index, length in enumerate(lengths):
+            seen = list(prompt) if index else []
+            for _ in range(length):
+                seen.append(row)
+                mask[row, seen[-(window or len(seen)) :]] = True
+                row += 1
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~mask, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)

@@ -6,11 +6,12 @@ The model's code stays transformers' own. Only its attention function is replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from realsys.models.cuda.transfer import upload
 from realsys.models.loading import vocabulary_size
+from realsys.models.packed_attention import PackedAttention, Segment
 from realsys.models.vision import text_stack
 
 _NAME = "realsys"
@@ -40,7 +41,7 @@ def hidden_states(
 
     `given` has embeddings to use in place of the tokens' own, by where in the row they start.
     """
-    row, places = (torch.tensor([values], device=model.device) for values in (ids, positions))
+    row, places = upload([[ids], [positions]], model.device)
     inputs = {"input_ids": row}
     if given:
         inputs = {"inputs_embeds": model.get_input_embeddings()(row)}
@@ -51,25 +52,13 @@ def hidden_states(
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
     """Attention within one sequence, of which `q` holds the last tokens and `k` and `v` all."""
-    queries, keys = len(q), len(k)
-    mask = None
-    if queries != keys or (window and window < keys):
-        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-        if window:
-            mask = mask.triu(keys - queries - window + 1)
-    # CUDA's memory-saving kernel takes a mask only with as many key heads as query heads.
-    if q.is_cuda:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    dtype = q.dtype
-    if q.requires_grad and q.is_cpu:  # there, the backward kernel is twice as fast in float32 as in bfloat16
-        q, k, v = q.float(), k.float(), v.float()
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return out.squeeze(0).transpose(0, 1).to(dtype)
+    return PackedAttention([Segment(len(q), range(len(k)))])(q, k, v, scale, window)
 
 
 def use_fast_path(model: Any) -> KVShape | None:
     """Switch the model to layouts and return the shape of its keys; or leave it as it is, and return None."""
+    # On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly every sample has a new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     stack = text_stack(model)
     if stack is model:
         return None

@@ -7,9 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from realsys.models import kernels
+from realsys.models.cuda.transfer import upload
+from realsys.models.trial import check_close, passes_trial
 from realsys.models.vision import text_stack
 
 _ROTATE = "apply_rotary_pos_emb"
@@ -20,15 +23,28 @@ def layer_kernels(weight: Tensor) -> kernels.Kernels | None:
     return kernels.kernels_for("layers", weight) if weight.shape[-1] >= kernels.NARROWEST else None
 
 
-def use_fewer_passes(model: Any) -> None:
-    """Change each module of which a trial shows the same results. The model must not be on layouts yet."""
-    stack = text_stack(model)
-    if not layer_kernels(model.get_input_embeddings().weight):
-        return
+def use_fewer_passes(model: Any, device: torch.device | None = None) -> None:
+    """Change each module of which a trial shows the same results. The model must not be on layouts yet.
+
+    `device` is where the model will run, if it is not there yet.
+    """
+    stack, device = text_stack(model), device or model.device
+    if device.type == "cuda":
+        if has_fused_norm(device, model.dtype):
+            _replace_norms(stack, _fused_norm)
+    elif layer_kernels(model.get_input_embeddings().weight):
+        _replace_norms(stack, _norm)
+        _replace_rotations(model, stack)
+
+
+def _replace_norms(stack: Any, forward: Callable[[Any, Tensor], Tensor]) -> None:
     for module in stack.modules():
         weight = getattr(module, "weight", None)
         if type(module).__name__.endswith("RMSNorm") and weight is not None and weight.ndim == 1 and _eps(module):
-            replace_forward(module, _norm, weight)
+            replace_forward(module, forward, weight)
+
+
+def _replace_rotations(model: Any, stack: Any) -> None:
     rotating = {
         module: forward for module in stack.modules() if (forward := _with_our_rotation(module.__class__, model.dtype))
     }
@@ -74,6 +90,28 @@ def _run(name: str, x: Tensor, *args: Any) -> None:
     run = kernels.kernels_for("layers", x)
     assert run
     run(name, x, *args)
+
+
+@functools.cache
+def has_fused_norm(device: torch.device, dtype: torch.dtype) -> bool:
+    def trial() -> None:
+        values, sides = upload(_noise(3, 8, 64), device, dtype), []
+        for fused in (True, False):
+            x, weight, grad = (each.to(dtype if fused else torch.float32, copy=True) for each in values)
+            x, weight = x.requires_grad_(), weight[0].requires_grad_()
+            out = F.rms_norm(x, [64], weight, 0.1) if fused else x * (x.square().mean(1, True) + 0.1).rsqrt() * weight
+            sides.append([out, *torch.autograd.grad(out, (x, weight), grad)])
+        for found, expected in zip(*sides, strict=True):
+            check_close(found, expected, 1e-5 if dtype is torch.float32 else 2e-2)
+
+    with torch.inference_mode(False), torch.enable_grad():
+        return passes_trial("the fused RMS norm", "transformers' own runs", trial)
+
+
+def _fused_norm(module: Any, x: Tensor) -> Tensor:
+    if x.dtype is not module.weight.dtype or x.shape[-1] != len(module.weight):
+        return type(module).forward(module, x)
+    return F.rms_norm(x, module.weight.shape, module.weight, _eps(module))
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:

@@ -1,8 +1,76 @@
-"""The output head, whose logits are float32 in the server and in the trainer."""
+"""The output head, whose logits are float32 in the server and in the trainer.
 
+bfloat16 has steps of 0.125 between 16 and 32, so rounding a logit there would change a probability by up to 6%.
+"""
+
+import functools
+from typing import Any
+
+import torch
 from torch import Tensor
+
+from realsys.models import kernels
+from realsys.models.cuda.matmul import float32_product, has_float32_product
+
+_TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # numbers of the weight that are converted at once; a core's cache holds 2^18
+_ROWS_AT_ONCE = 256  # linear.c wants its input in a core's cache
 
 
 def float32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    """`hidden @ weight.T` in float32, for `hidden` of [tokens, hidden size]."""
-    return (hidden @ weight.T).float()
+    """`hidden @ weight.T`, summed and returned in float32. `hidden` is [..., hidden size].
+
+    The first call for a GPU runs a trial. Later ones never wait for the device, so a CUDA graph can capture them.
+    """
+    if weight.dtype.itemsize > 2:
+        return hidden @ weight.T
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    logits = _Logits.apply(rows, weight) if torch.is_grad_enabled() else _product(rows, weight)
+    return logits.view(*hidden.shape[:-1], len(weight))
+
+
+def use_float32_logits(model: Any) -> None:
+    """Make the model's own `forward` compute its logits in float32."""
+    head = model.get_output_embeddings()
+    if type(head) is torch.nn.Linear:
+        vars(head)["forward"] = functools.partial(_head_forward, head)
+
+
+def _head_forward(head: torch.nn.Linear, hidden: Tensor) -> Tensor:
+    logits = float32_logits(hidden, head.weight)
+    return logits if head.bias is None else logits + head.bias
+
+
+def _product(hidden: Tensor, weight: Tensor) -> Tensor:
+    if weight.is_cuda and has_float32_product(weight.device, weight.dtype):
+        return float32_product(hidden, weight.T)
+    logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+    if run := _bfloat16_kernel(hidden, weight):
+        pairs = weight.shape[1] // 2
+        room = logits.new_empty((_ROWS_AT_ONCE + kernels.LANES) * pairs)
+        for rows, out in zip(hidden.contiguous().split(_ROWS_AT_ONCE), logits.split(_ROWS_AT_ONCE), strict=True):
+            run("linear", rows, weight, out, room, len(rows), len(weight), pairs)
+        return logits
+    hidden, step = hidden.float(), max(1, _TILE["cuda" if weight.is_cuda else "cpu"] // weight.shape[1])
+    for start in range(0, len(weight), step):
+        torch.mm(hidden, weight[start : start + step].float().T, out=logits[:, start : start + step])
+    return logits
+
+
+def _bfloat16_kernel(hidden: Tensor, weight: Tensor) -> kernels.Kernels | None:
+    """linear.c, where the CPU multiplies pairs of bfloat16 into float32 sums. torch would round those sums."""
+    width = weight.shape[1]
+    suits = hidden.dtype is weight.dtype and weight.is_contiguous() and width >= kernels.NARROWEST and width % 2 == 0
+    return kernels.kernels_for("linear", weight) if suits and torch.cpu._is_avx512_bf16_supported() else None
+
+
+class _Logits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return _product(hidden, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        grad = grad.to(weight.dtype)
+        return grad @ weight if ctx.needs_input_grad[0] else None, grad.T @ hidden if ctx.needs_input_grad[1] else None

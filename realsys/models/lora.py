@@ -1,6 +1,7 @@
 """A LoRA adapter, which peft puts into a model's linear layers. The model's own weights are frozen."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,9 @@ class Adapter:
         self._wrapped = peft.get_peft_model(model, self._config).eval()
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in layers}
         self.weights: dict[str, Tensor] = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        for layer in self._layers.values():
+            if type(layer.base_layer) is torch.nn.Linear and layer.base_layer.weight.dtype.itemsize == 2:
+                layer.forward = functools.partial(_forward_in_16_bits, layer)
 
     def off(self) -> contextlib.AbstractContextManager[None]:
         return self._wrapped.disable_adapter()
@@ -78,6 +82,19 @@ class Adapter:
         missing = peft.set_peft_model_state_dict(self._wrapped, tensors).missing_keys
         if lacking := self.weights.keys() & {name.removeprefix("base_model.model.") for name in missing}:
             raise ConfigError(f"{folder / WEIGHTS} lacks {min(lacking)}")
+
+
+def _forward_in_16_bits(layer: Any, x: Tensor) -> Tensor:
+    """Round the adapter's two small matrices to the model's dtype, as autocast would.
+
+    peft converts the activations to float32 instead, and keeps that copy of each layer's input for the backward pass.
+    """
+    if layer.disable_adapters:
+        return layer.base_layer(x)
+    down, up = (part["default"].weight.to(x.dtype) for part in (layer.lora_A, layer.lora_B))
+    rows = x.reshape(-1, x.shape[-1])
+    out = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling["default"])
+    return out.view(*x.shape[:-1], len(up))
 
 
 def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> dict[str, torch.nn.Module]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from realsys.errors import ConfigError
+from realsys.models.cuda.transfer import upload
 from realsys.models.vision import ImageReader, Images, embed
 from realsys.training.packing import Item, Seen
 
@@ -37,10 +38,15 @@ def look(items: list[Item], reader: ImageReader | None, frozen: Any | None) -> I
 def prompt_embeddings(model: Any, ids: list[int], seen: Seen) -> Tensor:
     if isinstance(seen.content, Images):
         return embed(model, ids, seen.content)
-    row = torch.tensor(ids, device=model.device)
-    return model.get_input_embeddings()(row).masked_scatter((row == model.config.image_token_id)[:, None], seen.content)
+    embeddings = model.get_input_embeddings()(upload(ids, model.device))
+    return embeddings.index_copy(0, _image_places(model, ids), seen.content)
 
 
 @torch.no_grad()
 def _features(model: Any, ids: list[int], images: Images) -> Tensor:
-    return embed(model, ids, images)[[place for place, token in enumerate(ids) if token == model.config.image_token_id]]
+    return embed(model, ids, images).index_select(0, _image_places(model, ids))
+
+
+def _image_places(model: Any, ids: list[int]) -> Tensor:
+    places = [place for place, token in enumerate(ids) if token == model.config.image_token_id]
+    return upload(places, model.device, torch.long)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from realsys.models import kernels
-from realsys.models.attention import causal_attention
+from realsys.models.packed_attention import PackedAttention, Segment
 
 
 class TreeLayout:
@@ -26,18 +26,20 @@ class TreeLayout:
             spans, starts = self._bounds
             plan = spans, starts, len(spans), min(window or len(q), len(q)), float(scale or size**-0.5)
             return _Trees.apply(q.contiguous(), k.contiguous(), v.contiguous(), run, plan)
-        # One split has one backward step, where each slice would fill a whole tensor with zeros.
-        sizes = [length for lengths in self._lengths for length in lengths]
-        pieces, out = zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True), []
-        for lengths in self._lengths:
-            prompt_q, prompt_k, prompt_v = next(pieces)
-            out.append(causal_attention(prompt_q, prompt_k, prompt_v, scale, window))
-            for length in lengths[1:]:
-                own_q, own_k, own_v = next(pieces)
-                if length:
-                    keys, values = torch.cat([prompt_k, own_k]), torch.cat([prompt_v, own_v])
-                    out.append(causal_attention(own_q, keys, values, scale, window))
-        return torch.cat(out)
+        return self._packed(q, k, v, scale, window)
+
+    @functools.cached_property
+    def _packed(self) -> PackedAttention:
+        segments, start = [], 0
+        for prompt_length, first, *others in self._lengths:
+            prompt = range(start, start + prompt_length)
+            # The first completion lies right after its prompt, so the two are one sequence and need no copy.
+            start = prompt.stop + first
+            segments.append(Segment(prompt_length + first, range(prompt.start, start)))
+            for length in others:
+                segments.append(Segment(length, range(start, start + length), prompt))
+                start += length
+        return PackedAttention(segments)
 
     @functools.cached_property
     def _bounds(self) -> tuple[Tensor, Tensor]:

@@ -1,38 +1,69 @@
-"""Linear layers that add their weights' gradients straight to the step's sums, which saves a pass over each."""
+"""Layers that add their weights' gradients straight to the step's sums, which saves a pass over each."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
+from realsys.models.cuda import training_ops
+from realsys.models.cuda.matmul import add_float32_product, can_add_float32_product
+from realsys.models.cuda.transfer import upload
 from realsys.models.elementwise import layer_kernels, replace_forward
-from realsys.models.kernels import LANES, Kernels
+from realsys.models.kernels import LANES
+from realsys.models.trial import check_close, passes_trial
 
 Sums = dict[Tensor, Tensor]  # for each weight that is trained, its float32 gradient
 
 
 def sum_in_place(stack: Any, sums: Sums) -> None:
+    weight = next(stack.parameters())
+    if weight.is_cuda and weight.dtype is not torch.float32:
+        can_add_float32_product(weight.device, weight.dtype)  # the trial runs now, not in the first backward pass
     for module in stack.modules():
-        if type(module) is nn.Embedding:
-            module.sparse = True
+        if type(module) is nn.Embedding and module.weight in sums and module.max_norm is None:
+            vars(module)["forward"] = functools.partial(_embedding, module, sums[module.weight])
         elif type(module) is nn.Linear and module.weight in sums:
             vars(module)["forward"] = functools.partial(_linear, module, sums[module.weight])
-        elif _is_gated(module) and (run := layer_kernels(module.gate_proj.weight)):
-            replace_forward(module, functools.partial(_gated, run, sums), module.gate_proj.weight)
+        elif _is_gated(module) and (swiglu := _swiglu_for(module.gate_proj.weight)):
+            replace_forward(module, functools.partial(_gated, swiglu, sums), module.gate_proj.weight)
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, for a float32 `total`."""
     if total is None:
         return
     if total.dtype is a.dtype:
         total.addmm_(a, b)
+    elif total.is_cuda and can_add_float32_product(a.device, a.dtype):
+        add_float32_product(total, a, b)
     elif total.is_contiguous() and total.numel() % LANES == 0 and (run := layer_kernels(b)):
         run("add_to", total, a @ b, total.numel())
     else:
         total += a @ b
+
+
+def _embedding(module: nn.Embedding, total: Tensor, ids: Tensor) -> Tensor:
+    return _Embedding.apply(ids, module.weight, module.padding_idx, total)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, total: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.padding, ctx.total = padding, total
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
+        ids, grad = ctx.saved_tensors[0].flatten(), grad.reshape(-1, grad.shape[-1]).float()
+        if ctx.padding is not None:  # as in nn.Embedding, the padding token's row is not trained
+            grad = grad.masked_fill((ids == ctx.padding)[:, None], 0)
+        ctx.total.index_add_(0, ids, grad)
+        return None, None, None, None
 
 
 def _linear(module: nn.Linear, total: Tensor, x: Tensor) -> Tensor:
@@ -65,9 +96,39 @@ def _is_gated(module: Any) -> bool:
     )
 
 
-def _gated(run: Kernels, sums: Sums, module: Any, x: Tensor) -> Tensor:
+class _SwiGLU(NamedTuple):
+    """A device's kernels, with the arguments of `training_ops.swiglu` and `training_ops.swiglu_backward`."""
+
+    forward: Callable[[Tensor, Tensor, Tensor], None]
+    backward: Callable[[Tensor, Tensor, Tensor], None]
+
+
+def _swiglu_for(weight: Tensor) -> _SwiGLU | None:
+    if weight.is_cuda and has_fused_swiglu(weight.device, weight.dtype):
+        return _SwiGLU(training_ops.swiglu, training_ops.swiglu_backward)
+    if run := layer_kernels(weight):
+        return _SwiGLU(lambda *x: run("gate", *x, x[0].numel()), lambda *x: run("gate_back", *x, x[0].numel()))
+    return None
+
+
+@functools.cache
+def has_fused_swiglu(device: torch.device, dtype: torch.dtype) -> bool:
+    def trial() -> None:
+        values = upload(2 * torch.randn(3, 1200, generator=torch.Generator().manual_seed(0)), device, dtype)
+        gates, ups, grad = (x.to(torch.float32, copy=True) for x in values)
+        expected = [F.silu(gates) * ups, torch.ops.aten.silu_backward(grad * ups, gates), grad * F.silu(gates)]
+        gates, ups, grad = (x.clone() for x in values)
+        training_ops.swiglu(gates, ups, out := torch.empty_like(ups))
+        training_ops.swiglu_backward(gates, ups, grad)
+        for ours, theirs in zip([out, gates, ups, grad], [*expected, expected[0]], strict=True):
+            check_close(ours, theirs, 1e-5 if dtype is torch.float32 else 2e-2)
+
+    return passes_trial("the Triton SwiGLU kernel", "transformers' own MLP runs, which keeps more activations", trial)
+
+
+def _gated(swiglu: _SwiGLU, sums: Sums, module: Any, x: Tensor) -> Tensor:
     weights = module.gate_proj.weight, module.up_proj.weight, module.down_proj.weight
-    return _Gated.apply(x.flatten(0, -2), *weights, [sums.get(weight) for weight in weights], run).view(x.shape)
+    return _Gated.apply(x.flatten(0, -2), *weights, [sums.get(weight) for weight in weights], swiglu).view(x.shape)
 
 
 class _Gated(torch.autograd.Function):
@@ -75,18 +136,18 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, totals: list[Tensor | None], run: Kernels
+        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, totals: list[Tensor | None], swiglu: _SwiGLU
     ) -> Tensor:
         gates, ups = x @ gate.T, x @ up.T
         ctx.save_for_backward(x, gate, up, down, gates, ups)
-        ctx.totals, ctx.run = totals, run
-        run("gate", gates, ups, inner := torch.empty_like(ups), ups.numel())
+        ctx.totals, ctx.swiglu = totals, swiglu
+        swiglu.forward(gates, ups, inner := torch.empty_like(ups))
         return inner @ down.T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, down, gates, ups = ctx.saved_tensors
-        ctx.run("gate_back", gates, ups, inner := grad @ down, ups.numel())
+        ctx.swiglu.backward(gates, ups, inner := grad @ down)
         torch.autograd.graph.increment_version([gates, ups])  # they are gradients now, so a second pass must fail
         for total, (a, b) in zip(ctx.totals, [(gates.T, x), (ups.T, x), (grad.T, inner)], strict=True):
             add_product(total, a, b)

@@ -1,16 +1,31 @@
 """Log-probabilities of chosen tokens, holding no more than a fixed number of logits however many tokens there are."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from realsys.models.cuda.training_ops import softmax_gradient
+from realsys.models.cuda.transfer import upload
 from realsys.models.elementwise import layer_kernels
+from realsys.models.head import float32_logits
 from realsys.models.kernels import LANES
+from realsys.models.trial import check_close, passes_trial
 from realsys.training.linear import add_product
 
-LOGITS_AT_ONCE = 1 << 24
+LOGITS_AT_ONCE = 1 << 24  # on a CPU
+# On a GPU, the bytes of a chunk's logits in the head's dtype. Each chunk reads and writes the head's whole float32
+# gradient, and it takes about a thousand rows for the product to hide that.
+GPU_CHUNK_BYTES = 640 << 20
 CHUNKS_KEPT = 4  # for the backward pass, which computes the others again
+
+
+def chunk_rows(vocabulary: int, dtype: torch.dtype, device: torch.device) -> int:
+    """The tokens whose logits are computed at once."""
+    if device.type == "cuda":
+        return max(1, GPU_CHUNK_BYTES // (256 * vocabulary * dtype.itemsize)) * 256
+    return max(256, LOGITS_AT_ONCE // vocabulary)
 
 
 def chosen_logprobs(
@@ -25,86 +40,155 @@ def chosen_logprobs(
 
     With `total`, the head's gradient is added to that and not given to autograd.
     """
-    rows = max(256, LOGITS_AT_ONCE // len(head))
     kept = CHUNKS_KEPT if torch.is_grad_enabled() and not entropy_grad else 0
-    logprobs, entropy = _Chunked.apply(hidden, head, targets, temperature, rows, kept, total)
+    logprobs, entropy = _ChunkedHead.apply(hidden, head, targets, temperature, kept, total)
     return logprobs, entropy if entropy_grad else entropy.detach()
 
 
 def from_logits(logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool) -> tuple[Tensor, Tensor]:
-    logprobs = _scaled(logits, temperature).log_softmax(-1)
-    if entropy_grad:
-        entropy = -(logprobs.exp() * logprobs.nan_to_num(neginf=0.0)).sum(-1)
+    """The same, for a model that computes all its logits itself. Only their gradient is as large as they are."""
+    logprobs, entropy = _FromLogits.apply(logits, targets, temperature)
+    return logprobs, entropy if entropy_grad else entropy.detach()
+
+
+class _Softmax(NamedTuple):
+    """Of a chunk of logits. `gradient` is `total * (softmax - one_hot(target))`, and the others have a number a row."""
+
+    gradient: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+    total: Tensor
+
+
+def _head_softmax(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> _Softmax:
+    logits = float32_logits(hidden, head)
+    if head.is_cuda and has_fused_softmax(head.device, head.dtype, len(head)):
+        return _triton_softmax(logits, targets, temperature, head.dtype)
+    return _softmax(logits, targets, temperature, head.dtype, compiled=len(head) % LANES == 0 and layer_kernels(head))
+
+
+def _softmax(logits: Tensor, targets: Tensor, temperature: float, dtype: torch.dtype, compiled: Any = None) -> _Softmax:
+    """It overwrites the float32 `logits`. `compiled` is layers.c for `dtype`."""
+    chosen = logits.gather(1, targets[:, None]).flatten()
+    if compiled:
+        powers = logits if dtype is logits.dtype else torch.empty_like(logits, dtype=dtype)
+        compiled(
+            "softmax", logits, powers, stats := logits.new_empty(len(logits), 3), *logits.shape, float(temperature)
+        )
+        top, total, moment = stats.unbind(1)
     else:
-        with torch.no_grad():
-            entropy = -logprobs.exp().mul_(logprobs).nansum(-1)
-    return logprobs.gather(1, targets[:, None]).flatten(), entropy
-
-
-def _scaled(logits: Tensor, temperature: float) -> Tensor:
-    return logits.float() if temperature == 1 else logits.float() / temperature
-
-
-def _slopes(states: Tensor, head: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each row `total * (softmax - one_hot)`, the target's log-probability, the entropy, and that total."""
-    odds = states @ head.T
-    chosen = odds.gather(1, targets).float()
-    if len(head) % LANES == 0 and (run := layer_kernels(head)):
-        run("odds", odds, found := chosen.new_empty(len(odds), 3), *odds.shape, float(temperature))
-        top, total, moment = found.split(1, 1)
-    else:
-        top = odds.amax(-1, keepdim=True).float()
-        shifted = odds.float().sub_(top).div_(temperature)
-        powers = shifted.exp()
-        total, moment = powers.sum(-1, keepdim=True), shifted.mul_(powers).nansum(-1, keepdim=True)
-        odds = powers.to(head.dtype)
+        top = logits.amax(1)
+        powers = logits.sub_(top[:, None]).div_(temperature).exp()
+        total, moment = powers.sum(1), logits.mul_(powers).nansum(1)
+        powers = powers.to(dtype)
     logprobs = (chosen - top) / temperature - total.log()
-    odds.scatter_(1, targets, (total * logprobs.expm1()).to(odds.dtype))
-    return odds, logprobs.flatten(), (total.log() - moment / total).flatten(), total
+    powers.scatter_(1, targets[:, None], (total * logprobs.expm1()).to(dtype)[:, None])
+    return _Softmax(powers, logprobs, total.log() - moment / total, total)
 
 
-class _Chunked(torch.autograd.Function):
+def _triton_softmax(logits: Tensor, targets: Tensor, temperature: float, dtype: torch.dtype) -> _Softmax:
+    gradient, stats = torch.empty_like(logits, dtype=dtype), logits.new_empty(len(logits), 3)
+    softmax_gradient(logits, targets.contiguous(), temperature, gradient, stats)
+    return _Softmax(gradient, *stats.unbind(1))
+
+
+@functools.cache
+def has_fused_softmax(device: torch.device, dtype: torch.dtype, vocabulary: int) -> bool:
+    def trial() -> None:
+        logits = 3 * torch.randn(3, vocabulary, generator=torch.Generator().manual_seed(0))
+        logits[2, 0] = -100  # a target so unlikely that the kernel takes its second pass
+        logits, targets = upload(logits, device), upload([int(logits[0].argmax()), vocabulary - 1, 0], device)
+        found = _triton_softmax(logits, targets, 0.7, dtype)
+        expected = _softmax(logits, targets, 0.7, torch.float32)
+        check_close(found.logprobs, expected.logprobs, 1e-5)
+        check_close(found.entropy, expected.entropy, 1e-3)
+        gradients = (side.gradient / side.total[:, None] for side in (found, expected))
+        check_close(next(gradients), next(gradients), 1e-4 if dtype is torch.float32 else 1e-2)
+
+    return passes_trial("the Triton softmax kernel", "torch computes the output head's softmax", trial)
+
+
+def _logit_gradient(
+    logits: Tensor, targets: Tensor, temperature: float, grad: Tensor, entropy: Tensor, entropy_grad: Tensor | None
+) -> Tensor:
+    """The gradient by the float32 `logits`, which it overwrites, from those by the log-probability and the entropy."""
+    scale = grad[:, None] / temperature
+    logits.div_(temperature)
+    probabilities = logits.softmax(1)
+    if entropy_grad is None:
+        return probabilities.mul_(-scale).scatter_add_(1, targets[:, None], scale)
+    # By a logit, the entropy's derivative is -p * (log p + entropy).
+    bonus = entropy_grad[:, None] / temperature
+    gradient = torch.xlogy(probabilities, probabilities, out=logits).mul_(-bonus)
+    gradient.addcmul_(probabilities, scale + bonus * entropy[:, None], value=-1)
+    return gradient.scatter_add_(1, targets[:, None], scale)
+
+
+def _chunks(count: int, rows: int) -> list[slice]:
+    return [slice(start, start + rows) for start in range(0, count, rows)]
+
+
+class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        targets: Tensor,
-        temperature: float,
-        rows: int,
-        kept: int,
-        total: Tensor | None,
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, kept: int, total: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)  # so that an entropy that is only reported costs nothing on the way back
-        ctx.temperature, ctx.rows, ctx.total, ctx.kept = temperature, rows, total, []
-        parts = []
-        for states, ids in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
-            slopes, *found = _slopes(states, head, ids, temperature)
-            parts.append(found)
+        ctx.temperature, ctx.total, ctx.kept = temperature, total, []
+        ctx.chunks = _chunks(len(hidden), chunk_rows(len(head), head.dtype, head.device))
+        logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        for rows in ctx.chunks:
+            softmax = _head_softmax(hidden[rows], head, targets[rows], temperature)
+            logprobs[rows], entropy[rows] = softmax.logprobs, softmax.entropy
             if len(ctx.kept) < kept:
-                ctx.kept.append(slopes)
-        logprobs, entropy, totals = (torch.cat(each) for each in zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, head, targets[:, None], entropy, totals)
+                ctx.kept.append(softmax)
+            del softmax  # or it would outlive the next chunk's logits
+        ctx.save_for_backward(hidden, head, targets, entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, head, targets, entropy, totals = ctx.saved_tensors
+        hidden, head, targets, entropy = ctx.saved_tensors
         returned = ctx.total is None and ctx.needs_input_grad[1]
         head_grad = torch.zeros_like(head, dtype=torch.float32) if returned else ctx.total
-        hidden_grads = []
-        for start in range(0, len(hidden), ctx.rows):
-            rows = slice(start, start + ctx.rows)
-            states, scale = hidden[rows], grad[rows, None] / ctx.temperature
-            if entropy_grad is not None:  # by a logit, the entropy's slope is -p * (log p + entropy)
-                slopes = _scaled(states @ head.T, ctx.temperature).softmax(-1)
-                bonus = entropy_grad[rows, None] / ctx.temperature
-                slopes = -bonus * slopes.xlogy(slopes) - (scale + bonus * entropy[rows, None]) * slopes
-                slopes, scale = slopes.scatter_add_(1, targets[rows], scale).to(head.dtype), 1
+        hidden_grad = torch.empty_like(hidden)
+        for rows in ctx.chunks:
+            states = hidden[rows]
+            scale: Tensor | float = 1.0
+            if entropy_grad is not None:
+                given = targets[rows], ctx.temperature, grad[rows], entropy[rows], entropy_grad[rows]
+                gradient = _logit_gradient(float32_logits(states, head), *given).to(head.dtype)
             else:
-                slopes = ctx.kept.pop(0) if ctx.kept else _slopes(states, head, targets[rows], ctx.temperature)[0]
-                scale = -scale / totals[rows]
-            # A row's factor goes on the narrow side of each product, which saves a pass over the logits.
-            hidden_grads.append((slopes @ head).mul_(scale))
-            add_product(head_grad, slopes.T, (states * scale).to(head.dtype))
-        return torch.cat(hidden_grads), head_grad if returned else None, None, None, None, None, None
+                gradient, _, _, total = (
+                    ctx.kept.pop(0) if ctx.kept else _head_softmax(states, head, targets[rows], ctx.temperature)
+                )
+                scale = (grad[rows] / total / -ctx.temperature)[:, None]
+            # Scale the [tokens, hidden] operands, not the [tokens, vocabulary] one, which saves a pass over it.
+            torch.mul(gradient @ head, scale, out=hidden_grad[rows])
+            if head_grad is not None:
+                add_product(head_grad, gradient.T, (states * scale).to(head.dtype))
+            del gradient
+        return hidden_grad, head_grad if returned else None, None, None, None, None
+
+
+class _FromLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.temperature, ctx.chunks = temperature, _chunks(len(logits), max(1, LOGITS_AT_ONCE // logits.shape[1]))
+        logprobs, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
+        for rows in ctx.chunks:
+            softmax = _softmax(logits[rows].to(torch.float32, copy=True), targets[rows], temperature, torch.float32)
+            logprobs[rows], entropy[rows] = softmax.logprobs, softmax.entropy
+        ctx.save_for_backward(logits, targets, entropy)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor | None) -> tuple[Tensor, None, None]:
+        logits, targets, entropy = ctx.saved_tensors
+        gradient = torch.empty_like(logits)
+        for rows in ctx.chunks:
+            chunk = logits[rows].to(torch.float32, copy=True)
+            bonus = None if entropy_grad is None else entropy_grad[rows]
+            gradient[rows] = _logit_gradient(chunk, targets[rows], ctx.temperature, grad[rows], entropy[rows], bonus)
+        return gradient, None, None

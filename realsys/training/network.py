@@ -11,7 +11,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from realsys.errors import ConfigError
 from realsys.models.attention import hidden_states, use_fast_path
+from realsys.models.cuda.transfer import upload
 from realsys.models.elementwise import use_fewer_passes
+from realsys.models.head import use_float32_logits
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
 from realsys.models.team import Team
@@ -44,8 +46,10 @@ class Network:
             if trains_all and dtype is not torch.float32:
                 self.master = load_model(folder, torch.float32, device)
         self._choose_trained(settings)
-        if device.type == "cpu" and team.size == 1:
-            use_fewer_passes(self.model)
+        if device.type == "cuda" or team.size == 1:
+            use_fewer_passes(self.model, device)
+        if dtype is not torch.float32:
+            use_float32_logits(self.model)
         self.packs_prompts = use_fast_path(self.model) is not None
         self.trained: dict[str, Tensor] = {}  # what the optimiser steps
         self._sums: Sums = {}
@@ -82,8 +86,7 @@ class Network:
                 if rounded is not exact:
                     rounded.register_post_accumulate_grad_hook(functools.partial(_move_gradient, exact))
                     self._pairs.append((exact, rounded))
-        if self.device.type == "cpu":
-            sum_in_place(text_stack(self.model), self._sums)
+        sum_in_place(text_stack(self.model), self._sums)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -93,18 +96,20 @@ class Network:
     def _packed_states(self, batch: Pack) -> Tensor:
         """The fast path: the hidden state that predicts each token with a loss."""
         given = {start: prompt_embeddings(self.model, ids, seen) for start, ids, seen in batch.illustrated}
-        return hidden_states(self.model, batch.ids, batch.positions, batch.layout, given)[batch.sources]
+        hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout, given)
+        return hidden.index_select(0, upload(batch.sources, self.device, torch.long))
 
-    def _plain_inputs(self, batch: Pack) -> Iterator[tuple[dict[str, Any], list[int]]]:
+    def _plain_inputs(self, batch: Pack) -> Iterator[tuple[dict[str, Any], Tensor]]:
         """The plain path: for each sample, the model's arguments, and the places that predict a token with a loss."""
         for item in batch.items:
             prompt = item.sample.prompt_ids
-            row = torch.tensor([prompt + item.sample.output_ids[:-1]], device=self.device)
+            row = upload([prompt + item.sample.output_ids[:-1]], self.device)
             inputs = {"input_ids": row}
             if item.seen:  # given pixels, the model would take a sampled image token for one more place to fill
                 answer = self.model.get_input_embeddings()(row[0, len(prompt) :])
                 inputs = {"inputs_embeds": torch.cat([prompt_embeddings(self.model, prompt, item.seen), answer])[None]}
-            yield {**inputs, "use_cache": False}, masked(list(range(len(prompt) - 1, row.shape[1])), item.sample)
+            places = masked(list(range(len(prompt) - 1, row.shape[1])), item.sample)
+            yield {**inputs, "use_cache": False}, upload(places, self.device, torch.long)
 
 
 def _checkpoint_layers(model: Any) -> None:
@@ -119,5 +124,5 @@ def _checkpoint_layers(model: Any) -> None:
 def _move_gradient(exact: Tensor, rounded: Tensor) -> None:
     assert exact.grad is not None
     if rounded.grad is not None:  # None where the layer has added it itself
-        exact.grad += rounded.grad.float() if rounded.grad.is_sparse else rounded.grad
+        exact.grad += rounded.grad
         rounded.grad = None

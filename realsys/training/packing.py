@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from realsys.models.cuda.transfer import upload
 from realsys.models.vision import Images
 from realsys.rollout.episode import Sample
 from realsys.training.layout import TreeLayout
@@ -85,7 +86,7 @@ class Pack:
                 self.positions += range(len(tree.prompt), len(tree.prompt) + len(read))
 
     def gather(self, name: PerToken, device: torch.device) -> Tensor:
-        return torch.tensor([value for item in self.items for value in getattr(item, name)], device=device)
+        return upload([value for item in self.items for value in getattr(item, name)], device)
 
     def scatter(self, name: PerToken, values: Tensor) -> None:
         for item, part in zip(self.items, values.cpu().split(self.lengths), strict=True):

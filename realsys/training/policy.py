@@ -2,36 +2,53 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from realsys.models.cuda.transfer import upload
 from realsys.models.team import ALONE, Team
 from realsys.models.vision import ImageReader, sees
 from realsys.rollout.episode import Sample
 from realsys.runs import config
 from realsys.training.images import look
-from realsys.training.logprobs import chosen_logprobs, from_logits
+from realsys.training.logprobs import chosen_logprobs, from_logits, has_fused_softmax
 from realsys.training.network import Network
 from realsys.training.packing import Item, Pack, filler, pack
 from realsys.training.shards import Sharded
 
 
 class LanguageModel(Network):
+    def __init__(
+        self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team
+    ) -> None:
+        super().__init__(folder, dtype, device, settings, team)
+        if (
+            device.type == "cuda" and self.packs_prompts
+        ):  # the head's trials, which would otherwise delay the first step
+            has_fused_softmax(device, dtype, len(self.model.get_output_embeddings().weight))
+
     def logprobs(self, batch: Pack, temperature: float, entropy_grad: bool = False) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy at each of the batch's tokens that has a loss."""
         return self.shards.run(lambda: self._logprobs(batch, temperature, entropy_grad))
 
     def _logprobs(self, batch: Pack, temperature: float, entropy_grad: bool) -> tuple[Tensor, Tensor]:
-        targets = torch.tensor(batch.targets, dtype=torch.long, device=self.device)
+        targets = upload(batch.targets, self.device, torch.long)
         if self.packs_prompts:
             head = self.model.get_output_embeddings().weight
             states = self._packed_states(batch)
             return chosen_logprobs(states, head, targets, temperature, entropy_grad, self._sums.get(head))
-        logits = [self.model.forward(**inputs).logits[0, places] for inputs, places in self._plain_inputs(batch)]
-        return from_logits(torch.cat(logits), targets, temperature, entropy_grad)
+        logits = [self._plain_logits(inputs, places) for inputs, places in self._plain_inputs(batch)]
+        return from_logits(torch.cat(logits) if len(logits) > 1 else logits[0], targets, temperature, entropy_grad)
+
+    def _plain_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            return self.model.forward(**inputs, logits_to_keep=places).logits.squeeze(0)
+        return self.model.forward(**inputs).logits.squeeze(0).index_select(0, places)
 
 
 class Policy(LanguageModel):

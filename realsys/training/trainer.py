@@ -141,7 +141,6 @@ class Trainer:
         if batch.filler:
             (self.policy.logprobs(batch, self._temperature)[0].sum() * 0).backward()
             return
-        # Before the pass: a copy to the device waits for whatever is running there.
         behaviour, advantage = batch.gather("behaviour", device), batch.gather("advantages", device)
         shares = batch.gather("shares", device) if settings.average == "episodes" else None
         current, entropy = self.policy.logprobs(batch, self._temperature, entropy_grad=settings.entropy_coef > 0)

@@ -204,7 +204,7 @@ def test_no_signal_and_overflow_leave_the_numbers_finite(tmp_path):
     trainer, groups = make_trainer(save_model(tmp_path)), uneven_groups(make_model())
     assert all(map(math.isfinite, step(trainer, groups[1::2]).values()))
     groups[0][0].reward = 0.1
-    trainer.policy.master.lm_head.weight.register_hook(lambda grad: grad * math.nan)
+    trainer.policy.master.model.norm.weight.register_hook(lambda grad: grad * math.nan)
     assert step(trainer, groups)["skipped_updates"] == 1
     assert torch.equal(flat(trainer.policy.master), flat(make_model()))
 

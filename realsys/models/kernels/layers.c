@@ -84,22 +84,24 @@ void gate_back(Numbers *gates, Numbers *ups, Numbers *grad, long width, long thr
     }
 }
 
-// Each logit becomes e^z, where z = (logit - highest) / temperature. `found` gets three numbers a row: the highest, and
-// the sums of e^z and of z * e^z.
-void odds(Numbers *logits, float *found, long rows, long width, float temperature, long threads) {
+// `powers`, which may be `logits`, gets e^z, where z = (logit - highest) / temperature. `found` gets three numbers a row:
+// the highest, and the sums of e^z and of z * e^z.
+void softmax(const Floats *logits, Numbers *powers, float *found, long rows, long width, float temperature,
+             long threads) {
     IN_PARALLEL for (long row = 0; row < rows; row++) {
-        Numbers *x = logits + row * width / LANES;
+        const Floats *x = logits + row * width / LANES;
+        Numbers *out = powers + row * width / LANES;
         Floats tops = all(-INFINITY), totals = {0}, moments = {0};
-        ALONG(i, width) tops = choose(widen(x[i]) > tops, widen(x[i]), tops);
+        ALONG(i, width) tops = choose(x[i] > tops, x[i], tops);
         float top = -INFINITY;
         EACH(i, LANES) top = tops[i] > top ? tops[i] : top;
         // In runs, since a small term that is added straight to a large sum is lost.
         for (long start = 0; start < width / LANES; start += 64) {
             Floats total = {0}, moment = {0};
             for (long i = start; i < start + 64 && i < width / LANES; i++) {
-                Floats z = (widen(x[i]) - top) * (1 / temperature), power = exponential(z);
+                Floats z = (x[i] - top) * (1 / temperature), power = exponential(z);
                 __builtin_prefetch(x + width / LANES + i, 0, 2);
-                x[i] = narrow(power), total += power, moment += z * power;
+                out[i] = narrow(power), total += power, moment += z * power;
             }
             totals += total, moments += moment;
         }

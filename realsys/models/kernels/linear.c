@@ -2,12 +2,20 @@
 //
 // Such a product is bound by reading w. A library packs w first, on each call or into a second copy. Here x is
 // transposed instead, so that w is read once, where it lies, and is fetched while the rows before it are multiplied.
+//
+// With BFLOAT16, each float of x and w holds a pair of bfloat16 numbers, and k counts pairs. y is still float32.
 
 #include <immintrin.h>
 
 #include "vectors.h"
 
 enum { STRIP = 64, PANEL = 48 };  // rows of x in a tile, and of w in a task
+
+#if BFLOAT16
+#define ADD_PRODUCT(sum, w, x) _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(w), (__m512bh)(x))
+#else
+#define ADD_PRODUCT(sum, w, x) ((sum) + (w) * (x))
+#endif
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 
@@ -36,7 +44,7 @@ INLINE void multiply(const float *strip, const float *w, long count, long k, flo
             __builtin_prefetch(next + i * height, 0, 2);
             EACH(r, height)
                 EACH(v, vectors)
-                    sums[r][v] += rows[r][i] * _mm512_load_ps(strip + (i * vectors + v) * LANES);
+                    sums[r][v] = ADD_PRODUCT(sums[r][v], rows[r][i], _mm512_load_ps(strip + (i * vectors + v) * LANES));
         }
         EACH(r, height)
             EACH(v, vectors) _mm512_store_ps(out + (top + r) * STRIP + v * LANES, sums[r][v]);

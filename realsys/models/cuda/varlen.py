@@ -1,0 +1,103 @@
+"""torch's two CUDA kernels for causal attention over sequences of different lengths.
+
+Their operators are called directly. `torch.nn.attention.varlen` wraps the same flash kernel, but its arguments change
+from release to release, and it returns too little for a backward pass that gathers the keys again.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from realsys.models.cuda.transfer import upload
+
+_CAUSAL_FROM_BOTTOM_RIGHT = 2  # the memory-efficient kernel's `custom_mask_type`
+
+
+class _Varlen:
+    def __init__(self, query_lengths: list[int], key_lengths: list[int], device: torch.device) -> None:
+        sums = [[0, *itertools.accumulate(lengths)] for lengths in (query_lengths, key_lengths)]
+        # Both kernels take these four in this order: cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k.
+        self._bounds = (*upload(sums, device, torch.int32), max(query_lengths), max(key_lengths))
+
+
+class Flash(_Varlen):
+    """FlashAttention-2. Its causal mask aligns the last query with the last key."""
+
+    name = "flash attention"
+    pads_queries = False
+
+    @staticmethod
+    def supports(dtype: torch.dtype, head_size: int) -> bool:
+        return dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 256
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
+        inputs = (x.contiguous() for x in (q, k, v))
+        out, logsumexp, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
+            *inputs, *self._bounds, 0.0, not window, False, **self._options(scale, window)
+        )
+        return [out, logsumexp, rng_state, unused]
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: list[Tensor],
+        scale: float | None,
+        window: int | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        out, logsumexp, rng_state, unused = saved
+        inputs = (x.contiguous() for x in (grad, q, k, v))
+        return torch.ops.aten._flash_attention_backward(
+            *inputs, out, logsumexp, *self._bounds, 0.0, not window, rng_state, unused, **self._options(scale, window)
+        )
+
+    @staticmethod
+    def _options(scale: float | None, window: int | None) -> dict[str, Any]:
+        # The right side is always given. Without it, a call with one query a sequence takes a shortcut for decoding,
+        # whose logsumexp has a layout that the backward kernel does not read.
+        return {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
+
+
+class MemoryEfficient(_Varlen):
+    """The kernel from xFormers, for float32 and for GPUs older than Ampere. It has no grouped heads."""
+
+    name = "memory-efficient attention"
+    pads_queries = True
+
+    @staticmethod
+    def supports(dtype: torch.dtype, head_size: int) -> bool:
+        return dtype is not torch.float64 and head_size * dtype.itemsize % 16 == 0
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
+        out, logsumexp, seed, offset, _, _ = torch.ops.aten._efficient_attention_forward(
+            *self._inputs(q, k, v), None, *self._bounds, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True,
+            scale=scale, window_size=window,
+        )  # fmt: skip
+        return [out[0], logsumexp, seed, offset]
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: list[Tensor],
+        scale: float | None,
+        window: int | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        out, logsumexp, seed, offset = saved
+        q_grad, k_grad, v_grad, _ = torch.ops.aten._efficient_attention_backward(
+            grad.contiguous()[None], *self._inputs(q, k, v), None, out[None], *self._bounds, logsumexp,
+            0.0, seed, offset, _CAUSAL_FROM_BOTTOM_RIGHT, False, scale=scale, window_size=window,
+        )  # fmt: skip
+        k_grad, v_grad = (x[0].unflatten(1, (k.shape[1], -1)).sum(2) for x in (k_grad, v_grad))
+        return q_grad[0], k_grad, v_grad
+
+    @staticmethod
+    def _inputs(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return [x.contiguous()[None] for x in (q, k, v)]

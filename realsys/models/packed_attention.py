@@ -1,0 +1,183 @@
+"""Causal attention over packed sequences that may share a prefix, in memory linear in the number of tokens.
+
+A kernel wants each sequence's keys side by side, so a shared prefix is copied for each sequence that reads it. The
+copies last for one call of the kernel: the backward pass gathers them again.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from realsys.models.blockwise import Blockwise
+from realsys.models.cuda.transfer import upload
+from realsys.models.cuda.varlen import Flash, MemoryEfficient
+from realsys.models.trial import check_close, passes_trial
+
+# One call gathers at most this many keys for each token. Only a long prefix with many short sequences needs a second.
+KEYS_PER_TOKEN = 4
+
+
+class Segment(NamedTuple):
+    """A sequence. Its queries follow those of the segment before, and belong to the last of its keys."""
+
+    queries: int
+    keys: range  # rows of `k` and `v`
+    prefix: range = range(0)  # more rows, which come before `keys` in the sequence
+
+    @property
+    def length(self) -> int:
+        return len(self.prefix) + len(self.keys)
+
+
+class Kernel(Protocol):
+    """Attention within each of several sequences. Tensors are [tokens, heads, head size]."""
+
+    name: str
+    pads_queries: bool  # whether its workspace gives every sequence the room of the longest
+
+    def __init__(self, query_lengths: list[int], key_lengths: list[int], device: torch.device) -> None: ...
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
+        """The output, and then whatever else `backward` needs in `saved`."""
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: list[Tensor],
+        scale: float | None,
+        window: int | None,
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+class PackedAttention:
+    """One for a forward pass: all layers share what it uploads. Without `kernel`, it uses `choose_kernel`'s."""
+
+    def __init__(self, segments: list[Segment], kernel: type[Kernel] | None = None) -> None:
+        self._segments, self._kernel = [segment for segment in segments if segment.queries], kernel
+        self._calls: dict[tuple[type[Kernel], torch.device], list[_Call]] = {}
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        kernel = self._kernel or choose_kernel(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2])
+        if (key := (kernel, q.device)) not in self._calls:
+            self._calls[key] = list(_plan(self._segments, kernel, len(k), q.device))
+        if torch.is_grad_enabled():
+            return _Attention.apply(q, k, v, self._calls[key], scale, window)
+        return _forward(q, k, v, self._calls[key], scale, window)[0]
+
+
+class _Call:
+    """Consecutive segments that go through the kernel together."""
+
+    def __init__(self, segments: list[Segment], first_query: int, kernel: type[Kernel], device: torch.device) -> None:
+        self.kernel = kernel([each.queries for each in segments], [each.length for each in segments], device)
+        self.queries = slice(first_query, first_query + sum(each.queries for each in segments))
+        spans = [span for each in segments for span in (each.prefix, each.keys) if span]
+        self._rows: slice | Tensor = slice(spans[0].start, spans[-1].stop)
+        if any(before.stop != after.start for before, after in itertools.pairwise(spans)):
+            rows = np.concatenate([np.arange(span.start, span.stop, dtype=np.int32) for span in spans])
+            self._rows = upload(rows, device)
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x[self._rows] if isinstance(self._rows, slice) else x.index_select(0, self._rows)
+
+    def scatter_add(self, total: Tensor, gathered: Tensor) -> None:
+        if isinstance(self._rows, slice):
+            total[self._rows].add_(gathered)
+        else:
+            total.index_add_(0, self._rows, gathered.to(total.dtype))
+
+
+def _plan(segments: list[Segment], kernel: type[Kernel], tokens: int, device: torch.device) -> Iterator[_Call]:
+    group: list[Segment] = []
+    first_query = keys = longest = 0
+    for segment in segments:
+        keys, longest = keys + segment.length, max(longest, segment.queries)
+        padded = longest * (len(group) + 1) if kernel.pads_queries else 0
+        if max(keys, padded) > KEYS_PER_TOKEN * tokens:
+            yield (call := _Call(group, first_query, kernel, device))
+            group, first_query = [], call.queries.stop
+            keys, longest = segment.length, segment.queries
+        group.append(segment)
+    yield _Call(group, first_query, kernel, device)
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, calls: list[_Call], scale: float | None, window: int | None
+) -> tuple[Tensor, list[list[Tensor]]]:
+    """The output, and the rest of what each call's kernel returned."""
+    results = [call.kernel.forward(q[call.queries], call.gather(k), call.gather(v), scale, window) for call in calls]
+    outs = [result.pop(0) for result in results]
+    return torch.cat(outs) if len(outs) > 1 else outs[0], results
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[_Call], scale: float | None, window: int | None
+    ) -> Tensor:
+        out, states = _forward(q, k, v, calls, scale, window)
+        ctx.save_for_backward(q, k, v, out, *(tensor for state in states for tensor in state))
+        ctx.calls, ctx.scale, ctx.window = calls, scale, window
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, *states = ctx.saved_tensors
+        size, q_grads = len(states) // len(ctx.calls), []
+        # A prefix's gradient is a sum over many sequences, which 16 bits would round at each step.
+        k_total, v_total = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
+        for index, call in enumerate(ctx.calls):
+            saved = [out[call.queries], *states[index * size : (index + 1) * size]]
+            q_grad, k_grad, v_grad = call.kernel.backward(
+                grad[call.queries], q[call.queries], call.gather(k), call.gather(v), saved, ctx.scale, ctx.window
+            )
+            q_grads.append(q_grad)
+            call.scatter_add(k_total, k_grad)
+            call.scatter_add(v_total, v_grad)
+        return torch.cat(q_grads) if len(q_grads) > 1 else q_grads[0], k_total, v_total, None, None, None
+
+
+@functools.cache
+def choose_kernel(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> type[Kernel]:
+    """The fastest kernel that supports these heads and passes its trial."""
+    fast = (Flash, MemoryEfficient) if device.type == "cuda" else ()
+    kernels: list[type[Kernel]] = [each for each in fast if each.supports(dtype, size)]
+    kernels.append(Blockwise)
+    for kernel, fallback in itertools.pairwise(kernels):
+        trial = functools.partial(check_kernel, kernel, device, dtype, heads, kv_heads, size)
+        if passes_trial(kernel.name, f"{fallback.name} takes over", trial):
+            return kernel
+    return Blockwise
+
+
+def check_kernel(
+    kernel: type[Kernel], device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int
+) -> None:
+    """Compare the output and the gradients with those of the plain kernel in float32."""
+    prompt = range(37)
+    segments = [Segment(40, range(40)), Segment(131, range(40, 171), prompt), Segment(1, range(171, 172), prompt)]
+    generator = torch.Generator().manual_seed(0)
+    # The first attention of a process may run in inference mode, or under activation checkpointing's hooks.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+        shapes = [(172, count, size) for count in (heads, kv_heads, kv_heads, heads)]
+        *inputs, grad = (upload(torch.randn(shape, generator=generator), device, dtype) for shape in shapes)
+        for window in (None, 5):
+            sides = []
+            for each, precision in ((kernel, dtype), (Blockwise, torch.float32)):
+                q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs)
+                out = PackedAttention(segments, each)(q, k, v, 1.3 * size**-0.5, window)
+                sides.append([out, *torch.autograd.grad(out, (q, k, v), grad.to(precision))])
+            for found, expected in zip(*sides, strict=True):
+                check_close(found, expected, 1e-4 if dtype is torch.float32 else 2e-2)
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor.detach()
