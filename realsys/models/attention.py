@@ -87,7 +87,7 @@ def use_fast_path(model: Any) -> KVShape | None:
     tolerance = 1e-4 if model.dtype is torch.float32 else 0.1
     if (
         found is not None
-        and (found - expected).norm() <= tolerance * expected.norm()
+        and float((found - expected).norm()) <= tolerance * float(expected.norm())
         and trial.layers == list(range(config.num_hidden_layers))
         and len(trial.shapes) == 1
         and trial.saw_window == slides  # some models apply their window only through a mask

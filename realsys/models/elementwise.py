@@ -79,7 +79,7 @@ def _agrees(compute: Callable[[], Tensor], expected: Tensor, slack: float = 1) -
         return False
     tolerance = slack * (1e-5 if expected.dtype is torch.float32 else 1e-2)
     alike = found.shape == expected.shape and found.dtype is expected.dtype
-    return alike and bool(((found - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
+    return alike and float(((found - expected).norm(dim=-1) - tolerance * expected.norm(dim=-1)).max()) <= 0
 
 
 def _eps(module: Any) -> float:
