@@ -27,9 +27,8 @@ from realsys.runs.files import json_line
 from realsys.training.balance import deal
 from realsys.training.summary import _gist, batch_metrics
 from realsys.weights.layout import blank
+from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
-from realsys.weights.source import Source
-from realsys.weights.transports import file as files
 from weight_bytes import Meter
 
 EPISODES, TOKENS, CHANGED, GB = 8, 2000, 0.015, 1e9
@@ -89,12 +88,11 @@ def weight_costs() -> dict[str, float]:
     size, costs = sum(each.nbytes for each in weights.values()) / GB, {}
     with contextlib.ExitStack() as stack:
         secret = Secret.for_new_run(folder := stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        source = stack.enter_context(contextlib.closing(Source(folder, secret)))
+        source = stack.enter_context(contextlib.closing(Publisher(folder, secret)))
         first, second, counted = (stack.enter_context(contextlib.closing(Receiver(secret, None))) for _ in range(3))
 
         def publish(number: int) -> dict:
-            path, checksums = files.publish(weights, folder, 0, number)
-            return {"number": number, "rollback": 0, "path": path, "source": source.endpoint, "checksums": checksums}
+            return source.publish((0, number), weights)
 
         def timed(receiver: Receiver, version: dict, current: dict) -> tuple[float, float]:
             """The receiving thread's CPU, and that of all others: the source's, and both ends' encryption."""
@@ -106,7 +104,7 @@ def weight_costs() -> dict[str, float]:
         costs["write"] = seconds(lambda: publish(1)) / size
         version, held = publish(1), {name: each.clone() for name, each in weights.items()}
         costs["whole"] = min(timed(each, version, blank(held))[1] for each in (first, second, counted))
-        rounds, meter = [], Meter(source.endpoint)
+        rounds, meter = [], Meter(source.address)
         for number in range(2, 7):  # as in a run, the later ones reuse the memory of versions that have gone
             for bits in (each.view(torch.int16) for each in weights.values()):
                 bits[torch.rand(len(bits)) < CHANGED] += 1

@@ -25,9 +25,8 @@ from realsys.serving.engine import Engine
 from realsys.serving.sequence import Sequence
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
+from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
-from realsys.weights.source import Source
-from realsys.weights.transports.file import publish
 
 SUMS = Path(__file__).parent.parent / "examples" / "sums"
 CPU, NEW_TOKENS = torch.device("cpu"), 16
@@ -103,10 +102,10 @@ def main() -> None:
     print(f"{args.model} in bfloat16 is {size:,} bytes. The server has version 0 already.")
     print(f"{'version':>7}{'grad norm':>11}{'changed':>9}{'bytes':>13}{'of the model':>14}{'CPU s, both ends':>18}")
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=memory_backed_folder((args.every + 2) * size)))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=memory_backed_folder(3 * size)))
         secret = Secret.for_new_run(folder)
-        source = stack.enter_context(contextlib.closing(Source(folder, secret)))
-        receiver, meter = stack.enter_context(contextlib.closing(Receiver(secret, None))), Meter(source.endpoint)
+        source = stack.enter_context(contextlib.closing(Publisher(folder, secret)))
+        receiver, meter = stack.enter_context(contextlib.closing(Receiver(secret, None))), Meter(source.address)
         for number in range(args.steps + 1):
             if number:
                 work = trainer.step(roll_out(engine, tokenizer, rng.sample(rows, args.prompts), args.group_size, rng))
@@ -115,10 +114,9 @@ def main() -> None:
                         next(work)
                 except StopIteration as end:
                     norm = end.value["grad_norm"]
-            path, checksums = publish(trainer.policy.weights, folder, 0, number)
             if number % args.every:
                 continue
-            version = {"number": number, "rollback": 0, "path": path, "source": meter.endpoint, "checksums": checksums}
+            version = source.publish((0, number), trainer.policy.weights) | {"source": meter.endpoint}
             before, started = meter.bytes, time.process_time()
             arrived = receiver.receive(version, held)
             count, seconds, changed = meter.bytes - before, time.process_time() - started, differing(arrived, held)

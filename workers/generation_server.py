@@ -5,6 +5,8 @@ import gc
 from concurrent.futures import Future
 from functools import cached_property
 
+import torch
+
 from realsys import Poll, Worker, command
 from realsys.hosting.inside import Inside
 from realsys.hosting.outside import Outside
@@ -25,7 +27,10 @@ class GenerationServer(Worker):
         http = HttpServer(bind(server.host, 0, key := server.secret.http_token), key)
         self._owned.callback(http.close)
         host = server.host if job.run.network.weights == "auto" else None
-        relay = self._owned.enter_context(contextlib.closing(Relay(server.secret, server.host)))
+        relay = None
+        # For a GPU, relaying takes a copy of the weights on the host, which a run's only server can do without.
+        if job.run.workers["generation_server"].count > 1 or not torch.cuda.is_available():
+            relay = self._owned.enter_context(contextlib.closing(Relay(server.secret, server.host)))
         receiver = Receiver(server.secret, host, job.run.watchdog.heartbeat_timeout, relay)
         self._owned.callback(receiver.close)
         if job.run.server.backend == "builtin":
@@ -35,7 +40,7 @@ class GenerationServer(Worker):
             self._host = Outside(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
         gc.freeze()  # a full collection over what loading the model has imported would hold a decode step up
         self.url = http.url
-        enlist(self, "add_server", url=self.url, context=self._host.info()["context"], relay=relay.endpoint)
+        enlist(self, "add_server", url=self.url, context=self._host.info()["context"], relay=relay and relay.address)
 
     def poll(self) -> Poll:
         return Poll.BUSY if self._host.poll() else Poll.IDLE

@@ -102,9 +102,9 @@ class ModelWorker(Worker):
 
     @command
     def version(self, token: str, number: int) -> "Future[Version]":
-        """Answers once that version is written, though the next step is under way by then."""
+        """Answers once that version is published, though the next step is under way by then."""
         self.confirm(token)
-        return self._writer.versions[number]
+        return self._writer.version(number)
 
     @command
     def release(self, token: str, number: int) -> None:

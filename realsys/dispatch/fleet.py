@@ -103,6 +103,9 @@ class Fleet:
             self._file(key)
             self._raise_version()
 
+    def loads_target(self, key: Hashable) -> bool:
+        return key in self.members and self.members[key].loading == self._wanted()
+
     @property
     def any_serves(self) -> bool:
         return bool(self._rotation)

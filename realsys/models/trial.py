@@ -16,11 +16,15 @@ def passes_trial(name: str, fallback: str, trial: Callable[[], object]) -> bool:
     try:
         trial()
     except Exception as error:  # compilers and drivers raise types of their own
-        lines = str(error).strip().splitlines() or [""]
-        cause = lines[0] if isinstance(error, TrialFailed) else f"{type(error).__name__}: {lines[0]}"
-        logging.getLogger("realsys").warning("%s failed its start-up trial, so %s (%.300s)", name, fallback, cause)
+        log_failed_trial(name, fallback, error)
         return False
     return True
+
+
+def log_failed_trial(name: str, fallback: str, error: Exception) -> None:
+    lines = str(error).strip().splitlines() or [""]
+    cause = lines[0] if isinstance(error, TrialFailed) else f"{type(error).__name__}: {lines[0]}"
+    logging.getLogger("realsys").warning("%s failed its start-up trial, so %s (%.300s)", name, fallback, cause)
 
 
 def check_close(found: Tensor, expected: Tensor, tolerance: float) -> None:

@@ -5,17 +5,18 @@ from realsys.control.errors import RemoteError
 from realsys.dispatch.feeds import Feed
 from realsys.dispatch.fleet import Fleet
 from realsys.runs.peers import Mailbox, Peer, Reply
-from realsys.weights.version import Version
+from realsys.weights.version import Version, is_replaced
 
 
 class Courier:
-    """With `by_file`, servers on the trainer's host read its file. The others take turns, at it and at each other."""
+    """With `by_file`, servers on the trainer's host fetch all at once. Remote ones fetch through a fan-out tree."""
 
     _load: Message  # of the fleet's target, encoded once for all servers
 
     def __init__(self, fleet: Fleet, mail: Mailbox, by_file: bool) -> None:
         self._fleet, self._mail, self._by_file = fleet, mail, by_file
         self._feeds: list[Feed] = []  # the last is of the fleet's target
+        self._overtaken: list[Peer] = []  # whose version the trainer has replaced. They wait for the next target
         self.failure: str | None = None  # why the run can't go on
 
     def aim(self, version: Version) -> None:
@@ -23,6 +24,8 @@ class Courier:
         if (target := self._fleet.target) and not (self._feeds and self._feeds[-1].version is target):
             self._load = Message("load", {"version": target})
             self._feeds = [*(feed for feed in self._feeds if feed.waiting), Feed(target)]
+            while self._overtaken:
+                self._fleet.refused(self._overtaken.pop())
 
     def send_loads(self) -> None:
         members = self._fleet.members
@@ -46,6 +49,8 @@ class Courier:
             self._fleet.loaded(server, reply.result)
         elif not isinstance(error, RemoteError):
             self._fleet.remove(server)
+        elif is_replaced(error) and self._fleet.loads_target(server):
+            self._overtaken.append(server)  # retries would use up its refusals before the next version is announced
         else:
             self._fleet.refused(server)
             if error.type_name == "ProbeMismatch" or self._fleet.all_refuse:

@@ -1,17 +1,15 @@
-"""A version as bytes: a safetensors header, and then the tensors in pieces. Equal weights give equal bytes."""
+"""A version as bytes: a safetensors header, and then the tensors. Equal weights give equal bytes."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
+from realsys.weights.checksum import ROW_BYTES
 from realsys.weights.version import WeightsRefused
 
-PIECE_BYTES = 2 << 20  # small enough to be hashed while it is still in the processor's cache
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _DTYPES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
@@ -20,13 +18,12 @@ _DTYPES = {
 }
 
 Weights = Mapping[str, Tensor]
-Checksum = xxhash.xxh3_128  # of the header and every piece
 
 
 def header(weights: Weights) -> bytes:
     entries: dict[str, Any] = {}
     end = 0
-    for name, tensor in _in_order(weights):
+    for name, tensor in in_order(weights):
         start, end = end, end + tensor.nbytes
         entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
@@ -34,12 +31,23 @@ def header(weights: Weights) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def pieces(weights: Weights) -> Iterator[np.ndarray]:
-    """The elements' bits as unsigned integers. Those of a `blank` are views, through which it is filled."""
-    for _, tensor in _in_order(weights):
-        bits = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().view(f"u{tensor.itemsize}")
-        length = PIECE_BYTES // tensor.itemsize
-        yield from (bits[start : start + length] for start in range(0, len(bits), length))
+def device_of(weights: Weights) -> torch.device:
+    return next(iter(weights.values())).device
+
+
+def flat_size(weights: Weights) -> int:
+    """The bytes of one buffer for all the tensors. It ends in zeros, up to a whole row of the device checksum."""
+    size = sum(tensor.nbytes for tensor in weights.values())
+    return size + -size % ROW_BYTES
+
+
+def views(flat: Tensor, like: Weights) -> dict[str, Tensor]:
+    """Tensors of the shapes and dtypes in `like`, which lie in the uint8 buffer `flat` as they do in a file."""
+    tensors, end = {}, 0
+    for name, tensor in in_order(like):
+        start, end = end, end + tensor.nbytes
+        tensors[name] = flat[start:end].view(tensor.dtype).view(tensor.shape)
+    return tensors
 
 
 def blank(like: Weights) -> dict[str, Tensor]:
@@ -68,5 +76,5 @@ def check_header(found: bytes, weights: Weights) -> None:
     raise WeightsRefused(next(misfits, "its header is damaged"))
 
 
-def _in_order(weights: Weights) -> list[tuple[str, Tensor]]:
+def in_order(weights: Weights) -> list[tuple[str, Tensor]]:
     return sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so that each is aligned

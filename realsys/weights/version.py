@@ -1,15 +1,22 @@
 """What is said about a version of the weights. The manager and the master handle only this, and need no torch."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
 from typing import NotRequired, TypedDict
 
 from realsys.control.errors import RemoteError
 from realsys.errors import RealsysError
 
+Key = tuple[int, int]  # a version's rollback and number
+
 
 class WeightsRefused(RealsysError):
     """What arrived is not the version that the trainer published. The server keeps its old one."""
+
+
+class VersionReplaced(WeightsRefused):
+    """The trainer has overwritten this version with a later one, so it is no use to ask for it again."""
 
 
 class ProbeMismatch(RealsysError):
@@ -19,20 +26,40 @@ class ProbeMismatch(RealsysError):
 class Version(TypedDict):
     number: int
     rollback: int  # numbers are used again after a rollback; this count is not
-    path: str  # on the trainer's host
-    source: str  # the endpoint that sends it to other hosts
-    relay: NotRequired[str]  # that of a server which has it, and is to be asked first
-    checksums: str  # one digest of all the tensors, with their names and shapes
+    source: str  # the publisher's endpoint
+    relay: NotRequired[str]  # that of a server which has the version, and is to be asked first
+    path: str  # where its file is, or would be, on the trainer's host
+    checksums: NotRequired[str]  # of that file, once it is written
+    device_checksum: NotRequired[str]  # of its copy on the trainer's GPU, if there is one
     # A short fixed sequence, and the trainer's log-probability of each token after the first.
     probe_ids: list[int]
     probe_logprobs: list[float]
 
 
+def key_of(version: Version) -> Key:
+    return version["rollback"], version["number"]
+
+
 @contextlib.contextmanager
 def refusing(version: Version) -> Iterator[None]:
-    """Whatever keeps a version from arriving, in a file or on the network, is a refusal of that version."""
+    """Whatever keeps a version from arriving, on any transport, is a refusal of that version."""
     try:
         yield
     except (WeightsRefused, OSError, RemoteError) as error:
+        _drop_locals(error)
         reason = error.message if isinstance(error, RemoteError) else error
-        raise WeightsRefused(f"version {version['number']} is refused: {reason}") from None
+        kind = VersionReplaced if is_replaced(error) else WeightsRefused
+        raise kind(f"version {version['number']} is refused: {reason}") from None
+
+
+def is_replaced(error: BaseException) -> bool:
+    if isinstance(error, RemoteError):
+        return error.type_name == VersionReplaced.__name__
+    return isinstance(error, VersionReplaced)
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """A traceback would keep the refused copy in memory, and the next attempt needs that room."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -21,7 +21,7 @@ from realsys.serving.http import HttpServer, bind
 from realsys.serving.sequence import Sequence
 from realsys.training.checkpoint import add_merged, save_tensors
 from realsys.training.policy import Policy
-from realsys.weights.transports.file import publish, receive
+from realsys.weights.transports.file import read_file, write_file
 from run_support import check_history, train
 from serve_support import Served
 from tiny import make_model, make_tokenizer, plain_logprobs, save_model, write_task
@@ -76,11 +76,11 @@ def test_the_base_stays_in_bfloat16_and_is_the_reference(tiny_model):
 def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
     run = load_config(write_task(tmp_path, tiny_model, trainer={"lora": LORA}, server={"kv_cache_tokens": 128}))
     step(trainer := make_trainer(tiny_model, lora=LORA), rough_groups(make_model())[:1])
-    path, checksums = publish(trainer.policy.weights, tmp_path, 0, 1)
+    checksums = write_file(trainer.policy.weights, path := tmp_path / "version")
     probe = {"probe_ids": IDS, "probe_logprobs": trainer.policy.score(IDS)}
     with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http:
         job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
-        server = Inside(job, -1, http, lambda: None, receive, contextlib.ExitStack())  # on the trainer's device
+        server = Inside(job, -1, http, lambda: None, read_file, contextlib.ExitStack())  # on the trainer's device
         assert server.engine._replica.score(IDS) == scores(
             transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
         )

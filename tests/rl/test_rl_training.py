@@ -19,8 +19,8 @@ from realsys.training.objective import decoupled_loss
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
 from realsys.weights.probe import check_probe
-from realsys.weights.transports.file import publish, receive
-from realsys.weights.version import ProbeMismatch, WeightsRefused
+from realsys.weights.transports.file import read_file, write_file
+from realsys.weights.version import ProbeMismatch, WeightsRefused, refusing
 from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
 from training_support import TEMPERATURE, make_trainer, step
 
@@ -225,18 +225,18 @@ def test_a_saved_trainer_goes_on_exactly(tmp_path, dtype):
 @pytest.mark.parametrize("fault", ["truncated", "missing", "altered", "gone"])
 def test_a_damaged_version_is_refused(tmp_path, fault):
     weights = dict(make_model().named_parameters())
-    path, checksums = publish(weights, tmp_path, 0, 1)
+    checksums = write_file(weights, path := tmp_path / "version")
     version = {"number": 1, "path": path, "checksums": checksums}
-    assert all(torch.equal(value, weights[name]) for name, value in receive(version, weights).items())
+    assert all(torch.equal(value, weights[name]) for name, value in read_file(version, weights).items())
     if fault == "truncated":
         os.truncate(path, os.path.getsize(path) - 1)
     elif fault == "gone":
         os.unlink(path)
     else:
         others = dict(list(weights.items())[1:] if fault == "missing" else make_model(seed=1).named_parameters())
-        publish(others, tmp_path, 0, 1)
-    with pytest.raises(WeightsRefused, match="version 1"):
-        receive(version, weights)
+        write_file(others, path)
+    with pytest.raises(WeightsRefused, match="version 1"), refusing(version):
+        read_file(version, weights)
 
 
 def test_the_probe_tells_other_weights_from_rounding(tmp_path):

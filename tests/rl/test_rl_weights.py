@@ -16,9 +16,11 @@ from realsys.runs.checkpoints import Checkpoints, read_state
 from realsys.runs.config_file import load_config
 from realsys.runs.peers import RunFailed
 from realsys.runs.rank import Rank
-from realsys.weights import layout, receiver, source
+from realsys.weights import endpoint, layout, publisher, receiver
+from realsys.weights.chunks import read_chunks
 from realsys.weights.transports import file as files
-from realsys.weights.transports.delta import apply_changes, find_changes
+from realsys.weights.transports.delta import apply_delta, find_delta
+from realsys.weights.transports.network import NetworkSender
 from realsys.weights.version import WeightsRefused
 from tiny import make_model, write_task
 from training_support import rough_groups, step
@@ -26,7 +28,7 @@ from training_support import rough_groups, step
 
 def same(ours, theirs):
     return ours.keys() == theirs.keys() and all(
-        np.array_equal(*pair) for pair in zip(layout.pieces(ours), layout.pieces(theirs), strict=True)
+        np.array_equal(*pair) for pair in zip(read_chunks(ours), read_chunks(theirs), strict=True)
     )
 
 
@@ -35,35 +37,34 @@ class Link:
 
     def __init__(self, folder, stack, monkeypatch):
         self.folder, self.secret, self._stack = str(folder), Secret.for_new_run(folder), stack
-        self.source = stack.enter_context(contextlib.closing(source.Source(self.folder, self.secret)))
         self.receiver = self.join(None)
         shapes = {
-            "pieces": ((1100, 1000), torch.bfloat16),
+            "chunks": ((1100, 1000), torch.bfloat16),
             "odd": ((3,), torch.bfloat16),
             "scalar": ((), torch.float32),
         }
         self.weights = {name: torch.randn(shape).to(dtype) for name, (shape, dtype) in shapes.items()}
         self.weights["adapter"] = torch.randn(8, 50).T  # not contiguous
         self.serving, self.number, self.sent = layout.blank(self.weights), -1, []
-        self.size, piece = sum(each.nbytes for each in self.weights.values()), self.source._piece
+        self.size, chunk = sum(each.nbytes for each in self.weights.values()), NetworkSender._chunk
 
         def counted(*args, **place):
-            reply = piece(*args, **place)
+            reply = chunk(*args, **place)
             self.sent.append(len(reply) if isinstance(reply, bytes) else sum(map(len, reply[1] + reply[2])))
             return reply
 
-        monkeypatch.setattr(self.source, "_piece", counted)
+        monkeypatch.setattr(NetworkSender, "_chunk", counted)
+        self.source = stack.enter_context(contextlib.closing(publisher.Publisher(self.folder, self.secret)))
+        _, self.files, self.network = self.source._senders
 
     def join(self, host, secret=None):
         return self._stack.enter_context(contextlib.closing(receiver.Receiver(secret or self.secret, host)))
 
     def step(self, rollback=0):
         self.number += 1
-        self.weights["pieces"].view(-1)[torch.randint(1_100_000, (22_000,))] *= 1.01
+        self.weights["chunks"].view(-1)[torch.randint(1_100_000, (22_000,))] *= 1.01
         self.weights["adapter"] += 1e-3
-        path, checksums = files.publish(self.weights, self.folder, rollback, self.number)
-        place = {"path": path, "source": self.source.endpoint}
-        return {"number": self.number, "rollback": rollback, "checksums": checksums, **place}
+        return self.source.publish((rollback, self.number), self.weights)
 
     def fetch(self, version):
         """The share of the model that was sent."""
@@ -82,20 +83,20 @@ def link(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
 @pytest.mark.parametrize("count", [0, 1, 9000])
-def test_changes_restore_any_bits(dtype, count):
+def test_a_delta_restores_any_bits(dtype, count):
     rng = np.random.default_rng(0)
     old, other = rng.integers(0, np.iinfo(dtype).max, (2, 100_000), dtype, endpoint=True)
     new, places = old.copy(), [99_999, 0, *rng.integers(0, 100_000, count)][:count]
     new[places] = other[places]
-    assert find_changes(old, other) is None
-    apply_changes(old, find_changes(old, new))
+    assert find_delta(old, other) is None
+    apply_delta(old, find_delta(old, new))
     assert np.array_equal(old, new)
 
 
 @pytest.mark.parametrize("changes", [None, (1 << 40, [], []), (-1, [], []), (2, [b"junk"], []), (1, [], [b"c\0"] * 3)])
-def test_malformed_changes_are_refused(changes):
+def test_a_malformed_delta_is_refused(changes):
     with pytest.raises(ValueError, match="malformed"):
-        apply_changes(np.zeros(4, "u2"), changes)
+        apply_delta(np.zeros(4, "u2"), changes)
 
 
 def test_a_newcomer_gets_all_and_then_the_changes_since_whatever_it_holds(link):
@@ -109,7 +110,7 @@ def test_a_newcomer_gets_all_and_then_the_changes_since_whatever_it_holds(link):
 
 def test_a_bad_checksum_brings_a_whole_copy_and_a_second_a_refusal(link):
     link.fetch(link.step())
-    link.serving["pieces"].view(torch.int16)[5, 5] += 1
+    link.serving["chunks"].view(torch.int16)[5, 5] += 1
     assert 1 < link.fetch(link.step()) < 1.02
     with pytest.raises(WeightsRefused, match="version 2 is refused: it does not have the trainer's checksum"):
         link.fetch(link.step() | {"checksums": "other"})
@@ -128,11 +129,11 @@ def test_a_spent_version_stays_only_while_a_server_that_lags_claims_it(link, mon
         version = link.step()
         link.source.release((0, link.number))
     assert files.published(link.folder) == [(0, 0), (0, 3)]
-    monkeypatch.setattr(source, "CLAIM_SECONDS", -1)
+    monkeypatch.setattr(files, "CLAIM_SECONDS", -1)
     assert link.fetch(version) < 1 / 15
     version = link.step()
     link.source.release((0, 4))
-    assert files.published(link.folder) == [(0, 4)] and not link.source._found
+    assert files.published(link.folder) == [(0, 4)] and not link.network._deltas
     assert link.fetch(version) == 1
 
 
@@ -160,11 +161,11 @@ def test_what_keeps_a_version_away_is_a_refusal(link, tmp_path, monkeypatch, fau
             (tmp_path / "other").write_text("another run's secret")
             link.receiver = link.join(None, Secret(tmp_path / "other"))
         elif fault == "frozen":
-            monkeypatch.setattr(receiver, "PIECE_SECONDS", 0.05)
-            stack.enter_context(link.source._lock)
+            monkeypatch.setattr(endpoint, "REQUEST_SECONDS", 0.05)
+            stack.enter_context(link.files.lock)
         else:
-            with contextlib.closing(source.Source(link.folder, link.secret)) as gone:
-                version["source"] = gone.endpoint
+            with contextlib.closing(publisher.Publisher(link.folder, link.secret)) as gone:
+                version["source"] = gone.address
         with pytest.raises(WeightsRefused, match=f"version 0 is refused: .*{words}"):
             link.fetch(version)
 
@@ -188,7 +189,7 @@ def test_passes_go_on_beside_a_checkpoint_and_the_update_waits_for_it(writing, t
     saved, work = made.save(state), trainer.step(groups)
     next(work)
     state["step"] = 2
-    assert same(files.receive(made.versions[1].result(60), weights), weights) and not saved.done()
+    assert same(files.read_file(made.version(1).result(60), weights), weights) and not saved.done()
     passed.set()
     list(work)
     assert saved.done() and not same(trainer.policy.weights, weights)

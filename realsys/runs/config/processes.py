@@ -125,5 +125,5 @@ class Network(Section):
     """The name or the address of the interface to listen on; under Ray also `auto`, for each node's address in the
     cluster. See [security](security.md#the-network). Default: loopback"""
     weights: Literal["auto", "network"] = "auto"
-    """With `auto`, a server on the trainer's host reads each version from a file. With `network`, it too [fetches them
-    over the network](weights.md)."""
+    """With `auto`, a server on the trainer's host copies each version from the trainer's GPU by CUDA IPC, or else reads
+    it from a file. With `network`, it too [fetches them over the network](weights.md)."""

@@ -1,4 +1,4 @@
-"""The elements in which one piece of the weights differs from another, in under two bytes each.
+"""A delta: the elements in which one chunk of the weights differs from another, in under two bytes each.
 
 For each there is the gap to the changed element before it, and the difference of the bits, which for a float counts
 representable values. Both are mostly small, so each byte position is Huffman-coded by itself and the high ones vanish.
@@ -12,10 +12,10 @@ import numpy as np
 MAX_CHANGED = 0.25
 _GAP = np.dtype("u4")
 
-Changes = tuple[int, list[bytes], list[bytes]]  # how many, the gaps, and the differences
+Delta = tuple[int, list[bytes], list[bytes]]  # how many, the gaps, and the differences
 
 
-def find_changes(old: np.ndarray, new: np.ndarray) -> Changes | None:
+def find_delta(old: np.ndarray, new: np.ndarray) -> Delta | None:
     """None if `new` is better sent whole. The arrays are of unsigned integers, whose arithmetic wraps around."""
     changed = old != new
     if np.count_nonzero(changed) > MAX_CHANGED * len(new):
@@ -27,16 +27,16 @@ def find_changes(old: np.ndarray, new: np.ndarray) -> Changes | None:
     return (len(places), gaps, differences) if sum(map(len, gaps + differences)) < new.nbytes else None
 
 
-def apply_changes(piece: np.ndarray, changes: Changes) -> None:
-    """In place. Raises ValueError if they make no sense; a checksum must tell whether they are right."""
+def apply_delta(chunk: np.ndarray, delta: Delta) -> None:
+    """In place. Raises ValueError if the delta makes no sense; a checksum must tell whether it is right."""
     try:
-        count, gaps, differences = changes
-        if count > len(piece):
-            raise ValueError("there are more than elements")
-        folded = _unpack(differences, count, piece.dtype)
-        piece[_unpack(gaps, count, _GAP).cumsum(dtype=np.intp)] += (folded >> 1) ^ -(folded & 1)
+        count, gaps, differences = delta
+        if count > len(chunk):
+            raise ValueError(f"it has {count} entries, but the chunk has {len(chunk)} elements")
+        folded = _unpack(differences, count, chunk.dtype)
+        chunk[_unpack(gaps, count, _GAP).cumsum(dtype=np.intp)] += (folded >> 1) ^ -(folded & 1)
     except (ValueError, TypeError, IndexError, zlib.error) as error:
-        raise ValueError(f"the changes are malformed: {error}") from None
+        raise ValueError(f"the delta is malformed: {error}") from None
 
 
 def _pack(numbers: np.ndarray) -> list[bytes]:

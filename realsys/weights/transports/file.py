@@ -1,14 +1,27 @@
-"""The file transport: a version is one safetensors file, which appears by rename."""
+"""The file transport: a version is one safetensors file on the trainer's host, which appears by rename."""
 
 import os
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from realsys.weights.layout import Checksum, Weights, blank, check_header, header, pieces, read_header
-from realsys.weights.version import Version, WeightsRefused, refusing
+from realsys.models.cuda.streams import side_stream
+from realsys.weights.checksum import Checksum
+from realsys.weights.chunks import Assembler, read_chunks
+from realsys.weights.endpoint import Commands, Connection
+from realsys.weights.layout import Weights, check_header, device_of, header, read_header
+from realsys.weights.transports.interface import Snapshot
+from realsys.weights.version import Key, Version, VersionReplaced, WeightsRefused
 
-Key = tuple[int, int]  # a version's rollback and number
+# A receiver that is behind claims what it fetches and what it holds. Otherwise a newcomer whose whole copy takes
+# longer than a step would never finish it, nor be sent deltas.
+CLAIM_SECONDS = 120.0
+MAX_CLAIMED = 2
+_SLOWEST_WRITE = 20e6  # bytes a second, for the deadline of a receiver that waits for a file
 
 
 def path_of(folder: str, key: Key) -> Path:
@@ -21,29 +34,100 @@ def published(folder: str) -> list[Key]:
     return sorted((int(rollback), int(number)) for rollback, number in names)
 
 
-def publish(weights: Weights, folder: str, rollback: int, number: int) -> tuple[str, str]:
-    """Write a version, and return its path and checksum."""
-    path, draft = path_of(folder, (rollback, number)), Path(folder, "draft")
-    checksum = Checksum(head := header(weights))
+def write_file(weights: Weights, path: Path) -> str:
+    """Returns the file's checksum."""
+    checksum, draft = Checksum(head := header(weights)), path.with_name("draft")
     with open(draft, "wb") as file:
         file.write(head)
-        for piece in pieces(weights):
-            checksum.update(piece.data)
-            file.write(piece.data)
+        for chunk in read_chunks(weights):
+            checksum.update(chunk.data)
+            file.write(chunk.data)
     os.replace(draft, path)
-    return str(path), checksum.hexdigest()
+    return checksum.hexdigest()
 
 
-def receive(version: Version, current: Weights) -> dict[str, Tensor]:
-    """The version's tensors, if they fit the places in `current` and have the trainer's checksum."""
-    tensors = blank(current)  # copies, so that what has been checked can't change with the file
-    with refusing(version), open(version["path"], "rb") as file:
-        check_header(head := read_header(file), tensors)
-        checksum = Checksum(head)
-        for piece in pieces(tensors):
-            if file.readinto(piece.data) < piece.nbytes:
+def read_file(version: Version, current: Weights) -> dict[str, Tensor]:
+    """Copies, so that what has been checked can't change with the file."""
+    with open(version["path"], "rb") as file:
+        check_header(read_header(file), current)
+        assembler = Assembler(current)
+        for chunk in assembler.chunks():
+            if file.readinto(chunk.data) < chunk.nbytes:
                 raise WeightsRefused(f"{version['path']} is cut short")
-            checksum.update(piece.data)
-        if checksum.hexdigest() != version["checksums"]:
-            raise WeightsRefused("it does not have the trainer's checksum")
-    return tensors
+    if not assembler.matches(version):
+        raise WeightsRefused("it does not have the trainer's checksum")
+    return assembler.tensors
+
+
+def with_file(version: Version, current: Weights, connection: Connection) -> Version:
+    """The version with its file's checksum. The trainer is asked to write the file if it has put that off."""
+    if "checksums" in version:
+        return version
+    seconds = sum(tensor.nbytes for tensor in current.values()) / _SLOWEST_WRITE
+    return {**version, "checksums": connection.ask(version, "write_file", extra_seconds=seconds).result()}
+
+
+class FileSender:
+    """It writes a version at once, unless another transport keeps a copy: then only if a receiver asks for the file."""
+
+    def __init__(self, folder: str) -> None:
+        self.commands: Commands = {"write_file": self._write_on_request}
+        self.folder = folder
+        self.lock = threading.Lock()  # while it is held, no file is removed
+        self._claims: dict[str, tuple[float, list[Key]]] = {}  # by receiver, with the time at which each lapses
+        self._checksums: dict[Key, str] = {}  # of the files that exist
+        self._unwritten: Snapshot | None = None
+        self._thread = ThreadPoolExecutor(1, "realsys-files")
+
+    def publish(self, snapshot: Snapshot) -> dict[str, Any]:
+        fields = {"path": str(path_of(self.folder, snapshot.key))}
+        if snapshot.is_copy:
+            self._unwritten = snapshot
+            return fields
+        return fields | {"checksums": self._write(snapshot)}
+
+    def claim(self, receiver: str, keys: list[Key]) -> None:
+        with self.lock:
+            self._claims[receiver] = time.monotonic() + CLAIM_SECONDS, keys
+
+    def release(self, oldest: Key) -> None:
+        """Remove the versions before `oldest`, but for those that are claimed."""
+        with self.lock:
+            self._claims = {name: claim for name, claim in self._claims.items() if claim[0] > time.monotonic()}
+            claimed = {key for _, keys in self._claims.values() for key in keys}
+            spent = {key for key in published(self.folder) if key < oldest}
+            spent -= set(sorted(spent & claimed)[:MAX_CLAIMED])
+            for key in spent:
+                self._checksums.pop(key, None)
+                path_of(self.folder, key).unlink()
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _write_on_request(self, receiver: str, key: Key) -> "Future[str]":
+        def write() -> str:
+            if checksum := self._checksums.get(key):
+                return checksum
+            if not (snapshot := self._unwritten) or snapshot.key != key:
+                raise VersionReplaced("the trainer has moved on to a later one")
+            return self._write(snapshot)
+
+        return self._thread.submit(write)
+
+    def _write(self, snapshot: Snapshot) -> str:
+        with snapshot.reading() as weights, side_stream(device_of(weights)):
+            # Usually all but the last have been released. The trainer is at most two steps ahead of the servers.
+            self.release(min(published(self.folder)[-2:], default=(0, 0)))
+            self._checksums[snapshot.key] = checksum = write_file(weights, path_of(self.folder, snapshot.key))
+        return checksum
+
+
+class FileFetcher:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def fetch(self, version: Version, current: Weights, held: Key | None) -> dict[str, Tensor] | None:
+        if not self._connection.is_local(version):
+            return None
+        version = with_file(version, current, self._connection)
+        return read_file(version, current) if os.path.exists(version["path"]) else None

@@ -1,38 +1,47 @@
-"""A server passes the version that it has just fetched on to other servers."""
+"""Part of the network transport: a server passes the version that it has just fetched on to other servers."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from realsys.weights.sender import Sender
-from realsys.weights.transports.delta import Changes
-from realsys.weights.transports.file import Key
-from realsys.weights.version import WeightsRefused
+from realsys.control.security import Secret
+from realsys.weights.endpoint import Commands, Endpoint
+from realsys.weights.transports.delta import Delta
+from realsys.weights.version import Key, WeightsRefused
 
 
 class Fetched(NamedTuple):
-    version: Key
+    key: Key
     base: Key | None
     header: bytes
-    # By offset. The pieces are views of the tensors that serve, and the changes are as they came.
-    pieces: dict[int, np.ndarray]
-    changes: dict[int, Changes]
+    # By offset. On a CPU the chunks are views of the received tensors. For a GPU they are a copy on the host, since
+    # the weights that serve there are overwritten by a swap and unmapped by a sleep.
+    chunks: dict[int, np.ndarray]
+    deltas: dict[int, Delta]  # as they came
 
 
-class Relay(Sender):
-    fetched: Fetched | None = None
+class Relay:
+    """It answers the same requests as the trainer's `NetworkSender`."""
 
-    def _admit(self, receiver: str, keys: list[Key]) -> None:
-        self._holding(keys[0])
+    def __init__(self, secret: Secret, interface: str | None) -> None:
+        self.fetched: Fetched | None = None
+        commands: Commands = {"header": self._header, "chunk": self._chunk, "hold": lambda receiver, key: None}
+        self._endpoint = Endpoint(secret, interface, commands)
+        self.address = self._endpoint.address
 
-    def _header(self, version: Key, base: Key | None = None) -> bytes:
-        return self._holding(version).header
+    def close(self) -> None:
+        self._endpoint.close()
 
-    def _piece(self, version: Key, base: Key | None = None, *, offset: int, size: int, width: int) -> Changes | bytes:
-        held = self._holding(version)
-        return held.changes[offset] if base == held.base and offset in held.changes else held.pieces[offset].tobytes()
+    def _header(self, receiver: str, key: Key, base: Key | None = None) -> bytes:
+        return self._holding(key).header
 
-    def _holding(self, version: Key) -> Fetched:
-        if (held := self.fetched) is None or held.version != version:
+    def _chunk(
+        self, receiver: str, key: Key, base: Key | None = None, *, offset: int, size: int, width: int
+    ) -> Delta | bytes:
+        held = self._holding(key)
+        return held.deltas[offset] if base == held.base and offset in held.deltas else held.chunks[offset].tobytes()
+
+    def _holding(self, key: Key) -> Fetched:
+        if (held := self.fetched) is None or held.key != key:
             raise WeightsRefused("that server does not have it")
         return held

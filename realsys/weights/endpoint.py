@@ -1,0 +1,75 @@
+"""The authenticated requests that receivers make of a publisher or a relay: both ends of them."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from realsys.addresses import url_host
+from realsys.control.channel import Waiter
+from realsys.control.client import Client
+from realsys.control.errors import UnknownCommand
+from realsys.control.security import Secret
+from realsys.control.server import Call, Server
+from realsys.weights.version import Key, Version, key_of
+
+REQUEST_SECONDS = 120.0
+
+# Each is called with the receiver's name, the version's key, the key of the one that the receiver holds if it names
+# one, and the request's own arguments. One that takes long returns a future.
+Commands = Mapping[str, Callable[..., Any]]
+
+
+class Endpoint:
+    """It has a socket and a thread of its own, so that no pass of a model holds it up. Unasked, it does nothing."""
+
+    def __init__(self, secret: Secret, interface: str | None, commands: Commands) -> None:
+        self._server, self._commands, self._closing = Server(secret, interface), commands, False
+        self.address = self._server.address.commands
+        self._server.start(lambda call: None)
+        self._thread = threading.Thread(target=self._serve, name="realsys-source", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing = True
+        self._server.bell.ring()
+        self._thread.join()
+        self._server.close()
+
+    def _serve(self) -> None:
+        waiter = Waiter(self._server.bell, self._server.descriptor)
+        while not self._closing:
+            if call := self._server.receive():
+                call.run(functools.partial(self._answer, call))
+            else:
+                waiter.wait()
+
+    def _answer(self, call: Call) -> Any:
+        if call.command not in self._commands:
+            raise UnknownCommand(f"a source of weights has no command {call.command!r}")
+        keys = [(rollback, number) for rollback, number in call.args.pop("versions")]
+        return self._commands[call.command](call.args.pop("receiver"), *keys, **call.args)
+
+
+class Connection:
+    """A receiver's end. `host` is the address that its server is bound to; without one, no trainer is local."""
+
+    def __init__(self, secret: Secret, host: str | None, heartbeat: float | None) -> None:
+        self._client, self._host, self._heartbeat, self._name = Client(secret), host, heartbeat, os.urandom(8).hex()
+
+    def is_local(self, version: Version) -> bool:
+        """Whether the version's trainer is on this host."""
+        return self._host is not None and version["source"].startswith(f"tcp://{url_host(self._host)}:")
+
+    def ask(
+        self, version: Version, command: str, base: Key | None = None, extra_seconds: float = 0, **args: Any
+    ) -> "Future[Any]":
+        args |= {"receiver": self._name, "versions": [key_of(version), base] if base else [key_of(version)]}
+        name = "that server" if version["source"] == version.get("relay") else "the trainer"
+        timeout = REQUEST_SECONDS + extra_seconds
+        return self._client.call(version["source"], name, command, args, timeout, self._heartbeat)
+
+    def close(self) -> None:
+        self._client.close()

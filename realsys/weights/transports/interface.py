@@ -1,0 +1,63 @@
+"""What a transport implements: a `Sender` in the trainer, and a `Fetcher` in each server.
+
+A new transport is a file in this folder, and a line each in the lists of `Publisher` and `Receiver`.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from realsys.weights.endpoint import Commands
+from realsys.weights.layout import Weights
+from realsys.weights.version import Key, Version, VersionReplaced
+
+
+class Snapshot:
+    """A version's tensors. At first they are the trainer's own, which may change as soon as `publish` has returned.
+
+    A sender that copies them calls `move_to`. Later senders can then put their work off until a receiver asks.
+    """
+
+    def __init__(self, key: Key, weights: Weights) -> None:
+        self.key, self.weights = key, weights
+        self.is_copy = self.expired = False
+        self._lock = threading.Lock()
+
+    def move_to(self, copy: Weights) -> None:
+        self.weights, self.is_copy = copy, True
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Weights]:
+        """The next version waits until the block has ended, so the block must not wait for a receiver."""
+        with self._lock:
+            if self.expired:
+                raise VersionReplaced("the trainer has moved on to a later one")
+            yield self.weights
+
+    def expire(self) -> None:
+        with self._lock:
+            self.expired, self.weights = True, {}
+
+
+class Sender(Protocol):
+    commands: Commands  # what its fetcher may ask. They run in the endpoint's thread
+
+    def publish(self, snapshot: Snapshot) -> dict[str, Any]:
+        """Make a version available, without waiting for any receiver. Returns this transport's fields of `Version`."""
+
+    def release(self, oldest: Key) -> None:
+        """Every server in rotation holds version `oldest` or a later one."""
+
+    def close(self) -> None: ...
+
+
+class Fetcher(Protocol):
+    def fetch(self, version: Version, current: Weights, held: Key | None) -> dict[str, Tensor] | None:
+        """Tensors like `current` and on its device, checked against the trainer's checksum, or WeightsRefused.
+
+        None passes the version on to the next transport. `current` is believed to be the version `held`, and must not
+        be changed. On a GPU this runs on the side stream, and may hold one more copy of the weights.
+        """
