@@ -27,7 +27,9 @@ class Broadcaster:
         self._group: Group | None = None
         self._thread: asyncio.Future[Any] | None = None
 
-    async def open(self, backend: str | None = None, host: str | None = None, port: int = 0) -> None:
+    async def open(
+        self, device: torch.device, backend: str | None = None, host: str | None = None, port: int = 0
+    ) -> None:
         first = self.servers[0]
         if not backend:  # a trainer on a GPU may have servers without one
             backend = "gloo" if (await first.call("/get_server_info")).get("device") == "cpu" else default_backend()
@@ -37,7 +39,7 @@ class Broadcaster:
         store = host_store(host, port, size, first.timeout)
         body = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
         self._group, *_ = await _together(
-            self._in_thread(Group, store, self._name, 0, size, backend, first.timeout, torch.device("cpu")),
+            self._in_thread(Group, store, self._name, 0, size, backend, first.timeout, device),
             *(
                 server.command("/init_weights_update_group", group_name=self._name, rank_offset=offset, **body)
                 for server, offset in zip(self.servers, offsets, strict=True)

@@ -121,10 +121,13 @@ class LLMClient:
         self, backend: str | None = None, *, host: str | None = None, port: int = 0
     ) -> None:
         """Form a process group with the servers. The first update over one does so by itself."""
+        from realsys.weights.transports.process_group import sending_device
+
+        device = sending_device()
 
         async def form() -> None:
             async with self._updating:
-                self._group_options = {"backend": backend, "host": host, "port": port}
+                self._group_options = {"device": device, "backend": backend, "host": host, "port": port}
                 await self._disband()
                 try:
                     await self._group_of(await self._reachable())
@@ -137,7 +140,7 @@ class LLMClient:
         self, weights: Any, version: int | None = None, *, bucket_bytes: int = 256 << 20
     ) -> int:
         """`weights` is a module, or whole tensors by name. They must not change until this returns."""
-        from realsys.weights.transports.process_group import named_tensors
+        from realsys.weights.transports.process_group import named_tensors, sending_device
 
         async def send(servers: list[Server], number: int) -> list[BaseException | None]:
             for last in (False, True):  # a server may have gone, or come back without the group
@@ -155,6 +158,7 @@ class LLMClient:
             return [None] * len(servers)
 
         tensors = named_tensors(weights)
+        self._group_options.setdefault("device", sending_device(tensors.values()))
         return await self._background.hop(self._update(send, version))
 
     def close(self) -> None:

@@ -17,7 +17,14 @@ from realsys.clients.address import server_url
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.generation import FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS
 from realsys.clients.messages import GenerationFailed, inline
-from realsys.weights.transports.process_group import TRL_GROUP, Group, default_backend, named_tensors, reach_store
+from realsys.weights.transports.process_group import (
+    TRL_GROUP,
+    Group,
+    default_backend,
+    named_tensors,
+    reach_store,
+    sending_device,
+)
 from realsys.weights.version import WeightsRefused
 
 
@@ -73,12 +80,14 @@ class TRLClient:
         """Over NCCL if `device` is a GPU, as by default it is where there is one; else over gloo."""
         self._group = None
         on_gpu = default_backend() == "nccl" and (device is None or torch.device(device).type == "cuda")
-        backend, where = ("nccl", torch.device("cuda" if device is None else device)) if on_gpu else ("gloo", None)
+        backend, where = "nccl" if on_gpu else "gloo", torch.device("cuda" if device is None else device)
+        if on_gpu and where.index is None:
+            where = sending_device()
         with self._sending():
             body = {"port": self._group_port, "world_size": 2, "backend": backend}
             port, host = self._call("/init_communicator/", body)["port"], urllib.parse.urlsplit(self._url).hostname
             store = reach_store(host or "", port, 2, self._timeout)
-            self._group = Group(store, TRL_GROUP, 1, 2, backend, self._timeout, where or torch.device("cpu"))
+            self._group = Group(store, TRL_GROUP, 1, 2, backend, self._timeout, where)
 
     def update_named_param(self, name: str, weights: Tensor) -> None:
         """One tensor, as a version of its own. It serves when this returns."""

@@ -9,12 +9,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from realsys.weights.layout import read_header
+from realsys.models.cuda.streams import hand_over, side_stream
+from realsys.weights.layout import device_of, read_header
 from realsys.weights.version import WeightsRefused
 
 
 class Staging:
-    """One refused tensor spoils the whole update, so that the rest can't be mixed with another's."""
+    """One refused tensor spoils the whole update, so that the rest can't be mixed with another's.
+
+    On a GPU the checks run on the side stream. On the default one, each would queue up between two decode steps.
+    """
 
     def __init__(self, model: Any) -> None:
         self.names: set[str] = set()  # all that have arrived, refused ones too
@@ -37,16 +41,17 @@ class Staging:
 
     def is_echo(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether these are only tied copies of what serves, left over from an update that was whole without them."""
-        return not self.names and all(
-            self._homes.get(name, name) != name and _same(self._current[self._homes[name]], tensor)
-            for name, tensor in tensors.items()
-        )
+        if self.names or any(self._homes.get(name, name) == name for name in tensors):
+            return False
+        with side_stream(device_of(self._current)):
+            return all(_same(self._current[self._homes[name]], tensor) for name, tensor in tensors.items())
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         self.names |= tensors.keys()
         try:
-            for name, tensor in tensors.items():
-                self._add(name, tensor)
+            with side_stream(device_of(self._current)):
+                for name, tensor in tensors.items():
+                    self._add(name, tensor)
         except WeightsRefused as error:
             self.spoil(str(error))
         if self._fault:
@@ -60,6 +65,7 @@ class Staging:
             raise WeightsRefused(self._fault)
         if (lacking := self.lacking) and not (partial and self._tensors):
             raise WeightsRefused(f"it lacks {', '.join(lacking[:3])}{', ...' * (len(lacking) > 3)}")
+        hand_over(self._tensors.values())
         return self._tensors
 
     def _add(self, name: str, tensor: Tensor) -> None:
@@ -70,7 +76,7 @@ class Staging:
         self.check(name, list(tensor.shape))
         home = self._homes[name]
         tensor = tensor.to(self._current[home].dtype)
-        if not all(bound.isfinite() for bound in tensor.aminmax()):
+        if not torch.stack(tensor.aminmax()).isfinite().all():
             raise WeightsRefused(f"{name} is not finite")
         if home in self._tensors and not _same(self._tensors[home], tensor):
             raise WeightsRefused(f"{name} is tied to another tensor in this model, and differs from it")

@@ -4,17 +4,21 @@ import contextlib
 import os
 import shutil
 import threading
+import types
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
+from realsys.dispatch.fleet import Fleet
 from realsys.runs import config, writer
 from realsys.runs.checkpoints import Checkpoints, read_state
 from realsys.runs.config_file import load_config
-from realsys.runs.peers import RunFailed
+from realsys.runs.courier import Courier
+from realsys.runs.peers import Peer, RunFailed
 from realsys.runs.rank import Rank
 from realsys.weights import endpoint, layout, publisher, receiver
 from realsys.weights.chunks import read_chunks
@@ -168,6 +172,23 @@ def test_what_keeps_a_version_away_is_a_refusal(link, tmp_path, monkeypatch, fau
                 version["source"] = gone.address
         with pytest.raises(WeightsRefused, match=f"version 0 is refused: .*{words}"):
             link.fetch(version)
+
+
+def test_a_server_whose_version_was_replaced_waits_for_the_next_without_retrying():
+    fleet, sent = Fleet(), []
+    mail = types.SimpleNamespace(
+        send=lambda server, message, then, *args: sent.append(lambda reply: then(reply, *args))
+    )
+    courier, replaced = Courier(fleet, mail, by_file=True), RemoteError("server", "VersionReplaced", "moved on", "")
+    fleet.enter(0)
+    fleet.add(Peer("server", "tcp://127.0.0.1:1", "tcp://127.0.0.1:2"), "url", 64)
+    for number, error in enumerate([replaced, None]):
+        courier.aim({"number": number, "rollback": 0, "source": "tcp://127.0.0.1:3"})
+        courier.send_loads()
+        sent.pop()(types.SimpleNamespace(error=error, result=0.5))
+        courier.send_loads()
+        assert not sent and not courier.failure
+    assert fleet.gap_at(1) == 0.5
 
 
 @pytest.fixture

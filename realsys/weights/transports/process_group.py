@@ -1,6 +1,7 @@
 """The process-group transport: whole tensors, broadcast in buckets, in the group that SGLang's clients make.
 
-Such a group stands apart from the default one. It is a TCPStore, three prefixes and a backend.
+Such a group stands apart from the default one. It is a TCPStore, three prefixes and a backend. It serves `realsys
+serve` and its clients. Their protocol pushes tensors and has no checksum, so it does not implement `interface.py`.
 """
 
 import math
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from realsys.addresses import address_towards
 from realsys.errors import ConfigError
+from realsys.models.cuda.streams import hand_over, side_stream
 
 TRL_GROUP = "trl"  # as in TRL's own layout, the server hosts its store and the trainer is the last rank
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -41,6 +43,14 @@ def default_backend() -> str:
     return "nccl" if torch.cuda.is_available() else "gloo"
 
 
+def sending_device(tensors: Iterable[Tensor] = ()) -> torch.device:
+    """The tensors' GPU, or else the current one. Call it in the user's thread, since a new one starts on GPU 0."""
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return tensor.device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
 def check_backend(backend: str) -> None:
     if backend not in ("gloo", default_backend()):
         raise ConfigError(f"backend should be gloo, or nccl where there is a GPU; {backend!r:.40} can't be used here")
@@ -58,7 +68,10 @@ def reach_store(host: str, port: int, size: int, timeout: float) -> Any:
 
 
 class Group:
-    """Making one waits for all its ranks. Every call ends by `timeout`, and raises RuntimeError if a rank is lost."""
+    """Making one waits for all its ranks. Every call ends by `timeout`, and raises RuntimeError if a rank is lost.
+
+    Under NCCL, `device` is a GPU with its index, and the waits hold up only the side stream.
+    """
 
     def __init__(
         self, store: Any, name: str, rank: int, size: int, backend: str, timeout: float, device: torch.device
@@ -69,7 +82,7 @@ class Group:
         self._store, self._limit = store, limit
         self._backend: Any
         if backend == "nccl":
-            self.device = device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+            self.device = device
             nccl = dist.ProcessGroupNCCL.Options()
             nccl._timeout = limit
             self._backend = dist.ProcessGroupNCCL(keys, rank, size, nccl)
@@ -82,9 +95,16 @@ class Group:
         self._backend = gloo(keys, rank, size, options)
 
     def send(self, tensors: Iterable[Tensor], rank: int) -> None:
-        self._broadcast([tensor.detach().to(self.device).contiguous() for tensor in tensors], rank)
+        with side_stream(self.device):
+            self._broadcast([tensor.detach().to(self.device).contiguous() for tensor in tensors], rank)
 
     def receive(self, specs: list[Spec], rank: int, flattened: bool = False) -> dict[str, Tensor]:
+        with side_stream(self.device):
+            tensors = self._receive(specs, rank, flattened)
+        hand_over(tensors.values())
+        return tensors
+
+    def _receive(self, specs: list[Spec], rank: int, flattened: bool) -> dict[str, Tensor]:
         if not flattened:
             tensors = [torch.empty(spec.shape, dtype=spec.dtype, device=self.device) for spec in specs]
             self._broadcast(tensors, rank)
@@ -97,8 +117,6 @@ class Group:
     def _broadcast(self, tensors: list[Tensor], rank: int) -> None:
         for tensor in tensors:
             self._backend.broadcast(tensor, rank).wait(self._limit)
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
 
 
 def named_tensors(weights: Any) -> dict[str, Tensor]:

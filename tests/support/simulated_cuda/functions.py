@@ -21,8 +21,6 @@ class Functions(TorchFunctionMode):
             return _ATTRIBUTES[function] if on_card(args[0]) else function(*args)
         if function in (Tensor.to, Tensor.cpu, Tensor.cuda):
             return _move(function, *args, **kwargs)
-        if function is Tensor.record_stream:  # all streams are one queue
-            return None
         if function is Tensor.is_pinned:
             return is_pinned(args[0])
         if function is Tensor.pin_memory:

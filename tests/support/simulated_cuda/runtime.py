@@ -126,6 +126,7 @@ def patched():
 
     with (
         mock.patch.multiple(torch.cuda, **_CUDA_MODULE),
+        mock.patch.object(torch.Tensor, "record_stream", _nothing),
         mock.patch.object(threading.Thread, "_bootstrap_inner", thread_with_modes),
         mock.patch.object(torch.autograd, "_engine_run_backward", backward_with_modes),
         mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", group_by_simulated_device),
