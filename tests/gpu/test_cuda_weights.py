@@ -31,8 +31,7 @@ from realsys.weights.transports.relay import Relay
 from realsys.weights.version import VersionReplaced, WeightsRefused
 from support.publishing import PATIENCE, TrainerProcess, weights_of
 from support.simulated_cuda import CUDA, environment, real_or_simulated, simulate
-from tiny import make_model, write_task
-from training_support import rough_groups, step
+from tiny import write_task
 
 SIZE = flat_size(weights_of(0))
 CHECKSUM_ROOM = 2 * SIZE + (1 << 20)  # its products, for a model that is smaller than one of its slices
@@ -234,11 +233,11 @@ def test_remote_servers_get_deltas_and_relay_them_after_their_weights_have_chang
     assert link.serves(1) and not capsys.readouterr().out  # neither a whole copy nor the trainer was needed
 
 
-@pytest.mark.parametrize("trainer", [{"minibatches": 2}, {"lora": {}}])
+@pytest.mark.parametrize("trainer", [{}, {"lora": {}}])
 def test_a_version_stays_until_the_next_is_asked_for_or_an_update_is_due(tmp_path, tiny_model, trainer):
     run = load_config(write_task(tmp_path, tiny_model, trainer=trainer))
     job = Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
-    secret, groups, published = Secret.for_new_run(tmp_path), rough_groups(make_model())[:2], []
+    secret, published = Secret.for_new_run(tmp_path), []
     with real_or_simulated(), contextlib.ExitStack() as stack:
         rank = Rank(job, 0, "127.0.0.1", None)
         writer = stack.enter_context(contextlib.closing(Writer(job, rank, 0, 0, secret, "127.0.0.1")))
@@ -248,7 +247,10 @@ def test_a_version_stays_until_the_next_is_asked_for_or_an_update_is_due(tmp_pat
         def publish_and_train(number):
             published.append(bits(rank.weights()))
             writer.publish(number)
-            step(rank.trainer, groups)
+            for _minibatch in range(2):
+                rank.trainer.before_update()
+                for tensor in rank.weights().values():
+                    tensor.detach().add_(0.01)
 
         publish_and_train(0)
         overwritten = writer.version(0).result(PATIENCE)
