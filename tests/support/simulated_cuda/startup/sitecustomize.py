@@ -1,5 +1,6 @@
 """Starts the simulation in a process as soon as it has imported torch. Those that never do stay quick to start."""
 
+import atexit
 import importlib.machinery
 import json
 import os
@@ -21,6 +22,7 @@ class _AfterTorch:
 
             _simulations.append(simulate(**json.loads(os.environ[VARIABLE])))
             _simulations[-1].__enter__()
+            atexit.register(_simulations[-1].__exit__, None, None, None)  # later, its modules are gone
 
         spec.loader.exec_module = execute_and_simulate
         return spec
