@@ -18,6 +18,8 @@ _NAME = "realsys"
 # What a model may pass to its attention function without changing the result.
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
 
+Indices = list[int] | Tensor
+
 
 class Layout(Protocol):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -35,13 +37,13 @@ class _Unsupported(Exception):
 
 
 def hidden_states(
-    model: Any, ids: list[int], positions: list[int], layout: Layout, given: dict[int, Tensor] | None = None
+    model: Any, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor] | None = None
 ) -> Tensor:
     """[tokens, hidden size]. The model's output embedding turns these into logits.
 
     `given` has embeddings to use in place of the tokens' own, by where in the row they start.
     """
-    row, places = upload([[ids], [positions]], model.device)
+    row, places = (upload(values, model.device, torch.long)[None] for values in (ids, positions))
     inputs = {"input_ids": row}
     if given:
         inputs = {"inputs_embeds": model.get_input_embeddings()(row)}
@@ -95,6 +97,10 @@ def use_fast_path(model: Any) -> KVShape | None:
         return KVShape(len(trial.layers), *trial.shapes.pop())
     stack.set_attn_implementation(original)
     return None
+
+
+def is_on_layouts(model: Any) -> bool:
+    return text_stack(model).config._attn_implementation == _NAME
 
 
 def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor | None:

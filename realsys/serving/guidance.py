@@ -2,13 +2,10 @@
 
 import functools
 import json
-import math
 import threading
 from typing import Any
 
 import numpy
-import torch
-from torch import Tensor
 
 from realsys.errors import ConfigError, needs
 
@@ -27,11 +24,12 @@ class Guide:
     def copy(self) -> "Guide":
         return Guide(self._matcher.deep_copy(), self._end_tokens)
 
-    def mask(self, logits: Tensor) -> None:
+    def allowed_bits(self, vocabulary: int) -> numpy.ndarray:
+        """A bit for each token that may come next, eight to a byte with the lowest first."""
         bits = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint8)
-        allowed = numpy.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        allowed = numpy.unpackbits(bits, count=vocabulary, bitorder="little")
         allowed[list(self._end_tokens)] = self._matcher.is_accepting()
-        logits.masked_fill_(torch.from_numpy(~allowed).to(logits.device), -math.inf)
+        return numpy.packbits(allowed, bitorder="little")
 
     def advance(self, token: int) -> str | None:
         """Returns what went wrong, if anything did."""

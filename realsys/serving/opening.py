@@ -26,7 +26,7 @@ def open_engine(
 ) -> tuple[Engine, Adapter | None]:
     """It has an adapter if `trainer` has one. `owned` ends the other ranks, and `options` are the engine's."""
     device, adapter, ranks = choose_device(first_device), None, None
-    model = load_model(folder, choose_dtype(dtype, device), device if tensor_parallel == 1 else torch.device("cpu"))
+    model = load_model(folder, choose_dtype(dtype, device), torch.device("cpu"))  # the engine moves it
     recipe: dict[str, Any] = {"folder": folder}
     if trainer and trainer.lora:
         adapter = Adapter(model, trainer.lora, trainer.freeze_vision)
@@ -35,4 +35,4 @@ def open_engine(
             adapter.load(adapter_from)
     if tensor_parallel > 1:
         ranks = owned.enter_context(closing(Ranks(model, tensor_parallel, device, first_device, recipe)))
-    return Engine(model, ranks=ranks, **options), adapter
+    return Engine(model, device=device, ranks=ranks, **options), adapter

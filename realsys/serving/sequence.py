@@ -8,6 +8,8 @@ from realsys.models.vision import Images
 from realsys.serving.guidance import Guide
 from realsys.serving.text import StopStrings
 
+MAX_TOP_LOGPROBS = 20
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -41,6 +43,7 @@ class Sequence:
     versions: list[int | str] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     admitted: bool = False  # it stays so when it is put back in the queue
+    slot: int = -1  # while it runs: where the engine keeps its state, on the device too
     cached_tokens: int = 0
     matched: int | str | None = None  # the token or string that stopped it
     error: str = "the model's logits are not finite"

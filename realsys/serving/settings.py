@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, Field
 
 from realsys.serving.http import Body
+from realsys.serving.sequence import MAX_TOP_LOGPROBS
 
 MAX_SEQUENCES = 4096  # of one request
 
@@ -12,7 +13,7 @@ T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or millions of bad entries would each be described
 Whole = Annotated[int, Field(ge=0, lt=1 << 62)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 def listed(value: Any) -> Any:

@@ -29,7 +29,7 @@ class Standalone:
             routes |= generating.routes(frontend)
         for controlling in (sglang_control, vllm_control, trl):
             routes |= controlling.routes(frontend, updates)
-        engine.frames.stock()
+        engine.expect_updates()
         http.start(routes)
 
     def run(self) -> None:

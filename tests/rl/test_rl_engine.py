@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from realsys.serving.engine import Engine
-from realsys.serving.engine.sampler import _uniform, sample
 from realsys.serving.sequence import Sequence
 from tiny import ARCHITECTURES, WORDS, make_model, plain_logprobs
 
@@ -117,7 +116,7 @@ def test_preemption_and_chunks_change_no_token_and_lose_no_page(seed):
     )
     assert tight.preempted and [each.output for each in squeezed] == [each.output for each in roomy]
     tight.forget_prompts()
-    assert tight._runner._cache.free == 9
+    assert tight._runner.cache.free == 9
 
 
 def test_a_long_prompt_does_not_hold_up_those_that_decode():
@@ -158,16 +157,3 @@ def test_a_prepared_version_changes_nothing_until_the_swap_even_across_a_sleep()
     engine.swap(prepared, 1)
     engine.wake(["weights"])
     assert gap(new, *run(engine, Sequence([5], 8))) < 1e-4
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (None, 0.3), (None, 0.99), (1500, 0.9), (5, 1.0)])
-def test_a_draw_is_the_inverse_of_the_cumulative_sum_over_a_large_vocabulary(top_k, top_p):
-    logits = 2 * torch.randn(3000, generator=torch.Generator().manual_seed(0))
-    logits[500:1100] = -torch.inf
-    ranked, order = logits.double().softmax(-1).sort(descending=True)
-    ranked = ranked[:top_k]
-    kept = int((ranked.cumsum(0)[:-1] < top_p * ranked.sum()).sum()) + 1
-    sums = torch.zeros(3000).double().scatter(0, order[:kept], ranked[:kept]).cumsum(0)
-    sequences = [Sequence([5], 1, 1.0, top_p, top_k, seed=seed) for seed in range(200)]
-    expected = [int((sums <= _uniform(each.seed, 1) * sums[-1]).sum()) for each in sequences]
-    assert [each.token for each in sample(logits.repeat(200, 1), sequences)] == expected

@@ -7,9 +7,9 @@ from torch import Tensor
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A list, array or CPU tensor on `device`. On a GPU the copy is only queued, and `values` may change at once."""
-    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
-    if device.type != "cuda":
+    """A list, array or tensor on `device`. On a GPU the copy is only queued, and `values` may change at once."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device)
     # torch's host allocator does not reuse a pinned block until the copy that reads it has run.
     return tensor.pin_memory().to(device, non_blocking=True)

@@ -68,15 +68,19 @@ static void attend(const Numbers *q, const Page *pages, const long *table, long 
 }
 
 // q, k, v and out are contiguous [count, heads, SIZE]. `lengths` count the new token, whose key and value are stored
-// here. Sequence i's pages are tables[i * width:], and a `window` of 0 is none.
+// here first, so that one sequence may have several new tokens.
+// Sequence i's pages are tables[i * width:], and a `window` of 0 is none.
 void attention(const Numbers *q, const Numbers *k, const Numbers *v, Numbers *out, Page *pages, const long *tables,
                const long *lengths, long count, long width, long window, float scale, long threads) {
+    for (long task = 0; task < count * HEADS; task++) {
+        const long last = lengths[task / HEADS] - 1;
+        Page *newest = pages + tables[task / HEADS * width + last / BLOCK] * HEADS + task % HEADS;
+        memcpy(newest->keys[last % BLOCK], k + task * PARTS, sizeof(Numbers[PARTS]));
+        memcpy(newest->values[last % BLOCK], v + task * PARTS, sizeof(Numbers[PARTS]));
+    }
 #pragma omp parallel for schedule(guided) num_threads(threads)
     for (long task = 0; task < count * HEADS; task++) {
         const long *table = tables + task / HEADS * width, head = task % HEADS, end = lengths[task / HEADS];
-        Page *newest = pages + table[(end - 1) / BLOCK] * HEADS + head;
-        memcpy(newest->keys[(end - 1) % BLOCK], k + task * PARTS, sizeof(Numbers[PARTS]));
-        memcpy(newest->values[(end - 1) % BLOCK], v + task * PARTS, sizeof(Numbers[PARTS]));
         long start = window && window < end ? end - window : 0;
         attend(q + task * GROUP * PARTS, pages + head, table, start, end, scale, out + task * GROUP * PARTS);
     }

@@ -21,13 +21,15 @@ from realsys.runs.config.training import Lora
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.layout import PagedLayout
 from realsys.serving.engine.parallel import HOST, PASS_SECONDS, READY
-from realsys.serving.engine.replica import Alone, Frames, Replica
+from realsys.serving.engine.replica import Alone, FramedReplica, Frames, Replica
 from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import reach_store
 
 
 class Follower:
+    _cache: KVCache
+
     def __init__(
         self, folder: str, dtype: str, rank: int, size: int, port: int, device: int, lora: Any = None, **options: Any
     ) -> None:
@@ -35,8 +37,7 @@ class Follower:
         model = load_model(folder, self._dtype, torch.device("cpu"))
         if lora:
             Adapter(model, Lora.model_validate(lora), **options)
-        if self._device.type == "cpu":
-            use_fewer_passes(model)
+        use_fewer_passes(model, self._device)
         use_fast_path(model.requires_grad_(False))
         split = Split(model, size)
         weights = dict(model.named_parameters())
@@ -44,7 +45,6 @@ class Follower:
         for parameter in weights.values():  # every version comes from rank 0, the first too
             parameter.data = parameter.new_empty(0)
         self._frames, self._replicas = Frames(model, self._device, split.join_results), dict[int, Replica]()
-        self._cache: KVCache | None = None
         release_memory()
         os.write(1, READY)
         os.dup2(2, 1)
@@ -54,7 +54,7 @@ class Follower:
     def receive_versions(self) -> None:
         while (number := _next(self._bulk)) is not None:
             empty = ((name, torch.empty_like(blank, device="cpu")) for name, blank in self._blanks.items())
-            self._replicas[number] = Replica(self._frames, {key: self._bulk.receive(x, 0) for key, x in empty}, True)
+            self._replicas[number] = FramedReplica(self._frames, {key: self._bulk.receive(x, 0) for key, x in empty})
             self._bulk.report(None)
 
     def obey(self) -> None:
@@ -65,11 +65,13 @@ class Follower:
             if kind == "pass":
                 self._pass(*details)
                 continue
-            if kind != "tidy":
-                self._cache = None
-            release_memory()
             if kind == "cache":
                 self._cache = KVCache(KVShape(*details[0]), details[1], details[2], self._dtype, self._device)
+            elif kind == "offload the cache":
+                self._cache.offload()
+            elif kind == "reload the cache":
+                self._cache.reload()
+            release_memory()
 
     @torch.inference_mode()
     def _pass(self, number: int, ids: list[int], embeddings: dict[int, bytes], paged: Any) -> None:
@@ -82,7 +84,6 @@ class Follower:
         if paged is None:
             replica.hidden(ids, list(range(len(ids))), Alone(), given)
             return
-        assert self._cache
         for edit, args in paged[0]:
             (self._cache.copy if edit == "copy" else self._cache.clear)(*args)
         layout = PagedLayout(self._cache, paged[1], paged[2])

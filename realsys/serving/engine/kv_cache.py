@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import KVShape
+from realsys.models.cuda.paged_attention import kernel_works
+from realsys.models.cuda.transfer import upload
 from realsys.models.kernels import LANES, kernels_for
+from realsys.serving.engine.buffers import Buffer
 
 BLOCK = 16  # tokens
 
@@ -21,17 +24,43 @@ def bytes_per_token(shape: KVShape, dtype: torch.dtype) -> int:
 
 
 class KVCache:
-    """Blocks are counted by reference, so that sequences can share a prompt's."""
+    """Blocks are counted by reference, so that sequences can share a prompt's.
 
-    def __init__(self, shape: KVShape, query_heads: int, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._data = torch.empty(shape.layers, blocks, shape.heads, 2, BLOCK, shape.size, dtype=dtype, device=device)
-        self.layers, self.device = self._data.unbind(), device
+    With `fixed_address`, the cache is where it was after `offload` and `reload`.
+    """
+
+    def __init__(
+        self,
+        shape: KVShape,
+        query_heads: int,
+        blocks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        fixed_address: bool = False,
+    ) -> None:
+        self.query_heads, self.device, self._dtype = query_heads, device, dtype
+        self._shape = shape.layers, blocks, shape.heads, 2, BLOCK, shape.size
+        self.cuda_kernel = device.type == "cuda" and kernel_works(query_heads, self._shape[2:], dtype, device)
+        self._buffer = Buffer(blocks * BLOCK * bytes_per_token(shape, dtype), device, fixed_address)
+        self._view_buffer()
         sizes = {"BLOCK": BLOCK, "HEADS": shape.heads, "GROUP": query_heads // shape.heads, "SIZE": shape.size}
-        self.kernel = None if shape.size % LANES else kernels_for("pages", self._data, **sizes)
-        self.query_heads = query_heads
+        self.cpu_kernel = None if shape.size % LANES else kernels_for("pages", self._data, **sizes)
         self._parts = torch.arange(2 * shape.heads, device=device)  # of a block: each head's keys, and its values
         self._free = list(reversed(range(blocks)))  # a stack: on a CPU, blocks never used take no memory
         self._users = [0] * blocks
+
+    def offload(self) -> None:
+        """Give the memory up. Blocks stay allocated, and their contents are lost."""
+        del self._data, self.layers
+        self._buffer.offload()
+
+    def reload(self) -> None:
+        self._buffer.reload()
+        self._view_buffer()
+
+    def _view_buffer(self) -> None:
+        self._data: Tensor = self._buffer.data.view(self._dtype).view(self._shape)
+        self.layers: tuple[Tensor, ...] = self._data.unbind()
 
     @property
     def free(self) -> int:
@@ -39,38 +68,40 @@ class KVCache:
 
     def allocate(self, count: int) -> list[int]:
         blocks = self.share([self._free.pop() for _ in range(count)])
-        if not self.kernel:  # torch's attention reads whole blocks, and a mask does not hide a NaN
-            self.clear(blocks)
+        self.clear(blocks)
         return blocks
 
     def clear(self, blocks: list[int]) -> None:
-        self._data[:, blocks] = 0
+        """Without a kernel, torch's attention reads whole blocks, and a mask does not hide a NaN."""
+        if not self.cpu_kernel and not self.cuda_kernel:
+            self._data.index_fill_(1, upload(blocks, self.device, torch.long), 0)
 
     def share(self, blocks: list[int]) -> list[int]:
         for block in blocks:
             self._users[block] += 1
         return list(blocks)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Iterable[int]) -> None:
+        users, free = self._users, self._free
         for block in blocks:
-            self._users[block] -= 1
-            if not self._users[block]:
-                self._free.append(block)
+            users[block] -= 1
+            if not users[block]:
+                free.append(block)
 
     def copy(self, source: int, target: int) -> None:
         self._data[:, target] = self._data[:, source]
 
-    def slots(self, places: Iterable[tuple[list[int], int]]) -> Tensor:
-        """For `write`: where tokens go, each given by a block table and its position."""
-        rows = [table[position // BLOCK] * len(self._parts) * BLOCK + position % BLOCK for table, position in places]
-        return (torch.tensor(rows, device=self.device)[:, None] + self._parts * BLOCK).flatten()
+    def targets(self, blocks: Tensor, positions: Tensor) -> Tensor:
+        """For `write`: where tokens go, each given by its block and its position in its sequence."""
+        firsts = blocks * (len(self._parts) * BLOCK) + positions % BLOCK
+        return (firsts[:, None] + self._parts * BLOCK).flatten()
 
-    def write(self, layer: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        layer.flatten(0, 3).index_copy_(0, slots, torch.stack((k, v), 2).flatten(0, 2))
+    def write(self, layer: Tensor, targets: Tensor, k: Tensor, v: Tensor) -> None:
+        layer.flatten(0, 3).index_copy_(0, targets, torch.stack((k, v), 2).flatten(0, 2))
 
     def pages(self, tables: list[list[int]]) -> Tensor:
         """For `read`: where the blocks of equally long tables are."""
-        firsts = torch.tensor(tables, device=self.device) * len(self._parts)
+        firsts = upload(tables, self.device) * len(self._parts)
         return (firsts[None, :, None, :] + self._parts.view(-1, 2).T[:, None, :, None]).contiguous()
 
     def read(self, layer: Tensor, pages: Tensor) -> Tensor:

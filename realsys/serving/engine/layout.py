@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from realsys.models.attention import causal_attention
+from realsys.models.cuda.paged_attention import paged_attention
+from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
@@ -20,28 +23,32 @@ class PagedLayout:
         self._cache, self.decoding, self.chunks = cache, decoding, chunks
         self.positions = [length - 1 for _, length in decoding]
         self.positions += [position for _, start, end in chunks for position in range(start, end)]
-        self._parts: list[_InPlace | _Gathered | _Prefill]
-        if cache.kernel and decoding:
-            self._parts = [_InPlace(cache, decoding)]
+        self._prefills = [_Prefill(cache, *chunk) for chunk in chunks]
+        self._decodes: list[_CpuKernel | _CudaKernel | _Gathered]
+        if cache.cpu_kernel and decoding:
+            self._decodes = [_CpuKernel(cache, decoding)]
+        elif cache.cuda_kernel and decoding:
+            self._decodes = [_CudaKernel(cache, decoding)]
         else:
-            self._parts = [_Gathered(cache, members) for members in _of_similar_length(decoding)]
-        self._parts += [_Prefill(cache, *chunk) for chunk in chunks]
+            self._decodes = [_Gathered(cache, members) for members in _of_similar_length(decoding)]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        pages = self._cache.layers[layer]
-        if len(self._parts) == 1:
-            return self._parts[0].attend(pages, q, k, v, scale, window)
-        sizes = [part.size for part in self._parts]
-        pieces = zip(self._parts, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
-        return torch.cat([part.attend(pages, q, k, v, scale, window) for part, q, k, v in pieces])
+        pages, parts = self._cache.layers[layer], [*self._decodes, *self._prefills]
+        if len(parts) == 1:
+            return parts[0].attend(pages, q, k, v, scale, window)
+        sizes = [part.size for part in parts]
+        inputs = dict(zip(parts, zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True), strict=True))
+        # Prompts first, and then the shortest: the probe's tokens read keys that this same pass writes.
+        results = {part: part.attend(pages, *inputs[part], scale, window) for part in (*self._prefills, *self._decodes)}
+        return torch.cat([results[part] for part in parts])
 
 
-class _InPlace:
-    """Decoding sequences, through the compiled kernel."""
+class _CpuKernel:
+    """Decoding sequences, through the C kernel."""
 
     def __init__(self, cache: KVCache, members: list[Placed]) -> None:
-        assert cache.kernel
-        self.size, self._kernel, self._heads = len(members), cache.kernel, cache.query_heads
+        assert cache.cpu_kernel
+        self.size, self._kernel, self._heads = len(members), cache.cpu_kernel, cache.query_heads
         self._tables, self._lengths = torch.tensor(_padded(members)), torch.tensor([length for _, length in members])
 
     def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -52,14 +59,28 @@ class _InPlace:
         return out
 
 
+class _CudaKernel:
+    """Decoding sequences, through the Triton kernel."""
+
+    def __init__(self, cache: KVCache, members: list[Placed]) -> None:
+        self.size, self._cache = len(members), cache
+        self._targets = _targets(cache, [(table, length - 1) for table, length in members])
+        places = _padded(members), range(len(members)), [length - 1 for _, length in members]
+        self._tables, self._slots, self._positions = (upload(np.array(each, np.int32), cache.device) for each in places)
+
+    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        self._cache.write(pages, self._targets, k, v)
+        return paged_attention(q, pages, self._tables, self._slots, self._positions, scale, window)
+
+
 class _Gathered:
     """Decoding sequences, whose pages are copied side by side and padded to one length."""
 
     def __init__(self, cache: KVCache, members: list[Placed]) -> None:
         self.size, self._cache, tables = len(members), cache, _padded(members)
-        self._slots = cache.slots((table, length - 1) for table, length in members)
+        self._targets = _targets(cache, [(table, length - 1) for table, length in members])
         self._pages = cache.pages(tables)
-        lengths = torch.tensor([length for _, length in members], device=cache.device)
+        lengths = upload([length for _, length in members], cache.device)
         self._age = lengths[:, None, None, None] - 1 - torch.arange(len(tables[0]) * BLOCK, device=cache.device)
         self._masks: dict[int | None, Tensor] = {}
 
@@ -67,7 +88,7 @@ class _Gathered:
         if window not in self._masks:
             hidden = (self._age < 0) | (self._age >= window) if window else self._age < 0
             self._masks[window] = torch.zeros_like(hidden, dtype=pages.dtype).masked_fill_(hidden, -math.inf)
-        self._cache.write(pages, self._slots, k, v)
+        self._cache.write(pages, self._targets, k, v)
         k, v = self._cache.read(pages, self._pages)
         # The query heads that share a key head stand in for query positions, so keys are read once for all of them.
         folded = q.reshape(self.size, k.shape[1], -1, q.shape[2])
@@ -77,14 +98,20 @@ class _Gathered:
 class _Prefill:
     def __init__(self, cache: KVCache, table: list[int], start: int, end: int) -> None:
         self.size, self._cache, self._end = end - start, cache, end
-        self._slots = cache.slots((table, position) for position in range(start, end))
+        self._targets = _targets(cache, [(table, position) for position in range(start, end)])
         self._pages = cache.pages([table[: blocks_for(end)]]) if start else None
 
     def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self._cache.write(pages, self._slots, k, v)
+        self._cache.write(pages, self._targets, k, v)
         if self._pages is not None:
             k, v = self._cache.read(pages, self._pages)[:, 0, :, : self._end].transpose(1, 2)
         return causal_attention(q, k, v, scale, window)
+
+
+def _targets(cache: KVCache, places: list[tuple[list[int], int]]) -> Tensor:
+    """For tokens that are each given by a block table and a position."""
+    blocks, positions = upload([(table[at // BLOCK], at) for table, at in places], cache.device).T
+    return cache.targets(blocks, positions)
 
 
 def _padded(members: list[Placed]) -> list[list[int]]:

@@ -21,11 +21,11 @@ from torch import Tensor
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.resources import thread_budget
-from realsys.models.attention import KVShape, Layout
+from realsys.models.attention import Indices, KVShape, Layout
 from realsys.models.team import form
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.layout import PagedLayout
-from realsys.serving.engine.replica import Frames, Replica
+from realsys.serving.engine.replica import FramedReplica, Frames
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import host_store
 
@@ -45,7 +45,7 @@ class Ranks:
         self.size, self.device, self.split = size, device, Split(model, size)
         self.edits: list[tuple[str, Any]] = []  # of the cache, since the last pass
         self.spent = collections.deque[int]()  # replicas that the others can forget
-        self.passing, self._sending, self._numbers = threading.RLock(), threading.Lock(), itertools.count()
+        self._sending, self._numbers = threading.Lock(), itertools.count()
         self._store = host_store(HOST, 0, size, PASS_SECONDS)
         env = os.environ | {"PYTHONPATH": python_path()} | thread_budget(torch.get_num_threads())
         self._children = []
@@ -84,7 +84,7 @@ class Ranks:
             if (code := child.returncode) is not None:
                 raise _lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
 
-    def replica(self, weights: Mapping[str, Tensor]) -> Replica:
+    def replica(self, weights: Mapping[str, Tensor]) -> FramedReplica:
         """For any thread. The others receive their shards beside their passes."""
         whole = {name: weights.get(name, own).detach().cpu() for name, own in self.frames.model.named_parameters()}
         with self._sending:
@@ -98,16 +98,14 @@ class Ranks:
         return _Leading(self, number, whole)
 
     def cache(self, shape: KVShape, query_heads: int, blocks: int, dtype: torch.dtype) -> KVCache:
-        self.edits.clear()
         self.order("cache", [shape, query_heads // self.size, blocks])
-        return _Mirrored(self.edits, shape, query_heads // self.size, blocks, dtype, self.device)
+        return _Mirrored(self, shape, query_heads // self.size, blocks, dtype, self.device)
 
     def order(self, kind: str, details: Any = None) -> None:
-        with self.passing:
-            try:
-                self._orders.tell([kind, details, [self.spent.popleft() for _ in range(len(self.spent))]])
-            except RuntimeError as error:
-                raise _lost(error) from None
+        try:
+            self._orders.tell([kind, details, [self.spent.popleft() for _ in range(len(self.spent))]])
+        except RuntimeError as error:
+            raise _lost(error) from None
 
     def close(self) -> None:
         for child in self._children:
@@ -118,30 +116,39 @@ class Ranks:
             dist.destroy_process_group()
 
 
-class _Leading(Replica):
+class _Leading(FramedReplica):
     def __init__(self, ranks: Ranks, number: int, whole: dict[str, Tensor]) -> None:
-        super().__init__(ranks.frames, {name: ranks.split.shard(name, each, 0) for name, each in whole.items()}, True)
+        super().__init__(ranks.frames, {name: ranks.split.shard(name, each, 0) for name, each in whole.items()})
         self.weights, self._ranks, self._number = whole, ranks, number
         weakref.finalize(self, ranks.spent.append, number)
 
-    def hidden(self, ids: list[int], positions: list[int], layout: Layout, given: dict[int, Tensor]) -> Tensor:
+    def hidden(self, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor]) -> Tensor:
         ranks, paged = self._ranks, None
         embeddings = {start: each.float().cpu().numpy().tobytes() for start, each in given.items() if len(each)}
-        with ranks.passing:  # a new version's probe comes from another thread
-            if isinstance(layout, PagedLayout):
-                paged = [ranks.edits.copy(), layout.decoding, layout.chunks]
-                ranks.edits.clear()
-            ranks.order("pass", [self._number, ids, embeddings, paged])
-            try:
-                return super().hidden(ids, positions, layout, given)
-            except RuntimeError as error:
-                raise _lost(error) from None
+        if isinstance(layout, PagedLayout):
+            paged = [ranks.edits.copy(), layout.decoding, layout.chunks]
+            ranks.edits.clear()
+        ranks.order("pass", [self._number, ids, embeddings, paged])
+        try:
+            return super().hidden(ids, positions, layout, given)
+        except RuntimeError as error:
+            raise _lost(error) from None
 
 
 class _Mirrored(KVCache):
-    def __init__(self, edits: list[tuple[str, Any]], *args: Any) -> None:
+    """Rank 0's KV cache, whose changes the other ranks repeat on theirs."""
+
+    def __init__(self, ranks: Ranks, *args: Any) -> None:
         super().__init__(*args)
-        self._edits = edits
+        self._ranks, self._edits = ranks, ranks.edits
+
+    def offload(self) -> None:
+        self._ranks.order("offload the cache")
+        super().offload()
+
+    def reload(self) -> None:
+        self._ranks.order("reload the cache")
+        super().reload()
 
     def clear(self, blocks: list[int]) -> None:
         self._edits.append(("clear", [list(blocks)]))

@@ -29,6 +29,10 @@ class PrefixCache:
                 (self._blocks[key],) = self._cache.share([block])
             self._blocks.move_to_end(key)
 
+    def clear(self) -> None:
+        self._cache.release(self._blocks.values())
+        self._blocks.clear()
+
     def evict(self) -> bool:
         """Forget one block, if there is one."""
         if not self._blocks:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from realsys.models.attention import Layout, causal_attention, hidden_states
+from realsys.models.attention import Indices, Layout, causal_attention, hidden_states, is_on_layouts
+from realsys.models.cuda.transfer import upload
+from realsys.models.head import use_float32_logits
 from realsys.models.vision import Images, embed, text_stack
 from realsys.serving.engine.linear import fast_linear
 
@@ -54,20 +57,16 @@ class Frames:
 
 
 class Replica:
-    """A frame around `weights`, and around the model's own tensors where `weights` has none.
+    """A model with one version's weights, ready to compute."""
 
-    Whatever is derived from weights is derived here, so that nothing of one version can outlive it.
-    """
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        if model.dtype is not torch.float32:
+            use_float32_logits(model)
 
-    def __init__(self, frames: Frames, weights: Mapping[str, Tensor], batched: bool) -> None:
-        self.batched, self.model, owns = batched, frames.take(), frames.model.named_parameters()
-        weakref.finalize(self, frames.give_back, self.model).atexit = False
-        self.weights = {name: weights.get(name, own).detach().to(frames.device or own.device) for name, own in owns}
-        for name, parameter in self.model.named_parameters():
-            parameter.data = self.weights[name]
-        for layer in (*text_stack(self.model).modules(), self.model.get_output_embeddings()) if batched else ():
-            if type(layer) is torch.nn.Linear and (forward := fast_linear(layer.weight, layer.bias)):
-                vars(layer)["forward"] = forward
+    @functools.cached_property
+    def batched(self) -> bool:
+        return is_on_layouts(self.model)
 
     @torch.inference_mode()
     def score(self, ids: list[int], images: Images | None = None) -> list[float]:
@@ -75,16 +74,39 @@ class Replica:
         if not self.batched:
             row = torch.tensor([ids], device=self.model.device)
             logits = self.model(input_ids=row, use_cache=False, **self.pixels(images)).logits[0]
-            return _chosen(logits[:-1].split(_SCORED_AT_ONCE), ids[1:])
+            return chosen_logprobs(logits[:-1].split(_SCORED_AT_ONCE), ids[1:])
         given = {0: embed(self.model, ids, images)} if images else {}
         hidden = self.hidden(ids, list(range(len(ids))), Alone(), given)
-        return _chosen(map(self.model.get_output_embeddings(), hidden[:-1].split(_SCORED_AT_ONCE)), ids[1:])
+        return chosen_logprobs(map(self.logits, hidden[:-1].split(_SCORED_AT_ONCE)), ids[1:])
 
-    def hidden(self, ids: list[int], positions: list[int], layout: Layout, given: dict[int, Tensor]) -> Tensor:
+    def hidden(self, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor]) -> Tensor:
         return hidden_states(self.model, ids, positions, layout, given)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """In float32, from a runner's `states`. On the plain path those are the model's logits already."""
+        return (self.model.get_output_embeddings()(states) if self.batched else states).float()
 
     def pixels(self, images: Images | None) -> dict[str, Tensor]:
         return images.inputs_for(self.model) if images else {}
+
+
+class FramedReplica(Replica):
+    """A frame around `weights`, and around the model's own tensors where `weights` has none.
+
+    Whatever is derived from weights is derived here, so that nothing of one version can outlive it.
+    """
+
+    def __init__(self, frames: Frames, weights: Mapping[str, Tensor]) -> None:
+        model, owns = frames.take(), frames.model.named_parameters()
+        weakref.finalize(self, frames.give_back, model).atexit = False
+        self.weights = {name: weights.get(name, own).detach().to(frames.device or own.device) for name, own in owns}
+        for name, parameter in model.named_parameters():
+            parameter.data = self.weights[name]
+        super().__init__(model)
+        for layer in (*text_stack(model).modules(), model.get_output_embeddings()) if self.batched else ():
+            plain = type(layer) is torch.nn.Linear and "forward" not in vars(layer)
+            if plain and (forward := fast_linear(layer.weight, layer.bias)):
+                vars(layer)["forward"] = forward
 
 
 class Alone:
@@ -94,9 +116,9 @@ class Alone:
         return causal_attention(q, k, v, scale, window)
 
 
-def _chosen(logits: Iterable[Tensor], targets: list[int]) -> list[float]:
+def chosen_logprobs(logits: Iterable[Tensor], targets: list[int]) -> list[float]:
     found: list[float] = []
     for chunk in logits:
-        ids = torch.tensor(targets[len(found) : len(found) + len(chunk)], dtype=torch.long, device=chunk.device)
+        ids = upload(targets[len(found) : len(found) + len(chunk)], chunk.device, torch.long)
         found += chunk.float().log_softmax(-1).gather(1, ids[:, None]).flatten().tolist()
     return found

@@ -1,4 +1,4 @@
-"""The two ways to get the next logits of many sequences: batched over the paged cache, or plainly, one by one."""
+"""The two ways to advance many sequences by a token: batched over the paged cache, or plainly, one by one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from realsys.models.vision import embed
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
-from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Passes
 from realsys.serving.engine.prefix_cache import PrefixCache
 from realsys.serving.engine.replica import Replica
 from realsys.serving.sequence import Sequence
@@ -32,26 +32,35 @@ class _Prefix:
     def left(self) -> int:
         return len(self.tokens) - self.done
 
+    def next_chunk(self, slot: int, size: int) -> Chunk:
+        embeddings = None if self.embeddings is None else self.embeddings[:size]
+        return Chunk(slot, self.blocks, self.done, self.tokens[self.done : self.done + size], embeddings)
+
 
 @dataclass
 class _Seat:
     prefix: _Prefix
     table: list[int]  # the prefix's full blocks, and then the sequence's own
     held: list[int]
+    position: int  # of the token that the next pass computes. The host may not have read that token yet
     started: bool = False
 
 
 class PagedRunner:
-    def __init__(self, cache: KVCache) -> None:
-        self._cache, self._known = cache, PrefixCache(cache)
+    """`probe_slot` is a slot that no sequence has."""
+
+    def __init__(self, cache: KVCache, passes: Passes, probe_slot: int) -> None:
+        self.cache, self._passes, self._known = cache, passes, PrefixCache(cache)
+        self.runs_ahead = passes.queued
         self._prefixes: dict[tuple[str, tuple[int, ...]], _Prefix] = {}  # least recently used first
         self._seats: dict[Sequence, _Seat] = {}
         self._era = 0  # what was computed in an earlier one, by other weights, must not be cached
+        self._probe_slot, self._probe_table = probe_slot, cache.allocate(blocks_for(MAX_PROBE_TOKENS))
 
     @property
     def backlog(self) -> int:
         """The tokens of admitted prompts that are still to be computed."""
-        return sum(prefix.left for prefix in {seat.prefix for seat in self._seats.values()})
+        return sum(prefix.left for prefix in {seat.prefix for seat in self._seats.values() if not seat.started})
 
     def admit(self, replica: Replica, sequence: Sequence) -> int | None:
         """Take room for the prompt and one token. Returns the tokens to prefill, or None without room."""
@@ -59,7 +68,7 @@ class PagedRunner:
         key = (f"{sequence.images.digest if sequence.images else ''}/{sequence.salt}", tokens)
         prefix, shared = self._prefixes.pop(key, None), len(tokens) // BLOCK
         # The last token is always computed, since its hidden state is not cached.
-        known = [] if prefix else self._cache.share(self._known.match(key[0], tokens[:-1]))
+        known = [] if prefix else self.cache.share(self._known.match(key[0], tokens[:-1]))
         fresh = 0 if prefix else blocks_for(len(tokens)) - len(known)
         # With a block to spare for each of the others, or their next tokens would preempt this one at once.
         fits = self._make_room(fresh + 1 + len(self._seats))
@@ -71,23 +80,24 @@ class PagedRunner:
             cached = len(tokens) if prefix else len(known) * BLOCK
             if prefix is None:
                 seen = _embed(replica.model, sequence, cached)
-                blocks = self._cache.share(known) + self._cache.allocate(fresh)
+                blocks = self.cache.share(known) + self.cache.allocate(fresh)
                 prefix = self._prefixes[key] = _Prefix(tokens, key[0], blocks, cached, self._era, seen)
         finally:
-            self._cache.release(known)
+            self.cache.release(known)
         if not sequence.admitted:
             sequence.cached_tokens = min(cached, len(sequence.prompt))
-        own = self._cache.allocate(1)
-        self._seats[sequence] = _Seat(prefix, prefix.blocks[:shared] + own, self._cache.share(prefix.blocks) + own)
+        own = self.cache.allocate(1)
+        held = self.cache.share(prefix.blocks) + own
+        self._seats[sequence] = _Seat(prefix, prefix.blocks[:shared] + own, held, len(tokens))
         return len(tokens) - cached
 
     def grow(self, sequence: Sequence) -> bool:
-        """Take room for the sequence's last token, if it needs any. Returns whether there was."""
+        """Take room for the token that the next pass computes, if it needs any. Returns whether there was."""
         seat = self._seats[sequence]
-        if sequence.length > len(seat.table) * BLOCK:
+        if seat.position == len(seat.table) * BLOCK and _goes_on(sequence, seat):
             if not self._make_room(1):
                 return False
-            seat.table += self._cache.allocate(1)
+            seat.table += self.cache.allocate(1)
             seat.held.append(seat.table[-1])
         return True
 
@@ -98,101 +108,123 @@ class PagedRunner:
         seat = self._seats.pop(sequence)
         if seat.started and seat.prefix.era == self._era:  # its next turn, or its return, will begin with these
             self._known.add(seat.prefix.salt, (*sequence.prompt, *sequence.output)[:-1], seat.table)
-        self._cache.release(seat.held)
+        self.cache.release(seat.held)
 
     def forget_prompts(self) -> None:
         self._era += 1
         while self._prefixes:
-            self._cache.release(self._prefixes.popitem()[1].blocks)
-        while self._known.evict():
-            pass
+            self.cache.release(self._prefixes.popitem()[1].blocks)
+        self._known.clear()
 
-    def next_logits(self, replica: Replica, sequences: list[Sequence], prefill: int) -> tuple[list[Sequence], Tensor]:
-        """One pass, with at most `prefill` tokens of prompts. Those whose prompt is not yet whole have no logits."""
-        seats = self._seats
-        decoding = sorted((each for each in sequences if seats[each].started), key=lambda each: each.length)
-        chunks = {}
-        for prefix in dict.fromkeys(seats[each].prefix for each in sequences):
-            if size := min(prefix.left, prefill):
-                chunks[prefix], prefill = size, prefill - size
-        hidden = [self._pass(replica, decoding, chunks)] if decoding or chunks else []
-        starting = [each for each in sequences if not seats[each].started and not seats[each].prefix.left]
-        hidden += [self._start(each) for each in starting]
-        return decoding + starting, replica.model.get_output_embeddings()(torch.cat(hidden))
+    def advance(
+        self, replica: Replica, sequences: list[Sequence], prefill: int
+    ) -> tuple[list[Sequence], Tensor | None]:
+        """One pass, with at most `prefill` tokens of prompts.
 
-    def _pass(self, replica: Replica, decoding: list[Sequence], chunks: dict[_Prefix, int]) -> Tensor:
+        Returns the sequences that are ready for their next token, and the states that predict it.
+        """
+        decoding, waiting = [], []
+        for sequence in sequences:
+            if not (seat := self._seats[sequence]).started:
+                waiting.append((sequence, seat.prefix))
+            elif _goes_on(sequence, seat):
+                decoding.append((sequence, seat))
+        decoding.sort(key=lambda pair: pair[1].position)
+        chunks: dict[_Prefix, Chunk] = {}
+        for sequence, prefix in waiting:
+            if prefix not in chunks and (size := min(prefix.left, prefill)):
+                chunks[prefix], prefill = prefix.next_chunk(sequence.slot, size), prefill - size
+        states = [self._pass(replica, decoding, chunks)] if decoding or chunks else []
+        starting = [sequence for sequence, prefix in waiting if not prefix.left]
+        states += [self._start(sequence) for sequence in starting]
+        ready = [sequence for sequence, _ in decoding] + starting
+        return ready, torch.cat(states) if ready else None
+
+    def probe(self, replica: Replica, ids: list[int]) -> Tensor:
+        """The hidden state after each token. The first half is a prompt, and the second half is decoded."""
+        if not 2 <= len(ids) <= MAX_PROBE_TOKENS:
+            raise ValueError(f"a probe has 2 to {MAX_PROBE_TOKENS} tokens, not {len(ids)}")
+        slot, table, half = self._probe_slot, self._probe_table, len(ids) // 2
+        self.cache.clear(table)
+        rows = [(slot, table, position, ids[position]) for position in range(half, len(ids))]
+        decoded, (prefilled,) = self._passes.run(replica, rows, [Chunk(slot, table, 0, tuple(ids[:half]))])
+        return torch.cat([prefilled, decoded])
+
+    def _pass(self, replica: Replica, decoding: list[tuple[Sequence, _Seat]], chunks: dict[_Prefix, Chunk]) -> Tensor:
         """Returns the hidden states of `decoding`."""
-        ids, given = [each.output[-1] for each in decoding], {}
-        for prefix, size in chunks.items():
-            if prefix.embeddings is not None:
-                given[len(ids)] = prefix.embeddings[:size]
-            ids += prefix.tokens[prefix.done : prefix.done + size]
-        layout = PagedLayout(
-            self._cache,
-            [(self._seats[each].table, each.length) for each in decoding],
-            [(prefix.blocks, prefix.done, prefix.done + size) for prefix, size in chunks.items()],
-        )
-        hidden, end = replica.hidden(ids, layout.positions, layout, given), len(decoding)
-        for prefix, size in chunks.items():
-            prefix.done, end = prefix.done + size, end + size
+        rows = []
+        for sequence, seat in decoding:
+            token = sequence.output[-1] if seat.position < sequence.length else ON_DEVICE
+            rows.append((sequence.slot, seat.table, seat.position, token))
+            seat.position += 1
+        decoded, prefilled = self._passes.run(replica, rows, list(chunks.values()))
+        for prefix, hidden in zip(chunks, prefilled, strict=True):
+            prefix.done += (size := len(hidden))
             prefix.embeddings = prefix.embeddings[size:] if prefix.left and prefix.embeddings is not None else None
             if not prefix.left:
-                prefix.last_hidden = hidden[end - 1 : end].clone()
+                prefix.last_hidden = hidden[-1:].clone()
                 if prefix.era == self._era:
                     self._known.add(prefix.salt, prefix.tokens, prefix.blocks)
-        return hidden[: len(decoding)]
+        return decoded
 
     def _start(self, sequence: Sequence) -> Tensor:
         seat, (last, rest) = self._seats[sequence], divmod(sequence.length, BLOCK)
         if rest:  # the prompt's last block is about to be written, so each sequence takes its own copy
-            self._cache.copy(seat.prefix.blocks[last], seat.table[last])
+            self.cache.copy(seat.prefix.blocks[last], seat.table[last])
         seat.started = True
         assert seat.prefix.last_hidden is not None
         return seat.prefix.last_hidden
 
     def _make_room(self, blocks: int) -> bool:
-        while self._prefixes and (self._cache.free < blocks or len(self._prefixes) >= CACHED_PROMPTS):
-            self._cache.release(self._prefixes.pop(next(iter(self._prefixes))).blocks)
-        while self._cache.free < blocks and self._known.evict():
+        while self._prefixes and (self.cache.free < blocks or len(self._prefixes) >= CACHED_PROMPTS):
+            self.cache.release(self._prefixes.pop(next(iter(self._prefixes))).blocks)
+        while self.cache.free < blocks and self._known.evict():
             pass
-        return self._cache.free >= blocks
+        return self.cache.free >= blocks
 
 
 class PlainRunner:
     """For architectures that the fast path can't run exactly. Each sequence has transformers' own cache."""
 
-    backlog = 0
+    backlog, runs_ahead = 0, False
 
     def __init__(self) -> None:
-        self._caches: dict[Sequence, dict[str, Any]] = {}
+        self.caches: dict[Sequence, dict[str, Any]] = {}
 
     def admit(self, replica: Replica, sequence: Sequence) -> int | None:
-        self._caches[sequence] = {}
+        self.caches[sequence] = {}
         return sequence.length
 
     def grow(self, sequence: Sequence) -> bool:
         return True
 
     def started(self, sequence: Sequence) -> bool:
-        return bool(self._caches[sequence])
+        return bool(self.caches[sequence])
 
     def release(self, sequence: Sequence) -> None:
-        del self._caches[sequence]
+        del self.caches[sequence]
 
     def forget_prompts(self) -> None:
         """None are kept."""
 
-    def next_logits(self, replica: Replica, sequences: list[Sequence], prefill: int) -> tuple[list[Sequence], Tensor]:
+    def advance(
+        self, replica: Replica, sequences: list[Sequence], prefill: int
+    ) -> tuple[list[Sequence], Tensor | None]:
         rows, model = [], replica.model
         for sequence in sequences:
-            cache = self._caches[sequence]
+            cache = self.caches[sequence]
             ids = sequence.output[-1:] if cache else sequence.prompt + sequence.output
             extra = cache or replica.pixels(sequence.images)
             out = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True, **extra)
             # Its name depends on the model and on the release of transformers.
             cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))
             rows.append(out.logits[0, -1])
-        return sequences, torch.stack(rows)
+        return sequences, torch.stack(rows) if rows else None
+
+
+def _goes_on(sequence: Sequence, seat: _Seat) -> bool:
+    """An answer's last token predicts nothing, so no pass computes it."""
+    return seat.position + 1 < len(sequence.prompt) + sequence.max_new_tokens
 
 
 def _embed(model: Any, sequence: Sequence, start: int) -> Tensor | None:

@@ -1,114 +1,189 @@
-"""From logits to a token and its log-probability.
+"""From logits to tokens and their log-probabilities, for a whole batch at once and without waiting for the device.
 
-That is taken where SGLang takes it: after penalties, guidance and temperature, and before top-k, top-p and min-p.
+A log-probability is taken where SGLang takes it: after penalties, guidance and temperature, and before top-k, top-p
+and min-p.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from realsys.serving.sequence import Sequence
+from realsys.models.cuda.graphs import Graphs, bucket
+from realsys.models.cuda.transfer import Download, upload
+from realsys.serving.engine.draws import invert, mixed_seed, uniform
+from realsys.serving.engine.truncation import choose_thresholds, thresholds_by_sorting
+from realsys.serving.sequence import MAX_TOP_LOGPROBS, Sequence
 
-_MASK = (1 << 64) - 1
-_STRETCH = 256  # tokens
-_LIKELY_ENOUGH = 1024  # the best tokens, which nearly always hold top-p's share
+# The columns of a row of settings. The draw comes last, since it is new at each step.
+SLOT, TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE, DRAW = range(9)
+
+
+class Features(NamedTuple):
+    """The optional passes over the logits. A batch pays only for those that one of its sequences needs."""
+
+    penalties: bool = False
+    edits: bool = False  # a logit bias, or stop tokens that may not come yet
+    guidance: bool = False
+    temperature: bool = False
+    greedy: bool = False
+    truncation: bool = False  # top-k or top-p
+    min_p: bool = False
+    top_logprobs: bool = False
+
+    @classmethod
+    def of(cls, sequence: Sequence) -> "Features":
+        return cls(
+            penalties=bool(sequence.repetition_penalty != 1 or sequence.frequency_penalty or sequence.presence_penalty),
+            edits=bool(sequence.logit_bias or (sequence.too_short and sequence.stop_ids)),
+            guidance=sequence.guide is not None,
+            temperature=sequence.temperature not in (0, 1),
+            greedy=sequence.temperature == 0,
+            truncation=bool(sequence.top_k or sequence.top_p < 1),
+            min_p=bool(sequence.min_p),
+            top_logprobs=bool(sequence.top_logprobs),
+        )
 
 
 class Drawn(NamedTuple):
-    token: int
-    logprob: float
-    best: list[tuple[int, float]]
+    """A batch's results. Each list has an entry for each sequence."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_tokens: list[list[int]]  # these two are empty unless a sequence has asked for them
+    top_logprobs: list[list[float]]
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[Drawn]:
-    """`logits` is changed."""
-    logits, device = logits.float(), logits.device
-    for row, sequence in enumerate(sequences):
-        _shape(logits, row, sequence)
-    if any(sequence.temperature not in (0, 1) for sequence in sequences):
-        logits = logits / torch.tensor([[sequence.temperature or 1.0] for sequence in sequences], device=device)
-    weights = probabilities = logits.softmax(-1)
-    if cut := [row for row, sequence in enumerate(sequences) if sequence.top_k or sequence.top_p < 1]:
-        weights = probabilities.clone()
-        weights[cut] = _truncate(probabilities[cut], [sequences[row] for row in cut])
-    if any(sequence.min_p for sequence in sequences):
-        shares = torch.tensor([[sequence.min_p] for sequence in sequences], device=device)
-        weights = weights * (probabilities >= shares * probabilities.amax(-1, keepdim=True))
-    draws = [[_uniform(sequence.seed, sequence.length)] for sequence in sequences]
-    tokens = _invert(weights, torch.tensor(draws, dtype=torch.float64, device=device))
-    if greedy := [row for row, sequence in enumerate(sequences) if not sequence.temperature]:
-        tokens[greedy] = logits[greedy].argmax(-1, keepdim=True)
-    logprobs = probabilities.gather(1, tokens).log().flatten().tolist()
-    best = [_best(logits[row], each.top_logprobs) if each.top_logprobs else [] for row, each in enumerate(sequences)]
-    return list(map(Drawn, tokens.flatten().tolist(), logprobs, best))
+class Sampler:
+    """It keeps each running sequence's state under the sequence's `slot`, which is below `slots`."""
+
+    def __init__(self, slots: int, vocabulary: int, graphs: Graphs) -> None:
+        self._graphs, self._vocabulary, self._padding_slot, device = graphs, vocabulary, slots, graphs.device
+        self._settings = np.zeros((slots + 1, DRAW + 1))
+        self._settings[slots, :DRAW] = slots, 1, vocabulary, 1, 0, 1, 0, 0
+        self._features = np.zeros((slots + 1, len(Features._fields)), dtype=bool)
+        self._seeds = np.zeros(slots + 1, dtype=np.uint64)
+        self._top_count = min(MAX_TOP_LOGPROBS, vocabulary)
+        self._thresholds = choose_thresholds(vocabulary, device)
+        # For the penalties: twice a token's count in the answer, plus 1 if it is in the prompt.
+        self._history = torch.empty(slots + 1, vocabulary, dtype=torch.int32, device=device)
+        # Each row has the token, its log-probability, and then the top tokens and theirs.
+        self._results = torch.zeros(bucket(slots), 2 + 2 * self._top_count, dtype=torch.float64, device=device)
+        # The next pass reads its input from here, so that it can be queued before the host has seen the token.
+        self.last_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
+
+    def add(self, sequence: Sequence) -> None:
+        """As in vLLM, the repetition penalty counts the prompt too, and frequency and presence only the answer."""
+        slot, features = sequence.slot, Features.of(sequence)
+        top_k = min(sequence.top_k or self._vocabulary, self._vocabulary)
+        self._settings[slot, :REPETITION] = slot, sequence.temperature, top_k, sequence.top_p, sequence.min_p
+        penalties = sequence.repetition_penalty, sequence.frequency_penalty, sequence.presence_penalty
+        self._settings[slot, REPETITION:DRAW] = penalties
+        self._features[slot], self._seeds[slot] = features, mixed_seed(sequence.seed)
+        if features.penalties:
+            history = np.zeros(self._vocabulary, dtype=np.int32)
+            history[sequence.prompt] = 1
+            np.add.at(history, sequence.answer, 2)
+            self._history[slot] = upload(history, self._graphs.device)
+
+    def sample(
+        self, states: Tensor, head: Callable[[Tensor], Tensor], sequences: list[Sequence]
+    ) -> Callable[[], Drawn]:
+        """Queue a token for each sequence. Returns a function that waits for them.
+
+        `head(states)` must give float32 logits, which are then changed.
+        """
+        count = len(sequences)
+        rows = bucket(count) if self._graphs.enabled else count
+        slots, lengths = np.full(rows, self._padding_slot), np.zeros(rows, dtype=np.uint64)
+        slots[:count] = [each.slot for each in sequences]
+        lengths[:count] = [each.length for each in sequences]
+        settings, features = self._settings[slots], Features(*self._features[slots].any(0).tolist())
+        settings[:, DRAW] = uniform(self._seeds[slots], lengths)
+        inputs = [F.pad(states, (0, 0, 0, rows - count)) if rows > count else states, settings]
+        inputs += [self._edits(sequences)] if features.edits else []
+        inputs += [self._allowed(sequences, rows)] if features.guidance else []
+        blocks = features.truncation and self._thresholds is thresholds_by_sorting  # so it can't be captured
+        self._graphs.run(None if blocks else features, functools.partial(self._draw, features, head), *inputs)
+        return functools.partial(self._read, Download(self._results[:count]), features)
+
+    def capture_largest(self, state: Tensor, head: Callable[[Tensor], Tensor]) -> None:
+        """Before any sequence runs. Later graphs then fit in the memory that this one has taken."""
+        sequence = Sequence([0], 1, min_p=0.1, repetition_penalty=1.2, top_logprobs=1, slot=0)
+        self.add(sequence)
+        self.sample(state.expand(self._padding_slot, -1), head, [sequence] * self._padding_slot)
+
+    def _edits(self, sequences: list[Sequence]) -> np.ndarray:
+        """What to add to single logits: a row of flat indices, and a row of amounts."""
+        edits: list[tuple[int, float]] = []
+        for row, sequence in enumerate(sequences):
+            first = row * self._vocabulary
+            edits += [(first + token, bias) for token, bias in sequence.logit_bias.items()]
+            if sequence.too_short and not (sequence.guide and sequence.guide.complete):
+                edits += [(first + token, -math.inf) for token in sequence.stop_ids if token < self._vocabulary]
+        padded = np.zeros((max(1024, 1 << len(edits).bit_length()), 2))  # few sizes, so few graphs
+        padded[: len(edits)] = edits or 0
+        return padded.T.copy()
+
+    def _allowed(self, sequences: list[Sequence], rows: int) -> np.ndarray:
+        """A bit for each token of each row."""
+        allowed = np.full((rows, -(-self._vocabulary // 8)), 255, dtype=np.uint8)
+        for row, sequence in enumerate(sequences):
+            if sequence.guide and not sequence.finish:
+                allowed[row] = sequence.guide.allowed_bits(self._vocabulary)
+        return allowed
+
+    def _draw(
+        self, features: Features, head: Callable[[Tensor], Tensor], states: Tensor, settings: Tensor, *extras: Tensor
+    ) -> None:
+        """All of the device's work. It reads no value, so it can be captured."""
+        slots, columns = settings[:, SLOT].long(), settings.float().split(1, 1)
+        logits, results = head(states), self._results[: len(states)]
+        if features.penalties:
+            _penalise(logits, self._history[slots], *columns[REPETITION:DRAW])
+        if features.edits:
+            logits.view(-1).index_add_(0, extras[0][0].long(), extras[0][1].float())
+        if features.guidance:
+            bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+            logits.masked_fill_((extras[-1][:, :, None] & bits).flatten(1)[:, : self._vocabulary] == 0, -math.inf)
+        greedy = columns[TEMPERATURE] == 0
+        if features.temperature:
+            logits /= columns[TEMPERATURE].masked_fill(greedy, 1)
+        probabilities = logits.softmax(-1)
+        if features.top_logprobs:
+            values, top_tokens = logits.topk(self._top_count)
+            # From the best token's, since the others' probabilities may have underflowed. JSON has no infinity.
+            top_logprobs = values - values[:, :1] + probabilities.gather(1, top_tokens[:, :1]).log()
+            results[:, 2:] = torch.cat([top_tokens.double(), top_logprobs.clamp(min=-9999).double()], 1)
+        if features.truncation:
+            lowest = self._thresholds(probabilities, columns[TOP_K], columns[TOP_P])
+            probabilities.masked_fill_(probabilities < lowest, 0)
+        if features.min_p:
+            probabilities.masked_fill_(probabilities < columns[MIN_P] * probabilities.amax(-1, keepdim=True), 0)
+        tokens = invert(probabilities, settings[:, DRAW, None])
+        if features.greedy:
+            tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
+        results[:, :2] = torch.cat([tokens.double(), probabilities.gather(1, tokens).log().double()], 1)
+        self.last_tokens.index_copy_(0, slots, tokens[:, 0].int())
+        if features.penalties:
+            places = slots * self._vocabulary + tokens[:, 0]
+            self._history.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
+
+    def _read(self, download: Download, features: Features) -> Drawn:
+        results = download.wait().numpy()
+        top = results[:, 2:] if features.top_logprobs else results[:0, 2:]
+        top_tokens, top_logprobs = top[:, : self._top_count].astype(int), top[:, self._top_count :]
+        return Drawn(*(each.tolist() for each in (results[:, 0].astype(int), results[:, 1], top_tokens, top_logprobs)))
 
 
-def _invert(weights: Tensor, draws: Tensor) -> Tensor:
-    """Where each row's cumulative sum passes the share `draws` of its total: first which stretch, then which token.
-
-    That needs one random number a row, where `multinomial` draws one a token, and no cumulative sum over a whole row.
-    """
-    size = weights.shape[1]
-    whole, rest = weights.split([size - size % _STRETCH, size % _STRETCH], 1)
-    sums = torch.cat([whole.unflatten(1, (size // _STRETCH, _STRETCH)).sum(-1), rest.sum(-1, keepdim=True)], 1)
-    stretch, draws = _locate(sums, draws)
-    places = stretch * _STRETCH + torch.arange(_STRETCH, device=weights.device)
-    inside = weights.gather(1, places.clamp(max=size - 1)) * (places < size)
-    return places.gather(1, _locate(inside, draws)[0]).clamp_(max=size - 1)
-
-
-def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry in which each row's share of its total falls, and how far into it."""
-    # A GPU adds in parallel, so in float32 the sum could rise, by rounding, at an entry that has no weight.
-    sums = weights.cumsum(-1, dtype=torch.float64)
-    targets = shares * sums[:, -1:]
-    found = torch.searchsorted(sums, targets, right=True).clamp_(max=weights.shape[1] - 1)
-    return found, (1 - (sums.gather(1, found) - targets) / weights.gather(1, found)).clamp_(0, 1 - 1e-9)
-
-
-def _shape(logits: Tensor, row: int, sequence: Sequence) -> None:
-    """As in vLLM, repetition counts the prompt too, and frequency and presence only the answer."""
-    if (penalty := sequence.repetition_penalty) != 1:
-        seen = list({*sequence.prompt, *sequence.output})
-        values = logits[row, seen]
-        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if (sequence.frequency_penalty or sequence.presence_penalty) and sequence.answer:
-        seen, counts = torch.tensor(sequence.answer, device=logits.device).unique(return_counts=True)
-        logits[row, seen] -= sequence.frequency_penalty * counts + sequence.presence_penalty
-    if bias := sequence.logit_bias:
-        logits[row, list(bias)] += torch.tensor(list(bias.values()), device=logits.device)
-    if sequence.guide:
-        sequence.guide.mask(logits[row])
-    if sequence.too_short and sequence.stop_ids and not (sequence.guide and sequence.guide.complete):
-        logits[row, list(sequence.stop_ids)] = -math.inf
-
-
-def _best(logits: Tensor, count: int) -> list[tuple[int, float]]:
-    values, tokens = logits.log_softmax(-1).topk(min(count, len(logits)))
-    return list(zip(tokens.tolist(), values.clamp(min=-9999).tolist(), strict=True))  # JSON has no infinity
-
-
-def _truncate(probabilities: Tensor, sequences: list[Sequence]) -> Tensor:
-    """Keep the best k, and of those the fewest that hold the share p of their mass."""
-    size, device = probabilities.shape[1], probabilities.device
-    top_k = torch.tensor([[min(sequence.top_k or size, size)] for sequence in sequences], device=device)
-    top_p = torch.tensor([[sequence.top_p] for sequence in sequences], device=device)
-    for count in (min(int(top_k.max()), _LIKELY_ENOUGH), int(top_k.max())):  # ranking them all takes longer than a pass
-        ranked, order = probabilities.topk(count)
-        ranked = ranked * (torch.arange(count, device=device) < top_k)
-        sums = ranked.cumsum(-1)
-        wanted = top_p * torch.where(top_k <= count, sums[:, -1:], 1.0)
-        if ((top_k <= count) | ((top_k == size) & (sums[:, -1:] >= wanted))).all():
-            break
-    ranked[:, 1:] *= sums[:, :-1] < wanted
-    return torch.zeros_like(probabilities).scatter_(1, order, ranked)
-
-
-def _uniform(seed: int, position: int) -> float:
-    """A float32 in [0, 1) from SplitMix64. It has no state, so neither the batch nor a change of server alters it."""
-    x = (seed * 0xD1342543DE82EF95 + (position + 1) * 0x9E3779B97F4A7C15) & _MASK
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
-    return ((x ^ x >> 31) >> 40) / (1 << 24)
+def _penalise(logits: Tensor, history: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> None:
+    """In place, and `history` is used up. A row without penalties is left as it is, whatever its history holds."""
+    logits *= torch.where(logits > 0, 1 / repetition, repetition).masked_fill_(history == 0, 1)
+    history >>= 1
+    logits.addcmul_(history, frequency, value=-1)
+    logits.addcmul_(history.clamp_(0, 1), presence, value=-1)

@@ -2,57 +2,65 @@
 sequence that is past its prompt one more token."""
 
 import collections
+import functools
 import math
-import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
-from realsys.models.attention import use_fast_path
+from realsys.models.attention import KVShape, use_fast_path
 from realsys.models.cores import Cores
+from realsys.models.cuda.graphs import Graphs
+from realsys.models.cuda.virtual_memory import remapping_works
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
-from realsys.serving.engine.kv_cache import KVCache, blocks_for, bytes_per_token
+from realsys.serving.engine.graph_passes import GraphPasses
+from realsys.serving.engine.kv_cache import KVCache, blocks_for
 from realsys.serving.engine.parallel import Ranks
-from realsys.serving.engine.replica import Frames, Replica
+from realsys.serving.engine.passes import MAX_PROBE_TOKENS, EagerPasses
+from realsys.serving.engine.replica import FramedReplica, Frames, Replica, chosen_logprobs
 from realsys.serving.engine.runners import PagedRunner, PlainRunner
-from realsys.serving.engine.sampler import Drawn, sample
-from realsys.serving.engine.sleep import bring_back, put_away, release_memory
+from realsys.serving.engine.sampler import Drawn, Sampler
+from realsys.serving.engine.sleep import release_memory
+from realsys.serving.engine.trial import enable_graphs
+from realsys.serving.engine.weights import InPlaceWeights, Prepared, SwappedWeights, Weights
 from realsys.serving.sequence import Sequence
 
 # A step's tokens of prompts: enough to keep the device busy, and few enough not to hold up those that are decoding.
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
-class Prepared(NamedTuple):
-    changes: int
-    weights: Mapping[str, Tensor]
-    replica: Replica
+class _Sampled(NamedTuple):
+    """Tokens that the device has been asked for, and that the host has not read yet."""
+
+    sequences: list[Sequence]
+    wait: Callable[[], Drawn]
+    version: int | str
+    requeued: set[Sequence]  # since then. Each will draw its token again
 
 
 class Engine:
     """`submit` and `prepare` are for any thread, and all else for one.
 
-    `model` holds the weights that serve; a `Replica` of it computes. Without `kv_cache_tokens`, `memory_share` sizes
-    the cache. With `ranks`, the model is on the CPU, and its replicas are divided among their devices.
+    `model` has the weights that serve, and is moved to `device`. Without `kv_cache_tokens`, the cache has room for
+    `max_running` whole contexts. With `ranks`, the model stays on the CPU, and is divided among their devices.
     """
 
     def __init__(
         self,
         model: Any,
         *,
+        device: torch.device | None = None,
         max_running: int = 256,
         max_context: int | None = None,
         kv_cache_tokens: int | None = None,
-        memory_share: float = 0.25,
         recompute_kv: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
-        self.model, self.ranks, self._home = model.requires_grad_(False), ranks, model.device
-        self.device = ranks.device if ranks else model.device
+        self.model, self.ranks = model.requires_grad_(False), ranks
+        self.device: torch.device = ranks.device if ranks else device or model.device
         self.vocabulary = vocabulary_size(model)
         self.context = min(context_length(model), max_context or 1 << 62)
         self.version: int | str | None = 0  # None while the weights are not to be served
@@ -63,29 +71,23 @@ class Engine:
         self.prefill_tokens = PREFILL_TOKENS[self.device.type]
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
+        self.cores, self.graphs = Cores(self.device), Graphs(self.device)
         self._max_running, self._recompute_kv = max_running, recompute_kv
-        if self.device.type == "cpu":
-            use_fewer_passes(model)
-        self._shape = use_fast_path(model)  # of the keys; None on the plain path
-        self._cache_tokens = 0
-        if ranks:
-            self._shape = ranks.start(model, self._shape)
-        self.frames = ranks.frames if ranks else Frames(model)
-        self.cores = Cores(self.device)
-        # None while the weights sleep. Its frame is kept out of `frames`, so that later versions have the hooks that a
-        # subclass of the worker adds to `model` after this.
-        self._replica: Replica | None = ranks.replica({}) if ranks else Replica(Frames(model), {}, self.batched)
-        if self._shape:
-            memory_share /= ranks.size if ranks and self.device.type == "cpu" else 1
-            affordable = int(memory_share * _free_memory(self.device)) // bytes_per_token(self._shape, model.dtype)
-            self._cache_tokens = kv_cache_tokens or min(affordable, max_running * self.context)
-            self.context = min(self.context, self._cache_tokens)
-        self._runner = self._new_runner()
-        self._changes = 0  # of the model's tensors
+        self._free_slots = list(reversed(range(max_running)))
+        self._sampled: _Sampled | None = None
+        self._sampler = Sampler(max_running, self.vocabulary, self.graphs)
+        self._fixed_address = self.device.type == "cuda" and not ranks and remapping_works(self.device)
+        self._frames: Frames | None = None
+        self._weights, shape = self._hold_weights()
+        self._runner: PagedRunner | PlainRunner = PlainRunner()
+        if shape:
+            cache_tokens = kv_cache_tokens or max_running * self.context
+            self.context = min(self.context, cache_tokens)
+            self._runner = self._paged_runner(shape, cache_tokens)
 
     @property
     def batched(self) -> bool:
-        return self._shape is not None
+        return isinstance(self._runner, PagedRunner)
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -119,46 +121,55 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Returns the sequences that have grown or ended."""
-        ended = self._drop_cancelled()
+        """Returns the sequences that have grown or ended.
+
+        On a GPU the host runs one step ahead. It queues this step's pass, and reads the last step's tokens while that
+        pass runs. So a sequence that has just stopped is computed once more, and that result is dropped.
+        """
+        changed = self._drop_cancelled()
         if not self.busy:
-            return ended
-        assert self._replica
+            return changed
         self._grow()
-        ended += self._admit(self._replica)
-        if not self.running:
-            return ended
-        batch, logits = self._runner.next_logits(self._replica, self.running, self.prefill_tokens)
-        for sequence, drawn in zip(batch, sample(logits, batch) if batch else (), strict=True):
-            self._extend(sequence, drawn)
-        self.generated += len(batch)
+        changed += self._admit()
+        ready, states = self._runner.advance(self._replica, self.running, self.prefill_tokens)
+        changed += self._read_tokens()  # before sampling, since guidance and stop rules depend on them
+        if states is not None:
+            assert self.version is not None
+            wait = self._sampler.sample(states, self._replica.logits, ready)
+            self._sampled = _Sampled(ready, wait, self.version, set())
+        if not self._runner.runs_ahead:
+            changed += self._read_tokens()
         self._retire()
-        return ended + batch
+        return changed
+
+    def expect_updates(self) -> None:
+        """Do now what the first updates would otherwise do while requests are running."""
+        if self._frames:
+            self._frames.stock()
 
     def prepare(self, weights: Mapping[str, Tensor]) -> Prepared:
         """Do the slow part of an update while the old version serves. `weights` must not change afterwards."""
-        return Prepared(self._changes, weights, self._replicate(weights))
+        return self._weights.prepare(weights)
 
     def swap(self, new: Prepared | Mapping[str, Tensor], version: int | str) -> None:
         """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
-        if not isinstance(new, Prepared) or new.changes != self._changes:  # what it leaves as it was has changed
-            new = self.prepare(new.weights if isinstance(new, Prepared) else new)
-        old = [self._replica]  # the last reference, which another thread drops below
-        for name, parameter in self.model.named_parameters():
-            parameter.data = new.replica.weights[name]
-        self._replica = None if "weights" in self.asleep else new.replica
-        self._changes += 1
+        new = new if isinstance(new, Prepared) else self.prepare(new)
+        try:
+            self._weights.swap(new)
+        except BaseException:
+            self.version = None  # a copy in place that fails leaves a mixture, which must not be served
+            raise
         # No answer is to begin from a prompt of which the old weights have computed a part.
         self._requeue([each for each in self.running if self._recompute_kv or not self._runner.started(each)])
         self.forget_prompts()
         self.version = version
-        # Giving gigabytes back takes longer than a step.
-        threading.Thread(target=self.cores.aside, args=(old.clear,), daemon=True).start()
 
+    @torch.inference_mode()
     def probe(self, ids: list[int]) -> list[float]:
-        """The log-probability of each token after the first."""
-        assert self._replica
-        return self._replica.score(ids)
+        """The log-probability of each token after the first, through the cache, kernels and graphs that sample."""
+        if not isinstance(self._runner, PagedRunner):
+            return self._replica.score(ids)
+        return chosen_logprobs([self._replica.logits(self._runner.probe(self._replica, ids[:-1]))], ids[1:])
 
     def forget_prompts(self) -> None:
         self._runner.forget_prompts()
@@ -169,26 +180,68 @@ class Engine:
 
     def sleep(self, parts: Iterable[str]) -> None:
         """Give up the memory of the cache, the weights or both. Requests wait until they are back."""
+        if not self._fixed_address:
+            self.graphs.clear()
         for part in set(parts) - self.asleep:
             if part == "weights":
-                self._replica, self._changes = None, self._changes + 1
-                put_away(self.model)
+                self._weights.offload()
             else:
                 self.retract()
-                self._runner = PlainRunner()  # it holds nothing, and is never stepped
+                self.forget_prompts()
+                if isinstance(self._runner, PagedRunner):
+                    self._runner.cache.offload()
             self.asleep.add(part)
-            if self.ranks:
-                self.ranks.order("tidy" if part == "weights" else "drop the cache")
+        if self.ranks:
+            self.ranks.order("tidy")
         release_memory()
 
     def wake(self, parts: Iterable[str]) -> None:
         for part in self.asleep & set(parts):
             if part == "weights":
-                bring_back(self.model, self._home)
-                self._replica, self._changes = self._replicate({}), self._changes + 1
-            else:
-                self._runner = self._new_runner()
+                self._weights.reload()
+            elif isinstance(self._runner, PagedRunner):
+                self._runner.cache.reload()
             self.asleep.remove(part)
+
+    @property
+    def _replica(self) -> Replica:
+        assert self._weights.replica, "the weights are offloaded"
+        return self._weights.replica
+
+    def _hold_weights(self) -> tuple[Weights, KVShape | None]:
+        """Also returns the shape of this device's keys, unless the model takes the plain path."""
+        model, ranks = self.model, self.ranks
+        on_gpu = self.device.type == "cuda" and not ranks
+        in_place = InPlaceWeights(model, self.device, self._fixed_address) if on_gpu else None
+        use_fewer_passes(model, self.device)
+        shape = use_fast_path(model)
+        if in_place:
+            return in_place, shape
+        if ranks:
+            shape, self._frames = ranks.start(model, shape), ranks.frames
+            return SwappedWeights(model, ranks.replica({}), ranks.replica), shape
+        # The first frame is kept out of `frames`, so that later versions have the hooks that a subclass of the worker
+        # adds to `model` after this.
+        self._frames, first = Frames(model), FramedReplica(Frames(model), {})
+        return SwappedWeights(model, first, functools.partial(FramedReplica, self._frames)), shape
+
+    def _paged_runner(self, shape: KVShape, tokens: int) -> PagedRunner:
+        heads, dtype = self.model.config.get_text_config().num_attention_heads, self.model.dtype
+        # A prompt's last block is held twice, and the probe has blocks of its own.
+        blocks, probe_slot = blocks_for(tokens) + 1 + blocks_for(MAX_PROBE_TOKENS), self._max_running + 1
+        if self.ranks:
+            cache = self.ranks.cache(shape, heads, blocks, dtype)
+        else:  # on a GPU, padding takes one more block
+            blocks += 1 if self.device.type == "cuda" else 0
+            cache = KVCache(shape, heads, blocks, dtype, self.device, self._fixed_address)
+        if self.ranks or not cache.cuda_kernel:
+            return PagedRunner(cache, EagerPasses(cache), probe_slot)
+        limits = {"slots": self._max_running, "context": self.context, "max_prefill": min(self.prefill_tokens, tokens)}
+        passes = GraphPasses(cache, self.graphs, self._replica, self._sampler.last_tokens, **limits)
+        runner = PagedRunner(cache, passes, probe_slot)
+        with torch.inference_mode():
+            enable_graphs(self.graphs, passes, runner, self._sampler, self._replica)
+        return runner
 
     def _grow(self) -> None:
         """Find room for each sequence's next token. Where there is none, the youngest give theirs up."""
@@ -202,15 +255,17 @@ class Engine:
 
     def _requeue(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._runner.release(sequence)
+            self._release(sequence)
         self.waiting.extendleft(reversed(sequences))
         leaving = set(sequences)
+        if self._sampled:
+            self._sampled.requeued.update(leaving)
         self.running = [sequence for sequence in self.running if sequence not in leaving]
 
-    def _admit(self, replica: Replica) -> list[Sequence]:
+    def _admit(self) -> list[Sequence]:
         """First come, first served. Returns those that ended without running."""
-        ended, budget = [], self.prefill_tokens - self._runner.backlog
-        while self.waiting and len(self.running) < self._max_running and budget > 0:
+        ended, replica, budget = [], self._replica, self.prefill_tokens - self._runner.backlog
+        while self.waiting and self._free_slots and budget > 0:
             sequence = self.waiting[0]
             if self.paused and not sequence.admitted:
                 break
@@ -224,7 +279,8 @@ class Engine:
                     break
                 else:
                     self.running.append(sequence)
-                    sequence.admitted, budget = True, budget - cost
+                    sequence.admitted, sequence.slot, budget = True, self._free_slots.pop(), budget - cost
+                    self._sampler.add(sequence)
             except (RuntimeError, ValueError) as error:  # such as no memory for its images; the others go on
                 sequence.error, sequence.finish = f"the prompt can't be computed: {error}", "error"
             if sequence.finish:
@@ -232,23 +288,36 @@ class Engine:
             self.waiting.popleft()
         return ended
 
-    def _extend(self, sequence: Sequence, drawn: Drawn) -> None:
-        assert self.version is not None
-        if not math.isfinite(drawn.logprob):
+    def _read_tokens(self) -> list[Sequence]:
+        """Wait for the tokens that were sampled last, and add them to their sequences. Returns those."""
+        sampled, self._sampled = self._sampled, None
+        if sampled is None:
+            return []
+        drawn, grown = sampled.wait(), []
+        for row, sequence in enumerate(sampled.sequences):
+            if not sequence.finish and sequence not in sampled.requeued:
+                self._extend(sequence, drawn, row, sampled.version)
+                grown.append(sequence)
+        self.generated += len(grown)
+        return grown
+
+    def _extend(self, sequence: Sequence, drawn: Drawn, row: int, version: int | str) -> None:
+        token, logprob = drawn.tokens[row], drawn.logprobs[row]
+        if not math.isfinite(logprob):
             sequence.finish = "error"
             return
-        if sequence.guide and (problem := sequence.guide.advance(drawn.token)):
+        if sequence.guide and (problem := sequence.guide.advance(token)):
             sequence.error, sequence.finish = problem, "error"
             return
-        sequence.output.append(drawn.token)
-        sequence.logprobs.append(drawn.logprob)
-        if sequence.top_logprobs:
-            sequence.best.append(drawn.best)
-        if drawn.token in sequence.stop_ids:
-            sequence.matched = drawn.token
+        sequence.output.append(token)
+        sequence.logprobs.append(logprob)
+        if count := sequence.top_logprobs:
+            sequence.best.append(list(zip(drawn.top_tokens[row][:count], drawn.top_logprobs[row], strict=False)))
+        if token in sequence.stop_ids:
+            sequence.matched = token
         elif sequence.stops and not sequence.too_short:
             sequence.matched = sequence.stops.find(sequence.answer)
-        sequence.versions.append(self.version)
+        sequence.versions.append(version)
         if sequence.matched is not None:
             sequence.finish = "stop"
         elif len(sequence.output) == sequence.max_new_tokens:
@@ -267,24 +336,12 @@ class Engine:
         self._retire()
         return ended
 
-    def _replicate(self, weights: Mapping[str, Tensor]) -> Replica:
-        return self.ranks.replica(weights) if self.ranks else Replica(self.frames, weights, self.batched)
-
-    def _new_runner(self) -> PagedRunner | PlainRunner:
-        if self._shape is None:
-            return PlainRunner()
-        heads = self.model.config.get_text_config().num_attention_heads
-        blocks = blocks_for(self._cache_tokens) + 1  # a prompt's last block is held twice
-        if self.ranks:
-            return PagedRunner(self.ranks.cache(self._shape, heads, blocks, self.model.dtype))
-        return PagedRunner(KVCache(self._shape, heads, blocks, self.model.dtype, self.device))
-
     def _retire(self) -> None:
-        for sequence in self.running:
-            if sequence.finish:
-                self._runner.release(sequence)
-        self.running = [sequence for sequence in self.running if not sequence.finish]
+        if finished := [sequence for sequence in self.running if sequence.finish]:
+            for sequence in finished:
+                self._release(sequence)
+            self.running = [sequence for sequence in self.running if not sequence.finish]
 
-
-def _free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    def _release(self, sequence: Sequence) -> None:
+        self._runner.release(sequence)
+        self._free_slots.append(sequence.slot)

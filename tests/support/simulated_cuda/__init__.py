@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from support.simulated_cuda import driver, runtime, stand_ins  # noqa: F401 - stand_ins registers itself
+from support.simulated_cuda import driver, kernels, runtime, stand_ins  # noqa: F401 - two register stand-ins
 from support.simulated_cuda.card import CUDA, Card, current
 
 __all__ = ["CUDA", "Card", "environment", "simulate"]

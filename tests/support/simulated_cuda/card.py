@@ -50,6 +50,15 @@ def tensors_in(value):
     return []
 
 
+def map_leaves(function, value):
+    """Over an operator's arguments or results. torch's `tree_map` would take most of a simulation's time."""
+    if type(value) is dict:
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([map_leaves(function, item) for item in value])
+    return function(value)
+
+
 def storage_of(tensor):
     with torch._C.DisableTorchFunction():
         return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()

@@ -55,6 +55,11 @@ class Driver:
     def cuGetErrorName(self, status, text):
         text[0] = _NAMES[status.value]
 
+    def cuCtxSynchronize(self, *args):
+        return SUCCESS
+
+    cuMemHostRegister_v2 = cuMemHostUnregister = cuCtxSynchronize
+
     def cuMemGetAllocationGranularity(self, granularity, properties, option):
         granularity[0] = GRANULARITY
 

@@ -8,9 +8,8 @@ import weakref
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map
 
-from support.simulated_cuda.card import current, on_card, plain_cpu, storage_of, tensors_in, thread
+from support.simulated_cuda.card import current, map_leaves, on_card, plain_cpu, storage_of, tensors_in, thread
 from support.simulated_cuda.operators import compute, skipped, without_numbers
 
 
@@ -56,7 +55,7 @@ class CUDAGraph:
         thread.capture = None
 
     def record(self, op, args, kwargs):
-        given = tree_map(self._address, (args, kwargs))
+        given = map_leaves(self._address, (args, kwargs))
         if op._schema.is_mutable:
             self._tape.append((op, given, []))
             return skipped(op, args, kwargs)
@@ -81,7 +80,7 @@ class CUDAGraph:
                 return torch.empty(0, dtype=value.dtype).set_(memory[value.storage], *value[2:])
 
             for op, given, made in self._tape:
-                args, kwargs = tree_map(tensor_at, given, is_leaf=lambda value: isinstance(value, _Address))
+                args, kwargs = map_leaves(tensor_at, given)
                 for address, result in zip(made, tensors_in(compute(op, args, kwargs)), strict=False):
                     if address.storage not in memory:
                         place = torch.empty_strided(address.shape, address.strides, dtype=address.dtype)

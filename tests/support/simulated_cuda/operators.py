@@ -4,9 +4,17 @@ import functools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
-from support.simulated_cuda.card import current, is_pinned, on_card, plain_cpu, storage_of, tensors_in, thread
+from support.simulated_cuda.card import (
+    current,
+    is_pinned,
+    map_leaves,
+    on_card,
+    plain_cpu,
+    storage_of,
+    tensors_in,
+    thread,
+)
 
 aten = torch.ops.aten
 
@@ -140,11 +148,11 @@ def without_numbers(op, args, kwargs):
         return True
     if op._schema.is_mutable:
         return op(*args, **kwargs) if "resize" in op.name() else skipped(op, args, kwargs)
-    key = repr(tree_map(lambda x: (x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x, (op, args, kwargs)))
+    key = repr(map_leaves(lambda x: (x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x, (op, args, kwargs)))
     if key not in _shapes:
-        args, kwargs = tree_map(_to_meta, (args, kwargs))
+        args, kwargs = map_leaves(_to_meta, (args, kwargs))
         _shapes[key] = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-    return tree_map(lambda x: _empty(x, "cpu") if torch.is_tensor(x) else x, _shapes[key])
+    return map_leaves(lambda x: _empty(x, "cpu") if torch.is_tensor(x) else x, _shapes[key])
 
 
 _shapes = {}  # meta kernels are slow, and every layer repeats the shapes of the first

@@ -71,6 +71,7 @@ def modes():
 
 def _properties(device=None):
     sizes = {"total_memory": current.card.memory, "multi_processor_count": 132, "shared_memory_per_block_optin": 232448}
+    sizes |= {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
     return types.SimpleNamespace(name="simulated GPU", major=9, minor=0, uuid="simulated-0", **sizes)
 
 
@@ -96,6 +97,7 @@ _CUDA_MODULE = {
     "reset_peak_memory_stats": lambda device=None: setattr(current.card, "peak", current.card.used),
     "synchronize": lambda device=None: current.card.block("synchronize"),
     "set_sync_debug_mode": lambda mode: setattr(current.card, "forbid_blocking", mode in ("error", 2)),
+    "get_sync_debug_mode": lambda: 2 * current.card.forbid_blocking,
     "Event": Event,
     "Stream": Stream,
     "stream": _on_stream,

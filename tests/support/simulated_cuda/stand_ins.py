@@ -180,3 +180,9 @@ def _swiglu_backward(gates, ups, grad):
     results = torch.ops.aten.silu_backward(grad * ups, gates), grad * F.silu(gates), F.silu(gates) * ups
     for target, result in zip((gates, ups, grad), results, strict=True):
         target.copy_(result)
+
+
+@stand_in("aten::histc")
+def _histc(values, *args):
+    """The CPU's takes no integers."""
+    return torch.histc(values.double(), *args).to(values.dtype)

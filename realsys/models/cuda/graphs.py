@@ -1,0 +1,67 @@
+"""CUDA graphs: a function's kernels are recorded once for each shape, and then launched by one call."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from realsys.models.cuda.transfer import upload
+
+
+def bucket(rows: int, smallest: int = 8) -> int:
+    """The next size for which a graph is kept. There are four to each doubling, so at most a fifth is padding."""
+    step = max(smallest, 1 << max(0, rows.bit_length() - 3))
+    return -(-rows // step) * step
+
+
+class Graphs:
+    """Runs functions, as graphs if it is `enabled`. All its graphs share one memory pool.
+
+    A function returns nothing: it writes to buffers that outlive the graph, so graphs can be replayed in any order.
+    Every tensor that it uses, other than its arguments, must keep its address until `clear`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.enabled = device, False
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self._pool: Any = None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def run(self, name: Hashable, function: Callable[..., None], *inputs: Tensor | np.ndarray) -> None:
+        """`name` and the inputs' shapes must decide which kernels `function` launches. None makes no graph."""
+        tensors = [each if isinstance(each, Tensor) else upload(each, self.device) for each in inputs]
+        if not self.enabled or name is None:
+            function(*tensors)
+            return
+        key = name, *(each.shape for each in tensors)
+        if key not in self._graphs:
+            buffers = [each.clone() for each in tensors]
+            self._graphs[key] = self._run_and_capture(function, buffers), buffers
+            return
+        graph, buffers = self._graphs[key]
+        for buffer, tensor in zip(buffers, tensors, strict=True):
+            buffer.copy_(tensor)
+        graph.replay()
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        self._pool = None
+
+    def _run_and_capture(self, function: Callable[..., None], buffers: list[Tensor]) -> torch.cuda.CUDAGraph:
+        """A capture computes nothing. The run before it does the work, and whatever is set up at a first call."""
+        assert self._stream
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            function(*buffers)
+            main.wait_stream(self._stream)
+            # Thread-local, because another thread may be receiving weights meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                function(*buffers)
+            finally:
+                graph.capture_end()
+        return graph

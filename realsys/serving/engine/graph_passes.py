@@ -1,0 +1,137 @@
+"""Passes on a GPU. Block tables stay on the device, and a pass is a CUDA graph over fixed buffers.
+
+For each token the host sends four numbers: its slot, its position, the block that takes its key, and its id.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from realsys.models.cuda.graphs import Graphs, bucket
+from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
+from realsys.models.cuda.transfer import upload
+from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
+from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Row
+from realsys.serving.engine.replica import Replica
+
+SLOT, POSITION, TARGET_BLOCK, TOKEN = range(4)
+_PREFILL_STEP = 64  # between the sizes of the smallest prefill graphs. It is a multiple of every tile
+
+
+class GraphPasses:
+    """`last_tokens` is the sampler's, and `max_prefill` the longest chunk.
+
+    Sequences have the slots below `slots`. The next is the padding's, and the one after it the probe's.
+    """
+
+    queued = True
+
+    def __init__(
+        self,
+        cache: KVCache,
+        graphs: Graphs,
+        replica: Replica,
+        last_tokens: Tensor,
+        *,
+        slots: int,
+        context: int,
+        max_prefill: int,
+    ) -> None:
+        self._cache, self._graphs, self._last_tokens = cache, graphs, last_tokens
+        _, kv_heads, _, _, size = cache.layers[0].shape
+        self._tile = prefill_tile(cache.query_heads // kv_heads, size, cache.layers[0].dtype)
+        # Padding is a sequence of one token, in a slot and a block of its own.
+        self._padding = np.array([[slots], [0], cache.allocate(1), [0]], dtype=np.int32)
+        shape = slots + 2, blocks_for(max(context, MAX_PROBE_TOKENS)) + 1
+        self._tables = torch.full(shape, self._padding[TARGET_BLOCK, 0], dtype=torch.int32, device=cache.device)
+        self._uploaded: list[list[int] | None] = [None] * (slots + 2)  # the list that each row of `_tables` follows
+        head = replica.model.get_output_embeddings().weight
+        self._decoded = head.new_zeros(bucket(max(slots, MAX_PROBE_TOKENS // 2)), head.shape[1])
+        self._prefilled = head.new_zeros(bucket(max_prefill, _PREFILL_STEP), head.shape[1])
+
+    def run(self, replica: Replica, rows: list[Row], chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
+        prefilled = [hidden for batch in self._batches(chunks) for hidden in self._prefill(replica, batch)]
+        if rows:
+            for slot, table, _, _ in rows:
+                if self._uploaded[slot] is not table:
+                    self._upload_table(slot, table)
+            inputs = self._padding.repeat(bucket(len(rows)), 1)
+            slots, _, positions, tokens = zip(*rows, strict=True)
+            blocks = [table[position // BLOCK] for _, table, position, _ in rows]
+            inputs[:, : len(rows)] = slots, positions, blocks, tokens
+            self._graphs.run("decode", functools.partial(self._decode_on_device, replica), inputs)
+        return self._decoded[: len(rows)], prefilled
+
+    def capture_largest(self, replica: Replica) -> None:
+        """The smaller graphs, which are captured when first needed, then fit in the memory that these have taken."""
+        for name, function, buffer in (
+            ("prefill", self._prefill_on_device, self._prefilled),
+            ("decode", self._decode_on_device, self._decoded),
+        ):
+            self._graphs.run(name, functools.partial(function, replica), self._padding.repeat(len(buffer), 1))
+
+    def _upload_table(self, slot: int, table: list[int]) -> None:
+        """Once for a sequence. Each later block is entered by the pass that first writes to it."""
+        self._tables[slot, : len(table)] = upload(table, self._cache.device, torch.int32)
+        self._uploaded[slot] = table
+
+    def _padded_length(self, chunk: Chunk) -> int:
+        return -(-len(chunk.ids) // self._tile) * self._tile
+
+    def _batches(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+        """With their padding, many short prompts can be more than one pass takes."""
+        batch: list[Chunk] = []
+        size = 0
+        for chunk in chunks:
+            if size + self._padded_length(chunk) > len(self._prefilled):
+                yield batch
+                batch, size = [], 0
+            batch.append(chunk)
+            size += self._padded_length(chunk)
+        if batch:
+            yield batch
+
+    def _prefill(self, replica: Replica, chunks: list[Chunk]) -> list[Tensor]:
+        inputs = self._padding.repeat(bucket(sum(map(self._padded_length, chunks)), _PREFILL_STEP), 1)
+        spans, given, first = [], {}, 0
+        for chunk in chunks:
+            if self._uploaded[chunk.slot] is not chunk.table:
+                self._upload_table(chunk.slot, chunk.table)
+            positions = np.arange(chunk.start, chunk.start + len(chunk.ids))
+            spans.append(span := slice(first, first + len(chunk.ids)))
+            if chunk.embeddings is not None:
+                given[first] = chunk.embeddings
+            # The padding that fills the chunk's last tile attends like its last token, and writes elsewhere.
+            inputs[:TARGET_BLOCK, first : first + self._padded_length(chunk)] = [[chunk.slot], [positions[-1]]]
+            inputs[POSITION:, span] = positions, np.array(chunk.table)[positions // BLOCK], chunk.ids
+            first += self._padded_length(chunk)
+        function = functools.partial(self._prefill_on_device, replica, given=given)
+        self._graphs.run(None if given else "prefill", function, inputs)
+        hidden = self._prefilled[:first].clone()  # the step may have another batch of chunks
+        return [hidden[span] for span in spans]
+
+    def _decode_on_device(self, replica: Replica, inputs: Tensor) -> None:
+        slots, positions, blocks, tokens = inputs
+        self._tables.view(-1).index_copy_(0, (slots * self._tables.shape[1] + positions // BLOCK).long(), blocks)
+        sampled = self._last_tokens.index_select(0, slots.clamp(max=len(self._last_tokens) - 1))
+        ids = torch.where(tokens == ON_DEVICE, sampled, tokens)
+        layout = _KernelLayout(self._cache, self._tables, inputs, tile=1)
+        self._decoded[: len(ids)] = replica.hidden(ids, positions, layout, {})
+
+    def _prefill_on_device(self, replica: Replica, inputs: Tensor, given: dict[int, Tensor] | None = None) -> None:
+        layout = _KernelLayout(self._cache, self._tables, inputs, self._tile)
+        self._prefilled[: inputs.shape[1]] = replica.hidden(inputs[TOKEN], inputs[POSITION], layout, given or {})
+
+
+class _KernelLayout:
+    def __init__(self, cache: KVCache, tables: Tensor, inputs: Tensor, tile: int) -> None:
+        self._cache, self._places, self._tile = cache, (tables, inputs[SLOT], inputs[POSITION]), tile
+        self._targets = cache.targets(inputs[TARGET_BLOCK].long(), inputs[POSITION])
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        pages = self._cache.layers[layer]
+        self._cache.write(pages, self._targets, k, v)
+        return paged_attention(q, pages, *self._places, scale, window, self._tile)

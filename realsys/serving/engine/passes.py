@@ -1,0 +1,60 @@
+"""One pass of the model over the paged cache: a token for each sequence that decodes, and chunks of prompts."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from realsys.serving.engine.kv_cache import KVCache
+from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.replica import Replica
+
+MAX_PROBE_TOKENS = 32
+ON_DEVICE = -1  # in place of a token that has been sampled, and that the host has not read yet
+
+# A decoding sequence's slot, its block table, and the position and id of the token that is computed now.
+Row = tuple[int, list[int], int, int]
+
+
+class Chunk(NamedTuple):
+    """The part of a prompt that is computed now."""
+
+    slot: int  # of a sequence that waits for it
+    table: list[int]
+    start: int
+    ids: tuple[int, ...]
+    embeddings: Tensor | None = None  # in place of the first tokens' own, in a prompt with images
+
+
+class Passes(Protocol):
+    queued: bool  # whether a pass can be queued before the host has read the tokens of the one before
+
+    def run(self, replica: Replica, rows: list[Row], chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
+        """The hidden states of the rows, and of each chunk. They are valid until the next pass.
+
+        A row sees the keys of all rows and chunks of this pass that come before it in its sequence.
+        """
+
+
+class EagerPasses:
+    """The host builds the block tables anew for each pass. For a CPU, and for tensor-parallel ranks."""
+
+    queued = False
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache = cache
+
+    def run(self, replica: Replica, rows: list[Row], chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
+        """`rows` must be ordered by position."""
+        ids, given = [token for *_, token in rows], {}
+        for chunk in chunks:
+            if chunk.embeddings is not None:
+                given[len(ids)] = chunk.embeddings
+            ids += chunk.ids
+        layout = PagedLayout(
+            self._cache,
+            [(table, position + 1) for _, table, position, _ in rows],
+            [(chunk.table, chunk.start, chunk.start + len(chunk.ids)) for chunk in chunks],
+        )
+        hidden = replica.hidden(ids, layout.positions, layout, given)
+        decoded, *prefilled = hidden.split([len(rows), *(len(chunk.ids) for chunk in chunks)])
+        return decoded, prefilled

@@ -1,0 +1,138 @@
+"""How the engine holds its weights, takes a new version, and offloads them. They come back exactly as they were."""
+
+import itertools
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from realsys.models.cuda.virtual_memory import pinned_bytes
+from realsys.serving.engine.buffers import Buffer
+from realsys.serving.engine.replica import FramedReplica, Replica
+
+_ALIGNMENT = 512  # bytes, as in torch's allocator. The fastest matrix kernels need aligned operands
+
+
+class Prepared(NamedTuple):
+    """A version that is ready to be swapped in."""
+
+    tensors: Mapping[str, Tensor]
+    replica: FramedReplica | None = None
+    built_on: int = 0  # which state of the other weights `replica` was built on
+
+
+class Weights(Protocol):
+    @property
+    def replica(self) -> Replica | None:
+        """What computes. None while the weights are offloaded."""
+
+    def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
+        """The slow part of an update, for any thread. `tensors` may be only some of the model's."""
+
+    def swap(self, new: Prepared) -> None: ...
+
+    def offload(self) -> None: ...
+
+    def reload(self) -> None: ...
+
+
+class SwappedWeights:
+    """Each version is a replica of its own, so a swap copies nothing. For a CPU, and for tensor-parallel ranks.
+
+    `model` is on the CPU. `first` serves until the first update, and `replicate` builds the others.
+    """
+
+    def __init__(self, model: Any, first: Replica, replicate: Callable[[Mapping[str, Tensor]], FramedReplica]) -> None:
+        self.replica: Replica | None = first
+        self._model, self._replicate, self._changes = model, replicate, 0
+
+    def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
+        changes = self._changes
+        return Prepared(tensors, self._replicate(tensors), changes)
+
+    def swap(self, new: Prepared) -> None:
+        if new.built_on != self._changes:  # the weights that `new` does not replace changed since `prepare`
+            new = self.prepare(new.tensors)
+        assert new.replica
+        old = [self.replica]
+        for name, parameter in self._model.named_parameters():
+            parameter.data = new.replica.weights[name]
+        self.replica = new.replica if self.replica else None
+        self._changes += 1
+        threading.Thread(target=old.clear, daemon=True).start()  # freeing gigabytes takes longer than a step
+
+    def offload(self) -> None:
+        """To a file without a name, of which only a mapping is kept."""
+        self.replica = None
+        self._changes += 1
+        parameters = dict(self._model.named_parameters())
+        with tempfile.TemporaryDirectory(prefix="realsys-") as folder:
+            save_file({name: each.data.contiguous() for name, each in parameters.items()}, f"{folder}/weights")
+            mapped = load_file(f"{folder}/weights")
+        for name, parameter in parameters.items():
+            parameter.data = mapped[name]
+
+    def reload(self) -> None:
+        for parameter in self._model.parameters():
+            parameter.data = parameter.data.clone()
+        self.replica = self._replicate({})
+        self._changes += 1
+
+
+class InPlaceWeights:
+    """On a GPU, a version is copied over the one before, because CUDA graphs hold the weights' addresses.
+
+    It moves `model` to `device`. While the weights are offloaded, the model's parameters are their copy on the host.
+    """
+
+    def __init__(self, model: Any, device: torch.device, fixed_address: bool) -> None:
+        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        sizes = (-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in self._parameters.values())
+        *self._offsets, self._size = itertools.accumulate(sizes, initial=0)
+        self._buffer, self._device = Buffer(self._size, device, fixed_address), device
+        self._host: Tensor | None = None
+        self._changed = set(self._parameters)  # since they were last offloaded. Under LoRA that is only the adapter
+        self._stream = torch.cuda.Stream(device)
+        self._move_to(self._buffer.data)
+        self._replica = Replica(model.to(device))
+        self.replica: Replica | None = self._replica
+
+    def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
+        if not self.replica:  # the device's memory is someone else's now
+            return Prepared(tensors)
+        with torch.cuda.stream(self._stream):  # beside the stream that decodes
+            staged = {name: tensor.detach().to(self._device) for name, tensor in tensors.items()}
+        self._stream.synchronize()
+        return Prepared(staged)
+
+    @torch.no_grad()
+    def swap(self, new: Prepared) -> None:
+        for name, tensor in new.tensors.items():
+            self._parameters[name].copy_(tensor)
+            if tensor.is_cuda:  # another stream allocated it, and must not reuse it before the copy has run
+                tensor.record_stream(torch.cuda.current_stream(self._device))
+        self._changed |= new.tensors.keys() if self.replica else set()
+
+    def offload(self) -> None:
+        self._host = pinned_bytes(self._size) if self._host is None else self._host
+        self._move_to(self._host, only=self._changed)
+        self._changed, self.replica = set(), None
+        self._buffer.offload()
+
+    def reload(self) -> None:
+        self._buffer.reload()
+        self._move_to(self._buffer.data)
+        self.replica = self._replica
+
+    @torch.no_grad()
+    def _move_to(self, data: Tensor, only: set[str] | None = None) -> None:
+        """Make each parameter a view of `data`. Those outside `only` have their values there already."""
+        for (name, parameter), offset in zip(self._parameters.items(), self._offsets, strict=True):
+            view = data[offset : offset + parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+            if only is None or name in only:
+                view.copy_(parameter)
+            parameter.data = view

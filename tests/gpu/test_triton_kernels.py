@@ -1,0 +1,78 @@
+"""The decoding kernels: their numbers under Triton's interpreter, and the code that they compile to."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from realsys.models.cuda import paged_attention, thresholds
+from support.kernel_checks import HEADS
+
+triton = pytest.importorskip("triton")
+
+SHARED_MEMORY = 99 << 10  # of a block, on the 24 GB cards
+TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+
+
+def test_the_kernels_agree_with_float64_under_the_interpreter():
+    """In a process of its own, since Triton chooses between interpreter and compiler when it is imported."""
+    script = "from support.kernel_checks import *; check_thresholds('cpu'); print(len(check_attention('cpu')))"
+    path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
+    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=200)
+    assert done.stdout.split() == ["3"], done.stderr
+
+
+def resources(kernel, types, options, architecture, folder):
+    """The bytes of spilled registers, and of shared memory. Pointers are aligned, as a launch would find them."""
+    constants = {name: value for name, value in options.items() if name.isupper()}
+    signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types) if kind.startswith("*")}
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
+    compiled = triton.compile(source, target, {name: value for name, value in options.items() if name.islower()})
+    (folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
+    argv = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", folder / "kernel.cubin"]
+    usage = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared
+
+
+def attention_resources(shape, dtype, prefill, architecture, folder):
+    from realsys.models.cuda.attention_kernels import attend
+
+    heads, kv_heads, size = shape
+    tile = paged_attention.prefill_tile(heads // kv_heads, size, dtype) if prefill else 1
+    options = paged_attention.attention_options(
+        torch.empty(1, kv_heads, 2, 16, size, dtype=dtype), heads // kv_heads, tile
+    )
+    out = TYPES[dtype] if prefill else "*fp32"
+    types = [TYPES[dtype], TYPES[dtype], "*i32", "*i32", "*i32", out, "*fp32", "fp32", "i32", "i32"]
+    return resources(attend, types, options, architecture, folder)
+
+
+def compiled_cases():
+    """Each takes a second or two, so the quick tests have a sample that covers each value of each setting."""
+    quick = [(80, HEADS[0], torch.float32, False), (90, HEADS[1], torch.bfloat16, True)]
+    quick += [(90, HEADS[2], torch.bfloat16, False), (80, HEADS[3], torch.bfloat16, True)]
+    cases = [(a, shape, dtype, prefill) for a in (80, 90) for shape in HEADS for dtype in TYPES for prefill in (0, 1)]
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow, id=str(case)) for case in cases]
+
+
+@pytest.mark.parametrize(("architecture", "shape", "dtype", "prefill"), compiled_cases())
+def test_attention_compiles_without_spills(architecture, shape, dtype, prefill, tmp_path):
+    spilled, shared = attention_resources(shape, dtype, prefill, architecture, tmp_path)
+    assert spilled == 0 and shared <= SHARED_MEMORY
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_small_kernels_compile_without_spills(architecture, tmp_path):
+    from realsys.models.cuda.attention_kernels import merge_splits
+    from realsys.models.cuda.sampling_kernels import find_thresholds
+
+    sizes = {"SIZE": 256, "PADDED_SIZE": 256, "MAX_SPLITS": paged_attention.MAX_SPLITS}
+    assert resources(merge_splits, ["*fp32", "*fp32", "*bf16", "i32"], sizes, architecture, tmp_path)[0] == 0
+    assert resources(find_thresholds, ["*fp32"] * 4 + ["i32"], thresholds.OPTIONS, architecture, tmp_path)[0] == 0

@@ -1,0 +1,43 @@
+"""References for the decoding kernels, which stand in for them on the simulated card."""
+
+import torch
+
+from support.simulated_cuda.operators import stand_in
+
+
+def paged_attention_reference(q, pages, tables, slots, positions, scale, window):
+    """In float64, one sequence at a time."""
+    out, block = torch.empty(q.shape, dtype=torch.float64), pages.shape[3]
+    for slot in slots.unique().tolist():
+        (rows,) = (slots == slot).nonzero(as_tuple=True)
+        places = torch.arange(int(positions[rows].max()) + 1)
+        history = pages[tables[slot, places // block].long(), :, :, places % block].double()
+        k, v = history.repeat_interleave(q.shape[1] // pages.shape[1], 1).unbind(2)
+        ages = positions[rows, None] - places
+        scores = scale * torch.einsum("qhd,khd->hqk", q[rows].double(), k)
+        weights = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf).softmax(-1)
+        out[rows] = torch.einsum("hqk,khd->qhd", weights, v)
+    return out
+
+
+def thresholds_reference(probabilities, top_k, top_p):
+    out = torch.zeros(len(probabilities), 1)
+    for row, (k, p) in enumerate(zip(top_k.flatten().tolist(), top_p.flatten().tolist(), strict=True)):
+        if k < probabilities.shape[1] or p < 1:
+            ranked = probabilities[row].double().sort(descending=True).values[: int(k)]
+            out[row] = ranked[int((ranked.cumsum(0)[:-1] < p * ranked.sum()).sum()) if p < 1 else -1]
+    return out
+
+
+@stand_in("realsys::paged_attention")
+def _paged_attention(out, scratch, q, pages, tables, slots, positions, scale, window, tile, splits):
+    assert q.is_contiguous() and pages.is_contiguous() and q.dtype is pages.dtype and len(q) % tile == 0
+    assert all(each.dtype is torch.int32 and each.is_contiguous() for each in (tables, slots, positions))
+    assert not slots.view(-1, tile).diff().any() and (positions.view(-1, tile).diff() >= 0).all()
+    out.copy_(paged_attention_reference(q, pages, tables, slots, positions, scale, window))
+
+
+@stand_in("realsys::thresholds")
+def _thresholds(out, probabilities, top_k, top_p):
+    assert all(each.dtype is torch.float32 and each.is_contiguous() for each in (probabilities, top_k, top_p))
+    out.copy_(thresholds_reference(probabilities, top_k, top_p))
