@@ -37,14 +37,15 @@ class Shape(NamedTuple):
     queries: int  # numbers in a layer's queries for one token
     kv: int  # and in its keys
     normalizes_heads: bool  # whether queries and keys have norms of their own
+    has_swiglu: bool  # with three linear layers
     vocabulary: int
     context: int
 
-    def adapted(self, lora: Lora, freeze_vision: bool) -> list[list[int]]:
-        """The [outputs, inputs] of the layers that get an adapter."""
+    def adapted(self, lora: Lora, freeze_vision: bool) -> dict[str, list[int]]:
+        """Those of `linears` that get an adapter."""
         ends = tuple("" if end == "all-linear" else f".{end}" for end in lora.target_modules)
         chosen = (name for name in self.linears if f".{name}".endswith(ends))
-        return [self.linears[name] for name in chosen if not (freeze_vision and _VISION.search(name))]
+        return {name: self.linears[name] for name in chosen if not (freeze_vision and _VISION.search(name))}
 
 
 def outline(folder: str) -> Shape:
@@ -105,6 +106,7 @@ def _shape(settings: dict[str, Any], tensors: Tensors) -> Shape:
     heads = sizes.pop("heads")
     head_size = settings.get("head_dim") or sizes["hidden"] // heads
     width = settings.get("moe_intermediate_size") or settings.get("intermediate_size") or 4 * sizes["hidden"]
+    is_moe = bool(settings.get("num_experts_per_tok"))
     matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and not _NOT_LINEAR.search(name)}
     return Shape(
         parameters=sum(map(math.prod, tensors.values())),
@@ -114,5 +116,8 @@ def _shape(settings: dict[str, Any], tensors: Tensors) -> Shape:
         queries=heads * head_size,
         kv=(settings.get("num_key_value_heads") or heads) * head_size,
         normalizes_heads=any(".q_norm." in name for name in tensors),
+        has_swiglu=settings.get("hidden_act") == "silu"
+        and any(".gate_proj." in name for name in matrices)
+        and not is_moe,
         **sizes,
     )

@@ -14,6 +14,8 @@ from realsys.runs.devices import Devices
 from realsys.runs.preflight import own_code
 
 _NO_GPUS = Devices()
+# Every pass of the trainer has another length. With fixed segments, torch's allocator would fragment the GPU's memory.
+_EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
@@ -32,10 +34,12 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
     for name, settings in job.run.workers.items():
         env, config = {}, settings.config
         if name in WORKER_TYPES:
+            tunes_allocator = "PYTORCH_ALLOC_CONF" in {*os.environ, *settings.env}  # our variable would override it
             env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
             width = job.run.server.tensor_parallel if name == "generation_server" else 1
             env |= thread_budget(math.ceil(settings.cpus / width) or threads.get(name, 1))
             env |= KEEP_MEMORY if name in threads else {}
+            env |= _EXPANDABLE_SEGMENTS if name == "model_worker" and not tunes_allocator else {}
             env = {key: os.environ.get(key, value) for key, value in env.items()}
             env |= {SHARED_CORES: "1"} if name in threads and _shares_cores(job.run) else {}
             config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}

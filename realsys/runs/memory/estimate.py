@@ -15,9 +15,12 @@ _FRAGMENTATION = 0.02  # of the GPU's memory
 
 _WITH_TORCH, _WITHOUT_TORCH = 4.5e8, 7e7  # host memory that a process takes before it does anything
 _CPU_HEADROOM = 0.05
-_CPU_LOGITS = 8 * 4 * (1 << 24)  # the trainer's chunks that are kept, and those in the making
-_GPU_LOGITS = 8 * 4 * (1 << 24)
-_PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
+_CPU_ALLOCATOR = 1.5  # times the activations' own size
+
+# These follow the trainer and the engine, and a test holds them equal.
+LOGIT_CHUNKS_KEPT = 4
+PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
+
 _SAMPLER_COPIES = 5  # of a decode step's float32 logits
 _EXTERNAL_OVERHEAD = 2e9  # what vLLM and SGLang take for compilation and graphs, beyond our engine's working memory
 
@@ -88,7 +91,7 @@ def trainer_state(work: Workload, on_gpu: bool) -> Parts:
     shape, settings, size, ranks = work.shape, work.trainer, work.itemsize, work.ranks
     networks = 2 if settings.critic else 1
     if settings.lora:
-        weights, optimiser = size * shape.parameters / ranks + 4 * _adapter(work), 12.0 * _adapter(work)
+        weights, optimiser = size * shape.parameters / ranks + 4 * work.adapter, 12.0 * work.adapter
     else:
         compute_copy = size if size < 4 and ranks == 1 else 0  # several ranks cast a layer at a time
         trained = shape.parameters - (shape.vision if settings.freeze_vision else 0)
@@ -96,7 +99,7 @@ def trainer_state(work: Workload, on_gpu: bool) -> Parts:
     parts = {"trainer's weights": networks * weights, "gradients and Adam": networks * optimiser}
     if settings.kl_coef and not settings.lora:
         parts["reference model"] = size * shape.parameters / ranks
-    if on_gpu and work.server.backend == "builtin" and ranks == 1:
+    if on_gpu and work.uses_cuda_ipc:
         parts["published version"] = _version(work)
     return parts
 
@@ -104,17 +107,48 @@ def trainer_state(work: Workload, on_gpu: bool) -> Parts:
 def activations(work: Workload, on_gpu: bool, settings: Settings) -> float:
     """What one rank's largest forward and backward pass adds to its state."""
     shape, size = work.shape, work.itemsize
-    samples = work.trainer.batch_size * work.group_size
-    tokens = max(min(settings.trainer.micro_batch_tokens, samples * settings.longest), settings.longest)
-    layer = size * (8 * shape.hidden + 2 * shape.kv + 3 * shape.feed_forward)
-    if work.trainer.lora:  # its products keep their own inputs
-        layer += layer // 2
-    kept = shape.layers * layer
-    if settings.trainer.activation_checkpointing:
-        kept = size * shape.layers * shape.hidden + 2 * layer
-    logits = min(_GPU_LOGITS if on_gpu else _CPU_LOGITS, 12 * tokens * shape.vocabulary)
+    tokens, scored = _largest_pass(work, settings)
     unsharded = 2 * size * (shape.vocabulary * shape.hidden + shape.parameters / shape.layers) if work.ranks > 1 else 0
-    return tokens * kept + logits + unsharded
+    # For each token, in numbers. A layer keeps the inputs and outputs of its two norms, and of attention.
+    attention = 4 * shape.hidden + 2 * shape.queries + 2 * shape.kv
+    if shape.normalizes_heads:
+        attention += shape.queries + shape.kv
+    fused = shape.has_swiglu and work.fuses_mlp
+    layer = attention + (2 if fused else 4) * shape.feed_forward
+    kept, backward = shape.layers * layer, (1 if fused else 2) * shape.feed_forward + 2 * shape.hidden
+    if settings.trainer.activation_checkpointing:
+        kept, backward = shape.layers * shape.hidden, layer + backward
+    head = 3 * size * tokens * shape.hidden + _logits(work, on_gpu, scored)
+    if not on_gpu:  # a worker's malloc keeps what is freed, and can't always use it again
+        return _CPU_ALLOCATOR * (size * tokens * (kept + backward) + head) + unsharded
+    return size * tokens * kept + max(head, size * tokens * backward) + unsharded
+
+
+def logit_rows(vocabulary: int, itemsize: int, on_gpu: bool) -> int:
+    """The trainer's `chunk_rows`, which can't be imported without torch."""
+    return max(1, (640 << 20) // (256 * vocabulary * itemsize)) * 256 if on_gpu else max(256, (1 << 24) // vocabulary)
+
+
+def _largest_pass(work: Workload, settings: Settings) -> tuple[int, int]:
+    """Its tokens, and how many of them have a loss if the prompts are all as long as the longest."""
+    budget, longest = settings.trainer.micro_batch_tokens, settings.longest
+    if work.open_ended:
+        return max(budget, longest), max(budget, longest)
+    prompt = min(work.prompt, longest)
+    groups = -(-work.trainer.batch_size // work.trainer.minibatches)
+    answers = groups * work.group_size * min(work.answer, longest)
+    tokens = max(longest, min(budget, groups * prompt + answers))
+    return tokens, min(tokens, answers)
+
+
+def _logits(work: Workload, on_gpu: bool, tokens: int) -> int:
+    """The head makes a chunk's float32 logits and their gradient, and keeps the first gradients for the way back."""
+    size, rows = work.itemsize, logit_rows(work.shape.vocabulary, work.itemsize, on_gpu)
+    if work.trainer.entropy_coef:  # none are kept, and the way back has the probabilities too
+        return min(tokens, rows) * 8 * work.shape.vocabulary
+    starts = range(0, min(tokens, (LOGIT_CHUNKS_KEPT + 1) * rows), rows)
+    largest = max((start * size + min(rows, tokens - start) * (4 + size) for start in starts), default=0)
+    return largest * work.shape.vocabulary
 
 
 def server_weights(work: Workload) -> Parts:
@@ -122,7 +156,7 @@ def server_weights(work: Workload) -> Parts:
     shape, width = work.shape, work.server.tensor_parallel
     if work.server.backend != "builtin":
         return {"server's weights": work.itemsize * shape.parameters / width}
-    weights = work.itemsize * shape.parameters + 4 * _adapter(work)
+    weights = work.itemsize * shape.parameters + 4 * work.adapter
     return {"server's weights": weights / width, "next version": _version(work) / width if work.updates else 0}
 
 
@@ -130,7 +164,7 @@ def server_working(work: Workload) -> float:
     """The temporaries of a step on a GPU. CUDA graphs keep them, also while the server sleeps."""
     shape = work.shape
     decode = _SAMPLER_COPIES * 4 * work.server.max_running * shape.vocabulary
-    prefill = _PREFILL_TOKENS * work.itemsize * (4 * shape.hidden + 3 * shape.feed_forward)
+    prefill = PREFILL_TOKENS * work.itemsize * (4 * shape.hidden + 3 * shape.feed_forward)
     return max(decode, prefill) + (0 if work.server.backend == "builtin" else _EXTERNAL_OVERHEAD)
 
 
@@ -153,7 +187,7 @@ def _host_parts(work: Workload, host: Device) -> Parts:
     shape, width = work.shape, work.server.tensor_parallel
     model, builtin = work.itemsize * shape.parameters, work.server.backend == "builtin"
     parts = {"processes": _WITH_TORCH * (work.ranks + work.servers * width) + _WITHOUT_TORCH * work.light_workers}
-    if host.ranks or host.servers or not builtin:  # between GPUs, a version doesn't pass through the host
+    if host.ranks or host.servers or not work.uses_cuda_ipc:
         parts["published versions"] = 2 * _version(work)
     if width > 1 or not builtin or not host.servers:  # to shard from, to export, or to sleep in
         parts["servers' copies of the model"] = work.servers * model
@@ -164,14 +198,8 @@ def _host_parts(work: Workload, host: Device) -> Parts:
     return parts
 
 
-def _adapter(work: Workload) -> int:
-    """Its parameters, which are float32."""
-    lora = work.trainer.lora
-    return lora.rank * sum(map(sum, work.shape.adapted(lora, work.trainer.freeze_vision))) if lora else 0
-
-
 def _version(work: Workload) -> int:
-    return 4 * _adapter(work) if work.trainer.lora else work.itemsize * work.shape.parameters
+    return 4 * work.adapter if work.trainer.lora else work.itemsize * work.shape.parameters
 
 
 def _times(count: int, parts: Parts) -> Parts:

@@ -1,6 +1,7 @@
 """What a run, an evaluation or a standalone server asks of memory."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 
@@ -29,10 +30,32 @@ class Workload:
     servers: int = 1
     light_workers: int = 0  # processes that don't import torch
     updates: bool = True  # whether the servers receive new versions
+    local_transports: bool = True  # whether a version may go by other means than the network
 
     @property
     def itemsize(self) -> int:
         return 2 if self.dtype == "bfloat16" else 4
+
+    @functools.cached_property
+    def adapted(self) -> dict[str, list[int]]:
+        return self.shape.adapted(self.trainer.lora, self.trainer.freeze_vision) if self.trainer.lora else {}
+
+    @functools.cached_property
+    def adapter(self) -> int:
+        """Its parameters, which are float32."""
+        return self.trainer.lora.rank * sum(map(sum, self.adapted.values())) if self.trainer.lora else 0
+
+    @functools.cached_property
+    def fuses_mlp(self) -> bool:
+        """Whether the trainer can use its SwiGLU kernel, which keeps half as many activations."""
+        mlp = "gate_proj", "up_proj", "down_proj"
+        return self.ranks == 1 and not any(name.endswith(mlp) for name in self.adapted)
+
+    @property
+    def uses_cuda_ipc(self) -> bool:
+        """If the trainer is on a GPU. It then keeps a copy of the published version there."""
+        takes_them = self.server.backend == "builtin" and self.server.tensor_parallel == 1
+        return takes_them and self.local_transports and (self.ranks == 1 or bool(self.trainer.lora))
 
     @property
     def context(self) -> int:
@@ -70,6 +93,7 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int) -> Wor
         group_size=rollout.group_size,
         ranks=run.workers[TRAINER].count,
         servers=0 if run.server.urls else servers,
+        local_transports=run.network.weights == "auto",
         light_workers=3 + sum(each.count for name, each in run.workers.items() if name not in (TRAINER, SERVER)),
     )
 
