@@ -167,13 +167,15 @@ def _largest_pass(run: RunConfig) -> list[list[Episode]]:
     """As much of a batch as fills one micro-batch. Answers use their whole budget, but for the last."""
     budget = run.sampling.max_new_tokens
     room, groups = max(run.trainer.micro_batch_tokens or 0, PROMPT + budget), list[list[Episode]]()
-    while room > PROMPT and len(groups) < run.trainer.batch_size:
-        room -= PROMPT
+    # Only answers have logits, so where they can fill the pass alone, short prompts are the worst case.
+    prompt = 1 if PROMPT + budget < room <= run.trainer.batch_size * run.rollout.group_size * budget else PROMPT
+    while room > prompt and len(groups) < run.trainer.batch_size:
+        room -= prompt
         group = []
         while len(group) < 2 or (room and len(group) < run.rollout.group_size):
             length = min(budget, room + 1)  # an answer's last token takes no place
             room -= length - 1
-            sample = Sample([len(groups)] * PROMPT, [1] * length, [1] * length, [0.0] * length, [0] * length, "length")
+            sample = Sample([len(groups)] * prompt, [1] * length, [1] * length, [0.0] * length, [0] * length, "length")
             group.append(Episode([sample], reward=2.0 ** len(group)))
         groups.append(group)
     return groups

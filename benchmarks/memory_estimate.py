@@ -32,7 +32,7 @@ def measure(overrides: list[str]) -> dict[str, float]:
                 time.sleep(0.1)
             assert child.process.returncode == 0
     print(overrides, footprint.peaks, flush=True)
-    return {"GB expected": float(re.findall(r"this machine: ([\d.]+) GB", plan)[0]), TOTAL: footprint.peaks[TOTAL]}
+    return {"GB expected": float(re.findall(r"  this machine: ([\d.]+) GB", plan)[0]), TOTAL: footprint.peaks[TOTAL]}
 
 
 def main() -> None:

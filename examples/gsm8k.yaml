@@ -1,6 +1,6 @@
 # Grade-school maths: GSM8K, by Cobbe et al., from the hub. It needs the [data] and [math] extras, and is sized for a
 # node with two GPUs of 80 GB, one that samples and one that trains. An epoch is 117 steps. It has not been run at
-# that size, so lower trainer.micro_batch_tokens if memory runs out.
+# that size.
 #
 #   realsys eval examples/gsm8k.yaml --limit 8
 #   realsys train examples/gsm8k.yaml
@@ -9,7 +9,7 @@
 # To see it run on a laptop, with a model that hardly ever solves a problem, add
 #
 #   model=HuggingFaceTB/SmolLM2-135M-Instruct sampling.max_new_tokens=128 trainer.batch_size=4 trainer.minibatches=1
-#   trainer.micro_batch_tokens=2048 trainer.steps=5 eval.limit=16
+#   trainer.steps=5 eval.limit=16
 model: Qwen/Qwen2.5-1.5B-Instruct
 run_dir: ../runs/gsm8k
 data:
@@ -24,6 +24,6 @@ data:
 reward: math
 sampling: {max_new_tokens: 768, temperature: 1.0}
 rollout: {group_size: 8, max_staleness: 2}
-trainer: {algorithm: grpo, epochs: 2, batch_size: 64, minibatches: 2, micro_batch_tokens: 8192, lr: 1e-6}
+trainer: {algorithm: grpo, epochs: 2, batch_size: 64, minibatches: 2, lr: 1e-6}
 eval: {every: 20}
 checkpoint: {every: 20, keep: 2}

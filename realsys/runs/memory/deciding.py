@@ -70,6 +70,7 @@ def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapte
         sequences=run.server.max_running,
         answer=0,
         eval_answer=run.eval_sampling.max_new_tokens,
+        eval_follows=False,
         updates=False,
     )
     return _decide(work, [_server_device(memory, is_gpu, 1)])

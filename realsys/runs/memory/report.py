@@ -105,11 +105,11 @@ def _changes(work: Workload, devices: list[Device]) -> Iterator[Change]:
         yield "dtype", "bfloat16"
     if work.open_ended and work.server.max_context:
         yield "server.max_context", None
-    if work.eval_answer > work.answer:
-        yield "eval.max_new_tokens", max(work.answer, work.eval_answer // 4)
     for divisor in (2, 8):
         if work.answer // divisor >= _LEAST_ANSWER:
             yield "sampling.max_new_tokens", work.answer // divisor
+        if work.eval_answer // divisor >= _LEAST_ANSWER and not work.eval_follows:
+            yield "eval.max_new_tokens", work.eval_answer // divisor
         if work.prompt // divisor >= _LEAST_ANSWER:
             yield "data.max_prompt_tokens", work.prompt // divisor
     if trains and not work.trainer.lora:
@@ -121,7 +121,7 @@ def _apply(work: Workload, key: str, value: Any) -> Workload:
     if section in ("server", "trainer"):
         updated = getattr(work, section).model_copy(update={name: Lora() if name == "lora" else value})
         return dataclasses.replace(work, **{section: updated})
-    if section == "sampling" and work.eval_answer == work.answer:  # the evaluation's budget follows by default
+    if section == "sampling" and work.eval_follows:
         return dataclasses.replace(work, answer=value, eval_answer=value)
     field = {"": "dtype", "sampling": "answer", "eval": "eval_answer", "data": "prompt"}[section]
     return dataclasses.replace(work, **{field: value})

@@ -24,6 +24,7 @@ class Workload:
     prompt: int = 0  # tokens of the longest prompt
     answer: int = 0  # the budget of a training answer
     eval_answer: int = 0  # and of an evaluation's, or 0 if there is none
+    eval_follows: bool = False  # whether that budget is by default the other
     open_ended: bool = False  # whether a sequence may outgrow prompt and answer, and fill the context
     group_size: int = 1
     ranks: int = 1
@@ -89,6 +90,7 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int) -> Wor
         prompt=run.data.max_prompt_tokens if shape.vision and run.data.max_prompt_tokens else prompt,
         answer=run.sampling.max_new_tokens,
         eval_answer=run.eval_sampling.max_new_tokens if run.data.eval else 0,
+        eval_follows=bool(run.data.eval and not run.eval.max_new_tokens),
         open_ended=has_turns or has_images,
         group_size=rollout.group_size,
         ranks=run.workers[TRAINER].count,
