@@ -26,8 +26,10 @@ def attention_options(pages: Tensor, group: int, tile: int) -> dict[str, Any]:
     padded, rows = max(16, _power_of_two(size)), max(16, _power_of_two(tile * group))
     if pages.dtype is torch.float32:  # without tensor cores, the products need far more registers
         tuning = {"KEYS": 16, "num_warps": 8, "num_stages": 2}
+    elif tile == 1:
+        tuning = {"KEYS": 64 if padded <= 128 else 32, "num_warps": 4, "num_stages": 3}
     else:
-        tuning = {"KEYS": 64 if padded <= 128 else 32, "num_warps": 4, "num_stages": 3 if tile == 1 else 2}
+        tuning = {"KEYS": 32, "num_warps": 4, "num_stages": 3}
     shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "PADDED_SIZE": padded, "BLOCK": block}
     return shape | tuning | {"TOKENS": tile, "ROWS": rows, "SPLIT": tile == 1, "WIDEN": False}
 
