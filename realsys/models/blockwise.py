@@ -1,26 +1,33 @@
-"""The plain attention kernel: torch's SDPA on a block of queries at a time, for any device and dtype."""
+"""Attention by blocks of queries, so that no mask grows with the square of a sequence's length."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-QUERIES_AT_ONCE = 256  # a mask has at most this many rows, so its size is linear in the length
+QUERIES_AT_ONCE = 256
 
 
 class Blockwise:
-    """It saves no mask for the backward pass, which computes each block again."""
+    """The plain kernel, for any device and dtype: torch's SDPA. The backward pass computes each block again."""
 
     name = "blockwise attention"
     pads_queries = False
+    _splits_all = True  # SDPA may fall back on its math kernel, which makes all the scores even without a mask
 
     def __init__(self, query_lengths: list[int], key_lengths: list[int], device: torch.device) -> None:
-        self._lengths, self._device = list(zip(query_lengths, key_lengths, strict=True)), device
+        self._lengths = list(zip(query_lengths, key_lengths, strict=True))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
-        parts = [_sdpa(q[queries], k[keys], v[keys], scale, window) for queries, keys in self._blocks(window)]
-        return [torch.cat(parts) if len(parts) > 1 else parts[0]]
+        q, k, v = map(_heads_first, (q, k, v))
+        blocks = [
+            self._block(q[:, :, queries], k[:, :, keys], v[:, :, keys], scale, window)
+            for queries, keys in self._blocks(window)
+        ]
+        results = ([_tokens_first(part) for part in parts] for parts in zip(*blocks, strict=True))
+        return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in results]
 
     def backward(
         self,
@@ -33,25 +40,24 @@ class Blockwise:
         window: int | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wide = torch.promote_types(q.dtype, torch.float32)
-        dtype = wide if q.is_cpu else q.dtype  # a CPU's backward kernel is twice as fast in float32 as in bfloat16
-        q_grad, k_grad, v_grad = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
+        totals = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
+        q_total, k_total, v_total = map(_heads_first, totals)
+        # A CPU's backward kernel is twice as fast in float32 as in bfloat16.
+        grad, q, k, v, *saved = (_heads_first(x.to(wide) if x.is_cpu else x) for x in (grad, q, k, v, *saved))
         for queries, keys in self._blocks(window):
-            block = [x.detach().to(dtype).requires_grad_() for x in (q[queries], k[keys], v[keys])]
-            with torch.enable_grad():
-                out = _sdpa(block[0], block[1], block[2], scale, window)
-            grads = torch.autograd.grad(out, block, grad[queries].to(dtype))
-            q_grad[queries] = grads[0]
-            k_grad[keys].add_(grads[1])
-            v_grad[keys].add_(grads[2])
-        return q_grad, k_grad, v_grad
+            inputs = grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys]
+            q_grad, k_grad, v_grad = self._block_backward(*inputs, [x[:, :, queries] for x in saved], scale, window)
+            q_total[:, :, queries].copy_(q_grad)
+            k_total[:, :, keys].add_(k_grad)
+            v_total[:, :, keys].add_(v_grad)
+        return totals
 
     def _blocks(self, window: int | None) -> Iterator[tuple[slice, slice]]:
         """Each block's queries, and the keys that any of them sees."""
         query_start = key_start = 0
         for queries, keys in self._lengths:
-            # A GPU may fall back on SDPA's math kernel, which makes all the scores even without a mask.
-            whole = self._device.type == "cpu" and not _needs_mask(queries, keys, window)
-            step, past = queries if whole else QUERIES_AT_ONCE, keys - queries
+            step = QUERIES_AT_ONCE if self._splits_all or _needs_mask(queries, keys, window) else queries
+            past = keys - queries
             for start in range(0, queries, step):
                 end = min(start + step, queries)
                 oldest = max(0, past + start - window + 1) if window else 0
@@ -59,21 +65,76 @@ class Blockwise:
             query_start += queries
             key_start += keys
 
+    def _block(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> tuple[Tensor, ...]:
+        """Tensors are [1, heads, tokens, head size]."""
+        mask = _mask(q, k, window)
+        # CUDA's only fused kernel that takes a mask needs as many key heads as query heads.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return (F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale),)
+
+    def _block_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: list[Tensor],
+        scale: float | None,
+        window: int | None,
+    ) -> tuple[Tensor, ...]:
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        with torch.enable_grad():
+            return torch.autograd.grad(self._block(q, k, v, scale, window), (q, k, v), grad)
+
+
+class CpuFlash(Blockwise):
+    """The kernel behind SDPA on a CPU. Called directly, it returns its logsumexp, so no block is computed again."""
+
+    name = "the CPU's flash attention"
+    _splits_all = False
+
+    def _block(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> tuple[Tensor, ...]:
+        mask = _mask(q, k, window)
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+            q, k, v, is_causal=mask is None, attn_mask=mask, scale=scale
+        )
+
+    def _block_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        saved: list[Tensor],
+        scale: float | None,
+        window: int | None,
+    ) -> tuple[Tensor, ...]:
+        mask = _mask(q, k, window)
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            grad, q, k, v, *saved, 0.0, mask is None, attn_mask=mask, scale=scale
+        )
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    """The kernels read a head's numbers as consecutive, whatever the last stride says."""
+    return (x if x.stride(-1) == 1 else x.contiguous()).transpose(0, 1)[None]
+
+
+def _tokens_first(x: Tensor) -> Tensor:
+    return x[0].transpose(0, 1)
+
 
 def _needs_mask(queries: int, keys: int, window: int | None) -> bool:
     """SDPA's `is_causal` aligns the first query with the first key, and knows no window."""
     return queries != keys or bool(window and window < keys)
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-    queries, keys = len(q), len(k)
-    mask = None
-    if _needs_mask(queries, keys, window):
-        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries)
-        if window:
-            mask.triu_(keys - queries - window + 1)
-    if q.is_cuda:  # the only fused kernel that takes a mask there needs as many key heads as query heads
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return out.squeeze(0).transpose(0, 1)
+def _mask(q: Tensor, k: Tensor, window: int | None) -> Tensor | None:
+    """What is added to the scores of a block, whose last query belongs to its last key."""
+    queries, keys = q.shape[2], k.shape[2]
+    if not _needs_mask(queries, keys, window):
+        return None
+    mask = q.new_full((queries, keys), -math.inf).triu_(keys - queries + 1)
+    if window and window < keys:
+        mask += q.new_full((queries, keys), -math.inf).tril_(keys - queries - window)
+    return mask

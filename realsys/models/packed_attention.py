@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from realsys.models.blockwise import Blockwise
+from realsys.models.blockwise import Blockwise, CpuFlash
 from realsys.models.cuda.transfer import upload
 from realsys.models.cuda.varlen import Flash, MemoryEfficient
 from realsys.models.trial import check_close, passes_trial
@@ -32,6 +32,11 @@ class Segment(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.prefix) + len(self.keys)
+
+    def within(self, window: int | None) -> "Segment":
+        """Without the keys that are too old for any of the queries."""
+        unseen = max(0, self.length - self.queries - window + 1) if window else 0
+        return Segment(self.queries, self.keys[max(0, unseen - len(self.prefix)) :], self.prefix[unseen:])
 
 
 class Kernel(Protocol):
@@ -62,12 +67,13 @@ class PackedAttention:
 
     def __init__(self, segments: list[Segment], kernel: type[Kernel] | None = None) -> None:
         self._segments, self._kernel = [segment for segment in segments if segment.queries], kernel
-        self._calls: dict[tuple[type[Kernel], torch.device], list[_Call]] = {}
+        self._calls: dict[tuple[type[Kernel], torch.device, int | None], list[_Call]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         kernel = self._kernel or choose_kernel(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2])
-        if (key := (kernel, q.device)) not in self._calls:
-            self._calls[key] = list(_plan(self._segments, kernel, len(k), q.device))
+        if (key := (kernel, q.device, window)) not in self._calls:
+            segments = [segment.within(window) for segment in self._segments]
+            self._calls[key] = list(_plan(segments, kernel, len(k), q.device))
         if torch.is_grad_enabled():
             return _Attention.apply(q, k, v, self._calls[key], scale, window)
         return _forward(q, k, v, self._calls[key], scale, window)[0]
@@ -142,14 +148,16 @@ class _Attention(torch.autograd.Function):
             q_grads.append(q_grad)
             call.scatter_add(k_total, k_grad)
             call.scatter_add(v_total, v_grad)
+            del k_grad, v_grad  # before the next call makes its own
         return torch.cat(q_grads) if len(q_grads) > 1 else q_grads[0], k_total, v_total, None, None, None
 
 
 @functools.cache
 def choose_kernel(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> type[Kernel]:
     """The fastest kernel that supports these heads and passes its trial."""
-    fast = (Flash, MemoryEfficient) if device.type == "cuda" else ()
-    kernels: list[type[Kernel]] = [each for each in fast if each.supports(dtype, size)]
+    kernels: list[type[Kernel]] = [CpuFlash]
+    if device.type == "cuda":
+        kernels = [each for each in (Flash, MemoryEfficient) if each.supports(dtype, size)]
     kernels.append(Blockwise)
     for kernel, fallback in itertools.pairwise(kernels):
         trial = functools.partial(check_kernel, kernel, device, dtype, heads, kv_heads, size)
@@ -169,14 +177,14 @@ def check_kernel(
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
         shapes = [(172, count, size) for count in (heads, kv_heads, kv_heads, heads)]
         *inputs, grad = (upload(torch.randn(shape, generator=generator), device, dtype) for shape in shapes)
-        for window in (None, 5):
+        for window in (None, 9):
             sides = []
             for each, precision in ((kernel, dtype), (Blockwise, torch.float32)):
                 q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs)
                 out = PackedAttention(segments, each)(q, k, v, 1.3 * size**-0.5, window)
                 sides.append([out, *torch.autograd.grad(out, (q, k, v), grad.to(precision))])
             for found, expected in zip(*sides, strict=True):
-                check_close(found, expected, 1e-4 if dtype is torch.float32 else 2e-2)
+                check_close(found, expected, 2e-2 if dtype.itemsize == 2 else 1e-4)
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -1,20 +1,25 @@
 """The trainer on CUDA: on the machine's GPU if it has one, and otherwise on the simulated device."""
 
+import base64
+import io
 import logging
 
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from realsys.models import elementwise, packed_attention
 from realsys.models.cuda import matmul
 from realsys.models.cuda.varlen import Flash, MemoryEfficient
 from realsys.models.head import float32_logits
+from realsys.rollout.episode import Episode, Sample
 from realsys.runs import config
 from realsys.training import linear, logprobs
 from realsys.training.layout import TreeLayout
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
+from serve_support import save_seeing_model
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
 from tiny import make_model, save_model
@@ -94,6 +99,44 @@ def test_a_step_gives_the_cpu_s_numbers(tmp_path, caplog, architecture, dtype, s
     assert "trial" not in caplog.text
 
 
+@pytest.mark.parametrize("freeze", [True, False], ids=["frozen", "trained"])
+def test_a_step_with_images_gives_the_cpu_s_gradient(tmp_path, freeze):
+    folder, file = save_seeing_model(tmp_path), io.BytesIO()
+    Image.new("RGB", (40, 30), "red").save(file, "PNG")
+    pictures = [base64.b64encode(file.getvalue()).decode()]
+
+    def run(device):
+        trainer = make_trainer(folder, torch.float32, device, freeze_vision=freeze, micro_batch_tokens=2048)
+        ids = trainer.policy.reader.read("<image>What is it?", pictures)[0]
+        samples = [Sample(ids, [n, 7, 8], [1] * 3, [-4] * 3, [0] * 3, "stop", "", pictures) for n in (5, 6)]
+        step(trainer, [[Episode([each], reward) for reward, each in enumerate(samples)]])
+        return gradient(trainer.policy)
+
+    expected = run(CPU)
+    with real_or_simulated() as device:
+        assert error(run(device), expected) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bonus", [0, 0.5])
+def test_the_chunked_head_equals_float64(monkeypatch, dtype, bonus):
+    monkeypatch.setattr(logprobs, "CHUNKS_KEPT", 1)
+    monkeypatch.setattr(logprobs, "GPU_CHUNK_BYTES", 1)
+    torch.manual_seed(0)
+    hidden, head = (torch.randn(rows, 32).to(dtype).double().requires_grad_() for rows in (600, 70))
+    targets, scale = torch.randint(70, (600,)), torch.randn(600)
+    whole = torch.distributions.Categorical(logits=hidden @ head.T / 0.7)
+    (whole.log_prob(targets) * scale + bonus * whole.entropy()).sum().backward()
+    with real_or_simulated() as device:
+        states, weight = (x.detach().to(device, dtype).requires_grad_() for x in (hidden, head))
+        total = torch.ones(70, 32, device=device)
+        found, entropy = logprobs.chosen_logprobs(states, weight, targets.to(device), 0.7, bool(bonus), total)
+        (found * scale.to(device) + bonus * entropy).sum().backward()
+        assert error(found, whole.log_prob(targets)) < 1e-5 and error(entropy, whole.entropy()) < 1e-4
+        tolerance = 1e-4 if dtype is torch.float32 else 1e-2
+        assert error(states.grad, hidden.grad) < tolerance and error(total - 1, head.grad) < tolerance
+
+
 def test_a_pass_never_waits_for_the_device_and_calls_flash_once_a_layer(tmp_path):
     folder, groups = save_model(tmp_path), rough_groups(make_model(), turns=1)[:2]
     with simulate() as card:
@@ -132,18 +175,23 @@ def test_each_failed_trial_is_named_in_one_line_and_the_plain_path_takes_over(
     assert not any("\n" in line for line in lines)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("trees", [lambda n: [[100, n, n]], lambda n: [[n, *[64] * (n // 64)]]], ids=["long", "wide"])
-def test_attention_s_memory_is_linear_in_the_tokens(fresh_trials, dtype, trees):
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 64), (torch.float32, 64), (torch.float32, 6)])
+@pytest.mark.parametrize("trees", [lambda n: [[100, n, n]], lambda n: [[n, *[128] * (n // 128)]]], ids=["long", "wide"])
+def test_attention_s_memory_is_linear_in_the_tokens(fresh_trials, caplog, dtype, size, trees):
+    """Flash attention, the memory-efficient kernel, and a head size that only the plain kernel takes."""
+
     def peak(tokens):
         card.reset_counts()
         lengths = trees(tokens)
-        q, k, v = (torch.empty(sum(lengths[0]), 4, 64, dtype=dtype, device=CUDA, requires_grad=True) for _ in range(3))
+        q, k, v = (
+            torch.empty(sum(lengths[0]), 4, size, dtype=dtype, device=CUDA, requires_grad=True) for _ in range(3)
+        )
         TreeLayout(lengths).attend(0, q, k, v, None, None).backward(q)
         return card.peak
 
     with simulate(numbers=False) as card:
         assert peak(4096) < 4.4 * peak(1024)
+    assert not caplog.messages
 
 
 def test_loading_puts_no_more_on_the_device_than_stays_there(tmp_path, fresh_trials):

@@ -1,4 +1,4 @@
-"""The decoding kernels: their numbers under Triton's interpreter, and the code that they compile to."""
+"""Our Triton kernels: their numbers under Triton's interpreter, and the code that they compile to."""
 
 import os
 import re
@@ -21,10 +21,11 @@ TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 def test_the_kernels_agree_with_float64_under_the_interpreter():
     """In a process of its own, since Triton chooses between interpreter and compiler when it is imported."""
     script = "from support.kernel_checks import *; check_thresholds('cpu'); print(len(check_attention('cpu')))"
+    script += "; from support.training_kernel_checks import *; check_softmax('cpu'); check_swiglu('cpu')"
     path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == ["3"], done.stderr
+    assert done.stdout.split() == ["3"] and done.returncode == 0, done.stderr
 
 
 def resources(kernel, types, options, architecture, folder):
@@ -76,3 +77,13 @@ def test_the_small_kernels_compile_without_spills(architecture, tmp_path):
     sizes = {"SIZE": 256, "PADDED_SIZE": 256, "MAX_SPLITS": paged_attention.MAX_SPLITS}
     assert resources(merge_splits, ["*fp32", "*fp32", "*bf16", "i32"], sizes, architecture, tmp_path)[0] == 0
     assert resources(find_thresholds, ["*fp32"] * 4 + ["i32"], thresholds.OPTIONS, architecture, tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), [(80, "*fp32"), (90, "*bf16")])
+def test_the_trainer_s_kernels_compile_without_spills(architecture, dtype, tmp_path):
+    from realsys.models.cuda import training_kernels as kernels
+
+    types, options = ["*fp32", "*i64", dtype, "*fp32", "fp32"], kernels.SOFTMAX_OPTIONS | {"WIDTH": 151936}
+    assert resources(kernels.softmax, types, options, architecture, tmp_path)[0] == 0
+    for kernel in (kernels.swiglu, kernels.swiglu_backward):
+        assert resources(kernel, [dtype] * 3 + ["i32"], kernels.SWIGLU_OPTIONS, architecture, tmp_path)[0] == 0

@@ -3,12 +3,17 @@ import math
 import os
 import random
 import shutil
+import weakref
 
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from realsys.models import kernels
+from realsys.models import blockwise, kernels, packed_attention
+from realsys.models.attention import causal_attention
+from realsys.models.head import float32_logits
 from realsys.rollout.episode import Episode, Sample
 from realsys.runs import config
 from realsys.training import logprobs
@@ -22,7 +27,7 @@ from realsys.weights.probe import check_probe
 from realsys.weights.transports.file import read_file, write_file
 from realsys.weights.version import ProbeMismatch, WeightsRefused, refusing
 from tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
-from training_support import TEMPERATURE, make_trainer, step
+from training_support import TEMPERATURE, dense_tree_attention, make_trainer, step
 
 CPU = torch.device("cpu")
 needs_kernels = pytest.mark.skipif(not shutil.which("gcc") or torch.cuda.is_available(), reason="needs gcc, and no GPU")
@@ -127,6 +132,119 @@ def test_compiled_attention_equals_torchs(request, window, threads):
         sides.append([out, *torch.autograd.grad(out, (q, k, v), slope.to(dtype))])
     assert "Trees" in out.grad_fn.name()
     torch.testing.assert_close(*sides, atol=1e-4, rtol=1e-4, check_dtype=False)
+
+
+@pytest.mark.parametrize("kernel", [blockwise.Blockwise, blockwise.CpuFlash])
+@pytest.mark.parametrize("window", [None, 1, 11])
+def test_attention_by_blocks_equals_a_dense_mask(monkeypatch, kernel, window):
+    monkeypatch.setattr(blockwise, "QUERIES_AT_ONCE", 8)
+    monkeypatch.setattr(packed_attention, "choose_kernel", lambda *shape: kernel)
+    trees = [[40, 3, 20, 0, *[1] * 8], [1, 0], [1, 5]]
+    *inputs, grad = (torch.randn(sum(map(sum, trees)), heads, 8, dtype=torch.float64) for heads in (4, 2, 2, 4))
+    q, k, v = (x.requires_grad_() for x in inputs)
+    outs = TreeLayout(trees).attend(0, q, k, v, 0.3, window), dense_tree_attention(trees, q, k, v, 0.3, window)
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, inputs, grad)] for out in outs))
+    torch.testing.assert_close(causal_attention(q[21:43], k[:43], v[:43], 0.3, window), outs[1][21:43])
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that were alive at once in the tensors that operators returned. `given` ones don't count."""
+
+    def __init__(self, *given):
+        super().__init__()
+        self.peak, self._given = 0, [tensor.untyped_storage() for tensor in given]
+        self._storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self._storages.update(each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each))
+        self.peak = max(self.peak, sum(each.nbytes() for each in self._storages if each not in self._given))
+        return result
+
+
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("case", ["long answers", "many answers", "prefill"])
+def test_without_the_c_kernels_attention_s_memory_is_linear_in_the_tokens(monkeypatch, case, window):
+    monkeypatch.setenv("REALSYS_KERNELS", "0")
+
+    def peak(n):
+        x = torch.randn(3 * n, 1, 16, requires_grad=case != "prefill")
+        tree = [n, n, n] if case == "long answers" else [2 * n, *[32] * (n // 32)]
+        with PeakMemory() as meter:
+            if case == "prefill":
+                causal_attention(x[n:], x, x, None, window)
+            else:
+                TreeLayout([tree]).attend(0, x, x, x, None, window).sum().backward()
+        return meter.peak
+
+    packed_attention.choose_kernel(CPU, torch.float32, 1, 1, 16)  # its trial is not to be metered
+    assert peak(1024) < 5 * peak(256)  # quadratic growth would give 16
+
+
+@pytest.mark.parametrize("compiled", ["1", "0"])
+def test_a_bfloat16_head_gives_unrounded_logits_without_a_float32_copy_of_itself(monkeypatch, compiled):
+    monkeypatch.setenv("REALSYS_KERNELS", compiled)
+    torch.manual_seed(0)
+    weight = torch.randn(9001, 134).bfloat16().requires_grad_()
+    for shape in [(0,), (2, 9), (50,), (290,)]:
+        hidden, grad = torch.randn(*shape, 134).bfloat16().requires_grad_(), torch.randn(*shape, 9001)
+        found, expected = float32_logits(hidden, weight), hidden.double() @ weight.double().T
+        torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=0)
+    grads = (torch.autograd.grad(out, (hidden, weight), grad.to(out)) for out in (found, expected))
+    for ours, theirs in zip(*grads, strict=True):
+        assert (ours - theirs).norm() < 0.01 * theirs.norm()
+    with PeakMemory(weight, hidden) as meter:
+        float32_logits(hidden[:2], weight)
+    assert meter.peak < weight.nbytes
+
+
+@pytest.mark.parametrize("architecture", ["llama", "capped"], ids=["fast", "plain"])
+def test_a_bfloat16_policy_does_not_round_its_logits(tmp_path, architecture):
+    policy, states = Policy(save_model(tmp_path, architecture), torch.bfloat16, CPU), []
+    policy.model.model.norm.register_forward_hook(lambda module, args, out: states.append(out[0]))
+    found = torch.tensor(policy.score(ids := list(range(1, 20))))
+    logits = states[0].double() @ policy.model.lm_head.weight.double().T
+    logits = 2 * (logits / 2).tanh() if architecture == "capped" else logits
+    assert (found - logits.log_softmax(1)[range(18), ids[1:]]).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("bonus", [0, 0.5])
+def test_logprobs_from_whole_logits_take_one_more_copy_for_the_gradient(monkeypatch, bonus):
+    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 7 * 500)
+    logits, targets = torch.randn(100, 500), torch.randint(1, 500, (100,))
+    logits[:, 0] = -math.inf
+    whole = torch.distributions.Categorical(logits=logits.requires_grad_()[:, 1:].double() / 0.7)
+    expected = whole.log_prob(targets - 1) + bonus * whole.entropy()
+    with PeakMemory(logits) as meter:
+        found, entropy = logprobs.from_logits(logits, targets, 0.7, bool(bonus))
+        grad = torch.autograd.grad((found := found + bonus * entropy).sum(), logits)
+    torch.testing.assert_close((found, grad), (expected.float(), torch.autograd.grad(expected.sum(), logits)))
+    assert meter.peak < 1.4 * logits.nbytes
+
+
+def test_a_bfloat16_adapter_equals_float64_and_keeps_no_float32_activations(tmp_path):
+    policy = Policy(save_model(tmp_path), torch.bfloat16, CPU, config.Trainer(lora={"rank": 2, "alpha": 6}))
+    layer, x, saved = policy.model.model.layers[0].mlp.up_proj, torch.randn(1, 5, 32).bfloat16().requires_grad_(), []
+    layer.lora_B.default.weight.data.normal_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.dtype) or each, lambda each: each):
+        found = layer(x)
+    inputs = x, layer.lora_A.default.weight, layer.lora_B.default.weight
+    expected = x.double() @ (layer.base_layer.weight.double() + 3 * inputs[2].double() @ inputs[1].double()).T
+    sides = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in (found, expected))
+    assert all((ours - theirs).norm() < 0.02 * theirs.norm() for ours, theirs in zip(*sides, strict=True))
+    assert set(saved) == {torch.bfloat16}
+    with policy.adapter.off():
+        assert torch.equal(layer(x), layer.base_layer(x))
+
+
+def test_the_padding_token_s_embedding_is_not_trained(tmp_path):
+    (reference := wide_model("qwen2", pad_token_id=5)).save_pretrained(tmp_path)
+    groups = uneven_groups(reference)
+    groups[0][0].samples[0].output_ids[0] = 5
+    reference_loss(reference, reference, groups).backward()
+    step(trainer := make_trainer(tmp_path), groups)
+    ours, theirs = (model.get_input_embeddings().weight.grad.cpu() for model in (trainer.policy.master, reference))
+    assert not ours[5].any() and (ours - theirs).norm() < 1e-4 * theirs.norm()
 
 
 @pytest.mark.parametrize("settings", [{"lora": {"rank": 2}}, {"algorithm": "ppo"}])

@@ -6,8 +6,8 @@ Each value is widened to float32 as it is loaded: Triton's interpreter computes 
 import triton
 import triton.language as tl
 
-SOFTMAX_BLOCK, SOFTMAX_WARPS = 4096, 8
-SWIGLU_BLOCK, SWIGLU_WARPS = 1024, 4
+SOFTMAX_OPTIONS = {"BLOCK": 4096, "num_warps": 8}
+SWIGLU_OPTIONS = {"BLOCK": 1024, "num_warps": 4}
 
 
 @triton.jit
@@ -28,6 +28,7 @@ def _exponentiate(
         columns = start + tl.arange(0, BLOCK)
         inside = columns < WIDTH
         z = tl.where(inside, (tl.load(logits + columns, inside) - shift) * scale, 0.0)
+        # The cap changes only a pass that is thrown away.
         powers = tl.where(inside, tl.exp(tl.minimum(z, 60.0, propagate_nan=tl.PropagateNan.ALL)), 0.0)
         tl.store(out + columns, powers, inside)
         others += tl.where(columns == target, 0.0, powers)

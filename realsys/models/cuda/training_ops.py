@@ -1,6 +1,6 @@
 """The trainer's Triton kernels as torch operators, which import Triton when they first run.
 
-All tensors must be contiguous.
+All tensors must be contiguous. Triton launches on the thread's current device, so each launch sets that.
 """
 
 import math
@@ -19,8 +19,8 @@ def softmax_gradient(logits: Tensor, targets: Tensor, temperature: float, out: T
     from realsys.models.cuda import training_kernels as kernels
 
     rows, width = logits.shape
-    block, warps = kernels.SOFTMAX_BLOCK, kernels.SOFTMAX_WARPS
-    kernels.softmax[(rows,)](logits, targets, out, stats, 1 / temperature, width, block, num_warps=warps)
+    with torch.cuda.device_of(logits):
+        kernels.softmax[(rows,)](logits, targets, out, stats, 1 / temperature, width, **kernels.SOFTMAX_OPTIONS)
 
 
 @torch.library.custom_op("realsys::swiglu", mutates_args=("out",))
@@ -28,8 +28,9 @@ def swiglu(gates: Tensor, ups: Tensor, out: Tensor) -> None:
     """Write `silu(gates) * ups` to `out`."""
     from realsys.models.cuda import training_kernels as kernels
 
-    grid = (math.ceil(out.numel() / kernels.SWIGLU_BLOCK),)
-    kernels.swiglu[grid](gates, ups, out, out.numel(), kernels.SWIGLU_BLOCK, num_warps=kernels.SWIGLU_WARPS)
+    grid = (math.ceil(out.numel() / kernels.SWIGLU_OPTIONS["BLOCK"]),)
+    with torch.cuda.device_of(out):
+        kernels.swiglu[grid](gates, ups, out, out.numel(), **kernels.SWIGLU_OPTIONS)
 
 
 @torch.library.custom_op("realsys::swiglu_backward", mutates_args=("gates", "ups", "grad"))
@@ -37,5 +38,6 @@ def swiglu_backward(gates: Tensor, ups: Tensor, grad: Tensor) -> None:
     """In place: `gates` and `ups` become their gradients, and `grad` becomes `silu(gates) * ups`."""
     from realsys.models.cuda import training_kernels as kernels
 
-    grid = (math.ceil(grad.numel() / kernels.SWIGLU_BLOCK),)
-    kernels.swiglu_backward[grid](gates, ups, grad, grad.numel(), kernels.SWIGLU_BLOCK, num_warps=kernels.SWIGLU_WARPS)
+    grid = (math.ceil(grad.numel() / kernels.SWIGLU_OPTIONS["BLOCK"]),)
+    with torch.cuda.device_of(grad):
+        kernels.swiglu_backward[grid](gates, ups, grad, grad.numel(), **kernels.SWIGLU_OPTIONS)

@@ -19,6 +19,7 @@ from support.simulated_cuda.card import (
 aten = torch.ops.aten
 
 STAND_INS = {}  # by an operator's name, such as "aten::mm.dtype": the CPU code for one that only CUDA has
+META = {}  # by an operator's name: what gives its results' shapes, where torch's own meta kernel does not
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_local_scalar_dense"}
 _SMALL = 1 << 20  # bytes. Without numbers, larger copies leave their target's pages untouched
@@ -151,7 +152,7 @@ def without_numbers(op, args, kwargs):
     key = repr(map_leaves(lambda x: (x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x, (op, args, kwargs)))
     if key not in _shapes:
         args, kwargs = map_leaves(_to_meta, (args, kwargs))
-        _shapes[key] = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        _shapes[key] = META.get(op.name(), op)(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
     return map_leaves(lambda x: _empty(x, "cpu") if torch.is_tensor(x) else x, _shapes[key])
 
 

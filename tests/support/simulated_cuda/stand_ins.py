@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support.simulated_cuda.functions import REPLACED
-from support.simulated_cuda.operators import stand_in
+from support.simulated_cuda.operators import META, stand_in
 
 _16_BITS = (torch.float16, torch.bfloat16)
 
@@ -119,6 +119,10 @@ def _efficient_backward(grad, q, k, v, bias, out, *args, scale=None, window_size
     _check_efficient(q, k, bias, dropout, mask_type)
     grads = _attention_backward(grad[0], q[0], k[0], v[0], out[0], logsumexp, bounds, scale, window_size)
     return *(each[None] for each in grads), None
+
+
+# torch's meta kernel for this operator lacks the argument `out`.
+META["aten::_efficient_attention_backward"] = lambda *args, **_: (*map(torch.empty_like, args[1:4]), None)
 
 
 # On a CPU, `F.rms_norm` is taken apart before the simulator sees it. CUDA has one kernel each way, like these two.
