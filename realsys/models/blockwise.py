@@ -17,43 +17,42 @@ class Blockwise:
     pads_queries = False
     _splits_all = True  # SDPA may fall back on its math kernel, which makes all the scores even without a mask
 
-    def __init__(self, query_lengths: list[int], key_lengths: list[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        query_lengths: list[int],
+        key_lengths: list[int],
+        device: torch.device,
+        scale: float | None,
+        window: int | None,
+    ) -> None:
         self._lengths = list(zip(query_lengths, key_lengths, strict=True))
+        self._scale, self._window = scale, window
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         q, k, v = map(_heads_first, (q, k, v))
-        blocks = [
-            self._block(q[:, :, queries], k[:, :, keys], v[:, :, keys], scale, window)
-            for queries, keys in self._blocks(window)
-        ]
+        blocks = [self._block(q[:, :, queries], k[:, :, keys], v[:, :, keys]) for queries, keys in self._blocks()]
         results = ([_tokens_first(part) for part in parts] for parts in zip(*blocks, strict=True))
         return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in results]
 
     def backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        saved: list[Tensor],
-        scale: float | None,
-        window: int | None,
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         wide = torch.promote_types(q.dtype, torch.float32)
         totals = torch.empty_like(q), torch.zeros_like(k, dtype=wide), torch.zeros_like(v, dtype=wide)
         q_total, k_total, v_total = map(_heads_first, totals)
         # A CPU's backward kernel is twice as fast in float32 as in bfloat16.
         grad, q, k, v, *saved = (_heads_first(x.to(wide) if x.is_cpu else x) for x in (grad, q, k, v, *saved))
-        for queries, keys in self._blocks(window):
+        for queries, keys in self._blocks():
             inputs = grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys]
-            q_grad, k_grad, v_grad = self._block_backward(*inputs, [x[:, :, queries] for x in saved], scale, window)
+            q_grad, k_grad, v_grad = self._block_backward(*inputs, [x[:, :, queries] for x in saved])
             q_total[:, :, queries].copy_(q_grad)
             k_total[:, :, keys].add_(k_grad)
             v_total[:, :, keys].add_(v_grad)
         return totals
 
-    def _blocks(self, window: int | None) -> Iterator[tuple[slice, slice]]:
+    def _blocks(self) -> Iterator[tuple[slice, slice]]:
         """Each block's queries, and the keys that any of them sees."""
+        window = self._window
         query_start = key_start = 0
         for queries, keys in self._lengths:
             step = QUERIES_AT_ONCE if self._splits_all or _needs_mask(queries, keys, window) else queries
@@ -65,26 +64,17 @@ class Blockwise:
             query_start += queries
             key_start += keys
 
-    def _block(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> tuple[Tensor, ...]:
+    def _block(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """Tensors are [1, heads, tokens, head size]."""
-        mask = _mask(q, k, window)
+        mask = _mask(q, k, self._window)
         # CUDA's only fused kernel that takes a mask needs as many key heads as query heads.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        return (F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale),)
+        return (F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self._scale),)
 
-    def _block_backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        saved: list[Tensor],
-        scale: float | None,
-        window: int | None,
-    ) -> tuple[Tensor, ...]:
+    def _block_backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> tuple[Tensor, ...]:
         q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
         with torch.enable_grad():
-            return torch.autograd.grad(self._block(q, k, v, scale, window), (q, k, v), grad)
+            return torch.autograd.grad(self._block(q, k, v), (q, k, v), grad)
 
 
 class CpuFlash(Blockwise):
@@ -93,25 +83,16 @@ class CpuFlash(Blockwise):
     name = "the CPU's flash attention"
     _splits_all = False
 
-    def _block(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> tuple[Tensor, ...]:
-        mask = _mask(q, k, window)
+    def _block(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+        mask = _mask(q, k, self._window)
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            q, k, v, is_causal=mask is None, attn_mask=mask, scale=scale
+            q, k, v, is_causal=mask is None, attn_mask=mask, scale=self._scale
         )
 
-    def _block_backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        saved: list[Tensor],
-        scale: float | None,
-        window: int | None,
-    ) -> tuple[Tensor, ...]:
-        mask = _mask(q, k, window)
+    def _block_backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> tuple[Tensor, ...]:
+        mask = _mask(q, k, self._window)
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            grad, q, k, v, *saved, 0.0, mask is None, attn_mask=mask, scale=scale
+            grad, q, k, v, *saved, 0.0, mask is None, attn_mask=mask, scale=self._scale
         )
 
 

@@ -45,20 +45,20 @@ class Kernel(Protocol):
     name: str
     pads_queries: bool  # whether its workspace gives every sequence the room of the longest
 
-    def __init__(self, query_lengths: list[int], key_lengths: list[int], device: torch.device) -> None: ...
+    def __init__(
+        self,
+        query_lengths: list[int],
+        key_lengths: list[int],
+        device: torch.device,
+        scale: float | None,
+        window: int | None,
+    ) -> None: ...
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """The output, and then whatever else `backward` needs in `saved`."""
 
     def backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        saved: list[Tensor],
-        scale: float | None,
-        window: int | None,
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
@@ -67,23 +67,27 @@ class PackedAttention:
 
     def __init__(self, segments: list[Segment], kernel: type[Kernel] | None = None) -> None:
         self._segments, self._kernel = [segment for segment in segments if segment.queries], kernel
-        self._calls: dict[tuple[type[Kernel], torch.device, int | None], list[_Call]] = {}
+        self._calls: dict[tuple[object, ...], list[_Call]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         kernel = self._kernel or choose_kernel(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2])
-        if (key := (kernel, q.device, window)) not in self._calls:
+        if (key := (kernel, q.device, scale, window)) not in self._calls:
             segments = [segment.within(window) for segment in self._segments]
-            self._calls[key] = list(_plan(segments, kernel, len(k), q.device))
+            self._calls[key], first_query = [], 0
+            for group in _groups(segments, KEYS_PER_TOKEN * len(k), kernel.pads_queries):
+                lengths = [each.queries for each in group], [each.length for each in group]
+                self._calls[key].append(_Call(kernel(*lengths, q.device, scale, window), group, first_query, q.device))
+                first_query += sum(lengths[0])
         if torch.is_grad_enabled():
-            return _Attention.apply(q, k, v, self._calls[key], scale, window)
-        return _forward(q, k, v, self._calls[key], scale, window)[0]
+            return _Attention.apply(q, k, v, self._calls[key])
+        return _forward(q, k, v, self._calls[key])[0]
 
 
 class _Call:
     """Consecutive segments that go through the kernel together."""
 
-    def __init__(self, segments: list[Segment], first_query: int, kernel: type[Kernel], device: torch.device) -> None:
-        self.kernel = kernel([each.queries for each in segments], [each.length for each in segments], device)
+    def __init__(self, kernel: Kernel, segments: list[Segment], first_query: int, device: torch.device) -> None:
+        self.kernel = kernel
         self.queries = slice(first_query, first_query + sum(each.queries for each in segments))
         spans = [span for each in segments for span in (each.prefix, each.keys) if span]
         self._rows: slice | Tensor = slice(spans[0].start, spans[-1].stop)
@@ -101,37 +105,33 @@ class _Call:
             total.index_add_(0, self._rows, gathered.to(total.dtype))
 
 
-def _plan(segments: list[Segment], kernel: type[Kernel], tokens: int, device: torch.device) -> Iterator[_Call]:
+def _groups(segments: list[Segment], limit: int, pads_queries: bool) -> Iterator[list[Segment]]:
+    """Runs of segments whose gathered keys, and padded queries, are within `limit`."""
     group: list[Segment] = []
-    first_query = keys = longest = 0
+    keys = longest = 0
     for segment in segments:
         keys, longest = keys + segment.length, max(longest, segment.queries)
-        padded = longest * (len(group) + 1) if kernel.pads_queries else 0
-        if max(keys, padded) > KEYS_PER_TOKEN * tokens:
-            yield (call := _Call(group, first_query, kernel, device))
-            group, first_query = [], call.queries.stop
-            keys, longest = segment.length, segment.queries
+        padded = longest * (len(group) + 1) if pads_queries else 0
+        if max(keys, padded) > limit:
+            yield group
+            group, keys, longest = [], segment.length, segment.queries
         group.append(segment)
-    yield _Call(group, first_query, kernel, device)
+    yield group
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, calls: list[_Call], scale: float | None, window: int | None
-) -> tuple[Tensor, list[list[Tensor]]]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, calls: list[_Call]) -> tuple[Tensor, list[list[Tensor]]]:
     """The output, and the rest of what each call's kernel returned."""
-    results = [call.kernel.forward(q[call.queries], call.gather(k), call.gather(v), scale, window) for call in calls]
+    results = [call.kernel.forward(q[call.queries], call.gather(k), call.gather(v)) for call in calls]
     outs = [result.pop(0) for result in results]
     return torch.cat(outs) if len(outs) > 1 else outs[0], results
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[_Call], scale: float | None, window: int | None
-    ) -> Tensor:
-        out, states = _forward(q, k, v, calls, scale, window)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[_Call]) -> Tensor:
+        out, states = _forward(q, k, v, calls)
         ctx.save_for_backward(q, k, v, out, *(tensor for state in states for tensor in state))
-        ctx.calls, ctx.scale, ctx.window = calls, scale, window
+        ctx.calls = calls
         return out
 
     @staticmethod
@@ -143,13 +143,13 @@ class _Attention(torch.autograd.Function):
         for index, call in enumerate(ctx.calls):
             saved = [out[call.queries], *states[index * size : (index + 1) * size]]
             q_grad, k_grad, v_grad = call.kernel.backward(
-                grad[call.queries], q[call.queries], call.gather(k), call.gather(v), saved, ctx.scale, ctx.window
+                grad[call.queries], q[call.queries], call.gather(k), call.gather(v), saved
             )
             q_grads.append(q_grad)
             call.scatter_add(k_total, k_grad)
             call.scatter_add(v_total, v_grad)
             del k_grad, v_grad  # before the next call makes its own
-        return torch.cat(q_grads) if len(q_grads) > 1 else q_grads[0], k_total, v_total, None, None, None
+        return torch.cat(q_grads) if len(q_grads) > 1 else q_grads[0], k_total, v_total, None
 
 
 @functools.cache

@@ -24,6 +24,8 @@ def sum_in_place(stack: Any, sums: Sums) -> None:
     if weight.is_cuda and weight.dtype is not torch.float32:
         can_add_float32_product(weight.device, weight.dtype)  # the trial runs now, not in the first backward pass
     for module in stack.modules():
+        if "forward" in vars(module):  # already replaced, as the output head is where the stack includes it
+            continue
         if type(module) is nn.Embedding and module.weight in sums and module.max_norm is None:
             vars(module)["forward"] = functools.partial(_embedding, module, sums[module.weight])
         elif type(module) is nn.Linear and module.weight in sums:

@@ -16,10 +16,18 @@ _CAUSAL_FROM_BOTTOM_RIGHT = 2  # the memory-efficient kernel's `custom_mask_type
 
 
 class _Varlen:
-    def __init__(self, query_lengths: list[int], key_lengths: list[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        query_lengths: list[int],
+        key_lengths: list[int],
+        device: torch.device,
+        scale: float | None,
+        window: int | None,
+    ) -> None:
         sums = [[0, *itertools.accumulate(lengths)] for lengths in (query_lengths, key_lengths)]
         # Both kernels take these four in this order: cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k.
         self._bounds = (*upload(sums, device, torch.int32), max(query_lengths), max(key_lengths))
+        self._scale, self._window = scale, window
 
 
 class Flash(_Varlen):
@@ -32,34 +40,28 @@ class Flash(_Varlen):
     def supports(dtype: torch.dtype, head_size: int) -> bool:
         return dtype in (torch.float16, torch.bfloat16) and head_size % 8 == 0 and head_size <= 256
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         inputs = (x.contiguous() for x in (q, k, v))
         out, logsumexp, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
-            *inputs, *self._bounds, 0.0, not window, False, **self._options(scale, window)
+            *inputs, *self._bounds, 0.0, not self._window, False, **self._options
         )
         return [out, logsumexp, rng_state, unused]
 
     def backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        saved: list[Tensor],
-        scale: float | None,
-        window: int | None,
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         out, logsumexp, rng_state, unused = saved
         inputs = (x.contiguous() for x in (grad, q, k, v))
         return torch.ops.aten._flash_attention_backward(
-            *inputs, out, logsumexp, *self._bounds, 0.0, not window, rng_state, unused, **self._options(scale, window)
+            *inputs, out, logsumexp, *self._bounds, 0.0, not self._window, rng_state, unused, **self._options
         )
 
-    @staticmethod
-    def _options(scale: float | None, window: int | None) -> dict[str, Any]:
+    @property
+    def _options(self) -> dict[str, Any]:
         # The right side is always given. Without it, a call with one query a sequence takes a shortcut for decoding,
         # whose logsumexp has a layout that the backward kernel does not read.
-        return {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
+        left = self._window - 1 if self._window else -1
+        return {"scale": self._scale, "window_size_left": left, "window_size_right": 0}
 
 
 class MemoryEfficient(_Varlen):
@@ -72,27 +74,20 @@ class MemoryEfficient(_Varlen):
     def supports(dtype: torch.dtype, head_size: int) -> bool:
         return dtype is not torch.float64 and head_size * dtype.itemsize % 16 == 0
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> list[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         out, logsumexp, seed, offset, _, _ = torch.ops.aten._efficient_attention_forward(
             *self._inputs(q, k, v), None, *self._bounds, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True,
-            scale=scale, window_size=window,
+            scale=self._scale, window_size=self._window,
         )  # fmt: skip
         return [out[0], logsumexp, seed, offset]
 
     def backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        saved: list[Tensor],
-        scale: float | None,
-        window: int | None,
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         out, logsumexp, seed, offset = saved
         q_grad, k_grad, v_grad, _ = torch.ops.aten._efficient_attention_backward(
             grad.contiguous()[None], *self._inputs(q, k, v), None, out[None], *self._bounds, logsumexp,
-            0.0, seed, offset, _CAUSAL_FROM_BOTTOM_RIGHT, False, scale=scale, window_size=window,
+            0.0, seed, offset, _CAUSAL_FROM_BOTTOM_RIGHT, False, scale=self._scale, window_size=self._window,
         )  # fmt: skip
         k_grad, v_grad = (x[0].unflatten(1, (k.shape[1], -1)).sum(2) for x in (k_grad, v_grad))
         return q_grad[0], k_grad, v_grad
