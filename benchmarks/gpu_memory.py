@@ -102,7 +102,7 @@ def meter(case: Case) -> dict[str, float]:
         device = estimate.Device("the GPU", True, Memory(size, size, True), ranks=trains, servers=1, sleepers=trains)
         work = run_workload(run, outline(folder), "bfloat16", PROMPT)
         outcome, _ = checked_plan(work, [device])
-        with simulate(memory=size, numbers=False) as card, _without_weights(), contextlib.ExitStack() as owned:
+        with simulate(memory=size, numbers=False) as card, without_weights(), contextlib.ExitStack() as owned:
             peaks = _exercise(card, run.following(outcome.plan), outcome.plan, work, owned)
     gc.collect()
     plan, (need,) = outcome.plan, outcome.needs
@@ -182,7 +182,7 @@ def _largest_pass(run: RunConfig) -> list[list[Episode]]:
 
 
 @contextlib.contextmanager
-def _without_weights() -> Iterator[None]:
+def without_weights() -> Iterator[None]:
     """Models are built from their config, in memory that is never touched."""
 
     def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
