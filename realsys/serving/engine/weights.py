@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from realsys.models.cuda.streams import hand_over, side_stream
 from realsys.models.cuda.virtual_memory import pinned_bytes
 from realsys.serving.engine.buffers import Buffer
 from realsys.serving.engine.replica import FramedReplica, Replica
@@ -96,7 +97,6 @@ class InPlaceWeights:
         self._buffer, self._device = Buffer(self._size, device, fixed_address), device
         self._host: Tensor | None = None
         self._changed = set(self._parameters)  # since they were last offloaded. Under LoRA that is only the adapter
-        self._stream = torch.cuda.Stream(device)
         self._move_to(self._buffer.data)
         self._replica = Replica(model.to(device))
         self.replica: Replica | None = self._replica
@@ -104,18 +104,17 @@ class InPlaceWeights:
     def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
         if not self.replica:  # the device's memory is someone else's now
             return Prepared(tensors)
-        with torch.cuda.stream(self._stream):  # beside the stream that decodes
+        with side_stream(self._device):
             staged = {name: tensor.detach().to(self._device) for name, tensor in tensors.items()}
-        self._stream.synchronize()
+        hand_over(staged.values())
         return Prepared(staged)
 
     @torch.no_grad()
     def swap(self, new: Prepared) -> None:
         for name, tensor in new.tensors.items():
             self._parameters[name].copy_(tensor)
-            if tensor.is_cuda:  # another stream allocated it, and must not reuse it before the copy has run
-                tensor.record_stream(torch.cuda.current_stream(self._device))
-        self._changed |= new.tensors.keys() if self.replica else set()
+        if self.replica:  # otherwise it is the copy on the host that has been written
+            self._changed |= new.tensors.keys()
 
     def offload(self) -> None:
         self._host = pinned_bytes(self._size) if self._host is None else self._host

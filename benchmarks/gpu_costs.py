@@ -1,0 +1,84 @@
+"""What the CUDA path asks of the host and of the device's memory, counted on a simulated GPU. It needs no GPU.
+
+The real engine decodes 256 sequences of up to 4k tokens at Qwen2.5-1.5B's shape, on a card that computes nothing.
+Each figure is the worst of three kinds of sampling. The host's time includes the simulator's own, and not the driver's.
+"""
+
+import argparse
+import gc
+import json
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import gpu_memory
+from harness import print_table
+from realsys.serving.engine import Engine
+from realsys.serving.sequence import Sequence
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support.simulated_cuda import CUDA, Card, simulate
+
+SEQUENCES, LONGEST, STEPS = 256, 4096, 64
+SAMPLING: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "top-p at a temperature": {"top_p": 0.95, "temperature": 0.6},
+    "penalties and top log-probabilities": {"repetition_penalty": 1.1, "presence_penalty": 0.5, "top_logprobs": 5},
+}
+
+
+def decode_costs() -> dict[str, dict[str, float]]:
+    with simulate(numbers=False) as card:
+        with CUDA:
+            config = transformers.AutoConfig.for_model(**gpu_memory.QWEN25_15B)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        engine = Engine(model, max_running=SEQUENCES, kv_cache_tokens=SEQUENCES * (LONGEST + 512))
+        gc.freeze()  # as a server does
+        return {name: _steady_steps(engine, card, settings) for name, settings in SAMPLING.items()}
+
+
+def _steady_steps(engine: Engine, card: Card, settings: dict[str, Any]) -> dict[str, float]:
+    rng = random.Random(0)
+    prompts = [[1 + number] * rng.randint(200, LONGEST - STEPS) for number in range(SEQUENCES)]
+    sequences = [Sequence(prompt, 512, **settings) for prompt in prompts]
+    for sequence in sequences:
+        engine.submit(sequence)
+    while min(len(sequence.output) for sequence in sequences) < 2:
+        engine.step()
+    launches, blocking, seconds = [], [], []
+    for _ in range(STEPS):
+        card.reset_counts()
+        started = time.thread_time()
+        grown = engine.step()
+        seconds.append(time.thread_time() - started)
+        launches.append(card.launches.total())
+        blocking.append(card.blocking.total())
+        assert len(grown) == SEQUENCES
+    for sequence in sequences:
+        sequence.cancelled = True
+    engine.step()
+    engine.forget_prompts()
+    host_ms = 1e3 * statistics.fmean(seconds)
+    return {"decode_launches": max(launches), "decode_blocking_copies": max(blocking), "decode_host_ms": host_ms}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    args = parser.parse_args()
+    print_table(rows := decode_costs())
+    memory = gpu_memory.measure()
+    print_table({case: {key: memory[key][case] for key in memory} for case in gpu_memory.CASES})
+    if args.json:
+        worst = {key: max(row[key] for row in rows.values()) for key in rows["plain"]}
+        args.json.write_text(json.dumps(worst | memory, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
