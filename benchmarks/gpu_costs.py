@@ -39,7 +39,6 @@ def decode_costs() -> dict[str, dict[str, float]]:
             config = transformers.AutoConfig.for_model(**gpu_memory.QWEN25_15B)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         engine = Engine(model, max_running=SEQUENCES, kv_cache_tokens=SEQUENCES * (LONGEST + 512))
-        gc.freeze()  # as a server does
         return {name: _steady_steps(engine, card, settings) for name, settings in SAMPLING.items()}
 
 
@@ -51,6 +50,7 @@ def _steady_steps(engine: Engine, card: Card, settings: dict[str, Any]) -> dict[
         engine.submit(sequence)
     while min(len(sequence.output) for sequence in sequences) < 2:
         engine.step()
+    gc.freeze()  # as a server does after loading. Here it also hides the simulator's records of the graphs
     launches, blocking, seconds = [], [], []
     for _ in range(STEPS):
         card.reset_counts()

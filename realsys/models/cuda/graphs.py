@@ -31,18 +31,17 @@ class Graphs:
 
     def run(self, name: Hashable, function: Callable[..., None], *inputs: Tensor | np.ndarray) -> None:
         """`name` and the inputs' shapes must decide which kernels `function` launches. None makes no graph."""
-        tensors = [each if isinstance(each, Tensor) else upload(each, self.device) for each in inputs]
         if not self.enabled or name is None:
-            function(*tensors)
+            function(*(upload(each, self.device) for each in inputs))
             return
-        key = name, *(each.shape for each in tensors)
+        key = name, *(each.shape for each in inputs)
         if key not in self._graphs:
-            buffers = [each.clone() for each in tensors]
+            buffers = [upload(each, self.device).clone() for each in inputs]
             self._graphs[key] = self._run_and_capture(function, buffers), buffers
             return
         graph, buffers = self._graphs[key]
-        for buffer, tensor in zip(buffers, tensors, strict=True):
-            buffer.copy_(tensor)
+        for buffer, each in zip(buffers, inputs, strict=True):
+            buffer.copy_(each if isinstance(each, Tensor) else torch.from_numpy(each).pin_memory(), non_blocking=True)
         graph.replay()
 
     def clear(self) -> None:

@@ -43,6 +43,7 @@ class _Seat:
     table: list[int]  # the prefix's full blocks, and then the sequence's own
     held: list[int]
     position: int  # of the token that the next pass computes. The host may not have read that token yet
+    end: int  # the position of the answer's last token, which predicts nothing and so is never computed
     started: bool = False
 
 
@@ -87,18 +88,22 @@ class PagedRunner:
         if not sequence.admitted:
             sequence.cached_tokens = min(cached, len(sequence.prompt))
         own = self.cache.allocate(1)
-        held = self.cache.share(prefix.blocks) + own
-        self._seats[sequence] = _Seat(prefix, prefix.blocks[:shared] + own, held, len(tokens))
+        held, end = self.cache.share(prefix.blocks) + own, len(sequence.prompt) + sequence.max_new_tokens - 1
+        self._seats[sequence] = _Seat(prefix, prefix.blocks[:shared] + own, held, len(tokens), end)
         return len(tokens) - cached
 
+    def outgrown(self) -> list[Sequence]:
+        """The sequences that need one more block for the next pass, the oldest first."""
+        full = ((each, seat) for each, seat in self._seats.items() if seat.position == len(seat.table) * BLOCK)
+        return [each for each, seat in full if seat.position < seat.end]
+
     def grow(self, sequence: Sequence) -> bool:
-        """Take room for the token that the next pass computes, if it needs any. Returns whether there was."""
+        """Give it that block. Returns whether there was one."""
+        if not self._make_room(1):
+            return False
         seat = self._seats[sequence]
-        if seat.position == len(seat.table) * BLOCK and _goes_on(sequence, seat):
-            if not self._make_room(1):
-                return False
-            seat.table += self.cache.allocate(1)
-            seat.held.append(seat.table[-1])
+        seat.table += self.cache.allocate(1)
+        seat.held.append(seat.table[-1])
         return True
 
     def started(self, sequence: Sequence) -> bool:
@@ -127,7 +132,7 @@ class PagedRunner:
         for sequence in sequences:
             if not (seat := self._seats[sequence]).started:
                 waiting.append((sequence, seat.prefix))
-            elif _goes_on(sequence, seat):
+            elif seat.position < seat.end:
                 decoding.append((sequence, seat))
         decoding.sort(key=lambda pair: pair[1].position)
         chunks: dict[_Prefix, Chunk] = {}
@@ -195,9 +200,6 @@ class PlainRunner:
         self.caches[sequence] = {}
         return sequence.length
 
-    def grow(self, sequence: Sequence) -> bool:
-        return True
-
     def started(self, sequence: Sequence) -> bool:
         return bool(self.caches[sequence])
 
@@ -220,11 +222,6 @@ class PlainRunner:
             cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))
             rows.append(out.logits[0, -1])
         return sequences, torch.stack(rows) if rows else None
-
-
-def _goes_on(sequence: Sequence, seat: _Seat) -> bool:
-    """An answer's last token predicts nothing, so no pass computes it."""
-    return seat.position + 1 < len(sequence.prompt) + sequence.max_new_tokens
 
 
 def _embed(model: Any, sequence: Sequence, start: int) -> Tensor | None:

@@ -245,13 +245,11 @@ class Engine:
 
     def _grow(self) -> None:
         """Find room for each sequence's next token. Where there is none, the youngest give theirs up."""
-        index = 0
-        while index < len(self.running):
-            if self._runner.grow(self.running[index]):
-                index += 1
-            else:
-                self._requeue(self.running[-1:])
-                self.preempted += 1
+        if isinstance(self._runner, PagedRunner):
+            for sequence in self._runner.outgrown():
+                while sequence in self.running and not self._runner.grow(sequence):
+                    self._requeue(self.running[-1:])
+                    self.preempted += 1
 
     def _requeue(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
