@@ -42,7 +42,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.simulated_cuda import CUDA, Card, simulate
 
 PROMPT = 384
-PROBE = list(range(64))
+PROBE = list(range(16))
 
 
 def _config(
@@ -74,7 +74,7 @@ CASES = {
     "1.5B colocated with 16k-token samples": Case(QWEN25_15B, 80, _16K),
     "3B colocated with 16k-token samples": Case(QWEN25_3B, 80, _16K),
     "7B colocated with LoRA": Case(QWEN25_7B, 80, {"trainer": {"lora": True}}),
-    "7B server": Case(QWEN25_7B, 80, trains=False),
+    "7B server": Case(QWEN25_7B, 80, _16K, trains=False),  # with answers so long that the cache takes all the room
 }
 HELD_OUT = {  # no constant of the estimate was fitted to these
     "Llama 1B with PPO and a KL on 80 GB": Case(
@@ -109,7 +109,7 @@ def meter(case: Case) -> dict[str, float]:
     assert plan.server
     row: dict[str, float] = {"kv_cache_tokens": plan.server.kv_cache_tokens}
     row |= {"estimate_gb": need.estimate / 1e9, "peak_gb": peaks["whole"] / 1e9, "reserve_gb": need.reserve / 1e9}
-    row |= {"working_estimate_gb": estimate.server_working(work) / 1e9, "working_peak_gb": peaks["working"] / 1e9}
+    row |= {"working_estimate_gb": estimate.server_working(work)[0] / 1e9, "working_peak_gb": peaks["working"] / 1e9}
     if plan.trainer:
         activations = estimate.activations(work, True, estimate.Settings(plan.trainer, outcome.longest, 0))
         row |= plan.trainer.model_dump() | {"step_estimate_gb": activations / 1e9, "step_peak_gb": peaks["step"] / 1e9}

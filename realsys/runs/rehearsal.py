@@ -47,7 +47,9 @@ def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> Non
     except Exception as error:  # a template raises what it likes
         raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
     _comment(_first_prompt(run, tokenizer, prompts[0], run.prompt_limit(run.server.max_context or shape.context)))
-    decision = plan_run(run, shape, inputs.prompt_tokens, _survey(run, devices), trained_dtype)
+    decision = plan_run(
+        run, shape, inputs.prompt_tokens, _survey(run, devices), trained_dtype, inputs.rows.get("eval", 0)
+    )
     lines = [f"Memory, for {shape.parameters / 1e6:,.0f} million parameters:"]
     lines += [f"  {line}" for line in describe_needs(decision.needs)]
     if not decision.plan.trainer or not (decision.plan.server or run.server.urls):

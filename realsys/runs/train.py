@@ -132,7 +132,14 @@ def _plan_memory(run: RunConfig, inputs: Inputs, devices: Devices) -> Plan:
     else:
         survey = survey_locally(run, devices)
     folder = RunFolder(run.run_dir)
-    decision = plan_run(run, outline(inputs.model_folder), inputs.prompt_tokens, survey, folder.trained_dtype())
+    decision = plan_run(
+        run,
+        outline(inputs.model_folder),
+        inputs.prompt_tokens,
+        survey,
+        folder.trained_dtype(),
+        inputs.rows.get("eval", 0),
+    )
     folder.record_dtype(decision.plan.dtype)
     say("\n".join(decision.lines))
     return decision.plan

@@ -31,10 +31,12 @@ def decide_dtype(given: str, native_bfloat16: bool) -> DType:
     return "bfloat16" if given == "bfloat16" or (given == "auto" and native_bfloat16) else "float32"
 
 
-def plan_run(run: RunConfig, shape: Shape, prompt_tokens: int, survey: Survey, earlier: DType | None) -> Decision:
+def plan_run(
+    run: RunConfig, shape: Shape, prompt_tokens: int, survey: Survey, earlier: DType | None, eval_rows: int = 0
+) -> Decision:
     """`earlier` is the dtype in which a resumed run has trained, which `auto` keeps on any hardware."""
     dtype = decide_dtype(earlier if earlier and run.dtype == "auto" else run.dtype, survey.bfloat16)
-    return _decide(run_workload(run, shape, dtype, prompt_tokens), survey.devices)
+    return _decide(run_workload(run, shape, dtype, prompt_tokens, eval_rows), survey.devices)
 
 
 def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tuple[Memory, bool]]) -> Plan:
@@ -67,7 +69,7 @@ def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapte
     work = dataclasses.replace(
         work,
         trainer=run.trainer if with_adapter else Trainer(),
-        sequences=run.server.max_running,
+        sequences=0,
         answer=0,
         eval_answer=run.eval_sampling.max_new_tokens,
         eval_follows=False,

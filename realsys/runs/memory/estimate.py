@@ -21,8 +21,10 @@ _CPU_ALLOCATOR = 1.5  # times the activations' own size
 LOGIT_CHUNKS_KEPT = 4
 PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
 
-_SAMPLER_COPIES = 5  # of a decode step's float32 logits
+_SAMPLER_BYTES = 13  # for each logit of a decode step: three 4-byte temporaries and a mask
 _EXTERNAL_OVERHEAD = 2e9  # what vLLM and SGLang take for compilation and graphs, beyond our engine's working memory
+
+_WORKING = "server's working memory"
 
 
 class Device(NamedTuple):
@@ -75,9 +77,10 @@ def need(work: Workload, device: Device, settings: Settings) -> Need:
         parts = state | step | _times(device.servers, server) | (_host_parts(work, device) if device.hosts_run else {})
         least = sum(state.values()) + (device.servers - device.sleepers) * server["server's weights"]
         return Need(device, parts, _CPU_HEADROOM * device.memory.free, least)
-    always = state | {"server's working memory": device.servers * server_working(work)}
-    generating = always | _times(device.servers, server)
-    training = always | step | _times(device.servers - device.sleepers, server)
+    awake, asleep = server_working(work)
+    generating = state | _times(device.servers, server | {_WORKING: awake})
+    training = state | step | _times(device.servers - device.sleepers, server | {_WORKING: awake})
+    training[_WORKING] += device.sleepers * asleep
     parts = max(generating, training, key=lambda parts: sum(parts.values()))
     contexts = _CUDA_CONTEXT * (device.ranks + device.servers)
     nccl = _NCCL_BUFFERS * (device.ranks * (work.ranks > 1) + device.servers * (work.server.tensor_parallel > 1))
@@ -160,12 +163,17 @@ def server_weights(work: Workload) -> Parts:
     return {"server's weights": weights / width, "next version": _version(work) / width if work.updates else 0}
 
 
-def server_working(work: Workload) -> float:
-    """The temporaries of a step on a GPU. CUDA graphs keep them, also while the server sleeps."""
-    shape = work.shape
-    decode = _SAMPLER_COPIES * 4 * work.server.max_running * shape.vocabulary
-    prefill = PREFILL_TOKENS * work.itemsize * (4 * shape.hidden + 3 * shape.feed_forward)
-    return max(decode, prefill) + (0 if work.server.backend == "builtin" else _EXTERNAL_OVERHEAD)
+def server_working(work: Workload) -> tuple[float, float]:
+    """What a server's steps take on a GPU: while it is awake, and while it sleeps.
+
+    CUDA graphs keep a step's temporaries, and a step runs once outside the graphs before it is captured.
+    """
+    shape, logits = work.shape, work.server.max_running * work.shape.vocabulary
+    prefill = PREFILL_TOKENS * work.itemsize * (4 * shape.hidden + 3 * shape.feed_forward / work.server.tensor_parallel)
+    step = max(_SAMPLER_BYTES * logits, prefill)
+    penalty_counts, buffers = 4 * logits, 2 * PREFILL_TOKENS * work.itemsize * shape.hidden
+    resident = step + penalty_counts + buffers + (0 if work.server.backend == "builtin" else _EXTERNAL_OVERHEAD)
+    return resident + step, resident
 
 
 def cache_bytes_per_token(work: Workload) -> float:
@@ -178,8 +186,9 @@ def usable_cache(work: Workload, longest: int) -> int:
     slack = 32  # a sequence's last block is partly empty, and it has its own copy of its prompt's last
     prompt = min(work.prompt, longest)
     answer = longest - prompt if work.open_ended else min(work.answer, longest - prompt)
-    training = work.sequences * (prompt // work.group_size + answer + slack)
-    evaluating = work.server.max_running * (min(longest, prompt + work.eval_answer) + slack) if work.eval_answer else 0
+    training = min(work.sequences, work.server.max_running) * (prompt // work.group_size + answer + slack)
+    evaluated = longest if work.open_ended else min(longest, prompt + work.eval_answer)
+    evaluating = min(work.eval_sequences, work.server.max_running) * (evaluated + slack) if work.eval_answer else 0
     return max(training, evaluating)
 
 

@@ -82,7 +82,7 @@ def make_plan(work: Workload, devices: list[Device]) -> Outcome:
         kv_cache_tokens=settings.cache,
         context=min(context if context < reach else work.context, settings.cache),
         static_bytes=round(sum(server_weights(work).values()) + settings.cache * cache_bytes_per_token(work)),
-        working_bytes=round(server_working(work)),
+        working_bytes=round(server_working(work)[0]),
     )
     plan = Plan(
         dtype=work.dtype,

@@ -25,6 +25,7 @@ class Workload:
     answer: int = 0  # the budget of a training answer
     eval_answer: int = 0  # and of an evaluation's, or 0 if there is none
     eval_follows: bool = False  # whether that budget is by default the other
+    eval_sequences: int = 0  # that an evaluation has at once
     open_ended: bool = False  # whether a sequence may outgrow prompt and answer, and fill the context
     group_size: int = 1
     ranks: int = 1
@@ -75,7 +76,7 @@ class Workload:
         return min(self.context, self.prompt + max(self.answer, self.eval_answer))
 
 
-def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int) -> Workload:
+def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_rows: int = 1 << 40) -> Workload:
     servers, rollout = run.workers[SERVER].count, run.rollout
     groups = min(rollout.max_concurrent or 1 << 62, (rollout.max_staleness + 1) * run.trainer.batch_size)
     workflows = filter(None, (run.workflow, *run.workflows.values()))
@@ -91,6 +92,7 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int) -> Wor
         answer=run.sampling.max_new_tokens,
         eval_answer=run.eval_sampling.max_new_tokens if run.data.eval else 0,
         eval_follows=bool(run.data.eval and not run.eval.max_new_tokens),
+        eval_sequences=min(eval_rows, run.eval.limit or eval_rows) * run.eval.samples,
         open_ended=has_turns or has_images,
         group_size=rollout.group_size,
         ranks=run.workers[TRAINER].count,
