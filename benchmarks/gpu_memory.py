@@ -154,13 +154,15 @@ def _exercise(card: Card, run: RunConfig, plan: Plan, work: Workload, owned: con
 def _generate(engine: Engine, run: RunConfig) -> None:
     """Full passes of prompts beside a full batch that decodes, with the costliest sampling settings."""
     costly: dict[str, Any] = {"top_p": 0.9, "top_k": 50, "repetition_penalty": 1.1, "top_logprobs": 5}
-    count = run.server.max_running
-    sequences = [Sequence([1 + number] * 32, 8, **costly) for number in range(count)]
-    for sequence in sequences:
-        engine.submit(sequence)
-    while engine.busy:
-        engine.step()
-    assert all(sequence.finish == "length" for sequence in sequences)
+    full = [Sequence([1 + number] * 32, 8, **costly) for number in range(run.server.max_running)]
+    # The largest pass is captured at the start. The next largest first runs outside the graphs, beside their memory.
+    long = Sequence([0] * min(engine.prefill_tokens * 7 // 8, engine.context - 1), 1)
+    for sequences in ([long], full):
+        for sequence in sequences:
+            engine.submit(sequence)
+        while engine.busy:
+            engine.step()
+    assert all(sequence.finish == "length" for sequence in (long, *full))
 
 
 def _largest_pass(run: RunConfig) -> list[list[Episode]]:

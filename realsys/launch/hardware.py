@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from realsys.errors import RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.placement import VISIBLE
 
@@ -58,19 +60,31 @@ def gpu_memory(index: int) -> Memory:
 def survey_gpus(visible: Sequence[str] | None) -> list[Memory]:
     """The GPUs that torch can use among the `visible` ids, or with None among all of the host's.
 
-    The list is also empty if torch fails. The workers then meet that failure, and report it.
+    Some of the ids may be left out: CUDA shows a process only one MIG instance, and nothing after an unknown id.
     """
     if not (any(map(os.path.exists, _DRIVER_FILES)) if visible is None else visible):
         return []
     env = {name: value for name, value in os.environ.items() if name != VISIBLE} | {"PYTHONPATH": python_path()}
     if visible:
         env[VISIBLE] = ",".join(visible)
+    argv = [sys.executable, "-P", "-m", __name__]
     try:
-        argv = [sys.executable, "-P", "-m", __name__]
         done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ASK_SECONDS)
-        return [Memory(*each) for each in json.loads(done.stdout.splitlines()[-1])]
-    except (subprocess.TimeoutExpired, IndexError, ValueError):
-        return []
+    except subprocess.TimeoutExpired:
+        raise RealsysError(f"torch did not list the GPUs of {socket.gethostname()} in {_ASK_SECONDS} s") from None
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()[-2000:]
+        raise RealsysError(f"torch failed to list the GPUs of {socket.gethostname()}:\n{cause}")
+    return [Memory(*each) for each in json.loads(done.stdout.splitlines()[-1])]
+
+
+def survey_by_id(ids: Sequence[str]) -> dict[str, Memory]:
+    """Without the ids on which torch finds no GPU."""
+    found = survey_gpus(ids)
+    if len(found) in (0, len(ids)):
+        return dict(zip(ids, found, strict=False))
+    with ThreadPoolExecutor(8) as pool:
+        return {name: alone[0] for name, alone in zip(ids, pool.map(survey_gpus, zip(ids)), strict=True) if alone}
 
 
 def survey_node(resources: dict[str, float]) -> Host:

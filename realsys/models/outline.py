@@ -30,6 +30,7 @@ Tensors = dict[str, list[int]]  # each parameter's shape
 class Shape(NamedTuple):
     parameters: int
     vision: int  # of the parameters, those of a vision tower and its projector
+    embeddings: int  # and those of the input embeddings and the output head
     linears: dict[str, list[int]]  # the [outputs, inputs] of each layer that LoRA can adapt, by name
     layers: int
     hidden: int
@@ -87,9 +88,8 @@ def _from_files(folder: Path) -> Shape | None:
         shape = _shape(text, tensors)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # transformers will name what is wrong
         return None
-    # A quantised checkpoint's tensors are not those of the model that it loads as.
-    describes_them = [shape.vocabulary, shape.hidden] in tensors.values() and "quantization_config" not in config
-    return shape if describes_them else None
+    # The files may be missing, or not match the config. A quantised checkpoint loads as other tensors than it stores.
+    return shape if shape.embeddings and "quantization_config" not in config else None
 
 
 def _header(path: Path) -> Tensors:
@@ -106,11 +106,13 @@ def _shape(settings: dict[str, Any], tensors: Tensors) -> Shape:
     heads = sizes.pop("heads")
     head_size = settings.get("head_dim") or sizes["hidden"] // heads
     width = settings.get("moe_intermediate_size") or settings.get("intermediate_size") or 4 * sizes["hidden"]
+    table = [sizes["vocabulary"], sizes["hidden"]]
     is_moe = bool(settings.get("num_experts_per_tok"))
     matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and not _NOT_LINEAR.search(name)}
     return Shape(
         parameters=sum(map(math.prod, tensors.values())),
         vision=sum(math.prod(shape) for name, shape in tensors.items() if _VISION.search(name)),
+        embeddings=math.prod(table) * list(tensors.values()).count(table),
         linears={name.removesuffix(".weight"): shape for name, shape in matrices.items()},
         feed_forward=(settings.get("num_experts_per_tok") or 1) * width,
         queries=heads * head_size,

@@ -10,7 +10,7 @@ from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.errors import ConfigError
 from realsys.launch.hardware import Host, host_memory, survey_gpus
 from realsys.launch.placement import VISIBLE, visible_gpus
-from realsys.models.outline import meta_model, outline
+from realsys.models.outline import Shape, meta_model, outline
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Kit
@@ -47,16 +47,29 @@ def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> Non
     except Exception as error:  # a template raises what it likes
         raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
     _comment(_first_prompt(run, tokenizer, prompts[0], run.prompt_limit(run.server.max_context or shape.context)))
-    decision = plan_run(
-        run, shape, inputs.prompt_tokens, _survey(run, devices), trained_dtype, inputs.rows.get("eval", 0)
-    )
+    lines, fits = _memory(run, inputs, shape, devices, trained_dtype)
+    _comment(lines)
+    checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
+    say(f"# {checked}{'.' if fits else ', but the memory is probably too small.'}")
+
+
+def _memory(
+    run: RunConfig, inputs: Inputs, shape: Shape, devices: Devices, trained_dtype: DType | None
+) -> tuple[list[str], bool]:
+    """Returns the lines to print, and whether the run fits. Raises ConfigError if it surely does not."""
+    survey = _survey(run, devices)
+    try:
+        decision = plan_run(run, shape, inputs.prompt_tokens, survey, trained_dtype, inputs.rows.get("eval", 0))
+    except ConfigError as refusal:
+        if run.launcher == "local" or run.ray.address == "local" or any(each.is_gpu for each in survey.devices):
+            raise
+        lines = ["warning: unless the cluster's nodes are larger than this machine, which has no GPU,"]
+        return lines + str(refusal).splitlines(), False
     lines = [f"Memory, for {shape.parameters / 1e6:,.0f} million parameters:"]
     lines += [f"  {line}" for line in describe_needs(decision.needs)]
     if not decision.plan.trainer or not (decision.plan.server or run.server.urls):
         lines.append("  Workers whose devices are not known here will each plan for their own.")
-    _comment([*lines, *decision.lines])
-    checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
-    say(f"# {checked}{', but the memory is probably too small.' if decision.warning else '.'}")
+    return [*lines, *decision.lines], not decision.warning
 
 
 def _survey(run: RunConfig, devices: Devices) -> Survey:

@@ -106,7 +106,7 @@ def _advice(run: RunConfig, largest: str, shares: dict[str, float], lines: list[
         return further, "generation and training now take turns, and would overlap."
     if largest == "training":
         if trainer.activation_checkpointing:
-            return "trainer.activation_checkpointing=false", "it saves a forward pass, if there is memory for it."
+            return "trainer.activation_checkpointing=null", "the memory plan then saves a forward pass, if it can."
         return more("model_worker"), "ranks share a step, if there are GPUs or cores for them. More servers won't help."
     if largest == "updates":
         if run.server.drain_for_updates:

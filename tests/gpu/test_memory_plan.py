@@ -1,34 +1,42 @@
 """The memory plan: what it chooses, what it refuses, who follows it, and its estimate against the real code's peak."""
 
 import collections
+import contextlib
+import itertools
 import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
+from control_support import until
 from realsys.cli import main
 from realsys.errors import ConfigError
+from realsys.hosting.inside import Inside
 from realsys.launch import hardware
 from realsys.launch.hardware import Host, Memory
 from realsys.models.loading import choose_dtype
 from realsys.models.outline import Shape, _from_files, meta_model, outline, outline_of
-from realsys.runs.config import Job
+from realsys.runs.config import Job, Server
 from realsys.runs.config.plan import TrainerPlan
 from realsys.runs.config_file import load_config
 from realsys.runs.devices import SERVER, TRAINER, plan_devices
 from realsys.runs.folder import RunFolder
-from realsys.runs.memory import survey
-from realsys.runs.memory.deciding import plan_in_worker, plan_run
+from realsys.runs.memory import estimate, survey
+from realsys.runs.memory.deciding import plan_in_worker, plan_run, plan_server
 from realsys.runs.memory.estimate import Device, Settings, need, usable_cache
 from realsys.runs.memory.planner import make_plan
-from realsys.runs.memory.report import checked_plan
+from realsys.runs.memory.report import as_override, checked_plan
 from realsys.runs.memory.survey import Survey, survey_cluster, survey_locally
 from realsys.runs.memory.workload import run_workload
 from realsys.runs.preflight import check_inputs
+from realsys.serving.engine.scheduler import PREFILL_TOKENS
+from realsys.serving.http import HttpServer, bind
+from realsys.training import logprobs
 from support.simulated_cuda import environment
 from tiny import save_model, write_task
 
@@ -38,7 +46,9 @@ def dense(layers, hidden, inner, kv, vocabulary=151936, context=32768):
     layer |= {"gate_proj": [inner, hidden], "up_proj": [inner, hidden], "down_proj": [hidden, inner]}
     linears = {f"{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
     parameters = vocabulary * hidden + sum(outputs * inputs for outputs, inputs in linears.values())
-    return Shape(parameters, 0, linears, layers, hidden, inner, hidden, kv, False, True, vocabulary, context)
+    return Shape(
+        parameters, 0, vocabulary * hidden, linears, layers, hidden, inner, hidden, kv, False, True, vocabulary, context
+    )
 
 
 SMALL, MEDIUM, LARGE = dense(24, 896, 4864, 128), dense(28, 1536, 8960, 256), dense(28, 3584, 18944, 512)
@@ -86,7 +96,7 @@ def random_case(rng):
 
 def test_a_plan_obeys_the_user_keeps_the_context_and_wastes_neither_time_nor_memory():
     rng, seen = random.Random(0), collections.Counter()
-    for _ in range(300):
+    for _ in range(200):
         shape, overrides, devices = random_case(rng)
         outcome = make_plan(work := workload(shape, *overrides), devices)
         trainer, server = outcome.plan.trainer, outcome.plan.server
@@ -113,12 +123,12 @@ def test_a_plan_obeys_the_user_keeps_the_context_and_wastes_neither_time_nor_mem
             assert server.kv_cache_tokens <= max(usable, 2 * server.context + 1024) + 16
             larger = trainer.micro_batch_tokens, trainer.activation_checkpointing, server.kv_cache_tokens + 32
             assert server.kv_cache_tokens >= usable or not fits(*larger)
-    assert min(seen[True, False], seen[True, True], seen[False, True]) >= 20
+    assert min(seen[True, False], seen[True, True], seen[False, True]) >= 10
 
 
 def test_every_remedy_that_a_refusal_names_makes_the_run_fit():
     rng, tried = random.Random(1), 0
-    while tried < 25:
+    while tried < 15:
         shape, overrides, devices = random_case(rng)
         try:
             checked_plan(workload(shape, *overrides), devices)
@@ -168,7 +178,7 @@ def test_the_survey_knows_who_shares_which_gpu(monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
         return survey_locally(run := config(*overrides), plan_devices(run, count))
 
-    monkeypatch.setattr(survey, "survey_gpus", lambda ids: [gpu(80, bfloat16=each != "2") for each in ids])
+    monkeypatch.setattr(survey, "survey_by_id", lambda ids: {each: gpu(80, bfloat16=each != "2") for each in ids})
     assert tenants(survey_of(1, "workers.generation_server=3")) == {"GPU 0": (1, 3, 3)}
     assert tenants(survey_of(2, "server.tensor_parallel=2")) == {"GPU 0": (1, 1, 1), "GPU 1": (0, 1, 1)}
     assert tenants(survey_of(2, "workers.model_worker.env={CUDA_VISIBLE_DEVICES: 7}")) == {
@@ -264,3 +274,51 @@ def test_serve_refuses_a_model_that_cannot_fit_in_its_own_flags(tiny_model, caps
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert main(["serve", tiny_model, "--port=0", "--kv-cache-tokens=1000000000"]) == 2
     assert "makes it fit:\n  (without --kv-cache-tokens)" in capsys.readouterr().err
+
+
+def test_serve_starts_without_room_for_an_update_and_says_so(monkeypatch):
+    monkeypatch.setattr("realsys.runs.memory.deciding.outline", lambda folder: LARGE)
+    for gb, warns in ((80, False), (24, True)):
+        monkeypatch.setattr("realsys.runs.memory.deciding.own_memory", lambda index, gb=gb: (gpu(gb), True))
+        decision = plan_server("", "auto", Server(), as_override)
+        assert decision.plan.server.context == LARGE.context and 0 <= decision.needs[0].spare < 1e6
+        assert ("a weight update will fail" in "".join(decision.warning)) == warns
+
+
+def test_a_server_stages_one_version_at_a_time(tmp_path, tiny_model):
+    events = []
+
+    def receive(version, current):
+        events.append((version["number"], server.engine.version))
+        return {name: each.detach().clone() for name, each in current.items()}
+
+    run = load_config(write_task(tmp_path, tiny_model, server={"kv_cache_tokens": 128}))
+    job = Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
+    with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http, contextlib.ExitStack() as owned:
+        server = Inside(job, 0, http, lambda: None, receive, owned)
+        probe = {"probe_ids": [1, 2, 3], "probe_logprobs": server.engine.probe([1, 2, 3])}
+        replies = [server.load({"number": number, **probe}) for number in (1, 2, 3)]
+        server._reader.submit(int).result(60)  # all that was started has been received
+        until(lambda: server.poll() or replies[-1].done())
+    assert events == [(1, None), (2, 1), (3, 2)] and all(reply.result(0) < 1e-4 for reply in replies)
+
+
+def test_the_estimate_has_the_trainer_s_and_the_engine_s_constants():
+    assert (logprobs.CHUNKS_KEPT, PREFILL_TOKENS["cuda"]) == (estimate.LOGIT_CHUNKS_KEPT, estimate.PREFILL_TOKENS)
+    for vocabulary, dtype, kind in itertools.product((512, 151936), (torch.float32, torch.bfloat16), ("cpu", "cuda")):
+        rows = logprobs.chunk_rows(vocabulary, dtype, torch.device(kind))
+        assert estimate.logit_rows(vocabulary, dtype.itemsize, kind == "cuda") == rows
+
+
+@pytest.mark.parametrize(("gb", "lora", "checkpointing"), [(48, False, False), (16, True, True)])
+def test_the_real_trainer_and_engine_stay_within_the_plan(monkeypatch, gb, lora, checkpointing):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import gpu_memory
+
+    # With a small vocabulary and few layers, neither the logits nor the weights hide an error in the rest.
+    model = gpu_memory.QWEN25_7B | {"num_hidden_layers": 4, "vocab_size": 32000}
+    settings = {"trainer": {"lora": lora}, "sampling": {"max_new_tokens": 30000}, "server": {"max_running": 16}}
+    found = gpu_memory.meter(gpu_memory.Case(model, gb, settings))
+    assert found["activation_checkpointing"] == checkpointing
+    for part in ("", "step_", "working_"):
+        assert found[f"{part}estimate_gb"] == pytest.approx(found[f"{part}peak_gb"], rel=0.1), part

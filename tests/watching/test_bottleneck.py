@@ -22,7 +22,7 @@ def steady(**times):
             {"wait": 0},
             "training",
             1,
-            "trainer.activation_checkpointing=false",
+            "trainer.activation_checkpointing=null",
         ),
         ([], {"wait": 3}, "generation", 0.75, "workers.generation_server.count=2"),
         ([], {"wait": 3, "completions_max_length": 99}, "generation", 0.75, "rollout.max_staleness=4"),

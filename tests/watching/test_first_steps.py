@@ -82,7 +82,7 @@ def test_a_dry_run_shows_each_worker_s_gpus_and_what_would_make_the_model_fit(tm
     config = write_task(tmp_path, save_model(tmp_path / "model"), dtype="bfloat16", sampling={"max_new_tokens": 1024})
     transformers.LlamaConfig(**SEVEN_B).save_pretrained(tmp_path / "model")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    monkeypatch.setattr(survey, "survey_gpus", lambda ids: [Memory(80e9, 80e9, True) for _ in ids])
+    monkeypatch.setattr(survey, "survey_by_id", lambda ids: dict.fromkeys(ids, Memory(80e9, 80e9, True)))
     monkeypatch.setattr(survey, "host_memory", lambda: Memory(1e12, 1e12, False))
     assert main(["train", str(config), "--dry-run", "server.tensor_parallel=2"]) == 2
     shown, refusal = capsys.readouterr()

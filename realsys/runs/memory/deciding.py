@@ -10,6 +10,7 @@ from realsys.runs.config import Job, RunConfig, Server, Trainer
 from realsys.runs.config.plan import DType, Plan
 from realsys.runs.devices import TRAINER
 from realsys.runs.memory.estimate import Device, Need
+from realsys.runs.memory.planner import make_plan
 from realsys.runs.memory.report import Spelling, as_override, checked_plan, describe_choices
 from realsys.runs.memory.survey import Survey
 from realsys.runs.memory.workload import Workload, run_workload
@@ -83,7 +84,12 @@ def plan_server(folder: str, dtype: str, server: Server, spell: Spelling) -> Dec
     memory, is_gpu = own_memory(0)
     shape, decided = outline(folder), decide_dtype(dtype, memory.bfloat16)
     work = Workload(shape, decided, server, Trainer(), sequences=server.max_running, open_ended=True)
-    return _decide(work, [_server_device(memory, is_gpu, server.tensor_parallel)], spell)
+    devices = [_server_device(memory, is_gpu, server.tensor_parallel)]
+    if make_plan(work, devices).fits or not is_gpu:
+        return _decide(work, devices, spell)
+    decision = _decide(dataclasses.replace(work, updates=False), devices, spell)  # nobody may ever send it an update
+    warning = "warning: the GPU has no room for a second copy of the weights, so a weight update will fail"
+    return decision._replace(warning=[*decision.warning, warning])
 
 
 def own_memory(index: int) -> tuple[Memory, bool]:

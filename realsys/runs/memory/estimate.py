@@ -111,7 +111,6 @@ def activations(work: Workload, on_gpu: bool, settings: Settings) -> float:
     """What one rank's largest forward and backward pass adds to its state."""
     shape, size = work.shape, work.itemsize
     tokens, scored = _largest_pass(work, settings)
-    unsharded = 2 * size * (shape.vocabulary * shape.hidden + shape.parameters / shape.layers) if work.ranks > 1 else 0
     # For each token, in numbers. A layer keeps the inputs and outputs of its two norms, and of attention.
     attention = 4 * shape.hidden + 2 * shape.queries + 2 * shape.kv
     if shape.normalizes_heads:
@@ -122,9 +121,22 @@ def activations(work: Workload, on_gpu: bool, settings: Settings) -> float:
     if settings.trainer.activation_checkpointing:
         kept, backward = shape.layers * shape.hidden, layer + backward
     head = 3 * size * tokens * shape.hidden + _logits(work, on_gpu, scored)
-    if not on_gpu:  # a worker's malloc keeps what is freed, and can't always use it again
-        return _CPU_ALLOCATOR * (size * tokens * (kept + backward) + head) + unsharded
-    return size * tokens * kept + max(head, size * tokens * backward) + unsharded
+    during, at_the_end = _unsharded(work) if work.ranks > 1 else (0, 0)
+    if on_gpu:
+        return max(size * tokens * kept + max(head, size * tokens * backward) + during, at_the_end)
+    # A worker's malloc keeps what is freed, and can't always use it again.
+    return _CPU_ALLOCATOR * (size * tokens * (kept + backward) + head) + max(during, at_the_end)
+
+
+def _unsharded(work: Workload) -> tuple[float, float]:
+    """What FSDP holds in full: during a pass, and at its end, when it reduces the embeddings' and the head's gradients.
+
+    Two layers are gathered at a time. A gradient is made in the compute dtype, and reduced in float32.
+    """
+    shape, size = work.shape, work.itemsize
+    layer, gradient = (shape.parameters - shape.embeddings) / shape.layers, 0 if work.trainer.lora else size + 4
+    during = size * (shape.embeddings + 2 * layer) + gradient * max(layer, shape.vocabulary * shape.hidden)
+    return during, (size + gradient) * shape.embeddings
 
 
 def logit_rows(vocabulary: int, itemsize: int, on_gpu: bool) -> int:
@@ -159,8 +171,10 @@ def server_weights(work: Workload) -> Parts:
     shape, width = work.shape, work.server.tensor_parallel
     if work.server.backend != "builtin":
         return {"server's weights": work.itemsize * shape.parameters / width}
+    # The built-in server divides only the layers' linear weights, and not embeddings or experts.
+    share = 1 - (1 - 1 / width) * work.layer_matrices / shape.parameters
     weights = work.itemsize * shape.parameters + 4 * work.adapter
-    return {"server's weights": weights / width, "next version": _version(work) / width if work.updates else 0}
+    return {"server's weights": share * weights, "next version": share * _version(work) if work.updates else 0}
 
 
 def server_working(work: Workload) -> tuple[float, float]:

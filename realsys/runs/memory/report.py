@@ -52,7 +52,7 @@ def describe_choices(work: Workload, outcome: Outcome) -> str:
     if plan.server:
         chosen.append(f"a KV cache of {plan.server.kv_cache_tokens:,} tokens")
         limited = plan.server.context < min(work.shape.context, work.server.max_context or 1 << 62)
-        if limited and (work.open_ended or work.server.kv_cache_tokens):  # otherwise no sequence gets that long
+        if limited and (work.open_ended or plan.server.context < 2 * work.needed_context):  # or no sequence comes near
             chosen.append(f"room for a context of only {plan.server.context:,} tokens")
     line = f"memory plan: {', '.join(chosen)}"
     if needs := [each for each in outcome.needs if each.device.ranks or each.device.servers]:

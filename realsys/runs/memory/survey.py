@@ -5,7 +5,7 @@ import math
 import os
 from typing import NamedTuple
 
-from realsys.launch.hardware import Host, Memory, host_memory, survey_gpus
+from realsys.launch.hardware import Host, Memory, host_memory, survey_by_id, survey_gpus
 from realsys.launch.placement import VISIBLE, gpu_ids, visible_gpus
 from realsys.runs.config import RunConfig
 from realsys.runs.crew import assign_gpus
@@ -22,7 +22,7 @@ def survey_locally(run: RunConfig, layout: Devices) -> Survey:
     types = _planned_types(run, layout)
     assigned = assign_gpus(run, layout)
     ids = sorted({each for name in types for given in assigned[name] for each in given or ()})
-    gpus = dict(zip(ids, survey_gpus(ids), strict=False))
+    gpus = survey_by_id(ids)
     unassigned: list[str] = []  # for workers that see every GPU, since no nvidia-smi has listed any to assign
     if not ids and VISIBLE not in os.environ and any(None in assigned[name] for name in types):
         gpus = {str(index): gpu for index, gpu in enumerate(survey_gpus(None))}

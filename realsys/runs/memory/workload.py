@@ -8,6 +8,7 @@ from pathlib import Path
 from realsys.models.outline import Shape
 from realsys.runs.config import RunConfig, Server, Trainer
 from realsys.runs.config.plan import DType
+from realsys.runs.config.training import Lora
 from realsys.runs.devices import SERVER, TRAINER
 
 _TEMPLATE_TOKENS = 64  # allowed for what a chat template adds, such as a default system prompt
@@ -46,6 +47,11 @@ class Workload:
     def adapter(self) -> int:
         """Its parameters, which are float32."""
         return self.trainer.lora.rank * sum(map(sum, self.adapted.values())) if self.trainer.lora else 0
+
+    @functools.cached_property
+    def layer_matrices(self) -> int:
+        """The parameters of the language model's linear layers."""
+        return sum(map(math.prod, self.shape.adapted(Lora(), freeze_vision=True).values()))
 
     @functools.cached_property
     def fuses_mlp(self) -> bool:
