@@ -72,6 +72,8 @@ def assign_gpus(run: RunConfig, devices: Devices) -> dict[str, list[list[str] | 
     Raises ConfigError if there are too few.
     """
     groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices)
+    if not any(group.gpus for group in groups):  # a launcher takes a tenth of a second to start
+        return {group.name: [_pinned_gpus(group)] * group.count for group in groups}
     demands: dict[str, Demand] = {}
     for group in groups:
         demands[group.name] = group._demand("", demands)
@@ -81,9 +83,13 @@ def assign_gpus(run: RunConfig, devices: Devices) -> dict[str, list[list[str] | 
 
         def assign(group: WorkerGroup, index: int) -> list[str] | None:
             given = placer._assign(demands[group.name], index) if demands[group.name].gpus else None
-            return gpu_ids(group.env[VISIBLE]) if VISIBLE in group.env else given
+            return _pinned_gpus(group) if VISIBLE in group.env else given
 
         return {group.name: [assign(group, index) for index in range(group.count)] for group in groups}
+
+
+def _pinned_gpus(group: WorkerGroup) -> list[str] | None:
+    return gpu_ids(group.env[VISIBLE]) if VISIBLE in group.env else None
 
 
 def _shares_cores(run: RunConfig) -> bool:
