@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test lint install programs
+.PHONY: quickstart test lint install programs wheels
 
 quickstart: install
 	$(BIN)/realsys train examples/sums.yaml $(ARGS)
@@ -24,3 +24,6 @@ install: .venv/installed
 
 programs:
 	@sh tests/install-programs.sh
+
+wheels: install
+	$(BIN)/python benchmarks/gather_wheels.py $(ARGS)
