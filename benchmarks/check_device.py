@@ -1,69 +1,107 @@
-"""Checks realsys on this machine's GPU, and times it against transformers. docs/gpu.md has the method.
+"""Checks realsys on this machine's GPU, and times it against its targets. docs/gpu.md has the method.
 
-Without a GPU it does the same on the CPU, at a small size. It downloads nothing.
+It downloads nothing: the models have random weights. It ends non-zero if a part fails or a fast path falls back to the
+plain one. A missed target is only reported. Without a GPU, the parts that need none run on the CPU, at a small size.
 """
 
 import argparse
-import importlib
+import json
 import os
-import subprocess
+import signal
 import sys
 import tempfile
-import traceback
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+
+import psutil
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
-from realsys.launch.resources import thread_budget, usable_cores
+from device_checks.figures import describe
+from device_checks.parts import PARTS, Mode, Result, kill, run_part
+from realsys.launch.hardware import survey_gpus
+from realsys.launch.resources import usable_cores
 
-ARCHITECTURES = ("float32", "bfloat16")
-CHECKS = (*ARCHITECTURES, "kernels", "recovery", "adapter", "ranks")  # side by side, a process each
-TIMINGS = ("generation", "grpo")  # in turn, with nothing beside them
+CARD_SECONDS = 570  # for all parts together
+PATIENCE_WITHOUT_CARD = 4  # times a part's deadline on a card
 CORES_EACH = 2
+HEADINGS = {
+    "card": "Checking the GPU.",
+    "cpu": "There is no GPU, so this checks the CPU at a small size. No figure here says anything about a GPU.",
+    "simulated": "This is a SIMULATION: the CUDA branches run on the CPU, at a small size. It shows no speed or race.",
+}
 
 
-def run_here(part: str, scratch: Path) -> None:
-    from device_checks import workload
+def parse() -> argparse.Namespace:
+    listing = "\n".join(f"  {name:12}{part.summary}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"parts:\n{listing}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument("--simulated", action="store_true", help="rehearse on the tests' simulated GPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="where to keep the figures, after each part")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part named {unknown.pop()}")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"there is no folder {args.json.parent}")
+    return args
 
-    module, function = ("architectures", part) if part in ARCHITECTURES else (part, "main")
-    getattr(importlib.import_module(f"device_checks.{module}"), function)(scratch, workload.DEVICE)
+
+def choose_mode(simulated: bool) -> Mode:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if simulated:
+        return "simulated"
+    return "card" if survey_gpus(None if visible is None else list(filter(None, visible.split(",")))) else "cpu"
 
 
-def run_apart(part: str) -> bool:
-    env = os.environ | thread_budget(1)  # on tiny models, more threads only contend
-    done = subprocess.run([sys.executable, __file__, part], env=env, capture_output=True, text=True, timeout=1200)
-    print(f"{done.stdout}{f'{done.stderr}{part} FAILED' if done.returncode else f'{part} passed'}\n", flush=True)
-    return not done.returncode
+def summarize(mode: Mode, results: dict[str, Result], seconds: float) -> None:
+    """The end of the output says it all, for whoever sees only that."""
+    print(f"{HEADINGS[mode]} It took {seconds:.0f} s.")
+    for name, result in results.items():
+        print(f"{name:12}{result.verdict}")
+        for figure in result.figures:
+            if "target" in figure:
+                print(f"{'':12}{describe(figure)}")
 
 
 def main(scratch: Path) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(CHECKS + TIMINGS)} (default: all)")
-    parts = parser.parse_args().parts or CHECKS + TIMINGS
-    if unknown := set(parts) - {*CHECKS, *TIMINGS}:
-        parser.error(f"there is no part named {unknown.pop()}")
-    if len(parts) == 1 and parts[0] in CHECKS:
-        return run_here(parts[0], scratch)
-    timings = [part for part in TIMINGS if part in parts]
-    with ThreadPoolExecutor(max(1, usable_cores() // CORES_EACH)) as pool:
-        checks = {part: pool.submit(run_apart, part) for part in CHECKS if part in parts}
-        from device_checks import workload
+    args, started = parse(), time.monotonic()
+    mode, results = choose_mode(args.simulated), dict[str, Result]()
+    print(HEADINGS[mode], end="\n\n", flush=True)
 
-        print(workload.describe_machine(), end="\n\n", flush=True)
-        if timings:
-            workload.save_model(scratch / "model")
-    failed = [part for part, passed in checks.items() if not passed.result()]
-    for part in timings:
-        try:
-            run_here(part, scratch)
-        except Exception:
-            traceback.print_exc()
-            failed.append(part)
-    if failed:
+    def run(name: str) -> Result:
+        if mode != "card":
+            return run_part(name, mode, scratch, PATIENCE_WITHOUT_CARD * PARTS[name].seconds)
+        return run_part(name, mode, scratch, min(PARTS[name].seconds, started + CARD_SECONDS - time.monotonic()))
+
+    def keep(name: str, result: Result) -> None:
+        results[name] = result
+        print(f"== {name}\n{result.output}{name} {result.verdict}\n", flush=True)
+        if args.json:
+            parts = {name: each._asdict() for name, each in results.items()}
+            args.json.write_text(json.dumps({"mode": mode, "parts": parts}, indent=2) + "\n")
+
+    names = [name for name in PARTS if name in args.parts or not args.parts]
+    pool = ThreadPoolExecutor(max(1, usable_cores() // CORES_EACH))
+    try:
+        running = {pool.submit(run, name): name for name in names if not PARTS[name].alone}
+        for future in as_completed(running):
+            keep(running[future], future.result())
+        for name in names:
+            if PARTS[name].alone:
+                keep(name, run(name))
+    finally:  # an interrupted check must leave nothing on the card
+        pool.shutdown(wait=False, cancel_futures=True)
+        kill(psutil.Process().children(recursive=True))
+        pool.shutdown()
+    summarize(mode, results, time.monotonic() - started)
+    if failed := [name for name, result in results.items() if result.status == "FAILED"]:
         sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     with tempfile.TemporaryDirectory() as folder:
         main(Path(folder))

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 import tiny
+from device_checks.workload import Skipped
 from run_support import train
 
 
 def main(scratch: Path, device: torch.device) -> None:
     if not importlib.util.find_spec("peft"):
-        print("LoRA is not checked: peft is not installed")
-        return
+        raise Skipped("peft is not installed")
     settings = {"trainer": {"steps": 8, "lr": 0.02, "lora": {"rank": 4}}, "rollout": {"max_staleness": 0}}
     model = tiny.save_model(scratch / "tiny")
     lines = train(tiny.write_task(scratch, model, **settings)).metrics

@@ -3,6 +3,7 @@
 In bfloat16 the bound is twice the error that plain transformers makes in it.
 """
 
+import functools
 import random
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 import tiny
+from device_checks.workload import run_all
 from realsys.models.loading import load_model
 from realsys.rollout.episode import Sample
 from realsys.serving.engine import Engine
@@ -33,19 +35,12 @@ def bfloat16(scratch: Path, device: torch.device) -> None:
 
 
 def check(scratch: Path, device: torch.device, dtype: torch.dtype) -> None:
-    failures = []
-    for name in tiny.ARCHITECTURES:
-        try:
-            _check(scratch, device, dtype, name)
-        except Exception as error:
-            failures.append(error)
-    if failures:
-        raise ExceptionGroup("some architectures fail", failures)
+    run_all({name: functools.partial(_check, scratch, device, dtype, name) for name in tiny.ARCHITECTURES})
 
 
 def _check(scratch: Path, device: torch.device, dtype: torch.dtype, name: str) -> None:
     old, new = (tiny.save_model(scratch / f"{name}-{seed}", name, seed) for seed in (1, 0))
-    engine = Engine(load_model(old, dtype, device), kv_cache_tokens=1024)
+    engine = Engine(load_model(old, dtype, _CPU), device=device, kv_cache_tokens=1024, max_running=32)
     sequences = _generate(engine, load_model(new, dtype, _CPU))
     exact, rounded = (_plainly(load_model(new, each, _CPU), sequences) for each in (torch.float32, dtype))
     served = torch.tensor([logprob for each in sequences for logprob in each.logprobs])

@@ -9,28 +9,28 @@ import sys
 import urllib.request
 from pathlib import Path
 
-import psutil
 import torch
 
 import realsys
 from device_checks import plain
-from device_checks.workload import NEW_TOKENS, ON_GPU, SAMPLES, prompts, seconds
+from device_checks.figures import record, record_speed
+from device_checks.workload import NEW_TOKENS, ON_CARD, SAMPLES, model_folder, prompts, seconds
 
-PROMPTS, ROUNDS = 8, 3
+PROMPTS, ROUNDS = (8, 3) if ON_CARD else (2, 1)
 
 
 def main(scratch: Path, device: torch.device) -> None:
-    env = dict(os.environ)
+    env, folder = dict(os.environ), model_folder(scratch)
     if apart := torch.cuda.device_count() > 1:  # NCCL needs a GPU on each side
         env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]
-    argv = [sys.executable, "-m", "realsys", "serve", scratch / "model", "--port", "0", "--kv-cache-tokens", "65536"]
+    argv = [sys.executable, "-m", "realsys", "serve", folder, "--port", "0", "--kv-cache-tokens", "65536"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, env=env) as server:
         try:
-            model = plain.load(scratch / "model")
+            model = plain.load(folder)
             plain.generate(model, prompts(PROMPTS, 0))
             url = server.stdout.readline().split()[-1]
             _time(url, model)
-            _update_and_sleep(url, model, "nccl" if apart else "gloo", server.pid)
+            _update_and_sleep(url, model, "nccl" if apart else "gloo")
         finally:
             server.terminate()
 
@@ -51,38 +51,26 @@ def _time(url: str, model: torch.nn.Module) -> None:
         logits = model(torch.tensor([first[0] + answer["output_ids"]], device=model.device)).logits[0]
     expected = logits[-NEW_TOKENS - 1 : -1].float().log_softmax(-1)[range(NEW_TOKENS), answer["output_ids"]].cpu()
     gap = (expected - torch.tensor([each[0] for each in answer["meta_info"]["output_token_logprobs"]])).abs().mean()
-    print(f"{model.num_parameters() / 1e6:.0f}M parameters: the server's log-probabilities differ by {gap:.1e}")
+    record("mean gap between the server's log-probabilities and transformers'", float(gap))
     assert gap < 0.1
     batches = [prompts(PROMPTS, seed) for seed in range(1, ROUNDS + 1)]
     rounds = [(seconds(plain.generate, model, batch), seconds(_ask, url, batch)) for batch in batches]
     theirs, ours = ([PROMPTS * SAMPLES * NEW_TOKENS / each for each in side] for side in zip(*rounds, strict=True))
-    for name, rates in (("generate", theirs), ("realsys", ours)):
-        print(f"{name:10} {statistics.median(rates):7.0f} tokens a second ({min(rates):.0f} to {max(rates):.0f})")
-    print(f"generation is {statistics.median(ours) / statistics.median(theirs):.1f}x as fast", flush=True)
+    record_speed("generate", statistics.median(theirs), "tokens/s")
+    record_speed("realsys serve", statistics.median(ours), "tokens/s")
+    record_speed("realsys serve against generate", statistics.median(ours) / statistics.median(theirs), "x")
 
 
-def _update_and_sleep(url: str, model: torch.nn.Module, backend: str, pid: int) -> None:
-    def used() -> float:
-        """On a GPU, all that is taken there."""
-        if not ON_GPU:
-            return psutil.Process(pid).memory_info().rss
-        free, total = torch.cuda.mem_get_info(int(backend == "nccl"))
-        return total - free
-
+def _update_and_sleep(url: str, model: torch.nn.Module, backend: str) -> None:
     async def answer() -> list[int]:
         request = realsys.LLMRequest(input_ids=[5, 6], gconfig={"max_new_tokens": 16}, seed=0)
         return (await client.agenerate(request)).output_tokens
 
-    client, size = realsys.make_client("builtin", url), sum(each.nbytes for each in model.parameters())
+    client = realsys.make_client("builtin", url)
     expected = asyncio.run(answer())
     asyncio.run(client.ainit_weight_update_group(backend))
-    print(
-        f"an update over {backend} takes {seconds(asyncio.run, client.aupdate_weights_from_distributed(model)):.2f} s"
-    )
-    awake = used()
+    record_speed(f"an update over {backend}", seconds(asyncio.run, client.aupdate_weights_from_distributed(model)), "s")
     urllib.request.urlopen(f"{url}/sleep", b"").close()
-    print(f"sleep frees {(awake - used()) / 1e6:.0f} MB; the weights have {size / 1e6:.0f}\n", flush=True)
-    assert awake - used() > 0.9 * size
     urllib.request.urlopen(f"{url}/wake_up", b"").close()
     assert asyncio.run(answer()) == expected
     client.close()

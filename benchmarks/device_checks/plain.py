@@ -1,7 +1,5 @@
 """What realsys is timed against: transformers' `generate`, and a synchronous GRPO loop around it."""
 
-from pathlib import Path
-
 import torch
 import transformers
 from torch import Tensor
@@ -15,7 +13,7 @@ from device_checks.workload import DEVICE, DTYPE, NEW_TOKENS, SAMPLES
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def load(folder: Path) -> transformers.PreTrainedModel:
+def load(folder: str) -> transformers.PreTrainedModel:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
 
 
@@ -27,7 +25,7 @@ def generate(model: transformers.PreTrainedModel, prompts: list[list[int]]) -> t
 class Loop:
     """As in realsys, passes are in the model's dtype, and AdamW steps float32 master weights."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str) -> None:
         self._model = load(folder)
         self._rounded = list(self._model.parameters())
         self._master = [each.detach().to(torch.float32, copy=True) for each in self._rounded]

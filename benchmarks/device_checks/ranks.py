@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 
 import tiny
+from device_checks.workload import Skipped
 from run_support import check_history, train
 
 
 def main(scratch: Path, device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.device_count() < 2:
-        print("ranks and tensor parallelism are not checked: they need two GPUs")
-        return
+        raise Skipped("it needs two GPUs")
     settings = {"trainer": {"steps": 30, "batch_size": 8}, "workers": {"model_worker": 2}, "colocate": True}
     model = tiny.save_model(scratch / "tiny", spread=0.05)
     run = train(tiny.write_task(scratch, model, server={"tensor_parallel": 2}, **settings))
