@@ -44,8 +44,9 @@ PUBLIC = {
     "GroupError": "errors results",
     "LLMClient": """agenerate ainit_weight_update_group aupdate_weights_from_disk aupdate_weights_from_distributed close
         get_healthy_servers select_server wait_until_servers_ready""",
-    "LLMRequest": "gconfig image_data input_ids rid seed",
-    "LLMResponse": "input_images input_tokens latency output_logprobs output_tokens output_versions stop_reason ttft",
+    "LLMRequest": "gconfig image_data input_ids return_sampling_mask rid seed",
+    "LLMResponse": """input_images input_tokens latency output_logprobs output_tokens output_versions sampling_mask
+        stop_reason ttft""",
     "Poll": "BUSY DONE IDLE",
     "RayController": _CONTROLLER,
     "RealsysError": "",
@@ -53,9 +54,9 @@ PUBLIC = {
     "RequestTimeout": "",
     "RolloutEngine": """agenerate destroy gconfig get_capacity get_version messages pause prepare_batch resume
         rollout_batch set_version submit tokenizer update_weights wait""",
-    "Sample": "from_response images logprobs loss_mask output_ids prompt_ids stop_reason text versions",
-    "Sampling": """frequency_penalty ignore_eos json_schema max_new_tokens min_new_tokens min_p model_config
-        presence_penalty regex repetition_penalty stop stop_token_ids temperature top_k top_p""",
+    "Sample": "from_response images logprobs loss_mask output_ids prompt_ids shaping stop_reason text versions",
+    "Sampling": """frequency_penalty ignore_eos is_shaped json_schema max_new_tokens min_new_tokens min_p model_config
+        penalises presence_penalty regex repetition_penalty stop stop_token_ids temperature top_k top_p truncates""",
     "TRLClient": """close close_communicator generate init_communicator reset_prefix_cache update_model_params
         update_named_param""",
     "Worker": _WORKER,

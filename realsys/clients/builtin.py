@@ -24,4 +24,5 @@ class BuiltinServer(SGLangServer):
         request = draft.request
         params = draft.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
         params |= {"min_new_tokens": min(params["min_new_tokens"], draft.made + budget), "sampling_seed": request.seed}
-        return {"rid": request.rid, "sampling_params": params, "incremental": True, "earlier": draft.made}
+        body = {"rid": request.rid, "sampling_params": params, "incremental": True, "earlier": draft.made}
+        return body | {"sampling_mask": request.return_sampling_mask}

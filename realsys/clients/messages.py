@@ -24,6 +24,7 @@ class LLMRequest:
     gconfig: Sampling = field(default_factory=Sampling)
     image_data: Any = None
     seed: int | None = None
+    return_sampling_mask: bool = False  # the built-in server then also gives log-probabilities from after truncation
 
     def __post_init__(self) -> None:
         self.rid, self.gconfig = str(self.rid), validate(Sampling, self.gconfig)
@@ -45,6 +46,8 @@ class LLMResponse:
     latency: float = 0.0  # seconds
     ttft: float = 0.0  # seconds until the first token
     input_images: list[str] = field(default_factory=list)
+    # For each token, the ids that top-k, top-p and min-p kept, or None if they are too many. Only if it was asked for.
+    sampling_mask: list[list[int] | None] = field(default_factory=list)
 
 
 def inline(image: Any) -> str:

@@ -106,6 +106,7 @@ class SGLangServer(Server):
                 if (triples := meta.get("output_token_logprobs")) and (count := meta["completion_tokens"]) > seen:
                     versions = self._versions(meta, range(seen, count), sent)
                     logprobs, ids = ([triples[place - count][part] for place in range(seen, count)] for part in (0, 1))
+                    draft.response.sampling_mask += meta.get("sampling_mask", [])[seen - count :]
                     draft.add(ids, logprobs, versions)
                     seen, self.heard = count, time.monotonic()
                 if finish := meta["finish_reason"]:

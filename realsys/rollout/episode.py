@@ -10,6 +10,7 @@ from realsys.models.chat import Message
 from realsys.rollout.dataset import Row
 from realsys.rollout.prompts import Prompts
 from realsys.rollout.reading.wording import as_messages
+from realsys.rollout.shaping import ShapedSpan
 from realsys.runs.config import Sampling
 
 
@@ -25,6 +26,7 @@ class Sample:
     stop_reason: str
     text: str = ""
     images: list[str] = field(default_factory=list)  # those of the prompt, as `LLMRequest.image_data` had them
+    shaping: list[ShapedSpan] = field(default_factory=list, repr=False, kw_only=True)  # a run fills this in
 
     @classmethod
     def from_response(cls, response: LLMResponse, text: str = "") -> "Sample":
@@ -68,6 +70,9 @@ class Engine:
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         raise NotImplementedError
+
+    def _annotate(self, sample: Sample) -> None:
+        """Add to a finished episode's sample what the trainer needs to know of how it was sampled."""
 
     @property
     def tokenizer(self) -> Any:

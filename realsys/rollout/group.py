@@ -18,6 +18,8 @@ from realsys.rollout.dataset import Row
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Engine, Episode, Kit, Sample, Workflow
 from realsys.rollout.rewards import RewardPool
+from realsys.rollout.scoring.rounding import without_rounding
+from realsys.rollout.shaping import shaped_spans
 from realsys.runs.config import RunConfig, Sampling, Trainer, answer_bound
 
 _THE_RUNS_OWN = (
@@ -38,17 +40,24 @@ class EpisodeEngine(Engine):
         self.gconfig, self._given_kit = gconfig.model_copy(deep=True), kit
         self._run, self._route, self._sampling, self._key, self._turns = run, route, gconfig, key, 0
         self._seconds = 0.0  # spent generating
+        self._answers: list[tuple[Sampling, LLMResponse]] = []  # copies, since a workflow may change its own
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         self._check(request.gconfig)
         self._turns += 1
         seed = int.from_bytes(hashlib.blake2b(f"{self._key}/{self._turns}".encode(), digest_size=7).digest())
         request = request if request.seed is not None else dataclasses.replace(request, seed=seed)
+        request = dataclasses.replace(request, return_sampling_mask=request.gconfig.truncates)
         asked = time.monotonic()
         with clock_stopped():
             response = await generate(request, self._route, self._run.rollout.timeout, "rollout.timeout")
         self._seconds += time.monotonic() - asked
+        tokens, logprobs, mask = response.output_tokens[:], response.output_logprobs[:], response.sampling_mask[:]
+        self._answers.append((request.gconfig.model_copy(), LLMResponse([], tokens, logprobs, sampling_mask=mask)))
         return response
+
+    def _annotate(self, sample: Sample) -> None:
+        sample.shaping = list(shaped_spans(sample.output_ids, sample.logprobs, sample.loss_mask, self._answers))
 
     def _check(self, asked: Sampling) -> None:
         """The trainer would take the tokens for samples of the run's distribution."""
@@ -105,7 +114,10 @@ async def run_group(
             episode = await workflow.arun_episode(engine, row)
         except SystemExit as error:  # as from code that the model wrote; it would end the event loop
             raise RuntimeError(f"the workflow called exit({error.code!r})") from error
-        return None if episode is None else _checked(episode, needs_reward=rewards is None)
+        if episode is not None:
+            for sample in _checked(episode, needs_reward=rewards is None).samples:
+                engine._annotate(sample)
+        return episode
 
     results = await asyncio.gather(*map(run, engines), return_exceptions=True)
     problems = [problem_of(result) for result in results if isinstance(result, BaseException)]
@@ -113,7 +125,10 @@ async def run_group(
     if rewards and (unscored := [episode for episode in episodes if episode.reward is None]):
         on_scoring()
         problems += await rewards.score(row, unscored)
-    return Group([episode for episode in episodes if episode.reward is not None], problems)
+    scored = [episode for episode in episodes if episode.reward is not None]
+    for episode, reward in zip(scored, without_rounding([each.reward or 0.0 for each in scored]), strict=True):
+        episode.reward = reward
+    return Group(scored, problems)
 
 
 def problem_of(error: BaseException) -> str:

@@ -2,10 +2,13 @@
 
 import functools
 import json
+import math
 import threading
 from typing import Any
 
 import numpy
+import torch
+from torch import Tensor
 
 from realsys.errors import ConfigError, needs
 
@@ -36,6 +39,12 @@ class Guide:
         if token not in self._end_tokens:
             self._matcher.consume_token(token)
         return f"guidance failed: {self._matcher.get_error()[:300]}" if self._matcher.is_error() else None
+
+
+def forbid(logits: Tensor, allowed_bits: Tensor) -> None:
+    """In place. Each row of `allowed_bits` is from `Guide.allowed_bits`."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    logits.masked_fill_((allowed_bits[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
 
 
 class Guides:

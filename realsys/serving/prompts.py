@@ -36,6 +36,7 @@ class Prompt:
     earlier: int = 0
     top_logprobs: int = 0
     score_prompt: bool = False
+    wants_mask: bool = False
 
 
 @contextlib.contextmanager
@@ -49,7 +50,7 @@ def naming(field: str) -> Iterator[None]:
 class Preparer:
     def __init__(self, engine: Engine, tokenizer: Any) -> None:
         self._engine, self._tokenizer = engine, tokenizer
-        self.end_tokens = end_tokens(engine.model, tokenizer)
+        self.end_tokens = end_tokens(engine.model.generation_config, tokenizer)
         self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
         self.reader = ImageReader(engine.model.name_or_path) if sees(engine.model) else None
         self._read = functools.lru_cache(4)(self._read_anew)  # a group's requests come one by one
@@ -111,6 +112,7 @@ class Preparer:
                 salt=prompt.salt,
                 score_prompt=prompt.score_prompt,
                 top_logprobs=prompt.top_logprobs,
+                wants_mask=prompt.wants_mask,
                 rid=rid,
             )
             for _ in range(settings.n)

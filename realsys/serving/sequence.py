@@ -35,11 +35,13 @@ class Sequence:
     salt: str = ""  # sequences with different salts share no cache
     score_prompt: bool = False
     top_logprobs: int = 0
+    wants_mask: bool = False  # the tokens that truncation kept, and log-probabilities from after it
     rid: str = ""
 
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     best: list[list[tuple[int, float]]] = field(default_factory=list)  # only with `top_logprobs`
+    masks: list[list[int] | None] = field(default_factory=list)  # only with `wants_mask`
     versions: list[int | str] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     admitted: bool = False  # it stays so when it is put back in the queue

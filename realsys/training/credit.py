@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from realsys.models.team import Team
 from realsys.rollout.episode import Episode
+from realsys.rollout.scoring.rounding import without_rounding
 from realsys.runs import config
 from realsys.training import advantages
 from realsys.training.own import OwnAdvantage
@@ -31,6 +32,7 @@ class Credit:
             costs = [[advantages.overlong_penalty(e, self._budget, self._stretch) for e in group] for group in groups]
             rewards = [[a - b for a, b in zip(*pair, strict=True)] for pair in zip(rewards, costs, strict=True)]
             metrics["overlong_penalty"] = advantages.moments([cost for group in costs for cost in group], self._team)[1]
+        rewards = [without_rounding(group) for group in rewards]
         scored = [list(map(_rollout, *pair)) for pair in zip(groups, rewards, strict=True)]
         if self._settings.critic:
             return scored, metrics

@@ -39,9 +39,11 @@ def decoupled_loss(
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
     difference = logprobs - reference
-    if estimator == "k1":
-        return difference
-    return difference.square() / 2 if estimator == "k2" else (-difference).expm1() + difference
+    if estimator == "k3":
+        return (-difference).expm1() + difference
+    k2 = difference.square() / 2
+    # k1's own gradient has a mean of 0, so it would not regularise. It takes k2's, whose mean is the KL's gradient.
+    return k2 if estimator == "k2" else difference.detach() + (k2 - k2.detach())
 
 
 def value_loss(values: Tensor, before: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:

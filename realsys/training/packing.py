@@ -1,7 +1,7 @@
 """Micro-batches under a token budget, in which samples that share a prompt have it once."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,17 @@ from realsys.models.cuda.transfer import upload
 from realsys.models.vision import Images
 from realsys.rollout.episode import Sample
 from realsys.training.layout import TreeLayout
+from realsys.training.shaping import Shaping
 
 PerToken = Literal["behaviour", "advantages", "shares", "rewards", "values", "returns"]
+
+
+class Scores(NamedTuple):
+    """Of a micro-batch's tokens that have a loss. The last two are of the model's whole distribution."""
+
+    logprobs: Tensor  # under the distribution that sampled
+    entropy: Tensor
+    unshaped_logprobs: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +70,9 @@ class Pack:
         self.filler = filler  # it counts for nothing, and only keeps a rank in step with those that have more
         self.items = [item for tree in trees for item in tree.items]
         self.lengths = [item.length for item in self.items]
+        self.shaping: Shaping | None = None  # if a sample was drawn from more than the softmax at a temperature
         # Log-probabilities, where the step needs a pass of their own for them.
-        self.proximal: Tensor | None = None
+        self.proximal: Scores | None = None
         self.reference: Tensor | None = None
         self.illustrated: list[tuple[int, list[int], Seen]] = []  # each prompt with images, and where it starts
         self.ids: list[int] = []

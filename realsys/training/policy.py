@@ -18,7 +18,9 @@ from realsys.runs import config
 from realsys.training.images import look
 from realsys.training.logprobs import chosen_logprobs, from_logits, has_fused_softmax
 from realsys.training.network import Network
-from realsys.training.packing import Item, Pack, filler, pack
+from realsys.training.packing import Item, Pack, Scores, filler, pack
+from realsys.training.shaped_logprobs import shaped_logprobs
+from realsys.training.shaping import SamplerRules, Shaping
 from realsys.training.shards import Sharded
 
 
@@ -27,23 +29,31 @@ class LanguageModel(Network):
         self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team
     ) -> None:
         super().__init__(folder, dtype, device, settings, team)
-        if (
-            device.type == "cuda" and self.packs_prompts
-        ):  # the head's trials, which would otherwise delay the first step
+        if device.type == "cuda" and self.packs_prompts:  # the head's trial would otherwise delay the first step
             has_fused_softmax(device, dtype, len(self.model.get_output_embeddings().weight))
 
-    def logprobs(self, batch: Pack, temperature: float, entropy_grad: bool = False) -> tuple[Tensor, Tensor]:
-        """The log-probability and the entropy at each of the batch's tokens that has a loss."""
-        return self.shards.run(lambda: self._logprobs(batch, temperature, entropy_grad))
+    def logprobs(self, batch: Pack, temperature: float, entropy_grad: bool = False, shaped: bool = True) -> Scores:
+        shaping = batch.shaping if shaped else None
+        return Scores(*self.shards.run(lambda: self._logprobs(batch, temperature, entropy_grad, shaping)))
 
-    def _logprobs(self, batch: Pack, temperature: float, entropy_grad: bool) -> tuple[Tensor, Tensor]:
-        targets = upload(batch.targets, self.device, torch.long)
+    def _logprobs(
+        self, batch: Pack, temperature: float, entropy_grad: bool, shaping: Shaping | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        targets, head = upload(batch.targets, self.device, torch.long), None
         if self.packs_prompts:
-            head = self.model.get_output_embeddings().weight
-            states = self._packed_states(batch)
-            return chosen_logprobs(states, head, targets, temperature, entropy_grad, self._sums.get(head))
-        logits = [self._plain_logits(inputs, places) for inputs, places in self._plain_inputs(batch)]
-        return from_logits(torch.cat(logits) if len(logits) > 1 else logits[0], targets, temperature, entropy_grad)
+            states, head = self._packed_states(batch), self.model.get_output_embeddings().weight
+        else:
+            logits = [self._plain_logits(inputs, places) for inputs, places in self._plain_inputs(batch)]
+            states = torch.cat(logits) if len(logits) > 1 else logits[0]
+        total = None if head is None else self._sums.get(head)
+        if shaping:
+            logprobs, entropy, unshaped = shaped_logprobs(states, head, targets, temperature, shaping, total)
+            return logprobs, entropy if entropy_grad else entropy.detach(), unshaped
+        if head is None:
+            logprobs, entropy = from_logits(states, targets, temperature, entropy_grad)
+        else:
+            logprobs, entropy = chosen_logprobs(states, head, targets, temperature, entropy_grad, total)
+        return logprobs, entropy, logprobs
 
     def _plain_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
@@ -66,6 +76,7 @@ class Policy(LanguageModel):
         settings = settings or config.Trainer()
         super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings, team)
         self.source, self._freeze_vision = folder, settings.freeze_vision
+        self._sampler_rules = SamplerRules(folder, self.model, device)
         if saved and self.adapter:
             self.adapter.load(saved)
 
@@ -90,6 +101,9 @@ class Policy(LanguageModel):
     def micro_batches(self, items: list[Item], budget: int) -> list[Pack]:
         """As many on every rank."""
         batches = pack(items, budget if self.packs_prompts else 0)
+        for batch in batches:
+            if any(item.sample.shaping for item in batch.items):
+                batch.shaping = Shaping([item.sample for item in batch.items], self._sampler_rules)
         return batches + [filler() for _ in range(max(self.team.collect(len(batches))) - len(batches))]
 
     @torch.no_grad()
@@ -110,4 +124,4 @@ class Reference:
     @torch.no_grad()
     def logprobs(self, batch: Pack, temperature: float) -> Tensor:
         with self.network.adapter.off() if self.network.adapter else contextlib.nullcontext():
-            return self.network.logprobs(batch, temperature)[0]
+            return self.network.logprobs(batch, temperature, shaped=False).logprobs

@@ -74,4 +74,4 @@ def rollout_lines(
 
 def _shown(sample: Sample) -> dict[str, Any]:
     """The images are the dataset's to keep: the row finds them."""
-    return {name: value for name, value in vars(sample).items() if name != "images"}
+    return {name: value for name, value in vars(sample).items() if name not in ("images", "shaping")}

@@ -6,7 +6,9 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from realsys.models.cuda.transfer import upload
 from realsys.rollout.episode import Episode
 from realsys.runs import config
 from realsys.runs.config.training import DEFAULT_MICRO_BATCH_TOKENS
@@ -16,7 +18,7 @@ from realsys.training.network import Network
 from realsys.training.objective import decoupled_loss, kl_estimate, value_loss
 from realsys.training.optimizer import Optimizer
 from realsys.training.own import OwnLoss
-from realsys.training.packing import Pack
+from realsys.training.packing import Pack, Scores
 from realsys.training.policy import Policy, Reference
 from realsys.training.tally import Tally
 
@@ -121,7 +123,7 @@ class Trainer:
         # The first minibatch meets those weights anyway, but a KL term in the rewards is needed before it.
         if not first or (self.critic and self._reference):
             with torch.no_grad():
-                batch.proximal = self.policy.logprobs(batch, self._temperature)[0]
+                batch.proximal = self.policy.logprobs(batch, self._temperature)
             yield from self._passed()
         if self._reference:
             batch.reference = self._reference.logprobs(batch, self._temperature)
@@ -130,7 +132,9 @@ class Trainer:
             with torch.no_grad():
                 batch.scatter("values", self.critic.values(batch))
             if batch.reference is not None and batch.proximal is not None and not batch.filler:
-                anchor = batch.proximal if settings.decoupled else batch.gather("behaviour", self.policy.device)
+                anchor = batch.proximal.unshaped_logprobs
+                if not settings.decoupled:
+                    anchor = anchor + self._behaviour(batch, batch.proximal) - batch.proximal.logprobs
                 kl = kl_estimate(anchor, batch.reference, self._estimator)
                 batch.scatter("rewards", -settings.kl_coef * kl)
                 tally.add({"kl": kl})
@@ -141,14 +145,16 @@ class Trainer:
         if batch.filler:
             (self.policy.logprobs(batch, self._temperature)[0].sum() * 0).backward()
             return
-        behaviour, advantage = batch.gather("behaviour", device), batch.gather("advantages", device)
+        advantage = batch.gather("advantages", device)
         shares = batch.gather("shares", device) if settings.average == "episodes" else None
-        current, entropy = self.policy.logprobs(batch, self._temperature, entropy_grad=settings.entropy_coef > 0)
-        proximal = current.detach() if batch.proximal is None else batch.proximal
+        scores = self.policy.logprobs(batch, self._temperature, entropy_grad=settings.entropy_coef > 0)
+        before = batch.proximal or Scores(*(each.detach() for each in scores))
+        current, entropy = scores.logprobs, scores.entropy
+        proximal, behaviour = before.logprobs, self._behaviour(batch, before)
         given = current, proximal if settings.decoupled else behaviour, behaviour, advantage, batch.lengths
         losses, noted = (self._own_loss(*given), {}) if self._own_loss else decoupled_loss(*given, settings)
         if batch.reference is not None and not self.critic:
-            noted["kl"] = kl_estimate(current, batch.reference, self._estimator)
+            noted["kl"] = kl_estimate(scores.unshaped_logprobs, batch.reference, self._estimator)
             losses = losses + settings.kl_coef * noted["kl"]
         if shares is not None:
             loss = (losses * shares).sum() / minibatch.episodes
@@ -160,6 +166,14 @@ class Trainer:
         loss.backward()
         drift = (proximal - behaviour).abs()
         tally.add(noted | {"loss": loss, "entropy": entropy, "sampling/sampling_logp_difference/mean": drift})
+
+    def _behaviour(self, batch: Pack, proximal: Scores) -> Tensor:
+        """The sampler's log-probabilities. SGLang's are from before truncation, whose mass the trainer supplies."""
+        recorded = batch.gather("behaviour", self.policy.device)
+        if batch.shaping is None:
+            return recorded
+        untruncated = upload(batch.shaping.recorded_untruncated, self.policy.device)
+        return torch.where(untruncated, recorded + proximal.logprobs - proximal.unshaped_logprobs, recorded)
 
     def _critic_backward(self, batch: Pack, minibatch: _Minibatch, tally: Tally) -> None:
         assert self.critic and self._settings.critic

@@ -33,7 +33,7 @@ ALGORITHMS = ["grpo", "dr_grpo", "rloo", "dapo", "gspo", "ppo"]
 # A large epsilon keeps Adam from magnifying the rounding in the smallest gradients.
 ADAM = {"lr": 0.02, "adam_betas": (0.8, 0.9), "adam_eps": 1e-3}
 CRITIC = {"lr": 0.02, "clip": 0.05, "gamma": 0.9, "lam": 0.8}
-KL = {"k1": lambda d: d, "k2": lambda d: d * d / 2, "k3": lambda d: (-d).exp() - 1 + d}
+KL = {"k1": lambda d: d.detach() * (1 + d - d.detach()), "k2": lambda d: d * d / 2, "k3": lambda d: (-d).exp() - 1 + d}
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,15 @@ from realsys.runs.config.base import Section, Whole
 from realsys.runs.config.data import Data, Reward
 from realsys.runs.config.plan import Plan
 from realsys.runs.config.processes import Checkpoints, Network, Ray, Server, Watchdog, Workers
-from realsys.runs.config.rollout import Evaluation, Rollout, Sampling, Workflow, answer_bound, check_for_vllm
+from realsys.runs.config.rollout import (
+    Evaluation,
+    Rollout,
+    Sampling,
+    Workflow,
+    answer_bound,
+    check_for_training_on_sglang,
+    check_for_vllm,
+)
 from realsys.runs.config.training import Trainer
 
 FORMAT_VERSION = 1  # of the run folder
@@ -70,9 +78,8 @@ class RunConfig(Section):
     """Workflows by name, each with the keys of [`workflow`](#workflow). A row names its own in the column
     `rollout.workflow_key`."""
     sampling: Sampling = Sampling()
-    """How answers are sampled. The model's own generation config supplies only its end tokens. Penalties, guidance and
-    `min_new_tokens` change the sampler's log-probabilities but not the trainer's, so the loss treats their effect as
-    off-policy."""
+    """How answers are sampled. The model's own generation config supplies only its end tokens.
+    [The loss uses the distribution that sampled](algorithms.md#the-distribution-that-sampled)."""
     rollout: Rollout = Rollout()
     """How many episodes are made for a prompt, how far they may run ahead of training, and which are kept."""
     trainer: Trainer = Trainer()
@@ -151,6 +158,8 @@ class RunConfig(Section):
         backend, servers = self.server.backend, self.workers["generation_server"]
         if backend != "builtin" and (names := answer_bound(self.sampling)):
             raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
+        if backend == "sglang":
+            check_for_training_on_sglang(self.sampling)
         if backend == "vllm":
             check_for_vllm(self.sampling)
             check_for_vllm(self.eval_sampling)

@@ -50,6 +50,20 @@ class Sampling(Section):
             raise ValueError("give only one of regex, json_schema and ignore_eos")
         return self
 
+    @property
+    def truncates(self) -> bool:
+        return bool(self.top_p < 1 or self.top_k or self.min_p)
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether anything but the temperature changes the model's distribution."""
+        guided = self.regex is not None or self.json_schema is not None
+        return self.truncates or self.penalises or guided or self.min_new_tokens > 0
+
 
 def answer_bound(sampling: Sampling) -> list[str]:
     """The settings in use that tell the answer from the prompt, so that only our own server can continue under them."""
@@ -57,8 +71,16 @@ def answer_bound(sampling: Sampling) -> list[str]:
     return [name for name in names if getattr(sampling, name) not in (None, 0)]
 
 
+def check_for_training_on_sglang(sampling: Sampling) -> None:
+    """The trainer must be able to work out the distribution from which SGLang sampled."""
+    if sampling.repetition_penalty != 1:
+        raise ValueError("sampling.repetition_penalty needs the built-in server: sglang starts it anew at each update")
+    if sampling.min_new_tokens and sampling.truncates:
+        raise ValueError("sampling.min_new_tokens with top_p, top_k or min_p needs the built-in server")
+
+
 def check_for_vllm(sampling: Sampling) -> None:
-    if sampling.temperature and (sampling.top_p < 1 or sampling.top_k or sampling.min_p):
+    if sampling.temperature and sampling.truncates:
         raise ValueError(
             "top_p, top_k and min_p can't be used with vLLM, which gives no log-probabilities from before them"
         )

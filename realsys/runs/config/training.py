@@ -125,7 +125,7 @@ class Trainer(Section):
     forward pass and, without LoRA, a frozen copy of the model."""
     kl_estimator: Literal["k1", "k2", "k3"] | None = None
     """With `d` a token's log-probability less the reference's: `k1` is `d`, `k2` is `d * d / 2`, and `k3` is `exp(-d) -
-    1 + d`. Default: `k1` with `gae`, else `k3`"""
+    1 + d`. In the loss, `k1` has `k2`'s gradient, since its own has a mean of 0. Default: `k1` with `gae`, else `k3`"""
     entropy_coef: NonNegative = 0.0
     """The weight of a bonus for the mean entropy per token."""
 

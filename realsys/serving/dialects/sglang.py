@@ -64,6 +64,7 @@ class _Body(LenientBody):
     # Our own:
     incremental: bool = False  # each event has only the new tokens, and only the last has the text
     earlier: Whole = 0  # how many of the prompt's last tokens an interrupted request had generated
+    sampling_mask: bool = False  # list the tokens that truncation kept, and give log-probabilities from after it
 
     def prompts(self) -> list[Prompt]:
         if bool(self.input_ids) == bool(self.text):
@@ -89,6 +90,7 @@ class _Body(LenientBody):
                 earlier=self.earlier,
                 top_logprobs=self.top_logprobs_num,
                 score_prompt=scored,
+                wants_mask=self.sampling_mask,
             )
             for content, settings, rid, images in zip(contents, *columns.values(), strict=True)
         ]
@@ -154,6 +156,8 @@ def _report(frontend: Frontend, body: _Body, answer: Answer) -> dict[str, Any]:
         scored = zip(sequence.prompt, [None, *sequence.prompt_logprobs], strict=False) if sequence.score_prompt else ()
         meta["input_token_logprobs"] = triples(scored)[body.logprob_start_len :]
         meta["output_token_logprobs"] = triples(zip(ids, sequence.logprobs[start:end], strict=True))
+        if sequence.wants_mask:
+            meta["sampling_mask"] = sequence.masks[start:end]
         if sequence.top_logprobs:
             meta["output_top_logprobs"] = [triples(best) for best in sequence.best[start:end]]
     text = answer.text() if answer.finish or not body.incremental else ""

@@ -1,7 +1,7 @@
 """From logits to tokens and their log-probabilities, for a whole batch at once and without waiting for the device.
 
 A log-probability is taken where SGLang takes it: after penalties, guidance and temperature, and before top-k, top-p
-and min-p.
+and min-p. A sequence that asks for its sampling mask gets the one after them, which is what training needs.
 """
 
 import functools
@@ -17,11 +17,14 @@ from torch import Tensor
 from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.transfer import Download, upload
 from realsys.serving.engine.draws import invert, mixed_seed, uniform
+from realsys.serving.engine.penalties import IN_ANSWER, penalise, token_history
 from realsys.serving.engine.truncation import choose_thresholds, thresholds_by_sorting
+from realsys.serving.guidance import forbid
 from realsys.serving.sequence import MAX_TOP_LOGPROBS, Sequence
 
 # The columns of a row of settings. The draw comes last, since it is new at each step.
 SLOT, TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE, DRAW = range(9)
+MAX_MASK_TOKENS = 256  # a larger sampling mask is not listed, and the trainer truncates its own logits instead
 
 
 class Features(NamedTuple):
@@ -35,6 +38,7 @@ class Features(NamedTuple):
     truncation: bool = False  # top-k or top-p
     min_p: bool = False
     top_logprobs: bool = False
+    mask: bool = False
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Features":
@@ -47,6 +51,7 @@ class Features(NamedTuple):
             truncation=bool(sequence.top_k or sequence.top_p < 1),
             min_p=bool(sequence.min_p),
             top_logprobs=bool(sequence.top_logprobs),
+            mask=sequence.wants_mask,
         )
 
 
@@ -57,6 +62,13 @@ class Drawn(NamedTuple):
     logprobs: list[float]
     top_tokens: list[list[int]]  # these two are empty unless a sequence has asked for them
     top_logprobs: list[list[float]]
+    masks: np.ndarray | None  # a row of `Sampler._masks` for each
+
+    def mask(self, row: int) -> tuple[float, list[int] | None]:
+        """The log of the mass that truncation kept, and the tokens that it kept, unless those are too many."""
+        assert self.masks is not None
+        log_mass, count = self.masks[row, :2].tolist()
+        return log_mass, self.masks[row, 2 : 2 + int(count)].astype(int).tolist() if count <= MAX_MASK_TOKENS else None
 
 
 class Sampler:
@@ -70,15 +82,15 @@ class Sampler:
         self._seeds = np.zeros(slots + 1, dtype=np.uint64)
         self._top_count = min(MAX_TOP_LOGPROBS, vocabulary)
         self._thresholds = choose_thresholds(vocabulary, device)
-        # For the penalties: twice a token's count in the answer, plus 1 if it is in the prompt.
         self._history = torch.empty(slots + 1, vocabulary, dtype=torch.int32, device=device)
         # Each row has the token, its log-probability, and then the top tokens and theirs.
         self._results = torch.zeros(bucket(slots), 2 + 2 * self._top_count, dtype=torch.float64, device=device)
+        # Each row has the log of the mass that was kept, the number of tokens kept, and the likeliest tokens.
+        self._masks = torch.zeros(bucket(slots), 2 + min(MAX_MASK_TOKENS, vocabulary), device=device)
         # The next pass reads its input from here, so that it can be queued before the host has seen the token.
         self.last_tokens = torch.zeros(slots + 1, dtype=torch.int32, device=device)
 
     def add(self, sequence: Sequence) -> None:
-        """As in vLLM, the repetition penalty counts the prompt too, and frequency and presence only the answer."""
         slot, features = sequence.slot, Features.of(sequence)
         top_k = min(sequence.top_k or self._vocabulary, self._vocabulary)
         self._settings[slot, :REPETITION] = slot, sequence.temperature, top_k, sequence.top_p, sequence.min_p
@@ -86,9 +98,7 @@ class Sampler:
         self._settings[slot, REPETITION:DRAW] = penalties
         self._features[slot], self._seeds[slot] = features, mixed_seed(sequence.seed)
         if features.penalties:
-            history = np.zeros(self._vocabulary, dtype=np.int32)
-            history[sequence.prompt] = 1
-            np.add.at(history, sequence.answer, 2)
+            history = token_history(sequence.prompt, sequence.answer, self._vocabulary)
             self._history[slot] = upload(history, self._graphs.device)
 
     def sample(
@@ -110,11 +120,12 @@ class Sampler:
         inputs += [self._allowed(sequences, rows)] if features.guidance else []
         blocks = features.truncation and self._thresholds is thresholds_by_sorting  # so it can't be captured
         self._graphs.run(None if blocks else features, functools.partial(self._draw, features, head), *inputs)
-        return functools.partial(self._read, Download(self._results[:count]), features)
+        masks = Download(self._masks[:count]) if features.mask else None
+        return functools.partial(self._read, Download(self._results[:count]), masks, features)
 
     def capture_largest(self, state: Tensor, head: Callable[[Tensor], Tensor]) -> None:
         """Before any sequence runs. Later graphs then fit in the memory that this one has taken."""
-        sequence = Sequence([0], 1, min_p=0.1, repetition_penalty=1.2, top_logprobs=1, slot=0)
+        sequence = Sequence([0], 1, min_p=0.1, repetition_penalty=1.2, top_logprobs=1, wants_mask=True, slot=0)
         self.add(sequence)
         self.sample(state.expand(self._padding_slot, -1), head, [sequence] * self._padding_slot)
 
@@ -145,12 +156,11 @@ class Sampler:
         slots, columns = settings[:, SLOT].long(), settings.float().split(1, 1)
         logits, results = head(states), self._results[: len(states)]
         if features.penalties:
-            _penalise(logits, self._history[slots], *columns[REPETITION:DRAW])
+            penalise(logits, self._history[slots], *columns[REPETITION:DRAW])
         if features.edits:
             logits.view(-1).index_add_(0, extras[0][0].long(), extras[0][1].float())
         if features.guidance:
-            bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-            logits.masked_fill_((extras[-1][:, :, None] & bits).flatten(1)[:, : self._vocabulary] == 0, -math.inf)
+            forbid(logits, extras[-1])
         greedy = columns[TEMPERATURE] == 0
         if features.temperature:
             logits /= columns[TEMPERATURE].masked_fill(greedy, 1)
@@ -165,6 +175,10 @@ class Sampler:
             probabilities.masked_fill_(probabilities < lowest, 0)
         if features.min_p:
             probabilities.masked_fill_(probabilities < columns[MIN_P] * probabilities.amax(-1, keepdim=True), 0)
+        if features.mask:
+            likeliest = probabilities.topk(self._masks.shape[1] - 2).indices
+            log_mass, count = probabilities.sum(-1, keepdim=True).log(), probabilities.count_nonzero(-1)[:, None]
+            self._masks[: len(states)] = torch.cat([log_mass, count.float(), likeliest.float()], 1)
         tokens = invert(probabilities, settings[:, DRAW, None])
         if features.greedy:
             tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
@@ -172,18 +186,15 @@ class Sampler:
         self.last_tokens.index_copy_(0, slots, tokens[:, 0].int())
         if features.penalties:
             places = slots * self._vocabulary + tokens[:, 0]
-            self._history.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
+            self._history.view(-1).index_add_(0, places, torch.full_like(places, IN_ANSWER, dtype=torch.int32))
 
-    def _read(self, download: Download, features: Features) -> Drawn:
+    def _read(self, download: Download, masks: Download | None, features: Features) -> Drawn:
         results = download.wait().numpy()
         top = results[:, 2:] if features.top_logprobs else results[:0, 2:]
-        top_tokens, top_logprobs = top[:, : self._top_count].astype(int), top[:, self._top_count :]
-        return Drawn(*(each.tolist() for each in (results[:, 0].astype(int), results[:, 1], top_tokens, top_logprobs)))
-
-
-def _penalise(logits: Tensor, history: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> None:
-    """In place, and `history` is used up. A row without penalties is left as it is, whatever its history holds."""
-    logits *= torch.where(logits > 0, 1 / repetition, repetition).masked_fill_(history == 0, 1)
-    history >>= 1
-    logits.addcmul_(history, frequency, value=-1)
-    logits.addcmul_(history.clamp_(0, 1), presence, value=-1)
+        return Drawn(
+            tokens=results[:, 0].astype(int).tolist(),
+            logprobs=results[:, 1].tolist(),
+            top_tokens=top[:, : self._top_count].astype(int).tolist(),
+            top_logprobs=top[:, self._top_count :].tolist(),
+            masks=masks.wait().numpy() if masks else None,
+        )

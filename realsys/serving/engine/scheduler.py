@@ -307,6 +307,10 @@ class Engine:
         if sequence.guide and (problem := sequence.guide.advance(token)):
             sequence.error, sequence.finish = problem, "error"
             return
+        if sequence.wants_mask:
+            log_mass, mask = drawn.mask(row)
+            logprob -= log_mass
+            sequence.masks.append(mask)
         sequence.output.append(token)
         sequence.logprobs.append(logprob)
         if count := sequence.top_logprobs:

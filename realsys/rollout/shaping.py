@@ -1,0 +1,73 @@
+"""What changed a sampled token's distribution besides the temperature, so that the loss can use that distribution."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, TypedDict
+
+from realsys.clients.messages import LLMResponse
+from realsys.errors import ConfigError
+from realsys.runs.config import Sampling
+
+
+class ShapedSpan(TypedDict):
+    """Consecutive tokens of a sample that one request sampled."""
+
+    start: int  # in the sample's output
+    length: int
+    earlier: list[int]  # the request's answer before this span
+    sampling: dict[str, Any]  # the request's settings, but for those at their defaults
+    # For each token, the ids that top-k, top-p and min-p kept, or None where they were too many to list.
+    # An outside server lists none, and its log-probabilities are from before truncation: then this is empty.
+    masks: list[list[int] | None]
+
+
+def shaped_spans(
+    ids: list[int], logprobs: list[float], loss_mask: list[int], answers: list[tuple[Sampling, LLMResponse]]
+) -> Iterator[ShapedSpan]:
+    """The spans of one sample. `answers` are all that its episode has generated.
+
+    A workflow may have joined, cut or masked them in any way, so each is found again by its ids and log-probabilities.
+    """
+    if not any(sampling.is_shaped for sampling, _ in answers):
+        return
+    places = collections.defaultdict(list)
+    for number, (_, response) in enumerate(answers):
+        for offset, token in enumerate(zip(response.output_tokens, response.output_logprobs, strict=True)):
+            places[token].append((offset, number))
+
+    def match(start: int, offset: int, response: LLMResponse) -> int:
+        """How many tokens from `start` on are those of `response` from `offset` on."""
+        length, most = 0, min(len(ids) - start, len(response.output_tokens) - offset)
+        while length < most and loss_mask[start + length]:
+            theirs = response.output_tokens[offset + length], response.output_logprobs[offset + length]
+            if theirs != (ids[start + length], logprobs[start + length]):
+                break
+            length += 1
+        return length
+
+    start = 0
+    while start < len(ids):
+        if not loss_mask[start]:
+            start += 1
+            continue
+        if not (candidates := places.get((ids[start], logprobs[start]))):
+            raise ConfigError(
+                f"output token {start} of a sample has a loss, but this episode's engine.agenerate did not return it "
+                "with that log-probability. With top-p, top-k, min-p, penalties or guidance, the loss needs to know "
+                "how each token was sampled: keep the response's values, or set its loss_mask to 0"
+            )
+        length = 0
+        for place, number in sorted(candidates):  # of equally long matches, the one nearest to an answer's start
+            if (found := match(start, place, answers[number][1])) > length:
+                length, offset, (sampling, response) = found, place, answers[number]
+            if start + length == len(ids) or not loss_mask[start + length]:
+                break
+        if sampling.is_shaped:
+            yield ShapedSpan(
+                start=start,
+                length=length,
+                earlier=response.output_tokens[:offset],
+                sampling=sampling.model_dump(mode="json", exclude_defaults=True),
+                masks=response.sampling_mask[offset : offset + length],
+            )
+        start += length

@@ -1,0 +1,159 @@
+"""The sampler's changes to the logits, made again in the trainer: penalties, guidance, a least length, truncation."""
+
+import functools
+import json
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from realsys.models.cuda.transfer import upload
+from realsys.models.loading import end_tokens, vocabulary_size
+from realsys.models.tokenizer import load_tokenizer
+from realsys.rollout.episode import Sample
+from realsys.rollout.shaping import ShapedSpan
+from realsys.runs.config import Sampling
+from realsys.serving.engine.penalties import IN_ANSWER, penalise, token_history
+from realsys.serving.engine.truncation import choose_thresholds
+from realsys.serving.guidance import Guides, forbid
+
+
+class SamplerRules:
+    """What the sampler knows of the model in `folder`. The tokenizer is loaded only if a sample needs it."""
+
+    def __init__(self, folder: str, model: Any, device: torch.device) -> None:
+        self.vocabulary, self.device = vocabulary_size(model), device
+        self._folder, self._generation_config = folder, model.generation_config
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._folder)
+
+    @functools.cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return end_tokens(self._generation_config, self._tokenizer)
+
+    @functools.cached_property
+    def guides(self) -> Guides:
+        return Guides(self._tokenizer, self.vocabulary, self.end_tokens)
+
+    @functools.cached_property
+    def thresholds(self) -> Any:
+        return choose_thresholds(self.vocabulary, self.device)
+
+
+class Shaping:
+    """Of a micro-batch. Its rows are the tokens that have a loss, in the order of `samples`."""
+
+    def __init__(self, samples: list[Sample], rules: SamplerRules) -> None:
+        self._spans: list[tuple[int, _Span]] = []  # each with its first row
+        first = 0
+        for sample in samples:
+            rows_before = np.cumsum([0, *map(bool, sample.loss_mask)]).tolist()
+            self._spans += [(first + rows_before[each["start"]], _Span(sample, each, rules)) for each in sample.shaping]
+            first += rows_before[-1]
+        # The rows whose recorded log-probability is from before truncation.
+        self.recorded_untruncated = np.zeros(first, dtype=bool)
+        for row, span in self._spans:
+            self.recorded_untruncated[row : row + len(span.tokens)] = span.recorded_untruncated
+
+    def apply(self, logits: Tensor, first_row: int, temperature: float) -> Tensor:
+        """The logits that sampled, for the rows from `first_row` on. The gradient flows through them."""
+        parts, sizes, done = [], [], 0
+        for row, span in self._spans:
+            start, end = max(row - first_row, 0), min(row - first_row + len(span.tokens), len(logits))
+            if start < end:
+                parts += [None, (span, start + first_row - row)]
+                sizes += [start - done, end - start]
+                done = end
+        pieces = logits.split([*sizes, len(logits) - done])
+        return torch.cat(
+            [
+                part[0].apply(piece, part[1], temperature) if part else piece / temperature
+                for piece, part in zip(pieces, [*parts, None], strict=True)
+            ]
+        )
+
+
+class _Span:
+    def __init__(self, sample: Sample, span: ShapedSpan, rules: SamplerRules) -> None:
+        self._sample, self._start, self._earlier, self._rules = sample, span["start"], span["earlier"], rules
+        self._sampling = Sampling.model_validate(span["sampling"])
+        self.tokens = sample.output_ids[span["start"] : span["start"] + span["length"]]
+        self._masks = span["masks"] or [None] * len(self.tokens)
+        self.recorded_untruncated = self._sampling.truncates and not span["masks"]
+
+    def apply(self, logits: Tensor, first: int, temperature: float) -> Tensor:
+        """For the span's tokens from `first` on."""
+        sampling, places = self._sampling, range(first, first + len(logits))
+        if sampling.penalises:
+            penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+            penalise(logits := logits.clone(), self._history(places), *penalties)
+        logits = logits / temperature
+        with torch.no_grad():
+            dropped = self._dropped(logits.detach(), places)
+        return logits.masked_fill(dropped, -math.inf)
+
+    def _history(self, places: range) -> Tensor:
+        """[tokens, vocabulary]: what the penalties had counted before each token."""
+        before, vocabulary = self._sample.prompt_ids + self._sample.output_ids[: self._start], self._rules.vocabulary
+        device, drawn = self._rules.device, self.tokens[places.start : places.stop - 1]
+        added = torch.zeros(len(places), vocabulary, dtype=torch.int32, device=device)
+        added[0] = upload(token_history(before, self._earlier + self.tokens[: places.start], vocabulary), device)
+        added[1:].scatter_(1, upload(drawn, device, torch.long)[:, None], IN_ANSWER)
+        return added.cumsum_(0)
+
+    def _dropped(self, logits: Tensor, places: range) -> Tensor:
+        """The tokens that could not be drawn. Where the server listed those that could, its list decides."""
+        device, vocabulary = self._rules.device, self._rules.vocabulary
+        masks = self._masks[places.start : places.stop]
+        listed = [mask is not None for mask in masks]
+        if all(listed):
+            dropped = torch.ones_like(logits, dtype=torch.bool)
+        else:
+            dropped = self._by_settings(logits, places).logical_or_(upload(listed, device)[:, None])
+        # The sampled token always stays, although newer weights might have truncated it.
+        kept = [
+            row * vocabulary + token
+            for row, (mask, place) in enumerate(zip(masks, places, strict=True))
+            for token in mask or [self.tokens[place]]
+        ]
+        return dropped.view(-1).index_fill_(0, upload(kept, device), False).view_as(dropped)
+
+    def _by_settings(self, logits: Tensor, places: range) -> Tensor:
+        """What the request's settings drop, with truncation going by the trainer's own logits."""
+        sampling, rules, logits = self._sampling, self._rules, logits.clone()
+        guided, too_short = self._guidance[places.start : places.stop], sampling.min_new_tokens - len(self._earlier)
+        if guided:
+            forbid(logits, upload(np.stack([allowed for allowed, _ in guided]), rules.device))
+        early = [row for row, place in enumerate(places) if place < too_short and not (guided and guided[row][1])]
+        if early and not sampling.ignore_eos:
+            stops = [token for token in rules.end_tokens | set(sampling.stop_token_ids) if token < rules.vocabulary]
+            banned = [row * rules.vocabulary + token for row in early for token in stops]
+            logits.view(-1).index_fill_(0, upload(banned, rules.device, torch.long), -math.inf)
+        dropped = logits.isneginf()
+        if sampling.truncates:
+            probabilities = logits.softmax(-1)
+            lowest = sampling.min_p * probabilities.amax(-1, keepdim=True)
+            top_k = torch.full_like(lowest, min(sampling.top_k or rules.vocabulary, rules.vocabulary))
+            lowest = lowest.maximum(rules.thresholds(probabilities, top_k, torch.full_like(lowest, sampling.top_p)))
+            dropped |= probabilities < lowest
+        return dropped
+
+    @functools.cached_property
+    def _guidance(self) -> list[tuple[np.ndarray, bool]]:
+        """Before each token: a bit for each token that the grammar allowed, and whether only the end could follow."""
+        regex, schema = self._sampling.regex, self._sampling.json_schema
+        if regex is None and schema is None:
+            return []
+        guide, states = self._rules.guides.make(regex, json.dumps(schema)), []
+        for token in self._earlier:
+            guide.advance(token)
+        distinct: dict[bytes, np.ndarray] = {}  # a grammar has few states, and each takes a bit a token
+        for token in self.tokens:
+            allowed = guide.allowed_bits(self._rules.vocabulary)
+            states.append((distinct.setdefault(allowed.tobytes(), allowed), guide.complete))
+            guide.advance(token)
+        return states
