@@ -2,8 +2,14 @@ import os
 
 import pytest
 
+from support import forking
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads only slow tiny models down
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand processes would compile realsys anew
+forking.install()
+
+# Tests of start-up, ownership and packaging. Their processes import little, so they lose no time by it.
+FRESH_INTERPRETERS = {"control", "name_resolve", "packaging", "test_imports.py"}
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +22,12 @@ def tiny_model(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """Files of whole runs go first. They have few tests, so xdist would leave them to one worker at the end."""
     items.sort(key=lambda item: not {"Run", "train"} & vars(item.module).keys())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    listed = FRESH_INTERPRETERS & set(item.path.relative_to(item.config.rootpath).parts)
+    forking.enabled = not listed and not item.get_closest_marker("fresh_interpreters")
 
 
 @pytest.hookimpl(wrapper=True)

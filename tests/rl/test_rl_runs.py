@@ -116,6 +116,7 @@ def test_without_redis_a_synchronous_run_trains_on_what_it_sampled(tmp_path, tin
             assert (expected - torch.tensor(sample["logprobs"])).abs().max() < 1e-4
 
 
+@pytest.mark.fresh_interpreters
 def test_nothing_survives_a_sigkill_of_the_controller(tmp_path, tiny_model, capsys):
     def status():
         assert main(["status", str(run.folder), "--json"]) == 0

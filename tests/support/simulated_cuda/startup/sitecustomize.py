@@ -1,7 +1,6 @@
 """Starts the simulation in a process as soon as it has imported torch. Those that never do stay quick to start."""
 
 import atexit
-import importlib.machinery
 import json
 import os
 import sys
@@ -13,7 +12,8 @@ class _AfterTorch:
     def find_spec(self, name, path, target=None):
         if name != "torch":
             return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)))
         execute = spec.loader.exec_module
 
         def execute_and_simulate(module):
