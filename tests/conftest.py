@@ -9,7 +9,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand process
 forking.install()
 
 # Tests of start-up, ownership and packaging. Their processes import little, so they lose no time by it.
-FRESH_INTERPRETERS = {"control", "name_resolve", "packaging", "test_imports.py"}
+FRESH_INTERPRETERS = {"control", "launch", "name_resolve", "packaging", "test_imports.py"}
 
 
 @pytest.fixture(scope="session")
