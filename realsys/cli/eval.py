@@ -2,8 +2,10 @@
 
 import argparse
 import itertools
+import os
 import signal
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.checkpoints import Checkpoints
     from realsys.runs.config import Server
     from realsys.runs.config_file import load_config
-    from realsys.runs.files import json_line, write_whole
+    from realsys.runs.files import json_line
+    from realsys.runs.integrity import check_model
     from realsys.runs.preflight import check_inputs
     from realsys.runs.progress import say
     from realsys.runs.scores import evaluation_metrics, summary
@@ -43,8 +46,12 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.config} is evaluated with its own weights. For another model, give {source} instead")
     config = load_config(source, [*args.overrides, *[f"eval.limit={args.limit}"] * (args.limit is not None)])
     for path in filter(None, (args.output, args.metrics)):
-        if path.exists() or not path.parent.is_dir():
-            raise ConfigError(f"{path} exists already" if path.exists() else f"there is no folder {path.parent}")
+        if os.path.lexists(path) or not path.parent.is_dir():
+            raise ConfigError(f"{path} exists already" if path.parent.is_dir() else f"there is no folder {path.parent}")
+    if args.output and args.metrics and args.output.resolve() == args.metrics.resolve():
+        raise ConfigError(f"--output and --metrics are both {args.output}; give each its own file")
+    if checkpoint and (warning := check_model(checkpoint)):
+        say(warning)
     config.server = Server(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
     config.report_to, config.launcher = [], "local"
     inputs = check_inputs(config)
@@ -56,12 +63,12 @@ def run(args: argparse.Namespace) -> int:
 
     answers = audition(config, inputs, checkpoint, show)
     if args.output:
-        write_whole(args.output, map(json_line, answers))
+        _write_new(args.output, map(json_line, answers))
     if all(answer["reward"] is None for answer in answers):
         raise RealsysError(f"every episode failed. The last:\n{answers[-1]['error']}")
     metrics = evaluation_metrics(answers, config.eval)
     if args.metrics:
-        write_whole(args.metrics, [json_line(metrics)])
+        _write_new(args.metrics, [json_line(metrics)])
     say(f"\n{summary(metrics, len({answer['row'] for answer in answers}))}")
     if metrics["eval/completions/clipped_ratio"] >= 0.5 and not config.own_workflows:
         say(f"sampling.max_new_tokens allows {config.eval_sampling.max_new_tokens} tokens a turn.")
@@ -70,13 +77,22 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _write_new(path: Path, lines: Iterable[str]) -> None:
+    from realsys.runs.files import free_name, write_whole
+    from realsys.runs.progress import say
+
+    write_whole(free := free_name(path), lines)
+    if free != path:
+        say(f"warning: {path} has appeared since the evaluation began, so {free} was written instead")
+
+
 def _locate(given: Path) -> tuple[Path, Path | None]:
     """The config, and the checkpoint to evaluate in place of its model."""
-    from realsys.runs.checkpoints import STATE, Checkpoints
+    from realsys.runs.checkpoints import Checkpoints
 
     if not given.is_dir():
         return given, None
-    if (given / STATE).exists():
+    if (given / "trainer").is_dir():
         for run_dir in given.resolve().parents[:2]:
             if (run_dir / "run.json").exists():
                 return run_dir / "config.yaml", given

@@ -17,6 +17,7 @@ from realsys.runs.files import write_whole
 from realsys.watch.record import Record
 
 _MARK = b'<meta name="generator" content="realsys report">'
+_SEAL = b"<!-- sha256 "
 _SCRIPTS = ("dom.js", "plot.js", "curves.js", "timeline.js", "rollouts.js", "main.js")
 
 
@@ -39,17 +40,25 @@ def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, 
         data="".join([_block("runs", {"made": time.time(), "runs": runs}), *blocks]),
     )
     try:
-        write_whole(output, [page])
+        write_whole(output.resolve(), [page, _seal(page.encode()).decode()])
     except OSError as error:
         raise ConfigError(f"{output} can't be written: {error.strerror}. Choose another place with --output") from None
     return warnings
+
+
+def _seal(page: bytes) -> bytes:
+    """The page's last line, by which the next report knows that nobody has edited this one."""
+    return _SEAL + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
 
 
 def _check_output(output: Path) -> None:
     if output.is_file():
         with open(output, "rb") as file:
             if _MARK in (start := file.read(500)) or not start:
-                return
+                page, sealed, rest = (start + file.read()).rpartition(_SEAL)
+                if not sealed or sealed + rest == _seal(page):
+                    return
+                raise ConfigError(f"{output} has been edited, so it is left alone. Choose a file with --output")
     if output.exists():
         raise ConfigError(f"{output} exists and is not a report, so it is left alone. Choose a file with --output")
 

@@ -12,6 +12,7 @@ from realsys.errors import ConfigError
 from realsys.loading import anchor_spec
 from realsys.runs.config import FORMAT_VERSION, RunConfig
 from realsys.runs.config.data import could_be_on_hub
+from realsys.runs.relocation import follow_run_folder
 from realsys.validation import validate
 
 MAX_FILE_BYTES = 1 << 20
@@ -40,6 +41,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
     else:
         path = Path(source).expanduser().absolute()
         settings = {"run_dir": f"runs/{path.stem}", **read_settings(path)}
+        settings = follow_run_folder(settings, path)
         _anchor(settings, path.parent)
         on_hub = [_at(settings, "data", key) for key in ("train", "eval")]
     for override in overrides:

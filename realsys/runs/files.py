@@ -1,21 +1,44 @@
 """Writing a run's files so that a reader, or a crash, never meets half of one."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 
-def write_whole(path: Path, lines: Iterable[str]) -> None:
-    draft = path.with_name(f".{path.name}.draft")
+def write_whole(path: Path, lines: Iterable[str], durable: bool = False) -> None:
+    """`durable` is for a file without which the run could not go on after a power cut."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(draft, "w", encoding="utf-8") as file:
-        file.writelines(lines)
-    os.replace(draft, path)
+    try:
+        with open(draft, "x", encoding="utf-8") as file:
+            file.writelines(lines)
+        if durable:
+            sync(draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if durable:
+        sync(path.parent)
+
+
+def free_name(path: Path) -> Path:
+    """`path`, or if that is taken the first of `path-2`, `path-3`, ... that is not."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
+
+
+def set_aside(path: Path, name: str) -> Path:
+    """Rename within the same folder, which copies nothing and keeps relative links working."""
+    os.rename(path, aside := free_name(path.with_name(name)))
+    sync(path.parent)
+    return aside
 
 
 def json_line(record: Mapping[str, Any]) -> str:
@@ -25,15 +48,18 @@ def json_line(record: Mapping[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """A draft to fill, which takes the place of `path` once all of it is on the disk."""
+def whole_folder(path: Path, make_room: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """A draft to fill, which becomes `path` once all of it is on the disk. Only then is `make_room` called."""
     draft = path.with_name(f".{path.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True)
+        sync(path.parent.parent)
+    draft.mkdir()
     try:
         yield draft
         sync(*draft.rglob("*"), draft)
-        remove_folder(path)
+        make_room()
         os.rename(draft, path)
         sync(path.parent)
     finally:
@@ -60,5 +86,6 @@ def sync(*paths: Path) -> None:
 
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """The entries named `step_N`, in order."""
-    named = {path.name.removeprefix("step_").removesuffix(suffix): path for path in folder.glob(f"step_*{suffix}")}
-    return dict(sorted((int(number), path) for number, path in named.items() if number.isdecimal()))
+    pattern = re.compile(rf"step_(0|[1-9][0-9]*){re.escape(suffix)}")
+    names = os.listdir(folder) if folder.is_dir() else ()
+    return dict(sorted((int(found[1]), folder / name) for name in names if (found := pattern.fullmatch(name))))

@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import hashlib
 import itertools
 import json
 import os
+import shutil
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,13 +19,16 @@ from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import FORMAT_VERSION, RunConfig
 from realsys.runs.config.plan import DType
 from realsys.runs.config_file import read_settings
-from realsys.runs.files import json_line, write_whole
+from realsys.runs.files import by_step, json_line, set_aside, write_whole
+from realsys.runs.history import STEP_FOLDERS
+from realsys.runs.input_paths import refuse_inputs_within
+from realsys.runs.progress import say
 from realsys.runs.sharing import without_credentials
 
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
-    *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs"),
+    *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs", "undone"),
 )
 _FORMER_DEFAULTS = {"trainer.micro_batch_tokens": "1280", "trainer.activation_checkpointing": "false"}
 
@@ -57,9 +62,11 @@ class RunFolder:
     def check(self, config: RunConfig, digests: dict[str, str], fresh: bool) -> None:
         """Refuse a folder that is someone else's, or whose run has trained another model or on other data."""
         if not (self.path / "run.json").exists():
-            if taken := [name for name in ENTRIES if (self.path / name).exists()]:
+            if taken := [name for name in ENTRIES if os.path.lexists(self.path / name)]:
                 raise ConfigError(f"run_dir: {self.path} is not a run's folder, and a run would replace its {taken[0]}")
-        elif not fresh:
+            return
+        refuse_inputs_within(config, self._entries() if fresh else self._replaced_entries())
+        if not fresh:
             self.checkpoints.check(config.trainer.trained_part)
             before = self._record()["digests"]
             changed = [key for key in ("model", "data.train") if before[key] != digests.get(key, before[key])]
@@ -73,11 +80,13 @@ class RunFolder:
         if not (self.path / "run.json").exists():
             return None
         names = (self.path.with_name(f"{self.path.name}.old-{number}") for number in itertools.count(1))
-        aside = next(path for path in names if not path.exists())
-        aside.mkdir()
-        for name in reversed(ENTRIES):  # run.json last: until then the folder is known as ours
-            if (self.path / name).exists():
-                os.rename(self.path / name, aside / name)
+        aside = next(path for path in names if not os.path.lexists(path))
+        try:
+            aside.mkdir()
+            for path in reversed(self._entries()):  # run.json last: until then the folder is known as ours
+                shutil.move(path, aside / path.name)
+        except OSError as error:
+            raise ConfigError(f"--fresh: the run can't be moved to {aside} ({error}); choose another run_dir") from None
         return aside
 
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
@@ -95,9 +104,7 @@ class RunFolder:
         if changes:
             with open(self.path / "changes.jsonl", "a", encoding="utf-8") as file:
                 file.write(json_line({"after_step": self.checkpoints.latest_step(), "changes": changes}))
-        record = {"format_version": FORMAT_VERSION, "digests": digests, "dtype": dtype}
-        write_whole(self.path / "run.json", [json_line(record)])
-        write_whole(self.path / "config.yaml", [yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)])
+        self._write_config(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), digests, dtype)
         return changes
 
     def trained_dtype(self) -> DType | None:
@@ -105,7 +112,28 @@ class RunFolder:
         return self._record().get("dtype") if (self.path / "run.json").exists() and self._has_trained() else None
 
     def record_dtype(self, dtype: DType) -> None:
-        write_whole(self.path / "run.json", [json_line(self._record() | {"dtype": dtype})])
+        write_whole(self.path / "run.json", [json_line(self._record() | {"dtype": dtype})], durable=True)
+
+    def _write_config(self, text: str, digests: dict[str, str], dtype: DType | None) -> None:
+        """With `run.json`, which tells later whether the user has edited the config, or moved the folder."""
+        path, before = self.path / "config.yaml", self._record() if (self.path / "run.json").exists() else {}
+        if path.is_symlink() or (path.exists() and _is_edited(path, before.get("config_sha256"))):
+            say(f"{path} is written anew. Your edited one is now {set_aside(path, 'config_edited.yaml')}")
+        record = {"format_version": FORMAT_VERSION, "digests": digests, "dtype": dtype}
+        record["config_sha256"] = hashlib.sha256(text.encode()).hexdigest()
+        record["run_dirs"] = sorted({*before.get("run_dirs", ()), str(self.path)})
+        write_whole(self.path / "run.json", [json_line(record)], durable=True)
+        write_whole(path, [text], durable=True)
+
+    def _entries(self) -> list[Path]:
+        """All that belongs to the run, with the `final/` folders that it has set aside."""
+        former = [*self.path.glob("final_step_*/trainer"), *self.path.glob("damaged_final*/trainer")]
+        return [self.path / name for name in ENTRIES if os.path.lexists(self.path / name)] + [x.parent for x in former]
+
+    def _replaced_entries(self) -> list[Path]:
+        """What a run that goes on may prune, replace or roll back."""
+        found = [self.checkpoints.final, *by_step(self.path / "checkpoints").values()]
+        return found + [path for name in STEP_FOLDERS for path in by_step(self.path / name, ".jsonl").values()]
 
     def _has_trained(self) -> bool:
         metrics = self.path / "metrics.jsonl"
@@ -122,6 +150,13 @@ class RunFolder:
                 f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade realsys"
             )
         return record
+
+
+def _is_edited(config: Path, sha256: str | None) -> bool:
+    if sha256:
+        return hashlib.sha256(config.read_bytes()).hexdigest() != sha256
+    # An older run has no checksum, so only comments and layout give an edit away.
+    return config.read_bytes() != yaml.safe_dump(read_settings(config), sort_keys=False, allow_unicode=True).encode()
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:

@@ -22,7 +22,9 @@ from realsys.rollout.reading.images import reads_images
 from realsys.rollout.rewards import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.config import RunConfig, Server
+from realsys.runs.integrity import check_model
 from realsys.runs.memory.workload import longest_prompt
+from realsys.runs.progress import say
 
 FIRST_ROWS = 32
 
@@ -49,6 +51,8 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     _check_algorithm(config)
     _check_workers(config, imports=dry_run)
     folder = find_model(config.model, not dry_run or os.path.isabs(config.model))  # late, since it may take long
+    if warning := check_model(Path(folder)):  # it may be another run's checkpoint
+        say(f"{'# ' * dry_run}{warning}")
     _check_heads(folder, config.server)
     if reads_images(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):

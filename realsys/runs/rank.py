@@ -19,7 +19,7 @@ from realsys.rollout.episode import from_plain
 from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import Job
 from realsys.runs.devices import TRAINER
-from realsys.runs.files import write_whole
+from realsys.runs.history import History
 from realsys.runs.memory.deciding import own_memory, plan_in_worker
 from realsys.runs.peers import Peer
 from realsys.training.balance import deal
@@ -43,8 +43,8 @@ class Rank:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))
             store = _meet(panel, index, size, host)
             self.team, self._orders = form(store, index, size, host, self.device, RANK_SECONDS)
-        # The leader's choice, since a network file system may show each host another newest one.
-        latest = self.team.collect(str(Checkpoints(run.run_dir).latest() or ""))[0]
+        # The leader alone verifies and chooses, since a network file system may show each host another newest one.
+        latest = self.team.collect("" if index else str(Checkpoints(run.run_dir).recover() or ""))[0]
         self.saved = saved = Path(latest) if latest else None
         torch.manual_seed(run.seed)
         run = run.following(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
@@ -105,7 +105,7 @@ class Rank:
             torch.cuda.empty_cache()
             team.collect(None)  # the servers are woken next
         if not team.rank:
-            write_whole(Path(run.run_dir, "rollouts", f"step_{step}.jsonl"), lines)
+            History(run.run_dir).save_rollouts(step, lines)
         return {"metrics": metrics}
 
 

@@ -52,6 +52,7 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
         folder.check(run, inputs.digests, fresh)
         if fresh and (aside := folder.set_aside()):
             say(f"the run before is now in {aside}")
+        folder.checkpoints.recover()
         if (step := folder.checkpoints.finished_at(run.trainer.goal)) is not None:
             say(f"this run has already finished, at step {step}. The model is in {folder.checkpoints.final}")
             say("To go on, raise trainer.steps or trainer.epochs; to start again, add --fresh")

@@ -39,6 +39,7 @@ class Writer:
         self.waited = 0.0  # the seconds for which updates have been held up
         self._tokenizer = load_tokenizer(job.model_folder)
         self._probe = probe_ids(self._tokenizer, vocabulary_size(rank.trainer.policy.model))
+        self._checkpoints = Checkpoints(job.run.run_dir)
         self._saved_step, self._saved_at = step, time.monotonic()
         # Other servers take their weights from the host's memory, so a copy on the GPU would be of no use to them.
         on_gpu = job.run.server.backend == "builtin" and job.run.server.tensor_parallel == 1
@@ -123,7 +124,7 @@ class Writer:
         version.result()  # so that `wait` raises too
 
     def _write_checkpoint(self, state: State, random: Tensor, gathered: Tensors | None, final: bool) -> None:
-        run, step, checkpoints = self._run, state["step"], Checkpoints(self._run.run_dir)
+        run, step, checkpoints = self._run, state["step"], self._checkpoints
         merge = run.trainer.lora.merge if run.trainer.lora else "never"
         merged = None if merge == "never" else functools.partial(add_merged, self._trainer.policy)
 
