@@ -1,8 +1,10 @@
 """Gathers the wheels that `check_device.py` needs on an offline machine that has torch and transformers.
 
-They are the requirements in setup.py, peft and pytest, with all that those need. torch, Triton and what transformers
-requires are left out. transformers itself comes along at the oldest release that realsys supports, in case the
-machine's is older: that release is the likeliest to accept the machine's tokenizers and huggingface_hub.
+They are the requirements in setup.py, peft, Pillow and pytest, with all that those need. torch, Triton and what
+transformers requires are left out.
+
+transformers itself comes along at the oldest release that realsys supports, in case the machine's is older. That
+release is the likeliest to accept the machine's tokenizers and huggingface_hub.
 """
 
 import argparse
@@ -22,6 +24,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / ".wheels"
+EXTRAS = ("lora", "vision")  # which the GPU tests use
 TEST_RUNNER = {"pytest", "pytest-timeout"}  # of the dev extra
 COMMANDS = """\
 python3 -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target /tmp/realsys .wheels/*.whl .
@@ -67,7 +70,8 @@ def declared() -> list[Requirement]:
         runpy.run_path(str(ROOT / "setup.py"))
     given = setup.call_args.kwargs
     runner = [each for each in map(Requirement, given["extras_require"]["dev"]) if each.name in TEST_RUNNER]
-    return [*map(Requirement, given["install_requires"] + given["extras_require"]["lora"]), *runner]
+    extras = [each for name in EXTRAS for each in given["extras_require"][name]]
+    return [*map(Requirement, given["install_requires"] + extras), *runner]
 
 
 def gather(target: Target, folder: Path) -> None:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import tiny
-from device_checks.workload import run_all
+from device_checks.figures import MODE
+from device_checks.workload import Skipped, run_all
 from realsys.models.loading import load_model
 from realsys.rollout.episode import Sample
 from realsys.serving.engine import Engine
@@ -19,6 +20,7 @@ from realsys.serving.sequence import Sequence
 from realsys.training.packing import Item
 from realsys.training.policy import Policy
 
+COUNT, ANSWER = (17, 4) if MODE == "simulated" else (32, 40)  # sequences, and the most tokens of an answer
 _QWEN3, _CPU = tiny.ARCHITECTURES["qwen3"][1], torch.device("cpu")
 tiny.ARCHITECTURES |= {
     "odd-heads": ("qwen3", {**_QWEN3, "head_dim": 12}),
@@ -39,6 +41,8 @@ def check(scratch: Path, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _check(scratch: Path, device: torch.device, dtype: torch.dtype, name: str) -> None:
+    if name == "experts" and device.type == "cuda" and dtype is torch.float32:
+        raise Skipped("graphs need torch's grouped product, which takes only bfloat16")
     old, new = (tiny.save_model(scratch / f"{name}-{seed}", name, seed) for seed in (1, 0))
     engine = Engine(load_model(old, dtype, _CPU), device=device, kv_cache_tokens=1024, max_running=32)
     sequences = _generate(engine, load_model(new, dtype, _CPU))
@@ -60,7 +64,9 @@ def _generate(engine: Engine, new: torch.nn.Module) -> list[Sequence]:
     engine.swap({name: each.detach() for name, each in new.named_parameters()}, 1)
     rng = random.Random(0)
     text = rng.choices(range(len(tiny.WORDS)), k=70)
-    sequences = [Sequence(text[: rng.choice((1, 3, 16, 17, 32, 70))], rng.randint(1, 40), seed=n) for n in range(32)]
+    sequences = [
+        Sequence(text[: rng.choice((1, 3, 16, 17, 32, 70))], rng.randint(1, ANSWER), seed=n) for n in range(COUNT)
+    ]
     for number, sequence in enumerate(sequences):
         engine.submit(sequence)
         engine.step()

@@ -12,7 +12,10 @@ import torch
 
 from device_checks.parts import ROOT
 
-_FAILS_A_TRIAL = "test_float32_logits_can_be_captured_in_a_graph[False]"  # on purpose, by breaking the simulated device
+_FAIL_A_TRIAL_ON_PURPOSE = (
+    "test_float32_logits_can_be_captured_in_a_graph[False]",
+    "test_a_corrupted_buffer_is_refused_and_its_copy_is_freed",
+)
 
 
 def engine(scratch: Path, device: torch.device) -> None:
@@ -33,13 +36,11 @@ class _OnTheDevice:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """pytest keeps a passing test's log to itself, and a failed trial in it must be seen."""
-        if report.when == "teardown" and report.caplog:
+        if report.when == "teardown" and report.caplog and not report.nodeid.endswith(_FAIL_A_TRIAL_ON_PURPOSE):
             print(f"\n{report.nodeid} logged: {report.caplog}")
 
 
 def _checks_the_card(item: pytest.Function) -> bool:
-    if item.name == _FAILS_A_TRIAL:
-        return False
     return "link" in item.fixturenames or "real_or_simulated" in item.function.__code__.co_names
 
 

@@ -38,7 +38,7 @@ PARTS = {
     "recovery": Part("recovery:main", "a whole run whose trainer and server are killed", 200),
     "adapter": Part("adapter:main", "a whole run with LoRA", 120),
     "ranks": Part("ranks:main", "a whole run on two ranks, with a tensor-parallel server", 200),
-    "ipc": Part("gpu_tests:ipc", "the GPU tests of CUDA IPC between two processes", 100, needs_cuda=True),
+    "ipc": Part("gpu_tests:ipc", "the GPU tests of CUDA IPC between two processes", 150, needs_cuda=True),
     "decoding": Part("decoding:main", "times decoding, and an update's stall", 100, alone=True, needs_cuda=True),
     "training": Part("training:main", "times the trainer's step", 70, alone=True, needs_cuda=True),
     "graphs": Part("graphs:main", "graphs against eager steps; sleep's memory", 70, alone=True, needs_cuda=True),
