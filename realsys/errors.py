@@ -4,9 +4,14 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 
+from realsys.masking import mask
+
 
 class RealsysError(Exception):
     """A failure whose message says all that the user needs; the command line shows it without a traceback."""
+
+    def __str__(self) -> str:
+        return mask(super().__str__())
 
 
 class ConfigError(RealsysError, ValueError):
@@ -47,5 +52,6 @@ def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that text from a model, a file or a worker can't drive the terminal."""
+    """Mask secrets, and escape control characters, so that text from elsewhere can't drive the terminal."""
+    text = mask(text)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,11 +1,13 @@
 """Pydantic's findings, put as messages that name the key and suggest the right one."""
 
+import re
 import typing
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from realsys.errors import ConfigError, suggestion
+from realsys.masking import SECRET_NAME
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -21,6 +23,8 @@ def validate(model: type[Model], data: Any) -> Model:
 
 def _explain(model: type[BaseModel], problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden" and (glued := re.match(r"(.*?[:=])\S", key)):  # as in {api_key:VALUE}
+        return f"unknown key {glued[1] + '...'!r}; a key is followed by a colon and a space"
     if problem["type"] == "extra_forbidden":
         return f"unknown key {key!r}{_hint(model, problem['loc'])}"
     if problem["type"] == "missing":
@@ -31,7 +35,28 @@ def _explain(model: type[BaseModel], problem: Any) -> str:
     complaint = message.removeprefix("Input") if message.startswith("Input") else f": {message}"
     if problem["type"] in ("too_short", "too_long"):  # it ends with the length that was given
         return f"{key or 'it'}{complaint}"
-    return f"{key or 'it'}{complaint}, not {problem['input']!r:.80}"
+    return f"{key or 'it'}{complaint}, not {_shown(problem)}"
+
+
+def _shown(problem: Any) -> str:
+    """The refused value, if it looks like a mistyped number or choice. Anything else might be a secret."""
+    value, names = problem["input"], [part for part in problem["loc"] if isinstance(part, str)]
+    wants_a_word = problem["type"].partition("_")[0] in ("int", "float", "bool", "literal", "enum", "finite")
+    is_plain = (
+        re.fullmatch(r"[A-Za-z_ -]{0,24}\d{0,2}|[\d.,_ e+%-]{1,12}[A-Za-z]{0,3}", value)
+        if isinstance(value, str)
+        else None
+    )
+    if value is None or isinstance(value, bool):
+        return repr(value)
+    if not any(map(SECRET_NAME.search, names[-1:])) and (isinstance(value, int | float) or (wants_a_word and is_plain)):
+        return f"{value!r:.80}"
+    kinds = {str: "text", list: "a list", dict: "a mapping", int: "a number", float: "a number"}
+    return (
+        "the text given"
+        if wants_a_word and isinstance(value, str)
+        else kinds.get(type(value), f"a {type(value).__name__}")
+    )
 
 
 def _hint(model: type[BaseModel], location: tuple[Any, ...]) -> str:

@@ -12,6 +12,16 @@ forking.install()
 FRESH_INTERPRETERS = {"control", "launch", "name_resolve", "packaging", "test_imports.py"}
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_folder(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_of_other_tests(monkeypatch):
+    monkeypatch.setattr("realsys.masking._known", {})
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tiny import save_model

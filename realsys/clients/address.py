@@ -4,6 +4,7 @@ import contextlib
 import urllib.parse
 
 from realsys.errors import ConfigError
+from realsys.masking import mask
 
 
 def server_url(address: str) -> str:
@@ -13,4 +14,4 @@ def server_url(address: str) -> str:
         parts = urllib.parse.urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc:
             return url
-    raise ConfigError(f"a server's address should be host:port or an http(s) URL, not {address!r:.80}")
+    raise ConfigError(f"a server's address should be host:port or an http(s) URL, not {mask(repr(address)):.80}")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from realsys.errors import RealsysError
+from realsys.masking import mask
 
 
 class MessageError(RealsysError, ValueError):
@@ -41,7 +42,7 @@ class RemoteError(RealsysError):
         self.worker, self.type_name, self.message, self.traceback = worker, type_name, message, traceback
 
     def __str__(self) -> str:
-        return f"{self.worker} raised {self.type_name}: {self.message}\n\n{self.traceback}".rstrip()
+        return mask(f"{self.worker} raised {self.type_name}: {self.message}\n\n{self.traceback}".rstrip())
 
 
 class GroupError(RealsysError):
@@ -65,7 +66,7 @@ class WorkerFailed(RealsysError):
         self.worker, self.reason = worker, reason
 
     def __str__(self) -> str:
-        return f"{self.worker} failed: {self.reason}"
+        return mask(f"{self.worker} failed: {self.reason}")
 
 
 def describe(error: BaseException) -> list[str]:
@@ -74,7 +75,7 @@ def describe(error: BaseException) -> list[str]:
 
     trace = "" if isinstance(error, RealsysError) else "".join(traceback.format_exception(error))
     parts = [type(error).__name__, str(error), trace]
-    return [part.encode(errors="backslashreplace").decode()[-100_000:] for part in parts]
+    return [mask(part).encode(errors="backslashreplace").decode()[-100_000:] for part in parts]
 
 
 def explain(type_name: str, message: str, trace: str) -> str:

@@ -11,6 +11,7 @@ from typing import IO
 
 from realsys.errors import printable
 from realsys.launch.placement import Running
+from realsys.masking import StreamMask, mask
 
 MAX_LINE_BYTES = 1 << 16
 
@@ -22,13 +23,14 @@ class Output:
         self._partial: dict[IO[bytes], bytes] = {process.stdout: b"", process.stderr: b""}
         self._stderr, self._hidden_until = process.stderr, 0.0
         self._last: collections.deque[str] = collections.deque(maxlen=40)
+        self._masks = {pipe: StreamMask() for pipe in self._partial}
         for pipe in self._partial:
             os.set_blocking(pipe.fileno(), False)
             asyncio.get_running_loop().add_reader(pipe, self._read, pipe)
 
     def note(self, text: str) -> None:
         """Add the controller's own line to the log."""
-        self._write_log(f"[controller] {text}\n".encode(errors="replace"))
+        self._write_log(f"[controller] {mask(text)}\n".encode(errors="replace"))
 
     def hide_errors_for(self, seconds: float) -> None:
         """They still go to the log."""
@@ -58,7 +60,7 @@ class Output:
         if not data:
             self._close(pipe)
             return False
-        self._write_log(data)
+        self._write_log(data := self._masks[pipe].feed(data))
         *lines, rest = (self._partial[pipe] + data).split(b"\n")
         if len(rest) > MAX_LINE_BYTES:
             lines, rest = [*lines, rest], b""
@@ -68,7 +70,8 @@ class Output:
 
     def _close(self, pipe: IO[bytes]) -> None:
         if pipe in self._partial:
-            if rest := self._partial.pop(pipe):
+            self._write_log(held := self._masks[pipe].feed(b""))
+            if rest := self._partial.pop(pipe) + held:
                 self._show(pipe, [rest])
             asyncio.get_running_loop().remove_reader(pipe)
             pipe.close()

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from realsys.errors import ConfigError
-from realsys.runs.folder import flatten
-from realsys.runs.sharing import shareable
+from realsys.masking import mask_values
+from realsys.runs.recorded_config import comparable_run
 from realsys.runs.status import read_status
 from realsys.watch.bottleneck import judge
 from realsys.watch.record import Line, Record
@@ -23,8 +23,9 @@ def summarise(record: Record) -> dict[str, Any]:
     verdict = judge(record.config, metrics, events)
     names = dict.fromkeys(name for line in metrics for name in line)
     return {
-        **{key: status[key] for key in ("state", "steps", "error")},
-        "config": flatten(shareable(record.config)),
+        **{key: status[key] for key in ("state", "steps")},
+        "error": mask_values(status["error"]),  # a folder of format 1 has its errors unmasked
+        "config": comparable_run(record.config),
         "curves": {"step": []} | {name: [rounded(line.get(name)) for line in metrics] for name in names},
         "verdict": verdict and verdict._asdict(),
         "timeline": _timeline(events or _events_from(metrics)),
@@ -50,7 +51,7 @@ def _timeline(events: list[Line]) -> dict[str, Any]:
         if "seconds" in event:
             spans["lost" if number in lost else event["kind"]] += start, event["seconds"], event["step"]
         else:
-            marks.append(event | {"at": start})
+            marks.append(event | {"at": start} | {key: mask_values(event[key]) for key in event.keys() & {"error"}})
     return {"spans": spans, "marks": marks, "end": end}
 
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from realsys.masking import mask_values
+
 
 def write_whole(path: Path, lines: Iterable[str], durable: bool = False) -> None:
     """`durable` is for a file without which the run could not go on after a power cut."""
@@ -44,6 +46,8 @@ def set_aside(path: Path, name: str) -> Path:
 def json_line(record: Mapping[str, Any]) -> str:
     """JSON has no NaN, and strict readers refuse Python's."""
     clean = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
+    if "error" in clean:  # a traceback may quote a key
+        clean["error"] = mask_values(clean["error"])
     return json.dumps(clean) + "\n"
 
 

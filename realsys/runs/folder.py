@@ -23,7 +23,7 @@ from realsys.runs.files import by_step, json_line, set_aside, write_whole
 from realsys.runs.history import STEP_FOLDERS
 from realsys.runs.input_paths import refuse_inputs_within
 from realsys.runs.progress import say
-from realsys.runs.sharing import without_credentials
+from realsys.runs.recorded_config import comparable_file, comparable_run, config_text, describe_changes
 
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
@@ -91,20 +91,20 @@ class RunFolder:
 
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
         """Write down what the run goes on with. Returns how that differs from what it had."""
-        settings, changes, dtype = config.plain(), [], self.trained_dtype()
-        settings["name_store"] = settings["name_store"] and without_credentials(settings["name_store"])
+        changes, dtype = [], self.trained_dtype()
+        text = config_text(config, replacing=self.path / "config.yaml")
         if (self.path / "config.yaml").exists() and self._has_trained():
-            old, new = flatten(read_settings(self.path / "config.yaml")), flatten(settings)
+            old, new = comparable_file(read_settings(self.path / "config.yaml")), comparable_run(config)
             if "dtype" not in self._record():  # from the first release, which wrote these defaults out
                 unset = (key for key in _FORMER_DEFAULTS if new[key] == "null")
                 old |= {key: "null" for key in unset if old.get(key) == _FORMER_DEFAULTS[key]}
-            changes = [f"{key}: {old[key]} -> {new[key]}" for key in new if key in old and old[key] != new[key]]
+            changes = describe_changes(old, new)
             before = self._record()["digests"]
             changes += [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
         if changes:
             with open(self.path / "changes.jsonl", "a", encoding="utf-8") as file:
                 file.write(json_line({"after_step": self.checkpoints.latest_step(), "changes": changes}))
-        self._write_config(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), digests, dtype)
+        self._write_config(text, digests, dtype)
         return changes
 
     def trained_dtype(self) -> DType | None:
@@ -157,10 +157,3 @@ def _is_edited(config: Path, sha256: str | None) -> bool:
         return hashlib.sha256(config.read_bytes()).hexdigest() != sha256
     # An older run has no checksum, so only comments and layout give an edit away.
     return config.read_bytes() != yaml.safe_dump(read_settings(config), sort_keys=False, allow_unicode=True).encode()
-
-
-def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": json.dumps(value)}
-    return flat

@@ -4,8 +4,6 @@ import asyncio
 import math
 from typing import Any, cast
 
-import yaml
-
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.errors import ConfigError
 from realsys.launch.hardware import Host, host_memory, survey_gpus
@@ -25,12 +23,13 @@ from realsys.runs.memory.report import describe_needs
 from realsys.runs.memory.survey import Survey, survey_cluster, survey_locally
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say
+from realsys.runs.recorded_config import config_text
 
 SHOWN_CHARACTERS = 4000
 
 
 def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> None:
-    say(yaml.safe_dump(run.plain() | {"name_store": run.name_store and "(given)"}, sort_keys=False, allow_unicode=True))
+    say(config_text(run))
     gpus = len(visible_gpus())
     if gpus and run.launcher == "ray":  # how many the cluster has is known only once the run has joined it
         wanted = plan_devices(run, 1 << 30).gpus

@@ -14,6 +14,7 @@ from realsys.control.client import Client
 from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
 from realsys.errors import ConfigError, RealsysError
+from realsys.masking import mask_values
 from realsys.runs.files import write_whole
 
 FORMAT_VERSION = 1
@@ -32,6 +33,7 @@ class StatusFile:
         self.update(state="starting", paused=False, step=0, steps=None, error=None, waiting=[], workers=[])
 
     def update(self, **changes: Any) -> None:
+        changes |= {key: mask_values(changes[key]) for key in changes.keys() & {"error", "workers"}}
         with self._lock, contextlib.suppress(OSError):  # a full disk must not hide the failure that it caused
             self.current = self.current | changes | {"time": time.time()}
             write_whole(self._path, [json.dumps(self.current)])

@@ -12,7 +12,7 @@ from realsys.errors import ConfigError, needs
 from realsys.runs.config import RunConfig
 from realsys.runs.files import write_whole
 from realsys.runs.progress import say
-from realsys.runs.sharing import shareable
+from realsys.runs.recorded_config import shown_settings
 
 UPLOAD_SECONDS = 120.0  # at the end. Left to itself, wandb would wait for ever for a network that has gone
 
@@ -98,7 +98,7 @@ class _WandB:
                 name=os.environ.get("WANDB_NAME", Path(run.run_dir).name),
                 id=os.environ.get("WANDB_RUN_ID") or kept.read_text(encoding="utf-8"),
                 dir=str(logs),
-                config=shareable(run),
+                config=shown_settings(run),
                 resume="allow",
                 reinit="create_new",  # the program that calls `realsys.train` may have a run of its own
                 settings=wandb.Settings(console="off", quiet=True, finish_timeout=UPLOAD_SECONDS),

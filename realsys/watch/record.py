@@ -6,7 +6,7 @@ from typing import Any
 
 from realsys.errors import ConfigError
 from realsys.runs import timeline
-from realsys.runs.config_file import load_config
+from realsys.runs.config_file import read_config
 from realsys.runs.files import by_step
 
 Line = dict[str, Any]
@@ -15,7 +15,7 @@ Line = dict[str, Any]
 class Record:
     def __init__(self, run_dir: Path) -> None:
         if run_dir.suffix in (".yaml", ".yml") and run_dir.is_file():
-            raise ConfigError(f"{run_dir} is a config; give its run's folder, {load_config(run_dir).run_dir}")
+            raise ConfigError(f"{run_dir} is a config; give its run's folder, {read_config(run_dir).run_dir}")
         if not (run_dir / "config.yaml").is_file() or not (run_dir / "run.json").is_file():
             inside = sorted(
                 path.parent for pattern in ("*/run.json", "runs/*/run.json") for path in run_dir.glob(pattern)
@@ -23,7 +23,7 @@ class Record:
             raise ConfigError(
                 f"{run_dir} is not the folder of a run" + (f"; did you mean {inside[0]}?" if inside else "")
             )
-        self.folder, self.config = run_dir, load_config(run_dir / "config.yaml")
+        self.folder, self.config = run_dir, read_config(run_dir / "config.yaml")
         self._metrics, self._events = (
             _Tail(run_dir / "metrics.jsonl", "step"),
             _Tail(run_dir / "timeline.jsonl", "time"),

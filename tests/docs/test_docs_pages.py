@@ -99,7 +99,8 @@ def test_no_block_escapes_the_checks_by_its_label():
 
 
 @pytest.mark.parametrize("snippet", snippets("yaml"), ids=str)
-def test_a_yaml_block_is_a_config(snippet, tmp_path):
+def test_a_yaml_block_is_a_config(snippet, monkeypatch, tmp_path):
+    monkeypatch.setenv("JUDGE_KEY", "a-key")
     config = load_config(write_config(snippet, tmp_path))
     assert load_config(config.plain()) == config
 

@@ -7,7 +7,7 @@ that begins with `Default:` is shown in place of the default's value.
 import math
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
@@ -15,6 +15,7 @@ from realsys.runs.config.base import Section, Whole
 from realsys.runs.config.data import Data, Reward
 from realsys.runs.config.plan import Plan
 from realsys.runs.config.processes import Checkpoints, Network, Ray, Server, Watchdog, Workers
+from realsys.runs.config.redaction import Origin, mask_from_now_on
 from realsys.runs.config.rollout import (
     Evaluation,
     Rollout,
@@ -111,6 +112,8 @@ class RunConfig(Section):
     `REALSYS_NAME_STORE`, or else a private store"""
     network: Network = Network()
     """Where the run listens, and how weights travel."""
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -222,3 +225,8 @@ class Job(Section):
     sleepers: int = 0  # the servers, from the first, that sleep during a step
     plan: Plan | None = None
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one
+
+    @model_validator(mode="after")
+    def _worker_masks_secrets(self) -> Self:
+        mask_from_now_on(self.run.plain())
+        return self
