@@ -3,6 +3,7 @@
 As on a real card, a capture computes nothing, and a graph keeps none of its inputs alive.
 """
 
+import collections
 import itertools
 import weakref
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class CUDAGraph:
     def __init__(self):
         self._tape = []
         self._storages = {}  # weak references, by number
+        self._last_use = {}  # by a storage's number, its last place on the tape
         self._inputs = set()  # the numbers of the storages that were there before the capture
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
@@ -52,7 +54,9 @@ class CUDAGraph:
         self.pool_of_memory, thread.capture = pool or Pool(), self
 
     def capture_end(self):
-        thread.capture = None
+        thread.capture, self._used_last_by = None, collections.defaultdict(list)
+        for number, place in self._last_use.items():
+            self._used_last_by[place].append(number)
 
     def record(self, op, args, kwargs):
         given = map_leaves(self._address, (args, kwargs))
@@ -79,13 +83,18 @@ class CUDAGraph:
                     return value
                 return torch.empty(0, dtype=value.dtype).set_(memory[value.storage], *value[2:])
 
-            for op, given, made in self._tape:
+            for place, (op, given, made) in enumerate(self._tape):
                 args, kwargs = map_leaves(tensor_at, given)
                 for address, result in zip(made, tensors_in(compute(op, args, kwargs)), strict=False):
                     if address.storage not in memory:
-                        place = torch.empty_strided(address.shape, address.strides, dtype=address.dtype)
-                        memory[address.storage] = place.untyped_storage()
+                        if (result.storage_offset(), result.shape, result.stride()) == address[2:]:
+                            memory[address.storage] = result.untyped_storage()
+                            continue
+                        room = torch.empty_strided(address.shape, address.strides, dtype=address.dtype)
+                        memory[address.storage] = room.untyped_storage()
                     tensor_at(address).copy_(result)
+                for number in self._used_last_by[place]:
+                    memory.pop(number, None)
 
     def _address(self, value, made_here=False):
         if not torch.is_tensor(value):
@@ -94,6 +103,7 @@ class CUDAGraph:
             return value.clone()
         storage = storage_of(value)
         number = vars(storage).setdefault("number", next(self._numbers))
+        self._last_use[number] = len(self._tape)
         if number not in self._storages:
             self._storages[number] = weakref.ref(storage)
             if not made_here:
