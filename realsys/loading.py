@@ -1,18 +1,19 @@
 """Loading a user's class or function from `module:name` or `file.py:name`."""
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
 import os
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 from realsys.errors import ConfigError, suggestion
+from realsys.snapshot import Loader, Snapshot, active, is_users, users_files
 
-MIRROR_VARIABLE = "REALSYS_CODE_MIRROR"  # on a node that lacks the user's files: the folder that stands for its root
 # Folders that are on `sys.path` only for users' files. They come last, where a `token.py` in one shadows nothing.
 borrowed_folders: set[str] = set()
 
@@ -32,13 +33,15 @@ def anchor_spec(spec: str, folder: str | os.PathLike[str]) -> str:
     return f"{os.path.abspath(os.path.join(folder, os.path.expanduser(source)))}:{name}"
 
 
+def sources_of(specs: Iterable[str]) -> list[str]:
+    """The module, or the absolute file, of each spec. The names of built-ins are left out."""
+    return [source for spec in specs if (source := anchor_spec(spec, ".").rpartition(":")[0])]
+
+
 def load_object(spec: str) -> Any:
     """Import what `spec` names. Whatever the user's module raises is passed on unchanged."""
     source, name = split_spec(spec)
-    if os.path.isabs(source) and os.path.isfile(copy := os.environ.get(MIRROR_VARIABLE, "") + source):
-        source = copy
-    _borrow(os.path.dirname(os.path.abspath(source)) if source.endswith(".py") else os.getcwd())
-    found: Any = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+    found: Any = _import(source, active())
     for part in name.split("."):
         if not hasattr(found, part):
             public = [key for key in dir(found) if not key.startswith("_")]
@@ -54,6 +57,27 @@ def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str,
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
+def _import(source: str, snapshot: Snapshot | None) -> ModuleType:
+    locate = snapshot.locate if snapshot else str
+    if is_file := source.endswith(".py"):
+        folder, name = os.path.split(os.path.abspath(source))
+        source = os.path.join(locate(folder), name)
+        _borrow(locate(folder))
+    else:
+        with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
+            _borrow(os.getcwd())
+    for folder in snapshot.search_path() if snapshot else ():
+        _borrow(locate(folder))
+    modules, folders = set(sys.modules), set(sys.path)
+    module = _import_file(source, snapshot) if is_file else importlib.import_module(source)
+    if snapshot and not source.startswith(("realsys.", "realsys_workers.")):
+        # What reading the source could not show: modules of computed names, and folders that it put on `sys.path`.
+        added = [each for each in (os.path.abspath(new) for new in sys.path if new not in folders) if is_users(each)]
+        files = users_files(sys.modules.keys() - modules).values()
+        snapshot.follow([file for file in files if added or not snapshot.has(file)], added, [])
+    return module
+
+
 def _borrow(folder: str) -> None:
     """A file's neighbours import, as they would for a script, and so does a module in the working directory."""
     if folder not in sys.path:
@@ -61,14 +85,14 @@ def _borrow(folder: str) -> None:
         borrowed_folders.add(folder)
 
 
-def _import_file(path: str) -> ModuleType:
-    path = os.path.abspath(path)
-    if not os.path.isfile(path):
+def _import_file(path: str, snapshot: Snapshot | None) -> ModuleType:
+    if not (snapshot and snapshot.has(path)) and not os.path.isfile(path):
         raise ConfigError(f"there is no file {path}")
     # The file's own name could replace a module that is in use, such as math.py.
     name = f"_realsys_file_{zlib.crc32(os.fsencode(path)):08x}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
+        loader = Loader(name, path, snapshot) if snapshot and snapshot.has(path) else None
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
         assert spec and spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from realsys.addresses import is_listening
@@ -32,10 +33,14 @@ from realsys.control.server import check_transport, make_server
 from realsys.control.usage import children, kill_children
 from realsys.control.worker import AsyncWorker, WorkerState
 from realsys.errors import ConfigError, RealsysError
+from realsys.launch.run_code import received_code
 from realsys.name_resolve import open_store
+from realsys.snapshot import users_files
 
 JOIN_SECONDS = 600.0
 ORPHAN_SECONDS = 3.0
+
+_Sources = dict[str, tuple[str, bytes]]  # by module: its file, and what that held when it was imported
 
 
 class _Flags(NamedTuple):
@@ -68,8 +73,7 @@ def _run(flags: _Flags, own_process: bool) -> Runtime:
     check_worker_name(flags.worker_name)
     given = os.environ.pop(RUN_VARIABLE, None)
     url = os.environ.get(STORE_VARIABLE, "") if given else shared_store_url(None)
-    if not given:
-        load_worker(flags.worker_type)  # whoever started this one should see a mistake now, not when a controller comes
+    tried = {} if given else _try_import(flags, url)
     with contextlib.ExitStack() as cleanup:
         # In another thread the worker is a guest, and the process's children and its end are not for it to decide.
         host = threading.current_thread() is threading.main_thread()
@@ -80,7 +84,7 @@ def _run(flags: _Flags, own_process: bool) -> Runtime:
             cleanup.callback(returned.set)
         if host:
             cleanup.callback(clear_up)
-        runtime, hold = _find_controller(flags, given, url, cleanup)
+        runtime, hold = _find_controller(flags, given, url, tried, cleanup)
         finished = False
 
         def orphaned(_: object) -> None:
@@ -98,14 +102,33 @@ def _run(flags: _Flags, own_process: bool) -> Runtime:
         return runtime
 
 
+def _try_import(flags: _Flags, url: str) -> _Sources:
+    """Whoever starts an external worker should see a mistake now, not when a controller comes."""
+    key = controller_key(flags.experiment_name, flags.trial_name)
+    if (run := next(_controllers(url, key, 0), None)) and is_listening(run.address.commands):
+        return {}  # it is about to be sent the run's code, which the files here may no longer be
+    before = set(sys.modules)
+    load_worker(flags.worker_type)
+    files = users_files(sys.modules.keys() - before)
+    return {name: (path, Path(path).read_bytes()) for name, path in files.items() if os.path.isfile(path)}
+
+
+def _use_runs_code(files: dict[bytes, bytes], tried: _Sources, attempt: contextlib.ExitStack) -> None:
+    if files:
+        code = attempt.enter_context(received_code(files))
+        if any(code.has(path) and code.read(path) != source for path, source in tried.values()):
+            for name in tried:  # they were edited between this worker's start and the run's
+                sys.modules.pop(name, None)
+
+
 def _find_controller(
-    flags: _Flags, given: str | None, url: str, cleanup: contextlib.ExitStack
+    flags: _Flags, given: str | None, url: str, tried: _Sources, cleanup: contextlib.ExitStack
 ) -> tuple[Runtime, Future[Any]]:
     """Join the controller that has spawned this process, or else the first that answers under the run's name."""
     key = controller_key(flags.experiment_name, flags.trial_name)
     for run in [RunRecord.from_json(given)] if given else _controllers(url, key, flags.join_timeout):
         with contextlib.suppress(WorkerDied):  # a dead controller's lease outlasts it; wait for the next
-            return _join(flags, run, url, bool(given), cleanup)
+            return _join(flags, run, url, bool(given), tried, cleanup)
     raise ConfigError(
         f"no controller of {flags.experiment_name}/{flags.trial_name} answered within {flags.join_timeout:g} s"
     )
@@ -124,7 +147,7 @@ def _controllers(url: str, key: str, timeout: float) -> Iterator[RunRecord]:
 
 
 def _join(
-    flags: _Flags, run: RunRecord, url: str, spawned: bool, cleanup: contextlib.ExitStack
+    flags: _Flags, run: RunRecord, url: str, spawned: bool, tried: _Sources, cleanup: contextlib.ExitStack
 ) -> tuple[Runtime, Future[Any]]:
     """Bind, and give the controller our address. The future resolves when the controller is no longer ours."""
     if not spawned and not is_listening(run.address.commands):
@@ -138,6 +161,10 @@ def _join(
         client = attempt.enter_context(contextlib.closing(Client(server.secret)))
         who = {"name": name, "address": server.address, "pid": os.getpid(), "host": socket.gethostname()}
         try:
+            if not spawned:
+                files = client.call(run.address.commands, "the controller", "code", {"name": name}, flags.join_timeout)
+                _use_runs_code(dict(files.result()), tried, attempt)
+                load_worker(flags.worker_type)  # before it joins, so that a wrong name does not fail the run
             lease = client.call(run.address.commands, "the controller", "join", who, flags.join_timeout).result()
         except RemoteError as refusal:
             raise ConfigError(refusal.message) from None

@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # From the bottom up. A part imports only from the lines before its own, also inside functions and for annotations.
 FRAMEWORK = [  # it knows nothing of RL
-    ["limits", "masking"],
+    ["limits", "masking", "snapshot"],
     ["errors"],
     ["addresses", "background", "loading", "manifest", "validation"],
     ["name_resolve"],

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import ConfigError, RealsysError
+from realsys.launch.run_code import one_code
 
 SHOWN_CHARACTERS = 2000
 EXAMPLE = "realsys eval run.yaml --limit 8\nrealsys eval runs/sums eval.samples=8 eval.temperature=0.7"
@@ -29,6 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--metrics", type=Path, metavar="FILE", help="write the metrics to this new file, as JSON")
 
 
+@one_code()
 def run(args: argparse.Namespace) -> int:
     from realsys.runs.audition import audition
     from realsys.runs.checkpoints import Checkpoints

@@ -31,7 +31,10 @@ from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import LocalPlacer, Placer
 from realsys.launch.private_store import PrivateStore
 from realsys.launch.resources import raise_descriptor_limit
+from realsys.launch.run_code import run_snapshot
+from realsys.loading import sources_of
 from realsys.name_resolve import NameExistsError, NameStore, open_store
+from realsys.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +111,9 @@ class Controller(Panel):
         specs = [(group, registry.worker_spec(group.worker)) for group in groups]
         for group, _ in specs:  # what can't be sent is refused before anything is spawned
             wire.encode(b"", [group.config, dict(group.worker_config)])
-        self._run(self._supervisor.start(specs, timeout))
+        code = run_snapshot.get() or Snapshot(self._launcher.scratch_folder())
+        code.add(sources_of(each for group, spec in specs for each in (spec, *group.code)))
+        self._run(self._supervisor.start(specs, code, timeout))
 
     def wait(self, timeout: float | None = None, groups: Iterable[str] | None = None) -> None:
         """Block until the workers (of `groups`) have ended. Raises WorkerFailed if a failure ended the run."""

@@ -38,7 +38,7 @@ class WorkerGroup:
     resources: Mapping[str, float] = field(default_factory=dict)
     together: bool = False  # ranks of one job: placed close to each other, and all restarted if one fails
     shares_gpus_with: str | None = None  # an earlier group, of whose GPUs worker N uses the Nth, as far as they go
-    code: Sequence[str] = ()  # file.py:name or module:name that it will load, whose files other nodes are sent
+    code: Sequence[str] = ()  # file.py:name or module:name that it will load, whose files are copied as it starts
 
     def __post_init__(self) -> None:
         check_name("a group's name", self.name)
@@ -59,13 +59,13 @@ class WorkerGroup:
         if self.together and self.on_failure == "ignore":
             raise ConfigError(f"the workers of {self.name} belong together, so the failure of one can't be ignored")
 
-    def _demand(self, spec: str, earlier: Mapping[str, Demand]) -> Demand:
+    def _demand(self, earlier: Mapping[str, Demand]) -> Demand:
         host = earlier.get(self.shares_gpus_with or "")
         if self.shares_gpus_with and not (host and host.gpus):
             raise ConfigError(f"{self.name} can't share GPUs with {self.shares_gpus_with}: no earlier group with any")
         wanted = {"GPU": self.gpus, "CPU": self.cpus, **self.resources}
         resources = {name: amount for name, amount in wanted.items() if amount and not self.external}
-        return Demand(self.name, self.count, resources, self.together, host, (spec, *self.code))
+        return Demand(self.name, self.count, resources, self.together, host)
 
     def _config_of(self, index: int) -> Any:
         config = {} if self.config is None else self.config

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from realsys import snapshot
 from realsys.control.async_runtime import answer, serving
 from realsys.control.client import Client
 from realsys.control.directory import RUN_VARIABLE, STORE_VARIABLE, Directory
@@ -51,6 +52,7 @@ class Supervisor:
         self._roster = asyncio.Event()
         self.failure: WorkerFailed | None = None
         self._groups: dict[str, tuple[WorkerGroup, str]] = {}
+        self._snapshots: dict[str, snapshot.Snapshot] = {}  # by group
         self.demands: dict[str, Demand] = {}
         self.ranks: dict[str, Ranks] = {}  # of the groups that belong together
         self._holds: dict[Address, Future[None]] = {}
@@ -59,6 +61,7 @@ class Supervisor:
         self._scaling, self._publishing = asyncio.Lock(), asyncio.Lock()
         self._stop: asyncio.Task[None] | None = None
         self.commands: dict[str, Callable[..., Any]] = {
+            "code": self.code,
             "join": self.join,
             "meet": lambda group, offer=None: self.ranks[group].meet(offer),
             "status": self.status,
@@ -86,16 +89,17 @@ class Supervisor:
             return list(self.addresses.copy())
         raise UnknownCommand(f"the controller has no command {call.command!r}")
 
-    async def start(self, groups: list[tuple[WorkerGroup, str]], timeout: float) -> None:
+    async def start(self, groups: list[tuple[WorkerGroup, str]], code: snapshot.Snapshot, timeout: float) -> None:
         self._check_open()
         names = [*self._groups, *(group.name for group, _ in groups)]
         if twice := {name for name in names if names.count(name) > 1}:
             raise ConfigError(f"there are two groups named {min(twice)!r}")
         demands = dict(self.demands)
-        for group, spec in groups:
-            demands[group.name] = group._demand(spec, demands)
+        for group, _ in groups:
+            demands[group.name] = group._demand(demands)
         await self._check_room([(demands[group.name], index) for group, _ in groups for index in range(group.count)])
         self.demands |= demands
+        self._snapshots |= {group.name: code for group, _ in groups}
         self.ranks |= {group.name: Ranks(group.count) for group, _ in groups if group.together and group.count}
         self._groups.update((group.name, (group, spec)) for group, spec in groups)
         await self._bring_up([self._seat(group.name, range(group.count), timeout) for group, _ in groups], timeout)
@@ -118,15 +122,23 @@ class Supervisor:
                 await self._remove(new)
                 raise
 
-    async def join(self, name: str, address: list[str], pid: int, host: str) -> float:
-        """A worker's first call. One that is early waits until its group has been started."""
+    async def code(self, name: str) -> list[tuple[bytes, bytes]]:
+        """The user's files, for an external worker."""
+        seat = await self._seat_for(name)
+        return list((await asyncio.to_thread(self._snapshots[seat.group.name].pack)).items())
+
+    async def _seat_for(self, name: str) -> Seat:
+        """A worker that is early waits until its group has been started."""
         group = name.rpartition("/")[0]
         while name not in self.seats and group not in self._groups and not self._stopping.is_set():
             await first_of(self._new_seats.wait(), self._stopping.wait())
         self._check_open()
         if name not in self.seats:
             raise UnknownWorker(f"the run has no place for {name!r}{suggestion(name, self.seats)}")
-        seat = self.seats[name]
+        return self.seats[name]
+
+    async def join(self, name: str, address: list[str], pid: int, host: str) -> float:
+        seat = await self._seat_for(name)
         async with seat.spawning:  # on another node, it may be quicker than the news of its pid
             seat.admit(Address(*address), pid, host)
         self._holds[Address(*address)] = Future()
@@ -192,6 +204,7 @@ class Supervisor:
         flags = {"worker-name": seat.name, "worker-type": seat.spec}
         flags |= {"experiment-name": run.experiment, "trial-name": run.trial}
         env = {"PYTHONUNBUFFERED": "1", **seat.group._env_of(seat.index)}
+        env[snapshot.VARIABLE] = self._snapshots[seat.group.name].folder
         env |= {RUN_VARIABLE: run.to_json(), STORE_VARIABLE: self.directory.url, SECRET_VARIABLE: run.secret_file}
         return await self.placer.spawn(seat.place, [f"--{flag}={value}" for flag, value in flags.items()], env)
 

@@ -14,10 +14,9 @@ import threading
 from typing import IO, Any, TypedDict
 
 from realsys.errors import ConfigError
-from realsys.launch import shipping
 from realsys.launch.local import LocalLauncher, Process
 from realsys.launch.placement import RUN_WORKER
-from realsys.loading import MIRROR_VARIABLE
+from realsys.snapshot import Snapshot
 
 News = tuple[int, bytes] | int  # a stream and what was written to it; last, the exit code
 HOME_VARIABLE = "REALSYS_HOME"  # the user's, in a Ray that realsys has started with another
@@ -34,7 +33,7 @@ class Node(TypedDict):
 
 class Keeper:
     def __init__(self) -> None:
-        self._launcher, self._mirror = LocalLauncher(detached=True), ""
+        self._launcher = LocalLauncher(detached=True)
         self._processes: dict[int, tuple[Process, queue.Queue[News]]] = {}
 
     def look(self, home: str) -> Node:
@@ -48,9 +47,9 @@ class Keeper:
             at_home=os.path.isdir(home),
         )
 
-    def take_code(self, files: dict[str, bytes]) -> None:
-        folder = self._launcher.scratch_folder()
-        self._mirror = folder if shipping.unpack(files, folder) else ""
+    def take_code(self, files: dict[bytes, bytes]) -> str:
+        Snapshot(folder := self._launcher.scratch_folder()).unpack(files)
+        return folder
 
     def keep_secret(self, content: bytes) -> str:
         path = os.path.join(self._launcher.scratch_folder(), "secret")
@@ -60,12 +59,12 @@ class Keeper:
 
     def spawn(self, flags: list[str], env: dict[str, str], search: list[str], folder: str) -> int:
         """`search` is the controller's import path, and `folder` its working directory."""
-        search = [*map(self._here, search), *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = {"PYTHONPATH": os.pathsep.join(search), MIRROR_VARIABLE: self._mirror} | env
+        search = [*search, *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = {"PYTHONPATH": os.pathsep.join(search)} | env
         if HOME_VARIABLE in os.environ:
             env.setdefault("HOME", os.environ[HOME_VARIABLE])
         with contextlib.suppress(OSError):
-            os.chdir(self._here(folder))
+            os.chdir(folder)
         try:
             process = self._launcher.spawn([sys.executable, *RUN_WORKER, *flags], env)
         except OSError as error:
@@ -83,9 +82,6 @@ class Keeper:
 
     def release(self, pid: int) -> None:
         self._launcher.release(self._processes.pop(pid)[0])
-
-    def _here(self, folder: str) -> str:
-        return self._mirror + folder if os.path.isdir(self._mirror + folder) else folder
 
 
 keeper = functools.cache(Keeper)  # the one of this process

@@ -9,7 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -30,7 +30,6 @@ class Demand(NamedTuple):
     resources: Mapping[str, float]  # by Ray's names, and none of them 0
     together: bool = False
     host: "Demand | None" = None  # the group whose GPUs it shares
-    code: Sequence[str] = ()  # the user's classes and functions
 
     @property
     def gpus(self) -> float:

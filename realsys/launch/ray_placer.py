@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import signal
@@ -17,8 +16,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from realsys import snapshot
 from realsys.errors import RealsysError
-from realsys.launch import ray_cluster, shipping
+from realsys.launch import ray_cluster
 from realsys.launch.keeper import Node
 from realsys.launch.local import python_path
 from realsys.launch.placement import VISIBLE, Demand, Place, Running
@@ -95,7 +95,7 @@ class RayPlacer:
         self._bundles: dict[str, Any] = {}  # placement groups
         self._hosts: set[str] = set()  # groups whose GPUs others use
         self._unplaced: dict[tuple[str, int], tuple[float, asyncio.Event]] = {}  # with the GPUs that each needs
-        self._class, self._pack = ray.remote(_keeper_class()), functools.cache(shipping.pack)
+        self._class = ray.remote(_keeper_class())
 
     def gpus(self) -> int:
         return int(ray.cluster_resources().get("GPU", 0))
@@ -166,8 +166,8 @@ class RayPlacer:
             env.setdefault(VISIBLE, ",".join(node["gpus"]))
         search = [each for each in python_path().split(os.pathsep) if each]
         if not node["at_home"]:
-            files = await asyncio.to_thread(self._pack, tuple(shipping.code_folders(demand.code)))
-            await actor.call.remote("take_code", files)
+            files = await asyncio.to_thread(snapshot.Snapshot(env[snapshot.VARIABLE]).pack)
+            env[snapshot.VARIABLE] = await actor.call.remote("take_code", files)
             if secret := self._abroad(env):
                 env[secret] = await actor.call.remote("keep_secret", Path(env[secret]).read_bytes())
         flags = [*flags, "--worker-server-type=ray"]

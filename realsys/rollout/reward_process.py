@@ -102,6 +102,7 @@ def _serve(channel: socket.socket) -> None:
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
-    sys.path.append(os.getcwd())  # a reward may import from there
+    with contextlib.suppress(FileNotFoundError):  # it has been deleted
+        sys.path.append(os.getcwd())  # a reward may import from there
     with contextlib.suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as ours:
         _serve(ours)

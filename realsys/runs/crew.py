@@ -11,7 +11,6 @@ from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, gpu_ids
 from realsys.launch.resources import KEEP_MEMORY, SHARED_CORES, split_cores, thread_budget, usable_cores
 from realsys.runs.config import Job, RunConfig
 from realsys.runs.devices import Devices
-from realsys.runs.preflight import own_code
 
 _NO_GPUS = Devices()
 # Every pass of the trainer has another length. With fixed segments, torch's allocator would fragment the GPU's memory.
@@ -60,7 +59,6 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             resources=settings.resources,
             together=name == "model_worker" and settings.count > 1,
             shares_gpus_with="generation_server" if name == "model_worker" and devices.colocated else None,
-            code=[spec for _, spec in own_code(job.run) if ":" in spec],
         )
         groups.append(group)
     return groups
@@ -76,7 +74,7 @@ def assign_gpus(run: RunConfig, devices: Devices) -> dict[str, list[list[str] | 
         return {group.name: [_pinned_gpus(group)] * group.count for group in groups}
     demands: dict[str, Demand] = {}
     for group in groups:
-        demands[group.name] = group._demand("", demands)
+        demands[group.name] = group._demand(demands)
     with contextlib.closing(LocalLauncher()) as launcher:
         placer = LocalPlacer(launcher)
         placer.check([(each, index) for each in demands.values() for index in range(each.workers)], growing=False)

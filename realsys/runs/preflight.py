@@ -14,7 +14,8 @@ from realsys.clients.address import server_url
 from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
 from realsys.errors import ConfigError, naming, needs
-from realsys.loading import split_spec
+from realsys.launch.run_code import one_code, run_snapshot
+from realsys.loading import sources_of
 from realsys.models.source import find_model, model_digest, weight_files
 from realsys.rollout.dataset import Row, open_datasets
 from realsys.rollout.reading.checks import check_columns, check_images
@@ -25,6 +26,7 @@ from realsys.runs.config import RunConfig, Server
 from realsys.runs.integrity import check_model
 from realsys.runs.memory.workload import longest_prompt
 from realsys.runs.progress import say
+from realsys.snapshot import Snapshot
 
 FIRST_ROWS = 32
 
@@ -39,6 +41,10 @@ class Inputs(NamedTuple):
 
 def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     """A dry run fetches no weights from the hub, and imports the user's workers, which a real run leaves to them."""
+    if not (code := run_snapshot.get()):
+        with one_code():
+            return check_inputs(config, dry_run)
+    code.add(sources_of(spec for _, spec in own_code(config)))
     _check_server(config.server)
     _check_extras(config)
     _check_places(config)
@@ -61,9 +67,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
         check_images(dataset, config.data, folder)
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
     digests |= {f"data.{name}": data.digest for name, data in datasets.items()}
-    for kind, spec in own_code(config):
-        if ":" in spec and (source := _source_file(spec)):
-            digests[f"{kind} {source}"] = hashlib.sha256(Path(source).read_bytes()).hexdigest()
+    digests |= _code_digests(config, code)
     first_rows = [datasets["train"][index] for index in range(min(FIRST_ROWS, len(datasets["train"])))]
     rows = {name: len(data) for name, data in datasets.items()}
     return Inputs(folder, rows, digests, first_rows, longest_prompt(config, longest_prompts, folder))
@@ -132,9 +136,15 @@ def _check_heads(folder: str, server: Server) -> None:
 
 
 def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
-    """Whatever may name a function or a class of the user's, so that a resumed run can say that it has changed."""
+    """Whatever may name a function or a class of the user's, with its kind."""
     yield from (("reward", reward.path) for reward in config.reward)
     yield from (("algorithm", spec or "") for spec in (config.trainer.advantage, config.trainer.loss))
+    for name, group in config.workers.items():
+        if group.worker and not group.external:
+            with naming(f"workers.{name}.class", group.worker):
+                yield "worker", worker_spec(group.worker)
+        elif group.worker:
+            yield "worker", group.worker
     yield "filter", config.rollout.should_accept or ""
     for workflow in filter(None, (config.workflow, *config.workflows.values())):
         yield "workflow", workflow.path
@@ -143,9 +153,22 @@ def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
             yield from (("workflow", str(spec)) for spec in (given if isinstance(given, list) else [given]))
 
 
-def _source_file(spec: str) -> str | None:
-    source = split_spec(spec)[0]
+def _code_digests(config: RunConfig, code: Snapshot) -> dict[str, str]:
+    """By kind and path, so that a resumed run can say which file has changed."""
+    named = {(kind, _source_file(source)) for kind, spec in own_code(config) for source in sources_of([spec])}
+    digests = {}
+    for path in code.imported():
+        for kind in sorted(kind for kind, file in named if file == path) or ["module"]:
+            digests[f"{kind} {path}"] = hashlib.sha256(code.read(path)).hexdigest()
+    # An installed module is not in the snapshot, but an upgrade of it is a change too.
+    for kind, file in sorted(each for each in named if os.path.isfile(each[1]) and not code.has(each[1])):
+        digests[f"{kind} {file}"] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    return digests
+
+
+def _source_file(source: str) -> str:
+    """Empty for a dotted module, whose search would import its package."""
     if source.endswith(".py"):
         return source
-    found = None if "." in source else importlib.util.find_spec(source)  # a dotted name would import its package
-    return found.origin if found and found.has_location else None
+    found = None if "." in source else importlib.util.find_spec(source)
+    return found.origin if found and found.origin and found.has_location else ""

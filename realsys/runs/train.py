@@ -13,6 +13,7 @@ from realsys.control.controller import Controller, make_controller
 from realsys.errors import RealsysError
 from realsys.launch.ray_cluster import survey_nodes
 from realsys.launch.resources import memory_backed_folder
+from realsys.launch.run_code import one_code
 from realsys.models.outline import outline
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.runs.config.plan import Plan
@@ -35,6 +36,7 @@ from realsys.runs.trackers import Trackers
 EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of their own
 
 
+@one_code()
 def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = False, dry_run: bool = False) -> Path:
     """Train as `config` says, which is a YAML file or a dict; or resume that run. Returns the run's folder.
 

@@ -8,7 +8,6 @@ import pytest
 from control_support import alive, probes, running
 from realsys import WorkerFailed
 from realsys.errors import ConfigError
-from realsys.launch import shipping
 from realsys.launch.placement import VISIBLE, visible_gpus
 
 
@@ -54,19 +53,3 @@ def test_a_lost_rank_restarts_its_group_which_meets_anew(control):
     os.kill(controller.status()["rank/2"].pid, signal.SIGKILL)
     with pytest.raises(WorkerFailed, match="rank/2"):
         controller.wait(30)
-
-
-def test_only_python_files_are_sent_and_those_in_place_are_used_there(tmp_path, monkeypatch):
-    for name in ("reward.py", "helpers/text.py", "secret.env", "runs/x/old.py", ".venv/site.py"):
-        (path := tmp_path / "work" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(name)
-    monkeypatch.chdir(work := tmp_path / "work")
-    assert shipping.code_folders(["reward:f", f"{work}/reward.py:g", "json:loads", "torch.nn:Linear"]) == [str(work)]
-    files = shipping.pack([str(work)])
-    assert sorted(files.values()) == [b"helpers/text.py", b"reward.py"]
-    assert not shipping.unpack(files, mirror := str(tmp_path / "mirror"))
-    (work / "reward.py").write_text("an older one")
-    assert shipping.unpack(files, mirror) and (tmp_path / f"mirror{work}/reward.py").read_text() == "reward.py"
-    monkeypatch.setattr(shipping, "MAX_BYTES", 20)
-    with pytest.raises(ConfigError, match="too many to send"):
-        shipping.pack([str(work)])
