@@ -26,7 +26,8 @@ class Answer:
         messages = [{"role": "user", "content": data["prompt"]}]
         ids = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         response = await engine.agenerate(LLMRequest(input_ids=ids, gconfig=engine.gconfig))
-        words = re.findall(r"\w+", self.tokenizer.decode(response.output_tokens, skip_special_tokens=True))
+        text = self.tokenizer.decode(response.output_tokens, skip_special_tokens=True)
+        words = re.findall(r"-?\w+(?:[.,]\d+)*", text)
         right, finished = words[-1:] == [str(data["answer"])], response.stop_reason == "stop"
         return Episode([Sample.from_response(response)], reward=1.0 if right and finished else 0.2 * (right + finished))
 

@@ -65,7 +65,8 @@ class Snapshot:
     def add(self, sources: Iterable[str]) -> None:
         """Copy these modules and absolute `.py` paths, what they import, and the Python files near them."""
         search = [folder for folder in map(os.path.abspath, [*sys.path, "."]) if is_users(folder)]
-        files, homes = [], []
+        files: list[str] = []
+        homes: list[str] = []
         for source in sources:
             files += [source] if source.endswith(".py") else self._find(source, search, homes)
             homes += [os.path.dirname(source)] * source.endswith(".py")

@@ -1,4 +1,4 @@
-"""As much of the hub's API as `datasets` needs to load one dataset, on loopback."""
+"""As much of the hub's API as `datasets` needs to load one dataset, or `transformers` one model, on loopback."""
 
 import contextlib
 import hashlib
@@ -11,13 +11,13 @@ COMMIT = "a" * 40
 
 
 @contextlib.contextmanager
-def serving(name, folder):
+def serving(name, folder, kind="datasets"):
     def entry(path):
         kind = "file" if path.is_file() else "directory"
         return {"type": kind, "path": str(path.relative_to(folder)), "size": path.stat().st_size, "oid": COMMIT}
 
     def answer(path, query, form):
-        api, files = f"/api/datasets/{name}", f"/datasets/{name}/resolve/"
+        api, files = f"/api/{kind}/{name}", f"/{kind}/{name}/resolve/".removeprefix("/models")
         if path.startswith(files):
             file = folder / path.removeprefix(files).partition("/")[2]
             return file.read_bytes() if file.is_file() else None

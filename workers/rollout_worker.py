@@ -23,7 +23,7 @@ class RolloutWorker(AsyncWorker):
     async def configure(self, job: Job) -> None:
         self.settings, server = job.run, self._realsys_runtime.server
         check_data(job)
-        self.runner = Runner(job.run, with_model(job, weights=False).model_folder, server.host)
+        self.runner = Runner(job.run, with_model(job, weights=False).model_folder, server.host, job.weights_folder)
         for name, dataset in self.runner.data.items():
             if dataset.digest != job.digests[f"data.{name}"]:
                 raise ConfigError(f"{dataset.path} has changed since the run started")

@@ -5,6 +5,13 @@ import re
 import openai
 
 
+def last_number(text):
+    """After any thoughts, with its sign and decimals: -57, 3.57 and 1,057 are not 57."""
+    answer = text.rpartition("</think>")[2]
+    numbers = re.findall(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?", answer)
+    return float(numbers[-1].replace(",", "")) if numbers and "<think>" not in answer else None
+
+
 async def solve(row, base_url, api_key):
     async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         messages = [{"role": "user", "content": row["prompt"]}]
@@ -12,6 +19,6 @@ async def solve(row, base_url, api_key):
         messages += [first.choices[0].message, {"role": "user", "content": "Reply with only the number."}]
         second = await client.chat.completions.create(model="any", messages=messages, max_tokens=16)
     final = second.choices[0]
-    right = re.findall(r"\d+", final.message.content)[-1:] == [str(row["answer"])]
+    right = last_number(final.message.content) == float(row["answer"])
     finished = final.finish_reason == "stop"
     return {"reward": 0.2 * right + 0.2 * finished + 0.6 * (right and finished), "right": right and finished}

@@ -3,9 +3,16 @@
 import re
 
 
+def last_number(text):
+    """After any thoughts, with its sign and decimals: -57, 3.57 and 1,057 are not 57."""
+    answer = text.rpartition("</think>")[2]
+    numbers = re.findall(r"(?:(?<!\d)-)?\d+(?:,\d{3})*(?:\.\d+)?", answer)
+    return float(numbers[-1].replace(",", "")) if numbers and "<think>" not in answer else None
+
+
 def right(completions, answer, **columns):
     """The last number in the text is the sum."""
-    return [re.findall(r"\d+", text)[-1:] == [str(total)] for text, total in zip(completions, answer, strict=True)]
+    return [last_number(text) == float(total) for text, total in zip(completions, answer, strict=True)]
 
 
 def finished(stop_reason, **columns):

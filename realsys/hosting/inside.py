@@ -43,7 +43,7 @@ class Inside:
         self._drains = run.server.drain_for_updates
         self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
         owned.callback(self.engine.cores.rest)
-        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder), http, wake)
+        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder, job.weights_folder), http, wake)
         http.start(sglang.routes(self._frontend))
 
     def poll(self) -> bool:

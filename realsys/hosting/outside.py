@@ -53,7 +53,7 @@ class Outside:
         self._run, self._wake, self._receive, self._background = job.run, wake, receive, http.background
         self._loss: str | None = None
         self._turn, self._morning = asyncio.Lock(), Future[None]()  # an update and a sleep never overlap
-        urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder)
+        urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder, job.weights_folder)
         gpu = None if urls else next(iter(survey_gpus(server_gpus(job, index)[:1])), None)
         plan = job.plan if urls else plan_in_worker(job, SERVER, index, lambda: (gpu or host_memory(), bool(gpu)))
         self._dtype = choose_dtype(plan.dtype if plan else job.run.dtype, torch.device("cpu"))

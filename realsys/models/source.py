@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from realsys.errors import ConfigError
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_TEMPLATES = "additional_chat_templates/*.jinja"
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -20,6 +22,7 @@ def find_model(name: str, weights: bool = True) -> str:
             raise ConfigError(f"model: there is no folder {name}")
     else:
         folder = _download(name, SMALL_FILES, quiet=True)
+        _download(name, [_TEMPLATES], quiet=True, ignore=None)
         quiet = bool(weight_files(folder)) or not sys.stderr.isatty()
         for pattern in _WEIGHTS if weights else ():
             if any(_download(name, [pattern], quiet).glob(pattern)):
@@ -30,6 +33,8 @@ def find_model(name: str, weights: bool = True) -> str:
         raise ConfigError(f"model: {name} has no config.json, so it is not a transformers model")
     if weights and not weight_files(folder):
         raise ConfigError(f"model: {name} has no weights ({' or '.join(_WEIGHTS)})")
+    if weights and (missing := _missing_shards(folder)):
+        raise ConfigError(f"model: {name} lacks {missing[0]}, which its index names. Download or copy it again")
     return str(folder)
 
 
@@ -51,13 +56,29 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in _WEIGHTS for path in folder.glob(pattern))
 
 
-def _download(name: str, patterns: list[str], quiet: bool) -> Path:
+def _missing_shards(folder: Path) -> list[str]:
+    """Of the weights that transformers would load: a single file before shards, and safetensors before pickles."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            break
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # loading reports those
+            shards = set(json.loads((folder / f"{name}.index.json").read_bytes())["weight_map"].values())
+            if any((folder / shard).is_file() for shard in shards):
+                return sorted(shard for shard in shards if not (folder / shard).is_file())
+    return []
+
+
+def _download(name: str, patterns: list[str], quiet: bool, ignore: str | None = "*/*") -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils import disable_progress_bars
 
     try:
         with disable_progress_bars() if quiet else contextlib.nullcontext():
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=ignore))
+    except IncompleteSnapshotError as error:
+        # The hub is out of reach, and the cache has what transformers fetched, which is less than the patterns match.
+        return Path(error.snapshot_path)
     except Exception as error:  # the hub's errors, and those of its HTTP library, have no common base
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise ConfigError(f"model: {name!r} is not a folder, and the hub did not supply it ({reason})") from None

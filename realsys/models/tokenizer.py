@@ -1,30 +1,37 @@
 """A model's tokenizer, for processes that may have no use for torch."""
 
+import contextlib
 import os
 import sys
 from typing import Any
 
 from realsys.errors import ConfigError
-from realsys.models.source import has_vision
+
+_CLASS_LINK = "tokenizer_class"  # a symbolic link whose target is the name, since a link appears whole
 
 
-def load_tokenizer(folder: str) -> Any:
-    # transformers imports torch wherever it finds it, which triples the start-up of a worker that only tokenizes.
-    # A model that reads images has a processor, which needs it.
-    hide_torch = not {"torch", "transformers"} & sys.modules.keys() and not has_vision(folder)
-    if hide_torch:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+def load_tokenizer(folder: str, scratch: str = "") -> Any:
+    """What `AutoTokenizer` gives. `scratch` is a folder that the processes of one run share.
+
+    AutoTokenizer only chooses a class, but it imports torch: 1.4 s and 190 MB for a worker that only tokenizes.
+    So the server, which starts first, notes the class in `scratch`, and such a worker loads that class itself.
+    """
+    import transformers
+
+    link, kind = os.path.join(scratch, _CLASS_LINK), None
+    if scratch and "torch" not in sys.modules and os.path.islink(link):
+        kind = getattr(transformers, os.readlink(link), None)
     try:
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if kind:
+            tokenizer = kind.from_pretrained(folder)
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ConfigError(f"model: the tokenizer in {folder} can't be loaded: {error}") from None
-    finally:
-        if hide_torch:
-            del sys.modules["torch"]
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise ConfigError(f"model: {folder} has no tokenizer files")
+    if scratch:
+        with contextlib.suppress(OSError):  # it is noted already, or the folder is on another host
+            os.symlink(type(tokenizer).__name__, link)
     return tokenizer

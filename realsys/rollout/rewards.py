@@ -13,6 +13,7 @@ from realsys.rollout.scoring.notes import Notes
 from realsys.rollout.scoring.outcome import Outcome
 from realsys.rollout.scoring.process import Found, Settings, inspect_rewards
 from realsys.rollout.scoring.processes import Processes
+from realsys.rollout.scoring.thoughts import ThoughtReader
 from realsys.rollout.scoring.wire import pack
 from realsys.runs.config import Reward, RunConfig
 
@@ -25,10 +26,12 @@ def needed_columns(rewards: list[Reward]) -> Needs:
 
 
 class RewardPool:
-    def __init__(self, run: RunConfig, rows: int | None = None) -> None:
+    def __init__(self, run: RunConfig, rows: int | None = None, tokenizer: Any = None) -> None:
         """`rows`, of the training data, tells the rewards how far a run of so many epochs has come."""
         self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
         settings = _settings(run.reward)
+        has_builtin = any(":" not in reward.path for reward in run.reward)
+        self._thoughts = ThoughtReader(tokenizer) if tokenizer is not None and has_builtin else None
         self._names = [each["name"] for each in settings]
         self._processes = Processes(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
         self._found: Found = []
@@ -46,7 +49,7 @@ class RewardPool:
 
     async def score(self, row: Row, episodes: list[Episode]) -> list[str]:
         """Set each episode's reward. One that gets no number keeps None, and the list says why."""
-        state, answers = self._state(episodes), [vars(_answer(episode)) for episode in episodes]
+        state, answers = self._state(episodes), [vars(_answer(episode, self._thoughts)) for episode in episodes]
         try:
             group = pack({"row": row, "prompt": own_prompt(row, self._run.data), "answers": answers, "state": state})
         except (TypeError, ValueError) as error:
@@ -102,9 +105,10 @@ class RewardPool:
         }
 
 
-def _answer(episode: Episode) -> Answer:
+def _answer(episode: Episode, thoughts: ThoughtReader | None) -> Answer:
     last = episode.samples[-1]
-    return Answer(last.text, episode.messages, last.prompt_ids, last.output_ids, last.stop_reason)
+    tags = thoughts.read(last) if thoughts else ("", None)
+    return Answer(last.text, episode.messages, last.prompt_ids, last.output_ids, last.stop_reason, *tags)
 
 
 def _settings(rewards: list[Reward]) -> Settings:

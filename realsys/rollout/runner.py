@@ -21,14 +21,13 @@ from realsys.runs.config import RunConfig, Sampling
 
 
 class Runner:
-    def __init__(self, run: RunConfig, model_folder: str, host: str = "127.0.0.1") -> None:
+    def __init__(self, run: RunConfig, model_folder: str, host: str = "127.0.0.1", scratch: str = "") -> None:
         self._run, self.data = run, open_datasets(run.data)
-        # Before the tokenizer, which hides torch from transformers unless someone has imported either.
         self._workflows = Workflows(run)
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
-        tokenizer = load_tokenizer(model_folder)
+        tokenizer = load_tokenizer(model_folder, scratch)
         self._kit = Kit(tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host)
-        self._rewards = RewardPool(run, len(self.data["train"])) if run.reward else None
+        self._rewards = RewardPool(run, len(self.data["train"]), tokenizer) if run.reward else None
         self._phases: dict[object, dict[str, Any]] = {}
         self._problems = self._ended = 0
         self._shown: set[str] = set()

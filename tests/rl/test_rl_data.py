@@ -245,11 +245,11 @@ import sys, datasets
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
 from realsys.rollout.dataset import Dataset, open_datasets
 from realsys.rollout.prompts import Prompts
-from realsys.models.tokenizer import load_tokenizer
+from transformers import PreTrainedTokenizerFast
 from realsys.runs.config_file import load_config
 run = load_config({str(Path(__file__).parents[2] / "examples" / "gsm8k.yaml")!r})
 data = open_datasets(run.data)
-prompts = Prompts(load_tokenizer({tiny_model!r}), run.data, {tiny_model!r})
+prompts = Prompts(PreTrainedTokenizerFast.from_pretrained({tiny_model!r}), run.data, {tiny_model!r})
 print([prompts.prompt(each[0]).split()[0] for each in data.values()], "torch" in sys.modules)
 Dataset("openai/gsm9k")
 """

@@ -1,19 +1,20 @@
 """The rewards that have names. Each is made from its `args`, and then judges one reply's text for one row."""
 
 import decimal
-import functools
 import importlib.util
+import math
 import re
 from typing import Any
 
 from realsys.errors import ConfigError, needs
 from realsys.rollout.reading.source import Row, lookup
+from realsys.rollout.scoring.math_answer import boxes, final_answer
+from realsys.rollout.scoring.math_equality import equal
+from realsys.rollout.scoring.thoughts import after_thoughts, names_a_tag
 
 ANSWER_COLUMNS = ["answer", "solution", "reward_model.ground_truth", "ground_truth"]
 
 _FINAL = re.compile(r"####[ \t]*(.+)\Z")  # how GSM8K's solutions end
-_FINAL_NUMBER = re.compile(r"####[ \t]*\$?(-?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)  # not a Markdown heading
-_PROSE = re.compile(r"\$|\\boxed|\\\(|(?<!\\)\\\[|(?<![\\{\w])[A-Za-z]{2,} [A-Za-z]{2,}(?![^{]*\})")
 
 
 class Builtin:
@@ -28,7 +29,8 @@ class Regex(Builtin):
         self._pattern = _compile(pattern)
 
     def __call__(self, text: str, row: Row) -> float:
-        return float(bool(self._pattern.search(text)))
+        reply = _judged(text, self._pattern)
+        return float(reply is not None and bool(self._pattern.search(reply)))
 
 
 class _AgainstAnswer(Builtin):
@@ -50,11 +52,13 @@ class ExactMatch(_AgainstAnswer):
     def __call__(self, text: str, row: Row) -> float | None:
         if not (answers := self._answers(row)):
             return None
+        if (reply := _judged(text, self._pattern)) is None:
+            return 0.0
         if self._pattern:
-            found = list(self._pattern.finditer(text))
+            found = list(self._pattern.finditer(reply))
             group = 1 if self._pattern.groups else 0
-            text = (found[-1][group] or "") if found else ""
-        return float(self._fold(text.strip()) in map(self._fold, answers))
+            reply = (found[-1][group] or "") if found else ""
+        return float(self._fold(reply.strip()) in map(self._fold, answers))
 
 
 class Math(_AgainstAnswer):
@@ -65,31 +69,33 @@ class Math(_AgainstAnswer):
                 raise ImportError("No module named 'math_verify'")
 
     def __call__(self, text: str, row: Row) -> float | None:
-        from math_verify import parse, verify
-
-        if not (expected := [parsed for answer in self._answers(row) if (parsed := _parse_answer(answer))]):
+        solutions = (after_thoughts(answer) or answer for answer in self._answers(row))
+        if not (expected := list(filter(None, map(final_answer, solutions)))):
             return None
-        final = [] if "\\boxed" in text else _FINAL_NUMBER.findall(text)
-        given = parse(final[-1] if final else text)
-        return float(any(verify(each, given) for each in expected))
+        if (reply := after_thoughts(text)) is None:
+            return 0.0
+        given = [final_answer(reply)]
+        if len(listed := boxes(reply)) > 1:  # the roots of an equation, say, in a box each
+            given.append(", ".join(listed))
+        return float(any(equal(answer, each) for answer in expected for each in given))
 
 
 BUILTIN: dict[str, type[Builtin]] = {"exact_match": ExactMatch, "math": Math, "regex": Regex}
 
 
-@functools.lru_cache(16)
-def _parse_answer(answer: str) -> list[Any]:
-    from math_verify import parse
-
-    # math-verify finds LaTeX only between delimiters: of a bare `2\sqrt{3}` it would take the 2.
-    return parse(answer if _PROSE.search(answer.replace("\\$", "")) else f"\\boxed{{{answer}}}")
+def _judged(text: str, pattern: re.Pattern[str] | None) -> str | None:
+    return text if pattern and names_a_tag(pattern.pattern) else after_thoughts(text)
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, dict | bytes):
         raise ConfigError(f"an answer should be text, a number or a list of them, not {value!r:.60}; set args.column")
-    # Tables make floats of whole numbers, and 1e-05 is no way to write an answer.
-    return f"{decimal.Decimal(repr(value)).normalize():f}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    if not math.isfinite(value):
+        return "" if math.isnan(value) else str(value)  # NaN is a table's empty cell
+    # Tables make floats of whole numbers, 0.1 + 0.2 means 0.3, and 1e-05 is no way to write an answer.
+    return f"{decimal.Decimal(repr(value) if value.is_integer() else f'{value:.15g}').normalize():f}"
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

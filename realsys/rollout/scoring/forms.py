@@ -25,6 +25,8 @@ class Answer:
     prompt_ids: list[int]
     output_ids: list[int]
     stop_reason: str
+    open_tag: str = ""  # of a thought that the prompt began
+    tagged_reply: str | None = None  # the last turn, if its thought tags are special tokens, which `text` lacks
 
 
 @dataclass
@@ -181,7 +183,8 @@ class BuiltinForm(Form):
         return [self._function.columns] if self._function.columns else []
 
     def calls(self, task: Task) -> list[Call]:
-        return [functools.partial(self._function, _last_reply(each), task.row) for each in task.answers]
+        replies = (each.open_tag + (each.tagged_reply or _last_reply(each)) for each in task.answers)
+        return [functools.partial(self._function, reply, task.row) for reply in replies]
 
 
 def _conversation(answer: Answer) -> list[Message]:
