@@ -43,7 +43,7 @@ class RunFolder:
         """The system releases the lock when its process ends, so a dead run holds nobody up."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = open(self.path / ".lock", "a+", encoding="utf-8")  # noqa: SIM115
+            lock = open(self.path / ".lock", "a+", encoding="utf-8", errors="replace")  # noqa: SIM115
         except OSError as error:
             raise ConfigError(f"run_dir: {self.path} can't be written to: {error.strerror}") from None
         with lock:
@@ -54,6 +54,9 @@ class RunFolder:
                 raise ConfigError(
                     f"{self.path} is in use by a live run ({lock.read()}); choose another run_dir"
                 ) from None
+            lock.seek(0)
+            if (self.path / ".lock").is_symlink() or not "pid ".startswith(lock.read(4).rstrip("\0")):
+                raise ConfigError(f"run_dir: {self.path} has a .lock that is not realsys's; choose another run_dir")
             lock.truncate(0)
             lock.write(f"pid {os.getpid()} on {socket.gethostname()}")
             lock.flush()

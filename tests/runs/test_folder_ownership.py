@@ -223,3 +223,10 @@ def test_eval_s_outputs_replace_nothing(tmp_path, tiny_model, capsys):
     output.symlink_to("not-mounted")
     assert main(["eval", task, "--output", str(output)]) == 2
     assert re.search("(?s)its own file.*exists already", capsys.readouterr().err)
+
+
+def test_another_program_s_lock_file_is_left_alone(tmp_path):
+    (tmp_path / ".lock").write_text("mine")
+    with pytest.raises(ConfigError, match="not realsys's"), RunFolder(tmp_path).held():
+        pass
+    assert (tmp_path / ".lock").read_text() == "mine"

@@ -14,7 +14,7 @@ class Checkpoints(Section):
     every_seconds: Positive | None = 1800.0
     """Also write one at the first step after this many seconds without any. `null` turns this off."""
     keep: Count = 2
-    """How many of the latest checkpoints stay."""
+    """How many of the latest checkpoints stay, besides [those that you have added to](run-folder.md#your-own-files)."""
     grace: Positive = 120.0
     """Seconds that a stopped run has to write its checkpoint."""
 
