@@ -20,13 +20,15 @@ def find_state(folder: Path) -> dict[str, Any] | None:
     """None if the state is missing or damaged. A later release's format is refused, since it is no damage."""
     try:
         state = json.loads((folder / STATE).read_bytes())
-        if (version := state["format_version"]) > FORMAT_VERSION:
-            raise ConfigError(
-                f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade realsys"
-            )
-        return state if isinstance(state["step"], int) else None
+        is_later = state["format_version"] > FORMAT_VERSION
     except (OSError, ValueError, LookupError, TypeError):
         return None
+    if is_later:
+        raise ConfigError(
+            f"{folder} has format {state['format_version']}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade realsys"
+        )
+    return state if isinstance(state.get("step"), int) else None
 
 
 class Inspection:

@@ -67,6 +67,14 @@ def test_with_none_left_every_attempt_is_refused(tmp_path):
     assert Checkpoints(tmp_path / "new").recover() is None
 
 
+def test_a_later_format_is_no_damage(tmp_path):
+    save_step(tmp_path, 1)
+    (save_step(tmp_path, 2) / STATE).write_text('{"format_version": 99}')
+    with pytest.raises(ConfigError, match="upgrade realsys"):
+        Checkpoints(tmp_path).recover()
+    assert listed(tmp_path) == ["step_1", "step_2"]
+
+
 def test_a_damaged_final_is_no_finished_run(tmp_path):
     good = save_step(tmp_path, 1)
     save_step(tmp_path, 2, final=True)
