@@ -43,8 +43,9 @@ def installed(monkeypatch):
     """These tests need the template, so they also use it when the others don't."""
     if sys.platform != "linux":
         pytest.skip("only Linux has subreapers")
-    monkeypatch.setattr(forking, "_start_variables", forking._read_at_start(os.environ))
-    monkeypatch.setattr(subprocess.Popen, "_execute_child", forking._fork_or_execute)
+    if subprocess.Popen._execute_child is not forking._fork_or_execute:
+        monkeypatch.setattr(forking, "_start_variables", forking._read_at_start(os.environ))
+        monkeypatch.setattr(subprocess.Popen, "_execute_child", forking._fork_or_execute)
 
 
 def both_ways(monkeypatch, *args, **options):
@@ -75,6 +76,12 @@ def test_a_copy_ends_as_a_fresh_interpreter_does(monkeypatch, ending):
     )
     copy, fresh = ((x.returncode, x.stdout, x.stderr.splitlines()[-1:]) for x in both_ways(monkeypatch, "-c", code))
     assert copy == fresh
+
+
+def test_what_the_tests_import_sets_no_variable_that_would_turn_forking_off():
+    import torch._dynamo  # noqa: F401
+
+    assert forking._read_at_start(os.environ) == forking._start_variables
 
 
 def test_a_variable_that_is_read_at_start_gets_a_fresh_interpreter():

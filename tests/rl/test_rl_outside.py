@@ -44,7 +44,8 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     with Run(config) as run:
         run.reach(2)
         if backend == "vllm":
-            (child,) = psutil.Process(run.workers()["generation_server/0"]["pid"]).children()
+            children = psutil.Process(run.workers()["generation_server/0"]["pid"]).children()
+            (child,) = (each for each in children if "--mine" in each.cmdline())
             os.kill(child.pid, signal.SIGKILL)
         run.finish()
     assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")

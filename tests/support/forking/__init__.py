@@ -28,7 +28,8 @@ LIMITS = (resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE, resource.RLIMIT_AS, res
 # The interpreter or a preloaded library reads these as it starts. The exceptions are applied in the copy.
 _READ_AT_START = re.compile(
     r"(?!PYTHONPATH$|PYTHONUNBUFFERED$|TRANSFORMERS_VERBOSITY$|TRANSFORMERS_NO_ADVISORY_WARNINGS$)"
-    r"(PYTHON|LD_|LC_|LANG$|TZ$|HOME$|XDG_|OMP_|HF_|TRANSFORMERS_|TORCH|TRITON_)"
+    r"(?!TORCHINDUCTOR_CACHE_DIR$)"  # importing torch._dynamo sets it, and only compiling reads it
+    r"(PYTHON|LD_|LC_|LANG$|TZ$|HOME$|XDG_CACHE_HOME$|OMP_|HF_|TRANSFORMERS_|TORCH|TRITON_)"
 )
 _PLAIN = {"executable": None, "preexec_fn": None, "shell": False, "close_fds": True, "umask": -1}
 _PLAIN |= {"uid": None, "gid": None, "gids": None}
