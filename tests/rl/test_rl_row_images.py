@@ -139,10 +139,11 @@ def test_a_fresh_process_imports_torch_only_for_images(folder, tiny_model, promp
     model, row = folder if seeing else tiny_model, {"prompt": "a", "image": RED}
     script = f"""
 import sys
-from realsys.models.tokenizer import load_tokenizer
+from transformers import PreTrainedTokenizerFast
 from realsys.rollout.prompts import Prompts
 from realsys.runs.config import Data
-print(len(Prompts(load_tokenizer({model!r}), Data(train=""), {model!r}).encode({row!r})), "torch" in sys.modules)
+tokenizer = PreTrainedTokenizerFast.from_pretrained({model!r})
+print(len(Prompts(tokenizer, Data(train=""), {model!r}).encode({row!r})), "torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert done.stdout == f"{len(prompts.encode(row)) if seeing else 3} {seeing}\n", done.stderr

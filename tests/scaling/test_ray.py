@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import shutil
 import signal
 import statistics
 import subprocess
@@ -108,6 +109,22 @@ def test_workers_get_what_they_ask_for_and_are_supervised_as_on_one_machine(clus
             until(lambda name=name: not alive(before[name]) and not alive(child))
         pids = [each.pid for each in ray.status().values()]
     assert not any(map(alive, pids)) and "SIGKILL" in (tmp_path / "rank_1.log").read_text()
+
+
+def test_a_node_without_the_files_is_sent_the_code(cluster, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "late.py").write_text("VERSION = 1")
+    (work / "job.py").write_text(
+        "import realsys\nclass W(realsys.Worker):\n @realsys.command\n def version(self):\n"
+        "  import late\n  return late.VERSION, late.__file__"
+    )
+    with realsys.make_controller("ray", "exp", "trial", address=cluster.address) as controller:
+        controller._placer._home = str(tmp_path / "absent")  # so that every node counts as another host
+        controller.start([realsys.WorkerGroup("w", f"{work}/job.py:W", 0)])
+        shutil.rmtree(work)
+        controller.scale("w", 1)
+        version, file = controller.request("w/0", "version")
+        assert version == 1 and file.endswith(f"/files{work}/late.py") and os.path.isfile(file)
 
 
 def test_a_worker_that_fails_to_import_gives_its_own_error(cluster, tmp_path):
