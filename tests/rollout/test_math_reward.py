@@ -66,6 +66,11 @@ x \ge 3 || 3 \le x || [3,\infty) ||| x > 3 || x \le 3 || 3
 \emptyset || \varnothing || \{\} ||| 0
 \infty || \infty || +\infty || infinity ||| -\infty
 6 - 5i || -5i+6 || 6-5\mathrm{i} ||| 6+5i || 6
+(-\infty,2)\cup(3,\infty) || x>3 \text{ or } x<2 ||| x<2 || x<3 \text{ or } x>2
+100, 200 || 200,100 ||| 100200
+ABC || \text{ABC} ||| BCA
+30^\circ || \frac{\pi}{6} ||| \frac{\pi}{3}
+12 || 12^{\text{th}} || \text{The answer is } 12 ||| 12 sin x
 2i || (1+i)^2 ||| 2 || -2i
 x^2+2x+1 || (x+1)^2 || f(x) = 1+2x+x^2 ||| (x-1)^2 || y^2+2y+1
 xy || yx ||| x || x+y
@@ -109,6 +114,8 @@ REPLIES = [  # the dataset's answer, a whole reply, and its reward
     (34, "The answer is 34. It took 2 steps.", 1),
     (34, "The answer is 34 or 35.", 0),
     (34, "Of 5 ways, <answer> 34 </answer> in 2 steps", 1),
+    (34, "**34**", 1),
+    (34, "The answer is not 34", 0),
     (1200, "In all she pays $1,200.", 1),
     (0.5, r"So the chance is $\frac{1}{2}$.", 1),
     (0.5, "So the chance is 50%.", 1),

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import shutil
 import signal
 import statistics
 import subprocess

@@ -39,6 +39,8 @@ def final_answer(text: str) -> str:
     text = (_TAGGED.findall(text) or [text])[-1].strip()
     if stated := list(_STATED.finditer(text)):
         sentence = re.split(r"\n|(?<![ap]\.m)\.\s", text[stated[-1].end() :], maxsplit=1)[0].strip("* .")
+        if re.match(r"not\b", sentence):
+            return ""
         if answer := _answer_in(sentence):
             return answer
     return _answer_in(text)

@@ -20,6 +20,7 @@ NO_TIMEOUT = 3600  # in place of math-verify's own, which goes by the clock, and
 ROUNDED_DIGITS = 10  # a decimal with this many significant digits may stand for a value that it rounds
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{([^{}]*)\}"
+_INEQUALITY = r"[<>≤≥]|\\[lg]eq?(?![a-z])"
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)")
 _SPELLINGS = [
     (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![A-Za-z])|\\?\$|[€£¥]|(?<!\\)\\[()\[\]]", ""),
@@ -37,10 +38,15 @@ _SPELLINGS = [
     (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|°|\\degree", "°"),
     (r"\\?%|\\text\s*\{\s*percent\s*\}|\bpercent\b", "%"),
     (r"\\varnothing|\\emptyset|∅", r"\\{\\}"),
+    (r"^\s*\*\*(.*)\*\*\.?\s*$", r"\1"),
+    (r"^\s*(?:\\text\s*\{[^{}]*(?:\bis|:)\s*\}|\\approx)", ""),
+    (r"(?<=\d)\^?\{?(?:\\text\s*\{(?:st|nd|rd|th)\})\}?$", ""),
     (r"^\s*[a-z]\s*\\in(?![a-z])", ""),
 ]
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_CHANGES_THE_VALUE = re.compile(r"\b(?:or|not|than|least|most|squared|cubed|factorial|halves|thirds|\w+ths)\b")
+_CHANGES_THE_VALUE = re.compile(
+    r"\b(?:or|not|than|least|most|squared|cubed|factorial|sin|cos|tan|log|sqrt|halves|thirds|\w+ths)\b"
+)
 # Each entry is one unit. Two answers differ if both name a unit of these, and not the same one.
 _UNITS = """mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, in inch inche,
 ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ml milliliter, l liter litre,
@@ -74,7 +80,10 @@ def equal(expected: str, given: str) -> bool:
         return expected.strip() == given.strip()
     importlib.import_module("math_verify")  # outside the limit, since a half-made import would stay broken
     with time_limit():
-        return _equal(_tidy(expected), _tidy(given))
+        expected = _tidy(expected)
+        if _items(expected)[0] == "list":  # then `200,100` is two numbers
+            given = given.replace(",", " , ") if not re.search(r"\{,\}|,\\!|\\,|, ", given) else given
+        return _equal(expected, _tidy(given))
     return False
 
 
@@ -154,7 +163,9 @@ def _collections(expected: str, given: str) -> bool | None:
     if not kind and not given_kind:
         return None
     kinds = {kind, given_kind}
-    if kind != given_kind and "" in kinds and re.search(r"[<>≤≥]|\\[lg]eq?(?![a-z])", expected + given):
+    if kinds == {"union", "list"} and re.search(_INEQUALITY, expected + given):  # `x < 2 or x > 3`
+        kinds = {"union"}
+    if "" in kinds and re.search(_INEQUALITY, expected + given):
         return _expressions(expected, given)  # an inequality may be an interval
     fits = len(kinds) == 1 or kinds in ({"list", "set"}, {"list", "()"}, {"", "set"}, {"()", "matrix 1"})
     if not fits or len(items) != len(given_items):
@@ -205,7 +216,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 def _words(expected: str, given: str) -> bool | None:
     texts = [_unwrapped(each).casefold() for each in (expected, given)]
-    if any(re.fullmatch(r"[^\W\d_]{2}(?:[^\W\d_]|[ '])*", text) and is_word(text) for text in texts):
+    is_name = re.fullmatch(r"[A-Z]{3,}", _unwrapped(expected))  # an order of points or of choices
+    if is_name or any(re.fullmatch(r"[^\W\d_]{2}(?:[^\W\d_]|[ '])*", text) and is_word(text) for text in texts):
         return texts[0] == texts[1]
     return None
 
@@ -229,6 +241,8 @@ def _quantities(expected: str, given: str) -> bool | None:
         return False
     if _equal(value, given_value):
         return True
+    if {unit, given_unit} == {"°", None} and "\\pi" in expected + given:
+        return _expressions(expected, given)
     if unit == "%" and given_unit is None:
         return _expressions(rf"\frac{{{value}}}{{100}}", given)
     return given_unit == "%" and unit is None and _expressions(expected, rf"\frac{{{given_value}}}{{100}}")
