@@ -1,52 +1,153 @@
-"""Kills and freezes the processes of a real run at random, times each recovery, and checks the history that is left."""
+"""Puts a real run through random faults, times each recovery, and checks that the ledger is exact afterwards.
+
+The run's folder is a tmpfs in a mount namespace of this program's own, so that it can be filled. That needs Linux.
+"""
 
 import argparse
 import collections
 import contextlib
+import json
 import os
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 import realsys
 from realsys.runs.checkpoints import Checkpoints
+from realsys.runs.files import by_step
 from realsys.runs.status import command_run
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
-from run_support import Run, check_history, train
+from control_support import freeze
+from run_support import Run, check_history, lines, train
+from support.full_disk import fill
 from tiny import REWARDS, save_model, write_task
 
 HEARTBEAT_SECONDS = 3
+OUTAGE_SECONDS = 3
 ROWS = 64
+# Faults are dealt from shuffled copies of this deck, so that every 15 include each kind.
+DECK = ["kill"] * 5 + ["freeze", "two_at_once"] * 2
+DECK += ["redis", "hang_up", "controller_killed", "damaged_checkpoint", "full_disk", "reward_outage"]
+
+SERVICE = """
+import pathlib
+
+def service(completions):
+    if (outage := pathlib.Path(__file__).with_name("outage")).exists():
+        outage.with_name("refused").touch()
+        raise ConnectionError("the grader is down")
+    return vowels(completions)
+"""
 
 
-def strike(run: Run, victim: str, number: int, rng: random.Random) -> float:
-    """Seconds from the signal until the victim is replaced, and a step has been made after that."""
-    started = time.monotonic()
-    if victim == "redis":
-        (redis,) = (child for child in psutil.Process(run.process.pid).children() if "redis" in child.name())
-        redis.send_signal(number)
-        run.advance(2)
-        seconds = time.monotonic() - started
+class Faults:
+    """Each fault is a method, which returns once the run has recovered and made a step. It may return a detail."""
+
+    def __init__(self, config: Path, rng: random.Random) -> None:
+        self.config, self.rng, self.run = config, rng, Run(config)
+
+    def kill(self) -> str:
+        return self._replace(self.rng.choice(list(realsys.WORKER_TYPES)), signal.SIGKILL)
+
+    def freeze(self) -> str:
+        return self._replace(self.rng.choice(list(realsys.WORKER_TYPES)), signal.SIGSTOP)
+
+    def two_at_once(self) -> None:
+        first, second = self.rng.sample(list(realsys.WORKER_TYPES), 2)
+        os.kill(self.run.workers()[self._one_of(first)]["pid"], signal.SIGKILL)
+        self._replace(second, signal.SIGKILL)
+
+    def redis(self) -> None:
+        (redis,) = (child for child in psutil.Process(self.run.process.pid).children() if "redis" in child.name())
+        redis.send_signal(self.rng.choice([signal.SIGKILL, signal.SIGSTOP]))
+        self.run.advance(2)
         with contextlib.suppress(psutil.NoSuchProcess):
             redis.resume()
-        return seconds
-    run.replace(rng.choice([name for name in run.workers() if name.startswith(victim)]), number)
-    step = run.status["step"]
-    if victim == "model_worker":  # it goes back to a checkpoint first
-        run.wait_until(lambda: run.status["step"] != step)
-    run.advance()
-    return time.monotonic() - started
+
+    def hang_up(self) -> None:
+        step = self.run.status["step"]
+        self.run.process.send_signal(signal.SIGHUP)
+        self.run.finish(75)
+        assert Checkpoints(self.run.folder).latest_step() >= step, "a hang-up lost a step"
+        self._resume()
+
+    def controller_killed(self) -> None:
+        self.run.descendants()
+        self.run.process.kill()
+        self._resume()
+
+    def damaged_checkpoint(self) -> None:
+        """Half of a file of the latest is zeroed, and the trainer is killed, so that the run goes back."""
+        checkpoints = self.run.folder / "checkpoints"
+        self.run.wait_until(lambda: len(by_step(checkpoints)) > 1)
+        freeze(self.run.workers()["model_worker/0"]["pid"])  # or it could write a newer one meanwhile
+        latest, seen = [*by_step(checkpoints).values()][-1], len(self.run.output)
+        with open(self.rng.choice(sorted(latest.rglob("*.safetensors"))), "r+b") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.write(bytes(size - file.seek(size // 2)))
+        self._replace("model_worker", signal.SIGKILL)
+        said = self.run.output[seen:].splitlines()
+        assert any(latest.name in line and "damaged" in line for line in said), "the damage was not named"
+
+    def full_disk(self) -> None:
+        filler, seen = self.run.folder / "filler", len(self.run.output)
+        self.run.wait_until(lambda: fill(filler) or self.run.process.poll() is not None)
+        said = self.run.finish(1).output[seen:]
+        assert "Free some space" in said and "restarted" not in said, "a full disk did not end the run clearly"
+        filler.unlink()
+        self._resume()
+
+    def reward_outage(self) -> None:
+        outage, refused = self.config.with_name("outage"), self.config.with_name("refused")
+        refused.unlink(missing_ok=True)
+        outage.touch()
+        self.run.wait_until(refused.exists)
+        time.sleep(OUTAGE_SECONDS)
+        outage.unlink()
+        self.run.advance()
+
+    def settle(self) -> None:
+        self.run.wait_until(lambda: {each["state"] for each in self.run.workers().values()} == {"RUNNING"})
+
+    def _one_of(self, kind: str) -> str:
+        return self.rng.choice([name for name in self.run.workers() if name.startswith(kind)])
+
+    def _replace(self, kind: str, number: int) -> str:
+        self.run.replace(self._one_of(kind), number)
+        since = time.time()
+        self.run.wait_until(lambda: self._trained_since(since))
+        return kind
+
+    def _resume(self) -> None:
+        self.run.__exit__()  # no process may be left
+        self.run, since = Run(self.config), time.time()
+        self.run.wait_until(lambda: self._trained_since(since))
+
+    def _trained_since(self, since: float) -> bool:
+        """Whether a step that began later has finished. The step's number can't tell, since it may have gone back."""
+        with open(path := self.run.folder / "timeline.jsonl", "rb") as file:
+            file.seek(max(0, path.stat().st_size - 20_000))
+            events = map(json.loads, file.read().split(b"\n")[1:-1])
+        return any(event["kind"] == "train" and event["time"] > since for event in events)
 
 
-def chaos(folder: Path, model: str, faults: int, seed: int) -> None:
+def deal(rng: random.Random) -> Iterator[str]:
+    while True:
+        yield from rng.sample(DECK, len(DECK))
+
+
+def chaos(folder: Path, model: str, count: int, seed: int) -> None:
     settings = {
+        "reward": "rewards.py:service",
         "data": {"eval": "test.jsonl"},
         "eval": {"every": 25, "limit": 4},
         "trainer": {"steps": 10**6, "lr": 1e-4},
@@ -54,31 +155,42 @@ def chaos(folder: Path, model: str, faults: int, seed: int) -> None:
         "watchdog": {"heartbeat_timeout": HEARTBEAT_SECONDS},
         "workers": {"generation_server": 2, "rollout_worker": 2},
     }
-    config = write_task(folder, model, ROWS, **settings)
+    config = write_task(folder, model, ROWS, REWARDS + SERVICE, **settings)
     rng, seconds = random.Random(seed), collections.defaultdict(list)
-    with Run(config) as run:
-        run.reach(5)
-        for count in range(faults):
+    faults = Faults(config, rng)
+    try:
+        faults.run.reach(5)
+        began, first = time.monotonic(), faults.run.status["step"]
+        for number, kind in zip(range(1, count + 1), deal(rng), strict=False):
             time.sleep(rng.random() / 2)
-            victim = rng.choice([*realsys.WORKER_TYPES, "redis"])
-            number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP])
-            if rng.random() < 0.2:  # a second fault, in the middle of the first one's recovery
-                others = [each for name, each in run.workers().items() if not name.startswith(victim)]
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(rng.choice(others)["pid"], signal.SIGKILL)
-                seconds["two at once", "SIGKILL"].append(strike(run, victim, signal.SIGKILL, rng))
-                run.wait_until(lambda: {each["state"] for each in run.workers().values()} == {"RUNNING"})
-            else:
-                seconds[victim, number.name].append(strike(run, victim, number, rng))
-            print(f"fault {count + 1}: {victim}, at step {run.status['step']}", file=sys.stderr)
-        command_run(run.folder, "stop", 30)
-        run.finish(75)
-    last = Checkpoints(run.folder).latest_step() + 5
-    check_history(train(config, f"trainer.steps={last}"), ROWS, 4, 2)
-    print(f"{faults} faults in {last} steps: no prompt lost or trained twice, no token over the bound, no orphan")
+            started = time.monotonic()
+            name = f"{kind.replace('_', ' ')} {getattr(faults, kind)() or ''}".strip()
+            seconds[name].append(time.monotonic() - started)
+            faults.settle()
+            print(
+                f"fault {number}: {name}, {seconds[name][-1]:.1f} s, step {faults.run.status['step']}", file=sys.stderr
+            )
+        wall, reached = time.monotonic() - began, faults.run.status["step"]
+        command_run(faults.run.folder, "stop", 30)
+        faults.run.finish(75)
+    finally:
+        faults.run.__exit__()
+    last = Checkpoints(faults.run.folder).latest_step() + 5
+    run = train(config, f"trainer.steps={last}")
+    check_history(run, ROWS, 4, 2)
+    assert not any(line["failed"] or line["rejected"] for line in lines(run.folder / "ledger.jsonl"))
+    print(f"{count} faults in {last} steps: no prompt lost, given up or trained twice, no token too old, no orphan")
     print(f"{'':28}{'faults':>7}{'median s':>10}{'worst s':>9}   (a freeze is noticed after {HEARTBEAT_SECONDS} s)")
-    for (victim, name), times in sorted(seconds.items()):
-        print(f"{victim:19}{name:9}{len(times):7}{statistics.median(times):10.1f}{max(times):9.1f}")
+    for name, times in sorted(seconds.items()):
+        print(f"{name:28}{len(times):7}{statistics.median(times):10.1f}{max(times):9.1f}")
+    usual = statistics.median(line["time/step"] for line in run.metrics if line["step"])
+    effective = (reached - first) * usual
+    print(
+        f"effective training time: {effective:.0f} of {wall:.0f} s, or {effective / wall:.1%}, with the faults back to "
+        f"back. That is the {reached - first} steps that were kept, at the median step's {usual:.3f} s."
+    )
+    lost = (wall - effective) / count
+    print(f"A fault costs {lost:.1f} s on average, which at one fault an hour would leave {1 - lost / 3600:.2%}.")
 
 
 SLOW_SERVER = """
@@ -110,18 +222,30 @@ def lose_a_server(folder: Path, model: str) -> None:
     print(f"two servers: {both:.2f} steps a second; while one restarts: {one:.2f}, or {one / both:.0%}")
 
 
-if __name__ == "__main__":
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lose-a-server", action="store_true", help="instead: the speed while one of two restarts")
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)  # given to the copy inside the namespace
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        tiny = save_model(Path(scratch, "model"))
-        for name in ("chaos", "loss"):
-            Path(scratch, name).mkdir()
-        try:
-            chaos(Path(scratch, "chaos"), tiny, args.faults, args.seed)
-        except AssertionError:
-            print(Path(scratch, "chaos/output.txt").read_text()[-5000:], file=sys.stderr)
-            raise
-        lose_a_server(Path(scratch, "loss"), tiny)
+    if not args.scratch:
+        with tempfile.TemporaryDirectory() as scratch:
+            return subprocess.call(["unshare", "-Urm", sys.executable, *sys.argv, "--scratch", scratch])
+    signal.signal(signal.SIGHUP, lambda *_: None)  # under nohup, the runs would inherit an ignored SIGHUP
+    model = save_model(args.scratch / "model")
+    (args.scratch / "run").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512m", "none", args.scratch / "run"], check=True)
+    try:
+        if args.lose_a_server:
+            lose_a_server(args.scratch, model)
+        else:
+            chaos(args.scratch, model, args.faults, args.seed)
+    except AssertionError:
+        print((args.scratch / "output.txt").read_text()[-5000:], file=sys.stderr)
+        raise
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

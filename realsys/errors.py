@@ -1,6 +1,8 @@
 """The root of realsys's errors, and helpers for their wording."""
 
 import contextlib
+import errno
+import os
 import re
 from collections.abc import Iterable, Iterator
 
@@ -49,6 +51,15 @@ def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     if close := difflib.get_close_matches(word, known, n=1, cutoff=likeness):
         return f"; did you mean {close[0]!r}?"
     return f"; there are: {', '.join(known[:20])}{', ...' * (len(known) > 20)}" if known else ""
+
+
+def no_space(error: str) -> str | None:
+    """The first line of an error's text, if it tells of a full disk, a quota or a limit on the size of files.
+
+    The text is all that survives the way from another process, or from a library in Rust or C++.
+    """
+    first = error.partition("\n")[0]
+    return first if any(os.strerror(code) in first for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)) else None
 
 
 def printable(text: str) -> str:

@@ -34,6 +34,7 @@ from realsys.control.usage import children, kill_children
 from realsys.control.worker import AsyncWorker, WorkerState
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.run_code import received_code
+from realsys.launch.streams import guarded_streams
 from realsys.name_resolve import open_store
 from realsys.snapshot import users_files
 
@@ -216,16 +217,19 @@ def main() -> int:
     parser.add_argument("--worker-server-type", default="zmq", help="zmq, or ray on a node of a Ray cluster")
     parser.add_argument("--interface", help="the network interface or address to listen on (default: the controller's)")
     parser.add_argument("--join-timeout", type=float, default=JOIN_SECONDS, help="seconds to wait for the controller")
+    flags, stderr = _Flags(**vars(parser.parse_args())), os.dup(2)  # a crash's stacks can't wait in a queue
     if sys.version_info >= (3, 14):
-        faulthandler.enable(c_stack=False)  # it would push the Python frames out of a crash's last output
+        faulthandler.enable(stderr, c_stack=False)  # it would push the Python frames out of a crash's last output
     else:
-        faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
-    try:
-        return 1 if _run(_Flags(**vars(parser.parse_args())), own_process=True).error else 0
-    except RealsysError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+        faulthandler.enable(stderr)
+    faulthandler.register(signal.SIGUSR1, stderr)
+    # The controller always reads a worker that it has spawned. Nobody may be reading one that a user has started.
+    with contextlib.nullcontext() if RUN_VARIABLE in os.environ else guarded_streams():
+        try:
+            return 1 if _run(flags, own_process=True).error else 0
+        except RealsysError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -56,6 +57,7 @@ class ModelWorker(Worker):
         rollback = self.peers._ask_controller("run.rollback", timeout=600)
         self._writer = Writer(job, self._rank, self.state["step"], rollback, server.secret, server.host)
         self._owned.callback(self._writer.close)
+        self._realsys_runtime.progress = lambda: self.trainer.passes + self._writer.activity.progress()
         self._writer.publish(self.state["step"])
         self._cores.rest()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
@@ -158,7 +160,10 @@ class ModelWorker(Worker):
         while self.trainer.midway:
             self.poll()
         if self._whole:
-            self._writer.save_unless_saved(self.state)
+            try:
+                self._writer.save_unless_saved(self.state)
+            except RunFailed as error:
+                print(error, file=sys.stderr)
 
     def _train(self, token: str, batch: Batch, waited: float) -> Work:
         self.confirm(token)

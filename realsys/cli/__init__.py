@@ -3,14 +3,15 @@
 import argparse
 import importlib.metadata
 import logging
-import os
 import signal
 import sys
 import textwrap
 from typing import Any
 
 from realsys.cli import eval, init, pause, report, resume, scale, serve, status, stop, top, train
-from realsys.errors import ConfigError, RealsysError, printable
+from realsys.errors import ConfigError, RealsysError, no_space, printable
+from realsys.launch.signals import Signalled, stop_on_signals
+from realsys.launch.streams import LAST_OUTPUT_SECONDS, guarded_streams
 
 _MODULES = (init, eval, train, top, report, status, scale, pause, resume, stop, serve)
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
@@ -28,21 +29,30 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     name = argv[0] if argv and argv[0] in COMMANDS else parser.parse_args(argv[:1] or ["--help"]).command
     args = parsers[name].parse_intermixed_args(argv[1:])  # flags may stand between the overrides
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler()
     handler.emit = lambda record: print(printable(record.getMessage()), file=sys.stderr)  # type: ignore[method-assign]
     logging.getLogger("realsys").addHandler(handler)
     logging.getLogger("realsys").setLevel(logging.INFO)
+    # The output of most commands is their result, so they wait for a pager once their work is done.
+    is_job = name == "serve" or (name == "train" and not args.dry_run)
     try:
-        return COMMANDS[name].run(args) or 0
-    except RealsysError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError) else 1
+        with guarded_streams(LAST_OUTPUT_SECONDS if is_job else None, children=name in ("train", "eval")):
+            return _run(name, args)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
-        return 128 + signal.SIGPIPE
+
+
+def _run(name: str, args: argparse.Namespace) -> int:
+    try:
+        with stop_on_signals():
+            return COMMANDS[name].run(args) or 0
+    except Signalled as stop:
+        return 128 + stop.number
+    except (RealsysError, OSError) as error:
+        if isinstance(error, OSError) and not no_space(str(error)):
+            raise
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
 
 
 def _help(description: str, example: str) -> dict[str, Any]:

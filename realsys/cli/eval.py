@@ -3,8 +3,6 @@
 import argparse
 import itertools
 import os
-import signal
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -42,7 +40,6 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.progress import say
     from realsys.runs.scores import evaluation_metrics, summary
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     (source, checkpoint), shown = _locate(Path(args.config)), itertools.count()
     if checkpoint and any(each.startswith(("model=", "trainer.lora")) for each in args.overrides):
         raise ConfigError(f"{args.config} is evaluated with its own weights. For another model, give {source} instead")

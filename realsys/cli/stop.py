@@ -15,5 +15,5 @@ def run(args: argparse.Namespace) -> None:
     from realsys.runs.status import command_run, is_held
 
     command_run(args.run_dir, "stop", 30)
-    is_held(args.run_dir, wait=True)  # no longer than checkpoint.grace, after which the controller kills its workers
+    is_held(args.run_dir, wait=True)  # the controller kills a trainer whose write stands still for checkpoint.grace
     print(f"stopped; the same `realsys train` resumes from step {Checkpoints(args.run_dir).latest_step()}")

@@ -21,7 +21,8 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.peers import RunStopped
     from realsys.runs.train import train
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
+    # A script's shell has its background jobs ignore SIGINT unasked, and `kill -INT` must still reach them.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         train(args.config, args.overrides, fresh=args.fresh, dry_run=args.dry_run)
     except (RunStopped, KeyboardInterrupt) as stop:

@@ -10,20 +10,25 @@ from pathlib import Path
 from typing import IO
 
 from realsys.errors import printable
+from realsys.launch.capped_log import CappedLog
 from realsys.launch.placement import Running
 from realsys.masking import StreamMask, mask
 
 MAX_LINE_BYTES = 1 << 16
+LAST_LINES = 40
+# Of a worker's output, the terminal shows this much at once, and then this much a second.
+SHOWN_BYTES, SHOWN_BYTES_A_SECOND = 1 << 20, 1 << 14
 
 
 class Output:
     def __init__(self, name: str, process: Running, log_dir: Path | None) -> None:
         self._name = name
-        self._log = open(log_dir / f"{name.replace('/', '_')}.log", "ab", 0) if log_dir else None  # noqa: SIM115
+        self._log = CappedLog(log_dir / f"{name.replace('/', '_')}.log") if log_dir else None
+        self._allowance, self._allowance_at, self._muted = float(SHOWN_BYTES), time.monotonic(), False
         self._partial: dict[IO[bytes], bytes] = {process.stdout: b"", process.stderr: b""}
         self._stderr, self._hidden_until = process.stderr, 0.0
-        self._last: collections.deque[str] = collections.deque(maxlen=40)
         self._masks = {pipe: StreamMask() for pipe in self._partial}
+        self._last: collections.deque[str] = collections.deque(maxlen=LAST_LINES)
         for pipe in self._partial:
             os.set_blocking(pipe.fileno(), False)
             asyncio.get_running_loop().add_reader(pipe, self._read, pipe)
@@ -46,11 +51,6 @@ class Output:
                 if not self._read(pipe):
                     break
             self._close(pipe)
-
-    def close(self) -> None:
-        self.drain()
-        if self._log:
-            self._log.close()
 
     def _read(self, pipe: IO[bytes]) -> bool:
         try:
@@ -79,16 +79,34 @@ class Output:
     def _show(self, pipe: IO[bytes], lines: list[bytes]) -> None:
         if pipe is self._stderr and time.monotonic() < self._hidden_until:
             return
-        # Of a progress bar that redraws itself with carriage returns, only the last drawing is shown.
-        texts = [printable(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")) for line in lines]
-        stream = sys.stderr if pipe is self._stderr else sys.stdout
         if pipe is self._stderr:
-            self._last.extend(texts)
+            self._last.extend(map(_as_text, lines[-LAST_LINES:]))
+        was_muted = self._muted
+        if self._may_show(sum(len(line) + len(self._name) for line in lines)):
+            texts = list(map(_as_text, lines))
+        elif was_muted:
+            return
+        else:
+            texts = ["(too much output to show" + (f"; the latest is in {self._log.path})" if self._log else ")")]
+        stream = sys.stderr if pipe is self._stderr else sys.stdout
         with contextlib.suppress(OSError, ValueError):  # a closed terminal is no reason to end the run
             stream.write("".join(f"[{self._name}] {text}\n" for text in texts))
             stream.flush()
 
+    def _may_show(self, size: int) -> bool:
+        """A token bucket. Once it is empty, nothing is shown until a quarter has come back."""
+        earned = (time.monotonic() - self._allowance_at) * SHOWN_BYTES_A_SECOND
+        self._allowance, self._allowance_at = min(SHOWN_BYTES, self._allowance + earned), time.monotonic()
+        self._muted = self._allowance < (SHOWN_BYTES / 4 if self._muted else 0)
+        if not self._muted:
+            self._allowance -= size
+        return not self._muted
+
     def _write_log(self, data: bytes) -> None:
         if self._log:
-            with contextlib.suppress(OSError):  # nor is a full disk, here: the run's own files will say so
-                self._log.write(data)
+            self._log.write(data)
+
+
+def _as_text(line: bytes) -> str:
+    """Of a progress bar that redraws itself with carriage returns, only the last drawing."""
+    return printable(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from realsys.control.channel import Waiter
 from realsys.control.directory import Directory, worker_order
 from realsys.control.errors import IllegalTransition, UnknownCommand, describe, explain
-from realsys.control.server import WATCH, Call, Server
+from realsys.control.server import PROGRESS, WATCH, Call, Server
 from realsys.control.usage import Usage
 from realsys.control.worker import LIFECYCLE_COMMANDS, BaseWorker, Poll, Worker, WorkerState
 from realsys.errors import ConfigError, suggestion
+from realsys.launch.signals import signal_name, unclaimed_signals
 
 if TYPE_CHECKING:
     from realsys.control.panel import Panel
@@ -53,6 +54,7 @@ class Runtime:
         self.interruptible = True  # whether a signal may cut a sync worker's poll or command short
         self.due = False  # whether `poll` has reason to run
         self.held: list[Call] = []  # commands that came before `configure`
+        self.progress: Callable[[], int] = lambda: 0  # grows while slow work advances; called in another thread
         self._report: Future[dict[str, Any]] = Future()
         self._watched = threading.Event()
         self._usage = Usage()
@@ -90,6 +92,8 @@ class Runtime:
             return "pong"
         if call.command == "status":
             return {"state": self.state, "pid": os.getpid(), **self._usage.sample()}
+        if call.command == PROGRESS:
+            return self.progress()
         if call.command == "interrupt":
             call.reply(None)
             self.end(WorkerState.INTERRUPTED)
@@ -156,18 +160,19 @@ class Runtime:
 
     @contextlib.contextmanager
     def signals_end_it(self, unwind: bool = True) -> Iterator[None]:
-        """Within this block SIGTERM and SIGINT end the worker in order. Whatever is raised becomes its error."""
+        """Within this block a signal ends the worker in order. Whatever is raised becomes its error."""
         armed = True
 
         def handle(number: int, frame: object) -> None:
             nonlocal armed
-            self.end(WorkerState.INTERRUPTED, f"it received {signal.Signals(number).name}")
+            self.end(WorkerState.INTERRUPTED, f"it received {signal_name(number)}")
             if armed and unwind and self.interruptible:
                 armed = False
                 raise Terminated
 
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+            # SIGUSR1 asks for the stacks, through a handler in C that `signal` can't see.
+            for number in {signal.SIGTERM, signal.SIGINT, *unclaimed_signals(), *_displaced} - {signal.SIGUSR1}:
                 _displaced.setdefault(number, signal.signal(number, handle) or signal.SIG_DFL)
         try:
             try:

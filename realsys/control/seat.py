@@ -14,7 +14,7 @@ from realsys.control.group import WorkerGroup
 from realsys.control.output import Output
 from realsys.control.server import URGENT, WATCH, Address
 from realsys.control.worker import WorkerState
-from realsys.errors import ConfigError, RealsysError
+from realsys.errors import ConfigError, RealsysError, no_space
 from realsys.launch.placement import Running
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MAX_BACKOFF_SECONDS = 30.0
+PROGRESS_SECONDS = 1.0  # between looks at a worker that is slow to end
 EXIT_CODE_SECONDS = 1.0  # from a broken connection to the end of its process
 
 
@@ -124,6 +125,8 @@ class Seat:
         policy = self.group.on_failure if self.started.is_set() or killed else "end"
         if self._ranks and any(seat.task.done() for seat in self._fellows()):
             policy = "end"
+        if policy == "restart" and self.state is WorkerState.ERROR and no_space(error):
+            policy = "end"  # its replacement would meet the same full disk
         if policy == "ignore":
             logger.warning("%s failed, and the run goes on without it: %s", self.name, error)
             return False
@@ -187,7 +190,7 @@ class Seat:
             self._joined.clear()
             if output:
                 output.note(f"ended as {self.state}" + (f": {self.error}" if error else ""))
-                output.close()
+                output.drain()
             supervisor.changed()
 
     @property
@@ -271,12 +274,22 @@ class Seat:
                 self.call(farewell, timeout=grace)
             # One that is still loading or configuring would take the request only afterwards.
             if self.phase != "configure" or watch.done():
-                await first_of(exited if self._process else watch, timeout=grace)
+                await self._await_end(exited if self._process else watch, grace, grace)
         if self._process and not exited.done():
             self._process.terminate()
-            await first_of(exited, timeout=grace)
+            await self._await_end(exited, grace, 2 * grace)
         if watch:
             await first_of(watch, timeout=EXIT_CODE_SECONDS)  # its last words may still be on their way
+
+    async def _await_end(self, end: Any, seconds: float, after_progress: float) -> None:
+        """Wait for `seconds`, and beyond that until the group has made no progress for `after_progress`."""
+        if not (last_progress := self._supervisor.last_progress.get(self.group.name)):
+            return await first_of(end, timeout=seconds)
+        deadline = time.monotonic() + seconds
+        while not end.done() and time.monotonic() < deadline:
+            await first_of(end, timeout=min(PROGRESS_SECONDS, seconds / 2))
+            if not end.done():
+                deadline = max(deadline, await last_progress() + after_progress)
 
     async def _clear_away(self, process: Running, exited: Any) -> None:
         # A worker that ends in order kills its own children; for the others it takes a search of all processes.

@@ -20,8 +20,8 @@ from realsys.control.errors import MessageError, describe
 from realsys.control.security import Secret
 from realsys.errors import ConfigError, needs
 
-WATCH = "_watch"
-URGENT = frozenset({"ping", "status", "interrupt", WATCH})
+WATCH, PROGRESS = "_watch", "_progress"
+URGENT = frozenset({"ping", "status", "interrupt", WATCH, PROGRESS})
 FLUSH_SECONDS = 2.0
 HANDSHAKE_SECONDS = 600  # admitting a client takes the GIL, which a busy worker may hold for minutes
 

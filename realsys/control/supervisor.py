@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,8 @@ class Supervisor:
         self._snapshots: dict[str, snapshot.Snapshot] = {}  # by group
         self.demands: dict[str, Demand] = {}
         self.ranks: dict[str, Ranks] = {}  # of the groups that belong together
+        # By group: when its workers were last seen to make progress, which puts their deadline at a stop off.
+        self.last_progress: dict[str, Callable[[], Awaitable[float]]] = {}
         self._holds: dict[Address, Future[None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._new_seats, self._stopping, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()

@@ -5,14 +5,18 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
 import torch
 
 from realsys.errors import ConfigError
+from realsys.launch.capped_log import CappedLog
 from realsys.launch.hardware import Memory
 from realsys.launch.reaper import GRACE_SECONDS, end_processes
+from realsys.launch.resources import thread_budget
+from realsys.masking import StreamMask
 from realsys.runs.config import Job
 from realsys.runs.config.plan import Plan
 from realsys.runs.node import check_run_folder
@@ -31,17 +35,20 @@ class ServerProcess:
         self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
         argv, env = command_line(job, index, folder, plan, gpu, port, key)
         try:
-            with open(self._log, "ab") as log:
-                self._popen = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self._popen = subprocess.Popen(
+                argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
+            )
         except OSError as error:
             raise ConfigError(f"server.python: {argv[0]} can't be run: {error.strerror}") from None
+        self._last_output = b""
+        self._logging = threading.Thread(target=self._keep_log, name="realsys-server-log", daemon=True)
+        self._logging.start()
 
     def wait(self) -> str:
         """Until it has ended. Returns what is known of why."""
         code = self._popen.wait()
-        with open(self._log, "rb") as log:
-            log.seek(max(0, self._log.stat().st_size - 8000))
-            last = "\n".join(log.read().decode(errors="replace").splitlines()[-_SHOWN_LINES:])
+        self._logging.join(1.0)  # a child that outlives the server keeps the pipe open
+        last = "\n".join(self._last_output.decode(errors="replace").splitlines()[-_SHOWN_LINES:])
         hint = f"\nSet server.python to an interpreter that has {self._backend}" * ("No module named" in last)
         return f"{self._backend} ended with code {code}. The end of {self._log}:\n{last}{hint}"
 
@@ -50,6 +57,15 @@ class ServerProcess:
             if self._popen.returncode is None:
                 process = psutil.Process(self._popen.pid)
                 end_processes([process, *process.children(recursive=True)], GRACE_SECONDS)
+
+    def _keep_log(self) -> None:
+        assert self._popen.stdout
+        log, masking = CappedLog(self._log), StreamMask()
+        with self._popen.stdout as pipe:
+            while data := pipe.read(1 << 16):
+                log.write(masking.feed(data))
+                self._last_output = (self._last_output + data)[-8000:]
+        log.write(masking.feed(b""))
 
 
 def server_gpus(job: Job, index: int) -> list[str]:
@@ -92,6 +108,7 @@ def command_line(
     options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
     if gpus and index < job.sleepers:
         options.append("--enable-sleep-mode" if server.backend == "vllm" else "--enable-memory-saver")
+    env |= thread_budget(torch.get_num_threads(), os.environ, server.env)
     return [server.python or sys.executable, "-m", module, *options, *server.args], inherited | env | server.env
 
 

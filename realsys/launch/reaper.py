@@ -16,6 +16,11 @@ from typing import Any
 
 MARK_VARIABLE = "REALSYS_OWNERS"
 GRACE_SECONDS = 3.0
+# The signals that end a process by default and can be caught, apart from those that report a fault in its own code.
+# They are listed here because this file runs on its own, and imports nothing of realsys.
+_NAMES = ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "POLL", "PWR", "STKFLT"]
+ENDING_SIGNALS: list[int] = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
+ENDING_SIGNALS += range(signal.SIGRTMIN, signal.SIGRTMAX + 1) if hasattr(signal, "SIGRTMIN") else []
 
 
 def signal_group(group: int, number: int) -> None:
@@ -73,7 +78,7 @@ def end_processes(processes: list[Any], grace: float) -> None:
 
 
 def main(mark: str) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in ENDING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process; this one has to be the last
     owned: dict[str, set[Any]] = {"group": set(), "folder": set()}
     for line in sys.stdin:

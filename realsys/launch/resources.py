@@ -5,12 +5,13 @@ import ctypes
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 # glibc returns large blocks to the kernel as soon as they are freed, so each big tensor is page-faulted in anew.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 SHARED_CORES = "REALSYS_SHARED_CORES"  # set for a worker whose number of threads is the run's choice, not the user's
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -47,8 +48,17 @@ def split_cores(cores: int, training: bool, servers: int) -> tuple[int, int]:
     return trainer, max(1, (cores - trainer) // max(1, servers))
 
 
-def thread_budget(threads: int) -> dict[str, str]:
-    return {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+def thread_budget(threads: int, *settings: Mapping[str, str]) -> dict[str, str]:
+    """The variables that give a process `threads`, unless the user has set a number in one of `settings`.
+
+    Later settings are the more specific, and win. MKL follows OMP_NUM_THREADS, and torch prefers MKL_NUM_THREADS, so
+    that one is set only to override a less specific value of the user's.
+    """
+    budget = {"OMP_NUM_THREADS": str(threads)}
+    for setting in settings:
+        if given := {name: setting[name] for name in THREAD_VARIABLES if setting.get(name)}:
+            budget = dict.fromkeys(budget, next(iter(given.values()))) | given
+    return budget
 
 
 def memory_backed_folder(size: int) -> str | None:

@@ -35,7 +35,9 @@ class Cores:
         self._left, self._claimed = math.inf, threading.Condition()  # the cores that the last claim has left aside
         if device.type == "cpu" and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):
             with open(Path(folder, "cores"), "a+b") as file:
-                file.truncate(_SEATS)
+                # Real zeros: on a full disk, the first write to a mapped hole would be a SIGBUS.
+                file.write(bytes(max(0, _SEATS - file.tell())))
+                file.flush()
                 self._total, self._marks = usable_cores(), mmap.mmap(file.fileno(), _SEATS)
             self.rest()  # whatever a killed worker has left
 

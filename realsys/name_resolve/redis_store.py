@@ -7,6 +7,7 @@ name, because keyspace notifications need a server setting that managed services
 import contextlib
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,12 +16,13 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from realsys.name_resolve.store import Entry, NameStore, NameStoreError
+from realsys.name_resolve.store import TICK_SECONDS, Entry, NameStore, NameStoreError
 
 PREFIX = "realsys:"
 OWNER_PREFIX = "realsys-owner:"  # with an owner's id: its channel, and the set of names that others took from it
 REVOCATION_SECONDS = 24 * 3600
 TIMEOUT_SECONDS = 5.0
+MAX_CONNECTIONS = 8  # two for subscriptions; any number of threads take turns with the others
 
 # Every script's ARGV starts with the caller's id and the name. An owner restores any name of its own that is missing,
 # so one that is taken from it is noted in its set until it has heard.
@@ -57,6 +59,15 @@ return 1
 _READ = "return {redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])}"
 
 
+class _Feed:
+    """One subscription to the changes of all names, which a store's watches share."""
+
+    def __init__(self) -> None:
+        self.watches: dict[threading.Event, set[str]] = {}  # what wakes each watch, and its channels
+        self.settled = threading.Event()  # set once Redis has confirmed, or there is an error
+        self.error: str | None = None
+
+
 class RedisStore(NameStore):
     _restore_seconds = 3.0
 
@@ -67,7 +78,10 @@ class RedisStore(NameStore):
             "socket_connect_timeout": TIMEOUT_SECONDS,
         }
         try:
-            self._redis: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **options)
+            pool = redis.BlockingConnectionPool.from_url(
+                url, max_connections=MAX_CONNECTIONS, timeout=TIMEOUT_SECONDS, retry=Retry(NoBackoff(), 0), **options
+            )
+            self._redis: Any = redis.Redis.from_pool(pool)
             # Neither the URL nor the parser's complaint is ever shown: both may hold the password.
             target = self._redis.connection_pool.connection_kwargs
             self._where = target.get("path") or f"{target.get('host', 'localhost')}:{target.get('port', 6379)}"
@@ -77,6 +91,8 @@ class RedisStore(NameStore):
             raise NameStoreError(
                 "the name store's URL is malformed or has an unknown option; percent-encode a password's punctuation"
             ) from None
+        self._feed: _Feed | None = None
+        self._feed_lock = threading.Lock()
         super().__init__()
 
     @contextlib.contextmanager
@@ -117,27 +133,71 @@ class RedisStore(NameStore):
             if stored:
                 yield key.removeprefix(PREFIX), stored.partition(":")[2]
 
-    def _changes(self, names: list[str]) -> AbstractContextManager[Callable[[float], object]]:
-        return self._subscription([PREFIX + name for name in names])
+    @contextlib.contextmanager
+    def _changes(self, names: list[str]) -> Iterator[Callable[[float], object]]:
+        changed = threading.Event()
+        with self._feed_lock:
+            if self._feed is None:
+                self._feed = _Feed()
+                threading.Thread(target=self._follow, args=[self._feed], name="realsys-changes", daemon=True).start()
+            feed = self._feed
+            feed.watches[changed] = {PREFIX + name for name in names}
+
+        def wait(timeout: float) -> None:
+            if not feed.error:
+                changed.wait(min(timeout, 3600))
+                changed.clear()
+            if feed.error:
+                raise NameStoreError(feed.error)
+
+        try:
+            feed.settled.wait()  # the subscription has its own deadlines
+            wait(0)
+            yield wait
+        finally:
+            with self._feed_lock:
+                del feed.watches[changed]
+
+    def _follow(self, feed: "_Feed") -> None:
+        """Wake the watches of each name that changes, until none is left or the connection breaks."""
+        try:
+            with self._subscription(PREFIX + "*", "channel") as receive:
+                feed.settled.set()
+                while True:
+                    channel = receive(TICK_SECONDS)
+                    self._check_open()
+                    with self._feed_lock:
+                        if not feed.watches:
+                            self._feed = None
+                            return
+                        for changed, channels in feed.watches.items():
+                            if channel in channels:
+                                changed.set()
+        except Exception as error:  # a client that another thread closes fails in any way
+            with self._feed_lock:
+                self._feed, feed.error = None, str(error) or repr(error)
+                for waiting in (feed.settled, *feed.watches):
+                    waiting.set()
 
     def _revocations(self) -> AbstractContextManager[Callable[[float], str | None]]:
-        return self._subscription([OWNER_PREFIX + self._owner])
+        return self._subscription(OWNER_PREFIX + self._owner, "data")
 
     @contextlib.contextmanager
-    def _subscription(self, channels: list[str]) -> Iterator[Callable[[float], str | None]]:
+    def _subscription(self, pattern: str, field: str) -> Iterator[Callable[[float], str | None]]:
+        """Gives a function that waits for a message on a channel that fits `pattern`, and returns its `field`."""
+
         def receive(timeout: float) -> str | None:
             try:
                 message = subscription.get_message(timeout=min(timeout, 3600))
             except (ValueError, AttributeError) as error:  # what redis-py raises when another thread closes it
                 raise NameStoreError(f"the connection to {self._where} was closed") from error
-            return str(message["data"]) if message else None
+            return str(message[field]) if message else None
 
         with self._reaching(), self._redis.pubsub() as subscription:
-            subscription.subscribe(*channels)
+            (subscription.psubscribe if pattern.endswith("*") else subscription.subscribe)(pattern)
             # Until Redis has confirmed, a change could fall between the caller's read and its wait.
-            for _ in set(channels):
-                if receive(TIMEOUT_SECONDS) is None:
-                    raise NameStoreError(f"the name store at {self._where} does not answer")
+            if receive(TIMEOUT_SECONDS) is None:
+                raise NameStoreError(f"the name store at {self._where} does not answer")
             yield receive
 
     def _wake_keeper(self) -> None:

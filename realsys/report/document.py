@@ -31,7 +31,7 @@ def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, 
         # Each step is a block of its own, which the browser parses only when it is looked at.
         blocks += [_block(f"rollouts-{number}-{step}", groups) for step, groups in rollouts.steps.items()]
         runs.append({"name": name, **summarise(record), "rollouts": rollouts.index()})
-        warnings += [f"warning: {name}: {warning}" for warning in rollouts.warnings]
+        warnings += [f"warning: {name}: {warning}" for warning in (*record.damage(), *rollouts.warnings)]
     script = "".join(map(_part, _SCRIPTS))
     page = string.Template(_part("page.html")).substitute(
         style=_part("style.css"),

@@ -8,7 +8,14 @@ from realsys.control.group import WorkerGroup
 from realsys.control.registry import WORKER_TYPES
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, gpu_ids
-from realsys.launch.resources import KEEP_MEMORY, SHARED_CORES, split_cores, thread_budget, usable_cores
+from realsys.launch.resources import (
+    KEEP_MEMORY,
+    SHARED_CORES,
+    THREAD_VARIABLES,
+    split_cores,
+    thread_budget,
+    usable_cores,
+)
 from realsys.runs.config import Job, RunConfig
 from realsys.runs.devices import Devices
 
@@ -36,10 +43,10 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             tunes_allocator = "PYTORCH_ALLOC_CONF" in {*os.environ, *settings.env}  # our variable would override it
             env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
             width = job.run.server.tensor_parallel if name == "generation_server" else 1
-            env |= thread_budget(math.ceil(settings.cpus / width) or threads.get(name, 1))
             env |= KEEP_MEMORY if name in threads else {}
             env |= _EXPANDABLE_SEGMENTS if name == "model_worker" and not tunes_allocator else {}
             env = {key: os.environ.get(key, value) for key, value in env.items()}
+            env |= thread_budget(math.ceil(settings.cpus / width) or threads.get(name, 1), os.environ, settings.env)
             env |= {SHARED_CORES: "1"} if name in threads and _shares_cores(job.run) else {}
             config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}
         group = WorkerGroup(
@@ -51,7 +58,7 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             on_failure="restart" if settings.max_restarts else "end",
             max_restarts=settings.max_restarts,
             stable_after=math.inf,  # it is a new step that earns the restarts back
-            # The trainer writes a checkpoint as it ends, and has this long twice: until SIGTERM, and until SIGKILL.
+            # The trainer checkpoints as it ends. It may stand still this long twice: until SIGTERM, and until SIGKILL.
             stop_timeout=job.run.checkpoint.grace / 2 if name == "model_worker" else None,
             external=settings.external,
             gpus=devices.gpus.get(name, 0),
@@ -95,4 +102,4 @@ def _shares_cores(run: RunConfig) -> bool:
     given = {*os.environ, *run.workers["model_worker"].env, *run.workers["generation_server"].env}
     ranks = run.workers["model_worker"].count * run.server.tensor_parallel  # they wait for each other, and never lend
     alone = run.launcher == "local" and ranks == 1 and not any(each.cpus for each in run.workers.values())
-    return alone and run.server.backend == "builtin" and not given & thread_budget(1).keys()
+    return alone and run.server.backend == "builtin" and given.isdisjoint(THREAD_VARIABLES)

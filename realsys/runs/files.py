@@ -79,6 +79,18 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(doomed)
 
 
+def append_whole(path: Path, text: str) -> None:
+    """For a file with one writer. If the disk takes only a part of `text`, that part is removed again."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 def sync(*paths: Path) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)

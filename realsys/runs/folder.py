@@ -19,7 +19,7 @@ from realsys.runs.checkpoints import Checkpoints
 from realsys.runs.config import FORMAT_VERSION, RunConfig
 from realsys.runs.config.plan import DType
 from realsys.runs.config_file import read_settings
-from realsys.runs.files import by_step, json_line, set_aside, write_whole
+from realsys.runs.files import append_whole, by_step, json_line, set_aside, write_whole
 from realsys.runs.history import STEP_FOLDERS
 from realsys.runs.input_paths import refuse_inputs_within
 from realsys.runs.progress import say
@@ -105,8 +105,10 @@ class RunFolder:
             before = self._record()["digests"]
             changes += [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
         if changes:
-            with open(self.path / "changes.jsonl", "a", encoding="utf-8") as file:
-                file.write(json_line({"after_step": self.checkpoints.latest_step(), "changes": changes}))
+            append_whole(
+                self.path / "changes.jsonl",
+                json_line({"after_step": self.checkpoints.latest_step(), "changes": changes}),
+            )
         self._write_config(text, digests, dtype)
         return changes
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from realsys.runs.files import by_step, free_name, json_line, sync, write_whole
+from realsys.runs.files import append_whole, by_step, free_name, json_line, sync, write_whole
 from realsys.runs.progress import say
 
 STEP_FOLDERS = ("rollouts", "eval")
@@ -42,15 +42,13 @@ class History:
         """A step is on record once its line is in the metrics, so that comes last."""
         for path, record in ((self._ledger, prompts), (self._metrics, metrics)):
             if record is not None:
-                with open(path, "a", encoding="utf-8") as file:
-                    file.write(json_line({"step": metrics["step"], **record}))
+                append_whole(path, json_line({"step": metrics["step"], **record}))
         self.last = metrics
 
     def close_ledger(self, closed: dict[str, list[Any]]) -> None:
         """Note the prompts that were rejected or given up after the last batch was taken."""
         if any(closed.values()):
-            with open(self._ledger, "a", encoding="utf-8") as file:
-                file.write(json_line({"step": self.last["step"], "trained": [], **closed}))
+            append_whole(self._ledger, json_line({"step": self.last["step"], "trained": [], **closed}))
 
     def amend(self, metrics: dict[str, Any]) -> None:
         """Add to the last line."""

@@ -10,12 +10,14 @@ from typing import Any
 from realsys.control.controller import Controller
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import ConfigError, RealsysError, suggestion
+from realsys.masking import mask
 from realsys.runs.config import OUTSIDE_START_SECONDS, SINGLE_WORKERS, RunConfig
 from realsys.runs.diagnosis import Answers, diagnose, occupation
 from realsys.runs.peers import ALWAYS, MANAGER, RunFailed, RunStopped
 from realsys.runs.status import StatusFile
 from realsys.runs.timeline import Timeline
 from realsys.runs.watchdog import Watchdog
+from realsys.runs.write_progress import WriteProgress
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,8 @@ class Overseer:
         self._asked: dict[str, tuple[float, asyncio.Future[Any]]] = {}
         self._answers: Answers = {}
         self._scaling = asyncio.Lock()
+        self._writes = WriteProgress(self._supervisor, run.run_dir)
+        self._supervisor.last_progress["model_worker"] = self._writes.last_advance
         commands: dict[str, Any] = {"status": self.status, "scale": self.scale, "pause": self.pause, "stop": self.stop}
         self._supervisor.commands |= {f"run.{name}": each for name, each in commands.items()}
         self._supervisor.commands["run.orders"] = lambda: self._orders
@@ -98,7 +102,8 @@ class Overseer:
         self._end(RunStopped("`realsys stop`"))
 
     def _changed(self, rows: list[dict[str, Any]]) -> None:
-        self._status.update(workers=rows)
+        # A replaced worker's whole traceback is in its log.
+        self._status.update(workers=[row | {"error": _shortened(row["error"])} for row in rows])
         for name, seat in self._supervisor.seats.items():
             self._timeline.follow(name, seat.failed_at, seat.error, seat.state == "RUNNING")
 
@@ -113,7 +118,8 @@ class Overseer:
             await asyncio.sleep(watchdog.period)
             suspended = time.monotonic() - slept > watchdog.period + SILENT_SECONDS  # it is we who stood still
             await self._look()
-            if self._orders["paused"] or suspended:
+            written = await self._writes.last_advance() > slept
+            if self._orders["paused"] or suspended or written:
                 watchdog.advance(time.monotonic())
             if verdict := watchdog.judge(time.monotonic()):
                 quiet = watchdog.quiet_for(time.monotonic())
@@ -161,6 +167,11 @@ class Overseer:
     def _end(self, verdict: RealsysError) -> None:
         self.verdict = self.verdict or verdict
         self._supervisor._spawn_task(self._supervisor.stop("interrupt"))
+
+
+def _shortened(error: str | None) -> str | None:
+    error = error and mask(error)  # first, since half of a secret would not be recognised
+    return f"{error[:500]}\n...\n{error[-1500:]}" if error and len(error) > 2000 else error
 
 
 def _group_of(name: str) -> str:

@@ -29,7 +29,8 @@ from realsys.training.summary import batch_metrics, rollout_lines
 from realsys.training.trainer import Trainer
 from realsys.weights.transports.process_group import host_store, reach_store
 
-RANK_SECONDS = 1800.0  # that one waits for another within a step. A frozen one is ended long before, by its heartbeat
+# That one rank waits for another, as behind the leader's slow checkpoint. Heartbeats and the watchdog end a stuck one.
+RANK_SECONDS = 86400.0
 END = "end"
 
 

@@ -20,6 +20,7 @@ from realsys.runs.files import write_whole
 FORMAT_VERSION = 1
 LIVE = ("starting", "running")
 STATUS_SECONDS = 5.0
+SPARE_BYTES = 8192  # of padding, so that the file can still take an error when the disk is full
 
 
 class StatusFile:
@@ -34,9 +35,15 @@ class StatusFile:
 
     def update(self, **changes: Any) -> None:
         changes |= {key: mask_values(changes[key]) for key in changes.keys() & {"error", "workers"}}
-        with self._lock, contextlib.suppress(OSError):  # a full disk must not hide the failure that it caused
+        with self._lock:
             self.current = self.current | changes | {"time": time.time()}
-            write_whole(self._path, [json.dumps(self.current)])
+            text = json.dumps(self.current)
+            try:
+                write_whole(self._path, [text, " " * SPARE_BYTES])
+            except OSError:  # a full disk must not hide the failure that it caused, so the old file's room is used
+                with contextlib.suppress(OSError), open(self._path, "r+b") as file:
+                    if len(text) <= (room := os.fstat(file.fileno()).st_size):
+                        file.write(text.ljust(room).encode())
 
 
 def read_status(run_dir: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from realsys.runs.files import json_line
+from realsys.runs.files import append_whole, json_line
 
 FORMAT_VERSION = 1
 ERROR_CHARACTERS = 2000
@@ -35,8 +35,8 @@ class Timeline:
 
     def add(self, events: list[Event]) -> None:
         # A full disk must not hide the failure that it causes.
-        with self._lock, contextlib.suppress(OSError), open(self._path, "a", encoding="utf-8") as file:
-            file.write("".join(map(json_line, events)))
+        with self._lock, contextlib.suppress(OSError):
+            append_whole(self._path, "".join(map(json_line, events)))
 
     def follow(self, worker: str, failed_at: float, error: str | None, running: bool) -> None:
         """Note each failure of a worker once, and its return."""

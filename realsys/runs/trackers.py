@@ -1,8 +1,9 @@
 """Sending a run's metrics to TensorBoard and to Weights & Biases."""
 
-import contextlib
 import math
 import os
+import queue
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,8 @@ from realsys.runs.progress import say
 from realsys.runs.recorded_config import shown_settings
 
 UPLOAD_SECONDS = 120.0  # at the end. Left to itself, wandb would wait for ever for a network that has gone
+CLOSE_SECONDS = 10.0  # beyond that, for a tracker that does not keep to it
+MAX_WAITING_CALLS = 10_000
 
 
 class Tracker(Protocol):
@@ -23,22 +26,55 @@ class Tracker(Protocol):
     def close(self, failed: bool) -> None: ...
 
 
+class _Feeder:
+    """Calls one tracker in a thread of its own, so that neither its errors nor its slowness reach the run."""
+
+    def __init__(self, name: str, run: RunConfig) -> None:
+        self._name, self._dropped = name, False
+        self._calls = queue.SimpleQueue[Callable[[Tracker], None] | None]()
+        self._thread = threading.Thread(target=self._feed, args=[run], name=f"realsys-{name}", daemon=True)
+        self._thread.start()
+
+    def send(self, call: Callable[[Tracker], None]) -> None:
+        if self._calls.qsize() >= MAX_WAITING_CALLS:
+            self._drop(f"it is {MAX_WAITING_CALLS:,} steps behind")
+        if not self._dropped:
+            self._calls.put(call)
+
+    def finish(self, deadline: float) -> None:
+        self._calls.put(None)
+        self._thread.join(0 if self._dropped else max(0.0, deadline - time.monotonic()))
+        if self._thread.is_alive():
+            self._drop("it did not finish in time")
+
+    def _feed(self, run: RunConfig) -> None:
+        try:
+            tracker = _KINDS[self._name](run, Path(run.run_dir, "logs"))
+            while call := self._calls.get():
+                call(tracker)
+        except BaseException as error:  # each raises what it likes
+            self._drop(str(error) or repr(error))
+
+    def _drop(self, reason: str) -> None:
+        if not self._dropped:
+            self._dropped = True
+            say(f"warning: {self._name} has failed, and gets no more metrics: {reason}")
+
+
 class Trackers:
-    """One that fails during the run is dropped with a warning: `metrics.jsonl` has all that it would have had."""
+    """One that fails, at its start or later, is dropped with a warning: `metrics.jsonl` has all that it would have."""
 
     def __init__(self, run: RunConfig) -> None:
-        self._open: dict[str, Tracker] = {}
-        with contextlib.ExitStack() as stack:
-            stack.push(self)
-            for name in dict.fromkeys(run.report_to):
-                self._open[name] = _KINDS[name](run, Path(run.run_dir, "logs"))
-            stack.pop_all()
+        self._feeders = [_Feeder(name, run) for name in dict.fromkeys(run.report_to)]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, *exc_info: object) -> None:
         self._each(lambda tracker: tracker.close(failed=kind is not None))
+        deadline = time.monotonic() + UPLOAD_SECONDS + CLOSE_SECONDS
+        for feeder in self._feeders:
+            feeder.finish(deadline)
 
     def show(self, kind: str, step: int = 0, metrics: dict[str, Any] | None = None, **details: Any) -> None:
         """Takes the master's news. An evaluation has its own, so it is left out of its step's line."""
@@ -54,12 +90,8 @@ class Trackers:
             self._each(lambda tracker: tracker.log(metrics.get("step", step), values))
 
     def _each(self, call: Callable[[Tracker], None]) -> None:
-        for name, tracker in list(self._open.items()):
-            try:
-                call(tracker)
-            except Exception as error:  # each raises what it likes
-                say(f"warning: {name} has failed, and gets no more metrics: {error}")
-                del self._open[name]
+        for feeder in self._feeders:
+            feeder.send(call)
 
 
 class _TensorBoard:
@@ -92,8 +124,9 @@ class _WandB:
         kept = logs / "wandb" / "id"  # so that a resumed run goes on as the same one
         if not kept.exists():
             write_whole(kept, [os.urandom(6).hex()])
-        try:
-            self._run = wandb.init(
+
+        def start() -> Any:
+            return wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "realsys"),
                 name=os.environ.get("WANDB_NAME", Path(run.run_dir).name),
                 id=os.environ.get("WANDB_RUN_ID") or kept.read_text(encoding="utf-8"),
@@ -103,8 +136,19 @@ class _WandB:
                 reinit="create_new",  # the program that calls `realsys.train` may have a run of its own
                 settings=wandb.Settings(console="off", quiet=True, finish_timeout=UPLOAD_SECONDS),
             )
+
+        # Left to itself, wandb would ask for a key on the terminal, which suspends a job in the background.
+        mode = wandb.setup().settings.mode
+        if mode not in ("offline", "dryrun", "disabled") and not wandb.login(prompt=False, verify=False):
+            raise ConfigError("it has no API key. Run `wandb login`, or set WANDB_MODE=offline, which needs no account")
+        try:
+            self._run = start()
         except wandb.Error as error:
-            raise ConfigError(f"report_to: wandb can't start ({error}). WANDB_MODE=offline needs no account") from None
+            if "deleted" not in str(error) or os.environ.get("WANDB_RUN_ID"):
+                raise
+            say("this run was deleted in wandb, so it goes on there under a new id")
+            write_whole(kept, [os.urandom(6).hex()])
+            self._run = start()
         # Its own step may only grow, and would drop the steps that are made again after a rollback.
         self._run.define_metric("*", step_metric="step")
 

@@ -3,8 +3,7 @@
 import contextlib
 import os
 import re
-import signal
-import threading
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,8 @@ from realsys.errors import RealsysError
 from realsys.launch.ray_cluster import survey_nodes
 from realsys.launch.resources import memory_backed_folder
 from realsys.launch.run_code import one_code
+from realsys.launch.signals import Signalled, StopHandler, stop_on_signals
+from realsys.launch.streams import guarded_streams
 from realsys.models.outline import outline
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.runs.config.plan import Plan
@@ -21,6 +22,7 @@ from realsys.runs.config_file import ConfigSource, load_config
 from realsys.runs.crew import worker_groups
 from realsys.runs.devices import Devices, plan_devices
 from realsys.runs.folder import RunFolder
+from realsys.runs.full_disk import explain_full_disk
 from realsys.runs.memory.deciding import plan_run
 from realsys.runs.memory.survey import survey_cluster, survey_locally
 from realsys.runs.node import WEIGHTS_ROOM, model_bytes
@@ -40,8 +42,13 @@ EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of th
 def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = False, dry_run: bool = False) -> Path:
     """Train as `config` says, which is a YAML file or a dict; or resume that run. Returns the run's folder.
 
-    `overrides` are `key=value` strings. A failure raises RealsysError, and so does a stop by SIGTERM or command.
+    `overrides` are `key=value` strings. A failure raises RealsysError, and so does a stop by a signal or command.
     """
+    with guarded_streams(), _stopped_by_signals() as signals:
+        return _train(config, overrides, fresh, dry_run, signals)
+
+
+def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
     run = load_config(config, overrides)
     inputs, folder = check_inputs(run, dry_run), RunFolder(run.run_dir)
     for warning in _warnings(run):
@@ -64,16 +71,22 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
         say(f"training {run.model} on {inputs.rows['train']} prompts, in {folder.path}")
         status, timeline = StatusFile(folder.path), Timeline(folder.path)
         try:
-            with _stopped_by_sigterm(), Trackers(run) as trackers:
-                _conduct(run, inputs, status, timeline, trackers)
+            with Trackers(run) as trackers:
+                _conduct(run, inputs, status, timeline, trackers, signals)
             status.update(state="finished", waiting=[])
-        except (RunStopped, KeyboardInterrupt) as stop:
+        except (RunStopped, Signalled, KeyboardInterrupt) as stop:
             step = folder.checkpoints.latest_step()
-            stop.add_note(f"{str(stop) or 'stopped by Ctrl-C'}. The same command resumes from step {step}")
+            cause = RunStopped(str(stop) or "Ctrl-C") if not isinstance(stop, RunStopped) else stop
+            stop.add_note(f"{cause}. The same command resumes from step {step}")
             status.update(state="stopped", step=step, waiting=[])
             raise
         except Exception as error:
-            status.update(state="failed", error=str(error))
+            places: dict[str, str | Path] = {"the run": folder.path, "new weights": "/dev/shm"}
+            places["temporary files"] = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
+            advice = explain_full_disk(error, places, folder.checkpoints.latest_step)
+            status.update(state="failed", error=advice or str(error))
+            if advice:
+                raise RunFailed(advice) from None
             raise
         finally:
             timeline.note("end", state=status.current["state"])
@@ -87,9 +100,12 @@ def _warnings(run: RunConfig) -> Iterator[str]:
         yield "the run stays on this machine, and ignores its Ray settings, since it lacks `launcher: ray`"
 
 
-def _conduct(run: RunConfig, inputs: Inputs, status: StatusFile, timeline: Timeline, trackers: Trackers) -> None:
+def _conduct(
+    run: RunConfig, inputs: Inputs, status: StatusFile, timeline: Timeline, trackers: Trackers, signals: StopHandler
+) -> None:
     controller = _make_controller(run)
-    with controller, Display(run) as display:
+    with controller, contextlib.ExitStack() as leaving, Display(run) as display:
+        leaving.callback(signals.stopping)  # from then on, a signal must not cut the last checkpoint short
         overseer = Overseer(controller, run, status, timeline)
         devices = plan_devices(run, controller._placer.gpus())
         if devices.unused:
@@ -174,24 +190,14 @@ def _news(controller: Controller, timeline: Timeline) -> Iterator[dict[str, Any]
         yield news
 
 
-class _Signalled(BaseException):
-    """Like KeyboardInterrupt, it passes every handler of errors on its way out."""
-
-
 @contextlib.contextmanager
-def _stopped_by_sigterm() -> Iterator[None]:
+def _stopped_by_signals() -> Iterator[StopHandler]:
     """Leaving the controller's block interrupts the workers, and the trainer checkpoints as it ends."""
-
-    def handle(number: int, frame: object) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler may repeat it
-        raise _Signalled
-
-    main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, handle) if main else None
     try:
-        yield
-    except _Signalled:
-        raise RunStopped("SIGTERM") from None
-    finally:
-        if main:
-            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        with stop_on_signals() as signals:
+            yield signals
+    except Signalled as signalled:
+        stop = RunStopped(str(signalled))
+        for note in getattr(signalled, "__notes__", []):
+            stop.add_note(note)
+        raise stop from None

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from realsys.control.security import Secret
+from realsys.launch.activity import Activity
 from realsys.models.loading import vocabulary_size
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.checkpoints import Checkpoints, State
@@ -34,7 +35,7 @@ class Writer:
 
     def __init__(self, job: Job, rank: Rank, step: int, rollback: int, secret: Secret, host: str) -> None:
         self._run, self._folder, self._rank, self._trainer = job.run, job.weights_folder, rank, rank.trainer
-        self.rollback = rollback
+        self.rollback, self.activity = rollback, Activity()
         self.versions: dict[int, Future[Version]] = {}  # the last two, by number, unless one has overwritten the other
         self.waited = 0.0  # the seconds for which updates have been held up
         self._tokenizer = load_tokenizer(job.model_folder)
@@ -80,7 +81,8 @@ class Writer:
 
     def save(self, state: State, final: bool = False) -> "Future[None]":
         self._saved_at = time.monotonic()
-        gathered = self._rank.together("tensors") if self._rank.team.size > 1 else None
+        with self.activity.watching():
+            gathered = self._rank.together("tensors") if self._rank.team.size > 1 else None
         return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), gathered, final)
 
     def save_unless_saved(self, state: State) -> None:
@@ -101,7 +103,7 @@ class Writer:
         self._publisher.close()
 
     def _start(self, write: Callable[..., Any], *args: Any) -> "Future[Any]":
-        self._writes.append(self._thread.submit(write, *args))
+        self._writes.append(self._thread.submit(self.activity.watching()(write), *args))
         return self._writes[-1]
 
     def _start_deferred(self) -> None:

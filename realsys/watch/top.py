@@ -19,7 +19,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from realsys.errors import printable
+from realsys.errors import ConfigError, printable
 from realsys.runs.status import LIVE, ask_status
 from realsys.watch.bottleneck import judge
 from realsys.watch.record import Line, Record, parse_line
@@ -60,6 +60,7 @@ def view(record: Record, status: dict[str, Any], width: int, height: int | None)
     failed = [worker for worker in status["workers"] if worker.get("error")]
     notes += [("fault", f"{worker['name']}: {_gist(worker['error'])}") for worker in failed[:SHOWN_FAULTS]]
     notes += [("error", _gist(status["error"]))] if status["error"] else []
+    notes += [("warning", line) for line in record.damage()]
     notes += [("answer", sample)] if (sample := _latest_sample(record, metrics)) else []
     below = [line for label, text in notes for line in _labelled(label, text, width)]
     room = height and max(3, height - len(above) - len(below) - 2)
@@ -78,7 +79,7 @@ def _heading(record: Record, status: dict[str, Any], metrics: list[Line]) -> Tex
     step, steps, state = status["step"], status["steps"], status["state"]
     text = f"  step {step}" + (f" of {steps}" if steps else "")
     if times := [
-        line["time/step"] for line in metrics[-RECENT_STEPS:] if line["step"] > 2
+        line["time/step"] for line in metrics[-RECENT_STEPS:] if line["step"] > 2 and line.get("time/step")
     ]:  # the first ones fill the pipeline
         text += f"  {(usual := statistics.median(times)):.1f} s a step"
         if steps and state == "running":
@@ -95,7 +96,7 @@ def _trends(record: Record, metrics: list[Line], width: int) -> Iterator[Text]:
             part = max(1, min(RECENT_STEPS, len(values) // 5))
             note = f"mean from {statistics.fmean(values[:part]):{form}} to {statistics.fmean(values[-part:]):{form}}"
             if name == "staleness/mean":
-                note = f"oldest {metrics[-1]['staleness/max']}, limit {record.config.rollout.max_staleness}"
+                note = f"oldest {metrics[-1].get('staleness/max')}, limit {record.config.rollout.max_staleness}"
             bars = sparkline(values, max(8, min(60, width - 58)))
             yield Text.assemble(f"{label:<16}", (f"{values[-1]:>9{form}}  ", "bold"), (bars, "cyan"), f"  {note}")
 
@@ -129,7 +130,7 @@ def _workers(workers: list[dict[str, Any]], room: int | None, width: int) -> Ren
 
 def _latest_sample(record: Record, metrics: list[Line]) -> str | None:
     path = record.folder / "rollouts" / f"step_{metrics[-1]['step'] if metrics else 0}.jsonl"
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+    with contextlib.suppress(FileNotFoundError, ConfigError), open(path, "rb") as file:
         if text := file.readline():
             sample = parse_line(text, path, 1, "text")
             return f"row {sample['row']}, reward {sample['reward']:g}: {sample['text']!r}"

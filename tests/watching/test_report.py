@@ -159,10 +159,8 @@ def test_what_can_t_be_reported_is_refused_and_nothing_is_overwritten(tmp_path, 
     before = (run / "metrics.jsonl").read_text()
     assert main(["report", str(run), "-o", str(run / "metrics.jsonl")]) == main(["report", str(tmp_path)]) == 2
     assert (run / "metrics.jsonl").read_text() == before
-    (run / "metrics.jsonl").write_text(before + "[]\n")
-    assert main(["report", str(run)]) == 2
     messages = capsys.readouterr().err
-    assert "is not a report" in messages and f"did you mean {run}?" in messages and "line 2 is damaged" in messages
+    assert "is not a report" in messages and f"did you mean {run}?" in messages
 
 
 def test_spreading_takes_each_step_once():

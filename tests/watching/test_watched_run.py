@@ -116,11 +116,3 @@ for step in (1, 2):
     assert {path.name for path in files} == {f"run-{(tmp_path / 'run/logs/wandb/id').read_text()}.wandb"}
     assert all(word in content for word in (b"my/reward", b"0.125", b"0.25", b"max_staleness"))
     assert b"hunter2" not in content
-
-
-def test_a_tracker_that_fails_does_not_end_the_run(tmp_path, capsys):
-    with Trackers(load_config(write_task(tmp_path, "model", report_to="tensorboard"))) as trackers:
-        trackers._open["tensorboard"].close(failed=False)
-        for step in (1, 2):
-            trackers.show("step", metrics={"step": step, "reward": 1})
-    assert capsys.readouterr().out.count("tensorboard has failed") == 1

@@ -16,7 +16,7 @@ class Checkpoints(Section):
     keep: Count = 2
     """How many of the latest checkpoints stay, besides [those that you have added to](run-folder.md#your-own-files)."""
     grace: Positive = 120.0
-    """Seconds that a stopped run has to write its checkpoint."""
+    """Seconds without progress after which a stopped run abandons its checkpoint."""
 
 
 class Watchdog(Section):

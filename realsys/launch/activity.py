@@ -1,0 +1,52 @@
+"""Whether threads that write large files are getting anywhere. Linux tells; elsewhere only finished work counts."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._counters: dict[int, tuple[int, int]] = {}  # of each watched thread, at the last look
+        self._lock, self._progress = threading.Lock(), 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Count what the calling thread does within the block."""
+        thread = threading.get_native_id()
+        with self._lock:
+            self._counters[thread] = _read_counters(thread)[:2]
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._counters[thread]
+                self._progress += 1
+
+    def progress(self) -> int:
+        """A number that has grown if a watched thread has moved data since the last call.
+
+        A thread that sleeps, spins or waits for a file system that has hung moves none.
+        """
+        with self._lock:
+            for thread, (moved_before, wakeups_before) in self._counters.items():
+                moved, wakeups, in_disk_wait = _read_counters(thread)
+                # Within fsync no byte is counted, but the thread wakes whenever the disk has taken more pages.
+                self._progress += moved > moved_before or (in_disk_wait and wakeups > wakeups_before)
+                self._counters[thread] = moved, wakeups
+            return self._progress
+
+
+def _read_counters(thread: int) -> tuple[int, int, bool]:
+    """Bytes read and written plus pages faulted in; wake-ups; and whether the thread now waits for a disk."""
+    folder = Path(f"/proc/self/task/{thread}")
+    try:
+        state, *stat = (folder / "stat").read_text().rpartition(")")[2].split()
+        lines = ((folder / "io").read_text() + (folder / "status").read_text()).splitlines()
+        fields = {name: value for name, _, value in (line.partition(":") for line in lines)}
+        faults = int(stat[6]) + int(stat[8])  # minor and major
+        moved = int(fields["rchar"]) + int(fields["wchar"]) + faults
+        return moved, int(fields["voluntary_ctxt_switches"]), state == "D"
+    except (OSError, KeyError):
+        return 0, 0, False
