@@ -38,7 +38,6 @@ def task(folder, model, **workers):
     return write_task(folder, model, workers=workers)
 
 
-@pytest.mark.slow
 def test_they_join_and_replace(tmp_path, tiny_model):
     monitor = {"class": "workers.py:Monitor", "config": {"greeting": "hello"}}
     run = train(

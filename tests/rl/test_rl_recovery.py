@@ -66,7 +66,6 @@ def test_a_run_outlives_each_worker(tmp_path, tiny_model):
     assert [worker["restarts"] for worker in run.workers().values()] == [2, 2, 1, 1, 2]
 
 
-@pytest.mark.slow
 def test_a_run_that_is_killed_and_stopped_resumes_to_one_history(tmp_path, tiny_model):
     config = paced_task(tmp_path, tiny_model, checkpoint={"every": 3, "keep": 1}, trainer={"steps": None, "epochs": 2})
     with Run(config) as run:  # a full buffer, and no time to checkpoint

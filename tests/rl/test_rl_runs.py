@@ -100,7 +100,6 @@ def test_a_finished_run_says_so(learnt, capsys):
     assert "finished, at step 48" in out.splitlines()[2]
 
 
-@pytest.mark.slow
 def test_without_redis_a_synchronous_run_trains_on_what_it_sampled(tmp_path, tiny_model):
     sampling = {"temperature": 0.6, "top_p": 0.8}
     config = write_task(tmp_path, tiny_model, sampling=sampling, rollout={"max_staleness": 0}, trainer={"lr": 0})
@@ -134,7 +133,6 @@ def test_nothing_survives_a_sigkill_of_the_controller(tmp_path, tiny_model, caps
     assert status()["state"] == "lost"
 
 
-@pytest.mark.slow
 def test_with_restarts_off_the_first_death_ends_the_run_with_its_name(tmp_path, tiny_model):
     workers = {"generation_server": {"count": 2, "max_restarts": 0}}
     with Run(write_task(tmp_path, tiny_model, trainer={"steps": 100_000}, workers=workers)) as run:

@@ -13,7 +13,6 @@ from realsys.runs.checkpoints import read_state
 from run_support import Run, check_history, train
 from tiny import write_task
 
-pytestmark = pytest.mark.slow
 RANKS = ("model_worker/0", "model_worker/1")
 
 
@@ -52,6 +51,7 @@ def test_with_one_gpu_the_server_sleeps_during_each_step(tmp_path, tiny_model):
     check_history(run, 64, 4, 2)
 
 
+@pytest.mark.slow
 def test_servers_pass_weights_on_and_unused_gpus_are_named(tmp_path, tiny_model):
     (tmp_path / "watch.py").write_text(
         "import realsys\n"
@@ -73,6 +73,7 @@ def test_servers_pass_weights_on_and_unused_gpus_are_named(tmp_path, tiny_model)
     check_history(run, 64, 4, 2)
 
 
+@pytest.mark.slow
 def test_workers_that_a_scheduler_starts_join_the_run(tmp_path, tiny_model):
     workers = {"model_worker": {"count": 2, "external": True}, "generation_server": {"external": True}}
     env = {"REALSYS_NAME_STORE": (tmp_path / "names").as_uri()}
@@ -86,6 +87,7 @@ def test_workers_that_a_scheduler_starts_join_the_run(tmp_path, tiny_model):
         assert [each.wait(30) for each in started] == [0] * 3
 
 
+@pytest.mark.slow
 def test_the_slurm_script_trains_with_a_stand_in_for_srun(tmp_path, tiny_model):
     (srun := tmp_path / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"\n')
     srun.chmod(0o755)

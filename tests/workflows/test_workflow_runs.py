@@ -111,14 +111,12 @@ def test_the_trainer_agrees_with_the_sampler_across_turns(mixed, tiny_model):
         assert (gap * torch.tensor(sample["loss_mask"])).abs().max() < 1e-4
 
 
-@pytest.mark.slow
 def test_a_filter_that_rejects_everything_stops_the_run(tmp_path, tiny_model):
     rollout = {"should_accept": "mine.py:never", "group_size": 2}
     run = train(task(tmp_path, tiny_model, rollout=rollout, sampling={"max_new_tokens": 1}), code=1)
     assert "all rejected, so nothing is trained. Look at rollout.should_accept" in run.output
 
 
-@pytest.mark.slow
 def test_episodes_that_all_raise_from_step_3_end_the_run_with_their_traceback(tmp_path, tiny_model):
     config = task(tmp_path, tiny_model, workflow="mine.py:Tiring", reward=None, rollout={"max_staleness": 0})
     rewrite(tmp_path / "train.jsonl", lambda row: {"n": row["n"]})
