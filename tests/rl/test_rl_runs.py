@@ -15,7 +15,7 @@ import transformers
 from control_support import until
 from realsys.cli import main
 from run_support import Run, lines, train
-from tiny import REWARDS, plain_logprobs, write_task
+from tiny import REWARDS, write_task
 
 STRAGGLERS = (
     REWARDS
@@ -111,7 +111,9 @@ def test_without_redis_a_synchronous_run_trains_on_what_it_sampled(tmp_path, tin
     for step, found in run.samples.items():
         for sample in found:
             assert set(sample["versions"]) == {step - 1}
-            expected = plain_logprobs(model, sample["prompt_ids"], sample["output_ids"], 0.6)
+            prompt, output = sample["prompt_ids"], sample["output_ids"]
+            logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1] / 0.6
+            expected = transformers.TopPLogitsWarper(0.8)(None, logits).log_softmax(-1)[range(len(output)), output]
             assert (expected - torch.tensor(sample["logprobs"])).abs().max() < 1e-4
 
 
