@@ -21,7 +21,7 @@ _CPU_ALLOCATOR = 1.5  # times the activations' own size
 LOGIT_CHUNKS_KEPT = 4
 PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
 
-_SAMPLER_BYTES = 13  # for each logit of a decode step: three 4-byte temporaries and a mask
+_SAMPLER_BYTES = 16  # for each logit of a decode step: four 4-byte temporaries
 _EXTERNAL_OVERHEAD = 2e9  # what vLLM and SGLang take for compilation and graphs, beyond our engine's working memory
 
 _WORKING = "server's working memory"
