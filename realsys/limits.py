@@ -1,7 +1,8 @@
 """The limits on what users bring. docs/limits.md has the same table, and a test keeps the two alike."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -15,11 +16,14 @@ MAX_CONFIG_CHARACTERS = 4_000_000
 MAX_DATASET_BYTES = 8 * GIB
 MAX_JSON_ARRAY_BYTES = 1 * GIB  # an array has to be parsed whole
 
+MAX_PROMPT_BYTES = 16 * MIB  # of text; a context of a million tokens holds about 4 MiB
+
 MAX_IMAGES = 16
 MAX_PIXELS = 32_000_000
-MAX_IMAGE_BYTES = 64 * MIB  # the files of one prompt, together
+MAX_IMAGE_BYTES = 24 * MIB  # the files of one prompt, together
+MAX_GROUP_IMAGE_BYTES = 184 * MIB  # each sample has a copy, in base64, and a message between workers holds 256 MiB
 
-MAX_BODY_BYTES = 128 * MIB  # holds MAX_IMAGE_BYTES in base64, beside the ids of a long prompt
+MAX_BODY_BYTES = 40 * MIB  # holds MAX_IMAGE_BYTES in base64, beside the ids of a long prompt
 MAX_SEQUENCES = 4096  # of one request
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
@@ -28,6 +32,10 @@ MAX_REQUEST_PIXEL_BYTES = 2 * GIB  # this and the next are of images as the mode
 MAX_QUEUED_PIXEL_BYTES = 4 * GIB
 
 TOO_DEEP = f"is nested over {MAX_NESTING} levels deep"
+TOO_LARGE = f"is over {MAX_PROMPT_BYTES // MIB} MiB of text, the most for a prompt"
+
+PIECE_CHARACTERS = 1 << 15
+_TOKENS_PER_CUT = 32  # more than a cut in mid-word, or a tokenizer's own first token, can add
 
 
 class TooDeep(ValueError):
@@ -50,6 +58,21 @@ def parse_json(text: str | bytes) -> Any:
     if level:
         raise TooDeep
     return value
+
+
+def is_too_large(text: str) -> bool:
+    return len(text) > MAX_PROMPT_BYTES or len(text.encode(errors="replace")) > MAX_PROMPT_BYTES
+
+
+def surely_over(limit: int, text: str, encode: Callable[[str], Sized]) -> bool:
+    """Whether a long text has more than `limit` tokens, at the cost of tokenising about that many.
+
+    A tokenizer takes hundreds of bytes for each character, so the text goes in pieces. False means: perhaps not.
+    """
+    if len(text) <= max(limit, PIECE_CHARACTERS):
+        return False
+    pieces = (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
+    return any(count > limit for count in itertools.accumulate(len(encode(each)) - _TOKENS_PER_CUT for each in pieces))
 
 
 def _items(container: list[Any] | dict[Any, Any]) -> Iterable[Any]:

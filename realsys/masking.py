@@ -44,6 +44,10 @@ def mask(text: str) -> str:
     return mask_urls(text)
 
 
+def mask_bytes(data: bytes) -> bytes:
+    return mask(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
 def mask_urls(text: str) -> str:
     """A credential that a config only names, as `${env:NAME}`, is left."""
     if ":/" not in text:
@@ -69,7 +73,7 @@ class StreamMask:
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what is safe to pass on. An empty chunk ends the stream, and releases the rest."""
-        data = mask((self._held + chunk).decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        data = mask_bytes(self._held + chunk)
         end = len(data)
         for secret in [each.encode(errors="replace") for each in _known] if chunk else ():
             start = max(0, len(data) - len(secret) + 1)

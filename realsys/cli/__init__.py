@@ -36,7 +36,9 @@ def main(argv: list[str] | None = None) -> int:
     # The output of most commands is their result, so they wait for a pager once their work is done.
     is_job = name == "serve" or (name == "train" and not args.dry_run)
     try:
-        with guarded_streams(LAST_OUTPUT_SECONDS if is_job else None, children=name in ("train", "eval")):
+        patience = LAST_OUTPUT_SECONDS if is_job else None
+        # In an evaluation, reward processes print straight to the command's own streams.
+        with guarded_streams(patience, children=name == "train", any_target=name == "eval"):
             return _run(name, args)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

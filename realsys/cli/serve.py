@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_between(0, 65535), default=30000, help="0 takes a free one (default: 30000)")
     add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto")
     add("--tensor-parallel", type=_between(1, 64), default=1, metavar="N", help="devices that share the model")
-    add("--api-key", help="the bearer token that callers need; REALSYS_API_KEY keeps it out of `ps`")
+    add("--api-key", help="the bearer token that lets other users in; REALSYS_API_KEY keeps it out of `ps`")
     add("--served-model-name", metavar="NAME", help="for OpenAI's routes (default: MODEL)")
     add("--max-context", type=_between(32), metavar="TOKENS", help="default: the model's")
     add("--max-running", type=_between(1), default=256, metavar="N", help="sequences decoded at once (default: 256)")
@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:
         # What can be refused at once comes before the import of torch.
-        http = stack.enter_context(contextlib.closing(HttpServer(bind(args.host, args.port, key), key)))
+        listener = bind(args.host, args.port, key)
+        http = stack.enter_context(contextlib.closing(HttpServer(listener, key, name=args.host)))
         store = args.name_store and stack.enter_context(contextlib.closing(open_store(args.name_store)))
         if store and http.host in ("0.0.0.0", "::"):
             raise ConfigError(f"others can't connect to {http.host}; with --name-store, give --host one address")

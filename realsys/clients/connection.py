@@ -30,14 +30,16 @@ class Refused(RealsysError):
 class Connections:
     """One pool for all servers. It is used and closed in one event loop."""
 
-    def __init__(self, key: str | None) -> None:
-        self._key = key
+    def __init__(self, key: str | None, unix_socket: str | None = None) -> None:
+        self._key, self._unix_socket = key, unix_socket
 
     @functools.cached_property
     def _session(self) -> aiohttp.ClientSession:
         """Made at first use, since it belongs to the loop that runs then."""
+        path = self._unix_socket
+        connector = functools.partial(aiohttp.UnixConnector, path) if path else aiohttp.TCPConnector
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),  # uvicorn drops an idle one after 5 s
+            connector=connector(limit=0, keepalive_timeout=3),  # uvicorn drops an idle one after 5 s
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             read_bufsize=1 << 24,  # also the longest event
         )

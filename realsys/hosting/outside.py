@@ -65,19 +65,21 @@ class Outside:
         exports = _export_folder(job, sum(each.nbytes for each in model.parameters()), owned)
         self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"))
         owned.callback(self._exporter.close)
-        process = None
+        process, unix_socket = None, None
+        deadline = time.monotonic() + (ADOPTION_SECONDS if urls else OUTSIDE_START_SECONDS - 60)
         if urls:
             url, key = server_url(urls[index]), os.environ.get("REALSYS_API_KEY")
         else:
             assert plan
             process = ServerProcess(job, index, self._exporter.write({}), plan, gpu, key := os.urandom(16).hex())
             owned.callback(process.close)
-            url = process.url
-        connections = Connections(key)
+            print(f"starting {job.run.server.backend}", flush=True)
+            url, unix_socket = process.url, process.wait_for_socket(deadline)
+        connections = Connections(key, unix_socket)
         owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
         self._relay = Relay(self._server, self._lose)
-        self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model))))
+        self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
         self._server.context = min(self._server.context or 1 << 62, context_length(model))
         http.start({"POST /generate": self._relay.generate})
 
@@ -133,12 +135,10 @@ class Outside:
             return self._exporter.write(self._adapter.merged(self._receive(version, self._adapter.weights)))
         return self._exporter.write(self._receive(version, self._exporter.weights))
 
-    async def _meet(self, process: ServerProcess | None, ids: list[int]) -> None:
+    async def _meet(self, process: ServerProcess | None, ids: list[int], deadline: float) -> None:
         server, backend = self._server, self._run.server.backend
         if process:
-            print(f"starting {backend} at {server.url}", flush=True)
             self._watch = asyncio.ensure_future(in_thread(lambda: self._lose(process.wait())))
-        deadline = time.monotonic() + (OUTSIDE_START_SECONDS - 60 if process else ADOPTION_SECONDS)
         for attempt in itertools.count():
             self.poll()
             try:

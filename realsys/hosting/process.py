@@ -1,4 +1,4 @@
-"""An SGLang or vLLM process that a worker owns. It listens on loopback, and dies with the worker."""
+"""An SGLang or vLLM process that a worker owns. Other users can't call it, and it dies with the worker."""
 
 import contextlib
 import os
@@ -6,23 +6,33 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
 import torch
 
-from realsys.errors import ConfigError
+from realsys.errors import ConfigError, RealsysError
 from realsys.launch.capped_log import CappedLog
 from realsys.launch.hardware import Memory
+from realsys.launch.local import LocalLauncher
+from realsys.launch.private_store import MAX_SOCKET_PATH
 from realsys.launch.reaper import GRACE_SECONDS, end_processes
 from realsys.launch.resources import thread_budget
-from realsys.masking import StreamMask
+from realsys.masking import StreamMask, add_secrets
 from realsys.runs.config import Job
 from realsys.runs.config.plan import Plan
 from realsys.runs.node import check_run_folder
 
 _SHOWN_LINES = 25
 _LARGEST_SHARE = 0.92  # vLLM's own default
+# Only `--api-key` guards all of SGLang's routes, and on a command line every user could read the key. So this adds it
+# within the process, and then does what `python -m` does.
+_WITH_KEY = (
+    "import os, runpy, sys; module = sys.argv.pop(1); "
+    "sys.argv[1:1] = ['--api-key', os.environ['SGLANG_ADMIN_API_KEY']]; "
+    "runpy.run_module(module, run_name='__main__', alter_sys=True)"
+)
 
 
 class ServerProcess:
@@ -33,16 +43,40 @@ class ServerProcess:
             port = placeholder.getsockname()[1]
         self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
         self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
-        argv, env = command_line(job, index, folder, plan, gpu, port, key)
+        add_secrets([key])  # SGLang logs its arguments
+        self._port, self._launcher = port, LocalLauncher()
+        self._socket = os.path.join(self._launcher.scratch_folder(), "http")
+        if len(os.fsencode(self._socket)) > MAX_SOCKET_PATH:
+            self._socket = os.path.join(self._launcher.scratch_folder("/tmp"), "http")
+        argv, env = command_line(job, index, folder, plan, gpu, port, key, self._socket)
         try:
             self._popen = subprocess.Popen(
                 argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
             )
         except OSError as error:
+            self._launcher.close()
             raise ConfigError(f"server.python: {argv[0]} can't be run: {error.strerror}") from None
         self._last_output = b""
         self._logging = threading.Thread(target=self._keep_log, name="realsys-server-log", daemon=True)
         self._logging.start()
+
+    def wait_for_socket(self, deadline: float) -> str | None:
+        """Until the server itself has bound its address, which another user might take first.
+
+        Returns the path of its Unix socket, or None if it is at `url`.
+        """
+        while not os.path.exists(self._socket):
+            if self._popen.poll() is not None:
+                raise RealsysError(self.wait())
+            if time.monotonic() > deadline:
+                raise RealsysError(f"{self._backend} did not come up; see {self._log}")
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(self._popen.pid)
+                for each in (process, *process.children(recursive=True)):
+                    if any(found.laddr.port == self._port for found in each.net_connections("tcp")):
+                        return None
+            time.sleep(0.25)
+        return self._socket
 
     def wait(self) -> str:
         """Until it has ended. Returns what is known of why."""
@@ -57,6 +91,7 @@ class ServerProcess:
             if self._popen.returncode is None:
                 process = psutil.Process(self._popen.pid)
                 end_processes([process, *process.children(recursive=True)], GRACE_SECONDS)
+        self._launcher.close()
 
     def _keep_log(self) -> None:
         assert self._popen.stdout
@@ -77,7 +112,7 @@ def server_gpus(job: Job, index: int) -> list[str]:
 
 
 def command_line(
-    job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, port: int, key: str
+    job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, port: int, key: str, unix_socket: str
 ) -> tuple[list[str], dict[str, str]]:
     """`gpu` is the server's first, as it is now. The user's `args` and `env` come last, so that they win."""
     assert plan.server
@@ -89,7 +124,8 @@ def command_line(
     if server.backend == "vllm":
         # vLLM's share is of the GPU's total, and holds the weights, the activations and the cache.
         share = gpu and _share(planned.static_bytes + planned.working_bytes, gpu.total)
-        module = "vllm.entrypoints.openai.api_server"
+        program = ["-m", "vllm.entrypoints.openai.api_server"]
+        flags |= {"uds": unix_socket}  # in place of the port, since its key does not guard its control routes
         flags |= {"model": folder, "logprobs-mode": "processed_logprobs", "generation-config": "vllm"}
         flags |= {"max-model-len": context, "max-num-seqs": server.max_running}
         flags |= {"gpu-memory-utilization": share, "tensor-parallel-size": width}
@@ -98,7 +134,7 @@ def command_line(
     else:
         # SGLang's share is of what is free when it starts, and holds only the weights and the cache.
         share = gpu and _share(planned.static_bytes, gpu.free)
-        module = "sglang.launch_server"
+        program = ["-c", _WITH_KEY, "sglang.launch_server"]
         flags |= {"model-path": folder, "context-length": context, "mem-fraction-static": share}
         flags |= {"max-running-requests": server.max_running, "device": None if gpus else "cpu", "tp-size": width}
         env |= {"SGLANG_ADMIN_API_KEY": key}
@@ -109,7 +145,7 @@ def command_line(
     if gpus and index < job.sleepers:
         options.append("--enable-sleep-mode" if server.backend == "vllm" else "--enable-memory-saver")
     env |= thread_budget(torch.get_num_threads(), os.environ, server.env)
-    return [server.python or sys.executable, "-m", module, *options, *server.args], inherited | env | server.env
+    return [server.python or sys.executable, *program, *options, *server.args], inherited | env | server.env
 
 
 def _share(size: int, whole: int) -> float:

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from realsys.masking import StreamMask, mask_bytes
+
 MAX_QUEUED_BYTES = 8 << 20
 CHUNK_BYTES = 4096  # small, so that a slow reader is seen to make progress
 HANDOVER_SECONDS = 0.05  # that a write waits for a reader who has kept up so far
@@ -73,10 +75,11 @@ class _Stream(io.RawIOBase):
         self.outlet: Outlet | None = outlet
 
     def write(self, data: Any) -> int:
+        masked = mask_bytes(bytes(data))
         if self.outlet:
-            self.outlet.put(bytes(data))
+            self.outlet.put(masked)
         else:
-            _write_all(self._descriptor, bytes(data))
+            _write_all(self._descriptor, masked)
         return len(data)
 
     def writable(self) -> bool:
@@ -90,12 +93,14 @@ class _Stream(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def guarded_streams(patience: float | None = LAST_OUTPUT_SECONDS, children: bool = True) -> Iterator[None]:
+def guarded_streams(
+    patience: float | None = LAST_OUTPUT_SECONDS, children: bool = True, any_target: bool = False
+) -> Iterator[None]:
     """Route stdout and stderr through outlets. With a `patience` of None, the end waits until all has been read.
 
     With `children`, what other processes write to an inherited pipe goes the same way. So would a C library's last
     words before a crash, which are then lost. A stream that the surrounding program has replaced, as a notebook does,
-    is left alone.
+    is left alone. With `any_target`, children's output to a terminal or a file is taken too, to mask its secrets.
     """
     with contextlib.ExitStack() as outlets_open, contextlib.ExitStack() as routes:
         outlets: dict[tuple[int, int], Outlet] = {}  # one for both streams after 2>&1, which keeps their order
@@ -110,7 +115,7 @@ def guarded_streams(patience: float | None = LAST_OUTPUT_SECONDS, children: bool
             if (key := (found.st_dev, found.st_ino)) not in outlets:
                 outlets[key] = Outlet(descriptor)
                 outlets_open.callback(outlets[key].close, patience)
-            if children and not stat.S_ISREG(found.st_mode) and not os.isatty(descriptor):
+            if any_target or (children and not stat.S_ISREG(found.st_mode) and not os.isatty(descriptor)):
                 routes.enter_context(_captured(descriptor, outlets[key]))
             raw = _Stream(descriptor, outlets[key])
             routes.callback(setattr, raw, "outlet", None)
@@ -128,8 +133,10 @@ def _captured(descriptor: int, outlet: Outlet) -> Iterator[None]:
     restored = threading.Event()
 
     def forward() -> None:
+        masking, chunk = StreamMask(), None
         with open(reading, "rb", 0) as pipe:
-            while data := pipe.read(1 << 16):
+            while chunk != b"":
+                data = masking.feed(chunk := pipe.read(1 << 16))
                 if restored.is_set():  # from a child that is still running
                     _write_all(descriptor, data)
                 else:

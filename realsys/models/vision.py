@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from realsys.errors import ConfigError, needs
+from realsys.limits import MAX_IMAGES, MAX_PIXELS
 
 # In these, an image only replaces some embeddings. Others also change positions or masks, which nothing here does.
 ARCHITECTURES = ("idefics3", "llava", "smolvlm")
-MAX_IMAGES = 16
-MAX_PIXELS = 32_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 

@@ -6,10 +6,11 @@ import os
 import re
 
 from realsys.errors import ConfigError
+from realsys.limits import MAX_DATASET_BYTES
 from realsys.rollout.reading.arrow_rows import ArrowRows
 from realsys.rollout.reading.csv_rows import CsvRows
 from realsys.rollout.reading.json_rows import JsonRows
-from realsys.rollout.reading.source import MAX_FILE_BYTES, BadRow, Source
+from realsys.rollout.reading.source import BadRow, Source
 from realsys.rollout.reading.source import Row as Row
 from realsys.runs.config import Data
 from realsys.runs.config.data import could_be_on_hub
@@ -73,8 +74,8 @@ def open_datasets(settings: Data) -> dict[str, Dataset]:
 def _read_file(path: str) -> Source:
     """The content decides before the suffix does, since JSON Lines may have any."""
     try:
-        if os.stat(path).st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB, the most that a dataset may be")
+        if os.stat(path).st_size > MAX_DATASET_BYTES:
+            raise ConfigError(f"{path} is over {MAX_DATASET_BYTES >> 30} GiB, the most that a dataset may be")
         with open(path, "rb") as raw:
             if raw.read(4) == b"PAR1":
                 return ArrowRows.from_parquet(path)

@@ -5,12 +5,13 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from realsys.limits import TOO_LARGE, is_too_large, surely_over
 from realsys.rollout.dataset import Dataset, Row
 from realsys.rollout.reading import images
 from realsys.rollout.reading.checks import check_rows
 from realsys.rollout.reading.images import Picture
 from realsys.rollout.reading.source import BadRow
-from realsys.rollout.reading.wording import Prompt, as_messages, parts_of, worded
+from realsys.rollout.reading.wording import Prompt, as_messages, parts_of, text_of, worded
 from realsys.runs.config import Data
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ class Prompts:
             roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
             kind = (roles, *map(images.shape, pictures))
             try:
+                if self._surely_over(prompt, limit):
+                    return found.append(index)
                 # A token is at least a byte, so most prompts are plainly short enough, given the share of the
                 # template and of images of these sizes.
                 if kind not in overheads:
@@ -75,6 +78,15 @@ class Prompts:
 
         check_rows(dataset, measure)
         return found
+
+    def surely_too_long(self, row: Row, limit: int) -> bool:
+        """Whether its prompt is so far over `limit` tokens that it need not be encoded."""
+        return self._surely_over(self.prompt(row) or "", limit)
+
+    def _surely_over(self, prompt: Prompt, limit: int) -> bool:
+        # Chat templates trim a message, and may leave out earlier thoughts.
+        texts = (text_of(each).strip() for each in as_messages(prompt) if each["role"] != "assistant")
+        return surely_over(limit, "".join(texts), functools.partial(self._tokenizer.encode, verbose=False))
 
     def _prepare(self, row: Row) -> tuple[Prompt | None, tuple[Picture, ...]]:
         settings = self._settings
@@ -111,6 +123,8 @@ class Prompts:
         return self.encode_rendered(self.templater.apply_chat_template(messages, tokenize=False, **options), encoded)
 
     def _ids(self, text: str, encoded: tuple[str, ...], special: bool) -> list[int]:
+        if is_too_large(text):
+            raise ValueError(f"it {TOO_LARGE}")
         tokenizer = self._tokenizer
         if not encoded:
             return tokenizer.encode(text, add_special_tokens=special, verbose=False)

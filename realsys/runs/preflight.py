@@ -47,6 +47,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     code.add(sources_of(spec for _, spec in own_code(config)))
     _check_server(config.server)
     _check_extras(config)
+    _check_guidance(config)
     _check_places(config)
     datasets = open_datasets(config.data)
     columns = needed_columns(config.reward)
@@ -63,8 +64,8 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     if reads_images(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):
             importlib.import_module("PIL")
-    for dataset in datasets.values():
-        check_images(dataset, config.data, folder)
+    for name, dataset in datasets.items():
+        check_images(dataset, config.data, folder, config.rollout.group_size if name == "train" else 1)
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
     digests |= {f"data.{name}": data.digest for name, data in datasets.items()}
     digests |= _code_digests(config, code)
@@ -83,6 +84,15 @@ def _check_extras(config: RunConfig) -> None:
         if not importlib.util.find_spec(module):
             with needs(extra):
                 raise ImportError(f"No module named {module!r}")
+
+
+def _check_guidance(config: RunConfig) -> None:
+    regex, schema = config.sampling.regex, config.sampling.json_schema
+    if regex or schema:
+        from realsys.serving.guidance import check_grammar  # late, since it imports numpy
+
+        with naming("sampling.regex" if regex else "sampling.json_schema", "guidance"):
+            check_grammar(regex, schema)
 
 
 def _check_places(config: RunConfig) -> None:

@@ -41,11 +41,15 @@ def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> Non
     shape = outline(inputs.model_folder)
     tokenizer = load_tokenizer(inputs.model_folder)
     kit = Kit(tokenizer, Prompts(tokenizer, run.data, inputs.model_folder), run.data.chat_template_kwargs)
+    limit = run.prompt_limit(run.server.max_context or shape.context)
     try:
-        prompts = [asyncio.run(_first_request(run, kit, row)) for row in inputs.first_rows]
+        prompts = [
+            None if kit.prompts.surely_too_long(row, limit) else asyncio.run(_first_request(run, kit, row))
+            for row in inputs.first_rows
+        ]
     except Exception as error:  # a template raises what it likes
         raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
-    _comment(_first_prompt(run, tokenizer, prompts[0], run.prompt_limit(run.server.max_context or shape.context)))
+    _comment(_first_prompt(run, tokenizer, prompts[0], limit))
     lines, fits = _memory(run, inputs, shape, devices, trained_dtype)
     _comment(lines)
     checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
@@ -136,7 +140,9 @@ def _foreseeable(run: RunConfig) -> bool:
     return all(each.path in ("single_turn", "multi_turn") and not each.args.get("environment") for each in workflows)
 
 
-def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int], limit: int) -> list[str]:
+def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int] | None, limit: int) -> list[str]:
+    if ids is None:
+        return [f"warning: the first prompt is far over {limit} tokens, and will be skipped."]
     if not ids:
         return ["The first row has no prompt, so the workflow makes one. `realsys eval` shows it."]
     text, half = tokenizer.decode(ids), SHOWN_CHARACTERS // 2

@@ -11,10 +11,11 @@ from typing import Any
 from aiohttp import web
 
 from realsys.serving.frontend import Frontend
+from realsys.serving.guidance import GUIDANCE_FAILED
 from realsys.serving.http import Refusal
 from realsys.serving.prompts import Prompt
 from realsys.serving.sequence import Sequence
-from realsys.serving.text import without_beginnings
+from realsys.serving.text import Detokenizer, without_beginnings
 
 KEEPALIVE_SECONDS = 1.0
 BUSY, DONE = b": busy\n\n", b"data: [DONE]\n\n"
@@ -25,12 +26,14 @@ Event = dict[str, Any]
 class Answer:
     """A view of a sequence that holds still while the engine appends. Tokens from `start` to `end` are new."""
 
-    def __init__(self, index: int, prompt: Prompt, sequence: Sequence, tokenizer: Any) -> None:
-        self.index, self.prompt, self.sequence, self._tokenizer = index, prompt, sequence, tokenizer
+    def __init__(self, index: int, prompt: Prompt, sequence: Sequence, frontend: Frontend) -> None:
+        self.index, self.prompt, self.sequence, self._tokenizer = index, prompt, sequence, frontend.tokenizer
         self.start = self.end = 0
         self.finish: str | None = None
         self.began = time.monotonic()
         self._shown = 0
+        skipped = frontend.special_ids if prompt.settings.skip_special_tokens else frozenset()
+        self._detokenizer, self._text, self._decoded = Detokenizer(frontend.tokenizer, skipped), "", 0
 
     def advance(self) -> bool:
         """Take in what the engine has added. Returns whether there is anything."""
@@ -42,13 +45,21 @@ class Answer:
 
     def text(self) -> str:
         """Before the end, only as much as will not change."""
+        if not self.finish:
+            self._text += self._detokenizer.add(self.sequence.output[self._decoded : self.end])
+            self._decoded = self.end
+            return without_beginnings(self._text, self.prompt.settings.stop)
         settings, matched = self.prompt.settings, self.sequence.matched if self.finish == "stop" else None
         keep = settings.include_stop_str_in_output
         ids = self.sequence.output[: self.end - (isinstance(matched, int) and not keep)]
         text = self._tokenizer.decode(ids, skip_special_tokens=settings.skip_special_tokens)
         if isinstance(matched, str) and (place := text.rfind(matched)) >= 0:
             return text[: place + len(matched) * keep]
-        return text if self.finish else without_beginnings(text, settings.stop)
+        return text
+
+    def failure(self) -> Refusal:
+        """Where a regular expression or a schema leads to a dead end, the request is at fault."""
+        return Refusal(400 if self.sequence.error.startswith(GUIDANCE_FAILED) else 500, self.sequence.error)
 
     def unsent(self, text: str) -> str:
         new, self._shown = text[self._shown :], max(self._shown, len(text))
@@ -73,7 +84,7 @@ class Answer:
 async def prepare(frontend: Frontend, prompts: list[Prompt]) -> list[Answer]:
     groups = await frontend.preparer.prepare(prompts)
     pairs = ((prompt, sequence) for prompt, group in zip(prompts, groups, strict=True) for sequence in group)
-    return [Answer(index, *pair, frontend.tokenizer) for index, pair in enumerate(pairs)]
+    return [Answer(index, *pair, frontend) for index, pair in enumerate(pairs)]
 
 
 async def finish(frontend: Frontend, answers: list[Answer], *, may_abort: bool = True) -> None:
@@ -85,7 +96,7 @@ async def finish(frontend: Frontend, answers: list[Answer], *, may_abort: bool =
     for answer in answers:
         answer.advance()
         if answer.finish == "error":
-            raise Refusal(500, answer.sequence.error)
+            raise answer.failure()
         if answer.finish == "abort" and not may_abort:
             raise Refusal(503, "the request was aborted; try again")
 
@@ -103,6 +114,7 @@ async def stream(
     sequences, generated = [answer.sequence for answer in answers], engine.generated
     with frontend.generating(sequences, interval) as news, contextlib.suppress(ConnectionError):  # the client has gone
         await response.prepare(request)
+        written = time.monotonic()
         while not all(answer.finish for answer in answers):
             try:
                 async with asyncio.timeout(KEEPALIVE_SECONDS):
@@ -116,9 +128,12 @@ async def stream(
             news.clear()
             grown = [answer for answer in answers if answer.advance()]
             if failed := next((answer for answer in grown if answer.finish == "error"), None):
-                await response.write_eof(encode([Refusal(500, failed.sequence.error).body]) + DONE)
+                await response.write_eof(encode([failed.failure().body]) + DONE)
                 return response
-            await response.write(encode(event for answer in grown for event in events(answer)))
+            data = encode(event for answer in grown for event in events(answer))
+            if data or time.monotonic() - written > KEEPALIVE_SECONDS:  # a dialect may leave events out
+                await response.write(data or BUSY)
+                written = time.monotonic()
         await response.write_eof(encode(last()) + DONE)
     return response
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
+from realsys.limits import MAX_QUEUED_PIXEL_BYTES
 from realsys.serving.engine import Engine
 from realsys.serving.http import HttpServer, Refusal
 from realsys.serving.prompts import Preparer
 from realsys.serving.sequence import Sequence
 
 MAX_QUEUED = 16384
-MAX_QUEUED_IMAGE_BYTES = 4 << 30
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ class Frontend:
     ) -> None:
         self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
         self.preparer = Preparer(engine, tokenizer)
+        self.special_ids = frozenset(token for token, word in tokenizer.added_tokens_decoder.items() if word.special)
         self._wake, self._max_queued = wake, max_queued
         self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}
         self._jobs: collections.deque[tuple[Callable[[], bool], Callable[[], Any], Future[Any]]] = collections.deque()
@@ -119,7 +120,7 @@ class Frontend:
             raise Refusal(503, f"the queue of {self._max_queued} requests is full; try again")
         if any(sequence.images for sequence in sequences):
             held = {sequence.images for sequence in self._listeners if sequence.images}
-            if sum(images.size for images in held) > MAX_QUEUED_IMAGE_BYTES:
+            if sum(images.size for images in held) > MAX_QUEUED_PIXEL_BYTES:
                 raise Refusal(503, "the queue is full of images; try again")
 
     def _announce(self, sequences: list[Sequence]) -> None:

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from realsys.errors import ConfigError, needs
+from realsys.limits import MAX_GRAMMAR_CHARACTERS, parse_json
+from realsys.serving.schema_cycles import endless_reference
 
-MAX_GRAMMAR_CHARACTERS = 1 << 18
+GUIDANCE_FAILED = "guidance failed"
 
 
 class Guide:
@@ -38,7 +40,7 @@ class Guide:
         """Returns what went wrong, if anything did."""
         if token not in self._end_tokens:
             self._matcher.consume_token(token)
-        return f"guidance failed: {self._matcher.get_error()[:300]}" if self._matcher.is_error() else None
+        return f"{GUIDANCE_FAILED}: {self._matcher.get_error()[:300]}" if self._matcher.is_error() else None
 
 
 def forbid(logits: Tensor, allowed_bits: Tensor) -> None:
@@ -57,11 +59,8 @@ class Guides:
         self._compile = functools.lru_cache(32)(self._compile_anew)
 
     def make(self, regex: str | None, schema: Any) -> Guide:
-        text = regex if regex is not None else schema if isinstance(schema, str) else json.dumps(schema)
-        if len(text) > MAX_GRAMMAR_CHARACTERS:
-            raise ConfigError(f"it is over {MAX_GRAMMAR_CHARACTERS:,} characters long")
         with self._lock:
-            return self._compile(text, regex is not None).copy()
+            return self._compile(_grammar_text(regex, schema), regex is not None).copy()
 
     def _compile_anew(self, text: str, is_regex: bool) -> Guide:
         with needs("guidance"):
@@ -72,15 +71,40 @@ class Guides:
             self._words = self._words or llguidance.hf.from_tokenizer(self._tokenizer, size)
         except ValueError as error:
             raise ConfigError(f"guidance does not work with this model's tokenizer ({error})") from None
-        try:
-            if is_regex:
-                grammar = llguidance.LLMatcher.grammar_from_regex(text)
-            else:  # left to choose its own whitespace, a small model may write nothing else
-                layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=layout)
-            matcher = llguidance.LLMatcher(self._words, grammar, log_level=0)
-        except ValueError as error:
-            raise ConfigError(str(error)[:300]) from None
-        if matcher.is_error():
-            raise ConfigError(matcher.get_error()[:300])
-        return Guide(matcher, self._end_tokens)
+        return Guide(_matcher(self._words, text, is_regex), self._end_tokens)
+
+
+def check_grammar(regex: str | None, schema: Any) -> None:
+    """Raises ConfigError where a server would refuse it. No model is needed."""
+    with needs("guidance"):
+        import llguidance
+    _matcher(llguidance.LLTokenizer("byte"), _grammar_text(regex, schema), regex is not None)
+
+
+def _grammar_text(regex: str | None, schema: Any) -> str:
+    text = regex if regex is not None else schema if isinstance(schema, str) else json.dumps(schema)
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ConfigError(f"it is over {MAX_GRAMMAR_CHARACTERS:,} characters long")
+    return text
+
+
+def _matcher(words: Any, text: str, is_regex: bool) -> Any:
+    import llguidance
+
+    try:
+        if is_regex:
+            grammar = llguidance.LLMatcher.grammar_from_regex(text)
+        elif reference := endless_reference(parse_json(text)):
+            raise ValueError(f"the $ref {reference!r} always leads to another, so no finite value matches it")
+        else:  # left to choose its own whitespace, a small model may write nothing else
+            layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=layout)
+        matcher = llguidance.LLMatcher(words, grammar, log_level=0)
+    except ValueError as error:
+        raise ConfigError(str(error)[:300]) from None
+    if matcher.is_error():
+        raise ConfigError(matcher.get_error()[:300])
+    (trial := matcher.deep_copy()).compute_bitmask()
+    if trial.is_error():
+        raise ConfigError(f"no text can match it ({trial.get_error().splitlines()[0][:200]})")
+    return matcher

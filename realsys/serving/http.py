@@ -3,8 +3,8 @@
 import asyncio
 import hmac
 import ipaddress
-import json
 import socket
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ClassVar, TypeVar
 
@@ -14,9 +14,10 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from realsys.addresses import url_host
 from realsys.background import Background
 from realsys.errors import ConfigError
+from realsys.limits import MAX_BODY_BYTES, parse_json
+from realsys.serving import callers
 from realsys.validation import validate
 
-MAX_BODY_BYTES = 32 << 20
 _OPEN_PATHS = ("/health", "/health/", "/health_generate")
 
 Handler = Callable[[web.Request], Awaitable[Any]]  # it returns a response, or what to send as JSON
@@ -63,9 +64,9 @@ B = TypeVar("B", bound=Body)
 
 async def read_json(request: web.Request) -> dict[str, Any]:
     try:
-        fields = json.loads(await request.read() or b"{}")
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"the body is not JSON: {error}") from None
+        fields = parse_json(await request.read() or b"{}")
+    except ValueError as error:
+        raise Refusal(400, f"the body is not JSON that can be read: {error}") from None
     if not isinstance(fields, dict | None):
         raise Refusal(400, "the body should be a JSON object")
     return fields or {}
@@ -103,11 +104,14 @@ def bind(host: str, port: int, key: str | None) -> socket.socket:
 
 
 class HttpServer:
-    def __init__(self, listener: socket.socket, key: str | None) -> None:
+    def __init__(self, listener: socket.socket, key: str | None, *, name: str = "", own_keys: bool = False) -> None:
+        """`name` is the host name that callers were given. With `own_keys`, each route checks a key by itself."""
         self.host, port = listener.getsockname()[:2]
         self.url = f"http://{url_host(self.host)}:{port}"
         self.background = Background("HTTP server")
         self._listener, self._key = listener, key
+        self._name, self._own_keys = name, own_keys
+        self._own_connections: weakref.WeakSet[asyncio.Transport] = weakref.WeakSet()
         self._runner: web.AppRunner | None = None
 
     def start(self, routes: dict[str, Handler]) -> None:
@@ -153,7 +157,18 @@ class HttpServer:
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if request.path not in _OPEN_PATHS and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
                 raise Refusal(401, "the request lacks this server's key, as a bearer token")
-        elif "Origin" in request.headers or request.headers.get("Sec-Fetch-Site", "none") != "none":
+        elif callers.from_web_page(request):
             raise Refusal(403, "a web page may not call a server that has no key")  # any page can reach loopback
+        elif not self._own_keys:
+            self._admit_without_key(request)
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+
+    def _admit_without_key(self, request: web.Request) -> None:
+        remedy = "start it with REALSYS_API_KEY to let others in"
+        if not callers.names_this_machine(request.headers.get("Host", "localhost"), self._name):
+            raise Refusal(403, f"a server without a key answers only to the Host localhost or {self.host}; {remedy}")
+        if (connection := request.transport) not in self._own_connections:
+            if not connection or not callers.is_own_user(*map(connection.get_extra_info, ("peername", "sockname"))):
+                raise Refusal(403, f"a server without a key admits only the user who started it; {remedy}")
+            self._own_connections.add(connection)

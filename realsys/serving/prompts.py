@@ -10,16 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from realsys.errors import ConfigError
+from realsys.limits import MAX_REQUEST_PIXEL_BYTES, MAX_SEQUENCES, TOO_LARGE, is_too_large, surely_over
 from realsys.models.loading import end_tokens
 from realsys.models.vision import ImageReader, Images, sees
 from realsys.serving.engine import Engine
 from realsys.serving.guidance import Guide, Guides
 from realsys.serving.sequence import Sequence
-from realsys.serving.settings import MAX_SEQUENCES, Settings
+from realsys.serving.settings import Settings
 from realsys.serving.text import StopStrings
-
-_MAX_CHARACTERS_PER_TOKEN = 128  # so that hopeless text is refused without being tokenized
-_MAX_IMAGE_BYTES = 2 << 30  # of one request, as the model takes them
 
 
 @dataclass
@@ -70,8 +68,9 @@ class Preparer:
             groups.append(self._sequences(prompt))
             if images := groups[-1][0].images:
                 seen.add(images)
-                if sum(each.size for each in seen) > _MAX_IMAGE_BYTES:
-                    raise ConfigError(f"{prompt.images_field}: they take over {_MAX_IMAGE_BYTES >> 30} GiB; send fewer")
+                if sum(each.size for each in seen) > MAX_REQUEST_PIXEL_BYTES:
+                    most = MAX_REQUEST_PIXEL_BYTES >> 30
+                    raise ConfigError(f"{prompt.images_field}: they take over {most} GiB; send fewer")
         return groups
 
     def _sequences(self, prompt: Prompt) -> list[Sequence]:
@@ -125,19 +124,25 @@ class Preparer:
     def _encode(self, prompt: Prompt) -> tuple[list[int], Images | None]:
         content, context = prompt.content, self._engine.context
         with naming(prompt.field):
-            if len(content) > context * _MAX_CHARACTERS_PER_TOKEN:
+            if self._surely_too_long(content):
                 raise ValueError(f"it does not fit the context of {context} tokens")
-            if isinstance(content, str):
-                content.encode()  # half of a surrogate pair is no text
-                if not prompt.images:
-                    special = prompt.add_special_tokens
-                    content = self._tokenizer.encode(content, add_special_tokens=special, verbose=False)
+            if isinstance(content, str) and not prompt.images:
+                special = prompt.add_special_tokens
+                content = self._tokenizer.encode(content, add_special_tokens=special, verbose=False)
             if not content:
                 raise ValueError("the prompt is empty")
         if not prompt.images:
             return list(content), None  # type: ignore[arg-type]
         with naming(prompt.images_field):
             return self._read(content if isinstance(content, str) else tuple(content), prompt.images)
+
+    def _surely_too_long(self, content: str | list[int]) -> bool:
+        if not isinstance(content, str):
+            return len(content) > self._engine.context * 2  # a nearer miss gets the exact counts in its message
+        content.encode()  # half of a surrogate pair is no text
+        if is_too_large(content):
+            raise ValueError(f"it {TOO_LARGE}")
+        return surely_over(self._engine.context, content, functools.partial(self._tokenizer.encode, verbose=False))
 
     def _read_anew(self, content: str | tuple[int, ...], images: tuple[str, ...]) -> tuple[list[int], Images]:
         if not self.reader:

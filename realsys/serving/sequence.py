@@ -57,6 +57,11 @@ class Sequence:
         """All that has been generated, before an interruption too."""
         return self.prompt[-self.earlier :] + self.output if self.earlier else self.output
 
+    def last_tokens(self, count: int) -> list[int]:
+        """The end of `answer`, without a copy of all of it."""
+        missing = min(self.earlier, count - len(self.output))
+        return self.prompt[-missing:] + self.output if missing > 0 else self.output[-count:]
+
     @property
     def too_short(self) -> bool:
         return self.earlier + len(self.output) < self.min_new_tokens

@@ -4,10 +4,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field
 
+from realsys.limits import MAX_SEQUENCES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from realsys.serving.http import Body
 from realsys.serving.sequence import MAX_TOP_LOGPROBS
-
-MAX_SEQUENCES = 4096  # of one request
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or millions of bad entries would each be described
@@ -45,7 +44,9 @@ class Settings(Body):
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_token_keys)] = {}
     seed: int | None = None
     stop: Annotated[
-        Many[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64), BeforeValidator(listed)
+        Many[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]],
+        Field(max_length=MAX_STOP_STRINGS),
+        BeforeValidator(listed),
     ] = []
     stop_token_ids: Many[int] = []
     ignore_eos: bool = False

@@ -4,11 +4,24 @@ import contextlib
 import threading
 from typing import Any
 
+from aiohttp import web
+
 from realsys.serving.dialects import chat, openai, openrlhf, sglang, sglang_control, trl, vllm_control
 from realsys.serving.engine import Engine
 from realsys.serving.frontend import MAX_QUEUED, Frontend
-from realsys.serving.http import Handler, HttpServer
+from realsys.serving.http import Handler, HttpServer, Refusal
 from realsys.serving.updates import Updates
+
+
+def _awake(engine: Engine, health: Handler) -> Handler:
+    """Not for a run's own servers, which the run itself puts to sleep and wakes."""
+
+    async def check(request: web.Request) -> Any:
+        if engine.asleep:
+            raise Refusal(503, "the server is asleep, and holds requests until /wake_up or /resume_memory_occupation")
+        return await health(request)
+
+    return check
 
 
 class Standalone:
@@ -29,6 +42,7 @@ class Standalone:
             routes |= generating.routes(frontend)
         for controlling in (sglang_control, vllm_control, trl):
             routes |= controlling.routes(frontend, updates)
+        routes |= {route: _awake(engine, handler) for route, handler in routes.items() if " /health" in route}
         engine.expect_updates()
         http.start(routes)
 

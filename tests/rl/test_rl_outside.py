@@ -18,13 +18,25 @@ from serve_support import Served
 from tiny import make_model, write_task
 
 STAND_IN = """
-import os, sys
+import os, socket, sys
 from realsys.cli import main
 from realsys.serving.engine import Engine
 
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 assert flags["--host"] == "127.0.0.1" and flags["--mine"] == "a b"
-key = os.environ.get("VLLM_API_KEY") or os.environ["SGLANG_ADMIN_API_KEY"]
+key = os.environ.get("VLLM_API_KEY") or flags["--api-key"]
+assert key not in open("/proc/self/cmdline").read()
+print("its key is", key, flush=True)
+if "VLLM_API_KEY" in os.environ:
+    from realsys.serving import http
+
+    class Private(socket.socket):
+        def getsockname(self):
+            return "127.0.0.1", 0
+
+    assert os.stat(os.path.dirname(flags["--uds"])).st_mode & 0o077 == 0
+    (listener := Private(socket.AF_UNIX)).bind(flags["--uds"])
+    http.bind = lambda *args: listener
 model = flags.get("--model") or flags["--model-path"]
 sleep = Engine.sleep
 Engine.sleep = lambda *args: print("falls asleep", flush=True) or sleep(*args)
@@ -51,7 +63,8 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
     check_history(run, 64, 4, 2)
     assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
-    assert (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text().count("falls asleep") >= 6
+    log = (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text()
+    assert log.count("falls asleep") >= 6 and "its key is (hidden)" in log
 
 
 @pytest.mark.parametrize(
@@ -65,7 +78,7 @@ def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path,
     job = Job(run=run, model_folder="", weights_folder="", digests={}, sleepers=1)
     server = ServerPlan(kv_cache_tokens=4096, context=2048, static_bytes=6e9, working_bytes=3e9)
     plan, gpu = Plan(dtype="bfloat16", prompt_tokens=9, server=server), Memory(20e9, 24e9, True)
-    (first, env), (second, _) = (command_line(job, index, "model", plan, gpu, 1, "key") for index in (0, 1))
+    (first, env), (second, _) = (command_line(job, index, "model", plan, gpu, 1, "key", "socket") for index in (0, 1))
     planned = {
         "vllm": {"--gpu-memory-utilization": str(9 / 24), "--max-model-len": "2048"},
         "sglang": {"--mem-fraction-static": str(6 / 20), "--context-length": "2048"},

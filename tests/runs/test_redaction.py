@@ -3,8 +3,11 @@
 import hashlib
 import itertools
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -196,3 +199,16 @@ def test_a_run_masks_what_its_workers_print_and_raise(tmp_path, tiny_model, monk
     written = everything_in(run.folder)
     assert "calling with (hidden) (hidden)" in written and "401 for (hidden) and (hidden)" in run.output
     assert KEY not in written + run.output and KEY[::-1] not in written + run.output
+    with open(log := tmp_path / "eval.txt", "w") as output:
+        argv = [
+            sys.executable,
+            "-m",
+            "realsys",
+            "eval",
+            run.folder / "config.yaml",
+            "--limit",
+            "1",
+            f"data.eval={tmp_path}/train.jsonl",
+        ]
+        subprocess.run(argv, stdout=output, stderr=output, env=os.environ | {"JUDGE": KEY[::-1]}, timeout=200)
+    assert "calling with (hidden) (hidden)" in log.read_text() and KEY not in log.read_text()

@@ -20,7 +20,7 @@ MODEL = "policy"
 class Proxy:
     def __init__(self, host: str) -> None:
         self._sessions: dict[bytes, Session] = {}  # by the key's hash, so that a look-up's time tells nothing
-        self._http = HttpServer(bind(host, 0, "each episode has its own"), None)
+        self._http = HttpServer(bind(host, 0, "each episode has its own"), None, own_keys=True)
         self.url = f"{self._http.url}/v1"
         routes = {
             "POST /v1/chat/completions": chat.complete,

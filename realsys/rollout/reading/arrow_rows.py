@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from realsys.errors import ConfigError, needs, suggestion
-from realsys.rollout.reading.source import MAX_FILE_BYTES, BadRow, Row
+from realsys.limits import MAX_DATASET_BYTES
+from realsys.rollout.reading.source import BadRow, Row
 from realsys.rollout.scoring.wire import pack
 
 _BATCH_ROWS = 64  # few, since rows may hold images
@@ -27,8 +28,8 @@ class ArrowRows:
         try:
             with pyarrow.parquet.ParquetFile(path) as file:
                 groups = map(file.metadata.row_group, range(file.num_row_groups))
-                if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
-                    raise ConfigError(f"{path} unpacks to over {MAX_FILE_BYTES >> 30} GiB, the most for a dataset")
+                if sum(group.total_byte_size for group in groups) > MAX_DATASET_BYTES:
+                    raise ConfigError(f"{path} unpacks to over {MAX_DATASET_BYTES >> 30} GiB, a dataset's limit")
                 # In batches: a nested column of over 2 GiB can't be read at once.
                 return cls(pyarrow.Table.from_batches(file.iter_batches(1024), file.schema_arrow))
         except (pyarrow.ArrowException, OSError) as error:

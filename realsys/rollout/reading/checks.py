@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 
 from realsys.errors import ConfigError, suggestion
+from realsys.limits import TOO_LARGE, is_too_large
 from realsys.rollout.dataset import Dataset, PlacedRow
 from realsys.rollout.reading import images
 from realsys.rollout.reading.csv_rows import CsvRows
@@ -59,6 +60,8 @@ def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows:
         if any(message["role"] not in _ROLES for message in messages):
             odd_roles.append(index)
         text = "".join(f"<{each['role']}>\n{part.get('text', '')}\n" for each in messages for part in parts_of(each))
+        if is_too_large(text):
+            raise BadRow(f"has a prompt that {TOO_LARGE}; shorten or remove it")
         heapq.heappushpop(longest, (len(text.encode(errors="replace")), text))
         if tabular and _MESSAGES_AS_TEXT.match(row.get(settings.prompt_key) or row.get("messages", "")):
             raise BadRow("has chat messages in a cell, which can only hold text; save them as JSON Lines or Parquet")
@@ -73,7 +76,7 @@ def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows:
     return [text for _, text in longest if text]
 
 
-def check_images(dataset: Dataset, settings: Data, model_folder: str) -> None:
+def check_images(dataset: Dataset, settings: Data, model_folder: str, group_size: int = 1) -> None:
     sees = images.reads_images(model_folder)
     unseen: list[int] = []
 
@@ -82,8 +85,7 @@ def check_images(dataset: Dataset, settings: Data, model_folder: str) -> None:
             return
         messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
         if sees:
-            for picture in images.place_images(messages, given, row.folder)[1]:
-                images.shape(picture)
+            images.check_prompt(images.place_images(messages, given, row.folder)[1], group_size)
         elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
             raise BadRow("has an image, and the model reads none")
         elif given:

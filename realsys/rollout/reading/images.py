@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import needs
+from realsys.limits import MAX_GROUP_IMAGE_BYTES, MAX_IMAGE_BYTES, MAX_IMAGES, MAX_PIXELS, MIB
 from realsys.models.chat import Message
 from realsys.rollout.reading.source import BadRow, Row
 from realsys.rollout.reading.wording import IMAGE_PARTS, parts_of
@@ -16,7 +17,6 @@ from realsys.rollout.reading.wording import IMAGE_PARTS, parts_of
 Picture = bytes | str  # a file's bytes, or its absolute path
 
 MARK = "<image>"
-MAX_IMAGE_BYTES = 64 << 20
 
 
 def reads_images(model_folder: str) -> bool:
@@ -62,7 +62,7 @@ def encoded(picture: Picture) -> str:
 
 def shape(picture: Picture) -> tuple[Any, ...]:
     """What decides how many tokens it takes. Only the file's header is decoded."""
-    from realsys.models.vision import FORMATS, MAX_PIXELS
+    from realsys.models.vision import FORMATS
 
     with needs("vision"):
         from PIL import ExifTags, Image
@@ -76,6 +76,21 @@ def shape(picture: Picture) -> tuple[Any, ...]:
     except (OSError, SyntaxError):
         raise BadRow(f"has {named} that is none of {', '.join(FORMATS)}") from None
     raise BadRow(f"has {named} of over {MAX_PIXELS:,} pixels")
+
+
+def check_prompt(pictures: list[Picture], group_size: int) -> None:
+    """Raises BadRow unless these can reach a server, and a group of their samples the trainer."""
+    if len(pictures) > MAX_IMAGES:
+        raise BadRow(f"has {len(pictures)} images, and a prompt may have {MAX_IMAGES}")
+    for picture in pictures:
+        shape(picture)
+    size = sum(len(each) if isinstance(each, bytes) else os.path.getsize(each) for each in pictures)
+    if size > (most := min(MAX_IMAGE_BYTES, MAX_GROUP_IMAGE_BYTES // group_size)):
+        reason = f" with a rollout.group_size of {group_size}" if most < MAX_IMAGE_BYTES else ""
+        raise BadRow(
+            f"has {size / MIB:.1f} MiB of images, and a prompt may have {most / MIB:.3g} MiB{reason}; "
+            "scale them down, or save them as JPEG"
+        )
 
 
 def _split(part: dict[str, Any]) -> list[dict[str, Any]]:
@@ -109,4 +124,5 @@ def _read(picture: Picture) -> bytes:
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise BadRow(f"has an image, {picture!s:.200}, that can't be read: {reason}") from None
-    raise BadRow(f"has an image of over {MAX_IMAGE_BYTES >> 20} MiB")
+    named = f", {picture}," if isinstance(picture, str) else ""
+    raise BadRow(f"has an image{named} of over {MAX_IMAGE_BYTES // MIB} MiB; scale it down, or save it as JPEG")

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from realsys.errors import ConfigError
+from realsys.limits import MAX_JSON_ARRAY_BYTES, TOO_DEEP, TooDeep, parse_json
 from realsys.rollout.reading.source import BadRow, Row
-
-MAX_ARRAY_BYTES = 1 << 30  # it has to be parsed whole
 
 
 class JsonRows:
@@ -32,9 +31,10 @@ class JsonRows:
 
     @classmethod
     def from_array(cls, file: TextIO) -> "JsonRows":
-        if os.fstat(file.fileno()).st_size > MAX_ARRAY_BYTES:
+        if os.fstat(file.fileno()).st_size > MAX_JSON_ARRAY_BYTES:
             raise ConfigError(
-                f"{file.name} is over {MAX_ARRAY_BYTES >> 30} GiB, the most for a JSON array; use JSON Lines or Parquet"
+                f"{file.name} is over {MAX_JSON_ARRAY_BYTES >> 30} GiB, the most for a JSON array; "
+                "use JSON Lines or Parquet"
             )
         rows, text = cls(), file.read()
         try:
@@ -48,8 +48,10 @@ class JsonRows:
 
     def row(self, index: int) -> Row:
         try:
-            row = json.loads(self._texts[index])
-        except (ValueError, RecursionError) as error:
+            row = parse_json(self._texts[index])
+        except TooDeep:
+            raise BadRow(TOO_DEEP) from None
+        except ValueError as error:
             reason = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise BadRow(f"is not JSON ({reason}); each line holds one object") from None
         if not isinstance(row, dict):

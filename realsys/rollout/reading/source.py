@@ -5,8 +5,6 @@ from typing import Any, Protocol
 
 Row = dict[str, Any]
 
-MAX_FILE_BYTES = 8 << 30
-
 # A column is suggested only if it is this like the name: a wrong guess could put the answer into the prompt.
 COLUMN_LIKENESS = 0.8
 

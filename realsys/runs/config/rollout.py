@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from realsys.limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from realsys.runs.config.base import Count, NonNegative, Number, Positive, Section, Whole
 
 
@@ -26,7 +27,9 @@ class Sampling(Section):
     """Taken from a token's logit once, if the answer has it already."""
     repetition_penalty: Annotated[Number, Field(ge=1e-3, le=2)] = 1.0
     """Over 1, it makes the tokens of the prompt and of the answer so far less likely."""
-    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=64)] = []
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]], Field(max_length=MAX_STOP_STRINGS)
+    ] = []
     """Strings that end an answer: a list, or one."""
     stop_token_ids: list[Whole] = []
     """Tokens that end an answer, besides the model's end tokens."""

@@ -5,7 +5,8 @@ import functools
 import math
 from pathlib import Path
 
-from realsys.models.outline import Shape
+from realsys.limits import PIECE_CHARACTERS, surely_over
+from realsys.models.outline import Shape, outline
 from realsys.runs.config import RunConfig, Server, Trainer
 from realsys.runs.config.plan import DType
 from realsys.runs.config.training import Lora
@@ -112,17 +113,23 @@ def longest_prompt(run: RunConfig, texts: list[str], model_folder: str) -> int:
     """In tokens, from the `texts` of the data's longest prompts. It errs upwards: a token is at least a byte."""
     tokens = max((len(text.encode(errors="replace")) for text in texts), default=0)
     if tokens > _SHORT_PROMPT_BYTES:
-        tokens = _count_tokens(texts, Path(model_folder, "tokenizer.json")) or tokens
+        limit = tokens if tokens <= PIECE_CHARACTERS else run.server.max_context or outline(model_folder).context
+        tokens = (
+            _count_tokens(texts, Path(model_folder, "tokenizer.json"), run.data.max_prompt_tokens or limit) or tokens
+        )
     return min(tokens + _TEMPLATE_TOKENS, run.data.max_prompt_tokens or 1 << 62)
 
 
-def _count_tokens(texts: list[str], path: Path) -> int | None:
+def _count_tokens(texts: list[str], path: Path, limit: int) -> int | None:
+    """A text that is far over `limit` counts as that, and is not tokenised whole."""
     from tokenizers import Tokenizer  # transformers' own, which takes a second less to import than transformers
 
     try:
         tokenizer = Tokenizer.from_file(str(path))
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        if any(surely_over(limit, text, tokenizer.encode) for text in texts):
+            return limit
         return max(len(tokenizer.encode(text)) for text in texts)
     except Exception:  # the library raises the bare type, also for a model that has no such file
         return None

@@ -14,6 +14,8 @@ from realsys.serving.prompts import Prompt
 from realsys.serving.settings import Many, Settings, TopLogprobs, Whole, batched, listed
 from realsys.validation import validate
 
+_DENSE_TOKENS = 256
+
 
 class _Sampling(Settings):
     UNSUPPORTED = ("stop_regex", "ebnf", "structural_tag")
@@ -107,7 +109,14 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
         answers = await prepare(frontend, body.prompts())
         batch |= len(answers) > 1
 
+        sent: dict[int, int] = {}  # how many tokens each answer's last event had
+
         def events(answer: Answer) -> list[dict[str, Any]]:
+            # An event of SGLang's repeats the whole answer. Ever fewer are sent, which keeps their total size linear.
+            before = sent.get(answer.index, 0)
+            if not (body.incremental or answer.finish) and answer.end - before < (before - _DENSE_TOKENS) // 16:
+                return []
+            sent[answer.index] = answer.end
             return [_report(frontend, body, answer) | ({"index": answer.index} if batch else {})]
 
         if body.stream:

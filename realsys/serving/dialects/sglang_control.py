@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from realsys.background import in_thread
 from realsys.errors import ConfigError
+from realsys.serving.callers import from_browser
 from realsys.serving.engine.sleep import PARTS
 from realsys.serving.frontend import Frontend
 from realsys.serving.http import Handler, LenientBody, Refusal, read_body, uninterrupted
@@ -101,6 +102,8 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         return web.Response()
 
     async def flush(request: web.Request) -> web.Response:
+        if request.method == "GET" and from_browser(request):  # slime and SGLang's own tools flush by GET
+            raise Refusal(403, "a browser may not flush the cache by GET, since any link or image could cause one")
         await frontend.between_steps(engine.forget_prompts)
         return web.Response(text="Cache flushed.\n")
 
@@ -165,8 +168,8 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         "POST /update_weights_from_distributed": _result(bucket),
         "POST /end_weight_update": _result(end),
         "POST /update_weight_version": _result(relabel),
-        "GET POST /release_memory_occupation": release,
-        "GET POST /resume_memory_occupation": occupy,
+        "POST /release_memory_occupation": release,
+        "POST /resume_memory_occupation": occupy,
     }
     return {route: uninterrupted(handler) for route, handler in changes.items()} | _information(frontend)
 

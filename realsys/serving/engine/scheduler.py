@@ -318,7 +318,7 @@ class Engine:
         if token in sequence.stop_ids:
             sequence.matched = token
         elif sequence.stops and not sequence.too_short:
-            sequence.matched = sequence.stops.find(sequence.answer)
+            sequence.matched = sequence.stops.find(sequence.last_tokens(sequence.stops.window))
         sequence.versions.append(version)
         if sequence.matched is not None:
             sequence.finish = "stop"
