@@ -159,12 +159,16 @@ def _apply(settings: dict[str, Any], override: str) -> None:
         )
         raise ConfigError(f"{shown} is not of the form key=value, such as trainer.steps=10")
     *sections, last = key.split(".")
+    if re.match(r"reward\.\d+\.", key) and isinstance(settings.get("reward"), str | dict):
+        settings["reward"] = [settings["reward"]]  # one reward is also the first of a list
     parent: Any = settings
     for depth, name in enumerate(sections):
         place = _place_in(parent, name, key)
         section = _at(parent, place)
         if sections[:depth] == ["workers"] and isinstance(section, int):
             section = {"count": section}
+        if sections[:depth] == ["reward"] and name.isdecimal() and isinstance(section, str):
+            section = {"path": section}
         if not isinstance(section, dict | list | None):
             raise ConfigError(f"{key} can't be set, since {'.'.join(sections[: depth + 1])} is not a section")
         parent[place] = parent = {} if section is None else copy.copy(section)  # an alias may share it

@@ -118,6 +118,7 @@ def test_a_folder_s_own_config_finds_its_values_or_names_the_keys(tmp_path):
     write(tmp_path, **judge(api_key=KEY, style="wordy"))  # edited for another experiment
     with pytest.raises(ConfigError, match=r"add: reward.0.args.style=VALUE\."):
         load_config(own)
+    assert load_config(mine, ["reward.0.args.style=brief"]).reward[0].args["style"] == "brief"
     mine.unlink()
     given = ["reward.0.args.style=brief", f"reward.0.args.api_key={KEY}"]
     assert load_config(own, given).reward[0].args == {"api_key": KEY, "style": "brief"}
