@@ -51,12 +51,13 @@ def reach(process, folder, step):
 
 def test_slow_checkpoints_are_waited_for_in_a_run_and_when_its_terminal_closes(tmp_path, tiny_model):
     settings = {
-        "workers": {"model_worker": {"class": "rewards.py:SlowDisk"}},
+        "workers": {"model_worker": {"class": "slow_disk.py:SlowDisk"}},
         "checkpoint": {"every": 20, "grace": 3},
         "watchdog": {"warn_after": 4},
         "trainer": {"steps": 10**6},
     }
-    config, folder = write_task(tmp_path, tiny_model, rewards=REWARDS + SLOW_DISK, **settings), tmp_path / "run"
+    (tmp_path / "slow_disk.py").write_text(SLOW_DISK)
+    config, folder = write_task(tmp_path, tiny_model, **settings), tmp_path / "run"
     window, terminal = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
 
