@@ -34,6 +34,7 @@ from tiny import REWARDS, save_model, write_task
 HEARTBEAT_SECONDS = 3
 OUTAGE_SECONDS = 3
 ROWS = 64
+CALM_STEPS = 50  # before the first fault, to time an undisturbed step
 # Faults are dealt from shuffled copies of this deck, so that every 15 include each kind.
 DECK = ["kill"] * 5 + ["freeze", "two_at_once"] * 2
 DECK += ["redis", "hang_up", "controller_killed", "damaged_checkpoint", "full_disk", "reward_outage"]
@@ -159,7 +160,8 @@ def chaos(folder: Path, model: str, count: int, seed: int) -> None:
     rng, seconds = random.Random(seed), collections.defaultdict(list)
     faults = Faults(config, rng)
     try:
-        faults.run.reach(5)
+        faults.run.reach(CALM_STEPS)
+        usual = statistics.median(line["time/step"] for line in faults.run.metrics if line["step"] > 5)
         began, first = time.monotonic(), faults.run.status["step"]
         for number, kind in zip(range(1, count + 1), deal(rng), strict=False):
             time.sleep(rng.random() / 2)
@@ -183,11 +185,10 @@ def chaos(folder: Path, model: str, count: int, seed: int) -> None:
     print(f"{'':28}{'faults':>7}{'median s':>10}{'worst s':>9}   (a freeze is noticed after {HEARTBEAT_SECONDS} s)")
     for name, times in sorted(seconds.items()):
         print(f"{name:28}{len(times):7}{statistics.median(times):10.1f}{max(times):9.1f}")
-    usual = statistics.median(line["time/step"] for line in run.metrics if line["step"])
     effective = (reached - first) * usual
     print(
         f"effective training time: {effective:.0f} of {wall:.0f} s, or {effective / wall:.1%}, with the faults back to "
-        f"back. That is the {reached - first} steps that were kept, at the median step's {usual:.3f} s."
+        f"back. That is the {reached - first} steps that were kept, at an undisturbed step's {usual:.3f} s."
     )
     lost = (wall - effective) / count
     print(f"A fault costs {lost:.1f} s on average, which at one fault an hour would leave {1 - lost / 3600:.2%}.")
