@@ -24,6 +24,9 @@ class World:
         self.limits = Limits(rng.randint(1, 4), rng.randint(0, 3), rng.choice([None, None, 1, 5]))
         self.rows, self.epochs, self.seed = rng.randint(20, 40), rng.randint(1, 2), seed
         self.skipped, self.bad, self.unwanted = ({row} for row in rng.sample(range(self.rows), 3))
+        self.deadly = (
+            set(rng.sample(range(self.rows), rng.choice([0, 0, 1, 3]))) - self.skipped
+        )  # they kill their worker
         self.fault_rate = rng.choice([0, 0.02, 0.1])
         self.now, self.events, self.queue, self.numbers = 0.0, 0, [], itertools.count(1)
         # What is true, whatever the manager believes.
@@ -118,9 +121,9 @@ class World:
         tokens.append(self.servers[server])
         if self.rng.random() < 0.4:
             return self.later(self.generate, dispatcher, lease, server)
-        if self.unlucky():  # the hand-in is lost, which on a connection means that it has broken
-            return self.kill_worker(lease.worker)
         row = dispatcher.ledger.locate(lease.position)[1]
+        if row in self.deadly or self.unlucky():  # a hand-in is lost only with its connection
+            return self.kill_worker(lease.worker)
         outcome = "failed" if row in self.bad or self.unlucky() else "rejected" if row in self.unwanted else "finished"
         # It does not tell its oldest version: the manager's check of that would hide a fault in routing.
         self.send(dispatcher.hand_in, lease.id, {"outcome": outcome, "oldest": None, "failed_episodes": 0, "error": ""})
@@ -177,6 +180,10 @@ class World:
         assert sum(not lease.finished for lease in leases) <= (limits.max_concurrent or 1 << 30), "too many run at once"
         for count, due in enumerate(sorted(lease.due for lease in leases), 1):
             assert count <= (due - dispatcher.step) * limits.batch_size, "a group can't be trained by its step"
+        running = [lease for lease in leases if not lease.finished]
+        for lease in running:
+            if (suspect := ledger.suspects.get(lease.position)) and suspect.company:
+                assert sum(each.worker == lease.worker for each in running) <= suspect.company, "a suspect has company"
         assert not dispatcher.hopeless
 
     def check_end(self):
@@ -186,6 +193,9 @@ class World:
         ]
         expected = [(epoch, row) for epoch in range(self.epochs) for row in range(self.rows) if row not in self.skipped]
         assert sorted(trained + closed) == expected, "a prompt is lost, or trained twice"
+        if not self.fault_rate:
+            failed = {row for batch in (*self.history, self.last) for _, row in batch["closed"]["failed"]}
+            assert failed == self.bad | self.deadly, "a row is blamed for its neighbour"
         assert all(len(batch["groups"]) == self.limits.batch_size for batch in self.history[:-1])
         assert self.last["ledger"]["counts"]["trained"] == len(trained)
 

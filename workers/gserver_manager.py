@@ -1,21 +1,27 @@
 """The manager: it carries out the decisions of `realsys.dispatch`, and tells it what came of them."""
 
 import collections
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from realsys import Poll, RemoteError, Worker, command
+from realsys.clients.slots import requests_in_flight
 from realsys.control.client import Message
 from realsys.control.directory import worker_order
 from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
+from realsys.dispatch.eval_queue import EvalRow
 from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits
 from realsys.dispatch.ledger import Ledger, Snapshot
+from realsys.errors import RealsysError
 from realsys.runs.config import Job
 from realsys.runs.courier import Courier
 from realsys.runs.peers import Mailbox, OutOfStep, Peer, Reply, RunFailed
+from realsys.runs.scores import missed
 from realsys.weights.version import Version
 
 Answer = Future[Any]
@@ -33,6 +39,7 @@ class GServerManager(Worker):
         self._courier = Courier(self.fleet, self._mail, by_file=job.run.network.weights == "auto")
         self._questions: list[Question] = []
         self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
+        self._eval_rows: dict[EvalRow, Answer] = {}
         self._leavers: set[Peer] = set()
         self._orders = self.peers._ask_controller("run.orders", timeout=600)
         self._finished = 0
@@ -44,8 +51,13 @@ class GServerManager(Worker):
         self._answer(self._questions)
         if self.fleet.any_serves or self._verdict():
             self._answer(self._routes)
+        if reason := self._verdict():
+            self._abandon_eval_rows(RunFailed(reason))
         if self.dispatcher:
             self._drop(self.dispatcher.spent())
+            for job in self.dispatcher.eval_rows.start():
+                message = Message("evaluate", {"row": job.row})
+                self._mail.send(job.worker, message, self._evaluated, self.dispatcher, job, job.worker)
             if not self._orders["paused"]:
                 for lease in self.dispatcher.lease():
                     self._send(self.dispatcher, lease)
@@ -81,7 +93,7 @@ class GServerManager(Worker):
 
     @command
     def helper(self) -> Answer:
-        """A rollout worker for work outside the gate, each in turn, and the shortest context of the servers."""
+        """A rollout worker to survey the data, each in turn, and the shortest context of the servers."""
 
         def choose() -> dict[str, Any] | None:
             if not self.rollout_workers or not self.fleet.members:
@@ -93,12 +105,20 @@ class GServerManager(Worker):
         return self._once(choose)
 
     @command
+    def evaluate(self, row: int) -> Answer:
+        """The answers to a row of the evaluation data."""
+        job = self._opened().eval_rows.add(row)
+        self._eval_rows[job] = Future()
+        return self._eval_rows[job]
+
+    @command
     def open(self, rollback: int, step: int, ledger: Snapshot | None, rows: int, skipped: list[int]) -> None:
         """Go on from the trainer's last step. Work in flight is kept if it belongs to that timeline."""
         if self.dispatcher and rollback == self._rollback and self.dispatcher.step in (step, step + 1):
             return
         run, self._rollback, self._courier.failure = self.run, rollback, None
         self.fleet.enter(rollback)
+        self._abandon_eval_rows(OutOfStep("the run has gone back to a checkpoint"))
         limits = Limits(
             run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
         )
@@ -208,6 +228,7 @@ class GServerManager(Worker):
         epoch, row = dispatcher.ledger.locate(lease.position)
         attempt, server = dispatcher.ledger.attempts[lease.position], self._address(lease.server)
         args = {"lease": lease.id, "epoch": epoch, "row": row, "attempt": attempt, "server": server}
+        args["good_row"] = dispatcher.good_row
         self._mail.send(lease.worker, Message("run", args), self._handed_in, dispatcher, lease)
 
     def _handed_in(self, reply: Reply, dispatcher: Dispatcher, lease: Lease) -> None:
@@ -219,16 +240,46 @@ class GServerManager(Worker):
             self._finished += 1
             dispatcher.hand_in(lease.id, reply.result)
 
+    def _evaluated(self, reply: Reply, dispatcher: Dispatcher, job: EvalRow, worker: Peer) -> None:
+        error = reply.error
+        if error and not isinstance(error, RemoteError):
+            self._lose(worker)
+        elif dispatcher.end_eval_row(job, worker) and (answer := self._eval_rows.pop(job, None)):
+            if not isinstance(error, RemoteError):
+                answer.set_result(reply.result)
+            elif error.type_name == RunFailed.__name__:
+                answer.set_exception(RunFailed(error.message))
+            else:
+                answer.set_result(missed(job.row, self.run.eval.samples, str(error)))
+
+    def _abandon_eval_rows(self, error: Exception) -> None:
+        while self._eval_rows:
+            self._eval_rows.popitem()[1].set_exception(error)
+
     def _lose(self, worker: Peer) -> None:
-        if worker in self.rollout_workers:  # each of its calls tells of its end
-            del self.rollout_workers[worker]
-            if self.dispatcher:
-                self.dispatcher.lose(worker)
-            self._employ()
+        if worker not in self.rollout_workers:  # each of its calls tells of its end
+            return
+        del self.rollout_workers[worker]
+        if self.dispatcher:
+            loss = self.dispatcher.lose(worker)
+            for row, suspect in loss.rows.items():
+                print(f"row {row} of the training data is given up: {suspect.describe()}", file=sys.stderr)
+            for job in loss.eval_rows:
+                print(f"row {job.row} of the evaluation data is a miss: {job.suspect.describe()}", file=sys.stderr)
+                if answer := self._eval_rows.pop(job, None):
+                    answer.set_result(missed(job.row, self.run.eval.samples, job.suspect.describe()))
+            if loss.excused:
+                with contextlib.suppress(RealsysError):  # the run may be ending
+                    self.peers._ask_controller("run.excuse", {"name": worker.name}, timeout=10)
+        self._employ()
 
     def _address(self, server: Any) -> dict[str, Any] | None:
-        member = self.fleet.members.get(server)
-        return None if member is None else {"url": member.url, "context": member.context}
+        """`room` is how many requests each rollout worker may have in flight there."""
+        if (member := self.fleet.members.get(server)) is None:
+            return None
+        max_running = None if self.run.server.urls else self.run.server.max_running
+        room = requests_in_flight(max_running, clients=len(self.rollout_workers) or 1)
+        return {"url": member.url, "context": member.context, "room": room}
 
     def _opened(self) -> Dispatcher:
         if self.dispatcher is None:

@@ -17,6 +17,8 @@ from realsys.runs.scores import evaluation_metrics
 from realsys.runs.timeline import Waits
 
 SHOWN_ANSWERS = 5
+# So many steps in a row without an update end the run; fewer if it has never made one.
+MAX_SKIPPED_STEPS, MAX_SKIPPED_FIRST_STEPS = 10, 5
 
 
 class MasterWorker(AsyncWorker):
@@ -55,6 +57,7 @@ class MasterWorker(AsyncWorker):
         recording = tasks.create_task(self._catch_up(place))
         if self.history.last["step"] < self._trained - 1:  # the trainer remembers only two steps' results
             await recording
+        skipped = place["recent"][-1].get("skipped_steps", 0)
         while True:
             batch, waited = await self._take_batch()
             if not batch["groups"]:
@@ -65,8 +68,14 @@ class MasterWorker(AsyncWorker):
                 await recording
                 # Both calls go out while the manager is asked for a batch, so they reach the trainer before its passes.
                 recording = tasks.create_task(self._record(result))
+                skipped = result.get("skipped_steps", 0)
+                if skipped >= (MAX_SKIPPED_FIRST_STEPS if skipped == self._trained else MAX_SKIPPED_STEPS):
+                    await recording
+                    raise _not_learning(skipped, self._trained)
                 tasks.create_task(self._checkpoint(self._trained))
         await recording
+        if skipped == self._trained > 0:
+            raise _not_learning(skipped, self._trained)
         if self.run.data.eval and "eval/reward" not in self.history.last:  # the epochs ended; nobody knew it was last
             self.history.amend(await self._evaluate(self._trained))
         await self._checkpoint(self._trained, final=True)
@@ -202,6 +211,15 @@ class MasterWorker(AsyncWorker):
 
     def _tell(self, kind: str, **details: Any) -> None:
         self._news.put_nowait({"kind": kind, "spans": self._waits.take_spans(), **details})
+
+
+def _not_learning(skipped: int, step: int) -> RunFailed:
+    state = "the model has not been trained" if skipped == step else f"nothing was learnt after step {step - skipped}"
+    return RunFailed(
+        f"the gradient was not finite in every update of the last {skipped} step{'s' * (skipped > 1)}, so all were "
+        f"skipped and {state}. Look for NaN or infinity in a loss or advantage of your own, and at the size of the "
+        "rewards and of trainer.lr"
+    )
 
 
 async def _miss(end: "asyncio.Future[Any]") -> None:

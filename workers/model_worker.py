@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import sys
 import time
@@ -184,6 +185,8 @@ class ModelWorker(Worker):
         metrics |= {"rollouts/failed": batch["failed_episodes"], "rollouts/rejected": len(batch["closed"]["rejected"])}
         prompts = {"trained": [[place["epoch"], place["row"]] for place in places], **batch["closed"]}
         result = {"step": step, "metrics": metrics, "prompts": prompts}
+        if not math.isfinite(metrics["grad_norm"]):  # every update of the policy was skipped
+            result["skipped_steps"] = self.state["recent"][-1].get("skipped_steps", 0) + 1
         self.state["recent"] = [self.state["recent"][-1], result]
         return {"result": result}
 

@@ -1,6 +1,7 @@
 """A rollout worker: it runs and scores a prompt's group, and keeps the tokens until they are trained."""
 
 import asyncio
+import weakref
 from typing import Any
 
 from realsys import AsyncWorker, command
@@ -11,10 +12,11 @@ from realsys.clients.server import Server
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.rollout.group import Group
+from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner
 from realsys.runs.config import Job
 from realsys.runs.node import check_data, with_model
-from realsys.runs.peers import ALWAYS, MANAGER, enlist
+from realsys.runs.peers import ALWAYS, MANAGER, RunFailed, enlist
 
 
 class RolloutWorker(AsyncWorker):
@@ -28,17 +30,26 @@ class RolloutWorker(AsyncWorker):
             if dataset.digest != job.digests[f"data.{name}"]:
                 raise ConfigError(f"{dataset.path} has changed since the run started")
         self.groups: dict[str, asyncio.Task[Group]] = {}
+        self._servers = weakref.WeakValueDictionary[tuple[str, int], Server]()
         self._surveys: dict[int, dict[str, Any]] = {}
         self._connections, self._started = Connections(server.secret.http_token), True
         await self.runner.start()
         enlist(self, "add_rollout_worker")
 
     @command
-    async def run(self, lease: str, epoch: int, row: int, attempt: int, server: dict[str, Any]) -> Report:
+    async def run(
+        self, lease: str, epoch: int, row: int, attempt: int, server: dict[str, Any], good_row: int | None = None
+    ) -> Report:
         """Carry out a lease. The answer hands it in."""
-        route = self._router(lease, self._server(**server))
-        self.groups[lease] = asyncio.create_task(self.runner.train_group(row, route, f"{epoch}/{attempt}", lease))
-        group = await self.groups[lease]
+        route, any_server = self._router(lease, self._server(**server)), self._router(None, None)
+        if good_row is not None:
+            self.runner.trust(good_row, any_server)
+        work = self.runner.train_group(row, route, f"{epoch}/{attempt}", lease, attempt, any_server)
+        self.groups[lease] = asyncio.create_task(work)
+        try:
+            group = await self.groups[lease]
+        except Outage as outage:
+            return Report(outcome="outage", oldest=None, failed_episodes=0, error=str(outage))
         return {**group.report(), "tokens": group.tokens(self.settings.trainer), "times": group.times}
 
     @command
@@ -68,10 +79,11 @@ class RolloutWorker(AsyncWorker):
         return self._surveys[limit]
 
     @command
-    async def evaluate(self, rows: list[int]) -> list[dict[str, Any]]:
-        route = self._router(None, None)
-        answers = await asyncio.gather(*(self.runner.answers("eval", row, route) for row in rows))
-        return [answer for each in answers for answer in each]
+    async def evaluate(self, row: int) -> list[dict[str, Any]]:
+        try:
+            return await self.runner.answers("eval", row, self._router(None, None))
+        except Outage as outage:
+            raise RunFailed(str(outage)) from None
 
     @command
     async def doing(self) -> dict[str, Any]:
@@ -86,9 +98,13 @@ class RolloutWorker(AsyncWorker):
             await self.runner.close()
             await self._connections.close()
 
-    def _server(self, url: str, context: int) -> Server:
-        timeout, silence = self.settings.rollout.timeout, self.settings.watchdog.heartbeat_timeout
-        return BuiltinServer(url, self._connections, timeout, context, silence)
+    def _server(self, url: str, context: int, room: int) -> Server:
+        """All groups share one object for a server, and so its limit of `room` requests in flight."""
+        if not (server := self._servers.get((url, context))):
+            timeout, silence = self.settings.rollout.timeout, self.settings.watchdog.heartbeat_timeout
+            server = self._servers[url, context] = BuiltinServer(url, self._connections, timeout, context, silence)
+        server.slots.resize(room)
+        return server
 
     def _router(self, lease: str | None, server: Server | None) -> Router:
         """All requests of a group go to one server, which has their prefix, until that one fails."""
@@ -100,7 +116,7 @@ class RolloutWorker(AsyncWorker):
                 if server is None or server is failed:
                     args = {"lease": lease, "avoid": failed and failed.url}
                     place = await self.peers.arequest(MANAGER, "route", args, None, ALWAYS)
-                    server = server if server and server.url == place["url"] else self._server(**place)
+                    server = self._server(**place)
                 return server
 
         return route

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.integrity import check_model
     from realsys.runs.preflight import check_inputs
     from realsys.runs.progress import say
-    from realsys.runs.scores import evaluation_metrics, summary
+    from realsys.runs.scores import evaluation_metrics, nothing_scored, summary
 
     (source, checkpoint), shown = _locate(Path(args.config)), itertools.count()
     if checkpoint and any(each.startswith(("model=", "trainer.lora")) for each in args.overrides):
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     answers = audition(config, inputs, checkpoint, show)
     if args.output:
         _write_new(args.output, map(json_line, answers))
-    if all(answer["reward"] is None for answer in answers):
-        raise RealsysError(f"every episode failed. The last:\n{answers[-1]['error']}")
+    if reason := nothing_scored(answers):
+        raise RealsysError(reason)
     metrics = evaluation_metrics(answers, config.eval)
     if args.metrics:
         _write_new(args.metrics, [json_line(metrics)])
@@ -108,6 +108,8 @@ def _described(answer: dict[str, Any], whole_prompt: bool) -> str:
     from realsys.models.chat import spoken
     from realsys.runs.progress import question
 
+    if answer["reward"] is None and "error" not in answer:
+        return f"\nrow {answer['row']}: left out, since every reward gave None"
     if answer["reward"] is None:
         return f"\nrow {answer['row']}: failed\n{_indented('error', answer['error'])}"
     named = {name[8:].removesuffix("/mean"): x for name, x in answer["metrics"].items() if name.startswith("rewards/")}

@@ -8,6 +8,7 @@ from typing import Any
 
 import aiohttp
 
+from realsys.clients.slots import Slots, socket_budget
 from realsys.errors import RealsysError
 
 
@@ -32,6 +33,7 @@ class Connections:
 
     def __init__(self, key: str | None, unix_socket: str | None = None) -> None:
         self._key, self._unix_socket = key, unix_socket
+        self.slots = Slots(socket_budget())  # for generation; health checks and updates never wait behind it
 
     @functools.cached_property
     def _session(self) -> aiohttp.ClientSession:

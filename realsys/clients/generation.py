@@ -42,7 +42,7 @@ async def generate(request: LLMRequest, route: Router, timeout: float, setting: 
             continue
         failed = server
         tried.add(server)
-        wasted += time.monotonic() - started
+        wasted += time.monotonic() - started - draft.queued
         if problem.queued:
             wasted = min(wasted, time.monotonic() - server.heard)
         if wasted >= timeout:

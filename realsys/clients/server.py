@@ -11,6 +11,7 @@ from typing import Any
 
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.clients.slots import Slots, requests_in_flight
 from realsys.runs.config import answer_bound
 
 MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as long again to answer
@@ -24,6 +25,7 @@ class Draft:
     response: LLMResponse
     on_tokens: Callable[[], None] = lambda: None
     began: float = field(default_factory=time.monotonic)
+    queued: float = 0.0  # the seconds that its last attempt waited for a slot
 
     @property
     def made(self) -> int:
@@ -61,6 +63,8 @@ class Server:
         self.heard = 0.0  # when it last showed, on any request, that it works
         self.gate = asyncio.Event()  # clear while this client holds it for an update
         self.gate.set()
+        self.slots = Slots(requests_in_flight(None))
+        self._failed = 0.0  # when a request last failed while the server showed no sign of work
         self._connections, self._silence = connections, min(MAX_SILENCE_SECONDS, timeout / 3, silence)
         self._attempts: set[asyncio.Task[None]] = set()
         self._checking: asyncio.Task[Unavailable | Refused | None] | None = None
@@ -93,8 +97,22 @@ class Server:
 
     async def generate(self, draft: Draft, patience: float) -> None:
         """One attempt. If the answer's `stop_reason` is still "abort" afterwards, it has to be continued."""
+        draft.queued = 0.0
         if self.context is None:
             await self.check()
+        arrived = time.monotonic()
+        async with self.slots, self._connections.slots:
+            if self._failed > max(arrived, self.heard):  # or each wave of the queue would wait out its own deadline
+                raise Unavailable(f"{self.url} failed the requests before this one", queued=True)
+            draft.queued = time.monotonic() - arrived
+            try:
+                await self._attempt(draft, patience)
+            except Unavailable:
+                if time.monotonic() - self.heard >= self._silence:
+                    self._failed = time.monotonic()
+                raise
+
+    async def _attempt(self, draft: Draft, patience: float) -> None:
         assert self.context is not None
         request, started = draft.request, time.monotonic()
         if (budget := min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - draft.made) <= 0:
@@ -160,6 +178,7 @@ class Server:
         cards = (await self.call("/v1/models", optional=True)).get("data") or [{}]
         self.context = cards[0].get("max_model_len") or 1 << 62
         self.ours = cards[0].get("owned_by") == "realsys"
+        self.slots.resize(requests_in_flight(cards[0].get("max_running")))
 
     def _afresh_if_needed(self, draft: Draft, budget: int) -> int:
         """An outside server takes the tokens so far for a prompt, to which some settings don't apply."""

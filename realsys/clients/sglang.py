@@ -9,6 +9,7 @@ from typing import Any
 
 from realsys.clients.connection import Refused, Unavailable, events
 from realsys.clients.server import Draft, Server
+from realsys.clients.slots import requests_in_flight
 
 TOKENS_PER_EVENT = 16  # each event repeats all before it
 
@@ -81,6 +82,9 @@ class SGLangServer(Server):
         await super()._describe()
         if self.context and not self.ours:
             self.context -= 1  # older releases refuse an exact fit
+            with contextlib.suppress(Unavailable, Refused):
+                info = await self.call("/get_server_info", timeout=self._silence)
+                self.slots.resize(requests_in_flight(info.get("max_running_requests")))
 
     def _body(self, draft: Draft, budget: int) -> dict[str, Any]:
         budget, request = self._afresh_if_needed(draft, budget), draft.request

@@ -161,6 +161,11 @@ class Supervisor:
             if seat.name in self.addresses and time.monotonic() - seat.running_since > SETTLED_SECONDS:
                 seat.failures_in_a_row = 0
 
+    def excuse(self, name: str) -> None:
+        """Give a worker its restarts back, since its last death is put down to the work that it was given."""
+        if seat := self.seats.get(name):
+            seat.failures_in_a_row = 0
+
     def seats_of(self, group: str) -> list[Seat]:
         return [seat for seat in self.seats.values() if seat.group.name == group]
 

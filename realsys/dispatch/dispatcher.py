@@ -3,21 +3,25 @@
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
+from realsys.dispatch.eval_queue import EvalQueue, EvalRow
+from realsys.dispatch.failures import FEW_GROUPS, MAX_ATTEMPTS, Streaks, Suspect
 from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits, capacity, due_soonest, may_take
-from realsys.dispatch.ledger import MAX_ATTEMPTS, Ledger, Snapshot
-from realsys.dispatch.ranking import Ranking
+from realsys.dispatch.ledger import Ledger, Snapshot
+from realsys.dispatch.staff import Staff
 
-FEW_GROUPS = 4
-_REJECTERS = ", so nothing is trained. Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
+# Between two steps, so many deaths of rollout workers are put down to their rows; fewer while no row has ever worked.
+MAX_EXCUSED_DEATHS, MAX_EXCUSED_FIRST_DEATHS = 48, 8
+_REJECTERS = ". Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
 
 
 class Report(TypedDict):
     """What a rollout worker hands in. The tokens stay with it."""
 
-    outcome: Literal["finished", "rejected", "failed"]
+    outcome: Literal["finished", "rejected", "failed", "outage"]  # the last, once a service has been down for too long
     oldest: int | None  # the version of its oldest token
     failed_episodes: int
     error: str | None
@@ -34,6 +38,15 @@ class Batch(TypedDict):
     failed_episodes: int
 
 
+@dataclass
+class Loss:
+    """What came of a rollout worker's death."""
+
+    rows: dict[int, Suspect] = field(default_factory=dict)  # of the training data, given up
+    eval_rows: list[EvalRow] = field(default_factory=list)  # given up
+    excused: bool = False  # the hunt for a row that kills workers should not use up their restarts
+
+
 class Dispatcher:
     """One timeline, from after `step`. Lease ids start with `prefix`, so that those of another are never believed."""
 
@@ -42,44 +55,50 @@ class Dispatcher:
         self.step = step  # the last one that has taken its batch
         self.leases: dict[str, Lease] = {}  # running or finished
         self.hopeless: str | None = None  # why the run should stop
+        self.good_row: int | None = None  # the last whose group had no failure
         self._batch: Batch | None = None
         self._taken: list[Lease] = []
         self._spent: list[Lease] = []
         self._times: dict[str, Sequence[float]] = {}  # of the finished leases
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
-        self._turns, self._last_turn = itertools.count(), dict[Hashable, int]()
-        self._staff, self._least_busy = dict[Hashable, int](), Ranking()  # who gets new leases; its place in the list
+        self._staff, self._streaks = Staff(), Streaks(limits.window)
+        self.eval_rows = EvalQueue(self._staff)
+        self._deaths, self._has_worked = 0, step > 0  # the deaths are since the last step or evaluated row
         # `_count` keeps these equal to what a pass over `leases` would find.
         self._running, self._finished = Counter[int](), Counter[int]()  # by the step at which they are due
-        self._loads, self._busy = Counter[Hashable](), Counter[Hashable]()  # those running, by server and by worker
+        self._loads = Counter[Hashable]()  # those running, by server
         self._kept = Counter[Hashable]()  # by worker: its leases that are not spent, so the taken ones too
         fleet.weigh(self._loads)
         self._closed: dict[str, list[list[int]]] = {"rejected": [], "failed": []}
-        self._failed_episodes = self._failures_in_a_row = self._rejections_in_a_row = 0
-        self._last_error: str | None = None
+        self._failed_episodes = 0
 
     def employ(self, workers: Sequence[Hashable]) -> None:
         """New leases go to these rollout workers."""
-        self._staff, self._least_busy = {worker: place for place, worker in enumerate(workers)}, Ranking()
-        for worker in workers:
-            self._rerank(worker)
+        self._staff.employ(workers)
 
     def lease(self) -> list[Lease]:
-        """Start as many groups as the gate admits, each on the least busy worker."""
-        if (version := self.fleet.version) is None or not self._staff or self.hopeless:
+        """Start as many groups as the gate admits, each on the least busy worker. An evaluation's rows go first."""
+        if (version := self.fleet.version) is None or self.hopeless or self.eval_rows.waiting:
             return []
         accepted, made = self.step * self.limits.batch_size + self._finished.total(), []
         for _ in range(capacity(self.limits, version, accepted, self._running.total())):
-            if (server := self.fleet.choose(version)) is None or (position := self.ledger.draw()) is None:
+            if (position := self.ledger.next_waiting()) is None:
                 break
-            _, worker = self._least_busy.first()
-            self._last_turn[worker] = next(self._turns)
+            company = self.ledger.suspects[position].company if position in self.ledger.suspects else 0
+            if (worker := self._staff.choose(company)) is None or (server := self.fleet.choose(version)) is None:
+                break
+            self.ledger.draw()
+            lease = Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
+            self._staff.start(worker, lease.id, company)
             _add(self._kept, worker, 1)
-            made.append(
-                Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
-            )
-            self._enter(made[-1])
+            self._enter(lease)
+            made.append(lease)
         return made
+
+    def end_eval_row(self, job: EvalRow, worker: Hashable) -> bool:
+        if counts := self.eval_rows.end(job, worker):
+            self._deaths, self._has_worked = 0, True
+        return counts
 
     def route(self, lease_id: str | None, avoid: str | None = None) -> Hashable:
         """The server for a lease's next request, or for one outside the gate. None while there is none."""
@@ -95,37 +114,56 @@ class Dispatcher:
         if (lease := self.leases.get(lease_id)) is None or lease.finished:
             return
         self._failed_episodes += report["failed_episodes"]
+        self._staff.end(lease.worker, lease.id)
+        self.ledger.suspects.pop(lease.position, None)  # its process has outlived it
         outcome, error = report["outcome"], report["error"]
         if outcome == "finished" and report["oldest"] is not None and report["oldest"] < lease.version:
             outcome, error = "failed", f"a server at version {report['oldest']} served a lease of {lease.version}"
         if outcome == "finished":
             self._count(lease, -1)
-            lease.finished, self._failures_in_a_row, self._rejections_in_a_row = True, 0, 0
+            lease.finished = self._has_worked = True
+            self._streaks.failures = self._streaks.rejections = 0
+            if not report["failed_episodes"]:
+                self.good_row = self.ledger.locate(lease.position)[1]
             lease.tokens = report.get("tokens", 0)
             self._times[lease.id] = report.get("times", ())
             self._count(lease, 1)
             return
         self._spend(self._remove(lease_id))
         place = list(self.ledger.locate(lease.position))
-        if outcome == "rejected":
+        if outcome == "outage":
+            self.ledger.put_back(lease.position)
+            self.hopeless = self.hopeless or error
+        elif outcome == "rejected":
             self.ledger.close(lease.position, "rejected")
             self._closed["rejected"].append(place)
-            self._rejections_in_a_row += 1
-            if self._rejections_in_a_row >= max(200, 10 * self.limits.window):
-                self.hopeless = f"the last {self._rejections_in_a_row} groups were all rejected{_REJECTERS}"
-            return
-        if self.ledger.fail(lease.position):
-            self._closed["failed"].append(place)
-        self._failures_in_a_row, self._last_error = self._failures_in_a_row + 1, error
-        # A returned row goes out first, so a window of bad rows could fail this often between two good ones.
-        if self._failures_in_a_row >= MAX_ATTEMPTS * max(FEW_GROUPS, self.limits.window):
-            self._give_up()
+            self._streaks.rejections += 1
+            if verdict := self._streaks.verdict():
+                self.hopeless = self.hopeless or verdict + _REJECTERS
+        else:
+            if self.ledger.fail(lease.position):
+                self._closed["failed"].append(place)
+            self._fail(error)
 
-    def lose(self, worker: Hashable) -> None:
-        """A rollout worker has gone, and its tokens with it. That is no fault of the rows."""
-        self._last_turn.pop(worker, None)
-        self.employ([other for other in self._staff if other != worker])
-        self._return(lease.id for lease in list(self.leases.values()) if lease.worker == worker)
+    def lose(self, worker: Hashable) -> Loss:
+        """A rollout worker has gone, and its tokens with it. One of the rows that it was running may be the cause."""
+        crowd, loss = self._staff.lose(worker), Loss()
+        for lease in [lease for lease in self.leases.values() if lease.worker == worker]:
+            self._spend(self._remove(lease.id))
+            if not lease.finished:
+                (suspect := self.ledger.suspects.setdefault(lease.position, Suspect())).died(crowd)
+                if suspect.guilty:
+                    self._closed["failed"].append(place := list(self.ledger.locate(lease.position)))
+                    self.ledger.close(lease.position, "failed")
+                    self._fail(suspect.describe())
+                    loss.rows[place[1]] = suspect
+                    continue
+            self.ledger.put_back(lease.position)
+        loss.eval_rows = self.eval_rows.lose(worker, crowd)
+        self._deaths += 1
+        most = MAX_EXCUSED_DEATHS if self._has_worked else MAX_EXCUSED_FIRST_DEATHS
+        loss.excused = crowd > 0 and self._deaths <= most
+        return loss
 
     def take(self, step: int) -> Batch | None:
         """The batch of `step`, or None while it must wait. Asking for a step says that the one before is made."""
@@ -144,10 +182,10 @@ class Dispatcher:
             chosen = due_soonest(size, self.leases.values())
         elif self.ledger.next_waiting() is None and not self._running:
             chosen = list(self.leases.values())  # the end of the last epoch
-            if self._failures_in_a_row >= (MAX_ATTEMPTS * FEW_GROUPS if chosen or self.step else 1):
-                self._give_up()
+            if self._streaks.failures >= (MAX_ATTEMPTS * FEW_GROUPS if chosen or self.step else 1):
+                self.hopeless = self.hopeless or self._streaks.describe_failures()
             elif not chosen and not self.step:
-                self.hopeless = f"every group was rejected{_REJECTERS}"
+                self.hopeless = f"every group was rejected, so nothing is trained{_REJECTERS}"
         if chosen is None or self.hopeless:
             return None
         if not chosen:
@@ -155,6 +193,7 @@ class Dispatcher:
         self.step, self._taken = step, [self._remove(lease.id) for lease in chosen]
         self._batch = self._describe(step, chosen)
         self._closed, self._failed_episodes = {"rejected": [], "failed": []}, 0
+        self._deaths = 0
         return self._batch
 
     def give_back(self, step: int, missing: Sequence[str]) -> None:
@@ -199,19 +238,11 @@ class Dispatcher:
             return _add(self._finished, lease.due, change)
         _add(self._running, lease.due, change)
         _add(self._loads, lease.server, change)
-        _add(self._busy, lease.worker, change)
         self.fleet.rerank(lease.server)
-        self._rerank(lease.worker)
 
-    def _rerank(self, worker: Hashable) -> None:
-        if (place := self._staff.get(worker)) is not None:
-            # Equals take turns, or one that rejects all it gets would be given every replacement.
-            self._least_busy.put(worker, (self._busy.get(worker, 0), self._last_turn.get(worker, -1), place))
-
-    def _give_up(self) -> None:
-        self.hopeless = (
-            f"every episode of the last {self._failures_in_a_row} groups failed. The last:\n{self._last_error}"
-        )
+    def _fail(self, error: str | None) -> None:
+        self._streaks.fail(error)
+        self.hopeless = self.hopeless or self._streaks.verdict()
 
     def _describe(self, step: int, leases: list[Lease]) -> Batch:
         groups = []

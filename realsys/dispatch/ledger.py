@@ -4,13 +4,14 @@ A prompt of an epoch has a position in one endless sequence. The ledger keeps a 
 before it that are not closed, so its size does not grow with the dataset.
 """
 
+import dataclasses
 import functools
 import hashlib
 import heapq
 from collections.abc import Collection, Iterable
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
-MAX_ATTEMPTS = 3
+from realsys.dispatch.failures import MAX_ATTEMPTS, Suspect
 
 Outcome = Literal["trained", "rejected", "failed"]
 
@@ -22,6 +23,7 @@ class Snapshot(TypedDict):
     cursor: int
     waiting: list[list[int]]  # position, and its attempts so far
     counts: dict[str, int]
+    suspects: NotRequired[list[list[int]]]  # position, and the fields of its Suspect
 
 
 class Ledger:
@@ -41,6 +43,7 @@ class Ledger:
         self._cursor = saved["cursor"] if saved else 0
         # Every position that has been drawn and not closed.
         self.attempts = {entry[0]: entry[1] for entry in saved["waiting"]} if saved else {}
+        self.suspects = {entry[0]: Suspect(*entry[1:]) for entry in saved.get("suspects", [])} if saved else {}
         self._returned = sorted(self.attempts)
         self._places: dict[int, tuple[int, int]] = {}  # of open positions, each of which is asked for often
         self.counts = dict(saved["counts"]) if saved else {"trained": 0, "rejected": 0, "failed": 0}
@@ -86,13 +89,17 @@ class Ledger:
     def close(self, position: int, outcome: Outcome) -> None:
         del self.attempts[position]
         self._places.pop(position, None)
+        self.suspects.pop(position, None)
         self.counts[outcome] += 1
 
     def snapshot(self, trained: Collection[int] = ()) -> Snapshot:
         """What to resume from once the open positions `trained` have been trained."""
         waiting = [[position, tries] for position, tries in sorted(self.attempts.items()) if position not in trained]
         counts = {**self.counts, "trained": self.counts["trained"] + len(trained)}
-        return {"seed": self._seed, "cursor": self._cursor, "waiting": waiting, "counts": counts}
+        snapshot = Snapshot(seed=self._seed, cursor=self._cursor, waiting=waiting, counts=counts)
+        if self.suspects:
+            snapshot["suspects"] = [[position, *dataclasses.astuple(each)] for position, each in self.suspects.items()]
+        return snapshot
 
 
 def _shuffled(index: int, size: int, key: str) -> int:

@@ -3,12 +3,11 @@
 import collections
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from realsys.dispatch.dispatcher import FEW_GROUPS
+from realsys.dispatch.failures import MAX_ATTEMPTS, Streaks
 from realsys.dispatch.gate import Lease, choose_batch
-from realsys.dispatch.ledger import MAX_ATTEMPTS
 from realsys.errors import RealsysError
 from realsys.rollout.episode import Episode, Workflow
 from realsys.rollout.group import Group
@@ -27,7 +26,7 @@ class Entry:
     position: int
     attempts: int = 0
     episodes: list[Episode] | None = None
-    passed: Filter | None = None
+    passed: list[Filter | None] = field(default_factory=list)  # the filters that have accepted its episodes
 
 
 class Backlog:
@@ -37,9 +36,8 @@ class Backlog:
         self.waiting: collections.deque[Entry] = collections.deque()
         self.leases: dict[Entry, Lease] = {}  # running or finished
         self.given_up = 0  # since the last batch
-        self.last_error: str | None = None
+        self.streaks = Streaks(min(self.window, max_concurrent))
         self._positions = itertools.count()
-        self._failures_in_a_row = self._rejections = 0
 
     @property
     def capacity(self) -> int:
@@ -75,8 +73,13 @@ class Backlog:
         elif (oldest := report["oldest"]) is not None and oldest < lease.version - self.max_staleness:
             self._fail(entry, f"its tokens are of version {oldest}, and the engine was at {lease.version} already")
         else:
-            entry.episodes, lease.finished, self._failures_in_a_row = group.episodes, True, 0
+            entry.episodes, lease.finished, self.streaks.failures = group.episodes, True, 0
             lease.due = lease.due if oldest is None else oldest + 1 + self.max_staleness
+
+    def put_back(self, entry: Entry) -> None:
+        """A running row goes back to wait, with no attempt counted."""
+        self.running -= 1
+        self._return(entry)
 
     def take(self, count: int, should_accept: Filter | None) -> list[list[Episode]] | None:
         """`count` groups for the step that updates the present version, or None if it has to wait."""
@@ -84,9 +87,9 @@ class Backlog:
         for entry, lease in list(self.leases.items()):
             if entry.episodes and lease.due < step:  # the loop has taken less than a batch a version
                 self._return(entry)
-            elif entry.episodes and should_accept and entry.passed is not should_accept:
-                if should_accept(entry.episodes):
-                    entry.passed = should_accept
+            elif entry.episodes and should_accept not in entry.passed:
+                if not should_accept or should_accept(entry.episodes):
+                    entry.passed, self.streaks.rejections = [should_accept], 0
                 else:
                     self._reject(entry)
         if not (chosen := choose_batch(step, count, self.leases.values()) or self._soonest(count)):
@@ -95,7 +98,7 @@ class Backlog:
         entries = {lease.id: entry for entry, lease in self.leases.items()}
         for lease in chosen:
             del self.leases[entries[lease.id]]
-        self.taken, self.given_up, self._rejections = self.taken + count, 0, 0
+        self.taken, self.given_up = self.taken + count, 0
         return [entries[lease.id].episodes or [] for lease in sorted(chosen, key=lambda lease: lease.position)]
 
     def _soonest(self, count: int) -> list[Lease] | None:
@@ -104,22 +107,17 @@ class Backlog:
         return first if len(first) == count and all(lease.finished for lease in first) else None
 
     def _check_hope(self) -> None:
-        width = min(self.window, self.max_concurrent)
-        if (failures := self._failures_in_a_row) >= MAX_ATTEMPTS * max(FEW_GROUPS, width):
-            self._failures_in_a_row = 0
-            raise RolloutFailed(f"every episode of the last {failures} groups failed. The last:\n{self.last_error}")
-        if (rejections := self._rejections) >= max(200, 100 * self.batch_size):
-            self._rejections = 0
-            raise RolloutFailed(f"{rejections} groups have been rejected since the last batch")
+        if verdict := self.streaks.verdict():
+            self.streaks.failures = self.streaks.rejections = 0
+            raise RolloutFailed(verdict)
 
     def _reject(self, entry: Entry) -> None:
         del self.leases[entry]
-        self._rejections += 1
+        self.streaks.rejections += 1
 
     def _fail(self, entry: Entry, error: str | None) -> None:
         entry.attempts += 1
-        self._failures_in_a_row += 1
-        self.last_error = error
+        self.streaks.fail(error)
         if entry.attempts < MAX_ATTEMPTS:
             self._return(entry)
         else:
@@ -128,5 +126,5 @@ class Backlog:
 
     def _return(self, entry: Entry) -> None:
         del self.leases[entry]
-        entry.episodes = entry.passed = None
+        entry.episodes, entry.passed = None, []
         self.waiting.appendleft(entry)

@@ -92,7 +92,8 @@ class Conversation:
             sample.text = self._tokenizer.decode(sample.output_ids, skip_special_tokens=True)
         followed = self._latest[: len(self._opening)] == self._opening
         messages = self._latest[len(self._opening) if followed else -1 :]
-        metrics = {"turns": len(self._turns), **(metrics or {})}
+        metrics = {"workflow/turns" if name == "turns" else name: value for name, value in (metrics or {}).items()}
+        metrics["turns"] = len(self._turns)
         return Episode(list(self._samples), reward, metrics, messages, _opening=self._opening)
 
     async def _encode(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[str]]:

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import functools
 import inspect
 import itertools
 import logging
@@ -19,13 +20,14 @@ from torch import Tensor
 from realsys.background import Background
 from realsys.clients.llm_client import LLMClient, checked_version
 from realsys.clients.messages import LLMRequest, LLMResponse
-from realsys.dispatch.ledger import MAX_ATTEMPTS
+from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, RealsysError
 from realsys.rollout.backlog import Backlog, Entry, Filter, RolloutFailed
 from realsys.rollout.batch import padded
 from realsys.rollout.deadline import Timed, clock_stopped
 from realsys.rollout.episode import Engine, Episode, Kit, Workflow
 from realsys.rollout.group import Group, run_group
+from realsys.rollout.outages import Outage, OutageGuard
 from realsys.rollout.prompts import Prompts
 from realsys.runs.config import Data, Sampling
 from realsys.runs.config.base import Count, Positive, Section, Whole
@@ -48,6 +50,7 @@ class _Options(Section):
     max_concurrent: Count | None
     gconfig: Sampling
     timeout: Positive
+    outage_timeout: Positive
     pad_token_id: int
 
 
@@ -64,6 +67,7 @@ class RolloutEngine(Engine):
         max_concurrent: int | None = None,
         gconfig: Sampling | Mapping[str, Any] | None = None,
         timeout: float = 600.0,
+        outage_timeout: float = 600.0,
         pad_token_id: int = 0,
         tokenizer: Any = None,
     ) -> None:
@@ -82,6 +86,8 @@ class RolloutEngine(Engine):
         self._backlog.catch_up()
         self._paused, self._warned, self._updates, self._problems = False, False, 0, 0
         self._news, self._updating = asyncio.Event(), asyncio.Lock()
+        self._guard = OutageGuard(options.outage_timeout, "outage_timeout", _log.warning)
+        self._outage: Outage | None = None  # until a wait has raised it
         self._tasks: set[asyncio.Task[None]] = set()
         self._feed: tuple[Iterable[Any], Iterator[Any]] | None = None
         self._background = Background("rollout engine")
@@ -201,15 +207,22 @@ class RolloutEngine(Engine):
 
     def _start(self) -> None:
         async def run(entry: Entry) -> None:
-            self._backlog.hand_in(entry, await self._group(entry.data, entry.workflow))
+            try:
+                self._backlog.hand_in(entry, await self._attempt(entry.data, entry.workflow, entry.attempts))
+            except Outage as outage:
+                self._outage = outage
+                self._backlog.put_back(entry)
             self._dispatch()
 
-        for entry in [] if self._paused or self._background.closed else self._backlog.admit():
+        for entry in [] if self._paused or self._outage or self._background.closed else self._backlog.admit():
             self._tasks.add(task := asyncio.create_task(run(entry)))
             task.add_done_callback(self._tasks.discard)
 
-    async def _group(self, data: Any, workflow: Workflow) -> Group:
-        group = await run_group(Timed(workflow, self._options.timeout), None, data, [self] * self._options.group_size)
+    async def _attempt(self, data: Any, workflow: Workflow, attempts: int) -> Group:
+        def episodes(count: int) -> Any:
+            return functools.partial(run_group, Timed(workflow, self._options.timeout), None, data, [self] * count)
+
+        group = await self._guard.run(type(workflow), episodes(self._options.group_size), episodes(1), attempts)
         oldest, own = group.report()["oldest"] or 0, self._backlog.version
         if oldest > own + 1 + self._updates and not self._warned:  # another rank may be one ahead
             self._warned = True
@@ -228,6 +241,9 @@ class RolloutEngine(Engine):
         deadline = None if timeout is None else loop.time() + timeout
         while True:
             self._news.clear()
+            if outage := self._outage:
+                self._outage = None
+                raise RolloutFailed(str(outage))
             groups = backlog.take(count, should_accept)
             self._start()
             if groups or (hungry() and (deadline is None or loop.time() < deadline)):
@@ -235,7 +251,8 @@ class RolloutEngine(Engine):
             idle = not backlog.running and not self._updates
             if idle and backlog.given_up and not backlog.waiting:
                 failed, backlog.given_up = backlog.given_up, 0
-                raise RolloutFailed(f"{failed} rows failed {MAX_ATTEMPTS} times. The last:\n{backlog.last_error}")
+                last = backlog.streaks.last_error
+                raise RolloutFailed(f"{failed} rows failed {MAX_ATTEMPTS} times. The last:\n{last}")
             if idle and timeout is None:
                 raise RolloutTimeout(f"waiting for {count} groups would never end: {self._shortage()}")
             if deadline is not None and loop.time() >= deadline:
@@ -261,8 +278,8 @@ class RolloutEngine(Engine):
 
         async def run(data: Any) -> Group:
             async with slots:
-                for _ in range(MAX_ATTEMPTS):
-                    if (group := await self._group(data, workflow)).report()["outcome"] != "failed":
+                for attempts in range(MAX_ATTEMPTS):
+                    if not (group := await self._attempt(data, workflow, attempts)).failed:
                         return group
             raise RolloutFailed(f"the row {data!r:.80} failed {MAX_ATTEMPTS} times. The last:\n{group.problems[-1]}")
 
@@ -270,6 +287,8 @@ class RolloutEngine(Engine):
         try:
             async with asyncio.timeout(timeout):
                 return [group.episodes for group in await asyncio.gather(*tasks)]
+        except Outage as outage:
+            raise RolloutFailed(str(outage)) from None
         except TimeoutError:
             raise RolloutTimeout(f"the {len(rows)} rows did not end in {timeout:g} s, and are cancelled") from None
         finally:

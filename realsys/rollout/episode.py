@@ -60,6 +60,7 @@ class Kit:
     prompts: Prompts
     template_options: dict[str, Any] = field(default_factory=dict)
     host: str = "127.0.0.1"  # where agents are served
+    max_agents: int = 1024  # that run at once; each has a thread or a process, and a connection to the proxy
 
 
 class Engine:

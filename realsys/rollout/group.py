@@ -18,7 +18,6 @@ from realsys.rollout.dataset import Row
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Engine, Episode, Kit, Sample, Workflow
 from realsys.rollout.rewards import RewardPool
-from realsys.rollout.scoring.rounding import without_rounding
 from realsys.rollout.shaping import shaped_spans
 from realsys.runs.config import RunConfig, Sampling, Trainer, answer_bound
 
@@ -81,6 +80,12 @@ class Group:
     times: tuple[
         float, ...
     ] = ()  # its start as a Unix time, and its seconds in generation, the workflow and the reward
+    # For each engine, in order: its scored episode, why it failed, or None if the workflow rejected it.
+    results: list[Episode | str | None] = dataclasses.field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.problems) and not self.episodes and not self.rejected
 
     def tokens(self, trainer: Trainer) -> int:
         """About how many the trainer will pass over."""
@@ -93,7 +98,7 @@ class Group:
         samples = [sample for episode in self.episodes for sample in episode.samples]
         versions = (v for each in samples for v, sampled in zip(each.versions, each.loss_mask, strict=True) if sampled)
         return {
-            "outcome": "finished" if self.episodes else "failed" if self.problems and not self.rejected else "rejected",
+            "outcome": "finished" if self.episodes else "failed" if self.failed else "rejected",
             "oldest": min(versions, default=None),
             "failed_episodes": len(self.problems),
             "error": self.problems[-1] if self.problems else None,
@@ -119,16 +124,16 @@ async def run_group(
                 engine._annotate(sample)
         return episode
 
-    results = await asyncio.gather(*map(run, engines), return_exceptions=True)
-    problems = [problem_of(result) for result in results if isinstance(result, BaseException)]
-    episodes = [result for result in results if isinstance(result, Episode)]
-    if rewards and (unscored := [episode for episode in episodes if episode.reward is None]):
+    ended = await asyncio.gather(*map(run, engines), return_exceptions=True)
+    results = [problem_of(each) if isinstance(each, BaseException) else each for each in ended]
+    unscored = {at: each for at, each in enumerate(results) if isinstance(each, Episode) and each.reward is None}
+    if rewards and unscored:
         on_scoring()
-        problems += await rewards.score(row, unscored)
-    scored = [episode for episode in episodes if episode.reward is not None]
-    for episode, reward in zip(scored, without_rounding([each.reward or 0.0 for each in scored]), strict=True):
-        episode.reward = reward
-    return Group(scored, problems)
+        problems = await rewards.score(row, list(unscored.values()))
+        for at, problem in zip((at for at, each in unscored.items() if each.reward is None), problems, strict=True):
+            results[at] = problem
+    episodes = [each for each in results if isinstance(each, Episode)]
+    return Group(episodes, [each for each in results if isinstance(each, str)], results=results)
 
 
 def problem_of(error: BaseException) -> str:

@@ -17,6 +17,8 @@ from realsys.rollout.scoring.thoughts import ThoughtReader
 from realsys.rollout.scoring.wire import pack
 from realsys.runs.config import Reward, RunConfig
 
+NO_REWARD = "every reward gave None"
+
 
 def needed_columns(rewards: list[Reward]) -> Needs:
     """Import the rewards, in a process that ends at once. Returns the columns that they require."""
@@ -33,6 +35,7 @@ class RewardPool:
         has_builtin = any(":" not in reward.path for reward in run.reward)
         self._thoughts = ThoughtReader(tokenizer) if tokenizer is not None and has_builtin else None
         self._names = [each["name"] for each in settings]
+        self._means = {f"rewards/{name}/mean" for name in self._names}
         self._processes = Processes(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
         self._found: Found = []
         self._starting = asyncio.Lock()
@@ -84,10 +87,14 @@ class RewardPool:
         if problems := [outcome.problem for outcome in outcomes if outcome.problem]:
             return problems[0]
         if all(outcome.value is None for outcome in outcomes):
-            return "every reward gave None"
+            return NO_REWARD
         episode.reward = 0.0
+        for metric in self._means & episode.metrics.keys():
+            episode.metrics[f"workflow/{metric}"] = episode.metrics.pop(metric)
         for name, reward, outcome in zip(self._names, self._run.reward, outcomes, strict=True):
-            episode.metrics.update(outcome.metrics)
+            for metric, value in outcome.metrics.items():
+                taken = metric in episode.metrics or metric in self._means
+                episode.metrics[f"rewards/{name}/{metric}" if taken else metric] = value
             if outcome.value is not None:
                 episode.reward += reward.weight * outcome.value
                 episode.metrics[f"rewards/{name}/mean"] = outcome.value

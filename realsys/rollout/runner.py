@@ -1,11 +1,16 @@
 """A run's episodes, from its rows to scored groups: what a rollout worker and `realsys eval` both do."""
 
 import asyncio
+import functools
+import itertools
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from realsys.clients.generation import Router
+from realsys.clients.slots import requests_in_flight
+from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
 from realsys.models.chat import for_template
 from realsys.models.tokenizer import load_tokenizer
@@ -13,11 +18,12 @@ from realsys.rollout.dataset import open_datasets
 from realsys.rollout.deadline import Timed
 from realsys.rollout.episode import Episode, Kit
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
+from realsys.rollout.outages import Attempt, OutageGuard
 from realsys.rollout.prompts import Prompts
-from realsys.rollout.rewards import RewardPool
+from realsys.rollout.rewards import NO_REWARD, RewardPool
 from realsys.rollout.user_code import Caller, load_callable
 from realsys.rollout.workflows.choice import Workflows
-from realsys.runs.config import RunConfig, Sampling
+from realsys.runs.config import RunConfig
 
 
 class Runner:
@@ -27,9 +33,14 @@ class Runner:
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
         tokenizer = load_tokenizer(model_folder, scratch)
         self._kit = Kit(tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host)
+        servers, workers = (run.workers[name].count for name in ("generation_server", "rollout_worker"))
+        # Twice the requests that may be in flight, since agents spend part of their time in tools.
+        self._kit.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)
         self._rewards = RewardPool(run, len(self.data["train"]), tokenizer) if run.reward else None
         self._phases: dict[object, dict[str, Any]] = {}
-        self._problems = self._ended = 0
+        self._guard = OutageGuard(run.rollout.outage_timeout, "rollout.outage_timeout", _warn)
+        self._problems = self._ended = self._outage_polls = 0
+        self._told_good_row, self._control_numbers = False, itertools.count()
         self._shown: set[str] = set()
 
     async def start(self) -> None:
@@ -37,6 +48,7 @@ class Runner:
             await self._rewards.start()
 
     async def close(self) -> None:
+        self._guard.close()
         if self._rewards:
             self._rewards.close()
         await self._workflows.close()
@@ -44,9 +56,22 @@ class Runner:
     async def too_long(self, data: str, limit: int) -> list[int]:
         return await asyncio.to_thread(self._kit.prompts.too_long, self.data[data], limit)
 
-    async def train_group(self, row: int, route: Router, key: str, lease: str) -> Group:
-        """`key` tells this attempt's samples from those of every other at the row."""
-        group = await self._group("train", row, self._run.rollout.group_size, self._run.sampling, route, key, lease)
+    def trust(self, row: int, route: Router) -> None:
+        """This training row has worked on some worker, so even a new worker can tell an outage from a bad row."""
+        if not self._told_good_row:
+            self._told_good_row = True
+            self._guard.remember(self._kind("train", row), self._control("train", row, route))
+
+    async def train_group(
+        self, row: int, route: Router, key: str, lease: str, attempts: int = 0, any_server: Router | None = None
+    ) -> Group:
+        """`key` tells this attempt's samples from those of every other at the row. Raises Outage.
+
+        `any_server` routes the row when it is run as a control, long after its lease.
+        """
+        attempt = functools.partial(self._group, "train", row, range(self._run.rollout.group_size), route, key, lease)
+        control = self._control("train", row, any_server or route)
+        group = await self._guard.run(self._kind("train", row), attempt, control, attempts)
         try:
             accepted = not group.episodes or await self._accepts(group.episodes)
         except Exception as error:
@@ -56,25 +81,54 @@ class Runner:
         return group if accepted else Group([], group.problems, rejected=True)
 
     async def answers(self, data: str, row: int, route: Router) -> list[dict[str, Any]]:
-        """A line for each of `eval.samples`."""
-        count, line = self._run.eval.samples, {"row": row, "prompt": self._kit.prompts.prompt(self.data[data][row])}
-        group = await self._group(data, row, count, self._run.eval_sampling, route, "eval")
-        problems = group.problems + ["the workflow rejected it"] * count
-        lines = [*map(_shown, group.episodes), *({"reward": None, "error": problem} for problem in problems)]
-        return [line | each for each in lines[:count]]
+        """A line for each of `eval.samples`. Raises Outage.
+
+        A failed episode is tried again with its own seed, so a retry is no second chance at a better answer.
+        """
+        results: dict[int, Episode | str | None] = {}
+        numbers, control = list(range(self._run.eval.samples)), self._control(data, row, route)
+        for attempts in range(MAX_ATTEMPTS):
+            attempt = functools.partial(self._group, data, row, numbers, route, "eval")
+            group = await self._guard.run(self._kind(data, row), attempt, control, attempts)
+            results.update(zip(numbers, group.results, strict=True))
+            if not (numbers := [n for n in numbers if isinstance(results[n], str) and results[n] != NO_REWARD]):
+                break
+        line = {"row": row, "prompt": self._kit.prompts.prompt(self.data[data][row])}
+        return [line | _shown(result) for result in results.values()]
 
     def doing(self) -> dict[str, Any]:
-        groups = [each | {"seconds": time.monotonic() - each["since"]} for each in self._phases.values()]
-        return {"progress": self._ended + self._kit.prompts.surveyed, "groups": groups}
+        now, down = time.monotonic(), self._guard.down_since.values()
+        groups = [each | {"seconds": now - each["since"]} for each in self._phases.values()]
+        if down:  # the wait has its own deadline, so the stall watchdog is told that it is progress
+            self._outage_polls += 1
+        progress = self._ended + self._kit.prompts.surveyed + self._outage_polls
+        return {"progress": progress, "groups": groups, "outage": now - min(down) if down else None}
 
     def dump_reward_stacks(self) -> None:
         if self._rewards:
             self._rewards.dump_stacks()
 
+    def _kind(self, data: str, row: int) -> tuple[str, ...]:
+        """Rows that agree in this are likely to call the same services."""
+        columns = self.data[data][row]
+        return data, *(str(columns.get(name))[:200] for name in (self._run.rollout.workflow_key, "data_source"))
+
+    def _control(self, data: str, row: int, route: Router) -> Attempt:
+        """Each call samples anew, so that one answer which trips a reward up does not pass for an outage."""
+        return lambda: self._group(data, row, [next(self._control_numbers)], route, "control", quiet=True)
+
     async def _group(
-        self, data: str, row: int, size: int, sampling: Sampling, route: Router, key: str, lease: str | None = None
+        self,
+        data: str,
+        row: int,
+        numbers: Sequence[int],
+        route: Router,
+        key: str,
+        lease: str | None = None,
+        quiet: bool = False,
     ) -> Group:
-        run, keys = self._run, (f"{self._run.seed}/{key}/{row}/{number}" for number in range(size))
+        run, keys = self._run, (f"{self._run.seed}/{key}/{row}/{number}" for number in numbers)
+        sampling = run.eval_sampling if key == "eval" else run.sampling
         engines = [EpisodeEngine(run, self._kit, route, sampling, each) for each in keys]
         phase: dict[str, Any] = {"lease": lease, "row": row, "phase": "generation", "since": time.monotonic()}
         self._phases[id(phase)] = phase
@@ -93,8 +147,8 @@ class Runner:
         played = phase["since"] if phase["phase"] == "reward" else scored
         generation = min(played - started, max(engine._seconds for engine in engines))  # an agent's calls may overlap
         group.times = began, generation, played - started - generation, scored - played
-        for problem in group.problems:
-            self._show(f"{self.data[data].where(row)}: an episode failed and is left out", problem)
+        for problem in [] if quiet else group.problems:
+            self._show(f"{self.data[data].where(row)}: an episode failed", problem)
         return group
 
     async def _accepts(self, episodes: list[Episode]) -> bool:
@@ -116,10 +170,19 @@ class Runner:
         new = problem not in self._shown and len(self._shown) < 10
         if new or (self._problems >= 128 and self._problems.bit_count() == 1):
             self._shown.add(problem)
-            print(printable(f"{heading} ({self._problems} so far): {problem}"), file=sys.stderr)
+            _warn(f"{heading} ({self._problems} so far): {problem}")
 
 
-def _shown(episode: Episode) -> dict[str, Any]:
+def _warn(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def _shown(episode: Episode | str | None) -> dict[str, Any]:
+    """A line with an `error` is a miss. One with neither that nor a reward is left out of the metrics."""
+    if episode == NO_REWARD:
+        return {"reward": None}
+    if not isinstance(episode, Episode):
+        return {"reward": None, "error": episode or "the workflow rejected it"}
     last = episode.samples[-1]
     line: dict[str, Any] = {"reward": episode.reward, "text": last.text, "stop_reason": last.stop_reason}
     line["metrics"] = episode.metrics

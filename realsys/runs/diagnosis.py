@@ -30,6 +30,9 @@ def diagnose(answers: Answers) -> list[str]:
             lines.append(f"the evaluation of step {step} has run for {seconds}{_listed(groups)}")
         else:
             lines.append(f"{MASTER} has waited {seconds} for {wait['what']}")
+    for worker, answer in answers.items():
+        if answer.get("outage"):
+            lines.append(f"{worker} has waited {answer['outage']:.0f} s for a service that seems to be down")
     return lines
 
 

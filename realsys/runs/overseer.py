@@ -43,6 +43,7 @@ class Overseer:
         commands: dict[str, Any] = {"status": self.status, "scale": self.scale, "pause": self.pause, "stop": self.stop}
         self._supervisor.commands |= {f"run.{name}": each for name, each in commands.items()}
         self._supervisor.commands["run.orders"] = lambda: self._orders
+        self._supervisor.commands["run.excuse"] = self._supervisor.excuse
         # Counted here, since a trainer that is restarted on another host finds no trace of the one before.
         self._supervisor.commands["run.rollback"] = itertools.count().__next__
         controller._on_change = self._changed

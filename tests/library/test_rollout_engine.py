@@ -3,6 +3,7 @@ import json
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -229,3 +230,31 @@ def test_the_example_trains(server, tmp_path):
     assert output.returncode == 0, output.stderr
     rewards = [float(line.split()[-1]) for line in output.stdout.splitlines() if line.startswith("step")]
     assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.3
+
+
+class Judged(Echo):
+    """Its judge goes away at row 2, for `seconds`."""
+
+    def __init__(self, seconds):
+        self.seconds, self.back = seconds, None
+
+    async def arun_episode(self, engine, data):
+        if data["n"] == 2 and not self.back:
+            self.back = time.monotonic() + self.seconds
+        if self.back and time.monotonic() < self.back:
+            raise RuntimeError("the judge is away")
+        return await super().arun_episode(engine, data)
+
+
+def test_an_outage_is_waited_for_and_costs_no_row(client):
+    rows = [{"n": n} for n in range(4)]
+    with RolloutEngine(client, 4, gconfig=SAMPLING, max_concurrent=1) as engine:
+        assert engine.rollout_batch(rows, Judged(2))["rewards"].tolist() == [0, 1, 2, 3]
+    with RolloutEngine(client, 4, gconfig=SAMPLING, max_concurrent=1, outage_timeout=0.3) as engine:
+        workflow = Judged(1000)
+        for row in rows:
+            engine.submit(row, workflow)
+        with pytest.raises(RealsysError, match="outage_timeout"):
+            engine.wait(4)
+        workflow.back = 1
+        assert engine.wait(4)["rewards"].tolist() == [0, 1, 2, 3]

@@ -320,6 +320,7 @@ class Comparison:
 
     def lose(self):
         self.dispatcher.lose(worker := self.rng.choice("abcde"))
+        self.dispatcher.ledger.suspects.clear()  # the plain rules blame no row
         self.staff, self.turns = ([each for each in old if each != worker] for old in (self.staff, self.turns))
 
     def lease(self):

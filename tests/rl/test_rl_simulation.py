@@ -1,6 +1,6 @@
 import pytest
 
-from realsys.dispatch import dispatcher, fleet, gate, ledger
+from realsys.dispatch import dispatcher, failures, fleet, gate, ledger
 from simulation import simulate
 
 
@@ -20,6 +20,7 @@ FAULTS = {
     "a returned row is forgotten": (ledger.Ledger, "put_back", lambda self, position: None),
     "a snapshot forgets what is open": (ledger.Ledger, "snapshot", lambda *args: snapshot(*args) | {"waiting": []}),
     "a snapshot keeps what is trained": (ledger.Ledger, "snapshot", lambda self, trained: snapshot(self)),
+    "a death is held against every row in the process": (failures.Suspect, "guilty", property(lambda x: x.deaths > 1)),
     "any server will do": (fleet.Fleet, "choose", lambda self, *args: next(iter(self.members), None)),
     "any server will do after a failure": (fleet.Fleet, "route", lambda self, *args: next(iter(self.members), None)),
 }

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+import random
 import signal
 import statistics
 
@@ -14,7 +15,7 @@ from realsys.rollout.runner import Runner
 from realsys.runs.config import Evaluation
 from realsys.runs.config_file import load_config
 from realsys.runs.folder import RunFolder
-from realsys.runs.scores import evaluation_metrics, pass_at
+from realsys.runs.scores import evaluation_metrics, missed, pass_at
 from run_support import lines
 from serve_support import Served
 from tiny import make_model, make_tokenizer, write_task
@@ -34,11 +35,55 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
             assert pass_at(k, samples, passed) == pytest.approx(statistics.fmean(map(any, subsets)))
 
 
-def test_a_failed_episode_is_no_miss():
-    rewards = [(0, 0.7 + 0.1 + 0.2 - 1e-12), (0, None), (1, 0.5), (1, 0)]
-    answers = [{"row": row, "reward": x, "stop_reason": "stop", "metrics": {}, "tokens": 1} for row, x in rewards]
+def test_a_failed_episode_is_a_miss_and_only_none_is_left_out():
+    def scored(row, reward):
+        return {"row": row, "reward": reward, "stop_reason": "stop", "metrics": {"rewards/a/mean": 2}, "tokens": 1}
+
+    answers = [scored(0, 0.7 + 0.1 + 0.2 - 1e-12), *missed(0, 1, "why"), scored(1, -3), scored(1, 0)]
+    answers += [*missed(2, 2, "why"), {"row": 3, "reward": None}, {"row": 3, "reward": None}]
     metrics = evaluation_metrics(answers, Evaluation(samples=2, temperature=1))
-    assert (metrics["eval/pass@1"], metrics["eval/pass@2"], metrics["eval/failed"]) == (0.5, 0, 1)
+    expected = {"reward": (1 - 3 + 0 - 3 * 3) / 6, "rewards/a/mean": 1, "pass@1": 0.5 / 3, "pass@2": 1 / 3}
+    assert {name: metrics[f"eval/{name}"] for name in expected} == pytest.approx(expected)
+    assert (metrics["eval/failed"], metrics["eval/unscored"]) == (3, 2)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_no_failure_makes_a_figure_better(seed):
+    rng = random.Random(seed)
+    answers = [
+        {"row": n // 4, "reward": rng.choice([0, 0.5, 1, 2]), "stop_reason": "stop", "tokens": 1} for n in range(24)
+    ]
+    answers = [each | {"metrics": {"rewards/a/mean": each["reward"]}} for each in answers]
+    broken = answers[:1] + [missed(x["row"], 1, "why")[0] if rng.random() < 0.5 else x for x in answers[1:]]
+    before, after = (evaluation_metrics(each, Evaluation(samples=4, temperature=1)) for each in (answers, broken))
+    assert all(
+        after[f"eval/{name}"] <= before[f"eval/{name}"] for name in ("reward", "rewards/a/mean", "pass@1", "pass@4")
+    )
+
+
+MOSTLY_BROKEN = """
+import os, pathlib
+
+def vowels(completions, n, log_metric):
+    log_metric("reward", 7), log_metric("failed", 8)
+    if n[0] == 1 and not (tried := pathlib.Path(__file__).with_name("tried")).exists():
+        tried.touch()
+        raise RuntimeError("only once")
+    if n[0] == 19:
+        return [None]
+    return [1 / (n[0] < 2)]
+"""
+
+
+def test_rows_that_raise_or_are_too_long_are_misses(tmp_path, tiny_model):
+    settings = {"data": {"eval": "test.jsonl", "max_prompt_tokens": 20}, "rollout": {"reward_processes": 1}}
+    config = write_task(tmp_path, tiny_model, rewards=MOSTLY_BROKEN, **settings)
+    with open(tmp_path / "test.jsonl", "a") as file:
+        file.write(json.dumps({"prompt": "a " * 30, "n": 0}) + "\n")
+    assert main(["eval", str(config), "--metrics", str(tmp_path / "metrics.json")]) == 0
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    names = ("reward", "rewards/vowels/mean", "failed", "unscored", "rewards/vowels/reward", "rewards/vowels/failed")
+    assert [metrics[f"eval/{name}"] for name in names] == [0.1, 0.1, 18, 1, 7, 8]
 
 
 def test_eval_shows_answers_before_any_training(tmp_path, tiny_model, capsys):
@@ -65,6 +110,27 @@ def test_eval_fails_with_the_traceback_if_every_episode_does(tmp_path, tiny_mode
     assert main(["eval", str(config), "--limit", "2"]) == 1
     out, err = capsys.readouterr()
     assert "row 1: failed" in out and "in vowels" in err and "\x1b" not in out + err
+
+
+DEADLY = """
+import os
+
+class Environment:
+    def reset(self, n):
+        if n == 1:
+            os._exit(0)
+
+    def get_reward(self):
+        return 1
+"""
+
+
+def test_a_row_that_kills_the_process_is_a_miss(tmp_path, tiny_model, capsys):
+    workflow = {"path": "multi_turn", "args": {"environment": "rewards.py:Environment"}}
+    config = write_task(tmp_path, tiny_model, rewards=DEADLY, workflow=workflow, reward=None)
+    assert main(["eval", str(config), "--limit", "4"]) == 0
+    shown = capsys.readouterr().out
+    assert "row 1: failed" in shown and "reward 0.750 on 4 prompts" in shown
 
 
 class Greeter:
@@ -111,7 +177,7 @@ def undecided(episodes):
         ({"rewards": [1]}, {"trainer": {"algorithm": "dapo"}}, "rejected", ""),
         ({"rewards": [1]}, {}, "finished", ""),
         ({"sampling": {"temperature": 0.5}}, {}, "failed", "Only the run's config decides how to sample"),
-        ({"metrics": {"step": 1}}, {}, "failed", "one of the run's own metrics"),
+        ({"metrics": {"step": 1}}, {}, "finished", ""),
         ({"metrics": {"mood": "good"}}, {}, "failed", "should be numbers"),
         ({}, {"rollout": {"should_accept": f"{__name__}:undecided"}}, "failed", "should return True or False"),
     ],

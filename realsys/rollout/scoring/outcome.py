@@ -10,6 +10,23 @@ import realsys
 
 _MAX_EXTRA_CHARACTERS = 10_000
 
+# What realsys itself writes to metrics.jsonl. An evaluation's names are here without their "eval/".
+_OWN_METRICS = frozenset(
+    {"step", "reward", "reward_std", "frac_reward_zero_std", "loss", "kl", "entropy", "grad_norm", "learning_rate"}
+    | {"skipped_updates", "logprob_gap", "tokens_per_second", "overlong_penalty", "failed", "unscored"}
+)
+_OWN_PREFIXES = (
+    "time/",
+    "eval/",
+    "staleness/",
+    "completions/",
+    "rollouts/",
+    "critic/",
+    "sampling/",
+    "clip_ratio/",
+    "pass@",
+)
+
 
 @dataclass
 class Outcome:
@@ -28,14 +45,15 @@ class Outcome:
 
     def add_extra(self, reward: str, name: str, value: Any) -> None:
         if (number := as_number(value)) is not None:
+            name = "logged_mean" if name == "mean" else name  # rewards/<reward>/mean is the reward itself
             self.metrics[f"rewards/{reward}/{name}"] = number
         elif value is not None:
             self.notes[f"{reward}/{name}"] = str(value)[:_MAX_EXTRA_CHARACTERS]
 
 
 def is_runs_own(metric: str) -> bool:
-    """The run's history goes by these names."""
-    return metric == "step" or metric.startswith(("time/", "eval/"))
+    """Whether a user's metric of this name needs a prefix, so that it and realsys's own are both kept."""
+    return metric in _OWN_METRICS or metric.startswith(_OWN_PREFIXES)
 
 
 def as_number(value: Any) -> float | None:

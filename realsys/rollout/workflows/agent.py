@@ -15,10 +15,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from realsys.clients.slots import Slots
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.reaper import signal_group
 from realsys.loading import taken_by
 from realsys.rollout.dataset import Row
+from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Engine, Episode
 from realsys.rollout.proxy.server import MODEL, Proxy
 from realsys.rollout.user_code import Caller, load_callable, name_of
@@ -52,8 +54,16 @@ class Agent:
             )
         self._argv = settings.command and [_program(settings.command[0], settings.cwd), *settings.command[1:]]
         self._proxy: Proxy | None = None
+        self._slots = Slots(0)
 
     async def arun_episode(self, engine: Engine, data: Row) -> Episode:
+        self._slots.resize(engine._kit.max_agents)
+        async with contextlib.AsyncExitStack() as stack:
+            with clock_stopped():  # waiting for its turn is no stall
+                await stack.enter_async_context(self._slots)
+            return await self._play(engine, data)
+
+    async def _play(self, engine: Engine, data: Row) -> Episode:
         self._proxy = proxy = self._proxy or Proxy(engine._kit.host)
         with proxy.session(engine, self._settings.max_turns) as (key, session), Caller() as caller:
             if self._function:

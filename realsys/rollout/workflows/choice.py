@@ -49,9 +49,9 @@ def _fit_for_run(episode: Episode) -> None:
     for name, value in episode.metrics.items():
         if not isinstance(name, str) or not isinstance(value, SupportsFloat):
             raise ConfigError(f"an episode's metrics should be numbers by name, not {name!r:.40}: {value!r:.40}")
-        if is_runs_own(name):
-            raise ConfigError(f"the name {name!r} is that of one of the run's own metrics")
-    episode.metrics = {name: float(value) for name, value in episode.metrics.items()}
+    episode.metrics = {
+        f"workflow/{name}" if is_runs_own(name) else name: float(value) for name, value in episode.metrics.items()
+    }
     if any(isinstance(sample, Sample) and not len(sample.prompt_ids) for sample in episode.samples):
         raise ConfigError("a sample needs at least one id in prompt_ids")
 

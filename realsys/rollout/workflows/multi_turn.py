@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,7 @@ from realsys.models.chat import Message
 from realsys.rollout.conversation import Conversation, Reply, Tool
 from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Episode
+from realsys.rollout.outages import is_service_error
 from realsys.rollout.user_code import Caller, TooSlow, load_callable, name_of
 from realsys.runs.config.base import Count, Positive, Section
 from realsys.validation import validate
@@ -119,6 +121,8 @@ class MultiTurn:
             result = await play.call(play.tools[name], **json.loads(call["function"]["arguments"]))
         except Exception as error:
             if (settings.tool_timeouts if isinstance(error, TooSlow) else settings.tool_errors) == "fail":
+                raise
+            if is_service_error("".join(traceback.format_exception(error))):  # an outage is not the model's doing
                 raise
             play.failed_calls += 1
             result = f"{type(error).__name__}: {error}"

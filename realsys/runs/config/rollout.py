@@ -118,6 +118,8 @@ class Rollout(Section):
     progress."""
     reward_timeout: Positive = 60.0
     """Seconds for the rewards of one group, and also for its filter."""
+    outage_timeout: Positive = 600.0
+    """Seconds to wait for a reward's, tool's or environment's service that [is down](recovery.md#failures)."""
     reward_processes: Count = 4
     """[Reward processes](rewards.md#processes) for each rollout worker: this many for sync rewards, and as many for
     async ones. They start as they are needed."""

@@ -42,7 +42,8 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
     async def model(request: web.Request) -> dict[str, Any]:
         _check_model(frontend, request.match_info.get("name"))
         card = {"id": frontend.name, "object": "model", "created": started, "owned_by": "realsys"}
-        return card | {"root": frontend.name, "max_model_len": frontend.engine.context}
+        limits = {"max_model_len": frontend.engine.context, "max_running": frontend.engine.max_running}
+        return card | {"root": frontend.name} | limits
 
     async def models(request: web.Request) -> dict[str, Any]:
         return {"object": "list", "data": [await model(request)]}

@@ -72,7 +72,7 @@ class Engine:
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
         self.cores, self.graphs = Cores(self.device), Graphs(self.device)
-        self._max_running, self._recompute_kv = max_running, recompute_kv
+        self.max_running, self._recompute_kv = max_running, recompute_kv
         self._free_slots = list(reversed(range(max_running)))
         self._sampled: _Sampled | None = None
         self._sampler = Sampler(max_running, self.vocabulary, self.graphs)
@@ -228,7 +228,7 @@ class Engine:
     def _paged_runner(self, shape: KVShape, tokens: int) -> PagedRunner:
         heads, dtype = self.model.config.get_text_config().num_attention_heads, self.model.dtype
         # A prompt's last block is held twice, and the probe has blocks of its own.
-        blocks, probe_slot = blocks_for(tokens) + 1 + blocks_for(MAX_PROBE_TOKENS), self._max_running + 1
+        blocks, probe_slot = blocks_for(tokens) + 1 + blocks_for(MAX_PROBE_TOKENS), self.max_running + 1
         if self.ranks:
             cache = self.ranks.cache(shape, heads, blocks, dtype)
         else:  # on a GPU, padding takes one more block
@@ -236,7 +236,7 @@ class Engine:
             cache = KVCache(shape, heads, blocks, dtype, self.device, self._fixed_address)
         if self.ranks or not cache.cuda_kernel:
             return PagedRunner(cache, EagerPasses(cache), probe_slot)
-        limits = {"slots": self._max_running, "context": self.context, "max_prefill": min(self.prefill_tokens, tokens)}
+        limits = {"slots": self.max_running, "context": self.context, "max_prefill": min(self.prefill_tokens, tokens)}
         passes = GraphPasses(cache, self.graphs, self._replica, self._sampler.last_tokens, **limits)
         runner = PagedRunner(cache, passes, probe_slot)
         with torch.inference_mode():
