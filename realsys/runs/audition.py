@@ -8,6 +8,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -33,19 +34,19 @@ def audition(run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Call
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run = run.model_copy(update={"run_dir": os.devnull})  # rewards would add to the logs of a run that is there
-    with _server(run, inputs, checkpoint) as (url, key, context):
+    with tempfile.TemporaryDirectory() as scratch, _server(run, inputs, checkpoint, scratch) as (url, key, context):
         data = "eval" if run.data.eval else "train"
         settings = {
             "run": run.model_dump(mode="json", by_alias=True),
             "model_folder": inputs.model_folder,
             "data": data,
         }
-        evaluation = _Evaluation(run, settings | {"url": url, "key": key, "context": context}, show)
-        return asyncio.run(evaluation.answers())
+        settings |= {"url": url, "key": key, "context": context, "scratch": scratch}
+        return asyncio.run(_Evaluation(run, settings, show).answers())
 
 
 @contextlib.contextmanager
-def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None) -> Iterator[tuple[str, str, int]]:
+def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: str) -> Iterator[tuple[str, str, int]]:
     from realsys.models.tokenizer import load_tokenizer
     from realsys.serving.http import HttpServer, bind
     from realsys.serving.opening import open_engine
@@ -60,7 +61,7 @@ def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None) -> Iterator
     engine, _ = open_engine(str(checkpoint or model_folder), dtype, contextlib.ExitStack(), **options)
     key = secrets.token_hex(24)
     http = HttpServer(bind("127.0.0.1", 0, key), key)
-    server = Standalone(engine, load_tokenizer(model_folder), http, run.model)
+    server = Standalone(engine, load_tokenizer(model_folder, scratch), http, run.model)
     (thread := threading.Thread(target=server.run, daemon=True)).start()
     try:
         yield http.url, key, engine.context

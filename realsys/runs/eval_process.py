@@ -20,6 +20,7 @@ from realsys.rollout.group import problem_of
 from realsys.rollout.runner import Runner
 from realsys.rollout.scoring.wire import frame, receive
 from realsys.runs.config import RunConfig
+from realsys.runs.config.redaction import mask_from_now_on
 
 
 async def _serve(channel: socket.socket) -> None:
@@ -40,12 +41,13 @@ async def _serve(channel: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel)
     given: dict[str, Any] = await receive(reader)
     run, connections = RunConfig.model_validate(given["run"]), Connections(given["key"])
+    mask_from_now_on(given["run"])
     server = BuiltinServer(given["url"], connections, run.rollout.timeout, given["context"])
     server.slots.resize(requests_in_flight(run.server.max_running))
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(connections.close)
         try:
-            runner = Runner(run, given["model_folder"])
+            runner = Runner(run, given["model_folder"], scratch=given["scratch"])
             stack.push_async_callback(runner.close)
             await runner.start()
             limit = run.prompt_limit(given["context"])
