@@ -118,7 +118,9 @@ def test_a_filter_that_rejects_everything_stops_the_run(tmp_path, tiny_model):
 
 
 def test_episodes_that_all_raise_from_step_3_end_the_run_with_their_traceback(tmp_path, tiny_model):
-    config = task(tmp_path, tiny_model, workflow="mine.py:Tiring", reward=None, rollout={"max_staleness": 0})
+    config = task(
+        tmp_path, tiny_model, workflow="mine.py:Tiring", reward=None, rollout={"max_staleness": 0, "outage_timeout": 1}
+    )
     rewrite(tmp_path / "train.jsonl", lambda row: {"n": row["n"]})
     run = train(config, code=1)
     assert len(run.metrics) == 2
