@@ -18,6 +18,7 @@ from realsys.rollout.dataset import Row
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Engine, Episode, Kit, Sample, Workflow
 from realsys.rollout.rewards import RewardPool
+from realsys.rollout.scoring.rounding import without_rounding
 from realsys.rollout.shaping import shaped_spans
 from realsys.runs.config import RunConfig, Sampling, Trainer, answer_bound
 
@@ -133,6 +134,8 @@ async def run_group(
         for at, problem in zip((at for at, each in unscored.items() if each.reward is None), problems, strict=True):
             results[at] = problem
     episodes = [each for each in results if isinstance(each, Episode)]
+    for episode, reward in zip(episodes, without_rounding([each.reward or 0.0 for each in episodes]), strict=True):
+        episode.reward = reward
     return Group(episodes, [each for each in results if isinstance(each, str)], results=results)
 
 
