@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from control_support import alive, until
-from realsys.rollout.episode import Episode, Sample
+from realsys.rollout.episode import Engine, Episode, Sample
 from realsys.rollout.group import run_group
 from realsys.rollout.rewards import RewardPool
 from realsys.runs.config import Reward, RunConfig
@@ -117,9 +117,12 @@ def test_a_reward_that_spins_is_killed_with_its_children_and_replaced(with_pool,
 def test_an_episode_that_raises_is_left_out_of_its_group(with_pool):
     class Workflow:
         async def arun_episode(self, engine, data):
-            return episode(6 // engine) if engine is not None else None
+            return episode(6 // engine.divisor) if engine.divisor is not None else None
 
-    group = with_pool({"length": 1}, lambda pool: run_group(Workflow(), pool, {"q": "hi"}, [1, 0, None, 2]))
+    engines = [Engine() for _ in range(4)]
+    for engine, divisor in zip(engines, [1, 0, None, 2], strict=True):
+        engine.divisor = divisor
+    group = with_pool({"length": 1}, lambda pool: run_group(Workflow(), pool, {"q": "hi"}, engines))
     assert [each.reward for each in group.episodes] == [6, 3]
     assert group.report()["failed_episodes"] == 1
     assert "ZeroDivisionError" in group.report()["error"]
