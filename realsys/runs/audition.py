@@ -36,7 +36,7 @@ def audition(run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Call
     run = run.model_copy(update={"run_dir": os.devnull})  # rewards would add to the logs of a run that is there
     with tempfile.TemporaryDirectory() as scratch, _server(run, inputs, checkpoint, scratch) as (url, key, context):
         data = "eval" if run.data.eval else "train"
-        settings = {
+        settings: dict[str, Any] = {
             "run": run.model_dump(mode="json", by_alias=True),
             "model_folder": inputs.model_folder,
             "data": data,
