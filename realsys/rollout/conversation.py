@@ -4,7 +4,7 @@ import asyncio
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.clients.messages import LLMRequest, LLMResponse
@@ -33,7 +33,7 @@ class Reply:
 
 @dataclass
 class _Turn:
-    said: list[Any]  # what is compared of the tools, the messages and the reply
+    place: int  # of its reply, among the messages
     sample: Sample
     end: int  # of its reply, in the sample's output
 
@@ -46,6 +46,38 @@ class _Turn:
         return self.end == len(self.sample.output_ids)
 
 
+@dataclass
+class _History:
+    """A trie of the calls so far, so that each message is kept once and compared once a call.
+
+    A path is a call's tools, the `_essence` of each of its messages, and that of its reply.
+    """
+
+    said: Any = None
+    children: list["_History"] = field(default_factory=list)
+    turns: list[_Turn] = field(default_factory=list)  # those whose reply this is
+
+    def add(self, path: list[Any], turn: _Turn) -> None:
+        node = self
+        for said in path:
+            if not (child := node._child(said)):
+                node.children.append(child := _History(said))
+            node = child
+        node.turns.append(turn)
+
+    def deepest(self, path: list[Any]) -> _Turn | None:
+        """The last turn along `path`. Of equal turns, the newest whose sample can still be lengthened."""
+        node, turns = self, self.turns
+        for said in path:
+            if not (child := node._child(said)):
+                break
+            node, turns = child, child.turns or turns
+        return max(reversed(turns), key=lambda turn: turn.is_last, default=None)
+
+    def _child(self, said: Any) -> "_History | None":
+        return next((child for child in self.children if child.said == said), None)
+
+
 class Conversation:
     """A call that repeats an earlier one and its reply goes on from the ids that were sampled then.
 
@@ -56,7 +88,7 @@ class Conversation:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._prompts, self._tokenizer = engine, engine._kit.prompts, engine.tokenizer
         self._rid = uuid.uuid4().hex
-        self._turns: list[_Turn] = []
+        self._history, self._turns = _History(), 0
         self._samples: list[Sample] = []  # the one that grew last is last
         self._opening: list[Message] | None = None
         self._latest: list[Message] = []
@@ -67,8 +99,7 @@ class Conversation:
         """`tools` are JSON schemas. A reply without tokens, of the reason `length`, means that the context is full."""
         messages, tools, gconfig = _checked(messages), list(tools), validate(Sampling, gconfig or self._engine.gconfig)
         said = [tools, *map(_essence, messages)]
-        earlier = (turn for turn in reversed(self._turns) if turn.said == said[:-1][: len(turn.said)])
-        parent = max(earlier, key=lambda turn: (len(turn.said), turn.is_last), default=None)
+        parent = self._history.deepest(said[:-1])
         if parent and (bridge := self._bridge(parent, messages, tools)) is not None:
             ids, images = parent.ids + bridge, parent.sample.images
         else:
@@ -77,7 +108,8 @@ class Conversation:
         message = self._message(response, tools, gconfig)
         if response.output_tokens:
             sample = self._record(parent, response)
-            self._turns.append(_Turn([*said, _essence(message)], sample, len(sample.output_ids)))
+            self._history.add([*said, _essence(message)], _Turn(len(messages), sample, len(sample.output_ids)))
+            self._turns += 1
             self._opening, self._latest = self._opening or messages, [*messages, dict(message)]
         elif self._samples:
             self._samples[-1].stop_reason = "length"
@@ -93,7 +125,7 @@ class Conversation:
         followed = self._latest[: len(self._opening)] == self._opening
         messages = self._latest[len(self._opening) if followed else -1 :]
         metrics = {"workflow/turns" if name == "turns" else name: value for name, value in (metrics or {}).items()}
-        metrics["turns"] = len(self._turns)
+        metrics["turns"] = self._turns
         return Episode(list(self._samples), reward, metrics, messages, _opening=self._opening)
 
     async def _encode(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[str]]:
@@ -105,8 +137,12 @@ class Conversation:
         return await asyncio.to_thread(self._prompts.encode_rendered, text, images), images
 
     def _bridge(self, parent: _Turn, messages: list[Message], tools: list[Tool]) -> list[int] | None:
-        """The ids from the end of the parent's reply to the start of the next, if the template lets them be found."""
-        place, mark = len(parent.said) - 2, uuid.uuid4().hex
+        """The ids from the end of the parent's reply to the start of the next, if the template lets them be found.
+
+        The whole conversation is rendered, since a template may number its turns or mark the first result of a tool.
+        Only the new text is encoded.
+        """
+        place, mark = parent.place, uuid.uuid4().hex
         marked = [*messages[:place], {"role": "assistant", "content": mark}, *messages[place + 1 :]]
         try:
             text, images = self._render(marked, tools)
@@ -114,7 +150,7 @@ class Conversation:
             return None
         if text.count(mark) != 1 or len(images) != len(parent.sample.images):  # images belong to a sample's prompt
             return None
-        after, last = text.partition(mark)[2], parent.ids[-1]
+        after, last = text.partition(mark)[2], parent.sample.output_ids[parent.end - 1]
         ending = self._tokenizer.added_tokens_decoder.get(last)
         closed = ending is not None and after.lstrip().startswith(ending.content)  # the model ended its turn itself
         ids = self._tokenizer.encode(after.lstrip() if closed else after, add_special_tokens=False, verbose=False)
@@ -146,7 +182,7 @@ class Conversation:
         if not parent or not parent.is_last:
             self._samples.append(new)
             return new
-        sample, bridge = parent.sample, new.prompt_ids[len(parent.ids) :]
+        sample, bridge = parent.sample, new.prompt_ids[len(parent.sample.prompt_ids) + parent.end :]
         sample.output_ids += bridge + new.output_ids
         sample.loss_mask += [0] * len(bridge) + new.loss_mask
         sample.logprobs += [0.0] * len(bridge) + new.logprobs

@@ -34,6 +34,8 @@ def shaped_spans(
     for number, (_, response) in enumerate(answers):
         for offset, token in enumerate(zip(response.output_tokens, response.output_logprobs, strict=True)):
             places[token].append((offset, number))
+    for same in places.values():
+        same.sort()
 
     def match(start: int, offset: int, response: LLMResponse) -> int:
         """How many tokens from `start` on are those of `response` from `offset` on."""
@@ -57,7 +59,9 @@ def shaped_spans(
                 "how each token was sampled: keep the response's values, or set its loss_mask to 0"
             )
         length = 0
-        for place, number in sorted(candidates):  # of equally long matches, the one nearest to an answer's start
+        for place, number in candidates:  # of equally long matches, the one nearest to an answer's start
+            if len(answers[number][1].output_tokens) - place <= length:
+                continue  # too little is left of it. In an answer that repeats itself, every token is a candidate
             if (found := match(start, place, answers[number][1])) > length:
                 length, offset, (sampling, response) = found, place, answers[number]
             if start + length == len(ids) or not loss_mask[start + length]:

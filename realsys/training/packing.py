@@ -114,21 +114,34 @@ def masked(values: list, sample: Sample) -> list:
 def pack(items: list[Item], budget: int) -> list[Pack]:
     """As few micro-batches as first fit finds. A sample that is over the budget by itself gets one of its own."""
     trees: list[Tree] = []
-    growing: dict[tuple[tuple[int, ...], Seen | None], Tree] = {}
+    sizes: list[int] = []
+    growing: dict[tuple[tuple[int, ...], Seen | None], int] = {}  # a prompt's newest tree
     for item in items:
         prompt = tuple(item.sample.prompt_ids), item.seen
-        if prompt not in growing or sum(growing[prompt].lengths) + len(item.sample.output_ids) - 1 > budget:
+        added, index = len(item.sample.output_ids) - 1, growing.get(prompt)
+        if index is None or sizes[index] + added > budget:
+            index = growing[prompt] = len(trees)
             trees.append(Tree(item.sample.prompt_ids))
-            growing[prompt] = trees[-1]
-        growing[prompt].items.append(item)
-    bins: list[list[Tree]] = []
-    room: list[int] = []
-    for tree in sorted(trees, key=lambda tree: -sum(tree.lengths)):
-        size = sum(tree.lengths)
-        index = next((index for index, free in enumerate(room) if size <= free), len(bins))
-        if index == len(bins):
+            sizes.append(len(item.sample.prompt_ids))
+        trees[index].items.append(item)
+        sizes[index] += added
+    return [Pack([trees[index] for index in indices]) for indices in first_fit_decreasing(sizes, budget)]
+
+
+def first_fit_decreasing(sizes: list[int], budget: int) -> list[list[int]]:
+    """The indices in each bin. A segment tree finds the first bin with room, where a scan would be quadratic."""
+    bins: list[list[int]] = []
+    leaves = 1 << len(sizes).bit_length()
+    room = [budget] * (2 * leaves)  # the most in any bin below a node, whose children are 2 * node and the next
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        size = sizes[index]
+        node = 1 if size <= budget else leaves + len(bins)
+        while node < leaves:
+            node = 2 * node if size <= room[2 * node] else 2 * node + 1
+        if node - leaves == len(bins):
             bins.append([])
-            room.append(budget)
-        bins[index].append(tree)
-        room[index] -= size
-    return [Pack(trees) for trees in bins]
+        bins[node - leaves].append(index)
+        room[node] -= size
+        while node := node // 2:
+            room[node] = max(room[2 * node], room[2 * node + 1])
+    return bins

@@ -1,5 +1,6 @@
 """The sampler's changes to the logits, made again in the trainer: penalties, guidance, a least length, truncation."""
 
+import bisect
 import functools
 import json
 import math
@@ -62,12 +63,13 @@ class Shaping:
     def apply(self, logits: Tensor, first_row: int, temperature: float) -> Tensor:
         """The logits that sampled, for the rows from `first_row` on. The gradient flows through them."""
         parts, sizes, done = [], [], 0
-        for row, span in self._spans:
+        first = bisect.bisect_right(self._spans, first_row, key=lambda each: each[0] + len(each[1].tokens))
+        last = bisect.bisect_left(self._spans, first_row + len(logits), key=lambda each: each[0])
+        for row, span in self._spans[first:last]:
             start, end = max(row - first_row, 0), min(row - first_row + len(span.tokens), len(logits))
-            if start < end:
-                parts += [None, (span, start + first_row - row)]
-                sizes += [start - done, end - start]
-                done = end
+            parts += [None, (span, start + first_row - row)]
+            sizes += [start - done, end - start]
+            done = end
         pieces = logits.split([*sizes, len(logits) - done])
         return torch.cat(
             [

@@ -1,8 +1,10 @@
 """Keys and values of all sequences, in one preallocated tensor of blocks."""
 
 import math
+from array import array
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,6 +50,7 @@ class KVCache:
         self._parts = torch.arange(2 * shape.heads, device=device)  # of a block: each head's keys, and its values
         self._free = list(reversed(range(blocks)))  # a stack: on a CPU, blocks never used take no memory
         self._users = [0] * blocks
+        self._arrays: dict[int, tuple[list[int], array[int]]] = {}  # by the id of a table, which the entry keeps alive
 
     def offload(self) -> None:
         """Give the memory up. Blocks stay allocated, and their contents are lost."""
@@ -99,7 +102,14 @@ class KVCache:
     def write(self, layer: Tensor, targets: Tensor, k: Tensor, v: Tensor) -> None:
         layer.flatten(0, 3).index_copy_(0, targets, torch.stack((k, v), 2).flatten(0, 2))
 
-    def pages(self, tables: list[list[int]]) -> Tensor:
+    def as_arrays(self, tables: list[list[int]]) -> "list[array[int]]":
+        """A pass's block tables as int64. A table only grows, so only the blocks since the last pass are converted."""
+        self._arrays = {id(table): self._arrays.get(id(table)) or (table, array("q")) for table in tables}
+        for table, converted in self._arrays.values():
+            converted.extend(table[len(converted) :])
+        return [self._arrays[id(table)][1] for table in tables]
+
+    def pages(self, tables: list[list[int]] | np.ndarray) -> Tensor:
         """For `read`: where the blocks of equally long tables are."""
         firsts = upload(tables, self.device) * len(self._parts)
         return (firsts[None, :, None, :] + self._parts.view(-1, 2).T[:, None, :, None]).contiguous()

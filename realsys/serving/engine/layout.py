@@ -1,6 +1,8 @@
 """Attention in one pass of the engine, over the paged cache."""
 
 import math
+from array import array
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
+_Member = tuple["array[int]", int]  # the same, with the table as int64
 Chunk = tuple[list[int], int, int]  # a prompt's block table, and where the part that is computed now starts and ends
 
 
@@ -25,12 +28,14 @@ class PagedLayout:
         self.positions += [position for _, start, end in chunks for position in range(start, end)]
         self._prefills = [_Prefill(cache, *chunk) for chunk in chunks]
         self._decodes: list[_CpuKernel | _CudaKernel | _Gathered]
-        if cache.cpu_kernel and decoding:
-            self._decodes = [_CpuKernel(cache, decoding)]
-        elif cache.cuda_kernel and decoding:
-            self._decodes = [_CudaKernel(cache, decoding)]
+        tables = cache.as_arrays([table for table, _ in decoding])
+        members = [(table, length) for table, (_, length) in zip(tables, decoding, strict=True)]
+        if cache.cpu_kernel and members:
+            self._decodes = [_CpuKernel(cache, members)]
+        elif cache.cuda_kernel and members:
+            self._decodes = [_CudaKernel(cache, members)]
         else:
-            self._decodes = [_Gathered(cache, members) for members in _of_similar_length(decoding)]
+            self._decodes = [_Gathered(cache, similar) for similar in _of_similar_length(members)]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         pages, parts = self._cache.layers[layer], [*self._decodes, *self._prefills]
@@ -46,10 +51,11 @@ class PagedLayout:
 class _CpuKernel:
     """Decoding sequences, through the C kernel."""
 
-    def __init__(self, cache: KVCache, members: list[Placed]) -> None:
+    def __init__(self, cache: KVCache, members: list[_Member]) -> None:
         assert cache.cpu_kernel
         self.size, self._kernel, self._heads = len(members), cache.cpu_kernel, cache.query_heads
-        self._tables, self._lengths = torch.tensor(_padded(members)), torch.tensor([length for _, length in members])
+        self._tables = torch.from_numpy(_padded(members))
+        self._lengths = torch.tensor([length for _, length in members])
 
     def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         assert q.shape == (self.size, self._heads, pages.shape[-1]) and q.dtype is k.dtype is v.dtype is pages.dtype
@@ -62,7 +68,7 @@ class _CpuKernel:
 class _CudaKernel:
     """Decoding sequences, through the Triton kernel."""
 
-    def __init__(self, cache: KVCache, members: list[Placed]) -> None:
+    def __init__(self, cache: KVCache, members: list[_Member]) -> None:
         self.size, self._cache = len(members), cache
         self._targets = _targets(cache, [(table, length - 1) for table, length in members])
         places = _padded(members), range(len(members)), [length - 1 for _, length in members]
@@ -76,7 +82,7 @@ class _CudaKernel:
 class _Gathered:
     """Decoding sequences, whose pages are copied side by side and padded to one length."""
 
-    def __init__(self, cache: KVCache, members: list[Placed]) -> None:
+    def __init__(self, cache: KVCache, members: list[_Member]) -> None:
         self.size, self._cache, tables = len(members), cache, _padded(members)
         self._targets = _targets(cache, [(table, length - 1) for table, length in members])
         self._pages = cache.pages(tables)
@@ -108,19 +114,21 @@ class _Prefill:
         return causal_attention(q, k, v, scale, window)
 
 
-def _targets(cache: KVCache, places: list[tuple[list[int], int]]) -> Tensor:
+def _targets(cache: KVCache, places: list[tuple[Sequence[int], int]]) -> Tensor:
     """For tokens that are each given by a block table and a position."""
     blocks, positions = upload([(table[at // BLOCK], at) for table, at in places], cache.device).T
     return cache.targets(blocks, positions)
 
 
-def _padded(members: list[Placed]) -> list[list[int]]:
-    width = blocks_for(members[-1][1])
-    return [(table + table[:1] * width)[:width] for table, _ in members]
+def _padded(members: list[_Member]) -> np.ndarray:
+    width, rows = blocks_for(members[-1][1]), array("q")
+    for table, _ in members:
+        rows += table[:width] + table[:1] * (width - len(table))
+    return np.frombuffer(rows, np.int64).reshape(-1, width)
 
 
-def _of_similar_length(decoding: list[Placed]) -> list[list[Placed]]:
-    buckets: list[list[Placed]] = []
+def _of_similar_length(decoding: list[_Member]) -> list[list[_Member]]:
+    buckets: list[list[_Member]] = []
     for member in decoding:
         if not buckets or member[1] > 1.25 * buckets[-1][0][1] + 2 * BLOCK:
             buckets.append([])

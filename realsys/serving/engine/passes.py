@@ -36,7 +36,7 @@ class Passes(Protocol):
 
 
 class EagerPasses:
-    """The host builds the block tables anew for each pass. For a CPU, and for tensor-parallel ranks."""
+    """The host lays the block tables side by side for each pass. For a CPU, and for tensor-parallel ranks."""
 
     queued = False
 
