@@ -9,7 +9,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from realsys.dispatch.eval_queue import EvalQueue, EvalRow
 from realsys.dispatch.failures import FEW_GROUPS, MAX_ATTEMPTS, Streaks, Suspect
 from realsys.dispatch.fleet import Fleet
-from realsys.dispatch.gate import Lease, Limits, capacity, due_soonest, may_take
+from realsys.dispatch.gate import Lease, Limits, add_count, capacity, due_soonest, may_take
 from realsys.dispatch.ledger import Ledger, Snapshot
 from realsys.dispatch.staff import Staff
 
@@ -90,7 +90,7 @@ class Dispatcher:
             self.ledger.draw()
             lease = Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
             self._staff.start(worker, lease.id, company)
-            _add(self._kept, worker, 1)
+            add_count(self._kept, worker, 1)
             self._enter(lease)
             made.append(lease)
         return made
@@ -231,13 +231,13 @@ class Dispatcher:
     def _spend(self, lease: Lease) -> None:
         self._spent.append(lease)
         self._times.pop(lease.id, None)
-        _add(self._kept, lease.worker, -1)
+        add_count(self._kept, lease.worker, -1)
 
     def _count(self, lease: Lease, change: int) -> None:
         if lease.finished:
-            return _add(self._finished, lease.due, change)
-        _add(self._running, lease.due, change)
-        _add(self._loads, lease.server, change)
+            return add_count(self._finished, lease.due, change)
+        add_count(self._running, lease.due, change)
+        add_count(self._loads, lease.server, change)
         self.fleet.rerank(lease.server)
 
     def _fail(self, error: str | None) -> None:
@@ -257,9 +257,3 @@ class Dispatcher:
             "closed": {name: list(places) for name, places in self._closed.items()},
             "failed_episodes": self._failed_episodes,
         }
-
-
-def _add(counts: Counter[Any], key: Hashable, change: int) -> None:
-    """A count of zero is left out, so that steps that are past and workers that have gone don't pile up."""
-    if count := counts.pop(key, 0) + change:
-        counts[key] = count

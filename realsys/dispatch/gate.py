@@ -1,7 +1,7 @@
 """The two rules that bound staleness: how many groups may start, and which ones a step may take."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +55,7 @@ def due_soonest(size: int, leases: Iterable[Lease]) -> list[Lease]:
     return sorted((lease for lease in leases if lease.finished), key=lambda lease: (lease.due, lease.position))[:size]
 
 
-def choose_batch(step: int, size: int, leases: Collection[Lease]) -> list[Lease] | None:
-    """The batch of `step`, or None while it must wait, for a caller that keeps no counts."""
-    running = Counter(lease.due for lease in leases if not lease.finished)
-    finished = Counter(lease.due for lease in leases if lease.finished)
-    return due_soonest(size, leases) if may_take(step, size, running, finished) else None
+def add_count(counts: Counter[Any], key: Hashable, change: int) -> None:
+    """A count of zero is left out, so that steps that are past and workers that have gone don't pile up."""
+    if count := counts.pop(key, 0) + change:
+        counts[key] = count

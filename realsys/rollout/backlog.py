@@ -2,12 +2,13 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.dispatch.failures import MAX_ATTEMPTS, Streaks
-from realsys.dispatch.gate import Lease, choose_batch
+from realsys.dispatch.gate import Lease, add_count, due_soonest, may_take
 from realsys.errors import RealsysError
 from realsys.rollout.episode import Episode, Workflow
 from realsys.rollout.group import Group
@@ -38,6 +39,10 @@ class Backlog:
         self.given_up = 0  # since the last batch
         self.streaks = Streaks(min(self.window, max_concurrent))
         self._positions = itertools.count()
+        # `take` is asked after each group, so it must find out that it has to wait without a pass over the leases.
+        self._running_by_due, self._finished_by_due = collections.Counter[int](), collections.Counter[int]()
+        self._unreviewed: list[Entry] = []
+        self._reviewed_for: tuple[int, Filter | None] | None = None  # the version and filter of the last review
 
     @property
     def capacity(self) -> int:
@@ -60,6 +65,7 @@ class Backlog:
         for entry in entries:
             due = self.version + 1 + self.max_staleness
             self.leases[entry] = Lease(str(entry.position), entry.position, self.version, due, None, None)
+            self._count(entry, 1)
         self.running += len(entries)
         return entries
 
@@ -73,8 +79,11 @@ class Backlog:
         elif (oldest := report["oldest"]) is not None and oldest < lease.version - self.max_staleness:
             self._fail(entry, f"its tokens are of version {oldest}, and the engine was at {lease.version} already")
         else:
+            self._count(entry, -1)
             entry.episodes, lease.finished, self.streaks.failures = group.episodes, True, 0
             lease.due = lease.due if oldest is None else oldest + 1 + self.max_staleness
+            self._count(entry, 1)
+            self._unreviewed.append(entry)
 
     def put_back(self, entry: Entry) -> None:
         """A running row goes back to wait, with no attempt counted."""
@@ -83,28 +92,43 @@ class Backlog:
 
     def take(self, count: int, should_accept: Filter | None) -> list[list[Episode]] | None:
         """`count` groups for the step that updates the present version, or None if it has to wait."""
-        step = self.version + 1
-        for entry, lease in list(self.leases.items()):
-            if entry.episodes and lease.due < step:  # the loop has taken less than a batch a version
+        self._review(should_accept)
+        ready = may_take(self.version + 1, count, self._running_by_due, self._finished_by_due)
+        if not (ready or self._soonest_are_finished(count)):
+            self._check_hope()
+            return None
+        chosen, entries = due_soonest(count, self.leases.values()), {entry.position: entry for entry in self.leases}
+        for lease in chosen:
+            self._remove(entries[lease.position])
+        self.taken, self.given_up = self.taken + count, 0
+        return [entries[position].episodes or [] for position in sorted(lease.position for lease in chosen)]
+
+    def _review(self, should_accept: Filter | None) -> None:
+        """Send back the finished groups that are too old, and reject those that the filter refuses."""
+        same, self._reviewed_for = self._reviewed_for == (self.version, should_accept), None  # the filter may raise
+        entries, self._unreviewed = self._unreviewed if same else list(self.leases), []
+        for entry in entries:
+            if entry.episodes and self.leases[entry].due <= self.version:  # the loop took less than a batch a version
                 self._return(entry)
             elif entry.episodes and should_accept not in entry.passed:
                 if not should_accept or should_accept(entry.episodes):
                     entry.passed, self.streaks.rejections = [should_accept], 0
                 else:
                     self._reject(entry)
-        if not (chosen := choose_batch(step, count, self.leases.values()) or self._soonest(count)):
-            self._check_hope()
-            return None
-        entries = {lease.id: entry for entry, lease in self.leases.items()}
-        for lease in chosen:
-            del self.leases[entries[lease.id]]
-        self.taken, self.given_up = self.taken + count, 0
-        return [entries[lease.id].episodes or [] for lease in sorted(chosen, key=lambda lease: lease.position)]
+        self._reviewed_for = self.version, should_accept
 
-    def _soonest(self, count: int) -> list[Lease] | None:
+    def _soonest_are_finished(self, count: int) -> bool:
         """For a count that is not the batch size, the rule may never hold; but no wait could make a better choice."""
-        first = sorted(self.leases.values(), key=lambda lease: (lease.due, not lease.finished, lease.position))[:count]
-        return first if len(first) == count and all(lease.finished for lease in first) else None
+        first_running = min(self._running_by_due, default=math.inf)
+        return sum(number for due, number in self._finished_by_due.items() if due <= first_running) >= count
+
+    def _count(self, entry: Entry, change: int) -> None:
+        lease = self.leases[entry]
+        add_count(self._finished_by_due if lease.finished else self._running_by_due, lease.due, change)
+
+    def _remove(self, entry: Entry) -> None:
+        self._count(entry, -1)
+        del self.leases[entry]
 
     def _check_hope(self) -> None:
         if verdict := self.streaks.verdict():
@@ -112,7 +136,7 @@ class Backlog:
             raise RolloutFailed(verdict)
 
     def _reject(self, entry: Entry) -> None:
-        del self.leases[entry]
+        self._remove(entry)
         self.streaks.rejections += 1
 
     def _fail(self, entry: Entry, error: str | None) -> None:
@@ -121,10 +145,10 @@ class Backlog:
         if entry.attempts < MAX_ATTEMPTS:
             self._return(entry)
         else:
-            del self.leases[entry]
+            self._remove(entry)
             self.given_up += 1
 
     def _return(self, entry: Entry) -> None:
-        del self.leases[entry]
+        self._remove(entry)
         entry.episodes, entry.passed = None, []
         self.waiting.appendleft(entry)

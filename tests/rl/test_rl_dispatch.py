@@ -5,7 +5,7 @@ import pytest
 
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.fleet import MAX_REFUSALS, Fleet
-from realsys.dispatch.gate import Limits, capacity, choose_batch
+from realsys.dispatch.gate import Limits, capacity
 from realsys.dispatch.ledger import Ledger
 
 
@@ -352,7 +352,6 @@ class Comparison:
     def take(self):
         step, size = self.dispatcher.step + 1, self.limits.batch_size
         expected = plain_batch(step, size, self.leases())
-        assert choose_batch(step, size, self.leases()) == expected
         batch = self.dispatcher.take(step)
         assert (batch and [group["id"] for group in batch["groups"]]) == (expected and [each.id for each in expected])
         if batch and self.rng.random() < 0.2:

@@ -2,8 +2,12 @@ import asyncio
 import gc
 import tracemalloc
 
+import pytest
+
 from chat_support import Scripted, assert_exact
-from realsys import Conversation, LLMResponse, Sampling
+from realsys import Conversation, Episode, LLMResponse, Sample, Sampling
+from realsys.rollout.backlog import Backlog
+from realsys.rollout.group import Group
 from realsys.rollout.shaping import shaped_spans
 from support.work import lines_run
 
@@ -52,3 +56,23 @@ def test_answers_that_repeat_themselves_are_found_again_in_linear_work():
         return lines_run(list, shaped_spans(*arguments))
 
     assert work(1000) <= 10 * work(100)
+
+
+@pytest.mark.parametrize("max_staleness", [0, 2])
+def test_waiting_for_a_batch_costs_the_same_for_each_group(max_staleness):
+    def fill(backlog):
+        group = Group([Episode([Sample([1], [1], [1], [0.0], [0], "stop")], 1.0)], [])
+        for entry in reversed(backlog.admit()):
+            backlog.hand_in(entry, group)
+            if batch := backlog.take(backlog.batch_size, bool):
+                assert len(batch) == backlog.batch_size
+                return
+        raise AssertionError("no batch was taken")
+
+    def work(size):
+        backlog = Backlog(size, max_staleness, 10_000)
+        for row in range(backlog.window):
+            backlog.add(row, None)
+        return lines_run(fill, backlog)
+
+    assert work(510) < 10.5 * work(51)
