@@ -1,24 +1,53 @@
 """Whole runs on the simulated GPU, where trainer and server take turns."""
 
+import collections
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
+from realsys import Episode, Sample
+from realsys.models.source import find_model
+from realsys.runs.config_file import load_config
+from realsys.training.policy import Policy
+from realsys.training.trainer import Trainer
 from run_support import check_history, train
 from support.simulated_cuda import environment
 from tiny import write_task
+from training_support import flat, step
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+GAP = "sampling/sampling_logp_difference/mean"
 
 
 def check_fast_paths(run):
     logs = run.output + "".join(path.read_text() for path in (run.folder / "logs").iterdir())
     assert "shares its GPUs" in run.output and "start-up trial" not in logs, logs
     steps = [line for line in run.metrics if line["step"]]
-    assert all(line["logprob_gap"] < 1e-4 and line["sampling/sampling_logp_difference/mean"] < 1e-4 for line in steps)
+    assert all(line["logprob_gap"] < 1e-4 and line[GAP] < 1e-4 for line in steps)
     assert all(line["grad_norm"] > 0 for line in steps)
+
+
+def compare_with_the_cpu(run, model):
+    """The CPU trains on the run's own samples. A run of its own would diverge once rounding tipped one draw."""
+    settings = load_config(run.folder / "config.yaml")
+    policy = Policy(model, torch.float32, torch.device("cpu"), settings.trainer)
+    trainer, original = Trainer(policy, settings.trainer, settings.sampling.temperature), flat(policy.weights.values())
+    for line in (line for line in run.metrics if line["step"]):
+        groups = collections.defaultdict(list)
+        for saved in run.samples[line["step"]]:
+            fields = {name: saved[name] for name in ("prompt_ids", "output_ids", "loss_mask", "logprobs", "versions")}
+            groups[saved["row"]].append(Episode([Sample(**fields, stop_reason="stop")], saved["reward"]))
+        metrics = step(trainer, list(groups.values()))
+        print({name: (line[name], metrics[name]) for name in ("grad_norm", "entropy", GAP)})
+        assert metrics[GAP] < 1e-4  # between the GPU's server and the CPU's trainer
+        assert all(line[name] == pytest.approx(metrics[name], rel=1e-4) for name in ("grad_norm", "entropy"))
+    saved = load_file(run.folder / "final" / "model.safetensors")
+    ours, theirs = flat(saved[name] for name in policy.weights), flat(policy.weights.values())
+    print(difference := (ours - theirs).norm() / (theirs - original).norm())
+    assert difference < 0.01
 
 
 def test_a_run_takes_every_fast_path_and_trains_on_what_it_sampled(tmp_path, tiny_model):
@@ -26,27 +55,16 @@ def test_a_run_takes_every_fast_path_and_trains_on_what_it_sampled(tmp_path, tin
     run = train(write_task(tmp_path, tiny_model, **settings), env=environment())
     check_history(run, rows=64, group_size=4, max_staleness=0)
     check_fast_paths(run)
+    compare_with_the_cpu(run, tiny_model)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_quickstart_gives_the_cpu_s_numbers(tmp_path, monkeypatch):
     monkeypatch.setattr("run_support.PATIENCE", 900)
-    runs = []
-    for name, env in (("cpu", None), ("gpu", environment())):
-        shutil.copytree(EXAMPLES / "sums", tmp_path / name / "sums")
-        config = shutil.copy(EXAMPLES / "sums.yaml", tmp_path / name)
-        # Without staleness, no timing decides which version samples a prompt.
-        overrides = [f"run_dir={tmp_path / name / 'run'}", "trainer.steps=3", "rollout.max_staleness=0", "eval.limit=8"]
-        runs.append(train(Path(config), *overrides, env=env))
-    cpu, gpu = runs
-    check_fast_paths(gpu)
-    for step in (1, 2, 3):
-        ours, theirs = (sorted(run.samples[step], key=lambda each: each["row"]) for run in (gpu, cpu))
-        assert [each["output_ids"] for each in ours] == [each["output_ids"] for each in theirs]
-    for ours, theirs in zip(gpu.metrics[1:], cpu.metrics[1:], strict=True):
-        print({name: (ours[name], theirs[name]) for name in ("reward", "grad_norm", "entropy", "logprob_gap")})
-        for name in ("reward", "grad_norm", "entropy"):
-            assert ours[name] == pytest.approx(theirs[name], rel=1e-3)
-    ours, theirs = (load_file(run.folder / "final" / "model.safetensors") for run in (gpu, cpu))
-    assert max((ours[name] - theirs[name]).abs().mean() for name in theirs) < 1e-7  # a step moves a weight by 5e-6
+    shutil.copytree(EXAMPLES / "sums", tmp_path / "sums")
+    config = Path(shutil.copy(EXAMPLES / "sums.yaml", tmp_path))
+    overrides = [f"run_dir={tmp_path / 'run'}", "trainer.steps=3", "rollout.max_staleness=0", "eval.limit=8"]
+    run = train(config, *overrides, env=environment())
+    check_fast_paths(run)
+    compare_with_the_cpu(run, find_model(load_config(config).model))
