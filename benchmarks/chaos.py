@@ -28,6 +28,7 @@ from realsys.runs.status import command_run
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from control_support import freeze
 from run_support import Run, check_history, lines, train
+from support import forking
 from support.full_disk import fill
 from tiny import REWARDS, save_model, write_task
 
@@ -228,12 +229,20 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--lose-a-server", action="store_true", help="instead: the speed while one of two restarts")
+    parser.add_argument(
+        "--fork",
+        action="store_true",
+        help="fork new processes from a preloaded template, as the tests do: quicker, but restart times mean nothing",
+    )
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)  # given to the copy inside the namespace
     args = parser.parse_args()
     if not args.scratch:
         with tempfile.TemporaryDirectory() as scratch:
             return subprocess.call(["unshare", "-Urm", sys.executable, *sys.argv, "--scratch", scratch])
     signal.signal(signal.SIGHUP, lambda *_: None)  # under nohup, the runs would inherit an ignored SIGHUP
+    if args.fork:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the template reads it once
+        forking.install()
     model = save_model(args.scratch / "model")
     (args.scratch / "run").mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512m", "none", args.scratch / "run"], check=True)

@@ -22,7 +22,7 @@ def find_model(name: str, weights: bool = True) -> str:
             raise ConfigError(f"model: there is no folder {name}")
     else:
         folder = _download(name, SMALL_FILES, quiet=True)
-        _download(name, [_TEMPLATES], quiet=True, ignore=None)
+        _download(name, [_TEMPLATES, "config.json"], quiet=True, ignore=None)  # the hub warns if nothing matches
         quiet = bool(weight_files(folder)) or not sys.stderr.isatty()
         for pattern in _WEIGHTS if weights else ():
             if any(_download(name, [pattern], quiet).glob(pattern)):
