@@ -17,6 +17,10 @@ from realsys.runs.config import answer_bound
 MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as long again to answer
 
 
+class _StopStringFound(Exception):
+    """Ends an attempt whose server can't see that the answer is complete."""
+
+
 @dataclass
 class Draft:
     """An answer in the making, which may pass through several servers."""
@@ -26,6 +30,8 @@ class Draft:
     on_tokens: Callable[[], None] = lambda: None
     began: float = field(default_factory=time.monotonic)
     queued: float = 0.0  # the seconds that its last attempt waited for a slot
+    # Whether these output ids end in a stop string. An outside server misses one that began before an interruption.
+    ends_in_stop: Callable[[list[int]], bool] | None = None
 
     @property
     def made(self) -> int:
@@ -42,12 +48,18 @@ class Draft:
         return settings | {name: json.dumps(settings[name]) for name in settings.keys() & {"json_schema"}}
 
     def add(self, ids: list[int], logprobs: list[float], versions: list[int]) -> None:
-        response = self.response
-        response.output_tokens += ids
-        response.output_logprobs += logprobs
-        response.output_versions += versions
+        response, stopped = self.response, False
+        for token in ids:
+            response.output_tokens.append(token)
+            if stopped := bool(self.ends_in_stop and self.ends_in_stop(response.output_tokens)):
+                break
+        count = self.made - len(response.output_logprobs)
+        response.output_logprobs += logprobs[:count]
+        response.output_versions += versions[:count]
         response.ttft = response.ttft or time.monotonic() - self.began
         self.on_tokens()
+        if stopped:
+            raise _StopStringFound
 
 
 class Server:
@@ -131,6 +143,8 @@ class Server:
                     await self._check_beside(attempt)
             if not attempt.cancelled():
                 attempt.result()
+        except _StopStringFound:
+            draft.response.stop_reason = "stop"
         except (KeyError, TypeError, IndexError) as error:
             raise Refused(f"{self.url} does not speak this backend's protocol ({error!r} in its answer)") from None
         finally:
@@ -180,9 +194,13 @@ class Server:
         self.ours = cards[0].get("owned_by") == "realsys"
         self.slots.resize(requests_in_flight(cards[0].get("max_running")))
 
-    def _afresh_if_needed(self, draft: Draft, budget: int) -> int:
+    def _can_continue(self, draft: Draft) -> bool:
         """An outside server takes the tokens so far for a prompt, to which some settings don't apply."""
-        if not answer_bound(draft.request.gconfig):
+        sampling = draft.request.gconfig
+        return not answer_bound(sampling) and (not sampling.stop or draft.ends_in_stop is not None)
+
+    def _afresh_if_needed(self, draft: Draft, budget: int) -> int:
+        if self._can_continue(draft):
             return budget
         budget, response = budget + draft.made, draft.response
         response.output_tokens, response.output_logprobs, response.output_versions = [], [], []

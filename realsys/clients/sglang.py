@@ -86,6 +86,10 @@ class SGLangServer(Server):
                 info = await self.call("/get_server_info", timeout=self._silence)
                 self.slots.resize(requests_in_flight(info.get("max_running_requests")))
 
+    def _can_continue(self, draft: Draft) -> bool:
+        """SGLang's repetition penalty counts only the tokens that this request has sampled."""
+        return super()._can_continue(draft) and draft.request.gconfig.repetition_penalty == 1
+
     def _body(self, draft: Draft, budget: int) -> dict[str, Any]:
         budget, request = self._afresh_if_needed(draft, budget), draft.request
         params = draft.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}

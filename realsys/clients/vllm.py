@@ -1,11 +1,14 @@
 """vLLM's OpenAI server. Updates need its development routes."""
 
+import asyncio
 import contextlib
+import functools
 import json
+import math
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from realsys.clients.connection import Refused, Unavailable, events
 from realsys.clients.server import Draft, Server
@@ -16,10 +19,20 @@ _TIED = (
     "copy of the embeddings as `lm_head.weight`, and start vLLM from such a folder too"
 )
 _FINISHES = {"stop": "stop", "length": "length", "repetition": "length"}
+RESTART_SECONDS = 1.0  # no vLLM restarts faster, so an answer about its instance holds for this long
+
+
+class _Loaded(NamedTuple):
+    version: int | None
+    instance: str | None  # the one that was given that version
+    time: float  # by the server's clock
 
 
 class VLLMServer(Server):
-    _raw_logprobs = False
+    _logprobs_mode: str | None = None  # None if the server does not tell
+    _instance: str | None = None  # vLLM's `instance_id`, which is new at each start
+    _identified = -math.inf  # when those two were last asked for
+    _loaded = _Loaded(None, None, 0)
 
     async def score(self, ids: list[int]) -> list[float]:
         reply = await self.call("/v1/completions", {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0})
@@ -30,9 +43,10 @@ class VLLMServer(Server):
         self._check_folder(Path(folder))
         async with self.held():
             try:
+                loaded = await self._mark(version)
                 await self.call("/pause?mode=abort&clear_cache=true", {})
                 await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
-                self.version = version
+                self.version, self._loaded = version, loaded
             except Unavailable:
                 self.behind = True  # it goes on to answer 200, and dies at the next completion
                 raise
@@ -67,25 +81,61 @@ class VLLMServer(Server):
             raise Refused(f"{folder}: {_TIED}")
 
     async def _describe(self) -> None:
-        info = await self.call("/server_info?config_format=json", optional=True)
-        self._raw_logprobs = info.get("vllm_config", {}).get("model_config", {}).get("logprobs_mode") == "raw_logprobs"
+        await self._identify()
         await super()._describe()
+
+    async def _identify(self) -> None:
+        asked = time.monotonic()
+        config = (await self.call("/server_info?config_format=json", optional=True)).get("vllm_config")
+        config = config if isinstance(config, dict) else {}  # older releases give its repr
+        self._logprobs_mode = config.get("model_config", {}).get("logprobs_mode")
+        self._instance, self._identified = config.get("instance_id"), asked
+
+    async def _mark(self, version: int) -> _Loaded:
+        await self._identify()
+        card = ((await self.call("/v1/models", optional=True)).get("data") or [{}])[0]
+        return _Loaded(version, self._instance, card.get("created") or 0)  # vLLM makes the card when it is asked
+
+    @functools.cached_property
+    def _identifying(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    async def _check_for_restart(self) -> None:
+        """A vLLM that has restarted serves the weights that it was started with, and its answers don't say so."""
+        if self.version is None:
+            return
+        async with self._identifying:
+            if self._loaded.version != self.version:  # as when another rank has sent the weights
+                self._loaded = await self._mark(self.version)
+            elif time.monotonic() - self._identified >= RESTART_SECONDS:
+                await self._identify()
+        # The id is a start time in nanoseconds. Each of a vLLM's several API processes has its own.
+        is_sibling = str(self._instance).isdecimal() and int(self._instance or 0) / 1e9 < self._loaded.time
+        if self._instance != self._loaded.instance and not is_sibling:
+            self.behind = True
+            raise Unavailable(f"{self.url} has lost version {self.version} by a restart; send the weights again")
 
     def check_sampling(self, sampling: Sampling) -> None:
         try:
             check_for_vllm(sampling)
         except ValueError as error:
             raise Refused(str(error)) from None
-        if self._raw_logprobs and sampling.temperature not in (0, 1):
+        mode = self._logprobs_mode
+        if self.ours or mode == "processed_logprobs":
+            return
+        raw_will_do = sampling.temperature == 0 or (sampling.temperature == 1 and not sampling.is_shaped)
+        if mode not in (None, "raw_logprobs") or not raw_will_do:
+            fault = f"gives {mode}, not" if mode else "has no /server_info, so it may not give"
             raise Refused(
-                f"{self.url} leaves the temperature out of its log-probabilities; "
-                "start it with --logprobs-mode processed_logprobs"
+                f"{self.url} {fault} the log-probabilities that it samples with; "
+                "start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_logprobs"
             )
 
     async def _stream(self, draft: Draft, budget: int) -> None:
         request, version = draft.request, self.version or 0
         if request.image_data:
             raise Refused("vLLM's completions take no images; use the sglang or builtin backend")
+        await self._check_for_restart()
         self.check_sampling(request.gconfig)
         budget = self._afresh_if_needed(draft, budget)
         # All are sent, since vLLM takes what is left out from the model's generation config.

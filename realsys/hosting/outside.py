@@ -78,7 +78,7 @@ class Outside:
         connections = Connections(key, unix_socket)
         owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
-        self._relay = Relay(self._server, self._lose)
+        self._relay = Relay(self._server, tokenizer, self._lose)
         self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
         self._server.context = min(self._server.context or 1 << 62, context_length(model))
         http.start({"POST /generate": self._relay.generate})

@@ -16,18 +16,21 @@ from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.clients.server import Draft, Server
 from realsys.serving.answers import BUSY, DONE, KEEPALIVE_SECONDS, encode, event_stream
 from realsys.serving.http import Refusal, read_json
+from realsys.serving.text import StopStrings
 
 
 class Relay:
-    def __init__(self, server: Server, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, server: Server, tokenizer: Any, on_loss: Callable[[str], None]) -> None:
         self.serving = False  # only checked weights
         self.running = self.generated = 0
-        self._server, self._on_loss = server, on_loss
+        self._server, self._tokenizer, self._on_loss = server, tokenizer, on_loss
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
         draft, news, response = _draft(await read_json(request)), asyncio.Event(), event_stream()
         earlier = sent = draft.made
         draft.on_tokens = news.set
+        if draft.request.gconfig.stop:
+            draft.ends_in_stop = _spanning_stops(draft, self._tokenizer)
         (attempt := asyncio.create_task(self._attempt(draft))).add_done_callback(lambda _: news.set())
         self.running += 1
         try:
@@ -77,6 +80,14 @@ def _draft(body: dict[str, Any]) -> Draft:
     ids, split = body["input_ids"], len(body["input_ids"]) - earlier
     request = LLMRequest(body["rid"], ids[:split], settings, body.get("image_data"))
     return Draft(request, LLMResponse(ids[:split], ids[split:], [0.0] * earlier, [0] * earlier))
+
+
+def _spanning_stops(draft: Draft, tokenizer: Any) -> Callable[[list[int]], bool]:
+    """Finds a stop string that began before the interruption. The server itself finds all later ones."""
+    sampling, earlier = draft.request.gconfig, draft.made
+    stops = StopStrings(sampling.stop, tokenizer)
+    lengths = range(sampling.min_new_tokens, earlier + stops.window if earlier else 0)
+    return lambda ids: len(ids) in lengths and stops.find(ids) is not None
 
 
 def _event(draft: Draft, earlier: int, sent: int, finish: str | None = None) -> dict[str, Any]:
