@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
         store = args.name_store and stack.enter_context(contextlib.closing(open_store(args.name_store)))
         if store and http.host in ("0.0.0.0", "::"):
             raise ConfigError(f"others can't connect to {http.host}; with --name-store, give --host one address")
+        if args.tensor_parallel > 1 and not key:  # its ranks and its trainer are all on this host
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         local = os.path.exists(args.model) or args.model.startswith(".")
         folder = find_model(os.path.abspath(args.model) if local else args.model)
 
@@ -68,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
         print(*decision.lines, sep="\n", file=sys.stderr, flush=True)
         engine, _ = open_engine(folder, decision.plan.dtype, stack, **engine_options(decision.plan, config))
         name, options = args.served_model_name or args.model, {"partial_updates": args.partial_updates}
+        options["update_refusal"] = decision.update_refusal
         server = Standalone(engine, load_tokenizer(folder), http, name, max_queued=args.max_queued, **options)
         gc.freeze()  # a full collection over torch and transformers would hold a decode step up
         if store:

@@ -34,10 +34,11 @@ class Standalone:
         *,
         max_queued: int = MAX_QUEUED,
         partial_updates: bool = False,
+        update_refusal: str | None = None,
     ) -> None:
         self._bell, self._closing = threading.Event(), False
         self.frontend = frontend = Frontend(engine, tokenizer, http, self._bell.set, name, max_queued)
-        updates, routes = Updates(frontend, partial_updates), dict[str, Handler]()
+        updates, routes = Updates(frontend, partial_updates, update_refusal), dict[str, Handler]()
         for generating in (sglang, openai, chat, openrlhf):
             routes |= generating.routes(frontend)
         for controlling in (sglang_control, vllm_control, trl):

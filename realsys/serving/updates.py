@@ -42,7 +42,8 @@ class Updates:
     `end`, or when a name, or another label, shows that the next has begun.
     """
 
-    def __init__(self, frontend: Frontend, partial: bool) -> None:
+    def __init__(self, frontend: Frontend, partial: bool, refusal: str | None = None) -> None:
+        self._refusal = refusal  # why this server takes no update at all
         self._frontend, self._engine, self._partial = frontend, frontend.engine, partial
         self._links: dict[str, _Link] = {}
         self._staging = Staging(self._engine.model)
@@ -53,6 +54,7 @@ class Updates:
     async def from_folder(self, folder: str, label: str | None) -> None:
         self.discard()
         with _refusing():
+            self.check_room()
             staging, tensors = Staging(self._engine.model), await self._aside(read_folder, folder)
             if self._engine.weights.keys() - tensors.keys() and Path(folder, "config.json").is_file():
                 # Some models are stored under other names than they have in memory. Loading one changes torch's
@@ -124,6 +126,11 @@ class Updates:
                 self._engine.version = _version(label)
 
         await self._frontend.between_steps(change)
+
+    def check_room(self) -> None:
+        """An update that was tried would take the memory that running requests need."""
+        if self._refusal:
+            raise WeightsRefused(self._refusal)
 
     def _link(self, name: str) -> _Link:
         if name not in self._links:

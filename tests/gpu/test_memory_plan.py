@@ -282,7 +282,7 @@ def test_serve_starts_without_room_for_an_update_and_says_so(monkeypatch):
         monkeypatch.setattr("realsys.runs.memory.deciding.own_memory", lambda index, gb=gb: (gpu(gb), True))
         decision = plan_server("", "auto", Server(), as_override)
         assert decision.plan.server.context == LARGE.context and 0 <= decision.needs[0].spare < 1e6
-        assert ("a weight update will fail" in "".join(decision.warning)) == warns
+        assert ("updates are off" in "".join(decision.warning)) == bool(decision.update_refusal) == warns
 
 
 def test_a_server_stages_one_version_at_a_time(tmp_path, tiny_model):

@@ -177,3 +177,18 @@ def test_a_server_that_restarts_unnoticed_is_not_believed(tmp_path):
                 ask(client)
             asyncio.run(client.aupdate_weights_from_distributed(make_model(seed=1)))
             assert set(ask(client).output_versions) == {2}
+
+
+def test_a_server_without_room_for_an_update_refuses_it_at_once(tmp_path):
+    with Served(update_refusal="it has no room") as server, make_client("builtin", server.url) as client:
+        with pytest.raises(RealsysError, match="no room"):
+            asyncio.run(client.aupdate_weights_from_disk(save_model(tmp_path, seed=1)))
+        group = {
+            "master_address": "127.0.0.1",
+            "master_port": int(server.url.rpartition(":")[2]),
+            "rank_offset": 1,
+            "world_size": 2,
+            "backend": "gloo",
+        }
+        assert "no room" in server.refusal("/init_weights_update_group", group)[1]
+        assert server.serves(make_model())

@@ -21,6 +21,7 @@ class Decision(NamedTuple):
     needs: list[Need]
     summary: str
     warning: list[str]  # empty if the plan fits
+    update_refusal: str | None = None  # why a standalone server takes no weight update
 
     @property
     def lines(self) -> list[str]:
@@ -88,8 +89,8 @@ def plan_server(folder: str, dtype: str, server: Server, spell: Spelling) -> Dec
     if make_plan(work, devices).fits or not is_gpu:
         return _decide(work, devices, spell)
     decision = _decide(dataclasses.replace(work, updates=False), devices, spell)  # nobody may ever send it an update
-    warning = "warning: the GPU has no room for a second copy of the weights, so a weight update will fail"
-    return decision._replace(warning=[*decision.warning, warning])
+    reason = "the GPU has no room for a second copy of the weights; use a larger one, or more with --tensor-parallel"
+    return decision._replace(warning=[*decision.warning, f"weight updates are off: {reason}"], update_refusal=reason)
 
 
 def own_memory(index: int) -> tuple[Memory, bool]:

@@ -1,6 +1,7 @@
 """SGLang's routes for trainers: pauses, weights, memory, and what the server is."""
 
 import importlib.metadata
+import uuid
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
@@ -116,6 +117,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
     async def join(request: web.Request) -> None:
         body = await read_body(request, _Init)
         check_backend(body.backend)
+        updates.check_room()
         if body.rank_offset >= body.world_size:
             raise ConfigError("rank_offset must be less than world_size")
         try:
@@ -199,6 +201,8 @@ def _information(frontend: Frontend) -> dict[str, Handler]:
             "has_image_understanding": bool(frontend.preparer.reader),
         }
 
+    instance_id = f"realsys-{uuid.uuid4().hex}"  # by which a client sees a restart
+
     async def server(request: web.Request) -> dict[str, Any]:
         model_config = {"dtype": dtype, "max_model_len": engine.context, "logprobs_mode": "processed_logprobs"}
         return await model(request) | {
@@ -209,7 +213,7 @@ def _information(frontend: Frontend) -> dict[str, Handler]:
             "version": f"realsys {importlib.metadata.version('realsys')}",
             "internal_states": (await loads(request))["loads"],
             # vLLM has this route too, and its reply shares no key with SGLang's.
-            "vllm_config": {"model_config": model_config, "weight_transfer_config": None},
+            "vllm_config": {"model_config": model_config, "weight_transfer_config": None, "instance_id": instance_id},
             "vllm_env": {},
             "system_env": {},
         }

@@ -98,6 +98,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         if (backend := body.backend) is None:
             raise ConfigError("backend must be given: TRL's NCCL communicator is not spoken, so use realsys.TRLClient")
         check_backend(backend)
+        updates.check_room()
         updates.leave(TRL_GROUP)  # its store may hold the port
         try:
             store = host_store(frontend.http.host, body.port, 2, GROUP_SECONDS)
