@@ -120,7 +120,7 @@ def command_line(
     context = planned.context if gpu else server.max_context  # on a CPU they size their cache themselves
     width = server.tensor_parallel if server.tensor_parallel > 1 else None
     flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": plan.dtype}
-    env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     if server.backend == "vllm":
         # vLLM's share is of the GPU's total, and holds the weights, the activations and the cache.
         share = gpu and _share(planned.static_bytes + planned.working_bytes, gpu.total)

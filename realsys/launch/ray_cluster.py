@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import re
 import shutil
 import signal
 import site
@@ -23,6 +24,7 @@ from realsys.launch.placement import Place, describe
 
 logger = logging.getLogger(__name__)
 
+GUARDED_RELEASE = (2, 61)  # the first that is known to ask for a token by default
 CONNECT_SECONDS = 5.0
 SURVEY_SECONDS = 120.0
 SETTLE_SECONDS = 3.0  # Ray's count of what is free lags behind an actor's end
@@ -42,6 +44,8 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
     if ray.is_initialized():
         yield ray
         return
+    if not address:
+        _check_guarded(ray.__version__)
     own: dict[str, Any] = {} if address else {"include_dashboard": False, "object_store_memory": 1 << 27}
     handler = signal.getsignal(signal.SIGTERM)
     try:
@@ -59,6 +63,16 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
         yield ray
     finally:
         ray.shutdown()
+
+
+def _check_guarded(version: str) -> None:
+    """Without a token, any user of this machine could run code as ours through a Ray that we start."""
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release < GUARDED_RELEASE and os.environ.get("RAY_AUTH_MODE") != "disabled":
+        raise ConfigError(
+            f"a Ray {version} that realsys starts could be used by any user of this machine. Upgrade to Ray "
+            f"{'.'.join(map(str, GUARDED_RELEASE))}, give ray.address, or accept that with RAY_AUTH_MODE=disabled"
+        )
 
 
 @contextlib.contextmanager

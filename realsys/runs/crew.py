@@ -45,6 +45,8 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             width = job.run.server.tensor_parallel if name == "generation_server" else 1
             env |= KEEP_MEMORY if name in threads else {}
             env |= _EXPANDABLE_SEGMENTS if name == "model_worker" and not tunes_allocator else {}
+            if width > 1:  # its ranks share a host, and NCCL admits anyone
+                env["NCCL_SOCKET_IFNAME"] = "lo"
             env = {key: os.environ.get(key, value) for key, value in env.items()}
             env |= thread_budget(math.ceil(settings.cpus / width) or threads.get(name, 1), os.environ, settings.env)
             env |= {SHARED_CORES: "1"} if name in threads and _shares_cores(job.run) else {}

@@ -7,6 +7,7 @@ Further arguments are pytest's. An environment takes several GB, with torch's CU
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -44,6 +45,8 @@ def main():
     # Wheels only: a release that users would have to compile does not count as supported.
     call(*install, "--upgrade", "--only-binary", ":all:", "--editable", ".[dev]", *pins)
     call("uv", "pip", "freeze", "--python", python)
+    if lowest:
+        os.environ["RAY_AUTH_MODE"] = "disabled"  # that Ray has no tokens
     call(python, "-m", "pytest", *args.pytest)
 
 
