@@ -103,7 +103,7 @@ def _kind(annotation: Any, metadata: list[Any]) -> str:
     if origin in (typing.Union, types.UnionType):
         return " or ".join(_kind(each, metadata) for each in args if each is not types.NoneType)
     if origin is Literal:
-        return ", ".join(f"`{each}`" for each in args)
+        return ", ".join(f"`{str(each).lower()}`" if isinstance(each, bool) else f"`{each}`" for each in args)
     if origin is list:
         most = _limits(metadata).get("max_length")
         return f"list{f' of up to {most}' if most else ''}: {_kind(args[0], [])}"

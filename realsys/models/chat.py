@@ -42,6 +42,21 @@ def render(owner: Any, messages: list[Message], tools: list[dict[str, Any]], opt
         raise ValueError(f"the chat template refuses them: {error}") from None
 
 
+def drops_role(owner: Any, role: str) -> bool:
+    """Whether the template of `owner` shows a user's message, but leaves out or refuses one of `role` anywhere."""
+    marker = "the message in question"
+
+    def shows(*roles: str) -> bool:
+        messages = [{"role": each, "content": marker if each == roles[-1] else "Hi"} for each in roles]
+        for ordered in (messages, messages[::-1]):
+            with contextlib.suppress(ValueError):
+                if marker in render(owner, ordered, [], {}):
+                    return True
+        return False
+
+    return shows("user") and not shows("user", role) and not shows("user", "assistant", role)
+
+
 def for_template(messages: list[Message], parts: bool) -> tuple[list[Message], list[str]]:
     """OpenAI's messages, and their images. A processor's template takes `parts`, and a tokenizer's takes text."""
     plain, images = [], []

@@ -1,5 +1,6 @@
 """Everything that can be checked before a worker starts. It loads no model, so a mistake is reported in seconds."""
 
+import functools
 import hashlib
 import importlib.util
 import json
@@ -16,7 +17,9 @@ from realsys.control.registry import load_worker, worker_spec
 from realsys.errors import ConfigError, naming, needs
 from realsys.launch.run_code import one_code, run_snapshot
 from realsys.loading import sources_of
+from realsys.models.chat import drops_role
 from realsys.models.source import find_model, model_digest, weight_files
+from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.dataset import Row, open_datasets
 from realsys.rollout.reading.checks import check_columns, check_images
 from realsys.rollout.reading.images import reads_images
@@ -51,13 +54,20 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     _check_places(config)
     datasets = open_datasets(config.data)
     columns = needed_columns(config.reward)
+
+    def model_folder() -> str:
+        return find_model(config.model, not dry_run or os.path.isabs(config.model))
+
+    tokenizer = functools.cache(lambda: load_tokenizer(model_folder()))  # only for rows with an unusual role
     longest_prompts = []
     for dataset in datasets.values():
-        longest_prompts += check_columns(dataset, config.data, columns, config.own_workflows)
+        longest_prompts += check_columns(
+            dataset, config.data, columns, config.own_workflows, lambda role: drops_role(tokenizer(), role)
+        )
     check_workflows(config, datasets.values())
     _check_algorithm(config)
     _check_workers(config, imports=dry_run)
-    folder = find_model(config.model, not dry_run or os.path.isabs(config.model))  # late, since it may take long
+    folder = model_folder()  # late, since it may take long
     if warning := check_model(Path(folder)):  # it may be another run's checkpoint
         say(f"{'# ' * dry_run}{warning}")
     _check_heads(folder, config.server)

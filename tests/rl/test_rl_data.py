@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import datetime
 import decimal
@@ -14,6 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from realsys.errors import ConfigError
+from realsys.models.chat import drops_role
 from realsys.rollout.dataset import Dataset, open_datasets
 from realsys.rollout.prompts import Prompts
 from realsys.rollout.reading.checks import check_columns
@@ -130,9 +132,21 @@ def test_a_file_past_its_limit_is_refused_unread(tmp_path, start, size):
         Dataset(str(path))
 
 
-def test_a_role_that_looks_mistyped_gets_a_warning(saved, capsys):
-    check_columns(saved("a", lines([{"prompt": [{"role": "User", "content": "a"}]}])), Data(train=""), [], False)
-    assert "line 1 (row 0), have a role" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("role", "fault"),
+    [
+        *((role, "write 'user'") for role in ("User", "user ", "usr", "human")),
+        ("assitant", "write 'assistant'"),
+        ("critic", "does not show"),
+        ("ipython", None),
+    ],
+)
+def test_a_role_is_refused_if_it_is_misspelt_or_the_template_drops_it(saved, role, fault):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for m in messages if m.role in ['user', 'ipython'] %}{{ m.content }}{% endfor %}"
+    dataset = saved("a", lines([{"prompt": [{"role": role, "content": "a"}]}]))
+    with pytest.raises(ConfigError, match=f"line 1.*{fault}") if fault else contextlib.nullcontext():
+        assert check_columns(dataset, Data(train=""), [], False, lambda role: drops_role(tokenizer, role))
 
 
 def words(row, **settings):

@@ -125,12 +125,14 @@ def test_images_that_cannot_be_used_are_named_and_no_url_is_fetched(folder, save
             listener.accept()
 
 
-def test_a_model_that_reads_no_images_does_not_drop_them_silently(tiny_model, saved, capsys):
+def test_a_model_that_reads_no_images_does_not_drop_them_silently(tiny_model, saved):
     dataset = saved({"prompt": "a", "image": "red.png"})
-    check_images(dataset, Data(train=""), tiny_model)
-    assert "the model reads none" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match=r"the model reads none.*image_key: false"):
+        check_images(dataset, Data(train=""), tiny_model)
+    check_images(dataset, Data(train="", image_key=False), tiny_model)
     with pytest.raises(ConfigError, match="the model reads none"):
         check_images(dataset, Data(train="", image_key="image"), tiny_model)
+    check_images(saved({"prompt": "a", "image": "python:3.11-slim"}), Data(train=""), tiny_model)
 
 
 @pytest.mark.slow

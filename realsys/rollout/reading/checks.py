@@ -1,8 +1,9 @@
 """Finding the rows that can't be used, before a run starts."""
 
+import difflib
+import functools
 import heapq
 import re
-import sys
 from collections.abc import Callable
 
 from realsys.errors import ConfigError, suggestion
@@ -23,6 +24,7 @@ _NO_COLUMNS = {
     **dict.fromkeys(["data_sources", "solution_strs"], "; of verl's forms, only the one that scores one answer is run"),
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -40,16 +42,23 @@ def check_rows(dataset: Dataset, check: Callable[[int, PlacedRow], object]) -> N
         raise ConfigError("\n  ".join([f"{count} of the {len(dataset)} rows can't be used:", *faults, *rest]))
 
 
-def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows: bool) -> list[str]:
+def check_columns(
+    dataset: Dataset,
+    settings: Data,
+    needs: Needs,
+    own_workflows: bool,
+    drops_role: Callable[[str], bool] = lambda role: False,
+) -> list[str]:
     """Returns the texts of the longest prompts, which this pass over the rows finds on its way.
 
     Workflows of the user's may need no prompt and score some rows themselves, so one row's columns then do.
+    `drops_role` says whether the model's chat template leaves out or refuses the messages of a role.
     """
     if settings.template and not template_columns(settings.template):
         raise ConfigError("data.template has no {column} in it, so that every prompt would be the same")
     unmet = [*needs, *([("data.image_key", [settings.image_key])] if settings.image_key else [])]
     tabular = isinstance(dataset.source, CsvRows)
-    odd_roles: list[int] = []
+    role_fault = functools.lru_cache(1024)(lambda role: _role_fault(role, drops_role))
     longest = [(0, "")] * _LONGEST  # a heap
 
     def check(index: int, row: Row) -> None:
@@ -57,8 +66,9 @@ def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows:
         if (prompt := worded(row, settings)) is None and not own_workflows:
             raise BadRow(_lack(row, "data.prompt_key", [settings.prompt_key]))
         messages = as_messages(prompt or [])
-        if any(message["role"] not in _ROLES for message in messages):
-            odd_roles.append(index)
+        for message in messages:
+            if message["role"] not in _ROLES and (fault := role_fault(message["role"])):
+                raise BadRow(fault)
         text = "".join(f"<{each['role']}>\n{part.get('text', '')}\n" for each in messages for part in parts_of(each))
         if is_too_large(text):
             raise BadRow(f"has a prompt that {TOO_LARGE}; shorten or remove it")
@@ -72,13 +82,11 @@ def check_columns(dataset: Dataset, settings: Data, needs: Needs, own_workflows:
     check_rows(dataset, check)
     if unmet:
         raise ConfigError(f"{dataset.where(0)}, like every row, {_lack(dataset[0], *unmet[0])}")
-    _warn(dataset, odd_roles, f"a role that is none of {', '.join(_ROLES)}; the chat template gets it as it is")
     return [text for _, text in longest if text]
 
 
 def check_images(dataset: Dataset, settings: Data, model_folder: str, group_size: int = 1) -> None:
     sees = images.reads_images(model_folder)
-    unseen: list[int] = []
 
     def check(index: int, row: PlacedRow) -> None:
         if (prompt := worded(row, settings)) is None:  # its workflow decides what becomes of its images
@@ -88,16 +96,20 @@ def check_images(dataset: Dataset, settings: Data, model_folder: str, group_size
             images.check_prompt(images.place_images(messages, given, row.folder)[1], group_size)
         elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
             raise BadRow("has an image, and the model reads none")
-        elif given:
-            unseen.append(index)
+        elif any(map(images.looks_like_image, given)):
+            raise BadRow("has an image, and the model reads none; if only rewards need it, set data.image_key: false")
 
     check_rows(dataset, check)
-    _warn(dataset, unseen, "images, and the model reads none; only the rewards get them")
 
 
-def _warn(dataset: Dataset, rows: list[int], what: str) -> None:
-    if rows:
-        print(f"warning: {len(rows)} rows, first {dataset.where(rows[0])}, have {what}", file=sys.stderr)
+def _role_fault(role: str, drops_role: Callable[[str], bool]) -> str | None:
+    """Some models have roles of their own, such as `ipython`. A misspelt standard role is never one of those."""
+    plain = role.strip().casefold()
+    if meant := difflib.get_close_matches(_SHAREGPT_ROLES.get(plain, plain), _ROLES, 1, cutoff=0.75):
+        return f"has the role {role!r:.40}, which the model does not know; write {meant[0]!r}"
+    if not plain or drops_role(role):
+        return f"has the role {role!r:.40}, which the chat template does not show; use one of {', '.join(_ROLES)}"
+    return None
 
 
 def _has(row: Row, columns: list[str]) -> bool:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from realsys.errors import needs
 from realsys.limits import MAX_GROUP_IMAGE_BYTES, MAX_IMAGE_BYTES, MAX_IMAGES, MAX_PIXELS, MIB
@@ -28,11 +28,20 @@ def reads_images(model_folder: str) -> bool:
     return config.get("model_type") in ARCHITECTURES
 
 
-def column_images(row: Row, image_key: str | None) -> list[Any]:
+def column_images(row: Row, image_key: str | Literal[False] | None) -> list[Any]:
+    if image_key is False:
+        return []
     for column in [image_key] if image_key else ["images", "image"]:
         if value := row.get(column):
             return value if isinstance(value, list) else [value]
     return []
+
+
+def looks_like_image(value: Any) -> bool:
+    """Whether a value is meant as a picture. A column called `image` may also name a container's image, say."""
+    if isinstance(value, str):
+        return bool(re.search(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)($|\?)", value, re.IGNORECASE))
+    return isinstance(value, bytes) or (isinstance(value, dict) and bool(value.keys() & {"bytes", "path", "image"}))
 
 
 def place_images(messages: list[Message], given: list[Any], folder: str) -> tuple[list[Message], list[Picture]]:

@@ -32,8 +32,9 @@ class Data(Section):
     prompt_key: str = "prompt"
     """The column with the [prompt](data.md#prompts). Under the default, a row without that column may have `messages`
     instead."""
-    image_key: str | None = None
-    """The column with the [images](data.md#images). Default: `images`, or else `image`"""
+    image_key: str | Literal[False] | None = None
+    """The column with the [images](data.md#images). With `false`, the model gets none from any column.
+    Default: `images`, or else `image`"""
     system_prompt: str | None = None
     """A system message for each prompt that has none of its own."""
     template: str | None = None
