@@ -1,5 +1,6 @@
 """Sending a run's metrics to TensorBoard and to Weights & Biases."""
 
+import json
 import math
 import os
 import queue
@@ -122,8 +123,7 @@ class _WandB:
             import wandb
 
         kept = logs / "wandb" / "id"  # so that a resumed run goes on as the same one
-        if not kept.exists():
-            write_whole(kept, [os.urandom(6).hex()])
+        _claim_id(kept, Path(run.run_dir))
 
         def start() -> Any:
             return wandb.init(
@@ -160,6 +160,19 @@ class _WandB:
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+
+
+def _claim_id(kept: Path, run_dir: Path) -> None:
+    """A copy of a run's folder gets a new id, or it would write into the original's run. A moved one keeps its id."""
+    owner = kept.with_name("owner")
+    run_dir.mkdir(parents=True, exist_ok=True)
+    marks = [str(run_dir.stat().st_ino), json.dumps(str(run_dir.resolve()))]
+    is_copy = owner.exists() and set(marks).isdisjoint(owner.read_text(encoding="utf-8").splitlines())
+    if is_copy:
+        say("this folder is a copy, so it becomes a new run in wandb. WANDB_RUN_ID names another")
+    if is_copy or not kept.exists():
+        write_whole(kept, [os.urandom(6).hex()])
+    write_whole(owner, [f"{mark}\n" for mark in marks])
 
 
 _KINDS: dict[str, Callable[[RunConfig, Path], Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WandB}

@@ -1,5 +1,6 @@
 """A tracker never stops a run, nor holds it up."""
 
+import shutil
 import sys
 import threading
 import types
@@ -63,3 +64,15 @@ def test_a_run_that_was_deleted_in_wandb_goes_on_under_a_new_id(tmp_path, monkey
     track(tmp_path, "wandb")
     track(tmp_path, "wandb")
     assert len(logged) == 6 and len(set(logged[2:])) == 1 and logged[2] not in deleted
+
+
+def test_a_copied_folder_gets_its_own_wandb_id_and_a_moved_one_keeps_it(tmp_path):
+    def claim(name):
+        trackers._claim_id(kept := tmp_path / name / "logs/wandb/id", tmp_path / name)
+        return kept.read_text()
+
+    first = claim("run")
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    assert claim("copy") == claim("copy") != first == claim("run")
+    (tmp_path / "run").rename(tmp_path / "moved")
+    assert claim("moved") == first
