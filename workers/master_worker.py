@@ -10,7 +10,7 @@ from realsys.control.errors import UnknownWorker
 from realsys.dispatch.dispatcher import Batch
 from realsys.runs.config import Job
 from realsys.runs.evaluation import evaluate, survey
-from realsys.runs.history import History
+from realsys.runs.history import History, metrics_line
 from realsys.runs.node import check_run_folder
 from realsys.runs.peers import ALWAYS, MANAGER, TRAINER, RunFailed
 from realsys.runs.scores import evaluation_metrics
@@ -132,22 +132,26 @@ class MasterWorker(AsyncWorker):
         for result in place["recent"]:
             if result["step"] > self.history.last["step"]:
                 await self._record(result, result["step"] in place["versions"])
-        await self._update(place["step"])
+        if self.history.last["step"] == place["step"] and self.history.last.get("logprob_gap", 0) is None:
+            self.history.amend(await self._deploy(place["step"]))  # the line was written as the run stopped
+        else:
+            await self._update(place["step"])
 
     async def _record(self, result: dict[str, Any], published: bool = True) -> None:
-        step, started = result["step"], time.monotonic()
-        line = {"step": step, **result["metrics"], "logprob_gap": None}
-        if step:
-            seconds = line.setdefault("time/step", line["time/wait"] + line["time/train"] + line["time/publish"])
-            line["tokens_per_second"] = line["completions/tokens"] / seconds
+        step, line = result["step"], metrics_line(result)
         if published:
-            line["logprob_gap"] = await self._update(step)
-            line["time/update"] = time.monotonic() - started
-            if self.run.data.eval and (step in (0, self.run.trainer.steps) or _is_due(step, self.run.eval.every)):
-                line |= await self._evaluate(step)
+            line |= await self._deploy(step)
         if step or "eval/reward" in line:
             self.history.append(line, result["prompts"])
             self._tell("step", metrics=line)
+
+    async def _deploy(self, step: int) -> dict[str, float]:
+        """Bring a step's version to the servers, and evaluate it if that is due. Returns the metrics of both."""
+        started = time.monotonic()
+        metrics = {"logprob_gap": await self._update(step), "time/update": time.monotonic() - started}
+        if self.run.data.eval and (step in (0, self.run.trainer.steps) or _is_due(step, self.run.eval.every)):
+            metrics |= await self._evaluate(step)
+        return metrics
 
     async def _update(self, number: int) -> float:
         with self._waits.on("publish", number):

@@ -45,6 +45,19 @@ class History:
                 append_whole(path, json_line({"step": metrics["step"], **record}))
         self.last = metrics
 
+    def complete(self, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Append those of a checkpoint's last results that are not on record. Returns their lines."""
+        last = results[-1]["step"]
+        recorded = max(0, _last_kept(self._metrics, last)[0]["step"])
+        owed = [result for result in results if result["step"] > recorded]
+        lines = list(map(metrics_line, owed))
+        if owed:
+            self.rewind(last)
+            for line, result in zip(lines, owed, strict=True):
+                self.append(line, result["prompts"])
+            self.flush()
+        return lines
+
     def close_ledger(self, closed: dict[str, list[Any]]) -> None:
         """Note the prompts that were rejected or given up after the last batch was taken."""
         if any(closed.values()):
@@ -76,6 +89,15 @@ class History:
             (aside / path.parent.name).mkdir(exist_ok=True)
             shutil.move(path, aside / path.parent.name / path.name)
         return aside
+
+
+def metrics_line(result: dict[str, Any]) -> dict[str, Any]:
+    """A step's line as the trainer knows it: before its version has reached the servers, or been evaluated."""
+    line = {"step": result["step"], **result["metrics"], "logprob_gap": None}
+    if result["step"]:
+        seconds = line.setdefault("time/step", line["time/wait"] + line["time/train"] + line["time/publish"])
+        line["tokens_per_second"] = line["completions/tokens"] / seconds
+    return line
 
 
 def _last_kept(path: Path, step: int) -> tuple[dict[str, Any], int]:

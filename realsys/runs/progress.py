@@ -103,7 +103,7 @@ class Display:
         if metrics["skipped_updates"]:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
         self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
-        compares = not self._run.trainer.critic and self._run.rollout.group_size > 1  # else it was said at the start
+        compares = not self._run.trainer.critic and self._run.rollout.group_size > 1
         if compares and not self._said_flat and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
             self._said_flat = True
             say("warning: there is no learning signal. It comes from comparing answers, and no group's rewards differ")

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from realsys.control.controller import Controller, make_controller
-from realsys.errors import RealsysError
+from realsys.errors import ConfigError, RealsysError
 from realsys.launch.ray_cluster import survey_nodes
 from realsys.launch.resources import memory_backed_folder
 from realsys.launch.run_code import one_code
 from realsys.launch.signals import Signalled, StopHandler, stop_on_signals
 from realsys.launch.streams import guarded_streams
 from realsys.models.outline import outline
+from realsys.runs.checkpoints import read_state
 from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.runs.config.plan import Plan
 from realsys.runs.config_file import ConfigSource, load_config
@@ -23,6 +24,7 @@ from realsys.runs.crew import worker_groups
 from realsys.runs.devices import Devices, plan_devices
 from realsys.runs.folder import RunFolder
 from realsys.runs.full_disk import explain_full_disk
+from realsys.runs.history import History
 from realsys.runs.memory.deciding import plan_run
 from realsys.runs.memory.survey import survey_cluster, survey_locally
 from realsys.runs.node import WEIGHTS_ROOM, model_bytes
@@ -50,9 +52,8 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
 
 def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
     run = load_config(config, overrides)
+    _check_for_training(run)
     inputs, folder = check_inputs(run, dry_run), RunFolder(run.run_dir)
-    for warning in _warnings(run):
-        say(f"{'# ' * dry_run}warning: {warning}")
     if dry_run:
         folder.check(run, inputs.digests, fresh)
         rehearse(run, inputs, None if fresh else folder.trained_dtype())
@@ -71,7 +72,7 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
         say(f"training {run.model} on {inputs.rows['train']} prompts, in {folder.path}")
         status, timeline = StatusFile(folder.path), Timeline(folder.path)
         try:
-            with Trackers(run) as trackers:
+            with Trackers(run) as trackers, _recording_last_steps(folder, trackers):
                 _conduct(run, inputs, status, timeline, trackers, signals)
             status.update(state="finished", waiting=[])
         except (RunStopped, Signalled, KeyboardInterrupt) as stop:
@@ -93,11 +94,34 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
     return folder.path
 
 
-def _warnings(run: RunConfig) -> Iterator[str]:
-    if run.rollout.group_size == 1 and not run.trainer.critic and ":" not in run.trainer.advantage:
-        yield "there is no learning signal. It comes from comparing answers, and rollout.group_size is 1"
-    if run.launcher != "ray" and (run.ray.address or any(each.resources for each in run.workers.values())):
-        yield "the run stays on this machine, and ignores its Ray settings, since it lacks `launcher: ray`"
+def _check_for_training(run: RunConfig) -> None:
+    """Refuse settings that would have no effect. `realsys eval` and `report` still take such a config."""
+    trainer = run.trainer
+    needs_no_group = trainer.critic or ":" in trainer.advantage or trainer.loss or trainer.entropy_coef
+    if run.rollout.group_size == 1 and not needs_no_group:
+        raise ConfigError(
+            f"rollout.group_size: with 1 there is no learning signal, since {trainer.advantage} compares the answers "
+            "to a prompt. Give 2 or more, or use `trainer.algorithm: ppo` or an advantage of your own"
+        )
+    for_ray = [f"ray.{key}" for key, value in run.ray.model_dump().items() if value]
+    for_ray += [f"workers.{name}.resources" for name, group in run.workers.items() if group.resources]
+    if for_ray and "launcher" not in run.model_fields_set:
+        raise ConfigError(
+            f"{for_ray[0]} is for Ray: add `launcher: ray`, or `launcher: local` to stay on this machine without it"
+        )
+
+
+@contextlib.contextmanager
+def _recording_last_steps(folder: RunFolder, trackers: Trackers) -> Iterator[None]:
+    """A run that ends early may have checkpointed up to two steps that the master had not yet recorded."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError, ConfigError):  # as on a full disk: the resume then writes them
+            if latest := folder.checkpoints.latest():
+                for line in History(folder.path).complete(read_state(latest)["recent"]):
+                    trackers.show("step", metrics=line)
+        raise
 
 
 def _conduct(

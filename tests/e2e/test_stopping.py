@@ -77,12 +77,38 @@ def test_slow_checkpoints_are_waited_for_in_a_run_and_when_its_terminal_closes(t
         finally:
             process.kill()
     step = Checkpoints(folder).latest_step()
-    assert step >= lines(folder / "metrics.jsonl")[-1]["step"] >= 22
+    assert step == lines(folder / "metrics.jsonl")[-1]["step"] >= 22
     assert (read_status(folder)["state"], read_status(folder)["step"]) == ("stopped", step)
     events = lines(folder / "timeline.jsonl")
     (written,) = (event for event in events if event["kind"] == "checkpoint" and event["step"] == 20)
     assert written["seconds"] > 7
     assert not [event for event in events if event["kind"] == "stall" and event["time"] > written["time"] + 1]
+
+
+HELD_EVALUATION = """
+import pathlib, time
+
+def vowels(completions, trainer_state):
+    held = pathlib.Path(__file__).with_name("held")
+    if trainer_state.global_step == 2 and not held.exists():
+        held.touch()
+        time.sleep(600)
+    return [len(completion) for completion in completions]
+"""
+
+
+def test_a_stop_records_every_trained_step_and_the_resume_adds_its_evaluation(tmp_path, tiny_model):
+    settings = {"data": {"eval": "train.jsonl"}, "eval": {"limit": 1}, "trainer": {"steps": 2}}
+    config = write_task(tmp_path, tiny_model, rewards=HELD_EVALUATION, **settings)
+    with Run(config) as run:
+        run.wait_until((tmp_path / "held").exists)
+        run.process.terminate()
+        run.finish(75)
+    assert [(line["step"], "eval/reward" in line) for line in run.metrics] == [(0, True), (1, False), (2, False)]
+    assert [line["step"] for line in lines(run.folder / "ledger.jsonl")] == [1, 2]
+    with Run(config) as run:
+        check_history(run.finish(), 64, 4, 2)
+    assert "eval/reward" in run.metrics[2] and run.metrics[2]["logprob_gap"] < 1e-4
 
 
 def in_small_disk(folder):

@@ -155,7 +155,6 @@ def test_files_beside_the_users_code_shadow_nothing(tmp_path, tiny_model):
     config = task(tmp_path, tiny_model, workflow="mine:Tiring", rollout={"should_accept": "mine.py:never"})
     for name in ("tokenize", "signal", "realsys"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
-    argv = [sys.executable, "-P", "-m", "realsys", "train", config, "--dry-run", "rollout.group_size=1"]
+    argv = [sys.executable, "-P", "-m", "realsys", "train", config, "--dry-run"]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert "rows are in order" in done.stdout, done.stderr
-    assert "no learning signal" in done.stdout
