@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+import unittest.mock
 import urllib.parse
 
 import pytest
@@ -133,7 +134,7 @@ def test_a_workers_command_is_accepted(snippet, words, monkeypatch):
         raise InterruptedError(flags.worker_name)
 
     monkeypatch.setattr(run_worker, "_run", started)
-    monkeypatch.setattr(run_worker, "faulthandler", argparse.Namespace(enable=int, register=int))
+    monkeypatch.setattr(run_worker, "faulthandler", unittest.mock.Mock())
     monkeypatch.setattr(sys, "argv", ["run_worker", *words])
     with pytest.raises(InterruptedError, match=r"\w+/\d+"):
         run_worker.main()
