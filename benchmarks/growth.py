@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import psutil
 import yaml
 
-from harness import REALSYS, Child, apart, read_lines
+from harness import REALSYS, Child, apart, exit_on_signals, read_lines
 
 
 class Job(NamedTuple):
@@ -160,6 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES), help="default: all")
     cases = parser.parse_args().cases
+    exit_on_signals()
     jobs = {name: [CASES[name]._replace(**{name: getattr(CASES[name], name) // 10}), CASES[name]] for name in cases}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

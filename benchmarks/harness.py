@@ -40,12 +40,16 @@ def begin(args: argparse.Namespace) -> None:
     """Fetch the model, leave the network, and settle the dtype."""
     args.model = find_model(args.model)
     go_offline()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda *_: sys.exit(1))  # so that the children are ended
+    exit_on_signals()
     if args.dtype == "auto":
         args.dtype = apart(_auto_dtype)
     print(f"every system computes in {args.dtype}")
+
+
+def exit_on_signals() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: sys.exit(1))  # so that the children are ended
 
 
 def _auto_dtype() -> str:
