@@ -10,8 +10,9 @@ from realsys.training.linear import add_product
 from realsys.training.logprobs import chunk_rows
 from realsys.training.shaping import Shaping
 
-_FEWEST_ROWS = 256
-_SMALLER_CHUNKS = 8  # a chunk here has about that many float32 copies of its logits
+# Shaping and its gradient make about 25 copies of the logits that they are given. Taking a chunk in this many slices
+# keeps those within the room that the memory plan has for the plain head.
+_SLICES = 32
 
 
 def shaped_logprobs(
@@ -37,6 +38,10 @@ def _scores(logits: Tensor, targets: Tensor, temperature: float, shaping: Shapin
     return [shaped.flatten(), entropy, whole.gather(1, targets[:, None]).flatten()]
 
 
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
 def _logits(states: Tensor, head: Tensor | None) -> Tensor:
     return states.float() if head is None else float32_logits(states, head)
 
@@ -57,12 +62,13 @@ class _ShapedHead(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(states, head, targets)
         vocabulary = states.shape[1] if head is None else len(head)
-        size = max(_FEWEST_ROWS, chunk_rows(vocabulary, states.dtype, states.device) // _SMALLER_CHUNKS)
-        ctx.chunks = [slice(start, start + size) for start in range(0, len(states), size)]
+        ctx.chunks = _slices(len(states), chunk_rows(vocabulary, states.dtype, states.device))
         ctx.temperature, ctx.shaping, ctx.total = temperature, shaping, total
-        parts = [
-            _scores(_logits(states[rows], head), targets[rows], temperature, shaping, rows.start) for rows in ctx.chunks
-        ]
+        parts = []
+        for rows in ctx.chunks:
+            logits = _logits(states[rows], head)
+            for part in _slices(len(logits), -(-len(logits) // _SLICES)):
+                parts.append(_scores(logits[part], targets[rows][part], temperature, shaping, rows.start + part.start))
         return tuple(torch.cat(each) for each in zip(*parts, strict=True))
 
     @staticmethod
@@ -72,12 +78,16 @@ class _ShapedHead(torch.autograd.Function):
         head_grad = torch.zeros_like(head, dtype=torch.float32) if returned else ctx.total
         states_grad = torch.empty_like(states)
         for rows in ctx.chunks:
-            logits = _logits(states[rows], head).detach().requires_grad_()
-            with torch.enable_grad():
-                scores = _scores(logits, targets[rows], ctx.temperature, ctx.shaping, rows.start)
-                used = [(score, grad[rows]) for score, grad in zip(scores, grads, strict=True) if grad is not None]
-                weighted = torch.stack([(score * grad).sum() for score, grad in used]).sum()
-            gradient = torch.autograd.grad(weighted, logits)[0].to(states.dtype)
+            logits = _logits(states[rows], head)
+            gradient = torch.empty_like(logits, dtype=states.dtype)
+            for part in _slices(len(logits), -(-len(logits) // _SLICES)):
+                leaf, first = logits[part].detach().requires_grad_(), rows.start + part.start
+                with torch.enable_grad():
+                    scores = _scores(leaf, targets[rows][part], ctx.temperature, ctx.shaping, first)
+                    used = [(score, grad) for score, grad in zip(scores, grads, strict=True) if grad is not None]
+                    weighted = torch.stack([(score * grad[rows][part]).sum() for score, grad in used]).sum()
+                gradient[part] = torch.autograd.grad(weighted, leaf)[0]
             states_grad[rows] = gradient if head is None else gradient @ head
             add_product(head_grad, gradient.T, states[rows])
+            del logits, leaf, gradient  # or they would outlive the next chunk's
         return states_grad, head_grad if returned else None, None, None, None, None

@@ -6,6 +6,7 @@ import contextlib
 import random
 import string
 import threading
+import types
 
 import pytest
 import torch
@@ -22,10 +23,13 @@ from realsys.rollout.shaping import shaped_spans
 from realsys.runs import config
 from realsys.serving.http import HttpServer, bind
 from realsys.serving.standalone import Standalone
+from realsys.training.logprobs import chosen_logprobs
 from realsys.training.objective import kl_estimate
 from realsys.training.policy import Policy
+from realsys.training.shaped_logprobs import shaped_logprobs
+from realsys.training.shaping import Shaping
 from realsys.training.trainer import Trainer
-from support.simulated_cuda import real_or_simulated
+from support.simulated_cuda import real_or_simulated, simulate
 from tiny import ARCHITECTURES
 from training_support import flat, gradient, make_engine, make_trainer, rough_groups, step
 
@@ -155,8 +159,8 @@ def train(folder, episodes, device=CPU, **settings):
 
 @pytest.mark.parametrize(("architecture", "name"), [*(("llama", name) for name in SETTINGS), ("capped", "all at once")])
 def test_server_and_trainer_use_the_distribution_that_sampled(served, architecture, name, monkeypatch):
-    monkeypatch.setattr("realsys.training.shaped_logprobs._FEWEST_ROWS", 5)  # chunks end inside turns
-    monkeypatch.setattr("realsys.training.shaped_logprobs._SMALLER_CHUNKS", 1 << 30)
+    monkeypatch.setattr("realsys.training.shaped_logprobs.chunk_rows", lambda *_: 17)  # chunks end inside turns
+    monkeypatch.setattr("realsys.training.shaped_logprobs._SLICES", 4)
     run, address = served[architecture]
     sampling = Sampling(max_new_tokens=7, temperature=TEMPERATURE, **SETTINGS[name])
     episodes = sample_group(run, address, sampling)
@@ -181,6 +185,23 @@ def test_a_gpu_gives_the_same_step(served):
     with real_or_simulated() as device:
         metrics, found = train(run.model, episodes, device)
     assert metrics["sampling/sampling_logp_difference/mean"] < 1e-4 and (found - expected).norm() < 1e-4 * found.norm()
+
+
+def test_shaping_takes_no_more_memory_than_the_plain_head():
+    """The memory plan has room for that."""
+    tokens, vocabulary = 8192, 151936
+    sample = Sample([1], [2] * tokens, [1] * tokens, [0.0] * tokens, [0] * tokens, "length")
+    sampling = {"top_k": 2, "repetition_penalty": 1.1}
+    sample.shaping = [{"start": 0, "length": tokens, "earlier": [], "sampling": sampling, "masks": [[2, 3]] * tokens}]
+    with simulate(numbers=False) as card:
+        head = torch.zeros(vocabulary, 64, dtype=torch.bfloat16, device="cuda")
+        states, targets = head[:tokens].clone().requires_grad_(), torch.zeros(tokens, dtype=torch.long, device="cuda")
+        chosen_logprobs(states, head, targets, 1.0)[0].sum().backward()
+        plain = card.peak
+        card.reset_counts()
+        shaping = Shaping([sample], types.SimpleNamespace(vocabulary=vocabulary, device=head.device))
+        shaped_logprobs(states, head, targets, 1.0, shaping)[0].sum().backward()
+        assert plain / 4 < card.peak <= plain
 
 
 def test_log_probabilities_from_before_truncation_give_the_same_step(served, monkeypatch):
