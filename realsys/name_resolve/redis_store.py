@@ -161,7 +161,8 @@ class RedisStore(NameStore):
     def _follow(self, feed: "_Feed") -> None:
         """Wake the watches of each name that changes, until none is left or the connection breaks."""
         try:
-            with self._subscription(PREFIX + "*", "channel") as receive:
+            # Redis allows a pattern only if the ACL has that very pattern, and the manual's is `&realsys*`.
+            with self._subscription("realsys*", "channel") as receive:
                 feed.settled.set()
                 while True:
                     channel = receive(TICK_SECONDS)

@@ -48,7 +48,7 @@ def start_controller(python, config):
 
 def test_workers_join_before_or_after_the_controller(control, by_hand, url, redis_server, journal):
     early = by_hand("w/0")
-    until(lambda: redis_server.ask("pubsub_channels", "realsys:*"))
+    until(lambda: redis_server.ask("pubsub_numpat"))
     controller = control(probes("own"), name_store=url)
     late = by_hand("w/1", kind="control_workers:AsyncProbe")
     controller.start([probes(count=2, config=journal.config(), external=True)])

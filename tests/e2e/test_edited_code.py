@@ -1,5 +1,7 @@
 """A run whose files are edited and deleted under it, and its resume."""
 
+import pytest
+
 from run_support import Run, lines
 from tiny import write_task
 
@@ -20,6 +22,7 @@ FILES = {
 }
 
 
+@pytest.mark.fresh_interpreters  # it also checks what the rollout worker imports
 def test_a_run_keeps_its_code_and_a_resume_records_the_change(tmp_path, tiny_model):
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)

@@ -29,6 +29,7 @@ LIMITS = (resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE, resource.RLIMIT_AS, res
 _READ_AT_START = re.compile(
     r"(?!PYTHONPATH$|PYTHONUNBUFFERED$|TRANSFORMERS_VERBOSITY$|TRANSFORMERS_NO_ADVISORY_WARNINGS$)"
     r"(?!TORCHINDUCTOR_CACHE_DIR$)"  # importing torch._dynamo sets it, and only compiling reads it
+    r"(?!PYTHONBREAKPOINT$)"  # Ray sets it, and only breakpoint() reads it
     r"(PYTHON|LD_|LC_|LANG$|TZ$|HOME$|XDG_CACHE_HOME$|OMP_|HF_|TRANSFORMERS_|TORCH|TRITON_)"
 )
 _PLAIN = {"executable": None, "preexec_fn": None, "shell": False, "close_fds": True, "umask": -1}
