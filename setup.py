@@ -44,7 +44,7 @@ setup(
     # workers/ is installed under another name, so that a user's own workers.py can't shadow it.
     packages=[*find_packages(include=["realsys", "realsys.*"]), "realsys_workers"],
     package_dir={"realsys": "realsys", "realsys_workers": "workers"},
-    package_data={"realsys": ["py.typed", "models/kernels/*.[ch]", "report/page/*", "starter/*"]},
+    package_data={"realsys": ["py.typed", "models/cpu/*.[ch]", "report/page/*", "starter/*"]},
     # Each lower bound is a release that `tests/packaging/matrix.py lowest` installs and tests.
     install_requires=[
         "aiohttp>=3.10,<4",

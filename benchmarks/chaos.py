@@ -21,16 +21,16 @@ from pathlib import Path
 import psutil
 
 import realsys
-from realsys.runs.checkpoints import Checkpoints
-from realsys.runs.files import by_step
+from realsys.runs.folder.checkpoints import Checkpoints
+from realsys.runs.folder.files import by_step
 from realsys.runs.status import command_run
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
-from control_support import freeze
-from run_support import Run, check_history, lines, train
 from support import forking
+from support.control import freeze
 from support.full_disk import fill
-from tiny import REWARDS, save_model, write_task
+from support.runs import Run, check_history, lines, train
+from support.tiny import REWARDS, save_model, write_task
 
 HEARTBEAT_SECONDS = 3
 OUTAGE_SECONDS = 3

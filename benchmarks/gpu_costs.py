@@ -20,7 +20,7 @@ import transformers
 import gpu_memory
 from harness import print_table
 from realsys.serving.engine import Engine
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.sequence import Sequence
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.simulated_cuda import CUDA, Card, simulate

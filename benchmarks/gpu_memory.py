@@ -19,20 +19,19 @@ import torch
 import transformers
 
 from harness import print_table
+from realsys.config import RunConfig
+from realsys.config.plan import Plan
 from realsys.control.security import Secret
 from realsys.launch.hardware import Memory
+from realsys.memory import estimate
+from realsys.memory.entry_points import engine_options
+from realsys.memory.report import checked_plan
+from realsys.memory.workload import Workload, run_workload
 from realsys.models.outline import outline
 from realsys.rollout.episode import Episode, Sample
-from realsys.runs.config import RunConfig
-from realsys.runs.config.plan import Plan
-from realsys.runs.memory import estimate
-from realsys.runs.memory.deciding import engine_options
-from realsys.runs.memory.report import checked_plan
-from realsys.runs.memory.workload import Workload, run_workload
-from realsys.serving import opening
-from realsys.serving.engine import Engine
+from realsys.serving.engine import Engine, opening
+from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import PARTS
-from realsys.serving.sequence import Sequence
 from realsys.training import network
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer

@@ -15,8 +15,8 @@ import transformers
 
 from gpu_memory import CUDA, QWEN25_7B, QWEN25_15B, simulate, without_weights
 from harness import print_table
+from realsys import config
 from realsys.rollout.episode import Sample
-from realsys.runs import config
 from realsys.training.logprobs import chosen_logprobs
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 import realsys
-from realsys.runs.config import Job, RunConfig
-from realsys.runs.peers import MANAGER
+from realsys.config import Job, RunConfig
+from realsys.protocol import MANAGER
 
 CROWD = f"{Path(__file__).resolve().with_name('manager_crowd.py')}:Crowd"
 SERVERS, WORKERS = "servers/0", "rollout_workers/0"

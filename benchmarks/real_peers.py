@@ -19,7 +19,7 @@ from peer_env import OFFLINE, ROOT, go_offline, peer_python, vllm_python
 from realsys.models.source import find_model
 
 sys.path.append(str(ROOT / "tests"))
-from serve_support import agree, byte_model, byte_tokenizer
+from support.serving import agree, byte_model, byte_tokenizer
 
 AREAL_NEEDS = """torch transformers numpy aiohttp ray requests uvloop pybase64 httpx colorlog tenacity flask lark
 omegaconf==2.4.0.dev2 hydra-core==1.4.0.dev1 numba orjson pydantic einops aiofiles openai psutil pillow"""

@@ -11,8 +11,8 @@ from harness import REALSYS, print_table
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from browser_support import open_browser, settle, visit
-from made_up_runs import write_long_run
+from support.browser import open_browser, settle, visit
+from support.made_up_runs import write_long_run
 
 
 def seconds(action, *args, **options) -> float:

@@ -19,16 +19,16 @@ from harness import print_table
 from manager import Run
 from realsys.control import wire
 from realsys.control.security import Secret
-from realsys.dispatch.feeds import FAN_OUT
+from realsys.dispatch.broadcast_tree import FAN_OUT
+from realsys.distributed import ALONE
 from realsys.launch.resources import keep_memory
-from realsys.models.team import ALONE
 from realsys.rollout.episode import Episode, Sample, from_plain
-from realsys.runs.files import json_line
+from realsys.runs.folder.files import json_line
 from realsys.training.balance import deal
-from realsys.training.summary import _gist, batch_metrics
-from realsys.weights.layout import blank
+from realsys.training.metrics import _gist, batch_metrics
 from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
+from realsys.weights.serialization import blank
 from weight_bytes import Meter
 
 EPISODES, TOKENS, CHANGED, GB = 8, 2000, 0.015, 1e9

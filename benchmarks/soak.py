@@ -10,8 +10,8 @@ import psutil
 import redis
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
-from run_support import Run, train
-from tiny import REWARDS, save_model, write_task
+from support.runs import Run, train
+from support.tiny import REWARDS, save_model, write_task
 
 # No episode of one row in sixteen gets a score, so that row is tried, and given up, in each epoch.
 PICKY = REWARDS + "\ndef picky(completions, n):\n    return vowels(completions) if n[0] % 16 else [None] * len(n)\n"

@@ -14,15 +14,15 @@ from pathlib import Path
 
 import torch
 
+from realsys import config
 from realsys.control.security import Secret
 from realsys.launch.resources import memory_backed_folder
 from realsys.models.loading import load_model
 from realsys.models.source import find_model
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.episode import Episode, Sample
-from realsys.runs import config
 from realsys.serving.engine import Engine
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.sequence import Sequence
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
 from realsys.weights.publisher import Publisher

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from realsys.clients.llm_client import LLMClient, make_client
     from realsys.clients.messages import LLMRequest, LLMResponse
     from realsys.clients.trl import TRLClient
+    from realsys.config import Sampling
     from realsys.control.controller import Controller, make_controller
     from realsys.control.errors import GroupError, RemoteError, RequestTimeout, WorkerDied, WorkerFailed
     from realsys.control.group import WorkerGroup
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from realsys.rollout.conversation import Conversation
     from realsys.rollout.engine import RolloutEngine
     from realsys.rollout.episode import Episode, Sample
-    from realsys.runs.config import Sampling
     from realsys.runs.train import train
 
 __all__ = [
@@ -74,7 +74,7 @@ _HOMES = {
     "rollout.conversation": ["Conversation"],
     "rollout.engine": ["RolloutEngine"],
     "rollout.episode": ["Episode", "Sample"],
-    "runs.config": ["Sampling"],
+    "config": ["Sampling"],
     "runs.train": ["train"],
 }
 

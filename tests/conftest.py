@@ -24,9 +24,17 @@ def _no_secrets_of_other_tests(monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tiny import save_model
+    from support.tiny import save_model
 
     return save_model(tmp_path_factory.mktemp("model"), spread=0.05)
+
+
+@pytest.fixture
+def server():
+    from support.serving import Served
+
+    with Served() as served:
+        yield served
 
 
 def pytest_collection_modifyitems(items):

@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
-from control_support import alive, until
 from support import forking
+from support.control import alive, until
 
 REPORT = """
 import json, os, signal, sys, psutil

@@ -19,14 +19,13 @@ FRAMEWORK = [  # it knows nothing of RL
     ["run_worker"],
 ]
 RL = [
-    ["runs.config"],
-    ["models"],
-    ["weights"],
-    ["clients", "dispatch", "serving"],
-    ["rollout"],
+    ["chat", "config", "distributed", "protocol", "terminal"],
+    ["dispatch", "models"],
+    ["data", "memory", "weights"],
+    ["clients", "rewards", "runs.folder", "serving"],
+    ["rollout", "serving.backends"],
     ["training"],
     ["runs"],
-    ["hosting", "watch"],
     ["report"],
 ]
 PROGRAMS = [["cli", "workers"], ["__init__", "__main__"]]
@@ -93,8 +92,8 @@ def part_of(name):
     match name.split("."):
         case ["realsys_workers", *_]:
             return "workers"
-        case ["realsys", "runs", "config", *_]:
-            return "runs.config"
+        case ["realsys", package, part, *_] if f"{package}.{part}" in HEIGHT:
+            return f"{package}.{part}"
         case ["realsys", part, *_]:
             return part_of(HOMES[part]) if part in HOMES else part
 

@@ -8,15 +8,14 @@ from functools import cached_property
 import torch
 
 from realsys import Poll, Worker, command
-from realsys.hosting.inside import Inside
-from realsys.hosting.outside import Outside
-from realsys.runs.config import Job
-from realsys.runs.node import with_model
-from realsys.runs.peers import enlist
-from realsys.serving.http import HttpServer, bind
+from realsys.config import Job
+from realsys.models.host_files import with_model
+from realsys.protocol import Version, enlist
+from realsys.serving.api.http import HttpServer, bind
+from realsys.serving.backends.builtin import Inside
+from realsys.serving.backends.external import Outside
 from realsys.weights.receiver import Receiver
 from realsys.weights.transports.relay import Relay
-from realsys.weights.version import Version
 
 
 class GenerationServer(Worker):

@@ -10,19 +10,18 @@ from typing import Any
 
 from realsys import Poll, RemoteError, Worker, command
 from realsys.clients.slots import requests_in_flight
+from realsys.config import Job
 from realsys.control.client import Message
 from realsys.control.directory import worker_order
 from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
 from realsys.dispatch.eval_queue import EvalRow
-from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits
 from realsys.dispatch.ledger import Ledger, Snapshot
+from realsys.dispatch.server_pool import Fleet
 from realsys.errors import RealsysError
-from realsys.runs.config import Job
-from realsys.runs.courier import Courier
-from realsys.runs.peers import Mailbox, OutOfStep, Peer, Reply, RunFailed
-from realsys.runs.scores import missed
-from realsys.weights.version import Version
+from realsys.protocol import Mailbox, OutOfStep, Peer, Reply, RunFailed, Version
+from realsys.rollout.eval_metrics import missed
+from realsys.weights.coordinator import Courier
 
 Answer = Future[Any]
 Question = tuple[Callable[[], Any], Answer]

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
+from realsys.config import Job
 from realsys.control.errors import UnknownWorker
 from realsys.dispatch.dispatcher import Batch
-from realsys.runs.config import Job
-from realsys.runs.evaluation import evaluate, survey
-from realsys.runs.history import History, metrics_line
-from realsys.runs.node import check_run_folder
-from realsys.runs.peers import ALWAYS, MANAGER, TRAINER, RunFailed
-from realsys.runs.scores import evaluation_metrics
-from realsys.runs.timeline import Waits
+from realsys.models.host_files import check_run_folder
+from realsys.protocol import ALWAYS, MANAGER, TRAINER, RunFailed
+from realsys.rollout.eval_metrics import evaluation_metrics
+from realsys.rollout.evaluation import evaluate, survey
+from realsys.runs.folder.history import History, metrics_line
+from realsys.runs.folder.timeline import Waits
 
 SHOWN_ANSWERS = 5
 # So many steps in a row without an update end the run; fewer if it has never made one.

@@ -13,17 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from realsys import Poll, Worker, WorkerDied, WorkerState, command
+from realsys.config import Job
 from realsys.dispatch.dispatcher import Batch
 from realsys.errors import ConfigError
-from realsys.models.cores import Cores
-from realsys.runs.checkpoints import State, read_state
-from realsys.runs.config import Job
-from realsys.runs.node import check_run_folder, with_model, with_weights_folder
-from realsys.runs.peers import OutOfStep, RunFailed
-from realsys.runs.rank import END, Follower, Rank
-from realsys.runs.writer import Writer
+from realsys.models.cpu.cores import Cores
+from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
+from realsys.protocol import OutOfStep, RunFailed, Version
+from realsys.runs.folder.checkpoints import State, read_state
+from realsys.training.rank import END, Follower, Rank
 from realsys.training.schedule import lr_scale
-from realsys.weights.version import Version
+from realsys.training.writer import Writer
 
 Work = Generator[None, None, Any]
 

@@ -9,14 +9,14 @@ from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
 from realsys.clients.generation import Router
 from realsys.clients.server import Server
+from realsys.config import Job
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
+from realsys.models.host_files import check_data, with_model
+from realsys.protocol import ALWAYS, MANAGER, RunFailed, enlist
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner
-from realsys.runs.config import Job
-from realsys.runs.node import check_data, with_model
-from realsys.runs.peers import ALWAYS, MANAGER, RunFailed, enlist
 
 
 class RolloutWorker(AsyncWorker):

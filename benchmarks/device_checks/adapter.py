@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-import tiny
 from device_checks.workload import Skipped
-from run_support import train
+from support import tiny
+from support.runs import train
 
 
 def main(scratch: Path, device: torch.device) -> None:

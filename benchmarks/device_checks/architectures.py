@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import tiny
 from device_checks.figures import MODE
 from device_checks.workload import Skipped, run_all
 from realsys.models.loading import load_model
 from realsys.rollout.episode import Sample
 from realsys.serving.engine import Engine
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.sequence import Sequence
 from realsys.training.packing import Item
 from realsys.training.policy import Policy
+from support import tiny
 
 COUNT, ANSWER = (17, 4) if MODE == "simulated" else (32, 40)  # sequences, and the most tokens of an answer
 _QWEN3, _CPU = tiny.ARCHITECTURES["qwen3"][1], torch.device("cpu")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from device_checks.workload import DTYPE_NAME, ON_CARD, SMALL, model_folder
 from realsys.serving.engine import Engine
-from realsys.serving.opening import open_engine
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.opening import open_engine
+from realsys.serving.engine.sequence import Sequence
 
 BATCH, CONTEXT = (256, 4096) if ON_CARD else (8, 128)
 CACHE_TOKENS = BATCH * (CONTEXT // 2 + 320)  # for lengths that are spread up to the context, and their answers

@@ -8,8 +8,8 @@ import torch
 from device_checks import engines
 from device_checks.figures import record
 from realsys.serving.engine import Engine
+from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import PARTS
-from realsys.serving.sequence import Sequence
 
 TOLERANCE = 0.03  # for bfloat16's rounding, should cuBLAS choose other kernels inside a capture
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-import tiny
 import workload_t
 from device_checks import plain
 from device_checks.figures import record, record_speed
 from device_checks.workload import NEW_TOKENS, ON_CARD, SAMPLES, model_folder, prompts, seconds
-from run_support import Run
+from support import tiny
+from support.runs import Run
 
 PLAIN_STEPS = 2  # in each stretch
 WARM_UP, STEPS = (6, 18) if ON_CARD else (3, 6)  # multiples of the three batches that a run generates at once

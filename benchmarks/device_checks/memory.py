@@ -12,12 +12,12 @@ from device_checks import engines
 from device_checks.figures import record
 from device_checks.trainers import planned_trainer, random_groups
 from device_checks.workload import DTYPE_NAME, LARGE, ON_CARD, Skipped, random_model, run_all
+from realsys.config import Server
 from realsys.errors import ConfigError
-from realsys.runs.config import Server
-from realsys.runs.memory import estimate
-from realsys.runs.memory.deciding import engine_options, plan_server
-from realsys.runs.memory.report import as_override
-from realsys.serving import opening
+from realsys.memory import estimate
+from realsys.memory.entry_points import engine_options, plan_server
+from realsys.memory.report import as_override
+from realsys.serving.engine import opening
 
 PROMPT, SAMPLE = (384, 16384) if ON_CARD else (16, 256)
 TOLERANCE = 0.1

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-import tiny
 from device_checks.workload import Skipped
-from run_support import check_history, train
+from support import tiny
+from support.runs import check_history, train
 
 
 def main(scratch: Path, device: torch.device) -> None:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-import tiny
 from device_checks.figures import MODE
-from run_support import Run, check_history
+from support import tiny
+from support.runs import Run, check_history
 
 LEARNS = MODE != "simulated"  # the simulated device is too slow for the steps that learning takes
 

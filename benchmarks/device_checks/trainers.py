@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from device_checks.workload import DEVICE, DTYPE, DTYPE_NAME, SMALL, model_folder
+from realsys.config import RunConfig
 from realsys.launch.hardware import gpu_memory
+from realsys.memory import estimate
+from realsys.memory.report import checked_plan, describe_choices
+from realsys.memory.workload import Workload, run_workload
 from realsys.models.outline import outline
 from realsys.rollout.episode import Episode, Sample
-from realsys.runs.config import RunConfig
-from realsys.runs.memory import estimate
-from realsys.runs.memory.report import checked_plan, describe_choices
-from realsys.runs.memory.workload import Workload, run_workload
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
-from training_support import step
+from support.training import step
 
 
 class Planned(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import transformers
 
-import tiny
 from device_checks.figures import MODE
 from gpu_memory import QWEN25_7B, QWEN25_15B
 from realsys.models.loading import choose_device, choose_dtype
+from support import tiny
 
 DEVICE = choose_device(0)
 ON_CARD = MODE == "card"

@@ -30,15 +30,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 @one_code()
 def run(args: argparse.Namespace) -> int:
-    from realsys.runs.audition import audition
-    from realsys.runs.checkpoints import Checkpoints
-    from realsys.runs.config import Server
-    from realsys.runs.config_file import load_config
-    from realsys.runs.files import json_line
-    from realsys.runs.integrity import check_model
+    from realsys.config import Server
+    from realsys.config.file import load_config
+    from realsys.rollout.eval_metrics import evaluation_metrics, nothing_scored, summary
+    from realsys.runs.folder.checkpoints import Checkpoints
+    from realsys.runs.folder.files import json_line
+    from realsys.runs.folder.integrity import check_model
+    from realsys.runs.offline_evaluation import audition
     from realsys.runs.preflight import check_inputs
-    from realsys.runs.progress import say
-    from realsys.runs.scores import evaluation_metrics, nothing_scored, summary
+    from realsys.terminal import say
 
     (source, checkpoint), shown = _locate(Path(args.config)), itertools.count()
     if checkpoint and any(each.startswith(("model=", "trainer.lora")) for each in args.overrides):
@@ -77,8 +77,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _write_new(path: Path, lines: Iterable[str]) -> None:
-    from realsys.runs.files import free_name, write_whole
-    from realsys.runs.progress import say
+    from realsys.runs.folder.files import free_name, write_whole
+    from realsys.terminal import say
 
     write_whole(free := free_name(path), lines)
     if free != path:
@@ -87,7 +87,7 @@ def _write_new(path: Path, lines: Iterable[str]) -> None:
 
 def _locate(given: Path) -> tuple[Path, Path | None]:
     """The config, and the checkpoint to evaluate in place of its model."""
-    from realsys.runs.checkpoints import Checkpoints
+    from realsys.runs.folder.checkpoints import Checkpoints
 
     if not given.is_dir():
         return given, None
@@ -105,7 +105,7 @@ def _locate(given: Path) -> tuple[Path, Path | None]:
 
 
 def _described(answer: dict[str, Any], whole_prompt: bool) -> str:
-    from realsys.models.chat import spoken
+    from realsys.chat.messages import spoken
     from realsys.runs.progress import question
 
     if answer["reward"] is None and "error" not in answer:

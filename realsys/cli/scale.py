@@ -14,7 +14,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from realsys.runs.config import OUTSIDE_START_SECONDS
+    from realsys.config import OUTSIDE_START_SECONDS
     from realsys.runs.status import command_run
 
     counts = {}

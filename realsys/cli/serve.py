@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from realsys.launch.resources import keep_memory, raise_descriptor_limit, usable_cores
     from realsys.models.source import find_model
     from realsys.name_resolve import open_store
-    from realsys.serving.http import HttpServer, bind
+    from realsys.serving.api.http import HttpServer, bind
 
     key = args.api_key or os.environ.get("REALSYS_API_KEY")
     raise_descriptor_limit()
@@ -56,10 +56,10 @@ def run(args: argparse.Namespace) -> int:
 
         import torch
 
+        from realsys.config import Server
+        from realsys.memory.entry_points import engine_options, plan_server
         from realsys.models.tokenizer import load_tokenizer
-        from realsys.runs.config import Server
-        from realsys.runs.memory.deciding import engine_options, plan_server
-        from realsys.serving.opening import open_engine
+        from realsys.serving.engine.opening import open_engine
         from realsys.serving.standalone import Standalone
 
         if "OMP_NUM_THREADS" not in os.environ:  # torch counts the cores without looking at a cgroup's quota

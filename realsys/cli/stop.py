@@ -11,7 +11,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from realsys.runs.checkpoints import Checkpoints
+    from realsys.runs.folder.checkpoints import Checkpoints
     from realsys.runs.status import command_run, is_held
 
     command_run(args.run_dir, "stop", 30)

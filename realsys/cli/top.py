@@ -15,7 +15,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from realsys.watch.top import top
+    from realsys.report.top import top
 
     if not 0.1 <= args.interval <= 3600:
         raise ConfigError(f"--interval should be from 0.1 to 3600 seconds, not {args.interval:g}")

@@ -18,7 +18,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from realsys.runs.peers import RunStopped
+    from realsys.protocol import RunStopped
     from realsys.runs.train import train
 
     # A script's shell has its background jobs ignore SIGINT unasked, and `kill -INT` must still reach them.

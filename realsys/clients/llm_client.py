@@ -13,9 +13,9 @@ from realsys.background import Background
 from realsys.clients.address import server_url
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections, Refused, Unavailable
+from realsys.clients.directory import Roster
 from realsys.clients.generation import generate
 from realsys.clients.messages import GenerationFailed, LLMRequest, LLMResponse
-from realsys.clients.roster import Roster
 from realsys.clients.server import Server
 from realsys.clients.sglang import SGLangServer
 from realsys.clients.vllm import VLLMServer

@@ -6,8 +6,8 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
+from realsys.config import Sampling
 from realsys.errors import ConfigError, RealsysError
-from realsys.runs.config import Sampling
 from realsys.validation import validate
 
 

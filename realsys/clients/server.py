@@ -12,7 +12,7 @@ from typing import Any
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.clients.slots import Slots, requests_in_flight
-from realsys.runs.config import answer_bound
+from realsys.config import answer_bound
 
 MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as long again to answer
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from realsys.clients.connection import Refused, Unavailable, events
 from realsys.clients.server import Draft, Server
-from realsys.runs.config import Sampling, check_for_vllm
+from realsys.config import Sampling, check_for_vllm
 
 _TIED = (
     "with tied embeddings, vLLM keeps the old output head at a reload. Save with `tie_word_embeddings: false` and a "

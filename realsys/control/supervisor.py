@@ -18,9 +18,9 @@ from realsys.control.directory import RUN_VARIABLE, STORE_VARIABLE, Directory
 from realsys.control.errors import UnknownCommand, UnknownWorker, WorkerDied, WorkerFailed
 from realsys.control.group import WorkerGroup
 from realsys.control.ranks import Ranks
-from realsys.control.seat import Seat, first_of
 from realsys.control.security import SECRET_VARIABLE
 from realsys.control.server import Address, Call, Server
+from realsys.control.slot import Seat, first_of
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, suggestion
 from realsys.launch.placement import Demand, Place, Placer, Running

@@ -8,10 +8,10 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from realsys.dispatch.eval_queue import EvalQueue, EvalRow
 from realsys.dispatch.failures import FEW_GROUPS, MAX_ATTEMPTS, Streaks, Suspect
-from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Lease, Limits, add_count, capacity, due_soonest, may_take
 from realsys.dispatch.ledger import Ledger, Snapshot
-from realsys.dispatch.staff import Staff
+from realsys.dispatch.rollout_pool import Staff
+from realsys.dispatch.server_pool import Fleet
 
 # Between two steps, so many deaths of rollout workers are put down to their rows; fewer while no row has ever worked.
 MAX_EXCUSED_DEATHS, MAX_EXCUSED_FIRST_DEATHS = 48, 8

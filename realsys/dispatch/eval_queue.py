@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.dispatch.failures import Suspect
-from realsys.dispatch.staff import Staff
+from realsys.dispatch.rollout_pool import Staff
 
 
 @dataclass(eq=False)

@@ -18,9 +18,9 @@ from typing import Any
 from realsys.addresses import is_listening
 from realsys.errors import ConfigError, needs
 from realsys.launch.hardware import Host, survey_node
-from realsys.launch.keeper import HOME_VARIABLE
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import Place, describe
+from realsys.launch.ray_host import HOME_VARIABLE
 
 logger = logging.getLogger(__name__)
 

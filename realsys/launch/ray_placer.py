@@ -19,9 +19,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from realsys import snapshot
 from realsys.errors import RealsysError
 from realsys.launch import ray_cluster
-from realsys.launch.keeper import Node
 from realsys.launch.local import python_path
 from realsys.launch.placement import VISIBLE, Demand, Place, Running
+from realsys.launch.ray_host import Node
 
 logger = logging.getLogger(__name__)
 
@@ -219,7 +219,7 @@ def _keeper_class() -> type:
 
     class RealsysKeeper:
         def call(self, method: str, *args: Any) -> Any:
-            from realsys.launch.keeper import keeper
+            from realsys.launch.ray_host import keeper
 
             return getattr(keeper(), method)(*args)
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from realsys.models import kernels
+from realsys.models import cpu
 from realsys.models.cuda.transfer import upload
 from realsys.models.trial import check_close, passes_trial
 from realsys.models.vision import text_stack
@@ -18,9 +18,9 @@ from realsys.models.vision import text_stack
 _ROTATE = "apply_rotary_pos_emb"
 
 
-def layer_kernels(weight: Tensor) -> kernels.Kernels | None:
+def layer_kernels(weight: Tensor) -> cpu.Kernels | None:
     """Those of layers.c, for a model that has this weight, whose last dimension is the hidden size."""
-    return kernels.kernels_for("layers", weight) if weight.shape[-1] >= kernels.NARROWEST else None
+    return cpu.kernels_for("layers", weight) if weight.shape[-1] >= cpu.NARROWEST else None
 
 
 def use_fewer_passes(model: Any, device: torch.device | None = None) -> None:
@@ -87,7 +87,7 @@ def _eps(module: Any) -> float:
 
 
 def _run(name: str, x: Tensor, *args: Any) -> None:
-    run = kernels.kernels_for("layers", x)
+    run = cpu.kernels_for("layers", x)
     assert run
     run(name, x, *args)
 
@@ -116,7 +116,7 @@ def _fused_norm(module: Any, x: Tensor) -> Tensor:
 
 def _norm(module: Any, x: Tensor) -> Tensor:
     weight = module.weight
-    if x.dtype is not weight.dtype or x.shape[-1] != len(weight) or len(weight) % kernels.LANES:
+    if x.dtype is not weight.dtype or x.shape[-1] != len(weight) or len(weight) % cpu.LANES:
         return type(module).forward(module, x)
     return (_Norm.apply if torch.is_grad_enabled() else _normed)(x.contiguous(), weight, _eps(module))
 
@@ -156,7 +156,7 @@ def _with_our_rotation(kind: Any, dtype: torch.dtype) -> Callable[..., Any] | No
         turn, angles = _Rotation.apply if torch.is_grad_enabled() else _rotated, [x.contiguous() for x in args[2:]]
         return turn(args[0], *angles), turn(args[1], *angles)
 
-    q, k, cos, sin = _noise(4, 1, 1, 3, 2 * kernels.LANES).to(dtype)
+    q, k, cos, sin = _noise(4, 1, 1, 3, 2 * cpu.LANES).to(dtype)
     try:
         expected = torch.cat(theirs(q, k, cos[0], sin[0]))
     except (TypeError, ValueError, RuntimeError, IndexError):
@@ -174,7 +174,7 @@ def _can_rotate(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> bool
         x.dtype is cos.dtype is sin.dtype is dtype
         and cos.shape == sin.shape == (len(x), *x.shape[2:])
         and x.ndim == 4
-        and x.shape[3] % (2 * kernels.LANES) == 0
+        and x.shape[3] % (2 * cpu.LANES) == 0
         and not cos.requires_grad
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from realsys.models import kernels
+from realsys.models import cpu
 from realsys.models.cuda.matmul import float32_product, has_float32_product
 
 _TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # numbers of the weight that are converted at once; a core's cache holds 2^18
@@ -46,7 +46,7 @@ def _product(hidden: Tensor, weight: Tensor) -> Tensor:
     logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
     if run := _bfloat16_kernel(hidden, weight):
         pairs = weight.shape[1] // 2
-        room = logits.new_empty((_ROWS_AT_ONCE + kernels.LANES) * pairs)
+        room = logits.new_empty((_ROWS_AT_ONCE + cpu.LANES) * pairs)
         for rows, out in zip(hidden.contiguous().split(_ROWS_AT_ONCE), logits.split(_ROWS_AT_ONCE), strict=True):
             run("linear", rows, weight, out, room, len(rows), len(weight), pairs)
         return logits
@@ -56,11 +56,11 @@ def _product(hidden: Tensor, weight: Tensor) -> Tensor:
     return logits
 
 
-def _bfloat16_kernel(hidden: Tensor, weight: Tensor) -> kernels.Kernels | None:
+def _bfloat16_kernel(hidden: Tensor, weight: Tensor) -> cpu.Kernels | None:
     """linear.c, where the CPU multiplies pairs of bfloat16 into float32 sums. torch would round those sums."""
     width = weight.shape[1]
-    suits = hidden.dtype is weight.dtype and weight.is_contiguous() and width >= kernels.NARROWEST and width % 2 == 0
-    return kernels.kernels_for("linear", weight) if suits and torch.cpu._is_avx512_bf16_supported() else None
+    suits = hidden.dtype is weight.dtype and weight.is_contiguous() and width >= cpu.NARROWEST and width % 2 == 0
+    return cpu.kernels_for("linear", weight) if suits and torch.cpu._is_avx512_bf16_supported() else None
 
 
 class _Logits(torch.autograd.Function):

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from realsys.config.training import Lora
 from realsys.errors import ConfigError, needs, suggestion
 from realsys.models.vision import sees, text_stack
-from realsys.runs.config.training import Lora
 
 ADAPTER = "adapter"  # where a checkpoint has it, if a merged model is at the top
 WEIGHTS = "adapter_model.safetensors"

@@ -10,8 +10,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from realsys.config.training import Lora
 from realsys.errors import ConfigError
-from realsys.runs.config.training import Lora
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
 _ALIASES = {

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import ConfigError
+from realsys.report.record import Record
 from realsys.report.rollouts import Rollouts
 from realsys.report.summary import summarise
-from realsys.runs.files import write_whole
-from realsys.watch.record import Record
+from realsys.runs.folder.files import write_whole
 
 _MARK = b'<meta name="generator" content="realsys report">'
 _SEAL = b"<!-- sha256 "

@@ -10,9 +10,9 @@ from typing import Any
 from realsys.errors import ConfigError
 from realsys.models.source import find_model
 from realsys.models.tokenizer import load_tokenizer
+from realsys.report.record import Line, Record, parse_line
 from realsys.report.summary import rounded
-from realsys.runs.files import by_step
-from realsys.watch.record import Line, Record, parse_line
+from realsys.runs.folder.files import by_step
 
 LEAST_STEPS = 20  # a report has parts of so many steps, rather than fewer whole ones
 _BROKEN = "\ufffd"

@@ -5,12 +5,12 @@ import contextlib
 import math
 from typing import Any
 
+from realsys.config.recorded import comparable_run
 from realsys.errors import ConfigError
 from realsys.masking import mask_values
-from realsys.runs.recorded_config import comparable_run
+from realsys.report.bottleneck import judge
+from realsys.report.record import Line, Record
 from realsys.runs.status import read_status
-from realsys.watch.bottleneck import judge
-from realsys.watch.record import Line, Record
 
 GAP_SECONDS = 2.0  # stands for the time between two starts of a run, however long that was
 

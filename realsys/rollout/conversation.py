@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from realsys.chat.messages import Message, for_template, render, split_calls
 from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.config import Sampling
 from realsys.errors import ConfigError
-from realsys.models.chat import Message, for_template, render, split_calls
 from realsys.rollout.episode import Engine, Episode, Sample
-from realsys.runs.config import Sampling
 from realsys.validation import validate
 
 Tool = dict[str, Any]

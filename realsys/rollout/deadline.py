@@ -6,8 +6,8 @@ import contextvars
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from realsys.data.dataset import Row
 from realsys.errors import RealsysError
-from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Episode, Workflow
 
 

@@ -20,17 +20,17 @@ from torch import Tensor
 from realsys.background import Background
 from realsys.clients.llm_client import LLMClient, checked_version
 from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.config import Data, Sampling
+from realsys.config.base import Count, Positive, Section, Whole
+from realsys.data.prompts import Prompts
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, RealsysError
-from realsys.rollout.backlog import Backlog, Entry, Filter, RolloutFailed
 from realsys.rollout.batch import padded
+from realsys.rollout.buffer import Backlog, Entry, Filter, RolloutFailed
 from realsys.rollout.deadline import Timed, clock_stopped
 from realsys.rollout.episode import Engine, Episode, Kit, Workflow
 from realsys.rollout.group import Group, run_group
 from realsys.rollout.outages import Outage, OutageGuard
-from realsys.rollout.prompts import Prompts
-from realsys.runs.config import Data, Sampling
-from realsys.runs.config.base import Count, Positive, Section, Whole
 from realsys.validation import validate
 from realsys.weights.transports.process_group import named_tensors
 

@@ -4,14 +4,14 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from realsys.chat.messages import Message
 from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.config import Sampling
+from realsys.data.dataset import Row
+from realsys.data.prompts import Prompts
+from realsys.data.templates import as_messages
 from realsys.errors import ConfigError
-from realsys.models.chat import Message
-from realsys.rollout.dataset import Row
-from realsys.rollout.prompts import Prompts
-from realsys.rollout.reading.wording import as_messages
 from realsys.rollout.shaping import ShapedSpan
-from realsys.runs.config import Sampling
 
 
 @dataclass

@@ -11,16 +11,16 @@ from typing import SupportsFloat
 
 from realsys.clients.generation import Router, generate
 from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.config import RunConfig, Sampling, Trainer, answer_bound
 from realsys.control.errors import describe, explain
+from realsys.data.dataset import Row
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
-from realsys.rollout.dataset import Row
+from realsys.rewards.rounding import without_rounding
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Engine, Episode, Kit, Sample, Workflow
-from realsys.rollout.rewards import RewardPool
-from realsys.rollout.scoring.rounding import without_rounding
+from realsys.rollout.scoring import RewardPool
 from realsys.rollout.shaping import shaped_spans
-from realsys.runs.config import RunConfig, Sampling, Trainer, answer_bound
 
 _THE_RUNS_OWN = (
     "temperature",

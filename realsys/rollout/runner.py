@@ -8,22 +8,22 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from realsys.chat.messages import for_template
 from realsys.clients.generation import Router
 from realsys.clients.slots import requests_in_flight
+from realsys.config import RunConfig
+from realsys.data.dataset import open_datasets
+from realsys.data.prompts import Prompts
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
-from realsys.models.chat import for_template
 from realsys.models.tokenizer import load_tokenizer
-from realsys.rollout.dataset import open_datasets
 from realsys.rollout.deadline import Timed
 from realsys.rollout.episode import Episode, Kit
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.outages import Attempt, OutageGuard
-from realsys.rollout.prompts import Prompts
-from realsys.rollout.rewards import NO_REWARD, RewardPool
+from realsys.rollout.scoring import NO_REWARD, RewardPool
 from realsys.rollout.user_code import Caller, load_callable
 from realsys.rollout.workflows.choice import Workflows
-from realsys.runs.config import RunConfig
 
 
 class Runner:

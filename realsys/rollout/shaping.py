@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from realsys.clients.messages import LLMResponse
+from realsys.config import Sampling
 from realsys.errors import ConfigError
-from realsys.runs.config import Sampling
 
 
 class ShapedSpan(TypedDict):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from realsys.runs.peers import MANAGER, MASTER, TRAINER
+from realsys.protocol import MANAGER, MASTER, TRAINER
 
 SHOWN_GROUPS = 4
 

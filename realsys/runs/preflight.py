@@ -11,25 +11,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 from realsys.addresses import bind_host
+from realsys.chat.messages import drops_role
 from realsys.clients.address import server_url
+from realsys.config import RunConfig, Server
 from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
+from realsys.data.checks import check_columns, check_images
+from realsys.data.dataset import Row, open_datasets
+from realsys.data.images import reads_images
 from realsys.errors import ConfigError, naming, needs
 from realsys.launch.run_code import one_code, run_snapshot
 from realsys.loading import sources_of
-from realsys.models.chat import drops_role
+from realsys.memory.workload import longest_prompt
 from realsys.models.source import find_model, model_digest, weight_files
 from realsys.models.tokenizer import load_tokenizer
-from realsys.rollout.dataset import Row, open_datasets
-from realsys.rollout.reading.checks import check_columns, check_images
-from realsys.rollout.reading.images import reads_images
-from realsys.rollout.rewards import needed_columns
+from realsys.rollout.scoring import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
-from realsys.runs.config import RunConfig, Server
-from realsys.runs.integrity import check_model
-from realsys.runs.memory.workload import longest_prompt
-from realsys.runs.progress import say
+from realsys.runs.folder.integrity import check_model
 from realsys.snapshot import Snapshot
+from realsys.terminal import say
 
 FIRST_ROWS = 32
 
@@ -130,7 +130,7 @@ def _check_algorithm(config: RunConfig) -> None:
         for key, spec in (("advantage", trainer.advantage), ("loss", trainer.loss or "")):
             if (file := spec.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
                 raise ConfigError(f"trainer.{key}: there is no file {file}")
-        from realsys.training.own import OwnAdvantage, OwnLoss  # late, since it imports torch
+        from realsys.training.user_functions import OwnAdvantage, OwnLoss  # late, since it imports torch
 
         for kind, spec in ((OwnAdvantage, trainer.advantage), (OwnLoss, trainer.loss or "")):
             if ":" in spec:

@@ -1,6 +1,5 @@
 """What a run shows while it goes: a bar on a terminal, and plain lines elsewhere."""
 
-import contextlib
 import shlex
 import sys
 import time
@@ -10,17 +9,12 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from realsys.errors import printable
-from realsys.models.chat import spoken
-from realsys.runs.config import RunConfig
-from realsys.runs.scores import Answer, summary
+from realsys.chat.messages import spoken
+from realsys.config import RunConfig
+from realsys.rollout.eval_metrics import Answer, summary
+from realsys.terminal import say
 
 FLAT_STEPS = 3  # in a row without a signal, before that is said
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal is no reason to end the run
-        print(printable(text), flush=True)
 
 
 def say_skipped(path: str, rows: int, skipped: list[int], limit: int) -> None:

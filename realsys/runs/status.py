@@ -15,7 +15,7 @@ from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
 from realsys.errors import ConfigError, RealsysError
 from realsys.masking import mask_values
-from realsys.runs.files import write_whole
+from realsys.runs.folder.files import write_whole
 
 FORMAT_VERSION = 1
 LIVE = ("starting", "running")

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from realsys.config import RunConfig
+from realsys.config.recorded import shown_settings
 from realsys.errors import ConfigError, needs
-from realsys.runs.config import RunConfig
-from realsys.runs.files import write_whole
-from realsys.runs.progress import say
-from realsys.runs.recorded_config import shown_settings
+from realsys.runs.folder.files import write_whole
+from realsys.terminal import say
 
 UPLOAD_SECONDS = 120.0  # at the end. Left to itself, wandb would wait for ever for a network that has gone
 CLOSE_SECONDS = 10.0  # beyond that, for a tracker that does not keep to it

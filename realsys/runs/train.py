@@ -8,6 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from realsys.config import OUTSIDE_START_SECONDS, Job, RunConfig
+from realsys.config.devices import Devices, plan_devices
+from realsys.config.file import ConfigSource, load_config
+from realsys.config.plan import Plan
 from realsys.control.controller import Controller, make_controller
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.ray_cluster import survey_nodes
@@ -15,27 +19,24 @@ from realsys.launch.resources import memory_backed_folder
 from realsys.launch.run_code import one_code
 from realsys.launch.signals import Signalled, StopHandler, stop_on_signals
 from realsys.launch.streams import guarded_streams
+from realsys.memory.entry_points import plan_run
+from realsys.models.host_files import WEIGHTS_ROOM, model_bytes
 from realsys.models.outline import outline
-from realsys.runs.checkpoints import read_state
-from realsys.runs.config import OUTSIDE_START_SECONDS, Job, RunConfig
-from realsys.runs.config.plan import Plan
-from realsys.runs.config_file import ConfigSource, load_config
-from realsys.runs.crew import worker_groups
-from realsys.runs.devices import Devices, plan_devices
-from realsys.runs.folder import RunFolder
+from realsys.protocol import ALWAYS, MASTER, RunFailed, RunStopped
+from realsys.runs.device_survey import survey_cluster, survey_locally
+from realsys.runs.dry_run import rehearse
+from realsys.runs.folder.checkpoints import read_state
+from realsys.runs.folder.history import History
+from realsys.runs.folder.run_folder import RunFolder
+from realsys.runs.folder.timeline import Timeline
 from realsys.runs.full_disk import explain_full_disk
-from realsys.runs.history import History
-from realsys.runs.memory.deciding import plan_run
-from realsys.runs.memory.survey import survey_cluster, survey_locally
-from realsys.runs.node import WEIGHTS_ROOM, model_bytes
-from realsys.runs.overseer import Overseer
-from realsys.runs.peers import ALWAYS, MASTER, RunFailed, RunStopped
+from realsys.runs.monitor import Overseer
 from realsys.runs.preflight import Inputs, check_inputs
-from realsys.runs.progress import Display, say
-from realsys.runs.rehearsal import rehearse
+from realsys.runs.progress import Display
 from realsys.runs.status import StatusFile
-from realsys.runs.timeline import Timeline
 from realsys.runs.trackers import Trackers
+from realsys.runs.worker_groups import worker_groups
+from realsys.terminal import say
 
 EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of their own
 

@@ -4,7 +4,7 @@ import collections
 import statistics
 from typing import Literal
 
-from realsys.runs.config import RunConfig
+from realsys.config import RunConfig
 
 
 class Watchdog:

@@ -10,7 +10,7 @@ from pathlib import Path
 from realsys.control.server import PROGRESS
 from realsys.control.supervisor import Supervisor
 from realsys.errors import RealsysError
-from realsys.runs.peers import TRAINER
+from realsys.protocol import TRAINER
 
 ANSWER_SECONDS = 1.0
 

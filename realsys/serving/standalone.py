@@ -6,11 +6,11 @@ from typing import Any
 
 from aiohttp import web
 
-from realsys.serving.dialects import chat, openai, openrlhf, sglang, sglang_control, trl, vllm_control
+from realsys.serving.api import chat, openai, openrlhf, sglang, sglang_control, trl, vllm_control
+from realsys.serving.api.frontend import MAX_QUEUED, Frontend
+from realsys.serving.api.http import Handler, HttpServer, Refusal
+from realsys.serving.api.updates import Updates
 from realsys.serving.engine import Engine
-from realsys.serving.frontend import MAX_QUEUED, Frontend
-from realsys.serving.http import Handler, HttpServer, Refusal
-from realsys.serving.updates import Updates
 
 
 def _awake(engine: Engine, health: Handler) -> Handler:

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable
 
-from realsys.models.team import Team
+from realsys.distributed import Team
 from realsys.rollout.episode import Episode
 
 EPSILON = 1e-4

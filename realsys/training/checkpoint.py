@@ -14,7 +14,7 @@ from realsys.errors import ConfigError
 from realsys.models import lora
 from realsys.models.loading import load_model
 from realsys.training.policy import Policy
-from realsys.training.shards import Sharded
+from realsys.training.sharding import Sharded
 from realsys.training.trainer import Trainer
 
 OPTIMIZER = "trainer/optimizer.safetensors"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from realsys.runs import config
+from realsys import config
 from realsys.training.network import Network
 from realsys.training.packing import Pack
 from realsys.training.policy import Policy

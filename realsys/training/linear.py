@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
+from realsys.models.cpu import LANES
 from realsys.models.cuda import training_ops
 from realsys.models.cuda.matmul import add_float32_product, can_add_float32_product
 from realsys.models.cuda.transfer import upload
 from realsys.models.elementwise import layer_kernels, replace_forward
-from realsys.models.kernels import LANES
 from realsys.models.trial import check_close, passes_trial
 
 Sums = dict[Tensor, Tensor]  # for each weight that is trained, its float32 gradient

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from realsys.models.cpu import LANES
 from realsys.models.cuda.training_ops import softmax_gradient
 from realsys.models.cuda.transfer import upload
 from realsys.models.elementwise import layer_kernels
 from realsys.models.head import float32_logits
-from realsys.models.kernels import LANES
 from realsys.models.trial import check_close, passes_trial
 from realsys.training.linear import add_product
 

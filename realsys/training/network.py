@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from realsys import config
+from realsys.distributed import Team
 from realsys.errors import ConfigError
 from realsys.models.attention import hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
@@ -16,13 +18,11 @@ from realsys.models.elementwise import use_fewer_passes
 from realsys.models.head import use_float32_logits
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
-from realsys.models.team import Team
 from realsys.models.vision import sees, text_stack
-from realsys.runs import config
 from realsys.training.images import prompt_embeddings
 from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import Pack, masked
-from realsys.training.shards import Sharded, Unsharded
+from realsys.training.sharding import Sharded, Unsharded
 
 
 class Network:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from realsys.runs import config
+from realsys import config
 from realsys.training.network import Network
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from realsys.models.cuda.transfer import upload
 from realsys.models.vision import Images
 from realsys.rollout.episode import Sample
-from realsys.training.layout import TreeLayout
 from realsys.training.shaping import Shaping
+from realsys.training.tree_attention import TreeLayout
 
 PerToken = Literal["behaviour", "advantages", "shares", "rewards", "values", "returns"]
 

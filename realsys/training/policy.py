@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys import config
+from realsys.distributed import ALONE, Team
 from realsys.models.cuda.transfer import upload
-from realsys.models.team import ALONE, Team
 from realsys.models.vision import ImageReader, sees
 from realsys.rollout.episode import Sample
-from realsys.runs import config
 from realsys.training.images import look
 from realsys.training.logprobs import chosen_logprobs, from_logits, has_fused_softmax
 from realsys.training.network import Network
 from realsys.training.packing import Item, Pack, Scores, filler, pack
 from realsys.training.shaped_logprobs import shaped_logprobs
 from realsys.training.shaping import SamplerRules, Shaping
-from realsys.training.shards import Sharded
+from realsys.training.sharding import Sharded
 
 
 class LanguageModel(Network):

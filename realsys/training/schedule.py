@@ -2,7 +2,7 @@
 
 import math
 
-from realsys.runs import config
+from realsys import config
 
 
 def lr_scale(settings: config.Trainer, step: int, last: int) -> float:

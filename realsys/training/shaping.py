@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from realsys.config import Sampling
 from realsys.models.cuda.transfer import upload
 from realsys.models.loading import end_tokens, vocabulary_size
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.episode import Sample
 from realsys.rollout.shaping import ShapedSpan
-from realsys.runs.config import Sampling
 from realsys.serving.engine.penalties import IN_ANSWER, penalise, token_history
 from realsys.serving.engine.truncation import choose_thresholds
 from realsys.serving.guidance import Guides, forbid

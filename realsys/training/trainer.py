@@ -8,19 +8,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from realsys import config
+from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from realsys.models.cuda.transfer import upload
 from realsys.rollout.episode import Episode
-from realsys.runs import config
-from realsys.runs.config.training import DEFAULT_MICRO_BATCH_TOKENS
-from realsys.training.credit import Credit, Rollout
+from realsys.training.accumulator import Tally
+from realsys.training.advantage_estimator import Credit, Rollout
 from realsys.training.critic import Critic
+from realsys.training.losses import decoupled_loss, kl_estimate, value_loss
 from realsys.training.network import Network
-from realsys.training.objective import decoupled_loss, kl_estimate, value_loss
 from realsys.training.optimizer import Optimizer
-from realsys.training.own import OwnLoss
 from realsys.training.packing import Pack, Scores
 from realsys.training.policy import Policy, Reference
-from realsys.training.tally import Tally
+from realsys.training.user_functions import OwnLoss
 
 
 @dataclass

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from realsys.models.cuda.streams import mark
 from realsys.models.cuda.transfer import Download
+from realsys.protocol import Version
 from realsys.weights.checksum import Checksum, device_checksum
-from realsys.weights.layout import Weights, blank, device_of, flat_size, header, in_order, views
-from realsys.weights.version import Version
+from realsys.weights.serialization import Weights, blank, device_of, flat_size, header, in_order, views
 
 CHUNK_BYTES = 2 << 20  # small enough to be hashed while it is still in the processor's cache
 _COPIES_IN_FLIGHT = 4

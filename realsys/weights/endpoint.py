@@ -13,7 +13,8 @@ from realsys.control.client import Client
 from realsys.control.errors import UnknownCommand
 from realsys.control.security import Secret
 from realsys.control.server import Call, Server
-from realsys.weights.version import Key, Version, key_of
+from realsys.protocol import Version
+from realsys.weights.version import Key, key_of
 
 REQUEST_SECONDS = 120.0
 

@@ -5,7 +5,7 @@ from typing import Any
 from realsys.control.security import Secret
 from realsys.models.cuda.streams import side_stream
 from realsys.weights.endpoint import Endpoint
-from realsys.weights.layout import Weights, device_of
+from realsys.weights.serialization import Weights, device_of
 from realsys.weights.transports.cuda_ipc import IpcSender
 from realsys.weights.transports.file import FileSender
 from realsys.weights.transports.interface import Sender, Snapshot

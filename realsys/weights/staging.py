@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from realsys.models.cuda.streams import hand_over, side_stream
-from realsys.weights.layout import device_of, read_header
+from realsys.weights.serialization import device_of, read_header
 from realsys.weights.version import WeightsRefused
 
 

@@ -3,10 +3,10 @@
 import contextlib
 import traceback
 from collections.abc import Iterator
-from typing import NotRequired, TypedDict
 
 from realsys.control.errors import RemoteError
 from realsys.errors import RealsysError
+from realsys.protocol import Version
 
 Key = tuple[int, int]  # a version's rollback and number
 
@@ -21,19 +21,6 @@ class VersionReplaced(WeightsRefused):
 
 class ProbeMismatch(RealsysError):
     """Server and trainer compute different log-probabilities from the same weights."""
-
-
-class Version(TypedDict):
-    number: int
-    rollback: int  # numbers are used again after a rollback; this count is not
-    source: str  # the publisher's endpoint
-    relay: NotRequired[str]  # that of a server which has the version, and is to be asked first
-    path: str  # where its file is, or would be, on the trainer's host
-    checksums: NotRequired[str]  # of that file, once it is written
-    device_checksum: NotRequired[str]  # of its copy on the trainer's GPU, if there is one
-    # A short fixed sequence, and the trainer's log-probability of each token after the first.
-    probe_ids: list[int]
-    probe_logprobs: list[float]
 
 
 def key_of(version: Version) -> Key:

@@ -4,8 +4,8 @@ import threading
 import psutil
 import pytest
 
-from control_support import Journal, Pythons, RedisServer, alive, until
 from realsys import make_controller
+from support.control import Journal, Pythons, RedisServer, alive, until
 
 
 @pytest.fixture(autouse=True)

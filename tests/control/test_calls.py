@@ -12,9 +12,9 @@ import psutil
 import pytest
 import torch
 
-from control_support import PATIENCE, freeze, probes, until
 from realsys import GroupError, RemoteError, RequestTimeout, WorkerGroup, make_controller
 from realsys.control.errors import MessageError, UnknownWorker
+from support.control import PATIENCE, freeze, probes, until
 
 either = pytest.mark.parametrize("name", ["sync/0", "aio/0"])
 
@@ -24,7 +24,7 @@ def run():
     with make_controller("zmq", "exp", "calls") as controller:
         controller.start(
             [
-                WorkerGroup("counter", "control_workers:Counter", count=2, config={"start": 0}),
+                WorkerGroup("counter", "support.control_workers:Counter", count=2, config={"start": 0}),
                 probes("sync", 3),
                 probes("aio", kind="AsyncProbe"),
             ]

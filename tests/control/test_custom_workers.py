@@ -7,11 +7,11 @@ import pydantic
 import pytest
 
 import realsys
-from control_support import finished, probes
-from control_workers import Counter
 from realsys import Worker, WorkerFailed, WorkerGroup, command, load_worker, make_controller
 from realsys.control.errors import MessageError
 from realsys.errors import ConfigError
+from support.control import finished, probes
+from support.control_workers import Counter
 
 TYPED = """
 from __future__ import annotations
@@ -53,15 +53,15 @@ def write(path, text):
 
 
 def test_a_class_is_named_in_four_ways(control, tmp_path, monkeypatch):
-    write(tmp_path / "jobs" / "neighbour.py", "from control_workers import Counter")
+    write(tmp_path / "jobs" / "neighbour.py", "from support.control_workers import Counter")
     write(tmp_path / "jobs" / "math.py", "import math, neighbour\nmath.pi\nclass Job(neighbour.Counter): pass")
     package = tmp_path / "site" / "their_package-1.0.dist-info"
-    write(tmp_path / "site" / "their_package.py", "from control_workers import Counter")
+    write(tmp_path / "site" / "their_package.py", "from support.control_workers import Counter")
     write(package / "METADATA", "Name: their-package\nVersion: 1.0\n")
     write(package / "entry_points.txt", "[realsys.workers]\ntheirs = their_package:Counter\n")
     monkeypatch.syspath_prepend(package.parent)
     monkeypatch.chdir(tmp_path)
-    ways = ["control_workers:Counter", "jobs/math.py:Job", "theirs", Counter]
+    ways = ["support.control_workers:Counter", "jobs/math.py:Job", "theirs", Counter]
     controller = control(*(WorkerGroup(f"g{n}", way, config={"start": n}) for n, way in enumerate(ways)))
     assert list(controller.group_request("add", {"n": 1}).values()) == [1, 2, 3, 4]
     assert load_worker("theirs") is Counter

@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from control_support import PATIENCE, alive, finished, freeze, probes, running, until
 from realsys import RemoteError, WorkerDied, WorkerFailed, make_control
 from realsys.errors import ConfigError
 from realsys.name_resolve import open_store
 from realsys.run_worker import run_worker
+from support.control import PATIENCE, alive, finished, freeze, probes, running, until
 
 CONTROLLER = """
 import json, sys
 from realsys import WorkerGroup, make_controller
 with make_controller("zmq", "exp", "trial", heartbeat_timeout=1) as controller:
-    controller.start([WorkerGroup("w", "control_workers:Probe", 1, json.loads(sys.argv[1]), external=True)])
+    controller.start([WorkerGroup("w", "support.control_workers:Probe", 1, json.loads(sys.argv[1]), external=True)])
     print("running")
     sys.stdin.readline()
 """
@@ -33,7 +33,7 @@ def url(redis_server, monkeypatch):
 
 @pytest.fixture
 def by_hand(python, url):
-    def start(name="w/0", *more, kind="control_workers:Probe"):
+    def start(name="w/0", *more, kind="support.control_workers:Probe"):
         flags = f"--worker-type {kind} --experiment-name exp --trial-name trial --worker-server-type zmq"
         return python("-m", "realsys.run_worker", *flags.split(), "--worker-name", name, *more)
 
@@ -50,7 +50,7 @@ def test_workers_join_before_or_after_the_controller(control, by_hand, url, redi
     early = by_hand("w/0")
     until(lambda: redis_server.ask("pubsub_numpat"))
     controller = control(probes("own"), name_store=url)
-    late = by_hand("w/1", kind="control_workers:AsyncProbe")
+    late = by_hand("w/1", kind="support.control_workers:AsyncProbe")
     controller.start([probes(count=2, config=journal.config(), external=True)])
     assert controller.group_request("pid", worker_regex="w/.*") == {"w/0": early.pid, "w/1": late.pid}
     assert controller.request("own/0", "ask", {"name": "w/1", "command": "whoami"}) == ["w/1", 1]
@@ -70,7 +70,7 @@ def test_a_worker_that_cannot_join_says_why(control, by_hand, url):
         "no place for 'w/1'": by_hand("w/1"),
         "external=True": by_hand("own/0"),
         "its group and an index": by_hand("w"),
-        "has no 'Prob'; did you mean 'Probe'": by_hand(kind="control_workers:Prob"),
+        "has no 'Prob'; did you mean 'Probe'": by_hand(kind="support.control_workers:Prob"),
         "no controller of exp/other answered": by_hand("w/0", "--trial-name=other", "--join-timeout=0.1"),
     }
     for complaint, process in complaints.items():
@@ -139,11 +139,11 @@ def test_run_worker_leaves_its_host_process_as_it_was(control, url):
     handler = signal.getsignal(signal.SIGTERM)
     controller = control(name_store=url)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander, ThreadPoolExecutor() as threads:
-        guest = threads.submit(run_worker, "control_workers:AsyncProbe", "exp", "trial", "a/0", "zmq")
+        guest = threads.submit(run_worker, "support.control_workers:AsyncProbe", "exp", "trial", "a/0", "zmq")
         controller.start([probes("a", config={"then": "DONE"}, external=True)])
         assert guest.result(PATIENCE) == "COMPLETED"
         threads.submit(controller.start, [probes("b", config={"then": "DONE"}, external=True)])
-        assert run_worker("control_workers:Probe", "exp", "trial", "b/0", "zmq") == "COMPLETED"
+        assert run_worker("support.control_workers:Probe", "exp", "trial", "b/0", "zmq") == "COMPLETED"
         assert bystander.poll() is None
     assert controller.status()["b/0"].pid == os.getpid()
     assert signal.getsignal(signal.SIGTERM) == handler

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from control_support import KINDS, PATIENCE, alive, freeze, probes, until
 from realsys import RealsysError, RemoteError, WorkerDied, WorkerFailed
+from support.control import KINDS, PATIENCE, alive, freeze, probes, until
 
 either = pytest.mark.parametrize("kind", KINDS)
 

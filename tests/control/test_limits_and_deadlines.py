@@ -8,10 +8,10 @@ import time
 
 import pytest
 
-from control_support import running
 from realsys import Poll, Worker, WorkerFailed, WorkerGroup, command
 from realsys.launch.activity import Activity
 from realsys.launch.capped_log import MAX_LOG_BYTES
+from support.control import running
 
 
 class Noisy(Worker):

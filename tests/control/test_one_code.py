@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from control_support import running, until
 from realsys import RemoteError, WorkerGroup, snapshot
 from realsys.launch.run_code import one_code, received_code
 from realsys.loading import load_object
+from support.control import running, until
 
 FILES = {
     "project/job.py": """

@@ -6,18 +6,18 @@ import signal
 import psutil
 import pytest
 
-from control_support import PATIENCE, alive, finished, freeze, probes, until
 from realsys import RealsysError, make_control
 from realsys.control.errors import UnknownWorker
 from realsys.errors import ConfigError
 from realsys.name_resolve import open_store
+from support.control import PATIENCE, alive, finished, freeze, probes, until
 
 SCRIPT = """
 import json, signal, sys
 from realsys import WorkerGroup, make_controller
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
 with make_controller("zmq", "exp", "trial") as controller:
-    controller.start([WorkerGroup("w", "control_workers:Probe", 2, json.loads(sys.argv[1]))])
+    controller.start([WorkerGroup("w", "support.control_workers:Probe", 2, json.loads(sys.argv[1]))])
     controller.request("w/0", "have_children")
     print("running", controller.request("w/1", "have_daemon"))
     sys.stdin.readline()

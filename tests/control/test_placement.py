@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from control_support import alive, probes, running
 from realsys import WorkerFailed
 from realsys.errors import ConfigError
 from realsys.launch.placement import VISIBLE, visible_gpus
+from support.control import alive, probes, running
 
 
 def placed(name, count=1, **options):

@@ -9,7 +9,6 @@ import psutil
 import pytest
 import zmq
 
-from control_support import KINDS, PATIENCE, finished, freeze, probes, until
 from realsys import RemoteError, WorkerDied, make_control, make_controller, make_server
 from realsys.addresses import bind_host
 from realsys.control import wire
@@ -18,6 +17,7 @@ from realsys.control.errors import MessageError, WrongSecret
 from realsys.control.security import Secret
 from realsys.errors import ConfigError
 from realsys.name_resolve import open_store
+from support.control import KINDS, PATIENCE, finished, freeze, probes, until
 
 ID = b"12345678"
 either = pytest.mark.parametrize("name", [f"{kind}/0" for kind in KINDS])
@@ -85,7 +85,7 @@ def test_another_runs_secret_is_refused_by_name(run, other_secret):
 def test_a_process_with_the_wrong_secret_says_so_and_exits(run, other_secret, python):
     env = {"REALSYS_NAME_STORE": run.name_store, "REALSYS_SECRET_FILE": other_secret.path}
     panel = python("-c", "import realsys; realsys.make_control('zmq', 'exp', 'guarded')", env=env)
-    flags = "--worker-type control_workers:Probe --experiment-name exp --trial-name guarded --worker-name w/0"
+    flags = "--worker-type support.control_workers:Probe --experiment-name exp --trial-name guarded --worker-name w/0"
     worker = python("-m", "realsys.run_worker", *flags.split(), env=env)
     for process in (panel, worker):
         code, _, errors = finished(process)

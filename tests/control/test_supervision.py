@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 
-from control_support import PATIENCE, alive, freeze, probes, running, until
 from realsys import RealsysError, RemoteError, RequestTimeout, WorkerDied, WorkerFailed
 from realsys.name_resolve import open_store
+from support.control import PATIENCE, alive, freeze, probes, running, until
 
 
 def crash(controller, name="w/0"):

@@ -1,4 +1,4 @@
-from control_support import TESTS, finished
+from support.control import TESTS, finished
 
 EXAMPLE = TESTS.parent / "examples" / "word_count.py"
 

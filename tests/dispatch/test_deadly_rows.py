@@ -6,9 +6,9 @@ import random
 import pytest
 
 from realsys.dispatch.dispatcher import MAX_EXCUSED_FIRST_DEATHS, Dispatcher
-from realsys.dispatch.fleet import Fleet
 from realsys.dispatch.gate import Limits
 from realsys.dispatch.ledger import Ledger
+from realsys.dispatch.server_pool import Fleet
 
 FINISHED = {"outcome": "finished", "oldest": None, "failed_episodes": 0, "error": None}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from realsys.runs.config_file import load_config, read_settings
+from realsys.config.file import load_config, read_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

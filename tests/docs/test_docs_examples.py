@@ -11,10 +11,10 @@ import pytest
 from pages import ROOT
 
 import realsys
+from realsys.config.data import could_be_on_hub
+from realsys.config.file import load_config
 from realsys.rollout.workflows.choice import Workflows
-from realsys.runs.config.data import could_be_on_hub
-from realsys.runs.config_file import load_config
-from serve_support import save_seeing_model
+from support.serving import save_seeing_model
 
 EXAMPLES = ROOT / "examples"
 HUB_ROWS = {"openai/gsm8k": {"question": "What is 2 + 3?", "answer": "2 + 3 = 5\n#### 5"}}

@@ -15,8 +15,8 @@ from pages import BASE, PAGES, ROOT, SNIPPETS, prose, snippets, write_config
 
 from realsys import run_worker
 from realsys.cli import COMMANDS
+from realsys.config.file import load_config
 from realsys.errors import ConfigError
-from realsys.runs.config_file import load_config
 
 # What stands for a value in a synopsis, where the parser would not take the word itself.
 PLACEHOLDERS = {"N": "2", "SECONDS": "2", "TOKENS": "256", "PORT": "30000", "key=value": "seed=1"}
@@ -165,8 +165,8 @@ def test_a_sh_block_is_sh(snippet):
 
 
 def test_the_curl_lines_are_answered(tmp_path):
-    from serve_support import Served, agree
-    from tiny import make_model, save_model
+    from support.serving import Served, agree
+    from support.tiny import make_model, save_model
 
     folder, replies = save_model(tmp_path, seed=1), {}
     with Served() as server:

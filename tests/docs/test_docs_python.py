@@ -11,22 +11,22 @@ import transformers
 from pages import ROOT, config_for, matching, snippets, the, write_config
 
 import realsys
-from chat_support import Scripted, assert_exact, call, whole_text
-from cluster_support import QUIET, Loopback
-from control_support import Pythons, finished
+from realsys.config.file import load_config
 from realsys.name_resolve import open_store
 from realsys.rollout.group import run_group
-from realsys.rollout.rewards import RewardPool
 from realsys.rollout.runner import Runner
+from realsys.rollout.scoring import RewardPool
 from realsys.rollout.workflows.choice import Workflows
 from realsys.rollout.workflows.single_turn import SingleTurn
-from realsys.runs.config_file import load_config
 from realsys.training.checkpoint import add_merged, save_tensors
-from realsys.training.own import OwnAdvantage
-from run_support import lines
-from serve_support import Served, agree, ask, byte_model, byte_tokenizer
-from tiny import make_model, make_tokenizer, plain_logprobs, write_task
-from training_support import gradient, make_trainer, rough_groups, step
+from realsys.training.user_functions import OwnAdvantage
+from support.chat import Scripted, assert_exact, call, whole_text
+from support.cluster import QUIET, Loopback
+from support.control import Pythons, finished
+from support.runs import lines
+from support.serving import Served, agree, ask, byte_model, byte_tokenizer
+from support.tiny import make_model, make_tokenizer, plain_logprobs, write_task
+from support.training import gradient, make_trainer, rough_groups, step
 
 COVERED = []
 

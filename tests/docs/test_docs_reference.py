@@ -8,9 +8,9 @@ import pytest
 from pages import BASE, ROOT, SNIPPETS
 from pydantic import Field
 
-from realsys.runs.config import RunConfig
-from realsys.runs.config.base import NonNegative, Positive, Section
-from realsys.runs.config_file import load_config
+from realsys.config import RunConfig
+from realsys.config.base import NonNegative, Positive, Section
+from realsys.config.file import load_config
 
 GENERATOR = runpy.run_path(str(ROOT / "docs" / "generate.py"))
 PAGE = GENERATOR["PAGE"].read_text(encoding="utf-8")

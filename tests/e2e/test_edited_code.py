@@ -2,8 +2,8 @@
 
 import pytest
 
-from run_support import Run, lines
-from tiny import write_task
+from support.runs import Run, lines
+from support.tiny import write_task
 
 REWARDS = """
 import pathlib, bonus

@@ -1,8 +1,8 @@
 """Whole runs in which rows, services and gradients fail."""
 
-from realsys.rollout.scoring.outcome import is_runs_own
-from run_support import lines, train
-from tiny import REWARDS, write_task
+from realsys.rewards.outcome import is_runs_own
+from support.runs import lines, train
+from support.tiny import REWARDS, write_task
 
 TROUBLE = (
     REWARDS

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from realsys.cli import main
-from run_support import Run, check_history, lines, train
 from support.run_folders import contents, unpack_format_1, zero_second_half
-from tiny import write_task
+from support.runs import Run, check_history, lines, train
+from support.tiny import write_task
 
 
 def train_from_its_config(run_dir, *overrides):

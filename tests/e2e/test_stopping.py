@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from control_support import until
 from realsys.cli import main
-from realsys.runs.checkpoints import Checkpoints
+from realsys.runs.folder.checkpoints import Checkpoints
 from realsys.runs.status import read_status
-from run_support import PATIENCE, Run, check_history, lines, train
+from support.control import until
 from support.full_disk import fill
-from tiny import REWARDS, write_task
+from support.runs import PATIENCE, Run, check_history, lines, train
+from support.tiny import REWARDS, write_task
 
 SLOW_DISK = """
 import os, time, realsys

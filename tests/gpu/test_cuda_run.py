@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 from realsys import Episode, Sample
+from realsys.config.file import load_config
 from realsys.models.source import find_model
-from realsys.runs.config_file import load_config
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
-from run_support import check_history, train
+from support.runs import check_history, train
 from support.simulated_cuda import environment
-from tiny import write_task
-from training_support import flat, step
+from support.tiny import write_task
+from support.training import flat, step
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GAP = "sampling/sampling_logp_difference/mean"
@@ -61,7 +61,7 @@ def test_a_run_takes_every_fast_path_and_trains_on_what_it_sampled(tmp_path, tin
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_quickstart_gives_the_cpu_s_numbers(tmp_path, monkeypatch):
-    monkeypatch.setattr("run_support.PATIENCE", 900)
+    monkeypatch.setattr("support.runs.PATIENCE", 900)
     shutil.copytree(EXAMPLES / "sums", tmp_path / "sums")
     config = Path(shutil.copy(EXAMPLES / "sums.yaml", tmp_path))
     overrides = [f"run_dir={tmp_path / 'run'}", "trainer.steps=3", "rollout.max_staleness=0", "eval.limit=8"]

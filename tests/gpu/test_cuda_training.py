@@ -9,21 +9,21 @@ import torch
 import transformers
 from PIL import Image
 
+from realsys import config
 from realsys.models import elementwise, packed_attention
 from realsys.models.cuda import matmul
 from realsys.models.cuda.varlen import Flash, MemoryEfficient
 from realsys.models.head import float32_logits
 from realsys.rollout.episode import Episode, Sample
-from realsys.runs import config
 from realsys.training import linear, logprobs
-from realsys.training.layout import TreeLayout
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
-from serve_support import save_seeing_model
+from realsys.training.tree_attention import TreeLayout
+from support.serving import save_seeing_model
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
-from tiny import make_model, save_model
-from training_support import BUDGET, TEMPERATURE, dense_tree_attention, gradient, rough_groups, step
+from support.tiny import make_model, save_model
+from support.training import BUDGET, TEMPERATURE, dense_tree_attention, gradient, rough_groups, step
 
 CPU = torch.device("cpu")
 TRIALS = (

@@ -13,17 +13,17 @@ from unittest import mock
 import pytest
 import torch
 
+from realsys.config import Job
+from realsys.config.file import load_config
 from realsys.control.security import Secret
 from realsys.models.cuda import ipc, streams
 from realsys.models.cuda.driver import DriverError
-from realsys.runs.config import Job
-from realsys.runs.config_file import load_config
-from realsys.runs.rank import Rank
-from realsys.runs.writer import Writer
+from realsys.training.rank import Rank
+from realsys.training.writer import Writer
 from realsys.weights import checksum
-from realsys.weights.layout import blank, flat_size, header
 from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
+from realsys.weights.serialization import blank, flat_size, header
 from realsys.weights.staging import Staging
 from realsys.weights.transports import cuda_ipc, network
 from realsys.weights.transports.process_group import sending_device
@@ -31,7 +31,7 @@ from realsys.weights.transports.relay import Relay
 from realsys.weights.version import VersionReplaced, WeightsRefused
 from support.publishing import PATIENCE, TrainerProcess, weights_of
 from support.simulated_cuda import CUDA, environment, real_or_simulated, simulate
-from tiny import write_task
+from support.tiny import write_task
 
 SIZE = flat_size(weights_of(0))
 CHECKSUM_ROOM = 2 * SIZE + (1 << 20)  # its products, for a model that is smaller than one of its slices

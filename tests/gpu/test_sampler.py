@@ -11,7 +11,7 @@ import torch
 from realsys.models.cuda.graphs import Graphs
 from realsys.serving.engine.draws import mixed_seed, uniform
 from realsys.serving.engine.sampler import Sampler
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.sequence import Sequence
 from support.simulated_cuda import real_or_simulated
 
 SIZE = 3001

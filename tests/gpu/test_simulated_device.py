@@ -9,7 +9,7 @@ import torch
 
 from realsys.models.cuda.transfer import Download, upload
 from support.simulated_cuda import CUDA, environment, simulate
-from tiny import make_model
+from support.tiny import make_model
 
 
 def capture(function):

@@ -5,12 +5,12 @@ import types
 
 import pytest
 
+from realsys.config import Job
+from realsys.config.file import load_config
 from realsys.errors import ConfigError
 from realsys.launch import ray_cluster
-from realsys.runs.config import Job
-from realsys.runs.config_file import load_config
-from realsys.runs.crew import worker_groups
-from tiny import write_task
+from realsys.runs.worker_groups import worker_groups
+from support.tiny import write_task
 
 
 def test_a_ray_without_tokens_is_not_started_unasked(monkeypatch):

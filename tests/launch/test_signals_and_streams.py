@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from control_support import PATIENCE, Pythons, finished, until
 from realsys.launch.reaper import ENDING_SIGNALS
 from realsys.launch.streams import MAX_QUEUED_BYTES
+from support.control import PATIENCE, Pythons, finished, until
 
 
 @pytest.fixture

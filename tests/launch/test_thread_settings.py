@@ -4,24 +4,24 @@ import sys
 
 import pytest
 
+from realsys.config import Job
+from realsys.config.file import load_config
 from realsys.launch.resources import THREAD_VARIABLES
-from realsys.runs import crew
-from realsys.runs.config import Job
-from realsys.runs.config_file import load_config
-from tiny import write_task
+from realsys.runs import worker_groups
+from support.tiny import write_task
 
 OMP, MKL = THREAD_VARIABLES
 
 
 def trainers_environment(tmp_path, monkeypatch, shell, own):
-    monkeypatch.setattr(crew, "usable_cores", lambda: 8)
+    monkeypatch.setattr(worker_groups, "usable_cores", lambda: 8)
     for name in THREAD_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     for name, value in shell.items():
         monkeypatch.setenv(name, value)
     settings = {"rollout": {"max_staleness": 0}, "workers": {"model_worker": {"env": own}}}
     job = Job(run=load_config(write_task(tmp_path, "m", **settings)), model_folder="", weights_folder="", digests={})
-    return os.environ | next(group.env for group in crew.worker_groups(job) if group.name == "model_worker")
+    return os.environ | next(group.env for group in worker_groups.worker_groups(job) if group.name == "model_worker")
 
 
 @pytest.mark.parametrize(

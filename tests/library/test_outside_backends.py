@@ -11,11 +11,11 @@ from realsys import RealsysError, make_client
 from realsys.clients import vllm
 from realsys.clients.connection import Connections
 from realsys.clients.llm_client import BACKENDS
-from realsys.hosting.relay import Relay
-from realsys.serving.answers import DONE, encode, event_stream
-from realsys.serving.http import HttpServer, bind
-from serve_support import Served, ask, beside
-from tiny import make_model, make_tokenizer, save_model
+from realsys.serving.api.answers import DONE, encode, event_stream
+from realsys.serving.api.http import HttpServer, bind
+from realsys.serving.backends.proxy import Relay
+from support.serving import Served, ask, beside
+from support.tiny import make_model, make_tokenizer, save_model
 
 
 @contextlib.contextmanager

@@ -9,11 +9,11 @@ import pytest
 import transformers
 from tokenizers import pre_tokenizers
 
-from hub_support import serving
 from realsys.errors import ConfigError
 from realsys.models.source import find_model
 from realsys.models.tokenizer import load_tokenizer
-from tiny import make_model, make_tokenizer
+from support.hub import serving
+from support.tiny import make_model, make_tokenizer
 
 TEXT = "The  café's 1234 cats,\n\tand e\u0301 <eos> a b"
 

@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
-from control_support import Pythons, RedisServer
 from realsys.name_resolve import open_store
+from support.control import Pythons, RedisServer
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
-from control_support import until
 from realsys.name_resolve import open_store
 from realsys.name_resolve.redis_store import MAX_CONNECTIONS
+from support.control import until
 
 
 def test_watches_share_their_connections(redis_server):

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from control_support import PATIENCE, RedisServer, needs_redis, refusing_port, until
 from realsys.name_resolve import NameStoreError, open_store
+from support.control import PATIENCE, RedisServer, needs_redis, refusing_port, until
 
 
 @pytest.mark.parametrize("url", ["", "/tmp/names", "etcd://names", "file://"])

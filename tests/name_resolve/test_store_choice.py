@@ -8,9 +8,9 @@ import tempfile
 import psutil
 import pytest
 
-from control_support import alive, needs_redis, refusing_port, until
 from realsys import WorkerGroup, make_controller
 from realsys.name_resolve import NameStoreError, open_store
+from support.control import alive, needs_redis, refusing_port, until
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def private_servers():
 
 
 def check_peers_find_each_other(controller):
-    controller.start([WorkerGroup("w", "control_workers:Probe", count=2)])
+    controller.start([WorkerGroup("w", "support.control_workers:Probe", count=2)])
     assert controller.request("w/0", "ask", {"name": "w/1", "command": "whoami"}) == ["w/1", 1]
 
 

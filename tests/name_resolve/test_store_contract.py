@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from control_support import PATIENCE, finished, freeze, until
 from realsys.name_resolve import NameExistsError, NameNotFoundError, NameStoreError
+from support.control import PATIENCE, finished, freeze, until
 
 OWNER = """
 import sys

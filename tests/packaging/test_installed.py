@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from run_support import lines
+from support.runs import lines
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = {"realsys": "realsys", "workers": "realsys_workers"}
@@ -77,7 +77,7 @@ def test_the_wheel_has_every_file_of_the_packages_and_no_other(source):
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
 def test_it_trains_once_installed(form, source, tmp_path, tiny_model):
-    from tiny import write_task
+    from support.tiny import write_task
 
     site, programs = make_environment(tmp_path / "env"), tmp_path / "env" / "bin"
     pip = [programs / "python", "-m", "pip", "install", "--no-index", "--no-deps", "--no-cache-dir"]

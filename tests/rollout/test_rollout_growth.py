@@ -4,11 +4,11 @@ import tracemalloc
 
 import pytest
 
-from chat_support import Scripted, assert_exact
 from realsys import Conversation, Episode, LLMResponse, Sample, Sampling
-from realsys.rollout.backlog import Backlog
+from realsys.rollout.buffer import Backlog
 from realsys.rollout.group import Group
 from realsys.rollout.shaping import shaped_spans
+from support.chat import Scripted, assert_exact
 from support.work import lines_run
 
 

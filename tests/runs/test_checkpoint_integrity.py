@@ -9,10 +9,10 @@ import xxhash
 from realsys.cli import main
 from realsys.errors import ConfigError
 from realsys.manifest import MANIFEST, read_manifest
-from realsys.runs.checkpoints import Checkpoints
-from realsys.runs.integrity import STATE
+from realsys.runs.folder.checkpoints import Checkpoints
+from realsys.runs.folder.integrity import STATE
 from support.run_folders import FILES, contents, save_step, unpack_format_1, zero_second_half
-from tiny import write_task
+from support.tiny import write_task
 
 
 def flip_a_bit(path):

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from made_up_runs import step_line, write_run
 from realsys.cli import main
-from realsys.runs.history import History
+from realsys.report.record import Record
+from realsys.runs.folder.history import History
+from realsys.runs.folder.timeline import Timeline
 from realsys.runs.status import StatusFile, read_status
-from realsys.runs.timeline import Timeline
-from realsys.watch.record import Record
+from support.made_up_runs import step_line, write_run
 
 DAMAGE = [b'{"step": 2, "rew', b'{"kind": "tr{"kind": "end", "time": 1}', b"\0" * 50, b"\xff", b"[]", b'{"step": "2"}']
 
@@ -40,9 +40,9 @@ def test_a_damaged_line_is_named_and_the_rest_is_read(tmp_path, capsys, damage):
 def test_a_full_disk_tears_no_line_and_the_status_still_tells_the_end(tmp_path):
     script = """
 import contextlib, os, pathlib, shutil, sys
-from realsys.runs.history import History
+from realsys.runs.folder.history import History
 from realsys.runs.status import StatusFile
-from realsys.runs.timeline import Timeline
+from realsys.runs.folder.timeline import Timeline
 
 run = pathlib.Path(sys.argv[1], "disk")
 status, timeline, history = StatusFile(run), Timeline(run), History(run)

@@ -7,9 +7,9 @@ import types
 
 import pytest
 
+from realsys.config.file import load_config
 from realsys.runs import trackers
-from realsys.runs.config_file import load_config
-from tiny import write_task
+from support.tiny import write_task
 
 
 def track(tmp_path, name):

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from realsys.cli import main
+from realsys.config.file import load_config
 from realsys.errors import ConfigError
-from realsys.runs.config_file import load_config
-from realsys.runs.folder import RunFolder
-from realsys.runs.history import History
+from realsys.runs.folder.history import History
+from realsys.runs.folder.run_folder import RunFolder
 from realsys.weights.export import Exporter
 from support.run_folders import contents, save_step, unpack_format_1
-from tiny import make_model, write_task
+from support.tiny import make_model, write_task
 
 
 def add_files(folder):

@@ -1,12 +1,6 @@
 import pytest
 
-from serve_support import Served, byte_model, byte_tokenizer
-
-
-@pytest.fixture
-def server():
-    with Served() as served:
-        yield served
+from support.serving import Served, byte_model, byte_tokenizer
 
 
 @pytest.fixture(scope="module")

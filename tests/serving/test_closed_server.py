@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from control_support import until
-from realsys.serving import callers
-from serve_support import Served
+from realsys.serving.api import callers
+from support.control import until
+from support.serving import Served
 
 
 def test_a_foreign_host_is_refused(server):

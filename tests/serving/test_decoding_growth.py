@@ -2,7 +2,7 @@ import torch
 
 from realsys.models.attention import KVShape
 from realsys.serving.engine.kv_cache import BLOCK, KVCache
-from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.paged_layout import PagedLayout
 
 
 def test_each_block_of_a_growing_table_is_converted_once():

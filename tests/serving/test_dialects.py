@@ -8,10 +8,10 @@ import openai
 import pytest
 
 import realsys
-from control_support import until
-from realsys.models.chat import settled_content, split_calls
-from serve_support import agree, ask, beside, byte_model, byte_tokenizer
-from tiny import make_model
+from realsys.chat.messages import settled_content, split_calls
+from support.control import until
+from support.serving import agree, ask, beside, byte_model, byte_tokenizer
+from support.tiny import make_model
 
 USER = [{"role": "user", "content": "a b"}]
 NUMBER = {"$defs": {"digit": {"enum": [1, 2]}}, "properties": {"a": {"$ref": "#/$defs/digit"}}, "required": ["a"]}

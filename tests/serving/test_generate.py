@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
-from control_support import until
 from realsys.errors import ConfigError
 from realsys.launch.resources import raise_descriptor_limit
-from realsys.serving.http import bind
-from serve_support import Served, agree, beside, byte_tokenizer
-from tiny import EOS, make_model, make_tokenizer
+from realsys.serving.api.http import bind
+from support.control import until
+from support.serving import Served, agree, beside, byte_tokenizer
+from support.tiny import EOS, make_model, make_tokenizer
 
 BODY = {
     "input_ids": [5, 6],

@@ -10,7 +10,7 @@ from PIL import Image
 
 import realsys
 from realsys.models.loading import load_model
-from serve_support import Served, request, save_seeing_model
+from support.serving import Served, request, save_seeing_model
 
 
 @pytest.fixture(scope="module")

@@ -8,19 +8,19 @@ from pathlib import Path
 import pytest
 
 from realsys import limits
+from realsys.config import Data
+from realsys.config.file import load_config
+from realsys.data import images
+from realsys.data.checks import check_columns
+from realsys.data.dataset import Dataset
+from realsys.data.prompts import Prompts
+from realsys.data.rows import BadRow
 from realsys.errors import ConfigError
-from realsys.rollout.dataset import Dataset
-from realsys.rollout.prompts import Prompts
-from realsys.rollout.reading import images
-from realsys.rollout.reading.checks import check_columns
-from realsys.rollout.reading.source import BadRow
-from realsys.runs.config import Data
-from realsys.runs.config_file import load_config
 from realsys.runs.preflight import check_inputs
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.sequence import Sequence
 from realsys.serving.text import Detokenizer
-from serve_support import byte_tokenizer
-from tiny import write_task
+from support.serving import byte_tokenizer
+from support.tiny import write_task
 
 
 def measured(monkeypatch, tokenizer, method):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy
 from safetensors.numpy import save_file
 
-from realsys.runs.checkpoints import Checkpoints
+from realsys.runs.folder.checkpoints import Checkpoints
 
 FILES = ("model.safetensors", "config.json", "chat_template.jinja", "trainer/optimizer.safetensors")
 

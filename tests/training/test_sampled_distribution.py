@@ -12,26 +12,25 @@ import pytest
 import torch
 import transformers
 
-from chat_support import merging_tokenizer
-from realsys import Episode, LLMRequest, LLMResponse, Sample, Sampling
+from realsys import Episode, LLMRequest, LLMResponse, Sample, Sampling, config
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
 from realsys.errors import ConfigError
+from realsys.rewards.rounding import without_rounding
 from realsys.rollout.group import EpisodeEngine, run_group
-from realsys.rollout.scoring.rounding import without_rounding
 from realsys.rollout.shaping import shaped_spans
-from realsys.runs import config
-from realsys.serving.http import HttpServer, bind
+from realsys.serving.api.http import HttpServer, bind
 from realsys.serving.standalone import Standalone
 from realsys.training.logprobs import chosen_logprobs
-from realsys.training.objective import kl_estimate
+from realsys.training.losses import kl_estimate
 from realsys.training.policy import Policy
 from realsys.training.shaped_logprobs import shaped_logprobs
 from realsys.training.shaping import Shaping
 from realsys.training.trainer import Trainer
+from support.chat import merging_tokenizer
 from support.simulated_cuda import real_or_simulated, simulate
-from tiny import ARCHITECTURES
-from training_support import flat, gradient, make_engine, make_trainer, rough_groups, step
+from support.tiny import ARCHITECTURES
+from support.training import flat, gradient, make_engine, make_trainer, rough_groups, step
 
 SIZE, TEMPERATURE = 600, 0.8
 CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ from aiohttp import web
 from realsys.errors import ConfigError
 from realsys.rollout.conversation import Reply
 from realsys.rollout.proxy.session import Session
-from realsys.serving.dialects.openai_bodies import ChatBody
-from realsys.serving.http import read_body
+from realsys.serving.api.http import read_body
+from realsys.serving.api.openai_bodies import ChatBody
 
 
 class _Call(ChatBody):

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from aiohttp import web
 
+from realsys.chat.messages import Message
 from realsys.errors import ConfigError
-from realsys.models.chat import Message
 from realsys.rollout.conversation import Reply
 from realsys.rollout.proxy.chat import ask
 from realsys.rollout.proxy.session import Session
-from realsys.serving.dialects.openai_bodies import ChatBody
-from realsys.serving.http import LenientBody, read_body
-from realsys.serving.settings import Many
+from realsys.serving.api.http import LenientBody, read_body
+from realsys.serving.api.openai_bodies import ChatBody
+from realsys.serving.api.settings import Many
 from realsys.validation import validate
 
 Item = dict[str, Any]

@@ -12,7 +12,7 @@ from realsys.errors import RealsysError
 from realsys.rollout.episode import Engine
 from realsys.rollout.proxy import chat, responses
 from realsys.rollout.proxy.session import Session
-from realsys.serving.http import Handler, HttpServer, Refusal, bind
+from realsys.serving.api.http import Handler, HttpServer, Refusal, bind
 
 MODEL = "policy"
 

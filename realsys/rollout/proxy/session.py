@@ -4,8 +4,8 @@ import asyncio
 import contextvars
 from typing import Any
 
+from realsys.chat.messages import Message
 from realsys.errors import ConfigError
-from realsys.models.chat import Message
 from realsys.rollout.conversation import Conversation, Reply, Tool
 from realsys.rollout.episode import Engine
 

@@ -16,15 +16,15 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, model_validator
 
 from realsys.clients.slots import Slots
+from realsys.config.base import Count, Section
+from realsys.data.dataset import Row
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.reaper import signal_group
 from realsys.loading import taken_by
-from realsys.rollout.dataset import Row
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Engine, Episode
 from realsys.rollout.proxy.server import MODEL, Proxy
 from realsys.rollout.user_code import Caller, load_callable, name_of
-from realsys.runs.config.base import Count, Section
 from realsys.validation import validate
 
 _SHOWN_BYTES = 4000

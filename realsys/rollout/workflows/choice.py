@@ -5,17 +5,17 @@ import inspect
 from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
+from realsys import config
+from realsys.data.checks import check_rows
+from realsys.data.dataset import Dataset, Row
+from realsys.data.rows import BadRow
+from realsys.data.templates import own_prompt
 from realsys.errors import ConfigError, naming, suggestion
 from realsys.loading import load_object
-from realsys.rollout.dataset import Dataset, Row
+from realsys.rewards.outcome import is_runs_own
 from realsys.rollout.episode import Engine, Episode, Sample
-from realsys.rollout.reading.checks import check_rows
-from realsys.rollout.reading.source import BadRow
-from realsys.rollout.reading.wording import own_prompt
-from realsys.rollout.scoring.outcome import is_runs_own
 from realsys.rollout.user_code import load_callable
 from realsys.rollout.workflows.single_turn import SingleTurn
-from realsys.runs import config
 
 _BUILT_IN = {
     "single_turn": "realsys.rollout.workflows.single_turn:SingleTurn",

@@ -11,15 +11,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from realsys.chat.messages import Message
+from realsys.config.base import Count, Positive, Section
+from realsys.data.dataset import Row
 from realsys.errors import ConfigError
 from realsys.loading import taken_by
-from realsys.models.chat import Message
 from realsys.rollout.conversation import Conversation, Reply, Tool
-from realsys.rollout.dataset import Row
 from realsys.rollout.episode import Engine, Episode
 from realsys.rollout.outages import is_service_error
 from realsys.rollout.user_code import Caller, TooSlow, load_callable, name_of
-from realsys.runs.config.base import Count, Positive, Section
 from realsys.validation import validate
 
 _HOOKS = ("reset", "step", "get_reward", "close")

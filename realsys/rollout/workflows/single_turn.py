@@ -1,7 +1,7 @@
 """One prompt, one answer."""
 
 from realsys.clients.messages import LLMRequest
-from realsys.rollout.dataset import Row
+from realsys.data.dataset import Row
 from realsys.rollout.episode import Engine, Episode, Sample
 
 

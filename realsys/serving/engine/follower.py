@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 
+from realsys.config.training import Lora
+from realsys.distributed import form
 from realsys.models.attention import KVShape, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
-from realsys.models.team import form
-from realsys.runs.config.training import Lora
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.layout import PagedLayout
+from realsys.serving.engine.model_version import Alone, FramedReplica, Frames, Replica
+from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.parallel import HOST, PASS_SECONDS, READY
-from realsys.serving.engine.replica import Alone, FramedReplica, Frames, Replica
 from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import reach_store

@@ -14,8 +14,8 @@ from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
 from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
+from realsys.serving.engine.model_version import Replica
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Row
-from realsys.serving.engine.replica import Replica
 
 SLOT, POSITION, TARGET_BLOCK, TOKEN = range(4)
 _PREFILL_STEP = 64  # between the sizes of the smallest prefill graphs. It is a multiple of every tile

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import KVShape
+from realsys.models.cpu import LANES, kernels_for
 from realsys.models.cuda.paged_attention import kernel_works
 from realsys.models.cuda.transfer import upload
-from realsys.models.kernels import LANES, kernels_for
 from realsys.serving.engine.buffers import Buffer
 
 BLOCK = 16  # tokens

@@ -18,14 +18,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from realsys.distributed import form
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import Indices, KVShape, Layout
-from realsys.models.team import form
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.layout import PagedLayout
-from realsys.serving.engine.replica import FramedReplica, Frames
+from realsys.serving.engine.model_version import FramedReplica, Frames
+from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import host_store
 

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.layout import PagedLayout
-from realsys.serving.engine.replica import Replica
+from realsys.serving.engine.model_version import Replica
+from realsys.serving.engine.paged_layout import PagedLayout
 
 MAX_PROBE_TOKENS = 32
 ON_DEVICE = -1  # in place of a token that has been sampled, and that the host has not read yet

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from realsys.models.vision import embed
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
+from realsys.serving.engine.model_version import Replica
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Passes
 from realsys.serving.engine.prefix_cache import PrefixCache
-from realsys.serving.engine.replica import Replica
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.sequence import Sequence
 
 CACHED_PROMPTS = 64
 

@@ -18,9 +18,9 @@ from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.transfer import Download, upload
 from realsys.serving.engine.draws import invert, mixed_seed, uniform
 from realsys.serving.engine.penalties import IN_ANSWER, penalise, token_history
+from realsys.serving.engine.sequence import MAX_TOP_LOGPROBS, Sequence
 from realsys.serving.engine.truncation import choose_thresholds, thresholds_by_sorting
 from realsys.serving.guidance import forbid
-from realsys.serving.sequence import MAX_TOP_LOGPROBS, Sequence
 
 # The columns of a row of settings. The draw comes last, since it is new at each step.
 SLOT, TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE, DRAW = range(9)

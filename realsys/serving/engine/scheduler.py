@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import KVShape, use_fast_path
-from realsys.models.cores import Cores
+from realsys.models.cpu.cores import Cores
 from realsys.models.cuda.graphs import Graphs
 from realsys.models.cuda.virtual_memory import remapping_works
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.engine.graph_passes import GraphPasses
 from realsys.serving.engine.kv_cache import KVCache, blocks_for
+from realsys.serving.engine.model_version import FramedReplica, Frames, Replica, chosen_logprobs
 from realsys.serving.engine.parallel import Ranks
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, EagerPasses
-from realsys.serving.engine.replica import FramedReplica, Frames, Replica, chosen_logprobs
 from realsys.serving.engine.runners import PagedRunner, PlainRunner
 from realsys.serving.engine.sampler import Drawn, Sampler
+from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.trial import enable_graphs
 from realsys.serving.engine.weights import InPlaceWeights, Prepared, SwappedWeights, Weights
-from realsys.serving.sequence import Sequence
 
 # A step's tokens of prompts: enough to keep the device busy, and few enough not to hold up those that are decoding.
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}

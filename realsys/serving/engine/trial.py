@@ -11,10 +11,10 @@ from realsys.models.cuda.graphs import Graphs
 from realsys.models.loading import vocabulary_size
 from realsys.models.trial import check_close, passes_trial
 from realsys.serving.engine.graph_passes import GraphPasses
-from realsys.serving.engine.replica import Replica
+from realsys.serving.engine.model_version import Replica
 from realsys.serving.engine.runners import PagedRunner
 from realsys.serving.engine.sampler import Sampler
-from realsys.serving.sequence import Sequence
+from realsys.serving.engine.sequence import Sequence
 
 
 def enable_graphs(graphs: Graphs, passes: GraphPasses, runner: PagedRunner, sampler: Sampler, replica: Replica) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from realsys.models.cuda.streams import hand_over, side_stream
 from realsys.models.cuda.virtual_memory import pinned_bytes
 from realsys.serving.engine.buffers import Buffer
-from realsys.serving.engine.replica import FramedReplica, Replica
+from realsys.serving.engine.model_version import FramedReplica, Replica
 
 _ALIGNMENT = 512  # bytes, as in torch's allocator. The fastest matrix kernels need aligned operands
 

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import tiny
+from support import tiny
 
 HELD = """
 import os, time

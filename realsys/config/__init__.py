@@ -1,0 +1,232 @@
+"""A run's settings.
+
+The string under a field is its entry in docs/configuration.md, and docs/generate.py copies it there. A last sentence
+that begins with `Default:` is shown in place of the default's value.
+"""
+
+import math
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
+
+from realsys.config.base import Section, Whole
+from realsys.config.data import Data, Reward
+from realsys.config.plan import Plan
+from realsys.config.processes import Checkpoints, Network, Ray, Server, Watchdog, Workers
+from realsys.config.redaction import Origin, mask_from_now_on
+from realsys.config.rollout import (
+    Evaluation,
+    Rollout,
+    Sampling,
+    Workflow,
+    answer_bound,
+    check_for_training_on_sglang,
+    check_for_vllm,
+)
+from realsys.config.training import Trainer
+from realsys.control.registry import WORKER_TYPES
+from realsys.errors import suggestion
+
+FORMAT_VERSION = 1  # of the run folder
+OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
+SINGLE_WORKERS = ("gserver_manager", "master_worker")
+
+
+_ELSEWHERE = {  # what TRL, verl, AReaL and peft call these
+    "data.train": "train_files train_dataset dataset_name",
+    "data.eval": "val_files eval_dataset valid_dataset",
+    "data.max_prompt_tokens": "max_prompt_length",
+    "run_dir": "output_dir",
+    "report_to": "logger",
+    "reward": "reward_funcs reward_weights custom_reward_function",
+    "sampling.max_new_tokens": "max_completion_length max_response_length max_tokens",
+    "rollout.group_size": "num_generations n n_samples",
+    "rollout.max_staleness": "max_head_offpolicyness",
+    "trainer.batch_size": "train_batch_size",
+    "trainer.steps": "max_steps total_training_steps total_train_steps",
+    "trainer.epochs": "num_train_epochs total_epochs total_train_epochs",
+    "trainer.lr": "learning_rate",
+    "trainer.lr_schedule": "lr_scheduler_type",
+    "trainer.kl_coef": "beta kl_loss_coef kl_ctl",
+    "trainer.clip": "epsilon clip_ratio eps_clip",
+    "trainer.lora.rank": "r lora_rank",
+}
+
+
+class RunConfig(Section):
+    OTHERS_NAMES: ClassVar = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names.split()}
+
+    format_version: Literal[1] = 1
+    """The format of the run folder. realsys writes it into the folder's `config.yaml`; you need not give it."""
+    model: str
+    """A hub name or a folder: a causal language model that transformers loads without remote code."""
+    run_dir: str = "runs/run"
+    """The [run folder](run-folder.md). Default: `runs/<the config file's name>`, or for a dict `runs/run`"""
+    seed: Whole = 0
+    """Seeds the order of the rows, and sampling."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What servers and trainer compute in. `auto` is bfloat16 if all of the run's devices multiply it natively, and
+    otherwise float32. It is [decided once](memory.md#the-dtype), and a resumed run keeps it."""
+    data: Data
+    """The datasets, and how a row becomes a prompt. See [data](data.md)."""
+    reward: list[Reward] = []
+    """One [reward](rewards.md), or a list whose weighted sum is an episode's reward. A string stands for `{path: ...}`.
+    It must be given unless a workflow supplies the reward."""
+    workflow: Workflow | None = None
+    """The [workflow](workflows.md) that makes each episode. A string stands for `{path: ...}`. Without one, an episode
+    is a prompt and its answer."""
+    workflows: dict[str, Workflow] = {}
+    """Workflows by name, each with the keys of [`workflow`](#workflow). A row names its own in the column
+    `rollout.workflow_key`."""
+    sampling: Sampling = Sampling()
+    """How answers are sampled. The model's own generation config supplies only its end tokens.
+    [The loss uses the distribution that sampled](algorithms.md#the-distribution-that-sampled)."""
+    rollout: Rollout = Rollout()
+    """How many episodes are made for a prompt, how far they may run ahead of training, and which are kept."""
+    trainer: Trainer = Trainer()
+    """The [algorithm](algorithms.md), the optimiser (AdamW) and the batch. The defaults shown are GRPO's. A key that
+    does not apply, such as `critic` with `grpo`, is refused."""
+    eval: Evaluation = Evaluation()
+    """[Evaluation](evaluation.md), in a run that has `data.eval` and in `realsys eval`."""
+    report_to: list[Literal["tensorboard", "wandb"]] = []
+    """Also send the metrics to [these trackers](watching.md#tensorboard-and-weights--biases): a list, or one name. Each
+    needs the extra of its name."""
+    checkpoint: Checkpoints = Checkpoints()
+    """When checkpoints are written. See [recovery](recovery.md#stopping-and-resuming)."""
+    watchdog: Watchdog = Watchdog()
+    """When a worker counts as frozen, and a run as [stalled](recovery.md#stalls)."""
+    workers: dict[str, Workers] = Field({}, validate_default=True)
+    """The processes of a run, by type: [the five built-in types](how-it-works.md#the-workers), and [your
+    own](workers.md#your-workers-in-a-training-run). A number stands for `{count: ...}`."""
+    server: Server = Server()
+    """The generation servers. A key that does not apply to the chosen backend is refused."""
+    colocate: bool | None = None
+    """Whether trainer and servers [take turns on the same GPUs](clusters.md#devices). Default: where GPUs are too
+    few"""
+    launcher: Literal["local", "ray"] = "local"
+    """Whether the workers start on this machine, or [on a Ray cluster](clusters.md#ray)."""
+    ray: Ray = Ray()
+    """The cluster of `launcher: ray`."""
+    name_store: str | None = None
+    """The URL of [the store](name-store.md) in which the run's processes find each other. Default:
+    `REALSYS_NAME_STORE`, or else a private store"""
+    network: Network = Network()
+    """Where the run listens, and how weights travel."""
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _one_reward(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else [] if value is None else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        """As in transformers, `none` turns them off."""
+        return [] if value in (None, "none") else value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("sampling")
+    @classmethod
+    def _explores(cls, sampling: Sampling) -> Sampling:
+        if sampling.temperature < 1e-3:
+            raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
+        return sampling
+
+    @field_validator("workers", "workflows", mode="before")
+    @classmethod
+    def _heading_only(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("workers")
+    @classmethod
+    def _all_five(cls, given: dict[str, Workers]) -> dict[str, Workers]:
+        for name, group in given.items():
+            if name not in WORKER_TYPES and group.worker is None:
+                raise ValueError(f"{name!r} is not built in and has no class{suggestion(name, WORKER_TYPES)}")
+            if name in SINGLE_WORKERS and group.count != 1:
+                raise ValueError(f"a run has one {name}, not {group.count}")
+        return {**{name: Workers.model_validate(1) for name in WORKER_TYPES}, **given}
+
+    @model_validator(mode="after")
+    def _has_a_signal(self) -> Self:
+        if not self.reward and not self.own_workflows:
+            raise ValueError("reward must be given")
+        if self.rejects_equal and self.rollout.group_size == 1:
+            raise ValueError("groups with equal rewards are rejected, and with a group_size of 1 that is all of them")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_backend(self) -> Self:
+        backend, servers = self.server.backend, self.workers["generation_server"]
+        if backend != "builtin" and (names := answer_bound(self.sampling)):
+            raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
+        if backend == "sglang":
+            check_for_training_on_sglang(self.sampling)
+        if backend == "vllm":
+            check_for_vllm(self.sampling)
+            check_for_vllm(self.eval_sampling)
+        if urls := self.server.urls:
+            if servers.count not in (1, len(urls)):
+                raise ValueError(f"there are {servers.count} of generation_server for {len(urls)} server.urls")
+            servers.count = len(urls)
+        return self
+
+    @model_validator(mode="after")
+    def _gpus_fit(self) -> Self:
+        for name, least in (("model_worker", 1), ("generation_server", self.server.tensor_parallel)):
+            if (gpus := self.workers[name].gpus) and math.ceil(gpus) != least:
+                raise ValueError(f"workers.{name}.gpus is for each worker, which uses {least}, not {gpus:g}")
+        return self
+
+    @property
+    def has_external_workers(self) -> bool:
+        return any(each.external for each in self.workers.values())
+
+    @property
+    def own_workflows(self) -> bool:
+        """Whether episodes are the user's to make, so that rows may lack a prompt and the run a reward."""
+        return self.workflow is not None or bool(self.workflows)
+
+    @property
+    def rejects_equal(self) -> bool:
+        return self.trainer.algorithm == "dapo" if self.rollout.reject_equal is None else self.rollout.reject_equal
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        own = self.eval.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        sampling = self.sampling.model_copy(update=own)
+        least = min(sampling.min_new_tokens, sampling.max_new_tokens)
+        return sampling.model_copy(update={"top_k": sampling.top_k or None, "min_new_tokens": least})
+
+    def first_device(self, server: int) -> int:
+        """Where a process sees more GPUs than its own, the trainer's ranks have the first ones."""
+        return self.workers["model_worker"].count + server * self.server.tensor_parallel
+
+    def prompt_limit(self, context: int) -> int:
+        return min(context - 1, self.data.max_prompt_tokens or context)
+
+    def following(self, plan: Plan) -> Self:
+        """With the plan's dtype and trainer settings in place of `auto` and null."""
+        trainer = self.trainer.model_copy(update=plan.trainer.model_dump() if plan.trainer else {})
+        return self.model_copy(update={"dtype": plan.dtype, "trainer": trainer})
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+
+class Job(Section):
+    """What the five workers are configured with: the run's config, and what the controller has made of it."""
+
+    run: RunConfig
+    model_folder: str
+    weights_folder: str
+    digests: dict[str, str]  # of the inputs, as they were when the run started
+    sleepers: int = 0  # the servers, from the first, that sleep during a step
+    plan: Plan | None = None
+    options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one
+
+    @model_validator(mode="after")
+    def _worker_masks_secrets(self) -> Self:
+        mask_from_now_on(self.run.plain())
+        return self

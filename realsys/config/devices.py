@@ -1,0 +1,46 @@
+"""How many GPUs each of a run's workers asks for, and whether trainer and servers take turns on them."""
+
+import math
+from typing import NamedTuple
+
+from realsys.config import RunConfig
+from realsys.errors import ConfigError
+from realsys.launch.placement import VISIBLE
+
+TRAINER, SERVER = "model_worker", "generation_server"
+
+
+class Devices(NamedTuple):
+    gpus: dict[str, float] = {}  # for each worker of a type
+    colocated: bool = False
+    sleepers: int = 0  # the servers, from the first, that sleep during a step
+    unused: int = 0
+
+    @property
+    def warning(self) -> str:
+        count = "1 GPU is" if self.unused == 1 else f"{self.unused} GPUs are"
+        return f"warning: {count} left unused. Raise workers.generation_server or .model_worker"
+
+
+def plan_devices(run: RunConfig, available: int) -> Devices:
+    ranks, servers, width = run.workers[TRAINER].count, run.workers[SERVER].count, run.server.tensor_parallel
+    usual = {TRAINER: 1, SERVER: 0 if run.server.urls else width} if available else {}
+    chosen = {name for name, each in run.workers.items() if each.external or VISIBLE in each.env}
+    gpus: dict[str, float] = {
+        name: 0 if name in chosen else usual.get(name, 0) if each.gpus is None else each.gpus
+        for name, each in run.workers.items()
+    }
+    free = available - math.ceil(sum(gpus[name] * run.workers[name].count for name in gpus.keys() - {TRAINER, SERVER}))
+    can_share = gpus[TRAINER] == 1 and gpus[SERVER] > 0
+    short = ranks * gpus[TRAINER] + servers * gpus[SERVER] > free
+    # On a cluster, too few GPUs is more likely a mistake than a wish.
+    colocated = short and can_share and (run.launcher == "local" or free == 1) if run.colocate is None else run.colocate
+    if colocated and can_share and run.workers[SERVER].gpus is None and width == 1 and 0 < free < servers:
+        gpus[SERVER] = math.floor(1e4 / math.ceil(servers / free)) / 1e4  # Ray counts in ten-thousandths
+    if colocated and 0 < gpus[SERVER] < 1 and ranks > (1 if run.launcher == "ray" else free):
+        raise ConfigError(f"{servers} servers share {free} GPUs, so {ranks} ranks would not each have one of their own")
+    hosts = math.ceil(ranks / gpus[SERVER]) if gpus[SERVER] >= 1 else servers
+    sleepers = min(servers, hosts) if colocated and not run.server.urls else 0
+    used = (max if colocated else sum)([ranks * gpus[TRAINER], servers * gpus[SERVER]])
+    unused = 0 if chosen & {TRAINER, SERVER} else max(0, free - math.ceil(used))
+    return Devices(gpus, colocated and can_share, sleepers, unused)

@@ -1,0 +1,255 @@
+"""From a YAML file or a dict, and `key=value` overrides, to a RunConfig whose paths are absolute."""
+
+import copy
+import os
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from realsys.config import FORMAT_VERSION, RunConfig
+from realsys.config.data import could_be_on_hub
+from realsys.config.redaction import NOTES, Origin, hidden_values, mask_from_now_on
+from realsys.config.relocation import follow_run_folder
+from realsys.config.secret_sources import expand_variables, restore_hidden
+from realsys.errors import ConfigError
+from realsys.limits import MAX_CONFIG_BYTES, TOO_DEEP, config_excess
+from realsys.loading import anchor_spec
+from realsys.validation import validate
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class _TooLarge(Exception):
+    """Its message goes on from the config's name."""
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the second of two equal keys win, which would drop a whole section without a word."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases are measured before anything follows them."""
+        if excess := config_excess(node, _node_content):
+            raise _TooLarge(excess)
+        return super().construct_document(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _node_content(node: yaml.Node) -> Any:
+    return [part for pair in node.value for part in pair] if isinstance(node, yaml.MappingNode) else node.value
+
+
+def _check_size(settings: Mapping[str, Any]) -> None:
+    def content(value: Any) -> Any:
+        return (
+            list(value.values()) if isinstance(value, Mapping) else list(value) if isinstance(value, tuple) else value
+        )
+
+    if excess := config_excess(settings, content):
+        raise ConfigError(f"the config {excess}")
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
+    """A config to run: as `read_config` gives it, with its hidden values and environment variables filled in."""
+    config = read_config(source, overrides)
+    origin, written = config._origin, config.plain()
+    settings = expand_variables(restore_hidden(written, origin.files, read_settings), origin)
+    if settings != written:
+        mask_from_now_on(settings)
+        config = validate(RunConfig, settings)
+        config._origin = origin
+    return config
+
+
+def read_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
+    """A config to look at, which may have placeholders for its secrets.
+
+    Paths in a file are relative to that file; those in a dict or an override, to the working directory.
+    """
+    on_hub: list[Any] = []  # the file's own; what lies in the working directory has no say in them
+    if isinstance(source, Mapping):
+        _check_size(source)
+        settings = _paths_as_text(copy.deepcopy(dict(source)))
+    else:
+        path = Path(source).expanduser().absolute()
+        settings = {"run_dir": f"runs/{path.stem}", **read_settings(path)}
+        settings = follow_run_folder(settings, path)
+        _anchor(settings, path.parent)
+        on_hub = [_at(settings, "data", key) for key in ("train", "eval")]
+    origin = _take_origin(settings)
+    for override in overrides:
+        _apply(settings, override)
+    _check_size(settings)
+    _anchor(settings, Path.cwd(), on_hub)
+    config = validate(RunConfig, settings)
+    config.run_dir = os.path.abspath(config.run_dir)
+    config._origin, plain = origin, config.plain()
+    if not isinstance(source, Mapping) and hidden_values(plain) and str(path.resolve()) not in origin.files:
+        origin.files.insert(0, str(path.resolve()))
+    mask_from_now_on(plain)
+    return config
+
+
+def _take_origin(settings: dict[str, Any]) -> Origin:
+    match settings.pop(NOTES, None) or {}:
+        case dict(notes) if isinstance(notes.get("files", []), list) and isinstance(notes.get("variables", {}), dict):
+            return Origin(files=list(map(str, notes.get("files", []))), variables=notes.get("variables", {}))
+    raise ConfigError(f"{NOTES} is written by realsys, and is damaged here; remove it")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        inside = min(path.glob("*.yaml"), default=None)
+        raise ConfigError(f"{path} is a folder, and not a config" + (f"; did you mean {inside}?" if inside else ""))
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"the config {path} can't be read: {error.strerror}") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, which is too large for a config")
+    settings = _parse(content, str(path))
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} should hold `key: value` lines, with at least model, data.train and reward")
+    if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
+        raise ConfigError(
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade realsys"
+        )
+    return settings
+
+
+def _parse(content: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        # PyYAML quotes what it took for an alias or a tag, as it takes a password that begins with * or !.
+        problem = re.sub(
+            r"(alias|anchor|tag|handle) '.*",
+            r"\1 here; text that begins with * & or ! needs quotes",
+            f"{error.problem}",
+        )
+        raise ConfigError(f"{where}{line}: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{where} is not UTF-8 text ({error.reason}, at position {error.position})") from None
+    except (_TooLarge, RecursionError) as error:
+        raise ConfigError(f"{where} {error if isinstance(error, _TooLarge) else TOO_DEEP}") from None
+    except ValueError as error:
+        raise ConfigError(f"{where} is not usable YAML: {error}") from None
+
+
+def _apply(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        # What stands alone may be the secret that was meant to follow a `key=`.
+        shown = (
+            repr(override)
+            if re.fullmatch(r"[\w/.-]*[./][A-Za-z_]+|[\d.e-]{0,6}|[a-z_]{1,6}", override)
+            else "an override"
+        )
+        raise ConfigError(f"{shown} is not of the form key=value, such as trainer.steps=10")
+    *sections, last = key.split(".")
+    if re.match(r"reward\.\d+\.", key) and isinstance(settings.get("reward"), str | dict):
+        settings["reward"] = [settings["reward"]]  # one reward is also the first of a list
+    parent: Any = settings
+    for depth, name in enumerate(sections):
+        place = _place_in(parent, name, key)
+        section = _at(parent, place)
+        if sections[:depth] == ["workers"] and isinstance(section, int):
+            section = {"count": section}
+        if sections[:depth] == ["reward"] and name.isdecimal() and isinstance(section, str):
+            section = {"path": section}
+        if not isinstance(section, dict | list | None):
+            raise ConfigError(f"{key} can't be set, since {'.'.join(sections[: depth + 1])} is not a section")
+        parent[place] = parent = {} if section is None else copy.copy(section)  # an alias may share it
+    # A path is taken as it is typed: as YAML, `runs/a #2` would lose its end and `007` its zeros.
+    is_path = key in ("model", "run_dir", "data.train", "data.eval") and text not in ("", "null")
+    # So is wording, where YAML would make a mapping of `{question}` or `Solve: this`.
+    is_wording = key in ("data.system_prompt", "data.template") and text not in ("", "null") and text[0] not in "'\""
+    parent[_place_in(parent, last, key)] = text if is_path or is_wording else _parse(text, f"the value of {key}")
+
+
+def _place_in(section: Any, name: str, key: str) -> str | int:
+    if not isinstance(section, list):
+        return name
+    if not name.isdecimal() or int(name) >= len(section):
+        raise ConfigError(
+            f"{key} can't be set, since a list of {len(section)} is not a section. Its entries count from 0"
+        )
+    return int(name)
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ()) -> None:
+    """Make the paths absolute. What has the wrong type is left for validation to name."""
+
+    def absolute(path: str) -> str:
+        return os.path.abspath(folder / os.path.expanduser(path))
+
+    def model(name: str) -> str:
+        return absolute(name) if os.path.exists(absolute(name)) or name.startswith((".", "~")) else name
+
+    def dataset(name: str) -> str:
+        # Where the first part is a folder here, the name is a file's, even a mistyped one's.
+        remote = could_be_on_hub(name) and (name in on_hub or not os.path.isdir(absolute(os.path.dirname(name))))
+        return name if remote else absolute(name)
+
+    def spec(name: str) -> str:
+        return anchor_spec(name, folder)
+
+    places: list[tuple[Any, Any, Callable[[str], str]]] = [(settings, "run_dir", absolute), (settings, "model", model)]
+    places += [(settings.get("data"), key, dataset) for key in ("train", "eval")]
+    places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
+    places += [(section, key, spec) for section, key in _spec_places(settings)]
+    for section, key in _workflows(settings):
+        if _at(section, key, "path") == "agent" and _at(section, key, "args", "command"):
+            section[key]["args"].setdefault("cwd", ".")
+            places.append((section[key]["args"], "cwd", absolute))
+    for section, key, resolve in places:
+        if isinstance(value := _at(section, key), str):
+            section[key] = resolve(value)
+
+
+def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Where a `file.py:name` may stand: a section or list, and its key there."""
+    yield settings.get("rollout"), "should_accept"
+    yield from ((settings.get("trainer"), key) for key in ("advantage", "loss"))
+    yield from ((workers[name], "class") for workers, name in _entries(settings.get("workers")))
+    for section, key in [(settings, "reward"), *_entries(settings.get("reward"))]:
+        yield from ((section, key), (_at(section, key), "path"))
+    for section, key in _workflows(settings):
+        yield from ((section, key), (_at(section, key), "path"))
+        args = _at(section, key, "args")
+        yield from ((args, name) for name in ("tools", "environment", "agent"))
+        yield from _entries(_at(args, "tools"))
+
+
+def _workflows(settings: dict[str, Any]) -> list[tuple[Any, Any]]:
+    return [(settings, "workflow"), *_entries(settings.get("workflows"))]
+
+
+def _entries(section: Any) -> list[tuple[Any, Any]]:
+    keys = range(len(section)) if isinstance(section, list) else section if isinstance(section, dict) else ()
+    return [(section, key) for key in keys]
+
+
+def _at(value: Any, *keys: Any) -> Any:
+    for key in keys:
+        listed = isinstance(value, list) and isinstance(key, int)
+        value = value[key] if listed else value.get(key) if isinstance(value, dict) else None
+    return value

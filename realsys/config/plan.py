@@ -1,0 +1,29 @@
+"""What the memory plan has decided for a run."""
+
+from typing import Literal
+
+from realsys.config.base import Section
+
+DType = Literal["float32", "bfloat16"]
+
+
+class TrainerPlan(Section):
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+
+
+class ServerPlan(Section):
+    kv_cache_tokens: int
+    context: int  # the longest sequence that the cache, and the trainer, have room for
+    # On each of a server's GPUs, for the memory flag of vLLM or SGLang:
+    static_bytes: int  # the weights and the cache
+    working_bytes: int
+
+
+class Plan(Section):
+    """A half is None where the workers' devices were not known. Each such worker then plans for its own."""
+
+    dtype: DType
+    prompt_tokens: int  # of the longest prompt
+    trainer: TrainerPlan | None = None
+    server: ServerPlan | None = None

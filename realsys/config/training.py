@@ -1,0 +1,213 @@
+"""The settings of the algorithm and the optimiser."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from realsys.config.base import Count, NonNegative, Positive, Section, Whole
+from realsys.errors import ConfigError, suggestion
+from realsys.loading import split_spec
+
+DEFAULT_MICRO_BATCH_TOKENS = 1280  # suits a CPU
+ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gae")
+# Where each algorithm's defaults differ from GRPO's.
+ALGORITHMS: dict[str, dict[str, Any]] = {
+    "dr_grpo": {"advantage": "dr_grpo", "average": "constant"},
+    "rloo": {"advantage": "rloo"},
+    "dapo": {"clip_high": 0.28},
+    "gspo": {"ratio": "sample", "average": "episodes", "clip": 3e-4},
+    "ppo": {"advantage": "gae", "normalize_advantages": True},
+}
+_OF_THE_BUILT_IN_LOSS = ("clip", "clip_high", "dual_clip", "ratio", "importance_cap")
+
+Share = Annotated[NonNegative, Field(le=1)]
+Beta = Annotated[NonNegative, Field(lt=1)]
+
+
+class Critic(Section):
+    lr: NonNegative = 1e-5
+    """The critic's learning rate."""
+    clip: Positive = 0.2
+    """How far a value may move from the one before the step, in [the critic's loss](algorithms.md#ppo)."""
+    gamma: Share = 1.0
+    """GAE's discount."""
+    lam: Share = 0.95
+    """GAE's lambda."""
+
+
+class Lora(Section):
+    rank: Annotated[Count, Field(le=4096)] = 16
+    """The adapter's rank."""
+    alpha: Positive = 32.0
+    """The adapter's output is scaled by `alpha / rank`."""
+    target_modules: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
+    """`all-linear`, or the ends of linear layers' names, such as `[q_proj, v_proj]`. The embeddings and the output head
+    can't be adapted."""
+    merge: Literal["final", "always", "never"] = "final"
+    """Which folders also get a merged model: only `final/`, every checkpoint too, or none."""
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _one_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class Trainer(Section):
+    algorithm: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "ppo"] = "grpo"
+    """[Sets the defaults](algorithms.md#the-algorithms) of other keys. Any key that you give overrides them."""
+    steps: Count | None = None
+    """End after this many steps. With `epochs` too, whichever ends first counts."""
+    epochs: Count | None = None
+    """End after this many passes over the data. Default: 1, unless `steps` is given"""
+    batch_size: Annotated[Count, Field(le=1 << 20)] = 4
+    """Prompts in a step, each with its group of episodes."""
+    minibatches: Count = 1
+    """Optimiser updates in a step. Each gets whole groups."""
+    micro_batch_tokens: Count | None = None
+    """Tokens in one forward pass. It bounds the trainer's memory whatever `batch_size` is, and does not change the
+    gradient. A group that fits in one pass has its prompt computed once. Default: by [the memory plan](memory.md)"""
+    activation_checkpointing: bool | None = None
+    """Keep only each layer's input, and run the layer again in the backward pass. It trades a second forward pass for
+    memory, and does not change the gradient. Default: only where [the memory plan](memory.md) needs it"""
+
+    lr: NonNegative = 1e-6
+    """The learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate [decays](algorithms.md#the-learning-rate) from the end of the warm-up to the end of the run."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises: step s has `s / warmup_steps` of it."""
+    min_lr_ratio: Share = 0.0
+    """The share of `lr` at which the decay ends."""
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates for its two moments."""
+    adam_eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Positive = 1.0
+    """The norm to which the gradient is clipped."""
+
+    advantage: str = "grpo"
+    """How rewards become advantages: `grpo`, `dr_grpo`, `rloo`, `gae`, or [your
+    own](algorithms.md#your-own-advantage-or-loss) `file.py:name`."""
+    normalize_advantages: bool = False
+    """Also scale the batch's advantages to mean 0 and standard deviation 1: over episodes, or with `gae` over
+    tokens."""
+    overlong_tokens: Whole | None = None
+    """Over this many last tokens of `sampling.max_new_tokens`, a penalty grows from 0 to 1. It is taken from the reward
+    after any filter, and is not in the metric `reward`. Default: with `dapo`, a fifth of `sampling.max_new_tokens`;
+    else none"""
+    critic: Critic | None = None
+    """The critic of [PPO](algorithms.md#ppo), which a run has if its advantage is `gae`."""
+
+    loss: str | None = None
+    """[Your own loss](algorithms.md#your-own-advantage-or-loss), as `file.py:name` or `module:name`."""
+    clip: Positive = 0.2
+    """The lower bound of [the loss's](algorithms.md#the-loss) ratio `r` is `1 - clip`."""
+    clip_high: Positive | None = None
+    """Its upper bound is `1 + clip_high`. Default: `clip`"""
+    dual_clip: Annotated[Positive, Field(gt=1)] | None = None
+    """Cap a token's loss at this many times the size of its advantage."""
+    ratio: Literal["token", "sample"] = "token"
+    """With `sample`, all tokens of a sample share one ratio `r`: the geometric mean of their own. The importance weight
+    stays per token."""
+    average: Literal["tokens", "episodes", "constant"] = "tokens"
+    """How the tokens' losses are combined. `tokens`: their mean over the minibatch. `episodes`: the mean of each
+    episode's mean. `constant`: their sum, divided by the number of episodes times `sampling.max_new_tokens`."""
+    decoupled: bool = True
+    """Clip against the trainer's weights before the step, and correct for the sampler's with an importance weight. With
+    `false`, clip against the sampler's, as plain PPO does."""
+    importance_cap: Positive = 5.0
+    """A token whose importance weight is over this gets no loss, but still counts in the average."""
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL divergence to the run's original model, which stays the reference after a resume. It costs a
+    forward pass and, without LoRA, a frozen copy of the model."""
+    kl_estimator: Literal["k1", "k2", "k3"] | None = None
+    """With `d` a token's log-probability less the reference's: `k1` is `d`, `k2` is `d * d / 2`, and `k3` is `exp(-d) -
+    1 + d`. In the loss, `k1` has `k2`'s gradient, since its own has a mean of 0. Default: `k1` with `gae`, else `k3`"""
+    entropy_coef: NonNegative = 0.0
+    """The weight of a bonus for the mean entropy per token."""
+
+    lora: Lora | None = None
+    """Train a [LoRA adapter](algorithms.md#lora) instead of the whole model. `true` takes the defaults. It needs the
+    `lora` extra."""
+    freeze_vision: bool = True
+    """Leave the vision tower and projector of [a model that reads images](algorithms.md#images) untrained."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _algorithms_defaults(cls, given: Any) -> Any:
+        return ALGORITHMS.get(str(given.get("algorithm")), {}) | given if isinstance(given, dict) else given
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value
+
+    @field_validator("advantage")
+    @classmethod
+    def _name_or_path(cls, value: str) -> str:
+        if ":" not in value and value not in ADVANTAGES:
+            raise ValueError(f"{value!r} is neither built in nor file.py:name{suggestion(value, ADVANTAGES)}")
+        return value
+
+    @field_validator("loss")
+    @classmethod
+    def _path(cls, value: str | None) -> str | None:
+        if value is not None:
+            split_spec(value)
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            self.epochs = 1
+        if self.minibatches > self.batch_size:
+            raise ValueError(f"{self.minibatches} minibatches can't be made of a batch of {self.batch_size} prompts")
+        if self.advantage == "gae":
+            self.critic = self.critic or Critic()
+        else:
+            self._refuse(["critic"], f"the advantage {self.advantage}; set algorithm to ppo")
+        if self.loss:
+            self._refuse(list(_OF_THE_BUILT_IN_LOSS), "a loss of your own, which does its own clipping")
+        if not self.kl_coef:
+            self._refuse(["kl_estimator"], "a run whose kl_coef is 0")
+        if self.lr_schedule == "constant":
+            self._refuse(["min_lr_ratio"], "a constant rate; set lr_schedule")
+        return self
+
+    def _refuse(self, names: list[str], reason: str) -> None:
+        """Judged by value, not by whether the key was given: a resolved config has every key."""
+        for name in names:
+            if getattr(self, name) != ALGORITHMS.get(self.algorithm, {}).get(name, Trainer.model_fields[name].default):
+                raise ValueError(f"{name} does not apply to {reason}")
+
+    def overlong_stretch(self, max_new_tokens: int) -> int:
+        """Over how many of the budget's last tokens the penalty grows. With 0 there is none."""
+        if self.overlong_tokens is None:
+            return max_new_tokens // 5 if self.algorithm == "dapo" else 0
+        if self.overlong_tokens > max_new_tokens:
+            raise ConfigError(f"trainer.overlong_tokens is over sampling.max_new_tokens, which is {max_new_tokens}")
+        return self.overlong_tokens
+
+    def last_step(self, prompts: int, closed: int = 0) -> int:
+        """Where the run will end, with `prompts` an epoch, if no more than `closed` are rejected or given up."""
+        if self.epochs is None:
+            return self.steps or 1
+        return min(self.steps or 1 << 62, math.ceil((self.epochs * prompts - closed) / self.batch_size))
+
+    @property
+    def goal(self) -> dict[str, int | None]:
+        return {"steps": self.steps, "epochs": self.epochs}
+
+    @property
+    def passes_all(self) -> bool:
+        """Whether the loss has a term that needs no advantage, so that samples without one need a pass too."""
+        return bool(self.critic or self.kl_coef or self.entropy_coef or self.loss)
+
+    @property
+    def trained_part(self) -> dict[str, Any]:
+        """The settings that decide which weights a checkpoint holds, so that a resumed run must keep them."""
+        lora = self.lora and self.lora.model_dump(exclude={"merge"})
+        return {"lora": lora, "freeze_vision": self.freeze_vision}

@@ -1,0 +1,123 @@
+"""Finding the rows that can't be used, before a run starts."""
+
+import difflib
+import functools
+import heapq
+import re
+from collections.abc import Callable
+
+from realsys.config import Data
+from realsys.data import images
+from realsys.data.csv_rows import CsvRows
+from realsys.data.dataset import Dataset, PlacedRow
+from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
+from realsys.data.templates import as_messages, parts_of, template_columns, worded
+from realsys.errors import ConfigError, suggestion
+from realsys.limits import TOO_LARGE, is_too_large
+
+Needs = list[tuple[str, list[str]]]  # a reward, and columns of which it must have one
+
+_NAMED = 5
+_LONGEST = 16  # several, since the most bytes need not make the most tokens
+_NO_COLUMNS = {
+    "completion": "; a reward gets the model's answers as 'completions', a list",
+    **dict.fromkeys(["data_sources", "solution_strs"], "; of verl's forms, only the one that scores one answer is run"),
+}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def check_rows(dataset: Dataset, check: Callable[[int, PlacedRow], object]) -> None:
+    """Raises with the number of rows for which `check` raises BadRow, and the first of them."""
+    faults, count = [], 0
+    for index in range(len(dataset)):
+        try:
+            check(index, dataset.read(index))
+        except BadRow as fault:
+            if (count := count + 1) <= _NAMED:
+                faults.append(f"{dataset.where(index)} {fault}")
+    if count:
+        rest = [f"and {count - _NAMED} more"] * (count > _NAMED)
+        raise ConfigError("\n  ".join([f"{count} of the {len(dataset)} rows can't be used:", *faults, *rest]))
+
+
+def check_columns(
+    dataset: Dataset,
+    settings: Data,
+    needs: Needs,
+    own_workflows: bool,
+    drops_role: Callable[[str], bool] = lambda role: False,
+) -> list[str]:
+    """Returns the texts of the longest prompts, which this pass over the rows finds on its way.
+
+    Workflows of the user's may need no prompt and score some rows themselves, so one row's columns then do.
+    `drops_role` says whether the model's chat template leaves out or refuses the messages of a role.
+    """
+    if settings.template and not template_columns(settings.template):
+        raise ConfigError("data.template has no {column} in it, so that every prompt would be the same")
+    unmet = [*needs, *([("data.image_key", [settings.image_key])] if settings.image_key else [])]
+    tabular = isinstance(dataset.source, CsvRows)
+    role_fault = functools.lru_cache(1024)(lambda role: _role_fault(role, drops_role))
+    longest = [(0, "")] * _LONGEST  # a heap
+
+    def check(index: int, row: Row) -> None:
+        unmet[:] = [need for need in unmet if not _has(row, need[1])]
+        if (prompt := worded(row, settings)) is None and not own_workflows:
+            raise BadRow(_lack(row, "data.prompt_key", [settings.prompt_key]))
+        messages = as_messages(prompt or [])
+        for message in messages:
+            if message["role"] not in _ROLES and (fault := role_fault(message["role"])):
+                raise BadRow(fault)
+        text = "".join(f"<{each['role']}>\n{part.get('text', '')}\n" for each in messages for part in parts_of(each))
+        if is_too_large(text):
+            raise BadRow(f"has a prompt that {TOO_LARGE}; shorten or remove it")
+        heapq.heappushpop(longest, (len(text.encode(errors="replace")), text))
+        if tabular and _MESSAGES_AS_TEXT.match(row.get(settings.prompt_key) or row.get("messages", "")):
+            raise BadRow("has chat messages in a cell, which can only hold text; save them as JSON Lines or Parquet")
+        for taker, columns in [] if own_workflows else needs:
+            if not _has(row, columns):
+                raise BadRow(_lack(row, taker, columns))
+
+    check_rows(dataset, check)
+    if unmet:
+        raise ConfigError(f"{dataset.where(0)}, like every row, {_lack(dataset[0], *unmet[0])}")
+    return [text for _, text in longest if text]
+
+
+def check_images(dataset: Dataset, settings: Data, model_folder: str, group_size: int = 1) -> None:
+    sees = images.reads_images(model_folder)
+
+    def check(index: int, row: PlacedRow) -> None:
+        if (prompt := worded(row, settings)) is None:  # its workflow decides what becomes of its images
+            return
+        messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
+        if sees:
+            images.check_prompt(images.place_images(messages, given, row.folder)[1], group_size)
+        elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
+            raise BadRow("has an image, and the model reads none")
+        elif any(map(images.looks_like_image, given)):
+            raise BadRow("has an image, and the model reads none; if only rewards need it, set data.image_key: false")
+
+    check_rows(dataset, check)
+
+
+def _role_fault(role: str, drops_role: Callable[[str], bool]) -> str | None:
+    """Some models have roles of their own, such as `ipython`. A misspelt standard role is never one of those."""
+    plain = role.strip().casefold()
+    if meant := difflib.get_close_matches(_SHAREGPT_ROLES.get(plain, plain), _ROLES, 1, cutoff=0.75):
+        return f"has the role {role!r:.40}, which the model does not know; write {meant[0]!r}"
+    if not plain or drops_role(role):
+        return f"has the role {role!r:.40}, which the chat template does not show; use one of {', '.join(_ROLES)}"
+    return None
+
+
+def _has(row: Row, columns: list[str]) -> bool:
+    return any(column in row or lookup(row, column) is not None for column in columns)
+
+
+def _lack(row: Row, taker: str, columns: list[str]) -> str:
+    recased = [name for name in row if name.casefold() in map(str.casefold, columns)]
+    hint = f"; did you mean {recased[0]!r}?" if recased else suggestion(columns[0], row, COLUMN_LIKENESS)
+    hint = _NO_COLUMNS.get(columns[0], hint)
+    return f"has no {' or '.join(map(repr, columns))} for {taker}{'; it is null' if columns[0] in row else hint}"

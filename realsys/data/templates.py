@@ -1,0 +1,138 @@
+"""From a row to its prompt, with the run's template and system prompt. This needs no tokenizer."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+from realsys.chat.messages import Message
+from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
+from realsys.errors import suggestion
+
+if TYPE_CHECKING:  # reward processes import this, and start sooner without pydantic
+    from realsys.config import Data
+
+Prompt = str | list[Message]
+
+IMAGE_PARTS = ("image", "image_url")
+_PLACE = re.compile(
+    r"""\{(?P<escaped>\{[^{}]*\})\}                # {{a}} is {a}, as in Python
+      | (?:\\[A-Za-z]{2,}|\^|(?<=\w)_)(?:\{[^{}]*\})+  # the arguments in \boxed{answer}, x^{n} and x_{i} are LaTeX's
+      | \{(?P<column>[^\W\d][\w.-]*(?:\ [\w.-]+)*)\}""",
+    re.VERBOSE,
+)
+
+
+def prompt_column(row: Row, settings: "Data") -> str:
+    areal = settings.prompt_key == "prompt" and row.get("prompt") is None and row.get("messages") is not None
+    return "messages" if areal else settings.prompt_key
+
+
+def own_prompt(row: Row, settings: "Data") -> Prompt | None:
+    """The row's prompt as it stands, or else what the template makes of its columns."""
+    prompt = row.get(prompt_column(row, settings))
+    return _fill(settings.template, row) if prompt is None and settings.template else prompt
+
+
+def worded(row: Row, settings: "Data", chat: bool = True) -> Prompt | None:
+    """After the template and the system prompt; without `chat`, text stays text. Raises BadRow."""
+    column = prompt_column(row, settings)
+    if row.get(column) is None:
+        prompt = own_prompt(row, settings)
+    else:
+        prompt = _checked(row[column], column)
+        if column != settings.prompt_key and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            raise BadRow(
+                "has 'messages' that end with the assistant's. Remove that if it is the answer; "
+                "if the model is to continue it, set data.prompt_key: messages"
+            )
+        if settings.template:
+            prompt = _templated(prompt, settings.template, row, column)
+    if prompt is None or not settings.system_prompt:
+        return prompt
+    if isinstance(prompt, str) and not chat:
+        return f"{settings.system_prompt}\n\n{prompt}"
+    messages = as_messages(prompt)
+    has_one = messages[0]["role"] in ("system", "developer")
+    return messages if has_one else [{"role": "system", "content": settings.system_prompt}, *messages]
+
+
+def template_columns(template: str) -> list[str]:
+    return [found["column"] for found in _PLACE.finditer(template) if found["column"]]
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def text_of(message: Message) -> str:
+    return "".join(part["text"] for part in parts_of(message) if part["type"] == "text")
+
+
+def _checked(prompt: Any, column: str) -> Prompt:
+    if not isinstance(prompt, str | list):
+        shown = json.dumps(prompt, default=repr)[:40]
+        raise BadRow(f"has a {column!r} that should be text or a list of chat messages, not {shown}")
+    if not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise BadRow(f"has an empty {column!r}")
+    messages = [_checked_message(message, column) for message in as_messages(prompt)]
+    return prompt if isinstance(prompt, str) else messages
+
+
+def _checked_message(message: Any, column: str) -> Message:
+    message = _without_nulls(message)
+    if message.get("tool_calls"):
+        message.setdefault("content", "")
+    if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str | list):
+        raise BadRow(f"has a message in {column!r} that is not an object with a 'role' and a 'content'")
+    if isinstance(message["content"], list):
+        message["content"] = [_without_nulls(part) for part in message["content"]]
+        for part in message["content"]:
+            kind = part.get("type")
+            if kind not in IMAGE_PARTS and not (kind == "text" and isinstance(part.get("text"), str)):
+                raise BadRow(f"has a part of a message in {column!r} that is neither text nor an image")
+    try:
+        text_of(message).encode()
+    except UnicodeEncodeError:
+        raise BadRow(f"has half of a surrogate pair in {column!r}, which is not text") from None
+    return message
+
+
+def _without_nulls(value: Any) -> dict[str, Any]:
+    """A table gives each message the fields of all the others, and a chat template would take them for given."""
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
+
+
+def _templated(prompt: Prompt, template: str, row: Row, column: str) -> Prompt:
+    """Of a conversation, the template rewords the last thing that the user says."""
+
+    def fill(text: str) -> str:
+        return _fill(template, row | {"prompt": text, column: text})
+
+    if isinstance(prompt, str):
+        return fill(prompt)
+    for message in (each for each in reversed(prompt) if each["role"] == "user"):
+        if isinstance(message["content"], str):
+            message["content"] = fill(message["content"])
+        elif texts := [part for part in message["content"] if part["type"] == "text"]:
+            texts[-1]["text"] = fill(texts[-1]["text"])
+        else:
+            message["content"].append({"type": "text", "text": fill("")})
+        return prompt
+    raise BadRow("has no message of the user's for data.template to reword")
+
+
+def _fill(template: str, row: Row) -> str:
+    def replace(found: re.Match[str]) -> str:
+        if not (column := found["column"]):
+            return found["escaped"] or found[0]
+        if (value := lookup(row, column)) is None:
+            hint = "" if column in row else suggestion(column, row, COLUMN_LIKENESS)
+            raise BadRow(f"has no {column!r} for data.template, where {{{{{column}}}}} would be plain braces{hint}")
+        return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+
+    return _PLACE.sub(replace, template)

@@ -1,0 +1,118 @@
+"""The plan's entry points: for a run's controller, for a worker, and for a server outside a run."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from realsys.config import Job, RunConfig, Server, Trainer
+from realsys.config.devices import TRAINER
+from realsys.config.plan import DType, Plan
+from realsys.launch.hardware import Memory, gpu_memory, host_memory
+from realsys.memory.estimate import Device, Need, Survey
+from realsys.memory.planner import make_plan
+from realsys.memory.report import Spelling, as_override, checked_plan, describe_choices
+from realsys.memory.workload import Workload, run_workload
+from realsys.models.outline import Shape, outline
+
+
+class Decision(NamedTuple):
+    plan: Plan
+    needs: list[Need]
+    summary: str
+    warning: list[str]  # empty if the plan fits
+    update_refusal: str | None = None  # why a standalone server takes no weight update
+
+    @property
+    def lines(self) -> list[str]:
+        return [self.summary, *self.warning]
+
+
+def decide_dtype(given: str, native_bfloat16: bool) -> DType:
+    """Emulated, bfloat16 is slower than float32."""
+    return "bfloat16" if given == "bfloat16" or (given == "auto" and native_bfloat16) else "float32"
+
+
+def plan_run(
+    run: RunConfig, shape: Shape, prompt_tokens: int, survey: Survey, earlier: DType | None, eval_rows: int = 0
+) -> Decision:
+    """`earlier` is the dtype in which a resumed run has trained, which `auto` keeps on any hardware."""
+    dtype = decide_dtype(earlier if earlier and run.dtype == "auto" else run.dtype, survey.bfloat16)
+    return _decide(run_workload(run, shape, dtype, prompt_tokens, eval_rows), survey.devices)
+
+
+def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tuple[Memory, bool]]) -> Plan:
+    """The run's plan. If that does not cover this worker, a plan for the worker's own device.
+
+    `ask` returns that device's memory, and whether it is a GPU.
+    """
+    run, plan, trains = job.run, job.plan, worker_type == TRAINER
+    added_later = index >= run.workers[worker_type].count  # by `realsys scale`
+    if plan and (plan.trainer if trains else plan.server) and not added_later:
+        return plan
+    memory, is_gpu = ask()
+    width = 1 if is_gpu else run.server.tensor_parallel
+    device = Device("this worker's device", is_gpu, memory, ranks=int(trains), servers=0 if trains else width)
+    if is_gpu and index < job.sleepers * (run.server.tensor_parallel if trains else 1):
+        # Both processes must come to the same plan, though the first has taken its memory when the second looks.
+        device = device._replace(memory=memory._replace(free=memory.total), ranks=1, servers=1, sleepers=1)
+    dtype = plan.dtype if plan else decide_dtype(run.dtype, memory.bfloat16)
+    work = run_workload(run, outline(job.model_folder), dtype, plan.prompt_tokens if plan else 0)
+    if plan and plan.server:  # the trainer may have room for no more
+        work = dataclasses.replace(work, shape=work.shape._replace(context=plan.server.context))
+    decision = _decide(work, [device])
+    print(*decision.lines, sep="\n", flush=True)
+    return decision.plan
+
+
+def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapter: bool) -> Decision:
+    memory, is_gpu = own_memory(0)
+    work = run_workload(run, outline(folder), decide_dtype(run.dtype, memory.bfloat16), prompt_tokens)
+    work = dataclasses.replace(
+        work,
+        trainer=run.trainer if with_adapter else Trainer(),
+        sequences=0,
+        answer=0,
+        eval_answer=run.eval_sampling.max_new_tokens,
+        eval_follows=False,
+        updates=False,
+    )
+    return _decide(work, [_server_device(memory, is_gpu, 1)])
+
+
+def plan_server(folder: str, dtype: str, server: Server, spell: Spelling) -> Decision:
+    """For `realsys serve`, whose requests may be of any length."""
+    memory, is_gpu = own_memory(0)
+    shape, decided = outline(folder), decide_dtype(dtype, memory.bfloat16)
+    work = Workload(shape, decided, server, Trainer(), sequences=server.max_running, open_ended=True)
+    devices = [_server_device(memory, is_gpu, server.tensor_parallel)]
+    if make_plan(work, devices).fits or not is_gpu:
+        return _decide(work, devices, spell)
+    decision = _decide(dataclasses.replace(work, updates=False), devices, spell)  # nobody may ever send it an update
+    reason = "the GPU has no room for a second copy of the weights; use a larger one, or more with --tensor-parallel"
+    return decision._replace(warning=[*decision.warning, f"weight updates are off: {reason}"], update_refusal=reason)
+
+
+def own_memory(index: int) -> tuple[Memory, bool]:
+    """Of the device that `choose_device` gives, and whether that is a GPU. Not for a controller: it starts CUDA."""
+    from realsys.models.loading import choose_device
+
+    device = choose_device(index)
+    return (gpu_memory(device.index), True) if device.type == "cuda" else (host_memory(), False)
+
+
+def engine_options(plan: Plan, server: Server) -> dict[str, Any]:
+    """The keyword arguments of `open_engine`."""
+    assert plan.server
+    options = server.model_dump(include={"tensor_parallel", "max_running", "recompute_kv"})
+    return options | {"max_context": plan.server.context, "kv_cache_tokens": plan.server.kv_cache_tokens}
+
+
+def _server_device(memory: Memory, is_gpu: bool, width: int) -> Device:
+    return (
+        Device("the GPU", True, memory, servers=1) if is_gpu else Device("this machine", False, memory, servers=width)
+    )
+
+
+def _decide(work: Workload, devices: list[Device], spell: Spelling = as_override) -> Decision:
+    outcome, warning = checked_plan(work, devices, spell)
+    return Decision(outcome.plan, outcome.needs, describe_choices(work, outcome), warning)

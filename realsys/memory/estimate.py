@@ -1,0 +1,234 @@
+"""The bytes that a workload takes on a device. docs/memory.md compares the estimate with metered peaks."""
+
+from typing import NamedTuple
+
+from realsys.config.plan import TrainerPlan
+from realsys.launch.hardware import Memory
+from realsys.memory.workload import Workload
+
+Parts = dict[str, float]
+
+# Reserved on a GPU, beside the estimate, for what torch's tensors don't account for.
+_CUDA_CONTEXT = 0.75e9  # for each process: the context, loaded kernels and cuBLAS workspaces
+_NCCL_BUFFERS = 0.75e9  # for each process that is one of several ranks
+_FRAGMENTATION = 0.02  # of the GPU's memory
+
+_WITH_TORCH, _WITHOUT_TORCH = 4.5e8, 7e7  # host memory that a process takes before it does anything
+_CPU_HEADROOM = 0.05
+_CPU_ALLOCATOR = 1.5  # times the activations' own size
+
+# These follow the trainer and the engine, and a test holds them equal.
+LOGIT_CHUNKS_KEPT = 4
+PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
+
+_SAMPLER_BYTES = 16  # for each logit of a decode step: four 4-byte temporaries
+_EXTERNAL_OVERHEAD = 2e9  # what vLLM and SGLang take for compilation and graphs, beyond our engine's working memory
+
+_WORKING = "server's working memory"
+
+
+class Device(NamedTuple):
+    """A GPU or a host, and the processes that compute on it."""
+
+    name: str
+    is_gpu: bool
+    memory: Memory
+    ranks: int = 0
+    servers: int = 0  # each rank of a tensor-parallel server counts as one
+    sleepers: int = 0  # of the servers, those that give up weights and cache during a step
+    hosts_run: bool = False  # whether all of the run's processes are on this host
+
+
+class Settings(NamedTuple):
+    trainer: TrainerPlan
+    longest: int  # tokens of the longest sample that is trained
+    cache: int  # tokens in each server's KV cache
+
+
+class Survey(NamedTuple):
+    devices: list[Device]  # those of a worker type are all here, or none of them
+    bfloat16: bool  # whether all of the run's devices multiply it natively
+
+
+class Need(NamedTuple):
+    """Of one device, at its fullest."""
+
+    device: Device
+    parts: Parts
+    reserve: float
+    least: float  # with less than this, the run surely fails
+
+    @property
+    def estimate(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def spare(self) -> float:
+        return self.device.memory.free - self.estimate - self.reserve
+
+    @property
+    def impossible(self) -> bool:
+        """On a host, other programs may give memory back, and there may be swap."""
+        memory = self.device.memory
+        return self.least > (memory.free if self.device.is_gpu else memory.total)
+
+
+def need(work: Workload, device: Device, settings: Settings) -> Need:
+    state = _times(device.ranks, trainer_state(work, device.is_gpu))
+    step = {"activations": device.ranks * activations(work, device.is_gpu, settings)}
+    server = server_weights(work) | {"KV cache": settings.cache * cache_bytes_per_token(work)}
+    if not device.is_gpu:
+        server["KV cache"] = min(settings.cache, usable_cache(work, work.needed_context)) * cache_bytes_per_token(work)
+        parts = state | step | _times(device.servers, server) | (_host_parts(work, device) if device.hosts_run else {})
+        least = sum(state.values()) + (device.servers - device.sleepers) * server["server's weights"]
+        return Need(device, parts, _CPU_HEADROOM * device.memory.free, least)
+    awake, asleep = server_working(work)
+    generating = state | _times(device.servers, server | {_WORKING: awake})
+    training = state | step | _times(device.servers - device.sleepers, server | {_WORKING: awake})
+    training[_WORKING] += device.sleepers * asleep
+    parts = max(generating, training, key=lambda parts: sum(parts.values()))
+    contexts = _CUDA_CONTEXT * (device.ranks + device.servers)
+    nccl = _NCCL_BUFFERS * (device.ranks * (work.ranks > 1) + device.servers * (work.server.tensor_parallel > 1))
+    # Whoever measured the free memory had a context itself.
+    reserve = contexts - _CUDA_CONTEXT / 2 + nccl + _FRAGMENTATION * device.memory.total
+    return Need(device, parts, reserve, sum(parts.values()) + contexts - _CUDA_CONTEXT)
+
+
+def trainer_state(work: Workload, on_gpu: bool) -> Parts:
+    """What one rank holds between steps."""
+    shape, settings, size, ranks = work.shape, work.trainer, work.itemsize, work.ranks
+    networks = 2 if settings.critic else 1
+    if settings.lora:
+        weights, optimiser = size * shape.parameters / ranks + 4 * work.adapter, 12.0 * work.adapter
+    else:
+        compute_copy = size if size < 4 and ranks == 1 else 0  # several ranks cast a layer at a time
+        trained = shape.parameters - (shape.vision if settings.freeze_vision else 0)
+        weights, optimiser = (4 + compute_copy) * shape.parameters / ranks, 12 * trained / ranks
+    parts = {"trainer's weights": networks * weights, "gradients and Adam": networks * optimiser}
+    if settings.kl_coef and not settings.lora:
+        parts["reference model"] = size * shape.parameters / ranks
+    if on_gpu and work.uses_cuda_ipc:
+        parts["published version"] = _version(work)
+    return parts
+
+
+def activations(work: Workload, on_gpu: bool, settings: Settings) -> float:
+    """What one rank's largest forward and backward pass adds to its state."""
+    shape, size = work.shape, work.itemsize
+    tokens, scored = _largest_pass(work, settings)
+    # For each token, in numbers. A layer keeps the inputs and outputs of its two norms, and of attention.
+    attention = 4 * shape.hidden + 2 * shape.queries + 2 * shape.kv
+    if shape.normalizes_heads:
+        attention += shape.queries + shape.kv
+    fused = shape.has_swiglu and work.fuses_mlp
+    layer = attention + (2 if fused else 4) * shape.feed_forward
+    kept, backward = shape.layers * layer, (1 if fused else 2) * shape.feed_forward + 2 * shape.hidden
+    if settings.trainer.activation_checkpointing:
+        kept, backward = shape.layers * shape.hidden, layer + backward
+    head = 3 * size * tokens * shape.hidden + _logits(work, on_gpu, scored)
+    during, at_the_end = _unsharded(work) if work.ranks > 1 else (0, 0)
+    if on_gpu:
+        return max(size * tokens * kept + max(head, size * tokens * backward) + during, at_the_end)
+    # A worker's malloc keeps what is freed, and can't always use it again.
+    return _CPU_ALLOCATOR * (size * tokens * (kept + backward) + head) + max(during, at_the_end)
+
+
+def _unsharded(work: Workload) -> tuple[float, float]:
+    """What FSDP holds in full: during a pass, and at its end, when it reduces the embeddings' and the head's gradients.
+
+    Two layers are gathered at a time. A gradient is made in the compute dtype, and reduced in float32.
+    """
+    shape, size = work.shape, work.itemsize
+    layer, gradient = (shape.parameters - shape.embeddings) / shape.layers, 0 if work.trainer.lora else size + 4
+    during = size * (shape.embeddings + 2 * layer) + gradient * max(layer, shape.vocabulary * shape.hidden)
+    return during, (size + gradient) * shape.embeddings
+
+
+def logit_rows(vocabulary: int, itemsize: int, on_gpu: bool) -> int:
+    """The trainer's `chunk_rows`, which can't be imported without torch."""
+    return max(1, (640 << 20) // (256 * vocabulary * itemsize)) * 256 if on_gpu else max(256, (1 << 24) // vocabulary)
+
+
+def _largest_pass(work: Workload, settings: Settings) -> tuple[int, int]:
+    """Its tokens, and how many of them have a loss if the prompts are all as long as the longest."""
+    budget, longest = settings.trainer.micro_batch_tokens, settings.longest
+    if work.open_ended:
+        return max(budget, longest), max(budget, longest)
+    prompt = min(work.prompt, longest)
+    groups = -(-work.trainer.batch_size // work.trainer.minibatches)
+    answers = groups * work.group_size * min(work.answer, longest)
+    tokens = max(longest, min(budget, groups * prompt + answers))
+    return tokens, min(tokens, answers)
+
+
+def _logits(work: Workload, on_gpu: bool, tokens: int) -> int:
+    """The head makes a chunk's float32 logits and their gradient, and keeps the first gradients for the way back."""
+    size, rows = work.itemsize, logit_rows(work.shape.vocabulary, work.itemsize, on_gpu)
+    if work.trainer.entropy_coef:  # none are kept, and the way back has the probabilities too
+        return min(tokens, rows) * 8 * work.shape.vocabulary
+    starts = range(0, min(tokens, (LOGIT_CHUNKS_KEPT + 1) * rows), rows)
+    largest = max((start * size + min(rows, tokens - start) * (4 + size) for start in starts), default=0)
+    return largest * work.shape.vocabulary
+
+
+def server_weights(work: Workload) -> Parts:
+    """On each of a server's devices. vLLM and SGLang load a version over the one before."""
+    shape, width = work.shape, work.server.tensor_parallel
+    if work.server.backend != "builtin":
+        return {"server's weights": work.itemsize * shape.parameters / width}
+    # The built-in server divides only the layers' linear weights, and not embeddings or experts.
+    share = 1 - (1 - 1 / width) * work.layer_matrices / shape.parameters
+    weights = work.itemsize * shape.parameters + 4 * work.adapter
+    return {"server's weights": share * weights, "next version": share * _version(work) if work.updates else 0}
+
+
+def server_working(work: Workload) -> tuple[float, float]:
+    """What a server's steps take on a GPU: while it is awake, and while it sleeps.
+
+    CUDA graphs keep a step's temporaries, and a step runs once outside the graphs before it is captured.
+    """
+    shape, logits = work.shape, work.server.max_running * work.shape.vocabulary
+    prefill = PREFILL_TOKENS * work.itemsize * (4 * shape.hidden + 3 * shape.feed_forward / work.server.tensor_parallel)
+    step = max(_SAMPLER_BYTES * logits, prefill)
+    penalty_counts, buffers = 4 * logits, 2 * PREFILL_TOKENS * work.itemsize * shape.hidden
+    resident = step + penalty_counts + buffers + (0 if work.server.backend == "builtin" else _EXTERNAL_OVERHEAD)
+    return resident + step, resident
+
+
+def cache_bytes_per_token(work: Workload) -> float:
+    """On each of a server's devices."""
+    return 2 * work.shape.layers * work.shape.kv * work.itemsize / work.server.tensor_parallel
+
+
+def usable_cache(work: Workload, longest: int) -> int:
+    """Tokens that a server's cache holds if every answer uses its whole budget. A group shares its prompt."""
+    slack = 32  # a sequence's last block is partly empty, and it has its own copy of its prompt's last
+    prompt = min(work.prompt, longest)
+    answer = longest - prompt if work.open_ended else min(work.answer, longest - prompt)
+    training = min(work.sequences, work.server.max_running) * (prompt // work.group_size + answer + slack)
+    evaluated = longest if work.open_ended else min(longest, prompt + work.eval_answer)
+    evaluating = min(work.eval_sequences, work.server.max_running) * (evaluated + slack) if work.eval_answer else 0
+    return max(training, evaluating)
+
+
+def _host_parts(work: Workload, host: Device) -> Parts:
+    shape, width = work.shape, work.server.tensor_parallel
+    model, builtin = work.itemsize * shape.parameters, work.server.backend == "builtin"
+    parts = {"processes": _WITH_TORCH * (work.ranks + work.servers * width) + _WITHOUT_TORCH * work.light_workers}
+    if host.ranks or host.servers or not work.uses_cuda_ipc:
+        parts["published versions"] = 2 * _version(work)
+    if width > 1 or not builtin or not host.servers:  # to shard from, to export, or to sleep in
+        parts["servers' copies of the model"] = work.servers * model
+    if work.ranks > 1:
+        checkpoint = 0 if work.trainer.lora else 12 * shape.parameters
+        loading = 0 if host.ranks else work.ranks * (model if work.trainer.lora else 4 * shape.parameters)
+        parts["unsharded state"] = max(checkpoint, loading)
+    return parts
+
+
+def _version(work: Workload) -> int:
+    return 4 * work.adapter if work.trainer.lora else work.itemsize * work.shape.parameters
+
+
+def _times(count: int, parts: Parts) -> Parts:
+    return {name: count * size for name, size in parts.items()}

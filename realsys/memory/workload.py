@@ -1,0 +1,135 @@
+"""What a run, an evaluation or a standalone server asks of memory."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+
+from realsys.config import RunConfig, Server, Trainer
+from realsys.config.devices import SERVER, TRAINER
+from realsys.config.plan import DType
+from realsys.config.training import Lora
+from realsys.limits import PIECE_CHARACTERS, surely_over
+from realsys.models.outline import Shape, outline
+
+_TEMPLATE_TOKENS = 64  # allowed for what a chat template adds, such as a default system prompt
+_SHORT_PROMPT_BYTES = 256  # up to here, counting bytes in place of tokens changes no plan much
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    dtype: DType
+    server: Server
+    trainer: Trainer
+    sequences: int  # that one server decodes at once
+    prompt: int = 0  # tokens of the longest prompt
+    answer: int = 0  # the budget of a training answer
+    eval_answer: int = 0  # and of an evaluation's, or 0 if there is none
+    eval_follows: bool = False  # whether that budget is by default the other
+    eval_sequences: int = 0  # that an evaluation has at once
+    open_ended: bool = False  # whether a sequence may outgrow prompt and answer, and fill the context
+    group_size: int = 1
+    ranks: int = 1
+    servers: int = 1
+    light_workers: int = 0  # processes that don't import torch
+    updates: bool = True  # whether the servers receive new versions
+    local_transports: bool = True  # whether a version may go by other means than the network
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 4
+
+    @functools.cached_property
+    def adapted(self) -> dict[str, list[int]]:
+        return self.shape.adapted(self.trainer.lora, self.trainer.freeze_vision) if self.trainer.lora else {}
+
+    @functools.cached_property
+    def adapter(self) -> int:
+        """Its parameters, which are float32."""
+        return self.trainer.lora.rank * sum(map(sum, self.adapted.values())) if self.trainer.lora else 0
+
+    @functools.cached_property
+    def layer_matrices(self) -> int:
+        """The parameters of the language model's linear layers."""
+        return sum(map(math.prod, self.shape.adapted(Lora(), freeze_vision=True).values()))
+
+    @functools.cached_property
+    def fuses_mlp(self) -> bool:
+        """Whether the trainer can use its SwiGLU kernel, which keeps half as many activations."""
+        mlp = "gate_proj", "up_proj", "down_proj"
+        return self.ranks == 1 and not any(name.endswith(mlp) for name in self.adapted)
+
+    @property
+    def uses_cuda_ipc(self) -> bool:
+        """If the trainer is on a GPU. It then keeps a copy of the published version there."""
+        takes_them = self.server.backend == "builtin" and self.server.tensor_parallel == 1
+        return takes_them and self.local_transports and (self.ranks == 1 or bool(self.trainer.lora))
+
+    @property
+    def context(self) -> int:
+        return min(self.shape.context, self.server.max_context or 1 << 62, self.server.kv_cache_tokens or 1 << 62)
+
+    @property
+    def longest_sample(self) -> int:
+        """Of an episode with a single turn."""
+        return min(self.context, self.prompt + self.answer)
+
+    @property
+    def needed_context(self) -> int:
+        """The plan never limits the context to less."""
+        if self.open_ended and self.server.max_context:
+            return self.context
+        return min(self.context, self.prompt + max(self.answer, self.eval_answer))
+
+
+def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_rows: int = 1 << 40) -> Workload:
+    servers, rollout = run.workers[SERVER].count, run.rollout
+    groups = min(rollout.max_concurrent or 1 << 62, (rollout.max_staleness + 1) * run.trainer.batch_size)
+    workflows = filter(None, (run.workflow, *run.workflows.values()))
+    has_turns = any(each.path != "single_turn" for each in workflows)
+    has_images = bool(shape.vision) and not run.data.max_prompt_tokens  # only the model's processor can count those
+    return Workload(
+        shape,
+        dtype,
+        run.server,
+        run.trainer,
+        sequences=min(run.server.max_running, math.ceil(groups / servers) * rollout.group_size),
+        prompt=run.data.max_prompt_tokens if shape.vision and run.data.max_prompt_tokens else prompt,
+        answer=run.sampling.max_new_tokens,
+        eval_answer=run.eval_sampling.max_new_tokens if run.data.eval else 0,
+        eval_follows=bool(run.data.eval and not run.eval.max_new_tokens),
+        eval_sequences=min(eval_rows, run.eval.limit or eval_rows) * run.eval.samples,
+        open_ended=has_turns or has_images,
+        group_size=rollout.group_size,
+        ranks=run.workers[TRAINER].count,
+        servers=0 if run.server.urls else servers,
+        local_transports=run.network.weights == "auto",
+        light_workers=3 + sum(each.count for name, each in run.workers.items() if name not in (TRAINER, SERVER)),
+    )
+
+
+def longest_prompt(run: RunConfig, texts: list[str], model_folder: str) -> int:
+    """In tokens, from the `texts` of the data's longest prompts. It errs upwards: a token is at least a byte."""
+    tokens = max((len(text.encode(errors="replace")) for text in texts), default=0)
+    if tokens > _SHORT_PROMPT_BYTES:
+        limit = tokens if tokens <= PIECE_CHARACTERS else run.server.max_context or outline(model_folder).context
+        tokens = (
+            _count_tokens(texts, Path(model_folder, "tokenizer.json"), run.data.max_prompt_tokens or limit) or tokens
+        )
+    return min(tokens + _TEMPLATE_TOKENS, run.data.max_prompt_tokens or 1 << 62)
+
+
+def _count_tokens(texts: list[str], path: Path, limit: int) -> int | None:
+    """A text that is far over `limit` counts as that, and is not tokenised whole."""
+    from tokenizers import Tokenizer  # transformers' own, which takes a second less to import than transformers
+
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if any(surely_over(limit, text, tokenizer.encode) for text in texts):
+            return limit
+        return max(len(tokenizer.encode(text)) for text in texts)
+    except Exception:  # the library raises the bare type, also for a model that has no such file
+        return None

@@ -1,0 +1,53 @@
+"""What a worker does about a run's files on a host other than the controller's."""
+
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+from realsys.config import Job
+from realsys.errors import ConfigError
+from realsys.launch.local import scratch_in_memory
+from realsys.models.source import find_model, model_digest
+
+# At worst five versions, two of them for servers that lag, in float32 from a model that is stored in 16 bits.
+WEIGHTS_ROOM = 10
+
+
+def with_model(job: Job, weights: bool = True) -> Job:
+    """A model from the hub is downloaded where the controller's cache is not shared."""
+    if os.path.isdir(job.model_folder):
+        return job
+    if os.path.isabs(job.run.model):
+        raise ConfigError(_unshared("model", job.run.model))
+    folder = find_model(job.run.model, weights)
+    if weights and model_digest(folder) != job.digests["model"]:
+        raise ConfigError(f"model: {job.run.model} on {socket.gethostname()} differs from the controller's")
+    return job.model_copy(update={"model_folder": folder})
+
+
+def check_run_folder(job: Job) -> None:
+    """Otherwise checkpoints would go to a folder of the same name, in which nobody would look."""
+    if not os.path.isdir(job.weights_folder) and not Path(job.run.run_dir, "run.json").exists():
+        raise ConfigError(_unshared("run_dir", job.run.run_dir))
+
+
+def check_data(job: Job) -> None:
+    for name, path in {"train": job.run.data.train, "eval": job.run.data.eval}.items():
+        if path and os.path.isabs(path) and not os.path.exists(path) and not os.path.isdir(job.weights_folder):
+            raise ConfigError(_unshared(f"data.{name}", path))
+
+
+def with_weights_folder(job: Job, owned: contextlib.ExitStack) -> Job:
+    if os.path.isdir(job.weights_folder):
+        return job
+    folder = scratch_in_memory(WEIGHTS_ROOM * model_bytes(job.model_folder), owned)
+    return job.model_copy(update={"weights_folder": folder})
+
+
+def model_bytes(folder: str) -> int:
+    return sum(path.stat().st_size for path in Path(folder).iterdir() if path.is_file())
+
+
+def _unshared(setting: str, path: str) -> str:
+    return f"{setting}: {path} is not on {socket.gethostname()}. It must be on storage that the hosts share"

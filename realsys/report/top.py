@@ -1,0 +1,163 @@
+"""`realsys top`. All that comes from the run is put into `Text`, so that rich reads no markup in it."""
+
+import contextlib
+import os
+import select
+import statistics
+import sys
+import termios
+import textwrap
+import time
+import tty
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from realsys.errors import ConfigError, printable
+from realsys.report.bottleneck import judge
+from realsys.report.record import Line, Record, parse_line
+from realsys.runs.status import LIVE, ask_status
+
+RECENT_STEPS = 20
+SHOWN_WAITS, SHOWN_FAULTS = 3, 2
+_BARS = "▁▂▃▄▅▆▇█"
+_TRENDS = {
+    "reward": ("reward", ".3f"),
+    "eval/reward": ("eval reward", ".3f"),
+    "tokens_per_second": ("tokens a second", ",.0f"),
+    "staleness/mean": ("staleness", ".1f"),
+    "completions/mean_length": ("answer length", ",.1f"),
+}
+_COLOURS = {"running": "green", "finished": "green", "completed": "dim", "failed": "red", "error": "red", "lost": "red"}
+
+
+def top(run_dir: Path, interval: float, once: bool) -> None:
+    record, console = Record(run_dir), Console(highlight=False)
+    status = ask_status(run_dir)
+    if not once and console.is_terminal and not console.is_dumb_terminal:
+        with _single_keys() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
+            while status["state"] in (*LIVE, "paused"):
+                live.update(view(record, status, console.width, console.height), refresh=True)
+                if select.select(keys, [], [], interval)[0] and os.read(keys[0], 64).lower() in (b"q", b""):
+                    return
+                status = ask_status(run_dir)
+    console.print(view(record, status, console.width, None))
+
+
+def view(record: Record, status: dict[str, Any], width: int, height: int | None) -> RenderableType:
+    """With a `height`, the workers get the lines that are left."""
+    metrics = record.metrics()
+    above = [_heading(record, status, metrics), Text(), *_trends(record, metrics, width), Text()]
+    notes = [("waiting", line) for line in status["waiting"][:SHOWN_WAITS]]
+    if verdict := judge(record.config, metrics, record.events(), RECENT_STEPS):
+        notes.append(("time", str(verdict)))
+    failed = [worker for worker in status["workers"] if worker.get("error")]
+    notes += [("fault", f"{worker['name']}: {_gist(worker['error'])}") for worker in failed[:SHOWN_FAULTS]]
+    notes += [("error", _gist(status["error"]))] if status["error"] else []
+    notes += [("warning", line) for line in record.damage()]
+    notes += [("answer", sample)] if (sample := _latest_sample(record, metrics)) else []
+    below = [line for label, text in notes for line in _labelled(label, text, width)]
+    room = height and max(3, height - len(above) - len(below) - 2)
+    return Group(*above, _workers(status["workers"], room, width), Text(), *below)
+
+
+def sparkline(values: list[float], width: int) -> str:
+    """Each bar is the mean of its share of the values."""
+    count = min(width, len(values))
+    means = [statistics.fmean(values[n * len(values) // count : (n + 1) * len(values) // count]) for n in range(count)]
+    low, span = min(means), max(means) - min(means)
+    return "".join(_BARS[min(7, int((mean - low) / span * 8)) if span else 3] for mean in means)
+
+
+def _heading(record: Record, status: dict[str, Any], metrics: list[Line]) -> Text:
+    step, steps, state = status["step"], status["steps"], status["state"]
+    text = f"  step {step}" + (f" of {steps}" if steps else "")
+    if times := [
+        line["time/step"] for line in metrics[-RECENT_STEPS:] if line["step"] > 2 and line.get("time/step")
+    ]:  # the first ones fill the pipeline
+        text += f"  {(usual := statistics.median(times)):.1f} s a step"
+        if steps and state == "running":
+            text += f"  {timedelta(seconds=round(usual * (steps - step)))} left"
+    if not status["live"] and state in (*LIVE, "paused", "lost"):
+        text += f"  (it can't be reached; this is from {time.time() - status['time']:.0f} s ago)"
+    name = printable(record.folder.resolve().name)
+    return Text.assemble((name, "bold"), "  ", (state, _COLOURS.get(state, "yellow")), text)
+
+
+def _trends(record: Record, metrics: list[Line], width: int) -> Iterator[Text]:
+    for name, (label, form) in _TRENDS.items():
+        if values := [line[name] for line in metrics if line.get(name) is not None]:
+            part = max(1, min(RECENT_STEPS, len(values) // 5))
+            note = f"mean from {statistics.fmean(values[:part]):{form}} to {statistics.fmean(values[-part:]):{form}}"
+            if name == "staleness/mean":
+                note = f"oldest {metrics[-1].get('staleness/max')}, limit {record.config.rollout.max_staleness}"
+            bars = sparkline(values, max(8, min(60, width - 58)))
+            yield Text.assemble(f"{label:<16}", (f"{values[-1]:>9{form}}  ", "bold"), (bars, "cyan"), f"  {note}")
+
+
+def _workers(workers: list[dict[str, Any]], room: int | None, width: int) -> RenderableType:
+    shown = workers
+    if room and len(workers) > room:  # those in trouble first, and then the first of each type
+        order = sorted(workers, key=lambda x: (x["state"] == "RUNNING", -x["restarts"], int(x["name"].split("/")[-1])))
+        names = {worker["name"] for worker in order[: room - 1]}
+        shown = [worker for worker in workers if worker["name"] in names]
+    hosts = len({worker["host"] for worker in workers if worker["host"]}) > 1
+    table = Table(box=None, pad_edge=False, collapse_padding=width < 100, header_style="dim")
+    for column in ("worker", *["host"] * hosts, "state", "restarts", "version", "CPU", "memory", "load"):
+        numeric = column in ("restarts", "version", "CPU", "memory")
+        table.add_column(column, justify="right" if numeric else "left", no_wrap=column != "load")
+    for worker in shown:
+        state, version, cpu = worker["state"], worker.get("version"), worker.get("cpu_percent")
+        cells = [
+            Text(printable(worker["name"])),
+            *[Text(printable(worker["host"] or ""))] * hosts,
+            Text(state, _COLOURS.get(state.lower(), "yellow")),
+            Text(str(worker["restarts"]), "red" if worker["restarts"] else ""),
+            Text("" if version is None else str(version)),
+            Text("" if cpu is None else f"{cpu:.0f}%"),
+            Text("" if cpu is None else f"{worker['memory_bytes'] / 1e6:,.0f} MB"),
+            Text(worker.get("load") or "", no_wrap=True, overflow="ellipsis"),
+        ]
+        table.add_row(*cells)
+    return table if shown is workers else Group(table, Text(f"and {len(workers) - len(shown)} more", "dim"))
+
+
+def _latest_sample(record: Record, metrics: list[Line]) -> str | None:
+    path = record.folder / "rollouts" / f"step_{metrics[-1]['step'] if metrics else 0}.jsonl"
+    with contextlib.suppress(FileNotFoundError, ConfigError), open(path, "rb") as file:
+        if text := file.readline():
+            sample = parse_line(text, path, 1, "text")
+            return f"row {sample['row']}, reward {sample['reward']:g}: {sample['text']!r}"
+    return None
+
+
+def _gist(error: str) -> str:
+    """A traceback's last line says most."""
+    first, *rest = error.strip().split("\n")
+    return f"{first} ... {rest[-1].strip()}" if rest else first
+
+
+def _labelled(label: str, text: str, width: int) -> Iterator[Text]:
+    lines = textwrap.wrap(printable(text[: 4 * width]), max(20, width - 9), max_lines=3 if label == "time" else 2)
+    for number, line in enumerate(lines):
+        yield Text.assemble((f"{label * (not number):<9}", "dim"), line)
+
+
+@contextlib.contextmanager
+def _single_keys() -> Iterator[list[int]]:
+    """The descriptors to listen on, which give a key without waiting for Enter."""
+    if not sys.stdin.isatty():
+        yield []
+        return
+    before = termios.tcgetattr(keys := sys.stdin.fileno())
+    try:
+        tty.setcbreak(keys)
+        yield [keys]
+    finally:
+        termios.tcsetattr(keys, termios.TCSADRAIN, before)

@@ -1,0 +1,1 @@
+"""Rewards: the processes that run them, their calling conventions, and the built-in ones."""

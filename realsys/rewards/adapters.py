@@ -1,0 +1,196 @@
+"""How a reward is called: as TRL does it, as verl does, or as AReaL does."""
+
+import collections
+import functools
+import inspect
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from realsys.chat.messages import Message
+from realsys.data.rows import Row, lookup
+from realsys.data.templates import Prompt, as_messages, text_of
+from realsys.rewards.builtin import ANSWER_COLUMNS, Builtin
+from realsys.rewards.outcome import Outcome, as_number, is_runs_own
+
+Call = Callable[[], Any]
+
+
+@dataclass
+class Answer:
+    text: str
+    messages: list[Message] | None
+    prompt_ids: list[int]
+    output_ids: list[int]
+    stop_reason: str
+    open_tag: str = ""  # of a thought that the prompt began
+    tagged_reply: str | None = None  # the last turn, if its thought tags are special tokens, which `text` lacks
+
+
+@dataclass
+class Task:
+    """One group, as one reward gets it."""
+
+    row: Row
+    prompt: Prompt | None
+    answers: list[Answer]
+    state: dict[str, Any]
+    metrics: dict[str, list[float]] = field(default_factory=lambda: collections.defaultdict(list))
+    extras: dict[str, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
+
+    def log_metric(self, name: str, value: float) -> None:
+        if (number := as_number(value)) is not None:
+            self.metrics[str(name)].append(number)
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        self.extras[str(column)].extend(values)
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.in_order = [each.name for each in named]
+        self.names = set(self.in_order)
+        self.required = [each.name for each in named if each.default is each.empty]
+
+
+class Form:
+    """A call for each answer, unless a subclass says otherwise."""
+
+    chat_only = False
+    fixed: set[str] = set()  # by the reward's `args`, which a column must not replace
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self._function, self._signature = name, function, Signature(function)
+        inner = function.func if isinstance(function, functools.partial) else function
+        self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+
+    def needs(self) -> list[list[str]]:
+        """A row must have a column of each list."""
+        raise NotImplementedError
+
+    def calls(self, task: Task) -> list[Call]:
+        raise NotImplementedError
+
+    def outcomes(self, task: Task, results: list[Any]) -> list[Outcome]:
+        """`results` has what each call returned or raised."""
+        return [Outcome.of(self.name, result) for result in results]
+
+    def _call(self, *first: Any, named: dict[str, Any]) -> Call:
+        signature = self._signature
+        wanted = {key: named[key] for key in named.keys() - self.fixed if signature.takes_all or key in signature.names}
+        return functools.partial(self._function, *first, **wanted)
+
+
+class TrlForm(Form):
+    GIVEN = ("prompts", "completions", "completion_ids", "stop_reason", "trainer_state", "log_metric", "log_extra")
+
+    def needs(self) -> list[list[str]]:
+        return [[name] for name in self._signature.required if name not in self.GIVEN]
+
+    def calls(self, task: Task) -> list[Call]:
+        answers, count = task.answers, len(task.answers)
+        prompt = as_messages(task.prompt) if self.chat_only and task.prompt else task.prompt
+        # Without a prompt to go by, a conversation is given as one.
+        chat = self.chat_only or isinstance(prompt, list) or (prompt is None and any(x.messages for x in answers))
+        named = {
+            "stop_reason": [each.stop_reason for each in answers],
+            "trainer_state": SimpleNamespace(**task.state),
+            "log_metric": task.log_metric,
+            "log_extra": task.log_extra,
+            **{column: [value] * count for column, value in task.row.items() if column != "prompt"},
+            "prompts": [prompt] * count,
+            "completions": [_conversation(each) if chat else _last_reply(each) for each in answers],
+            "completion_ids": [each.output_ids for each in answers],
+        }
+        return [self._call(named=named)]
+
+    def outcomes(self, task: Task, results: list[Any]) -> list[Outcome]:
+        (result,), count = results, len(task.answers)
+        if isinstance(result, BaseException):
+            failed = Outcome.of(self.name, result)
+            if isinstance(task.prompt, str) and "string indices" in str(result):
+                failed.problem = f"{failed.problem}\nThe row's prompt is text, so each completion is text, not messages"
+            return [failed] * count
+        listed = hasattr(result, "__iter__") and not isinstance(result, str | bytes | Mapping)
+        values = list(result) if listed else None
+        if values is None or len(values) != count:
+            found = f"{result!r:.80}" if values is None else f"{len(values)} values"
+            hint = ". If it makes the reward, give it args: {}" * callable(result)
+            problem = f"the reward {self.name} returned {found}, not a list with a value for each of {count}{hint}"
+            return [Outcome(problem=problem)] * count
+        outcomes = [Outcome.of(self.name, value) for value in values]
+        for outcome in outcomes:
+            for name, logged in task.metrics.items():
+                outcome.metrics[f"rewards/{self.name}/{name}" if is_runs_own(name) else name] = statistics.fmean(logged)
+        for column, logged in task.extras.items():
+            for outcome, value in zip(outcomes, logged, strict=False):
+                outcome.add_extra(self.name, column, value)
+        return outcomes
+
+
+class VerlForm(Form):
+    GIVEN = ("data_source", "solution_str", "ground_truth", "extra_info")
+    _TRUTHS = list(dict.fromkeys(["reward_model.ground_truth", "ground_truth", *ANSWER_COLUMNS]))
+
+    def needs(self) -> list[list[str]]:
+        required = self._signature.required
+        return [self._TRUTHS] * ("ground_truth" in required) + [[name] for name in required if name not in self.GIVEN]
+
+    def calls(self, task: Task) -> list[Call]:
+        row = task.row
+        named = {
+            **{column: value for column, value in row.items() if column in self._signature.names},
+            "data_source": row.get("data_source"),
+            "ground_truth": next((each for column in self._TRUTHS if (each := lookup(row, column)) is not None), None),
+            "extra_info": row.get("extra_info") or {},
+        }
+        return [self._call(named=named | {"solution_str": each.text}) for each in task.answers]
+
+    def outcomes(self, task: Task, results: list[Any]) -> list[Outcome]:
+        return [self._outcome(result) for result in results]
+
+    def _outcome(self, result: Any) -> Outcome:
+        if not isinstance(result, Mapping):
+            return Outcome.of(self.name, result)
+        if "score" not in result:
+            return Outcome(problem=f"the reward {self.name} gave {result!r:.80}, which has no 'score'")
+        outcome = Outcome.of(self.name, result["score"])
+        for key, value in result.items():
+            if key != "score":
+                outcome.add_extra(self.name, str(key), value)
+        return outcome
+
+
+class ArealForm(Form):
+    def needs(self) -> list[list[str]]:
+        return [[name] for name in self._signature.required if name not in self._signature.in_order[:4]]
+
+    def calls(self, task: Task) -> list[Call]:
+        prompt = "\n".join(map(text_of, as_messages(task.prompt or "")))
+        named = {column: value for column, value in task.row.items() if column not in self._signature.in_order[:4]}
+        return [self._call(prompt, each.text, each.prompt_ids, each.output_ids, named=named) for each in task.answers]
+
+
+class BuiltinForm(Form):
+    _function: Builtin
+
+    def needs(self) -> list[list[str]]:
+        return [self._function.columns] if self._function.columns else []
+
+    def calls(self, task: Task) -> list[Call]:
+        replies = (each.open_tag + (each.tagged_reply or _last_reply(each)) for each in task.answers)
+        return [functools.partial(self._function, reply, task.row) for reply in replies]
+
+
+def _conversation(answer: Answer) -> list[Message]:
+    return [{"role": "assistant", "content": answer.text}] if answer.messages is None else answer.messages
+
+
+def _last_reply(answer: Answer) -> str:
+    """What a tool said is not the model's answer."""
+    return next((text_of(each) for each in reversed(_conversation(answer)) if each["role"] == "assistant"), "")

@@ -1,0 +1,108 @@
+"""The process in which users' rewards run: `python -m realsys.rewards.child FD`.
+
+It is spoken to on a socket, so that a reward may print. It is sent the rewards' settings, and answers with what it
+found them to be. Then it scores one group at a time, or from the first request that says so, many at once.
+"""
+
+import asyncio
+import contextlib
+import faulthandler
+import inspect
+import os
+import signal
+import socket
+import sys
+from typing import Any
+
+from realsys.data.serialization import frame, receive, receive_blocking, unpack
+from realsys.errors import ConfigError
+from realsys.rewards.adapters import Answer, Call, Form, Task
+from realsys.rewards.loader import load_reward
+from realsys.rewards.outcome import Outcome, users_trace
+
+_TICKS = 100
+
+
+class _Scoring:
+    """One request. Sync rewards run as it is made: in the main thread for signals, and outside any event loop."""
+
+    def __init__(self, rewards: list[Form], request: dict[str, Any]) -> None:
+        self._id, self._begun = request["id"], []
+        for reward in (rewards[index] for index in request["rewards"]):
+            group = unpack(request["group"])  # for each, so that one reward can't change what the next is given
+            task = Task(group["row"], group["prompt"], [Answer(**each) for each in group["answers"]], group["state"])
+            self._begun.append((reward, task, [_attempt(call) for call in reward.calls(task)]))
+
+    async def reply(self) -> dict[str, Any]:
+        return {"id": self._id, "outcomes": await asyncio.gather(*(_finish(*each) for each in self._begun))}
+
+
+def _attempt(call: Call) -> Any:
+    try:
+        result = call()
+        return list(result) if inspect.isgenerator(result) else result
+    except Exception as error:
+        return error
+
+
+async def _finish(reward: Form, task: Task, results: list[Any]) -> list[dict[str, Any]]:
+    async def settled(result: Any) -> Any:
+        return await result if inspect.isawaitable(result) else result
+
+    results = await asyncio.gather(*map(settled, results), return_exceptions=True)
+    try:
+        outcomes = reward.outcomes(task, results)
+    except Exception as error:  # from what the reward returned, as it was read
+        outcomes = [Outcome.of(reward.name, error)] * len(task.answers)
+    return [vars(outcome) for outcome in outcomes]
+
+
+async def _serve_many(channel: socket.socket, rewards: list[Form], request: dict[str, Any] | None) -> None:
+    async def answer(request: dict[str, Any]) -> None:
+        scoring = asyncio.create_task(_Scoring(rewards, request).reply())
+        # Counted in ticks, so that time in which another group blocks the loop is not held against this one.
+        for _ in range(_TICKS):
+            if (await asyncio.wait([scoring], timeout=request["seconds"] / _TICKS))[0]:
+                return writer.write(frame(scoring.result()))
+        scoring.cancel()
+        writer.write(frame({"id": request["id"], "outcomes": None}))
+
+    reader, writer = await asyncio.open_connection(sock=channel)
+    running = set()
+    while request:
+        running.add(task := asyncio.create_task(answer(request)))
+        task.add_done_callback(running.discard)
+        request = await receive(reader)
+
+
+def _load(settings: list[dict[str, Any]]) -> list[Form]:
+    rewards = []
+    for each in settings:
+        try:
+            rewards.append(load_reward(**each))
+        except ConfigError:
+            raise
+        except BaseException as error:
+            raise ConfigError(f"{each['path']} can't be imported:\n{users_trace(error)}") from None
+    return rewards
+
+
+def _serve(channel: socket.socket) -> None:
+    try:
+        rewards = _load(receive_blocking(channel) or [])
+    except ConfigError as error:
+        return channel.sendall(frame({"error": str(error)}))
+    channel.sendall(frame({"rewards": [{"needs": each.needs(), "async": each.is_async} for each in rewards]}))
+    with asyncio.Runner() as runner:
+        while request := receive_blocking(channel):
+            if request["seconds"]:
+                return runner.run(_serve_many(channel, rewards, request))
+            channel.sendall(frame(runner.run(_Scoring(rewards, request).reply())))
+
+
+if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR1)
+    with contextlib.suppress(FileNotFoundError):  # it has been deleted
+        sys.path.append(os.getcwd())  # a reward may import from there
+    with contextlib.suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as ours:
+        _serve(ours)

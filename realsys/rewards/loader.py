@@ -1,0 +1,62 @@
+"""From a reward's settings to something that can be called."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from realsys.errors import ConfigError, suggestion
+from realsys.loading import load_object
+from realsys.rewards.adapters import ArealForm, BuiltinForm, Form, Signature, TrlForm, VerlForm
+from realsys.rewards.builtin import BUILTIN
+
+_FORMS: dict[str, type[Form]] = {"trl": TrlForm, "verl": VerlForm, "areal": ArealForm}
+
+
+def load_reward(path: str, name: str, form: str | None = None, args: dict[str, Any] | None = None) -> Form:
+    if ":" not in path:
+        if path not in BUILTIN:
+            raise ConfigError(
+                f"{path!r} is not of the form module:name or file.py:name, nor built in{suggestion(path, BUILTIN)}"
+            )
+        return BuiltinForm(name, _make(path, BUILTIN[path], args or {}))
+    function, fixed = load_object(path), {}
+    if callable(function) and _is_factory(function, args):
+        function = _make(path, function, args or {})
+    elif callable(function) and args:
+        _check_names(path, function, args)
+        function, fixed = functools.partial(function, **args), args
+    if not callable(function):
+        raise ConfigError(f"{path} is not a function, and does not make one")
+    reward = _FORMS[form or _recognise(path, Signature(function))](name, function)
+    # TRL's own take messages only, and there one would have made chat messages of the dataset's text.
+    reward.chat_only = path.startswith(("trl.rewards:", "trl.rewards."))
+    reward.fixed = set(fixed)
+    return reward
+
+
+def _is_factory(function: Callable[..., Any], args: dict[str, Any] | None) -> bool:
+    if inspect.isclass(function) or "Callable" in str(inspect.signature(function).return_annotation):
+        return True
+    signature = Signature(function)
+    judges = signature.takes_all or signature.names & {*TrlForm.GIVEN, *VerlForm.GIVEN}
+    return args is not None and not judges and set(signature.required) <= set(args)
+
+
+def _make(path: str, factory: Callable[..., Any], args: dict[str, Any]) -> Any:
+    _check_names(path, factory, args)
+    if missing := [name for name in Signature(factory).required if name not in args]:
+        raise ConfigError(f"{path} needs args: {{{', '.join(f'{name}: ...' for name in missing)}}}")
+    return factory(**args)
+
+
+def _check_names(path: str, function: Callable[..., Any], args: dict[str, Any]) -> None:
+    signature = Signature(function)
+    if not signature.takes_all and (unknown := [name for name in args if name not in signature.names]):
+        raise ConfigError(f"{path} takes no argument {unknown[0]!r}{suggestion(unknown[0], signature.names)}")
+
+
+def _recognise(path: str, signature: Signature) -> str:
+    if "prompt" in signature.required:  # which TRL's form never gives
+        raise ConfigError(f"{path} takes 'prompt', not 'prompts'. If it scores one sample, as AReaL's do: form: areal")
+    return "verl" if "solution_str" in signature.names and "completions" not in signature.names else "trl"

@@ -1,0 +1,118 @@
+"""A reward process, as its owner sees it."""
+
+import asyncio
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any
+
+from realsys.data.serialization import frame, receive, receive_blocking
+from realsys.errors import ConfigError
+from realsys.launch.local import python_path
+from realsys.launch.reaper import signal_group
+
+IMPORT_SECONDS = 600.0
+_TOO_SLOW = {"error": f"importing it took over {IMPORT_SECONDS:g} s"}
+
+Settings = list[dict[str, Any]]  # the arguments of `load_reward`, for each
+Found = list[dict[str, Any]]  # of each reward: "needs" and "async"
+
+
+def inspect_rewards(settings: Settings) -> Found:
+    """Import them, in a process that ends at once."""
+    popen, channel = _spawn()
+    try:
+        with channel:
+            channel.settimeout(IMPORT_SECONDS)
+            channel.sendall(frame(settings))
+            return _found(receive_blocking(channel))
+    except TimeoutError:
+        return _found(_TOO_SLOW)
+    finally:
+        _kill(popen)
+
+
+class Process:
+    def __init__(self, settings: Settings) -> None:
+        self._popen, self._channel = _spawn()
+        self._writer: asyncio.StreamWriter | None = None
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._ids = itertools.count()
+        self._greeting: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._listener = asyncio.create_task(self._listen(settings))
+        self.code: int | None = None  # once it has been ended
+
+    @property
+    def alive(self) -> bool:
+        return self.code is None and self._popen.poll() is None
+
+    async def ready(self) -> Found:
+        return _found(await asyncio.shield(self._greeting))
+
+    async def ask(self, rewards: list[int], group: bytes, seconds: float | None = None) -> dict[str, Any] | None:
+        """None if the process ends first. With `seconds`, its deadline there, others may be asked meanwhile."""
+        if self.code is not None or not self._writer:
+            return None
+        number = next(self._ids)
+        reply = self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._writer.write(frame({"id": number, "rewards": rewards, "group": group, "seconds": seconds}))
+        try:
+            return await reply
+        finally:
+            del self._waiting[number]
+
+    def dump_stack(self) -> None:
+        if self._waiting:
+            self._popen.send_signal(signal.SIGUSR1)
+
+    def end(self) -> None:
+        if self.code is None:
+            self.code = _kill(self._popen)
+            self._listener.cancel()
+            if self._writer:
+                self._writer.transport.abort()
+            self._listener.add_done_callback(lambda _: self._channel.close())  # it may never have had a writer
+            for future in (self._greeting, *self._waiting.values()):
+                if not future.done():
+                    future.set_result(None)
+
+    async def _listen(self, settings: Settings) -> None:
+        try:
+            reader, self._writer = await asyncio.open_connection(sock=self._channel)
+            self._writer.write(frame(settings))
+            self._greeting.set_result(await asyncio.wait_for(receive(reader), IMPORT_SECONDS))
+            while reply := await receive(reader):
+                if (future := self._waiting.get(reply["id"])) and not future.done():
+                    future.set_result(reply)
+        except TimeoutError:
+            self._greeting.set_result(_TOO_SLOW)
+        finally:
+            self.end()
+
+
+def _spawn() -> "tuple[subprocess.Popen[bytes], socket.socket]":
+    ours, theirs = socket.socketpair()
+    with theirs:
+        popen = subprocess.Popen(
+            [sys.executable, "-P", "-m", "realsys.rewards.child", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env={**os.environ, "PYTHONPATH": python_path()},
+            process_group=0,
+        )
+    return popen, ours
+
+
+def _kill(popen: "subprocess.Popen[bytes]") -> int:
+    """End the process and whatever its rewards started. Returns its exit code."""
+    signal_group(popen.pid, signal.SIGKILL)
+    return popen.wait()
+
+
+def _found(greeting: dict[str, Any] | None) -> Found:
+    if not greeting or "error" in greeting:
+        raise ConfigError(f"reward: {greeting['error'] if greeting else 'its process ended while importing it'}")
+    return greeting["rewards"]

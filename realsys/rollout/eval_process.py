@@ -1,0 +1,70 @@
+"""The process in which `realsys eval` runs episodes, so that a tool which kills it costs only its row.
+
+`python -m realsys.rollout.eval_process FD` is sent its settings on that socket, and answers with the rows that are too
+long. Then it answers each row's number with that row's lines. A message with an `error` is its last.
+"""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import sys
+from typing import Any
+
+from realsys.clients.builtin import BuiltinServer
+from realsys.clients.connection import Connections
+from realsys.clients.server import Server
+from realsys.clients.slots import requests_in_flight
+from realsys.config import RunConfig
+from realsys.config.redaction import mask_from_now_on
+from realsys.data.serialization import frame, receive
+from realsys.errors import ConfigError
+from realsys.rollout.group import problem_of
+from realsys.rollout.runner import Runner
+
+
+async def _serve(channel: socket.socket) -> None:
+    def fail(error: Exception) -> None:
+        writer.write(frame({"error": problem_of(error), "config": isinstance(error, ConfigError)}))
+
+    async def route(failed: Server | None) -> Server:
+        if failed:
+            await server.check()  # there is no other, so waiting would not help
+        return server
+
+    async def answer(row: int) -> None:
+        try:
+            writer.write(frame({"row": row, "answers": await runner.answers(given["data"], row, route)}))
+        except Exception as error:
+            fail(error)
+
+    reader, writer = await asyncio.open_connection(sock=channel)
+    given: dict[str, Any] = await receive(reader)
+    run, connections = RunConfig.model_validate(given["run"]), Connections(given["key"])
+    mask_from_now_on(given["run"])
+    server = BuiltinServer(given["url"], connections, run.rollout.timeout, given["context"])
+    server.slots.resize(requests_in_flight(run.server.max_running))
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(connections.close)
+        try:
+            runner = Runner(run, given["model_folder"], scratch=given["scratch"])
+            stack.push_async_callback(runner.close)
+            await runner.start()
+            limit = run.prompt_limit(given["context"])
+            skipped = await runner.too_long(given["data"], limit) if given["survey"] else []
+            writer.write(frame({"rows": len(runner.data[given["data"]]), "skipped": skipped, "limit": limit}))
+        except Exception as error:
+            fail(error)
+        tasks = set()
+        while (row := await receive(reader)) is not None:
+            tasks.add(task := asyncio.create_task(answer(row)))
+            task.add_done_callback(tasks.discard)
+        for task in tasks:
+            task.cancel()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, lambda *_: None)  # its owner hears Ctrl-C too, and closes the socket
+    _channel = socket.socket(fileno=int(sys.argv[1]))
+    _channel.set_inheritable(False)
+    asyncio.run(_serve(_channel))

@@ -1,1 +1,0 @@
-"""Reading datasets: a file for each kind of source, and what a row says of its prompt and images."""

@@ -1,0 +1,128 @@
+"""Scoring a group with the user's rewards, in processes that can be killed."""
+
+import asyncio
+import collections
+from typing import Any
+
+from realsys.chat.thoughts import ThoughtReader
+from realsys.config import Reward, RunConfig
+from realsys.data.checks import Needs
+from realsys.data.dataset import Row
+from realsys.data.serialization import pack
+from realsys.data.templates import own_prompt
+from realsys.rewards.adapters import Answer
+from realsys.rewards.notes import Notes
+from realsys.rewards.outcome import Outcome
+from realsys.rewards.pool import Processes
+from realsys.rewards.process import Found, Settings, inspect_rewards
+from realsys.rollout.episode import Episode
+
+NO_REWARD = "every reward gave None"
+
+
+def needed_columns(rewards: list[Reward]) -> Needs:
+    """Import the rewards, in a process that ends at once. Returns the columns that they require."""
+    settings = _settings(rewards)
+    found = zip(settings, inspect_rewards(settings) if rewards else [], strict=True)
+    return [(f"the reward {reward['name']}", columns) for reward, each in found for columns in each["needs"]]
+
+
+class RewardPool:
+    def __init__(self, run: RunConfig, rows: int | None = None, tokenizer: Any = None) -> None:
+        """`rows`, of the training data, tells the rewards how far a run of so many epochs has come."""
+        self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
+        settings = _settings(run.reward)
+        has_builtin = any(":" not in reward.path for reward in run.reward)
+        self._thoughts = ThoughtReader(tokenizer) if tokenizer is not None and has_builtin else None
+        self._names = [each["name"] for each in settings]
+        self._means = {f"rewards/{name}/mean" for name in self._names}
+        self._processes = Processes(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
+        self._found: Found = []
+        self._starting = asyncio.Lock()
+
+    async def start(self) -> None:
+        async with self._starting:
+            self._found = self._found or await self._processes.start()
+
+    def close(self) -> None:
+        self._processes.close()
+
+    def dump_stacks(self) -> None:
+        self._processes.dump_stacks()
+
+    async def score(self, row: Row, episodes: list[Episode]) -> list[str]:
+        """Set each episode's reward. One that gets no number keeps None, and the list says why."""
+        state, answers = self._state(episodes), [vars(_answer(episode, self._thoughts)) for episode in episodes]
+        try:
+            group = pack({"row": row, "prompt": own_prompt(row, self._run.data), "answers": answers, "state": state})
+        except (TypeError, ValueError) as error:
+            return [f"the row and its episodes can't be given to the rewards: {error}"] * len(episodes)
+        results = await self._ask(group)
+        if isinstance(results, str):
+            return [results] * len(episodes)
+        problems, lines = [], []
+        for episode, outcomes in zip(episodes, zip(*results, strict=True), strict=True):
+            if problem := self._settle(episode, outcomes):
+                problems.append(problem)
+            if notes := {name: text for outcome in outcomes for name, text in outcome.notes.items()}:
+                text = episode.samples[-1].text
+                lines.append({"version": state["global_step"], "reward": episode.reward, "text": text} | notes)
+        self._notes.write(lines)
+        return problems
+
+    async def _ask(self, group: bytes) -> list[list[Outcome]] | str:
+        await self.start()
+        shares = collections.defaultdict(list)
+        for index, reward in enumerate(self._found):
+            shares[self._processes.together if reward["async"] else self._processes.alone].append(index)
+        results = await asyncio.gather(*(ask(indices, group) for ask, indices in shares.items()))
+        found: dict[int, list[dict[str, Any]]] = {}
+        for indices, result in zip(shares.values(), results, strict=True):
+            if isinstance(result, str):
+                return result
+            found.update(zip(indices, result, strict=True))
+        return [[Outcome(**each) for each in found[index]] for index in sorted(found)]
+
+    def _settle(self, episode: Episode, outcomes: tuple[Outcome, ...]) -> str | None:
+        if problems := [outcome.problem for outcome in outcomes if outcome.problem]:
+            return problems[0]
+        if all(outcome.value is None for outcome in outcomes):
+            return NO_REWARD
+        episode.reward = 0.0
+        for metric in self._means & episode.metrics.keys():
+            episode.metrics[f"workflow/{metric}"] = episode.metrics.pop(metric)
+        for name, reward, outcome in zip(self._names, self._run.reward, outcomes, strict=True):
+            for metric, value in outcome.metrics.items():
+                taken = metric in episode.metrics or metric in self._means
+                episode.metrics[f"rewards/{name}/{metric}" if taken else metric] = value
+            if outcome.value is not None:
+                episode.reward += reward.weight * outcome.value
+                episode.metrics[f"rewards/{name}/mean"] = outcome.value
+        return None
+
+    def _state(self, episodes: list[Episode]) -> dict[str, Any]:
+        """TRL's `trainer_state`. Its step is that of the weights which sampled, however far training is by now."""
+        trainer, rows = self._run.trainer, self._rows
+        step = max((version for each in episodes for sample in each.samples for version in sample.versions), default=0)
+        return {
+            "global_step": step,
+            "max_steps": trainer.last_step(rows) if rows else trainer.steps,
+            "epoch": step * trainer.batch_size / rows if rows else None,
+            "num_train_epochs": trainer.epochs,
+        }
+
+
+def _answer(episode: Episode, thoughts: ThoughtReader | None) -> Answer:
+    last = episode.samples[-1]
+    tags = thoughts.read(last) if thoughts else ("", None)
+    return Answer(last.text, episode.messages, last.prompt_ids, last.output_ids, last.stop_reason, *tags)
+
+
+def _settings(rewards: list[Reward]) -> Settings:
+    seen: collections.Counter[str] = collections.Counter()
+    settings = []
+    for reward in rewards:
+        seen[name := reward.name or reward.path.rpartition(":")[2]] += 1
+        name = name if seen[name] == 1 else f"{name}_{seen[name]}"
+        settings.append({"path": reward.path, "name": name, "form": reward.form, "args": reward.args})
+    return settings

@@ -1,1 +1,0 @@
-"""How rewards are loaded, called and spoken to."""

@@ -1,0 +1,161 @@
+"""`--dry-run`: what a run would do. The output is a config, with all else as its comments."""
+
+import asyncio
+import math
+from typing import Any, cast
+
+from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.config import Job, RunConfig
+from realsys.config.devices import Devices, plan_devices
+from realsys.config.plan import DType
+from realsys.config.recorded import config_text
+from realsys.data.dataset import Row
+from realsys.data.prompts import Prompts
+from realsys.errors import ConfigError
+from realsys.launch.hardware import Host, host_memory, survey_gpus
+from realsys.launch.placement import VISIBLE, visible_gpus
+from realsys.memory.entry_points import plan_run
+from realsys.memory.estimate import Survey
+from realsys.memory.report import describe_needs
+from realsys.models.outline import Shape, meta_model, outline
+from realsys.models.tokenizer import load_tokenizer
+from realsys.rollout.episode import Engine, Kit
+from realsys.rollout.workflows.choice import Workflows
+from realsys.runs.device_survey import survey_cluster, survey_locally
+from realsys.runs.preflight import Inputs
+from realsys.runs.worker_groups import assign_gpus, worker_groups
+from realsys.terminal import say
+
+SHOWN_CHARACTERS = 4000
+
+
+def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> None:
+    say(config_text(run))
+    gpus = len(visible_gpus())
+    if gpus and run.launcher == "ray":  # how many the cluster has is known only once the run has joined it
+        wanted = plan_devices(run, 1 << 30).gpus
+        gpus = math.ceil(sum(each.count * wanted[name] for name, each in run.workers.items()))
+    devices = plan_devices(run, gpus)
+    _comment(_workers(run, devices))
+
+    _check_architecture(run, inputs.model_folder)
+    shape = outline(inputs.model_folder)
+    tokenizer = load_tokenizer(inputs.model_folder)
+    kit = Kit(tokenizer, Prompts(tokenizer, run.data, inputs.model_folder), run.data.chat_template_kwargs)
+    limit = run.prompt_limit(run.server.max_context or shape.context)
+    try:
+        prompts = [
+            None if kit.prompts.surely_too_long(row, limit) else asyncio.run(_first_request(run, kit, row))
+            for row in inputs.first_rows
+        ]
+    except Exception as error:  # a template raises what it likes
+        raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
+    _comment(_first_prompt(run, tokenizer, prompts[0], limit))
+    lines, fits = _memory(run, inputs, shape, devices, trained_dtype)
+    _comment(lines)
+    checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
+    say(f"# {checked}{'.' if fits else ', but the memory is probably too small.'}")
+
+
+def _memory(
+    run: RunConfig, inputs: Inputs, shape: Shape, devices: Devices, trained_dtype: DType | None
+) -> tuple[list[str], bool]:
+    """Returns the lines to print, and whether the run fits. Raises ConfigError if it surely does not."""
+    survey = _survey(run, devices)
+    try:
+        decision = plan_run(run, shape, inputs.prompt_tokens, survey, trained_dtype, inputs.rows.get("eval", 0))
+    except ConfigError as refusal:
+        if run.launcher == "local" or run.ray.address == "local" or any(each.is_gpu for each in survey.devices):
+            raise
+        lines = ["warning: unless the cluster's nodes are larger than this machine, which has no GPU,"]
+        return lines + str(refusal).splitlines(), False
+    lines = [f"Memory, for {shape.parameters / 1e6:,.0f} million parameters:"]
+    lines += [f"  {line}" for line in describe_needs(decision.needs)]
+    if not decision.plan.trainer or not (decision.plan.server or run.server.urls):
+        lines.append("  Workers whose devices are not known here will each plan for their own.")
+    return [*lines, *decision.lines], not decision.warning
+
+
+def _survey(run: RunConfig, devices: Devices) -> Survey:
+    if run.launcher == "local":
+        return survey_locally(run, devices)
+    resources = {name: math.inf for each in run.workers.values() for name in ("GPU", *each.resources)}
+    node = Host("a node like this machine", host_memory(), survey_gpus(visible_gpus()[:1]), resources)
+    return survey_cluster(run, devices, [node])
+
+
+def _workers(run: RunConfig, devices: Devices) -> list[str]:
+    local, lines = run.launcher == "local", []
+    assigned = assign_gpus(run, devices) if local else {}
+    for group in worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices):
+        if group.external:
+            where = "started by someone else"
+        elif group.env.get(VISIBLE):
+            where = f"GPU {group.env[VISIBLE]}"
+        elif group.gpus and local:
+            where = "; ".join(f"GPU {','.join(ids or ())}" for ids in assigned[group.name])
+        elif group.gpus:
+            where = f"{group.gpus:g} GPU each"
+        else:
+            threads = group.env.get("OMP_NUM_THREADS", "1")
+            where = "CPU" + f", {threads} threads each" * (threads != "1")
+        lines.append(f"  {group.count:>3} {group.name:<20} {where}")
+    lines += ["  The trainer takes turns with the servers on their GPUs."] * devices.colocated
+    lines += [f"  {devices.warning}"] * bool(devices.unused)
+    return ["Workers:" if local else "Workers, which Ray places. This is for nodes like this machine:", *lines]
+
+
+def _check_architecture(run: RunConfig, folder: str) -> None:
+    from realsys.models.lora import _targets
+
+    model = meta_model(folder)
+    if run.trainer.lora:
+        _targets(model, run.trainer.lora.target_modules, run.trainer.freeze_vision)
+
+
+class _Asked(Exception):
+    """Carries a request out of the workflow that made it."""
+
+
+class _Listener(Engine):
+    def __init__(self, run: RunConfig, kit: Kit) -> None:
+        self.gconfig, self._given_kit = run.sampling, kit
+
+    async def agenerate(self, request: LLMRequest) -> LLMResponse:
+        raise _Asked(request.input_ids)
+
+
+async def _first_request(run: RunConfig, kit: Kit, row: Row) -> list[int]:
+    if not _foreseeable(run):
+        return kit.prompts.encode(row) if kit.prompts.prompt(row) else []
+    try:
+        await Workflows(run).arun_episode(_Listener(run, kit), row)
+    except _Asked as asked:
+        return cast(list[int], asked.args[0])
+    return []
+
+
+def _foreseeable(run: RunConfig) -> bool:
+    """Whether an episode's first request can be had without running an agent, an environment or a user's workflow."""
+    workflows = filter(None, (run.workflow, *run.workflows.values()))
+    return all(each.path in ("single_turn", "multi_turn") and not each.args.get("environment") for each in workflows)
+
+
+def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int] | None, limit: int) -> list[str]:
+    if ids is None:
+        return [f"warning: the first prompt is far over {limit} tokens, and will be skipped."]
+    if not ids:
+        return ["The first row has no prompt, so the workflow makes one. `realsys eval` shows it."]
+    text, half = tokenizer.decode(ids), SHOWN_CHARACTERS // 2
+    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    lines = [f"The first prompt, as the model will see it ({len(ids)} tokens):"]
+    lines += [f"  | {line}" for line in text.split("\n")]
+    if not _foreseeable(run):
+        lines.append("  The workflow may change it, and is not run here. `realsys eval` shows what it asks.")
+    return lines + [f"  warning: it is over {limit} tokens, and will be skipped."] * (len(ids) > limit)
+
+
+def _comment(lines: list[str]) -> None:
+    # YAML also ends a comment at the Unicode line separators, so those are shown as escapes.
+    escapes = {ord(char): ascii(char)[1:-1] for char in "\u2028\u2029\ufffe\uffff"}
+    say("".join(f"# {line}".rstrip().translate(escapes) + "\n" for line in lines))

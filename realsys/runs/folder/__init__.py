@@ -1,0 +1,1 @@
+"""The run folder: its checkpoints, history and timeline, and the formats of earlier releases."""

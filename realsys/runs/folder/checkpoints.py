@@ -1,0 +1,163 @@
+"""A run's checkpoints and `final/`: which there are, which to go on from, and which may go. This needs no torch."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from realsys.dispatch.ledger import Snapshot
+from realsys.errors import ConfigError
+from realsys.manifest import Checksums, write_manifest
+from realsys.runs.folder.files import by_step, remove_folder, set_aside, whole_folder, write_whole
+from realsys.runs.folder.integrity import FORMAT_VERSION, STATE, Inspection, find_state
+from realsys.terminal import say
+
+
+class State(TypedDict):
+    step: int
+    ledger: Snapshot | None
+    recent: list[dict[str, Any]]  # the results of the last steps, whose lines the master may not have written yet
+    trained_part: NotRequired[dict[str, Any]]  # the first release did not write it
+
+
+class Checkpoints:
+    def __init__(self, run_dir: str | Path) -> None:
+        self._folder, self.final = Path(run_dir, "checkpoints"), Path(run_dir, "final")
+        self._checksums = Checksums()
+
+    def latest(self) -> Path | None:
+        """The newest, unverified. To train on one, call `recover`."""
+        return next(iter(self._newest_first()), None)
+
+    def latest_step(self) -> int:
+        return next((state["step"] for state in map(find_state, self._newest_first()) if state), 0)
+
+    def check(self, trained_part: dict[str, Any]) -> None:
+        """Refuse to go on from a checkpoint that holds other weights than these settings train."""
+        if latest := next(filter(find_state, self._newest_first()), None):
+            before = read_state(latest).get("trained_part", {"lora": None, "freeze_vision": True})
+            for key, value in trained_part.items():
+                if before.get(key, value) != value:
+                    raise ConfigError(
+                        f"trainer.{key} is {json.dumps(value)}, and {latest} was trained with "
+                        f"{json.dumps(before[key])}, so the run can't be resumed. Restore the setting, choose "
+                        "another run_dir, or set the old run aside with --fresh"
+                    )
+
+    def recover(self) -> Path | None:
+        """The newest checkpoint whose files all match their checksums. Damaged ones in its way are set aside.
+
+        If all are damaged nothing is moved, so that the next attempt is refused too and does not start from step 0.
+        """
+        checksums, damaged, intact = Checksums(), [], None
+        for path in self._newest_first():
+            if not (found := self._inspect(path, checksums)).damage:
+                intact = found
+                break
+            damaged.append(found)
+        if damaged and not intact:
+            raise ConfigError(
+                "\n  ".join(["every checkpoint is damaged, so the run can't go on:", *map(str, damaged)])
+                + "\nRestore those files, or set the run aside and start again with --fresh"
+            )
+        final = find_state(self.final)
+        if intact and intact.state and intact.folder != self.final and final and final["step"] == intact.state["step"]:
+            twin = self._inspect(self.final, checksums)  # it is the run's result, though nothing trains on it
+            if not twin.is_only_edited:
+                damaged.append(twin)
+            elif twin.damage:
+                say(f"{self.final} has been edited, and is left as it is: {twin}")
+        for found in damaged:
+            self._set_aside_damaged(found)
+        return intact.folder if intact else None
+
+    def save(self, state: State, save_tensors: Callable[[Path], None], keep: int) -> None:
+        path = self._folder / f"step_{state['step']}"
+        if os.path.lexists(path) and (found := self._glance(path)).damage:
+            self._set_aside_damaged(found)
+        if not path.exists():
+            for leftover in self._folder.glob(".step_*"):
+                if re.fullmatch(r"\.step_\d+\.draft(-old)?", leftover.name):
+                    shutil.rmtree(leftover)
+            with whole_folder(path) as draft:
+                save_tensors(draft)
+                write_whole(draft / STATE, [json.dumps({"format_version": FORMAT_VERSION, **state})])
+                write_manifest(draft, self._checksums)
+        self._prune(keep)
+
+    def finish(self, step: int, goal: dict[str, int | None], add: Callable[[Path], None] | None = None) -> None:
+        """Make a saved step `final/`, with what `add` puts in. `goal` is the steps and epochs that were asked for."""
+        saved = self._glance(self._folder / f"step_{step}")
+        with whole_folder(self.final, self._retire_final) as draft:
+            for name in saved.names:
+                _link_or_copy(saved.folder / name, draft / name)
+            if add:
+                add(draft)
+            state = read_state(draft) | {"format_version": FORMAT_VERSION, "goal": goal}
+            write_whole(draft / STATE, [json.dumps(state)])
+            write_manifest(draft, self._checksums, {name: x for name, x in saved.manifest.items() if name != STATE})
+
+    def finished_at(self, goal: dict[str, int | None]) -> int | None:
+        """The last step of a run that has nothing left to do for `goal`."""
+        if not (state := find_state(self.final)):
+            return None
+        reached = state.get("goal") == goal or state["step"] >= (goal["steps"] or 1 << 62)
+        return state["step"] if reached and state["step"] >= max(by_step(self._folder), default=0) else None
+
+    def _newest_first(self) -> list[Path]:
+        """`final/` comes after the checkpoint of its step, or first if its step is unknown."""
+        steps: dict[Path, float] = {path: step for step, path in by_step(self._folder).items()}
+        if os.path.lexists(self.final):
+            steps[self.final] = state["step"] - 0.5 if (state := find_state(self.final)) else float("inf")
+        return sorted(steps, key=steps.__getitem__, reverse=True)
+
+    def _inspect(self, path: Path, checksums: Checksums, trust_mtime: bool = False) -> Inspection:
+        found = Inspection(path, checksums, trust_mtime)
+        if found.state and path != self.final and path.name != f"step_{found.state['step']}":
+            found.damage.setdefault(STATE, f"belongs to step {found.state['step']}")
+        return found
+
+    def _glance(self, path: Path) -> Inspection:
+        return self._inspect(path, self._checksums, trust_mtime=True)
+
+    def _prune(self, keep: int) -> None:
+        """A checkpoint to which the user has added something stays whole, since that describes its weights."""
+        paths, kept = list(by_step(self._folder).values()), 0
+        for found in map(self._glance, reversed(paths) if len(paths) > keep else ()):
+            if found.damage:
+                self._set_aside_damaged(found)
+            elif (kept := kept + 1) > keep and not found.has_additions:
+                remove_folder(found.folder)
+
+    def _retire_final(self) -> None:
+        if not os.path.lexists(self.final):
+            return
+        if (found := self._glance(self.final)).damage or found.has_additions:
+            aside = set_aside(self.final, f"final_step_{found.state['step']}" if found.state else "damaged_final")
+            say(f"{self.final} had files that realsys did not write. It is now {aside}, with the weights that it had")
+        else:
+            remove_folder(self.final)
+
+    def _set_aside_damaged(self, found: Inspection) -> None:
+        aside = set_aside(found.folder, f"damaged_{found.folder.name}")
+        say(f"warning: a checkpoint is damaged: {found}. It is not used, and is now {aside}")
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    if not (state := find_state(folder)):
+        raise ConfigError(f"{folder / STATE} is missing or damaged")
+    return state
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Only tensors are shared, so that editing a config in `final/` leaves the checkpoint intact."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.suffix == ".safetensors" and not source.is_symlink():
+        try:
+            return os.link(source, target)
+        except OSError:  # not every file system has hard links
+            pass
+    shutil.copy2(source, target)

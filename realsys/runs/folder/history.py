@@ -1,0 +1,115 @@
+"""The files that tell what a run has done, step by step. What a rollback undoes is moved to `undone/`."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from realsys.runs.folder.files import append_whole, by_step, free_name, json_line, sync, write_whole
+from realsys.terminal import say
+
+STEP_FOLDERS = ("rollouts", "eval")
+
+
+class History:
+    def __init__(self, run_dir: str | Path) -> None:
+        self._folder = Path(run_dir)
+        self._metrics, self._ledger = self._folder / "metrics.jsonl", self._folder / "ledger.jsonl"
+        self.last: dict[str, Any] = {"step": -1}  # the last line of the metrics
+
+    def rewind(self, step: int) -> None:
+        """Set aside everything after `step`, and a last line that a crash cut short."""
+        self.last, metrics_end = _last_kept(self._metrics, step)
+        ends = {self._metrics: metrics_end, self._ledger: _last_kept(self._ledger, self.last["step"])[1]}
+        ends = {path: end for path, end in ends.items() if path.exists() and path.stat().st_size > end}
+        later = [
+            path for name in STEP_FOLDERS for at, path in by_step(self._folder / name, ".jsonl").items() if at > step
+        ]
+        if not ends and not later:
+            return
+        aside = self._set_aside(f"after_step_{step}", later)
+        for path, end in ends.items():
+            with open(path, "r+b") as file, open(aside / path.name, "xb") as tail:
+                file.seek(end)
+                shutil.copyfileobj(file, tail)
+            sync(aside / path.name, aside)
+            os.truncate(path, end)
+        say(f"the history after step {step} is undone, and set aside in {aside}")
+
+    def append(self, metrics: dict[str, Any], prompts: dict[str, Any] | None) -> None:
+        """A step is on record once its line is in the metrics, so that comes last."""
+        for path, record in ((self._ledger, prompts), (self._metrics, metrics)):
+            if record is not None:
+                append_whole(path, json_line({"step": metrics["step"], **record}))
+        self.last = metrics
+
+    def complete(self, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Append those of a checkpoint's last results that are not on record. Returns their lines."""
+        last = results[-1]["step"]
+        recorded = max(0, _last_kept(self._metrics, last)[0]["step"])
+        owed = [result for result in results if result["step"] > recorded]
+        lines = list(map(metrics_line, owed))
+        if owed:
+            self.rewind(last)
+            for line, result in zip(lines, owed, strict=True):
+                self.append(line, result["prompts"])
+            self.flush()
+        return lines
+
+    def close_ledger(self, closed: dict[str, list[Any]]) -> None:
+        """Note the prompts that were rejected or given up after the last batch was taken."""
+        if any(closed.values()):
+            append_whole(self._ledger, json_line({"step": self.last["step"], "trained": [], **closed}))
+
+    def amend(self, metrics: dict[str, Any]) -> None:
+        """Add to the last line."""
+        self.last |= metrics
+        lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True)
+        write_whole(self._metrics.resolve(), [*lines[:-1], json_line(self.last)], durable=True)
+
+    def save_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
+        self._save("eval", step, map(json_line, answers))
+
+    def save_rollouts(self, step: int, lines: Iterable[str]) -> None:
+        self._save("rollouts", step, lines)
+
+    def flush(self) -> None:
+        sync(*(path for path in (self._ledger, self._metrics) if path.exists()))
+
+    def _save(self, kind: str, step: int, lines: Iterable[str]) -> None:
+        if os.path.lexists(path := self._folder / kind / f"step_{step}.jsonl"):
+            say(f"{path} is written anew. The one before is in {self._set_aside(f'step_{step}', [path])}")
+        write_whole(path, lines)
+
+    def _set_aside(self, name: str, paths: list[Path]) -> Path:
+        (aside := free_name(self._folder / "undone" / name)).mkdir(parents=True)
+        for path in paths:
+            (aside / path.parent.name).mkdir(exist_ok=True)
+            shutil.move(path, aside / path.parent.name / path.name)
+        return aside
+
+
+def metrics_line(result: dict[str, Any]) -> dict[str, Any]:
+    """A step's line as the trainer knows it: before its version has reached the servers, or been evaluated."""
+    line = {"step": result["step"], **result["metrics"], "logprob_gap": None}
+    if result["step"]:
+        seconds = line.setdefault("time/step", line["time/wait"] + line["time/train"] + line["time/publish"])
+        line["tokens_per_second"] = line["completions/tokens"] / seconds
+    return line
+
+
+def _last_kept(path: Path, step: int) -> tuple[dict[str, Any], int]:
+    """The last record up to `step`, and the offset at which it ends. Unreadable lines before it stay where they are."""
+    last, end = {"step": -1}, 0
+    if path.exists():
+        with open(path, "rb") as file:
+            for line in file:
+                try:
+                    if not line.endswith(b"\n") or (record := json.loads(line))["step"] > step:
+                        break
+                except (ValueError, LookupError, TypeError):
+                    continue
+                last, end = record, file.tell()
+    return last, end

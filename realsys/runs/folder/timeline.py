@@ -1,0 +1,91 @@
+"""`timeline.jsonl`: when each part of a run worked, and what befell it. A rollback takes nothing out of it."""
+
+import contextlib
+import os
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from realsys.runs.folder.files import append_whole, json_line
+
+FORMAT_VERSION = 1
+ERROR_CHARACTERS = 2000
+
+Event = dict[str, Any]
+
+
+class Timeline:
+    """The controller's, which is the only one to write."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._path, self._lock = run_dir / "timeline.jsonl", threading.Lock()
+        self._down: dict[str, float] = {}  # when each worker failed that has not come back
+        with contextlib.suppress(OSError), open(self._path, "r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":  # a crash cut the last line short
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
+        self.note("start", format_version=FORMAT_VERSION)
+
+    def note(self, kind: str, **details: Any) -> None:
+        self.add([{"kind": kind, "time": round(time.time(), 3), **details}])
+
+    def add(self, events: list[Event]) -> None:
+        # A full disk must not hide the failure that it causes.
+        with self._lock, contextlib.suppress(OSError):
+            append_whole(self._path, "".join(map(json_line, events)))
+
+    def follow(self, worker: str, failed_at: float, error: str | None, running: bool) -> None:
+        """Note each failure of a worker once, and its return."""
+        if failed_at and self._down.get(worker) != failed_at:
+            self._down[worker] = failed_at
+            self.note("fault", worker=worker, error=str(error)[-ERROR_CHARACTERS:])
+        elif running and not failed_at and worker in self._down:
+            del self._down[worker]
+            self.note("recovery", worker=worker)
+
+
+class Waits:
+    """What the master is waiting for, and the spans of the waits that are over."""
+
+    def __init__(self) -> None:
+        self._open: list[dict[str, Any]] = []
+        self._over: list[Event] = []
+
+    @contextlib.contextmanager
+    def on(self, what: str, step: int | None = None) -> Iterator[dict[str, Any]]:
+        """A wait that has a step becomes a span, if it ends well and has not been marked `idle`."""
+        wait: dict[str, Any] = {"what": what, "step": step, "since": time.monotonic()}
+        began = time.time()
+        self._open.append(wait)
+        try:
+            yield wait
+        finally:
+            self._open.remove(wait)
+            wait["seconds"] = time.monotonic() - wait["since"]
+        if step is not None and not wait.get("idle"):
+            self._span(what, step, began, wait["seconds"])
+
+    def current(self) -> list[dict[str, Any]]:
+        return [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._open]
+
+    def account_for(self, step: int, groups: list[dict[str, Any]]) -> dict[str, float]:
+        """Make spans of a batch's generation, and of its slowest scoring. Gives the groups' mean times."""
+        if not (times := [group["times"] for group in groups if group.get("times")]):
+            return {}
+        began, generation, workflow, reward = zip(*times, strict=True)
+        played = [sum(each[:3]) for each in times]
+        self._span("generation", step, min(began), max(played) - min(began))
+        self._span("reward", step, played[reward.index(max(reward))], max(reward))
+        parts = {"generation": generation, "workflow": workflow, "reward": reward}
+        return {f"time/{name}": statistics.fmean(seconds) for name, seconds in parts.items()}
+
+    def take_spans(self) -> list[Event]:
+        spans, self._over = self._over, []
+        return spans
+
+    def _span(self, kind: str, step: int, began: float, seconds: float) -> None:
+        self._over.append({"kind": kind, "time": round(began, 3), "seconds": round(seconds, 3), "step": step})

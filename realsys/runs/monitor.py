@@ -1,0 +1,179 @@
+"""The controller's part in a live run: it answers `realsys status`, `scale`, `pause` and `stop`, and keeps watch."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from typing import Any
+
+from realsys.config import OUTSIDE_START_SECONDS, SINGLE_WORKERS, RunConfig
+from realsys.control.controller import Controller
+from realsys.control.registry import WORKER_TYPES
+from realsys.errors import ConfigError, RealsysError, suggestion
+from realsys.masking import mask
+from realsys.protocol import ALWAYS, MANAGER, RunFailed, RunStopped
+from realsys.runs.diagnosis import Answers, diagnose, occupation
+from realsys.runs.folder.timeline import Timeline
+from realsys.runs.status import StatusFile
+from realsys.runs.watchdog import Watchdog
+from realsys.runs.write_progress import WriteProgress
+
+logger = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 1.0
+SILENT_SECONDS = 5.0  # before a worker's silence is worth a line; a sync worker answers only between polls
+DRAIN_SECONDS = 120.0
+
+
+class Overseer:
+    """All but `stepped` and `watch` runs in the controller's event loop."""
+
+    def __init__(self, controller: Controller, run: RunConfig, status: StatusFile, timeline: Timeline) -> None:
+        self._controller, self._supervisor, self._run, self._status = controller, controller._supervisor, run, status
+        self._timeline = timeline
+        self.verdict: RealsysError | None = None  # why it has ended the run
+        self._orders: dict[str, Any] = {"number": 0, "paused": False, "counts": {}}
+        self._watchdog, self._furthest = Watchdog(run, time.monotonic()), -1
+        self._asked: dict[str, tuple[float, asyncio.Future[Any]]] = {}
+        self._answers: Answers = {}
+        self._scaling = asyncio.Lock()
+        self._writes = WriteProgress(self._supervisor, run.run_dir)
+        self._supervisor.last_progress["model_worker"] = self._writes.last_advance
+        commands: dict[str, Any] = {"status": self.status, "scale": self.scale, "pause": self.pause, "stop": self.stop}
+        self._supervisor.commands |= {f"run.{name}": each for name, each in commands.items()}
+        self._supervisor.commands["run.orders"] = lambda: self._orders
+        self._supervisor.commands["run.excuse"] = self._supervisor.excuse
+        # Counted here, since a trainer that is restarted on another host finds no trace of the one before.
+        self._supervisor.commands["run.rollback"] = itertools.count().__next__
+        controller._on_change = self._changed
+        status.update(endpoint=self._supervisor.server.address.commands, secret_file=controller._secret.path)
+
+    def watch(self) -> None:
+        self._controller._loop.call_soon_threadsafe(self._supervisor._spawn_task, self._keep_watch())
+
+    def stepped(self, step: int) -> None:
+        def note() -> None:
+            self._watchdog.advance(time.monotonic(), new_step=True)
+            if step > self._furthest:  # a worker that fails at the same step each time earns nothing back
+                self._furthest = step
+                self._supervisor.forgive()
+
+        self._controller._loop.call_soon_threadsafe(note)
+
+    async def status(self) -> dict[str, Any]:
+        workers, _ = await asyncio.gather(self._supervisor.status(), self._look())
+        for worker in workers:
+            worker |= occupation(worker["name"], self._answers)
+            if self._orders["paused"] and worker["state"] == "RUNNING" and _group_of(worker["name"]) in WORKER_TYPES:
+                worker["state"] = "PAUSED"
+        return self._status.current | {"workers": workers}
+
+    async def pause(self, paused: bool) -> None:
+        self._status.update(paused=paused)
+        self._timeline.note("pause" if paused else "resume")
+        logger.info("paused; the step and the groups that are under way will finish" if paused else "resumed")
+        with contextlib.suppress(RealsysError):  # a manager that is starting asks for its orders itself
+            await self._order(10, paused=paused)
+
+    async def scale(self, counts: dict[str, int]) -> None:
+        for name, count in counts.items():
+            if name not in self._run.workers:
+                raise ConfigError(f"the run has no workers of the type {name!r}{suggestion(name, self._run.workers)}")
+            if name in SINGLE_WORKERS and count != 1:
+                raise ConfigError(f"a run has one {name}, not {count}")
+            if name == "model_worker" and count != self._run.workers[name].count:
+                raise ConfigError(f"to change the ranks, stop the run and resume it with workers.{name}={count}")
+            if name == "generation_server" and 0 < len(self._run.server.urls) < count:
+                raise ConfigError(f"server.urls has only {len(self._run.server.urls)} servers")
+            if not (name in WORKER_TYPES) <= count <= 4096:
+                raise ConfigError(f"the count of {name} must be from {int(name in WORKER_TYPES)} to 4096, not {count}")
+        if self._status.current["state"] == "starting":
+            raise ConfigError("the run is still starting; try again in a moment")
+        async with self._scaling:
+            await self._order(10, counts=self._orders["counts"] | counts)
+            with contextlib.suppress(TimeoutError):  # what is left on them is done again elsewhere
+                await self._controller.arequest(MANAGER, "drained", None, DRAIN_SECONDS, ALWAYS)
+            for name, count in counts.items():
+                await self._supervisor.scale(name, count, OUTSIDE_START_SECONDS)
+                self._timeline.note("scale", worker=name, count=count)
+                logger.info("scaled to %d of %s", count, name)
+
+    async def stop(self) -> None:
+        self._end(RunStopped("`realsys stop`"))
+
+    def _changed(self, rows: list[dict[str, Any]]) -> None:
+        # A replaced worker's whole traceback is in its log.
+        self._status.update(workers=[row | {"error": _shortened(row["error"])} for row in rows])
+        for name, seat in self._supervisor.seats.items():
+            self._timeline.follow(name, seat.failed_at, seat.error, seat.state == "RUNNING")
+
+    async def _order(self, timeout: float, **changes: Any) -> None:
+        self._orders = self._orders | changes | {"number": self._orders["number"] + 1}
+        await self._controller.arequest(MANAGER, "obey", {"orders": self._orders}, timeout, ALWAYS)
+
+    async def _keep_watch(self) -> None:
+        watchdog = self._watchdog = Watchdog(self._run, time.monotonic())
+        while self.verdict is None:
+            slept = time.monotonic()
+            await asyncio.sleep(watchdog.period)
+            suspended = time.monotonic() - slept > watchdog.period + SILENT_SECONDS  # it is we who stood still
+            await self._look()
+            written = await self._writes.last_advance() > slept
+            if self._orders["paused"] or suspended or written:
+                watchdog.advance(time.monotonic())
+            if verdict := watchdog.judge(time.monotonic()):
+                quiet = watchdog.quiet_for(time.monotonic())
+                lines = [f"nothing has advanced for {quiet:.0f} s:", *self._status.current["waiting"]]
+                message = "\n  ".join(lines) + f"\nEvery worker's stacks are in {self._run.run_dir}/logs"
+                self._timeline.note("stall", error="\n".join(lines))
+                await self._dump_stacks()
+                if verdict == "end":
+                    self._end(RunFailed(message))
+                else:
+                    logger.warning("warning: %s", message)
+
+    async def _look(self) -> None:
+        """Ask each worker what it is doing. One that is slow to answer is not asked again, and counts when it does."""
+        seats = {name: seat for name, seat in self._supervisor.seats.items() if _group_of(name) in WORKER_TYPES}
+        for name, seat in seats.items():
+            if seat.state == "RUNNING" and seat.address and name not in self._asked:
+                self._asked[name] = time.monotonic(), asyncio.ensure_future(seat.call("doing"))
+        if self._asked:
+            await asyncio.wait([reply for _, reply in self._asked.values()], timeout=ANSWER_SECONDS)
+        for name, (_, reply) in list(self._asked.items()):
+            if reply.done():
+                del self._asked[name]
+                answer = {} if reply.exception() else reply.result()
+                if answer.get("progress", 0) > self._answers.get(name, {}).get("progress", 0):
+                    self._watchdog.advance(time.monotonic())
+                self._answers[name] = answer
+        self._answers = {name: self._answers[name] for name in self._answers if name in seats and seats[name].address}
+        lines = diagnose(self._answers)
+        lines += [
+            f"{name} is starting" for name, seat in seats.items() if seat.state != "RUNNING" and not seat.task.done()
+        ]
+        lines += [f"{name} has ended as {seat.state}" for name, seat in seats.items() if seat.task.done()]
+        for name, (asked, _) in self._asked.items():
+            if (silent := time.monotonic() - asked) > SILENT_SECONDS:
+                lines.append(f"{name} has not answered for {silent:.0f} s")
+        self._status.update(waiting=lines)
+
+    async def _dump_stacks(self) -> None:
+        for name, seat in self._supervisor.seats.items():
+            if seat.dump_stacks() and _group_of(name) == "rollout_worker":
+                seat.call("dump_reward_stacks", timeout=ANSWER_SECONDS)
+        await asyncio.sleep(ANSWER_SECONDS)  # a signal has no reply
+
+    def _end(self, verdict: RealsysError) -> None:
+        self.verdict = self.verdict or verdict
+        self._supervisor._spawn_task(self._supervisor.stop("interrupt"))
+
+
+def _shortened(error: str | None) -> str | None:
+    error = error and mask(error)  # first, since half of a secret would not be recognised
+    return f"{error[:500]}\n...\n{error[-1500:]}" if error and len(error) > 2000 else error
+
+
+def _group_of(name: str) -> str:
+    return name.rpartition("/")[0]

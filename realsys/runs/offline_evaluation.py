@@ -1,0 +1,167 @@
+"""An evaluation outside a run: the run's workflows and rewards, on a built-in server in this process."""
+
+import asyncio
+import collections
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from realsys.config import RunConfig
+from realsys.data.serialization import frame, receive
+from realsys.dispatch.dispatcher import MAX_EXCUSED_FIRST_DEATHS
+from realsys.dispatch.eval_queue import EvalQueue
+from realsys.dispatch.rollout_pool import Staff
+from realsys.errors import ConfigError, RealsysError
+from realsys.launch.local import python_path
+from realsys.memory.entry_points import engine_options, plan_evaluation
+from realsys.rollout.eval_metrics import Answer, eval_rows, missed
+from realsys.runs.preflight import Inputs
+from realsys.runs.progress import say_skipped
+from realsys.terminal import say
+
+_WORKER = "the one process"
+_EXIT_SECONDS = 5.0
+
+
+def audition(run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Callable[[Answer], None]) -> list[Answer]:
+    """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    run = run.model_copy(update={"run_dir": os.devnull})  # rewards would add to the logs of a run that is there
+    with tempfile.TemporaryDirectory() as scratch, _server(run, inputs, checkpoint, scratch) as (url, key, context):
+        data = "eval" if run.data.eval else "train"
+        settings: dict[str, Any] = {
+            "run": run.model_dump(mode="json", by_alias=True),
+            "model_folder": inputs.model_folder,
+            "data": data,
+        }
+        settings |= {"url": url, "key": key, "context": context, "scratch": scratch}
+        return asyncio.run(_Evaluation(run, settings, show).answers())
+
+
+@contextlib.contextmanager
+def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: str) -> Iterator[tuple[str, str, int]]:
+    from realsys.models.tokenizer import load_tokenizer
+    from realsys.serving.api.http import HttpServer, bind
+    from realsys.serving.engine.opening import open_engine
+    from realsys.serving.standalone import Standalone
+
+    model_folder, with_adapter = inputs.model_folder, bool(checkpoint and run.trainer.lora)
+    decision = plan_evaluation(run, model_folder, inputs.prompt_tokens, with_adapter)
+    say("\n".join(decision.lines))
+    dtype, options = decision.plan.dtype, engine_options(decision.plan, run.server)
+    if with_adapter:  # as in training: merged into bfloat16, small changes would be lost
+        options, checkpoint = options | {"trainer": run.trainer, "adapter_from": checkpoint}, None
+    engine, _ = open_engine(str(checkpoint or model_folder), dtype, contextlib.ExitStack(), **options)
+    key = secrets.token_hex(24)
+    http = HttpServer(bind("127.0.0.1", 0, key), key)
+    server = Standalone(engine, load_tokenizer(model_folder, scratch), http, run.model)
+    (thread := threading.Thread(target=server.run, daemon=True)).start()
+    try:
+        yield http.url, key, engine.context
+    finally:
+        server.stop()
+        thread.join()
+
+
+class _Evaluation:
+    """Hands the rows to a process, and replaces one that dies, under the rules of a run's manager."""
+
+    def __init__(self, run: RunConfig, settings: dict[str, Any], show: Callable[[Answer], None]) -> None:
+        self._run, self._settings, self._show = run, settings, show
+        self._queue = EvalQueue(staff := Staff())
+        self._staff, self._surveyed = staff, False
+        self._unasked, self._unshown = collections.deque[int](), collections.deque[int]()
+        self._ended: dict[int, list[Answer]] = {}
+        self._misses: list[Answer] = []
+        self._has_worked = False
+
+    async def answers(self) -> list[Answer]:
+        deaths = 0
+        while not self._surveyed or self._unshown:
+            async with _process() as (process, reader, writer):
+                writer.write(frame(self._settings | {"survey": not self._surveyed}))
+                if (found := _checked(await receive(reader))) is not None:
+                    self._begin(found)
+                    await self._ask(reader, writer)
+            crowd, deaths = self._staff.lose(_WORKER), deaths + 1
+            if found is None or (self._unshown and not self._has_worked and deaths > MAX_EXCUSED_FIRST_DEATHS):
+                raise RealsysError(
+                    f"the process of the workflows and tools keeps ending, with code {process.returncode}"
+                )
+            for job in self._queue.lose(_WORKER, crowd):
+                self._end(job.row, missed(job.row, self._run.eval.samples, job.suspect.describe()))
+        answers = [answer for lines in self._ended.values() for answer in lines]
+        return sorted(answers + self._misses, key=lambda answer: answer["row"])
+
+    def _begin(self, found: dict[str, Any]) -> None:
+        self._staff.employ([_WORKER])
+        if self._surveyed:
+            return
+        path = getattr(self._run.data, self._settings["data"])
+        say_skipped(path, **found)
+        if len(found["skipped"]) == found["rows"]:
+            raise ConfigError(f"every prompt in {path} is over {found['limit']} tokens")
+        rows, self._misses = eval_rows(self._run.eval, **found)
+        say(f"asking {len(rows)} of the {found['rows']} prompts in {path}")
+        self._unasked += rows
+        self._unshown += rows
+        self._surveyed = True
+
+    async def _ask(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Returns once every row has ended, or the process has."""
+        queue, running = self._queue, {}
+        width = max(1, self._run.server.max_running // self._run.eval.samples)
+        while self._unshown:
+            while self._unasked and len(queue.waiting) + len(queue.running) < width:
+                queue.add(self._unasked.popleft())
+            for job in queue.start():
+                running[job.row] = job
+                writer.write(frame(job.row))
+            if (reply := _checked(await receive(reader))) is None:
+                return
+            queue.end(running.pop(reply["row"]), _WORKER)
+            self._has_worked = True
+            self._end(reply["row"], reply["answers"])
+
+    def _end(self, row: int, answers: list[Answer]) -> None:
+        self._ended[row] = answers
+        while self._unshown and self._unshown[0] in self._ended:
+            for answer in self._ended[self._unshown.popleft()]:
+                self._show(answer)
+
+
+@contextlib.asynccontextmanager
+async def _process() -> AsyncIterator[tuple["subprocess.Popen[bytes]", asyncio.StreamReader, asyncio.StreamWriter]]:
+    """The process keeps the terminal, for a debugger in a tool. It ends when its socket closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "realsys.rollout.eval_process", str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            env={**os.environ, "PYTHONPATH": python_path()},
+        )
+    reader, writer = await asyncio.open_connection(sock=ours)
+    try:
+        yield process, reader, writer
+    finally:
+        with contextlib.suppress(OSError):
+            ours.shutdown(socket.SHUT_RDWR)
+        writer.transport.abort()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS)
+        process.kill()
+        process.wait()
+
+
+def _checked(message: dict[str, Any] | None) -> dict[str, Any] | None:
+    if message and "error" in message:
+        raise (ConfigError if message["config"] else RealsysError)(message["error"])
+    return message

@@ -1,0 +1,107 @@
+"""The worker groups of a run, and each one's share of the machine."""
+
+import contextlib
+import math
+import os
+
+from realsys.config import Job, RunConfig
+from realsys.config.devices import Devices
+from realsys.control.group import WorkerGroup
+from realsys.control.registry import WORKER_TYPES
+from realsys.launch.local import LocalLauncher
+from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, gpu_ids
+from realsys.launch.resources import (
+    KEEP_MEMORY,
+    SHARED_CORES,
+    THREAD_VARIABLES,
+    split_cores,
+    thread_budget,
+    usable_cores,
+)
+
+_NO_GPUS = Devices()
+# Every pass of the trainer has another length. With fixed segments, torch's allocator would fragment the GPU's memory.
+_EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
+    """Threads for each worker of a type at its start. On a CPU, the built-in ones then borrow those that are idle."""
+    servers = run.workers["generation_server"].count
+    trainer, server = split_cores(cores, True, servers)
+    if run.rollout.max_staleness == 0 or run.colocate:  # they take turns
+        trainer, server = cores, split_cores(cores, False, servers)[1]
+    ranks, width = run.workers["model_worker"].count, run.server.tensor_parallel
+    return {"model_worker": max(1, trainer // ranks), "generation_server": max(1, server // width)}
+
+
+def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
+    """In the order in which they are configured: the five, and then the user's own."""
+    groups, threads = [], thread_budgets(job.run, usable_cores())
+    for name, settings in job.run.workers.items():
+        env, config = {}, settings.config
+        if name in WORKER_TYPES:
+            tunes_allocator = "PYTORCH_ALLOC_CONF" in {*os.environ, *settings.env}  # our variable would override it
+            env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
+            width = job.run.server.tensor_parallel if name == "generation_server" else 1
+            env |= KEEP_MEMORY if name in threads else {}
+            env |= _EXPANDABLE_SEGMENTS if name == "model_worker" and not tunes_allocator else {}
+            if width > 1:  # its ranks share a host, and NCCL admits anyone
+                env["NCCL_SOCKET_IFNAME"] = "lo"
+            env = {key: os.environ.get(key, value) for key, value in env.items()}
+            env |= thread_budget(math.ceil(settings.cpus / width) or threads.get(name, 1), os.environ, settings.env)
+            env |= {SHARED_CORES: "1"} if name in threads and _shares_cores(job.run) else {}
+            config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}
+        group = WorkerGroup(
+            name,
+            settings.worker or name,
+            settings.count,
+            config,
+            env=env | ({VISIBLE: ""} if settings.gpus == 0 else {}) | settings.env,
+            on_failure="restart" if settings.max_restarts else "end",
+            max_restarts=settings.max_restarts,
+            stable_after=math.inf,  # it is a new step that earns the restarts back
+            # The trainer checkpoints as it ends. It may stand still this long twice: until SIGTERM, and until SIGKILL.
+            stop_timeout=job.run.checkpoint.grace / 2 if name == "model_worker" else None,
+            external=settings.external,
+            gpus=devices.gpus.get(name, 0),
+            cpus=settings.cpus,
+            resources=settings.resources,
+            together=name == "model_worker" and settings.count > 1,
+            shares_gpus_with="generation_server" if name == "model_worker" and devices.colocated else None,
+        )
+        groups.append(group)
+    return groups
+
+
+def assign_gpus(run: RunConfig, devices: Devices) -> dict[str, list[list[str] | None]]:
+    """By type, the GPUs that each worker will see on this machine; None where the run does not set them.
+
+    Raises ConfigError if there are too few.
+    """
+    groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices)
+    if not any(group.gpus for group in groups):  # a launcher takes a tenth of a second to start
+        return {group.name: [_pinned_gpus(group)] * group.count for group in groups}
+    demands: dict[str, Demand] = {}
+    for group in groups:
+        demands[group.name] = group._demand(demands)
+    with contextlib.closing(LocalLauncher()) as launcher:
+        placer = LocalPlacer(launcher)
+        placer.check([(each, index) for each in demands.values() for index in range(each.workers)], growing=False)
+
+        def assign(group: WorkerGroup, index: int) -> list[str] | None:
+            given = placer._assign(demands[group.name], index) if demands[group.name].gpus else None
+            return _pinned_gpus(group) if VISIBLE in group.env else given
+
+        return {group.name: [assign(group, index) for index in range(group.count)] for group in groups}
+
+
+def _pinned_gpus(group: WorkerGroup) -> list[str] | None:
+    return gpu_ids(group.env[VISIBLE]) if VISIBLE in group.env else None
+
+
+def _shares_cores(run: RunConfig) -> bool:
+    """An outside server does not say when it is busy, and threads that the user has counted stay as they are."""
+    given = {*os.environ, *run.workers["model_worker"].env, *run.workers["generation_server"].env}
+    ranks = run.workers["model_worker"].count * run.server.tensor_parallel  # they wait for each other, and never lend
+    alone = run.launcher == "local" and ranks == 1 and not any(each.cpus for each in run.workers.values())
+    return alone and run.server.backend == "builtin" and given.isdisjoint(THREAD_VARIABLES)

@@ -1,0 +1,139 @@
+"""Between the engine's thread and the HTTP handlers: sequences and jobs go one way, and news of them the other."""
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, Literal, TypeVar
+
+from realsys.limits import MAX_QUEUED_PIXEL_BYTES
+from realsys.serving.api.http import HttpServer, Refusal
+from realsys.serving.api.prompts import Preparer
+from realsys.serving.engine import Engine
+from realsys.serving.engine.sequence import Sequence
+
+MAX_QUEUED = 16384
+
+T = TypeVar("T")
+
+
+class Frontend:
+    """`poll` is for the engine's thread, which `wake` rouses. All else is for the handlers."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Any,
+        http: HttpServer,
+        wake: Callable[[], None],
+        name: str = "",
+        max_queued: int = MAX_QUEUED,
+    ) -> None:
+        self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
+        self.preparer = Preparer(engine, tokenizer)
+        self.special_ids = frozenset(token for token, word in tokenizer.added_tokens_decoder.items() if word.special)
+        self._wake, self._max_queued = wake, max_queued
+        self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}
+        self._jobs: collections.deque[tuple[Callable[[], bool], Callable[[], Any], Future[Any]]] = collections.deque()
+        if engine.ranks:
+            engine.ranks.watch(wake)
+
+    def poll(self) -> bool:
+        """Make a step and run the jobs that are due. Returns whether there is more to do."""
+        if self.engine.ranks:
+            self.engine.ranks.check()
+        if self.engine.busy:
+            self.engine.cores.claim()
+        self._announce(self.engine.step())
+        for _ in range(len(self._jobs)):
+            due, job, future = self._jobs.popleft()
+            if not due():
+                self._jobs.append((due, job, future))
+            elif future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+        if not self.engine.busy:
+            self.engine.cores.rest()
+        return self.engine.busy or self.engine.has_cancelled
+
+    async def between_steps(self, job: Callable[[], T], once: Callable[[], bool] = lambda: True) -> T:
+        future: Future[T] = Future()
+        self._jobs.append((once, job, future))
+        self._wake()
+        return await asyncio.wrap_future(future)
+
+    @contextlib.contextmanager
+    def generating(self, sequences: list[Sequence], interval: int | None) -> Iterator[asyncio.Event]:
+        """Run all of `sequences` or none. The event is set when one ends, and at every `interval` tokens."""
+        self._check_room(sequences)
+        news = asyncio.Event()
+        self._listeners.update(dict.fromkeys(sequences, (news, interval)))
+        self.engine.waiting.extend(sequences)
+        self._wake()
+        try:
+            yield news
+        finally:
+            self._cancel([sequence for sequence in sequences if not sequence.finish])
+            for sequence in sequences:
+                del self._listeners[sequence]
+
+    async def abort(self, chosen: Callable[[Sequence], bool] = lambda _: True) -> int:
+        """End requests with what they have so far. Returns how many, once they have ended."""
+        sequences = [sequence for sequence in self._listeners if not sequence.finish and chosen(sequence)]
+        self._cancel(sequences)
+        await self.between_steps(lambda: None, lambda: all(sequence.finish for sequence in sequences))
+        return len(sequences)
+
+    async def pause(self, running: Literal["abort", "finish", "retract", "keep"]) -> None:
+        """New requests are held until `resume`."""
+        engine = self.engine
+        if running == "finish" and engine.paused != "frozen":
+            engine.paused = "draining"
+            await self.between_steps(lambda: None, lambda: engine.drained or engine.paused != "draining")
+            return
+        engine.paused = "frozen"
+        if running == "abort":
+            await self.abort()
+        else:
+            await self.between_steps(engine.retract if running == "retract" else lambda: None)
+
+    def resume(self) -> None:
+        self.engine.paused = None
+        self._wake()
+
+    def _cancel(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.cancelled = True
+        if sequences:
+            self.engine.has_cancelled = True
+            self._wake()
+
+    def _check_room(self, sequences: list[Sequence]) -> None:
+        if self.engine.version is None:
+            raise Refusal(503, "the server holds no weights that it may serve; try again")
+        if len(sequences) > self._max_queued:
+            raise Refusal(400, f"the prompts times n come to more than the queue's {self._max_queued} places")
+        if len(self.engine.waiting) + len(sequences) > self._max_queued:
+            raise Refusal(503, f"the queue of {self._max_queued} requests is full; try again")
+        if any(sequence.images for sequence in sequences):
+            held = {sequence.images for sequence in self._listeners if sequence.images}
+            if sum(images.size for images in held) > MAX_QUEUED_PIXEL_BYTES:
+                raise Refusal(503, "the queue is full of images; try again")
+
+    def _announce(self, sequences: list[Sequence]) -> None:
+        due = set()
+        for sequence in sequences:
+            news, interval = self._listeners.get(sequence, (None, None))
+            count = len(sequence.output)
+            if news and (sequence.finish or (interval and (count == 1 or count % interval == 0))):
+                due.add(news)
+        if due:
+            self.http.background.loop.call_soon_threadsafe(_set_all, due)
+
+
+def _set_all(events: set[asyncio.Event]) -> None:
+    for event in events:
+        event.set()

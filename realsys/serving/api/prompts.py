@@ -1,0 +1,165 @@
+"""From what a request asks for to sequences that the engine can run. Errors name the request's field."""
+
+import asyncio
+import contextlib
+import functools
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from realsys.errors import ConfigError
+from realsys.limits import MAX_REQUEST_PIXEL_BYTES, MAX_SEQUENCES, TOO_LARGE, is_too_large, surely_over
+from realsys.models.loading import end_tokens
+from realsys.models.vision import ImageReader, Images, sees
+from realsys.serving.api.settings import Settings
+from realsys.serving.engine import Engine
+from realsys.serving.engine.sequence import Sequence
+from realsys.serving.guidance import Guide, Guides
+from realsys.serving.text import StopStrings
+
+
+@dataclass
+class Prompt:
+    content: str | list[int]
+    settings: Settings
+    field: str  # the request's name for the content
+    images: tuple[str, ...] = ()
+    images_field: str = "images"  # and its name for the images
+    add_special_tokens: bool = True
+    # As in `Sequence`:
+    rid: str = ""
+    salt: str = ""
+    earlier: int = 0
+    top_logprobs: int = 0
+    score_prompt: bool = False
+    wants_mask: bool = False
+
+
+@contextlib.contextmanager
+def naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{field}: {error}") from None
+
+
+class Preparer:
+    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+        self._engine, self._tokenizer = engine, tokenizer
+        self.end_tokens = end_tokens(engine.model.generation_config, tokenizer)
+        self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
+        self.reader = ImageReader(engine.model.name_or_path) if sees(engine.model) else None
+        self._read = functools.lru_cache(4)(self._read_anew)  # a group's requests come one by one
+        self._threads = ThreadPoolExecutor(4, "realsys-prompts")
+
+    async def prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
+        """The `n` sequences of each prompt."""
+        if not 0 < sum(prompt.settings.n for prompt in prompts) <= MAX_SEQUENCES:
+            raise ConfigError(f"the prompts times n must come to between 1 and {MAX_SEQUENCES} sequences")
+        if any(isinstance(each.content, str) or each.images or _guided(each.settings) for each in prompts):
+            return await asyncio.wrap_future(self._threads.submit(self._prepare, prompts))  # these can take seconds
+        return self._prepare(prompts)
+
+    def _prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
+        groups, seen = [], set()
+        for prompt in prompts:
+            groups.append(self._sequences(prompt))
+            if images := groups[-1][0].images:
+                seen.add(images)
+                if sum(each.size for each in seen) > MAX_REQUEST_PIXEL_BYTES:
+                    most = MAX_REQUEST_PIXEL_BYTES >> 30
+                    raise ConfigError(f"{prompt.images_field}: they take over {most} GiB; send fewer")
+        return groups
+
+    def _sequences(self, prompt: Prompt) -> list[Sequence]:
+        settings, engine = prompt.settings, self._engine
+        ids, images = self._encode(prompt)
+        budget = max(1, engine.context - len(ids)) if settings.max_tokens is None else settings.max_tokens
+        with naming(f"{prompt.field} and {settings.spelling('max_tokens')}"):
+            engine.check_room(len(ids), budget)
+        named = {prompt.field: ids, "stop_token_ids": settings.stop_token_ids, "logit_bias": list(settings.logit_bias)}
+        for name, tokens in named.items():
+            with naming(name):
+                engine.check_ids(tokens)
+        if settings.min_tokens > prompt.earlier + budget:
+            raise ConfigError(f"{settings.spelling('min_tokens')} is over {settings.spelling('max_tokens')}")
+        if prompt.earlier >= len(ids):
+            raise ConfigError("earlier must be less than the length of the prompt")
+        guide = self._guide(settings, ids[len(ids) - prompt.earlier :]) if _guided(settings) else None
+        stops = StopStrings(settings.stop, self._tokenizer) if settings.stop else None
+        stop_ids, rid = frozenset(settings.stop_token_ids), prompt.rid or uuid.uuid4().hex
+        sequences = [
+            Sequence(
+                ids,
+                budget,
+                settings.temperature if settings.temperature >= 1e-6 else 0.0,
+                settings.top_p,
+                settings.top_k if 0 < settings.top_k < engine.vocabulary else None,
+                stop_ids if settings.ignore_eos else stop_ids | self.end_tokens,
+                min_p=settings.min_p,
+                min_new_tokens=settings.min_tokens,
+                frequency_penalty=settings.frequency_penalty,
+                presence_penalty=settings.presence_penalty,
+                repetition_penalty=settings.repetition_penalty,
+                logit_bias=settings.logit_bias,
+                stops=stops,
+                guide=guide and guide.copy(),
+                images=images,
+                earlier=prompt.earlier,
+                salt=prompt.salt,
+                score_prompt=prompt.score_prompt,
+                top_logprobs=prompt.top_logprobs,
+                wants_mask=prompt.wants_mask,
+                rid=rid,
+            )
+            for _ in range(settings.n)
+        ]
+        if settings.seed is not None:
+            for copy, sequence in enumerate(sequences):
+                sequence.seed = settings.seed + copy
+        return sequences
+
+    def _encode(self, prompt: Prompt) -> tuple[list[int], Images | None]:
+        content, context = prompt.content, self._engine.context
+        with naming(prompt.field):
+            if self._surely_too_long(content):
+                raise ValueError(f"it does not fit the context of {context} tokens")
+            if isinstance(content, str) and not prompt.images:
+                special = prompt.add_special_tokens
+                content = self._tokenizer.encode(content, add_special_tokens=special, verbose=False)
+            if not content:
+                raise ValueError("the prompt is empty")
+        if not prompt.images:
+            return list(content), None  # type: ignore[arg-type]
+        with naming(prompt.images_field):
+            return self._read(content if isinstance(content, str) else tuple(content), prompt.images)
+
+    def _surely_too_long(self, content: str | list[int]) -> bool:
+        if not isinstance(content, str):
+            return len(content) > self._engine.context * 2  # a nearer miss gets the exact counts in its message
+        content.encode()  # half of a surrogate pair is no text
+        if is_too_large(content):
+            raise ValueError(f"it {TOO_LARGE}")
+        return surely_over(self._engine.context, content, functools.partial(self._tokenizer.encode, verbose=False))
+
+    def _read_anew(self, content: str | tuple[int, ...], images: tuple[str, ...]) -> tuple[list[int], Images]:
+        if not self.reader:
+            raise ValueError("this model does not read images")
+        return self.reader.read(content if isinstance(content, str) else list(content), list(images))
+
+    def _guide(self, settings: Settings, earlier: list[int]) -> Guide:
+        with naming(settings.spelling("json_schema" if settings.regex is None else "regex")):
+            if settings.regex is not None and settings.json_schema is not None:
+                raise ValueError("give a regular expression or a JSON schema, not both")
+            if settings.ignore_eos:
+                raise ValueError("guidance ends an answer by the end token, so it can't go with ignore_eos")
+            guide = self._guides.make(settings.regex, settings.json_schema)
+            if problem := next(filter(None, map(guide.advance, earlier)), None):
+                raise ValueError(problem)
+            return guide
+
+
+def _guided(settings: Settings) -> bool:
+    return settings.regex is not None or settings.json_schema is not None

@@ -1,0 +1,148 @@
+"""The routes of TRL 0.22's `trl vllm-serve`. Each ends in a slash, and weights come over a torch process group."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+from aiohttp import web
+from pydantic import Field
+
+from realsys.errors import ConfigError
+from realsys.serving.api.answers import finish, prepare
+from realsys.serving.api.frontend import Frontend
+from realsys.serving.api.http import Body, Handler, LenientBody, Refusal, read_body, read_json
+from realsys.serving.api.prompts import Prompt
+from realsys.serving.api.settings import Many, Settings, Whole
+from realsys.serving.api.updates import GROUP_SECONDS, Updates
+from realsys.validation import validate
+from realsys.weights.transports.process_group import TRL_GROUP, Spec, check_backend, host_store
+from realsys.weights.version import WeightsRefused
+
+
+class _Generate(Settings):
+    UNSUPPORTED = ("truncate_prompt_tokens",)
+
+    prompts: Many[str]
+    images: Many[str | None] = []
+    regex: str | None = Field(None, alias="guided_decoding_regex")
+
+
+class _Init(LenientBody):
+    port: Annotated[int, Field(ge=0, le=65535)]
+    world_size: Annotated[int, Field(ge=2, le=2)]
+    backend: str | None = None  # our own
+
+
+class _Tensor(Body):
+    name: str
+    dtype: str
+    shape: Many[Whole]
+    more: bool = False  # our own: further tensors belong to this update
+
+
+class _Backlog:
+    """Work that is done after its request was answered. The client waits for that answer before it does its part."""
+
+    def __init__(self) -> None:
+        self._last: asyncio.Task[None] | None = None
+
+    def add(self, work: Callable[[], Awaitable[None]], *, first: bool = False) -> None:
+        async def run(before: asyncio.Task[None] | None) -> None:
+            if before:
+                await before  # if that failed, this belongs to a spoilt update
+            await work()
+
+        self._last = asyncio.create_task(run(None if first else self._last))
+        self._last.add_done_callback(lambda task: task.cancelled() or task.exception())  # it has been logged
+
+    async def settle(self) -> None:
+        """Wait for all of it. A failure is raised once."""
+        if last := self._last:
+            await asyncio.wait([last])
+            if last is self._last:
+                self._last = None
+                if error := last.exception():
+                    raise Refusal(400, str(error))
+
+
+def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
+    backlog = _Backlog()
+
+    async def health(request: web.Request) -> dict[str, str]:
+        return {"status": "ok"}
+
+    async def world_size(request: web.Request) -> dict[str, int]:
+        return {"world_size": 1}
+
+    async def generate(request: web.Request) -> dict[str, Any]:
+        fields = await read_json(request)
+        if not isinstance(more := fields.pop("generation_kwargs", None) or {}, dict):
+            raise ConfigError("generation_kwargs should be a JSON object")
+        body = validate(_Generate, fields | more)
+        if len(images := body.images or [None] * len(body.prompts)) != len(body.prompts):
+            raise ConfigError(f"images has {len(images)} entries for {len(body.prompts)} prompts")
+        pairs = zip(body.prompts, images, strict=True)
+        answers = await prepare(frontend, [Prompt(text, body, "prompts", (x,) if x else ()) for text, x in pairs])
+        with contextlib.suppress(Refusal):  # the old version serves, and the sender has been told
+            await backlog.settle()
+        await finish(frontend, answers, may_abort=False)
+        return {
+            "completion_ids": [answer.sequence.output for answer in answers],
+            "logprobs": [answer.sequence.logprobs for answer in answers],
+            "prompt_ids": [answer.sequence.prompt for answer in answers[:: body.n]],
+        }
+
+    async def join(request: web.Request) -> dict[str, Any]:
+        body = await read_body(request, _Init)
+        if (backend := body.backend) is None:
+            raise ConfigError("backend must be given: TRL's NCCL communicator is not spoken, so use realsys.TRLClient")
+        check_backend(backend)
+        updates.check_room()
+        updates.leave(TRL_GROUP)  # its store may hold the port
+        try:
+            store = host_store(frontend.http.host, body.port, 2, GROUP_SECONDS)
+        except OSError as error:
+            raise ConfigError(f"port: {body.port} can't be used: {error.strerror}") from None
+        backlog.add(lambda: updates.join(TRL_GROUP, store, 0, 2, backend, sender=1), first=True)
+        return {"message": "the group is being set up", "port": store.port}
+
+    async def tensor(request: web.Request) -> dict[str, str]:
+        async def receive() -> None:
+            if not updates.bracketed:
+                updates.begin()
+            await updates.receive(TRL_GROUP, [spec])
+            if not body.more:
+                await updates.end(partial=True)
+
+        try:
+            body = await read_body(request, _Tensor)
+            await backlog.settle()
+            updates.check(TRL_GROUP, spec := Spec.parse(body.name, body.dtype, body.shape))
+        except (WeightsRefused, ConfigError, Refusal) as error:
+            updates.discard()
+            raise Refusal(400, str(error)) from None
+        backlog.add(receive)
+        return {"message": "send the tensor"}
+
+    async def reset(request: web.Request) -> dict[str, str]:
+        await backlog.settle()
+        await frontend.between_steps(frontend.engine.forget_prompts)
+        return {"message": "the prefix cache is empty"}
+
+    async def leave(request: web.Request) -> dict[str, str]:
+        with contextlib.suppress(Refusal):
+            await backlog.settle()
+        if updates.leave(TRL_GROUP):
+            updates.discard()
+        return {"message": "the group is closed"}
+
+    return {
+        "GET /health/": health,
+        "GET /get_world_size/": world_size,
+        "POST /generate/": generate,
+        "POST /init_communicator/": join,
+        "POST /update_named_param/": tensor,
+        "POST /reset_prefix_cache/": reset,
+        "POST /close_communicator/": leave,
+    }

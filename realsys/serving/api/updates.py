@@ -1,0 +1,176 @@
+"""New weights for a server that stands alone. They are received while the old ones serve, and swapped when whole."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from realsys.background import in_thread
+from realsys.errors import ConfigError
+from realsys.models.loading import load_model
+from realsys.serving.api.frontend import Frontend
+from realsys.weights.staging import Staging, read_folder
+from realsys.weights.transports.process_group import Group, Spec
+from realsys.weights.version import WeightsRefused
+
+GROUP_SECONDS = 300.0
+MAX_GROUPS = 16  # a trainer that is killed leaves its own behind
+
+T = TypeVar("T")
+
+_log = logging.getLogger("realsys")
+
+
+@dataclass
+class _Link:
+    group: Group
+    sender: int
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # broadcasts pair up by their order
+
+
+class Updates:
+    """A method that fails raises WeightsRefused, and leaves the old version serving.
+
+    Most senders don't say where an update ends. It ends when every tensor has come; and short of that, unfinished, at
+    `end`, or when a name, or another label, shows that the next has begun.
+    """
+
+    def __init__(self, frontend: Frontend, partial: bool, refusal: str | None = None) -> None:
+        self._refusal = refusal  # why this server takes no update at all
+        self._frontend, self._engine, self._partial = frontend, frontend.engine, partial
+        self._links: dict[str, _Link] = {}
+        self._staging = Staging(self._engine.model)
+        self._label: str | None = None
+        self._swapping = asyncio.Lock()  # versions serve in the order in which they became whole
+        self.bracketed = False  # between `begin` and `end`, only `end` swaps
+
+    async def from_folder(self, folder: str, label: str | None) -> None:
+        self.discard()
+        with _refusing():
+            self.check_room()
+            staging, tensors = Staging(self._engine.model), await self._aside(read_folder, folder)
+            if self._engine.weights.keys() - tensors.keys() and Path(folder, "config.json").is_file():
+                # Some models are stored under other names than they have in memory. Loading one changes torch's
+                # default dtype for a moment, so no step may run beside it.
+                tensors = await self._frontend.between_steps(lambda: self._load(folder))
+            await self._aside(staging.add, tensors)
+            await self._swap(staging.take(partial=False), label)
+
+    async def join(self, name: str, store: Any, rank: int, size: int, backend: str, sender: int) -> None:
+        self.leave(name)
+        self.discard()
+        with _refusing():
+            group = await in_thread(Group, store, name, rank, size, backend, GROUP_SECONDS, self._engine.device)
+        self._links[name] = _Link(group, sender)
+        if len(self._links) > MAX_GROUPS:
+            self.leave(next(iter(self._links)))
+
+    def leave(self, name: str) -> bool:
+        return self._links.pop(name, None) is not None
+
+    def check(self, name: str, spec: Spec) -> None:
+        with _refusing():
+            self._link(name)
+            self._staging.check(spec.name, spec.shape)
+
+    async def receive(self, name: str, specs: list[Spec], label: str | None = None, flattened: bool = False) -> None:
+        """One bucket. It is received before it is checked, or its sender would wait until it times out."""
+        link = self._link(name)
+        if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
+            raise WeightsRefused("the shapes come to far more than the whole model")
+        async with link.turn:
+            relabelled = label and self._label and label != self._label
+            if relabelled or self._staging.names & {spec.name for spec in specs}:
+                self._restart()
+            staging, self._label = self._staging, label or self._label
+            with _refusing():
+                try:
+                    tensors = await in_thread(link.group.receive, specs, link.sender, flattened)
+                except RuntimeError as error:
+                    if self._links.get(name) is link:
+                        self.leave(name)
+                    staging.spoil(f"its sender was lost ({error})")
+                    raise
+                if staging is not self._staging:
+                    raise WeightsRefused("another update has begun")
+                if not staging.is_echo(tensors):
+                    await self._aside(staging.add, tensors)
+            if staging is self._staging and not staging.lacking and not self.bracketed:
+                await self.end()
+
+    def begin(self) -> None:
+        self.discard()
+        self.bracketed = True
+
+    async def end(self, partial: bool = False) -> None:
+        staging, label, self.bracketed = self._staging, self._label, False
+        self._staging, self._label = Staging(self._engine.model), None
+        if staging.names:
+            with _refusing():
+                await self._swap(staging.take(partial or self._partial), label)
+
+    def discard(self) -> None:
+        self._restart()
+        self.bracketed = False
+
+    async def relabel(self, label: str) -> None:
+        def change() -> None:
+            if self._engine.version is not None:
+                self._engine.version = _version(label)
+
+        await self._frontend.between_steps(change)
+
+    def check_room(self) -> None:
+        """An update that was tried would take the memory that running requests need."""
+        if self._refusal:
+            raise WeightsRefused(self._refusal)
+
+    def _link(self, name: str) -> _Link:
+        if name not in self._links:
+            raise WeightsRefused(f"there is no group named {name!r:.80}; set it up first")
+        return self._links[name]
+
+    def _restart(self) -> None:
+        if self._staging.names:
+            _log.warning("an update that was never finished is dropped")
+        self._staging, self._label = Staging(self._engine.model), None
+
+    def _load(self, folder: str) -> dict[str, Tensor]:
+        model = load_model(folder, self._engine.model.dtype, torch.device("cpu"))
+        return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+    async def _aside(self, function: Callable[..., T], *args: Any) -> T:
+        return await in_thread(self._engine.cores.aside, function, *args)
+
+    async def _swap(self, tensors: dict[str, Tensor], label: str | None) -> None:
+        def swap() -> None:
+            self._engine.swap(new, _version(label) if label else _after(self._engine.version or 0))
+
+        async with self._swapping:
+            new = await self._aside(self._engine.prepare, tensors)
+            await self._frontend.between_steps(swap)
+
+
+def _version(label: str) -> int | str:
+    return int(label) if re.fullmatch("0|[1-9][0-9]{0,17}", label) else label
+
+
+def _after(version: int | str) -> int | str:
+    return version + 1 if isinstance(version, int) else f"{version}+"
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """It is logged too: some senders retry, and never show the first answer."""
+    try:
+        yield
+    except (WeightsRefused, ConfigError, RuntimeError, OSError) as error:
+        _log.warning(message := f"the update is refused, and the old weights go on serving: {error}")
+        raise WeightsRefused(message) from None

@@ -1,0 +1,105 @@
+"""The built-in engine as a run's server."""
+
+import collections
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+from realsys.config import Job
+from realsys.config.devices import SERVER
+from realsys.memory.entry_points import engine_options, own_memory, plan_in_worker
+from realsys.models.cpu.cores import Cores
+from realsys.models.tokenizer import load_tokenizer
+from realsys.protocol import Version
+from realsys.serving.api import sglang
+from realsys.serving.api.frontend import Frontend
+from realsys.serving.api.http import HttpServer
+from realsys.serving.engine import Prepared
+from realsys.serving.engine.opening import open_engine
+from realsys.serving.engine.sleep import PARTS
+from realsys.weights.probe import check_probe
+from realsys.weights.receiver import Receive
+from realsys.weights.version import ProbeMismatch, WeightsRefused
+
+
+class Inside:
+    def __init__(
+        self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], receive: Receive, owned: ExitStack
+    ) -> None:
+        run, self._receive = job.run, receive
+        first = run.first_device(index)
+        plan = plan_in_worker(job, SERVER, index, lambda: own_memory(first))
+        options = engine_options(plan, run.server)
+        self.engine, self._adapter = open_engine(
+            job.model_folder, plan.dtype, owned, first_device=first, trainer=run.trainer, **options
+        )
+        self.engine.version = None  # the run may be far past the weights in the model's folder
+        if not self.engine.batched:
+            print("this architecture takes the plain path, which generates one sequence at a time")
+        self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
+        self._arrivals = collections.deque[tuple[Version, Future[float]]]()
+        self._preparing: Future[Prepared] | None = None  # of the first arrival: the plan has room for one staged copy
+        self._bedtimes: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
+        self._drains = run.server.drain_for_updates
+        self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
+        owned.callback(self.engine.cores.rest)
+        self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder, job.weights_folder), http, wake)
+        http.start(sglang.routes(self._frontend))
+
+    def poll(self) -> bool:
+        while self._preparing and self._preparing.done():
+            if self._drains and not self.engine.drained and not self._preparing.exception():
+                self.engine.paused = "draining"
+                break
+            self.engine.paused = None
+            self._take(self._preparing, *self._arrivals.popleft())
+            self._preparing = None
+            self._prepare_next()
+        while self._bedtimes and not self._arrivals:
+            self.engine.sleep(PARTS)
+            self._bedtimes.pop().set_result(None)
+        return self._frontend.poll() or bool(self.engine.paused)
+
+    def load(self, version: Version) -> Future[float]:
+        """Receive and check a version while the old one serves. Then swap, and probe it."""
+        self.engine.wake(PARTS)
+        reply: Future[float] = Future()
+        self._arrivals.append((version, reply))
+        self._prepare_next()
+        return reply
+
+    def sleep(self) -> Future[None]:
+        """Give up the device's memory, once a version that is on its way has come. Requests wait, and lose nothing."""
+        self._bedtimes.append(Future())
+        return self._bedtimes[-1]
+
+    def rise(self) -> None:
+        while self._bedtimes:
+            self._bedtimes.pop().set_result(None)
+        self.engine.wake(PARTS)
+
+    def info(self) -> dict[str, Any]:
+        engine = self.engine
+        counts = {"running": len(engine.running), "waiting": len(engine.waiting), "generated": engine.generated}
+        counts["preempted"] = engine.preempted
+        return {"context": engine.context, "version": engine.version, "asleep": bool(engine.asleep), **counts}
+
+    def _prepare_next(self) -> None:
+        if self._arrivals and not self._preparing:
+            self._preparing = self._reader.submit(self.engine.cores.aside, self._prepare, self._arrivals[0][0])
+            self._preparing.add_done_callback(lambda _: self._wake())
+
+    def _prepare(self, version: Version) -> Prepared:
+        return self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))
+
+    def _take(self, preparing: Future[Prepared], version: Version, reply: Future[float]) -> None:
+        try:
+            self.engine.swap(preparing.result(), version["number"])
+            # No step runs between the swap and the probe, so a version that fails the probe samples nothing.
+            reply.set_result(check_probe(version, self.engine.probe(version["probe_ids"]), self.engine.model.dtype))
+        except WeightsRefused as error:
+            reply.set_exception(error)
+        except ProbeMismatch as error:
+            self.engine.version = None
+            reply.set_exception(error)

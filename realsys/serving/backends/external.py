@@ -1,0 +1,174 @@
+"""SGLang or vLLM as a run's server. Nothing that it says of an update is believed until its log-probabilities agree."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from realsys.background import in_thread
+from realsys.clients.address import server_url
+from realsys.clients.connection import Connections, Refused, Unavailable
+from realsys.clients.llm_client import BACKENDS
+from realsys.clients.vllm import VLLMServer
+from realsys.config import OUTSIDE_START_SECONDS, Job
+from realsys.config.devices import SERVER
+from realsys.errors import ConfigError, RealsysError
+from realsys.launch.hardware import host_memory, survey_gpus
+from realsys.launch.local import scratch_in_memory
+from realsys.memory.entry_points import plan_in_worker
+from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
+from realsys.models.lora import Adapter
+from realsys.models.tokenizer import load_tokenizer
+from realsys.protocol import Version
+from realsys.serving.api.http import HttpServer
+from realsys.serving.backends.external_process import ServerProcess, server_gpus
+from realsys.serving.backends.proxy import Relay
+from realsys.weights.export import Exporter
+from realsys.weights.probe import check_probe, probe_ids
+from realsys.weights.receiver import Receive
+
+ADOPTION_SECONDS = 120.0
+_ASK_AGAIN_SECONDS = 0.25
+
+
+class Outside:
+    """If the server is lost, `poll` raises. The worker's replacement then starts another, or waits for the URL."""
+
+    def __init__(
+        self,
+        job: Job,
+        index: int,
+        http: HttpServer,
+        wake: Callable[[], None],
+        receive: Receive,
+        owned: contextlib.ExitStack,
+    ) -> None:
+        self._run, self._wake, self._receive, self._background = job.run, wake, receive, http.background
+        self._loss: str | None = None
+        self._turn, self._morning = asyncio.Lock(), Future[None]()  # an update and a sleep never overlap
+        urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder, job.weights_folder)
+        gpu = None if urls else next(iter(survey_gpus(server_gpus(job, index)[:1])), None)
+        plan = job.plan if urls else plan_in_worker(job, SERVER, index, lambda: (gpu or host_memory(), bool(gpu)))
+        self._dtype = choose_dtype(plan.dtype if plan else job.run.dtype, torch.device("cpu"))
+        model = load_model(job.model_folder, self._dtype, torch.device("cpu"))
+        self._adapter = None
+        if lora := job.run.trainer.lora:
+            base = load_model(job.model_folder, self._dtype, torch.device("cpu"))
+            self._adapter = Adapter(base, lora, job.run.trainer.freeze_vision)
+        exports = _export_folder(job, sum(each.nbytes for each in model.parameters()), owned)
+        self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"))
+        owned.callback(self._exporter.close)
+        process, unix_socket = None, None
+        deadline = time.monotonic() + (ADOPTION_SECONDS if urls else OUTSIDE_START_SECONDS - 60)
+        if urls:
+            url, key = server_url(urls[index]), os.environ.get("REALSYS_API_KEY")
+        else:
+            assert plan
+            process = ServerProcess(job, index, self._exporter.write({}), plan, gpu, key := os.urandom(16).hex())
+            owned.callback(process.close)
+            print(f"starting {job.run.server.backend}", flush=True)
+            url, unix_socket = process.url, process.wait_for_socket(deadline)
+        connections = Connections(key, unix_socket)
+        owned.callback(http.close, connections.close)
+        self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
+        self._relay = Relay(self._server, tokenizer, self._lose)
+        self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
+        self._server.context = min(self._server.context or 1 << 62, context_length(model))
+        http.start({"POST /generate": self._relay.generate})
+
+    def poll(self) -> bool:
+        if self._loss:
+            raise RealsysError(self._loss)
+        return False
+
+    def load(self, version: Version) -> Future[float]:
+        self.rise()
+        return self._background.submit(self._load(version))
+
+    def sleep(self) -> Future[None]:
+        self.rise()
+        fallen, self._morning = Future[None](), Future()
+        self._background.submit(self._nap(fallen, self._morning))
+        return fallen
+
+    def rise(self) -> None:
+        if not self._morning.done():
+            self._morning.set_result(None)
+
+    def info(self) -> dict[str, Any]:
+        relay, server = self._relay, self._server
+        counts = {"running": relay.running, "waiting": 0, "generated": relay.generated}
+        return {"context": server.context, "version": server.version if relay.serving else None, **counts}
+
+    async def _load(self, version: Version) -> float:
+        folder = await in_thread(self._export, version)
+        async with self._turn, self._server.held():
+            self._relay.serving = False
+            try:
+                await self._server.load(folder, version["number"])
+                logprobs = await self._server.score(version["probe_ids"])
+            except (Unavailable, Refused) as error:  # it may hold anything now
+                self._lose(f"{self._run.server.backend} failed at version {version['number']}: {error}")
+                return await asyncio.Future()  # no answer: the manager would take it for a refusal, and might give up
+            gap = check_probe(version, logprobs, self._dtype)
+            self._relay.serving = True
+        return gap
+
+    async def _nap(self, fallen: Future[None], morning: Future[None]) -> None:
+        try:
+            async with self._turn, self._server.asleep():
+                fallen.set_result(None)
+                await asyncio.wrap_future(morning)
+        except Exception as error:  # nobody awaits this task, and the master would wait on for `fallen`
+            self._lose(f"{self._run.server.backend} failed to sleep or to wake: {error}")
+
+    def _export(self, version: Version) -> str:
+        """An adapter is merged here, so that the server needs to know nothing of it."""
+        if self._adapter:
+            return self._exporter.write(self._adapter.merged(self._receive(version, self._adapter.weights)))
+        return self._exporter.write(self._receive(version, self._exporter.weights))
+
+    async def _meet(self, process: ServerProcess | None, ids: list[int], deadline: float) -> None:
+        server, backend = self._server, self._run.server.backend
+        if process:
+            self._watch = asyncio.ensure_future(in_thread(lambda: self._lose(process.wait())))
+        for attempt in itertools.count():
+            self.poll()
+            try:
+                await server.check()
+                break
+            except Unavailable as error:
+                if time.monotonic() > deadline:
+                    raise RealsysError(f"{backend} did not come up: {error}") from None
+                if not process and not attempt:
+                    print(f"waiting up to {ADOPTION_SECONDS:g} s for {backend}: {error}", flush=True)
+            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+        if isinstance(server, VLLMServer):
+            server.check_sampling(self._run.sampling)
+        # One step of training changes less than rounding does, so the probe alone could miss a reload that is ignored.
+        await server.load(await in_thread(self._exporter.write_uniform), 0)
+        if not max(logprobs := await server.score(ids)) - min(logprobs) < 0.1:
+            raise ConfigError(
+                f"{backend} at {server.url} answers 200 to new weights, and goes on with the old. If the model has "
+                "tied embeddings, start it from a copy with `tie_word_embeddings: false` and its own lm_head.weight"
+            )
+
+    def _lose(self, reason: str) -> None:
+        self._loss = self._loss or reason
+        self._wake()
+
+
+def _export_folder(job: Job, size: int, owned: contextlib.ExitStack) -> str:
+    if job.run.server.urls:
+        return job.run.run_dir  # another machine can share the run's folder, but not this one's memory
+    if job.run.network.weights == "auto" and os.path.isdir(job.weights_folder):
+        return job.weights_folder
+    room = 3 * size * job.run.workers["generation_server"].count  # two exports, with an output head of their own
+    return scratch_in_memory(room, owned)

@@ -1,0 +1,152 @@
+"""An SGLang or vLLM process that a worker owns. Other users can't call it, and it dies with the worker."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from realsys.config import Job
+from realsys.config.plan import Plan
+from realsys.errors import ConfigError, RealsysError
+from realsys.launch.capped_log import CappedLog
+from realsys.launch.hardware import Memory
+from realsys.launch.local import LocalLauncher
+from realsys.launch.private_store import MAX_SOCKET_PATH
+from realsys.launch.reaper import GRACE_SECONDS, end_processes
+from realsys.launch.resources import thread_budget
+from realsys.masking import StreamMask, add_secrets
+from realsys.models.host_files import check_run_folder
+
+_SHOWN_LINES = 25
+_LARGEST_SHARE = 0.92  # vLLM's own default
+# Only `--api-key` guards all of SGLang's routes, and on a command line every user could read the key. So this adds it
+# within the process, and then does what `python -m` does.
+_WITH_KEY = (
+    "import os, runpy, sys; module = sys.argv.pop(1); "
+    "sys.argv[1:1] = ['--api-key', os.environ['SGLANG_ADMIN_API_KEY']]; "
+    "runpy.run_module(module, run_name='__main__', alter_sys=True)"
+)
+
+
+class ServerProcess:
+    def __init__(self, job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, key: str) -> None:
+        check_run_folder(job)
+        run = job.run
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither takes a bound socket
+            port = placeholder.getsockname()[1]
+        self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
+        self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
+        add_secrets([key])  # SGLang logs its arguments
+        self._port, self._launcher = port, LocalLauncher()
+        self._socket = os.path.join(self._launcher.scratch_folder(), "http")
+        if len(os.fsencode(self._socket)) > MAX_SOCKET_PATH:
+            self._socket = os.path.join(self._launcher.scratch_folder("/tmp"), "http")
+        argv, env = command_line(job, index, folder, plan, gpu, port, key, self._socket)
+        try:
+            self._popen = subprocess.Popen(
+                argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
+            )
+        except OSError as error:
+            self._launcher.close()
+            raise ConfigError(f"server.python: {argv[0]} can't be run: {error.strerror}") from None
+        self._last_output = b""
+        self._logging = threading.Thread(target=self._keep_log, name="realsys-server-log", daemon=True)
+        self._logging.start()
+
+    def wait_for_socket(self, deadline: float) -> str | None:
+        """Until the server itself has bound its address, which another user might take first.
+
+        Returns the path of its Unix socket, or None if it is at `url`.
+        """
+        while not os.path.exists(self._socket):
+            if self._popen.poll() is not None:
+                raise RealsysError(self.wait())
+            if time.monotonic() > deadline:
+                raise RealsysError(f"{self._backend} did not come up; see {self._log}")
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(self._popen.pid)
+                for each in (process, *process.children(recursive=True)):
+                    if any(found.laddr.port == self._port for found in each.net_connections("tcp")):
+                        return None
+            time.sleep(0.25)
+        return self._socket
+
+    def wait(self) -> str:
+        """Until it has ended. Returns what is known of why."""
+        code = self._popen.wait()
+        self._logging.join(1.0)  # a child that outlives the server keeps the pipe open
+        last = "\n".join(self._last_output.decode(errors="replace").splitlines()[-_SHOWN_LINES:])
+        hint = f"\nSet server.python to an interpreter that has {self._backend}" * ("No module named" in last)
+        return f"{self._backend} ended with code {code}. The end of {self._log}:\n{last}{hint}"
+
+    def close(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self._popen.returncode is None:
+                process = psutil.Process(self._popen.pid)
+                end_processes([process, *process.children(recursive=True)], GRACE_SECONDS)
+        self._launcher.close()
+
+    def _keep_log(self) -> None:
+        assert self._popen.stdout
+        log, masking = CappedLog(self._log), StreamMask()
+        with self._popen.stdout as pipe:
+            while data := pipe.read(1 << 16):
+                log.write(masking.feed(data))
+                self._last_output = (self._last_output + data)[-8000:]
+        log.write(masking.feed(b""))
+
+
+def server_gpus(job: Job, index: int) -> list[str]:
+    """The ids of the server's GPUs, among those that its worker sees."""
+    if not (count := torch.cuda.device_count()):
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return [visible[(job.run.first_device(index) + rank) % count] for rank in range(job.run.server.tensor_parallel)]
+
+
+def command_line(
+    job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, port: int, key: str, unix_socket: str
+) -> tuple[list[str], dict[str, str]]:
+    """`gpu` is the server's first, as it is now. The user's `args` and `env` come last, so that they win."""
+    assert plan.server
+    server, gpus, planned = job.run.server, server_gpus(job, index), plan.server
+    context = planned.context if gpu else server.max_context  # on a CPU they size their cache themselves
+    width = server.tensor_parallel if server.tensor_parallel > 1 else None
+    flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": plan.dtype}
+    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    if server.backend == "vllm":
+        # vLLM's share is of the GPU's total, and holds the weights, the activations and the cache.
+        share = gpu and _share(planned.static_bytes + planned.working_bytes, gpu.total)
+        program = ["-m", "vllm.entrypoints.openai.api_server"]
+        flags |= {"uds": unix_socket}  # in place of the port, since its key does not guard its control routes
+        flags |= {"model": folder, "logprobs-mode": "processed_logprobs", "generation-config": "vllm"}
+        flags |= {"max-model-len": context, "max-num-seqs": server.max_running}
+        flags |= {"gpu-memory-utilization": share, "tensor-parallel-size": width}
+        env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
+        env |= {"VLLM_NO_USAGE_STATS": "1"}
+    else:
+        # SGLang's share is of what is free when it starts, and holds only the weights and the cache.
+        share = gpu and _share(planned.static_bytes, gpu.free)
+        program = ["-c", _WITH_KEY, "sglang.launch_server"]
+        flags |= {"model-path": folder, "context-length": context, "mem-fraction-static": share}
+        flags |= {"max-running-requests": server.max_running, "device": None if gpus else "cpu", "tp-size": width}
+        env |= {"SGLANG_ADMIN_API_KEY": key}
+    if gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not server.python}
+    options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
+    if gpus and index < job.sleepers:
+        options.append("--enable-sleep-mode" if server.backend == "vllm" else "--enable-memory-saver")
+    env |= thread_budget(torch.get_num_threads(), os.environ, server.env)
+    return [server.python or sys.executable, *program, *options, *server.args], inherited | env | server.env
+
+
+def _share(size: int, whole: int) -> float:
+    return round(min(_LARGEST_SHARE, size / max(1, whole)), 4)

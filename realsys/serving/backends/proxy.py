@@ -1,0 +1,98 @@
+"""An outside server behind the `/generate` that a run's rollout workers speak.
+
+Every request passes here, so that an update can end them all and each token gets the version that sampled it.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from realsys.clients.connection import Refused, Unavailable
+from realsys.clients.messages import LLMRequest, LLMResponse
+from realsys.clients.server import Draft, Server
+from realsys.serving.api.answers import BUSY, DONE, KEEPALIVE_SECONDS, encode, event_stream
+from realsys.serving.api.http import Refusal, read_json
+from realsys.serving.text import StopStrings
+
+
+class Relay:
+    def __init__(self, server: Server, tokenizer: Any, on_loss: Callable[[str], None]) -> None:
+        self.serving = False  # only checked weights
+        self.running = self.generated = 0
+        self._server, self._tokenizer, self._on_loss = server, tokenizer, on_loss
+
+    async def generate(self, request: web.Request) -> web.StreamResponse:
+        draft, news, response = _draft(await read_json(request)), asyncio.Event(), event_stream()
+        earlier = sent = draft.made
+        draft.on_tokens = news.set
+        if draft.request.gconfig.stop:
+            draft.ends_in_stop = _spanning_stops(draft, self._tokenizer)
+        (attempt := asyncio.create_task(self._attempt(draft))).add_done_callback(lambda _: news.set())
+        self.running += 1
+        try:
+            with contextlib.suppress(ConnectionError):  # the client has gone
+                await response.prepare(request)
+                while not attempt.done():
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(news.wait(), KEEPALIVE_SECONDS)
+                    news.clear()
+                    if draft.made > sent:
+                        event, self.generated = _event(draft, earlier, sent), self.generated + draft.made - sent
+                        sent = draft.made
+                        await response.write(encode([event]))
+                    elif not self._server.gate.is_set() or time.monotonic() - self._server.heard < KEEPALIVE_SECONDS:
+                        await response.write(BUSY)
+                last = attempt.result() or _event(draft, earlier, sent, draft.response.stop_reason)
+                self.generated += draft.made - sent
+                await response.write_eof(encode([last]) + DONE)
+            return response
+        finally:
+            self.running -= 1
+            attempt.cancel()
+
+    async def _attempt(self, draft: Draft) -> dict[str, Any] | None:
+        """Returns an error event, if trying again can't help."""
+        await self._server.gate.wait()
+        try:
+            if self.serving:
+                await self._server.generate(draft, self._server.timeout)
+        except Refused as error:
+            return Refusal(400, str(error)).body
+        except Unavailable as error:
+            if self._server.behind:
+                self._on_loss(str(error))
+            try:
+                await self._server.check()
+            except (Unavailable, Refused) as loss:
+                self._on_loss(str(loss))
+        return None
+
+
+def _draft(body: dict[str, Any]) -> Draft:
+    """The whole answer's request again, as `BuiltinServer` had it."""
+    settings, earlier = body["sampling_params"], body["earlier"]
+    del settings["stream_interval"], settings["sampling_seed"]  # a seed would take vLLM off its fast sampler
+    settings["max_new_tokens"] += earlier
+    ids, split = body["input_ids"], len(body["input_ids"]) - earlier
+    request = LLMRequest(body["rid"], ids[:split], settings, body.get("image_data"))
+    return Draft(request, LLMResponse(ids[:split], ids[split:], [0.0] * earlier, [0] * earlier))
+
+
+def _spanning_stops(draft: Draft, tokenizer: Any) -> Callable[[list[int]], bool]:
+    """Finds a stop string that began before the interruption. The server itself finds all later ones."""
+    sampling, earlier = draft.request.gconfig, draft.made
+    stops = StopStrings(sampling.stop, tokenizer)
+    lengths = range(sampling.min_new_tokens, earlier + stops.window if earlier else 0)
+    return lambda ids: len(ids) in lengths and stops.find(ids) is not None
+
+
+def _event(draft: Draft, earlier: int, sent: int, finish: str | None = None) -> dict[str, Any]:
+    response = draft.response
+    pairs = zip(response.output_logprobs[sent:], response.output_tokens[sent:], strict=True)
+    meta = {"output_token_logprobs": list(pairs), "completion_tokens": draft.made - earlier}
+    version = str(response.output_versions[-1]) if draft.made else None  # an attempt has one
+    return {"meta_info": meta | {"weight_version": version, "finish_reason": finish and {"type": finish}}}

@@ -1,0 +1,124 @@
+"""One version of the model, made ready while another serves."""
+
+import collections
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from realsys.models.attention import Indices, Layout, causal_attention, hidden_states, is_on_layouts
+from realsys.models.cpu.linear import fast_linear
+from realsys.models.cuda.transfer import upload
+from realsys.models.head import use_float32_logits
+from realsys.models.vision import Images, embed, text_stack
+
+_SCORED_AT_ONCE = 256
+
+
+class Frames:
+    """Copies of a model's modules, without weights. They are used again: copying takes the GIL for a whole step.
+
+    They compute on `device`, or else wherever the model is. `adjust` is applied to each.
+    """
+
+    def __init__(
+        self, model: Any, device: torch.device | None = None, adjust: Callable[[Any], None] = lambda frame: None
+    ) -> None:
+        self.model, self.device, self._adjust, self._spare = model, device, adjust, collections.deque[Any]()
+
+    def stock(self) -> None:
+        """Before serving, so that not even the first updates copy."""
+        self._spare.extend(self._copy() for _ in range(2))
+
+    def take(self) -> Any:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return self._copy()
+
+    def give_back(self, frame: Any) -> None:
+        for layer in frame.modules():
+            if type(layer) is torch.nn.Linear:
+                vars(layer).pop("forward", None)
+        for parameter in frame.parameters():
+            parameter.data = parameter.new_empty(0)
+        self._spare.append(frame)
+
+    def _copy(self) -> Any:
+        given: dict[int, Any] = {id(own): own.to(self.device or own.device) for own in self.model.buffers()}
+        given[id(self.model.config)] = self.model.config
+        given |= {id(own): torch.nn.Parameter(own.new_empty(0), requires_grad=False) for own in self.model.parameters()}
+        self._adjust(frame := copy.deepcopy(self.model, given))
+        return frame
+
+
+class Replica:
+    """A model with one version's weights, ready to compute."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        if model.dtype is not torch.float32:
+            use_float32_logits(model)
+
+    @functools.cached_property
+    def batched(self) -> bool:
+        return is_on_layouts(self.model)
+
+    @torch.inference_mode()
+    def score(self, ids: list[int], images: Images | None = None) -> list[float]:
+        """The log-probability of each token after the first. It needs no room in the cache, so it never waits."""
+        if not self.batched:
+            row = torch.tensor([ids], device=self.model.device)
+            logits = self.model(input_ids=row, use_cache=False, **self.pixels(images)).logits[0]
+            return chosen_logprobs(logits[:-1].split(_SCORED_AT_ONCE), ids[1:])
+        given = {0: embed(self.model, ids, images)} if images else {}
+        hidden = self.hidden(ids, list(range(len(ids))), Alone(), given)
+        return chosen_logprobs(map(self.logits, hidden[:-1].split(_SCORED_AT_ONCE)), ids[1:])
+
+    def hidden(self, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor]) -> Tensor:
+        return hidden_states(self.model, ids, positions, layout, given)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """In float32, from a runner's `states`. On the plain path those are the model's logits already."""
+        return (self.model.get_output_embeddings()(states) if self.batched else states).float()
+
+    def pixels(self, images: Images | None) -> dict[str, Tensor]:
+        return images.inputs_for(self.model) if images else {}
+
+
+class FramedReplica(Replica):
+    """A frame around `weights`, and around the model's own tensors where `weights` has none.
+
+    Whatever is derived from weights is derived here, so that nothing of one version can outlive it.
+    """
+
+    def __init__(self, frames: Frames, weights: Mapping[str, Tensor]) -> None:
+        model, owns = frames.take(), frames.model.named_parameters()
+        weakref.finalize(self, frames.give_back, model).atexit = False
+        self.weights = {name: weights.get(name, own).detach().to(frames.device or own.device) for name, own in owns}
+        for name, parameter in model.named_parameters():
+            parameter.data = self.weights[name]
+        super().__init__(model)
+        for layer in (*text_stack(model).modules(), model.get_output_embeddings()) if self.batched else ():
+            plain = type(layer) is torch.nn.Linear and "forward" not in vars(layer)
+            if plain and (forward := fast_linear(layer.weight, layer.bias)):
+                vars(layer)["forward"] = forward
+
+
+class Alone:
+    """The layout of one sequence that needs no cache."""
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        return causal_attention(q, k, v, scale, window)
+
+
+def chosen_logprobs(logits: Iterable[Tensor], targets: list[int]) -> list[float]:
+    found: list[float] = []
+    for chunk in logits:
+        ids = upload(targets[len(found) : len(found) + len(chunk)], chunk.device, torch.long)
+        found += chunk.float().log_softmax(-1).gather(1, ids[:, None]).flatten().tolist()
+    return found

@@ -1,0 +1,38 @@
+"""From a model's folder to an engine on its devices."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from realsys.config import Trainer
+from realsys.models.loading import choose_device, choose_dtype, load_model
+from realsys.models.lora import Adapter
+from realsys.serving.engine import Engine
+from realsys.serving.engine.parallel import Ranks
+
+
+def open_engine(
+    folder: str,
+    dtype: str,
+    owned: ExitStack,
+    *,
+    first_device: int = 0,
+    tensor_parallel: int = 1,
+    trainer: Trainer | None = None,
+    adapter_from: Path | None = None,
+    **options: Any,
+) -> tuple[Engine, Adapter | None]:
+    """It has an adapter if `trainer` has one. `owned` ends the other ranks, and `options` are the engine's."""
+    device, adapter, ranks = choose_device(first_device), None, None
+    model = load_model(folder, choose_dtype(dtype, device), torch.device("cpu"))  # the engine moves it
+    recipe: dict[str, Any] = {"folder": folder}
+    if trainer and trainer.lora:
+        adapter = Adapter(model, trainer.lora, trainer.freeze_vision)
+        recipe |= {"lora": trainer.lora.model_dump(), "freeze_vision": trainer.freeze_vision}
+        if adapter_from:
+            adapter.load(adapter_from)
+    if tensor_parallel > 1:
+        ranks = owned.enter_context(closing(Ranks(model, tensor_parallel, device, first_device, recipe)))
+    return Engine(model, device=device, ranks=ranks, **options), adapter

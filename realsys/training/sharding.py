@@ -1,0 +1,121 @@
+"""Where a network's tensors are: all on one rank, or cut along their first dimension by FSDP2."""
+
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from realsys.distributed import Team
+from realsys.models.vision import text_stack
+
+T = TypeVar("T")
+
+
+class Unsharded:
+    def run(self, function: Callable[[], T]) -> T:
+        """A forward pass. All ranks make the same number, and go back through the same ones."""
+        return function()
+
+    @contextmanager
+    def outer_weights(self) -> Iterator[None]:
+        """Within it, a rank may use what is outside the text layers, without a gradient and without the others."""
+        yield
+
+    def settle(self, trained: Mapping[str, Tensor]) -> Tensor:
+        """Make the gradients the sums over all ranks, and return their norm."""
+        return torch.nn.utils.get_total_norm([each.grad for each in trained.values() if each.grad is not None])
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        """Of a tensor that is cut like the parameter `name`: all of it, on the leader's CPU."""
+        return part.detach().cpu()
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+
+class Sharded(Unsharded):
+    """It moves `model` to `device`. Passes compute in `dtype`. What is `replicated` stays whole, in its own dtype."""
+
+    def __init__(
+        self, model: Any, team: Team, dtype: torch.dtype, device: torch.device, replicated: Collection[Tensor]
+    ) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+
+        self._model, self._team = model, team
+        for parameter in replicated:
+            parameter.data = parameter.data.to(device)
+        options: dict[str, Any] = {"ignored_params": set(replicated)} if replicated else {}
+        options["mesh"] = init_device_mesh(device.type, (team.size,))
+        options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        for layer in text_stack(model).modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                fully_shard(layer, **options)
+        fully_shard(model, **options, reshard_after_forward=True)
+        # The fast path calls the model's parts, and not its `forward`.
+        model.realsys_pass = types.MethodType(lambda _, function: function(), model)
+        register_fsdp_forward_method(model, "realsys_pass")
+        with torch.no_grad():
+            model.realsys_pass(lambda: None)  # FSDP settles its shards' storage at the first pass
+        self._shapes: dict[str, torch.Size] = {}
+        self.local: dict[str, Tensor] = {}  # plain views, so that the optimiser needs to know nothing of sharding
+        for name, parameter in model.named_parameters():
+            self.local[name] = parameter
+            if cut := hasattr(parameter, "to_local"):
+                self._shapes[name], self.local[name] = parameter.shape, parameter.detach().to_local()
+            if parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+                self.local[name].grad = parameter.grad.to_local() if cut else parameter.grad
+        inner = {*text_stack(model).parameters(), *model.get_output_embeddings().parameters()}
+        outer = (name for name, each in model.named_parameters() if each.requires_grad and each not in inner)
+        self._optional = [name for name in outer if name in self._shapes]
+
+    def run(self, function: Callable[[], T]) -> T:
+        def touching_all() -> Any:
+            """Ranks must have gradients for the same parameters, and only some batches reach a vision tower."""
+            found: Any = function()
+            if not self._optional or not torch.is_grad_enabled():
+                return found
+            zero = sum(self._model.get_parameter(name).flatten()[0] * 0 for name in self._optional)
+            return (found[0] + zero, *found[1:]) if isinstance(found, tuple) else found + zero
+
+        return self._model.realsys_pass(touching_all)
+
+    @contextmanager
+    def outer_weights(self) -> Iterator[None]:
+        self._model.unshard()
+        yield
+        self._model.reshard()
+
+    def settle(self, trained: Mapping[str, Tensor]) -> Tensor:
+        squares = []
+        for name, grad in ((name, each.grad) for name, each in trained.items() if each.grad is not None):
+            if name in self._shapes:
+                squares.append(grad.mul_(self._team.size).norm().square())  # FSDP has taken the mean
+            else:
+                dist.all_reduce(grad)
+                squares.append(grad.norm().square() / self._team.size)
+        dist.all_reduce(total := torch.stack(squares).sum())
+        return total.sqrt()
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        if name not in self._shapes or not part.ndim:
+            return part.detach().cpu()
+        padded = part.new_zeros(self._rows(name), *part.shape[1:])
+        padded[: len(part)] = part
+        parts = None if self._team.rank else [torch.empty_like(padded) for _ in range(self._team.size)]
+        dist.gather(padded, parts, 0)
+        return torch.cat(parts)[: self._shapes[name][0]].cpu() if parts else part.new_empty(0)
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        if name not in self._shapes or not whole.ndim:
+            return whole
+        return whole[self._team.rank * self._rows(name) :][: self._rows(name)]
+
+    def _rows(self, name: str) -> int:
+        return -(-self._shapes[name][0] // self._team.size)

@@ -1,0 +1,74 @@
+"""Attention over a micro-batch, in which a completion sees its prompt and itself."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from realsys.models import cpu
+from realsys.models.packed_attention import PackedAttention, Segment
+
+
+class TreeLayout:
+    def __init__(self, lengths: list[list[int]]) -> None:
+        """For each tree in the row: the length of its prompt, and then of each completion."""
+        self._lengths = lengths
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        _, heads, size = k.shape
+        if (
+            size % cpu.LANES == 0
+            and q[0].numel() >= cpu.NARROWEST
+            and (run := cpu.kernels_for("trees", q, HEADS=heads, GROUP=q.shape[1] // heads, SIZE=size))
+        ):
+            spans, starts = self._bounds
+            plan = spans, starts, len(spans), min(window or len(q), len(q)), float(scale or size**-0.5)
+            return _Trees.apply(q.contiguous(), k.contiguous(), v.contiguous(), run, plan)
+        return self._packed(q, k, v, scale, window)
+
+    @functools.cached_property
+    def _packed(self) -> PackedAttention:
+        segments, start = [], 0
+        for prompt_length, first, *others in self._lengths:
+            prompt = range(start, start + prompt_length)
+            # The first completion lies right after its prompt, so the two are one sequence and need no copy.
+            start = prompt.stop + first
+            segments.append(Segment(prompt_length + first, range(prompt.start, start)))
+            for length in others:
+                segments.append(Segment(length, range(start, start + length), prompt))
+                start += length
+        return PackedAttention(segments)
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        """The `spans` and `starts` of trees.c."""
+        spans = []
+        starts: list[int] = []
+        for lengths in self._lengths:
+            first, fork = len(starts), len(starts) + lengths[0]
+            for length in lengths:
+                starts += [len(starts)] * length
+            spans += [(first, fork, first, first), (fork, len(starts), first, fork)]
+        return torch.tensor(spans), torch.tensor(starts)
+
+
+class _Trees(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, run: cpu.Kernels, plan: tuple[Any, ...]) -> Tensor:
+        out, norms = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
+        run("trees", q, k.float(), v.float(), out, norms, None, None, None, None, *plan, torch.get_num_threads())
+        ctx.save_for_backward(q, k, v, out, norms)
+        ctx.run, ctx.plan = run, plan
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        q, k, v, out, norms = ctx.saved_tensors
+        heads, threads = k.shape[1], torch.get_num_threads()
+        shares = 1 if heads % threads == 0 else 2 * math.ceil(threads / heads)  # each costs a copy of two gradients
+        q_grad, copies = torch.empty_like(q), torch.zeros(2, shares, *k.shape, dtype=torch.float32)
+        ctx.run("trees", q, k.float(), v.float(), out, norms, grad.contiguous(), q_grad, *copies, *ctx.plan, shares)
+        k_grad, v_grad = copies.sum(1) if shares > 1 else copies[:, 0]
+        return q_grad, k_grad, v_grad, None, None

@@ -1,0 +1,144 @@
+"""What the trainer writes after a step, its version and its checkpoint, in a thread beside the next step's passes."""
+
+import concurrent.futures
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from realsys.config import Job
+from realsys.control.security import Secret
+from realsys.launch.activity import Activity
+from realsys.models.loading import vocabulary_size
+from realsys.models.tokenizer import load_tokenizer
+from realsys.protocol import RunFailed, Version
+from realsys.runs.folder.checkpoints import Checkpoints, State
+from realsys.runs.folder.history import History
+from realsys.training.checkpoint import Tensors, add_merged, save_tensors
+from realsys.training.rank import Rank
+from realsys.weights.probe import probe_ids
+from realsys.weights.publisher import Publisher
+
+
+class Writer:
+    """Only an update changes the weights and Adam's state, and that waits for the writes. So one rank clones nothing.
+
+    Several gather their shards first, in the caller's thread.
+    """
+
+    def __init__(self, job: Job, rank: Rank, step: int, rollback: int, secret: Secret, host: str) -> None:
+        self._run, self._folder, self._rank, self._trainer = job.run, job.weights_folder, rank, rank.trainer
+        self.rollback, self.activity = rollback, Activity()
+        self.versions: dict[int, Future[Version]] = {}  # the last two, by number, unless one has overwritten the other
+        self.waited = 0.0  # the seconds for which updates have been held up
+        self._tokenizer = load_tokenizer(job.model_folder)
+        self._probe = probe_ids(self._tokenizer, vocabulary_size(rank.trainer.policy.model))
+        self._checkpoints = Checkpoints(job.run.run_dir)
+        self._saved_step, self._saved_at = step, time.monotonic()
+        # Other servers take their weights from the host's memory, so a copy on the GPU would be of no use to them.
+        on_gpu = job.run.server.backend == "builtin" and job.run.server.tensor_parallel == 1
+        self._publisher = Publisher(self._folder, secret, host, ipc=on_gpu and job.run.network.weights == "auto")
+        self._deferred: tuple[int, Callable[[], None]] | None = None  # a version's number, and what publishes it
+        self._thread, self._writes = ThreadPoolExecutor(1, "realsys-writer"), list[Future[Any]]()
+        rank.trainer.before_update = self.wait
+
+    def publish(self, number: int) -> None:
+        """Begin to publish the weights, and score the probe meanwhile: the model is not safe in two threads.
+
+        A version that would overwrite the last one waits in the trainer's weights, until `version` or the next update
+        needs it. So a server can always fetch the version that the manager tells it to.
+        """
+        weights, scored = self._rank.together("weights"), Future[list[float]]()
+        self.versions = {key: version for key, version in self.versions.items() if key == number - 1}
+        self.versions[number] = version = Future[Version]()
+        self._deferred = number, functools.partial(self._publish, number, weights, scored, version)
+        if not self._publisher.overwrites:
+            self._start_deferred()
+        try:
+            scored.set_result(self._rank.together("score", self._probe))
+        finally:
+            scored.cancel()  # if the scoring has failed, the writing thread must not wait for it
+
+    def version(self, number: int) -> "Future[Version]":
+        """The caller will bring this version to the servers, and needs none before it."""
+        if self._deferred and self._deferred[0] == number:
+            self._start_deferred()
+        return self.versions[number]
+
+    def release(self, number: int) -> None:
+        self._start(self._publisher.release, (self.rollback, number))
+
+    def is_due(self, step: int) -> bool:
+        every, seconds = self._run.checkpoint.every, self._run.checkpoint.every_seconds
+        return bool((seconds and time.monotonic() - self._saved_at >= seconds) or (every and step % every == 0))
+
+    def save(self, state: State, final: bool = False) -> "Future[None]":
+        self._saved_at = time.monotonic()
+        with self.activity.watching():
+            gathered = self._rank.together("tensors") if self._rank.team.size > 1 else None
+        return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), gathered, final)
+
+    def save_unless_saved(self, state: State) -> None:
+        concurrent.futures.wait(self._writes)
+        if state["step"] > self._saved_step:
+            self.save(state).result()
+
+    def wait(self) -> None:
+        """Until all is written. After a failed write it raises every time, so the weights stay those of that step."""
+        started = time.monotonic()
+        self._start_deferred()
+        for write in self._writes:
+            write.result()
+        self._writes, self.waited = [], self.waited + time.monotonic() - started
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._publisher.close()
+
+    def _start(self, write: Callable[..., Any], *args: Any) -> "Future[Any]":
+        self._writes.append(self._thread.submit(self.activity.watching()(write), *args))
+        return self._writes[-1]
+
+    def _start_deferred(self) -> None:
+        if self._deferred:
+            (number, publish), self._deferred = self._deferred, None
+            if self._publisher.overwrites:
+                self.versions = {number: self.versions[number]}
+            self._start(publish)
+
+    def _publish(
+        self, number: int, weights: dict[str, Tensor], scored: "Future[list[float]]", version: "Future[Any]"
+    ) -> None:
+        try:
+            fields = self._publisher.publish((self.rollback, number), weights)
+            version.set_result(fields | {"probe_ids": self._probe, "probe_logprobs": scored.result()})
+        except OSError as error:
+            version.set_exception(RunFailed(f"version {number} can't be written to {self._folder}: {error}"))
+        except Exception as error:
+            version.set_exception(error)
+        version.result()  # so that `wait` raises too
+
+    def _write_checkpoint(self, state: State, random: Tensor, gathered: Tensors | None, final: bool) -> None:
+        run, step, checkpoints = self._run, state["step"], self._checkpoints
+        merge = run.trainer.lora.merge if run.trainer.lora else "never"
+        merged = None if merge == "never" else functools.partial(add_merged, self._trainer.policy)
+
+        def tensors(folder: Path) -> None:
+            save_tensors(self._trainer, self._tokenizer, run.model, folder, random, gathered)
+            if merged and merge == "always":
+                merged(folder)
+
+        try:
+            History(run.run_dir).flush()
+            checkpoints.save({**state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep)
+            if final:
+                checkpoints.finish(step, run.trainer.goal, merged)
+        except (OSError, SafetensorError) as error:
+            raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
+        self._saved_step, self._saved_at = step, time.monotonic()

@@ -1,1 +1,0 @@
-"""Reading a run from outside, live or ended, and the terminal view of it."""

@@ -1,0 +1,37 @@
+import pytest
+
+from realsys.dispatch import dispatcher, failures, gate, ledger, server_pool
+from support.simulation import simulate
+
+
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.slow)], ids=str)
+def test_the_invariants_hold(seeds):
+    simulate(seeds)
+
+
+def wait_only_for_those_due_now(step, size, running, finished):
+    return finished.total() >= size >= finished[step] and not running[step]
+
+
+snapshot = ledger.Ledger.snapshot
+FAULTS = {
+    "the gate admits one more": (dispatcher, "capacity", lambda *args: gate.capacity(*args[:2], args[2] - 1, args[3])),
+    "a step waits only for groups that are due now": (dispatcher, "may_take", wait_only_for_those_due_now),
+    "a returned row is forgotten": (ledger.Ledger, "put_back", lambda self, position: None),
+    "a snapshot forgets what is open": (ledger.Ledger, "snapshot", lambda *args: snapshot(*args) | {"waiting": []}),
+    "a snapshot keeps what is trained": (ledger.Ledger, "snapshot", lambda self, trained: snapshot(self)),
+    "a death is held against every row in the process": (failures.Suspect, "guilty", property(lambda x: x.deaths > 1)),
+    "any server will do": (server_pool.Fleet, "choose", lambda self, *args: next(iter(self.members), None)),
+    "any server will do after a failure": (
+        server_pool.Fleet,
+        "route",
+        lambda self, *args: next(iter(self.members), None),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(monkeypatch, fault):
+    monkeypatch.setattr(*FAULTS[fault])
+    with pytest.raises(AssertionError):
+        simulate(range(300))

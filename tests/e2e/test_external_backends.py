@@ -1,0 +1,124 @@
+"""Runs on SGLang and vLLM, for which `realsys serve` stands in. benchmarks/real_peers.py runs the real vLLM."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from realsys.config import Job
+from realsys.config.file import load_config
+from realsys.config.plan import Plan, ServerPlan
+from realsys.errors import ConfigError
+from realsys.launch.hardware import Memory
+from realsys.serving.backends.external_process import command_line
+from support.runs import Run, check_history, train
+from support.serving import Served
+from support.tiny import make_model, write_task
+
+STAND_IN = """
+import os, socket, sys
+from realsys.cli import main
+from realsys.serving.engine import Engine
+
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+assert flags["--host"] == "127.0.0.1" and flags["--mine"] == "a b"
+key = os.environ.get("VLLM_API_KEY") or flags["--api-key"]
+assert key not in open("/proc/self/cmdline").read()
+print("its key is", key, flush=True)
+if "VLLM_API_KEY" in os.environ:
+    from realsys.serving import http
+
+    class Private(socket.socket):
+        def getsockname(self):
+            return "127.0.0.1", 0
+
+    assert os.stat(os.path.dirname(flags["--uds"])).st_mode & 0o077 == 0
+    (listener := Private(socket.AF_UNIX)).bind(flags["--uds"])
+    http.bind = lambda *args: listener
+model = flags.get("--model") or flags["--model-path"]
+sleep = Engine.sleep
+Engine.sleep = lambda *args: print("falls asleep", flush=True) or sleep(*args)
+main(["serve", model, "--port", flags["--port"], "--dtype", flags["--dtype"], "--api-key", key])
+"""
+MODULES = {"vllm": "vllm/entrypoints/openai/api_server.py", "sglang": "sglang/launch_server.py"}
+
+
+@pytest.mark.parametrize("backend", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
+def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, tiny_model, backend):
+    (path := tmp_path / "site" / MODULES[backend]).parent.mkdir(parents=True)
+    path.write_text(STAND_IN)
+    server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
+    network = {"weights": "network" if backend == "sglang" else "auto"}
+    trainer = {"steps": 30 if backend == "vllm" else 6}  # enough to be going still when the server is killed
+    config = write_task(tmp_path, tiny_model, server=server, network=network, colocate=True, trainer=trainer)
+    with Run(config) as run:
+        run.reach(2)
+        if backend == "vllm":
+            children = psutil.Process(run.workers()["generation_server/0"]["pid"]).children()
+            (child,) = (each for each in children if "--mine" in each.cmdline())
+            os.kill(child.pid, signal.SIGKILL)
+        run.finish()
+    assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
+    check_history(run, 64, 4, 2)
+    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
+    log = (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text()
+    assert log.count("falls asleep") >= 6 and "its key is (hidden)" in log
+
+
+@pytest.mark.parametrize(
+    ("backend", "width", "sleep"),
+    [("vllm", "--tensor-parallel-size", "--enable-sleep-mode"), ("sglang", "--tp-size", "--enable-memory-saver")],
+)
+def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path, monkeypatch, backend, width, sleep):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    run = load_config(write_task(tmp_path, "model"), [f"server.backend={backend}", "server.tensor_parallel=2"])
+    job = Job(run=run, model_folder="", weights_folder="", digests={}, sleepers=1)
+    server = ServerPlan(kv_cache_tokens=4096, context=2048, static_bytes=6e9, working_bytes=3e9)
+    plan, gpu = Plan(dtype="bfloat16", prompt_tokens=9, server=server), Memory(20e9, 24e9, True)
+    (first, env), (second, _) = (command_line(job, index, "model", plan, gpu, 1, "key", "socket") for index in (0, 1))
+    planned = {
+        "vllm": {"--gpu-memory-utilization": str(9 / 24), "--max-model-len": "2048"},
+        "sglang": {"--mem-fraction-static": str(6 / 20), "--context-length": "2048"},
+    }[backend]
+    assert {flag: first[first.index(flag) + 1] for flag in planned} == planned
+    assert first[first.index(width) + 1] == "2" and sorted(env["CUDA_VISIBLE_DEVICES"].split(",")) == ["4", "5"]
+    assert sleep in first and sleep not in second
+
+
+def untied():
+    config = make_model().config
+    config.tie_word_embeddings = False
+    return type(make_model())(config).eval()
+
+
+def test_an_adopted_server_that_keeps_its_old_head_is_found_out(tmp_path, tiny_model):
+    with Served(untied()) as server:
+        config = write_task(tmp_path, tiny_model, server={"backend": "vllm", "urls": [server.url]})
+        prepare = server.engine.prepare
+        server.engine.prepare = lambda new: prepare({k: v for k, v in new.items() if "head" not in k})
+        assert "goes on with the old" in train(config, code=1).output
+        server.engine.prepare = prepare
+        check_history(train(config), 64, 4, 2)
+    assert not list((tmp_path / "run").glob("server_*"))
+
+
+def test_a_backend_that_is_not_installed_says_so(tmp_path, tiny_model):
+    assert "server.python" in train(write_task(tmp_path, tiny_model, server={"backend": "sglang"}), code=2).output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "word"),
+    [
+        (["server.backend=vllm", "sampling.top_p=0.9"], "top_p"),
+        (["server.backend=sglang", "sampling.regex=a+"], "sampling.regex"),
+        (["server.urls=127.0.0.1:1"], "server.backend"),
+        (["server.backend=vllm", "server.recompute_kv=true"], "recompute_kv"),
+        (["server.backend=vllm", "server.urls=127.0.0.1:1", "workers.generation_server=2"], "server.urls"),
+    ],
+)
+def test_what_a_backend_can_t_honour_is_refused(tmp_path, overrides, word):
+    with pytest.raises(ConfigError, match=word):
+        load_config(write_task(tmp_path, "model"), overrides)

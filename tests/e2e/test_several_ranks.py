@@ -1,0 +1,101 @@
+"""Whole runs with several ranks, shared devices, relayed weights and workers that somebody else starts."""
+
+import contextlib
+import os
+import signal
+import sys
+
+import pytest
+
+from realsys.launch.local import LocalLauncher
+from realsys.runs.folder.checkpoints import read_state
+from support.control import TESTS, Pythons
+from support.runs import Run, check_history, train
+from support.tiny import write_task
+
+RANKS = ("model_worker/0", "model_worker/1")
+
+
+@pytest.mark.timeout(400)
+def test_a_lost_rank_restarts_both_and_their_last_checkpoint_resumes_on_one(tmp_path, tiny_model):
+    config = write_task(
+        tmp_path, tiny_model, trainer={"steps": 10_000}, checkpoint={"every": 3}, workers={"model_worker": 2}
+    )
+    with Run(config) as run:
+        run.reach(4)
+        for restarts, name in enumerate(reversed(RANKS), 1):
+            run.replace(name)
+            run.wait_until(lambda: all(run.workers()[rank]["state"] == "RUNNING" for rank in RANKS))
+            assert [run.workers()[rank]["restarts"] for rank in RANKS] == [restarts] * 2
+            run.advance(4)
+        for pid in (run.process.pid, *(each["pid"] for each in run.workers().values())):  # as a scheduler does
+            os.kill(pid, signal.SIGTERM)
+        run.finish(75)
+    step = run.status["step"]
+    assert step >= run.metrics[-1]["step"]
+    check_history(train(config, f"trainer.steps={step + 3}", "workers.model_worker=1"), 64, 4, 2)
+
+
+def test_with_one_gpu_the_server_sleeps_during_each_step(tmp_path, tiny_model):
+    (tmp_path / "watch.py").write_text(
+        "import realsys\n"
+        "class Trainer(realsys.load_worker('model_worker')):\n"
+        "    def _train(self, *args):\n"
+        "        print('asleep:', self.peers.request('generation_server/0', 'info')['asleep'])\n"
+        "        return (yield from super()._train(*args))\n"
+    )
+    workers = {"model_worker": {"class": "watch.py:Trainer"}}
+    config = write_task(tmp_path, tiny_model, trainer={"steps": 8}, data={"eval": "test.jsonl"}, workers=workers)
+    run = train(config, "eval.every=2", env=os.environ | {"CUDA_VISIBLE_DEVICES": "0"})
+    assert run.output.count("asleep: True") == 8 and "shares its GPUs" in run.output
+    check_history(run, 64, 4, 2)
+
+
+@pytest.mark.slow
+def test_servers_pass_weights_on_and_unused_gpus_are_named(tmp_path, tiny_model):
+    (tmp_path / "watch.py").write_text(
+        "import realsys\n"
+        "import realsys.dispatch.broadcast_tree\n"
+        "class Manager(realsys.load_worker('gserver_manager')):\n"
+        "    realsys.dispatch.broadcast_tree.FAN_OUT = 1\n"
+        "class Server(realsys.load_worker('generation_server')):\n"
+        "    def load(self, version):\n"
+        "        print('relayed' if 'relay' in version else 'direct')\n"
+        "        return super().load(version)\n"
+        "    load = realsys.command(load)\n"
+    )
+    workers = {"generation_server": {"count": 4, "class": "watch.py:Server"}}
+    workers["gserver_manager"] = {"class": "watch.py:Manager"}
+    config = write_task(tmp_path, tiny_model, dtype="bfloat16", network={"weights": "network"}, workers=workers)
+    run = train(config, env=os.environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6"})
+    assert run.output.count("relayed") >= 5 and "the trainer is asked instead" not in run.output
+    assert "2 GPUs are left unused" in run.output
+    check_history(run, 64, 4, 2)
+
+
+@pytest.mark.slow
+def test_workers_that_a_scheduler_starts_join_the_run(tmp_path, tiny_model):
+    workers = {"model_worker": {"count": 2, "external": True}, "generation_server": {"external": True}}
+    env = {"REALSYS_NAME_STORE": (tmp_path / "names").as_uri()}
+    with Pythons() as python, Run(write_task(tmp_path, tiny_model, workers=workers), env=os.environ | env) as run:
+        flags = ["-m", "realsys.run_worker", "--experiment-name=train", "--trial-name=run"]
+        started = [
+            python(*flags, f"--worker-type={name[:-2]}", f"--worker-name={name}", env=env)
+            for name in (*RANKS, "generation_server/0")
+        ]
+        check_history(run.finish(), 64, 4, 2)
+        assert [each.wait(30) for each in started] == [0] * 3
+
+
+@pytest.mark.slow
+def test_the_slurm_script_trains_with_a_stand_in_for_srun(tmp_path, tiny_model):
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"\n')
+    srun.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+    env = {"PATH": path, "RANKS": "2", "SERVERS": "1", "INTERFACE": "lo"}
+    argv = ["sh", str(TESTS.parent / "examples/slurm.sh"), str(write_task(tmp_path, tiny_model)), str(tmp_path / "run")]
+    with contextlib.closing(LocalLauncher()) as launcher:  # which ends the job's other steps, as Slurm would
+        job = launcher.spawn(argv, env)
+        with job.stdout, job.stderr:
+            assert job.exited.result(200) == 0, job.stderr.read1()
+    assert read_state(tmp_path / "run/final")["step"] == 4

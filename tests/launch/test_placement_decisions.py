@@ -1,0 +1,77 @@
+"""Who trains which group, who feeds which server, who gets which GPU, and what fits a cluster."""
+
+import collections
+import math
+import random
+
+import pytest
+
+from realsys.config import RunConfig
+from realsys.config.devices import plan_devices
+from realsys.dispatch.broadcast_tree import FAN_OUT, Feed
+from realsys.errors import ConfigError
+from realsys.launch.placement import Demand
+from realsys.launch.ray_cluster import check_fit
+from realsys.training.balance import deal
+
+
+def test_within_a_minibatch_no_two_ranks_differ_by_more_than_a_group():
+    rng = random.Random(0)
+    for _ in range(300):
+        tokens = [round(rng.lognormvariate(5, 1)) * (rng.random() < 0.8) for _ in range(rng.randint(1, 40))]
+        minibatches, ranks = rng.randint(1, 4), rng.randint(1, 8)
+        pairs = list(zip(tokens, deal(tokens, minibatches, ranks), strict=True))
+        for part in filter(None, (pairs[first::minibatches] for first in range(minibatches))):
+            loads = [sum(size for size, owner in part if owner == rank) for rank in range(ranks)]
+            assert max(loads) - min(loads) <= max(size for size, _ in part)
+
+
+def test_every_server_is_fed_by_a_holder_whatever_fails_and_the_trainer_sends_few():
+    for seed in range(100):
+        rng, feed, count = random.Random(seed), Feed({}), random.Random(seed).choice([1, 5, 1000])
+        members, holders, sent, rounds, trouble = set(range(1, count + 1)), {None}, 0, 0, 0.1 * (seed % 2)
+        feed.waiting.extend(members)
+        while loads := list(feed.ready(members)):
+            feeders = collections.Counter(feeder for _, feeder in loads)
+            assert feeders.keys() <= holders & {None, *members} and max(feeders.values()) <= FAN_OUT
+            sent, rounds = sent + feeders[None], rounds + 1
+            for server, feeder in loads:
+                feed.ended(server, feeder, holds := rng.random() >= trouble)
+                (holders.add if holds else feed.waiting.append)(server)
+            members -= {each for each in members if rng.random() < trouble / 5}
+        assert members <= holders and sent <= FAN_OUT * rounds
+        assert trouble or rounds == math.ceil(math.log(count + 1, FAN_OUT + 1))
+
+
+def plan(gpus, ranks=1, servers=1, width=1, **settings):
+    workers = {"model_worker": ranks, "generation_server": servers}
+    settings = {"model": "m", "data": {"train": "t"}, "reward": "r:r", "workers": workers} | settings
+    found = plan_devices(RunConfig.model_validate({"server": {"tensor_parallel": width}} | settings), gpus)
+    return found.gpus["model_worker"], found.gpus["generation_server"], found.sleepers, found.unused
+
+
+def test_trainer_and_servers_take_turns_only_where_they_must_or_are_told_to():
+    assert plan(0) == (0, 0, 0, 0)
+    assert plan(1) == plan(1, launcher="ray") == (1, 1, 1, 0)
+    assert plan(1, servers=3) == (1, 0.3333, 3, 0)
+    assert plan(8, ranks=2, servers=2, width=2) == (1, 2, 0, 2)
+    assert plan(8, ranks=3, servers=4, width=2, colocate=True) == (1, 2, 2, 0)
+    assert plan(2, ranks=2, servers=2) == (1, 1, 2, 0)
+    assert plan(2, ranks=2, servers=2, launcher="ray") == plan(1, colocate=False) == (1, 1, 0, 0)
+    assert plan(2, server={"backend": "vllm", "urls": "127.0.0.1:1"}) == (1, 0, 0, 1)
+    assert plan(2, workers={"generation_server": {"env": {"CUDA_VISIBLE_DEVICES": 0}}}) == (1, 0, 0, 0)
+    with pytest.raises(ConfigError, match="one of their own"):
+        plan(1, ranks=2, servers=2)
+
+
+def test_a_cluster_that_is_too_small_says_what_is_missing():
+    def places(*demands):
+        return [(demand, index) for demand in demands for index in range(demand.workers)]
+
+    nodes, servers = [{"GPU": 3, "CPU": 8}, {"GPU": 3, "CPU": 8}], Demand("server", 2, {"GPU": 2})
+    check_fit(nodes, places(Demand("rank", 2, {"GPU": 1}), servers))
+    check_fit(nodes, places(servers, Demand("rank", 6, {"GPU": 1}, host=servers)))
+    with pytest.raises(ConfigError, match="1 GPU is missing: 2 of server need 2 GPU each and 3 of rank need 1 GPU"):
+        check_fit(nodes, places(servers, Demand("rank", 3, {"GPU": 1})))
+    with pytest.raises(ConfigError, match=r"server/2 needs 2 GPU on one node.* has left is 1 GPU"):
+        check_fit(nodes, places(servers._replace(workers=3)))

@@ -1,0 +1,89 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+import torch
+
+from realsys.config import Job
+from realsys.config.file import load_config
+from realsys.launch.resources import SHARED_CORES, cpu_quotas
+from realsys.models.cpu import cores
+from realsys.runs.worker_groups import worker_groups
+from support.control import until
+from support.tiny import make_model, write_task
+
+
+@pytest.fixture
+def seats(tmp_path, monkeypatch):
+    """A trainer and two servers on eight cores."""
+    monkeypatch.setenv(SHARED_CORES, "1")
+    monkeypatch.setattr(cores, "usable_cores", lambda: 8)
+    before = torch.get_num_threads()
+    yield [cores.Cores(torch.device("cpu"), str(tmp_path), seat) for seat in range(3)]
+    torch.set_num_threads(before)
+
+
+def claimed(seat):
+    seat.claim()
+    return torch.get_num_threads()
+
+
+def test_those_with_work_share_the_cores(seats, tmp_path):
+    trainer, first, second = seats
+    assert [claimed(each) for each in (first, second, first)] == [8, 4, 4]
+    assert [claimed(each) for each in seats] == [4, 2, 2]
+    first.rest()
+    assert first.aside(torch.get_num_threads) == 1
+    assert [claimed(each) for each in (trainer, second)] == [4, 4]
+    cores.Cores(torch.device("cpu"), str(tmp_path), 2)  # in place of one that was killed while busy
+    assert claimed(trainer) == 8
+
+
+def test_background_work_begins_once_the_step_has_left_it_a_core(seats):
+    _, server, _ = seats
+    assert claimed(server) == 8
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(server.aside, torch.get_num_threads)
+        until(lambda: server._aside)
+        assert not wait([work], 0.1).done
+        assert claimed(server) == 7
+        assert work.result(5) == 1
+    assert claimed(server) == 8
+
+
+def test_the_trainer_gives_way_within_a_pass(seats):
+    trainer, server, _ = seats
+    trainer.follow(model := make_model())
+    loss = model(torch.tensor([[5, 6]])).logits.sum()
+    assert torch.get_num_threads() == 8
+    server.claim()
+    torch.set_num_threads(8)
+    loss.backward()
+    assert torch.get_num_threads() == 4
+
+
+def test_threads_that_the_user_has_counted_are_not_lent(tmp_path, tiny_model, monkeypatch):
+    def sharing(**workers):
+        run = load_config(write_task(tmp_path, tiny_model, workers=workers))
+        job = Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
+        return [group.name for group in worker_groups(job) if SHARED_CORES in group.env]
+
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    assert sharing() == ["generation_server", "model_worker"]
+    assert not sharing(model_worker={"env": {"OMP_NUM_THREADS": "3"}})
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, [3]),
+        ("2:cpu,cpuacct:/hidden", {"cpu,cpuacct/cpu.cfs_quota_us": "50\n", "cpu,cpuacct/cpu.cfs_period_us": "25"}, [2]),
+        ("1:cpu:/\n0::/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_quotas_of_cgroups(tmp_path, membership, files, expected):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cpu_quotas(tmp_path / "membership", tmp_path)) == expected

@@ -1,0 +1,91 @@
+"""The compiled kernels, against plain arithmetic in float64."""
+
+import random
+import shutil
+import sys
+
+import pytest
+import torch
+import transformers
+
+from realsys.models import cpu
+from realsys.models.attention import KVShape
+from realsys.models.cpu.linear import fast_linear, prepacked
+from realsys.serving.engine import Engine
+from realsys.serving.engine.kv_cache import KVCache
+from realsys.serving.engine.paged_layout import PagedLayout
+from realsys.serving.engine.sequence import Sequence
+from support.tiny import plain_logprobs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the kernels need gcc")
+
+
+@pytest.mark.parametrize("make", [fast_linear, prepacked])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_linear_layers_of_awkward_sizes(make, dtype):
+    torch.manual_seed(0)
+    for n, k in [(257, 259), (1009, 67), (48, 1376)]:
+        weight, bias = torch.randn(n, k).to(dtype) / k**0.5, torch.randn(n).to(dtype) if n % 2 else None
+        forward = make(weight, bias) or (
+            lambda x, weight=weight, bias=bias: torch.nn.functional.linear(x, weight, bias)
+        )
+        for rows in (0, 1, 4, 15, 17, 33, 48, 49, 64, 70, 131, 192, 200):
+            x = torch.randn(1, k, rows).to(dtype).transpose(1, 2)
+            expected = x.double() @ weight.double().T + (0 if bias is None else bias)
+            assert torch.allclose(forward(x).double(), expected, atol=2e-5 if dtype is torch.float32 else 0.05)
+
+
+@pytest.mark.parametrize(("dtype", "size", "tolerance"), [(torch.float32, 32, 1e-5), (torch.bfloat16, 80, 0.02)])
+def test_attention_reads_scattered_pages_and_nothing_beyond_a_sequence(dtype, size, tolerance):
+    torch.manual_seed(0)
+    lengths, tables = [1, 15, 16, 17, 40, 64], torch.randperm(24).view(6, 4)
+    cache = KVCache(KVShape(1, 2, size), 6, 24, dtype, torch.device("cpu"))
+    pages = cache.layers[0].fill_(torch.nan)
+    histories = [torch.randn(length, 2, 2, size).to(dtype) for length in lengths]  # token, head, key or value
+    for table, history in zip(tables, histories, strict=True):
+        for position, token in enumerate(history[:-1]):
+            pages[table[position // 16], :, :, position % 16] = token
+    q, (k, v) = 8 * torch.randn(6, 6, size).to(dtype), torch.stack([each[-1] for each in histories]).unbind(2)
+    layout = PagedLayout(cache, list(zip(tables.tolist(), lengths, strict=True)), [])
+    for window in (0, 1, 7, 16, 30):
+        found = layout.attend(0, q, k, v, 0.2, window)
+        for query, history, out in zip(q.double(), histories, found, strict=True):
+            keys, values = history[-window:].double().repeat_interleave(3, 1).unbind(2)
+            weights = (0.2 * torch.einsum("hd,thd->ht", query, keys)).softmax(-1)
+            assert torch.allclose(out.double(), torch.einsum("ht,thd->hd", weights, values), atol=tolerance)
+    assert layout.attend(0, q, k * torch.nan, v, 0.2, None).isnan().all()
+
+
+def wide_model(seed):
+    """The usual tiny models are too narrow for the kernels."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
+    windows = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+    torch.manual_seed(seed)
+    config = transformers.Qwen2Config(
+        vocab_size=700, num_hidden_layers=2, tie_word_embeddings=True, initializer_range=0.08, **sizes, **windows
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+def test_the_engine_equals_transformers_before_and_after_an_update(monkeypatch, caplog, compiler, request):
+    if compiler != "cc":
+        monkeypatch.setenv("CC", compiler)
+        cpu._compiled.cache_clear()
+        request.addfinalizer(cpu._compiled.cache_clear)
+    engine, rng = Engine(wide_model(0), kv_cache_tokens=400), random.Random(0)
+    engine.prefill_tokens = 23
+    assert ("will be slower" in caplog.text) == (compiler != "cc")
+    prompts = [rng.choices(range(700), k=length) for length in (1, 16, 45)]
+    for version in range(2):
+        reference = wide_model(version).requires_grad_(False)
+        engine.swap(dict(reference.named_parameters()), version)
+        for sequence in (sequences := [Sequence(prompts[seed % 3], 40, seed=seed) for seed in range(12)]):
+            engine.submit(sequence)
+        while engine.busy:
+            engine.step()
+        for each in sequences:
+            assert each.logprobs == pytest.approx(
+                plain_logprobs(reference, each.prompt, each.output).tolist(), abs=1e-4
+            )
+    assert engine.preempted

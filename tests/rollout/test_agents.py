@@ -1,0 +1,173 @@
+"""The real `openai` package, against the proxy."""
+
+import asyncio
+import contextlib
+import json
+import time
+
+import openai
+import pytest
+
+from realsys.config.file import load_config
+from realsys.errors import ConfigError, RealsysError
+from realsys.rollout.deadline import Timed, clock_stopped
+from realsys.rollout.workflows.agent import Agent
+from support.chat import Scripted, assert_exact, call
+from support.control import alive, until
+from support.tiny import write_task
+
+ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {"a": {"type": "number"}}}}
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def given(row, base_url, api_key):
+    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+        return row["act"](client)
+
+
+async def blocking(row, base_url, api_key):
+    return given(row, base_url, api_key)
+
+
+def reads_the_environment(row):
+    return 1
+
+
+def run(engine, row, seconds=60, **args):
+    args = args if "command" in args else {"agent": f"{__name__}:given"} | args
+    with contextlib.closing(Agent(**args)) as workflow:
+        return asyncio.run(Timed(workflow, seconds).arun_episode(engine, {"act": row} if callable(row) else row))
+
+
+def ask(client, messages=HELLO, **options):
+    return client.chat.completions.create(model="gpt-4o", messages=messages, **options)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_loop_with_tools_is_one_sample(streamed):
+    def turn(client, messages):
+        options = {"model": "any", "messages": messages, "tools": [{"type": "function", "function": ADD}]}
+        if not streamed:
+            return client.chat.completions.create(**options).choices[0]
+        with client.chat.completions.stream(**options) as stream:
+            return stream.get_final_completion().choices[0]
+
+    def act(client):
+        first = turn(client, HELLO)
+        (asked,) = first.message.tool_calls
+        assert (first.finish_reason, json.loads(asked.function.arguments)) == ("tool_calls", {"a": 42})
+        second = turn(client, [*HELLO, first.message, {"role": "tool", "tool_call_id": asked.id, "content": "43"}])
+        return {"reward": second.message.content == "these", "extra": 2}
+
+    engine = Scripted("the " + call("add", a=42), "these")
+    episode = run(engine, act)
+    assert_exact(engine, episode)
+    assert (len(episode.samples), episode.reward, episode.metrics) == (1, 1, {"turns": 2, "extra": 2})
+
+
+def test_the_responses_api_joins_by_items_and_by_id():
+    def act(client):
+        options = {"model": "any", "instructions": "Be brief.", "tools": [{"type": "function", **ADD}]}
+        first = client.responses.create(input="hello", **options)
+        result = {"type": "function_call_output", "call_id": first.output[0].call_id, "output": "43"}
+        with client.responses.stream(input=[*HELLO, *first.output, result], **options) as stream:
+            second = stream.get_final_response()
+        third = client.responses.create(input="sure?", previous_response_id=second.id, max_output_tokens=2, **options)
+        return (second.output_text, third.output_text, third.status) == ("these", "ye", "incomplete")
+
+    engine = Scripted(call("add", a=42), "these", "yes")
+    episode = run(engine, act)
+    assert_exact(engine, episode)
+    assert (len(episode.samples), episode.reward) == (1, 1)
+
+
+def test_the_run_decides_how_to_sample_and_the_agent_where_to_stop():
+    def act(client):
+        choices = ask(client, temperature=0, top_p=0.1, max_tokens=999, stop=";", n=2, seed=1).choices
+        return sorted(choice.message.content for choice in choices) == ["a", "b"]
+
+    engine = Scripted("a;", "b;", temperature=0.7, max_new_tokens=9)
+    episode = run(engine, act, agent=f"{__name__}:blocking")
+    assert_exact(engine, episode)
+    assert (len(episode.samples), episode.reward) == (2, 1)
+    assert all(each.gconfig == engine.gconfig.model_copy(update={"stop": [";"]}) for each in engine.requests)
+
+
+def test_a_key_is_good_for_its_episode_alone():
+    keys = []
+
+    def act(client):
+        keys.append(client.api_key)
+        for key in ("another", *keys[:-1]):
+            with pytest.raises(openai.AuthenticationError):
+                ask(client.with_options(api_key=key))
+        return len(ask(client).choices)
+
+    with contextlib.closing(Agent(agent=f"{__name__}:given")) as workflow:
+        assert [asyncio.run(workflow.arun_episode(Scripted("a"), {"act": act})).reward for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "message"),
+    [(RealsysError("no token came"), {}, "no token came"), ("b", {"logprobs": True}, "logprobs is not supported")],
+)
+def test_a_failed_call_is_no_score_even_if_the_agent_shrugs(second, options, message):
+    def act(client):
+        ask(client)
+        with contextlib.suppress(openai.OpenAIError):
+            ask(client, **options)
+        return 0
+
+    with pytest.raises(RealsysError, match=message):
+        run(Scripted("a", second), act)
+
+
+def test_an_agent_can_neither_talk_nor_sleep_for_ever():
+    def talk(client):
+        while True:
+            ask(client)
+
+    with pytest.raises(openai.BadRequestError, match="over 3 calls"):
+        run(Scripted(*"abc"), talk, max_turns=3)
+    with pytest.raises(RealsysError, match="neither generated nor ended"):
+        run(Scripted(), lambda client: time.sleep(2), seconds=0.3)
+
+
+def test_the_deadline_stands_still_during_a_call():
+    class Slow(Scripted):
+        async def agenerate(self, request):
+            with clock_stopped():
+                return await super().agenerate(request)
+
+    assert run(Slow("a", delay=2.5), lambda client: len(ask(client).choices), seconds=2).reward == 1
+
+
+def test_an_agent_that_ignores_its_address_is_told_so():
+    with pytest.raises(ConfigError, match="give it as command"):
+        Agent(agent=f"{__name__}:reads_the_environment")
+    with pytest.raises(ConfigError, match="made no call"):
+        run(Scripted(), lambda client: 1)
+
+
+PROGRAM = """
+import json, subprocess, sys, openai
+client, row = openai.OpenAI(), json.load(sys.stdin)
+left = subprocess.Popen(["sleep", "300"])
+print("thinking")
+text = client.chat.completions.create(model="any", messages=row["messages"]).choices[0].message.content
+print(json.dumps({"reward": int(text), "left": left.pid}))
+"""
+
+
+def test_a_program_finds_its_episode_in_the_environment(tmp_path):
+    (tmp_path / "agent.py").write_text(PROGRAM)
+    engine = Scripted("42")
+    config = write_task(tmp_path, "m", workflow={"path": "agent", "args": {"command": "python agent.py"}})
+    episode = run(engine, {"messages": HELLO}, **load_config(config).workflow.args)
+    assert_exact(engine, episode)
+    assert episode.reward == 42
+    until(lambda: not alive(episode.metrics["left"]))
+    with pytest.raises(RealsysError, match="code 3:\nbroken"):
+        run(Scripted(), {}, command="sh -c 'echo broken >&2; exit 3'")
+    with pytest.raises(ConfigError, match="should be its reward, or null, not 'done'"):
+        run(Scripted(), {}, command="echo done")

@@ -1,0 +1,25 @@
+from realsys.config import RunConfig
+from realsys.runs.watchdog import Watchdog
+
+
+def watchdog(**settings):
+    return Watchdog(RunConfig(model="m", data={"train": "t"}, reward="r:f", **settings), 0)
+
+
+def test_a_long_step_that_advances_is_no_stall():
+    dog = watchdog()
+    for now in range(100, 100_000, 100):
+        assert dog.judge(now) is None
+        dog.advance(now)
+
+
+def test_it_warns_once_and_ends_after_the_deadlines_have_had_their_turn():
+    dog = watchdog(rollout={"reward_timeout": 2000})
+    assert [dog.judge(now) for now in (119, 120, 2100, 3000)] == [None, "warn", None, "end"]
+
+
+def test_a_run_whose_steps_are_usually_quiet_gets_longer():
+    dog = watchdog()
+    for now in (200, 400, 600):
+        dog.advance(now, new_step=True)
+    assert [dog.judge(600 + quiet) for quiet in (500, 600, 1900, 2000)] == [None, "warn", None, "end"]

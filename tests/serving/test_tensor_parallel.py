@@ -1,0 +1,91 @@
+"""An engine over two processes answers as one does."""
+
+import base64
+import contextlib
+import io
+import random
+import threading
+
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from realsys.config.training import Lora
+from realsys.errors import ConfigError, RealsysError
+from realsys.models.loading import load_model
+from realsys.models.lora import Adapter
+from realsys.models.vision import ImageReader
+from realsys.serving.engine import Engine
+from realsys.serving.engine.parallel import Ranks
+from realsys.serving.engine.sequence import Sequence
+from realsys.serving.engine.sleep import PARTS
+from realsys.serving.engine.split import Split
+from support.serving import save_seeing_model
+from support.tiny import WORDS, make_model, save_model
+
+CPU, slow = torch.device("cpu"), pytest.mark.slow
+
+
+@contextlib.contextmanager
+def engines(folder, lora=None):
+    models = [load_model(folder, torch.float32, CPU) for _ in range(2)]
+    for model in models if lora else ():
+        Adapter(model, Lora(**lora), True)
+    recipe = {"folder": folder, "lora": lora, "freeze_vision": True}
+    with contextlib.closing(Ranks(models[1], 2, CPU, 0, recipe)) as ranks:
+        yield Engine(models[0], kv_cache_tokens=256), Engine(models[1], kv_cache_tokens=256, ranks=ranks), ranks
+
+
+def eventful(engine, prompts, versions):
+    """Greedy answers, through chunked prompts, a full cache, updates and a sleep."""
+    sequences, engine.prefill_tokens = [Sequence(ids, 24, 0.0, images=images) for ids, images in prompts * 2], 20
+    engine.waiting.extend(sequences)
+    for number, weights in enumerate(versions, 1):
+        for _ in range(9):
+            engine.step()
+        engine.swap(weights, number)
+    engine.sleep(PARTS)
+    engine.wake(PARTS)
+    while engine.busy:
+        engine.step()
+    logprobs = [value for each in sequences for value in each.logprobs]
+    return [(each.output, each.versions) for each in sequences], logprobs + engine._replica.score([4, 5, 6, 7, 8])
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        ("qwen2", {"rank": 3}),
+        *(pytest.param(kind, None, marks=slow) for kind in ("llama", "qwen3", "sliding", "seeing")),
+    ],
+)
+def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
+    rng = random.Random(0)
+    folder = save_seeing_model(tmp_path) if kind == "seeing" else save_model(tmp_path, kind)
+    prompts = [(rng.choices(range(len(WORDS)), k=length), None) for length in (1, 15, 16, 33, 70)]
+    if kind == "seeing":
+        Image.new("RGB", (40, 30), "red").save(file := io.BytesIO(), "PNG")
+        prompts[1] = ImageReader(folder).read("<image>What?", [base64.b64encode(file.getvalue()).decode()])
+    with engines(folder, lora) as (alone, parallel, ranks):
+        noisy = [{name: x + 0.05 * torch.randn_like(x) for name, x in alone.weights.items()} for _ in range(2)]
+        (tokens, logprobs), (our_tokens, ours) = (eventful(each, prompts, noisy) for each in (alone, parallel))
+        assert our_tokens == tokens and ours == pytest.approx(logprobs, abs=1e-4)
+        assert {0, 1, 2} == {version for _, versions in tokens for version in versions}
+        held = [sum(x.numel() for x in each._replica.model.parameters()) for each in (alone, parallel)]
+        assert held[1] < held[0]
+        ranks.watch((woken := threading.Event()).set)
+        ranks.check()
+        psutil.Process(ranks._children[0].pid).kill()
+        assert woken.wait(60)
+        with pytest.raises(RealsysError, match="rank 1 was killed by signal 9"):
+            ranks.check()
+        with pytest.raises(RealsysError, match="ranks can't go on"):
+            parallel._replica.score([4, 5, 6])
+
+
+def test_a_model_that_cannot_be_divided_is_refused():
+    with pytest.raises(ConfigError, match=r"no plan .* GPT2"):
+        Split(make_model("gpt2"), 2)
+    with pytest.raises(ConfigError, match="3 does not divide"):
+        Split(make_model(), 3)

@@ -1,0 +1,96 @@
+"""A trainer and an engine in this process, and batches that are hard to get right."""
+
+import random
+
+import torch
+
+from realsys import config
+from realsys.distributed import ALONE
+from realsys.models.loading import choose_device, load_model
+from realsys.models.lora import Adapter
+from realsys.rollout.episode import Episode, Sample
+from realsys.serving.engine import Engine
+from realsys.training.policy import Policy
+from realsys.training.trainer import Trainer
+from support.tiny import WORDS, plain_logprobs
+
+DEVICE = choose_device(0)
+TEMPERATURE = 0.7
+BUDGET = 10
+
+
+def make_trainer(folder, dtype=torch.float32, saved=None, team=ALONE, **settings):
+    settings = config.Trainer(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
+    return Trainer(Policy(str(folder), dtype, DEVICE, settings, saved, team), settings, TEMPERATURE, BUDGET)
+
+
+def make_engine(folder, dtype=torch.float32, lora=None, freeze_vision=True):
+    model = load_model(str(folder), dtype, DEVICE)
+    if lora is not None:
+        Adapter(model, config.training.Lora(**lora), freeze_vision)
+    return Engine(model, kv_cache_tokens=2048)
+
+
+def step(trainer, groups, *args):
+    work = trainer.step(groups, *args)
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value
+
+
+def generate(engine, policy, sequences):
+    """With the policy's present weights."""
+    engine.swap({name: each.detach().clone() for name, each in policy.weights.items()}, 0)
+    for sequence in sequences:
+        engine.submit(sequence)
+    while engine.busy:
+        engine.step()
+    return [Sample(s.prompt, s.output, [1] * len(s.output), s.logprobs, s.versions, s.finish) for s in sequences]
+
+
+def flat(tensors):
+    return torch.cat([each.detach().flatten().cpu() for each in tensors])
+
+
+def gradient(network):
+    return flat(each.grad for each in network.trained.values())
+
+
+def rough_groups(model, turns=2):
+    """Stale samples with masked tokens in the middle, and episodes of up to `turns` samples.
+
+    One group has equal rewards, and one a single episode.
+    """
+    rng, groups = random.Random(1), []
+
+    def sample(prompt, length):
+        output = rng.choices(range(len(WORDS)), k=length)
+        mask = [1] * length if length == BUDGET else [1] + [int(rng.random() < 0.7) for _ in output[1:]]
+        stale = [value + rng.gauss(0, 1) for value in plain_logprobs(model, prompt, output, TEMPERATURE).tolist()]
+        return Sample(prompt, output, mask, stale, [0] * length, "stop")
+
+    for rewards in ([0, 1, 0.5], [3, -1, 0.2, 0], [2], [1, 1]):
+        prompt = rng.choices(range(len(WORDS)), k=rng.randint(1, 8))
+        groups.append([])
+        for reward, lengths in zip(rewards, ([9, 4], [BUDGET], [1], [14, 3]), strict=False):
+            samples = [sample(prompt + [5] * turn, length) for turn, length in enumerate(lengths[:turns])]
+            groups[-1].append(Episode(samples, reward))
+    return groups
+
+
+def dense_tree_attention(trees, q, k, v, scale, window):
+    """The reference for a TreeLayout: every score, under one mask that is built a token at a time."""
+    mask, row = torch.zeros(len(q), len(q), dtype=torch.bool), 0
+    for lengths in trees:
+        prompt = list(range(row, row + lengths[0]))
+        for index, length in enumerate(lengths):
+            seen = list(prompt) if index else []
+            for _ in range(length):
+                seen.append(row)
+                mask[row, seen[-(window or len(seen)) :]] = True
+                row += 1
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~mask, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)

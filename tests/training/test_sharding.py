@@ -1,0 +1,79 @@
+"""Several ranks make the step that one makes. The other tests compare one rank's with plain transformers."""
+
+import base64
+import io
+
+import pytest
+import torch
+from PIL import Image
+
+from realsys.models.vision import ImageReader
+from realsys.rollout.episode import Episode, Sample
+from realsys.weights.transports.process_group import host_store
+from support.control import Pythons
+from support.serving import save_seeing_model
+from support.sharded_step import train
+from support.tiny import make_model, save_model
+from support.training import rough_groups
+
+# Adam would make a whole step of the rounding in a gradient that is 0.
+BASE = {"adam_eps": 1e-3, "lr": 1e-3}
+CASES = {
+    "one micro-batch": ("llama", {}),
+    "some micro-batches": ("llama", {"micro_batch_tokens": 40, "max_grad_norm": 0.1}),
+    "a micro-batch a sample": ("qwen3", {"micro_batch_tokens": 1, "activation_checkpointing": True}),
+    "a rank without a group": ("llama", {"minibatches": 4, "algorithm": "gspo", "normalize_advantages": True}),
+    "reference": ("gpt2", {"kl_coef": 0.1, "entropy_coef": 0.1, "minibatches": 2}),
+    "critic": ("qwen2", {"algorithm": "ppo", "kl_coef": 0.1, "minibatches": 3}),
+    "adapter": ("llama", {"lora": {"rank": 3}, "kl_coef": 0.1}),
+    "plain path": ("capped", {}),
+    "frozen tower": ("seeing", {}),
+    "trained tower": ("seeing", {"freeze_vision": False}),
+    "bfloat16": ("llama", {"dtype": torch.bfloat16}),
+}
+RESUMED = ("one micro-batch", "critic", "adapter")
+
+
+def illustrated_groups(folder):
+    """Only the first has an image, so only one rank's passes reach the tower."""
+    Image.new("RGB", (40, 30), "red").save(file := io.BytesIO(), "PNG")
+    pictures = [base64.b64encode(file.getvalue()).decode()]
+    prompts = [(ImageReader(folder).read("<image>What?", pictures)[0], pictures), ([5, 6], [])]
+    return [
+        [Episode([Sample(ids, [7, 8 + n], [1, 1], [-5, -5], [0, 0], "stop", "", images)], n) for n in range(2)]
+        for ids, images in prompts
+    ]
+
+
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
+def outcomes(request, tmp_path_factory):
+    folder, size, cases, alone = tmp_path_factory.mktemp("ranks"), request.param, {}, {}
+    for name, (kind, settings) in CASES.items():
+        (home := folder / name).mkdir()
+        model = save_seeing_model(home) if kind == "seeing" else save_model(home, kind)
+        groups = illustrated_groups(model) if kind == "seeing" else rough_groups(make_model(kind))[::-1]
+        case = {"model": model, "groups": groups, "settings": BASE | settings}
+        alone[name] = train(**case, save=folder / f"{name} by one")
+        cases[name] = case | {"save": folder / f"{name} by all"}
+        if name in RESUMED:
+            cases[f"{name}, resumed"] = case | {"saved": folder / f"{name} by one"}
+    torch.save(cases, folder / "cases.pt")
+    store = host_store("127.0.0.1", 0, size, 60)
+    with Pythons() as python:
+        ranks = [python("-m", "support.sharded_step", folder, store.port, rank, size) for rank in range(size)]
+        errors = [rank.communicate(timeout=200)[1] for rank in ranks]
+        assert not any(rank.returncode for rank in ranks), "\n".join(errors)
+    for name in RESUMED:
+        alone[f"{name}, resumed"] = train(**cases[f"{name}, resumed"] | {"saved": folder / f"{name} by all"})
+    return alone, torch.load(folder / "results.pt")
+
+
+@pytest.mark.parametrize("name", [*CASES, *(f"{name}, resumed" for name in RESUMED)])
+def test_any_number_of_ranks_gives_one_gradient_and_resumes_from_another(outcomes, name):
+    alone, together = (each[name] for each in outcomes)
+    tolerance = 5e-2 if name == "bfloat16" else 1e-5
+    assert alone["metrics"]["grad_norm"] > 1e-2
+    for part in ("gradients", "weights"):
+        torch.testing.assert_close(together[part], alone[part], atol=tolerance, rtol=0)
+    assert together["metrics"] == pytest.approx(alone["metrics"], rel=10 * tolerance, abs=tolerance)
+    assert together["lines"] == alone["lines"] != []

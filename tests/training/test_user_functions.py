@@ -1,0 +1,101 @@
+"""A user's own advantage and loss."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from realsys.config.file import load_config
+from realsys.errors import ConfigError
+from realsys.runs.preflight import check_inputs
+from support.runs import train
+from support.tiny import make_model, write_task
+from support.training import gradient, make_trainer, rough_groups, step
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "own_algorithm.yaml"
+OWN = """
+import itertools
+import torch
+
+calls = itertools.count()
+
+def centred(episodes, **others):
+    return torch.tensor([float(each.reward) for each in episodes]) - sum(others["rewards"]) / len(episodes)
+
+def clipped(logprobs, proximal_logprobs, sampler_logprobs, advantages):
+    ratio, weight = (logprobs - proximal_logprobs).exp(), (proximal_logprobs - sampler_logprobs).exp()
+    return -torch.minimum(advantages * ratio, advantages * ratio.clamp(0.8, 1.2)) * weight * (weight <= 5)
+
+def short(rewards): return rewards[1:]
+def nan(rewards): return [float("nan")] * len(rewards)
+def raises(rewards): return 1 / 0
+def misnamed(logps): return logps
+def averaged(logprobs): return logprobs.mean()
+def constant(advantages): return advantages
+def in_place(logprobs): return logprobs.exp().mul_(2)
+def late(logprobs): return -logprobs if next(calls) < 12 else {}["in the second minibatch of step 2"]
+"""
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("own") / "own.py").write_text(OWN)
+    return path
+
+
+@pytest.fixture(scope="module")
+def groups():
+    return rough_groups(make_model())
+
+
+def test_a_built_in_algorithm_can_be_written_as_ones_own(tiny_model, own, groups):
+    shared = {"algorithm": "dr_grpo", "minibatches": 2, "adam_eps": 1e-3, "kl_coef": 0.1}
+    mine = make_trainer(tiny_model, advantage=f"{own}:centred", loss=f"{own}:clipped", micro_batch_tokens=40, **shared)
+    built_in = make_trainer(tiny_model, **shared)
+    assert step(mine, groups)["loss"] == pytest.approx(step(built_in, groups)["loss"], abs=1e-5)
+    torch.testing.assert_close(gradient(mine.policy), gradient(built_in.policy), atol=1e-4, rtol=1e-3)
+
+
+def test_the_example_favours_the_better_episodes(tiny_model, groups):
+    run = load_config(EXAMPLE)
+    mine = make_trainer(tiny_model, advantage=run.trainer.advantage, loss=run.trainer.loss)
+    for trainer in (mine, built_in := make_trainer(tiny_model)):
+        step(trainer, groups)
+    assert torch.cosine_similarity(gradient(mine.policy), gradient(built_in.policy), 0) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "words"),
+    [
+        ("advantage", "short", "a finite number for each"),
+        ("advantage", "nan", "a finite number for each"),
+        ("advantage", "raises", r"(?s)ZeroDivisionError.*own\.py\", line \d+, in raises"),
+        ("advantage", "centered", "did you mean 'centred'"),
+        ("loss", "calls", "should be a function"),
+        ("loss", "misnamed", "'logps'.*by keyword: logprobs"),
+        ("loss", "averaged", r"not the shape \[\]"),
+        ("loss", "constant", "no gradient"),
+        ("loss", "in_place", "inplace operation"),
+    ],
+)
+def test_a_mistake_is_named(tiny_model, own, groups, key, name, words):
+    with pytest.raises(ConfigError, match=words) as caught:
+        step(make_trainer(tiny_model, **{key: f"{own}:{name}"}), groups[:1])
+    assert f"trainer.{key}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "words"), [("trainer.loss=gone.py:f", "no file .*gone.py"), ("trainer.overlong_tokens=7", "is 6")]
+)
+def test_some_mistakes_are_found_before_a_worker_starts(tmp_path, override, words):
+    with pytest.raises(ConfigError, match=words):
+        check_inputs(load_config(write_task(tmp_path, "model"), [override]))
+
+
+@pytest.mark.slow
+def test_a_mistake_in_mid_step_ends_the_run_and_half_a_step_is_not_saved(tmp_path, tiny_model):
+    (tmp_path / "own.py").write_text(OWN)
+    run = train(write_task(tmp_path, tiny_model, trainer={"loss": "own.py:late", "minibatches": 2}), code=1)
+    assert "KeyError" in run.output and "in late" in run.output and "restarted" not in run.output
+    assert [line["step"] for line in run.metrics] in ([], [1])
+    assert not list(run.folder.glob("checkpoints/step_*"))
