@@ -110,7 +110,7 @@ def meter(case: Case) -> dict[str, float]:
     row |= {"estimate_gb": need.estimate / 1e9, "peak_gb": peaks["whole"] / 1e9, "reserve_gb": need.reserve / 1e9}
     row |= {"working_estimate_gb": estimate.server_working(work)[0] / 1e9, "working_peak_gb": peaks["working"] / 1e9}
     if plan.trainer:
-        activations = estimate.activations(work, True, estimate.Settings(plan.trainer, outcome.longest, 0))
+        activations = estimate.activations(work, True, estimate.PlannedSettings(plan.trainer, outcome.longest, 0))
         row |= plan.trainer.model_dump() | {"step_estimate_gb": activations / 1e9, "step_peak_gb": peaks["step"] / 1e9}
     return row
 

@@ -75,7 +75,7 @@ def whole_pass(model: dict[str, Any], prompt: int, answers: list[int], **setting
     """One micro-batch, forward and back, against the products that it makes."""
     with tempfile.TemporaryDirectory() as folder, simulate(numbers=False) as card, without_weights():
         transformers.AutoConfig.for_model(**model).save_pretrained(folder)
-        policy = Policy(folder, torch.bfloat16, CUDA, config.Trainer(**settings))
+        policy = Policy(folder, torch.bfloat16, CUDA, config.TrainerConfig(**settings))
         (batch,) = pack([Item(Sample([1] * prompt, [2] * n, [1] * n, [], [], "stop")) for n in answers], 1 << 20)
         card.reset_counts()
         before = card.used

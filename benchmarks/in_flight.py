@@ -54,7 +54,7 @@ def measure(url, prompts):
         cpu, memory = time.process_time(), peak_mb()
         assert len(engine.rollout_batch([{}] * prompts, OneTurn())["rewards"]) == prompts * GROUP_SIZE
         cpu, memory = time.process_time() - cpu, peak_mb() - memory
-        (server,) = client._roster.servers.values()
+        (server,) = client._known_servers.servers.values()
         peak = client._background.run(server.call("/counts"))["peak"]
     return f"{prompts} prompts: at most {peak} requests in flight, {cpu:.2f} s of CPU, {memory:.0f} MB more memory"
 

@@ -20,11 +20,11 @@ from manager import Run
 from realsys.control import wire
 from realsys.control.security import Secret
 from realsys.dispatch.broadcast_tree import FAN_OUT
-from realsys.distributed import ALONE
+from realsys.distributed import SINGLE_PROCESS
 from realsys.launch.resources import keep_memory
 from realsys.rollout.episode import Episode, Sample, from_plain
 from realsys.runs.folder.files import json_line
-from realsys.training.balance import deal
+from realsys.training.balance import assign_to_ranks
 from realsys.training.metrics import _gist, batch_metrics
 from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
@@ -66,12 +66,12 @@ def message_costs() -> dict[str, float]:
         return Episode([Sample(ids[:200], ids, [1] * tokens, logprobs, [7] * tokens, "stop", "four" * tokens)], 1.0)
 
     def lead() -> None:
-        deal([place["tokens"] for place in sent(sent(places))], 1, 256)
+        assign_to_ranks([place["tokens"] for place in sent(sent(places))], 1, 256)
         sent([_gist(8, short[0])] * EPISODES * count)
-        batch_metrics(8, [short] * count, ALONE)
+        batch_metrics(8, [short] * count, SINGLE_PROCESS)
 
     def fetch() -> None:
-        batch_metrics(8, [[from_plain(each) for each in sent([each._plain() for each in group])]], ALONE)
+        batch_metrics(8, [[from_plain(each) for each in sent([each._plain() for each in group])]], SINGLE_PROCESS)
 
     short, group = [episode(1) for _ in range(EPISODES)], [episode(TOKENS) for _ in range(EPISODES)]
     return {

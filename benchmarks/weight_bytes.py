@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--every", type=int, default=1, help="fetch only each n-th version, as a server that lags")
     args = parser.parse_args()
-    model, settings, rng = find_model(args.model), config.Trainer(lr=args.lr), random.Random(0)
+    model, settings, rng = find_model(args.model), config.TrainerConfig(lr=args.lr), random.Random(0)
     trainer = Trainer(Policy(model, torch.bfloat16, CPU, settings), settings, 1.0, NEW_TOKENS)
     engine, tokenizer = Engine(load_model(model, torch.bfloat16, CPU), kv_cache_tokens=4096), load_tokenizer(model)
     rows = [json.loads(line) for line in (SUMS / "train.jsonl").read_text().splitlines()]

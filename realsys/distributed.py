@@ -16,38 +16,38 @@ from realsys.addresses import interface_of
 _IDLE = timedelta(days=365)
 
 
-class Team:
+class ProcessGroup:
     """The base class is a team of one. Rank 0 leads. Every rank makes the same calls in the same order."""
 
     rank, size = 0, 1
 
-    def tell(self, value: Any) -> None:
-        """The leader's side of `listen`."""
+    def broadcast(self, value: Any) -> None:
+        """The leader's side of `receive_broadcast`."""
 
-    def report(self, value: Any) -> list[Any]:
+    def gather(self, value: Any) -> list[Any]:
         """For the leader each rank's value, and for the others nothing."""
         return [value]
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Each rank's value."""
         return [value]
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
-class Line(Team):
+class GlooGroup(ProcessGroup):
     """A team over gloo, for one thread at a time. A call raises RuntimeError if a rank is lost or takes too long."""
 
     def __init__(self, seconds: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group, self._limit = dist.new_group(backend="gloo", timeout=_IDLE), timedelta(seconds=seconds)
 
-    def tell(self, value: Any) -> None:
+    def broadcast(self, value: Any) -> None:
         for tensor in _framed(value):
             dist.broadcast(tensor, 0, self._group, async_op=True).wait(self._limit)
 
-    def listen(self, idle: bool = True) -> Any:
+    def receive_broadcast(self, idle: bool = True) -> Any:
         """With `idle`, for as long as the leader lives."""
         length = torch.empty(1, dtype=torch.int64)
         dist.broadcast(length, 0, self._group, async_op=True).wait(_IDLE if idle else self._limit)
@@ -55,7 +55,7 @@ class Line(Team):
         dist.broadcast(data, 0, self._group, async_op=True).wait(self._limit)
         return _value(data)
 
-    def report(self, value: Any) -> list[Any]:
+    def gather(self, value: Any) -> list[Any]:
         if self.rank:
             for tensor in _framed(value):
                 self.send(tensor, 0)
@@ -66,10 +66,10 @@ class Line(Team):
             values.append(_value(self.receive(torch.empty(int(length), dtype=torch.uint8), rank)))
         return values
 
-    def collect(self, value: Any) -> list[Any]:
-        if values := self.report(value):
-            self.tell(values)
-        return values or self.listen(idle=False)
+    def all_gather(self, value: Any) -> list[Any]:
+        if values := self.gather(value):
+            self.broadcast(values)
+        return values or self.receive_broadcast(idle=False)
 
     def send(self, tensor: Tensor, rank: int) -> None:
         work: Any = dist.isend(tensor, rank, self._group)
@@ -81,12 +81,14 @@ class Line(Team):
         return into
 
 
-def form(store: Any, rank: int, size: int, host: str, device: torch.device, seconds: float) -> tuple[Line, Line]:
+def init_process_groups(
+    store: Any, rank: int, size: int, host: str, device: torch.device, seconds: float
+) -> tuple[GlooGroup, GlooGroup]:
     """Make torch's default group, which carries the model's tensors, and two lines. It waits for all ranks."""
     with _listening_on(host):
         backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-        return Line(seconds), Line(seconds)
+        return GlooGroup(seconds), GlooGroup(seconds)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from realsys.errors import ConfigError, suggestion
-from realsys.snapshot import Loader, Snapshot, active, is_users, users_files
+from realsys.snapshot import CodeSnapshot, Loader, active, is_users, users_files
 
 # Folders that are on `sys.path` only for users' files. They come last, where a `token.py` in one shadows nothing.
 borrowed_folders: set[str] = set()
@@ -57,7 +57,7 @@ def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str,
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
-def _import(source: str, snapshot: Snapshot | None) -> ModuleType:
+def _import(source: str, snapshot: CodeSnapshot | None) -> ModuleType:
     locate = snapshot.locate if snapshot else str
     if is_file := source.endswith(".py"):
         folder, name = os.path.split(os.path.abspath(source))
@@ -85,7 +85,7 @@ def _borrow(folder: str) -> None:
         borrowed_folders.add(folder)
 
 
-def _import_file(path: str, snapshot: Snapshot | None) -> ModuleType:
+def _import_file(path: str, snapshot: CodeSnapshot | None) -> ModuleType:
     if not (snapshot and snapshot.has(path)) and not os.path.isfile(path):
         raise ConfigError(f"there is no file {path}")
     # The file's own name could replace a module that is in use, such as math.py.

@@ -60,12 +60,14 @@ class Mailbox:
 
     def __init__(self, worker: BaseWorker) -> None:
         self._panel, self._wake = worker.peers, worker.wake
-        self._arrived: collections.deque[Reply] = collections.deque()
+        self._arrived: collections.deque[MailboxReply] = collections.deque()
 
     def send(self, peer: Peer, message: Message, handler: Callable[..., None] | None = None, *args: Any) -> None:
         """As `Peer.call`. `handler` gets the reply, and then `args`."""
         endpoint = peer.urgent if message.command in URGENT else peer.commands
-        self._panel._client.post(endpoint, peer.name, message, Reply(self, handler, args), self._panel._heartbeat)
+        self._panel._client.post(
+            endpoint, peer.name, message, MailboxReply(self, handler, args), self._panel._heartbeat
+        )
 
     def watch(self, peer: Peer, on_end: Callable[[Peer], None]) -> None:
         self.send(peer, Message(WATCH, {}), lambda _: on_end(peer))
@@ -77,7 +79,7 @@ class Mailbox:
                 reply.handler(reply, *reply.args)
 
 
-class Reply:
+class MailboxReply:
     """How a call ended: with an `error`, or else a `result`."""
 
     __slots__ = ("_mailbox", "args", "error", "handler", "result")
@@ -96,7 +98,7 @@ class Reply:
         self.set_result(None)
 
 
-def enlist(worker: BaseWorker, command: str, **details: Any) -> None:
+def register_with_manager(worker: BaseWorker, command: str, **details: Any) -> None:
     """Make a worker known to the manager. That never answers, so the call goes on to each of its replacements."""
     peer = Peer(worker.worker_name, *worker._realsys_runtime.server.address)
     worker.peers.submit(MANAGER, command, {"peer": peer, **details}, timeout=None, retries=ALWAYS)

@@ -32,7 +32,7 @@ _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 _IMPORTED = ".imported"  # ends the name of an empty file beside each copy that the run's code imports
 
 
-class Snapshot:
+class CodeSnapshot:
     """A folder that several processes share. The first copy of a file stays."""
 
     def __init__(self, folder: str) -> None:
@@ -217,7 +217,7 @@ def _nearby(folders: list[str]) -> Iterator[str]:
 class Loader(machinery.SourceFileLoader):
     """Reads a module's source from the snapshot, and keeps its bytecode there."""
 
-    def __init__(self, name: str, path: str, snapshot: Snapshot) -> None:
+    def __init__(self, name: str, path: str, snapshot: CodeSnapshot) -> None:
         super().__init__(name, path)
         self._snapshot = snapshot
 
@@ -241,7 +241,7 @@ class Loader(machinery.SourceFileLoader):
 class _Finder(machinery.FileFinder):
     """Finds the modules of one of the user's folders: first in the snapshot, and then on the disk."""
 
-    def __init__(self, folder: str, snapshot: Snapshot) -> None:
+    def __init__(self, folder: str, snapshot: CodeSnapshot) -> None:
         super().__init__(
             folder,
             (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -264,15 +264,15 @@ class _Finder(machinery.FileFinder):
         return live
 
 
-_active: Snapshot | None = None
+_active: CodeSnapshot | None = None
 
 
-def active() -> Snapshot | None:
+def active() -> CodeSnapshot | None:
     """The snapshot that the environment names. From this call on, the process imports from it."""
     global _active
     folder = os.environ.get(VARIABLE) or None
     if folder != (_active and _active.folder):
-        _active = Snapshot(folder) if folder else None
+        _active = CodeSnapshot(folder) if folder else None
         if _finder_for not in sys.path_hooks:
             sys.path_hooks.insert(0, _finder_for)
         for entry in [entry for entry in sys.path_importer_cache if is_users(entry)]:
@@ -284,7 +284,7 @@ _in_use: list[str] = []
 
 
 @contextlib.contextmanager
-def using(snapshot: Snapshot) -> Iterator[None]:
+def using(snapshot: CodeSnapshot) -> Iterator[None]:
     """Within the block, this process and its children import from the snapshot. Threads may overlap in it."""
     if not _in_use:
         _in_use.append(os.environ.get(VARIABLE, ""))

@@ -10,16 +10,16 @@ import torch
 from realsys import Poll, Worker, command
 from realsys.config import Job
 from realsys.models.host_files import with_model
-from realsys.protocol import Version, enlist
+from realsys.protocol import Version, register_with_manager
 from realsys.serving.api.http import HttpServer, bind
-from realsys.serving.backends.builtin import Inside
-from realsys.serving.backends.external import Outside
+from realsys.serving.backends.builtin import BuiltinBackend
+from realsys.serving.backends.external import ExternalBackend
 from realsys.weights.receiver import Receiver
 from realsys.weights.transports.relay import Relay
 
 
 class GenerationServer(Worker):
-    _host: Inside | Outside
+    _host: BuiltinBackend | ExternalBackend
 
     def configure(self, job: Job) -> None:
         job, server = with_model(job), self._realsys_runtime.server
@@ -33,13 +33,15 @@ class GenerationServer(Worker):
         receiver = Receiver(server.secret, host, job.run.watchdog.heartbeat_timeout, relay)
         self._owned.callback(receiver.close)
         if job.run.server.backend == "builtin":
-            self._host = Inside(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
+            self._host = BuiltinBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
             self.engine = self._host.engine
         else:
-            self._host = Outside(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
+            self._host = ExternalBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
         gc.freeze()  # a full collection over what loading the model has imported would hold a decode step up
         self.url = http.url
-        enlist(self, "add_server", url=self.url, context=self._host.info()["context"], relay=relay and relay.address)
+        register_with_manager(
+            self, "add_server", url=self.url, context=self._host.info()["context"], relay=relay and relay.address
+        )
 
     def poll(self) -> Poll:
         return Poll.BUSY if self._host.poll() else Poll.IDLE

@@ -16,29 +16,29 @@ from realsys.control.directory import worker_order
 from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
 from realsys.dispatch.eval_queue import EvalRow
 from realsys.dispatch.gate import Lease, Limits
-from realsys.dispatch.ledger import Ledger, Snapshot
-from realsys.dispatch.server_pool import Fleet
+from realsys.dispatch.ledger import Ledger, LedgerSnapshot
+from realsys.dispatch.server_pool import ServerPool
 from realsys.errors import RealsysError
-from realsys.protocol import Mailbox, OutOfStep, Peer, Reply, RunFailed, Version
+from realsys.protocol import Mailbox, MailboxReply, OutOfStep, Peer, RunFailed, Version
 from realsys.rollout.eval_metrics import missed
-from realsys.weights.coordinator import Courier
+from realsys.weights.coordinator import UpdateCoordinator
 
-Answer = Future[Any]
-Question = tuple[Callable[[], Any], Answer]
+PendingReply = Future[Any]
+Question = tuple[Callable[[], Any], PendingReply]
 
 
 class GServerManager(Worker):
     def configure(self, job: Job) -> None:
         self.run = job.run
-        self.fleet = Fleet(job.run.rollout.routing)
+        self.server_pool = ServerPool(job.run.rollout.routing)
         self.rollout_workers: collections.OrderedDict[Peer, None] = collections.OrderedDict()
         self.dispatcher: Dispatcher | None = None
         self._rollback = -1
         self._mail = Mailbox(self)
-        self._courier = Courier(self.fleet, self._mail, by_file=job.run.network.weights == "auto")
+        self._coordinator = UpdateCoordinator(self.server_pool, self._mail, by_file=job.run.network.weights == "auto")
         self._questions: list[Question] = []
         self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
-        self._eval_rows: dict[EvalRow, Answer] = {}
+        self._eval_rows: dict[EvalRow, PendingReply] = {}
         self._leavers: set[Peer] = set()
         self._orders = self.peers._ask_controller("run.orders", timeout=600)
         self._finished = 0
@@ -46,9 +46,9 @@ class GServerManager(Worker):
     def poll(self) -> Poll:
         """After any news: take it in, bring the servers up to date, answer who can be, and start what may start."""
         self._mail.deliver()
-        self._courier.send_loads()
+        self._coordinator.send_loads()
         self._answer(self._questions)
-        if self.fleet.any_serves or self._verdict():
+        if self.server_pool.any_serves or self._verdict():
             self._answer(self._routes)
         if reason := self._verdict():
             self._abandon_eval_rows(RunFailed(reason))
@@ -65,15 +65,15 @@ class GServerManager(Worker):
     # From servers and rollout workers. The first two are never answered: see `enlist`.
 
     @command
-    def add_server(self, peer: list[str], url: str, context: int, relay: str | None = None) -> Answer:
+    def add_server(self, peer: list[str], url: str, context: int, relay: str | None = None) -> PendingReply:
         server = Peer(*peer)
-        self.fleet.add(server, url, context, relay)
+        self.server_pool.add(server, url, context, relay)
         self._classify(server)
-        self._mail.watch(server, self.fleet.remove)
+        self._mail.watch(server, self.server_pool.remove)
         return Future()
 
     @command
-    def add_rollout_worker(self, peer: list[str]) -> Answer:
+    def add_rollout_worker(self, peer: list[str]) -> PendingReply:
         worker = Peer(*peer)
         if worker not in self.rollout_workers:
             self.rollout_workers[worker] = None
@@ -84,52 +84,52 @@ class GServerManager(Worker):
         return Future()
 
     @command
-    def route(self, lease: str | None = None, avoid: str | None = None) -> Answer:
+    def route(self, lease: str | None = None, avoid: str | None = None) -> PendingReply:
         """The server for a lease's next request: the same as before, unless that is gone or is `avoid`."""
         return self._once(lambda: self._address(self.dispatcher and self.dispatcher.route(lease, avoid)), self._routes)
 
     # From the master.
 
     @command
-    def helper(self) -> Answer:
+    def helper(self) -> PendingReply:
         """A rollout worker to survey the data, each in turn, and the shortest context of the servers."""
 
         def choose() -> dict[str, Any] | None:
-            if not self.rollout_workers or not self.fleet.members:
+            if not self.rollout_workers or not self.server_pool.members:
                 return None
             self.rollout_workers.move_to_end(next(reversed(self.rollout_workers)), last=False)  # the last comes first
             self._employ()
-            return {"peer": self._staying()[0], "context": min(m.context for m in self.fleet.members.values())}
+            return {"peer": self._staying()[0], "context": min(m.context for m in self.server_pool.members.values())}
 
         return self._once(choose)
 
     @command
-    def evaluate(self, row: int) -> Answer:
+    def evaluate(self, row: int) -> PendingReply:
         """The answers to a row of the evaluation data."""
         job = self._opened().eval_rows.add(row)
         self._eval_rows[job] = Future()
         return self._eval_rows[job]
 
     @command
-    def open(self, rollback: int, step: int, ledger: Snapshot | None, rows: int, skipped: list[int]) -> None:
+    def open(self, rollback: int, step: int, ledger: LedgerSnapshot | None, rows: int, skipped: list[int]) -> None:
         """Go on from the trainer's last step. Work in flight is kept if it belongs to that timeline."""
         if self.dispatcher and rollback == self._rollback and self.dispatcher.step in (step, step + 1):
             return
-        run, self._rollback, self._courier.failure = self.run, rollback, None
-        self.fleet.enter(rollback)
+        run, self._rollback, self._coordinator.failure = self.run, rollback, None
+        self.server_pool.enter(rollback)
         self._abandon_eval_rows(OutOfStep("the run has gone back to a checkpoint"))
         limits = Limits(
             run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
         )
         seed = run.seed if run.data.shuffle else None
         book = Ledger(rows, epochs=run.trainer.epochs, seed=seed, skipped=skipped, saved=ledger)
-        self.dispatcher = Dispatcher(limits, book, self.fleet, step, os.urandom(4).hex())
+        self.dispatcher = Dispatcher(limits, book, self.server_pool, step, os.urandom(4).hex())
         self._employ()
         for worker in self.rollout_workers:
             worker.call(self.peers, "reset")
 
     @command
-    def take_batch(self, step: int) -> Answer:
+    def take_batch(self, step: int) -> PendingReply:
         dispatcher = self._opened()
 
         def take() -> Batch | None:
@@ -144,15 +144,15 @@ class GServerManager(Worker):
         self._opened().give_back(step, missing)
 
     @command
-    def update(self, version: Version) -> Answer:
+    def update(self, version: Version) -> PendingReply:
         """Bring a version to the servers. Answers with the largest gap on its probe."""
         dispatcher = self._opened()
-        self._courier.aim(version)
+        self._coordinator.aim(version)
 
         def gap() -> float | None:
             if self.dispatcher is not dispatcher:
                 raise OutOfStep("the run has gone back to a checkpoint")
-            return self.fleet.gap_at(version["number"])
+            return self.server_pool.gap_at(version["number"])
 
         return self._once(gap)
 
@@ -163,12 +163,12 @@ class GServerManager(Worker):
         """Whether the run is paused, and how many workers of each type are to stay."""
         self._orders = max(self._orders, orders, key=lambda each: each["number"])
         self._leavers.clear()
-        for peer in (*self.fleet.members, *self.rollout_workers):
+        for peer in (*self.server_pool.members, *self.rollout_workers):
             self._classify(peer)
         self._employ()
 
     @command
-    def drained(self) -> Answer:
+    def drained(self) -> PendingReply:
         def empty() -> bool | None:
             busy = self.dispatcher and not self._orders["paused"] and any(map(self.dispatcher.needs, self._leavers))
             return None if busy else True
@@ -179,7 +179,7 @@ class GServerManager(Worker):
     def doing(self) -> dict[str, Any]:
         if not (dispatcher := self.dispatcher):
             return {}
-        members = self.fleet.members
+        members = self.server_pool.members
         running = sorted((lease for lease in dispatcher.leases.values() if not lease.finished), key=lambda x: x.due)
         finished = len(dispatcher.leases) - len(running)
         return {
@@ -205,8 +205,8 @@ class GServerManager(Worker):
         group, index = worker_order(peer.name)
         if leaves := index >= self._orders["counts"].get(group, index + 1):
             self._leavers.add(peer)
-        if peer in self.fleet.members:
-            self.fleet.drain(peer, leaves)
+        if peer in self.server_pool.members:
+            self.server_pool.drain(peer, leaves)
 
     def _staying(self) -> list[Peer]:
         return [worker for worker in self.rollout_workers if worker not in self._leavers] or list(self.rollout_workers)
@@ -230,7 +230,7 @@ class GServerManager(Worker):
         args["good_row"] = dispatcher.good_row
         self._mail.send(lease.worker, Message("run", args), self._handed_in, dispatcher, lease)
 
-    def _handed_in(self, reply: Reply, dispatcher: Dispatcher, lease: Lease) -> None:
+    def _handed_in(self, reply: MailboxReply, dispatcher: Dispatcher, lease: Lease) -> None:
         if isinstance(error := reply.error, RemoteError):
             dispatcher.hand_in(lease.id, Report(outcome="failed", oldest=None, failed_episodes=0, error=str(error)))
         elif error:
@@ -239,7 +239,7 @@ class GServerManager(Worker):
             self._finished += 1
             dispatcher.hand_in(lease.id, reply.result)
 
-    def _evaluated(self, reply: Reply, dispatcher: Dispatcher, job: EvalRow, worker: Peer) -> None:
+    def _evaluated(self, reply: MailboxReply, dispatcher: Dispatcher, job: EvalRow, worker: Peer) -> None:
         error = reply.error
         if error and not isinstance(error, RemoteError):
             self._lose(worker)
@@ -274,7 +274,7 @@ class GServerManager(Worker):
 
     def _address(self, server: Any) -> dict[str, Any] | None:
         """`room` is how many requests each rollout worker may have in flight there."""
-        if (member := self.fleet.members.get(server)) is None:
+        if (member := self.server_pool.members.get(server)) is None:
             return None
         max_running = None if self.run.server.urls else self.run.server.max_running
         room = requests_in_flight(max_running, clients=len(self.rollout_workers) or 1)
@@ -285,16 +285,16 @@ class GServerManager(Worker):
             raise OutOfStep("the manager has not been told where the run stands")
         return self.dispatcher
 
-    def _once(self, question: Callable[[], Any], among: list[Question] | None = None) -> Answer:
+    def _once(self, question: Callable[[], Any], among: list[Question] | None = None) -> PendingReply:
         """Answer a call as soon as `question` returns something."""
-        answer: Answer = Future()
+        answer: PendingReply = Future()
         (self._questions if among is None else among).append((question, answer))
         return answer
 
     def _answer(self, questions: list[Question]) -> None:
         for question, reply in questions:
             try:
-                if not self._courier.failure and (answer := question()) is not None:
+                if not self._coordinator.failure and (answer := question()) is not None:
                     reply.set_result(answer)
             except OutOfStep as error:
                 reply.set_exception(error)
@@ -305,4 +305,4 @@ class GServerManager(Worker):
 
     def _verdict(self) -> str | None:
         """Why the run can't go on."""
-        return self._courier.failure or (self.dispatcher.hopeless if self.dispatcher else None)
+        return self._coordinator.failure or (self.dispatcher.hopeless if self.dispatcher else None)

@@ -147,7 +147,7 @@ class ModelWorker(Worker):
     def _abandon(self, error: Exception) -> None:
         """The rest of that work will never come. Weights that hold part of it must not be saved, nor can be those of
         ranks that are left in a pass."""
-        stranded = self._rank.team.size > 1 and not isinstance(error, OutOfStep)
+        stranded = self._rank.process_group.size > 1 and not isinstance(error, OutOfStep)
         if self.trainer.midway or stranded:
             self.trainer.midway = self._whole = False
 

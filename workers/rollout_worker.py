@@ -8,12 +8,12 @@ from realsys import AsyncWorker, command
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
 from realsys.clients.generation import Router
-from realsys.clients.server import Server
+from realsys.clients.server import ServerClient
 from realsys.config import Job
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_data, with_model
-from realsys.protocol import ALWAYS, MANAGER, RunFailed, enlist
+from realsys.protocol import ALWAYS, MANAGER, RunFailed, register_with_manager
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner
@@ -30,11 +30,11 @@ class RolloutWorker(AsyncWorker):
             if dataset.digest != job.digests[f"data.{name}"]:
                 raise ConfigError(f"{dataset.path} has changed since the run started")
         self.groups: dict[str, asyncio.Task[Group]] = {}
-        self._servers = weakref.WeakValueDictionary[tuple[str, int], Server]()
+        self._servers = weakref.WeakValueDictionary[tuple[str, int], ServerClient]()
         self._surveys: dict[int, dict[str, Any]] = {}
         self._connections, self._started = Connections(server.secret.http_token), True
         await self.runner.start()
-        enlist(self, "add_rollout_worker")
+        register_with_manager(self, "add_rollout_worker")
 
     @command
     async def run(
@@ -98,7 +98,7 @@ class RolloutWorker(AsyncWorker):
             await self.runner.close()
             await self._connections.close()
 
-    def _server(self, url: str, context: int, room: int) -> Server:
+    def _server(self, url: str, context: int, room: int) -> ServerClient:
         """All groups share one object for a server, and so its limit of `room` requests in flight."""
         if not (server := self._servers.get((url, context))):
             timeout, silence = self.settings.rollout.timeout, self.settings.watchdog.heartbeat_timeout
@@ -106,11 +106,11 @@ class RolloutWorker(AsyncWorker):
         server.slots.resize(room)
         return server
 
-    def _router(self, lease: str | None, server: Server | None) -> Router:
+    def _router(self, lease: str | None, server: ServerClient | None) -> Router:
         """All requests of a group go to one server, which has their prefix, until that one fails."""
         asking = asyncio.Lock()
 
-        async def route(failed: Server | None) -> Server:
+        async def route(failed: ServerClient | None) -> ServerClient:
             nonlocal server
             async with asking:
                 if server is None or server is failed:

@@ -12,7 +12,7 @@ from device_checks import engines
 from device_checks.figures import record
 from device_checks.trainers import planned_trainer, random_groups
 from device_checks.workload import DTYPE_NAME, LARGE, ON_CARD, Skipped, random_model, run_all
-from realsys.config import Server
+from realsys.config import ServerConfig
 from realsys.errors import ConfigError
 from realsys.memory import estimate
 from realsys.memory.entry_points import engine_options, plan_server
@@ -52,7 +52,7 @@ def _first_update(scratch: Path) -> None:
     gc.collect()
     torch.cuda.empty_cache()
     transformers.AutoConfig.for_model(**LARGE).save_pretrained(folder := scratch / "large")
-    server = Server() if ON_CARD else Server(max_running=engines.BATCH)
+    server = ServerConfig() if ON_CARD else ServerConfig(max_running=engines.BATCH)
     try:
         decision = plan_server(str(folder), DTYPE_NAME, server, as_override)
     except ConfigError as refusal:

@@ -21,7 +21,7 @@ from support.training import step
 class Planned(NamedTuple):
     trainer: Trainer
     work: Workload
-    settings: estimate.Settings
+    settings: estimate.PlannedSettings
 
     def step(self, groups: list[list[Episode]]) -> None:
         metrics = step(self.trainer, groups)
@@ -39,7 +39,7 @@ def planned_trainer(scratch: Path, prompt: int, answer: int, **sections: Any) ->
     print(describe_choices(work, outcome))
     settings = run.following(outcome.plan).trainer
     trainer = Trainer(Policy(folder, DTYPE, DEVICE, settings), settings, run.sampling.temperature, answer)
-    return Planned(trainer, work, estimate.Settings(outcome.plan.trainer, outcome.longest, 0))
+    return Planned(trainer, work, estimate.PlannedSettings(outcome.plan.trainer, outcome.longest, 0))
 
 
 def random_groups(count: int, size: int, prompt: int, answer: int) -> list[list[Episode]]:

@@ -22,7 +22,7 @@ _INSTRUCTIONS = (
 _RESERVED = ("chat_template", "tokenize", "return_dict", "return_tensors", "conversation", "tools", "documents")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str  # JSON
 
@@ -78,7 +78,7 @@ def spoken(message: Message) -> str:
     return "\n".join(filter(None, [for_template([message], parts=False)[0][0]["content"], *calls]))
 
 
-def split_calls(text: str, names: Collection[str]) -> tuple[str, list[Call]]:
+def split_calls(text: str, names: Collection[str]) -> tuple[str, list[ToolCall]]:
     """The answer's content, and its calls. What is not a well-formed call to one of `names` stays content."""
     if call := _parse(text, names):
         return "", [call]
@@ -119,12 +119,12 @@ def call_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
     return {"anyOf": calls}
 
 
-def _parse(text: str, names: Collection[str]) -> Call | None:
+def _parse(text: str, names: Collection[str]) -> ToolCall | None:
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(text):
             case {"name": str(name), **rest} if name in names:
                 if isinstance(arguments := rest.get("arguments", rest.get("parameters", {})), dict):
-                    return Call(name, json.dumps(arguments, ensure_ascii=False))
+                    return ToolCall(name, json.dumps(arguments, ensure_ascii=False))
     return None
 
 

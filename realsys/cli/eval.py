@@ -30,13 +30,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 @one_code()
 def run(args: argparse.Namespace) -> int:
-    from realsys.config import Server
+    from realsys.config import ServerConfig
     from realsys.config.file import load_config
     from realsys.rollout.eval_metrics import evaluation_metrics, nothing_scored, summary
     from realsys.runs.folder.checkpoints import Checkpoints
     from realsys.runs.folder.files import json_line
     from realsys.runs.folder.integrity import check_model
-    from realsys.runs.offline_evaluation import audition
+    from realsys.runs.offline_evaluation import evaluate_offline
     from realsys.runs.preflight import check_inputs
     from realsys.terminal import say
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--output and --metrics are both {args.output}; give each its own file")
     if checkpoint and (warning := check_model(checkpoint)):
         say(warning)
-    config.server = Server(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
+    config.server = ServerConfig(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
     config.report_to, config.launcher = [], "local"
     inputs = check_inputs(config)
     say(f"evaluating {checkpoint or config.model}")
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         if (number := next(shown)) < args.show:
             say(_described(answer, whole_prompt=not number))
 
-    answers = audition(config, inputs, checkpoint, show)
+    answers = evaluate_offline(config, inputs, checkpoint, show)
     if args.output:
         _write_new(args.output, map(json_line, answers))
     if reason := nothing_scored(answers):

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
         import torch
 
-        from realsys.config import Server
+        from realsys.config import ServerConfig
         from realsys.memory.entry_points import engine_options, plan_server
         from realsys.models.tokenizer import load_tokenizer
         from realsys.serving.engine.opening import open_engine
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         if "OMP_NUM_THREADS" not in os.environ:  # torch counts the cores without looking at a cgroup's quota
             torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores()) // args.tensor_parallel))
         settings = ("tensor_parallel", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
-        config = Server(**{name: vars(args)[name] for name in settings})
+        config = ServerConfig(**{name: vars(args)[name] for name in settings})
         decision = plan_server(folder, args.dtype, config, _as_flag)
         print(*decision.lines, sep="\n", file=sys.stderr, flush=True)
         engine, _ = open_engine(folder, decision.plan.dtype, stack, **engine_options(decision.plan, config))

@@ -15,7 +15,13 @@ from realsys.addresses import address_towards
 from realsys.background import in_thread
 from realsys.clients.connection import Unavailable
 from realsys.clients.sglang import SGLangServer
-from realsys.weights.transports.process_group import Group, buckets, check_backend, default_backend, host_store
+from realsys.weights.transports.process_group import (
+    WeightUpdateGroup,
+    buckets,
+    check_backend,
+    default_backend,
+    host_store,
+)
 
 
 class Broadcaster:
@@ -24,7 +30,7 @@ class Broadcaster:
     def __init__(self, servers: list[SGLangServer]) -> None:
         self.servers = servers
         self._name = f"realsys-{uuid.uuid4().hex[:12]}"  # SGLang refuses a name that a dead trainer has left behind
-        self._group: Group | None = None
+        self._group: WeightUpdateGroup | None = None
         self._thread: asyncio.Future[Any] | None = None
 
     async def open(
@@ -39,7 +45,7 @@ class Broadcaster:
         store = host_store(host, port, size, first.timeout)
         body = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
         self._group, *_ = await _together(
-            self._in_thread(Group, store, self._name, 0, size, backend, first.timeout, device),
+            self._in_thread(WeightUpdateGroup, store, self._name, 0, size, backend, first.timeout, device),
             *(
                 server.command("/init_weights_update_group", group_name=self._name, rank_offset=offset, **body)
                 for server, offset in zip(self.servers, offsets, strict=True)

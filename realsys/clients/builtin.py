@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from realsys.clients.server import Draft
+from realsys.clients.server import PartialResponse
 from realsys.clients.sglang import SGLangServer
 
 TOKENS_PER_EVENT = 8
@@ -20,7 +20,7 @@ class BuiltinServer(SGLangServer):
         finally:
             self.version = held
 
-    def _body(self, draft: Draft, budget: int) -> dict[str, Any]:
+    def _body(self, draft: PartialResponse, budget: int) -> dict[str, Any]:
         request = draft.request
         params = draft.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
         params |= {"min_new_tokens": min(params["min_new_tokens"], draft.made + budget), "sampling_seed": request.seed}

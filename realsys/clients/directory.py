@@ -10,39 +10,39 @@ from collections.abc import Callable
 from realsys.background import in_thread
 from realsys.clients.address import server_url
 from realsys.clients.connection import Refused, Unavailable
-from realsys.clients.server import Server
+from realsys.clients.server import ServerClient
 from realsys.errors import RealsysError
 
 RECHECK_SECONDS = 2.0  # no event tells that a server has come or is back
 REMEMBERED_REQUESTS = 1 << 16
 
 
-class Roster:
-    def __init__(self, find: Callable[[], list[str]], make: Callable[[str], Server]) -> None:
-        self.servers: dict[str, Server] = {}
-        self.faults: dict[Server, Exception] = {}  # until it is next seen healthy
-        self.loads: collections.Counter[Server] = collections.Counter()
+class ServerDirectory:
+    def __init__(self, find: Callable[[], list[str]], make: Callable[[str], ServerClient]) -> None:
+        self.servers: dict[str, ServerClient] = {}
+        self.faults: dict[ServerClient, Exception] = {}  # until it is next seen healthy
+        self.loads: collections.Counter[ServerClient] = collections.Counter()
         self._find, self._checked = find, -RECHECK_SECONDS
         self._make = functools.lru_cache(4096)(make)  # a name that lapses for a moment is still the same server
         self._rechecking: asyncio.Task[None] | None = None
-        self._homes: dict[str, Server] = {}  # by request id, oldest first
+        self._homes: dict[str, ServerClient] = {}  # by request id, oldest first
 
-    async def discover(self) -> list[Server]:
+    async def discover(self) -> list[ServerClient]:
         urls = map(server_url, await in_thread(self._find))
         self.servers = {url: self._make(url) for url in urls}
         return list(self.servers.values())
 
-    async def reachable(self) -> list[Server]:
+    async def reachable(self) -> list[ServerClient]:
         """Those that can take an update. SGLang answers 503 to health while it is paused."""
         await asyncio.gather(*map(self._check, servers := await self.discover()))
         return [
             server for server in servers if server not in self.faults or getattr(self.faults[server], "queued", False)
         ]
 
-    async def healthy(self) -> list[Server]:
+    async def healthy(self) -> list[ServerClient]:
         return [server for server in await self.reachable() if not server.behind and server not in self.faults]
 
-    def choose(self, rid: str) -> Server | None:
+    def choose(self, rid: str) -> ServerClient | None:
         """The least loaded, or the one that has `rid`'s earlier turns. If all have failed, the first that did."""
         if time.monotonic() - self._checked >= RECHECK_SECONDS and (not self._rechecking or self._rechecking.done()):
             self._checked, self._rechecking = time.monotonic(), asyncio.create_task(self._recheck())
@@ -58,7 +58,7 @@ class Roster:
                 del self._homes[next(iter(self._homes))]
         return home
 
-    def blame(self, server: Server, fault: Exception) -> None:
+    def blame(self, server: ServerClient, fault: Exception) -> None:
         self.faults.pop(server, None)
         self.faults[server] = fault
 
@@ -72,7 +72,7 @@ class Roster:
             await self.discover()
         await asyncio.gather(*(self._check(server) for server in self.servers.values() if server in self.faults))
 
-    async def _check(self, server: Server) -> None:
+    async def _check(self, server: ServerClient) -> None:
         try:
             await server.check()
             self.faults.pop(server, None)

@@ -7,19 +7,19 @@ from collections.abc import Awaitable, Callable
 
 from realsys.clients.connection import Refused, Unavailable
 from realsys.clients.messages import GenerationFailed, LLMRequest, LLMResponse
-from realsys.clients.server import Draft, Server
+from realsys.clients.server import PartialResponse, ServerClient
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.02, 2.0
 
-Router = Callable[[Server | None], Awaitable[Server]]  # given the server that has just failed, if one has
+Router = Callable[[ServerClient | None], Awaitable[ServerClient]]  # given the server that has just failed, if one has
 
 
 async def generate(request: LLMRequest, route: Router, timeout: float, setting: str = "timeout") -> LLMResponse:
     """`timeout` runs from the last progress. Being queued on a server that works, or held, is progress."""
-    draft = Draft(request, LLMResponse(request.input_ids, input_images=request.image_data or []))
+    draft = PartialResponse(request, LLMResponse(request.input_ids, input_images=request.image_data or []))
     wasted, pause = 0.0, FIRST_PAUSE_SECONDS
-    failed: Server | None = None
-    tried: set[Server] = set()
+    failed: ServerClient | None = None
+    tried: set[ServerClient] = set()
     while True:
         server = await route(failed)
         await server.gate.wait()

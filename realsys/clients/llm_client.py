@@ -13,10 +13,10 @@ from realsys.background import Background
 from realsys.clients.address import server_url
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections, Refused, Unavailable
-from realsys.clients.directory import Roster
+from realsys.clients.directory import ServerDirectory
 from realsys.clients.generation import generate
 from realsys.clients.messages import GenerationFailed, LLMRequest, LLMResponse
-from realsys.clients.server import Server
+from realsys.clients.server import ServerClient
 from realsys.clients.sglang import SGLangServer
 from realsys.clients.vllm import VLLMServer
 from realsys.errors import ConfigError, RealsysError, suggestion
@@ -26,7 +26,7 @@ from realsys.weights.version import WeightsRefused
 if TYPE_CHECKING:
     from realsys.clients.broadcast import Broadcaster
 
-BACKENDS: dict[str, type[Server]] = {"builtin": BuiltinServer, "sglang": SGLangServer, "vllm": VLLMServer}
+BACKENDS: dict[str, type[ServerClient]] = {"builtin": BuiltinServer, "sglang": SGLangServer, "vllm": VLLMServer}
 _ASK_AGAIN_SECONDS = 0.25
 
 _log = logging.getLogger("realsys")
@@ -67,20 +67,20 @@ class LLMClient:
 
     def __init__(
         self,
-        kind: type[Server],
+        kind: type[ServerClient],
         find: Callable[[], list[str]],
         key: str | None,
         timeout: float,
         owned: contextlib.ExitStack,
     ) -> None:
-        def make(url: str) -> Server:
+        def make(url: str) -> ServerClient:
             server = kind(url, self._connections, timeout)
             server.behind = self._updated  # a newcomer has the weights that it was started with
             return server
 
         self._kind, self._timeout, self._owned = kind, timeout, owned
         self._background = Background("client")
-        self._connections, self._roster = Connections(key), Roster(find, make)
+        self._connections, self._known_servers = Connections(key), ServerDirectory(find, make)
         self._version, self._updated, self._updating = 0, False, asyncio.Lock()
         self._broadcaster: Broadcaster | None = None
         self._group_options: dict[str, Any] = {}
@@ -88,15 +88,15 @@ class LLMClient:
 
     def get_healthy_servers(self) -> list[str]:
         """The URLs of those that answer now, and have missed no update."""
-        return [server.url for server in self._background.run(self._roster.healthy())]
+        return [server.url for server in self._background.run(self._known_servers.healthy())]
 
     def select_server(self) -> str:
         """The URL of the healthy server on which this client has the fewest requests."""
 
         async def select() -> str:
-            if not (healthy := await self._roster.healthy()):
-                raise ServersNotReady(f"no server is healthy: {self._roster.trouble()}")
-            return min(healthy, key=self._roster.loads.__getitem__).url
+            if not (healthy := await self._known_servers.healthy()):
+                raise ServersNotReady(f"no server is healthy: {self._known_servers.trouble()}")
+            return min(healthy, key=self._known_servers.loads.__getitem__).url
 
         return self._background.run(select())
 
@@ -111,7 +111,7 @@ class LLMClient:
     async def aupdate_weights_from_disk(self, path: str | os.PathLike[str], version: int | None = None) -> int:
         """`path` is a model's folder that the servers can read. Returns the version, by default the next."""
 
-        async def send(servers: list[Server], number: int) -> list[BaseException | None]:
+        async def send(servers: list[ServerClient], number: int) -> list[BaseException | None]:
             return await asyncio.gather(*(each.load(folder, number) for each in servers), return_exceptions=True)
 
         folder = os.path.abspath(path)
@@ -142,7 +142,7 @@ class LLMClient:
         """`weights` is a module, or whole tensors by name. They must not change until this returns."""
         from realsys.weights.transports.process_group import named_tensors, sending_device
 
-        async def send(servers: list[Server], number: int) -> list[BaseException | None]:
+        async def send(servers: list[ServerClient], number: int) -> list[BaseException | None]:
             for last in (False, True):  # a server may have gone, or come back without the group
                 try:
                     await (await self._group_of(servers)).send(tensors, number, bucket_bytes)
@@ -177,36 +177,38 @@ class LLMClient:
         self.close()
 
     async def _wait(self, timeout: float, count: int | None) -> list[str]:
-        roster = self._roster
+        known_servers = self._known_servers
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while len(healthy := await roster.healthy()) < (count or len(roster.servers) or 1):
-                    if refusal := next((x for x in roster.faults.values() if isinstance(x, Refused)), None):
+                while len(healthy := await known_servers.healthy()) < (count or len(known_servers.servers) or 1):
+                    if refusal := next((x for x in known_servers.faults.values() if isinstance(x, Refused)), None):
                         raise ConfigError(str(refusal))
                     await asyncio.sleep(_ASK_AGAIN_SECONDS)
                 return [server.url for server in healthy]
-        raise ServersNotReady(f"the servers were not ready in {timeout:g} s: {roster.trouble()}")
+        raise ServersNotReady(f"the servers were not ready in {timeout:g} s: {known_servers.trouble()}")
 
     async def _generate(self, request: LLMRequest) -> LLMResponse:
-        roster, using = self._roster, list[Server]()
+        known_servers, using = self._known_servers, list[ServerClient]()
 
         def leave() -> None:
             if using:
-                roster.loads[using.pop()] -= 1
+                known_servers.loads[using.pop()] -= 1
 
-        async def route(failed: Server | None) -> Server:
+        async def route(failed: ServerClient | None) -> ServerClient:
             leave()
             if failed:
-                roster.blame(failed, Unavailable(f"{failed.url} failed a request"))
-            if not roster.servers:
-                await roster.discover()
+                known_servers.blame(failed, Unavailable(f"{failed.url} failed a request"))
+            if not known_servers.servers:
+                await known_servers.discover()
             deadline = time.monotonic() + self._timeout
-            while not (server := roster.choose(request.rid)):
+            while not (server := known_servers.choose(request.rid)):
                 if time.monotonic() > deadline:
-                    raise GenerationFailed(f"no server could be used for {self._timeout:g} s: {roster.trouble()}")
+                    raise GenerationFailed(
+                        f"no server could be used for {self._timeout:g} s: {known_servers.trouble()}"
+                    )
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
             using.append(server)
-            roster.loads[server] += 1
+            known_servers.loads[server] += 1
             return server
 
         try:
@@ -215,7 +217,7 @@ class LLMClient:
             leave()
 
     async def _update(
-        self, send: Callable[[list[Server], int], Awaitable[list[BaseException | None]]], version: int | None
+        self, send: Callable[[list[ServerClient], int], Awaitable[list[BaseException | None]]], version: int | None
     ) -> int:
         """It fails only if no server takes it. One that misses it is out of rotation until it takes a later one."""
         async with self._updating:
@@ -226,8 +228,11 @@ class LLMClient:
             if all(errors):
                 raise WeightsRefused(f"no server took version {number}: {errors[0]}")
             self._version, self._updated = number, True
-            for server in self._roster.servers.values():
-                error, was_behind = outcomes.get(server, self._roster.faults.get(server, "it is new")), server.behind
+            for server in self._known_servers.servers.values():
+                error, was_behind = (
+                    outcomes.get(server, self._known_servers.faults.get(server, "it is new")),
+                    server.behind,
+                )
                 server.behind = bool(error)
                 if error and not was_behind:
                     _log.warning("%s is out of rotation, since it missed version %d: %s", server.url, number, error)
@@ -239,15 +244,15 @@ class LLMClient:
             if version == self._version:
                 return
             self._version = version
-            for server in await self._roster.reachable():
+            for server in await self._known_servers.reachable():
                 if not tell:  # its next tokens show whether it is behind
                     server.version, server.behind = version, False
                 elif not server.behind:
                     await server.relabel(version)
 
-    async def _reachable(self) -> list[Server]:
-        if not (servers := await self._roster.reachable()):
-            raise WeightsRefused(f"no server can be reached: {self._roster.trouble()}")
+    async def _reachable(self) -> list[ServerClient]:
+        if not (servers := await self._known_servers.reachable()):
+            raise WeightsRefused(f"no server can be reached: {self._known_servers.trouble()}")
         return servers
 
     async def _group_of(self, servers: list[Any]) -> "Broadcaster":

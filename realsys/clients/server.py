@@ -22,7 +22,7 @@ class _StopStringFound(Exception):
 
 
 @dataclass
-class Draft:
+class PartialResponse:
     """An answer in the making, which may pass through several servers."""
 
     request: LLMRequest
@@ -62,7 +62,7 @@ class Draft:
             raise _StopStringFound
 
 
-class Server:
+class ServerClient:
     """Its methods raise Unavailable or Refused."""
 
     def __init__(
@@ -107,7 +107,7 @@ class Server:
         if error := await asyncio.shield(self._checking):
             raise error.with_traceback(None)
 
-    async def generate(self, draft: Draft, patience: float) -> None:
+    async def generate(self, draft: PartialResponse, patience: float) -> None:
         """One attempt. If the answer's `stop_reason` is still "abort" afterwards, it has to be continued."""
         draft.queued = 0.0
         if self.context is None:
@@ -124,7 +124,7 @@ class Server:
                     self._failed = time.monotonic()
                 raise
 
-    async def _attempt(self, draft: Draft, patience: float) -> None:
+    async def _attempt(self, draft: PartialResponse, patience: float) -> None:
         assert self.context is not None
         request, started = draft.request, time.monotonic()
         if (budget := min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - draft.made) <= 0:
@@ -185,7 +185,7 @@ class Server:
     async def relabel(self, version: int) -> None:
         self.version = version
 
-    async def _stream(self, draft: Draft, budget: int) -> None:
+    async def _stream(self, draft: PartialResponse, budget: int) -> None:
         raise NotImplementedError
 
     async def _describe(self) -> None:
@@ -194,12 +194,12 @@ class Server:
         self.ours = cards[0].get("owned_by") == "realsys"
         self.slots.resize(requests_in_flight(cards[0].get("max_running")))
 
-    def _can_continue(self, draft: Draft) -> bool:
+    def _can_continue(self, draft: PartialResponse) -> bool:
         """An outside server takes the tokens so far for a prompt, to which some settings don't apply."""
         sampling = draft.request.gconfig
         return not answer_bound(sampling) and (not sampling.stop or draft.ends_in_stop is not None)
 
-    def _afresh_if_needed(self, draft: Draft, budget: int) -> int:
+    def _afresh_if_needed(self, draft: PartialResponse, budget: int) -> int:
         if self._can_continue(draft):
             return budget
         budget, response = budget + draft.made, draft.response

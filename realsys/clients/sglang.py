@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from realsys.clients.connection import Refused, Unavailable, events
-from realsys.clients.server import Draft, Server
+from realsys.clients.server import PartialResponse, ServerClient
 from realsys.clients.slots import requests_in_flight
 
 TOKENS_PER_EVENT = 16  # each event repeats all before it
 
 
-class SGLangServer(Server):
+class SGLangServer(ServerClient):
     async def score(self, ids: list[int]) -> list[float]:
         body = {"input_ids": ids, "return_logprob": True, "logprob_start_len": 0}
         reply = await self.call("/generate", body | {"sampling_params": {"max_new_tokens": 1, "temperature": 1.0}})
@@ -86,11 +86,11 @@ class SGLangServer(Server):
                 info = await self.call("/get_server_info", timeout=self._silence)
                 self.slots.resize(requests_in_flight(info.get("max_running_requests")))
 
-    def _can_continue(self, draft: Draft) -> bool:
+    def _can_continue(self, draft: PartialResponse) -> bool:
         """SGLang's repetition penalty counts only the tokens that this request has sampled."""
         return super()._can_continue(draft) and draft.request.gconfig.repetition_penalty == 1
 
-    def _body(self, draft: Draft, budget: int) -> dict[str, Any]:
+    def _body(self, draft: PartialResponse, budget: int) -> dict[str, Any]:
         budget, request = self._afresh_if_needed(draft, budget), draft.request
         params = draft.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
         params["min_new_tokens"] = min(budget, max(0, params["min_new_tokens"] - draft.made))
@@ -99,7 +99,7 @@ class SGLangServer(Server):
         # A fresh id: one that still runs is refused, and an abort goes by prefix.
         return {"rid": uuid.uuid4().hex, "sampling_params": params}
 
-    async def _stream(self, draft: Draft, budget: int) -> None:
+    async def _stream(self, draft: PartialResponse, budget: int) -> None:
         body, sent, seen = self._body(draft, budget), self.version, 0
         body |= {"input_ids": draft.prompt, "return_logprob": True, "stream": True}
         if draft.request.image_data:

@@ -19,7 +19,7 @@ from realsys.clients.generation import FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS
 from realsys.clients.messages import GenerationFailed, inline
 from realsys.weights.transports.process_group import (
     TRL_GROUP,
-    Group,
+    WeightUpdateGroup,
     default_backend,
     named_tensors,
     reach_store,
@@ -44,7 +44,7 @@ class TRLClient:
     ) -> None:
         self._url = server_url(base_url or f"{host}:{server_port}")
         self._group_port, self._timeout = group_port, timeout
-        self._group: Group | None = None
+        self._group: WeightUpdateGroup | None = None
         self._background = Background("client")
         self._connections = Connections(api_key or os.environ.get("REALSYS_API_KEY"))
         atexit.register(self.close)
@@ -87,7 +87,7 @@ class TRLClient:
             body = {"port": self._group_port, "world_size": 2, "backend": backend}
             port, host = self._call("/init_communicator/", body)["port"], urllib.parse.urlsplit(self._url).hostname
             store = reach_store(host or "", port, 2, self._timeout)
-            self._group = Group(store, TRL_GROUP, 1, 2, backend, self._timeout, where)
+            self._group = WeightUpdateGroup(store, TRL_GROUP, 1, 2, backend, self._timeout, where)
 
     def update_named_param(self, name: str, weights: Tensor) -> None:
         """One tensor, as a version of its own. It serves when this returns."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from realsys.clients.connection import Refused, Unavailable, events
-from realsys.clients.server import Draft, Server
+from realsys.clients.server import PartialResponse, ServerClient
 from realsys.config import Sampling, check_for_vllm
 
 _TIED = (
@@ -28,7 +28,7 @@ class _Loaded(NamedTuple):
     time: float  # by the server's clock
 
 
-class VLLMServer(Server):
+class VLLMServer(ServerClient):
     _logprobs_mode: str | None = None  # None if the server does not tell
     _instance: str | None = None  # vLLM's `instance_id`, which is new at each start
     _identified = -math.inf  # when those two were last asked for
@@ -131,7 +131,7 @@ class VLLMServer(Server):
                 "start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_logprobs"
             )
 
-    async def _stream(self, draft: Draft, budget: int) -> None:
+    async def _stream(self, draft: PartialResponse, budget: int) -> None:
         request, version = draft.request, self.version or 0
         if request.image_data:
             raise Refused("vLLM's completions take no images; use the sglang or builtin backend")

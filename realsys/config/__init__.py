@@ -10,20 +10,27 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from realsys.config.base import Section, Whole
-from realsys.config.data import Data, Reward
+from realsys.config.data import DataConfig, RewardConfig
 from realsys.config.plan import Plan
-from realsys.config.processes import Checkpoints, Network, Ray, Server, Watchdog, Workers
+from realsys.config.processes import (
+    CheckpointConfig,
+    NetworkConfig,
+    RayConfig,
+    ServerConfig,
+    WatchdogConfig,
+    WorkersConfig,
+)
 from realsys.config.redaction import Origin, mask_from_now_on
 from realsys.config.rollout import (
-    Evaluation,
-    Rollout,
+    EvalConfig,
+    RolloutConfig,
     Sampling,
-    Workflow,
+    WorkflowConfig,
     answer_bound,
     check_for_training_on_sglang,
     check_for_vllm,
 )
-from realsys.config.training import Trainer
+from realsys.config.training import TrainerConfig
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
 
@@ -67,50 +74,50 @@ class RunConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What servers and trainer compute in. `auto` is bfloat16 if all of the run's devices multiply it natively, and
     otherwise float32. It is [decided once](memory.md#the-dtype), and a resumed run keeps it."""
-    data: Data
+    data: DataConfig
     """The datasets, and how a row becomes a prompt. See [data](data.md)."""
-    reward: list[Reward] = []
+    reward: list[RewardConfig] = []
     """One [reward](rewards.md), or a list whose weighted sum is an episode's reward. A string stands for `{path: ...}`.
     It must be given unless a workflow supplies the reward."""
-    workflow: Workflow | None = None
+    workflow: WorkflowConfig | None = None
     """The [workflow](workflows.md) that makes each episode. A string stands for `{path: ...}`. Without one, an episode
     is a prompt and its answer."""
-    workflows: dict[str, Workflow] = {}
+    workflows: dict[str, WorkflowConfig] = {}
     """Workflows by name, each with the keys of [`workflow`](#workflow). A row names its own in the column
     `rollout.workflow_key`."""
     sampling: Sampling = Sampling()
     """How answers are sampled. The model's own generation config supplies only its end tokens.
     [The loss uses the distribution that sampled](algorithms.md#the-distribution-that-sampled)."""
-    rollout: Rollout = Rollout()
+    rollout: RolloutConfig = RolloutConfig()
     """How many episodes are made for a prompt, how far they may run ahead of training, and which are kept."""
-    trainer: Trainer = Trainer()
+    trainer: TrainerConfig = TrainerConfig()
     """The [algorithm](algorithms.md), the optimiser (AdamW) and the batch. The defaults shown are GRPO's. A key that
     does not apply, such as `critic` with `grpo`, is refused."""
-    eval: Evaluation = Evaluation()
+    eval: EvalConfig = EvalConfig()
     """[Evaluation](evaluation.md), in a run that has `data.eval` and in `realsys eval`."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Also send the metrics to [these trackers](watching.md#tensorboard-and-weights--biases): a list, or one name. Each
     needs the extra of its name."""
-    checkpoint: Checkpoints = Checkpoints()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     """When checkpoints are written. See [recovery](recovery.md#stopping-and-resuming)."""
-    watchdog: Watchdog = Watchdog()
+    watchdog: WatchdogConfig = WatchdogConfig()
     """When a worker counts as frozen, and a run as [stalled](recovery.md#stalls)."""
-    workers: dict[str, Workers] = Field({}, validate_default=True)
+    workers: dict[str, WorkersConfig] = Field({}, validate_default=True)
     """The processes of a run, by type: [the five built-in types](how-it-works.md#the-workers), and [your
     own](workers.md#your-workers-in-a-training-run). A number stands for `{count: ...}`."""
-    server: Server = Server()
+    server: ServerConfig = ServerConfig()
     """The generation servers. A key that does not apply to the chosen backend is refused."""
     colocate: bool | None = None
     """Whether trainer and servers [take turns on the same GPUs](clusters.md#devices). Default: where GPUs are too
     few"""
     launcher: Literal["local", "ray"] = "local"
     """Whether the workers start on this machine, or [on a Ray cluster](clusters.md#ray)."""
-    ray: Ray = Ray()
+    ray: RayConfig = RayConfig()
     """The cluster of `launcher: ray`."""
     name_store: str | None = None
     """The URL of [the store](name-store.md) in which the run's processes find each other. Default:
     `REALSYS_NAME_STORE`, or else a private store"""
-    network: Network = Network()
+    network: NetworkConfig = NetworkConfig()
     """Where the run listens, and how weights travel."""
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
@@ -140,13 +147,13 @@ class RunConfig(Section):
 
     @field_validator("workers")
     @classmethod
-    def _all_five(cls, given: dict[str, Workers]) -> dict[str, Workers]:
+    def _all_five(cls, given: dict[str, WorkersConfig]) -> dict[str, WorkersConfig]:
         for name, group in given.items():
             if name not in WORKER_TYPES and group.worker is None:
                 raise ValueError(f"{name!r} is not built in and has no class{suggestion(name, WORKER_TYPES)}")
             if name in SINGLE_WORKERS and group.count != 1:
                 raise ValueError(f"a run has one {name}, not {group.count}")
-        return {**{name: Workers.model_validate(1) for name in WORKER_TYPES}, **given}
+        return {**{name: WorkersConfig.model_validate(1) for name in WORKER_TYPES}, **given}
 
     @model_validator(mode="after")
     def _has_a_signal(self) -> Self:

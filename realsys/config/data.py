@@ -15,7 +15,7 @@ def could_be_on_hub(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not name.lower().endswith(_FILE_SUFFIXES)
 
 
-class Data(Section):
+class DataConfig(Section):
     train: str
     """The training data: a file, a folder, or `owner/name` on the hub, in one of [these formats](data.md#formats)."""
     eval: str | None = None
@@ -59,7 +59,7 @@ class Data(Section):
         return text
 
 
-class Reward(Section):
+class RewardConfig(Section):
     path: str
     """`file.py:name`, `module:name`, or the name of [a built-in reward](rewards.md#built-in)."""
     weight: Number = 1.0

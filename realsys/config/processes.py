@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from realsys.config.base import Count, NonNegative, Positive, Section, Whole
 
 
-class Checkpoints(Section):
+class CheckpointConfig(Section):
     every: Count | None = 50
     """Steps between checkpoints. `null` turns this off."""
     every_seconds: Positive | None = 1800.0
@@ -19,7 +19,7 @@ class Checkpoints(Section):
     """Seconds without progress after which a stopped run abandons its checkpoint."""
 
 
-class Watchdog(Section):
+class WatchdogConfig(Section):
     heartbeat_timeout: Annotated[Positive, Field(ge=1, le=86400)] = 30.0
     """Seconds of silence after which a worker counts as frozen, and is replaced."""
     warn_after: Annotated[Positive, Field(ge=1)] = 120.0
@@ -29,7 +29,7 @@ class Watchdog(Section):
     `rollout.reward_timeout` if that is more"""
 
 
-class Server(Section):
+class ServerConfig(Section):
     backend: Literal["builtin", "sglang", "vllm"] = "builtin"
     """Which program generates: the built-in engine, or [SGLang or vLLM](other-programs.md)."""
     tensor_parallel: Annotated[Count, Field(le=64)] = 1
@@ -85,7 +85,7 @@ class Server(Section):
         return self
 
 
-class Workers(Section):
+class WorkersConfig(Section):
     count: Annotated[Count, Field(le=4096)] = 1
     """How many there are. A run has exactly one `gserver_manager` and one `master_worker`. Several of `model_worker`
     are [the ranks of one trainer](clusters.md#several-trainer-ranks)."""
@@ -110,17 +110,17 @@ class Workers(Section):
     @model_validator(mode="before")
     @classmethod
     def _count_alone(cls, value: Any) -> Any:
-        return value if value is None or isinstance(value, dict | Workers) else {"count": value}
+        return value if value is None or isinstance(value, dict | WorkersConfig) else {"count": value}
 
 
-class Ray(Section):
+class RayConfig(Section):
     address: str | None = None
     """The cluster's `HOST:PORT`, or `local` to start a Ray for this run. Default: [found](clusters.md#ray)"""
     autoscaling: bool = False
     """Wait for resources that the cluster lacks, instead of refusing the run."""
 
 
-class Network(Section):
+class NetworkConfig(Section):
     interface: str | None = None
     """The name or the address of the interface to listen on; under Ray also `auto`, for each node's address in the
     cluster. See [security](security.md#the-network). Default: loopback"""

@@ -89,7 +89,7 @@ def check_for_vllm(sampling: Sampling) -> None:
         )
 
 
-class Workflow(Section):
+class WorkflowConfig(Section):
     path: str
     """`single_turn`, [`multi_turn`](workflows.md#tools-and-environments),
     [`agent`](workflows.md#agents-that-use-the-openai-package), or [your own](workflows.md#your-own-workflow)
@@ -103,7 +103,7 @@ class Workflow(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
-class Rollout(Section):
+class RolloutConfig(Section):
     group_size: Annotated[Count, Field(le=4096)] = 8
     """Episodes for each prompt. Together they are its group."""
     max_staleness: Annotated[Whole, Field(le=1000)] = 2
@@ -133,7 +133,7 @@ class Rollout(Section):
     """The most that is written to `rollouts/` for each step, in bytes. Default: 16 MiB"""
 
 
-class Evaluation(Section):
+class EvalConfig(Section):
     every: Count | None = None
     """Steps between evaluations, besides those before the first step and after the last."""
     limit: Count | None = None

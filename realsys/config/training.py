@@ -25,7 +25,7 @@ Share = Annotated[NonNegative, Field(le=1)]
 Beta = Annotated[NonNegative, Field(lt=1)]
 
 
-class Critic(Section):
+class CriticConfig(Section):
     lr: NonNegative = 1e-5
     """The critic's learning rate."""
     clip: Positive = 0.2
@@ -36,7 +36,7 @@ class Critic(Section):
     """GAE's lambda."""
 
 
-class Lora(Section):
+class LoraConfig(Section):
     rank: Annotated[Count, Field(le=4096)] = 16
     """The adapter's rank."""
     alpha: Positive = 32.0
@@ -53,7 +53,7 @@ class Lora(Section):
         return [value] if isinstance(value, str) else value
 
 
-class Trainer(Section):
+class TrainerConfig(Section):
     algorithm: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "ppo"] = "grpo"
     """[Sets the defaults](algorithms.md#the-algorithms) of other keys. Any key that you give overrides them."""
     steps: Count | None = None
@@ -98,7 +98,7 @@ class Trainer(Section):
     """Over this many last tokens of `sampling.max_new_tokens`, a penalty grows from 0 to 1. It is taken from the reward
     after any filter, and is not in the metric `reward`. Default: with `dapo`, a fifth of `sampling.max_new_tokens`;
     else none"""
-    critic: Critic | None = None
+    critic: CriticConfig | None = None
     """The critic of [PPO](algorithms.md#ppo), which a run has if its advantage is `gae`."""
 
     loss: str | None = None
@@ -129,7 +129,7 @@ class Trainer(Section):
     entropy_coef: NonNegative = 0.0
     """The weight of a bonus for the mean entropy per token."""
 
-    lora: Lora | None = None
+    lora: LoraConfig | None = None
     """Train a [LoRA adapter](algorithms.md#lora) instead of the whole model. `true` takes the defaults. It needs the
     `lora` extra."""
     freeze_vision: bool = True
@@ -166,7 +166,7 @@ class Trainer(Section):
         if self.minibatches > self.batch_size:
             raise ValueError(f"{self.minibatches} minibatches can't be made of a batch of {self.batch_size} prompts")
         if self.advantage == "gae":
-            self.critic = self.critic or Critic()
+            self.critic = self.critic or CriticConfig()
         else:
             self._refuse(["critic"], f"the advantage {self.advantage}; set algorithm to ppo")
         if self.loss:
@@ -180,7 +180,9 @@ class Trainer(Section):
     def _refuse(self, names: list[str], reason: str) -> None:
         """Judged by value, not by whether the key was given: a resolved config has every key."""
         for name in names:
-            if getattr(self, name) != ALGORITHMS.get(self.algorithm, {}).get(name, Trainer.model_fields[name].default):
+            if getattr(self, name) != ALGORITHMS.get(self.algorithm, {}).get(
+                name, TrainerConfig.model_fields[name].default
+            ):
                 raise ValueError(f"{name} does not apply to {reason}")
 
     def overlong_stretch(self, max_new_tokens: int) -> int:

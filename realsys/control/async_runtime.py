@@ -7,14 +7,16 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from realsys.control.runtime import COMMANDS_PER_POLL, Runtime, typed_config
-from realsys.control.server import Call, Server
+from realsys.control.server import CommandServer, IncomingCall
 from realsys.control.worker import LIFECYCLE_COMMANDS, WorkerState
 
 CANCEL_SECONDS = 5.0
 
 
 @contextlib.contextmanager
-def serving(server: Server, on_call: Callable[[Call], None], on_bell: Callable[[], None]) -> Iterator[None]:
+def serving(
+    server: CommandServer, on_call: Callable[[IncomingCall], None], on_bell: Callable[[], None]
+) -> Iterator[None]:
     """Hand the server's commands to `on_call`, in the running event loop."""
     loop = asyncio.get_running_loop()
 
@@ -40,7 +42,7 @@ def serving(server: Server, on_call: Callable[[Call], None], on_bell: Callable[[
         loop.remove_reader(server.bell)
 
 
-async def answer(call: Call, method: Callable[..., Any]) -> None:
+async def answer(call: IncomingCall, method: Callable[..., Any]) -> None:
     try:
         call.reply(await _resolved(method(**call.args)))
     except Exception as error:
@@ -90,13 +92,13 @@ class _Loop:
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
-    def serve(self, call: Call) -> None:
+    def serve(self, call: IncomingCall) -> None:
         if call.command in self.worker._realsys_commands and not self.runtime.configured:
             self.runtime.held.append(call)
         else:
             self.spawn(self.answer(call))
 
-    async def answer(self, call: Call) -> None:
+    async def answer(self, call: IncomingCall) -> None:
         if call.command in self.worker._realsys_commands:
             await answer(call, getattr(self.worker, call.command))
         else:

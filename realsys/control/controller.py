@@ -24,7 +24,7 @@ from realsys.control.directory import (
 from realsys.control.group import WorkerGroup
 from realsys.control.panel import Args, Panel
 from realsys.control.security import Secret
-from realsys.control.server import Address, Server, check_transport
+from realsys.control.server import Address, CommandServer, check_transport
 from realsys.control.supervisor import Supervisor
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import LocalLauncher
@@ -34,7 +34,7 @@ from realsys.launch.resources import raise_descriptor_limit
 from realsys.launch.run_code import run_snapshot
 from realsys.loading import sources_of
 from realsys.name_resolve import NameExistsError, NameStore, open_store
-from realsys.snapshot import Snapshot
+from realsys.snapshot import CodeSnapshot
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Controller(Panel):
                 logger.info("name store: the given %s URL", url.partition(":")[0])
             self.name_store = url or cleanup.enter_context(contextlib.closing(PrivateStore(self._launcher))).url
             store = cleanup.enter_context(open_store(self.name_store))
-            server = cleanup.enter_context(contextlib.closing(Server(secret, own_interface)))
+            server = cleanup.enter_context(contextlib.closing(CommandServer(secret, own_interface)))
             incarnation = os.urandom(8).hex()
             run = RunRecord(
                 experiment_name, trial_name, incarnation, server.address, secret.path, interface, heartbeat_timeout
@@ -111,7 +111,7 @@ class Controller(Panel):
         specs = [(group, registry.worker_spec(group.worker)) for group in groups]
         for group, _ in specs:  # what can't be sent is refused before anything is spawned
             wire.encode(b"", [group.config, dict(group.worker_config)])
-        code = run_snapshot.get() or Snapshot(self._launcher.scratch_folder())
+        code = run_snapshot.get() or CodeSnapshot(self._launcher.scratch_folder())
         code.add(sources_of(each for group, spec in specs for each in (spec, *group.code)))
         self._run(self._supervisor.start(specs, code, timeout))
 

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 
-class Ranks:
+class RankRendezvous:
     def __init__(self, count: int) -> None:
         self.ousted = [asyncio.Event() for _ in range(count)]  # by index: another has failed in this round
         self._cleared = asyncio.Barrier(count)

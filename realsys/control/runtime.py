@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from realsys.control.channel import Waiter
 from realsys.control.directory import Directory, worker_order
 from realsys.control.errors import IllegalTransition, UnknownCommand, describe, explain
-from realsys.control.server import PROGRESS, WATCH, Call, Server
+from realsys.control.server import PROGRESS, WATCH, CommandServer, IncomingCall
 from realsys.control.usage import Usage
 from realsys.control.worker import LIFECYCLE_COMMANDS, BaseWorker, Poll, Worker, WorkerState
 from realsys.errors import ConfigError, suggestion
@@ -45,7 +45,7 @@ class Terminated(BaseException):
 class Runtime:
     """The state of one worker, and its urgent commands. `run_sync` or `run_async` calls its hooks."""
 
-    def __init__(self, name: str, server: Server, directory: Directory) -> None:
+    def __init__(self, name: str, server: CommandServer, directory: Directory) -> None:
         self.name, self.server, self._directory = name, server, directory
         self.state = WorkerState.READY
         self.error: str | None = None
@@ -53,7 +53,7 @@ class Runtime:
         self.configured = False
         self.interruptible = True  # whether a signal may cut a sync worker's poll or command short
         self.due = False  # whether `poll` has reason to run
-        self.held: list[Call] = []  # commands that came before `configure`
+        self.held: list[IncomingCall] = []  # commands that came before `configure`
         self.progress: Callable[[], int] = lambda: 0  # grows while slow work advances; called in another thread
         self._report: Future[dict[str, Any]] = Future()
         self._watched = threading.Event()
@@ -87,7 +87,7 @@ class Runtime:
     def fail(self, error: BaseException) -> None:
         self.end(WorkerState.ERROR, explain(*describe(error)))
 
-    def answer_urgent(self, call: Call) -> Any:
+    def answer_urgent(self, call: IncomingCall) -> Any:
         if call.command == "ping":
             return "pong"
         if call.command == "status":
@@ -212,7 +212,7 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
     commands: dict[str, Callable[..., Any]] = {name: getattr(worker, name) for name in worker._realsys_commands}
     polls = getattr(worker.poll, "__func__", None) is not Worker.poll  # else a command need not lead to one
 
-    def control(call: Call) -> None:
+    def control(call: IncomingCall) -> None:
         if call.command not in LIFECYCLE_COMMANDS:
             raise runtime.unknown(worker, call.command)
         runtime.change_state(call.command)
@@ -220,7 +220,7 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
             getattr(worker, call.command)(typed_config(worker, call.args.get("config", {})))
             runtime.configured = True
 
-    def serve(call: Call) -> None:
+    def serve(call: IncomingCall) -> None:
         if polls:
             runtime.due = True
         if (method := commands.get(call.command)) is None:

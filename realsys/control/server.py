@@ -31,7 +31,7 @@ class Address(NamedTuple):
     urgent: str
 
 
-class Call:
+class IncomingCall:
     """A request that has arrived. It is answered once, from any thread."""
 
     __slots__ = ("_channel", "_id", "_peer", "args", "command")
@@ -63,7 +63,7 @@ class Call:
             self.reply(result)
 
 
-class Server:
+class CommandServer:
     def __init__(self, secret: Secret, interface: str | None = None) -> None:
         self.secret, self.host = secret, bind_host(interface)
         self.bell, self._urgent_bell = Bell(), Bell()
@@ -93,12 +93,12 @@ class Server:
         socket.bind(f"tcp://{url_host(self.host)}:0")
         return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def start(self, answer_urgent: Callable[[Call], Any]) -> None:
+    def start(self, answer_urgent: Callable[[IncomingCall], Any]) -> None:
         """Admit clients, and answer the urgent commands with what `answer_urgent` returns."""
         self._thread = threading.Thread(target=self._serve, args=(answer_urgent,), name="realsys-urgent", daemon=True)
         self._thread.start()
 
-    def receive(self) -> Call | None:
+    def receive(self) -> IncomingCall | None:
         """The next command, if one is waiting. After None, wait on `descriptor` and `bell`."""
         return _next_call(self._commands)
 
@@ -114,7 +114,7 @@ class Server:
         self.bell.close()
         self._urgent_bell.close()
 
-    def _serve(self, answer: Callable[[Call], Any]) -> None:
+    def _serve(self, answer: Callable[[IncomingCall], Any]) -> None:
         waiter = Waiter(self._urgent_bell, self._urgent.descriptor, int(self._doorman.getsockopt(zmq.FD)))
         client_key = z85.decode(self.secret.client_keys[0])
         while not self._closing:
@@ -127,9 +127,9 @@ class Server:
             waiter.wait()
 
 
-def _next_call(channel: Channel) -> Call | None:
+def _next_call(channel: Channel) -> IncomingCall | None:
     while frames := channel.receive():
-        call = Call(channel, frames[0], frames[1][: wire.ID_BYTES])
+        call = IncomingCall(channel, frames[0], frames[1][: wire.ID_BYTES])
         try:
             match wire.decode(frames[1:]):
                 case [str() as command, dict() as args]:
@@ -146,7 +146,7 @@ def check_transport(kind: str) -> None:
         raise ConfigError(f"a controller or server is of the kind 'zmq' or 'ray', not {kind!r}")
 
 
-def make_server(worker_server_type: str, secret_file: str | None = None, interface: str | None = None) -> Server:
+def make_server(worker_server_type: str, secret_file: str | None = None, interface: str | None = None) -> CommandServer:
     """Bind a worker's sockets, for clients that hold the secret in REALSYS_SECRET_FILE or `secret_file`.
 
     Calls travel over ZeroMQ under Ray too. There the interface may be "auto": this node's address in the cluster.
@@ -157,4 +157,4 @@ def make_server(worker_server_type: str, secret_file: str | None = None, interfa
             from ray.util import get_node_ip_address
 
         interface = get_node_ip_address()
-    return Server(Secret.for_live_run(secret_file), interface)
+    return CommandServer(Secret.for_live_run(secret_file), interface)

@@ -27,7 +27,7 @@ PROGRESS_SECONDS = 1.0  # between looks at a worker that is slow to end
 EXIT_CODE_SECONDS = 1.0  # from a broken connection to the end of its process
 
 
-class Seat:
+class WorkerSlot:
     """Runs in the supervisor's event loop. Each life is: spawn, join, configure, start, end, clear away."""
 
     def __init__(self, supervisor: "Supervisor", group: WorkerGroup, spec: str, index: int, timeout: float) -> None:
@@ -91,7 +91,7 @@ class Seat:
         self._process.send(signal.SIGUSR1)
         return True
 
-    def may_have_felled(self, other: "Seat") -> bool:
+    def may_have_felled(self, other: "WorkerSlot") -> bool:
         return self.group.on_failure == "end" or (self.group.together and self.group is other.group)
 
     async def _supervise(self) -> None:
@@ -217,7 +217,7 @@ class Seat:
 
         await first_of(*waits, self._leave.wait(), self._ousted.wait(), patience())
 
-    def _fellows(self) -> list["Seat"]:
+    def _fellows(self) -> list["WorkerSlot"]:
         return self._supervisor.seats_of(self.group.name)
 
     async def _kill_if_stopped(self) -> None:

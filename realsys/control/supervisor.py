@@ -17,10 +17,10 @@ from realsys.control.client import Client
 from realsys.control.directory import RUN_VARIABLE, STORE_VARIABLE, Directory
 from realsys.control.errors import UnknownCommand, UnknownWorker, WorkerDied, WorkerFailed
 from realsys.control.group import WorkerGroup
-from realsys.control.ranks import Ranks
+from realsys.control.ranks import RankRendezvous
 from realsys.control.security import SECRET_VARIABLE
-from realsys.control.server import Address, Call, Server
-from realsys.control.slot import Seat, first_of
+from realsys.control.server import Address, CommandServer, IncomingCall
+from realsys.control.slot import WorkerSlot, first_of
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, suggestion
 from realsys.launch.placement import Demand, Place, Placer, Running
@@ -38,7 +38,7 @@ class Supervisor:
     """Lives in one event loop. Other threads may read `addresses`."""
 
     placer: Placer
-    server: Server
+    server: CommandServer
     client: Client
     directory: Directory
     log_dir: Path | None
@@ -47,14 +47,14 @@ class Supervisor:
     on_change: Callable[[list[dict[str, Any]]], None]
 
     def __post_init__(self) -> None:
-        self.seats: dict[str, Seat] = {}
+        self.seats: dict[str, WorkerSlot] = {}
         self.addresses: dict[str, Address] = {}
-        self._roster = asyncio.Event()
+        self._known_servers = asyncio.Event()
         self.failure: WorkerFailed | None = None
         self._groups: dict[str, tuple[WorkerGroup, str]] = {}
-        self._snapshots: dict[str, snapshot.Snapshot] = {}  # by group
+        self._snapshots: dict[str, snapshot.CodeSnapshot] = {}  # by group
         self.demands: dict[str, Demand] = {}
-        self.ranks: dict[str, Ranks] = {}  # of the groups that belong together
+        self.ranks: dict[str, RankRendezvous] = {}  # of the groups that belong together
         # By group: when its workers were last seen to make progress, which puts their deadline at a stop off.
         self.last_progress: dict[str, Callable[[], Awaitable[float]]] = {}
         self._holds: dict[Address, Future[None]] = {}
@@ -69,11 +69,11 @@ class Supervisor:
             "status": self.status,
             "scale": self.scale,
             "successor": self.successor,
-            "roster_change": lambda timeout: first_of(self._roster.wait(), timeout=timeout),
+            "roster_change": lambda timeout: first_of(self._known_servers.wait(), timeout=timeout),
         }
 
     async def serve(self) -> None:
-        def serve(call: Call) -> None:
+        def serve(call: IncomingCall) -> None:
             if call.command in self.commands:
                 self._spawn_task(answer(call, self.commands[call.command]))
             else:
@@ -82,7 +82,7 @@ class Supervisor:
         with serving(self.server, serve, lambda: None):
             await self._closed.wait()
 
-    def answer_urgent(self, call: Call) -> Any:
+    def answer_urgent(self, call: IncomingCall) -> Any:
         if call.command == "hold":  # answered when the caller is no longer this controller's worker
             return self._holds.get(Address(*call.args["address"]))
         if call.command == "address":
@@ -91,7 +91,7 @@ class Supervisor:
             return list(self.addresses.copy())
         raise UnknownCommand(f"the controller has no command {call.command!r}")
 
-    async def start(self, groups: list[tuple[WorkerGroup, str]], code: snapshot.Snapshot, timeout: float) -> None:
+    async def start(self, groups: list[tuple[WorkerGroup, str]], code: snapshot.CodeSnapshot, timeout: float) -> None:
         self._check_open()
         names = [*self._groups, *(group.name for group, _ in groups)]
         if twice := {name for name in names if names.count(name) > 1}:
@@ -102,7 +102,7 @@ class Supervisor:
         await self._check_room([(demands[group.name], index) for group, _ in groups for index in range(group.count)])
         self.demands |= demands
         self._snapshots |= {group.name: code for group, _ in groups}
-        self.ranks |= {group.name: Ranks(group.count) for group, _ in groups if group.together and group.count}
+        self.ranks |= {group.name: RankRendezvous(group.count) for group, _ in groups if group.together and group.count}
         self._groups.update((group.name, (group, spec)) for group, spec in groups)
         await self._bring_up([self._seat(group.name, range(group.count), timeout) for group, _ in groups], timeout)
 
@@ -129,7 +129,7 @@ class Supervisor:
         seat = await self._seat_for(name)
         return list((await asyncio.to_thread(self._snapshots[seat.group.name].pack)).items())
 
-    async def _seat_for(self, name: str) -> Seat:
+    async def _seat_for(self, name: str) -> WorkerSlot:
         """A worker that is early waits until its group has been started."""
         group = name.rpartition("/")[0]
         while name not in self.seats and group not in self._groups and not self._stopping.is_set():
@@ -150,7 +150,7 @@ class Supervisor:
         """The worker's address, as soon as it has one that is not `other_than`."""
         old = other_than and Address(*other_than)
         while name in self.seats and not self.seats[name].task.done() and self.addresses.get(name, old) == old:
-            await self._roster.wait()
+            await self._known_servers.wait()
         if (address := self.address_of(name)) == old:
             raise WorkerDied(f"{name} has ended")
         return address
@@ -166,7 +166,7 @@ class Supervisor:
         if seat := self.seats.get(name):
             seat.failures_in_a_row = 0
 
-    def seats_of(self, group: str) -> list[Seat]:
+    def seats_of(self, group: str) -> list[WorkerSlot]:
         return [seat for seat in self.seats.values() if seat.group.name == group]
 
     def rows(self) -> list[dict[str, Any]]:
@@ -206,7 +206,7 @@ class Supervisor:
         await self.stop()
         self._closed.set()
 
-    async def spawn(self, seat: Seat) -> Running:
+    async def spawn(self, seat: WorkerSlot) -> Running:
         run = self.directory.run
         flags = {"worker-name": seat.name, "worker-type": seat.spec}
         flags |= {"experiment-name": run.experiment, "trial-name": run.trial}
@@ -215,13 +215,13 @@ class Supervisor:
         env |= {RUN_VARIABLE: run.to_json(), STORE_VARIABLE: self.directory.url, SECRET_VARIABLE: run.secret_file}
         return await self.placer.spawn(seat.place, [f"--{flag}={value}" for flag, value in flags.items()], env)
 
-    async def publish(self, seat: Seat) -> None:
+    async def publish(self, seat: WorkerSlot) -> None:
         assert seat.address
         self.addresses[seat.name] = seat.address
         self.changed()
         await asyncio.shield(self._spawn_task(self._update_store(seat.name)))
 
-    def withdraw(self, seat: Seat) -> None:
+    def withdraw(self, seat: WorkerSlot) -> None:
         if self.addresses.pop(seat.name, None) and not self._stopping.is_set():
             self._spawn_task(self._update_store(seat.name))
 
@@ -231,8 +231,8 @@ class Supervisor:
             self.client.drop(endpoint)
 
     def changed(self) -> None:
-        self._roster.set()
-        self._roster.clear()
+        self._known_servers.set()
+        self._known_servers.clear()
         try:
             self.on_change(self.rows())
         except Exception:
@@ -246,7 +246,7 @@ class Supervisor:
             raise WorkerDied(f"{name} {state}" + (f": {seat.error}" if seat.error else ""))
         raise UnknownWorker(f"there is no worker {name!r}{suggestion(name, list(self.seats))}")
 
-    def give_up(self, seat: Seat) -> None:
+    def give_up(self, seat: WorkerSlot) -> None:
         if (seat.essential or seat.started.is_set()) and self._stop is None:
             self.failure = WorkerFailed(seat.name, str(seat.error))
             self._stop = asyncio.create_task(self._dismiss_all("interrupt", seat))
@@ -256,14 +256,14 @@ class Supervisor:
             await asyncio.to_thread(self.placer.check, places, growing)
             self._check_open()
 
-    def _seat(self, group: str, indices: Iterable[int], timeout: float) -> list[Seat]:
-        seats = [Seat(self, *self._groups[group], index, timeout) for index in indices]
+    def _seat(self, group: str, indices: Iterable[int], timeout: float) -> list[WorkerSlot]:
+        seats = [WorkerSlot(self, *self._groups[group], index, timeout) for index in indices]
         self.seats.update((seat.name, seat) for seat in seats)
         self._new_seats.set()
         self._new_seats = asyncio.Event()
         return seats
 
-    async def _bring_up(self, groups: list[list[Seat]], timeout: float, essential: bool = True) -> None:
+    async def _bring_up(self, groups: list[list[WorkerSlot]], timeout: float, essential: bool = True) -> None:
         """All have been spawned, so they import side by side. Configure them group by group, then start them so."""
         for seat in itertools.chain(*groups):
             seat.essential = essential
@@ -278,7 +278,7 @@ class Supervisor:
                     if seat.task.done() and seat.error and not seat.started.is_set():
                         raise WorkerFailed(seat.name, seat.error)
 
-    async def _remove(self, seats: list[Seat]) -> None:
+    async def _remove(self, seats: list[WorkerSlot]) -> None:
         for seat in seats:
             seat.dismiss()
         for seat in seats:
@@ -286,7 +286,7 @@ class Supervisor:
             del self.seats[seat.name]
         self.changed()
 
-    async def _dismiss_all(self, farewell: str, cause: Seat | None = None) -> None:
+    async def _dismiss_all(self, farewell: str, cause: WorkerSlot | None = None) -> None:
         """Later groups go first, since they may use the earlier ones; but one that is slow holds nobody up for long."""
         self._stopping.set()
         for group in reversed(self._groups):

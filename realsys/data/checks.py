@@ -6,7 +6,7 @@ import heapq
 import re
 from collections.abc import Callable
 
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.data import images
 from realsys.data.csv_rows import CsvRows
 from realsys.data.dataset import Dataset, PlacedRow
@@ -44,7 +44,7 @@ def check_rows(dataset: Dataset, check: Callable[[int, PlacedRow], object]) -> N
 
 def check_columns(
     dataset: Dataset,
-    settings: Data,
+    settings: DataConfig,
     needs: Needs,
     own_workflows: bool,
     drops_role: Callable[[str], bool] = lambda role: False,
@@ -85,7 +85,7 @@ def check_columns(
     return [text for _, text in longest if text]
 
 
-def check_images(dataset: Dataset, settings: Data, model_folder: str, group_size: int = 1) -> None:
+def check_images(dataset: Dataset, settings: DataConfig, model_folder: str, group_size: int = 1) -> None:
     sees = images.reads_images(model_folder)
 
     def check(index: int, row: PlacedRow) -> None:

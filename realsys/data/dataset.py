@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.config.data import could_be_on_hub
 from realsys.data.arrow_rows import ArrowRows
 from realsys.data.csv_rows import CsvRows
@@ -63,7 +63,7 @@ class Dataset:
         return f"{self._name}, row {index}" if line is None else f"{self._name}, line {line} (row {index})"
 
 
-def open_datasets(settings: Data) -> dict[str, Dataset]:
+def open_datasets(settings: DataConfig) -> dict[str, Dataset]:
     found = {"train": Dataset(settings.train, settings.subset, settings.train_split)}
     if settings.eval:
         subset = settings.eval_subset or (settings.subset if settings.eval == settings.train else None)

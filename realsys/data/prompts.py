@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.data import images
 from realsys.data.checks import check_rows
 from realsys.data.dataset import Dataset, Row
@@ -22,7 +22,7 @@ _CACHED_ROWS = 32  # a group's episodes start together, so few do
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, settings: Data, model_folder: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, settings: DataConfig, model_folder: str | None = None) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self.reader = _image_reader(model_folder) if model_folder and images.reads_images(model_folder) else None
         # A processor's template takes contents in parts, and a tokenizer's takes text.

@@ -9,7 +9,7 @@ from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
 from realsys.errors import suggestion
 
 if TYPE_CHECKING:  # reward processes import this, and start sooner without pydantic
-    from realsys.config import Data
+    from realsys.config import DataConfig
 
 Prompt = str | list[Message]
 
@@ -22,18 +22,18 @@ _PLACE = re.compile(
 )
 
 
-def prompt_column(row: Row, settings: "Data") -> str:
+def prompt_column(row: Row, settings: "DataConfig") -> str:
     areal = settings.prompt_key == "prompt" and row.get("prompt") is None and row.get("messages") is not None
     return "messages" if areal else settings.prompt_key
 
 
-def own_prompt(row: Row, settings: "Data") -> Prompt | None:
+def own_prompt(row: Row, settings: "DataConfig") -> Prompt | None:
     """The row's prompt as it stands, or else what the template makes of its columns."""
     prompt = row.get(prompt_column(row, settings))
     return _fill(settings.template, row) if prompt is None and settings.template else prompt
 
 
-def worded(row: Row, settings: "Data", chat: bool = True) -> Prompt | None:
+def worded(row: Row, settings: "DataConfig", chat: bool = True) -> Prompt | None:
     """After the template and the system prompt; without `chat`, text stays text. Raises BadRow."""
     column = prompt_column(row, settings)
     if row.get(column) is None:

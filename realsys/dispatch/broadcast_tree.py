@@ -9,7 +9,7 @@ from realsys.protocol import Version
 FAN_OUT = 4  # the most that one process feeds at once: about as long to send to these as for one to apply them
 
 
-class Feed:
+class BroadcastTree:
     """The holders multiply with each round, so both the rounds and the trainer's copies grow as a logarithm."""
 
     def __init__(self, version: Version) -> None:

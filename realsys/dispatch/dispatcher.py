@@ -9,9 +9,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 from realsys.dispatch.eval_queue import EvalQueue, EvalRow
 from realsys.dispatch.failures import FEW_GROUPS, MAX_ATTEMPTS, Streaks, Suspect
 from realsys.dispatch.gate import Lease, Limits, add_count, capacity, due_soonest, may_take
-from realsys.dispatch.ledger import Ledger, Snapshot
-from realsys.dispatch.rollout_pool import Staff
-from realsys.dispatch.server_pool import Fleet
+from realsys.dispatch.ledger import Ledger, LedgerSnapshot
+from realsys.dispatch.rollout_pool import RolloutWorkerPool
+from realsys.dispatch.server_pool import ServerPool
 
 # Between two steps, so many deaths of rollout workers are put down to their rows; fewer while no row has ever worked.
 MAX_EXCUSED_DEATHS, MAX_EXCUSED_FIRST_DEATHS = 48, 8
@@ -32,7 +32,7 @@ class Report(TypedDict):
 class Batch(TypedDict):
     step: int
     groups: list[dict[str, Any]]  # id, worker, epoch, row, tokens, times; none once the run is complete
-    ledger: Snapshot  # as it will be once the step is made
+    ledger: LedgerSnapshot  # as it will be once the step is made
     # Since the batch before:
     closed: dict[str, list[list[int]]]  # the epoch and row of those rejected, and of those given up as failed
     failed_episodes: int
@@ -50,8 +50,8 @@ class Loss:
 class Dispatcher:
     """One timeline, from after `step`. Lease ids start with `prefix`, so that those of another are never believed."""
 
-    def __init__(self, limits: Limits, ledger: Ledger, fleet: Fleet, step: int, prefix: str) -> None:
-        self.limits, self.ledger, self.fleet = limits, ledger, fleet
+    def __init__(self, limits: Limits, ledger: Ledger, server_pool: ServerPool, step: int, prefix: str) -> None:
+        self.limits, self.ledger, self.server_pool = limits, ledger, server_pool
         self.step = step  # the last one that has taken its batch
         self.leases: dict[str, Lease] = {}  # running or finished
         self.hopeless: str | None = None  # why the run should stop
@@ -61,35 +61,37 @@ class Dispatcher:
         self._spent: list[Lease] = []
         self._times: dict[str, Sequence[float]] = {}  # of the finished leases
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
-        self._staff, self._streaks = Staff(), Streaks(limits.window)
-        self.eval_rows = EvalQueue(self._staff)
+        self._rollout_pool, self._streaks = RolloutWorkerPool(), Streaks(limits.window)
+        self.eval_rows = EvalQueue(self._rollout_pool)
         self._deaths, self._has_worked = 0, step > 0  # the deaths are since the last step or evaluated row
         # `_count` keeps these equal to what a pass over `leases` would find.
         self._running, self._finished = Counter[int](), Counter[int]()  # by the step at which they are due
         self._loads = Counter[Hashable]()  # those running, by server
         self._kept = Counter[Hashable]()  # by worker: its leases that are not spent, so the taken ones too
-        fleet.weigh(self._loads)
+        server_pool.weigh(self._loads)
         self._closed: dict[str, list[list[int]]] = {"rejected": [], "failed": []}
         self._failed_episodes = 0
 
     def employ(self, workers: Sequence[Hashable]) -> None:
         """New leases go to these rollout workers."""
-        self._staff.employ(workers)
+        self._rollout_pool.employ(workers)
 
     def lease(self) -> list[Lease]:
         """Start as many groups as the gate admits, each on the least busy worker. An evaluation's rows go first."""
-        if (version := self.fleet.version) is None or self.hopeless or self.eval_rows.waiting:
+        if (version := self.server_pool.version) is None or self.hopeless or self.eval_rows.waiting:
             return []
         accepted, made = self.step * self.limits.batch_size + self._finished.total(), []
         for _ in range(capacity(self.limits, version, accepted, self._running.total())):
             if (position := self.ledger.next_waiting()) is None:
                 break
             company = self.ledger.suspects[position].company if position in self.ledger.suspects else 0
-            if (worker := self._staff.choose(company)) is None or (server := self.fleet.choose(version)) is None:
+            if (worker := self._rollout_pool.choose(company)) is None or (
+                server := self.server_pool.choose(version)
+            ) is None:
                 break
             self.ledger.draw()
             lease = Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
-            self._staff.start(worker, lease.id, company)
+            self._rollout_pool.start(worker, lease.id, company)
             add_count(self._kept, worker, 1)
             self._enter(lease)
             made.append(lease)
@@ -103,8 +105,8 @@ class Dispatcher:
     def route(self, lease_id: str | None, avoid: str | None = None) -> Hashable:
         """The server for a lease's next request, or for one outside the gate. None while there is none."""
         if (lease := self.leases.get(lease_id or "")) is None:
-            return self.fleet.route(self.fleet.version or 0, {}, None, avoid)
-        if (server := self.fleet.route(lease.version, self._loads, lease.server, avoid)) is not None:
+            return self.server_pool.route(self.server_pool.version or 0, {}, None, avoid)
+        if (server := self.server_pool.route(lease.version, self._loads, lease.server, avoid)) is not None:
             self._count(lease, -1)
             lease.server = server
             self._count(lease, 1)
@@ -114,7 +116,7 @@ class Dispatcher:
         if (lease := self.leases.get(lease_id)) is None or lease.finished:
             return
         self._failed_episodes += report["failed_episodes"]
-        self._staff.end(lease.worker, lease.id)
+        self._rollout_pool.end(lease.worker, lease.id)
         self.ledger.suspects.pop(lease.position, None)  # its process has outlived it
         outcome, error = report["outcome"], report["error"]
         if outcome == "finished" and report["oldest"] is not None and report["oldest"] < lease.version:
@@ -147,7 +149,7 @@ class Dispatcher:
 
     def lose(self, worker: Hashable) -> Loss:
         """A rollout worker has gone, and its tokens with it. One of the rows that it was running may be the cause."""
-        crowd, loss = self._staff.lose(worker), Loss()
+        crowd, loss = self._rollout_pool.lose(worker), Loss()
         for lease in [lease for lease in self.leases.values() if lease.worker == worker]:
             self._spend(self._remove(lease.id))
             if not lease.finished:
@@ -238,7 +240,7 @@ class Dispatcher:
             return add_count(self._finished, lease.due, change)
         add_count(self._running, lease.due, change)
         add_count(self._loads, lease.server, change)
-        self.fleet.rerank(lease.server)
+        self.server_pool.rerank(lease.server)
 
     def _fail(self, error: str | None) -> None:
         self._streaks.fail(error)

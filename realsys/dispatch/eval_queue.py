@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.dispatch.failures import Suspect
-from realsys.dispatch.rollout_pool import Staff
+from realsys.dispatch.rollout_pool import RolloutWorkerPool
 
 
 @dataclass(eq=False)
@@ -17,8 +17,8 @@ class EvalRow:
 
 
 class EvalQueue:
-    def __init__(self, staff: Staff) -> None:
-        self._staff, self.waiting, self.running = staff, deque[EvalRow](), dict[EvalRow, None]()
+    def __init__(self, rollout_pool: RolloutWorkerPool) -> None:
+        self._rollout_pool, self.waiting, self.running = rollout_pool, deque[EvalRow](), dict[EvalRow, None]()
 
     def add(self, row: int) -> EvalRow:
         self.waiting.append(job := EvalRow(row))
@@ -27,10 +27,10 @@ class EvalQueue:
     def start(self) -> list[EvalRow]:
         """The rows that can start now, each with its worker."""
         started = []
-        while self.waiting and (worker := self._staff.choose(self.waiting[0].suspect.company)) is not None:
+        while self.waiting and (worker := self._rollout_pool.choose(self.waiting[0].suspect.company)) is not None:
             job = self.waiting.popleft()
             job.worker, self.running[job] = worker, None
-            self._staff.start(worker, job, job.suspect.company)
+            self._rollout_pool.start(worker, job, job.suspect.company)
             started.append(job)
         return started
 
@@ -39,7 +39,7 @@ class EvalQueue:
         if job not in self.running or job.worker != worker:
             return False
         del self.running[job]
-        self._staff.end(worker, job)
+        self._rollout_pool.end(worker, job)
         return True
 
     def lose(self, worker: Hashable, crowd: int) -> list[EvalRow]:

@@ -16,7 +16,7 @@ from realsys.dispatch.failures import MAX_ATTEMPTS, Suspect
 Outcome = Literal["trained", "rejected", "failed"]
 
 
-class Snapshot(TypedDict):
+class LedgerSnapshot(TypedDict):
     """A ledger from which everything that was leased or finished has gone back to waiting."""
 
     seed: int | None  # a position means a row only with it, so a resumed run keeps it
@@ -34,7 +34,7 @@ class Ledger:
         epochs: int | None = None,
         seed: int | None = None,  # None keeps the file's order
         skipped: Iterable[int] = (),
-        saved: Snapshot | None = None,
+        saved: LedgerSnapshot | None = None,
     ) -> None:
         self._rows, self._seed, self._skipped = rows, saved["seed"] if saved else seed, frozenset(skipped)
         if len(self._skipped) >= rows:
@@ -92,11 +92,11 @@ class Ledger:
         self.suspects.pop(position, None)
         self.counts[outcome] += 1
 
-    def snapshot(self, trained: Collection[int] = ()) -> Snapshot:
+    def snapshot(self, trained: Collection[int] = ()) -> LedgerSnapshot:
         """What to resume from once the open positions `trained` have been trained."""
         waiting = [[position, tries] for position, tries in sorted(self.attempts.items()) if position not in trained]
         counts = {**self.counts, "trained": self.counts["trained"] + len(trained)}
-        snapshot = Snapshot(seed=self._seed, cursor=self._cursor, waiting=waiting, counts=counts)
+        snapshot = LedgerSnapshot(seed=self._seed, cursor=self._cursor, waiting=waiting, counts=counts)
         if self.suspects:
             snapshot["suspects"] = [[position, *dataclasses.astuple(each)] for position, each in self.suspects.items()]
         return snapshot

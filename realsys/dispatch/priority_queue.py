@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 Rank = tuple[int, ...]
-Entry = tuple[Rank, int, Hashable]  # the number keeps keys from being compared
+_HeapEntry = tuple[Rank, int, Hashable]  # the number keeps keys from being compared
 
 
-class Ranking:
+class PriorityQueue:
     def __init__(self) -> None:
-        self._entries: dict[Hashable, Entry] = {}
-        self._heap: list[Entry] = []  # it also has entries that were replaced, until they surface
+        self._entries: dict[Hashable, _HeapEntry] = {}
+        self._heap: list[_HeapEntry] = []  # it also has entries that were replaced, until they surface
         self._numbers = itertools.count()
 
     def __len__(self) -> int:

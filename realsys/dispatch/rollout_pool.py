@@ -3,21 +3,21 @@
 import itertools
 from collections.abc import Hashable, Sequence
 
-from realsys.dispatch.priority_queue import Ranking
+from realsys.dispatch.priority_queue import PriorityQueue
 
 
-class Staff:
+class RolloutWorkerPool:
     """A job is a lease or a row of an evaluation. Its `company` is as in `Suspect`."""
 
     def __init__(self) -> None:
         self.places: dict[Hashable, int] = {}  # the workers that get new jobs, in order
-        self._least_busy = Ranking()
+        self._least_busy = PriorityQueue()
         self._turns, self._last_turn = itertools.count(), dict[Hashable, int]()
         self._jobs: dict[Hashable, set[Hashable]] = {}
         self._limits: dict[Hashable, dict[Hashable, int]] = {}  # by worker, its jobs that limit their company
 
     def employ(self, workers: Sequence[Hashable]) -> None:
-        self.places, self._least_busy = {worker: place for place, worker in enumerate(workers)}, Ranking()
+        self.places, self._least_busy = {worker: place for place, worker in enumerate(workers)}, PriorityQueue()
         for worker in workers:
             self._rerank(worker)
 

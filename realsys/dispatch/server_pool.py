@@ -9,14 +9,14 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from realsys.dispatch.priority_queue import Rank, Ranking
+from realsys.dispatch.priority_queue import PriorityQueue, Rank
 from realsys.protocol import Version
 
 MAX_REFUSALS = 3
 
 
 @dataclass(slots=True)
-class Member:
+class ServerState:
     url: str
     context: int
     order: int  # of arrival, which breaks ties
@@ -30,20 +30,20 @@ class Member:
     serves: int | None = None  # the number of its version, while it is in rotation
 
 
-class Fleet:
+class ServerPool:
     def __init__(self, routing: str = "least_load") -> None:
-        self.members: dict[Any, Member] = {}
+        self.members: dict[Any, ServerState] = {}
         self.target: Version | None = None
         self.version: int | None = None  # what new leases are made at
         self._by_load, self._rollback = routing == "least_load", -1
         self._arrivals, self._choices = itertools.count(), itertools.count(1)
         self._loads: Mapping[Hashable, int] = {}
-        self._rotation: dict[int, Ranking] = collections.defaultdict(Ranking)  # by version; none is empty
+        self._rotation: dict[int, PriorityQueue] = collections.defaultdict(PriorityQueue)  # by version; none is empty
         # Of those that lack `target`: the ones that new leases can go to wait for a wave, and the others need not.
-        self._queued, self._wave, self._unused = Ranking(), set[Hashable](), set[Hashable]()
+        self._queued, self._wave, self._unused = PriorityQueue(), set[Hashable](), set[Hashable]()
 
     def add(self, key: Hashable, url: str, context: int, relay: str | None = None) -> None:
-        self.members.setdefault(key, Member(url, context, next(self._arrivals), relay))
+        self.members.setdefault(key, ServerState(url, context, next(self._arrivals), relay))
         self._file(key)
 
     def remove(self, key: Hashable) -> None:
@@ -144,7 +144,7 @@ class Fleet:
         member = self.members[key]
         return member.draining, loads.get(key, 0) * self._by_load, member.last_chosen, member.order
 
-    def _from(self, oldest: int) -> list[Ranking]:
+    def _from(self, oldest: int) -> list[PriorityQueue]:
         return [servers for number, servers in self._rotation.items() if number >= oldest]
 
     def _wanted(self) -> tuple[int, int] | None:

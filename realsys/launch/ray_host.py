@@ -16,7 +16,7 @@ from typing import IO, Any, TypedDict
 from realsys.errors import ConfigError
 from realsys.launch.local import LocalLauncher, Process
 from realsys.launch.placement import RUN_WORKER
-from realsys.snapshot import Snapshot
+from realsys.snapshot import CodeSnapshot
 
 News = tuple[int, bytes] | int  # a stream and what was written to it; last, the exit code
 HOME_VARIABLE = "REALSYS_HOME"  # the user's, in a Ray that realsys has started with another
@@ -31,12 +31,12 @@ class Node(TypedDict):
     at_home: bool  # whether it sees the controller's own scratch folders
 
 
-class Keeper:
+class RayHostActor:
     def __init__(self) -> None:
         self._launcher = LocalLauncher(detached=True)
         self._processes: dict[int, tuple[Process, queue.Queue[News]]] = {}
 
-    def look(self, home: str) -> Node:
+    def encode_images(self, home: str) -> Node:
         import ray
 
         return Node(
@@ -48,7 +48,7 @@ class Keeper:
         )
 
     def take_code(self, files: dict[bytes, bytes]) -> str:
-        Snapshot(folder := self._launcher.scratch_folder()).unpack(files)
+        CodeSnapshot(folder := self._launcher.scratch_folder()).unpack(files)
         return folder
 
     def keep_secret(self, content: bytes) -> str:
@@ -84,7 +84,7 @@ class Keeper:
         self._launcher.release(self._processes.pop(pid)[0])
 
 
-keeper = functools.cache(Keeper)  # the one of this process
+keeper = functools.cache(RayHostActor)  # the one of this process
 
 
 def _gather(process: Process, news: "queue.Queue[News]") -> None:

@@ -166,7 +166,7 @@ class RayPlacer:
             env.setdefault(VISIBLE, ",".join(node["gpus"]))
         search = [each for each in python_path().split(os.pathsep) if each]
         if not node["at_home"]:
-            files = await asyncio.to_thread(snapshot.Snapshot(env[snapshot.VARIABLE]).pack)
+            files = await asyncio.to_thread(snapshot.CodeSnapshot(env[snapshot.VARIABLE]).pack)
             env[snapshot.VARIABLE] = await actor.call.remote("take_code", files)
             if secret := self._abroad(env):
                 env[secret] = await actor.call.remote("keep_secret", Path(env[secret]).read_bytes())

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 
 from realsys.launch.local import LocalLauncher
-from realsys.snapshot import Snapshot, using
+from realsys.snapshot import CodeSnapshot, using
 
 # Not taken from the environment: a run that a worker starts has code of its own.
-run_snapshot: ContextVar[Snapshot | None] = ContextVar("run_snapshot", default=None)
+run_snapshot: ContextVar[CodeSnapshot | None] = ContextVar("run_snapshot", default=None)
 
 
 @contextlib.contextmanager
-def one_code() -> Iterator[Snapshot]:
+def one_code() -> Iterator[CodeSnapshot]:
     """Code that is checked within the block is the code that its workers run."""
     with _scratch_snapshot() as snapshot, using(snapshot):
         token = run_snapshot.set(snapshot)
@@ -23,7 +23,7 @@ def one_code() -> Iterator[Snapshot]:
 
 
 @contextlib.contextmanager
-def received_code(files: Mapping[bytes, bytes]) -> Iterator[Snapshot]:
+def received_code(files: Mapping[bytes, bytes]) -> Iterator[CodeSnapshot]:
     with _scratch_snapshot() as snapshot:
         snapshot.unpack(files)
         with using(snapshot):
@@ -31,6 +31,6 @@ def received_code(files: Mapping[bytes, bytes]) -> Iterator[Snapshot]:
 
 
 @contextlib.contextmanager
-def _scratch_snapshot() -> Iterator[Snapshot]:
+def _scratch_snapshot() -> Iterator[CodeSnapshot]:
     with contextlib.closing(LocalLauncher()) as launcher:
-        yield Snapshot(launcher.scratch_folder())
+        yield CodeSnapshot(launcher.scratch_folder())

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from realsys.config import Job, RunConfig, Server, Trainer
+from realsys.config import Job, RunConfig, ServerConfig, TrainerConfig
 from realsys.config.devices import TRAINER
 from realsys.config.plan import DType, Plan
 from realsys.launch.hardware import Memory, gpu_memory, host_memory
@@ -69,7 +69,7 @@ def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapte
     work = run_workload(run, outline(folder), decide_dtype(run.dtype, memory.bfloat16), prompt_tokens)
     work = dataclasses.replace(
         work,
-        trainer=run.trainer if with_adapter else Trainer(),
+        trainer=run.trainer if with_adapter else TrainerConfig(),
         sequences=0,
         answer=0,
         eval_answer=run.eval_sampling.max_new_tokens,
@@ -79,11 +79,11 @@ def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapte
     return _decide(work, [_server_device(memory, is_gpu, 1)])
 
 
-def plan_server(folder: str, dtype: str, server: Server, spell: Spelling) -> Decision:
+def plan_server(folder: str, dtype: str, server: ServerConfig, spell: Spelling) -> Decision:
     """For `realsys serve`, whose requests may be of any length."""
     memory, is_gpu = own_memory(0)
     shape, decided = outline(folder), decide_dtype(dtype, memory.bfloat16)
-    work = Workload(shape, decided, server, Trainer(), sequences=server.max_running, open_ended=True)
+    work = Workload(shape, decided, server, TrainerConfig(), sequences=server.max_running, open_ended=True)
     devices = [_server_device(memory, is_gpu, server.tensor_parallel)]
     if make_plan(work, devices).fits or not is_gpu:
         return _decide(work, devices, spell)
@@ -100,7 +100,7 @@ def own_memory(index: int) -> tuple[Memory, bool]:
     return (gpu_memory(device.index), True) if device.type == "cuda" else (host_memory(), False)
 
 
-def engine_options(plan: Plan, server: Server) -> dict[str, Any]:
+def engine_options(plan: Plan, server: ServerConfig) -> dict[str, Any]:
     """The keyword arguments of `open_engine`."""
     assert plan.server
     options = server.model_dump(include={"tensor_parallel", "max_running", "recompute_kv"})

@@ -39,7 +39,7 @@ class Device(NamedTuple):
     hosts_run: bool = False  # whether all of the run's processes are on this host
 
 
-class Settings(NamedTuple):
+class PlannedSettings(NamedTuple):
     trainer: TrainerPlan
     longest: int  # tokens of the longest sample that is trained
     cache: int  # tokens in each server's KV cache
@@ -73,7 +73,7 @@ class Need(NamedTuple):
         return self.least > (memory.free if self.device.is_gpu else memory.total)
 
 
-def need(work: Workload, device: Device, settings: Settings) -> Need:
+def need(work: Workload, device: Device, settings: PlannedSettings) -> Need:
     state = _times(device.ranks, trainer_state(work, device.is_gpu))
     step = {"activations": device.ranks * activations(work, device.is_gpu, settings)}
     server = server_weights(work) | {"KV cache": settings.cache * cache_bytes_per_token(work)}
@@ -112,7 +112,7 @@ def trainer_state(work: Workload, on_gpu: bool) -> Parts:
     return parts
 
 
-def activations(work: Workload, on_gpu: bool, settings: Settings) -> float:
+def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> float:
     """What one rank's largest forward and backward pass adds to its state."""
     shape, size = work.shape, work.itemsize
     tokens, scored = _largest_pass(work, settings)
@@ -149,7 +149,7 @@ def logit_rows(vocabulary: int, itemsize: int, on_gpu: bool) -> int:
     return max(1, (640 << 20) // (256 * vocabulary * itemsize)) * 256 if on_gpu else max(256, (1 << 24) // vocabulary)
 
 
-def _largest_pass(work: Workload, settings: Settings) -> tuple[int, int]:
+def _largest_pass(work: Workload, settings: PlannedSettings) -> tuple[int, int]:
     """Its tokens, and how many of them have a loss if the prompts are all as long as the longest."""
     budget, longest = settings.trainer.micro_batch_tokens, settings.longest
     if work.open_ended:

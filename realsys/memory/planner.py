@@ -9,7 +9,7 @@ from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from realsys.memory.estimate import (
     Device,
     Need,
-    Settings,
+    PlannedSettings,
     cache_bytes_per_token,
     need,
     server_weights,
@@ -26,7 +26,7 @@ _LEAST_CACHE, _CACHE_STEP = 128, 16  # tokens
 _CPU_CACHE_SHARE = 0.25  # of a host's free memory. Pages of a cache take memory only once they are used
 
 
-class Outcome(NamedTuple):
+class PlanResult(NamedTuple):
     plan: Plan
     needs: list[Need]
     longest: int  # tokens of the longest sample that the trainer has room for
@@ -40,20 +40,22 @@ class Outcome(NamedTuple):
         return any(each.impossible for each in self.needs)
 
 
-def make_plan(work: Workload, devices: list[Device]) -> Outcome:
+def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
     """Where nothing fits, the plan has the settings that need least. The user's own settings are never changed."""
     training = [device for device in devices if device.ranks]
     serving = [device for device in devices if device.servers]
     trainer_on_gpu = any(device.is_gpu for device in training)
     choices = list(_trainer_choices(work, trainer_on_gpu))
 
-    def fits(where: list[Device], settings: Settings) -> bool:
+    def fits(where: list[Device], settings: PlannedSettings) -> bool:
         return all(need(work, device, settings).spare >= 0 for device in where)
 
-    def smallest(context: int) -> Settings:
+    def smallest(context: int) -> PlannedSettings:
         # Running out of memory ends a step on a GPU, so there the trainer must have room for whatever can come.
         longest = context if work.open_ended and trainer_on_gpu else min(context, work.longest_sample)
-        return Settings(choices[-1], longest, work.server.kv_cache_tokens or _round_up(max(_LEAST_CACHE, context)))
+        return PlannedSettings(
+            choices[-1], longest, work.server.kv_cache_tokens or _round_up(max(_LEAST_CACHE, context))
+        )
 
     # The context: all that the run can reach, or else as much as the GPUs have room for.
     gpus = [device for device in devices if device.is_gpu]
@@ -62,7 +64,7 @@ def make_plan(work: Workload, devices: list[Device]) -> Outcome:
     context = _largest(work.needed_context, most, lambda tokens: fits(gpus, smallest(tokens)))
     settings = smallest(context)
 
-    def largest_cache(settings: Settings) -> int:
+    def largest_cache(settings: PlannedSettings) -> int:
         if work.server.kv_cache_tokens or not serving:
             return settings.cache
         wanted = _host_cache(work, serving) or _gpu_cache(work, context)
@@ -90,7 +92,7 @@ def make_plan(work: Workload, devices: list[Device]) -> Outcome:
         trainer=trainer if training else None,
         server=server if serving else None,
     )
-    return Outcome(plan, [need(work, device, settings) for device in devices], settings.longest)
+    return PlanResult(plan, [need(work, device, settings) for device in devices], settings.longest)
 
 
 def _trainer_choices(work: Workload, on_gpu: bool) -> Iterator[TrainerPlan]:

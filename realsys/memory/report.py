@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from realsys.config.training import Lora
+from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError
 from realsys.memory.estimate import Device, Need
-from realsys.memory.planner import Outcome, make_plan
+from realsys.memory.planner import PlanResult, make_plan
 from realsys.memory.workload import Workload
 
 Change = tuple[str, Any]  # a key of the config, and its new value
@@ -22,7 +22,7 @@ def as_override(key: str, value: Any) -> str:
     return f"{key}={'null' if value is None else str(value).lower()}"
 
 
-def checked_plan(work: Workload, devices: list[Device], spell: Spelling = as_override) -> tuple[Outcome, list[str]]:
+def checked_plan(work: Workload, devices: list[Device], spell: Spelling = as_override) -> tuple[PlanResult, list[str]]:
     """The plan, and the lines of a warning if it may not fit. Raises ConfigError if it can't."""
     outcome = make_plan(work, devices)
     if outcome.fits:
@@ -44,7 +44,7 @@ def checked_plan(work: Workload, devices: list[Device], spell: Spelling = as_ove
     return outcome, [f"warning: the memory is probably too small for {size}{sequences}:", *lines]
 
 
-def describe_choices(work: Workload, outcome: Outcome) -> str:
+def describe_choices(work: Workload, outcome: PlanResult) -> str:
     plan, chosen = outcome.plan, list[str]([work.dtype])
     if plan.trainer:
         checkpointing = "with" if plan.trainer.activation_checkpointing else "without"
@@ -119,7 +119,7 @@ def _changes(work: Workload, devices: list[Device]) -> Iterator[Change]:
 def _apply(work: Workload, key: str, value: Any) -> Workload:
     section, _, name = key.rpartition(".")
     if section in ("server", "trainer"):
-        updated = getattr(work, section).model_copy(update={name: Lora() if name == "lora" else value})
+        updated = getattr(work, section).model_copy(update={name: LoraConfig() if name == "lora" else value})
         return dataclasses.replace(work, **{section: updated})
     if section == "sampling" and work.eval_follows:
         return dataclasses.replace(work, answer=value, eval_answer=value)

@@ -5,10 +5,10 @@ import functools
 import math
 from pathlib import Path
 
-from realsys.config import RunConfig, Server, Trainer
+from realsys.config import RunConfig, ServerConfig, TrainerConfig
 from realsys.config.devices import SERVER, TRAINER
 from realsys.config.plan import DType
-from realsys.config.training import Lora
+from realsys.config.training import LoraConfig
 from realsys.limits import PIECE_CHARACTERS, surely_over
 from realsys.models.outline import Shape, outline
 
@@ -20,8 +20,8 @@ _SHORT_PROMPT_BYTES = 256  # up to here, counting bytes in place of tokens chang
 class Workload:
     shape: Shape
     dtype: DType
-    server: Server
-    trainer: Trainer
+    server: ServerConfig
+    trainer: TrainerConfig
     sequences: int  # that one server decodes at once
     prompt: int = 0  # tokens of the longest prompt
     answer: int = 0  # the budget of a training answer
@@ -52,7 +52,7 @@ class Workload:
     @functools.cached_property
     def layer_matrices(self) -> int:
         """The parameters of the language model's linear layers."""
-        return sum(map(math.prod, self.shape.adapted(Lora(), freeze_vision=True).values()))
+        return sum(map(math.prod, self.shape.adapted(LoraConfig(), freeze_vision=True).values()))
 
     @functools.cached_property
     def fuses_mlp(self) -> bool:

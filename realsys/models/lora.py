@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from realsys.config.training import Lora
+from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, needs, suggestion
-from realsys.models.vision import sees, text_stack
+from realsys.models.vision import is_vlm, text_stack
 
 ADAPTER = "adapter"  # where a checkpoint has it, if a merged model is at the top
 WEIGHTS = "adapter_model.safetensors"
@@ -23,7 +23,7 @@ FILES = (WEIGHTS, "adapter_config.json")
 class Adapter:
     """It changes `model` in place. It is float32 whatever the model is, so it needs no master copy."""
 
-    def __init__(self, model: Any, settings: Lora, freeze_vision: bool) -> None:
+    def __init__(self, model: Any, settings: LoraConfig, freeze_vision: bool) -> None:
         with needs("lora"):
             import peft
 
@@ -33,7 +33,7 @@ class Adapter:
             lora_alpha=settings.alpha,
             target_modules=list(layers),
             fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
-            task_type=None if sees(model) else "CAUSAL_LM",
+            task_type=None if is_vlm(model) else "CAUSAL_LM",
         )
         self._own = dict(model.named_parameters())  # by the names that they have without an adapter
         self._wrapped = peft.get_peft_model(model, self._config).eval()

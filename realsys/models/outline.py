@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from realsys.config.training import Lora
+from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
@@ -42,7 +42,7 @@ class Shape(NamedTuple):
     vocabulary: int
     context: int
 
-    def adapted(self, lora: Lora, freeze_vision: bool) -> dict[str, list[int]]:
+    def adapted(self, lora: LoraConfig, freeze_vision: bool) -> dict[str, list[int]]:
         """Those of `linears` that get an adapter."""
         ends = tuple("" if end == "all-linear" else f".{end}" for end in lora.target_modules)
         chosen = (name for name in self.linears if f".{name}".endswith(ends))

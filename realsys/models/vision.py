@@ -36,13 +36,13 @@ class Images:
         }
 
 
-def sees(model: Any) -> bool:
+def is_vlm(model: Any) -> bool:
     return model.config.model_type in ARCHITECTURES
 
 
 def text_stack(model: Any) -> Any:
     """The layers between the embeddings and the output head."""
-    return model.get_decoder() if sees(model) else model.base_model
+    return model.get_decoder() if is_vlm(model) else model.base_model
 
 
 class _Embedded(Exception):

@@ -13,13 +13,13 @@ from realsys.chat.messages import Message
 from realsys.data.rows import Row, lookup
 from realsys.data.templates import Prompt, as_messages, text_of
 from realsys.rewards.builtin import ANSWER_COLUMNS, Builtin
-from realsys.rewards.outcome import Outcome, as_number, is_runs_own
+from realsys.rewards.outcome import RewardOutcome, as_number, is_runs_own
 
-Call = Callable[[], Any]
+RewardCall = Callable[[], Any]
 
 
 @dataclass
-class Answer:
+class Completion:
     text: str
     messages: list[Message] | None
     prompt_ids: list[int]
@@ -35,7 +35,7 @@ class Task:
 
     row: Row
     prompt: Prompt | None
-    answers: list[Answer]
+    answers: list[Completion]
     state: dict[str, Any]
     metrics: dict[str, list[float]] = field(default_factory=lambda: collections.defaultdict(list))
     extras: dict[str, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
@@ -58,7 +58,7 @@ class Signature:
         self.required = [each.name for each in named if each.default is each.empty]
 
 
-class Form:
+class RewardAdapter:
     """A call for each answer, unless a subclass says otherwise."""
 
     chat_only = False
@@ -73,26 +73,26 @@ class Form:
         """A row must have a column of each list."""
         raise NotImplementedError
 
-    def calls(self, task: Task) -> list[Call]:
+    def calls(self, task: Task) -> list[RewardCall]:
         raise NotImplementedError
 
-    def outcomes(self, task: Task, results: list[Any]) -> list[Outcome]:
+    def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
         """`results` has what each call returned or raised."""
-        return [Outcome.of(self.name, result) for result in results]
+        return [RewardOutcome.of(self.name, result) for result in results]
 
-    def _call(self, *first: Any, named: dict[str, Any]) -> Call:
+    def _call(self, *first: Any, named: dict[str, Any]) -> RewardCall:
         signature = self._signature
         wanted = {key: named[key] for key in named.keys() - self.fixed if signature.takes_all or key in signature.names}
         return functools.partial(self._function, *first, **wanted)
 
 
-class TrlForm(Form):
+class TrlAdapter(RewardAdapter):
     GIVEN = ("prompts", "completions", "completion_ids", "stop_reason", "trainer_state", "log_metric", "log_extra")
 
     def needs(self) -> list[list[str]]:
         return [[name] for name in self._signature.required if name not in self.GIVEN]
 
-    def calls(self, task: Task) -> list[Call]:
+    def calls(self, task: Task) -> list[RewardCall]:
         answers, count = task.answers, len(task.answers)
         prompt = as_messages(task.prompt) if self.chat_only and task.prompt else task.prompt
         # Without a prompt to go by, a conversation is given as one.
@@ -109,10 +109,10 @@ class TrlForm(Form):
         }
         return [self._call(named=named)]
 
-    def outcomes(self, task: Task, results: list[Any]) -> list[Outcome]:
+    def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
         (result,), count = results, len(task.answers)
         if isinstance(result, BaseException):
-            failed = Outcome.of(self.name, result)
+            failed = RewardOutcome.of(self.name, result)
             if isinstance(task.prompt, str) and "string indices" in str(result):
                 failed.problem = f"{failed.problem}\nThe row's prompt is text, so each completion is text, not messages"
             return [failed] * count
@@ -122,8 +122,8 @@ class TrlForm(Form):
             found = f"{result!r:.80}" if values is None else f"{len(values)} values"
             hint = ". If it makes the reward, give it args: {}" * callable(result)
             problem = f"the reward {self.name} returned {found}, not a list with a value for each of {count}{hint}"
-            return [Outcome(problem=problem)] * count
-        outcomes = [Outcome.of(self.name, value) for value in values]
+            return [RewardOutcome(problem=problem)] * count
+        outcomes = [RewardOutcome.of(self.name, value) for value in values]
         for outcome in outcomes:
             for name, logged in task.metrics.items():
                 outcome.metrics[f"rewards/{self.name}/{name}" if is_runs_own(name) else name] = statistics.fmean(logged)
@@ -133,7 +133,7 @@ class TrlForm(Form):
         return outcomes
 
 
-class VerlForm(Form):
+class VerlAdapter(RewardAdapter):
     GIVEN = ("data_source", "solution_str", "ground_truth", "extra_info")
     _TRUTHS = list(dict.fromkeys(["reward_model.ground_truth", "ground_truth", *ANSWER_COLUMNS]))
 
@@ -141,7 +141,7 @@ class VerlForm(Form):
         required = self._signature.required
         return [self._TRUTHS] * ("ground_truth" in required) + [[name] for name in required if name not in self.GIVEN]
 
-    def calls(self, task: Task) -> list[Call]:
+    def calls(self, task: Task) -> list[RewardCall]:
         row = task.row
         named = {
             **{column: value for column, value in row.items() if column in self._signature.names},
@@ -151,46 +151,46 @@ class VerlForm(Form):
         }
         return [self._call(named=named | {"solution_str": each.text}) for each in task.answers]
 
-    def outcomes(self, task: Task, results: list[Any]) -> list[Outcome]:
+    def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
         return [self._outcome(result) for result in results]
 
-    def _outcome(self, result: Any) -> Outcome:
+    def _outcome(self, result: Any) -> RewardOutcome:
         if not isinstance(result, Mapping):
-            return Outcome.of(self.name, result)
+            return RewardOutcome.of(self.name, result)
         if "score" not in result:
-            return Outcome(problem=f"the reward {self.name} gave {result!r:.80}, which has no 'score'")
-        outcome = Outcome.of(self.name, result["score"])
+            return RewardOutcome(problem=f"the reward {self.name} gave {result!r:.80}, which has no 'score'")
+        outcome = RewardOutcome.of(self.name, result["score"])
         for key, value in result.items():
             if key != "score":
                 outcome.add_extra(self.name, str(key), value)
         return outcome
 
 
-class ArealForm(Form):
+class ArealAdapter(RewardAdapter):
     def needs(self) -> list[list[str]]:
         return [[name] for name in self._signature.required if name not in self._signature.in_order[:4]]
 
-    def calls(self, task: Task) -> list[Call]:
+    def calls(self, task: Task) -> list[RewardCall]:
         prompt = "\n".join(map(text_of, as_messages(task.prompt or "")))
         named = {column: value for column, value in task.row.items() if column not in self._signature.in_order[:4]}
         return [self._call(prompt, each.text, each.prompt_ids, each.output_ids, named=named) for each in task.answers]
 
 
-class BuiltinForm(Form):
+class BuiltinAdapter(RewardAdapter):
     _function: Builtin
 
     def needs(self) -> list[list[str]]:
         return [self._function.columns] if self._function.columns else []
 
-    def calls(self, task: Task) -> list[Call]:
+    def calls(self, task: Task) -> list[RewardCall]:
         replies = (each.open_tag + (each.tagged_reply or _last_reply(each)) for each in task.answers)
         return [functools.partial(self._function, reply, task.row) for reply in replies]
 
 
-def _conversation(answer: Answer) -> list[Message]:
+def _conversation(answer: Completion) -> list[Message]:
     return [{"role": "assistant", "content": answer.text}] if answer.messages is None else answer.messages
 
 
-def _last_reply(answer: Answer) -> str:
+def _last_reply(answer: Completion) -> str:
     """What a tool said is not the model's answer."""
     return next((text_of(each) for each in reversed(_conversation(answer)) if each["role"] == "assistant"), "")

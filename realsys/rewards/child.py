@@ -16,9 +16,9 @@ from typing import Any
 
 from realsys.data.serialization import frame, receive, receive_blocking, unpack
 from realsys.errors import ConfigError
-from realsys.rewards.adapters import Answer, Call, Form, Task
+from realsys.rewards.adapters import Completion, RewardAdapter, RewardCall, Task
 from realsys.rewards.loader import load_reward
-from realsys.rewards.outcome import Outcome, users_trace
+from realsys.rewards.outcome import RewardOutcome, users_trace
 
 _TICKS = 100
 
@@ -26,18 +26,20 @@ _TICKS = 100
 class _Scoring:
     """One request. Sync rewards run as it is made: in the main thread for signals, and outside any event loop."""
 
-    def __init__(self, rewards: list[Form], request: dict[str, Any]) -> None:
+    def __init__(self, rewards: list[RewardAdapter], request: dict[str, Any]) -> None:
         self._id, self._begun = request["id"], []
         for reward in (rewards[index] for index in request["rewards"]):
             group = unpack(request["group"])  # for each, so that one reward can't change what the next is given
-            task = Task(group["row"], group["prompt"], [Answer(**each) for each in group["answers"]], group["state"])
+            task = Task(
+                group["row"], group["prompt"], [Completion(**each) for each in group["answers"]], group["state"]
+            )
             self._begun.append((reward, task, [_attempt(call) for call in reward.calls(task)]))
 
     async def reply(self) -> dict[str, Any]:
         return {"id": self._id, "outcomes": await asyncio.gather(*(_finish(*each) for each in self._begun))}
 
 
-def _attempt(call: Call) -> Any:
+def _attempt(call: RewardCall) -> Any:
     try:
         result = call()
         return list(result) if inspect.isgenerator(result) else result
@@ -45,7 +47,7 @@ def _attempt(call: Call) -> Any:
         return error
 
 
-async def _finish(reward: Form, task: Task, results: list[Any]) -> list[dict[str, Any]]:
+async def _finish(reward: RewardAdapter, task: Task, results: list[Any]) -> list[dict[str, Any]]:
     async def settled(result: Any) -> Any:
         return await result if inspect.isawaitable(result) else result
 
@@ -53,11 +55,11 @@ async def _finish(reward: Form, task: Task, results: list[Any]) -> list[dict[str
     try:
         outcomes = reward.outcomes(task, results)
     except Exception as error:  # from what the reward returned, as it was read
-        outcomes = [Outcome.of(reward.name, error)] * len(task.answers)
+        outcomes = [RewardOutcome.of(reward.name, error)] * len(task.answers)
     return [vars(outcome) for outcome in outcomes]
 
 
-async def _serve_many(channel: socket.socket, rewards: list[Form], request: dict[str, Any] | None) -> None:
+async def _serve_many(channel: socket.socket, rewards: list[RewardAdapter], request: dict[str, Any] | None) -> None:
     async def answer(request: dict[str, Any]) -> None:
         scoring = asyncio.create_task(_Scoring(rewards, request).reply())
         # Counted in ticks, so that time in which another group blocks the loop is not held against this one.
@@ -75,7 +77,7 @@ async def _serve_many(channel: socket.socket, rewards: list[Form], request: dict
         request = await receive(reader)
 
 
-def _load(settings: list[dict[str, Any]]) -> list[Form]:
+def _load(settings: list[dict[str, Any]]) -> list[RewardAdapter]:
     rewards = []
     for each in settings:
         try:

@@ -7,19 +7,19 @@ from typing import Any
 
 from realsys.errors import ConfigError, suggestion
 from realsys.loading import load_object
-from realsys.rewards.adapters import ArealForm, BuiltinForm, Form, Signature, TrlForm, VerlForm
+from realsys.rewards.adapters import ArealAdapter, BuiltinAdapter, RewardAdapter, Signature, TrlAdapter, VerlAdapter
 from realsys.rewards.builtin import BUILTIN
 
-_FORMS: dict[str, type[Form]] = {"trl": TrlForm, "verl": VerlForm, "areal": ArealForm}
+_FORMS: dict[str, type[RewardAdapter]] = {"trl": TrlAdapter, "verl": VerlAdapter, "areal": ArealAdapter}
 
 
-def load_reward(path: str, name: str, form: str | None = None, args: dict[str, Any] | None = None) -> Form:
+def load_reward(path: str, name: str, form: str | None = None, args: dict[str, Any] | None = None) -> RewardAdapter:
     if ":" not in path:
         if path not in BUILTIN:
             raise ConfigError(
                 f"{path!r} is not of the form module:name or file.py:name, nor built in{suggestion(path, BUILTIN)}"
             )
-        return BuiltinForm(name, _make(path, BUILTIN[path], args or {}))
+        return BuiltinAdapter(name, _make(path, BUILTIN[path], args or {}))
     function, fixed = load_object(path), {}
     if callable(function) and _is_factory(function, args):
         function = _make(path, function, args or {})
@@ -39,7 +39,7 @@ def _is_factory(function: Callable[..., Any], args: dict[str, Any] | None) -> bo
     if inspect.isclass(function) or "Callable" in str(inspect.signature(function).return_annotation):
         return True
     signature = Signature(function)
-    judges = signature.takes_all or signature.names & {*TrlForm.GIVEN, *VerlForm.GIVEN}
+    judges = signature.takes_all or signature.names & {*TrlAdapter.GIVEN, *VerlAdapter.GIVEN}
     return args is not None and not judges and set(signature.required) <= set(args)
 
 

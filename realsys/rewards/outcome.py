@@ -29,14 +29,14 @@ _OWN_PREFIXES = (
 
 
 @dataclass
-class Outcome:
+class RewardOutcome:
     value: float | None = None  # with no problem either, the reward does not apply
     problem: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)  # what it logged that is not a number
 
     @classmethod
-    def of(cls, reward: str, result: Any) -> "Outcome":
+    def of(cls, reward: str, result: Any) -> "RewardOutcome":
         if isinstance(result, BaseException):
             return cls(problem=f"the reward {reward} raised:\n{users_trace(result)}")
         if (number := as_number(result)) is None and result is not None:

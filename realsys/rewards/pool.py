@@ -8,7 +8,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from realsys.rewards.process import Found, Process, Settings
+from realsys.rewards.process import Found, RewardProcess, RewardSpecs
 
 Result = list[list[dict[str, Any]]] | str  # each reward's outcome for each answer, or why there are none
 
@@ -18,15 +18,15 @@ class _Guest:
     had_company: bool = False
 
 
-class Processes:
+class RewardProcessPool:
     """They are started as they are needed. The timeout runs from when one takes a group up."""
 
-    def __init__(self, settings: Settings, limit: int, timeout: float) -> None:
+    def __init__(self, settings: RewardSpecs, limit: int, timeout: float) -> None:
         self._settings, self._limit, self._timeout = settings, limit, timeout
         self._slots = asyncio.Semaphore(limit)
-        self._all: list[Process] = []
-        self._idle: list[Process] = []
-        self._shared: dict[Process, set[_Guest]] = {}  # those that take more groups
+        self._all: list[RewardProcess] = []
+        self._idle: list[RewardProcess] = []
+        self._shared: dict[RewardProcess, set[_Guest]] = {}  # those that take more groups
         self._late = f"the reward took over {timeout:g} s (rollout.reward_timeout), and its process was killed"
         self._closed = False
 
@@ -83,7 +83,7 @@ class Processes:
             return await self.alone(rewards, group)
         return self._late if blocked else _ended(process)
 
-    def _least_busy(self) -> Process:
+    def _least_busy(self) -> RewardProcess:
         """Groups spread over the processes first, since an async reward may compute too."""
         for process in [each for each in self._shared if not each.alive]:
             del self._shared[process]
@@ -92,16 +92,16 @@ class Processes:
             self._shared[self._take()] = set()
         return min(self._shared, key=lambda each: len(self._shared[each]))
 
-    def _take(self) -> Process:
+    def _take(self) -> RewardProcess:
         if self._closed:
             raise asyncio.CancelledError
         while self._idle:
             if (process := self._idle.pop()).alive:
                 return process
             process.end()  # its death is no fault of this row
-        self._all = [*(each for each in self._all if each.code is None), Process(self._settings)]
+        self._all = [*(each for each in self._all if each.code is None), RewardProcess(self._settings)]
         return self._all[-1]
 
 
-def _ended(process: Process) -> str:
+def _ended(process: RewardProcess) -> str:
     return f"the reward's process ended, with code {process.code}"

@@ -17,11 +17,11 @@ from realsys.launch.reaper import signal_group
 IMPORT_SECONDS = 600.0
 _TOO_SLOW = {"error": f"importing it took over {IMPORT_SECONDS:g} s"}
 
-Settings = list[dict[str, Any]]  # the arguments of `load_reward`, for each
+RewardSpecs = list[dict[str, Any]]  # the arguments of `load_reward`, for each
 Found = list[dict[str, Any]]  # of each reward: "needs" and "async"
 
 
-def inspect_rewards(settings: Settings) -> Found:
+def inspect_rewards(settings: RewardSpecs) -> Found:
     """Import them, in a process that ends at once."""
     popen, channel = _spawn()
     try:
@@ -35,8 +35,8 @@ def inspect_rewards(settings: Settings) -> Found:
         _kill(popen)
 
 
-class Process:
-    def __init__(self, settings: Settings) -> None:
+class RewardProcess:
+    def __init__(self, settings: RewardSpecs) -> None:
         self._popen, self._channel = _spawn()
         self._writer: asyncio.StreamWriter | None = None
         self._waiting: dict[int, asyncio.Future[Any]] = {}
@@ -79,7 +79,7 @@ class Process:
                 if not future.done():
                     future.set_result(None)
 
-    async def _listen(self, settings: Settings) -> None:
+    async def _listen(self, settings: RewardSpecs) -> None:
         try:
             reader, self._writer = await asyncio.open_connection(sock=self._channel)
             self._writer.write(frame(settings))

@@ -21,7 +21,7 @@ class RolloutFailed(RealsysError):
 
 
 @dataclass(eq=False)
-class Entry:
+class BufferedRow:
     data: Any
     workflow: Workflow
     position: int
@@ -30,18 +30,18 @@ class Entry:
     passed: list[Filter | None] = field(default_factory=list)  # the filters that have accepted its episodes
 
 
-class Backlog:
+class RolloutBuffer:
     def __init__(self, batch_size: int, max_staleness: int, max_concurrent: int) -> None:
         self.batch_size, self.max_staleness, self.max_concurrent = batch_size, max_staleness, max_concurrent
         self.version = self.taken = self.running = 0
-        self.waiting: collections.deque[Entry] = collections.deque()
-        self.leases: dict[Entry, Lease] = {}  # running or finished
+        self.waiting: collections.deque[BufferedRow] = collections.deque()
+        self.leases: dict[BufferedRow, Lease] = {}  # running or finished
         self.given_up = 0  # since the last batch
         self.streaks = Streaks(min(self.window, max_concurrent))
         self._positions = itertools.count()
         # `take` is asked after each group, so it must find out that it has to wait without a pass over the leases.
         self._running_by_due, self._finished_by_due = collections.Counter[int](), collections.Counter[int]()
-        self._unreviewed: list[Entry] = []
+        self._unreviewed: list[BufferedRow] = []
         self._reviewed_for: tuple[int, Filter | None] | None = None  # the version and filter of the last review
 
     @property
@@ -58,9 +58,9 @@ class Backlog:
         self.taken = max(self.taken, self.version * self.batch_size)
 
     def add(self, data: Any, workflow: Workflow) -> None:
-        self.waiting.append(Entry(data, workflow, next(self._positions)))
+        self.waiting.append(BufferedRow(data, workflow, next(self._positions)))
 
-    def admit(self) -> list[Entry]:
+    def admit(self) -> list[BufferedRow]:
         entries = [self.waiting.popleft() for _ in range(min(self.capacity, len(self.waiting)))]
         for entry in entries:
             due = self.version + 1 + self.max_staleness
@@ -69,7 +69,7 @@ class Backlog:
         self.running += len(entries)
         return entries
 
-    def hand_in(self, entry: Entry, group: Group) -> None:
+    def hand_in(self, entry: BufferedRow, group: Group) -> None:
         lease, report = self.leases[entry], group.report()
         self.running -= 1
         if report["outcome"] == "rejected":
@@ -85,7 +85,7 @@ class Backlog:
             self._count(entry, 1)
             self._unreviewed.append(entry)
 
-    def put_back(self, entry: Entry) -> None:
+    def put_back(self, entry: BufferedRow) -> None:
         """A running row goes back to wait, with no attempt counted."""
         self.running -= 1
         self._return(entry)
@@ -122,11 +122,11 @@ class Backlog:
         first_running = min(self._running_by_due, default=math.inf)
         return sum(number for due, number in self._finished_by_due.items() if due <= first_running) >= count
 
-    def _count(self, entry: Entry, change: int) -> None:
+    def _count(self, entry: BufferedRow, change: int) -> None:
         lease = self.leases[entry]
         add_count(self._finished_by_due if lease.finished else self._running_by_due, lease.due, change)
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: BufferedRow) -> None:
         self._count(entry, -1)
         del self.leases[entry]
 
@@ -135,11 +135,11 @@ class Backlog:
             self.streaks.failures = self.streaks.rejections = 0
             raise RolloutFailed(verdict)
 
-    def _reject(self, entry: Entry) -> None:
+    def _reject(self, entry: BufferedRow) -> None:
         self._remove(entry)
         self.streaks.rejections += 1
 
-    def _fail(self, entry: Entry, error: str | None) -> None:
+    def _fail(self, entry: BufferedRow, error: str | None) -> None:
         entry.attempts += 1
         self.streaks.fail(error)
         if entry.attempts < MAX_ATTEMPTS:
@@ -148,7 +148,7 @@ class Backlog:
             self._remove(entry)
             self.given_up += 1
 
-    def _return(self, entry: Entry) -> None:
+    def _return(self, entry: BufferedRow) -> None:
         self._remove(entry)
         entry.episodes, entry.passed = None, []
         self.waiting.appendleft(entry)

@@ -11,7 +11,7 @@ from realsys.chat.messages import Message, for_template, render, split_calls
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import Sampling
 from realsys.errors import ConfigError
-from realsys.rollout.episode import Engine, Episode, Sample
+from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 from realsys.validation import validate
 
 Tool = dict[str, Any]
@@ -85,8 +85,8 @@ class Conversation:
     only what follows the reply. Any other call is encoded whole, and begins a sample of its own.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._prompts, self._tokenizer = engine, engine._kit.prompts, engine.tokenizer
+    def __init__(self, engine: WorkflowEngine) -> None:
+        self._engine, self._prompts, self._tokenizer = engine, engine._workflow_context.prompts, engine.tokenizer
         self._rid = uuid.uuid4().hex
         self._history, self._turns = _History(), 0
         self._samples: list[Sample] = []  # the one that grew last is last
@@ -161,7 +161,9 @@ class Conversation:
         options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
         try:
             plain, images = for_template(messages, parts=prompts.templater is not self._tokenizer)
-            return render(prompts.templater, plain, tools, options | self._engine._kit.template_options), images
+            return render(
+                prompts.templater, plain, tools, options | self._engine._workflow_context.template_options
+            ), images
         except ValueError as error:
             raise ConfigError(f"the messages can't be encoded: {error}") from None
 

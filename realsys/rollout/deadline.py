@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from realsys.data.dataset import Row
 from realsys.errors import RealsysError
-from realsys.rollout.episode import Engine, Episode, Workflow
+from realsys.rollout.episode import Episode, Workflow, WorkflowEngine
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Timed:
     seconds: float
     setting: str = "timeout"
 
-    async def arun_episode(self, engine: Engine, data: Row) -> Episode | None:
+    async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode | None:
         try:
             async with asyncio.timeout(self.seconds) as limit:
                 _clock.set(_Clock(limit, self.seconds))

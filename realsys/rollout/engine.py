@@ -20,15 +20,15 @@ from torch import Tensor
 from realsys.background import Background
 from realsys.clients.llm_client import LLMClient, checked_version
 from realsys.clients.messages import LLMRequest, LLMResponse
-from realsys.config import Data, Sampling
+from realsys.config import DataConfig, Sampling
 from realsys.config.base import Count, Positive, Section, Whole
 from realsys.data.prompts import Prompts
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, RealsysError
 from realsys.rollout.batch import padded
-from realsys.rollout.buffer import Backlog, Entry, Filter, RolloutFailed
+from realsys.rollout.buffer import BufferedRow, Filter, RolloutBuffer, RolloutFailed
 from realsys.rollout.deadline import Timed, clock_stopped
-from realsys.rollout.episode import Engine, Episode, Kit, Workflow
+from realsys.rollout.episode import Episode, Workflow, WorkflowContext, WorkflowEngine
 from realsys.rollout.group import Group, run_group
 from realsys.rollout.outages import Outage, OutageGuard
 from realsys.validation import validate
@@ -54,7 +54,7 @@ class _Options(Section):
     pad_token_id: int
 
 
-class RolloutEngine(Engine):
+class RolloutEngine(WorkflowEngine):
     """Sizes count groups, over all ranks of `torch.distributed`. docs/library.md describes each method."""
 
     def __init__(
@@ -79,9 +79,11 @@ class RolloutEngine(Engine):
         if options.batch_size % ranks:
             raise ConfigError(f"a batch_size of {batch_size} can't be shared equally by {ranks} ranks")
         self.gconfig, self._client = options.gconfig, client
-        self._given_kit = None if tokenizer is None else Kit(tokenizer, Prompts(tokenizer, Data(train="")))
+        self._given_context = (
+            None if tokenizer is None else WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train="")))
+        )
         concurrent = max(1, (options.max_concurrent or 1 << 62) // ranks)
-        self._backlog = Backlog(options.batch_size // ranks, options.max_staleness, concurrent)
+        self._backlog = RolloutBuffer(options.batch_size // ranks, options.max_staleness, concurrent)
         self._backlog.version = client._version
         self._backlog.catch_up()
         self._paused, self._warned, self._updates, self._problems = False, False, 0, 0
@@ -206,7 +208,7 @@ class RolloutEngine(Engine):
         self._start()
 
     def _start(self) -> None:
-        async def run(entry: Entry) -> None:
+        async def run(entry: BufferedRow) -> None:
             try:
                 self._backlog.hand_in(entry, await self._attempt(entry.data, entry.workflow, entry.attempts))
             except Outage as outage:

@@ -53,7 +53,7 @@ def from_plain(plain: dict[str, Any]) -> Episode:
 
 
 @dataclass
-class Kit:
+class WorkflowContext:
     """What workflows need of the model and the run, besides generation."""
 
     tokenizer: Any
@@ -63,11 +63,11 @@ class Kit:
     max_agents: int = 1024  # that run at once; each has a thread or a process, and a connection to the proxy
 
 
-class Engine:
+class WorkflowEngine:
     """What a workflow is given."""
 
     gconfig: Sampling
-    _given_kit: Kit | None = None
+    _given_context: WorkflowContext | None = None
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         raise NotImplementedError
@@ -77,11 +77,14 @@ class Engine:
 
     @property
     def tokenizer(self) -> Any:
-        return self._kit.tokenizer
+        return self._workflow_context.tokenizer
 
     def messages(self, row: Row) -> list[Message]:
         """The row's prompt as a new list of chat messages, with its images inline. Empty if it has no prompt."""
-        prompt, images = self._kit.prompts.prompt(row) or [], iter(self._kit.prompts.images(row))
+        prompt, images = (
+            self._workflow_context.prompts.prompt(row) or [],
+            iter(self._workflow_context.prompts.images(row)),
+        )
         messages = as_messages(copy.deepcopy(prompt))
         for parts in (message["content"] for message in messages if isinstance(message["content"], list)):
             parts[:] = [
@@ -91,12 +94,12 @@ class Engine:
         return messages
 
     @property
-    def _kit(self) -> Kit:
-        if not self._given_kit:
+    def _workflow_context(self) -> WorkflowContext:
+        if not self._given_context:
             raise ConfigError("this workflow needs a tokenizer: give RolloutEngine one, as tokenizer=")
-        return self._given_kit
+        return self._given_context
 
 
 class Workflow(Protocol):
-    async def arun_episode(self, engine: Engine, data: Row) -> Episode | None:
+    async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode | None:
         """One episode for one row. None rejects it."""

@@ -5,19 +5,19 @@ import math
 import statistics
 from typing import Any
 
-from realsys.config import Evaluation
+from realsys.config import EvalConfig
 
-Answer = dict[str, Any]
+EvalAnswer = dict[str, Any]
 
 _ROUNDING = 1e-9  # weights that are meant to add up to 1 may fall just short
 
 
-def missed(row: int, samples: int, error: str) -> list[Answer]:
+def missed(row: int, samples: int, error: str) -> list[EvalAnswer]:
     """The lines of a row that gave no answer."""
     return [{"row": row, "prompt": None, "reward": None, "error": error} for _ in range(samples)]
 
 
-def eval_rows(settings: Evaluation, rows: int, skipped: list[int], limit: int) -> tuple[list[int], list[Answer]]:
+def eval_rows(settings: EvalConfig, rows: int, skipped: list[int], limit: int) -> tuple[list[int], list[EvalAnswer]]:
     """The rows to ask, and the lines of the `skipped` ones, whose prompts are over `limit` tokens and so are misses."""
     chosen, too_long = range(min(rows, settings.limit or rows)), set(skipped)
     error = f"the prompt is over {limit} tokens"
@@ -25,7 +25,7 @@ def eval_rows(settings: Evaluation, rows: int, skipped: list[int], limit: int) -
     return [row for row in chosen if row not in too_long], misses
 
 
-def nothing_scored(answers: list[Answer]) -> str | None:
+def nothing_scored(answers: list[EvalAnswer]) -> str | None:
     """Why the evaluation has no result, if it has none."""
     if any(answer["reward"] is not None for answer in answers):
         return None
@@ -34,7 +34,7 @@ def nothing_scored(answers: list[Answer]) -> str | None:
     return "every reward gave None for every episode of the evaluation"
 
 
-def evaluation_metrics(answers: list[Answer], settings: Evaluation) -> dict[str, float]:
+def evaluation_metrics(answers: list[EvalAnswer], settings: EvalConfig) -> dict[str, float]:
     """A failed episode is a miss, and counts in each reward's mean as 0 or the lowest value, whichever is less."""
     scored = [answer for answer in answers if answer["reward"] is not None]
     failed = [answer for answer in answers if "error" in answer]

@@ -13,7 +13,7 @@ from typing import Any
 
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
-from realsys.clients.server import Server
+from realsys.clients.server import ServerClient
 from realsys.clients.slots import requests_in_flight
 from realsys.config import RunConfig
 from realsys.config.redaction import mask_from_now_on
@@ -27,7 +27,7 @@ async def _serve(channel: socket.socket) -> None:
     def fail(error: Exception) -> None:
         writer.write(frame({"error": problem_of(error), "config": isinstance(error, ConfigError)}))
 
-    async def route(failed: Server | None) -> Server:
+    async def route(failed: ServerClient | None) -> ServerClient:
         if failed:
             await server.check()  # there is no other, so waiting would not help
         return server

@@ -11,15 +11,15 @@ from typing import SupportsFloat
 
 from realsys.clients.generation import Router, generate
 from realsys.clients.messages import LLMRequest, LLMResponse
-from realsys.config import RunConfig, Sampling, Trainer, answer_bound
+from realsys.config import RunConfig, Sampling, TrainerConfig, answer_bound
 from realsys.control.errors import describe, explain
 from realsys.data.dataset import Row
 from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.rewards.rounding import without_rounding
 from realsys.rollout.deadline import clock_stopped
-from realsys.rollout.episode import Engine, Episode, Kit, Sample, Workflow
-from realsys.rollout.scoring import RewardPool
+from realsys.rollout.episode import Episode, Sample, Workflow, WorkflowContext, WorkflowEngine
+from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.shaping import shaped_spans
 
 _THE_RUNS_OWN = (
@@ -33,11 +33,13 @@ _THE_RUNS_OWN = (
 )
 
 
-class EpisodeEngine(Engine):
+class EpisodeEngine(WorkflowEngine):
     """What one episode generates through. Its seeds follow from `key`, so a run's samples don't depend on timing."""
 
-    def __init__(self, run: RunConfig, kit: Kit, route: Router, gconfig: Sampling, key: str) -> None:
-        self.gconfig, self._given_kit = gconfig.model_copy(deep=True), kit
+    def __init__(
+        self, run: RunConfig, workflow_context: WorkflowContext, route: Router, gconfig: Sampling, key: str
+    ) -> None:
+        self.gconfig, self._given_context = gconfig.model_copy(deep=True), workflow_context
         self._run, self._route, self._sampling, self._key, self._turns = run, route, gconfig, key, 0
         self._seconds = 0.0  # spent generating
         self._answers: list[tuple[Sampling, LLMResponse]] = []  # copies, since a workflow may change its own
@@ -88,7 +90,7 @@ class Group:
     def failed(self) -> bool:
         return bool(self.problems) and not self.episodes and not self.rejected
 
-    def tokens(self, trainer: Trainer) -> int:
+    def tokens(self, trainer: TrainerConfig) -> int:
         """About how many the trainer will pass over."""
         if not trainer.passes_all and len({episode.reward for episode in self.episodes}) < 2:
             return 0
@@ -108,14 +110,14 @@ class Group:
 
 async def run_group(
     workflow: Workflow,
-    rewards: RewardPool | None,
+    rewards: GroupScorer | None,
     row: Row,
-    engines: Sequence[Engine],
+    engines: Sequence[WorkflowEngine],
     on_scoring: Callable[[], None] = lambda: None,
 ) -> Group:
     """An episode for each engine. One that fails is left out: a failure is never a score."""
 
-    async def run(engine: Engine) -> Episode | None:
+    async def run(engine: WorkflowEngine) -> Episode | None:
         try:
             episode = await workflow.arun_episode(engine, row)
         except SystemExit as error:  # as from code that the model wrote; it would end the event loop

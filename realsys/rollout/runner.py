@@ -18,10 +18,10 @@ from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.deadline import Timed
-from realsys.rollout.episode import Episode, Kit
+from realsys.rollout.episode import Episode, WorkflowContext
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.outages import Attempt, OutageGuard
-from realsys.rollout.scoring import NO_REWARD, RewardPool
+from realsys.rollout.scoring import NO_REWARD, GroupScorer
 from realsys.rollout.user_code import Caller, load_callable
 from realsys.rollout.workflows.choice import Workflows
 
@@ -32,11 +32,13 @@ class Runner:
         self._workflows = Workflows(run)
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
         tokenizer = load_tokenizer(model_folder, scratch)
-        self._kit = Kit(tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host)
+        self._workflow_context = WorkflowContext(
+            tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host
+        )
         servers, workers = (run.workers[name].count for name in ("generation_server", "rollout_worker"))
         # Twice the requests that may be in flight, since agents spend part of their time in tools.
-        self._kit.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)
-        self._rewards = RewardPool(run, len(self.data["train"]), tokenizer) if run.reward else None
+        self._workflow_context.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)
+        self._rewards = GroupScorer(run, len(self.data["train"]), tokenizer) if run.reward else None
         self._phases: dict[object, dict[str, Any]] = {}
         self._guard = OutageGuard(run.rollout.outage_timeout, "rollout.outage_timeout", _warn)
         self._problems = self._ended = self._outage_polls = 0
@@ -54,7 +56,7 @@ class Runner:
         await self._workflows.close()
 
     async def too_long(self, data: str, limit: int) -> list[int]:
-        return await asyncio.to_thread(self._kit.prompts.too_long, self.data[data], limit)
+        return await asyncio.to_thread(self._workflow_context.prompts.too_long, self.data[data], limit)
 
     def trust(self, row: int, route: Router) -> None:
         """This training row has worked on some worker, so even a new worker can tell an outage from a bad row."""
@@ -93,7 +95,7 @@ class Runner:
             results.update(zip(numbers, group.results, strict=True))
             if not (numbers := [n for n in numbers if isinstance(results[n], str) and results[n] != NO_REWARD]):
                 break
-        line = {"row": row, "prompt": self._kit.prompts.prompt(self.data[data][row])}
+        line = {"row": row, "prompt": self._workflow_context.prompts.prompt(self.data[data][row])}
         return [line | _shown(result) for result in results.values()]
 
     def doing(self) -> dict[str, Any]:
@@ -101,7 +103,7 @@ class Runner:
         groups = [each | {"seconds": now - each["since"]} for each in self._phases.values()]
         if down:  # the wait has its own deadline, so the stall watchdog is told that it is progress
             self._outage_polls += 1
-        progress = self._ended + self._kit.prompts.surveyed + self._outage_polls
+        progress = self._ended + self._workflow_context.prompts.surveyed + self._outage_polls
         return {"progress": progress, "groups": groups, "outage": now - min(down) if down else None}
 
     def dump_reward_stacks(self) -> None:
@@ -129,7 +131,7 @@ class Runner:
     ) -> Group:
         run, keys = self._run, (f"{self._run.seed}/{key}/{row}/{number}" for number in numbers)
         sampling = run.eval_sampling if key == "eval" else run.sampling
-        engines = [EpisodeEngine(run, self._kit, route, sampling, each) for each in keys]
+        engines = [EpisodeEngine(run, self._workflow_context, route, sampling, each) for each in keys]
         phase: dict[str, Any] = {"lease": lease, "row": row, "phase": "generation", "since": time.monotonic()}
         self._phases[id(phase)] = phase
         began, started = time.time(), time.monotonic()

@@ -5,29 +5,29 @@ import collections
 from typing import Any
 
 from realsys.chat.thoughts import ThoughtReader
-from realsys.config import Reward, RunConfig
+from realsys.config import RewardConfig, RunConfig
 from realsys.data.checks import Needs
 from realsys.data.dataset import Row
 from realsys.data.serialization import pack
 from realsys.data.templates import own_prompt
-from realsys.rewards.adapters import Answer
+from realsys.rewards.adapters import Completion
 from realsys.rewards.notes import Notes
-from realsys.rewards.outcome import Outcome
-from realsys.rewards.pool import Processes
-from realsys.rewards.process import Found, Settings, inspect_rewards
+from realsys.rewards.outcome import RewardOutcome
+from realsys.rewards.pool import RewardProcessPool
+from realsys.rewards.process import Found, RewardSpecs, inspect_rewards
 from realsys.rollout.episode import Episode
 
 NO_REWARD = "every reward gave None"
 
 
-def needed_columns(rewards: list[Reward]) -> Needs:
+def needed_columns(rewards: list[RewardConfig]) -> Needs:
     """Import the rewards, in a process that ends at once. Returns the columns that they require."""
     settings = _settings(rewards)
     found = zip(settings, inspect_rewards(settings) if rewards else [], strict=True)
     return [(f"the reward {reward['name']}", columns) for reward, each in found for columns in each["needs"]]
 
 
-class RewardPool:
+class GroupScorer:
     def __init__(self, run: RunConfig, rows: int | None = None, tokenizer: Any = None) -> None:
         """`rows`, of the training data, tells the rewards how far a run of so many epochs has come."""
         self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
@@ -36,7 +36,7 @@ class RewardPool:
         self._thoughts = ThoughtReader(tokenizer) if tokenizer is not None and has_builtin else None
         self._names = [each["name"] for each in settings]
         self._means = {f"rewards/{name}/mean" for name in self._names}
-        self._processes = Processes(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
+        self._processes = RewardProcessPool(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
         self._found: Found = []
         self._starting = asyncio.Lock()
 
@@ -70,7 +70,7 @@ class RewardPool:
         self._notes.write(lines)
         return problems
 
-    async def _ask(self, group: bytes) -> list[list[Outcome]] | str:
+    async def _ask(self, group: bytes) -> list[list[RewardOutcome]] | str:
         await self.start()
         shares = collections.defaultdict(list)
         for index, reward in enumerate(self._found):
@@ -81,9 +81,9 @@ class RewardPool:
             if isinstance(result, str):
                 return result
             found.update(zip(indices, result, strict=True))
-        return [[Outcome(**each) for each in found[index]] for index in sorted(found)]
+        return [[RewardOutcome(**each) for each in found[index]] for index in sorted(found)]
 
-    def _settle(self, episode: Episode, outcomes: tuple[Outcome, ...]) -> str | None:
+    def _settle(self, episode: Episode, outcomes: tuple[RewardOutcome, ...]) -> str | None:
         if problems := [outcome.problem for outcome in outcomes if outcome.problem]:
             return problems[0]
         if all(outcome.value is None for outcome in outcomes):
@@ -112,13 +112,13 @@ class RewardPool:
         }
 
 
-def _answer(episode: Episode, thoughts: ThoughtReader | None) -> Answer:
+def _answer(episode: Episode, thoughts: ThoughtReader | None) -> Completion:
     last = episode.samples[-1]
     tags = thoughts.read(last) if thoughts else ("", None)
-    return Answer(last.text, episode.messages, last.prompt_ids, last.output_ids, last.stop_reason, *tags)
+    return Completion(last.text, episode.messages, last.prompt_ids, last.output_ids, last.stop_reason, *tags)
 
 
-def _settings(rewards: list[Reward]) -> Settings:
+def _settings(rewards: list[RewardConfig]) -> RewardSpecs:
     seen: collections.Counter[str] = collections.Counter()
     settings = []
     for reward in rewards:

@@ -19,7 +19,7 @@ from realsys.memory.estimate import Survey
 from realsys.memory.report import describe_needs
 from realsys.models.outline import Shape, meta_model, outline
 from realsys.models.tokenizer import load_tokenizer
-from realsys.rollout.episode import Engine, Kit
+from realsys.rollout.episode import WorkflowContext, WorkflowEngine
 from realsys.rollout.workflows.choice import Workflows
 from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.preflight import Inputs
@@ -29,7 +29,7 @@ from realsys.terminal import say
 SHOWN_CHARACTERS = 4000
 
 
-def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> None:
+def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> None:
     say(config_text(run))
     gpus = len(visible_gpus())
     if gpus and run.launcher == "ray":  # how many the cluster has is known only once the run has joined it
@@ -41,11 +41,15 @@ def rehearse(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> Non
     _check_architecture(run, inputs.model_folder)
     shape = outline(inputs.model_folder)
     tokenizer = load_tokenizer(inputs.model_folder)
-    kit = Kit(tokenizer, Prompts(tokenizer, run.data, inputs.model_folder), run.data.chat_template_kwargs)
+    workflow_context = WorkflowContext(
+        tokenizer, Prompts(tokenizer, run.data, inputs.model_folder), run.data.chat_template_kwargs
+    )
     limit = run.prompt_limit(run.server.max_context or shape.context)
     try:
         prompts = [
-            None if kit.prompts.surely_too_long(row, limit) else asyncio.run(_first_request(run, kit, row))
+            None
+            if workflow_context.prompts.surely_too_long(row, limit)
+            else asyncio.run(_first_request(run, workflow_context, row))
             for row in inputs.first_rows
         ]
     except Exception as error:  # a template raises what it likes
@@ -117,19 +121,19 @@ class _Asked(Exception):
     """Carries a request out of the workflow that made it."""
 
 
-class _Listener(Engine):
-    def __init__(self, run: RunConfig, kit: Kit) -> None:
-        self.gconfig, self._given_kit = run.sampling, kit
+class _Listener(WorkflowEngine):
+    def __init__(self, run: RunConfig, workflow_context: WorkflowContext) -> None:
+        self.gconfig, self._given_context = run.sampling, workflow_context
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         raise _Asked(request.input_ids)
 
 
-async def _first_request(run: RunConfig, kit: Kit, row: Row) -> list[int]:
+async def _first_request(run: RunConfig, workflow_context: WorkflowContext, row: Row) -> list[int]:
     if not _foreseeable(run):
-        return kit.prompts.encode(row) if kit.prompts.prompt(row) else []
+        return workflow_context.prompts.encode(row) if workflow_context.prompts.prompt(row) else []
     try:
-        await Workflows(run).arun_episode(_Listener(run, kit), row)
+        await Workflows(run).arun_episode(_Listener(run, workflow_context), row)
     except _Asked as asked:
         return cast(list[int], asked.args[0])
     return []

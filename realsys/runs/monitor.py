@@ -26,7 +26,7 @@ SILENT_SECONDS = 5.0  # before a worker's silence is worth a line; a sync worker
 DRAIN_SECONDS = 120.0
 
 
-class Overseer:
+class RunMonitor:
     """All but `stepped` and `watch` runs in the controller's event loop."""
 
     def __init__(self, controller: Controller, run: RunConfig, status: StatusFile, timeline: Timeline) -> None:

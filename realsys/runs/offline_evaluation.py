@@ -18,11 +18,11 @@ from realsys.config import RunConfig
 from realsys.data.serialization import frame, receive
 from realsys.dispatch.dispatcher import MAX_EXCUSED_FIRST_DEATHS
 from realsys.dispatch.eval_queue import EvalQueue
-from realsys.dispatch.rollout_pool import Staff
+from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.memory.entry_points import engine_options, plan_evaluation
-from realsys.rollout.eval_metrics import Answer, eval_rows, missed
+from realsys.rollout.eval_metrics import EvalAnswer, eval_rows, missed
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say_skipped
 from realsys.terminal import say
@@ -31,7 +31,9 @@ _WORKER = "the one process"
 _EXIT_SECONDS = 5.0
 
 
-def audition(run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Callable[[Answer], None]) -> list[Answer]:
+def evaluate_offline(
+    run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Callable[[EvalAnswer], None]
+) -> list[EvalAnswer]:
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run = run.model_copy(update={"run_dir": os.devnull})  # rewards would add to the logs of a run that is there
@@ -74,16 +76,16 @@ def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: st
 class _Evaluation:
     """Hands the rows to a process, and replaces one that dies, under the rules of a run's manager."""
 
-    def __init__(self, run: RunConfig, settings: dict[str, Any], show: Callable[[Answer], None]) -> None:
+    def __init__(self, run: RunConfig, settings: dict[str, Any], show: Callable[[EvalAnswer], None]) -> None:
         self._run, self._settings, self._show = run, settings, show
-        self._queue = EvalQueue(staff := Staff())
-        self._staff, self._surveyed = staff, False
+        self._queue = EvalQueue(rollout_pool := RolloutWorkerPool())
+        self._rollout_pool, self._surveyed = rollout_pool, False
         self._unasked, self._unshown = collections.deque[int](), collections.deque[int]()
-        self._ended: dict[int, list[Answer]] = {}
-        self._misses: list[Answer] = []
+        self._ended: dict[int, list[EvalAnswer]] = {}
+        self._misses: list[EvalAnswer] = []
         self._has_worked = False
 
-    async def answers(self) -> list[Answer]:
+    async def answers(self) -> list[EvalAnswer]:
         deaths = 0
         while not self._surveyed or self._unshown:
             async with _process() as (process, reader, writer):
@@ -91,7 +93,7 @@ class _Evaluation:
                 if (found := _checked(await receive(reader))) is not None:
                     self._begin(found)
                     await self._ask(reader, writer)
-            crowd, deaths = self._staff.lose(_WORKER), deaths + 1
+            crowd, deaths = self._rollout_pool.lose(_WORKER), deaths + 1
             if found is None or (self._unshown and not self._has_worked and deaths > MAX_EXCUSED_FIRST_DEATHS):
                 raise RealsysError(
                     f"the process of the workflows and tools keeps ending, with code {process.returncode}"
@@ -102,7 +104,7 @@ class _Evaluation:
         return sorted(answers + self._misses, key=lambda answer: answer["row"])
 
     def _begin(self, found: dict[str, Any]) -> None:
-        self._staff.employ([_WORKER])
+        self._rollout_pool.employ([_WORKER])
         if self._surveyed:
             return
         path = getattr(self._run.data, self._settings["data"])
@@ -131,7 +133,7 @@ class _Evaluation:
             self._has_worked = True
             self._end(reply["row"], reply["answers"])
 
-    def _end(self, row: int, answers: list[Answer]) -> None:
+    def _end(self, row: int, answers: list[EvalAnswer]) -> None:
         self._ended[row] = answers
         while self._unshown and self._unshown[0] in self._ended:
             for answer in self._ended[self._unshown.popleft()]:

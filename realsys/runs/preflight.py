@@ -13,7 +13,7 @@ from typing import NamedTuple
 from realsys.addresses import bind_host
 from realsys.chat.messages import drops_role
 from realsys.clients.address import server_url
-from realsys.config import RunConfig, Server
+from realsys.config import RunConfig, ServerConfig
 from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
 from realsys.data.checks import check_columns, check_images
@@ -28,7 +28,7 @@ from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.scoring import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.folder.integrity import check_model
-from realsys.snapshot import Snapshot
+from realsys.snapshot import CodeSnapshot
 from realsys.terminal import say
 
 FIRST_ROWS = 32
@@ -130,14 +130,14 @@ def _check_algorithm(config: RunConfig) -> None:
         for key, spec in (("advantage", trainer.advantage), ("loss", trainer.loss or "")):
             if (file := spec.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
                 raise ConfigError(f"trainer.{key}: there is no file {file}")
-        from realsys.training.user_functions import OwnAdvantage, OwnLoss  # late, since it imports torch
+        from realsys.training.user_functions import UserAdvantage, UserLoss  # late, since it imports torch
 
-        for kind, spec in ((OwnAdvantage, trainer.advantage), (OwnLoss, trainer.loss or "")):
+        for kind, spec in ((UserAdvantage, trainer.advantage), (UserLoss, trainer.loss or "")):
             if ":" in spec:
                 kind(spec)
 
 
-def _check_server(server: Server) -> None:
+def _check_server(server: ServerConfig) -> None:
     for address in server.urls:
         server_url(address)
     if server.python and not shutil.which(server.python):
@@ -147,7 +147,7 @@ def _check_server(server: Server) -> None:
         raise ConfigError(f"{server.backend} is not installed here: install it, or set server.python or server.urls")
 
 
-def _check_heads(folder: str, server: Server) -> None:
+def _check_heads(folder: str, server: ServerConfig) -> None:
     if server.backend == "builtin" and server.tensor_parallel > 1:
         shape = json.loads(Path(folder, "config.json").read_bytes())
         shape = shape.get("text_config", shape)
@@ -173,7 +173,7 @@ def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
             yield from (("workflow", str(spec)) for spec in (given if isinstance(given, list) else [given]))
 
 
-def _code_digests(config: RunConfig, code: Snapshot) -> dict[str, str]:
+def _code_digests(config: RunConfig, code: CodeSnapshot) -> dict[str, str]:
     """By kind and path, so that a resumed run can say which file has changed."""
     named = {(kind, _source_file(source)) for kind, spec in own_code(config) for source in sources_of([spec])}
     digests = {}

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from realsys.chat.messages import spoken
 from realsys.config import RunConfig
-from realsys.rollout.eval_metrics import Answer, summary
+from realsys.rollout.eval_metrics import EvalAnswer, summary
 from realsys.terminal import say
 
 FLAT_STEPS = 3  # in a row without a signal, before that is said
@@ -26,7 +26,7 @@ def say_skipped(path: str, rows: int, skipped: list[int], limit: int) -> None:
         )
 
 
-def question(answer: Answer) -> str:
+def question(answer: EvalAnswer) -> str:
     prompt = answer["prompt"] or f"row {answer['row']}"
     return prompt if isinstance(prompt, str) else spoken(prompt[-1])
 

@@ -24,13 +24,13 @@ from realsys.models.host_files import WEIGHTS_ROOM, model_bytes
 from realsys.models.outline import outline
 from realsys.protocol import ALWAYS, MASTER, RunFailed, RunStopped
 from realsys.runs.device_survey import survey_cluster, survey_locally
-from realsys.runs.dry_run import rehearse
+from realsys.runs.dry_run import print_dry_run
 from realsys.runs.folder.checkpoints import read_state
 from realsys.runs.folder.history import History
 from realsys.runs.folder.run_folder import RunFolder
 from realsys.runs.folder.timeline import Timeline
 from realsys.runs.full_disk import explain_full_disk
-from realsys.runs.monitor import Overseer
+from realsys.runs.monitor import RunMonitor
 from realsys.runs.preflight import Inputs, check_inputs
 from realsys.runs.progress import Display
 from realsys.runs.status import StatusFile
@@ -57,7 +57,7 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
     inputs, folder = check_inputs(run, dry_run), RunFolder(run.run_dir)
     if dry_run:
         folder.check(run, inputs.digests, fresh)
-        rehearse(run, inputs, None if fresh else folder.trained_dtype())
+        print_dry_run(run, inputs, None if fresh else folder.trained_dtype())
         return folder.path
     with folder.held():
         folder.check(run, inputs.digests, fresh)
@@ -131,7 +131,7 @@ def _conduct(
     controller = _make_controller(run)
     with controller, contextlib.ExitStack() as leaving, Display(run) as display:
         leaving.callback(signals.stopping)  # from then on, a signal must not cut the last checkpoint short
-        overseer = Overseer(controller, run, status, timeline)
+        monitor = RunMonitor(controller, run, status, timeline)
         devices = plan_devices(run, controller._placer.gpus())
         if devices.unused:
             say(devices.warning)
@@ -151,17 +151,17 @@ def _conduct(
         )
         try:
             controller.start(worker_groups(job, devices), OUTSIDE_START_SECONDS if outside else 600)
-            overseer.watch()
+            monitor.watch()
             status.update(state="running")
             for news in _news(controller, timeline):
                 display.show(**news)
                 trackers.show(**news)
                 if news["kind"] == "step":
-                    overseer.stepped(display.step)
+                    monitor.stepped(display.step)
                 status.update(step=display.step, steps=display.steps)
         except RealsysError as error:
             # The master has gone because the run is ending. The user needs the first cause.
-            cause = overseer.verdict or error
+            cause = monitor.verdict or error
             if not isinstance(cause, RunFailed | RunStopped):
                 controller.stop()
                 cause = controller._supervisor.failure or cause

@@ -5,10 +5,10 @@ import collections
 import torch
 from torch import Tensor
 
-from realsys.distributed import Team
+from realsys.distributed import ProcessGroup
 
 
-class Tally:
+class MetricAccumulator:
     def __init__(self) -> None:
         self._sums: dict[str, list[Tensor]] = collections.defaultdict(list)
         self._counts = collections.Counter[str]()
@@ -18,11 +18,11 @@ class Tally:
             self._sums[name].append(value.detach().sum())
             self._counts[name] += value.numel()
 
-    def totals(self, team: Team) -> tuple[dict[str, float], dict[str, int]]:
+    def totals(self, process_group: ProcessGroup) -> tuple[dict[str, float], dict[str, int]]:
         """The sums and the counts, over all ranks."""
         own = {name: [sum(torch.stack(each).tolist()), self._counts[name]] for name, each in self._sums.items()}
         sums, counts = collections.defaultdict[str, float](float), collections.Counter[str]()
-        for name, (total, count) in (item for found in team.collect(own) for item in found.items()):
+        for name, (total, count) in (item for found in process_group.all_gather(own) for item in found.items()):
             sums[name] += total
             counts[name] += count
         return sums, counts

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Callable
 
-from realsys.distributed import Team
+from realsys.distributed import ProcessGroup
 from realsys.rollout.episode import Episode
 
 EPSILON = 1e-4
@@ -34,19 +34,19 @@ BY_GROUP: dict[str, Callable[[list[float]], list[float]]] = {
 }
 
 
-def normalised(parts: list[list[float]], team: Team) -> list[list[float]]:
+def normalised(parts: list[list[float]], process_group: ProcessGroup) -> list[list[float]]:
     """To a mean of 0 and a spread of 1 over all the parts of all ranks together."""
-    count, mean, squares = moments([value for part in parts for value in part], team)
+    count, mean, squares = moments([value for part in parts for value in part], process_group)
     # Centred groups have a mean of 0 but for rounding, which would cost those without a signal a pass.
     mean, spread = round(mean, 12), math.sqrt(squares / max(1, count - 1))
     return [[(value - mean) / (spread + EPSILON) for value in part] for part in parts]
 
 
-def moments(values: list[float], team: Team) -> tuple[int, float, float]:
+def moments(values: list[float], process_group: ProcessGroup) -> tuple[int, float, float]:
     """Over all ranks: the count, the mean, and the sum of squared deviations."""
-    counts, sums = zip(*team.collect([len(values), math.fsum(values)]), strict=True)
+    counts, sums = zip(*process_group.all_gather([len(values), math.fsum(values)]), strict=True)
     mean = math.fsum(sums) / max(1, sum(counts))
-    return sum(counts), mean, sum(team.collect(sum((value - mean) ** 2 for value in values)))
+    return sum(counts), mean, sum(process_group.all_gather(sum((value - mean) ** 2 for value in values)))
 
 
 def gae(rewards: list[float], values: list[float], gamma: float, lam: float) -> list[float]:

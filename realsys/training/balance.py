@@ -3,7 +3,7 @@
 import heapq
 
 
-def deal(tokens: list[int], minibatches: int, ranks: int) -> list[int]:
+def assign_to_ranks(tokens: list[int], minibatches: int, ranks: int) -> list[int]:
     """The rank of each group. Group i is in minibatch i % minibatches, however many ranks there are.
 
     Within a minibatch the largest goes first, to the rank that has least. So no two ranks differ by more than a group.

@@ -5,26 +5,26 @@ from torch import Tensor
 
 from realsys import config
 from realsys.training.network import Network
-from realsys.training.packing import Pack
+from realsys.training.packing import MicroBatch
 from realsys.training.policy import Policy
 
 
 class Critic(Network):
     uses_head = False
 
-    def __init__(self, policy: Policy, settings: config.Trainer) -> None:
-        super().__init__(policy.source, policy.dtype, policy.device, settings, policy.team)
+    def __init__(self, policy: Policy, settings: config.TrainerConfig) -> None:
+        super().__init__(policy.source, policy.dtype, policy.device, settings, policy.process_group)
         width = self.master.get_output_embeddings().weight.shape[1]
         # From 0, so that the first advantages come from the rewards and not from noise.
         self._weight = torch.zeros(width, device=self.device, requires_grad=True)
         self._bias = torch.zeros(1, device=self.device, requires_grad=True)
         self.trained |= {"value_head.weight": self._weight, "value_head.bias": self._bias}
 
-    def values(self, batch: Pack) -> Tensor:
+    def values(self, batch: MicroBatch) -> Tensor:
         """For each token with a loss, the value of the state in which it was sampled."""
         return self.shards.run(lambda: self._states(batch)).float() @ self._weight + self._bias
 
-    def _states(self, batch: Pack) -> Tensor:
+    def _states(self, batch: MicroBatch) -> Tensor:
         if self.packs_prompts:
             return self._packed_states(batch)
         body = self.model.base_model

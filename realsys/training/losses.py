@@ -12,7 +12,7 @@ def decoupled_loss(
     behaviour: Tensor,
     advantage: Tensor,
     lengths: list[int],
-    settings: config.Trainer,
+    settings: config.TrainerConfig,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The clip holds the step near the proximal policy; a weight corrects for the older one that sampled.
 

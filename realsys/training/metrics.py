@@ -5,14 +5,14 @@ import json
 import statistics
 from typing import Any
 
-from realsys.distributed import ALONE, Team
+from realsys.distributed import SINGLE_PROCESS, ProcessGroup
 from realsys.rollout.episode import Episode, Sample
 from realsys.training.packing import masked
 
 
-def batch_metrics(step: int, groups: list[list[Episode]], team: Team) -> dict[str, float]:
+def batch_metrics(step: int, groups: list[list[Episode]], process_group: ProcessGroup) -> dict[str, float]:
     """For the leader, which hears a few numbers for each episode of the other ranks."""
-    shares = team.report([[_gist(step, episode) for episode in group] for group in groups])
+    shares = process_group.gather([[_gist(step, episode) for episode in group] for group in groups])
     if not (gists := [group for share in shares for group in share]):
         return {}
     rewards = [[episode["reward"] for episode in group] for group in gists]
@@ -53,7 +53,7 @@ def rollout_lines(
     places: list[dict[str, Any]],
     groups: list[list[Episode]],
     max_bytes: int,
-    team: Team = ALONE,
+    process_group: ProcessGroup = SINGLE_PROCESS,
     numbers: list[int] | None = None,
 ) -> list[str]:
     """For the leader: a line a sample, for as many whole groups as fit `max_bytes`. `numbers` are their places in
@@ -64,11 +64,11 @@ def rollout_lines(
         texts[number] = [json.dumps({**head, "reward": e.reward, **_shown(s)}) + "\n" for e in group for s in e.samples]
         if (room := room - sum(map(len, texts[number]))) < 0:
             break
-    shares = team.collect([[number, sum(map(len, lines))] for number, lines in texts.items()])
+    shares = process_group.all_gather([[number, sum(map(len, lines))] for number, lines in texts.items()])
     for number, size in sorted(each for share in shares for each in share):
         if (max_bytes := max_bytes - size) < 0:
             texts.pop(number, None)
-    kept = {number: lines for share in team.report(texts) for number, lines in share.items()}
+    kept = {number: lines for share in process_group.gather(texts) for number, lines in share.items()}
     return [line for number in sorted(kept) for line in kept[number]]
 
 

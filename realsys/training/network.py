@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from realsys import config
-from realsys.distributed import Team
+from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
 from realsys.models.attention import hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
@@ -18,10 +18,10 @@ from realsys.models.elementwise import use_fewer_passes
 from realsys.models.head import use_float32_logits
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
-from realsys.models.vision import sees, text_stack
+from realsys.models.vision import is_vlm, text_stack
 from realsys.training.images import prompt_embeddings
 from realsys.training.linear import Sums, sum_in_place
-from realsys.training.packing import Pack, masked
+from realsys.training.packing import MicroBatch, masked
 from realsys.training.sharding import Sharded, Unsharded
 
 
@@ -34,19 +34,24 @@ class Network:
     uses_head = True
 
     def __init__(
-        self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team
+        self,
+        folder: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        settings: config.TrainerConfig | None,
+        process_group: ProcessGroup,
     ) -> None:
-        self.dtype, self.device, self.team = dtype, device, team
+        self.dtype, self.device, self.process_group = dtype, device, process_group
         self.adapter: Adapter | None = None
         trains_all = bool(settings and not settings.lora)
-        if team.size > 1:  # FSDP makes the rounded copy a layer at a time, and no device ever holds the whole
+        if process_group.size > 1:  # FSDP makes the rounded copy a layer at a time, and no device ever holds the whole
             self.master = self.model = load_model(folder, torch.float32 if trains_all else dtype, torch.device("cpu"))
         else:
             self.master = self.model = load_model(folder, dtype, device)
             if trains_all and dtype is not torch.float32:
                 self.master = load_model(folder, torch.float32, device)
         self._choose_trained(settings)
-        if device.type == "cuda" or team.size == 1:
+        if device.type == "cuda" or process_group.size == 1:
             use_fewer_passes(self.model, device)
         if dtype is not torch.float32:
             use_float32_logits(self.model)
@@ -55,24 +60,24 @@ class Network:
         self._sums: Sums = {}
         self._pairs: list[tuple[Tensor, Tensor]] = []
         self.shards = Unsharded()
-        if team.size > 1:
+        if process_group.size > 1:
             replicated = self.adapter.weights.values() if self.adapter else ()
-            self.shards = Sharded(self.model, team, dtype, device, replicated)
+            self.shards = Sharded(self.model, process_group, dtype, device, replicated)
             self.trained = {name: each for name, each in self.shards.local.items() if each.grad is not None}
         else:
             self._pair_up()
         if settings and settings.activation_checkpointing:
             _checkpoint_layers(self.model)
 
-    def _choose_trained(self, settings: config.Trainer | None) -> None:
+    def _choose_trained(self, settings: config.TrainerConfig | None) -> None:
         if settings is None:
             self.model.requires_grad_(False)
-        elif not settings.freeze_vision and not sees(self.model):
+        elif not settings.freeze_vision and not is_vlm(self.model):
             raise ConfigError("trainer.freeze_vision does not apply to a model that reads no images")
         elif settings.lora:
             self.adapter = Adapter(self.model, settings.lora, settings.freeze_vision)
         else:
-            if sees(self.model) and settings.freeze_vision:
+            if is_vlm(self.model) and settings.freeze_vision:
                 self.model.requires_grad_(False)
                 text_stack(self.model).requires_grad_(True)
             self.model.get_output_embeddings().requires_grad_(self.uses_head)
@@ -93,13 +98,13 @@ class Network:
         for exact, rounded in self._pairs:
             rounded.copy_(exact)
 
-    def _packed_states(self, batch: Pack) -> Tensor:
+    def _packed_states(self, batch: MicroBatch) -> Tensor:
         """The fast path: the hidden state that predicts each token with a loss."""
-        given = {start: prompt_embeddings(self.model, ids, seen) for start, ids, seen in batch.illustrated}
+        given = {start: prompt_embeddings(self.model, ids, seen) for start, ids, seen in batch.image_spans}
         hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout, given)
         return hidden.index_select(0, upload(batch.sources, self.device, torch.long))
 
-    def _plain_inputs(self, batch: Pack) -> Iterator[tuple[dict[str, Any], Tensor]]:
+    def _plain_inputs(self, batch: MicroBatch) -> Iterator[tuple[dict[str, Any], Tensor]]:
         """The plain path: for each sample, the model's arguments, and the places that predict a token with a loss."""
         for item in batch.items:
             prompt = item.sample.prompt_ids

@@ -10,7 +10,7 @@ from realsys.training.network import Network
 
 
 class Optimizer:
-    def __init__(self, network: Network, lr: float, settings: config.Trainer) -> None:
+    def __init__(self, network: Network, lr: float, settings: config.TrainerConfig) -> None:
         self._network, self._lr, self._max_norm = network, lr, settings.max_grad_norm
         self._parameters = list(network.trained.values())
         self._adam = torch.optim.AdamW(

@@ -24,7 +24,7 @@ class Scores(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class ImageFeatures:
     """A prompt's images: their pixels, or the features that a frozen vision tower has made of them."""
 
     content: Images | Tensor
@@ -35,7 +35,7 @@ class Item:
     """A sample in a step. Each list has an entry for every token with a loss, or is empty while it is not needed."""
 
     sample: Sample
-    seen: Seen | None = None
+    seen: ImageFeatures | None = None
     advantages: list[float] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)  # of its episode's loss
     rewards: list[float] = field(default_factory=list)  # for PPO: the KL term
@@ -63,18 +63,20 @@ class Tree:
         return [len(self.prompt), *(len(item.sample.output_ids) - 1 for item in self.items)]
 
 
-class Pack:
+class MicroBatch:
     """Trees in one row of tokens."""
 
-    def __init__(self, trees: list[Tree], filler: bool = False) -> None:
-        self.filler = filler  # it counts for nothing, and only keeps a rank in step with those that have more
+    def __init__(self, trees: list[Tree], is_dummy: bool = False) -> None:
+        self.is_dummy = is_dummy  # it counts for nothing, and only keeps a rank in step with those that have more
         self.items = [item for tree in trees for item in tree.items]
         self.lengths = [item.length for item in self.items]
         self.shaping: Shaping | None = None  # if a sample was drawn from more than the softmax at a temperature
         # Log-probabilities, where the step needs a pass of their own for them.
         self.proximal: Scores | None = None
         self.reference: Tensor | None = None
-        self.illustrated: list[tuple[int, list[int], Seen]] = []  # each prompt with images, and where it starts
+        self.image_spans: list[
+            tuple[int, list[int], ImageFeatures]
+        ] = []  # each prompt with images, and where it starts
         self.ids: list[int] = []
         self.positions: list[int] = []
         # For each token with a loss: the place in the row that predicts it, and its id.
@@ -83,7 +85,7 @@ class Pack:
         self.layout = TreeLayout([tree.lengths for tree in trees])
         for tree in trees:
             if seen := tree.items[0].seen:
-                self.illustrated.append((len(self.ids), tree.prompt, seen))
+                self.image_spans.append((len(self.ids), tree.prompt, seen))
             self.ids += tree.prompt
             self.positions += range(len(tree.prompt))
             prompt_end = len(self.ids) - 1
@@ -103,19 +105,19 @@ class Pack:
             setattr(item, name, part.tolist())
 
 
-def filler() -> Pack:
-    return Pack([Tree([0], [Item(Sample([0], [0], [1], [0.0], [0], "length"))])], filler=True)
+def dummy_batch() -> MicroBatch:
+    return MicroBatch([Tree([0], [Item(Sample([0], [0], [1], [0.0], [0], "length"))])], is_dummy=True)
 
 
 def masked(values: list, sample: Sample) -> list:
     return [value for value, counts in zip(values, sample.loss_mask, strict=True) if counts]
 
 
-def pack(items: list[Item], budget: int) -> list[Pack]:
+def pack(items: list[Item], budget: int) -> list[MicroBatch]:
     """As few micro-batches as first fit finds. A sample that is over the budget by itself gets one of its own."""
     trees: list[Tree] = []
     sizes: list[int] = []
-    growing: dict[tuple[tuple[int, ...], Seen | None], int] = {}  # a prompt's newest tree
+    growing: dict[tuple[tuple[int, ...], ImageFeatures | None], int] = {}  # a prompt's newest tree
     for item in items:
         prompt = tuple(item.sample.prompt_ids), item.seen
         added, index = len(item.sample.output_ids) - 1, growing.get(prompt)
@@ -125,7 +127,7 @@ def pack(items: list[Item], budget: int) -> list[Pack]:
             sizes.append(len(item.sample.prompt_ids))
         trees[index].items.append(item)
         sizes[index] += added
-    return [Pack([trees[index] for index in indices]) for indices in first_fit_decreasing(sizes, budget)]
+    return [MicroBatch([trees[index] for index in indices]) for indices in first_fit_decreasing(sizes, budget)]
 
 
 def first_fit_decreasing(sizes: list[int], budget: int) -> list[list[int]]:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from realsys import config
-from realsys.distributed import ALONE, Team
+from realsys.distributed import SINGLE_PROCESS, ProcessGroup
 from realsys.models.cuda.transfer import upload
-from realsys.models.vision import ImageReader, sees
+from realsys.models.vision import ImageReader, is_vlm
 from realsys.rollout.episode import Sample
-from realsys.training.images import look
+from realsys.training.images import encode_images
 from realsys.training.logprobs import chosen_logprobs, from_logits, has_fused_softmax
 from realsys.training.network import Network
-from realsys.training.packing import Item, Pack, Scores, filler, pack
+from realsys.training.packing import Item, MicroBatch, Scores, dummy_batch, pack
 from realsys.training.shaped_logprobs import shaped_logprobs
 from realsys.training.shaping import SamplerRules, Shaping
 from realsys.training.sharding import Sharded
@@ -26,18 +26,25 @@ from realsys.training.sharding import Sharded
 
 class LanguageModel(Network):
     def __init__(
-        self, folder: str, dtype: torch.dtype, device: torch.device, settings: config.Trainer | None, team: Team
+        self,
+        folder: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        settings: config.TrainerConfig | None,
+        process_group: ProcessGroup,
     ) -> None:
-        super().__init__(folder, dtype, device, settings, team)
+        super().__init__(folder, dtype, device, settings, process_group)
         if device.type == "cuda" and self.packs_prompts:  # the head's trial would otherwise delay the first step
             has_fused_softmax(device, dtype, len(self.model.get_output_embeddings().weight))
 
-    def logprobs(self, batch: Pack, temperature: float, entropy_grad: bool = False, shaped: bool = True) -> Scores:
+    def logprobs(
+        self, batch: MicroBatch, temperature: float, entropy_grad: bool = False, shaped: bool = True
+    ) -> Scores:
         shaping = batch.shaping if shaped else None
         return Scores(*self.shards.run(lambda: self._logprobs(batch, temperature, entropy_grad, shaping)))
 
     def _logprobs(
-        self, batch: Pack, temperature: float, entropy_grad: bool, shaping: Shaping | None
+        self, batch: MicroBatch, temperature: float, entropy_grad: bool, shaping: Shaping | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         targets, head = upload(batch.targets, self.device, torch.long), None
         if self.packs_prompts:
@@ -69,12 +76,12 @@ class Policy(LanguageModel):
         folder: str,
         dtype: torch.dtype,
         device: torch.device,
-        settings: config.Trainer | None = None,
+        settings: config.TrainerConfig | None = None,
         saved: Path | None = None,
-        team: Team = ALONE,
+        process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        settings = settings or config.Trainer()
-        super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings, team)
+        settings = settings or config.TrainerConfig()
+        super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings, process_group)
         self.source, self._freeze_vision = folder, settings.freeze_vision
         self._sampler_rules = SamplerRules(folder, self.model, device)
         if saved and self.adapter:
@@ -89,22 +96,22 @@ class Policy(LanguageModel):
 
     @functools.cached_property
     def reader(self) -> ImageReader | None:
-        return ImageReader(self.source) if sees(self.model) else None
+        return ImageReader(self.source) if is_vlm(self.model) else None
 
-    def look(self, items: list[Item]) -> Iterator[None]:
-        if any(self.team.collect(any(item.sample.images for item in items))):
+    def encode_images(self, items: list[Item]) -> Iterator[None]:
+        if any(self.process_group.all_gather(any(item.sample.images for item in items))):
             with self.shards.outer_weights():
-                for _ in look(items, self.reader, self.model if self._freeze_vision else None):
-                    if self.team.size == 1:  # ranks must yield equally often
+                for _ in encode_images(items, self.reader, self.model if self._freeze_vision else None):
+                    if self.process_group.size == 1:  # ranks must yield equally often
                         yield
 
-    def micro_batches(self, items: list[Item], budget: int) -> list[Pack]:
+    def micro_batches(self, items: list[Item], budget: int) -> list[MicroBatch]:
         """As many on every rank."""
         batches = pack(items, budget if self.packs_prompts else 0)
         for batch in batches:
             if any(item.sample.shaping for item in batch.items):
                 batch.shaping = Shaping([item.sample for item in batch.items], self._sampler_rules)
-        return batches + [filler() for _ in range(max(self.team.collect(len(batches))) - len(batches))]
+        return batches + [dummy_batch() for _ in range(max(self.process_group.all_gather(len(batches))) - len(batches))]
 
     @torch.no_grad()
     def score(self, ids: list[int]) -> list[float]:
@@ -119,9 +126,9 @@ class Reference:
     def __init__(self, policy: Policy) -> None:
         self.network: LanguageModel = policy
         if not policy.adapter:
-            self.network = LanguageModel(policy.source, policy.dtype, policy.device, None, policy.team)
+            self.network = LanguageModel(policy.source, policy.dtype, policy.device, None, policy.process_group)
 
     @torch.no_grad()
-    def logprobs(self, batch: Pack, temperature: float) -> Tensor:
+    def logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
         with self.network.adapter.off() if self.network.adapter else contextlib.nullcontext():
             return self.network.logprobs(batch, temperature, shaped=False).logprobs

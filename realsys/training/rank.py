@@ -14,7 +14,7 @@ from realsys.config import Job
 from realsys.config.devices import TRAINER
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
-from realsys.distributed import ALONE, Line, Team, form
+from realsys.distributed import SINGLE_PROCESS, GlooGroup, ProcessGroup, init_process_groups
 from realsys.launch.hardware import Memory
 from realsys.memory.entry_points import own_memory, plan_in_worker
 from realsys.models.loading import choose_device, choose_dtype
@@ -22,7 +22,7 @@ from realsys.protocol import Peer
 from realsys.rollout.episode import from_plain
 from realsys.runs.folder.checkpoints import Checkpoints
 from realsys.runs.folder.history import History
-from realsys.training.balance import deal
+from realsys.training.balance import assign_to_ranks
 from realsys.training.checkpoint import Tensors, gather_tensors, load_state
 from realsys.training.metrics import batch_metrics, rollout_lines
 from realsys.training.policy import Policy
@@ -38,19 +38,19 @@ class Rank:
     def __init__(self, job: Job, index: int, host: str, panel: Panel) -> None:
         self._job, self._panel, self.device = job, panel, choose_device(index)
         run = job.run
-        self._orders: Team = ALONE
-        self.team: Team = ALONE
+        self._orders: ProcessGroup = SINGLE_PROCESS
+        self.process_group: ProcessGroup = SINGLE_PROCESS
         if (size := run.workers["model_worker"].count) > 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))
             store = _meet(panel, index, size, host)
-            self.team, self._orders = form(store, index, size, host, self.device, RANK_SECONDS)
+            self.process_group, self._orders = init_process_groups(store, index, size, host, self.device, RANK_SECONDS)
         # The leader alone verifies and chooses, since a network file system may show each host another newest one.
-        latest = self.team.collect("" if index else str(Checkpoints(run.run_dir).recover() or ""))[0]
+        latest = self.process_group.all_gather("" if index else str(Checkpoints(run.run_dir).recover() or ""))[0]
         self.saved = saved = Path(latest) if latest else None
         torch.manual_seed(run.seed)
         run = run.following(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
         dtype = choose_dtype(run.dtype, self.device)
-        policy = Policy(job.model_folder, dtype, self.device, run.trainer, saved, self.team)
+        policy = Policy(job.model_folder, dtype, self.device, run.trainer, saved, self.process_group)
         self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
         if saved:
             load_state(self.trainer, saved)
@@ -58,11 +58,11 @@ class Rank:
     def _smallest_device(self, index: int) -> tuple[Memory, bool]:
         """Among the ranks', so that all come to the same plan."""
         memory, is_gpu = own_memory(index)
-        return Memory(*min(self.team.collect(list(memory)))), is_gpu
+        return Memory(*min(self.process_group.all_gather(list(memory)))), is_gpu
 
     def together(self, method: str, *args: Any) -> Any:
         """For the leader: have every rank call one of the methods below."""
-        self._orders.tell([method, *args])
+        self._orders.broadcast([method, *args])
         return getattr(self, method)(*args)
 
     def begin(self, step: int, places: list[dict[str, Any]], lr_scale: float) -> None:
@@ -89,23 +89,25 @@ class Rank:
 
     def _train(self, step: int, places: list[dict[str, Any]], lr_scale: float) -> Generator[None, None, dict[str, Any]]:
         """Each rank fetches only its own groups, so no process carries a whole batch."""
-        run, team = self._job.run, self.team
-        owners = deal([place["tokens"] for place in places], run.trainer.minibatches, team.size)
-        mine = {number: place for number, place in enumerate(places) if owners[number] == team.rank}
+        run, process_group = self._job.run, self.process_group
+        owners = assign_to_ranks([place["tokens"] for place in places], run.trainer.minibatches, process_group.size)
+        mine = {number: place for number, place in enumerate(places) if owners[number] == process_group.rank}
         replies = [Peer(*each["worker"]).call(self._panel, "episodes", lease=each["id"]) for each in mine.values()]
         fetched = [None if isinstance(reply.exception(), WorkerDied) else reply.result() for reply in replies]
         lost = [place["id"] for place, group in zip(mine.values(), fetched, strict=True) if group is None]
-        if missing := [lease for each in team.collect(lost) for lease in each]:
+        if missing := [lease for each in process_group.all_gather(lost) for lease in each]:
             return {"missing": missing}
         groups = [[from_plain(episode) for episode in group or ()] for group in fetched]
-        metrics = batch_metrics(step, groups, team)
-        assert team.rank or metrics["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
+        metrics = batch_metrics(step, groups, process_group)
+        assert process_group.rank or metrics["staleness/max"] <= run.rollout.max_staleness, (
+            "the staleness bound is broken"
+        )
         metrics |= yield from self.trainer.step(groups, lr_scale, list(mine))
-        lines = rollout_lines(list(mine.values()), groups, run.rollout.max_saved_bytes, team, list(mine))
+        lines = rollout_lines(list(mine.values()), groups, run.rollout.max_saved_bytes, process_group, list(mine))
         if self._job.sleepers:
             torch.cuda.empty_cache()
-            team.collect(None)  # the servers are woken next
-        if not team.rank:
+            process_group.all_gather(None)  # the servers are woken next
+        if not process_group.rank:
             History(run.run_dir).save_rollouts(step, lines)
         return {"metrics": metrics}
 
@@ -135,10 +137,10 @@ class Follower:
 
     def _listen(self) -> None:
         orders, order = self._rank._orders, [""]
-        assert isinstance(orders, Line)
+        assert isinstance(orders, GlooGroup)
         while order[0] != END:
             try:
-                order = orders.listen()
+                order = orders.receive_broadcast()
             except RuntimeError:  # the leader is lost, which the controller answers for all ranks
                 order = [END]
             self._heard.put(order)

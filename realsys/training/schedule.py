@@ -5,7 +5,7 @@ import math
 from realsys import config
 
 
-def lr_scale(settings: config.Trainer, step: int, last: int) -> float:
+def lr_scale(settings: config.TrainerConfig, step: int, last: int) -> float:
     """For a step from 1 to `last`. Neither end of a schedule is 0, which would waste a batch."""
     warmup = settings.warmup_steps
     if step <= warmup:

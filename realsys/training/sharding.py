@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from realsys.distributed import Team
+from realsys.distributed import ProcessGroup
 from realsys.models.vision import text_stack
 
 T = TypeVar("T")
@@ -42,16 +42,21 @@ class Sharded(Unsharded):
     """It moves `model` to `device`. Passes compute in `dtype`. What is `replicated` stays whole, in its own dtype."""
 
     def __init__(
-        self, model: Any, team: Team, dtype: torch.dtype, device: torch.device, replicated: Collection[Tensor]
+        self,
+        model: Any,
+        process_group: ProcessGroup,
+        dtype: torch.dtype,
+        device: torch.device,
+        replicated: Collection[Tensor],
     ) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-        self._model, self._team = model, team
+        self._model, self._process_group = model, process_group
         for parameter in replicated:
             parameter.data = parameter.data.to(device)
         options: dict[str, Any] = {"ignored_params": set(replicated)} if replicated else {}
-        options["mesh"] = init_device_mesh(device.type, (team.size,))
+        options["mesh"] = init_device_mesh(device.type, (process_group.size,))
         options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for layer in text_stack(model).modules():
             if isinstance(layer, GradientCheckpointingLayer):
@@ -96,10 +101,10 @@ class Sharded(Unsharded):
         squares = []
         for name, grad in ((name, each.grad) for name, each in trained.items() if each.grad is not None):
             if name in self._shapes:
-                squares.append(grad.mul_(self._team.size).norm().square())  # FSDP has taken the mean
+                squares.append(grad.mul_(self._process_group.size).norm().square())  # FSDP has taken the mean
             else:
                 dist.all_reduce(grad)
-                squares.append(grad.norm().square() / self._team.size)
+                squares.append(grad.norm().square() / self._process_group.size)
         dist.all_reduce(total := torch.stack(squares).sum())
         return total.sqrt()
 
@@ -108,14 +113,16 @@ class Sharded(Unsharded):
             return part.detach().cpu()
         padded = part.new_zeros(self._rows(name), *part.shape[1:])
         padded[: len(part)] = part
-        parts = None if self._team.rank else [torch.empty_like(padded) for _ in range(self._team.size)]
+        parts = (
+            None if self._process_group.rank else [torch.empty_like(padded) for _ in range(self._process_group.size)]
+        )
         dist.gather(padded, parts, 0)
         return torch.cat(parts)[: self._shapes[name][0]].cpu() if parts else part.new_empty(0)
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         if name not in self._shapes or not whole.ndim:
             return whole
-        return whole[self._team.rank * self._rows(name) :][: self._rows(name)]
+        return whole[self._process_group.rank * self._rows(name) :][: self._rows(name)]
 
     def _rows(self, name: str) -> int:
-        return -(-self._shapes[name][0] // self._team.size)
+        return -(-self._shapes[name][0] // self._process_group.size)

@@ -12,22 +12,22 @@ from realsys import config
 from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from realsys.models.cuda.transfer import upload
 from realsys.rollout.episode import Episode
-from realsys.training.accumulator import Tally
-from realsys.training.advantage_estimator import Credit, Rollout
+from realsys.training.accumulator import MetricAccumulator
+from realsys.training.advantage_estimator import AdvantageEstimator, ScoredEpisode
 from realsys.training.critic import Critic
 from realsys.training.losses import decoupled_loss, kl_estimate, value_loss
 from realsys.training.network import Network
 from realsys.training.optimizer import Optimizer
-from realsys.training.packing import Pack, Scores
+from realsys.training.packing import MicroBatch, Scores
 from realsys.training.policy import Policy, Reference
-from realsys.training.user_functions import OwnLoss
+from realsys.training.user_functions import UserLoss
 
 
 @dataclass
 class _Minibatch:
     """The counts are of all ranks, and include samples that need no pass."""
 
-    batches: list[Pack]
+    batches: list[MicroBatch]
     tokens: int
     episodes: int
 
@@ -36,7 +36,7 @@ class Trainer:
     def __init__(
         self,
         policy: Policy,
-        settings: config.Trainer,
+        settings: config.TrainerConfig,
         temperature: float,
         max_new_tokens: int = config.Sampling.model_fields["max_new_tokens"].default,
     ) -> None:
@@ -45,8 +45,8 @@ class Trainer:
         self.midway = False  # whether the weights hold part of a step
         # Another thread may read the weights and Adam's state until this returns: only an update writes them.
         self.before_update: Callable[[], None] = lambda: None
-        self._credit = Credit(settings, max_new_tokens, policy.team)
-        self._own_loss = OwnLoss(settings.loss) if settings.loss else None
+        self._advantages = AdvantageEstimator(settings, max_new_tokens, policy.process_group)
+        self._own_loss = UserLoss(settings.loss) if settings.loss else None
         self._reference = Reference(policy) if settings.kl_coef else None
         self._estimator = settings.kl_estimator or ("k1" if settings.critic else "k3")
         self.optimizer = Optimizer(policy, settings.lr, settings)
@@ -66,36 +66,39 @@ class Trainer:
 
         `groups` are this rank's, and `numbers` their places in the whole batch.
         """
-        team, numbers = self.policy.team, numbers or list(range(len(groups)))
-        count, tally = min(self._settings.minibatches, sum(team.collect(len(groups)))), Tally()
-        scored, metrics = self._credit.by_group(groups)
+        process_group, numbers = self.policy.process_group, numbers or list(range(len(groups)))
+        count, accumulator = (
+            min(self._settings.minibatches, sum(process_group.all_gather(len(groups)))),
+            MetricAccumulator(),
+        )
+        scored, metrics = self._advantages.by_group(groups)
         minibatches = []
         for index in range(count):
             chosen = (group for number, group in zip(numbers, scored, strict=True) if number % count == index)
             minibatches.append((yield from self._prepare([each for group in chosen for each in group])))
         for index, minibatch in enumerate(minibatches):
             for batch in minibatch.batches:
-                yield from self._survey(batch, index == 0, tally)
+                yield from self._survey(batch, index == 0, accumulator)
         optimizers = {"grad_norm": self.optimizer}
         if self.critic_optimizer:
             optimizers["critic/grad_norm"] = self.critic_optimizer
-            metrics |= self._credit.by_critic([each for group in scored for each in group])
+            metrics |= self._advantages.by_critic([each for group in scored for each in group])
         norms = collections.defaultdict(list)
         for minibatch in minibatches:
             for optimizer in optimizers.values():
                 optimizer.zero_grad()
             for batch in minibatch.batches:
-                self._backward(batch, minibatch, tally)
+                self._backward(batch, minibatch, accumulator)
                 yield from self._passed()
                 if self.critic:
-                    self._critic_backward(batch, minibatch, tally)
+                    self._critic_backward(batch, minibatch, accumulator)
                     yield from self._passed()
             self.before_update()
             self.midway = True
             for name, optimizer in optimizers.items():
                 norms[name].append(optimizer.update(lr_scale))
         self.midway = False
-        sums, counts = tally.totals(team)
+        sums, counts = accumulator.totals(process_group)
         metrics |= {name: sums[name] / counts[name] for name in counts}
         metrics |= {"loss": sums["loss"] / count, "skipped_updates": 0}
         for name, found in norms.items():
@@ -104,20 +107,24 @@ class Trainer:
             metrics["skipped_updates"] += count - len(finite)
         return metrics | {"learning_rate": self._settings.lr * lr_scale}
 
-    def _prepare(self, rollouts: list[Rollout]) -> Generator[None, None, _Minibatch]:
+    def _prepare(self, rollouts: list[ScoredEpisode]) -> Generator[None, None, _Minibatch]:
         """Samples with no advantage need no pass, unless the loss has a term that does without one."""
-        settings, team = self._settings, self.policy.team
+        settings, process_group = self._settings, self.policy.process_group
         passed = items = [item for rollout in rollouts for item in rollout.items]
         if not settings.passes_all:
             passed = [item for item in items if item.advantages[0]]
-            passed = passed if any(team.collect(bool(passed))) else items[:1]  # one is enough for the metrics
-        for _ in self.policy.look(passed):
+            passed = (
+                passed if any(process_group.all_gather(bool(passed))) else items[:1]
+            )  # one is enough for the metrics
+        for _ in self.policy.encode_images(passed):
             yield from self._passed()
         batches = self.policy.micro_batches(passed, settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
-        tokens, episodes = zip(*team.collect([sum(item.length for item in items), len(rollouts)]), strict=True)
+        tokens, episodes = zip(
+            *process_group.all_gather([sum(item.length for item in items), len(rollouts)]), strict=True
+        )
         return _Minibatch(batches, sum(tokens), sum(episodes))
 
-    def _survey(self, batch: Pack, first: bool, tally: Tally) -> Iterator[None]:
+    def _survey(self, batch: MicroBatch, first: bool, accumulator: MetricAccumulator) -> Iterator[None]:
         """What must be known of the weights before any update. No yield is inside `no_grad`, which would leak out."""
         settings = self._settings
         # The first minibatch meets those weights anyway, but a KL term in the rewards is needed before it.
@@ -131,18 +138,18 @@ class Trainer:
         if self.critic:
             with torch.no_grad():
                 batch.scatter("values", self.critic.values(batch))
-            if batch.reference is not None and batch.proximal is not None and not batch.filler:
+            if batch.reference is not None and batch.proximal is not None and not batch.is_dummy:
                 anchor = batch.proximal.unshaped_logprobs
                 if not settings.decoupled:
                     anchor = anchor + self._behaviour(batch, batch.proximal) - batch.proximal.logprobs
                 kl = kl_estimate(anchor, batch.reference, self._estimator)
                 batch.scatter("rewards", -settings.kl_coef * kl)
-                tally.add({"kl": kl})
+                accumulator.add({"kl": kl})
             yield from self._passed()
 
-    def _backward(self, batch: Pack, minibatch: _Minibatch, tally: Tally) -> None:
+    def _backward(self, batch: MicroBatch, minibatch: _Minibatch, accumulator: MetricAccumulator) -> None:
         settings, device = self._settings, self.policy.device
-        if batch.filler:
+        if batch.is_dummy:
             (self.policy.logprobs(batch, self._temperature)[0].sum() * 0).backward()
             return
         advantage = batch.gather("advantages", device)
@@ -165,9 +172,9 @@ class Trainer:
             loss = loss - settings.entropy_coef * entropy.sum() / minibatch.tokens
         loss.backward()
         drift = (proximal - behaviour).abs()
-        tally.add(noted | {"loss": loss, "entropy": entropy, "sampling/sampling_logp_difference/mean": drift})
+        accumulator.add(noted | {"loss": loss, "entropy": entropy, "sampling/sampling_logp_difference/mean": drift})
 
-    def _behaviour(self, batch: Pack, proximal: Scores) -> Tensor:
+    def _behaviour(self, batch: MicroBatch, proximal: Scores) -> Tensor:
         """The sampler's log-probabilities. SGLang's are from before truncation, whose mass the trainer supplies."""
         recorded = batch.gather("behaviour", self.policy.device)
         if batch.shaping is None:
@@ -175,15 +182,15 @@ class Trainer:
         untruncated = upload(batch.shaping.recorded_untruncated, self.policy.device)
         return torch.where(untruncated, recorded + proximal.logprobs - proximal.unshaped_logprobs, recorded)
 
-    def _critic_backward(self, batch: Pack, minibatch: _Minibatch, tally: Tally) -> None:
+    def _critic_backward(self, batch: MicroBatch, minibatch: _Minibatch, accumulator: MetricAccumulator) -> None:
         assert self.critic and self._settings.critic
-        if batch.filler:
+        if batch.is_dummy:
             (self.critic.values(batch).sum() * 0).backward()
             return
         before, returns = (batch.gather(name, self.critic.device) for name in ("values", "returns"))
         losses, clipped = value_loss(self.critic.values(batch), before, returns, self._settings.critic.clip)
         (losses.sum() / minibatch.tokens).backward()
-        tally.add({"critic/loss": losses, "critic/clip_ratio": clipped})
+        accumulator.add({"critic/loss": losses, "critic/clip_ratio": clipped})
 
     def _passed(self) -> Iterator[None]:
         self.passes += 1

@@ -45,7 +45,7 @@ class _Own:
             raise ConfigError(f"trainer.{self.key} ({self._spec}): {explain(*describe(error))}") from None
 
 
-class OwnAdvantage(_Own):
+class UserAdvantage(_Own):
     key, offered = "advantage", ("rewards", "episodes")
 
     def __call__(self, rewards: list[float], episodes: list[Episode]) -> list[float]:
@@ -62,7 +62,7 @@ class OwnAdvantage(_Own):
         return advantages
 
 
-class OwnLoss(_Own):
+class UserLoss(_Own):
     key, offered = "loss", ("logprobs", "proximal_logprobs", "sampler_logprobs", "advantages")
 
     def __call__(

@@ -81,7 +81,7 @@ class Writer:
     def save(self, state: State, final: bool = False) -> "Future[None]":
         self._saved_at = time.monotonic()
         with self.activity.watching():
-            gathered = self._rank.together("tensors") if self._rank.team.size > 1 else None
+            gathered = self._rank.together("tensors") if self._rank.process_group.size > 1 else None
         return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), gathered, final)
 
     def save_unless_saved(self, state: State) -> None:

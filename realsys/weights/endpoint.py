@@ -12,7 +12,7 @@ from realsys.control.channel import Waiter
 from realsys.control.client import Client
 from realsys.control.errors import UnknownCommand
 from realsys.control.security import Secret
-from realsys.control.server import Call, Server
+from realsys.control.server import CommandServer, IncomingCall
 from realsys.protocol import Version
 from realsys.weights.version import Key, key_of
 
@@ -27,7 +27,7 @@ class Endpoint:
     """It has a socket and a thread of its own, so that no pass of a model holds it up. Unasked, it does nothing."""
 
     def __init__(self, secret: Secret, interface: str | None, commands: Commands) -> None:
-        self._server, self._commands, self._closing = Server(secret, interface), commands, False
+        self._server, self._commands, self._closing = CommandServer(secret, interface), commands, False
         self.address = self._server.address.commands
         self._server.start(lambda call: None)
         self._thread = threading.Thread(target=self._serve, name="realsys-source", daemon=True)
@@ -47,7 +47,7 @@ class Endpoint:
             else:
                 waiter.wait()
 
-    def _answer(self, call: Call) -> Any:
+    def _answer(self, call: IncomingCall) -> Any:
         if call.command not in self._commands:
             raise UnknownCommand(f"a source of weights has no command {call.command!r}")
         keys = [(rollback, number) for rollback, number in call.args.pop("versions")]

@@ -8,7 +8,7 @@ from realsys.weights.endpoint import Endpoint
 from realsys.weights.serialization import Weights, device_of
 from realsys.weights.transports.cuda_ipc import IpcSender
 from realsys.weights.transports.file import FileSender
-from realsys.weights.transports.interface import Sender, Snapshot
+from realsys.weights.transports.interface import PublishedWeights, Sender
 from realsys.weights.transports.network import NetworkSender
 from realsys.weights.version import Key
 
@@ -20,7 +20,7 @@ class Publisher:
         files = FileSender(folder)
         self._senders: list[Sender] = [IpcSender(ipc), files, NetworkSender(files)]  # each may use those before it
         commands = {name: command for sender in self._senders for name, command in sender.commands.items()}
-        self._endpoint, self._snapshot = Endpoint(secret, interface, commands), Snapshot((-1, -1), {})
+        self._endpoint, self._snapshot = Endpoint(secret, interface, commands), PublishedWeights((-1, -1), {})
         self.address = self._endpoint.address
 
     @property
@@ -31,7 +31,7 @@ class Publisher:
     def publish(self, key: Key, weights: Weights) -> dict[str, Any]:
         """Returns the fields of `Version` but for the probe's. `weights` may change once it has returned."""
         self._snapshot.expire()
-        self._snapshot = snapshot = Snapshot(key, weights)
+        self._snapshot = snapshot = PublishedWeights(key, weights)
         fields = {"rollback": key[0], "number": key[1], "source": self.address}
         with side_stream(device_of(weights)):
             for sender in self._senders:

@@ -12,7 +12,7 @@ import yaml
 
 from realsys.cli import COMMANDS, main
 from realsys.config.file import load_config
-from realsys.config.training import Lora, Trainer
+from realsys.config.training import LoraConfig, TrainerConfig
 from realsys.launch.hardware import Memory
 from realsys.memory.estimate import trainer_state
 from realsys.memory.workload import run_workload
@@ -94,10 +94,10 @@ def test_a_dry_run_shows_each_worker_s_gpus_and_what_would_make_the_model_fit(tm
     assert dry_run(capsys, config, "workers.model_worker=3").endswith("are in order.\n")
 
 
-@pytest.mark.parametrize(("dtype", "lora"), [("float32", None), ("bfloat16", None), ("bfloat16", Lora(rank=4))])
+@pytest.mark.parametrize(("dtype", "lora"), [("float32", None), ("bfloat16", None), ("bfloat16", LoraConfig(rank=4))])
 def test_the_estimate_of_the_trainer_s_state_is_what_a_trainer_holds(tmp_path, tiny_model, dtype, lora):
-    policy = Policy(tiny_model, getattr(torch, dtype), torch.device("cpu"), Trainer(lora=lora))
-    (optimizer := Optimizer(policy, 1e-3, Trainer())).update(1)
+    policy = Policy(tiny_model, getattr(torch, dtype), torch.device("cpu"), TrainerConfig(lora=lora))
+    (optimizer := Optimizer(policy, 1e-3, TrainerConfig())).update(1)
     held = {*policy.model.parameters(), *policy.master.parameters(), *(each.grad for each in policy.trained.values())}
     size = sum(each.nbytes for each in (*held, *optimizer.state().values()) if each.dim())
     run = load_config(write_task(tmp_path, tiny_model, dtype=dtype, trainer={"lora": lora and {"rank": 4}}))

@@ -21,7 +21,7 @@ def test_a_server_gets_twice_what_it_decodes_and_the_others_wait():
     with Served(engine={"max_running": 10}) as server, make_client("builtin", server.url) as client:
         server.allow(0)
         answers = ask(client, 100)
-        (slots,) = until(lambda: [each.slots for each in client._roster.servers.values()])
+        (slots,) = until(lambda: [each.slots for each in client._known_servers.servers.values()])
         until(lambda: (len(server.engine.waiting), len(slots._waiting)) == (20, 80))
         server.allow()
         assert [len(each.output_tokens) for each in answers.result(100)] == [2] * 100
@@ -30,7 +30,7 @@ def test_a_server_gets_twice_what_it_decodes_and_the_others_wait():
 def test_the_queue_for_a_silent_server_fails_with_those_in_flight():
     with Served(engine={"max_running": 1}) as server, make_client("builtin", server.url, timeout=0.5) as client:
         client.wait_until_servers_ready(100)
-        (remote,), sent = client._roster.servers.values(), []
+        (remote,), sent = client._known_servers.servers.values(), []
 
         async def silence(draft, budget):
             sent.append(draft)

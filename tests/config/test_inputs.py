@@ -3,7 +3,7 @@ import json
 import pytest
 
 from realsys.cli import main
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.config.file import load_config
 from realsys.data.dataset import Dataset
 from realsys.data.prompts import Prompts
@@ -99,7 +99,8 @@ def test_a_dataset_as_people_save_it_reads_like_a_clean_one(tmp_path):
 def test_text_and_chat_prompts_give_the_same_tokens():
     def words(prompt, **settings):
         return [
-            WORDS[token] for token in Prompts(make_tokenizer(), Data(train="", **settings)).encode({"prompt": prompt})
+            WORDS[token]
+            for token in Prompts(make_tokenizer(), DataConfig(train="", **settings)).encode({"prompt": prompt})
         ]
 
     assert words("a b") == words([{"role": "user", "content": "a b"}]) == ["user", "a", "b", "assistant"]
@@ -107,7 +108,7 @@ def test_text_and_chat_prompts_give_the_same_tokens():
 
 
 def test_long_prompts_are_found_and_one_that_the_template_refuses_is_named(tmp_path):
-    prompts, path = Prompts(make_tokenizer(), Data(train="")), tmp_path / "rows.jsonl"
+    prompts, path = Prompts(make_tokenizer(), DataConfig(train="")), tmp_path / "rows.jsonl"
     path.write_text("".join(json.dumps({"prompt": "a " * length}) + "\n" for length in (1, 38, 39, 500)))
     assert prompts.too_long(Dataset(str(path)), 40) == [2, 3]
     path.write_text(json.dumps({"prompt": [{"role": "robot", "content": "a"}]}))

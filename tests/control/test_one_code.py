@@ -98,7 +98,7 @@ def test_a_snapshot_stays_small_beside_an_environment_and_data(tmp_path, monkeyp
     files = {"reward.py": "def f():\n    import z.y.far", "z/y/far.py": "", "secret.env": "", "env/pyvenv.cfg": ""}
     files |= {"env/bin/tool.py": "", ".venv/site.py": ""} | {f"samples/s{n}.py": "" for n in range(50)}
     write(work := tmp_path / "work", files)
-    code = snapshot.Snapshot(str(tmp_path / "copy"))
+    code = snapshot.CodeSnapshot(str(tmp_path / "copy"))
     code.add([f"{work}/reward.py", "json", "pytest", "realsys.errors"])
     kept = {name for name in files if code.has(f"{work}/{name}")}
     assert kept == {"reward.py", "z/y/far.py", *(f"samples/s{n}.py" for n in (0, 1, 10, 11))}

@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from realsys.chat.messages import drops_role
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.config.file import load_config
 from realsys.data.checks import check_columns
 from realsys.data.dataset import Dataset, open_datasets
@@ -121,7 +121,7 @@ def test_parquet_keeps_its_types(saved):
 )
 def test_what_cannot_be_used_is_named(saved, name, content, words):
     with pytest.raises(ConfigError, match=words):
-        check_columns(saved(name, content), Data(train=""), [], own_workflows=False)
+        check_columns(saved(name, content), DataConfig(train=""), [], own_workflows=False)
 
 
 @pytest.mark.parametrize(("start", "size"), [(b"[", 1 << 30), (b"{", 8 << 30), (b"PAR1", 8 << 30)])
@@ -146,11 +146,11 @@ def test_a_role_is_refused_if_it_is_misspelt_or_the_template_drops_it(saved, rol
     tokenizer.chat_template = "{% for m in messages if m.role in ['user', 'ipython'] %}{{ m.content }}{% endfor %}"
     dataset = saved("a", lines([{"prompt": [{"role": role, "content": "a"}]}]))
     with pytest.raises(ConfigError, match=f"line 1.*{fault}") if fault else contextlib.nullcontext():
-        assert check_columns(dataset, Data(train=""), [], False, lambda role: drops_role(tokenizer, role))
+        assert check_columns(dataset, DataConfig(train=""), [], False, lambda role: drops_role(tokenizer, role))
 
 
 def words(row, **settings):
-    return " ".join(WORDS[token] for token in Prompts(make_tokenizer(), Data(train="", **settings)).encode(row))
+    return " ".join(WORDS[token] for token in Prompts(make_tokenizer(), DataConfig(train="", **settings)).encode(row))
 
 
 def test_text_and_chat_in_json_lines_and_parquet_give_the_same_tokens(saved):
@@ -173,9 +173,9 @@ def test_a_system_prompt_and_a_template_go_around_text_and_chat():
 def test_a_template_leaves_latex_and_json_alone():
     kept = r' \boxed{} \boxed{answer} \frac{a}{b} x^{n} x_{i} {"a": {"b": 1}} {1, 2}'
     row = {"question": "{answer}", "answer": 4}
-    assert worded(row, Data(train="", template="{question}" + kept + " {{a}}")) == "{answer}" + kept + " {a}"
+    assert worded(row, DataConfig(train="", template="{question}" + kept + " {{a}}")) == "{answer}" + kept + " {a}"
     with pytest.raises(ValueError, match="did you mean 'question'"):
-        worded(row, Data(train="", template="{qestion}"))
+        worded(row, DataConfig(train="", template="{qestion}"))
 
 
 def test_only_workflows_of_ones_own_do_without_prompt_and_reward(saved, tiny_model):
@@ -184,7 +184,7 @@ def test_only_workflows_of_ones_own_do_without_prompt_and_reward(saved, tiny_mod
     assert check_inputs(load_config(config | {"workflow": {"path": "agent", "args": {"command": "true"}}})).rows == {
         "train": 2
     }
-    prompts = Prompts(make_tokenizer(), Data(train=""))
+    prompts = Prompts(make_tokenizer(), DataConfig(train=""))
     assert (prompts.prompt(dataset[0]), prompts.too_long(dataset, 20)) == (None, [1])
     with pytest.raises(ConfigError, match="has no 'prompt'"):
         check_inputs(load_config(config | {"reward": {"path": "regex", "args": {"pattern": "a"}}}))
@@ -239,7 +239,7 @@ def test_a_folder_loads_through_datasets_with_subset_and_splits(tmp_path, monkey
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # or it would report the load to its makers
     folder = hub_layout(tmp_path / "sums")
-    found = open_datasets(Data(train=folder, eval=folder, subset="main"))
+    found = open_datasets(DataConfig(train=folder, eval=folder, subset="main"))
     assert [found[name][0]["question"] for name in ("train", "eval")] == ["train", "test"]
     with pytest.raises(ConfigError, match=r"tset.*'test'"):
         Dataset(folder, "main", "tset")

@@ -13,12 +13,12 @@ import transformers
 from PIL import Image
 
 from realsys import Conversation
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.data.checks import check_images
 from realsys.data.dataset import Dataset
 from realsys.data.prompts import Prompts
 from realsys.errors import ConfigError
-from realsys.rollout.episode import Kit
+from realsys.rollout.episode import WorkflowContext
 from support.chat import Scripted, assert_exact
 from support.serving import byte_tokenizer
 
@@ -50,7 +50,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prompts(folder):
-    return Prompts(transformers.AutoTokenizer.from_pretrained(folder), Data(train="/elsewhere/train.jsonl"), folder)
+    return Prompts(
+        transformers.AutoTokenizer.from_pretrained(folder), DataConfig(train="/elsewhere/train.jsonl"), folder
+    )
 
 
 @pytest.fixture
@@ -120,7 +122,7 @@ def test_images_that_cannot_be_used_are_named_and_no_url_is_fetched(folder, save
         dataset = saved(*({"prompt": "<image>", "image": each} for each in images))
         faults = r"(?s)4 of the 5.*line 2.*gone.png.*line 3.*none of PNG.*line 4.*no URL.*line 5.*2 images for the 1"
         with pytest.raises(ConfigError, match=faults):
-            check_images(dataset, Data(train=""), folder)
+            check_images(dataset, DataConfig(train=""), folder)
         with pytest.raises(BlockingIOError):
             listener.accept()
 
@@ -128,11 +130,11 @@ def test_images_that_cannot_be_used_are_named_and_no_url_is_fetched(folder, save
 def test_a_model_that_reads_no_images_does_not_drop_them_silently(tiny_model, saved):
     dataset = saved({"prompt": "a", "image": "red.png"})
     with pytest.raises(ConfigError, match=r"the model reads none.*image_key: false"):
-        check_images(dataset, Data(train=""), tiny_model)
-    check_images(dataset, Data(train="", image_key=False), tiny_model)
+        check_images(dataset, DataConfig(train=""), tiny_model)
+    check_images(dataset, DataConfig(train="", image_key=False), tiny_model)
     with pytest.raises(ConfigError, match="the model reads none"):
-        check_images(dataset, Data(train="", image_key="image"), tiny_model)
-    check_images(saved({"prompt": "a", "image": "python:3.11-slim"}), Data(train=""), tiny_model)
+        check_images(dataset, DataConfig(train="", image_key="image"), tiny_model)
+    check_images(saved({"prompt": "a", "image": "python:3.11-slim"}), DataConfig(train=""), tiny_model)
 
 
 @pytest.mark.slow
@@ -153,7 +155,7 @@ print(len(Prompts(tokenizer, Data(train=""), {model!r}).encode({row!r})), "torch
 
 def test_a_conversation_keeps_its_images_and_a_new_one_begins_a_sample(prompts):
     row, engine = {"prompt": "what?", "image": png("red")}, Scripted("a", "b", "c")
-    engine._given_kit = Kit(prompts.reader.processor.tokenizer, prompts)
+    engine._given_context = WorkflowContext(prompts.reader.processor.tokenizer, prompts)
     blue = {"type": "image_url", "image_url": {"url": base64.b64encode(png("blue")).decode()}}
 
     async def talk():

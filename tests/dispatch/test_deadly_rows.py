@@ -8,18 +8,18 @@ import pytest
 from realsys.dispatch.dispatcher import MAX_EXCUSED_FIRST_DEATHS, Dispatcher
 from realsys.dispatch.gate import Limits
 from realsys.dispatch.ledger import Ledger
-from realsys.dispatch.server_pool import Fleet
+from realsys.dispatch.server_pool import ServerPool
 
 FINISHED = {"outcome": "finished", "oldest": None, "failed_episodes": 0, "error": None}
 
 
 def make_dispatcher(limits, ledger):
-    fleet = Fleet()
-    fleet.enter(0)
-    fleet.add(1, "url", 100)
-    fleet.aim({"rollback": 0, "number": 0})
-    fleet.loaded(*fleet.next_loads(), 0.0)
-    return Dispatcher(limits, ledger, fleet, 0, "x")
+    server_pool = ServerPool()
+    server_pool.enter(0)
+    server_pool.add(1, "url", 100)
+    server_pool.aim({"rollback": 0, "number": 0})
+    server_pool.loaded(*server_pool.next_loads(), 0.0)
+    return Dispatcher(limits, ledger, server_pool, 0, "x")
 
 
 @pytest.mark.parametrize("seed", range(100))

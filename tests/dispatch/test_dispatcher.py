@@ -6,27 +6,27 @@ import pytest
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.gate import Limits, capacity
 from realsys.dispatch.ledger import Ledger
-from realsys.dispatch.server_pool import MAX_REFUSALS, Fleet
+from realsys.dispatch.server_pool import MAX_REFUSALS, ServerPool
 
 
 def report(outcome="finished", oldest=None):
     return {"outcome": outcome, "oldest": oldest, "failed_episodes": int(outcome == "failed"), "error": "why"}
 
 
-def update(fleet, number, rollback=0):
-    fleet.aim({"rollback": rollback, "number": number})
-    while wave := fleet.next_loads():
+def update(server_pool, number, rollback=0):
+    server_pool.aim({"rollback": rollback, "number": number})
+    while wave := server_pool.next_loads():
         for key in wave:
-            fleet.loaded(key, 0.0)
+            server_pool.loaded(key, 0.0)
 
 
 def make_fleet(servers=1, routing="least_load"):
-    fleet = Fleet(routing)
-    fleet.enter(0)
+    server_pool = ServerPool(routing)
+    server_pool.enter(0)
     for key in range(1, servers + 1):
-        fleet.add(key, f"url{key}", 100)
-    update(fleet, 0)
-    return fleet
+        server_pool.add(key, f"url{key}", 100)
+    update(server_pool, 0)
+    return server_pool
 
 
 def make_dispatcher(limits, rows=100, epochs=None, workers=("w",), **options):
@@ -63,14 +63,14 @@ def test_the_bound_holds_with_stragglers_and_none_is_dropped():
         dispatcher, ends, versions, trained, now = make_dispatcher(limits, 23, epochs=2), {}, {}, [], 0
         while True:
             for lease in dispatcher.lease():
-                ends[lease.id], versions[lease.id] = now + rng.lognormvariate(0, 2), dispatcher.fleet.version
+                ends[lease.id], versions[lease.id] = now + rng.lognormvariate(0, 2), dispatcher.server_pool.version
             assert len(ends) <= limits.window
             if batch := dispatcher.take(dispatcher.step + 1):
                 if not batch["groups"]:
                     break
                 assert all(batch["step"] - 1 - versions[g["id"]] <= limits.max_staleness for g in batch["groups"])
                 trained += [(group["epoch"], group["row"]) for group in batch["groups"]]
-                update(dispatcher.fleet, batch["step"])
+                update(dispatcher.server_pool, batch["step"])
             else:
                 now = ends.pop(first := min(ends, key=ends.get))
                 dispatcher.hand_in(first, report())
@@ -88,7 +88,7 @@ def test_three_slow_groups_of_the_first_six_are_waited_for_and_trained():
                 dispatcher.hand_in(lease.id, report())
         if batch := dispatcher.take(dispatcher.step + 1):
             trained |= {group["id"]: batch["step"] for group in batch["groups"]}
-            update(dispatcher.fleet, batch["step"])
+            update(dispatcher.server_pool, batch["step"])
         else:  # only once nothing else can happen
             dispatcher.hand_in(slow.pop(), report())
     assert set(list(versions)[:6]) <= trained.keys()
@@ -117,7 +117,7 @@ def test_handing_in_twice_and_asking_twice_count_once():
 
 def test_tokens_older_than_their_lease_are_not_accepted():
     dispatcher = make_dispatcher(Limits(1, 0))
-    update(dispatcher.fleet, 1)
+    update(dispatcher.server_pool, 1)
     dispatcher.hand_in(dispatcher.lease()[0].id, report(oldest=0))
     assert not any(lease.finished for lease in dispatcher.leases.values())
 
@@ -150,37 +150,37 @@ def test_routing(routing, expected):
 
 
 def test_a_version_arrives_in_waves_and_a_newcomer_serves_only_once_it_has_it():
-    fleet = make_fleet(4)
-    fleet.add(5, "url5", 100)
-    fleet.aim({"rollback": 0, "number": 1})
-    assert (fleet.next_loads(), fleet.next_loads()) == ([1, 2, 5], [])
-    assert 5 not in {fleet.route(0, {}) for _ in range(10)}
+    server_pool = make_fleet(4)
+    server_pool.add(5, "url5", 100)
+    server_pool.aim({"rollback": 0, "number": 1})
+    assert (server_pool.next_loads(), server_pool.next_loads()) == ([1, 2, 5], [])
+    assert 5 not in {server_pool.route(0, {}) for _ in range(10)}
     for key in (1, 2, 5):
-        fleet.loaded(key, key / 100)
-    assert {fleet.route(1, {}) for _ in range(10)} == {1, 2, 5}
-    assert (fleet.version, fleet.gap_at(1), fleet.next_loads()) == (0, None, [3, 4])
-    fleet.loaded(3, 0.0)
-    fleet.remove(4)
-    assert (fleet.version, fleet.gap_at(1)) == (1, 0.05)
+        server_pool.loaded(key, key / 100)
+    assert {server_pool.route(1, {}) for _ in range(10)} == {1, 2, 5}
+    assert (server_pool.version, server_pool.gap_at(1), server_pool.next_loads()) == (0, None, [3, 4])
+    server_pool.loaded(3, 0.0)
+    server_pool.remove(4)
+    assert (server_pool.version, server_pool.gap_at(1)) == (1, 0.05)
 
 
 def test_a_server_that_keeps_refusing_is_taken_out_of_rotation():
-    fleet = make_fleet(2)
-    fleet.aim({"rollback": 0, "number": 1})
-    while wave := fleet.next_loads():
-        fleet.refused(1) if wave == [1] else fleet.loaded(2, 0.0)
-    assert (fleet.version, fleet.all_refuse) == (1, False)
-    assert {fleet.route(0, {}) for _ in range(4)} == {2}
+    server_pool = make_fleet(2)
+    server_pool.aim({"rollback": 0, "number": 1})
+    while wave := server_pool.next_loads():
+        server_pool.refused(1) if wave == [1] else server_pool.loaded(2, 0.0)
+    assert (server_pool.version, server_pool.all_refuse) == (1, False)
+    assert {server_pool.route(0, {}) for _ in range(4)} == {2}
 
 
 def test_weights_of_an_abandoned_future_never_serve():
-    fleet = make_fleet()
-    update(fleet, 9)
-    fleet.enter(1)
-    update(fleet, 10)
-    assert (fleet.version, fleet.route(0, {})) == (None, None)
-    update(fleet, 5, rollback=1)
-    assert (fleet.version, fleet.route(5, {})) == (5, 1)
+    server_pool = make_fleet()
+    update(server_pool, 9)
+    server_pool.enter(1)
+    update(server_pool, 10)
+    assert (server_pool.version, server_pool.route(0, {})) == (None, None)
+    update(server_pool, 5, rollback=1)
+    assert (server_pool.version, server_pool.route(5, {})) == (5, 1)
 
 
 class PlainFleet:
@@ -264,7 +264,7 @@ class Comparison:
         self.rng = rng = random.Random(seed)
         self.limits = Limits(rng.randint(1, 6), rng.randint(0, 3), rng.choice([None, None, 7]))
         routing, self.refusing = rng.choice(["least_load", "least_load", "round_robin"]), rng.choice([0.1, 0.7])
-        self.fleet, self.plain = Fleet(routing), PlainFleet(routing)
+        self.server_pool, self.plain = ServerPool(routing), PlainFleet(routing)
         self.roll_back()
         for _ in range(rng.randint(1, 10)):
             self.add_server()
@@ -274,14 +274,14 @@ class Comparison:
         rare = [self.add_server, self.remove_server, self.drain, self.employ, self.lose, self.route, self.route]
         for event in self.rng.choices(usual * 25 + rare * 4 + [self.roll_back], k=500):
             event()
-            assert self.fleet.version == self.plain.version
-            assert self.fleet.gap_at(self.dispatcher.step) == self.plain.gap_at(self.dispatcher.step)
+            assert self.server_pool.version == self.plain.version
+            assert self.server_pool.gap_at(self.dispatcher.step) == self.plain.gap_at(self.dispatcher.step)
         needed = {lease.worker for lease in self.leases() + self.dispatcher._taken}
         needed |= {lease.server for lease in self.leases() if not lease.finished}
         assert set(filter(self.dispatcher.needs, [*"abcde", *range(1, 13)])) == needed
 
     def both(self, method, *args):
-        assert getattr(self.fleet, method)(*args) == getattr(self.plain, method)(*args)
+        assert getattr(self.server_pool, method)(*args) == getattr(self.plain, method)(*args)
 
     def leases(self):
         return list(self.dispatcher.leases.values())
@@ -291,7 +291,7 @@ class Comparison:
 
     def roll_back(self):
         self.both("enter", self.plain.rollback + 1)
-        self.dispatcher, self.turns = Dispatcher(self.limits, Ledger(1000), self.fleet, 0, "x"), []
+        self.dispatcher, self.turns = Dispatcher(self.limits, Ledger(1000), self.server_pool, 0, "x"), []
         self.employ()
         self.both("aim", {"rollback": self.plain.rollback, "number": 0})
 
@@ -315,25 +315,27 @@ class Comparison:
             self.both("refused", key) if refuses else self.both("loaded", key, self.rng.random())
 
     def employ(self):
-        self.staff = self.some("abcde", 5)
-        self.dispatcher.employ(self.staff)
+        self.rollout_pool = self.some("abcde", 5)
+        self.dispatcher.employ(self.rollout_pool)
 
     def lose(self):
         self.dispatcher.lose(worker := self.rng.choice("abcde"))
         self.dispatcher.ledger.suspects.clear()  # the plain rules blame no row
-        self.staff, self.turns = ([each for each in old if each != worker] for old in (self.staff, self.turns))
+        self.rollout_pool, self.turns = (
+            [each for each in old if each != worker] for old in (self.rollout_pool, self.turns)
+        )
 
     def lease(self):
         leases, version = self.leases(), self.plain.version
         running = sum(not lease.finished for lease in leases)
         accepted = self.dispatcher.step * self.limits.batch_size + len(leases) - running
-        can = version is not None and self.staff and self.plain.serving(version)
+        can = version is not None and self.rollout_pool and self.plain.serving(version)
         made = self.dispatcher.lease()
         assert len(made) == (capacity(self.limits, version, accepted, running) if can else 0)
         for lease in made:
             busy = collections.Counter(each.worker for each in leases if not each.finished)
             last_turn = {worker: turn for turn, worker in enumerate(self.turns)}
-            assert lease.worker == min(self.staff, key=lambda worker: (busy[worker], last_turn.get(worker, -1)))
+            assert lease.worker == min(self.rollout_pool, key=lambda worker: (busy[worker], last_turn.get(worker, -1)))
             assert lease.server == self.plain.route(version, leases)
             self.turns.append(lease.worker)
             leases.append(lease)

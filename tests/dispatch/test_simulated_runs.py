@@ -21,9 +21,9 @@ FAULTS = {
     "a snapshot forgets what is open": (ledger.Ledger, "snapshot", lambda *args: snapshot(*args) | {"waiting": []}),
     "a snapshot keeps what is trained": (ledger.Ledger, "snapshot", lambda self, trained: snapshot(self)),
     "a death is held against every row in the process": (failures.Suspect, "guilty", property(lambda x: x.deaths > 1)),
-    "any server will do": (server_pool.Fleet, "choose", lambda self, *args: next(iter(self.members), None)),
+    "any server will do": (server_pool.ServerPool, "choose", lambda self, *args: next(iter(self.members), None)),
     "any server will do after a failure": (
-        server_pool.Fleet,
+        server_pool.ServerPool,
         "route",
         lambda self, *args: next(iter(self.members), None),
     ),

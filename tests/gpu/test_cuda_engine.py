@@ -177,7 +177,7 @@ def test_the_probe_sees_a_fault_in_what_samples(fault, monkeypatch):
         elif fault:
             monkeypatch.setitem(STAND_INS, "realsys::paged_attention", forgetful)
         engine.swap(weights_of(new), 1)
-        assert fault != "stale graph" or check_probe(version, engine._replica.score(PROBE), torch.float32) < 1e-4
+        assert fault != "stale graph" or check_probe(version, engine._model_version.score(PROBE), torch.float32) < 1e-4
         found = engine.probe(PROBE)
     if fault:
         with pytest.raises(ProbeMismatch):

@@ -46,7 +46,9 @@ def fresh_trials():
 
 
 def make_trainer(folder, dtype, device, **settings):
-    settings = config.Trainer(**{"lr": 0.01, "micro_batch_tokens": 64, "activation_checkpointing": False} | settings)
+    settings = config.TrainerConfig(
+        **{"lr": 0.01, "micro_batch_tokens": 64, "activation_checkpointing": False} | settings
+    )
     torch.manual_seed(0)
     return Trainer(Policy(str(folder), dtype, device, settings), settings, TEMPERATURE, BUDGET)
 

@@ -8,11 +8,11 @@ import pytest
 
 from realsys.config import RunConfig
 from realsys.config.devices import plan_devices
-from realsys.dispatch.broadcast_tree import FAN_OUT, Feed
+from realsys.dispatch.broadcast_tree import FAN_OUT, BroadcastTree
 from realsys.errors import ConfigError
 from realsys.launch.placement import Demand
 from realsys.launch.ray_cluster import check_fit
-from realsys.training.balance import deal
+from realsys.training.balance import assign_to_ranks
 
 
 def test_within_a_minibatch_no_two_ranks_differ_by_more_than_a_group():
@@ -20,7 +20,7 @@ def test_within_a_minibatch_no_two_ranks_differ_by_more_than_a_group():
     for _ in range(300):
         tokens = [round(rng.lognormvariate(5, 1)) * (rng.random() < 0.8) for _ in range(rng.randint(1, 40))]
         minibatches, ranks = rng.randint(1, 4), rng.randint(1, 8)
-        pairs = list(zip(tokens, deal(tokens, minibatches, ranks), strict=True))
+        pairs = list(zip(tokens, assign_to_ranks(tokens, minibatches, ranks), strict=True))
         for part in filter(None, (pairs[first::minibatches] for first in range(minibatches))):
             loads = [sum(size for size, owner in part if owner == rank) for rank in range(ranks)]
             assert max(loads) - min(loads) <= max(size for size, _ in part)
@@ -28,7 +28,7 @@ def test_within_a_minibatch_no_two_ranks_differ_by_more_than_a_group():
 
 def test_every_server_is_fed_by_a_holder_whatever_fails_and_the_trainer_sends_few():
     for seed in range(100):
-        rng, feed, count = random.Random(seed), Feed({}), random.Random(seed).choice([1, 5, 1000])
+        rng, feed, count = random.Random(seed), BroadcastTree({}), random.Random(seed).choice([1, 5, 1000])
         members, holders, sent, rounds, trouble = set(range(1, count + 1)), {None}, 0, 0, 0.1 * (seed % 2)
         feed.waiting.extend(members)
         while loads := list(feed.ready(members)):

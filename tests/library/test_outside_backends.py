@@ -13,7 +13,7 @@ from realsys.clients.connection import Connections
 from realsys.clients.llm_client import BACKENDS
 from realsys.serving.api.answers import DONE, encode, event_stream
 from realsys.serving.api.http import HttpServer, bind
-from realsys.serving.backends.proxy import Relay
+from realsys.serving.backends.proxy import GenerateProxy
 from support.serving import Served, ask, beside
 from support.tiny import make_model, make_tokenizer, save_model
 
@@ -81,7 +81,7 @@ def relayed(backend, url, tokenizer):
     """A client as a run's rollout worker has it."""
     http, connections = HttpServer(bind("127.0.0.1", 0, None), None), Connections(None)
     try:
-        relay = Relay(BACKENDS[backend](url, connections, 60), tokenizer, pytest.fail)
+        relay = GenerateProxy(BACKENDS[backend](url, connections, 60), tokenizer, pytest.fail)
         relay.serving = True
 
         async def nothing(request):

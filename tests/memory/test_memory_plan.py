@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from realsys.cli import main
-from realsys.config import Job, Server
+from realsys.config import Job, ServerConfig
 from realsys.config.devices import SERVER, TRAINER, plan_devices
 from realsys.config.file import load_config
 from realsys.config.plan import TrainerPlan
@@ -23,7 +23,7 @@ from realsys.launch import hardware
 from realsys.launch.hardware import Host, Memory
 from realsys.memory import estimate
 from realsys.memory.entry_points import plan_in_worker, plan_run, plan_server
-from realsys.memory.estimate import Device, Settings, Survey, need, usable_cache
+from realsys.memory.estimate import Device, PlannedSettings, Survey, need, usable_cache
 from realsys.memory.planner import make_plan
 from realsys.memory.report import as_override, checked_plan
 from realsys.memory.workload import run_workload
@@ -34,7 +34,7 @@ from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.folder.run_folder import RunFolder
 from realsys.runs.preflight import check_inputs
 from realsys.serving.api.http import HttpServer, bind
-from realsys.serving.backends.builtin import Inside
+from realsys.serving.backends.builtin import BuiltinBackend
 from realsys.serving.engine.scheduler import PREFILL_TOKENS
 from realsys.training import logprobs
 from support.control import until
@@ -115,7 +115,7 @@ def test_a_plan_obeys_the_user_keeps_the_context_and_wastes_neither_time_nor_mem
 
         def fits(pass_tokens, checkpointing, cache, work=work, outcome=outcome, devices=devices):
             chosen = TrainerPlan(micro_batch_tokens=pass_tokens, activation_checkpointing=checkpointing)
-            return all(need(work, each, Settings(chosen, outcome.longest, cache)).spare >= 0 for each in devices)
+            return all(need(work, each, PlannedSettings(chosen, outcome.longest, cache)).spare >= 0 for each in devices)
 
         if trainer.activation_checkpointing and work.trainer.activation_checkpointing is None:
             assert not fits(work.trainer.micro_batch_tokens or 2048, False, server.kv_cache_tokens)
@@ -283,7 +283,7 @@ def test_serve_starts_without_room_for_an_update_and_says_so(monkeypatch):
     monkeypatch.setattr("realsys.memory.entry_points.outline", lambda folder: LARGE)
     for gb, warns in ((80, False), (24, True)):
         monkeypatch.setattr("realsys.memory.entry_points.own_memory", lambda index, gb=gb: (gpu(gb), True))
-        decision = plan_server("", "auto", Server(), as_override)
+        decision = plan_server("", "auto", ServerConfig(), as_override)
         assert decision.plan.server.context == LARGE.context and 0 <= decision.needs[0].spare < 1e6
         assert ("updates are off" in "".join(decision.warning)) == bool(decision.update_refusal) == warns
 
@@ -298,7 +298,7 @@ def test_a_server_stages_one_version_at_a_time(tmp_path, tiny_model):
     run = load_config(write_task(tmp_path, tiny_model, server={"kv_cache_tokens": 128}))
     job = Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
     with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http, contextlib.ExitStack() as owned:
-        server = Inside(job, 0, http, lambda: None, receive, owned)
+        server = BuiltinBackend(job, 0, http, lambda: None, receive, owned)
         probe = {"probe_ids": [1, 2, 3], "probe_logprobs": server.engine.probe([1, 2, 3])}
         replies = [server.load({"number": number, **probe}) for number in (1, 2, 3)]
         server._reader.submit(int).result(60)  # all that was started has been received

@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from realsys.config import Reward, RunConfig
+from realsys.config import RewardConfig, RunConfig
 from realsys.errors import ConfigError
 from realsys.rewards.builtin import ExactMatch, Math, Regex
 from realsys.rewards.loader import load_reward
 from realsys.rollout.episode import Episode, Sample
-from realsys.rollout.scoring import RewardPool, needed_columns
+from realsys.rollout.scoring import GroupScorer, needed_columns
 from support.control import alive, until
 
 SOURCE = """
@@ -74,7 +74,7 @@ def scored(tmp_path):
         async def main():
             rollout = {"reward_processes": 1, "reward_timeout": timeout}
             settings = {"run_dir": str(tmp_path), "rollout": rollout, "trainer": {"epochs": 2, "batch_size": 5}}
-            pool = RewardPool(RunConfig(model="m", data={"train": "t"}, reward=reward, **settings), rows=30)
+            pool = GroupScorer(RunConfig(model="m", data={"train": "t"}, reward=reward, **settings), rows=30)
             try:
                 found = await asyncio.gather(*(score(pool, row) for row in rows))
                 then()
@@ -205,7 +205,9 @@ def test_a_rewards_settings_are_checked(source, path, args, words):
 
 
 def test_the_columns_that_rewards_need_are_known_beforehand(source):
-    needs = needed_columns([Reward(path=f"{source}:compute_score"), Reward(path="math", args={"column": "a.b"})])
+    needs = needed_columns(
+        [RewardConfig(path=f"{source}:compute_score"), RewardConfig(path="math", args={"column": "a.b"})]
+    )
     assert [(taker, columns[0]) for taker, columns in needs] == [
         ("the reward compute_score", "reward_model.ground_truth"),
         ("the reward math", "a.b"),

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from realsys.config import Reward, RunConfig
-from realsys.rollout.episode import Engine, Episode, Sample
+from realsys.config import RewardConfig, RunConfig
+from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 from realsys.rollout.group import run_group
-from realsys.rollout.scoring import RewardPool
+from realsys.rollout.scoring import GroupScorer
 from support.control import alive, until
 
 SOURCE = """
@@ -44,9 +44,9 @@ def with_pool(tmp_path):
 
     def run(weights, action, timeout=60):
         async def main():
-            rewards = [Reward(path=f"{tmp_path}/r.py:{name}", weight=weight) for name, weight in weights.items()]
+            rewards = [RewardConfig(path=f"{tmp_path}/r.py:{name}", weight=weight) for name, weight in weights.items()]
             limits = {"reward_processes": 1, "reward_timeout": timeout}
-            pool = RewardPool(
+            pool = GroupScorer(
                 RunConfig(model="m", data={"train": "t", "prompt_key": "q"}, reward=rewards, rollout=limits)
             )
             try:
@@ -119,7 +119,7 @@ def test_an_episode_that_raises_is_left_out_of_its_group(with_pool):
         async def arun_episode(self, engine, data):
             return episode(6 // engine.divisor) if engine.divisor is not None else None
 
-    engines = [Engine() for _ in range(4)]
+    engines = [WorkflowEngine() for _ in range(4)]
     for engine, divisor in zip(engines, [1, 0, None, 2], strict=True):
         engine.divisor = divisor
     group = with_pool({"length": 1}, lambda pool: run_group(Workflow(), pool, {"q": "hi"}, engines))

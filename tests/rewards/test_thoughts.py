@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from realsys.chat.thoughts import TAGS, ThoughtReader
-from realsys.rewards.adapters import Answer, BuiltinForm, Task
+from realsys.rewards.adapters import BuiltinAdapter, Completion, Task
 from realsys.rewards.builtin import ExactMatch, Math, Regex
 from realsys.rollout.episode import Sample
 
@@ -63,8 +63,8 @@ def test_tags_that_only_the_ids_show(prompt, turns, reward):
     ids = [token for piece in pieces for token in piece]
     mask = [1 - n % 2 for n, piece in enumerate(pieces) for _ in piece]
     found = ThoughtReader(tokenizer).read(Sample(tokenizer.encode(prompt), ids, mask, [], [], "stop"))
-    answer = Answer(tokenizer.decode(pieces[-1], skip_special_tokens=True), None, [], ids, "stop", *found)
-    (call,) = BuiltinForm("math", Math()).calls(Task({"answer": 12}, prompt, [answer], {}))
+    answer = Completion(tokenizer.decode(pieces[-1], skip_special_tokens=True), None, [], ids, "stop", *found)
+    (call,) = BuiltinAdapter("math", Math()).calls(Task({"answer": 12}, prompt, [answer], {}))
     assert call() == reward
 
 

@@ -11,7 +11,7 @@ import realsys
 from realsys.cli import main
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
-from realsys.config import Evaluation
+from realsys.config import EvalConfig
 from realsys.config.file import load_config
 from realsys.rollout.eval_metrics import evaluation_metrics, missed, pass_at
 from realsys.rollout.runner import Runner
@@ -41,7 +41,7 @@ def test_a_failed_episode_is_a_miss_and_only_none_is_left_out():
 
     answers = [scored(0, 0.7 + 0.1 + 0.2 - 1e-12), *missed(0, 1, "why"), scored(1, -3), scored(1, 0)]
     answers += [*missed(2, 2, "why"), {"row": 3, "reward": None}, {"row": 3, "reward": None}]
-    metrics = evaluation_metrics(answers, Evaluation(samples=2, temperature=1))
+    metrics = evaluation_metrics(answers, EvalConfig(samples=2, temperature=1))
     expected = {"reward": (1 - 3 + 0 - 3 * 3) / 6, "rewards/a/mean": 1, "pass@1": 0.5 / 3, "pass@2": 1 / 3}
     assert {name: metrics[f"eval/{name}"] for name in expected} == pytest.approx(expected)
     assert (metrics["eval/failed"], metrics["eval/unscored"]) == (3, 2)
@@ -55,7 +55,7 @@ def test_no_failure_makes_a_figure_better(seed):
     ]
     answers = [each | {"metrics": {"rewards/a/mean": each["reward"]}} for each in answers]
     broken = answers[:1] + [missed(x["row"], 1, "why")[0] if rng.random() < 0.5 else x for x in answers[1:]]
-    before, after = (evaluation_metrics(each, Evaluation(samples=4, temperature=1)) for each in (answers, broken))
+    before, after = (evaluation_metrics(each, EvalConfig(samples=4, temperature=1)) for each in (answers, broken))
     assert all(
         after[f"eval/{name}"] <= before[f"eval/{name}"] for name in ("reward", "rewards/a/mean", "pass@1", "pass@4")
     )

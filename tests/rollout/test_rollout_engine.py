@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from realsys import Episode, LLMRequest, RealsysError, RolloutEngine, Sample, make_client
-from realsys.rollout.buffer import Backlog
+from realsys.rollout.buffer import RolloutBuffer
 from realsys.rollout.group import Group
 from support.control import until
 from support.serving import agree
@@ -184,7 +184,7 @@ def test_destroy_ends_the_requests(engine, server):
 def test_however_groups_are_taken_none_is_too_old_lost_or_taken_twice(seed):
     rng = random.Random(seed)
     size, staleness, regular = rng.randint(1, 4), rng.randint(0, 3), seed % 2
-    backlog, running, taken, starts = Backlog(size, staleness, rng.randint(1, 12)), [], [], 0
+    backlog, running, taken, starts = RolloutBuffer(size, staleness, rng.randint(1, 12)), [], [], 0
     for number in range(24 * size):
         backlog.add(number, None)
     while len(taken) < 24 * size:

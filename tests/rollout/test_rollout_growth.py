@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from realsys import Conversation, Episode, LLMResponse, Sample, Sampling
-from realsys.rollout.buffer import Backlog
+from realsys.rollout.buffer import RolloutBuffer
 from realsys.rollout.group import Group
 from realsys.rollout.shaping import shaped_spans
 from support.chat import Scripted, assert_exact
@@ -70,7 +70,7 @@ def test_waiting_for_a_batch_costs_the_same_for_each_group(max_staleness):
         raise AssertionError("no batch was taken")
 
     def work(size):
-        backlog = Backlog(size, max_staleness, 10_000)
+        backlog = RolloutBuffer(size, max_staleness, 10_000)
         for row in range(backlog.window):
             backlog.add(row, None)
         return lines_run(fill, backlog)

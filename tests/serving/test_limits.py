@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from realsys import limits
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.config.file import load_config
 from realsys.data import images
 from realsys.data.checks import check_columns
@@ -53,10 +53,10 @@ def test_a_dataset_s_huge_and_deep_rows_are_named(tmp_path, tiny_model, monkeypa
     rows += ['{"prompt": "a", "x": ' + "[" * depth + "]" * depth + "}" for depth in (99, 100, 100_000)]
     (path := tmp_path / "rows.jsonl").write_text("\n".join(rows))
     with pytest.raises(ConfigError, match=r"(?s)3 of the 6.*row 2.*16 MiB.*row 4\) is nested.*row 5\) is nested"):
-        check_columns(Dataset(str(path)), Data(train=""), [], False)
+        check_columns(Dataset(str(path)), DataConfig(train=""), [], False)
     path.write_text("\n".join(rows[:2]))
     sizes = measured(monkeypatch, tokenizer := byte_tokenizer(), "encode")
-    assert Prompts(tokenizer, Data(train="")).too_long(Dataset(str(path)), 1000) == [1]
+    assert Prompts(tokenizer, DataConfig(train="")).too_long(Dataset(str(path)), 1000) == [1]
     assert 0 < sum(sizes) < 2 * limits.PIECE_CHARACTERS
     run = load_config(
         write_task(tmp_path, tiny_model),

@@ -11,13 +11,13 @@ import pytest
 import torch
 from PIL import Image
 
-from realsys.config.training import Lora
+from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, RealsysError
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
 from realsys.models.vision import ImageReader
 from realsys.serving.engine import Engine
-from realsys.serving.engine.parallel import Ranks
+from realsys.serving.engine.parallel import TensorParallelRanks
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import PARTS
 from realsys.serving.engine.split import Split
@@ -31,9 +31,9 @@ CPU, slow = torch.device("cpu"), pytest.mark.slow
 def engines(folder, lora=None):
     models = [load_model(folder, torch.float32, CPU) for _ in range(2)]
     for model in models if lora else ():
-        Adapter(model, Lora(**lora), True)
+        Adapter(model, LoraConfig(**lora), True)
     recipe = {"folder": folder, "lora": lora, "freeze_vision": True}
-    with contextlib.closing(Ranks(models[1], 2, CPU, 0, recipe)) as ranks:
+    with contextlib.closing(TensorParallelRanks(models[1], 2, CPU, 0, recipe)) as ranks:
         yield Engine(models[0], kv_cache_tokens=256), Engine(models[1], kv_cache_tokens=256, ranks=ranks), ranks
 
 
@@ -50,7 +50,7 @@ def eventful(engine, prompts, versions):
     while engine.busy:
         engine.step()
     logprobs = [value for each in sequences for value in each.logprobs]
-    return [(each.output, each.versions) for each in sequences], logprobs + engine._replica.score([4, 5, 6, 7, 8])
+    return [(each.output, each.versions) for each in sequences], logprobs + engine._model_version.score([4, 5, 6, 7, 8])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
         (tokens, logprobs), (our_tokens, ours) = (eventful(each, prompts, noisy) for each in (alone, parallel))
         assert our_tokens == tokens and ours == pytest.approx(logprobs, abs=1e-4)
         assert {0, 1, 2} == {version for _, versions in tokens for version in versions}
-        held = [sum(x.numel() for x in each._replica.model.parameters()) for each in (alone, parallel)]
+        held = [sum(x.numel() for x in each._model_version.model.parameters()) for each in (alone, parallel)]
         assert held[1] < held[0]
         ranks.watch((woken := threading.Event()).set)
         ranks.check()
@@ -81,7 +81,7 @@ def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
         with pytest.raises(RealsysError, match="rank 1 was killed by signal 9"):
             ranks.check()
         with pytest.raises(RealsysError, match="ranks can't go on"):
-            parallel._replica.score([4, 5, 6])
+            parallel._model_version.score([4, 5, 6])
 
 
 def test_a_model_that_cannot_be_divided_is_refused():

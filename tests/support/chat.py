@@ -8,9 +8,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from realsys import LLMResponse, Sampling
-from realsys.config import Data
+from realsys.config import DataConfig
 from realsys.data.prompts import Prompts
-from realsys.rollout.episode import Engine, Kit
+from realsys.rollout.episode import WorkflowContext, WorkflowEngine
 
 # As Qwen3's does, it drops the thoughts of earlier turns.
 REWRITING = (
@@ -28,12 +28,15 @@ def merging_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>", chat_template=REWRITING)
 
 
-class Scripted(Engine):
+class Scripted(WorkflowEngine):
     """Each answer is spelt a letter a token. One that is an exception is raised."""
 
     def __init__(self, *answers, context=10_000, delay=0, **sampling):
         tokenizer = merging_tokenizer()
-        self.gconfig, self._given_kit = Sampling(**sampling), Kit(tokenizer, Prompts(tokenizer, Data(train="")))
+        self.gconfig, self._given_context = (
+            Sampling(**sampling),
+            WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train=""))),
+        )
         self._answers, self._context, self._delay = list(answers), context, delay
         self.requests, self.responses = [], []
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from realsys.distributed import ALONE, form
-from realsys.training.balance import deal
+from realsys.distributed import SINGLE_PROCESS, init_process_groups
+from realsys.training.balance import assign_to_ranks
 from realsys.training.checkpoint import gather_tensors, load_state, save_tensors
 from realsys.training.metrics import batch_metrics, rollout_lines
 from realsys.weights.transports.process_group import reach_store
@@ -14,17 +14,17 @@ from support.tiny import make_tokenizer
 from support.training import DEVICE, make_trainer, step
 
 
-def train(model, groups, settings, saved=None, save=None, team=ALONE):
+def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_PROCESS):
     """What two steps leave. The second has a gradient for every weight of an adapter or a critic."""
     torch.manual_seed(0)
-    trainer = make_trainer(model, saved=saved, team=team, **settings)
+    trainer = make_trainer(model, saved=saved, process_group=process_group, **settings)
     if saved:
         load_state(trainer, saved)
-    owners = deal([len(group) ** 3 for group in groups], settings.get("minibatches", 1), team.size)
-    numbers = [number for number, owner in enumerate(owners) if owner == team.rank]
+    owners = assign_to_ranks([len(group) ** 3 for group in groups], settings.get("minibatches", 1), process_group.size)
+    numbers = [number for number, owner in enumerate(owners) if owner == process_group.rank]
     mine, places = [groups[number] for number in numbers], [{"row": number, "epoch": 0} for number in numbers]
     for _ in range(2):
-        metrics = step(trainer, mine, 1.0, numbers) | batch_metrics(2, mine, team)
+        metrics = step(trainer, mine, 1.0, numbers) | batch_metrics(2, mine, process_group)
         trainer.policy.score([4, 5, 6])
     gradients = {
         f"{type(network).__name__}/{name}": network.shards.whole(name, each.grad)
@@ -32,17 +32,19 @@ def train(model, groups, settings, saved=None, save=None, team=ALONE):
         for name, each in network.trained.items()
     }
     weights = {name: each.detach().cpu() for name, each in trainer.policy.weights.items()}
-    if save and (gathered := gather_tensors(trainer)) and not team.rank:
+    if save and (gathered := gather_tensors(trainer)) and not process_group.rank:
         save_tensors(trainer, make_tokenizer(), str(model), save, None, gathered)
-    lines = rollout_lines(places, mine, 4000, team, numbers)
+    lines = rollout_lines(places, mine, 4000, process_group, numbers)
     return {"gradients": gradients, "weights": weights, "metrics": metrics, "lines": lines}
 
 
 if __name__ == "__main__":
     folder, (port, rank, size) = Path(sys.argv[1]), map(int, sys.argv[2:])
-    team, _ = form(reach_store("127.0.0.1", port, size, 60), rank, size, "127.0.0.1", DEVICE, 60)
+    process_group, _ = init_process_groups(
+        reach_store("127.0.0.1", port, size, 60), rank, size, "127.0.0.1", DEVICE, 60
+    )
     cases = torch.load(folder / "cases.pt", weights_only=False)
-    results = {name: train(**case, team=team) for name, case in cases.items()}
+    results = {name: train(**case, process_group=process_group) for name, case in cases.items()}
     if not rank:
         torch.save(results, folder / "results.pt")
-    team.collect(None)
+    process_group.all_gather(None)

@@ -12,7 +12,7 @@ import sys
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.gate import Limits
 from realsys.dispatch.ledger import Ledger
-from realsys.dispatch.server_pool import Fleet
+from realsys.dispatch.server_pool import ServerPool
 
 FAULTY_EVENTS = 1500  # after that the world is calm, and the run has to finish
 MAX_EVENTS = 30_000
@@ -65,33 +65,33 @@ class World:
     # The manager.
 
     def new_manager(self):
-        self.fleet, self.known = Fleet(self.rng.choice(["least_load", "round_robin"])), []
+        self.server_pool, self.known = ServerPool(self.rng.choice(["least_load", "round_robin"])), []
         for key in self.servers:
-            self.later(self.enlist, self.fleet, key)
+            self.later(self.enlist, self.server_pool, key)
         for key in self.workers:
-            self.later(self.enlist, self.fleet, key)
+            self.later(self.enlist, self.server_pool, key)
         self.open()
 
-    def enlist(self, fleet, key):
-        if fleet is self.fleet and key in self.servers:
-            fleet.add(key, str(key), 100)
-        elif fleet is self.fleet and key in self.workers and key not in self.known:
+    def enlist(self, server_pool, key):
+        if server_pool is self.server_pool and key in self.servers:
+            server_pool.add(key, str(key), 100)
+        elif server_pool is self.server_pool and key in self.workers and key not in self.known:
             self.known.append(key)
 
     def open(self):
         saved = self.history[-1]["ledger"] if self.history else None
         ledger = Ledger(self.rows, epochs=self.epochs, seed=self.seed, skipped=self.skipped, saved=saved)
-        self.fleet.enter(self.rollback)
-        self.dispatcher = Dispatcher(self.limits, ledger, self.fleet, len(self.history), str(next(self.numbers)))
+        self.server_pool.enter(self.rollback)
+        self.dispatcher = Dispatcher(self.limits, ledger, self.server_pool, len(self.history), str(next(self.numbers)))
         self.training = False
         for held in self.workers.values():
             held.clear()
-        self.send(self.fleet.aim, {"rollback": self.rollback, "number": len(self.history)})
+        self.send(self.server_pool.aim, {"rollback": self.rollback, "number": len(self.history)})
 
     def decide(self):
-        dispatcher, fleet = self.dispatcher, self.fleet
-        for key in fleet.next_loads():
-            self.later(self.load, fleet, key, fleet.target)
+        dispatcher, server_pool = self.dispatcher, self.server_pool
+        for key in server_pool.next_loads():
+            self.later(self.load, server_pool, key, server_pool.target)
         if not self.training and (batch := dispatcher.take(len(self.history) + 1)):
             self.training = True
             self.later(self.train, dispatcher, batch)
@@ -104,12 +104,16 @@ class World:
 
     # Servers, rollout workers and the trainer.
 
-    def load(self, fleet, key, version):
-        if key in self.servers and fleet is self.fleet:
+    def load(self, server_pool, key, version):
+        if key in self.servers and server_pool is self.server_pool:
             if self.unlucky():
-                return self.later(fleet.refused, key) if fleet.members[key].refusals < 2 else self.kill_server(key)
+                return (
+                    self.later(server_pool.refused, key)
+                    if server_pool.members[key].refusals < 2
+                    else self.kill_server(key)
+                )
             self.servers[key] = (version["rollback"], version["number"])
-            self.later(fleet.loaded, key, 0.0, mean=-3)
+            self.later(server_pool.loaded, key, 0.0, mean=-3)
 
     def generate(self, dispatcher, lease, server):
         tokens = self.workers.get(lease.worker, {}).get(lease.id)
@@ -148,19 +152,19 @@ class World:
         self.history.append(batch)
         if step % 3 == 0:
             self.checkpoint = list(self.history)
-        self.send(self.fleet.aim, {"rollback": self.rollback, "number": step})
+        self.send(self.server_pool.aim, {"rollback": self.rollback, "number": step})
 
     def kill_server(self, key=None):
         del self.servers[key := key or self.rng.choice(list(self.servers))]
-        self.later(self.fleet.remove, key)
+        self.later(self.server_pool.remove, key)
         self.servers[new := next(self.numbers)] = None
-        self.later(self.enlist, self.fleet, new, mean=1)
+        self.later(self.enlist, self.server_pool, new, mean=1)
 
     def kill_worker(self, key=None):
         del self.workers[key := key or self.rng.choice(list(self.workers))]
         self.later(self.notice_loss, key)
         self.workers[new := next(self.numbers)] = {}
-        self.later(self.enlist, self.fleet, new)
+        self.later(self.enlist, self.server_pool, new)
 
     def notice_loss(self, key):
         self.known = [worker for worker in self.known if worker != key]

@@ -5,7 +5,7 @@ import random
 import torch
 
 from realsys import config
-from realsys.distributed import ALONE
+from realsys.distributed import SINGLE_PROCESS
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
 from realsys.rollout.episode import Episode, Sample
@@ -19,15 +19,15 @@ TEMPERATURE = 0.7
 BUDGET = 10
 
 
-def make_trainer(folder, dtype=torch.float32, saved=None, team=ALONE, **settings):
-    settings = config.Trainer(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
-    return Trainer(Policy(str(folder), dtype, DEVICE, settings, saved, team), settings, TEMPERATURE, BUDGET)
+def make_trainer(folder, dtype=torch.float32, saved=None, process_group=SINGLE_PROCESS, **settings):
+    settings = config.TrainerConfig(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
+    return Trainer(Policy(str(folder), dtype, DEVICE, settings, saved, process_group), settings, TEMPERATURE, BUDGET)
 
 
 def make_engine(folder, dtype=torch.float32, lora=None, freeze_vision=True):
     model = load_model(str(folder), dtype, DEVICE)
     if lora is not None:
-        Adapter(model, config.training.Lora(**lora), freeze_vision)
+        Adapter(model, config.training.LoraConfig(**lora), freeze_vision)
     return Engine(model, kv_cache_tokens=2048)
 
 

@@ -308,7 +308,7 @@ def test_a_run_may_turn_to_ppo_and_back(folders, tmp_path):
 def test_a_schedule_warms_up_and_then_decays_as_transformers_does(schedule):
     import transformers
 
-    settings = config.Trainer(epochs=2, batch_size=4, lr_schedule=schedule, warmup_steps=4)
+    settings = config.TrainerConfig(epochs=2, batch_size=4, lr_schedule=schedule, warmup_steps=4)
     assert settings.last_step(41) == 21
     assert settings.last_step(41, 34) == 12
     assert settings.model_copy(update={"steps": 7}).last_step(41) == 7
@@ -328,8 +328,8 @@ def test_the_schedule_scales_the_update(folders):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_resolved_config_means_the_same_again(algorithm):
     for given in ({}, {"loss": "mine:loss"}, {"clip_high": None, "lora": True}):
-        settings = config.Trainer(algorithm=algorithm, **given)
-        assert config.Trainer(**settings.model_dump(mode="json")) == settings
+        settings = config.TrainerConfig(algorithm=algorithm, **given)
+        assert config.TrainerConfig(**settings.model_dump(mode="json")) == settings
     assert settings.clip_high is None
 
 
@@ -350,4 +350,4 @@ def test_a_resolved_config_means_the_same_again(algorithm):
 )
 def test_a_key_that_does_not_apply_is_refused(settings, words):
     with pytest.raises(ConfigError, match=words):
-        validate(config.Trainer, settings)
+        validate(config.TrainerConfig, settings)

@@ -16,7 +16,7 @@ from realsys.models.lora import Adapter
 from realsys.runs.folder.checkpoints import Checkpoints
 from realsys.runs.folder.run_folder import RunFolder
 from realsys.serving.api.http import HttpServer, bind
-from realsys.serving.backends.builtin import Inside
+from realsys.serving.backends.builtin import BuiltinBackend
 from realsys.serving.engine.sequence import Sequence
 from realsys.training.checkpoint import add_merged, save_tensors
 from realsys.training.policy import Policy
@@ -52,9 +52,9 @@ def test_the_server_and_all_that_is_saved_follow_the_adapter(tmp_path, architect
     for _ in range(2):  # the adapter alone, and then merged
         assert trained == scores(transformers.AutoModelForCausalLM.from_pretrained(saved, attn_implementation="eager"))
         add_merged(policy, saved)
-    assert Policy(source, torch.float32, DEVICE, config.Trainer(lora=LORA), saved).score(IDS) == trained
+    assert Policy(source, torch.float32, DEVICE, config.TrainerConfig(lora=LORA), saved).score(IDS) == trained
 
-    exporter = Adapter(make_model(architecture), config.training.Lora(**LORA), True)
+    exporter = Adapter(make_model(architecture), config.training.LoraConfig(**LORA), True)
     for _ in range(2):  # an outside server's second version must not hold the first one's changes too
         base.load_state_dict(exporter.merged(policy.weights), strict=False)
     assert trained == scores(base)
@@ -70,7 +70,7 @@ def test_the_base_stays_in_bfloat16_and_is_the_reference(tiny_model):
     assert all(each.grad is None for each in frozen)
     assert {label.rpartition("/")[0] for label in trainer.optimizer.state()} == policy.weights.keys()
     generate(engine := make_engine(tiny_model, torch.bfloat16, LORA), policy, [])
-    assert engine._replica.score(IDS) == pytest.approx(policy.score(IDS), abs=0.05)
+    assert engine._model_version.score(IDS) == pytest.approx(policy.score(IDS), abs=0.05)
 
 
 def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
@@ -80,11 +80,13 @@ def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
     probe = {"probe_ids": IDS, "probe_logprobs": trainer.policy.score(IDS)}
     with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http:
         job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
-        server = Inside(job, -1, http, lambda: None, read_file, contextlib.ExitStack())  # on the trainer's device
-        assert server.engine._replica.score(IDS) == scores(
+        server = BuiltinBackend(
+            job, -1, http, lambda: None, read_file, contextlib.ExitStack()
+        )  # on the trainer's device
+        assert server.engine._model_version.score(IDS) == scores(
             transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
         )
-        assert server.engine._replica.score(IDS) != pytest.approx(probe["probe_logprobs"], abs=0.01)
+        assert server.engine._model_version.score(IDS) != pytest.approx(probe["probe_logprobs"], abs=0.01)
         gap = server.load({"number": 1, "path": path, "checksums": checksums, **probe})
         until(lambda: server.poll() or gap.done())
     assert gap.result(0) < 1e-4 and all("lora_" in name for name in load_file(path))

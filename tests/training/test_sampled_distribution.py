@@ -151,7 +151,7 @@ def reference(folder, episodes, sampling):
 
 
 def train(folder, episodes, device=CPU, **settings):
-    settings = config.Trainer(advantage="dr_grpo", max_grad_norm=1e9, **settings)
+    settings = config.TrainerConfig(advantage="dr_grpo", max_grad_norm=1e9, **settings)
     trainer = Trainer(Policy(folder, torch.float32, device, settings), settings, TEMPERATURE)
     return step(trainer, [episodes]), gradient(trainer.policy)
 

@@ -223,7 +223,7 @@ def test_logprobs_from_whole_logits_take_one_more_copy_for_the_gradient(monkeypa
 
 
 def test_a_bfloat16_adapter_equals_float64_and_keeps_no_float32_activations(tmp_path):
-    policy = Policy(save_model(tmp_path), torch.bfloat16, CPU, config.Trainer(lora={"rank": 2, "alpha": 6}))
+    policy = Policy(save_model(tmp_path), torch.bfloat16, CPU, config.TrainerConfig(lora={"rank": 2, "alpha": 6}))
     layer, x, saved = policy.model.model.layers[0].mlp.up_proj, torch.randn(1, 5, 32).bfloat16().requires_grad_(), []
     layer.lora_B.default.weight.data.normal_()
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.dtype) or each, lambda each: each):
@@ -317,7 +317,9 @@ def test_packs_hold_every_sample_once_within_the_budget():
 def test_no_signal_and_overflow_leave_the_numbers_finite(tmp_path):
     assert standardised([0.1] * 3) == [0, 0, 0]
     current = torch.zeros(1, requires_grad=True)
-    decoupled_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), [1], config.Trainer())[0].backward()
+    decoupled_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), [1], config.TrainerConfig())[
+        0
+    ].backward()
     assert current.grad == 0
     trainer, groups = make_trainer(save_model(tmp_path)), uneven_groups(make_model())
     assert all(map(math.isfinite, step(trainer, groups[1::2]).values()))

@@ -15,14 +15,14 @@ from realsys import config
 from realsys.config.file import load_config
 from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
-from realsys.dispatch.server_pool import Fleet
+from realsys.dispatch.server_pool import ServerPool
 from realsys.protocol import Peer, RunFailed
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
 from realsys.training import writer
 from realsys.training.rank import Rank
 from realsys.weights import endpoint, publisher, receiver, serialization
 from realsys.weights.chunks import read_chunks
-from realsys.weights.coordinator import Courier
+from realsys.weights.coordinator import UpdateCoordinator
 from realsys.weights.transports import file as files
 from realsys.weights.transports.delta import apply_delta, find_delta
 from realsys.weights.transports.network import NetworkSender
@@ -176,20 +176,23 @@ def test_what_keeps_a_version_away_is_a_refusal(link, tmp_path, monkeypatch, fau
 
 
 def test_a_server_whose_version_was_replaced_waits_for_the_next_without_retrying():
-    fleet, sent = Fleet(), []
+    server_pool, sent = ServerPool(), []
     mail = types.SimpleNamespace(
         send=lambda server, message, then, *args: sent.append(lambda reply: then(reply, *args))
     )
-    courier, replaced = Courier(fleet, mail, by_file=True), RemoteError("server", "VersionReplaced", "moved on", "")
-    fleet.enter(0)
-    fleet.add(Peer("server", "tcp://127.0.0.1:1", "tcp://127.0.0.1:2"), "url", 64)
+    coordinator, replaced = (
+        UpdateCoordinator(server_pool, mail, by_file=True),
+        RemoteError("server", "VersionReplaced", "moved on", ""),
+    )
+    server_pool.enter(0)
+    server_pool.add(Peer("server", "tcp://127.0.0.1:1", "tcp://127.0.0.1:2"), "url", 64)
     for number, error in enumerate([replaced, None]):
-        courier.aim({"number": number, "rollback": 0, "source": "tcp://127.0.0.1:3"})
-        courier.send_loads()
+        coordinator.aim({"number": number, "rollback": 0, "source": "tcp://127.0.0.1:3"})
+        coordinator.send_loads()
         sent.pop()(types.SimpleNamespace(error=error, result=0.5))
-        courier.send_loads()
-        assert not sent and not courier.failure
-    assert fleet.gap_at(1) == 0.5
+        coordinator.send_loads()
+        assert not sent and not coordinator.failure
+    assert server_pool.gap_at(1) == 0.5
 
 
 @pytest.fixture

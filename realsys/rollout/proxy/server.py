@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from realsys.errors import RealsysError
-from realsys.rollout.episode import Engine
+from realsys.rollout.episode import WorkflowEngine
 from realsys.rollout.proxy import chat, responses
 from realsys.rollout.proxy.session import Session
 from realsys.serving.api.http import Handler, HttpServer, Refusal, bind
@@ -31,7 +31,7 @@ class Proxy:
         self._http.start({route: self._for_episode(handler) for route, handler in routes.items()})
 
     @contextlib.contextmanager
-    def session(self, engine: Engine, max_turns: int) -> Iterator[tuple[str, Session]]:
+    def session(self, engine: WorkflowEngine, max_turns: int) -> Iterator[tuple[str, Session]]:
         """A call that we have failed fails the episode, even if the agent shrugs it off and gives a reward of 0."""
         key, session = f"sk-{secrets.token_hex(24)}", Session(engine, max_turns)
         self._sessions[_hashed(f"Bearer {key}")] = session

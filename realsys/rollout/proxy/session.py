@@ -7,13 +7,13 @@ from typing import Any
 from realsys.chat.messages import Message
 from realsys.errors import ConfigError
 from realsys.rollout.conversation import Conversation, Reply, Tool
-from realsys.rollout.episode import Engine
+from realsys.rollout.episode import WorkflowEngine
 
 
 class Session:
     """Made in its episode's task. `ask` is for the server's thread."""
 
-    def __init__(self, engine: Engine, max_turns: int) -> None:
+    def __init__(self, engine: WorkflowEngine, max_turns: int) -> None:
         self.conversation, self.calls = Conversation(engine), 0
         self.failure: Exception | None = None
         self.histories: dict[str, list[Message]] = {}  # by the id of a response, for `previous_response_id`

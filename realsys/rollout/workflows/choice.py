@@ -13,7 +13,7 @@ from realsys.data.templates import own_prompt
 from realsys.errors import ConfigError, naming, suggestion
 from realsys.loading import load_object
 from realsys.rewards.outcome import is_runs_own
-from realsys.rollout.episode import Engine, Episode, Sample
+from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 from realsys.rollout.user_code import load_callable
 from realsys.rollout.workflows.single_turn import SingleTurn
 
@@ -30,7 +30,7 @@ class Workflows:
     def __init__(self, run: config.RunConfig) -> None:
         self._run, self._made = run, {name: _make(*each) for name, each in _all(run).items()}
 
-    async def arun_episode(self, engine: Engine, data: Row) -> Episode | None:
+    async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode | None:
         workflow = self._made[_name_for(data, self._run)]
         # A copy, since a workflow may well append to the prompt that the whole group has.
         episode = await workflow.arun_episode(engine, data if isinstance(workflow, SingleTurn) else copy.deepcopy(data))
@@ -80,10 +80,10 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
         check_rows(dataset, check)
 
 
-def _all(run: config.RunConfig) -> dict[str | None, tuple[str, config.Workflow]]:
+def _all(run: config.RunConfig) -> dict[str | None, tuple[str, config.WorkflowConfig]]:
     """By the name that a row gives: the key in the config, and the settings."""
     named: dict[Any, Any] = {name: (f"workflows.{name}", settings) for name, settings in run.workflows.items()}
-    return {None: ("workflow", run.workflow or config.Workflow(path="single_turn")), **named}
+    return {None: ("workflow", run.workflow or config.WorkflowConfig(path="single_turn")), **named}
 
 
 def _name_for(row: Row, run: config.RunConfig) -> str | None:
@@ -96,7 +96,7 @@ def _name_for(row: Row, run: config.RunConfig) -> str | None:
     return str(name)
 
 
-def _make(key: str, settings: config.Workflow, really: bool = True) -> Any:
+def _make(key: str, settings: config.WorkflowConfig, really: bool = True) -> Any:
     if ":" not in settings.path and settings.path not in _BUILT_IN:
         hint = suggestion(settings.path, _BUILT_IN)
         raise ConfigError(f"{key}: {settings.path!r} is neither file.py:Class, module:Class nor built in{hint}")

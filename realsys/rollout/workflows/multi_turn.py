@@ -17,7 +17,7 @@ from realsys.data.dataset import Row
 from realsys.errors import ConfigError
 from realsys.loading import taken_by
 from realsys.rollout.conversation import Conversation, Reply, Tool
-from realsys.rollout.episode import Engine, Episode
+from realsys.rollout.episode import Episode, WorkflowEngine
 from realsys.rollout.outages import is_service_error
 from realsys.rollout.user_code import Caller, TooSlow, load_callable, name_of
 from realsys.validation import validate
@@ -59,7 +59,7 @@ class MultiTurn:
         if len({self._schema(tool)["function"]["name"] for tool in self._tools}) < len(self._tools):
             raise ConfigError("two tools have the same name")
 
-    async def arun_episode(self, engine: Engine, data: Row) -> Episode:
+    async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
         chat, messages = Conversation(engine), engine.messages(data)
         async with self._playing(data, messages) as play:
             schemas = [self._schema(tool) for tool in play.tools.values()]

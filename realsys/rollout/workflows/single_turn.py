@@ -2,12 +2,12 @@
 
 from realsys.clients.messages import LLMRequest
 from realsys.data.dataset import Row
-from realsys.rollout.episode import Engine, Episode, Sample
+from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 
 
 class SingleTurn:
-    async def arun_episode(self, engine: Engine, data: Row) -> Episode:
-        prompt, images = engine._kit.prompts.encode(data), engine._kit.prompts.images(data)
+    async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
+        prompt, images = engine._workflow_context.prompts.encode(data), engine._workflow_context.prompts.images(data)
         answer = await engine.agenerate(LLMRequest(input_ids=prompt, gconfig=engine.gconfig, image_data=images or None))
         if not (ids := answer.output_tokens):
             raise ValueError(f"the prompt's {len(prompt)} tokens fill the context")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from realsys.dispatch.ledger import Snapshot
+from realsys.dispatch.ledger import LedgerSnapshot
 from realsys.errors import ConfigError
 from realsys.manifest import Checksums, write_manifest
 from realsys.runs.folder.files import by_step, remove_folder, set_aside, whole_folder, write_whole
@@ -18,7 +18,7 @@ from realsys.terminal import say
 
 class State(TypedDict):
     step: int
-    ledger: Snapshot | None
+    ledger: LedgerSnapshot | None
     recent: list[dict[str, Any]]  # the results of the last steps, whose lines the master may not have written yet
     trained_part: NotRequired[dict[str, Any]]  # the first release did not write it
 

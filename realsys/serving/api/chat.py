@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from realsys.chat.messages import Call, for_template, render, settled_content, split_calls
+from realsys.chat.messages import ToolCall, for_template, render, settled_content, split_calls
 from realsys.serving.api.answers import Answer
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, read_body
@@ -23,7 +23,7 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
         return await respond(request, frontend, body, [prompt], "chat.completion", lambda x: choices(body, names, x))
 
     def choices(body: ChatBody, names: set[str], answer: Answer) -> list[Choice]:
-        choice, content, calls = common_choice(frontend, body, answer), answer.text(), list[Call]()
+        choice, content, calls = common_choice(frontend, body, answer), answer.text(), list[ToolCall]()
         if names and answer.finish:
             content, calls = split_calls(content, names)
         elif names:

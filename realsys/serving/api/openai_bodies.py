@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from realsys.chat.messages import call_schema
 from realsys.serving.api.http import Body, LenientBody
-from realsys.serving.api.settings import Many, Settings, TopLogprobs, Whole
+from realsys.serving.api.settings import Many, SamplingParams, TopLogprobs, Whole
 
 
 class _StreamOptions(LenientBody):
@@ -31,7 +31,7 @@ class _Structured(Body):
     json_object: bool = False
 
 
-class OpenAIBody(Settings):
+class OpenAIBody(SamplingParams):
     """What completions and chat have in common."""
 
     UNSUPPORTED: ClassVar[tuple[str, ...]] = (

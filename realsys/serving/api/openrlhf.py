@@ -9,10 +9,10 @@ from realsys.serving.api.answers import finish, prepare
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, read_body
 from realsys.serving.api.prompts import Prompt
-from realsys.serving.api.settings import Many, Settings
+from realsys.serving.api.settings import Many, SamplingParams
 
 
-class _Generate(Settings):
+class _Generate(SamplingParams):
     model_config = ConfigDict(extra="ignore")  # callers add their own bookkeeping
 
     BOOKKEEPING = ("n",)  # callers send their group's size, and one request for each of its samples

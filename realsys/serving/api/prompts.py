@@ -12,8 +12,8 @@ from typing import Any
 from realsys.errors import ConfigError
 from realsys.limits import MAX_REQUEST_PIXEL_BYTES, MAX_SEQUENCES, TOO_LARGE, is_too_large, surely_over
 from realsys.models.loading import end_tokens
-from realsys.models.vision import ImageReader, Images, sees
-from realsys.serving.api.settings import Settings
+from realsys.models.vision import ImageReader, Images, is_vlm
+from realsys.serving.api.settings import SamplingParams
 from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.guidance import Guide, Guides
@@ -23,7 +23,7 @@ from realsys.serving.text import StopStrings
 @dataclass
 class Prompt:
     content: str | list[int]
-    settings: Settings
+    settings: SamplingParams
     field: str  # the request's name for the content
     images: tuple[str, ...] = ()
     images_field: str = "images"  # and its name for the images
@@ -50,7 +50,7 @@ class Preparer:
         self._engine, self._tokenizer = engine, tokenizer
         self.end_tokens = end_tokens(engine.model.generation_config, tokenizer)
         self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
-        self.reader = ImageReader(engine.model.name_or_path) if sees(engine.model) else None
+        self.reader = ImageReader(engine.model.name_or_path) if is_vlm(engine.model) else None
         self._read = functools.lru_cache(4)(self._read_anew)  # a group's requests come one by one
         self._threads = ThreadPoolExecutor(4, "realsys-prompts")
 
@@ -149,7 +149,7 @@ class Preparer:
             raise ValueError("this model does not read images")
         return self.reader.read(content if isinstance(content, str) else list(content), list(images))
 
-    def _guide(self, settings: Settings, earlier: list[int]) -> Guide:
+    def _guide(self, settings: SamplingParams, earlier: list[int]) -> Guide:
         with naming(settings.spelling("json_schema" if settings.regex is None else "regex")):
             if settings.regex is not None and settings.json_schema is not None:
                 raise ValueError("give a regular expression or a JSON schema, not both")
@@ -161,5 +161,5 @@ class Preparer:
             return guide
 
 
-def _guided(settings: Settings) -> bool:
+def _guided(settings: SamplingParams) -> bool:
     return settings.regex is not None or settings.json_schema is not None

@@ -30,7 +30,7 @@ def _token_keys(bias: Any) -> Any:
     return {int(key) if key.isdecimal() else key: value for key, value in bias.items()}  # JSON's keys are text
 
 
-class Settings(Body):
+class SamplingParams(Body):
     n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
     max_tokens: Whole | None = 16  # None fills the context
     min_tokens: Whole = 0

@@ -11,13 +11,13 @@ from realsys.serving.api.answers import Answer, finish, prepare, stream
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, LenientBody, Refusal, read_json
 from realsys.serving.api.prompts import Prompt
-from realsys.serving.api.settings import Many, Settings, TopLogprobs, Whole, batched, listed
+from realsys.serving.api.settings import Many, SamplingParams, TopLogprobs, Whole, batched, listed
 from realsys.validation import validate
 
 _DENSE_TOKENS = 256
 
 
-class _Sampling(Settings):
+class _Sampling(SamplingParams):
     UNSUPPORTED = ("stop_regex", "ebnf", "structural_tag")
     BOOKKEEPING = ("custom_params",)  # only a custom logit processor reads them
 

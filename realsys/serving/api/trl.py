@@ -13,14 +13,14 @@ from realsys.serving.api.answers import finish, prepare
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Body, Handler, LenientBody, Refusal, read_body, read_json
 from realsys.serving.api.prompts import Prompt
-from realsys.serving.api.settings import Many, Settings, Whole
+from realsys.serving.api.settings import Many, SamplingParams, Whole
 from realsys.serving.api.updates import GROUP_SECONDS, Updates
 from realsys.validation import validate
 from realsys.weights.transports.process_group import TRL_GROUP, Spec, check_backend, host_store
 from realsys.weights.version import WeightsRefused
 
 
-class _Generate(Settings):
+class _Generate(SamplingParams):
     UNSUPPORTED = ("truncate_prompt_tokens",)
 
     prompts: Many[str]

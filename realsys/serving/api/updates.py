@@ -17,7 +17,7 @@ from realsys.errors import ConfigError
 from realsys.models.loading import load_model
 from realsys.serving.api.frontend import Frontend
 from realsys.weights.staging import Staging, read_folder
-from realsys.weights.transports.process_group import Group, Spec
+from realsys.weights.transports.process_group import Spec, WeightUpdateGroup
 from realsys.weights.version import WeightsRefused
 
 GROUP_SECONDS = 300.0
@@ -30,7 +30,7 @@ _log = logging.getLogger("realsys")
 
 @dataclass
 class _Link:
-    group: Group
+    group: WeightUpdateGroup
     sender: int
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # broadcasts pair up by their order
 
@@ -67,7 +67,9 @@ class Updates:
         self.leave(name)
         self.discard()
         with _refusing():
-            group = await in_thread(Group, store, name, rank, size, backend, GROUP_SECONDS, self._engine.device)
+            group = await in_thread(
+                WeightUpdateGroup, store, name, rank, size, backend, GROUP_SECONDS, self._engine.device
+            )
         self._links[name] = _Link(group, sender)
         if len(self._links) > MAX_GROUPS:
             self.leave(next(iter(self._links)))

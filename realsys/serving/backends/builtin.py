@@ -23,7 +23,7 @@ from realsys.weights.receiver import Receive
 from realsys.weights.version import ProbeMismatch, WeightsRefused
 
 
-class Inside:
+class BuiltinBackend:
     def __init__(
         self, job: Job, index: int, http: HttpServer, wake: Callable[[], None], receive: Receive, owned: ExitStack
     ) -> None:

@@ -29,7 +29,7 @@ from realsys.models.tokenizer import load_tokenizer
 from realsys.protocol import Version
 from realsys.serving.api.http import HttpServer
 from realsys.serving.backends.external_process import ServerProcess, server_gpus
-from realsys.serving.backends.proxy import Relay
+from realsys.serving.backends.proxy import GenerateProxy
 from realsys.weights.export import Exporter
 from realsys.weights.probe import check_probe, probe_ids
 from realsys.weights.receiver import Receive
@@ -38,7 +38,7 @@ ADOPTION_SECONDS = 120.0
 _ASK_AGAIN_SECONDS = 0.25
 
 
-class Outside:
+class ExternalBackend:
     """If the server is lost, `poll` raises. The worker's replacement then starts another, or waits for the URL."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Outside:
         connections = Connections(key, unix_socket)
         owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
-        self._relay = Relay(self._server, tokenizer, self._lose)
+        self._relay = GenerateProxy(self._server, tokenizer, self._lose)
         self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
         self._server.context = min(self._server.context or 1 << 62, context_length(model))
         http.start({"POST /generate": self._relay.generate})

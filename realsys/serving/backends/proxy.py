@@ -13,14 +13,14 @@ from aiohttp import web
 
 from realsys.clients.connection import Refused, Unavailable
 from realsys.clients.messages import LLMRequest, LLMResponse
-from realsys.clients.server import Draft, Server
+from realsys.clients.server import PartialResponse, ServerClient
 from realsys.serving.api.answers import BUSY, DONE, KEEPALIVE_SECONDS, encode, event_stream
 from realsys.serving.api.http import Refusal, read_json
 from realsys.serving.text import StopStrings
 
 
-class Relay:
-    def __init__(self, server: Server, tokenizer: Any, on_loss: Callable[[str], None]) -> None:
+class GenerateProxy:
+    def __init__(self, server: ServerClient, tokenizer: Any, on_loss: Callable[[str], None]) -> None:
         self.serving = False  # only checked weights
         self.running = self.generated = 0
         self._server, self._tokenizer, self._on_loss = server, tokenizer, on_loss
@@ -54,7 +54,7 @@ class Relay:
             self.running -= 1
             attempt.cancel()
 
-    async def _attempt(self, draft: Draft) -> dict[str, Any] | None:
+    async def _attempt(self, draft: PartialResponse) -> dict[str, Any] | None:
         """Returns an error event, if trying again can't help."""
         await self._server.gate.wait()
         try:
@@ -72,17 +72,17 @@ class Relay:
         return None
 
 
-def _draft(body: dict[str, Any]) -> Draft:
+def _draft(body: dict[str, Any]) -> PartialResponse:
     """The whole answer's request again, as `BuiltinServer` had it."""
     settings, earlier = body["sampling_params"], body["earlier"]
     del settings["stream_interval"], settings["sampling_seed"]  # a seed would take vLLM off its fast sampler
     settings["max_new_tokens"] += earlier
     ids, split = body["input_ids"], len(body["input_ids"]) - earlier
     request = LLMRequest(body["rid"], ids[:split], settings, body.get("image_data"))
-    return Draft(request, LLMResponse(ids[:split], ids[split:], [0.0] * earlier, [0] * earlier))
+    return PartialResponse(request, LLMResponse(ids[:split], ids[split:], [0.0] * earlier, [0] * earlier))
 
 
-def _spanning_stops(draft: Draft, tokenizer: Any) -> Callable[[list[int]], bool]:
+def _spanning_stops(draft: PartialResponse, tokenizer: Any) -> Callable[[list[int]], bool]:
     """Finds a stop string that began before the interruption. The server itself finds all later ones."""
     sampling, earlier = draft.request.gconfig, draft.made
     stops = StopStrings(sampling.stop, tokenizer)
@@ -90,7 +90,7 @@ def _spanning_stops(draft: Draft, tokenizer: Any) -> Callable[[list[int]], bool]
     return lambda ids: len(ids) in lengths and stops.find(ids) is not None
 
 
-def _event(draft: Draft, earlier: int, sent: int, finish: str | None = None) -> dict[str, Any]:
+def _event(draft: PartialResponse, earlier: int, sent: int, finish: str | None = None) -> dict[str, Any]:
     response = draft.response
     pairs = zip(response.output_logprobs[sent:], response.output_tokens[sent:], strict=True)
     meta = {"output_token_logprobs": list(pairs), "completion_tokens": draft.made - earlier}

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from realsys.config.training import Lora
-from realsys.distributed import form
+from realsys.config.training import LoraConfig
+from realsys.distributed import init_process_groups
 from realsys.models.attention import KVShape, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.model_version import Alone, FramedReplica, Frames, Replica
+from realsys.serving.engine.model_version import Alone, FramedVersion, Frames, ModelVersion
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.parallel import HOST, PASS_SECONDS, READY
 from realsys.serving.engine.sleep import release_memory
@@ -27,7 +27,7 @@ from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import reach_store
 
 
-class Follower:
+class TensorParallelFollower:
     _cache: KVCache
 
     def __init__(
@@ -36,7 +36,7 @@ class Follower:
         self._device, self._dtype = choose_device(device), getattr(torch, dtype)
         model = load_model(folder, self._dtype, torch.device("cpu"))
         if lora:
-            Adapter(model, Lora.model_validate(lora), **options)
+            Adapter(model, LoraConfig.model_validate(lora), **options)
         use_fewer_passes(model, self._device)
         use_fast_path(model.requires_grad_(False))
         split = Split(model, size)
@@ -44,18 +44,18 @@ class Follower:
         self._blanks = {name: split.shard(name, weights[name].to("meta"), rank) for name in split.shared}
         for parameter in weights.values():  # every version comes from rank 0, the first too
             parameter.data = parameter.new_empty(0)
-        self._frames, self._replicas = Frames(model, self._device, split.join_results), dict[int, Replica]()
+        self._frames, self._replicas = Frames(model, self._device, split.join_results), dict[int, ModelVersion]()
         release_memory()
         os.write(1, READY)
         os.dup2(2, 1)
         store = reach_store(HOST, port, size, PASS_SECONDS)
-        self._orders, self._bulk = form(store, rank, size, HOST, self._device, PASS_SECONDS)
+        self._orders, self._bulk = init_process_groups(store, rank, size, HOST, self._device, PASS_SECONDS)
 
     def receive_versions(self) -> None:
         while (number := _next(self._bulk)) is not None:
             empty = ((name, torch.empty_like(blank, device="cpu")) for name, blank in self._blanks.items())
-            self._replicas[number] = FramedReplica(self._frames, {key: self._bulk.receive(x, 0) for key, x in empty})
-            self._bulk.report(None)
+            self._replicas[number] = FramedVersion(self._frames, {key: self._bulk.receive(x, 0) for key, x in empty})
+            self._bulk.gather(None)
 
     def obey(self) -> None:
         while order := _next(self._orders):
@@ -75,24 +75,24 @@ class Follower:
 
     @torch.inference_mode()
     def _pass(self, number: int, ids: list[int], embeddings: dict[int, bytes], paged: Any) -> None:
-        replica = self._replicas[number]
-        width = replica.model.get_input_embeddings().weight.shape[1]
+        model_version = self._replicas[number]
+        width = model_version.model.get_input_embeddings().weight.shape[1]
         given = {
             start: torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, width).to(self._device, self._dtype)
             for start, data in embeddings.items()
         }
         if paged is None:
-            replica.hidden(ids, list(range(len(ids))), Alone(), given)
+            model_version.hidden(ids, list(range(len(ids))), Alone(), given)
             return
         for edit, args in paged[0]:
             (self._cache.copy if edit == "copy" else self._cache.clear)(*args)
         layout = PagedLayout(self._cache, paged[1], paged[2])
-        replica.hidden(ids, layout.positions, layout, given)
+        model_version.hidden(ids, layout.positions, layout, given)
 
 
 def _next(line: Any) -> Any:
     with contextlib.suppress(RuntimeError):  # rank 0 has ended
-        return line.listen()
+        return line.receive_broadcast()
 
 
 def _then_exit(function: Callable[[], Any]) -> None:
@@ -108,7 +108,7 @@ def _then_exit(function: Callable[[], Any]) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0
     threading.Thread(target=_then_exit, args=(lambda: os.read(0, 1),), daemon=True).start()  # it ends with rank 0
-    follower = Follower(**json.loads(sys.argv[1]))
+    follower = TensorParallelFollower(**json.loads(sys.argv[1]))
     threading.Thread(target=_then_exit, args=(follower.receive_versions,), daemon=True).start()
     _then_exit(follower.obey)
 

@@ -14,8 +14,8 @@ from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
 from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
-from realsys.serving.engine.model_version import Replica
-from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Row
+from realsys.serving.engine.model_version import ModelVersion
+from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, DecodeRow
 
 SLOT, POSITION, TARGET_BLOCK, TOKEN = range(4)
 _PREFILL_STEP = 64  # between the sizes of the smallest prefill graphs. It is a multiple of every tile
@@ -33,7 +33,7 @@ class GraphPasses:
         self,
         cache: KVCache,
         graphs: Graphs,
-        replica: Replica,
+        model_version: ModelVersion,
         last_tokens: Tensor,
         *,
         slots: int,
@@ -48,12 +48,14 @@ class GraphPasses:
         shape = slots + 2, blocks_for(max(context, MAX_PROBE_TOKENS)) + 1
         self._tables = torch.full(shape, self._padding[TARGET_BLOCK, 0], dtype=torch.int32, device=cache.device)
         self._uploaded: list[list[int] | None] = [None] * (slots + 2)  # the list that each row of `_tables` follows
-        head = replica.model.get_output_embeddings().weight
+        head = model_version.model.get_output_embeddings().weight
         self._decoded = head.new_zeros(bucket(max(slots, MAX_PROBE_TOKENS // 2)), head.shape[1])
         self._prefilled = head.new_zeros(bucket(max_prefill, _PREFILL_STEP), head.shape[1])
 
-    def run(self, replica: Replica, rows: list[Row], chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
-        prefilled = [hidden for batch in self._batches(chunks) for hidden in self._prefill(replica, batch)]
+    def run(
+        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk]
+    ) -> tuple[Tensor, list[Tensor]]:
+        prefilled = [hidden for batch in self._batches(chunks) for hidden in self._prefill(model_version, batch)]
         if rows:
             for slot, table, _, _ in rows:
                 if self._uploaded[slot] is not table:
@@ -62,16 +64,16 @@ class GraphPasses:
             slots, _, positions, tokens = zip(*rows, strict=True)
             blocks = [table[position // BLOCK] for _, table, position, _ in rows]
             inputs[:, : len(rows)] = slots, positions, blocks, tokens
-            self._graphs.run("decode", functools.partial(self._decode_on_device, replica), inputs)
+            self._graphs.run("decode", functools.partial(self._decode_on_device, model_version), inputs)
         return self._decoded[: len(rows)], prefilled
 
-    def capture_largest(self, replica: Replica) -> None:
+    def capture_largest(self, model_version: ModelVersion) -> None:
         """The smaller graphs, which are captured when first needed, then fit in the memory that these have taken."""
         for name, function, buffer in (
             ("prefill", self._prefill_on_device, self._prefilled),
             ("decode", self._decode_on_device, self._decoded),
         ):
-            self._graphs.run(name, functools.partial(function, replica), self._padding.repeat(len(buffer), 1))
+            self._graphs.run(name, functools.partial(function, model_version), self._padding.repeat(len(buffer), 1))
 
     def _upload_table(self, slot: int, table: list[int]) -> None:
         """Once for a sequence. Each later block is entered by the pass that first writes to it."""
@@ -94,7 +96,7 @@ class GraphPasses:
         if batch:
             yield batch
 
-    def _prefill(self, replica: Replica, chunks: list[Chunk]) -> list[Tensor]:
+    def _prefill(self, model_version: ModelVersion, chunks: list[Chunk]) -> list[Tensor]:
         inputs = self._padding.repeat(bucket(sum(map(self._padded_length, chunks)), _PREFILL_STEP), 1)
         spans, given, first = [], {}, 0
         for chunk in chunks:
@@ -108,22 +110,24 @@ class GraphPasses:
             inputs[:TARGET_BLOCK, first : first + self._padded_length(chunk)] = [[chunk.slot], [positions[-1]]]
             inputs[POSITION:, span] = positions, np.array(chunk.table)[positions // BLOCK], chunk.ids
             first += self._padded_length(chunk)
-        function = functools.partial(self._prefill_on_device, replica, given=given)
+        function = functools.partial(self._prefill_on_device, model_version, given=given)
         self._graphs.run(None if given else "prefill", function, inputs)
         hidden = self._prefilled[:first].clone()  # the step may have another batch of chunks
         return [hidden[span] for span in spans]
 
-    def _decode_on_device(self, replica: Replica, inputs: Tensor) -> None:
+    def _decode_on_device(self, model_version: ModelVersion, inputs: Tensor) -> None:
         slots, positions, blocks, tokens = inputs
         self._tables.view(-1).index_copy_(0, (slots * self._tables.shape[1] + positions // BLOCK).long(), blocks)
         sampled = self._last_tokens.index_select(0, slots.clamp(max=len(self._last_tokens) - 1))
         ids = torch.where(tokens == ON_DEVICE, sampled, tokens)
         layout = _KernelLayout(self._cache, self._tables, inputs, tile=1)
-        self._decoded[: len(ids)] = replica.hidden(ids, positions, layout, {})
+        self._decoded[: len(ids)] = model_version.hidden(ids, positions, layout, {})
 
-    def _prefill_on_device(self, replica: Replica, inputs: Tensor, given: dict[int, Tensor] | None = None) -> None:
+    def _prefill_on_device(
+        self, model_version: ModelVersion, inputs: Tensor, given: dict[int, Tensor] | None = None
+    ) -> None:
         layout = _KernelLayout(self._cache, self._tables, inputs, self._tile)
-        self._prefilled[: inputs.shape[1]] = replica.hidden(inputs[TOKEN], inputs[POSITION], layout, given or {})
+        self._prefilled[: inputs.shape[1]] = model_version.hidden(inputs[TOKEN], inputs[POSITION], layout, given or {})
 
 
 class _KernelLayout:

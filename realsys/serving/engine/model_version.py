@@ -56,7 +56,7 @@ class Frames:
         return frame
 
 
-class Replica:
+class ModelVersion:
     """A model with one version's weights, ready to compute."""
 
     def __init__(self, model: Any) -> None:
@@ -90,7 +90,7 @@ class Replica:
         return images.inputs_for(self.model) if images else {}
 
 
-class FramedReplica(Replica):
+class FramedVersion(ModelVersion):
     """A frame around `weights`, and around the model's own tensors where `weights` has none.
 
     Whatever is derived from weights is derived here, so that nothing of one version can outlive it.

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from realsys.config import Trainer
+from realsys.config import TrainerConfig
 from realsys.models.loading import choose_device, choose_dtype, load_model
 from realsys.models.lora import Adapter
 from realsys.serving.engine import Engine
-from realsys.serving.engine.parallel import Ranks
+from realsys.serving.engine.parallel import TensorParallelRanks
 
 
 def open_engine(
@@ -20,7 +20,7 @@ def open_engine(
     *,
     first_device: int = 0,
     tensor_parallel: int = 1,
-    trainer: Trainer | None = None,
+    trainer: TrainerConfig | None = None,
     adapter_from: Path | None = None,
     **options: Any,
 ) -> tuple[Engine, Adapter | None]:
@@ -34,5 +34,5 @@ def open_engine(
         if adapter_from:
             adapter.load(adapter_from)
     if tensor_parallel > 1:
-        ranks = owned.enter_context(closing(Ranks(model, tensor_parallel, device, first_device, recipe)))
+        ranks = owned.enter_context(closing(TensorParallelRanks(model, tensor_parallel, device, first_device, recipe)))
     return Engine(model, device=device, ranks=ranks, **options), adapter

@@ -18,13 +18,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from realsys.distributed import form
+from realsys.distributed import init_process_groups
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import Indices, KVShape, Layout
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.model_version import FramedReplica, Frames
+from realsys.serving.engine.model_version import FramedVersion, Frames
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import host_store
@@ -32,7 +32,7 @@ from realsys.weights.transports.process_group import host_store
 HOST, PASS_SECONDS, READY = "127.0.0.1", 300.0, b"ready\n"
 
 
-class Ranks:
+class TensorParallelRanks:
     """`model` stays whole on the CPU, where updates are checked. `first` is the index of the first device.
 
     `recipe` is what `realsys.serving.engine.follower` needs to make the same model.
@@ -65,7 +65,7 @@ class Ranks:
             with child.stdout:
                 if READY not in child.stdout:
                     raise RealsysError(f"tensor-parallel rank {rank} ended with code {child.wait()} as it started")
-        self._orders, self._bulk = form(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
+        self._orders, self._bulk = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
         self.frames = Frames(model, self.device, self.split.join_results)
         return shape._replace(heads=shape.heads // self.size)
 
@@ -84,15 +84,15 @@ class Ranks:
             if (code := child.returncode) is not None:
                 raise _lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
 
-    def replica(self, weights: Mapping[str, Tensor]) -> FramedReplica:
+    def model_version(self, weights: Mapping[str, Tensor]) -> FramedVersion:
         """For any thread. The others receive their shards beside their passes."""
         whole = {name: weights.get(name, own).detach().cpu() for name, own in self.frames.model.named_parameters()}
         with self._sending:
             try:
-                self._bulk.tell(number := next(self._numbers))
+                self._bulk.broadcast(number := next(self._numbers))
                 for name, rank in itertools.product(self.split.shared, range(1, self.size)):
                     self._bulk.send(self.split.shard(name, whole[name], rank), rank)
-                self._bulk.report(None)
+                self._bulk.gather(None)
             except RuntimeError as error:
                 raise _lost(error) from None
         return _Leading(self, number, whole)
@@ -103,7 +103,7 @@ class Ranks:
 
     def order(self, kind: str, details: Any = None) -> None:
         try:
-            self._orders.tell([kind, details, [self.spent.popleft() for _ in range(len(self.spent))]])
+            self._orders.broadcast([kind, details, [self.spent.popleft() for _ in range(len(self.spent))]])
         except RuntimeError as error:
             raise _lost(error) from None
 
@@ -116,8 +116,8 @@ class Ranks:
             dist.destroy_process_group()
 
 
-class _Leading(FramedReplica):
-    def __init__(self, ranks: Ranks, number: int, whole: dict[str, Tensor]) -> None:
+class _Leading(FramedVersion):
+    def __init__(self, ranks: TensorParallelRanks, number: int, whole: dict[str, Tensor]) -> None:
         super().__init__(ranks.frames, {name: ranks.split.shard(name, each, 0) for name, each in whole.items()})
         self.weights, self._ranks, self._number = whole, ranks, number
         weakref.finalize(self, ranks.spent.append, number)
@@ -138,7 +138,7 @@ class _Leading(FramedReplica):
 class _Mirrored(KVCache):
     """Rank 0's KV cache, whose changes the other ranks repeat on theirs."""
 
-    def __init__(self, ranks: Ranks, *args: Any) -> None:
+    def __init__(self, ranks: TensorParallelRanks, *args: Any) -> None:
         super().__init__(*args)
         self._ranks, self._edits = ranks, ranks.edits
 

@@ -5,14 +5,14 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.model_version import Replica
+from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.paged_layout import PagedLayout
 
 MAX_PROBE_TOKENS = 32
 ON_DEVICE = -1  # in place of a token that has been sampled, and that the host has not read yet
 
 # A decoding sequence's slot, its block table, and the position and id of the token that is computed now.
-Row = tuple[int, list[int], int, int]
+DecodeRow = tuple[int, list[int], int, int]
 
 
 class Chunk(NamedTuple):
@@ -28,7 +28,9 @@ class Chunk(NamedTuple):
 class Passes(Protocol):
     queued: bool  # whether a pass can be queued before the host has read the tokens of the one before
 
-    def run(self, replica: Replica, rows: list[Row], chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
+    def run(
+        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk]
+    ) -> tuple[Tensor, list[Tensor]]:
         """The hidden states of the rows, and of each chunk. They are valid until the next pass.
 
         A row sees the keys of all rows and chunks of this pass that come before it in its sequence.
@@ -43,7 +45,9 @@ class EagerPasses:
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
 
-    def run(self, replica: Replica, rows: list[Row], chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
+    def run(
+        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk]
+    ) -> tuple[Tensor, list[Tensor]]:
         """`rows` must be ordered by position."""
         ids, given = [token for *_, token in rows], {}
         for chunk in chunks:
@@ -55,6 +59,6 @@ class EagerPasses:
             [(table, position + 1) for _, table, position, _ in rows],
             [(chunk.table, chunk.start, chunk.start + len(chunk.ids)) for chunk in chunks],
         )
-        hidden = replica.hidden(ids, layout.positions, layout, given)
+        hidden = model_version.hidden(ids, layout.positions, layout, given)
         decoded, *prefilled = hidden.split([len(rows), *(len(chunk.ids) for chunk in chunks)])
         return decoded, prefilled

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from realsys.models.vision import embed
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
-from realsys.serving.engine.model_version import Replica
+from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Passes
 from realsys.serving.engine.prefix_cache import PrefixCache
 from realsys.serving.engine.sequence import Sequence
@@ -24,7 +24,7 @@ class _Prefix:
     salt: str
     blocks: list[int]
     done: int  # of its tokens, those that are in the cache
-    era: int
+    cache_generation: int
     embeddings: Tensor | None = None  # from `done` on, for a prompt with images
     last_hidden: Tensor | None = None
 
@@ -55,7 +55,7 @@ class PagedRunner:
         self.runs_ahead = passes.queued
         self._prefixes: dict[tuple[str, tuple[int, ...]], _Prefix] = {}  # least recently used first
         self._seats: dict[Sequence, _Seat] = {}
-        self._era = 0  # what was computed in an earlier one, by other weights, must not be cached
+        self._cache_generation = 0  # what was computed in an earlier one, by other weights, must not be cached
         self._probe_slot, self._probe_table = probe_slot, cache.allocate(blocks_for(MAX_PROBE_TOKENS))
 
     @property
@@ -63,7 +63,7 @@ class PagedRunner:
         """The tokens of admitted prompts that are still to be computed."""
         return sum(prefix.left for prefix in {seat.prefix for seat in self._seats.values() if not seat.started})
 
-    def admit(self, replica: Replica, sequence: Sequence) -> int | None:
+    def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
         """Take room for the prompt and one token. Returns the tokens to prefill, or None without room."""
         tokens = (*sequence.prompt, *sequence.output)
         key = (f"{sequence.images.digest if sequence.images else ''}/{sequence.salt}", tokens)
@@ -80,9 +80,9 @@ class PagedRunner:
                 return None
             cached = len(tokens) if prefix else len(known) * BLOCK
             if prefix is None:
-                seen = _embed(replica.model, sequence, cached)
+                seen = _embed(model_version.model, sequence, cached)
                 blocks = self.cache.share(known) + self.cache.allocate(fresh)
-                prefix = self._prefixes[key] = _Prefix(tokens, key[0], blocks, cached, self._era, seen)
+                prefix = self._prefixes[key] = _Prefix(tokens, key[0], blocks, cached, self._cache_generation, seen)
         finally:
             self.cache.release(known)
         if not sequence.admitted:
@@ -111,18 +111,20 @@ class PagedRunner:
 
     def release(self, sequence: Sequence) -> None:
         seat = self._seats.pop(sequence)
-        if seat.started and seat.prefix.era == self._era:  # its next turn, or its return, will begin with these
+        if (
+            seat.started and seat.prefix.cache_generation == self._cache_generation
+        ):  # its next turn, or its return, will begin with these
             self._known.add(seat.prefix.salt, (*sequence.prompt, *sequence.output)[:-1], seat.table)
         self.cache.release(seat.held)
 
     def forget_prompts(self) -> None:
-        self._era += 1
+        self._cache_generation += 1
         while self._prefixes:
             self.cache.release(self._prefixes.popitem()[1].blocks)
         self._known.clear()
 
     def advance(
-        self, replica: Replica, sequences: list[Sequence], prefill: int
+        self, model_version: ModelVersion, sequences: list[Sequence], prefill: int
     ) -> tuple[list[Sequence], Tensor | None]:
         """One pass, with at most `prefill` tokens of prompts.
 
@@ -139,36 +141,38 @@ class PagedRunner:
         for sequence, prefix in waiting:
             if prefix not in chunks and (size := min(prefix.left, prefill)):
                 chunks[prefix], prefill = prefix.next_chunk(sequence.slot, size), prefill - size
-        states = [self._pass(replica, decoding, chunks)] if decoding or chunks else []
+        states = [self._pass(model_version, decoding, chunks)] if decoding or chunks else []
         starting = [sequence for sequence, prefix in waiting if not prefix.left]
         states += [self._start(sequence) for sequence in starting]
         ready = [sequence for sequence, _ in decoding] + starting
         return ready, torch.cat(states) if ready else None
 
-    def probe(self, replica: Replica, ids: list[int]) -> Tensor:
+    def probe(self, model_version: ModelVersion, ids: list[int]) -> Tensor:
         """The hidden state after each token. The first half is a prompt, and the second half is decoded."""
         if not 2 <= len(ids) <= MAX_PROBE_TOKENS:
             raise ValueError(f"a probe has 2 to {MAX_PROBE_TOKENS} tokens, not {len(ids)}")
         slot, table, half = self._probe_slot, self._probe_table, len(ids) // 2
         self.cache.clear(table)
         rows = [(slot, table, position, ids[position]) for position in range(half, len(ids))]
-        decoded, (prefilled,) = self._passes.run(replica, rows, [Chunk(slot, table, 0, tuple(ids[:half]))])
+        decoded, (prefilled,) = self._passes.run(model_version, rows, [Chunk(slot, table, 0, tuple(ids[:half]))])
         return torch.cat([prefilled, decoded])
 
-    def _pass(self, replica: Replica, decoding: list[tuple[Sequence, _Seat]], chunks: dict[_Prefix, Chunk]) -> Tensor:
+    def _pass(
+        self, model_version: ModelVersion, decoding: list[tuple[Sequence, _Seat]], chunks: dict[_Prefix, Chunk]
+    ) -> Tensor:
         """Returns the hidden states of `decoding`."""
         rows = []
         for sequence, seat in decoding:
             token = sequence.output[-1] if seat.position < sequence.length else ON_DEVICE
             rows.append((sequence.slot, seat.table, seat.position, token))
             seat.position += 1
-        decoded, prefilled = self._passes.run(replica, rows, list(chunks.values()))
+        decoded, prefilled = self._passes.run(model_version, rows, list(chunks.values()))
         for prefix, hidden in zip(chunks, prefilled, strict=True):
             prefix.done += (size := len(hidden))
             prefix.embeddings = prefix.embeddings[size:] if prefix.left and prefix.embeddings is not None else None
             if not prefix.left:
                 prefix.last_hidden = hidden[-1:].clone()
-                if prefix.era == self._era:
+                if prefix.cache_generation == self._cache_generation:
                     self._known.add(prefix.salt, prefix.tokens, prefix.blocks)
         return decoded
 
@@ -196,7 +200,7 @@ class PlainRunner:
     def __init__(self) -> None:
         self.caches: dict[Sequence, dict[str, Any]] = {}
 
-    def admit(self, replica: Replica, sequence: Sequence) -> int | None:
+    def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
         self.caches[sequence] = {}
         return sequence.length
 
@@ -210,13 +214,13 @@ class PlainRunner:
         """None are kept."""
 
     def advance(
-        self, replica: Replica, sequences: list[Sequence], prefill: int
+        self, model_version: ModelVersion, sequences: list[Sequence], prefill: int
     ) -> tuple[list[Sequence], Tensor | None]:
-        rows, model = [], replica.model
+        rows, model = [], model_version.model
         for sequence in sequences:
             cache = self.caches[sequence]
             ids = sequence.output[-1:] if cache else sequence.prompt + sequence.output
-            extra = cache or replica.pixels(sequence.images)
+            extra = cache or model_version.pixels(sequence.images)
             out = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True, **extra)
             # Its name depends on the model and on the release of transformers.
             cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))

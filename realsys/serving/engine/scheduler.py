@@ -18,15 +18,15 @@ from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.engine.graph_passes import GraphPasses
 from realsys.serving.engine.kv_cache import KVCache, blocks_for
-from realsys.serving.engine.model_version import FramedReplica, Frames, Replica, chosen_logprobs
-from realsys.serving.engine.parallel import Ranks
+from realsys.serving.engine.model_version import FramedVersion, Frames, ModelVersion, chosen_logprobs
+from realsys.serving.engine.parallel import TensorParallelRanks
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, EagerPasses
 from realsys.serving.engine.runners import PagedRunner, PlainRunner
 from realsys.serving.engine.sampler import Drawn, Sampler
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.trial import enable_graphs
-from realsys.serving.engine.weights import InPlaceWeights, Prepared, SwappedWeights, Weights
+from realsys.serving.engine.weights import InPlaceWeights, Prepared, SwappedWeights, WeightStore
 
 # A step's tokens of prompts: enough to keep the device busy, and few enough not to hold up those that are decoding.
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -57,7 +57,7 @@ class Engine:
         max_context: int | None = None,
         kv_cache_tokens: int | None = None,
         recompute_kv: bool = False,
-        ranks: Ranks | None = None,
+        ranks: TensorParallelRanks | None = None,
     ) -> None:
         self.model, self.ranks = model.requires_grad_(False), ranks
         self.device: torch.device = ranks.device if ranks else device or model.device
@@ -131,11 +131,11 @@ class Engine:
             return changed
         self._grow()
         changed += self._admit()
-        ready, states = self._runner.advance(self._replica, self.running, self.prefill_tokens)
+        ready, states = self._runner.advance(self._model_version, self.running, self.prefill_tokens)
         changed += self._read_tokens()  # before sampling, since guidance and stop rules depend on them
         if states is not None:
             assert self.version is not None
-            wait = self._sampler.sample(states, self._replica.logits, ready)
+            wait = self._sampler.sample(states, self._model_version.logits, ready)
             self._sampled = _Sampled(ready, wait, self.version, set())
         if not self._runner.runs_ahead:
             changed += self._read_tokens()
@@ -168,8 +168,8 @@ class Engine:
     def probe(self, ids: list[int]) -> list[float]:
         """The log-probability of each token after the first, through the cache, kernels and graphs that sample."""
         if not isinstance(self._runner, PagedRunner):
-            return self._replica.score(ids)
-        return chosen_logprobs([self._replica.logits(self._runner.probe(self._replica, ids[:-1]))], ids[1:])
+            return self._model_version.score(ids)
+        return chosen_logprobs([self._model_version.logits(self._runner.probe(self._model_version, ids[:-1]))], ids[1:])
 
     def forget_prompts(self) -> None:
         self._runner.forget_prompts()
@@ -204,11 +204,11 @@ class Engine:
             self.asleep.remove(part)
 
     @property
-    def _replica(self) -> Replica:
-        assert self._weights.replica, "the weights are offloaded"
-        return self._weights.replica
+    def _model_version(self) -> ModelVersion:
+        assert self._weights.model_version, "the weights are offloaded"
+        return self._weights.model_version
 
-    def _hold_weights(self) -> tuple[Weights, KVShape | None]:
+    def _hold_weights(self) -> tuple[WeightStore, KVShape | None]:
         """Also returns the shape of this device's keys, unless the model takes the plain path."""
         model, ranks = self.model, self.ranks
         on_gpu = self.device.type == "cuda" and not ranks
@@ -219,11 +219,11 @@ class Engine:
             return in_place, shape
         if ranks:
             shape, self._frames = ranks.start(model, shape), ranks.frames
-            return SwappedWeights(model, ranks.replica({}), ranks.replica), shape
+            return SwappedWeights(model, ranks.model_version({}), ranks.model_version), shape
         # The first frame is kept out of `frames`, so that later versions have the hooks that a subclass of the worker
         # adds to `model` after this.
-        self._frames, first = Frames(model), FramedReplica(Frames(model), {})
-        return SwappedWeights(model, first, functools.partial(FramedReplica, self._frames)), shape
+        self._frames, first = Frames(model), FramedVersion(Frames(model), {})
+        return SwappedWeights(model, first, functools.partial(FramedVersion, self._frames)), shape
 
     def _paged_runner(self, shape: KVShape, tokens: int) -> PagedRunner:
         heads, dtype = self.model.config.get_text_config().num_attention_heads, self.model.dtype
@@ -237,10 +237,10 @@ class Engine:
         if self.ranks or not cache.cuda_kernel:
             return PagedRunner(cache, EagerPasses(cache), probe_slot)
         limits = {"slots": self.max_running, "context": self.context, "max_prefill": min(self.prefill_tokens, tokens)}
-        passes = GraphPasses(cache, self.graphs, self._replica, self._sampler.last_tokens, **limits)
+        passes = GraphPasses(cache, self.graphs, self._model_version, self._sampler.last_tokens, **limits)
         runner = PagedRunner(cache, passes, probe_slot)
         with torch.inference_mode():
-            enable_graphs(self.graphs, passes, runner, self._sampler, self._replica)
+            enable_graphs(self.graphs, passes, runner, self._sampler, self._model_version)
         return runner
 
     def _grow(self) -> None:
@@ -262,18 +262,18 @@ class Engine:
 
     def _admit(self) -> list[Sequence]:
         """First come, first served. Returns those that ended without running."""
-        ended, replica, budget = [], self._replica, self.prefill_tokens - self._runner.backlog
+        ended, model_version, budget = [], self._model_version, self.prefill_tokens - self._runner.backlog
         while self.waiting and self._free_slots and budget > 0:
             sequence = self.waiting[0]
             if self.paused and not sequence.admitted:
                 break
             try:
                 if sequence.score_prompt and not sequence.prompt_logprobs and not sequence.cancelled:
-                    sequence.prompt_logprobs = replica.score(sequence.prompt, sequence.images)
+                    sequence.prompt_logprobs = model_version.score(sequence.prompt, sequence.images)
                     budget -= len(sequence.prompt)
                 if sequence.cancelled or not sequence.max_new_tokens:
                     sequence.finish = "abort" if sequence.cancelled else "length"
-                elif (cost := self._runner.admit(replica, sequence)) is None:
+                elif (cost := self._runner.admit(model_version, sequence)) is None:
                     break
                 else:
                     self.running.append(sequence)

@@ -11,23 +11,25 @@ from realsys.models.cuda.graphs import Graphs
 from realsys.models.loading import vocabulary_size
 from realsys.models.trial import check_close, passes_trial
 from realsys.serving.engine.graph_passes import GraphPasses
-from realsys.serving.engine.model_version import Replica
+from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.runners import PagedRunner
 from realsys.serving.engine.sampler import Sampler
 from realsys.serving.engine.sequence import Sequence
 
 
-def enable_graphs(graphs: Graphs, passes: GraphPasses, runner: PagedRunner, sampler: Sampler, replica: Replica) -> None:
+def enable_graphs(
+    graphs: Graphs, passes: GraphPasses, runner: PagedRunner, sampler: Sampler, model_version: ModelVersion
+) -> None:
     """If a replay on new inputs gives what the same pass and draw give without a graph."""
-    vocabulary = vocabulary_size(replica.model)
+    vocabulary = vocabulary_size(model_version.model)
 
     def hidden_states(seed: int) -> Tensor:
-        return runner.probe(replica, [(seed + 13 * i) % vocabulary for i in range(24)])
+        return runner.probe(model_version, [(seed + 13 * i) % vocabulary for i in range(24)])
 
     def top_logprobs(states: Tensor) -> Tensor:
         sequence = Sequence([0], 1, temperature=0.7, repetition_penalty=1.2, top_logprobs=1, seed=0, slot=0)
         sampler.add(sequence)
-        return torch.tensor(sampler.sample(states[-1:], replica.logits, [sequence])().top_logprobs)
+        return torch.tensor(sampler.sample(states[-1:], model_version.logits, [sequence])().top_logprobs)
 
     def trial() -> None:
         top_logprobs(hidden_states(1))  # a first call runs other trials, which wait for the device
@@ -36,22 +38,22 @@ def enable_graphs(graphs: Graphs, passes: GraphPasses, runner: PagedRunner, samp
             expected = hidden_states(2)
         expected_logprobs = top_logprobs(expected)
         graphs.enabled = True
-        sampler.capture_largest(expected[:1], replica.logits)
-        passes.capture_largest(replica)
+        sampler.capture_largest(expected[:1], model_version.logits)
+        passes.capture_largest(model_version)
         top_logprobs(hidden_states(1))
         tolerance = 1e-4 if expected.dtype is torch.float32 else 0.05  # the padding changes the products' shapes
         check_close(hidden_states(2), expected, tolerance)
         check_close(top_logprobs(expected), expected_logprobs, tolerance)
 
     # Left to choose, transformers takes a path inside a capture that copies an expert's weights for each token.
-    chooses_experts = replica.model.config._experts_implementation == "auto"
+    chooses_experts = model_version.model.config._experts_implementation == "auto"
     if chooses_experts:
-        replica.model.set_experts_implementation("grouped_mm")
+        model_version.model.set_experts_implementation("grouped_mm")
     if not passes_trial("decoding with CUDA graphs", "each kernel is launched by itself", trial):
         graphs.enabled = False
         graphs.clear()
         if chooses_experts:
-            replica.model.set_experts_implementation("auto")
+            model_version.model.set_experts_implementation("auto")
 
 
 @contextlib.contextmanager

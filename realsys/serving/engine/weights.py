@@ -13,7 +13,7 @@ from torch import Tensor
 from realsys.models.cuda.streams import hand_over, side_stream
 from realsys.models.cuda.virtual_memory import pinned_bytes
 from realsys.serving.engine.buffers import Buffer
-from realsys.serving.engine.model_version import FramedReplica, Replica
+from realsys.serving.engine.model_version import FramedVersion, ModelVersion
 
 _ALIGNMENT = 512  # bytes, as in torch's allocator. The fastest matrix kernels need aligned operands
 
@@ -22,13 +22,13 @@ class Prepared(NamedTuple):
     """A version that is ready to be swapped in."""
 
     tensors: Mapping[str, Tensor]
-    replica: FramedReplica | None = None
+    model_version: FramedVersion | None = None
     built_on: int = 0  # which state of the other weights `replica` was built on
 
 
-class Weights(Protocol):
+class WeightStore(Protocol):
     @property
-    def replica(self) -> Replica | None:
+    def model_version(self) -> ModelVersion | None:
         """What computes. None while the weights are offloaded."""
 
     def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
@@ -47,8 +47,10 @@ class SwappedWeights:
     `model` is on the CPU. `first` serves until the first update, and `replicate` builds the others.
     """
 
-    def __init__(self, model: Any, first: Replica, replicate: Callable[[Mapping[str, Tensor]], FramedReplica]) -> None:
-        self.replica: Replica | None = first
+    def __init__(
+        self, model: Any, first: ModelVersion, replicate: Callable[[Mapping[str, Tensor]], FramedVersion]
+    ) -> None:
+        self.model_version: ModelVersion | None = first
         self._model, self._replicate, self._changes = model, replicate, 0
 
     def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
@@ -58,17 +60,17 @@ class SwappedWeights:
     def swap(self, new: Prepared) -> None:
         if new.built_on != self._changes:  # the weights that `new` does not replace changed since `prepare`
             new = self.prepare(new.tensors)
-        assert new.replica
-        old = [self.replica]
+        assert new.model_version
+        old = [self.model_version]
         for name, parameter in self._model.named_parameters():
-            parameter.data = new.replica.weights[name]
-        self.replica = new.replica if self.replica else None
+            parameter.data = new.model_version.weights[name]
+        self.model_version = new.model_version if self.model_version else None
         self._changes += 1
         threading.Thread(target=old.clear, daemon=True).start()  # freeing gigabytes takes longer than a step
 
     def offload(self) -> None:
         """To a file without a name, of which only a mapping is kept."""
-        self.replica = None
+        self.model_version = None
         self._changes += 1
         parameters = dict(self._model.named_parameters())
         with tempfile.TemporaryDirectory(prefix="realsys-") as folder:
@@ -80,7 +82,7 @@ class SwappedWeights:
     def reload(self) -> None:
         for parameter in self._model.parameters():
             parameter.data = parameter.data.clone()
-        self.replica = self._replicate({})
+        self.model_version = self._replicate({})
         self._changes += 1
 
 
@@ -98,11 +100,11 @@ class InPlaceWeights:
         self._host: Tensor | None = None
         self._changed = set(self._parameters)  # since they were last offloaded. Under LoRA that is only the adapter
         self._move_to(self._buffer.data)
-        self._replica = Replica(model.to(device))
-        self.replica: Replica | None = self._replica
+        self._model_version = ModelVersion(model.to(device))
+        self.model_version: ModelVersion | None = self._model_version
 
     def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
-        if not self.replica:  # the device's memory is someone else's now
+        if not self.model_version:  # the device's memory is someone else's now
             return Prepared(tensors)
         with side_stream(self._device):
             staged = {name: tensor.detach().to(self._device) for name, tensor in tensors.items()}
@@ -113,19 +115,19 @@ class InPlaceWeights:
     def swap(self, new: Prepared) -> None:
         for name, tensor in new.tensors.items():
             self._parameters[name].copy_(tensor)
-        if self.replica:  # otherwise it is the copy on the host that has been written
+        if self.model_version:  # otherwise it is the copy on the host that has been written
             self._changed |= new.tensors.keys()
 
     def offload(self) -> None:
         self._host = pinned_bytes(self._size) if self._host is None else self._host
         self._move_to(self._host, only=self._changed)
-        self._changed, self.replica = set(), None
+        self._changed, self.model_version = set(), None
         self._buffer.offload()
 
     def reload(self) -> None:
         self._buffer.reload()
         self._move_to(self._buffer.data)
-        self.replica = self._replica
+        self.model_version = self._model_version
 
     @torch.no_grad()
     def _move_to(self, data: Tensor, only: set[str] | None = None) -> None:

@@ -16,7 +16,7 @@ from realsys.protocol import Version
 from realsys.weights.checksum import device_checksum
 from realsys.weights.endpoint import Commands, Connection
 from realsys.weights.serialization import Weights, check_header, device_of, flat_size, header, views
-from realsys.weights.transports.interface import Snapshot
+from realsys.weights.transports.interface import PublishedWeights
 from realsys.weights.version import Key, WeightsRefused
 
 _NAME = "CUDA IPC"
@@ -29,11 +29,11 @@ class IpcSender:
         self.commands: Commands = {"ipc_handle": self._handle, "ipc_failed": self._forget}
         self._enabled = enabled
         self._buffer: ExportedMemory | None = None
-        self._export: tuple[Snapshot, bytes, bytes] | None = None  # with its header and its handle
+        self._export: tuple[PublishedWeights, bytes, bytes] | None = None  # with its header and its handle
         self._readers: set[str] = set()  # the receivers that have asked for a handle, and not failed their trial
         self._servers_known = False
 
-    def publish(self, snapshot: Snapshot) -> dict[str, Any]:
+    def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
         weights = snapshot.weights
         if self._servers_known and not self._readers:
             self.close()

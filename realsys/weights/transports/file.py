@@ -15,7 +15,7 @@ from realsys.weights.checksum import Checksum
 from realsys.weights.chunks import Assembler, read_chunks
 from realsys.weights.endpoint import Commands, Connection
 from realsys.weights.serialization import Weights, check_header, device_of, header, read_header
-from realsys.weights.transports.interface import Snapshot
+from realsys.weights.transports.interface import PublishedWeights
 from realsys.weights.version import Key, VersionReplaced, WeightsRefused
 
 # A receiver that is behind claims what it fetches and what it holds. Otherwise a newcomer whose whole copy takes
@@ -77,10 +77,10 @@ class FileSender:
         self.lock = threading.Lock()  # while it is held, no file is removed
         self._claims: dict[str, tuple[float, list[Key]]] = {}  # by receiver, with the time at which each lapses
         self._checksums: dict[Key, str] = {}  # of the files that exist
-        self._unwritten: Snapshot | None = None
+        self._unwritten: PublishedWeights | None = None
         self._thread = ThreadPoolExecutor(1, "realsys-files")
 
-    def publish(self, snapshot: Snapshot) -> dict[str, Any]:
+    def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
         fields = {"path": str(path_of(self.folder, snapshot.key))}
         if snapshot.is_copy:
             self._unwritten = snapshot
@@ -115,7 +115,7 @@ class FileSender:
 
         return self._thread.submit(write)
 
-    def _write(self, snapshot: Snapshot) -> str:
+    def _write(self, snapshot: PublishedWeights) -> str:
         with snapshot.reading() as weights, side_stream(device_of(weights)):
             # Usually all but the last have been released. The trainer is at most two steps ahead of the servers.
             self.release(min(published(self.folder)[-2:], default=(0, 0)))

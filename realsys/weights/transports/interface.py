@@ -16,7 +16,7 @@ from realsys.weights.serialization import Weights
 from realsys.weights.version import Key, VersionReplaced
 
 
-class Snapshot:
+class PublishedWeights:
     """A version's tensors. At first they are the trainer's own, which may change as soon as `publish` has returned.
 
     A sender that copies them calls `move_to`. Later senders can then put their work off until a receiver asks.
@@ -46,7 +46,7 @@ class Snapshot:
 class Sender(Protocol):
     commands: Commands  # what its fetcher may ask. They run in the endpoint's thread
 
-    def publish(self, snapshot: Snapshot) -> dict[str, Any]:
+    def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
         """Make a version available, without waiting for any receiver. Returns this transport's fields of `Version`."""
 
     def release(self, oldest: Key) -> None:

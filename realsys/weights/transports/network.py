@@ -15,7 +15,7 @@ from realsys.weights.endpoint import Commands, Connection
 from realsys.weights.serialization import Weights, check_header, header, read_header
 from realsys.weights.transports.delta import Delta, apply_delta, find_delta
 from realsys.weights.transports.file import FileSender, path_of, published, with_file
-from realsys.weights.transports.interface import Snapshot
+from realsys.weights.transports.interface import PublishedWeights
 from realsys.weights.transports.relay import Fetched, Relay
 from realsys.weights.version import Key, WeightsRefused, key_of, refusing
 
@@ -30,7 +30,7 @@ class NetworkSender:
         self._files = files
         self._deltas: dict[tuple[Key, Key], dict[tuple[int, int, int], Delta | None]] = {}
 
-    def publish(self, snapshot: Snapshot) -> dict[str, Any]:
+    def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
         self._drop_spent_deltas()
         return {}
 

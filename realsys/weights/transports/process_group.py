@@ -67,7 +67,7 @@ def reach_store(host: str, port: int, size: int, timeout: float) -> Any:
     return dist.TCPStore(host, port, size, False, timedelta(seconds=timeout))
 
 
-class Group:
+class WeightUpdateGroup:
     """Making one waits for all its ranks. Every call ends by `timeout`, and raises RuntimeError if a rank is lost.
 
     Under NCCL, `device` is a GPU with its index, and the waits hold up only the side stream.
