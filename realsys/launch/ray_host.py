@@ -36,7 +36,7 @@ class RayHostActor:
         self._launcher = LocalLauncher(detached=True)
         self._processes: dict[int, tuple[Process, queue.Queue[News]]] = {}
 
-    def encode_images(self, home: str) -> Node:
+    def describe_node(self, home: str) -> Node:
         import ray
 
         return Node(

@@ -189,7 +189,7 @@ class RayPlacer:
                 max_concurrency=8,
             ).remote()
         try:
-            return actor, await actor.call.remote("look", self._home)
+            return actor, await actor.call.remote("describe_node", self._home)
         except RayError:
             self._drop(place, actor)
             raise
