@@ -14,6 +14,7 @@ from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
 from realsys.data.templates import as_messages, parts_of, template_columns, worded
 from realsys.errors import ConfigError, suggestion
 from realsys.limits import TOO_LARGE, is_too_large
+from realsys.models.source import is_vlm
 
 Needs = list[tuple[str, list[str]]]  # a reward, and columns of which it must have one
 
@@ -86,13 +87,13 @@ def check_columns(
 
 
 def check_images(dataset: Dataset, settings: DataConfig, model_folder: str, group_size: int = 1) -> None:
-    sees = images.reads_images(model_folder)
+    reads_images = is_vlm(model_folder)
 
     def check(index: int, row: PlacedRow) -> None:
         if (prompt := worded(row, settings)) is None:  # its workflow decides what becomes of its images
             return
         messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
-        if sees:
+        if reads_images:
             images.check_prompt(images.place_images(messages, given, row.folder)[1], group_size)
         elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
             raise BadRow("has an image, and the model reads none")

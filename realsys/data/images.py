@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import os
 import re
 from pathlib import Path
@@ -17,15 +16,6 @@ from realsys.limits import MAX_GROUP_IMAGE_BYTES, MAX_IMAGE_BYTES, MAX_IMAGES, M
 Picture = bytes | str  # a file's bytes, or its absolute path
 
 MARK = "<image>"
-
-
-def reads_images(model_folder: str) -> bool:
-    config = json.loads(Path(model_folder, "config.json").read_bytes())
-    if "vision_config" not in config:
-        return False
-    from realsys.models.vision import ARCHITECTURES  # late, since it imports torch
-
-    return config.get("model_type") in ARCHITECTURES
 
 
 def column_images(row: Row, image_key: str | Literal[False] | None) -> list[Any]:

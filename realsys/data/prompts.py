@@ -13,6 +13,7 @@ from realsys.data.images import Picture
 from realsys.data.rows import BadRow
 from realsys.data.templates import Prompt, as_messages, parts_of, text_of, worded
 from realsys.limits import TOO_LARGE, is_too_large, surely_over
+from realsys.models.source import is_vlm
 
 if TYPE_CHECKING:
     from realsys.models.vision import ImageReader
@@ -24,7 +25,7 @@ _CACHED_ROWS = 32  # a group's episodes start together, so few do
 class Prompts:
     def __init__(self, tokenizer: Any, settings: DataConfig, model_folder: str | None = None) -> None:
         self._tokenizer, self._settings = tokenizer, settings
-        self.reader = _image_reader(model_folder) if model_folder and images.reads_images(model_folder) else None
+        self.reader = _image_reader(model_folder) if model_folder and is_vlm(model_folder) else None
         # A processor's template takes contents in parts, and a tokenizer's takes text.
         self._in_parts = bool(self.reader and self.reader.processor.chat_template)
         self.templater = self.reader.processor if self.reader and self._in_parts else tokenizer

@@ -7,8 +7,7 @@ import torch
 import transformers
 
 from realsys.errors import ConfigError, needs
-from realsys.models.source import find_model
-from realsys.models.vision import ARCHITECTURES
+from realsys.models.source import find_model, is_vlm
 
 
 def choose_device(index: int) -> torch.device:
@@ -36,8 +35,8 @@ def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
         return _load_adapted(folder, dtype, device)
     try:
-        sees = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type in ARCHITECTURES
-        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        kind = transformers.AutoModelForImageTextToText if is_vlm(config) else transformers.AutoModelForCausalLM
         model, report = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False, output_loading_info=True)
     except Exception as error:  # safetensors and the config classes raise types of their own
         raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None

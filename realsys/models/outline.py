@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError
+from realsys.models.source import is_vlm
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
 _ALIASES = {
@@ -57,12 +58,9 @@ def meta_model(folder: str) -> Any:
     import torch
     import transformers
 
-    from realsys.models.vision import ARCHITECTURES
-
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        is_vlm = config.model_type in ARCHITECTURES
-        kind = transformers.AutoModelForImageTextToText if is_vlm else transformers.AutoModelForCausalLM
+        kind = transformers.AutoModelForImageTextToText if is_vlm(config) else transformers.AutoModelForCausalLM
         with torch.device("meta"):
             return kind.from_config(config, trust_remote_code=False)
     except Exception as error:  # the config classes raise types of their own

@@ -5,6 +5,7 @@ import hashlib
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from realsys.errors import ConfigError
 
@@ -12,6 +13,8 @@ SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _SAMPLE_BYTES = 1 << 20
+# In these, an image only replaces some embeddings. Other VLMs also change positions or masks, which we don't support.
+_VLM_TYPES = ("idefics3", "llava", "smolvlm")
 
 
 def find_model(name: str, weights: bool = True) -> str:
@@ -48,8 +51,14 @@ def model_digest(folder: str) -> str:
     return digest.hexdigest()
 
 
-def has_vision(folder: str) -> bool:
-    return b'"vision_config"' in Path(folder, "config.json").read_bytes()
+def is_vlm(model: Any) -> bool:
+    """Whether a model reads images. `model` is its folder, its transformers config, or the loaded model."""
+    if isinstance(model, str | Path):
+        config = json.loads(Path(model, "config.json").read_bytes())
+        model_type = config.get("model_type") if isinstance(config, dict) else None
+    else:
+        model_type = getattr(model, "config", model).model_type
+    return model_type in _VLM_TYPES
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from realsys.errors import ConfigError, needs
 from realsys.limits import MAX_IMAGES, MAX_PIXELS
+from realsys.models.source import is_vlm as is_vlm
 
-# In these, an image only replaces some embeddings. Others also change positions or masks, which nothing here does.
-ARCHITECTURES = ("idefics3", "llava", "smolvlm")
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
@@ -34,10 +33,6 @@ class Images:
             name: value.to(model.device, model.dtype if value.is_floating_point() else None)
             for name, value in self.tensors.items()
         }
-
-
-def is_vlm(model: Any) -> bool:
-    return model.config.model_type in ARCHITECTURES
 
 
 def text_stack(model: Any) -> Any:

@@ -18,12 +18,11 @@ from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
 from realsys.data.checks import check_columns, check_images
 from realsys.data.dataset import Row, open_datasets
-from realsys.data.images import reads_images
 from realsys.errors import ConfigError, naming, needs
 from realsys.launch.run_code import one_code, run_snapshot
 from realsys.loading import sources_of
 from realsys.memory.workload import longest_prompt
-from realsys.models.source import find_model, model_digest, weight_files
+from realsys.models.source import find_model, is_vlm, model_digest, weight_files
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.scoring import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
@@ -71,7 +70,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     if warning := check_model(Path(folder)):  # it may be another run's checkpoint
         say(f"{'# ' * dry_run}{warning}")
     _check_heads(folder, config.server)
-    if reads_images(folder):  # its processor is loaded even where no row has an image
+    if is_vlm(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):
             importlib.import_module("PIL")
     for name, dataset in datasets.items():
