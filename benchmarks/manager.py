@@ -47,7 +47,7 @@ class Run:
         run = RunConfig.model_validate({"model": "none", "data": {"train": "none"}, "reward": "none:none"} | settings)
         job = Job(run=run, model_folder="", weights_folder="", digests={})
         workers = max(1, servers // SERVERS_PER_WORKER)
-        controller._supervisor.commands["run.orders"] = lambda: ORDERS
+        controller.supervisor.commands["run.orders"] = lambda: ORDERS
         controller.start(
             [
                 realsys.WorkerGroup("gserver_manager", "gserver_manager", 1, job),

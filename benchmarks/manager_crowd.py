@@ -20,7 +20,7 @@ REPORT = {"outcome": "finished", "oldest": None, "failed_episodes": 0, "error": 
 
 class Crowd(realsys.Worker):
     def configure(self, config):
-        self.secret = self._realsys_runtime.server.secret
+        self.secret = self.worker_process.secret
         self.context, self.selector, self.callers = zmq.Context(), selectors.DefaultSelector(), []
         self.context.max_sockets = 3 * config["count"] + 1
         self.counts, self.goal, self.reached, self.lock = collections.Counter(), {}, None, threading.Lock()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from realsys.control.client import Message
 from realsys.control.panel import Panel
-from realsys.control.server import URGENT, WATCH, Address
+from realsys.control.server import WATCH, Address
 from realsys.control.worker import BaseWorker
 from realsys.errors import RealsysError
 
@@ -52,7 +52,7 @@ class Peer(NamedTuple):
 
     def call(self, panel: Panel, command: str, **args: Any) -> "Future[Any]":
         """It waits as long as the process lives; the controller ends one that freezes."""
-        return panel._send(Address(self.commands, self.urgent), self.name, command, args, None)
+        return panel.submit_to(Address(self.commands, self.urgent), self.name, command, args)
 
 
 class Mailbox:
@@ -64,10 +64,7 @@ class Mailbox:
 
     def send(self, peer: Peer, message: Message, handler: Callable[..., None] | None = None, *args: Any) -> None:
         """As `Peer.call`. `handler` gets the reply, and then `args`."""
-        endpoint = peer.urgent if message.command in URGENT else peer.commands
-        self._panel._client.post(
-            endpoint, peer.name, message, MailboxReply(self, handler, args), self._panel._heartbeat
-        )
+        self._panel.post_to(Address(peer.commands, peer.urgent), peer.name, message, MailboxReply(self, handler, args))
 
     def watch(self, peer: Peer, on_end: Callable[[Peer], None]) -> None:
         self.send(peer, Message(WATCH, {}), lambda _: on_end(peer))
@@ -100,5 +97,5 @@ class MailboxReply:
 
 def register_with_manager(worker: BaseWorker, command: str, **details: Any) -> None:
     """Make a worker known to the manager. That never answers, so the call goes on to each of its replacements."""
-    peer = Peer(worker.worker_name, *worker._realsys_runtime.server.address)
+    peer = Peer(worker.worker_name, *worker.worker_process.address)
     worker.peers.submit(MANAGER, command, {"peer": peer, **details}, timeout=None, retries=ALWAYS)

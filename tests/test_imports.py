@@ -32,9 +32,10 @@ PROGRAMS = [["cli", "workers"], ["__init__", "__main__"]]
 HEIGHT = {part: height for height, parts in enumerate(FRAMEWORK + RL + PROGRAMS) for part in parts}
 DATA = {"starter"}  # files that are copied for users, and never imported
 
-_CALLS = "agroup_request arequest group_request group_submit pool request submit watch worker_names"
-_CONTROLLER = f"{_CALLS} close name_store scale start status stop wait"
-_WORKER = "configure peers poll reconfigure stopping teardown wake worker_index worker_name"
+_CALLS = """agroup_request arequest controller_is_alive controller_request group_request group_submit pool post_to
+    request submit submit_to watch worker_names"""
+_CONTROLLER = f"{_CALLS} call_soon close gpus name_store scale scratch_folder start status stop supervisor wait"
+_WORKER = "configure peers poll reconfigure stopping teardown wake worker_index worker_name worker_process"
 # A name that is added here is a promise. None stands for what is not a class.
 PUBLIC = {
     "AsyncWorker": _WORKER,
@@ -157,6 +158,11 @@ def test_the_public_names_are_the_promised_ones():
     for name, promised in PUBLIC.items():
         found = members(HOMES.get(name, ""), name)
         assert found == (None if promised is None else set(promised.split())), name
+
+
+def test_a_worker_s_process_has_the_promised_names():
+    promised = "address defer_signals host report_progress secret state"
+    assert members("realsys.control.worker", "WorkerProcess") == set(promised.split())
 
 
 def test_the_name_store_s_names_are_the_promised_ones():

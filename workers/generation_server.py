@@ -22,7 +22,7 @@ class GenerationServer(Worker):
     _host: BuiltinBackend | ExternalBackend
 
     def configure(self, job: Job) -> None:
-        job, server = with_model(job), self._realsys_runtime.server
+        job, server = with_model(job), self.worker_process
         http = HttpServer(bind(server.host, 0, key := server.secret.http_token), key)
         self._owned.callback(http.close)
         host = server.host if job.run.network.weights == "auto" else None

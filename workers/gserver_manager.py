@@ -40,7 +40,7 @@ class GServerManager(Worker):
         self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
         self._eval_rows: dict[EvalRow, PendingReply] = {}
         self._leavers: set[Peer] = set()
-        self._orders = self.peers._ask_controller("run.orders", timeout=600)
+        self._orders = self.peers.controller_request("run.orders", timeout=600)
         self._finished = 0
 
     def poll(self) -> Poll:
@@ -269,7 +269,7 @@ class GServerManager(Worker):
                     answer.set_result(missed(job.row, self.run.eval.samples, job.suspect.describe()))
             if loss.excused:
                 with contextlib.suppress(RealsysError):  # the run may be ending
-                    self.peers._ask_controller("run.excuse", {"name": worker.name}, timeout=10)
+                    self.peers.controller_request("run.excuse", {"name": worker.name}, timeout=10)
         self._employ()
 
     def _address(self, server: Any) -> dict[str, Any] | None:

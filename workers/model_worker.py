@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from realsys import Poll, Worker, WorkerDied, WorkerState, command
+from realsys import Poll, Worker, WorkerState, command
 from realsys.config import Job
 from realsys.dispatch.dispatcher import Batch
 from realsys.errors import ConfigError
@@ -35,7 +35,7 @@ class ModelWorker(Worker):
 
     def configure(self, job: Job) -> None:
         check_run_folder(job)
-        self.job, server = with_model(job), self._realsys_runtime.server
+        self.job, server = with_model(job), self.worker_process
         self._rank = Rank(self.job, self.worker_index, server.host, self.peers)
         self.trainer = self._rank.trainer
         if self.worker_index:
@@ -43,7 +43,7 @@ class ModelWorker(Worker):
             self._follower.obey_until("score")  # the leader publishes before it counts as configured
         else:
             self._lead(self._rank.saved)
-        self._realsys_runtime.interruptible = False  # a signal must leave weights that `teardown` can save
+        self.worker_process.defer_signals()  # a signal must leave weights that `teardown` can save
 
     def _lead(self, saved: Path | None) -> None:
         self._cores = Cores(self._rank.device, self.job.weights_folder)
@@ -53,11 +53,11 @@ class ModelWorker(Worker):
         if saved:
             found = read_state(saved)
             self.state = State(step=found["step"], ledger=found["ledger"], recent=found["recent"])
-        job, server = with_weights_folder(self.job, self._owned), self._realsys_runtime.server
-        rollback = self.peers._ask_controller("run.rollback", timeout=600)
+        job, server = with_weights_folder(self.job, self._owned), self.worker_process
+        rollback = self.peers.controller_request("run.rollback", timeout=600)
         self._writer = Writer(job, self._rank, self.state["step"], rollback, server.secret, server.host)
         self._owned.callback(self._writer.close)
-        self._realsys_runtime.progress = lambda: self.trainer.passes + self._writer.activity.progress()
+        self.worker_process.report_progress(lambda: self.trainer.passes + self._writer.activity.progress())
         self._writer.publish(self.state["step"])
         self._cores.rest()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
@@ -135,7 +135,7 @@ class ModelWorker(Worker):
 
     def teardown(self) -> None:
         with self._owned:
-            if self._realsys_runtime.state is WorkerState.ERROR:
+            if self.worker_process.state is WorkerState.ERROR:
                 return
             if self._follower:
                 self._follower.obey_until(END)  # the leader may need its shards for a last checkpoint
@@ -153,9 +153,7 @@ class ModelWorker(Worker):
 
     def _save_last_step(self) -> None:
         """However the run is ended, short of this worker's own failure, no finished step is lost."""
-        try:
-            self.peers._look_up("names")
-        except WorkerDied:
+        if not self.peers.controller_is_alive():
             return  # without a controller, the folder may already be another run's
         while self.trainer.midway:
             self.poll()

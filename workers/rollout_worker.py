@@ -23,7 +23,7 @@ class RolloutWorker(AsyncWorker):
     _started = False
 
     async def configure(self, job: Job) -> None:
-        self.settings, server = job.run, self._realsys_runtime.server
+        self.settings, server = job.run, self.worker_process
         check_data(job)
         self.runner = Runner(job.run, with_model(job, weights=False).model_folder, server.host, job.weights_folder)
         for name, dataset in self.runner.data.items():

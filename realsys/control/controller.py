@@ -70,7 +70,6 @@ class Controller(Panel):
         if log_dir is not None:
             Path(log_dir).mkdir(parents=True, exist_ok=True)
         self._pid, self._closed, self._failure_seen = os.getpid(), False, False
-        self._on_change: Callable[[list[dict[str, Any]]], None] = lambda rows: None
         with contextlib.ExitStack() as cleanup:
             self._launcher = cleanup.enter_context(contextlib.closing(LocalLauncher()))
             self._placer, own_interface = self._make_placer(interface, cleanup)
@@ -87,7 +86,7 @@ class Controller(Panel):
             )
             super().__init__(Directory(self.name_store, run, store), secret)
             cleanup.callback(self._client.close)
-            self._supervisor = Supervisor(
+            self.supervisor = Supervisor(
                 self._placer,
                 server,
                 self._client,
@@ -95,9 +94,9 @@ class Controller(Panel):
                 None if log_dir is None else Path(log_dir),
                 heartbeat_timeout,
                 stop_timeout,
-                lambda rows: self._on_change(rows),
+                on_change=lambda rows: None,
             )
-            server.start(self._supervisor.answer_urgent)
+            server.start(self.supervisor.answer_urgent)
             _claim(store, run)
             self._start_loop()
             self._cleanup = cleanup.pop_all()
@@ -113,7 +112,7 @@ class Controller(Panel):
             wire.encode(b"", [group.config, dict(group.worker_config)])
         code = run_snapshot.get() or CodeSnapshot(self._launcher.scratch_folder())
         code.add(sources_of(each for group, spec in specs for each in (spec, *group.code)))
-        self._run(self._supervisor.start(specs, code, timeout))
+        self._run(self.supervisor.start(specs, code, timeout))
 
     def wait(self, timeout: float | None = None, groups: Iterable[str] | None = None) -> None:
         """Block until the workers (of `groups`) have ended. Raises WorkerFailed if a failure ended the run."""
@@ -121,17 +120,36 @@ class Controller(Panel):
 
         async def waiting() -> None:
             try:
-                await asyncio.wait_for(self._supervisor.wait(names), timeout)
+                await asyncio.wait_for(self.supervisor.wait(names), timeout)
             except TimeoutError:
-                live = [seat.name for seat in self._supervisor.seats.values() if not seat.task.done()]
+                live = [seat.name for seat in self.supervisor.seats.values() if not seat.task.done()]
                 raise TimeoutError(f"still running after {timeout:g} s: {', '.join(live)}") from None
 
         self._run(waiting())
 
+    def gpus(self) -> int:
+        """How many GPUs there are to give to workers."""
+        return self._placer.gpus()
+
+    def scratch_folder(self, parent: str | None = None) -> str:
+        """A new temporary folder, which is removed however the controller ends."""
+        return self._launcher.scratch_folder(parent)
+
+    def call_soon(self, callback: Callable[..., Any], *args: Any) -> None:
+        """Run `callback` in the controller's event loop, where `supervisor` lives. Safe from any thread."""
+        self._loop.call_soon_threadsafe(callback, *args)
+
+    def controller_request(self, command: str, args: Args = None, timeout: float = 10.0) -> Any:
+        if command == "status" and self._closed:
+            return self.supervisor.rows()
+        if command in ("status", "scale"):  # called directly, so that their errors keep their classes
+            return self._run(getattr(self.supervisor, command)(**(args or {})))
+        return super().controller_request(command, args, timeout)
+
     def stop(self) -> None:
         """End every worker: by request, then SIGTERM, then SIGKILL, `stop_timeout` seconds apart."""
         if not self._closed:
-            self._run(self._supervisor.stop())
+            self._run(self.supervisor.stop())
 
     def close(self) -> None:
         """Stop the workers, and release the name store and the sockets."""
@@ -139,23 +157,23 @@ class Controller(Panel):
             return
         atexit.unregister(self.close)
         with self._cleanup:  # whatever a second Ctrl-C cuts short here, the launcher ends
-            closing = asyncio.run_coroutine_threadsafe(self._supervisor.close(), self._loop)
+            closing = asyncio.run_coroutine_threadsafe(self.supervisor.close(), self._loop)
             self._closed = True
             try:
                 self._thread.join()
             except KeyboardInterrupt:  # the loop has to let go of the sockets before they are closed
                 with contextlib.suppress(RuntimeError):  # it has ended by now
-                    self._loop.call_soon_threadsafe(self._supervisor._closed.set)
+                    self._loop.call_soon_threadsafe(self.supervisor._closed.set)
                 self._let_go.wait(1)
                 raise
             closing.cancel()
 
     def __exit__(self, kind: object = None, *exc_info: object) -> None:
         if kind is not None and not self._closed:
-            asyncio.run_coroutine_threadsafe(self._supervisor.stop("interrupt"), self._loop)
+            asyncio.run_coroutine_threadsafe(self.supervisor.stop("interrupt"), self._loop)
         self.close()
-        if kind is None and self._supervisor.failure and not self._failure_seen:
-            raise self._supervisor.failure  # a failure that nobody looked at must not pass for success
+        if kind is None and self.supervisor.failure and not self._failure_seen:
+            raise self.supervisor.failure  # a failure that nobody looked at must not pass for success
 
     def _make_placer(self, interface: str | None, cleanup: contextlib.ExitStack) -> tuple[Placer, str | None]:
         """Who starts the processes, and the interface on which the controller itself listens."""
@@ -167,7 +185,7 @@ class Controller(Panel):
         async def main() -> None:
             self._loop = asyncio.get_running_loop()
             ready.set()
-            await self._supervisor.serve()
+            await self.supervisor.serve()
             self._let_go.set()
 
         self._thread = threading.Thread(target=asyncio.run, args=(main(),), name="realsys-controller", daemon=True)
@@ -182,21 +200,16 @@ class Controller(Panel):
         try:
             return future.result()
         except RealsysError as error:
-            self._failure_seen |= error is self._supervisor.failure
+            self._failure_seen |= error is self.supervisor.failure
             raise error from None
-
-    def _ask_controller(self, command: str, args: Args = None, timeout: float = 10.0) -> Any:
-        if command == "status" and self._closed:
-            return self._supervisor.rows()
-        return self._run(getattr(self._supervisor, command)(**(args or {})))
 
     # The controller knows its workers first-hand, so its own calls go on while the name store is down.
 
     def _address(self, name: str) -> Address:
-        return self._supervisor.address_of(name)
+        return self.supervisor.address_of(name)
 
     def _names(self) -> list[str]:
-        return sorted(self._supervisor.addresses.copy(), key=worker_order)
+        return sorted(self.supervisor.addresses.copy(), key=worker_order)
 
 
 def _claim(store: NameStore, run: RunRecord) -> None:

@@ -59,14 +59,6 @@ class WorkerGroup:
         if self.together and self.on_failure == "ignore":
             raise ConfigError(f"the workers of {self.name} belong together, so the failure of one can't be ignored")
 
-    def _demand(self, earlier: Mapping[str, Demand]) -> Demand:
-        host = earlier.get(self.shares_gpus_with or "")
-        if self.shares_gpus_with and not (host and host.gpus):
-            raise ConfigError(f"{self.name} can't share GPUs with {self.shares_gpus_with}: no earlier group with any")
-        wanted = {"GPU": self.gpus, "CPU": self.cpus, **self.resources}
-        resources = {name: amount for name, amount in wanted.items() if amount and not self.external}
-        return Demand(self.name, self.count, resources, self.together, host)
-
     def _config_of(self, index: int) -> Any:
         config = {} if self.config is None else self.config
         if index not in self.worker_config:
@@ -76,3 +68,13 @@ class WorkerGroup:
 
     def _env_of(self, index: int) -> dict[str, str]:
         return {key: str(value) for key, value in {**self.env, **self.worker_env.get(index, {})}.items()}
+
+
+def demand_of(group: WorkerGroup, earlier: Mapping[str, Demand]) -> Demand:
+    """What a group needs from the placer. `earlier` has the demands of the groups that start before it."""
+    host = earlier.get(group.shares_gpus_with or "")
+    if group.shares_gpus_with and not (host and host.gpus):
+        raise ConfigError(f"{group.name} can't share GPUs with {group.shares_gpus_with}: no earlier group with any")
+    wanted = {"GPU": group.gpus, "CPU": group.cpus, **group.resources}
+    resources = {name: amount for name, amount in wanted.items() if amount and not group.external}
+    return Demand(group.name, group.count, resources, group.together, host)

@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from realsys.control.client import Client, Reply, Request, fail
+from realsys.control.client import Client, Message, Recipient, Reply, Request, fail
 from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
 from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied
 from realsys.control.security import Secret
@@ -150,14 +150,35 @@ class Panel:
         """A future that resolves when the worker ends, and fails with WorkerDied if it is killed."""
         return self.submit(worker_name, WATCH, timeout=None)
 
+    def submit_to(self, address: Address, worker_name: str, command: str, args: Args = None) -> "Future[Any]":
+        """Call the process at `address`, with no timeout. Unlike a call by name, this never reaches its replacement."""
+        return self._send(address, worker_name, command, args, None)
+
+    def post_to(self, address: Address, worker_name: str, message: Message, recipient: Recipient) -> None:
+        """As `submit_to`, but the reply goes to `recipient`. This is cheaper when thousands of calls are open."""
+        endpoint = address.urgent if message.command in URGENT else address.commands
+        self._client.post(endpoint, worker_name, message, recipient, self._heartbeat)
+
+    def controller_request(self, command: str, args: Args = None, timeout: float = 10.0) -> Any:
+        """Call one of the controller's own commands."""
+        endpoint = self._directory.run.address.commands
+        return self._client.call(endpoint, "the controller", command, dict(args or {}), timeout).result()
+
+    def controller_is_alive(self) -> bool:
+        try:
+            self._look_up("names")
+        except WorkerDied:
+            return False
+        return True
+
     def status(self) -> dict[str, WorkerStatus]:
         """Every worker as the controller sees it, those that have ended too."""
-        rows = self._ask_controller("status")
+        rows = self.controller_request("status")
         return {row["name"]: WorkerStatus(**{**row, "state": WorkerState(row["state"])}) for row in rows}
 
     def scale(self, group: str, count: int, timeout: float = 600.0) -> None:
         """Grow or shrink a group. Returns once the new workers run, or the highest-numbered ones have exited."""
-        self._ask_controller("scale", {"group": group, "count": count, "timeout": timeout}, timeout + 60)
+        self.controller_request("scale", {"group": group, "count": count, "timeout": timeout}, timeout + 60)
 
     def close(self) -> None:
         self._client.close()
@@ -193,10 +214,6 @@ class Panel:
             raise ValueError(f"worker_args names workers that are not called: {', '.join(sorted(stray))}")
         shared = named(args)
         return {name: {**shared, **own[name]} if name in own else shared for name in names}
-
-    def _ask_controller(self, command: str, args: Args = None, timeout: float = 10.0) -> Any:
-        endpoint = self._directory.run.address.commands
-        return self._client.call(endpoint, "the controller", command, dict(args or {}), timeout).result()
 
     def _send(self, address: Address, name: str, command: str, args: Args, timeout: float | None) -> "Future[Any]":
         return self._client.call(*_request(address, name, command, dict(args or {})), timeout, self._heartbeat)

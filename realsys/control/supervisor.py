@@ -16,7 +16,7 @@ from realsys.control.async_runtime import answer, serving
 from realsys.control.client import Client
 from realsys.control.directory import RUN_VARIABLE, STORE_VARIABLE, Directory
 from realsys.control.errors import UnknownCommand, UnknownWorker, WorkerDied, WorkerFailed
-from realsys.control.group import WorkerGroup
+from realsys.control.group import WorkerGroup, demand_of
 from realsys.control.ranks import RankRendezvous
 from realsys.control.security import SECRET_VARIABLE
 from realsys.control.server import Address, CommandServer, IncomingCall
@@ -75,7 +75,7 @@ class Supervisor:
     async def serve(self) -> None:
         def serve(call: IncomingCall) -> None:
             if call.command in self.commands:
-                self._spawn_task(answer(call, self.commands[call.command]))
+                self.spawn_task(answer(call, self.commands[call.command]))
             else:
                 call.fail(UnknownCommand(f"the controller has no command {call.command!r}"))
 
@@ -98,7 +98,7 @@ class Supervisor:
             raise ConfigError(f"there are two groups named {min(twice)!r}")
         demands = dict(self.demands)
         for group, _ in groups:
-            demands[group.name] = group._demand(demands)
+            demands[group.name] = demand_of(group, demands)
         await self._check_room([(demands[group.name], index) for group, _ in groups for index in range(group.count)])
         self.demands |= demands
         self._snapshots |= {group.name: code for group, _ in groups}
@@ -219,11 +219,11 @@ class Supervisor:
         assert seat.address
         self.addresses[seat.name] = seat.address
         self.changed()
-        await asyncio.shield(self._spawn_task(self._update_store(seat.name)))
+        await asyncio.shield(self.spawn_task(self._update_store(seat.name)))
 
     def withdraw(self, seat: WorkerSlot) -> None:
         if self.addresses.pop(seat.name, None) and not self._stopping.is_set():
-            self._spawn_task(self._update_store(seat.name))
+            self.spawn_task(self._update_store(seat.name))
 
     def disown(self, address: Address) -> None:
         self._holds.pop(address).set_result(None)
@@ -331,7 +331,7 @@ class Supervisor:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._stopping.wait(), 0.2)
 
-    def _spawn_task(self, coroutine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+    def spawn_task(self, coroutine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 if TYPE_CHECKING:
     from realsys.control.panel import Panel
     from realsys.control.runtime import Runtime
+    from realsys.control.security import Secret
+    from realsys.control.server import Address
 
 LIFECYCLE_COMMANDS = ("configure", "reconfigure", "start", "pause", "exit", "interrupt", "ping", "status")
 
@@ -44,6 +46,29 @@ def command(method: Method) -> Method:
     return method
 
 
+class WorkerProcess:
+    """The process in which a worker runs: where it listens, and how it may be stopped."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self.host: str = runtime.server.host  # the worker's own servers should listen here too
+        self.address: Address = runtime.server.address
+        self.secret: Secret = runtime.server.secret
+
+    @property
+    def state(self) -> WorkerState:
+        """In `teardown`, this says how the worker is ending."""
+        return self._runtime.state
+
+    def defer_signals(self) -> None:
+        """From now on, a signal lets a sync worker finish its `poll` or command instead of raising inside it."""
+        self._runtime.interruptible = False
+
+    def report_progress(self, counter: Callable[[], int]) -> None:
+        """Let the controller read `counter`, from another thread. It should grow while slow work advances."""
+        self._runtime.progress = counter
+
+
 class BaseWorker:
     """What both kinds of worker share. The attributes are set before `configure` is called."""
 
@@ -62,6 +87,10 @@ class BaseWorker:
     def peers(self) -> "Panel":
         """A panel for calling the run's other workers by name."""
         return self._realsys_runtime.open_panel()
+
+    @cached_property
+    def worker_process(self) -> WorkerProcess:
+        return WorkerProcess(self._realsys_runtime)
 
     def wake(self) -> None:
         """Have `poll` called again after it returned IDLE. Safe from any thread."""

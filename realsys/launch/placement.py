@@ -100,7 +100,7 @@ class LocalPlacer:
             )
 
     async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> Running:
-        given = {VISIBLE: ",".join(self._assign(*place))} if place[0].gpus else {}
+        given = {VISIBLE: ",".join(self.assign_gpus(*place))} if place[0].gpus else {}
         return self._launcher.spawn([sys.executable, *RUN_WORKER, *flags], {"PYTHONPATH": python_path()} | given | env)
 
     def release(self, process: Any) -> None:
@@ -113,9 +113,9 @@ class LocalPlacer:
     def _free(self, wanted: list[float]) -> int:
         return sum(max(wanted) < 1 or self._loads[device] < 1e-6 for device in self._devices())
 
-    def _assign(self, demand: Demand, index: int) -> list[str]:
+    def assign_gpus(self, demand: Demand, index: int) -> list[str]:
         if lodging := demand.lodging(index):
-            return [self._assign(*lodging[:2])[lodging[2]]]
+            return [self.assign_gpus(*lodging[:2])[lodging[2]]]
         if (demand.group, index) not in self._given:
             chosen = sorted(self._devices(), key=lambda device: round(self._loads[device], 6))[: math.ceil(demand.gpus)]
             for device in chosen:

@@ -30,7 +30,7 @@ class RunMonitor:
     """All but `stepped` and `watch` runs in the controller's event loop."""
 
     def __init__(self, controller: Controller, run: RunConfig, status: StatusFile, timeline: Timeline) -> None:
-        self._controller, self._supervisor, self._run, self._status = controller, controller._supervisor, run, status
+        self._controller, self._supervisor, self._run, self._status = controller, controller.supervisor, run, status
         self._timeline = timeline
         self.verdict: RealsysError | None = None  # why it has ended the run
         self._orders: dict[str, Any] = {"number": 0, "paused": False, "counts": {}}
@@ -46,11 +46,12 @@ class RunMonitor:
         self._supervisor.commands["run.excuse"] = self._supervisor.excuse
         # Counted here, since a trainer that is restarted on another host finds no trace of the one before.
         self._supervisor.commands["run.rollback"] = itertools.count().__next__
-        controller._on_change = self._changed
-        status.update(endpoint=self._supervisor.server.address.commands, secret_file=controller._secret.path)
+        self._supervisor.on_change = self._changed
+        server = self._supervisor.server
+        status.update(endpoint=server.address.commands, secret_file=server.secret.path)
 
     def watch(self) -> None:
-        self._controller._loop.call_soon_threadsafe(self._supervisor._spawn_task, self._keep_watch())
+        self._controller.call_soon(self._supervisor.spawn_task, self._keep_watch())
 
     def stepped(self, step: int) -> None:
         def note() -> None:
@@ -59,7 +60,7 @@ class RunMonitor:
                 self._furthest = step
                 self._supervisor.forgive()
 
-        self._controller._loop.call_soon_threadsafe(note)
+        self._controller.call_soon(note)
 
     async def status(self) -> dict[str, Any]:
         workers, _ = await asyncio.gather(self._supervisor.status(), self._look())
@@ -167,7 +168,7 @@ class RunMonitor:
 
     def _end(self, verdict: RealsysError) -> None:
         self.verdict = self.verdict or verdict
-        self._supervisor._spawn_task(self._supervisor.stop("interrupt"))
+        self._supervisor.spawn_task(self._supervisor.stop("interrupt"))
 
 
 def _shortened(error: str | None) -> str | None:

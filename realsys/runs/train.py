@@ -132,14 +132,14 @@ def _conduct(
     with controller, contextlib.ExitStack() as leaving, Display(run) as display:
         leaving.callback(signals.stopping)  # from then on, a signal must not cut the last checkpoint short
         monitor = RunMonitor(controller, run, status, timeline)
-        devices = plan_devices(run, controller._placer.gpus())
+        devices = plan_devices(run, controller.gpus())
         if devices.unused:
             say(devices.warning)
         if devices.colocated:
             say("the trainer shares its GPUs with the servers" + ", which sleep during a step" * bool(devices.sleepers))
         outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count
         room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * model_bytes(inputs.model_folder)
-        weights = controller._launcher.scratch_folder(memory_backed_folder(room))
+        weights = controller.scratch_folder(memory_backed_folder(room))
         plan = _plan_memory(run, inputs, devices)
         job = Job(
             run=run.following(plan),
@@ -164,7 +164,7 @@ def _conduct(
             cause = monitor.verdict or error
             if not isinstance(cause, RunFailed | RunStopped):
                 controller.stop()
-                cause = controller._supervisor.failure or cause
+                cause = controller.supervisor.failure or cause
             raise cause from None
 
 

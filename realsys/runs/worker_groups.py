@@ -6,7 +6,7 @@ import os
 
 from realsys.config import Job, RunConfig
 from realsys.config.devices import Devices
-from realsys.control.group import WorkerGroup
+from realsys.control.group import WorkerGroup, demand_of
 from realsys.control.registry import WORKER_TYPES
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, gpu_ids
@@ -83,13 +83,13 @@ def assign_gpus(run: RunConfig, devices: Devices) -> dict[str, list[list[str] | 
         return {group.name: [_pinned_gpus(group)] * group.count for group in groups}
     demands: dict[str, Demand] = {}
     for group in groups:
-        demands[group.name] = group._demand(demands)
+        demands[group.name] = demand_of(group, demands)
     with contextlib.closing(LocalLauncher()) as launcher:
         placer = LocalPlacer(launcher)
         placer.check([(each, index) for each in demands.values() for index in range(each.workers)], growing=False)
 
         def assign(group: WorkerGroup, index: int) -> list[str] | None:
-            given = placer._assign(demands[group.name], index) if demands[group.name].gpus else None
+            given = placer.assign_gpus(demands[group.name], index) if demands[group.name].gpus else None
             return _pinned_gpus(group) if VISIBLE in group.env else given
 
         return {group.name: [assign(group, index) for index in range(group.count)] for group in groups}

@@ -150,5 +150,5 @@ class Follower:
 def _meet(panel: Panel, index: int, size: int, host: str) -> Any:
     store = None if index else host_store(host, 0, size, RANK_SECONDS)
     offer = store and [host, store.port]
-    address = panel._ask_controller("meet", {"group": "model_worker", "offer": offer}, RANK_SECONDS)
+    address = panel.controller_request("meet", {"group": "model_worker", "offer": offer}, RANK_SECONDS)
     return store or reach_store(address[0], address[1], size, RANK_SECONDS)

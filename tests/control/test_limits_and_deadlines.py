@@ -34,7 +34,7 @@ class SlowWriter(Worker):
 
     def configure(self, config):
         self.folder, self.way, self.activity = pathlib.Path(config["folder"]), config["way"], Activity()
-        self._realsys_runtime.progress = self.activity.progress
+        self.worker_process.report_progress(self.activity.progress)
 
     def teardown(self):
         draft = self.folder / ("checkpoints/.step_1.draft" if self.way == "holding the GIL" else "elsewhere")
@@ -77,7 +77,7 @@ def test_a_stop_waits_for_a_write_while_it_advances(control, tmp_path, way):
 
     config = {"folder": str(tmp_path), "way": way}
     controller = control(WorkerGroup("model_worker", SlowWriter, 1, config, stop_timeout=0.5))
-    supervisor = controller._supervisor
+    supervisor = controller.supervisor
     supervisor.last_progress["model_worker"] = WriteProgress(supervisor, str(tmp_path)).last_advance
     controller.stop()
     assert (tmp_path / "saved").exists() == (way != "standing still")

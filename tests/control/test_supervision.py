@@ -179,7 +179,7 @@ def test_restarts_leak_no_descriptors(control):
 
 def test_an_observer_that_raises_does_not_end_the_run(control, caplog):
     controller, seen = control(), []
-    controller._on_change = lambda rows: (seen.extend(row["state"] for row in rows), 1 / 0)
+    controller.supervisor.on_change = lambda rows: (seen.extend(row["state"] for row in rows), 1 / 0)
     controller.start([probes()])
     controller.stop()
     assert list(dict.fromkeys(seen)) == ["READY", "RUNNING", "COMPLETED"]
