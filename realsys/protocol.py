@@ -1,9 +1,12 @@
-"""How the workers of a run reach each other."""
+"""The messages and errors of a run's five workers, and how the workers reach each other.
+
+Messages are plain dicts on the wire. An error arrives as a RemoteError: `is_error` tells which class it had.
+"""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from realsys.control.client import Message
 from realsys.control.panel import Panel
@@ -15,8 +18,11 @@ MANAGER, MASTER, TRAINER = "gserver_manager/0", "master_worker/0", "model_worker
 ALWAYS = 1 << 30  # as `retries`: the call follows its worker through every restart
 
 
+# Errors
+
+
 class OutOfStep(RealsysError):
-    """The worker has been replaced since its caller last agreed with it on where the run stands."""
+    """The worker was restarted or rolled back since the master last synchronised with it. The master then resyncs."""
 
 
 class RunFailed(RealsysError):
@@ -30,11 +36,89 @@ class RunStopped(RealsysError):
         super().__init__(f"stopped by {cause}")
 
 
+class WeightsRefused(RealsysError):
+    """The weights that arrived are not the version that the trainer published. The server keeps its old version."""
+
+
+class VersionReplaced(WeightsRefused):
+    """The trainer has overwritten this version with a later one, so a retry can't succeed."""
+
+
+class ProbeMismatch(RealsysError):
+    """Server and trainer compute different log-probabilities from the same weights."""
+
+
+# Rollouts: between the manager and the rollout workers
+
+
+class ServerRoute(TypedDict):
+    """The generation server that a rollout worker should send a group's requests to."""
+
+    url: str
+    context: int  # the server's context length
+    room: int  # how many requests each rollout worker may have in flight there
+
+
+class Report(TypedDict):
+    """A rollout worker's result for one lease. The tokens stay on the worker until the trainer fetches them."""
+
+    outcome: Literal["finished", "rejected", "failed", "outage"]  # an outage: a service has been down for too long
+    oldest: int | None  # the version of the group's oldest token
+    failed_episodes: int
+    error: str | None
+    tokens: NotRequired[int]  # how many the trainer will process; it balances its ranks by this
+    times: NotRequired[Sequence[float]]  # for the timeline
+
+
+class SurveyTarget(TypedDict):
+    """The rollout worker that the master should ask to survey the data."""
+
+    peer: Sequence[str]  # the fields of a Peer
+    context: int  # the shortest context length among the servers
+
+
+class DataSurvey(TypedDict):
+    """What a rollout worker found in one dataset."""
+
+    rows: int
+    skipped: list[int]  # the rows whose prompts are over `limit` tokens
+    limit: int
+
+
+# Training: from the manager, through the master, to the trainer and back
+
+
+class LedgerSnapshot(TypedDict):
+    """A ledger to resume from. Prompts that were leased or finished, but not trained, count as waiting."""
+
+    seed: int | None  # positions map to rows through the seed, so a resumed run keeps it
+    cursor: int
+    waiting: list[list[int]]  # position, and its attempts so far
+    counts: dict[str, int]
+    suspects: NotRequired[list[list[int]]]  # position, and the fields of its Suspect
+
+
+class Batch(TypedDict):
+    """The groups that one step trains on, and where to fetch their samples."""
+
+    step: int
+    groups: list[dict[str, Any]]  # id, worker, epoch, row, tokens, times; none once the run is complete
+    ledger: LedgerSnapshot  # as it will be once the step is made
+    # Since the previous batch:
+    closed: dict[str, list[list[int]]]  # the [epoch, row] of each prompt that was "rejected", or given up as "failed"
+    failed_episodes: int
+
+
+# Weight updates: from the trainer, through the master and the manager, to the generation servers
+
+
 class Version(TypedDict):
+    """Where a server can fetch a version of the weights, and how it checks them."""
+
     number: int
-    rollback: int  # numbers are used again after a rollback; this count is not
+    rollback: int  # how often the run has rolled back; version numbers are reused after a rollback
     source: str  # the publisher's endpoint
-    relay: NotRequired[str]  # that of a server which has the version, and is to be asked first
+    relay: NotRequired[str]  # the endpoint of a server that has the version, to be tried before `source`
     path: str  # where its file is, or would be, on the trainer's host
     checksums: NotRequired[str]  # of that file, once it is written
     device_checksum: NotRequired[str]  # of its copy on the trainer's GPU, if there is one
@@ -43,27 +127,64 @@ class Version(TypedDict):
     probe_logprobs: list[float]
 
 
+# Between the controller and the workers
+
+
+class Orders(TypedDict):
+    """What the user has asked for with `realsys pause`, `resume` and `scale`."""
+
+    number: int  # grows with each change, so that the manager can ignore orders that arrive late
+    paused: bool
+    counts: dict[str, int]  # by worker type, how many workers are to stay
+
+
+class RunningLease(TypedDict):
+    id: str
+    row: int
+    worker: str
+    server: str
+
+
+# The manager's answer to `doing`, for `realsys status` and the watchdog. It is empty until the master opens the run.
+ManagerActivity = TypedDict(
+    "ManagerActivity",
+    {
+        "progress": int,  # leases that have been handed in
+        "paused": bool,
+        "needs": int,  # groups that the next batch still lacks
+        "servers": int,  # that hold a version
+        "behind": list[str],  # the servers that are loading a version
+        "rollout workers": int,
+        "running": list[RunningLease],  # those that are due soonest
+    },
+    total=False,
+)
+
+
+# Calls
+
+
 class Peer(NamedTuple):
-    """One process. Unlike a call by name, a call to it never reaches its replacement."""
+    """One worker process. Unlike a call by name, a call to a peer never reaches its replacement."""
 
     name: str
     commands: str
     urgent: str
 
     def call(self, panel: Panel, command: str, **args: Any) -> "Future[Any]":
-        """It waits as long as the process lives; the controller ends one that freezes."""
+        """The call has no timeout: it fails when the process ends, and the controller ends a process that freezes."""
         return panel.submit_to(Address(self.commands, self.urgent), self.name, command, args)
 
 
 class Mailbox:
-    """Calls to peers whose replies a sync worker handles in its own thread, when its `poll` calls `deliver`."""
+    """Non-blocking calls for a sync worker. Replies queue up until its `poll` calls `deliver` to run their handlers."""
 
     def __init__(self, worker: BaseWorker) -> None:
         self._panel, self._wake = worker.peers, worker.wake
         self._arrived: collections.deque[MailboxReply] = collections.deque()
 
     def send(self, peer: Peer, message: Message, handler: Callable[..., None] | None = None, *args: Any) -> None:
-        """As `Peer.call`. `handler` gets the reply, and then `args`."""
+        """Call `peer`, with no timeout. A later `deliver` runs `handler(reply, *args)`."""
         self._panel.post_to(Address(peer.commands, peer.urgent), peer.name, message, MailboxReply(self, handler, args))
 
     def watch(self, peer: Peer, on_end: Callable[[Peer], None]) -> None:
@@ -77,7 +198,7 @@ class Mailbox:
 
 
 class MailboxReply:
-    """How a call ended: with an `error`, or else a `result`."""
+    """The outcome of a call: its `error`, or its `result` if `error` is None."""
 
     __slots__ = ("_mailbox", "args", "error", "handler", "result")
 
@@ -96,6 +217,9 @@ class MailboxReply:
 
 
 def register_with_manager(worker: BaseWorker, command: str, **details: Any) -> None:
-    """Make a worker known to the manager. That never answers, so the call goes on to each of its replacements."""
+    """Register a worker with the manager, and with every manager that replaces it.
+
+    The manager never answers this call. So the call stays open, and is retried whenever the manager is restarted.
+    """
     peer = Peer(worker.worker_name, *worker.worker_process.address)
     worker.peers.submit(MANAGER, command, {"peer": peer, **details}, timeout=None, retries=ALWAYS)

@@ -13,13 +13,13 @@ from realsys.clients.slots import requests_in_flight
 from realsys.config import Job
 from realsys.control.client import Message
 from realsys.control.directory import worker_order
-from realsys.dispatch.dispatcher import Batch, Dispatcher, Report
+from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.eval_queue import EvalRow
 from realsys.dispatch.gate import Lease, Limits
-from realsys.dispatch.ledger import Ledger, LedgerSnapshot
+from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import ServerPool
 from realsys.errors import RealsysError
-from realsys.protocol import Mailbox, MailboxReply, OutOfStep, Peer, RunFailed, Version
+from realsys.protocol import Batch, LedgerSnapshot, Mailbox, MailboxReply, OutOfStep, Peer, Report, RunFailed, Version
 from realsys.rollout.eval_metrics import missed
 from realsys.weights.coordinator import UpdateCoordinator
 

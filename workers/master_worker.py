@@ -8,9 +8,8 @@ from typing import Any
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
 from realsys.config import Job
 from realsys.control.errors import UnknownWorker
-from realsys.dispatch.dispatcher import Batch
 from realsys.models.host_files import check_run_folder
-from realsys.protocol import ALWAYS, MANAGER, TRAINER, RunFailed
+from realsys.protocol import ALWAYS, MANAGER, TRAINER, Batch, RunFailed
 from realsys.rollout.eval_metrics import evaluation_metrics
 from realsys.rollout.evaluation import evaluate, survey
 from realsys.runs.folder.history import History, metrics_line

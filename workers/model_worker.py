@@ -14,11 +14,10 @@ from typing import Any
 
 from realsys import Poll, Worker, WorkerState, command
 from realsys.config import Job
-from realsys.dispatch.dispatcher import Batch
 from realsys.errors import ConfigError
 from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
-from realsys.protocol import OutOfStep, RunFailed, Version
+from realsys.protocol import Batch, OutOfStep, RunFailed, Version
 from realsys.runs.folder.checkpoints import State, read_state
 from realsys.training.rank import END, Follower, Rank
 from realsys.training.schedule import lr_scale

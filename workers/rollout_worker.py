@@ -10,10 +10,9 @@ from realsys.clients.connection import Connections
 from realsys.clients.generation import Router
 from realsys.clients.server import ServerClient
 from realsys.config import Job
-from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_data, with_model
-from realsys.protocol import ALWAYS, MANAGER, RunFailed, register_with_manager
+from realsys.protocol import ALWAYS, MANAGER, Report, RunFailed, register_with_manager
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner

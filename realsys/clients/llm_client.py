@@ -21,7 +21,7 @@ from realsys.clients.sglang import SGLangServer
 from realsys.clients.vllm import VLLMServer
 from realsys.errors import ConfigError, RealsysError, suggestion
 from realsys.name_resolve import open_store
-from realsys.weights.version import WeightsRefused
+from realsys.protocol import WeightsRefused
 
 if TYPE_CHECKING:
     from realsys.clients.broadcast import Broadcaster

@@ -17,6 +17,7 @@ from realsys.clients.address import server_url
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.generation import FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS
 from realsys.clients.messages import GenerationFailed, inline
+from realsys.protocol import WeightsRefused
 from realsys.weights.transports.process_group import (
     TRL_GROUP,
     WeightUpdateGroup,
@@ -25,7 +26,6 @@ from realsys.weights.transports.process_group import (
     reach_store,
     sending_device,
 )
-from realsys.weights.version import WeightsRefused
 
 
 class TRLClient:

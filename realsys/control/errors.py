@@ -80,3 +80,12 @@ def describe(error: BaseException) -> list[str]:
 
 def explain(type_name: str, message: str, trace: str) -> str:
     return f"{type_name}: {message}\n\n{trace}".rstrip() if trace else message
+
+
+def is_error(error: BaseException, *classes: type[BaseException]) -> bool:
+    """Whether `error` is of one of `classes`, whether it was raised here or in a worker that was called.
+
+    Subclasses don't match, since only the name of an exception's own class crosses the wire.
+    """
+    name = error.type_name if isinstance(error, RemoteError) else type(error).__name__
+    return any(name == each.__name__ for each in classes)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from realsys.control.client import Client, Message, Recipient, Reply, Request, fail
 from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
-from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied
+from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied, is_error
 from realsys.control.security import Secret
 from realsys.control.server import URGENT, WATCH, Address, check_transport
 from realsys.control.worker import WorkerState
@@ -331,7 +331,7 @@ def _failed(error: Exception) -> "Future[Any]":
 
 
 def _not_found(error: RemoteError) -> Exception:
-    return (UnknownWorker if error.type_name == "UnknownWorker" else WorkerDied)(error.message)
+    return (UnknownWorker if is_error(error, UnknownWorker) else WorkerDied)(error.message)
 
 
 def named(args: Args) -> dict[str, Any]:

@@ -4,38 +4,18 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict
 
 from realsys.dispatch.eval_queue import EvalQueue, EvalRow
 from realsys.dispatch.failures import FEW_GROUPS, MAX_ATTEMPTS, Streaks, Suspect
 from realsys.dispatch.gate import Lease, Limits, add_count, capacity, due_soonest, may_take
-from realsys.dispatch.ledger import Ledger, LedgerSnapshot
+from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.dispatch.server_pool import ServerPool
+from realsys.protocol import Batch, Report
 
 # Between two steps, so many deaths of rollout workers are put down to their rows; fewer while no row has ever worked.
 MAX_EXCUSED_DEATHS, MAX_EXCUSED_FIRST_DEATHS = 48, 8
 _REJECTERS = ". Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
-
-
-class Report(TypedDict):
-    """What a rollout worker hands in. The tokens stay with it."""
-
-    outcome: Literal["finished", "rejected", "failed", "outage"]  # the last, once a service has been down for too long
-    oldest: int | None  # the version of its oldest token
-    failed_episodes: int
-    error: str | None
-    tokens: NotRequired[int]  # that the trainer will pass over, by which its ranks are balanced
-    times: NotRequired[Sequence[float]]  # for the timeline
-
-
-class Batch(TypedDict):
-    step: int
-    groups: list[dict[str, Any]]  # id, worker, epoch, row, tokens, times; none once the run is complete
-    ledger: LedgerSnapshot  # as it will be once the step is made
-    # Since the batch before:
-    closed: dict[str, list[list[int]]]  # the epoch and row of those rejected, and of those given up as failed
-    failed_episodes: int
 
 
 @dataclass

@@ -9,21 +9,12 @@ import functools
 import hashlib
 import heapq
 from collections.abc import Collection, Iterable
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal
 
 from realsys.dispatch.failures import MAX_ATTEMPTS, Suspect
+from realsys.protocol import LedgerSnapshot
 
 Outcome = Literal["trained", "rejected", "failed"]
-
-
-class LedgerSnapshot(TypedDict):
-    """A ledger from which everything that was leased or finished has gone back to waiting."""
-
-    seed: int | None  # a position means a row only with it, so a resumed run keeps it
-    cursor: int
-    waiting: list[list[int]]  # position, and its attempts so far
-    counts: dict[str, int]
-    suspects: NotRequired[list[list[int]]]  # position, and the fields of its Suspect
 
 
 class Ledger:

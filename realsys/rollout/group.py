@@ -14,8 +14,8 @@ from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import RunConfig, Sampling, TrainerConfig, answer_bound
 from realsys.control.errors import describe, explain
 from realsys.data.dataset import Row
-from realsys.dispatch.dispatcher import Report
 from realsys.errors import ConfigError
+from realsys.protocol import Report
 from realsys.rewards.rounding import without_rounding
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Episode, Sample, Workflow, WorkflowContext, WorkflowEngine

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys.control.client import Client
-from realsys.control.errors import RemoteError
+from realsys.control.errors import RemoteError, is_error
 from realsys.control.security import Secret
 from realsys.errors import ConfigError, RealsysError
 from realsys.masking import mask_values
@@ -84,7 +84,7 @@ def command_run(run_dir: Path, command: str, timeout: float, **args: Any) -> Any
         try:
             return client.call(status["endpoint"], "the run's controller", f"run.{command}", args, timeout).result()
         except RemoteError as error:
-            raise (ConfigError if error.type_name == "ConfigError" else RealsysError)(error.message) from None
+            raise (ConfigError if is_error(error, ConfigError) else RealsysError)(error.message) from None
 
 
 def is_held(run_dir: Path, wait: bool = False) -> bool:

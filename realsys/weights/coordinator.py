@@ -1,11 +1,10 @@
 """The manager's part in an update: it has servers load the fleet's target, and tells the fleet what came of that."""
 
 from realsys.control.client import Message
-from realsys.control.errors import RemoteError
+from realsys.control.errors import RemoteError, is_error
 from realsys.dispatch.broadcast_tree import BroadcastTree
 from realsys.dispatch.server_pool import ServerPool
-from realsys.protocol import Mailbox, MailboxReply, Peer, Version
-from realsys.weights.version import is_replaced
+from realsys.protocol import Mailbox, MailboxReply, Peer, ProbeMismatch, Version, VersionReplaced
 
 
 class UpdateCoordinator:
@@ -49,11 +48,11 @@ class UpdateCoordinator:
             self._server_pool.loaded(server, reply.result)
         elif not isinstance(error, RemoteError):
             self._server_pool.remove(server)
-        elif is_replaced(error) and self._server_pool.loads_target(server):
+        elif is_error(error, VersionReplaced) and self._server_pool.loads_target(server):
             self._overtaken.append(server)  # retries would use up its refusals before the next version is announced
         else:
             self._server_pool.refused(server)
-            if error.type_name == "ProbeMismatch" or self._server_pool.all_refuse:
+            if is_error(error, ProbeMismatch) or self._server_pool.all_refuse:
                 self.failure = f"{server.name}: {error.message}\n{error.traceback}".rstrip()
             else:
                 print(error)

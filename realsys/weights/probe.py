@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from realsys.protocol import Version
-from realsys.weights.version import ProbeMismatch
+from realsys.protocol import ProbeMismatch, Version
 
 # Ordinary prose: on improbable tokens, rounding alone moves a log-probability much further.
 _TEXT = "The quick answer is that two and three make five, and that the river runs down to the sea. What comes next?"

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from realsys.control.security import Secret
 from realsys.models.cuda.streams import hand_over, side_stream
-from realsys.protocol import Version
+from realsys.protocol import Version, WeightsRefused
 from realsys.weights.endpoint import Connection
 from realsys.weights.serialization import Weights, device_of
 from realsys.weights.transports.cuda_ipc import IpcFetcher
@@ -14,7 +14,7 @@ from realsys.weights.transports.file import FileFetcher
 from realsys.weights.transports.interface import Fetcher
 from realsys.weights.transports.network import NetworkFetcher
 from realsys.weights.transports.relay import Relay
-from realsys.weights.version import Key, WeightsRefused, key_of, refusing
+from realsys.weights.version import Key, key_of, refusing
 
 Receive = Callable[[Version, Weights], dict[str, Tensor]]
 

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from realsys.protocol import WeightsRefused
 from realsys.weights.checksum import ROW_BYTES
-from realsys.weights.version import WeightsRefused
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _DTYPES = {

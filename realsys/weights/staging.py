@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from realsys.models.cuda.streams import hand_over, side_stream
+from realsys.protocol import WeightsRefused
 from realsys.weights.serialization import device_of, read_header
-from realsys.weights.version import WeightsRefused
 
 
 class Staging:

@@ -4,23 +4,10 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from realsys.control.errors import RemoteError
-from realsys.errors import RealsysError
-from realsys.protocol import Version
+from realsys.control.errors import RemoteError, is_error
+from realsys.protocol import Version, VersionReplaced, WeightsRefused
 
 Key = tuple[int, int]  # a version's rollback and number
-
-
-class WeightsRefused(RealsysError):
-    """What arrived is not the version that the trainer published. The server keeps its old one."""
-
-
-class VersionReplaced(WeightsRefused):
-    """The trainer has overwritten this version with a later one, so it is no use to ask for it again."""
-
-
-class ProbeMismatch(RealsysError):
-    """Server and trainer compute different log-probabilities from the same weights."""
 
 
 def key_of(version: Version) -> Key:
@@ -35,14 +22,8 @@ def refusing(version: Version) -> Iterator[None]:
     except (WeightsRefused, OSError, RemoteError) as error:
         _drop_locals(error)
         reason = error.message if isinstance(error, RemoteError) else error
-        kind = VersionReplaced if is_replaced(error) else WeightsRefused
+        kind = VersionReplaced if is_error(error, VersionReplaced) else WeightsRefused
         raise kind(f"version {version['number']} is refused: {reason}") from None
-
-
-def is_replaced(error: BaseException) -> bool:
-    if isinstance(error, RemoteError):
-        return error.type_name == VersionReplaced.__name__
-    return isinstance(error, VersionReplaced)
 
 
 def _drop_locals(error: BaseException | None) -> None:

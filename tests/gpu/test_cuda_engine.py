@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from realsys.models.cuda import driver, paged_attention
+from realsys.protocol import ProbeMismatch
 from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import PARTS
 from realsys.weights.probe import check_probe
-from realsys.weights.version import ProbeMismatch
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
 from support.tiny import ARCHITECTURES, WORDS, make_model, plain_logprobs

@@ -18,6 +18,7 @@ from realsys.config.file import load_config
 from realsys.control.security import Secret
 from realsys.models.cuda import ipc, streams
 from realsys.models.cuda.driver import DriverError
+from realsys.protocol import VersionReplaced, WeightsRefused
 from realsys.training.rank import Rank
 from realsys.training.writer import Writer
 from realsys.weights import checksum
@@ -28,7 +29,6 @@ from realsys.weights.staging import Staging
 from realsys.weights.transports import cuda_ipc, network
 from realsys.weights.transports.process_group import sending_device
 from realsys.weights.transports.relay import Relay
-from realsys.weights.version import VersionReplaced, WeightsRefused
 from support.publishing import PATIENCE, TrainerProcess, weights_of
 from support.simulated_cuda import CUDA, environment, real_or_simulated, simulate
 from support.tiny import write_task

@@ -15,6 +15,7 @@ from realsys import config
 from realsys.models import blockwise, cpu, packed_attention
 from realsys.models.attention import causal_attention
 from realsys.models.head import float32_logits
+from realsys.protocol import ProbeMismatch, WeightsRefused
 from realsys.rollout.episode import Episode, Sample
 from realsys.training import logprobs
 from realsys.training.advantages import standardised
@@ -25,7 +26,7 @@ from realsys.training.policy import Policy
 from realsys.training.tree_attention import TreeLayout
 from realsys.weights.probe import check_probe
 from realsys.weights.transports.file import read_file, write_file
-from realsys.weights.version import ProbeMismatch, WeightsRefused, refusing
+from realsys.weights.version import refusing
 from support.tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
 from support.training import TEMPERATURE, dense_tree_attention, make_trainer, step
 

@@ -16,7 +16,7 @@ from realsys.config.file import load_config
 from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
 from realsys.dispatch.server_pool import ServerPool
-from realsys.protocol import Peer, RunFailed
+from realsys.protocol import Peer, RunFailed, WeightsRefused
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
 from realsys.training import writer
 from realsys.training.rank import Rank
@@ -26,7 +26,6 @@ from realsys.weights.coordinator import UpdateCoordinator
 from realsys.weights.transports import file as files
 from realsys.weights.transports.delta import apply_delta, find_delta
 from realsys.weights.transports.network import NetworkSender
-from realsys.weights.version import WeightsRefused
 from support.tiny import make_model, write_task
 from support.training import rough_groups, step
 

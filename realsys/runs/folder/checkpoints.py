@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from realsys.dispatch.ledger import LedgerSnapshot
 from realsys.errors import ConfigError
 from realsys.manifest import Checksums, write_manifest
+from realsys.protocol import LedgerSnapshot
 from realsys.runs.folder.files import by_step, remove_folder, set_aside, whole_folder, write_whole
 from realsys.runs.folder.integrity import FORMAT_VERSION, STATE, Inspection, find_state
 from realsys.terminal import say

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from realsys.background import in_thread
 from realsys.errors import ConfigError
+from realsys.protocol import WeightsRefused
 from realsys.serving.api.callers import from_browser
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, LenientBody, Refusal, read_body, uninterrupted
@@ -16,7 +17,6 @@ from realsys.serving.api.settings import Many, Whole
 from realsys.serving.api.updates import GROUP_SECONDS, Updates
 from realsys.serving.engine.sleep import PARTS
 from realsys.weights.transports.process_group import Spec, check_backend, reach_store
-from realsys.weights.version import WeightsRefused
 
 Label = Annotated[str, Field(min_length=1, max_length=200), BeforeValidator(lambda v: str(v) if type(v) is int else v)]
 _PAUSES: dict[str, Any] = {"abort": "abort", "retract": "retract", "in_place": "keep"}

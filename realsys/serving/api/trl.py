@@ -9,6 +9,7 @@ from aiohttp import web
 from pydantic import Field
 
 from realsys.errors import ConfigError
+from realsys.protocol import WeightsRefused
 from realsys.serving.api.answers import finish, prepare
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Body, Handler, LenientBody, Refusal, read_body, read_json
@@ -17,7 +18,6 @@ from realsys.serving.api.settings import Many, SamplingParams, Whole
 from realsys.serving.api.updates import GROUP_SECONDS, Updates
 from realsys.validation import validate
 from realsys.weights.transports.process_group import TRL_GROUP, Spec, check_backend, host_store
-from realsys.weights.version import WeightsRefused
 
 
 class _Generate(SamplingParams):

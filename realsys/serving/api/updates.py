@@ -15,10 +15,10 @@ from torch import Tensor
 from realsys.background import in_thread
 from realsys.errors import ConfigError
 from realsys.models.loading import load_model
+from realsys.protocol import WeightsRefused
 from realsys.serving.api.frontend import Frontend
 from realsys.weights.staging import Staging, read_folder
 from realsys.weights.transports.process_group import Spec, WeightUpdateGroup
-from realsys.weights.version import WeightsRefused
 
 GROUP_SECONDS = 300.0
 MAX_GROUPS = 16  # a trainer that is killed leaves its own behind

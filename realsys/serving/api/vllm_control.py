@@ -6,12 +6,12 @@ from aiohttp import web
 from pydantic import Field
 
 from realsys.errors import ConfigError
+from realsys.protocol import WeightsRefused
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Body, Handler, Refusal, read_body, read_query, uninterrupted
 from realsys.serving.api.settings import Many
 from realsys.serving.api.updates import Updates
 from realsys.serving.engine.sleep import PARTS
-from realsys.weights.version import WeightsRefused
 
 _PAUSES: dict[str, Any] = {"abort": "abort", "wait": "finish", "keep": "keep"}
 

@@ -11,7 +11,7 @@ from realsys.config.devices import SERVER
 from realsys.memory.entry_points import engine_options, own_memory, plan_in_worker
 from realsys.models.cpu.cores import Cores
 from realsys.models.tokenizer import load_tokenizer
-from realsys.protocol import Version
+from realsys.protocol import ProbeMismatch, Version, WeightsRefused
 from realsys.serving.api import sglang
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import HttpServer
@@ -20,7 +20,6 @@ from realsys.serving.engine.opening import open_engine
 from realsys.serving.engine.sleep import PARTS
 from realsys.weights.probe import check_probe
 from realsys.weights.receiver import Receive
-from realsys.weights.version import ProbeMismatch, WeightsRefused
 
 
 class BuiltinBackend:

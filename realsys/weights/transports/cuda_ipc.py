@@ -12,12 +12,12 @@ from torch import Tensor
 from realsys.models.cuda.driver import DriverError
 from realsys.models.cuda.ipc import ExportedMemory, copy_from_handle
 from realsys.models.trial import TrialFailed, log_failed_trial, passes_trial
-from realsys.protocol import Version
+from realsys.protocol import Version, WeightsRefused
 from realsys.weights.checksum import device_checksum
 from realsys.weights.endpoint import Commands, Connection
 from realsys.weights.serialization import Weights, check_header, device_of, flat_size, header, views
 from realsys.weights.transports.interface import PublishedWeights
-from realsys.weights.version import Key, WeightsRefused
+from realsys.weights.version import Key
 
 _NAME = "CUDA IPC"
 

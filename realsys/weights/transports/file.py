@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from realsys.models.cuda.streams import side_stream
-from realsys.protocol import Version
+from realsys.protocol import Version, VersionReplaced, WeightsRefused
 from realsys.weights.checksum import Checksum
 from realsys.weights.chunks import Assembler, read_chunks
 from realsys.weights.endpoint import Commands, Connection
 from realsys.weights.serialization import Weights, check_header, device_of, header, read_header
 from realsys.weights.transports.interface import PublishedWeights
-from realsys.weights.version import Key, VersionReplaced, WeightsRefused
+from realsys.weights.version import Key
 
 # A receiver that is behind claims what it fetches and what it holds. Otherwise a newcomer whose whole copy takes
 # longer than a step would never finish it, nor be sent deltas.

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from realsys.protocol import Version
+from realsys.protocol import Version, VersionReplaced
 from realsys.weights.endpoint import Commands
 from realsys.weights.serialization import Weights
-from realsys.weights.version import Key, VersionReplaced
+from realsys.weights.version import Key
 
 
 class PublishedWeights:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from realsys.protocol import Version
+from realsys.protocol import Version, WeightsRefused
 from realsys.weights.checksum import Checksum
 from realsys.weights.chunks import CHUNK_BYTES, Assembler, chunk_sizes, read_chunks
 from realsys.weights.endpoint import Commands, Connection
@@ -17,7 +17,7 @@ from realsys.weights.transports.delta import Delta, apply_delta, find_delta
 from realsys.weights.transports.file import FileSender, path_of, published, with_file
 from realsys.weights.transports.interface import PublishedWeights
 from realsys.weights.transports.relay import Fetched, Relay
-from realsys.weights.version import Key, WeightsRefused, key_of, refusing
+from realsys.weights.version import Key, key_of, refusing
 
 CHUNKS_IN_FLIGHT = 4
 

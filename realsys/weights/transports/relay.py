@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from realsys.control.security import Secret
+from realsys.protocol import WeightsRefused
 from realsys.weights.endpoint import Commands, Endpoint
 from realsys.weights.transports.delta import Delta
-from realsys.weights.version import Key, WeightsRefused
+from realsys.weights.version import Key
 
 
 class Fetched(NamedTuple):
