@@ -40,10 +40,12 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.preflight import check_inputs
     from realsys.terminal import say
 
-    (source, checkpoint), shown = _locate(Path(args.config)), itertools.count()
+    source, checkpoint = _locate(Path(args.config))
+    shown = itertools.count()
     if checkpoint and any(each.startswith(("model=", "trainer.lora")) for each in args.overrides):
         raise ConfigError(f"{args.config} is evaluated with its own weights. For another model, give {source} instead")
-    config = load_config(source, [*args.overrides, *[f"eval.limit={args.limit}"] * (args.limit is not None)])
+    limit = [] if args.limit is None else [f"eval.limit={args.limit}"]
+    config = load_config(source, [*args.overrides, *limit])
     for path in filter(None, (args.output, args.metrics)):
         if os.path.lexists(path) or not path.parent.is_dir():
             raise ConfigError(f"{path} exists already" if path.parent.is_dir() else f"there is no folder {path.parent}")
@@ -114,8 +116,12 @@ def _described(answer: dict[str, Any], whole_prompt: bool) -> str:
         return f"\nrow {answer['row']}: failed\n{_indented('error', answer['error'])}"
     named = {name[8:].removesuffix("/mean"): x for name, x in answer["metrics"].items() if name.startswith("rewards/")}
     parts = ", ".join(f"{name} {value:g}" for name, value in named.items())
-    head = f"\nrow {answer['row']}: reward {answer['reward']:g}" + f" ({parts})" * (len(named) > 1)
-    head += f", {answer['tokens']} tokens" + ", cut off" * (answer["stop_reason"] == "length")
+    head = f"\nrow {answer['row']}: reward {answer['reward']:g}"
+    if len(named) > 1:
+        head += f" ({parts})"
+    head += f", {answer['tokens']} tokens"
+    if answer["stop_reason"] == "length":
+        head += ", cut off"
     before = answer["prompt"][:-1] if whole_prompt and isinstance(answer["prompt"], list) else []
     lines = [(message["role"], spoken(message)) for message in before]
     lines += [("prompt", question(answer))] if answer["prompt"] else []

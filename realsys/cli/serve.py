@@ -88,9 +88,8 @@ def _as_flag(key: str, value: object) -> str:
 def _between(least: int, most: int = 1 << 62) -> Callable[[str], int]:
     def number(text: str) -> int:
         if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(
-                f"should be at {f'least {least}' if int(text) < least else f'most {most}'}"
-            )
+            bound = f"at least {least}" if int(text) < least else f"at most {most}"
+            raise argparse.ArgumentTypeError(f"should be {bound}")
         return int(text)
 
     return number

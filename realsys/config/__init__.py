@@ -39,7 +39,7 @@ OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
 SINGLE_WORKERS = ("gserver_manager", "master_worker")
 
 
-_ELSEWHERE = {  # what TRL, verl, AReaL and peft call these
+_NAMES_IN_OTHER_TRAINERS = {  # what TRL, verl, AReaL and peft call these
     "data.train": "train_files train_dataset dataset_name",
     "data.eval": "val_files eval_dataset valid_dataset",
     "data.max_prompt_tokens": "max_prompt_length",
@@ -61,7 +61,9 @@ _ELSEWHERE = {  # what TRL, verl, AReaL and peft call these
 
 
 class RunConfig(Section):
-    OTHERS_NAMES: ClassVar = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names.split()}
+    OTHERS_NAMES: ClassVar = {
+        theirs: ours for ours, names in _NAMES_IN_OTHER_TRAINERS.items() for theirs in names.split()
+    }
 
     format_version: Literal[1] = 1
     """The format of the run folder. realsys writes it into the folder's `config.yaml`; you need not give it."""
@@ -135,19 +137,19 @@ class RunConfig(Section):
 
     @field_validator("sampling")
     @classmethod
-    def _explores(cls, sampling: Sampling) -> Sampling:
+    def _check_temperature(cls, sampling: Sampling) -> Sampling:
         if sampling.temperature < 1e-3:
             raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
         return sampling
 
     @field_validator("workers", "workflows", mode="before")
     @classmethod
-    def _heading_only(cls, value: Any) -> Any:
+    def _empty_section(cls, value: Any) -> Any:
         return {} if value is None else value
 
     @field_validator("workers")
     @classmethod
-    def _all_five(cls, given: dict[str, WorkersConfig]) -> dict[str, WorkersConfig]:
+    def _add_builtin_workers(cls, given: dict[str, WorkersConfig]) -> dict[str, WorkersConfig]:
         for name, group in given.items():
             if name not in WORKER_TYPES and group.worker is None:
                 raise ValueError(f"{name!r} is not built in and has no class{suggestion(name, WORKER_TYPES)}")
@@ -156,7 +158,7 @@ class RunConfig(Section):
         return {**{name: WorkersConfig.model_validate(1) for name in WORKER_TYPES}, **given}
 
     @model_validator(mode="after")
-    def _has_a_signal(self) -> Self:
+    def _check_learning_signal(self) -> Self:
         if not self.reward and not self.own_workflows:
             raise ValueError("reward must be given")
         if self.rejects_equal and self.rollout.group_size == 1:

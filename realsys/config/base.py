@@ -5,17 +5,17 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
-def _not_a_flag(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads `off` and `no` so, and pydantic would take them for 0
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
 
 
-Whole = Annotated[int, Field(ge=0, lt=1 << 62), BeforeValidator(_not_a_flag)]
-Count = Annotated[int, Field(ge=1, lt=1 << 62), BeforeValidator(_not_a_flag)]
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Whole = Annotated[int, Field(ge=0, lt=1 << 62), BeforeValidator(_reject_bool)]
+Count = Annotated[int, Field(ge=1, lt=1 << 62), BeforeValidator(_reject_bool)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_reject_bool)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_reject_bool)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_reject_bool)]
 
 
 class Section(BaseModel):
@@ -23,5 +23,5 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _heading_alone(cls, value: Any) -> Any:
+    def _none_as_empty(cls, value: Any) -> Any:
         return {} if value is None else value  # a section whose keys are all commented out

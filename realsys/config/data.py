@@ -50,7 +50,7 @@ class DataConfig(Section):
 
     @field_validator("system_prompt", "template")
     @classmethod
-    def _backslashes_survived(cls, text: str | None) -> str | None:
+    def _reject_control_characters(cls, text: str | None) -> str | None:
         if text and re.search("[\a\b\f\v\x1b]", text):
             raise ValueError(
                 "it has a control character, as YAML makes of \\boxed or \\frac between double quotes; "

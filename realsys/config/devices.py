@@ -34,13 +34,15 @@ def plan_devices(run: RunConfig, available: int) -> Devices:
     can_share = gpus[TRAINER] == 1 and gpus[SERVER] > 0
     short = ranks * gpus[TRAINER] + servers * gpus[SERVER] > free
     # On a cluster, too few GPUs is more likely a mistake than a wish.
-    colocated = short and can_share and (run.launcher == "local" or free == 1) if run.colocate is None else run.colocate
+    colocate_by_default = short and can_share and (run.launcher == "local" or free == 1)
+    colocated = colocate_by_default if run.colocate is None else run.colocate
     if colocated and can_share and run.workers[SERVER].gpus is None and width == 1 and 0 < free < servers:
         gpus[SERVER] = math.floor(1e4 / math.ceil(servers / free)) / 1e4  # Ray counts in ten-thousandths
     if colocated and 0 < gpus[SERVER] < 1 and ranks > (1 if run.launcher == "ray" else free):
         raise ConfigError(f"{servers} servers share {free} GPUs, so {ranks} ranks would not each have one of their own")
     hosts = math.ceil(ranks / gpus[SERVER]) if gpus[SERVER] >= 1 else servers
     sleepers = min(servers, hosts) if colocated and not run.server.urls else 0
-    used = (max if colocated else sum)([ranks * gpus[TRAINER], servers * gpus[SERVER]])
+    trainer_gpus, server_gpus = ranks * gpus[TRAINER], servers * gpus[SERVER]
+    used = max(trainer_gpus, server_gpus) if colocated else trainer_gpus + server_gpus
     unused = 0 if chosen & {TRAINER, SERVER} else max(0, free - math.ceil(used))
     return Devices(gpus, colocated and can_share, sleepers, unused)

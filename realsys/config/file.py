@@ -171,12 +171,15 @@ def _apply(settings: dict[str, Any], override: str) -> None:
             section = {"path": section}
         if not isinstance(section, dict | list | None):
             raise ConfigError(f"{key} can't be set, since {'.'.join(sections[: depth + 1])} is not a section")
-        parent[place] = parent = {} if section is None else copy.copy(section)  # an alias may share it
+        parent[place] = {} if section is None else copy.copy(section)  # copied, since a YAML alias may share it
+        parent = parent[place]
     # A path is taken as it is typed: as YAML, `runs/a #2` would lose its end and `007` its zeros.
     is_path = key in ("model", "run_dir", "data.train", "data.eval") and text not in ("", "null")
     # So is wording, where YAML would make a mapping of `{question}` or `Solve: this`.
-    is_wording = key in ("data.system_prompt", "data.template") and text not in ("", "null") and text[0] not in "'\""
-    parent[_place_in(parent, last, key)] = text if is_path or is_wording else _parse(text, f"the value of {key}")
+    is_prompt_text = (
+        key in ("data.system_prompt", "data.template") and text not in ("", "null") and text[0] not in "'\""
+    )
+    parent[_place_in(parent, last, key)] = text if is_path or is_prompt_text else _parse(text, f"the value of {key}")
 
 
 def _place_in(section: Any, name: str, key: str) -> str | int:

@@ -58,7 +58,7 @@ class ServerConfig(Section):
 
     @field_validator("args", mode="before")
     @classmethod
-    def _as_typed(cls, value: Any) -> Any:
+    def _split_shell_words(cls, value: Any) -> Any:
         return shlex.split(value) if isinstance(value, str) else value
 
     @field_validator("urls", mode="before")
@@ -67,17 +67,19 @@ class ServerConfig(Section):
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _all_apply(self) -> Self:
-        idle: tuple[str, ...]
+    def _reject_inapplicable_keys(self) -> Self:
+        inapplicable: tuple[str, ...]
         if self.backend == "builtin":
-            idle, owner = ("python", "args", "env", "urls"), "the built-in server; set server.backend"
+            inapplicable, owner = ("python", "args", "env", "urls"), "the built-in server; set server.backend"
         elif self.urls:
-            idle = ("python", "args", "env", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
-            idle += ("tensor_parallel",)
+            inapplicable = ("python", "args", "env", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
+            inapplicable += ("tensor_parallel",)
             owner = "a server that runs already"
         else:
-            idle, owner = ("kv_cache_tokens", "recompute_kv"), f"{self.backend}; use server.args"
-        for name in idle if self.backend == "builtin" else (*idle, "drain_for_updates"):
+            inapplicable, owner = ("kv_cache_tokens", "recompute_kv"), f"{self.backend}; use server.args"
+        if self.backend != "builtin":
+            inapplicable += ("drain_for_updates",)
+        for name in inapplicable:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"{name} does not apply to {owner}")
         if len(set(self.urls)) < len(self.urls):

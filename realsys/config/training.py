@@ -180,9 +180,8 @@ class TrainerConfig(Section):
     def _refuse(self, names: list[str], reason: str) -> None:
         """Judged by value, not by whether the key was given: a resolved config has every key."""
         for name in names:
-            if getattr(self, name) != ALGORITHMS.get(self.algorithm, {}).get(
-                name, TrainerConfig.model_fields[name].default
-            ):
+            default = ALGORITHMS.get(self.algorithm, {}).get(name, TrainerConfig.model_fields[name].default)
+            if getattr(self, name) != default:
                 raise ValueError(f"{name} does not apply to {reason}")
 
     def overlong_stretch(self, max_new_tokens: int) -> int:

@@ -63,8 +63,8 @@ class Workload:
     @property
     def uses_cuda_ipc(self) -> bool:
         """If the trainer is on a GPU. It then keeps a copy of the published version there."""
-        takes_them = self.server.backend == "builtin" and self.server.tensor_parallel == 1
-        return takes_them and self.local_transports and (self.ranks == 1 or bool(self.trainer.lora))
+        server_supports_ipc = self.server.backend == "builtin" and self.server.tensor_parallel == 1
+        return server_supports_ipc and self.local_transports and (self.ranks == 1 or bool(self.trainer.lora))
 
     @property
     def context(self) -> int:

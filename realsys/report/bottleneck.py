@@ -26,8 +26,9 @@ class Verdict(NamedTuple):
 
 def judge(run: RunConfig, metrics: list[Line], events: list[Line], last: int = 0) -> Verdict | None:
     """Of all steps, or the `last` so many. Those that met a start or a fault are no guide, and don't count."""
-    steps, odd = [line for line in metrics[-last:] if line.get("time/step")], _disturbed_steps(events) | {1, 2}
-    if not (steps := [line for line in steps if line["step"] not in odd]):
+    steps = [line for line in metrics[-last:] if line.get("time/step")]
+    excluded = _disturbed_steps(events) | {1, 2}  # the first two steps fill the pipeline
+    if not (steps := [line for line in steps if line["step"] not in excluded]):
         return None
     by_step = {line["step"]: line for line in metrics}
     splits = [_split(run, line, *(by_step.get(line["step"] - back, {}) for back in (1, 2))) for line in steps]
@@ -79,7 +80,8 @@ def _split(run: RunConfig, line: Line, before: Line, earlier: Line) -> dict[str,
     split = {"training": seconds("train"), "evaluation": evaluation, "checkpoints": checkpoints}
     split["updates"] = gated + held - evaluation + seconds("publish") - checkpoints
     phases = {name: seconds(name) for name in ("generation", "workflow", "reward")}
-    phases = phases if any(phases.values()) else phases | {"generation": 1.0}  # an older run did not measure them
+    if not any(phases.values()):  # a line that was restored from a checkpoint lacks these times
+        phases["generation"] = 1.0
     return split | {name: (wait - gated) * each / sum(phases.values()) for name, each in phases.items()}
 
 
@@ -125,7 +127,7 @@ def _advice(run: RunConfig, largest: str, shares: dict[str, float], lines: list[
         return further, f"more episodes would run at once. If they compute rather than wait, {more('rollout_worker')}."
     if mean("completions/max_length") > _LONG_TAIL * mean("completions/mean_length"):
         return further, "each step waits for its longest answer, and others could be generated meanwhile."
-    rejected = " Most groups are rejected, and each must be replaced." * (
-        mean("rollouts/rejected") > trainer.batch_size
-    )
+    rejected = ""
+    if mean("rollouts/rejected") > trainer.batch_size:
+        rejected = " Most groups are rejected, and each must be replaced."
     return more("generation_server"), f"if there are GPUs or cores for them; `realsys scale` adds them now.{rejected}"

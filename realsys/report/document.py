@@ -17,7 +17,7 @@ from realsys.report.summary import summarise
 from realsys.runs.folder.files import write_whole
 
 _MARK = b'<meta name="generator" content="realsys report">'
-_SEAL = b"<!-- sha256 "
+_CHECKSUM_PREFIX = b"<!-- sha256 "
 _SCRIPTS = ("dom.js", "plot.js", "curves.js", "timeline.js", "rollouts.js", "main.js")
 
 
@@ -40,23 +40,23 @@ def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, 
         data="".join([_block("runs", {"made": time.time(), "runs": runs}), *blocks]),
     )
     try:
-        write_whole(output.resolve(), [page, _seal(page.encode()).decode()])
+        write_whole(output.resolve(), [page, _checksum_line(page.encode()).decode()])
     except OSError as error:
         raise ConfigError(f"{output} can't be written: {error.strerror}. Choose another place with --output") from None
     return warnings
 
 
-def _seal(page: bytes) -> bytes:
+def _checksum_line(page: bytes) -> bytes:
     """The page's last line, by which the next report knows that nobody has edited this one."""
-    return _SEAL + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
+    return _CHECKSUM_PREFIX + hashlib.sha256(page).hexdigest().encode() + b" -->\n"
 
 
 def _check_output(output: Path) -> None:
     if output.is_file():
         with open(output, "rb") as file:
             if _MARK in (start := file.read(500)) or not start:
-                page, sealed, rest = (start + file.read()).rpartition(_SEAL)
-                if not sealed or sealed + rest == _seal(page):
+                page, prefix, rest = (start + file.read()).rpartition(_CHECKSUM_PREFIX)
+                if not prefix or prefix + rest == _checksum_line(page):
                     return
                 raise ConfigError(f"{output} has been edited, so it is left alone. Choose a file with --output")
     if output.exists():
@@ -71,9 +71,8 @@ def _names(records: list[Record]) -> list[str]:
 
 
 def _block(name: str, data: Any) -> str:
-    text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace(
-        "<", "\\u003c"
-    )  # or it could end the element
+    text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    text = text.replace("<", "\\u003c")  # a literal </script> in the data would end the element
     return f'<script type="application/json" id="{name}">{text}</script>\n'
 
 

@@ -28,7 +28,7 @@ def summarise(record: Record) -> dict[str, Any]:
         "config": comparable_run(record.config),
         "curves": {"step": []} | {name: [rounded(line.get(name)) for line in metrics] for name in names},
         "verdict": verdict and verdict._asdict(),
-        "timeline": _timeline(events or _events_from(metrics)),
+        "timeline": _timeline(events),
     }
 
 
@@ -64,16 +64,3 @@ def _lost(events: list[Line]) -> set[int]:
                 lost.add(number)
             redone = min(redone, event["step"])
     return lost
-
-
-def _events_from(metrics: list[Line]) -> list[Line]:
-    """What the metrics tell of a run from before there were timelines."""
-    events, now = [], 0.0
-    for line in (line for line in metrics if line.get("time/step")):
-        wait, train, update, evaluation = (line.get(f"time/{x}") or 0 for x in ("wait", "train", "update", "eval"))
-        ended = now + line["time/step"]
-        parts = [("batch", now, wait), ("train", now + wait, train), ("update", ended, update)]
-        for kind, time, seconds in parts + [("evaluation", ended + update, evaluation)] * bool(evaluation):
-            events.append({"kind": kind, "time": time, "seconds": round(seconds, 3), "step": line["step"]})
-        now = ended
-    return events

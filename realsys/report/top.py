@@ -78,9 +78,8 @@ def sparkline(values: list[float], width: int) -> str:
 def _heading(record: Record, status: dict[str, Any], metrics: list[Line]) -> Text:
     step, steps, state = status["step"], status["steps"], status["state"]
     text = f"  step {step}" + (f" of {steps}" if steps else "")
-    if times := [
-        line["time/step"] for line in metrics[-RECENT_STEPS:] if line["step"] > 2 and line.get("time/step")
-    ]:  # the first ones fill the pipeline
+    steady = [line for line in metrics[-RECENT_STEPS:] if line["step"] > 2]  # the first two steps fill the pipeline
+    if times := [line["time/step"] for line in steady if line.get("time/step")]:
         text += f"  {(usual := statistics.median(times)):.1f} s a step"
         if steps and state == "running":
             text += f"  {timedelta(seconds=round(usual * (steps - step)))} left"
@@ -107,16 +106,17 @@ def _workers(workers: list[dict[str, Any]], room: int | None, width: int) -> Ren
         order = sorted(workers, key=lambda x: (x["state"] == "RUNNING", -x["restarts"], int(x["name"].split("/")[-1])))
         names = {worker["name"] for worker in order[: room - 1]}
         shown = [worker for worker in workers if worker["name"] in names]
-    hosts = len({worker["host"] for worker in workers if worker["host"]}) > 1
+    several_hosts = len({worker["host"] for worker in workers if worker["host"]}) > 1
+    host_column = ["host"] if several_hosts else []
     table = Table(box=None, pad_edge=False, collapse_padding=width < 100, header_style="dim")
-    for column in ("worker", *["host"] * hosts, "state", "restarts", "version", "CPU", "memory", "load"):
+    for column in ("worker", *host_column, "state", "restarts", "version", "CPU", "memory", "load"):
         numeric = column in ("restarts", "version", "CPU", "memory")
         table.add_column(column, justify="right" if numeric else "left", no_wrap=column != "load")
     for worker in shown:
         state, version, cpu = worker["state"], worker.get("version"), worker.get("cpu_percent")
         cells = [
             Text(printable(worker["name"])),
-            *[Text(printable(worker["host"] or ""))] * hosts,
+            *([Text(printable(worker["host"] or ""))] if several_hosts else []),
             Text(state, _COLOURS.get(state.lower(), "yellow")),
             Text(str(worker["restarts"]), "red" if worker["restarts"] else ""),
             Text("" if version is None else str(version)),
@@ -146,7 +146,8 @@ def _gist(error: str) -> str:
 def _labelled(label: str, text: str, width: int) -> Iterator[Text]:
     lines = textwrap.wrap(printable(text[: 4 * width]), max(20, width - 9), max_lines=3 if label == "time" else 2)
     for number, line in enumerate(lines):
-        yield Text.assemble((f"{label * (not number):<9}", "dim"), line)
+        margin = label if number == 0 else ""
+        yield Text.assemble((f"{margin:<9}", "dim"), line)
 
 
 @contextlib.contextmanager

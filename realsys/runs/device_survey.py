@@ -21,17 +21,17 @@ def survey_locally(run: RunConfig, layout: Devices) -> Survey:
     if not ids and VISIBLE not in os.environ and any(None in assigned[name] for name in types):
         gpus = {str(index): gpu for index, gpu in enumerate(survey_gpus(None))}
         unassigned = list(gpus)
-    tenants = collections.defaultdict[str | None, collections.Counter[str]](collections.Counter)
+    processes = collections.defaultdict[str | None, collections.Counter[str]](collections.Counter)
     for name in types:
         for index, given in enumerate(assigned[name]):
             visible = [each for each in (unassigned if given is None else given) if each in gpus]
             first, width = (index, 1) if name == TRAINER else (run.first_device(index), run.server.tensor_parallel)
             for position in range(first, first + width):  # as `choose_device` counts
-                here = tenants[visible[position % len(visible)] if visible else None]
+                here = processes[visible[position % len(visible)] if visible else None]
                 here["ranks" if name == TRAINER else "servers"] += 1
                 here["sleepers"] += name == SERVER and index < layout.sleepers
-    on_cpu = tenants.pop(None, collections.Counter())
-    devices = [Device(f"GPU {name}", True, gpus[name], *_counts(tenants[name])) for name in gpus if name in tenants]
+    on_cpu = processes.pop(None, collections.Counter())
+    devices = [Device(f"GPU {name}", True, gpus[name], *_counts(processes[name])) for name in gpus if name in processes]
     devices.append(Device("this machine", False, host_memory(), *_counts(on_cpu), not run.has_external_workers))
     return _with_unseen(run, types, devices)
 
@@ -68,8 +68,8 @@ def _computing_types(run: RunConfig) -> list[str]:
     return [TRAINER] if run.server.urls else [TRAINER, SERVER]
 
 
-def _counts(tenants: collections.Counter[str]) -> tuple[int, int, int]:
-    return tenants["ranks"], tenants["servers"], tenants["sleepers"]
+def _counts(processes: collections.Counter[str]) -> tuple[int, int, int]:
+    return processes["ranks"], processes["servers"], processes["sleepers"]
 
 
 def _with_unseen(run: RunConfig, seen: list[str], devices: list[Device]) -> Survey:

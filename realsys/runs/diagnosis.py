@@ -63,7 +63,10 @@ def _batch(step: int, answers: Answers) -> str:
     known = {group["lease"]: group for _, group in _groups(answers)}
     groups = [_group(lease["worker"], {**lease, **known.get(lease["id"], {})}) for lease in manager["running"]]
     needs = manager["needs"]
-    text = f"needs {needs} more group{'s' * (needs > 1)}" if needs else "waits for older groups, which can't be put off"
+    if needs:
+        text = f"needs {needs} more {'groups' if needs > 1 else 'group'}"
+    else:
+        text = "waits for older groups, which can't be put off"
     lacking = [kind for kind in ("servers", "rollout workers") if not manager[kind]]
     return f"step {step} {text}{_listed(groups)}" + "".join(f"; no {kind} are ready" for kind in lacking)
 
@@ -81,4 +84,7 @@ def _group(worker: str, group: dict[str, Any]) -> str:
 
 
 def _listed(groups: list[str]) -> str:
-    return ": " * bool(groups) + "; ".join(groups[:SHOWN_GROUPS]) + "; ..." * (len(groups) > SHOWN_GROUPS)
+    if not groups:
+        return ""
+    more = "; ..." if len(groups) > SHOWN_GROUPS else ""
+    return f": {'; '.join(groups[:SHOWN_GROUPS])}{more}"

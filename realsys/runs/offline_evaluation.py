@@ -80,7 +80,7 @@ class _Evaluation:
         self._run, self._settings, self._show = run, settings, show
         self._queue = EvalQueue(rollout_pool := RolloutWorkerPool())
         self._rollout_pool, self._surveyed = rollout_pool, False
-        self._unasked, self._unshown = collections.deque[int](), collections.deque[int]()
+        self._unsent, self._unshown = collections.deque[int](), collections.deque[int]()
         self._ended: dict[int, list[EvalAnswer]] = {}
         self._misses: list[EvalAnswer] = []
         self._has_worked = False
@@ -93,12 +93,12 @@ class _Evaluation:
                 if (found := _checked(await receive(reader))) is not None:
                     self._begin(found)
                     await self._ask(reader, writer)
-            crowd, deaths = self._rollout_pool.lose(_WORKER), deaths + 1
+            running_count, deaths = self._rollout_pool.lose(_WORKER), deaths + 1
             if found is None or (self._unshown and not self._has_worked and deaths > MAX_EXCUSED_FIRST_DEATHS):
                 raise RealsysError(
                     f"the process of the workflows and tools keeps ending, with code {process.returncode}"
                 )
-            for job in self._queue.lose(_WORKER, crowd):
+            for job in self._queue.lose(_WORKER, running_count):
                 self._end(job.row, missed(job.row, self._run.eval.samples, job.suspect.describe()))
         answers = [answer for lines in self._ended.values() for answer in lines]
         return sorted(answers + self._misses, key=lambda answer: answer["row"])
@@ -113,7 +113,7 @@ class _Evaluation:
             raise ConfigError(f"every prompt in {path} is over {found['limit']} tokens")
         rows, self._misses = eval_rows(self._run.eval, **found)
         say(f"asking {len(rows)} of the {found['rows']} prompts in {path}")
-        self._unasked += rows
+        self._unsent += rows
         self._unshown += rows
         self._surveyed = True
 
@@ -122,8 +122,8 @@ class _Evaluation:
         queue, running = self._queue, {}
         width = max(1, self._run.server.max_running // self._run.eval.samples)
         while self._unshown:
-            while self._unasked and len(queue.waiting) + len(queue.running) < width:
-                queue.add(self._unasked.popleft())
+            while self._unsent and len(queue.waiting) + len(queue.running) < width:
+                queue.add(self._unsent.popleft())
             for job in queue.start():
                 running[job.row] = job
                 writer.write(frame(job.row))

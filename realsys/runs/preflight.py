@@ -68,7 +68,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     _check_workers(config, imports=dry_run)
     folder = model_folder()  # late, since it may take long
     if warning := check_model(Path(folder)):  # it may be another run's checkpoint
-        say(f"{'# ' * dry_run}{warning}")
+        say(f"# {warning}" if dry_run else warning)
     _check_heads(folder, config.server)
     if is_vlm(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):

@@ -19,7 +19,7 @@ FLAT_STEPS = 3  # in a row without a signal, before that is said
 
 def say_skipped(path: str, rows: int, skipped: list[int], limit: int) -> None:
     if skipped:
-        listed = ", ".join(map(str, skipped[:20])) + ", ..." * (len(skipped) > 20)
+        listed = ", ".join(map(str, skipped[:20])) + (", ..." if len(skipped) > 20 else "")
         say(
             f"warning: {len(skipped)} of the {rows} prompts in {path} are too long (over {limit} tokens) and are "
             f"skipped. Their rows, from 0: {listed}"

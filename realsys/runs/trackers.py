@@ -27,13 +27,13 @@ class Tracker(Protocol):
     def close(self, failed: bool) -> None: ...
 
 
-class _Feeder:
+class _TrackerThread:
     """Calls one tracker in a thread of its own, so that neither its errors nor its slowness reach the run."""
 
     def __init__(self, name: str, run: RunConfig) -> None:
         self._name, self._dropped = name, False
         self._calls = queue.SimpleQueue[Callable[[Tracker], None] | None]()
-        self._thread = threading.Thread(target=self._feed, args=[run], name=f"realsys-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._run_calls, args=[run], name=f"realsys-{name}", daemon=True)
         self._thread.start()
 
     def send(self, call: Callable[[Tracker], None]) -> None:
@@ -48,7 +48,7 @@ class _Feeder:
         if self._thread.is_alive():
             self._drop("it did not finish in time")
 
-    def _feed(self, run: RunConfig) -> None:
+    def _run_calls(self, run: RunConfig) -> None:
         try:
             tracker = _KINDS[self._name](run, Path(run.run_dir, "logs"))
             while call := self._calls.get():
@@ -66,7 +66,7 @@ class Trackers:
     """One that fails, at its start or later, is dropped with a warning: `metrics.jsonl` has all that it would have."""
 
     def __init__(self, run: RunConfig) -> None:
-        self._feeders = [_Feeder(name, run) for name in dict.fromkeys(run.report_to)]
+        self._threads = [_TrackerThread(name, run) for name in dict.fromkeys(run.report_to)]
 
     def __enter__(self) -> Self:
         return self
@@ -74,8 +74,8 @@ class Trackers:
     def __exit__(self, kind: object, *exc_info: object) -> None:
         self._each(lambda tracker: tracker.close(failed=kind is not None))
         deadline = time.monotonic() + UPLOAD_SECONDS + CLOSE_SECONDS
-        for feeder in self._feeders:
-            feeder.finish(deadline)
+        for thread in self._threads:
+            thread.finish(deadline)
 
     def show(self, kind: str, step: int = 0, metrics: dict[str, Any] | None = None, **details: Any) -> None:
         """Takes the master's news. An evaluation has its own, so it is left out of its step's line."""
@@ -91,8 +91,8 @@ class Trackers:
             self._each(lambda tracker: tracker.log(metrics.get("step", step), values))
 
     def _each(self, call: Callable[[Tracker], None]) -> None:
-        for feeder in self._feeders:
-            feeder.send(call)
+        for thread in self._threads:
+            thread.send(call)
 
 
 class _TensorBoard:
@@ -122,14 +122,14 @@ class _WandB:
         with needs("wandb"):
             import wandb
 
-        kept = logs / "wandb" / "id"  # so that a resumed run goes on as the same one
-        _claim_id(kept, Path(run.run_dir))
+        id_file = logs / "wandb" / "id"  # so that a resumed run goes on as the same one
+        _claim_id(id_file, Path(run.run_dir))
 
         def start() -> Any:
             return wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "realsys"),
                 name=os.environ.get("WANDB_NAME", Path(run.run_dir).name),
-                id=os.environ.get("WANDB_RUN_ID") or kept.read_text(encoding="utf-8"),
+                id=os.environ.get("WANDB_RUN_ID") or id_file.read_text(encoding="utf-8"),
                 dir=str(logs),
                 config=shown_settings(run),
                 resume="allow",
@@ -147,7 +147,7 @@ class _WandB:
             if "deleted" not in str(error) or os.environ.get("WANDB_RUN_ID"):
                 raise
             say("this run was deleted in wandb, so it goes on there under a new id")
-            write_whole(kept, [os.urandom(6).hex()])
+            write_whole(id_file, [os.urandom(6).hex()])
             self._run = start()
         # Its own step may only grow, and would drop the steps that are made again after a rollback.
         self._run.define_metric("*", step_metric="step")
@@ -162,16 +162,16 @@ class _WandB:
         self._run.finish(exit_code=int(failed))
 
 
-def _claim_id(kept: Path, run_dir: Path) -> None:
+def _claim_id(id_file: Path, run_dir: Path) -> None:
     """A copy of a run's folder gets a new id, or it would write into the original's run. A moved one keeps its id."""
-    owner = kept.with_name("owner")
+    owner = id_file.with_name("owner")
     run_dir.mkdir(parents=True, exist_ok=True)
     marks = [str(run_dir.stat().st_ino), json.dumps(str(run_dir.resolve()))]
     is_copy = owner.exists() and set(marks).isdisjoint(owner.read_text(encoding="utf-8").splitlines())
     if is_copy:
         say("this folder is a copy, so it becomes a new run in wandb. WANDB_RUN_ID names another")
-    if is_copy or not kept.exists():
-        write_whole(kept, [os.urandom(6).hex()])
+    if is_copy or not id_file.exists():
+        write_whole(id_file, [os.urandom(6).hex()])
     write_whole(owner, [f"{mark}\n" for mark in marks])
 
 

@@ -55,23 +55,23 @@ class Guides:
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, end_tokens
         self._lock = threading.Lock()
-        self._words: Any = None
-        self._compile = functools.lru_cache(32)(self._compile_anew)
+        self._ll_tokenizer: Any = None
+        self._compile = functools.lru_cache(32)(self._compile_uncached)
 
     def make(self, regex: str | None, schema: Any) -> Guide:
         with self._lock:
             return self._compile(_grammar_text(regex, schema), regex is not None).copy()
 
-    def _compile_anew(self, text: str, is_regex: bool) -> Guide:
+    def _compile_uncached(self, text: str, is_regex: bool) -> Guide:
         with needs("guidance"):
             import llguidance
             import llguidance.hf
         try:
             size = max(self._vocabulary, len(self._tokenizer))
-            self._words = self._words or llguidance.hf.from_tokenizer(self._tokenizer, size)
+            self._ll_tokenizer = self._ll_tokenizer or llguidance.hf.from_tokenizer(self._tokenizer, size)
         except ValueError as error:
             raise ConfigError(f"guidance does not work with this model's tokenizer ({error})") from None
-        return Guide(_matcher(self._words, text, is_regex), self._end_tokens)
+        return Guide(_matcher(self._ll_tokenizer, text, is_regex), self._end_tokens)
 
 
 def check_grammar(regex: str | None, schema: Any) -> None:
@@ -88,7 +88,7 @@ def _grammar_text(regex: str | None, schema: Any) -> str:
     return text
 
 
-def _matcher(words: Any, text: str, is_regex: bool) -> Any:
+def _matcher(ll_tokenizer: Any, text: str, is_regex: bool) -> Any:
     import llguidance
 
     try:
@@ -99,7 +99,7 @@ def _matcher(words: Any, text: str, is_regex: bool) -> Any:
         else:  # left to choose its own whitespace, a small model may write nothing else
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
             grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=layout)
-        matcher = llguidance.LLMatcher(words, grammar, log_level=0)
+        matcher = llguidance.LLMatcher(ll_tokenizer, grammar, log_level=0)
     except ValueError as error:
         raise ConfigError(str(error)[:300]) from None
     if matcher.is_error():

@@ -13,7 +13,7 @@ from realsys.serving.api.updates import Updates
 from realsys.serving.engine import Engine
 
 
-def _awake(engine: Engine, health: Handler) -> Handler:
+def _failing_while_asleep(engine: Engine, health: Handler) -> Handler:
     """Not for a run's own servers, which the run itself puts to sleep and wakes."""
 
     async def check(request: web.Request) -> Any:
@@ -36,14 +36,16 @@ class Standalone:
         partial_updates: bool = False,
         update_refusal: str | None = None,
     ) -> None:
-        self._bell, self._closing = threading.Event(), False
-        self.frontend = frontend = Frontend(engine, tokenizer, http, self._bell.set, name, max_queued)
+        self._wakeup, self._closing = threading.Event(), False
+        self.frontend = frontend = Frontend(engine, tokenizer, http, self._wakeup.set, name, max_queued)
         updates, routes = Updates(frontend, partial_updates, update_refusal), dict[str, Handler]()
         for generating in (sglang, openai, chat, openrlhf):
             routes |= generating.routes(frontend)
         for controlling in (sglang_control, vllm_control, trl):
             routes |= controlling.routes(frontend, updates)
-        routes |= {route: _awake(engine, handler) for route, handler in routes.items() if " /health" in route}
+        routes |= {
+            route: _failing_while_asleep(engine, handler) for route, handler in routes.items() if " /health" in route
+        }
         engine.expect_updates()
         http.start(routes)
 
@@ -52,9 +54,9 @@ class Standalone:
         with contextlib.closing(self.frontend.http):
             while not self._closing:
                 if not self.frontend.poll():
-                    self._bell.wait()
-                    self._bell.clear()
+                    self._wakeup.wait()
+                    self._wakeup.clear()
 
     def stop(self) -> None:
         self._closing = True
-        self._bell.set()
+        self._wakeup.set()

@@ -44,7 +44,7 @@ class Detokenizer:
         return new
 
 
-def without_beginnings(text: str, strings: list[str]) -> str:
+def without_partial_stop(text: str, strings: list[str]) -> str:
     """`text` less an end that may yet grow into one of `strings`, or into a whole character."""
     text = text.rstrip("\ufffd")
     longest = max(map(len, strings), default=0)

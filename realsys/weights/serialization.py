@@ -70,10 +70,10 @@ def check_header(found: bytes, weights: Weights) -> None:
         )
     except (ValueError, AttributeError, KeyError, TypeError):
         raise WeightsRefused("its header is damaged") from None
-    if odd := sorted(ours.keys() ^ theirs.keys()):
-        raise WeightsRefused(f"it {'lacks' if odd[0] in ours else 'has the unknown tensor'} {odd[0]}")
-    misfits = (f"its {name} is {theirs[name]}, not {ours[name]}" for name in ours if theirs[name] != ours[name])
-    raise WeightsRefused(next(misfits, "its header is damaged"))
+    if unmatched := sorted(ours.keys() ^ theirs.keys()):
+        raise WeightsRefused(f"it {'lacks' if unmatched[0] in ours else 'has the unknown tensor'} {unmatched[0]}")
+    mismatches = (f"its {name} is {theirs[name]}, not {ours[name]}" for name in ours if theirs[name] != ours[name])
+    raise WeightsRefused(next(mismatches, "its header is damaged"))
 
 
 def in_order(weights: Weights) -> list[tuple[str, Tensor]]:

@@ -26,25 +26,27 @@ class Staging:
         self._fault: str | None = None
         self._current, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
         first = {parameter: name for name, parameter in self._current.items()}
-        self._homes = {name: first[each] for name, each in model.named_parameters(remove_duplicate=False)}  # if tied
+        self._canonical_names = {
+            name: first[each] for name, each in model.named_parameters(remove_duplicate=False)
+        }  # if tied
 
     @property
     def lacking(self) -> list[str]:
-        covered = {self._homes.get(name) for name in self.names}
+        covered = {self._canonical_names.get(name) for name in self.names}
         return [name for name in self._current if name not in covered]
 
     def check(self, name: str, shape: list[int]) -> None:
-        if name not in self._homes:
+        if name not in self._canonical_names:
             raise WeightsRefused(f"the model has no tensor named {name!r:.200}")
-        if shape != (wanted := list(self._current[self._homes[name]].shape)):
+        if shape != (wanted := list(self._current[self._canonical_names[name]].shape)):
             raise WeightsRefused(f"the shape of {name} is {shape}, not {wanted}")
 
-    def is_echo(self, tensors: Mapping[str, Tensor]) -> bool:
+    def is_redundant(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether these are only tied copies of what serves, left over from an update that was whole without them."""
-        if self.names or any(self._homes.get(name, name) == name for name in tensors):
+        if self.names or any(self._canonical_names.get(name, name) == name for name in tensors):
             return False
         with side_stream(device_of(self._current)):
-            return all(_same(self._current[self._homes[name]], tensor) for name, tensor in tensors.items())
+            return all(_same(self._current[self._canonical_names[name]], tensor) for name, tensor in tensors.items())
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         self.names |= tensors.keys()
@@ -53,18 +55,19 @@ class Staging:
                 for name, tensor in tensors.items():
                     self._add(name, tensor)
         except WeightsRefused as error:
-            self.spoil(str(error))
+            self.invalidate(str(error))
         if self._fault:
             raise WeightsRefused(self._fault)
 
-    def spoil(self, fault: str) -> None:
+    def invalidate(self, fault: str) -> None:
         self._fault, self._tensors = self._fault or fault, {}
 
     def take(self, partial: bool) -> dict[str, Tensor]:
         if self._fault:
             raise WeightsRefused(self._fault)
         if (lacking := self.lacking) and not (partial and self._tensors):
-            raise WeightsRefused(f"it lacks {', '.join(lacking[:3])}{', ...' * (len(lacking) > 3)}")
+            more = ", ..." if len(lacking) > 3 else ""
+            raise WeightsRefused(f"it lacks {', '.join(lacking[:3])}{more}")
         hand_over(self._tensors.values())
         return self._tensors
 
@@ -74,13 +77,13 @@ class Staging:
                 raise WeightsRefused(f"{name} has changed, and only parameters can be updated")
             return
         self.check(name, list(tensor.shape))
-        home = self._homes[name]
-        tensor = tensor.to(self._current[home].dtype)
+        canonical = self._canonical_names[name]
+        tensor = tensor.to(self._current[canonical].dtype)
         if not torch.stack(tensor.aminmax()).isfinite().all():
             raise WeightsRefused(f"{name} is not finite")
-        if home in self._tensors and not _same(self._tensors[home], tensor):
+        if canonical in self._tensors and not _same(self._tensors[canonical], tensor):
             raise WeightsRefused(f"{name} is tied to another tensor in this model, and differs from it")
-        self._tensors[home] = tensor
+        self._tensors[canonical] = tensor
 
 
 def read_folder(folder: str) -> dict[str, Tensor]:

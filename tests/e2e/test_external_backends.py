@@ -62,7 +62,7 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
         run.finish()
     assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
     check_history(run, 64, 4, 2)
-    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
+    assert max(line["logprob_gap"] for line in run.metrics) < 1e-4
     log = (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text()
     assert log.count("falls asleep") >= 6 and "its key is (hidden)" in log
 

@@ -75,5 +75,7 @@ def test_a_run_outlives_a_partition_and_the_loss_of_a_node(tmp_path, tmp_path_fa
         steps = f"trainer.steps={run.status['step'] + 2}"
         with Run(config, steps, "launcher=local", "workers.generation_server=1", "workers.rollout_worker=1") as run:
             check_history(run.finish(), 64, 4, 2)
-        assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4
+        gaps = [line["logprob_gap"] for line in run.metrics if line["logprob_gap"] is not None]
+        assert len(gaps) >= len(run.metrics) - 2  # the stop may come before the last two versions are probed
+        assert max(gaps) < 1e-4
         assert not any(line["rollouts/failed"] for line in run.metrics)

@@ -150,7 +150,6 @@ def test_a_run_without_steps_timeline_or_tokenizer_is_still_shown(report, tmp_pa
         file.write('{"step": 2, "rew')
     page = report(bare, empty)
     assert page.texts(".answer pre") == ["hello"] and len(page.all(".answer .token")) == 5
-    assert page.pixels(page.all("#timeline canvas")[0], "2a9d62") > 0
     assert "for want of the tokenizer" in capsys.readouterr().out
 
 

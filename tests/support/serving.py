@@ -46,7 +46,7 @@ class Served:
 
     def allow(self, steps=1 << 60):
         self.engine.allowed = steps
-        self._server._bell.set()
+        self._server._wakeup.set()
 
     def run_for(self, steps, requests=1):
         """Let that many requests, once they are there, make that many steps."""

@@ -104,7 +104,7 @@ def test_a_run_can_t_go_on_with_another_adapter(tmp_path):
     path = write_task(tmp_path, "model")
     folder, adapted = RunFolder(tmp_path / "run"), load_config(path, ["trainer.lora.rank=4"])
     state = {"step": 1, "ledger": None, "recent": []}
-    Checkpoints(folder.path).save(state, lambda _: None, 1)  # as the first release wrote it
+    Checkpoints(folder.path).save(state | {"trained_part": load_config(path).trainer.trained_part}, lambda _: None, 1)
     digests = {"model": "m", "data.train": "d"}
     folder.begin(load_config(path), digests)
     folder.check(load_config(path), digests, fresh=False)

@@ -20,7 +20,7 @@ class State(TypedDict):
     step: int
     ledger: LedgerSnapshot | None
     recent: list[dict[str, Any]]  # the results of the last steps, whose lines the master may not have written yet
-    trained_part: NotRequired[dict[str, Any]]  # the first release did not write it
+    trained_part: NotRequired[dict[str, Any]]  # `TrainerConfig.trained_part`, added when the state is saved
 
 
 class Checkpoints:
@@ -38,7 +38,7 @@ class Checkpoints:
     def check(self, trained_part: dict[str, Any]) -> None:
         """Refuse to go on from a checkpoint that holds other weights than these settings train."""
         if latest := next(filter(find_state, self._newest_first()), None):
-            before = read_state(latest).get("trained_part", {"lora": None, "freeze_vision": True})
+            before = read_state(latest).get("trained_part", {})  # not verified yet, so it may be damaged
             for key, value in trained_part.items():
                 if before.get(key, value) != value:
                     raise ConfigError(
@@ -65,18 +65,18 @@ class Checkpoints:
             )
         final = find_state(self.final)
         if intact and intact.state and intact.folder != self.final and final and final["step"] == intact.state["step"]:
-            twin = self._inspect(self.final, checksums)  # it is the run's result, though nothing trains on it
-            if not twin.is_only_edited:
-                damaged.append(twin)
-            elif twin.damage:
-                say(f"{self.final} has been edited, and is left as it is: {twin}")
+            final_copy = self._inspect(self.final, checksums)  # it is the run's result, though nothing trains on it
+            if not final_copy.is_only_edited:
+                damaged.append(final_copy)
+            elif final_copy.damage:
+                say(f"{self.final} has been edited, and is left as it is: {final_copy}")
         for found in damaged:
             self._set_aside_damaged(found)
         return intact.folder if intact else None
 
     def save(self, state: State, save_tensors: Callable[[Path], None], keep: int) -> None:
         path = self._folder / f"step_{state['step']}"
-        if os.path.lexists(path) and (found := self._glance(path)).damage:
+        if os.path.lexists(path) and (found := self._inspect_quickly(path)).damage:
             self._set_aside_damaged(found)
         if not path.exists():
             for leftover in self._folder.glob(".step_*"):
@@ -90,7 +90,7 @@ class Checkpoints:
 
     def finish(self, step: int, goal: dict[str, int | None], add: Callable[[Path], None] | None = None) -> None:
         """Make a saved step `final/`, with what `add` puts in. `goal` is the steps and epochs that were asked for."""
-        saved = self._glance(self._folder / f"step_{step}")
+        saved = self._inspect_quickly(self._folder / f"step_{step}")
         with whole_folder(self.final, self._retire_final) as draft:
             for name in saved.names:
                 _link_or_copy(saved.folder / name, draft / name)
@@ -120,13 +120,13 @@ class Checkpoints:
             found.damage.setdefault(STATE, f"belongs to step {found.state['step']}")
         return found
 
-    def _glance(self, path: Path) -> Inspection:
+    def _inspect_quickly(self, path: Path) -> Inspection:
         return self._inspect(path, self._checksums, trust_mtime=True)
 
     def _prune(self, keep: int) -> None:
         """A checkpoint to which the user has added something stays whole, since that describes its weights."""
         paths, kept = list(by_step(self._folder).values()), 0
-        for found in map(self._glance, reversed(paths) if len(paths) > keep else ()):
+        for found in map(self._inspect_quickly, reversed(paths) if len(paths) > keep else ()):
             if found.damage:
                 self._set_aside_damaged(found)
             elif (kept := kept + 1) > keep and not found.has_additions:
@@ -135,7 +135,7 @@ class Checkpoints:
     def _retire_final(self) -> None:
         if not os.path.lexists(self.final):
             return
-        if (found := self._glance(self.final)).damage or found.has_additions:
+        if (found := self._inspect_quickly(self.final)).damage or found.has_additions:
             aside = set_aside(self.final, f"final_step_{found.state['step']}" if found.state else "damaged_final")
             say(f"{self.final} had files that realsys did not write. It is now {aside}, with the weights that it had")
         else:

@@ -73,10 +73,10 @@ def whole_folder(path: Path, make_room: Callable[[], None] = lambda: None) -> It
 def remove_folder(path: Path) -> None:
     """The name goes first, so that what a crash leaves of the folder is not taken for the whole."""
     if path.exists():
-        doomed = path.with_name(f".{path.name}.draft-old")
-        shutil.rmtree(doomed, ignore_errors=True)
-        os.rename(path, doomed)
-        shutil.rmtree(doomed)
+        renamed = path.with_name(f".{path.name}.draft-old")
+        shutil.rmtree(renamed, ignore_errors=True)
+        os.rename(path, renamed)
+        shutil.rmtree(renamed)
 
 
 def append_whole(path: Path, text: str) -> None:

@@ -49,11 +49,11 @@ class History:
         """Append those of a checkpoint's last results that are not on record. Returns their lines."""
         last = results[-1]["step"]
         recorded = max(0, _last_kept(self._metrics, last)[0]["step"])
-        owed = [result for result in results if result["step"] > recorded]
-        lines = list(map(metrics_line, owed))
-        if owed:
+        missing = [result for result in results if result["step"] > recorded]
+        lines = list(map(metrics_line, missing))
+        if missing:
             self.rewind(last)
-            for line, result in zip(lines, owed, strict=True):
+            for line, result in zip(lines, missing, strict=True):
                 self.append(line, result["prompts"])
             self.flush()
         return lines

@@ -13,10 +13,10 @@ from realsys.runs.folder.files import free_name
 
 def refuse_inputs_within(config: RunConfig, places: list[Path]) -> None:
     """Any text in the config may be a path, since the user's own code takes arguments too."""
-    doomed = {form: place for place in places for form in _forms(place)}
+    replaced = {form: place for place in places for form in _forms(place)}
     for key, text in _texts(config.model_dump(mode="json", by_alias=True, exclude={"run_dir"})):
         for path in _paths(text, with_contents=key == "model"):
-            if found := [doomed[each] for form in _forms(path) for each in (form, *form.parents) if each in doomed]:
+            if found := [replaced[each] for form in _forms(path) for each in (form, *form.parents) if each in replaced]:
                 other = shlex.quote(f"run_dir={free_name(Path(config.run_dir))}")
                 raise ConfigError(
                     f"{key} is read from {found[0]}, which this run would move or replace. Train into another folder, "

@@ -77,9 +77,9 @@ class Waits:
         if not (times := [group["times"] for group in groups if group.get("times")]):
             return {}
         began, generation, workflow, reward = zip(*times, strict=True)
-        played = [sum(each[:3]) for each in times]
-        self._span("generation", step, min(began), max(played) - min(began))
-        self._span("reward", step, played[reward.index(max(reward))], max(reward))
+        episode_ends = [sum(each[:3]) for each in times]
+        self._span("generation", step, min(began), max(episode_ends) - min(began))
+        self._span("reward", step, episode_ends[reward.index(max(reward))], max(reward))
         parts = {"generation": generation, "workflow": workflow, "reward": reward}
         return {f"time/{name}": statistics.fmean(seconds) for name, seconds in parts.items()}
 

@@ -15,7 +15,7 @@ from realsys.serving.api.http import Refusal
 from realsys.serving.api.prompts import Prompt
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.guidance import GUIDANCE_FAILED
-from realsys.serving.text import Detokenizer, without_beginnings
+from realsys.serving.text import Detokenizer, without_partial_stop
 
 KEEPALIVE_SECONDS = 1.0
 BUSY, DONE = b": busy\n\n", b"data: [DONE]\n\n"
@@ -48,13 +48,14 @@ class Answer:
         if not self.finish:
             self._text += self._detokenizer.add(self.sequence.output[self._decoded : self.end])
             self._decoded = self.end
-            return without_beginnings(self._text, self.prompt.settings.stop)
+            return without_partial_stop(self._text, self.prompt.settings.stop)
         settings, matched = self.prompt.settings, self.sequence.matched if self.finish == "stop" else None
         keep = settings.include_stop_str_in_output
-        ids = self.sequence.output[: self.end - (isinstance(matched, int) and not keep)]
+        drop_stop_token = isinstance(matched, int) and not keep
+        ids = self.sequence.output[: self.end - 1 if drop_stop_token else self.end]
         text = self._tokenizer.decode(ids, skip_special_tokens=settings.skip_special_tokens)
         if isinstance(matched, str) and (place := text.rfind(matched)) >= 0:
-            return text[: place + len(matched) * keep]
+            return text[: place + len(matched)] if keep else text[:place]
         return text
 
     def failure(self) -> Refusal:
@@ -89,10 +90,10 @@ async def prepare(frontend: Frontend, prompts: list[Prompt]) -> list[Answer]:
 
 async def finish(frontend: Frontend, answers: list[Answer], *, may_abort: bool = True) -> None:
     """Without `may_abort`, for a dialect that can't say that an answer was cut short, that is an error."""
-    with frontend.generating([answer.sequence for answer in answers], None) as news:
+    with frontend.generating([answer.sequence for answer in answers], None) as progress:
         while not all(answer.sequence.finish for answer in answers):
-            await news.wait()
-            news.clear()
+            await progress.wait()
+            progress.clear()
     for answer in answers:
         answer.advance()
         if answer.finish == "error":
@@ -112,20 +113,23 @@ async def stream(
 ) -> web.StreamResponse:
     response, engine = event_stream(), frontend.engine
     sequences, generated = [answer.sequence for answer in answers], engine.generated
-    with frontend.generating(sequences, interval) as news, contextlib.suppress(ConnectionError):  # the client has gone
+    with (
+        frontend.generating(sequences, interval) as progress,
+        contextlib.suppress(ConnectionError),
+    ):  # the client has gone
         await response.prepare(request)
         written = time.monotonic()
         while not all(answer.finish for answer in answers):
             try:
                 async with asyncio.timeout(KEEPALIVE_SECONDS):
-                    await news.wait()
+                    await progress.wait()
             except TimeoutError:
                 # So that a client can tell being queued or held from a stall.
                 before, generated = generated, engine.generated
                 if generated != before or engine.paused or engine.asleep:
                     await response.write(BUSY)
                 continue
-            news.clear()
+            progress.clear()
             grown = [answer for answer in answers if answer.advance()]
             if failed := next((answer for answer in grown if answer.finish == "error"), None):
                 await response.write_eof(encode([failed.failure().body]) + DONE)

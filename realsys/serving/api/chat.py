@@ -41,7 +41,8 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
         if not body.stream:
             return [choice | {"message": {"role": "assistant", **message}}]
         opening = {"index": answer.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return [opening] * (not answer.start) + [choice | {"delta": message}]
+        delta = choice | {"delta": message}
+        return [delta] if answer.start else [opening, delta]
 
     def entry(body: ChatBody, answer: Answer, place: int) -> dict[str, Any]:
         def described(token: int, logprob: float) -> dict[str, Any]:

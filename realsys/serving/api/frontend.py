@@ -1,4 +1,4 @@
-"""Between the engine's thread and the HTTP handlers: sequences and jobs go one way, and news of them the other."""
+"""Between the engine's thread and the HTTP handlers: sequences and jobs go one way, and progress of them the other."""
 
 import asyncio
 import collections
@@ -45,7 +45,7 @@ class Frontend:
             self.engine.ranks.check()
         if self.engine.busy:
             self.engine.cores.claim()
-        self._announce(self.engine.step())
+        self._notify_listeners(self.engine.step())
         for _ in range(len(self._jobs)):
             due, job, future = self._jobs.popleft()
             if not due():
@@ -69,12 +69,12 @@ class Frontend:
     def generating(self, sequences: list[Sequence], interval: int | None) -> Iterator[asyncio.Event]:
         """Run all of `sequences` or none. The event is set when one ends, and at every `interval` tokens."""
         self._check_room(sequences)
-        news = asyncio.Event()
-        self._listeners.update(dict.fromkeys(sequences, (news, interval)))
+        progress = asyncio.Event()
+        self._listeners.update(dict.fromkeys(sequences, (progress, interval)))
         self.engine.waiting.extend(sequences)
         self._wake()
         try:
-            yield news
+            yield progress
         finally:
             self._cancel([sequence for sequence in sequences if not sequence.finish])
             for sequence in sequences:
@@ -123,13 +123,13 @@ class Frontend:
             if sum(images.size for images in held) > MAX_QUEUED_PIXEL_BYTES:
                 raise Refusal(503, "the queue is full of images; try again")
 
-    def _announce(self, sequences: list[Sequence]) -> None:
+    def _notify_listeners(self, sequences: list[Sequence]) -> None:
         due = set()
         for sequence in sequences:
-            news, interval = self._listeners.get(sequence, (None, None))
+            progress, interval = self._listeners.get(sequence, (None, None))
             count = len(sequence.output)
-            if news and (sequence.finish or (interval and (count == 1 or count % interval == 0))):
-                due.add(news)
+            if progress and (sequence.finish or (interval and (count == 1 or count % interval == 0))):
+                due.add(progress)
         if due:
             self.http.background.loop.call_soon_threadsafe(_set_all, due)
 

@@ -109,11 +109,13 @@ async def respond(
 ) -> Any:
     _check_model(frontend, body.model)
     chat = kind == "chat.completion"
-    rid = body.request_id or f"{'chat' * chat}cmpl-{uuid.uuid4().hex}"
+    id_prefix = "chatcmpl" if chat else "cmpl"
+    rid = body.request_id or f"{id_prefix}-{uuid.uuid4().hex}"
     for prompt in prompts:
         prompt.rid, prompt.salt = rid, body.cache_salt
     answers = await prepare(frontend, prompts)
-    head: dict[str, Any] = {"id": rid, "object": kind + ".chunk" * (chat and body.stream), "model": frontend.name}
+    object_name = f"{kind}.chunk" if chat and body.stream else kind
+    head: dict[str, Any] = {"id": rid, "object": object_name, "model": frontend.name}
     head["created"] = int(time.time())
     first = {"prompt_token_ids": answers[0].sequence.prompt} if chat and body.return_token_ids else {}
 

@@ -51,7 +51,7 @@ class Preparer:
         self.end_tokens = end_tokens(engine.model.generation_config, tokenizer)
         self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
         self.reader = ImageReader(engine.model.name_or_path) if is_vlm(engine.model) else None
-        self._read = functools.lru_cache(4)(self._read_anew)  # a group's requests come one by one
+        self._read = functools.lru_cache(4)(self._read_uncached)  # a group's requests come one by one
         self._threads = ThreadPoolExecutor(4, "realsys-prompts")
 
     async def prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
@@ -144,7 +144,7 @@ class Preparer:
             raise ValueError(f"it {TOO_LARGE}")
         return surely_over(self._engine.context, content, functools.partial(self._tokenizer.encode, verbose=False))
 
-    def _read_anew(self, content: str | tuple[int, ...], images: tuple[str, ...]) -> tuple[list[int], Images]:
+    def _read_uncached(self, content: str | tuple[int, ...], images: tuple[str, ...]) -> tuple[list[int], Images]:
         if not self.reader:
             raise ValueError("this model does not read images")
         return self.reader.read(content if isinstance(content, str) else list(content), list(images))

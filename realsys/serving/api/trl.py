@@ -41,7 +41,7 @@ class _Tensor(Body):
     more: bool = False  # our own: further tensors belong to this update
 
 
-class _Backlog:
+class _DeferredWork:
     """Work that is done after its request was answered. The client waits for that answer before it does its part."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class _Backlog:
         self._last = asyncio.create_task(run(None if first else self._last))
         self._last.add_done_callback(lambda task: task.cancelled() or task.exception())  # it has been logged
 
-    async def settle(self) -> None:
+    async def wait(self) -> None:
         """Wait for all of it. A failure is raised once."""
         if last := self._last:
             await asyncio.wait([last])
@@ -67,7 +67,7 @@ class _Backlog:
 
 
 def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
-    backlog = _Backlog()
+    deferred = _DeferredWork()
 
     async def health(request: web.Request) -> dict[str, str]:
         return {"status": "ok"}
@@ -85,7 +85,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         pairs = zip(body.prompts, images, strict=True)
         answers = await prepare(frontend, [Prompt(text, body, "prompts", (x,) if x else ()) for text, x in pairs])
         with contextlib.suppress(Refusal):  # the old version serves, and the sender has been told
-            await backlog.settle()
+            await deferred.wait()
         await finish(frontend, answers, may_abort=False)
         return {
             "completion_ids": [answer.sequence.output for answer in answers],
@@ -104,7 +104,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
             store = host_store(frontend.http.host, body.port, 2, GROUP_SECONDS)
         except OSError as error:
             raise ConfigError(f"port: {body.port} can't be used: {error.strerror}") from None
-        backlog.add(lambda: updates.join(TRL_GROUP, store, 0, 2, backend, sender=1), first=True)
+        deferred.add(lambda: updates.join(TRL_GROUP, store, 0, 2, backend, sender=1), first=True)
         return {"message": "the group is being set up", "port": store.port}
 
     async def tensor(request: web.Request) -> dict[str, str]:
@@ -117,22 +117,22 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
 
         try:
             body = await read_body(request, _Tensor)
-            await backlog.settle()
+            await deferred.wait()
             updates.check(TRL_GROUP, spec := Spec.parse(body.name, body.dtype, body.shape))
         except (WeightsRefused, ConfigError, Refusal) as error:
             updates.discard()
             raise Refusal(400, str(error)) from None
-        backlog.add(receive)
+        deferred.add(receive)
         return {"message": "send the tensor"}
 
     async def reset(request: web.Request) -> dict[str, str]:
-        await backlog.settle()
+        await deferred.wait()
         await frontend.between_steps(frontend.engine.forget_prompts)
         return {"message": "the prefix cache is empty"}
 
     async def leave(request: web.Request) -> dict[str, str]:
         with contextlib.suppress(Refusal):
-            await backlog.settle()
+            await deferred.wait()
         if updates.leave(TRL_GROUP):
             updates.discard()
         return {"message": "the group is closed"}

@@ -29,10 +29,10 @@ _log = logging.getLogger("realsys")
 
 
 @dataclass
-class _Link:
+class _JoinedGroup:
     group: WeightUpdateGroup
     sender: int
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # broadcasts pair up by their order
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # broadcasts pair up by their order
 
 
 class Updates:
@@ -45,7 +45,7 @@ class Updates:
     def __init__(self, frontend: Frontend, partial: bool, refusal: str | None = None) -> None:
         self._refusal = refusal  # why this server takes no update at all
         self._frontend, self._engine, self._partial = frontend, frontend.engine, partial
-        self._links: dict[str, _Link] = {}
+        self._groups: dict[str, _JoinedGroup] = {}
         self._staging = Staging(self._engine.model)
         self._label: str | None = None
         self._swapping = asyncio.Lock()  # versions serve in the order in which they became whole
@@ -55,12 +55,12 @@ class Updates:
         self.discard()
         with _refusing():
             self.check_room()
-            staging, tensors = Staging(self._engine.model), await self._aside(read_folder, folder)
+            staging, tensors = Staging(self._engine.model), await self._in_background(read_folder, folder)
             if self._engine.weights.keys() - tensors.keys() and Path(folder, "config.json").is_file():
                 # Some models are stored under other names than they have in memory. Loading one changes torch's
                 # default dtype for a moment, so no step may run beside it.
                 tensors = await self._frontend.between_steps(lambda: self._load(folder))
-            await self._aside(staging.add, tensors)
+            await self._in_background(staging.add, tensors)
             await self._swap(staging.take(partial=False), label)
 
     async def join(self, name: str, store: Any, rank: int, size: int, backend: str, sender: int) -> None:
@@ -70,40 +70,40 @@ class Updates:
             group = await in_thread(
                 WeightUpdateGroup, store, name, rank, size, backend, GROUP_SECONDS, self._engine.device
             )
-        self._links[name] = _Link(group, sender)
-        if len(self._links) > MAX_GROUPS:
-            self.leave(next(iter(self._links)))
+        self._groups[name] = _JoinedGroup(group, sender)
+        if len(self._groups) > MAX_GROUPS:
+            self.leave(next(iter(self._groups)))
 
     def leave(self, name: str) -> bool:
-        return self._links.pop(name, None) is not None
+        return self._groups.pop(name, None) is not None
 
     def check(self, name: str, spec: Spec) -> None:
         with _refusing():
-            self._link(name)
+            self._joined_group(name)
             self._staging.check(spec.name, spec.shape)
 
     async def receive(self, name: str, specs: list[Spec], label: str | None = None, flattened: bool = False) -> None:
         """One bucket. It is received before it is checked, or its sender would wait until it times out."""
-        link = self._link(name)
+        joined = self._joined_group(name)
         if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
             raise WeightsRefused("the shapes come to far more than the whole model")
-        async with link.turn:
+        async with joined.lock:
             relabelled = label and self._label and label != self._label
             if relabelled or self._staging.names & {spec.name for spec in specs}:
                 self._restart()
             staging, self._label = self._staging, label or self._label
             with _refusing():
                 try:
-                    tensors = await in_thread(link.group.receive, specs, link.sender, flattened)
+                    tensors = await in_thread(joined.group.receive, specs, joined.sender, flattened)
                 except RuntimeError as error:
-                    if self._links.get(name) is link:
+                    if self._groups.get(name) is joined:
                         self.leave(name)
-                    staging.spoil(f"its sender was lost ({error})")
+                    staging.invalidate(f"its sender was lost ({error})")
                     raise
                 if staging is not self._staging:
                     raise WeightsRefused("another update has begun")
-                if not staging.is_echo(tensors):
-                    await self._aside(staging.add, tensors)
+                if not staging.is_redundant(tensors):
+                    await self._in_background(staging.add, tensors)
             if staging is self._staging and not staging.lacking and not self.bracketed:
                 await self.end()
 
@@ -134,10 +134,10 @@ class Updates:
         if self._refusal:
             raise WeightsRefused(self._refusal)
 
-    def _link(self, name: str) -> _Link:
-        if name not in self._links:
+    def _joined_group(self, name: str) -> _JoinedGroup:
+        if name not in self._groups:
             raise WeightsRefused(f"there is no group named {name!r:.80}; set it up first")
-        return self._links[name]
+        return self._groups[name]
 
     def _restart(self) -> None:
         if self._staging.names:
@@ -148,7 +148,7 @@ class Updates:
         model = load_model(folder, self._engine.model.dtype, torch.device("cpu"))
         return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
-    async def _aside(self, function: Callable[..., T], *args: Any) -> T:
+    async def _in_background(self, function: Callable[..., T], *args: Any) -> T:
         return await in_thread(self._engine.cores.aside, function, *args)
 
     async def _swap(self, tensors: dict[str, Tensor], label: str | None) -> None:
@@ -156,7 +156,7 @@ class Updates:
             self._engine.swap(new, _version(label) if label else _after(self._engine.version or 0))
 
         async with self._swapping:
-            new = await self._aside(self._engine.prepare, tensors)
+            new = await self._in_background(self._engine.prepare, tensors)
             await self._frontend.between_steps(swap)
 
 

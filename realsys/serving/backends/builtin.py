@@ -37,9 +37,9 @@ class BuiltinBackend:
         if not self.engine.batched:
             print("this architecture takes the plain path, which generates one sequence at a time")
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
-        self._arrivals = collections.deque[tuple[Version, Future[float]]]()
+        self._pending_versions = collections.deque[tuple[Version, Future[float]]]()
         self._preparing: Future[Prepared] | None = None  # of the first arrival: the plan has room for one staged copy
-        self._bedtimes: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
+        self._sleep_requests: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
         self._drains = run.server.drain_for_updates
         self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
         owned.callback(self.engine.cores.rest)
@@ -52,30 +52,30 @@ class BuiltinBackend:
                 self.engine.paused = "draining"
                 break
             self.engine.paused = None
-            self._take(self._preparing, *self._arrivals.popleft())
+            self._swap_and_probe(self._preparing, *self._pending_versions.popleft())
             self._preparing = None
             self._prepare_next()
-        while self._bedtimes and not self._arrivals:
+        while self._sleep_requests and not self._pending_versions:
             self.engine.sleep(PARTS)
-            self._bedtimes.pop().set_result(None)
+            self._sleep_requests.pop().set_result(None)
         return self._frontend.poll() or bool(self.engine.paused)
 
     def load(self, version: Version) -> Future[float]:
         """Receive and check a version while the old one serves. Then swap, and probe it."""
         self.engine.wake(PARTS)
         reply: Future[float] = Future()
-        self._arrivals.append((version, reply))
+        self._pending_versions.append((version, reply))
         self._prepare_next()
         return reply
 
     def sleep(self) -> Future[None]:
         """Give up the device's memory, once a version that is on its way has come. Requests wait, and lose nothing."""
-        self._bedtimes.append(Future())
-        return self._bedtimes[-1]
+        self._sleep_requests.append(Future())
+        return self._sleep_requests[-1]
 
     def rise(self) -> None:
-        while self._bedtimes:
-            self._bedtimes.pop().set_result(None)
+        while self._sleep_requests:
+            self._sleep_requests.pop().set_result(None)
         self.engine.wake(PARTS)
 
     def info(self) -> dict[str, Any]:
@@ -85,14 +85,14 @@ class BuiltinBackend:
         return {"context": engine.context, "version": engine.version, "asleep": bool(engine.asleep), **counts}
 
     def _prepare_next(self) -> None:
-        if self._arrivals and not self._preparing:
-            self._preparing = self._reader.submit(self.engine.cores.aside, self._prepare, self._arrivals[0][0])
+        if self._pending_versions and not self._preparing:
+            self._preparing = self._reader.submit(self.engine.cores.aside, self._prepare, self._pending_versions[0][0])
             self._preparing.add_done_callback(lambda _: self._wake())
 
     def _prepare(self, version: Version) -> Prepared:
         return self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))
 
-    def _take(self, preparing: Future[Prepared], version: Version, reply: Future[float]) -> None:
+    def _swap_and_probe(self, preparing: Future[Prepared], version: Version, reply: Future[float]) -> None:
         try:
             self.engine.swap(preparing.result(), version["number"])
             # No step runs between the swap and the probe, so a version that fails the probe samples nothing.

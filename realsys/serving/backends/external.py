@@ -35,7 +35,7 @@ from realsys.weights.probe import check_probe, probe_ids
 from realsys.weights.receiver import Receive
 
 ADOPTION_SECONDS = 120.0
-_ASK_AGAIN_SECONDS = 0.25
+_RETRY_SECONDS = 0.25
 
 
 class ExternalBackend:
@@ -51,8 +51,9 @@ class ExternalBackend:
         owned: contextlib.ExitStack,
     ) -> None:
         self._run, self._wake, self._receive, self._background = job.run, wake, receive, http.background
-        self._loss: str | None = None
-        self._turn, self._morning = asyncio.Lock(), Future[None]()  # an update and a sleep never overlap
+        self._failure: str | None = None
+        self._control_lock = asyncio.Lock()  # keeps a weight update and a sleep from overlapping
+        self._wake_signal = Future[None]()
         urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder, job.weights_folder)
         gpu = None if urls else next(iter(survey_gpus(server_gpus(job, index)[:1])), None)
         plan = job.plan if urls else plan_in_worker(job, SERVER, index, lambda: (gpu or host_memory(), bool(gpu)))
@@ -78,14 +79,14 @@ class ExternalBackend:
         connections = Connections(key, unix_socket)
         owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
-        self._relay = GenerateProxy(self._server, tokenizer, self._lose)
-        self._background.run(self._meet(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
+        self._proxy = GenerateProxy(self._server, tokenizer, self._fail)
+        self._background.run(self._connect_and_verify(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
         self._server.context = min(self._server.context or 1 << 62, context_length(model))
-        http.start({"POST /generate": self._relay.generate})
+        http.start({"POST /generate": self._proxy.generate})
 
     def poll(self) -> bool:
-        if self._loss:
-            raise RealsysError(self._loss)
+        if self._failure:
+            raise RealsysError(self._failure)
         return False
 
     def load(self, version: Version) -> Future[float]:
@@ -94,40 +95,40 @@ class ExternalBackend:
 
     def sleep(self) -> Future[None]:
         self.rise()
-        fallen, self._morning = Future[None](), Future()
-        self._background.submit(self._nap(fallen, self._morning))
-        return fallen
+        asleep, self._wake_signal = Future[None](), Future()
+        self._background.submit(self._sleep_until_woken(asleep, self._wake_signal))
+        return asleep
 
     def rise(self) -> None:
-        if not self._morning.done():
-            self._morning.set_result(None)
+        if not self._wake_signal.done():
+            self._wake_signal.set_result(None)
 
     def info(self) -> dict[str, Any]:
-        relay, server = self._relay, self._server
-        counts = {"running": relay.running, "waiting": 0, "generated": relay.generated}
-        return {"context": server.context, "version": server.version if relay.serving else None, **counts}
+        proxy, server = self._proxy, self._server
+        counts = {"running": proxy.running, "waiting": 0, "generated": proxy.generated}
+        return {"context": server.context, "version": server.version if proxy.serving else None, **counts}
 
     async def _load(self, version: Version) -> float:
         folder = await in_thread(self._export, version)
-        async with self._turn, self._server.held():
-            self._relay.serving = False
+        async with self._control_lock, self._server.held():
+            self._proxy.serving = False
             try:
                 await self._server.load(folder, version["number"])
                 logprobs = await self._server.score(version["probe_ids"])
             except (Unavailable, Refused) as error:  # it may hold anything now
-                self._lose(f"{self._run.server.backend} failed at version {version['number']}: {error}")
+                self._fail(f"{self._run.server.backend} failed at version {version['number']}: {error}")
                 return await asyncio.Future()  # no answer: the manager would take it for a refusal, and might give up
             gap = check_probe(version, logprobs, self._dtype)
-            self._relay.serving = True
+            self._proxy.serving = True
         return gap
 
-    async def _nap(self, fallen: Future[None], morning: Future[None]) -> None:
+    async def _sleep_until_woken(self, asleep: Future[None], wake_signal: Future[None]) -> None:
         try:
-            async with self._turn, self._server.asleep():
-                fallen.set_result(None)
-                await asyncio.wrap_future(morning)
-        except Exception as error:  # nobody awaits this task, and the master would wait on for `fallen`
-            self._lose(f"{self._run.server.backend} failed to sleep or to wake: {error}")
+            async with self._control_lock, self._server.asleep():
+                asleep.set_result(None)
+                await asyncio.wrap_future(wake_signal)
+        except Exception as error:  # nobody awaits this task, and the master would wait on for `asleep`
+            self._fail(f"{self._run.server.backend} failed to sleep or to wake: {error}")
 
     def _export(self, version: Version) -> str:
         """An adapter is merged here, so that the server needs to know nothing of it."""
@@ -135,10 +136,10 @@ class ExternalBackend:
             return self._exporter.write(self._adapter.merged(self._receive(version, self._adapter.weights)))
         return self._exporter.write(self._receive(version, self._exporter.weights))
 
-    async def _meet(self, process: ServerProcess | None, ids: list[int], deadline: float) -> None:
+    async def _connect_and_verify(self, process: ServerProcess | None, ids: list[int], deadline: float) -> None:
         server, backend = self._server, self._run.server.backend
         if process:
-            self._watch = asyncio.ensure_future(in_thread(lambda: self._lose(process.wait())))
+            self._watch = asyncio.ensure_future(in_thread(lambda: self._fail(process.wait())))
         for attempt in itertools.count():
             self.poll()
             try:
@@ -149,7 +150,7 @@ class ExternalBackend:
                     raise RealsysError(f"{backend} did not come up: {error}") from None
                 if not process and not attempt:
                     print(f"waiting up to {ADOPTION_SECONDS:g} s for {backend}: {error}", flush=True)
-            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
         if isinstance(server, VLLMServer):
             server.check_sampling(self._run.sampling)
         # One step of training changes less than rounding does, so the probe alone could miss a reload that is ignored.
@@ -160,8 +161,8 @@ class ExternalBackend:
                 "tied embeddings, start it from a copy with `tie_word_embeddings: false` and its own lm_head.weight"
             )
 
-    def _lose(self, reason: str) -> None:
-        self._loss = self._loss or reason
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
         self._wake()
 
 

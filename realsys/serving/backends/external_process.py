@@ -83,7 +83,9 @@ class ServerProcess:
         code = self._popen.wait()
         self._logging.join(1.0)  # a child that outlives the server keeps the pipe open
         last = "\n".join(self._last_output.decode(errors="replace").splitlines()[-_SHOWN_LINES:])
-        hint = f"\nSet server.python to an interpreter that has {self._backend}" * ("No module named" in last)
+        hint = ""
+        if "No module named" in last:
+            hint = f"\nSet server.python to an interpreter that has {self._backend}"
         return f"{self._backend} ended with code {code}. The end of {self._log}:\n{last}{hint}"
 
     def close(self) -> None:

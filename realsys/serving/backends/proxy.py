@@ -20,59 +20,59 @@ from realsys.serving.text import StopStrings
 
 
 class GenerateProxy:
-    def __init__(self, server: ServerClient, tokenizer: Any, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, server: ServerClient, tokenizer: Any, on_failure: Callable[[str], None]) -> None:
         self.serving = False  # only checked weights
         self.running = self.generated = 0
-        self._server, self._tokenizer, self._on_loss = server, tokenizer, on_loss
+        self._server, self._tokenizer, self._on_failure = server, tokenizer, on_failure
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
-        draft, news, response = _draft(await read_json(request)), asyncio.Event(), event_stream()
-        earlier = sent = draft.made
-        draft.on_tokens = news.set
-        if draft.request.gconfig.stop:
-            draft.ends_in_stop = _spanning_stops(draft, self._tokenizer)
-        (attempt := asyncio.create_task(self._attempt(draft))).add_done_callback(lambda _: news.set())
+        partial, progress, response = _partial_response(await read_json(request)), asyncio.Event(), event_stream()
+        earlier = sent = partial.made
+        partial.on_tokens = progress.set
+        if partial.request.gconfig.stop:
+            partial.ends_in_stop = _spanning_stops(partial, self._tokenizer)
+        (attempt := asyncio.create_task(self._attempt(partial))).add_done_callback(lambda _: progress.set())
         self.running += 1
         try:
             with contextlib.suppress(ConnectionError):  # the client has gone
                 await response.prepare(request)
                 while not attempt.done():
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(news.wait(), KEEPALIVE_SECONDS)
-                    news.clear()
-                    if draft.made > sent:
-                        event, self.generated = _event(draft, earlier, sent), self.generated + draft.made - sent
-                        sent = draft.made
+                        await asyncio.wait_for(progress.wait(), KEEPALIVE_SECONDS)
+                    progress.clear()
+                    if partial.made > sent:
+                        event, self.generated = _event(partial, earlier, sent), self.generated + partial.made - sent
+                        sent = partial.made
                         await response.write(encode([event]))
                     elif not self._server.gate.is_set() or time.monotonic() - self._server.heard < KEEPALIVE_SECONDS:
                         await response.write(BUSY)
-                last = attempt.result() or _event(draft, earlier, sent, draft.response.stop_reason)
-                self.generated += draft.made - sent
+                last = attempt.result() or _event(partial, earlier, sent, partial.response.stop_reason)
+                self.generated += partial.made - sent
                 await response.write_eof(encode([last]) + DONE)
             return response
         finally:
             self.running -= 1
             attempt.cancel()
 
-    async def _attempt(self, draft: PartialResponse) -> dict[str, Any] | None:
+    async def _attempt(self, partial: PartialResponse) -> dict[str, Any] | None:
         """Returns an error event, if trying again can't help."""
         await self._server.gate.wait()
         try:
             if self.serving:
-                await self._server.generate(draft, self._server.timeout)
+                await self._server.generate(partial, self._server.timeout)
         except Refused as error:
             return Refusal(400, str(error)).body
         except Unavailable as error:
             if self._server.behind:
-                self._on_loss(str(error))
+                self._on_failure(str(error))
             try:
                 await self._server.check()
-            except (Unavailable, Refused) as loss:
-                self._on_loss(str(loss))
+            except (Unavailable, Refused) as failure:
+                self._on_failure(str(failure))
         return None
 
 
-def _draft(body: dict[str, Any]) -> PartialResponse:
+def _partial_response(body: dict[str, Any]) -> PartialResponse:
     """The whole answer's request again, as `BuiltinServer` had it."""
     settings, earlier = body["sampling_params"], body["earlier"]
     del settings["stream_interval"], settings["sampling_seed"]  # a seed would take vLLM off its fast sampler
@@ -82,17 +82,17 @@ def _draft(body: dict[str, Any]) -> PartialResponse:
     return PartialResponse(request, LLMResponse(ids[:split], ids[split:], [0.0] * earlier, [0] * earlier))
 
 
-def _spanning_stops(draft: PartialResponse, tokenizer: Any) -> Callable[[list[int]], bool]:
+def _spanning_stops(partial: PartialResponse, tokenizer: Any) -> Callable[[list[int]], bool]:
     """Finds a stop string that began before the interruption. The server itself finds all later ones."""
-    sampling, earlier = draft.request.gconfig, draft.made
+    sampling, earlier = partial.request.gconfig, partial.made
     stops = StopStrings(sampling.stop, tokenizer)
     lengths = range(sampling.min_new_tokens, earlier + stops.window if earlier else 0)
     return lambda ids: len(ids) in lengths and stops.find(ids) is not None
 
 
-def _event(draft: PartialResponse, earlier: int, sent: int, finish: str | None = None) -> dict[str, Any]:
-    response = draft.response
+def _event(partial: PartialResponse, earlier: int, sent: int, finish: str | None = None) -> dict[str, Any]:
+    response = partial.response
     pairs = zip(response.output_logprobs[sent:], response.output_tokens[sent:], strict=True)
-    meta = {"output_token_logprobs": list(pairs), "completion_tokens": draft.made - earlier}
-    version = str(response.output_versions[-1]) if draft.made else None  # an attempt has one
+    meta = {"output_token_logprobs": list(pairs), "completion_tokens": partial.made - earlier}
+    version = str(response.output_versions[-1]) if partial.made else None  # an attempt has one
     return {"meta_info": meta | {"weight_version": version, "finish_reason": finish and {"type": finish}}}

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_STRETCH = 256  # tokens
+_SEGMENT = 256  # tokens
 
 
 def mixed_seed(seed: int) -> int:
@@ -24,15 +24,15 @@ def uniform(mixed_seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def invert(weights: Tensor, draws: Tensor) -> Tensor:
-    """Where each row's cumulative sum passes the share `draws` of its total: first which stretch, then which token.
+    """Where each row's cumulative sum passes the share `draws` of its total: first which segment, then which token.
 
     That needs one random number a row, where `multinomial` draws one a token, and no cumulative sum over a whole row.
     """
     size = weights.shape[1]
-    whole, rest = weights.split([size - size % _STRETCH, size % _STRETCH], 1)
-    sums = torch.cat([whole.unflatten(1, (size // _STRETCH, _STRETCH)).sum(-1), rest.sum(-1, keepdim=True)], 1)
-    stretch, draws = _locate(sums, draws)
-    places = stretch * _STRETCH + torch.arange(_STRETCH, device=weights.device)
+    whole, rest = weights.split([size - size % _SEGMENT, size % _SEGMENT], 1)
+    sums = torch.cat([whole.unflatten(1, (size // _SEGMENT, _SEGMENT)).sum(-1), rest.sum(-1, keepdim=True)], 1)
+    segment, draws = _locate(sums, draws)
+    places = segment * _SEGMENT + torch.arange(_SEGMENT, device=weights.device)
     inside = weights.gather(1, places.clamp(max=size - 1)) * (places < size)
     return places.gather(1, _locate(inside, draws)[0]).clamp_(max=size - 1)
 

@@ -19,7 +19,7 @@ from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.model_version import Alone, FramedVersion, Frames, ModelVersion
+from realsys.serving.engine.model_version import ModelVersion, PooledVersion, SkeletonPool, UncachedLayout
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.parallel import HOST, PASS_SECONDS, READY
 from realsys.serving.engine.sleep import release_memory
@@ -44,7 +44,10 @@ class TensorParallelFollower:
         self._blanks = {name: split.shard(name, weights[name].to("meta"), rank) for name in split.shared}
         for parameter in weights.values():  # every version comes from rank 0, the first too
             parameter.data = parameter.new_empty(0)
-        self._frames, self._replicas = Frames(model, self._device, split.join_results), dict[int, ModelVersion]()
+        self._skeletons, self._replicas = (
+            SkeletonPool(model, self._device, split.add_all_reduce_hooks),
+            dict[int, ModelVersion](),
+        )
         release_memory()
         os.write(1, READY)
         os.dup2(2, 1)
@@ -54,7 +57,7 @@ class TensorParallelFollower:
     def receive_versions(self) -> None:
         while (number := _next(self._bulk)) is not None:
             empty = ((name, torch.empty_like(blank, device="cpu")) for name, blank in self._blanks.items())
-            self._replicas[number] = FramedVersion(self._frames, {key: self._bulk.receive(x, 0) for key, x in empty})
+            self._replicas[number] = PooledVersion(self._skeletons, {key: self._bulk.receive(x, 0) for key, x in empty})
             self._bulk.gather(None)
 
     def obey(self) -> None:
@@ -82,7 +85,7 @@ class TensorParallelFollower:
             for start, data in embeddings.items()
         }
         if paged is None:
-            model_version.hidden(ids, list(range(len(ids))), Alone(), given)
+            model_version.hidden(ids, list(range(len(ids))), UncachedLayout(), given)
             return
         for edit, args in paged[0]:
             (self._cache.copy if edit == "copy" else self._cache.clear)(*args)

@@ -49,7 +49,7 @@ class KVCache:
         self.cpu_kernel = None if shape.size % LANES else kernels_for("pages", self._data, **sizes)
         self._parts = torch.arange(2 * shape.heads, device=device)  # of a block: each head's keys, and its values
         self._free = list(reversed(range(blocks)))  # a stack: on a CPU, blocks never used take no memory
-        self._users = [0] * blocks
+        self._ref_counts = [0] * blocks
         self._arrays: dict[int, tuple[list[int], array[int]]] = {}  # by the id of a table, which the entry keeps alive
 
     def offload(self) -> None:
@@ -81,14 +81,14 @@ class KVCache:
 
     def share(self, blocks: list[int]) -> list[int]:
         for block in blocks:
-            self._users[block] += 1
+            self._ref_counts[block] += 1
         return list(blocks)
 
     def release(self, blocks: Iterable[int]) -> None:
-        users, free = self._users, self._free
+        ref_counts, free = self._ref_counts, self._free
         for block in blocks:
-            users[block] -= 1
-            if not users[block]:
+            ref_counts[block] -= 1
+            if not ref_counts[block]:
                 free.append(block)
 
     def copy(self, source: int, target: int) -> None:

@@ -16,21 +16,22 @@ from realsys.models.cuda.transfer import upload
 from realsys.models.head import use_float32_logits
 from realsys.models.vision import Images, embed, text_stack
 
-_SCORED_AT_ONCE = 256
+_SCORE_CHUNK_TOKENS = 256
 
 
-class Frames:
+class SkeletonPool:
     """Copies of a model's modules, without weights. They are used again: copying takes the GIL for a whole step.
 
     They compute on `device`, or else wherever the model is. `adjust` is applied to each.
     """
 
     def __init__(
-        self, model: Any, device: torch.device | None = None, adjust: Callable[[Any], None] = lambda frame: None
+        self, model: Any, device: torch.device | None = None, adjust: Callable[[Any], None] = lambda skeleton: None
     ) -> None:
-        self.model, self.device, self._adjust, self._spare = model, device, adjust, collections.deque[Any]()
+        self.model, self.device, self._adjust = model, device, adjust
+        self._spare = collections.deque[Any]()
 
-    def stock(self) -> None:
+    def preallocate(self) -> None:
         """Before serving, so that not even the first updates copy."""
         self._spare.extend(self._copy() for _ in range(2))
 
@@ -40,20 +41,20 @@ class Frames:
         except IndexError:
             return self._copy()
 
-    def give_back(self, frame: Any) -> None:
-        for layer in frame.modules():
+    def release(self, skeleton: Any) -> None:
+        for layer in skeleton.modules():
             if type(layer) is torch.nn.Linear:
                 vars(layer).pop("forward", None)
-        for parameter in frame.parameters():
+        for parameter in skeleton.parameters():
             parameter.data = parameter.new_empty(0)
-        self._spare.append(frame)
+        self._spare.append(skeleton)
 
     def _copy(self) -> Any:
-        given: dict[int, Any] = {id(own): own.to(self.device or own.device) for own in self.model.buffers()}
-        given[id(self.model.config)] = self.model.config
-        given |= {id(own): torch.nn.Parameter(own.new_empty(0), requires_grad=False) for own in self.model.parameters()}
-        self._adjust(frame := copy.deepcopy(self.model, given))
-        return frame
+        memo: dict[int, Any] = {id(own): own.to(self.device or own.device) for own in self.model.buffers()}
+        memo[id(self.model.config)] = self.model.config
+        memo |= {id(own): torch.nn.Parameter(own.new_empty(0), requires_grad=False) for own in self.model.parameters()}
+        self._adjust(skeleton := copy.deepcopy(self.model, memo))
+        return skeleton
 
 
 class ModelVersion:
@@ -74,10 +75,10 @@ class ModelVersion:
         if not self.batched:
             row = torch.tensor([ids], device=self.model.device)
             logits = self.model(input_ids=row, use_cache=False, **self.pixels(images)).logits[0]
-            return chosen_logprobs(logits[:-1].split(_SCORED_AT_ONCE), ids[1:])
+            return chosen_logprobs(logits[:-1].split(_SCORE_CHUNK_TOKENS), ids[1:])
         given = {0: embed(self.model, ids, images)} if images else {}
-        hidden = self.hidden(ids, list(range(len(ids))), Alone(), given)
-        return chosen_logprobs(map(self.logits, hidden[:-1].split(_SCORED_AT_ONCE)), ids[1:])
+        hidden = self.hidden(ids, list(range(len(ids))), UncachedLayout(), given)
+        return chosen_logprobs(map(self.logits, hidden[:-1].split(_SCORE_CHUNK_TOKENS)), ids[1:])
 
     def hidden(self, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor]) -> Tensor:
         return hidden_states(self.model, ids, positions, layout, given)
@@ -90,16 +91,18 @@ class ModelVersion:
         return images.inputs_for(self.model) if images else {}
 
 
-class FramedVersion(ModelVersion):
-    """A frame around `weights`, and around the model's own tensors where `weights` has none.
+class PooledVersion(ModelVersion):
+    """A skeleton around `weights`, and around the model's own tensors where `weights` has none.
 
     Whatever is derived from weights is derived here, so that nothing of one version can outlive it.
     """
 
-    def __init__(self, frames: Frames, weights: Mapping[str, Tensor]) -> None:
-        model, owns = frames.take(), frames.model.named_parameters()
-        weakref.finalize(self, frames.give_back, model).atexit = False
-        self.weights = {name: weights.get(name, own).detach().to(frames.device or own.device) for name, own in owns}
+    def __init__(self, skeletons: SkeletonPool, weights: Mapping[str, Tensor]) -> None:
+        model, parameters = skeletons.take(), skeletons.model.named_parameters()
+        weakref.finalize(self, skeletons.release, model).atexit = False
+        self.weights = {
+            name: weights.get(name, own).detach().to(skeletons.device or own.device) for name, own in parameters
+        }
         for name, parameter in model.named_parameters():
             parameter.data = self.weights[name]
         super().__init__(model)
@@ -109,7 +112,7 @@ class FramedVersion(ModelVersion):
                 vars(layer)["forward"] = forward
 
 
-class Alone:
+class UncachedLayout:
     """The layout of one sequence that needs no cache."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:

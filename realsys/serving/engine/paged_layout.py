@@ -15,7 +15,7 @@ from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
-_Member = tuple["array[int]", int]  # the same, with the table as int64
+_DecodingRow = tuple["array[int]", int]  # the same, with the table as int64
 Chunk = tuple[list[int], int, int]  # a prompt's block table, and where the part that is computed now starts and ends
 
 
@@ -29,13 +29,13 @@ class PagedLayout:
         self._prefills = [_Prefill(cache, *chunk) for chunk in chunks]
         self._decodes: list[_CpuKernel | _CudaKernel | _Gathered]
         tables = cache.as_arrays([table for table, _ in decoding])
-        members = [(table, length) for table, (_, length) in zip(tables, decoding, strict=True)]
-        if cache.cpu_kernel and members:
-            self._decodes = [_CpuKernel(cache, members)]
-        elif cache.cuda_kernel and members:
-            self._decodes = [_CudaKernel(cache, members)]
+        sequences = [(table, length) for table, (_, length) in zip(tables, decoding, strict=True)]
+        if cache.cpu_kernel and sequences:
+            self._decodes = [_CpuKernel(cache, sequences)]
+        elif cache.cuda_kernel and sequences:
+            self._decodes = [_CudaKernel(cache, sequences)]
         else:
-            self._decodes = [_Gathered(cache, similar) for similar in _of_similar_length(members)]
+            self._decodes = [_Gathered(cache, similar) for similar in _of_similar_length(sequences)]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         pages, parts = self._cache.layers[layer], [*self._decodes, *self._prefills]
@@ -51,11 +51,11 @@ class PagedLayout:
 class _CpuKernel:
     """Decoding sequences, through the C kernel."""
 
-    def __init__(self, cache: KVCache, members: list[_Member]) -> None:
+    def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
         assert cache.cpu_kernel
-        self.size, self._kernel, self._heads = len(members), cache.cpu_kernel, cache.query_heads
-        self._tables = torch.from_numpy(_padded(members))
-        self._lengths = torch.tensor([length for _, length in members])
+        self.size, self._kernel, self._heads = len(sequences), cache.cpu_kernel, cache.query_heads
+        self._tables = torch.from_numpy(_padded(sequences))
+        self._lengths = torch.tensor([length for _, length in sequences])
 
     def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         assert q.shape == (self.size, self._heads, pages.shape[-1]) and q.dtype is k.dtype is v.dtype is pages.dtype
@@ -68,10 +68,10 @@ class _CpuKernel:
 class _CudaKernel:
     """Decoding sequences, through the Triton kernel."""
 
-    def __init__(self, cache: KVCache, members: list[_Member]) -> None:
-        self.size, self._cache = len(members), cache
-        self._targets = _targets(cache, [(table, length - 1) for table, length in members])
-        places = _padded(members), range(len(members)), [length - 1 for _, length in members]
+    def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
+        self.size, self._cache = len(sequences), cache
+        self._targets = _targets(cache, [(table, length - 1) for table, length in sequences])
+        places = _padded(sequences), range(len(sequences)), [length - 1 for _, length in sequences]
         self._tables, self._slots, self._positions = (upload(np.array(each, np.int32), cache.device) for each in places)
 
     def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -82,18 +82,18 @@ class _CudaKernel:
 class _Gathered:
     """Decoding sequences, whose pages are copied side by side and padded to one length."""
 
-    def __init__(self, cache: KVCache, members: list[_Member]) -> None:
-        self.size, self._cache, tables = len(members), cache, _padded(members)
-        self._targets = _targets(cache, [(table, length - 1) for table, length in members])
+    def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
+        self.size, self._cache, tables = len(sequences), cache, _padded(sequences)
+        self._targets = _targets(cache, [(table, length - 1) for table, length in sequences])
         self._pages = cache.pages(tables)
-        lengths = upload([length for _, length in members], cache.device)
+        lengths = upload([length for _, length in sequences], cache.device)
         self._age = lengths[:, None, None, None] - 1 - torch.arange(len(tables[0]) * BLOCK, device=cache.device)
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         if window not in self._masks:
-            hidden = (self._age < 0) | (self._age >= window) if window else self._age < 0
-            self._masks[window] = torch.zeros_like(hidden, dtype=pages.dtype).masked_fill_(hidden, -math.inf)
+            masked = (self._age < 0) | (self._age >= window) if window else self._age < 0
+            self._masks[window] = torch.zeros_like(masked, dtype=pages.dtype).masked_fill_(masked, -math.inf)
         self._cache.write(pages, self._targets, k, v)
         k, v = self._cache.read(pages, self._pages)
         # The query heads that share a key head stand in for query positions, so keys are read once for all of them.
@@ -120,17 +120,17 @@ def _targets(cache: KVCache, places: list[tuple[Sequence[int], int]]) -> Tensor:
     return cache.targets(blocks, positions)
 
 
-def _padded(members: list[_Member]) -> np.ndarray:
-    width, rows = blocks_for(members[-1][1]), array("q")
-    for table, _ in members:
+def _padded(sequences: list[_DecodingRow]) -> np.ndarray:
+    width, rows = blocks_for(sequences[-1][1]), array("q")
+    for table, _ in sequences:
         rows += table[:width] + table[:1] * (width - len(table))
     return np.frombuffer(rows, np.int64).reshape(-1, width)
 
 
-def _of_similar_length(decoding: list[_Member]) -> list[list[_Member]]:
-    buckets: list[list[_Member]] = []
-    for member in decoding:
-        if not buckets or member[1] > 1.25 * buckets[-1][0][1] + 2 * BLOCK:
+def _of_similar_length(decoding: list[_DecodingRow]) -> list[list[_DecodingRow]]:
+    buckets: list[list[_DecodingRow]] = []
+    for row in decoding:
+        if not buckets or row[1] > 1.25 * buckets[-1][0][1] + 2 * BLOCK:
             buckets.append([])
-        buckets[-1].append(member)
+        buckets[-1].append(row)
     return buckets

@@ -24,7 +24,7 @@ from realsys.launch.local import python_path
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import Indices, KVShape, Layout
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.model_version import FramedVersion, Frames
+from realsys.serving.engine.model_version import PooledVersion, SkeletonPool
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import host_store
@@ -66,7 +66,7 @@ class TensorParallelRanks:
                 if READY not in child.stdout:
                     raise RealsysError(f"tensor-parallel rank {rank} ended with code {child.wait()} as it started")
         self._orders, self._bulk = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
-        self.frames = Frames(model, self.device, self.split.join_results)
+        self.skeletons = SkeletonPool(model, self.device, self.split.add_all_reduce_hooks)
         return shape._replace(heads=shape.heads // self.size)
 
     def watch(self, wake: Callable[[], None]) -> None:
@@ -84,9 +84,9 @@ class TensorParallelRanks:
             if (code := child.returncode) is not None:
                 raise _lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
 
-    def model_version(self, weights: Mapping[str, Tensor]) -> FramedVersion:
+    def model_version(self, weights: Mapping[str, Tensor]) -> PooledVersion:
         """For any thread. The others receive their shards beside their passes."""
-        whole = {name: weights.get(name, own).detach().cpu() for name, own in self.frames.model.named_parameters()}
+        whole = {name: weights.get(name, own).detach().cpu() for name, own in self.skeletons.model.named_parameters()}
         with self._sending:
             try:
                 self._bulk.broadcast(number := next(self._numbers))
@@ -116,9 +116,9 @@ class TensorParallelRanks:
             dist.destroy_process_group()
 
 
-class _Leading(FramedVersion):
+class _Leading(PooledVersion):
     def __init__(self, ranks: TensorParallelRanks, number: int, whole: dict[str, Tensor]) -> None:
-        super().__init__(ranks.frames, {name: ranks.split.shard(name, each, 0) for name, each in whole.items()})
+        super().__init__(ranks.skeletons, {name: ranks.split.shard(name, each, 0) for name, each in whole.items()})
         self.weights, self._ranks, self._number = whole, ranks, number
         weakref.finalize(self, ranks.spent.append, number)
 

@@ -38,7 +38,7 @@ class _Prefix:
 
 
 @dataclass
-class _Seat:
+class _SequenceState:
     prefix: _Prefix
     table: list[int]  # the prefix's full blocks, and then the sequence's own
     held: list[int]
@@ -51,17 +51,17 @@ class PagedRunner:
     """`probe_slot` is a slot that no sequence has."""
 
     def __init__(self, cache: KVCache, passes: Passes, probe_slot: int) -> None:
-        self.cache, self._passes, self._known = cache, passes, PrefixCache(cache)
+        self.cache, self._passes, self._prefix_cache = cache, passes, PrefixCache(cache)
         self.runs_ahead = passes.queued
         self._prefixes: dict[tuple[str, tuple[int, ...]], _Prefix] = {}  # least recently used first
-        self._seats: dict[Sequence, _Seat] = {}
+        self._states: dict[Sequence, _SequenceState] = {}
         self._cache_generation = 0  # what was computed in an earlier one, by other weights, must not be cached
         self._probe_slot, self._probe_table = probe_slot, cache.allocate(blocks_for(MAX_PROBE_TOKENS))
 
     @property
     def backlog(self) -> int:
         """The tokens of admitted prompts that are still to be computed."""
-        return sum(prefix.left for prefix in {seat.prefix for seat in self._seats.values() if not seat.started})
+        return sum(prefix.left for prefix in {state.prefix for state in self._states.values() if not state.started})
 
     def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
         """Take room for the prompt and one token. Returns the tokens to prefill, or None without room."""
@@ -69,10 +69,10 @@ class PagedRunner:
         key = (f"{sequence.images.digest if sequence.images else ''}/{sequence.salt}", tokens)
         prefix, shared = self._prefixes.pop(key, None), len(tokens) // BLOCK
         # The last token is always computed, since its hidden state is not cached.
-        known = [] if prefix else self.cache.share(self._known.match(key[0], tokens[:-1]))
+        known = [] if prefix else self.cache.share(self._prefix_cache.match(key[0], tokens[:-1]))
         fresh = 0 if prefix else blocks_for(len(tokens)) - len(known)
         # With a block to spare for each of the others, or their next tokens would preempt this one at once.
-        fits = self._make_room(fresh + 1 + len(self._seats))
+        fits = self._make_room(fresh + 1 + len(self._states))
         if prefix:
             self._prefixes[key] = prefix
         try:
@@ -80,48 +80,49 @@ class PagedRunner:
                 return None
             cached = len(tokens) if prefix else len(known) * BLOCK
             if prefix is None:
-                seen = _embed(model_version.model, sequence, cached)
+                embeddings = _embed(model_version.model, sequence, cached)
                 blocks = self.cache.share(known) + self.cache.allocate(fresh)
-                prefix = self._prefixes[key] = _Prefix(tokens, key[0], blocks, cached, self._cache_generation, seen)
+                prefix = self._prefixes[key] = _Prefix(
+                    tokens, key[0], blocks, cached, self._cache_generation, embeddings
+                )
         finally:
             self.cache.release(known)
         if not sequence.admitted:
             sequence.cached_tokens = min(cached, len(sequence.prompt))
         own = self.cache.allocate(1)
         held, end = self.cache.share(prefix.blocks) + own, len(sequence.prompt) + sequence.max_new_tokens - 1
-        self._seats[sequence] = _Seat(prefix, prefix.blocks[:shared] + own, held, len(tokens), end)
+        self._states[sequence] = _SequenceState(prefix, prefix.blocks[:shared] + own, held, len(tokens), end)
         return len(tokens) - cached
 
     def outgrown(self) -> list[Sequence]:
         """The sequences that need one more block for the next pass, the oldest first."""
-        full = ((each, seat) for each, seat in self._seats.items() if seat.position == len(seat.table) * BLOCK)
-        return [each for each, seat in full if seat.position < seat.end]
+        full = ((each, state) for each, state in self._states.items() if state.position == len(state.table) * BLOCK)
+        return [each for each, state in full if state.position < state.end]
 
     def grow(self, sequence: Sequence) -> bool:
         """Give it that block. Returns whether there was one."""
         if not self._make_room(1):
             return False
-        seat = self._seats[sequence]
-        seat.table += self.cache.allocate(1)
-        seat.held.append(seat.table[-1])
+        state = self._states[sequence]
+        state.table += self.cache.allocate(1)
+        state.held.append(state.table[-1])
         return True
 
     def started(self, sequence: Sequence) -> bool:
-        return self._seats[sequence].started
+        return self._states[sequence].started
 
     def release(self, sequence: Sequence) -> None:
-        seat = self._seats.pop(sequence)
-        if (
-            seat.started and seat.prefix.cache_generation == self._cache_generation
-        ):  # its next turn, or its return, will begin with these
-            self._known.add(seat.prefix.salt, (*sequence.prompt, *sequence.output)[:-1], seat.table)
-        self.cache.release(seat.held)
+        state = self._states.pop(sequence)
+        if state.started and state.prefix.cache_generation == self._cache_generation:
+            # The conversation's next turn, or this sequence after a preemption, will begin with these tokens.
+            self._prefix_cache.add(state.prefix.salt, (*sequence.prompt, *sequence.output)[:-1], state.table)
+        self.cache.release(state.held)
 
     def forget_prompts(self) -> None:
         self._cache_generation += 1
         while self._prefixes:
             self.cache.release(self._prefixes.popitem()[1].blocks)
-        self._known.clear()
+        self._prefix_cache.clear()
 
     def advance(
         self, model_version: ModelVersion, sequences: list[Sequence], prefill: int
@@ -132,20 +133,20 @@ class PagedRunner:
         """
         decoding, waiting = [], []
         for sequence in sequences:
-            if not (seat := self._seats[sequence]).started:
-                waiting.append((sequence, seat.prefix))
-            elif seat.position < seat.end:
-                decoding.append((sequence, seat))
+            if not (state := self._states[sequence]).started:
+                waiting.append((sequence, state.prefix))
+            elif state.position < state.end:
+                decoding.append((sequence, state))
         decoding.sort(key=lambda pair: pair[1].position)
         chunks: dict[_Prefix, Chunk] = {}
         for sequence, prefix in waiting:
             if prefix not in chunks and (size := min(prefix.left, prefill)):
                 chunks[prefix], prefill = prefix.next_chunk(sequence.slot, size), prefill - size
-        states = [self._pass(model_version, decoding, chunks)] if decoding or chunks else []
+        hidden = [self._pass(model_version, decoding, chunks)] if decoding or chunks else []
         starting = [sequence for sequence, prefix in waiting if not prefix.left]
-        states += [self._start(sequence) for sequence in starting]
+        hidden += [self._start(sequence) for sequence in starting]
         ready = [sequence for sequence, _ in decoding] + starting
-        return ready, torch.cat(states) if ready else None
+        return ready, torch.cat(hidden) if ready else None
 
     def probe(self, model_version: ModelVersion, ids: list[int]) -> Tensor:
         """The hidden state after each token. The first half is a prompt, and the second half is decoded."""
@@ -158,14 +159,14 @@ class PagedRunner:
         return torch.cat([prefilled, decoded])
 
     def _pass(
-        self, model_version: ModelVersion, decoding: list[tuple[Sequence, _Seat]], chunks: dict[_Prefix, Chunk]
+        self, model_version: ModelVersion, decoding: list[tuple[Sequence, _SequenceState]], chunks: dict[_Prefix, Chunk]
     ) -> Tensor:
         """Returns the hidden states of `decoding`."""
         rows = []
-        for sequence, seat in decoding:
-            token = sequence.output[-1] if seat.position < sequence.length else ON_DEVICE
-            rows.append((sequence.slot, seat.table, seat.position, token))
-            seat.position += 1
+        for sequence, state in decoding:
+            token = sequence.output[-1] if state.position < sequence.length else ON_DEVICE
+            rows.append((sequence.slot, state.table, state.position, token))
+            state.position += 1
         decoded, prefilled = self._passes.run(model_version, rows, list(chunks.values()))
         for prefix, hidden in zip(chunks, prefilled, strict=True):
             prefix.done += (size := len(hidden))
@@ -173,21 +174,21 @@ class PagedRunner:
             if not prefix.left:
                 prefix.last_hidden = hidden[-1:].clone()
                 if prefix.cache_generation == self._cache_generation:
-                    self._known.add(prefix.salt, prefix.tokens, prefix.blocks)
+                    self._prefix_cache.add(prefix.salt, prefix.tokens, prefix.blocks)
         return decoded
 
     def _start(self, sequence: Sequence) -> Tensor:
-        seat, (last, rest) = self._seats[sequence], divmod(sequence.length, BLOCK)
+        state, (last, rest) = self._states[sequence], divmod(sequence.length, BLOCK)
         if rest:  # the prompt's last block is about to be written, so each sequence takes its own copy
-            self.cache.copy(seat.prefix.blocks[last], seat.table[last])
-        seat.started = True
-        assert seat.prefix.last_hidden is not None
-        return seat.prefix.last_hidden
+            self.cache.copy(state.prefix.blocks[last], state.table[last])
+        state.started = True
+        assert state.prefix.last_hidden is not None
+        return state.prefix.last_hidden
 
     def _make_room(self, blocks: int) -> bool:
         while self._prefixes and (self.cache.free < blocks or len(self._prefixes) >= CACHED_PROMPTS):
             self.cache.release(self._prefixes.pop(next(iter(self._prefixes))).blocks)
-        while self.cache.free < blocks and self._known.evict():
+        while self.cache.free < blocks and self._prefix_cache.evict():
             pass
         return self.cache.free >= blocks
 

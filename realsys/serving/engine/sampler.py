@@ -118,8 +118,8 @@ class Sampler:
         inputs = [F.pad(states, (0, 0, 0, rows - count)) if rows > count else states, settings]
         inputs += [self._edits(sequences)] if features.edits else []
         inputs += [self._allowed(sequences, rows)] if features.guidance else []
-        blocks = features.truncation and self._thresholds is thresholds_by_sorting  # so it can't be captured
-        self._graphs.run(None if blocks else features, functools.partial(self._draw, features, head), *inputs)
+        syncs = features.truncation and self._thresholds is thresholds_by_sorting  # so it can't be captured
+        self._graphs.run(None if syncs else features, functools.partial(self._draw, features, head), *inputs)
         masks = Download(self._masks[:count]) if features.mask else None
         return functools.partial(self._read, Download(self._results[:count]), masks, features)
 

@@ -18,7 +18,7 @@ from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.engine.graph_passes import GraphPasses
 from realsys.serving.engine.kv_cache import KVCache, blocks_for
-from realsys.serving.engine.model_version import FramedVersion, Frames, ModelVersion, chosen_logprobs
+from realsys.serving.engine.model_version import ModelVersion, PooledVersion, SkeletonPool, chosen_logprobs
 from realsys.serving.engine.parallel import TensorParallelRanks
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, EagerPasses
 from realsys.serving.engine.runners import PagedRunner, PlainRunner
@@ -77,7 +77,7 @@ class Engine:
         self._sampled: _Sampled | None = None
         self._sampler = Sampler(max_running, self.vocabulary, self.graphs)
         self._fixed_address = self.device.type == "cuda" and not ranks and remapping_works(self.device)
-        self._frames: Frames | None = None
+        self._skeletons: SkeletonPool | None = None
         self._weights, shape = self._hold_weights()
         self._runner: PagedRunner | PlainRunner = PlainRunner()
         if shape:
@@ -144,8 +144,8 @@ class Engine:
 
     def expect_updates(self) -> None:
         """Do now what the first updates would otherwise do while requests are running."""
-        if self._frames:
-            self._frames.stock()
+        if self._skeletons:
+            self._skeletons.preallocate()
 
     def prepare(self, weights: Mapping[str, Tensor]) -> Prepared:
         """Do the slow part of an update while the old version serves. `weights` must not change afterwards."""
@@ -218,12 +218,12 @@ class Engine:
         if in_place:
             return in_place, shape
         if ranks:
-            shape, self._frames = ranks.start(model, shape), ranks.frames
+            shape, self._skeletons = ranks.start(model, shape), ranks.skeletons
             return SwappedWeights(model, ranks.model_version({}), ranks.model_version), shape
-        # The first frame is kept out of `frames`, so that later versions have the hooks that a subclass of the worker
-        # adds to `model` after this.
-        self._frames, first = Frames(model), FramedVersion(Frames(model), {})
-        return SwappedWeights(model, first, functools.partial(FramedVersion, self._frames)), shape
+        # The first version has a pool of its own. The other skeletons are copied later, so they get the hooks that a
+        # subclass of the worker adds to `model` after this call.
+        self._skeletons, first = SkeletonPool(model), PooledVersion(SkeletonPool(model), {})
+        return SwappedWeights(model, first, functools.partial(PooledVersion, self._skeletons)), shape
 
     def _paged_runner(self, shape: KVShape, tokens: int) -> PagedRunner:
         heads, dtype = self.model.config.get_text_config().num_attention_heads, self.model.dtype

@@ -13,7 +13,7 @@ from torch import Tensor
 from realsys.errors import ConfigError
 from realsys.models.vision import text_stack
 
-_CUT = ("colwise", "rowwise")
+_SHARDED_STYLES = ("colwise", "rowwise")
 
 
 class Split:
@@ -29,10 +29,10 @@ class Split:
                 blocks.setdefault(name.rpartition(".")[0], {})[name] = style
         self._styles: dict[str, str] = {}
         for styles in blocks.values():
-            if {style for style in styles.values() if not style.startswith("replicated")} == set(_CUT):
-                self._styles |= {name: style for name, style in styles.items() if style in _CUT}
-        cut = [model.get_submodule(name.rpartition(".")[0]) for name in self._styles]
-        if len({block.layer_idx for block in cut if hasattr(block, "head_dim")}) < stack.config.num_hidden_layers:
+            if {style for style in styles.values() if not style.startswith("replicated")} == set(_SHARDED_STYLES):
+                self._styles |= {name: style for name, style in styles.items() if style in _SHARDED_STYLES}
+        sharded = [model.get_submodule(name.rpartition(".")[0]) for name in self._styles]
+        if len({block.layer_idx for block in sharded if hasattr(block, "head_dim")}) < stack.config.num_hidden_layers:
             raise ConfigError(
                 f"tensor_parallel: transformers has no plan that divides the attention heads of {type(model).__name__}"
             )
@@ -42,16 +42,16 @@ class Split:
             if (axis := self._axis(name)) is not None and parameter.shape[axis] % size:
                 raise ConfigError(f"tensor_parallel: {size} does not divide the {parameter.shape[axis]} of {name}")
 
-    def shard(self, name: str, whole: Tensor, rank: int) -> Tensor:
+    def shard(self, name: str, full: Tensor, rank: int) -> Tensor:
         if (axis := self._axis(name)) is not None:
-            return whole.chunk(self.size, axis)[rank].contiguous()
+            return full.chunk(self.size, axis)[rank].contiguous()
         # The ranks' results are added up, so only one adds the bias.
-        return torch.zeros_like(whole) if rank and self._style(name) == "rowwise" and whole.ndim == 1 else whole
+        return torch.zeros_like(full) if rank and self._style(name) == "rowwise" and full.ndim == 1 else full
 
-    def join_results(self, frame: Any) -> None:
+    def add_all_reduce_hooks(self, skeleton: Any) -> None:
         for name, style in self._styles.items():
             if style == "rowwise":
-                frame.get_submodule(name).register_forward_hook(_add_up)
+                skeleton.get_submodule(name).register_forward_hook(_all_reduce)
 
     def _style(self, name: str) -> str | None:
         return self._styles.get(re.sub(r"(\.base_layer|\.lora_[AB]\.default)?\.(weight|bias)$", "", name))
@@ -63,5 +63,5 @@ class Split:
         return 1 if style == "rowwise" and ".lora_B." not in name and name.endswith("weight") else None
 
 
-def _add_up(module: Any, args: Any, result: Tensor) -> None:
+def _all_reduce(module: Any, args: Any, result: Tensor) -> None:
     dist.all_reduce(result)

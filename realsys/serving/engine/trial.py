@@ -34,7 +34,7 @@ def enable_graphs(
     def trial() -> None:
         top_logprobs(hidden_states(1))  # a first call runs other trials, which wait for the device
         # A model that reads a value back can't be captured, and a capture that fails can leave torch unusable.
-        with _no_waiting():
+        with _forbid_host_sync():
             expected = hidden_states(2)
         expected_logprobs = top_logprobs(expected)
         graphs.enabled = True
@@ -57,7 +57,7 @@ def enable_graphs(
 
 
 @contextlib.contextmanager
-def _no_waiting() -> Iterator[None]:
+def _forbid_host_sync() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

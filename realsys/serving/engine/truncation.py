@@ -8,7 +8,7 @@ from torch import Tensor
 from realsys.models.cuda.thresholds import thresholds_by_search
 from realsys.models.trial import check_close, passes_trial
 
-_LIKELY_ENOUGH = 1024  # the best tokens, which nearly always hold top-p's share
+_SHORTLIST = 1024  # the best tokens, which nearly always hold top-p's share
 
 
 def thresholds_by_sorting(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def thresholds_by_sorting(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -
     size = probabilities.shape[1]
     keeps_all = (top_k == size) & (top_p >= 1)
     most = int(top_k.masked_fill(keeps_all, 1).max())
-    for count in (min(most, _LIKELY_ENOUGH), most):  # ranking them all takes longer than a pass of the model
+    for count in (min(most, _SHORTLIST), most):  # ranking them all takes longer than a pass of the model
         ranked = probabilities.topk(count).values
         sums = (ranked * (torch.arange(count, device=ranked.device) < top_k)).cumsum(-1)
         wanted = top_p * torch.where(top_k <= count, sums[:, -1:], 1.0)

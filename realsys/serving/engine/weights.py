@@ -13,7 +13,7 @@ from torch import Tensor
 from realsys.models.cuda.streams import hand_over, side_stream
 from realsys.models.cuda.virtual_memory import pinned_bytes
 from realsys.serving.engine.buffers import Buffer
-from realsys.serving.engine.model_version import FramedVersion, ModelVersion
+from realsys.serving.engine.model_version import ModelVersion, PooledVersion
 
 _ALIGNMENT = 512  # bytes, as in torch's allocator. The fastest matrix kernels need aligned operands
 
@@ -22,7 +22,7 @@ class Prepared(NamedTuple):
     """A version that is ready to be swapped in."""
 
     tensors: Mapping[str, Tensor]
-    model_version: FramedVersion | None = None
+    model_version: PooledVersion | None = None
     built_on: int = 0  # which state of the other weights `replica` was built on
 
 
@@ -44,34 +44,34 @@ class WeightStore(Protocol):
 class SwappedWeights:
     """Each version is a replica of its own, so a swap copies nothing. For a CPU, and for tensor-parallel ranks.
 
-    `model` is on the CPU. `first` serves until the first update, and `replicate` builds the others.
+    `model` is on the CPU. `first` serves until the first update, and `build_version` builds the others.
     """
 
     def __init__(
-        self, model: Any, first: ModelVersion, replicate: Callable[[Mapping[str, Tensor]], FramedVersion]
+        self, model: Any, first: ModelVersion, build_version: Callable[[Mapping[str, Tensor]], PooledVersion]
     ) -> None:
         self.model_version: ModelVersion | None = first
-        self._model, self._replicate, self._changes = model, replicate, 0
+        self._model, self._build_version, self._revision = model, build_version, 0
 
     def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
-        changes = self._changes
-        return Prepared(tensors, self._replicate(tensors), changes)
+        revision = self._revision
+        return Prepared(tensors, self._build_version(tensors), revision)
 
     def swap(self, new: Prepared) -> None:
-        if new.built_on != self._changes:  # the weights that `new` does not replace changed since `prepare`
+        if new.built_on != self._revision:  # the weights that `new` does not replace changed since `prepare`
             new = self.prepare(new.tensors)
         assert new.model_version
         old = [self.model_version]
         for name, parameter in self._model.named_parameters():
             parameter.data = new.model_version.weights[name]
         self.model_version = new.model_version if self.model_version else None
-        self._changes += 1
+        self._revision += 1
         threading.Thread(target=old.clear, daemon=True).start()  # freeing gigabytes takes longer than a step
 
     def offload(self) -> None:
         """To a file without a name, of which only a mapping is kept."""
         self.model_version = None
-        self._changes += 1
+        self._revision += 1
         parameters = dict(self._model.named_parameters())
         with tempfile.TemporaryDirectory(prefix="realsys-") as folder:
             save_file({name: each.data.contiguous() for name, each in parameters.items()}, f"{folder}/weights")
@@ -82,8 +82,8 @@ class SwappedWeights:
     def reload(self) -> None:
         for parameter in self._model.parameters():
             parameter.data = parameter.data.clone()
-        self.model_version = self._replicate({})
-        self._changes += 1
+        self.model_version = self._build_version({})
+        self._revision += 1
 
 
 class InPlaceWeights:

@@ -20,11 +20,11 @@ def find_delta(old: np.ndarray, new: np.ndarray) -> Delta | None:
     changed = old != new
     if np.count_nonzero(changed) > MAX_CHANGED * len(new):
         return None
-    places = np.flatnonzero(changed)
-    steps = new[places] - old[places]
-    folded = (steps << 1) ^ -(steps >> (8 * steps.itemsize - 1))  # 0, -1, 1, -2 become 0, 1, 2, 3
-    gaps, differences = _pack(np.diff(places, prepend=0).astype(_GAP)), _pack(folded)
-    return (len(places), gaps, differences) if sum(map(len, gaps + differences)) < new.nbytes else None
+    indices = np.flatnonzero(changed)
+    steps = new[indices] - old[indices]
+    zigzag = (steps << 1) ^ -(steps >> (8 * steps.itemsize - 1))  # 0, -1, 1, -2 become 0, 1, 2, 3
+    gaps, differences = _pack(np.diff(indices, prepend=0).astype(_GAP)), _pack(zigzag)
+    return (len(indices), gaps, differences) if sum(map(len, gaps + differences)) < new.nbytes else None
 
 
 def apply_delta(chunk: np.ndarray, delta: Delta) -> None:
@@ -33,8 +33,8 @@ def apply_delta(chunk: np.ndarray, delta: Delta) -> None:
         count, gaps, differences = delta
         if count > len(chunk):
             raise ValueError(f"it has {count} entries, but the chunk has {len(chunk)} elements")
-        folded = _unpack(differences, count, chunk.dtype)
-        chunk[_unpack(gaps, count, _GAP).cumsum(dtype=np.intp)] += (folded >> 1) ^ -(folded & 1)
+        zigzag = _unpack(differences, count, chunk.dtype)
+        chunk[_unpack(gaps, count, _GAP).cumsum(dtype=np.intp)] += (zigzag >> 1) ^ -(zigzag & 1)
     except (ValueError, TypeError, IndexError, zlib.error) as error:
         raise ValueError(f"the delta is malformed: {error}") from None
 

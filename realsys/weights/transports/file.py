@@ -96,9 +96,9 @@ class FileSender:
         with self.lock:
             self._claims = {name: claim for name, claim in self._claims.items() if claim[0] > time.monotonic()}
             claimed = {key for _, keys in self._claims.values() for key in keys}
-            spent = {key for key in published(self.folder) if key < oldest}
-            spent -= set(sorted(spent & claimed)[:MAX_CLAIMED])
-            for key in spent:
+            obsolete = {key for key in published(self.folder) if key < oldest}
+            obsolete -= set(sorted(obsolete & claimed)[:MAX_CLAIMED])
+            for key in obsolete:
                 self._checksums.pop(key, None)
                 path_of(self.folder, key).unlink()
 

@@ -31,16 +31,16 @@ class NetworkSender:
         self._deltas: dict[tuple[Key, Key], dict[tuple[int, int, int], Delta | None]] = {}
 
     def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
-        self._drop_spent_deltas()
+        self._drop_obsolete_deltas()
         return {}
 
     def release(self, oldest: Key) -> None:
-        self._drop_spent_deltas()
+        self._drop_obsolete_deltas()
 
     def close(self) -> None:
         self._deltas = {}
 
-    def _drop_spent_deltas(self) -> None:
+    def _drop_obsolete_deltas(self) -> None:
         with self._files.lock:
             kept = set(published(self._files.folder))
             self._deltas = {pair: deltas for pair, deltas in self._deltas.items() if kept.issuperset(pair)}
