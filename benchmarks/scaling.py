@@ -25,7 +25,7 @@ from realsys.launch.resources import keep_memory
 from realsys.rollout.episode import Episode, Sample, from_plain
 from realsys.runs.folder.files import json_line
 from realsys.training.balance import assign_to_ranks
-from realsys.training.metrics import _gist, batch_metrics
+from realsys.training.metrics import _summary, batch_metrics
 from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
 from realsys.weights.serialization import blank
@@ -67,7 +67,7 @@ def message_costs() -> dict[str, float]:
 
     def lead() -> None:
         assign_to_ranks([place["tokens"] for place in sent(sent(places))], 1, 256)
-        sent([_gist(8, short[0])] * EPISODES * count)
+        sent([_summary(8, short[0])] * EPISODES * count)
         batch_metrics(8, [short] * count, SINGLE_PROCESS)
 
     def fetch() -> None:

@@ -1,10 +1,15 @@
-"""The ranks that share one model, and the plain values that they tell each other. Nothing is pickled."""
+"""Process groups for the ranks that share one model, and the loop in which followers repeat their leader's calls.
+
+The trainer's ranks and the tensor-parallel server both use them. Values travel as msgpack: nothing is pickled.
+"""
 
 import contextlib
 import os
-from collections.abc import Iterator
+import queue
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import msgpack
 import torch
@@ -13,23 +18,24 @@ from torch import Tensor
 
 from realsys.addresses import interface_of
 
-_IDLE = timedelta(days=365)
+_NO_TIMEOUT = timedelta(days=365)
+T = TypeVar("T")
 
 
 class ProcessGroup:
-    """The base class is a team of one. Rank 0 leads. Every rank makes the same calls in the same order."""
+    """Collectives on plain values, which all ranks call in the same order. This base class is a group of one."""
 
     rank, size = 0, 1
 
     def broadcast(self, value: Any) -> None:
-        """The leader's side of `receive_broadcast`."""
+        """Send a value from rank 0 to the other ranks, which call `receive_broadcast`."""
 
     def gather(self, value: Any) -> list[Any]:
-        """For the leader each rank's value, and for the others nothing."""
+        """Returns every rank's value on rank 0, and an empty list on the others."""
         return [value]
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Each rank's value."""
+        """Returns every rank's value, on every rank."""
         return [value]
 
 
@@ -37,33 +43,33 @@ SINGLE_PROCESS = ProcessGroup()
 
 
 class GlooGroup(ProcessGroup):
-    """A team over gloo, for one thread at a time. A call raises RuntimeError if a rank is lost or takes too long."""
+    """A group over gloo, for one thread at a time. A call raises RuntimeError if a rank dies or times out."""
 
     def __init__(self, seconds: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group, self._limit = dist.new_group(backend="gloo", timeout=_IDLE), timedelta(seconds=seconds)
+        self._group, self._limit = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT), timedelta(seconds=seconds)
 
     def broadcast(self, value: Any) -> None:
-        for tensor in _framed(value):
+        for tensor in _encode(value):
             dist.broadcast(tensor, 0, self._group, async_op=True).wait(self._limit)
 
     def receive_broadcast(self, idle: bool = True) -> Any:
-        """With `idle`, for as long as the leader lives."""
+        """With `idle`, wait without a timeout, for as long as rank 0 lives."""
         length = torch.empty(1, dtype=torch.int64)
-        dist.broadcast(length, 0, self._group, async_op=True).wait(_IDLE if idle else self._limit)
+        dist.broadcast(length, 0, self._group, async_op=True).wait(_NO_TIMEOUT if idle else self._limit)
         data = torch.empty(int(length), dtype=torch.uint8)
         dist.broadcast(data, 0, self._group, async_op=True).wait(self._limit)
-        return _value(data)
+        return _decode(data)
 
     def gather(self, value: Any) -> list[Any]:
         if self.rank:
-            for tensor in _framed(value):
+            for tensor in _encode(value):
                 self.send(tensor, 0)
             return []
         values = [value]
         for rank in range(1, self.size):
             length = self.receive(torch.empty(1, dtype=torch.int64), rank)
-            values.append(_value(self.receive(torch.empty(int(length), dtype=torch.uint8), rank)))
+            values.append(_decode(self.receive(torch.empty(int(length), dtype=torch.uint8), rank)))
         return values
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -81,10 +87,85 @@ class GlooGroup(ProcessGroup):
         return into
 
 
+class Leader:
+    """Rank 0's side: it has the followers call a method. The method's name and its arguments are broadcast."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
+
+    def send(self, method: Callable[..., Any], *args: Any) -> None:
+        """Have each follower call the method of that name on its own target."""
+        self._group.broadcast([method.__name__, *args])
+
+    def call(self, method: Callable[..., T], *args: Any) -> T:
+        """Call a method on every rank, this one included. Returns this rank's result."""
+        self.send(method, *args)
+        return method(*args)
+
+    def stop_followers(self) -> None:
+        self._group.broadcast(None)
+
+
+class Follower:
+    """The other ranks' side: it makes the leader's calls on `target`, until the leader says to stop or dies.
+
+    With `wake`, a background thread receives the calls, and calls `wake` for each. So a worker's loop can use
+    `run_pending`, and never blocks on the leader.
+    """
+
+    def __init__(self, group: ProcessGroup, target: object, wake: Callable[[], None] | None = None) -> None:
+        assert isinstance(group, GlooGroup)
+        self._group, self._target = group, target
+        self._stopped = False
+        self._inbox = queue.SimpleQueue[list[Any] | None]()
+        self._next_call = self._inbox.get if wake else self._receive
+        if wake:
+            threading.Thread(target=self._listen, args=(wake,), name="realsys-follower", daemon=True).start()
+
+    def run(self, until: Callable[..., Any] | None = None) -> None:
+        """Make calls until the leader stops, or until the method `until` has been called."""
+        while not self._stopped:
+            name = self._run_next()
+            if until and name == until.__name__:
+                return
+
+    def run_pending(self) -> bool:
+        """Make one call, if the background thread has received one. Returns whether it had."""
+        if self._inbox.empty():
+            return False
+        self._run_next()
+        return True
+
+    def _run_next(self) -> str | None:
+        if (call := self._next_call()) is None:
+            self._stopped = True
+            return None
+        name, *args = call
+        getattr(self._target, name)(*args)
+        return name
+
+    def _receive(self) -> list[Any] | None:
+        try:
+            return self._group.receive_broadcast()
+        except RuntimeError:  # the leader has died
+            return None
+
+    def _listen(self, wake: Callable[[], None]) -> None:
+        while True:
+            call = self._receive()
+            self._inbox.put(call)
+            wake()
+            if call is None:
+                return
+
+
 def init_process_groups(
     store: Any, rank: int, size: int, host: str, device: torch.device, seconds: float
 ) -> tuple[GlooGroup, GlooGroup]:
-    """Make torch's default group, which carries the model's tensors, and two lines. It waits for all ranks."""
+    """Initialise torch's default group, which carries the model's tensors. Blocks until all ranks have joined.
+
+    Returns two gloo groups for plain values, so that two threads can communicate independently.
+    """
     with _listening_on(host):
         backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
@@ -93,7 +174,7 @@ def init_process_groups(
 
 @contextlib.contextmanager
 def _listening_on(host: str) -> Iterator[None]:
-    """Left to itself, gloo binds whatever the host's name resolves to."""
+    """Make gloo listen on `host`. By default it binds whatever the machine's name resolves to."""
     given = "GLOO_SOCKET_IFNAME" in os.environ
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_of(host))
     try:
@@ -103,10 +184,10 @@ def _listening_on(host: str) -> Iterator[None]:
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
-def _framed(value: Any) -> tuple[Tensor, Tensor]:
+def _encode(value: Any) -> tuple[Tensor, Tensor]:
     data = bytearray(msgpack.packb(value))
     return torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)
 
 
-def _value(data: Tensor) -> Any:
+def _decode(data: Tensor) -> Any:
     return msgpack.unpackb(data.numpy().data, strict_map_key=False)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 import os
 import sys
 import time
@@ -14,12 +13,14 @@ from typing import Any
 
 from realsys import Poll, Worker, WorkerState, command
 from realsys.config import Job
+from realsys.distributed import Follower
 from realsys.errors import ConfigError
 from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
 from realsys.protocol import Batch, OutOfStep, RunFailed, Version
 from realsys.runs.folder.checkpoints import State, read_state
-from realsys.training.rank import END, Follower, Rank
+from realsys.training.metrics import step_record
+from realsys.training.rank import Rank
 from realsys.training.schedule import lr_scale
 from realsys.training.writer import Writer
 
@@ -38,8 +39,8 @@ class ModelWorker(Worker):
         self._rank = Rank(self.job, self.worker_index, server.host, self.peers)
         self.trainer = self._rank.trainer
         if self.worker_index:
-            self._follower = Follower(self._rank, self.wake)
-            self._follower.obey_until("score")  # the leader publishes before it counts as configured
+            self._follower = self._rank.follow(self.wake)
+            self._follower.run(until=self._rank.score)  # the leader publishes before it counts as configured
         else:
             self._lead(self._rank.saved)
         self.worker_process.defer_signals()  # a signal must leave weights that `teardown` can save
@@ -65,7 +66,7 @@ class ModelWorker(Worker):
     def poll(self) -> Poll:
         """A micro-batch at a time, so that commands are heard during a long step."""
         if self._follower:
-            return Poll.BUSY if self._follower.obey() else Poll.IDLE
+            return Poll.BUSY if self._follower.run_pending() else Poll.IDLE
         if not self._queue:
             self._cores.rest()
             return Poll.IDLE
@@ -137,11 +138,11 @@ class ModelWorker(Worker):
             if self.worker_process.state is WorkerState.ERROR:
                 return
             if self._follower:
-                self._follower.obey_until(END)  # the leader may need its shards for a last checkpoint
+                self._follower.run()  # the leader may need its shards for a last checkpoint
             elif self._whole:
                 self._save_last_step()
                 with contextlib.suppress(RuntimeError):  # the others have gone already
-                    self._rank.together(END)
+                    self._rank.leader.stop_followers()
 
     def _abandon(self, error: Exception) -> None:
         """The rest of that work will never come. Weights that hold part of it must not be saved, nor can be those of
@@ -164,27 +165,21 @@ class ModelWorker(Worker):
 
     def _train(self, token: str, batch: Batch, waited: float) -> Work:
         self.confirm(token)
-        run, step, places, started = self.job.run, batch["step"], batch["groups"], time.monotonic()
-        counts, waited_before = batch["ledger"]["counts"], self._writer.waited
-        last = run.trainer.last_step(self._prompts, counts["rejected"] + counts["failed"])
-        self._rank.together("begin", step, places, lr_scale(run.trainer, step, last))
-        while (made := self._rank.together("advance")) is None:
-            yield
-        if "missing" in made:
-            return made
+        settings, step, counts = self.job.run.trainer, batch["step"], batch["ledger"]["counts"]
+        scale = lr_scale(settings, step, settings.last_step(self._prompts, counts["rejected"] + counts["failed"]))
+        started, waited_before = time.monotonic(), self._writer.waited
+        result = yield from self._rank.train(step, batch["groups"], scale, self._writer.wait)
+        if result.missing:
+            return {"missing": result.missing}
         trained = time.monotonic()
         self.state["step"], self.state["ledger"] = step, batch["ledger"]
         self._writer.publish(step)
-        held_up = self._writer.waited - waited_before
-        metrics = made["metrics"] | {"time/wait": waited, "time/train": trained - started - held_up}
-        metrics |= {"time/publish": time.monotonic() - trained + held_up}
-        metrics |= {"rollouts/failed": batch["failed_episodes"], "rollouts/rejected": len(batch["closed"]["rejected"])}
-        prompts = {"trained": [[place["epoch"], place["row"]] for place in places], **batch["closed"]}
-        result = {"step": step, "metrics": metrics, "prompts": prompts}
-        if not math.isfinite(metrics["grad_norm"]):  # every update of the policy was skipped
-            result["skipped_steps"] = self.state["recent"][-1].get("skipped_steps", 0) + 1
-        self.state["recent"] = [self.state["recent"][-1], result]
-        return {"result": result}
+        blocked = self._writer.waited - waited_before  # updates that waited for the last version to be written
+        train, publish = trained - started - blocked, time.monotonic() - trained + blocked
+        previous = self.state["recent"][-1]
+        record = step_record(batch, result, previous, wait=waited, train=train, publish=publish)
+        self.state["recent"] = [previous, record]
+        return {"result": record}
 
     @cached_property
     def _owned(self) -> contextlib.ExitStack:

@@ -1,22 +1,74 @@
-"""What a batch says by itself: its metrics, and its lines in `rollouts/`."""
+"""A step's metrics, which `step_record` puts together, and the lines that it saves in `rollouts/`."""
 
 import collections
 import json
+import math
 import statistics
+from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
+from realsys.protocol import Batch
 from realsys.rollout.episode import Episode, Sample
 from realsys.training.packing import masked
 
 
+@dataclass
+class StepResult:
+    """If any leases are `missing`, their rollout worker has died, and nothing was trained."""
+
+    missing: list[Any] = field(default_factory=list)
+    batch_metrics: dict[str, float] = field(default_factory=dict)
+    update_metrics: dict[str, float] = field(default_factory=dict)
+
+
+def step_record(
+    batch: Batch, result: StepResult, previous: dict[str, Any], *, wait: float, train: float, publish: float
+) -> dict[str, Any]:
+    """What the run's history keeps of a step. `previous` is the last step's record, and the times are in seconds."""
+    metrics = {
+        **result.batch_metrics,
+        **result.update_metrics,
+        "time/wait": wait,
+        "time/train": train,
+        "time/publish": publish,
+        "rollouts/failed": batch["failed_episodes"],
+        "rollouts/rejected": len(batch["closed"]["rejected"]),
+    }
+    prompts = {"trained": [[lease["epoch"], lease["row"]] for lease in batch["groups"]], **batch["closed"]}
+    record = {"step": batch["step"], "metrics": metrics, "prompts": prompts}
+    if not math.isfinite(metrics["grad_norm"]):  # every update of the policy was skipped
+        record["skipped_steps"] = previous.get("skipped_steps", 0) + 1
+    return record
+
+
+def update_metrics(
+    advantage_metrics: dict[str, float],
+    sums: dict[str, float],
+    counts: dict[str, int],
+    grad_norms: dict[str, list[float]],
+    updates: int,
+    learning_rate: float,
+) -> dict[str, float]:
+    """`sums` and `counts` are a `MetricAccumulator`'s totals. `grad_norms` has each optimiser's norm at each update."""
+    metrics = advantage_metrics | {name: sums[name] / counts[name] for name in counts}
+    metrics["loss"] = sums["loss"] / updates
+    metrics["skipped_updates"] = 0
+    for name, norms in grad_norms.items():
+        finite = [norm for norm in norms if math.isfinite(norm)]
+        metrics[name] = sum(finite) / len(finite) if finite else math.nan
+        metrics["skipped_updates"] += updates - len(finite)
+    metrics["learning_rate"] = learning_rate
+    return metrics
+
+
 def batch_metrics(step: int, groups: list[list[Episode]], process_group: ProcessGroup) -> dict[str, float]:
-    """For the leader, which hears a few numbers for each episode of the other ranks."""
-    shares = process_group.gather([[_gist(step, episode) for episode in group] for group in groups])
-    if not (gists := [group for share in shares for group in share]):
+    """Rewards, staleness and lengths. Rank 0 gathers a summary of each episode; the other ranks return nothing."""
+    by_rank = process_group.gather([[_summary(step, episode) for episode in group] for group in groups])
+    if not (summaries := [group for of_rank in by_rank for group in of_rank]):
         return {}
-    rewards = [[episode["reward"] for episode in group] for group in gists]
-    episodes = [episode for group in gists for episode in group]
+    rewards = [[episode["reward"] for episode in group] for group in summaries]
+    episodes = [episode for group in summaries for episode in group]
     lengths = [episode["length"] for episode in episodes]
     named = collections.defaultdict(list)
     for episode in episodes:
@@ -37,7 +89,7 @@ def batch_metrics(step: int, groups: list[list[Episode]], process_group: Process
     }
 
 
-def _gist(step: int, episode: Episode) -> dict[str, Any]:
+def _summary(step: int, episode: Episode) -> dict[str, Any]:
     ages = [step - 1 - version for sample in episode.samples for version in masked(sample.versions, sample)]
     return {
         "reward": episode.reward or 0.0,
@@ -50,28 +102,32 @@ def _gist(step: int, episode: Episode) -> dict[str, Any]:
 
 
 def rollout_lines(
-    places: list[dict[str, Any]],
+    leases: list[dict[str, Any]],
     groups: list[list[Episode]],
     max_bytes: int,
     process_group: ProcessGroup = SINGLE_PROCESS,
-    numbers: list[int] | None = None,
+    indices: list[int] | None = None,
 ) -> list[str]:
-    """For the leader: a line a sample, for as many whole groups as fit `max_bytes`. `numbers` are their places in
-    the batch. Only lines that are kept travel."""
+    """Returns, on rank 0, a JSON line for each sample of as many whole groups as fit in `max_bytes`.
+
+    `indices` are the groups' positions in the batch. The ranks exchange sizes first, and send only the lines that fit.
+    """
     texts, room = dict[int, list[str]](), max_bytes
-    for number, place, group in zip(numbers or range(len(groups)), places, groups, strict=True):
-        head = {"row": place["row"], "epoch": place["epoch"]}
-        texts[number] = [json.dumps({**head, "reward": e.reward, **_shown(s)}) + "\n" for e in group for s in e.samples]
+    for number, lease, group in zip(indices or range(len(groups)), leases, groups, strict=True):
+        head = {"row": lease["row"], "epoch": lease["epoch"]}
+        texts[number] = [
+            json.dumps({**head, "reward": e.reward, **_saved_fields(s)}) + "\n" for e in group for s in e.samples
+        ]
         if (room := room - sum(map(len, texts[number]))) < 0:
             break
-    shares = process_group.all_gather([[number, sum(map(len, lines))] for number, lines in texts.items()])
-    for number, size in sorted(each for share in shares for each in share):
+    by_rank = process_group.all_gather([[number, sum(map(len, lines))] for number, lines in texts.items()])
+    for number, size in sorted(each for of_rank in by_rank for each in of_rank):
         if (max_bytes := max_bytes - size) < 0:
             texts.pop(number, None)
-    kept = {number: lines for share in process_group.gather(texts) for number, lines in share.items()}
+    kept = {number: lines for of_rank in process_group.gather(texts) for number, lines in of_rank.items()}
     return [line for number in sorted(kept) for line in kept[number]]
 
 
-def _shown(sample: Sample) -> dict[str, Any]:
-    """The images are the dataset's to keep: the row finds them."""
+def _saved_fields(sample: Sample) -> dict[str, Any]:
+    """Images are not saved again: the row's number finds them in the dataset."""
     return {name: value for name, value in vars(sample).items() if name not in ("images", "shaping")}

@@ -1,21 +1,30 @@
-"""One step on a batch of groups: advantages, the passes without a gradient, and an update for each minibatch."""
+"""A training step, from top to bottom: fetch the samples, compute advantages, and update once for each minibatch.
+
+The step is a generator that yields after each forward or backward pass, so the worker can answer commands meanwhile.
+"""
 
 import collections
-import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from realsys import config
 from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
+from realsys.control.errors import WorkerDied
+from realsys.control.panel import Panel
 from realsys.models.cuda.transfer import upload
-from realsys.rollout.episode import Episode
+from realsys.protocol import Peer
+from realsys.rollout.episode import Episode, from_plain
+from realsys.runs.folder.history import History
 from realsys.training.accumulator import MetricAccumulator
 from realsys.training.advantage_estimator import AdvantageEstimator, ScoredEpisode
+from realsys.training.balance import assign_to_ranks
 from realsys.training.critic import Critic
 from realsys.training.losses import decoupled_loss, kl_estimate, value_loss
+from realsys.training.metrics import StepResult, batch_metrics, rollout_lines, update_metrics
 from realsys.training.network import Network
 from realsys.training.optimizer import Optimizer
 from realsys.training.packing import MicroBatch, Scores
@@ -23,9 +32,46 @@ from realsys.training.policy import Policy, Reference
 from realsys.training.user_functions import UserLoss
 
 
+def train_step(
+    trainer: "Trainer",
+    job: config.Job,
+    panel: Panel,
+    step: int,
+    leases: list[dict[str, Any]],
+    lr_scale: float,
+    wait_for_writes: Callable[[], None] | None,
+) -> Generator[None, None, StepResult]:
+    """All ranks run this together. `leases` says, for each group of the batch, which rollout worker has it."""
+    run, process_group = job.run, trainer.policy.process_group
+
+    # Each rank fetches only its own groups, so no process holds the whole batch.
+    owners = assign_to_ranks([lease["tokens"] for lease in leases], run.trainer.minibatches, process_group.size)
+    indices = [index for index, owner in enumerate(owners) if owner == process_group.rank]
+    own_leases = [leases[index] for index in indices]
+    replies = [Peer(*lease["worker"]).call(panel, "episodes", lease=lease["id"]) for lease in own_leases]
+    fetched = [None if isinstance(reply.exception(), WorkerDied) else reply.result() for reply in replies]
+    lost = [lease["id"] for lease, group in zip(own_leases, fetched, strict=True) if group is None]
+    if missing := [lease for of_rank in process_group.all_gather(lost) for lease in of_rank]:
+        return StepResult(missing=missing)
+    groups = [[from_plain(episode) for episode in group or ()] for group in fetched]
+    of_batch = batch_metrics(step, groups, process_group)
+    if process_group.rank == 0:
+        assert of_batch["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
+
+    of_updates = yield from trainer.step(groups, lr_scale, indices, wait_for_writes)
+
+    lines = rollout_lines(own_leases, groups, run.rollout.max_saved_bytes, process_group, indices)
+    if job.sleepers:  # servers on the same GPUs wake up next, so every rank must have freed its memory
+        torch.cuda.empty_cache()
+        process_group.all_gather(None)
+    if process_group.rank == 0:
+        History(run.run_dir).save_rollouts(step, lines)
+    return StepResult(batch_metrics=of_batch, update_metrics=of_updates)
+
+
 @dataclass
 class _Minibatch:
-    """The counts are of all ranks, and include samples that need no pass."""
+    """The counts are totals over all ranks, and include the samples that were left out for their zero advantage."""
 
     batches: list[MicroBatch]
     tokens: int
@@ -40,15 +86,14 @@ class Trainer:
         temperature: float,
         max_new_tokens: int = config.Sampling.model_fields["max_new_tokens"].default,
     ) -> None:
-        self.policy, self._settings, self._temperature, self._budget = policy, settings, temperature, max_new_tokens
+        self.policy, self._settings = policy, settings
+        self._temperature, self._max_new_tokens = temperature, max_new_tokens
         self.passes = 0
-        self.midway = False  # whether the weights hold part of a step
-        # Another thread may read the weights and Adam's state until this returns: only an update writes them.
-        self.before_update: Callable[[], None] = lambda: None
+        self.midway = False  # true from a step's first update until its last has ended
         self._advantages = AdvantageEstimator(settings, max_new_tokens, policy.process_group)
-        self._own_loss = UserLoss(settings.loss) if settings.loss else None
+        self._user_loss = UserLoss(settings.loss) if settings.loss else None
         self._reference = Reference(policy) if settings.kl_coef else None
-        self._estimator = settings.kl_estimator or ("k1" if settings.critic else "k3")
+        self._kl_estimator = settings.kl_estimator or ("k1" if settings.critic else "k3")
         self.optimizer = Optimizer(policy, settings.lr, settings)
         self.critic = self.critic_optimizer = None
         if settings.critic:
@@ -60,81 +105,88 @@ class Trainer:
         return {each for each in (self.policy, self.critic, self._reference and self._reference.network) if each}
 
     def step(
-        self, groups: list[list[Episode]], lr_scale: float = 1.0, numbers: list[int] | None = None
+        self,
+        groups: list[list[Episode]],
+        lr_scale: float = 1.0,
+        indices: list[int] | None = None,
+        wait_for_writes: Callable[[], None] | None = None,
     ) -> Generator[None, None, dict[str, float]]:
-        """Yields after each micro-batch, equally often on all ranks, and returns the metrics.
+        """Update the weights on this rank's `groups`, whose positions in the whole batch are `indices`.
 
-        `groups` are this rank's, and `numbers` their places in the whole batch.
+        Yields after each pass, equally often on all ranks, and returns the updates' metrics.
+        Another thread may read the weights and Adam's state until `wait_for_writes` returns: only updates change them.
         """
-        process_group, numbers = self.policy.process_group, numbers or list(range(len(groups)))
-        count, accumulator = (
-            min(self._settings.minibatches, sum(process_group.all_gather(len(groups)))),
-            MetricAccumulator(),
-        )
-        scored, metrics = self._advantages.by_group(groups)
+        process_group = self.policy.process_group
+        indices = indices or list(range(len(groups)))
+        count = min(self._settings.minibatches, sum(process_group.all_gather(len(groups))))
+        metrics = MetricAccumulator()
+
+        # Advantages from the rewards.
+        scored, advantage_metrics = self._advantages.by_group(groups)
+
+        # Split the groups into minibatches, and pack each into micro-batches.
         minibatches = []
-        for index in range(count):
-            chosen = (group for number, group in zip(numbers, scored, strict=True) if number % count == index)
-            minibatches.append((yield from self._prepare([each for group in chosen for each in group])))
-        for index, minibatch in enumerate(minibatches):
+        for number in range(count):
+            chosen = (group for index, group in zip(indices, scored, strict=True) if index % count == number)
+            minibatches.append((yield from self._pack([episode for group in chosen for episode in group])))
+
+        # The passes that need the weights from before any update: proximal and reference log-probabilities, values.
+        for number, minibatch in enumerate(minibatches):
             for batch in minibatch.batches:
-                yield from self._survey(batch, index == 0, accumulator)
+                yield from self._no_grad_passes(batch, number == 0, metrics)
         optimizers = {"grad_norm": self.optimizer}
         if self.critic_optimizer:
             optimizers["critic/grad_norm"] = self.critic_optimizer
-            metrics |= self._advantages.by_critic([each for group in scored for each in group])
-        norms = collections.defaultdict(list)
+            advantage_metrics |= self._advantages.by_critic([episode for group in scored for episode in group])
+
+        # For each minibatch: accumulate the gradients of its micro-batches, then update.
+        grad_norms = collections.defaultdict(list)
         for minibatch in minibatches:
             for optimizer in optimizers.values():
                 optimizer.zero_grad()
             for batch in minibatch.batches:
-                self._backward(batch, minibatch, accumulator)
-                yield from self._passed()
+                self._backward(batch, minibatch, metrics)
+                yield self._count_pass()
                 if self.critic:
-                    self._critic_backward(batch, minibatch, accumulator)
-                    yield from self._passed()
-            self.before_update()
+                    self._critic_backward(batch, minibatch, metrics)
+                    yield self._count_pass()
+            if wait_for_writes:
+                wait_for_writes()
             self.midway = True
             for name, optimizer in optimizers.items():
-                norms[name].append(optimizer.update(lr_scale))
+                grad_norms[name].append(optimizer.update(lr_scale))
         self.midway = False
-        sums, counts = accumulator.totals(process_group)
-        metrics |= {name: sums[name] / counts[name] for name in counts}
-        metrics |= {"loss": sums["loss"] / count, "skipped_updates": 0}
-        for name, found in norms.items():
-            finite = [norm for norm in found if math.isfinite(norm)]
-            metrics[name] = sum(finite) / len(finite) if finite else math.nan
-            metrics["skipped_updates"] += count - len(finite)
-        return metrics | {"learning_rate": self._settings.lr * lr_scale}
 
-    def _prepare(self, rollouts: list[ScoredEpisode]) -> Generator[None, None, _Minibatch]:
-        """Samples with no advantage need no pass, unless the loss has a term that does without one."""
+        sums, counts = metrics.totals(process_group)
+        return update_metrics(advantage_metrics, sums, counts, grad_norms, count, self._settings.lr * lr_scale)
+
+    def _pack(self, episodes: list[ScoredEpisode]) -> Generator[None, None, _Minibatch]:
+        """Samples with zero advantage are left out, unless a term of the loss does not depend on the advantage."""
         settings, process_group = self._settings, self.policy.process_group
-        passed = items = [item for rollout in rollouts for item in rollout.items]
+        trained = items = [item for episode in episodes for item in episode.items]
         if not settings.passes_all:
-            passed = [item for item in items if item.advantages[0]]
-            passed = (
-                passed if any(process_group.all_gather(bool(passed))) else items[:1]
-            )  # one is enough for the metrics
-        for _ in self.policy.encode_images(passed):
-            yield from self._passed()
-        batches = self.policy.micro_batches(passed, settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
-        tokens, episodes = zip(
-            *process_group.all_gather([sum(item.length for item in items), len(rollouts)]), strict=True
-        )
-        return _Minibatch(batches, sum(tokens), sum(episodes))
+            trained = [item for item in items if item.advantages[0]]
+            if not any(process_group.all_gather(bool(trained))):
+                trained = items[:1]  # one sample is enough for the metrics
+        for _ in self.policy.encode_images(trained):
+            yield self._count_pass()
+        batches = self.policy.micro_batches(trained, settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
+        by_rank = process_group.all_gather([sum(item.length for item in items), len(episodes)])
+        token_counts, episode_counts = zip(*by_rank, strict=True)
+        return _Minibatch(batches, sum(token_counts), sum(episode_counts))
 
-    def _survey(self, batch: MicroBatch, first: bool, accumulator: MetricAccumulator) -> Iterator[None]:
-        """What must be known of the weights before any update. No yield is inside `no_grad`, which would leak out."""
+    def _no_grad_passes(self, batch: MicroBatch, first: bool, metrics: MetricAccumulator) -> Iterator[None]:
+        """Never yield inside `no_grad`: gradients would stay off for the caller."""
         settings = self._settings
-        # The first minibatch meets those weights anyway, but a KL term in the rewards is needed before it.
+        # The first minibatch gets its proximal log-probabilities from its training pass, since no update precedes it.
+        # PPO's KL penalty goes into the rewards, however, and so needs them earlier.
         if not first or (self.critic and self._reference):
             with torch.no_grad():
                 batch.proximal = self.policy.logprobs(batch, self._temperature)
-            yield from self._passed()
+            yield self._count_pass()
         if self._reference:
             batch.reference = self._reference.logprobs(batch, self._temperature)
-            yield from self._passed()
+            yield self._count_pass()
         if self.critic:
             with torch.no_grad():
                 batch.scatter("values", self.critic.values(batch))
@@ -142,12 +194,12 @@ class Trainer:
                 anchor = batch.proximal.unshaped_logprobs
                 if not settings.decoupled:
                     anchor = anchor + self._behaviour(batch, batch.proximal) - batch.proximal.logprobs
-                kl = kl_estimate(anchor, batch.reference, self._estimator)
+                kl = kl_estimate(anchor, batch.reference, self._kl_estimator)
                 batch.scatter("rewards", -settings.kl_coef * kl)
-                accumulator.add({"kl": kl})
-            yield from self._passed()
+                metrics.add({"kl": kl})
+            yield self._count_pass()
 
-    def _backward(self, batch: MicroBatch, minibatch: _Minibatch, accumulator: MetricAccumulator) -> None:
+    def _backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         settings, device = self._settings, self.policy.device
         if batch.is_dummy:
             (self.policy.logprobs(batch, self._temperature)[0].sum() * 0).backward()
@@ -158,31 +210,31 @@ class Trainer:
         before = batch.proximal or Scores(*(each.detach() for each in scores))
         current, entropy = scores.logprobs, scores.entropy
         proximal, behaviour = before.logprobs, self._behaviour(batch, before)
-        given = current, proximal if settings.decoupled else behaviour, behaviour, advantage, batch.lengths
-        losses, noted = (self._own_loss(*given), {}) if self._own_loss else decoupled_loss(*given, settings)
+        inputs = current, proximal if settings.decoupled else behaviour, behaviour, advantage, batch.lengths
+        losses, loss_metrics = (self._user_loss(*inputs), {}) if self._user_loss else decoupled_loss(*inputs, settings)
         if batch.reference is not None and not self.critic:
-            noted["kl"] = kl_estimate(scores.unshaped_logprobs, batch.reference, self._estimator)
-            losses = losses + settings.kl_coef * noted["kl"]
+            loss_metrics["kl"] = kl_estimate(scores.unshaped_logprobs, batch.reference, self._kl_estimator)
+            losses = losses + settings.kl_coef * loss_metrics["kl"]
         if shares is not None:
             loss = (losses * shares).sum() / minibatch.episodes
         else:
-            count = minibatch.tokens if settings.average == "tokens" else minibatch.episodes * self._budget
+            count = minibatch.tokens if settings.average == "tokens" else minibatch.episodes * self._max_new_tokens
             loss = losses.sum() / count
         if settings.entropy_coef:
             loss = loss - settings.entropy_coef * entropy.sum() / minibatch.tokens
         loss.backward()
         drift = (proximal - behaviour).abs()
-        accumulator.add(noted | {"loss": loss, "entropy": entropy, "sampling/sampling_logp_difference/mean": drift})
+        metrics.add(loss_metrics | {"loss": loss, "entropy": entropy, "sampling/sampling_logp_difference/mean": drift})
 
     def _behaviour(self, batch: MicroBatch, proximal: Scores) -> Tensor:
-        """The sampler's log-probabilities. SGLang's are from before truncation, whose mass the trainer supplies."""
+        """The sampler's log-probabilities. SGLang reports them before top-k and top-p, so renormalise those here."""
         recorded = batch.gather("behaviour", self.policy.device)
         if batch.shaping is None:
             return recorded
         untruncated = upload(batch.shaping.recorded_untruncated, self.policy.device)
         return torch.where(untruncated, recorded + proximal.logprobs - proximal.unshaped_logprobs, recorded)
 
-    def _critic_backward(self, batch: MicroBatch, minibatch: _Minibatch, accumulator: MetricAccumulator) -> None:
+    def _critic_backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         assert self.critic and self._settings.critic
         if batch.is_dummy:
             (self.critic.values(batch).sum() * 0).backward()
@@ -190,8 +242,7 @@ class Trainer:
         before, returns = (batch.gather(name, self.critic.device) for name in ("values", "returns"))
         losses, clipped = value_loss(self.critic.values(batch), before, returns, self._settings.critic.clip)
         (losses.sum() / minibatch.tokens).backward()
-        accumulator.add({"critic/loss": losses, "critic/clip_ratio": clipped})
+        metrics.add({"critic/loss": losses, "critic/clip_ratio": clipped})
 
-    def _passed(self) -> Iterator[None]:
+    def _count_pass(self) -> None:
         self.passes += 1
-        yield

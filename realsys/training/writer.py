@@ -46,7 +46,6 @@ class Writer:
         self._publisher = Publisher(self._folder, secret, host, ipc=on_gpu and job.run.network.weights == "auto")
         self._deferred: tuple[int, Callable[[], None]] | None = None  # a version's number, and what publishes it
         self._thread, self._writes = ThreadPoolExecutor(1, "realsys-writer"), list[Future[Any]]()
-        rank.trainer.before_update = self.wait
 
     def publish(self, number: int) -> None:
         """Begin to publish the weights, and score the probe meanwhile: the model is not safe in two threads.
@@ -54,14 +53,14 @@ class Writer:
         A version that would overwrite the last one waits in the trainer's weights, until `version` or the next update
         needs it. So a server can always fetch the version that the manager tells it to.
         """
-        weights, scored = self._rank.together("weights"), Future[list[float]]()
+        weights, scored = self._rank.leader.call(self._rank.weights), Future[list[float]]()
         self.versions = {key: version for key, version in self.versions.items() if key == number - 1}
         self.versions[number] = version = Future[Version]()
         self._deferred = number, functools.partial(self._publish, number, weights, scored, version)
         if not self._publisher.overwrites:
             self._start_deferred()
         try:
-            scored.set_result(self._rank.together("score", self._probe))
+            scored.set_result(self._rank.leader.call(self._rank.score, self._probe))
         finally:
             scored.cancel()  # if the scoring has failed, the writing thread must not wait for it
 
@@ -81,7 +80,9 @@ class Writer:
     def save(self, state: State, final: bool = False) -> "Future[None]":
         self._saved_at = time.monotonic()
         with self.activity.watching():
-            gathered = self._rank.together("tensors") if self._rank.process_group.size > 1 else None
+            gathered = None
+            if self._rank.process_group.size > 1:
+                gathered = self._rank.leader.call(self._rank.checkpoint_tensors)
         return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), gathered, final)
 
     def save_unless_saved(self, state: State) -> None:

@@ -248,7 +248,7 @@ def test_a_version_stays_until_the_next_is_asked_for_or_an_update_is_due(tmp_pat
             published.append(bits(rank.weights()))
             writer.publish(number)
             for _minibatch in range(2):
-                rank.trainer.before_update()
+                writer.wait()
                 for tensor in rank.weights().values():
                     tensor.detach().add_(0.01)
 

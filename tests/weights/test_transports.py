@@ -210,7 +210,7 @@ def test_passes_go_on_beside_a_checkpoint_and_the_update_waits_for_it(writing, t
     step(trainer, groups)
     weights, state = {name: each.clone() for name, each in trainer.policy.weights.items()}, {"step": 1}
     made.publish(1)
-    saved, work = made.save(state), trainer.step(groups)
+    saved, work = made.save(state), trainer.step(groups, wait_for_writes=made.wait)
     next(work)
     state["step"] = 2
     assert same(files.read_file(made.version(1).result(60), weights), weights) and not saved.done()
@@ -227,7 +227,7 @@ def test_after_a_failed_write_no_update_is_made_and_the_last_step_can_be_saved(w
     made.publish(1)
     for _ in range(2):
         with pytest.raises(RunFailed, match="version 1 can't be written"):
-            step(trainer, groups)
+            list(trainer.step(groups, wait_for_writes=made.wait))
     assert not trainer.midway and not trainer.optimizer.state()
     made.save_unless_saved({"step": 1})
     assert Checkpoints(tmp_path / "run").latest_step() == 1
