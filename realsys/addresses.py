@@ -44,7 +44,7 @@ def interface_of(host: str) -> str:
 
 
 def address_towards(host: str) -> str:
-    """The address of this machine on the way to `host`. Connecting a UDP socket sends nothing."""
+    """The local address that routes to `host`. Connecting a UDP socket sends nothing."""
     family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect(address)

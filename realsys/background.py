@@ -15,12 +15,13 @@ T = TypeVar("T")
 class Background:
     def __init__(self, owner: str) -> None:
         self.loop, self.closed, self._owner = asyncio.new_event_loop(), False, owner
-        self._thread = threading.Thread(target=self._turn, name=f"realsys {owner}", daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, name=f"realsys {owner}", daemon=True)
         self._thread.start()
 
-    def _turn(self) -> None:
+    def _run_loop(self) -> None:
         while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # asyncio has also given it to the task's waiter
+            # asyncio also passes these to whoever awaits the task.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 return self.loop.run_forever()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -40,6 +41,7 @@ class Background:
             future.cancel()  # after Ctrl-C
 
     async def hop(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` on this loop, and await its result from another loop."""
         return await asyncio.wrap_future(self.submit(work))
 
     def close(self, last: Callable[[], Coroutine[Any, Any, Any]] | None = None) -> None:
@@ -61,7 +63,10 @@ class Background:
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Unlike `asyncio.to_thread`, a call that waits for a lost peer holds up neither other calls nor the exit."""
+    """Run `function` in a new daemon thread.
+
+    Unlike with `asyncio.to_thread`, a call that hangs on a lost peer blocks neither other calls nor the process's exit.
+    """
     future: Future[T] = Future()
 
     def call() -> None:

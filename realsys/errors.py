@@ -22,7 +22,7 @@ class ConfigError(RealsysError, ValueError):
 
 @contextlib.contextmanager
 def needs(extra: str) -> Iterator[None]:
-    """Around the import of what one of the package's extras installs."""
+    """Wraps the import of an optional dependency, and turns an ImportError into advice to install `extra`."""
     try:
         yield
     except ImportError as error:
@@ -32,7 +32,7 @@ def needs(extra: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def naming(key: str, spec: str) -> Iterator[None]:
-    """Around the loading of the user's `spec`, which the setting `key` names."""
+    """Wraps the loading of the user's `spec`, and turns a failure into a ConfigError that names the setting `key`."""
     try:
         yield
     except ConfigError as error:
@@ -50,13 +50,16 @@ def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     known = sorted(choices)
     if close := difflib.get_close_matches(word, known, n=1, cutoff=likeness):
         return f"; did you mean {close[0]!r}?"
-    return f"; there are: {', '.join(known[:20])}{', ...' * (len(known) > 20)}" if known else ""
+    if not known:
+        return ""
+    more = ", ..." if len(known) > 20 else ""
+    return f"; there are: {', '.join(known[:20])}{more}"
 
 
 def no_space(error: str) -> str | None:
-    """The first line of an error's text, if it tells of a full disk, a quota or a limit on the size of files.
+    """The first line of an error's text, if it reports a full disk, a quota or a file size limit.
 
-    The text is all that survives the way from another process, or from a library in Rust or C++.
+    The text is matched because errno is lost when an error comes from another process, or from Rust or C++.
     """
     first = error.partition("\n")[0]
     return first if any(os.strerror(code) in first for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)) else None

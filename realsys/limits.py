@@ -10,11 +10,11 @@ MIB, GIB = 1 << 20, 1 << 30
 MAX_NESTING = 100  # lists and mappings within each other: in a config, a row or a request
 
 MAX_CONFIG_BYTES = 1 * MIB
-MAX_CONFIG_VALUES = 100_000  # this and the next count what an alias repeats each time
+MAX_CONFIG_VALUES = 100_000  # this limit and the next count a YAML alias each time it is used
 MAX_CONFIG_CHARACTERS = 4_000_000
 
 MAX_DATASET_BYTES = 8 * GIB
-MAX_JSON_ARRAY_BYTES = 1 * GIB  # an array has to be parsed whole
+MAX_JSON_ARRAY_BYTES = 1 * GIB  # a JSON array has to be parsed in one piece
 
 MAX_PROMPT_BYTES = 16 * MIB  # of text; a context of a million tokens holds about 4 MiB
 
@@ -28,14 +28,14 @@ MAX_SEQUENCES = 4096  # of one request
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_GRAMMAR_CHARACTERS = 1 << 18
-MAX_REQUEST_PIXEL_BYTES = 2 * GIB  # this and the next are of images as the model takes them
+MAX_REQUEST_PIXEL_BYTES = 2 * GIB  # this limit and the next count preprocessed images
 MAX_QUEUED_PIXEL_BYTES = 4 * GIB
 
 TOO_DEEP = f"is nested over {MAX_NESTING} levels deep"
 TOO_LARGE = f"is over {MAX_PROMPT_BYTES // MIB} MiB of text, the most for a prompt"
 
 PIECE_CHARACTERS = 1 << 15
-_TOKENS_PER_CUT = 32  # more than a cut in mid-word, or a tokenizer's own first token, can add
+_TOKENS_PER_CUT = 32  # an upper bound on the extra tokens from a cut in mid-word, or a BOS token
 
 
 class TooDeep(ValueError):
@@ -65,9 +65,10 @@ def is_too_large(text: str) -> bool:
 
 
 def surely_over(limit: int, text: str, encode: Callable[[str], Sized]) -> bool:
-    """Whether a long text has more than `limit` tokens, at the cost of tokenising about that many.
+    """Whether a long text certainly has more than `limit` tokens. It tokenises only about that many.
 
-    A tokenizer takes hundreds of bytes for each character, so the text goes in pieces. False means: perhaps not.
+    A tokenizer needs hundreds of bytes for each character, so the text is tokenised in chunks. After False, the text
+    may still be over the limit.
     """
     if len(text) <= max(limit, PIECE_CHARACTERS):
         return False

@@ -14,7 +14,7 @@ from typing import Any
 from realsys.errors import ConfigError, suggestion
 from realsys.snapshot import CodeSnapshot, Loader, active, is_users, users_files
 
-# Folders that are on `sys.path` only for users' files. They come last, where a `token.py` in one shadows nothing.
+# Folders added to `sys.path` only for users' files. They come last, so a user's `token.py` shadows no other module.
 borrowed_folders: set[str] = set()
 
 
@@ -51,7 +51,7 @@ def load_object(spec: str) -> Any:
 
 
 def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    """Those of the keyword arguments that the function has a place for."""
+    """The keyword arguments in `offered` that `function` accepts."""
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
@@ -62,24 +62,24 @@ def _import(source: str, snapshot: CodeSnapshot | None) -> ModuleType:
     if is_file := source.endswith(".py"):
         folder, name = os.path.split(os.path.abspath(source))
         source = os.path.join(locate(folder), name)
-        _borrow(locate(folder))
+        _add_to_sys_path(locate(folder))
     else:
         with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
-            _borrow(os.getcwd())
+            _add_to_sys_path(os.getcwd())
     for folder in snapshot.search_path() if snapshot else ():
-        _borrow(locate(folder))
+        _add_to_sys_path(locate(folder))
     modules, folders = set(sys.modules), set(sys.path)
     module = _import_file(source, snapshot) if is_file else importlib.import_module(source)
     if snapshot and not source.startswith(("realsys.", "realsys_workers.")):
-        # What reading the source could not show: modules of computed names, and folders that it put on `sys.path`.
+        # Add what parsing the source missed: modules imported by a computed name, and folders added to `sys.path`.
         added = [each for each in (os.path.abspath(new) for new in sys.path if new not in folders) if is_users(each)]
         files = users_files(sys.modules.keys() - modules).values()
         snapshot.follow([file for file in files if added or not snapshot.has(file)], added, [])
     return module
 
 
-def _borrow(folder: str) -> None:
-    """A file's neighbours import, as they would for a script, and so does a module in the working directory."""
+def _add_to_sys_path(folder: str) -> None:
+    """Append `folder` to `sys.path`, so that a user's file can import the files beside it, as a script can."""
     if folder not in sys.path:
         sys.path.append(folder)
         borrowed_folders.add(folder)
@@ -88,7 +88,7 @@ def _borrow(folder: str) -> None:
 def _import_file(path: str, snapshot: CodeSnapshot | None) -> ModuleType:
     if not (snapshot and snapshot.has(path)) and not os.path.isfile(path):
         raise ConfigError(f"there is no file {path}")
-    # The file's own name could replace a module that is in use, such as math.py.
+    # The module gets a generated name, since a file such as math.py would otherwise replace a module in use.
     name = f"_realsys_file_{zlib.crc32(os.fsencode(path)):08x}"
     if name not in sys.modules:
         loader = Loader(name, path, snapshot) if snapshot and snapshot.has(path) else None

@@ -42,7 +42,7 @@ class Checksums:
 
 
 def write_manifest(folder: Path, checksums: Checksums | None, copied: Manifest | None = None) -> None:
-    """List all that is in a draft. Files that are as `copied` describes them keep their checksums, unread."""
+    """Write the manifest of a finished folder. Files whose size and mtime match `copied` reuse its checksums."""
 
     def describe(name: str) -> Written:
         found, before = (folder / name).stat(), (copied or {}).get(name)
@@ -94,7 +94,7 @@ def differences(folder: Path, manifest: Manifest, checksums: Checksums, trust_mt
 
 
 def additions(folder: Path, manifest: Manifest) -> list[str]:
-    """What someone else has put there. realsys makes no symbolic links, so those count wherever they are."""
+    """The paths in `folder` that realsys did not write. It makes no symbolic links, so those always count."""
     if folder.is_symlink():
         return ["."]
     ours = {MANIFEST, *manifest}

@@ -17,7 +17,7 @@ _WHOLE_WORD_BELOW = 12  # a short value may be part of an innocent word
 _URL_USER = re.compile(r"(?<=://)[^/\s'\"]{1,4096}(?=@)|(?<=:/)[^/\s:'\"]{0,256}:[^/\s'\"]{1,4096}(?=@)")
 _URL_QUERY = re.compile(r"([?&][\w.-]{0,40}(?:key|token|secret|password|sig|signature|credential)=)[^&\s'\"]+", re.I)
 
-_known: dict[str, re.Pattern[str]] = {}  # longest first. Replaced and never changed, so that any thread may read it
+_known: dict[str, re.Pattern[str]] = {}  # longest first; the dict is replaced, never mutated, so any thread may read it
 
 
 def add_secrets(values: Iterable[str]) -> None:
@@ -49,7 +49,7 @@ def mask_bytes(data: bytes) -> bytes:
 
 
 def mask_urls(text: str) -> str:
-    """A credential that a config only names, as `${env:NAME}`, is left."""
+    """Mask credentials in URLs. A `${env:NAME}` reference is not a secret, and stays."""
     if ":/" not in text:
         return text
     text = _URL_USER.sub(lambda found: found[0] if "${env:" in found[0] else MASK, text)
@@ -86,6 +86,6 @@ class StreamMask:
 
 
 def add_secrets_of_environment() -> None:
-    """HF_TOKEN, OPENAI_API_KEY and their like are in no config, and get printed all the same."""
+    """Mask HF_TOKEN, OPENAI_API_KEY and the like, which appear in no config but may still be printed."""
     named = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
     add_secrets(value for value in named if len(value) >= 8 and not os.path.exists(value))

@@ -41,7 +41,7 @@ from realsys.snapshot import users_files
 JOIN_SECONDS = 600.0
 ORPHAN_SECONDS = 3.0
 
-_Sources = dict[str, tuple[str, bytes]]  # by module: its file, and what that held when it was imported
+_Sources = dict[str, tuple[str, bytes]]  # by module name: its file's path, and the content at import time
 
 
 class _Flags(NamedTuple):
@@ -72,64 +72,65 @@ def run_worker(
 def _run(flags: _Flags, own_process: bool) -> Runtime:
     check_transport(flags.worker_server_type)
     check_worker_name(flags.worker_name)
-    given = os.environ.pop(RUN_VARIABLE, None)
-    url = os.environ.get(STORE_VARIABLE, "") if given else shared_store_url(None)
-    tried = {} if given else _try_import(flags, url)
+    run_json = os.environ.pop(RUN_VARIABLE, None)
+    url = os.environ.get(STORE_VARIABLE, "") if run_json else shared_store_url(None)
+    preloaded = {} if run_json else _preload_worker(flags, url)
     with contextlib.ExitStack() as cleanup:
-        # In another thread the worker is a guest, and the process's children and its end are not for it to decide.
-        host = threading.current_thread() is threading.main_thread()
-        clear_up = functools.partial(kill_children, [] if own_process else children())
+        # Outside the main thread, the worker must not kill the process's children or end the process.
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        kill_own_children = functools.partial(kill_children, [] if own_process else children())
         returned = threading.Event()
         if not own_process:
             cleanup.callback(restore_signals)
             cleanup.callback(returned.set)
-        if host:
-            cleanup.callback(clear_up)
-        runtime, hold = _find_controller(flags, given, url, tried, cleanup)
+        if in_main_thread:
+            cleanup.callback(kill_own_children)
+        runtime, hold = _find_controller(flags, run_json, url, preloaded, cleanup)
         finished = False
 
         def orphaned(_: object) -> None:
             if not finished:
                 runtime.end(WorkerState.INTERRUPTED, "its controller is gone, or has given it up")
-                if host:
-                    force_exit_later(ORPHAN_SECONDS, returned, clear_up)
+                if in_main_thread:
+                    force_exit_later(ORPHAN_SECONDS, returned, kill_own_children)
 
         hold.add_done_callback(orphaned)
-        _work(runtime, flags.worker_type, own_process)
+        _load_and_run(runtime, flags.worker_type, own_process)
         finished = True
         runtime.finish(controller_alive=not hold.done())
-        if runtime.error and not given:
+        if runtime.error and not run_json:
             print(f"{flags.worker_name} failed: {runtime.error}", file=sys.stderr)
         return runtime
 
 
-def _try_import(flags: _Flags, url: str) -> _Sources:
-    """Whoever starts an external worker should see a mistake now, not when a controller comes."""
+def _preload_worker(flags: _Flags, url: str) -> _Sources:
+    """Import an external worker's class now, so that a mistake shows at once and not when a controller appears."""
     key = controller_key(flags.experiment_name, flags.trial_name)
     if (run := next(_controllers(url, key, 0), None)) and is_listening(run.address.commands):
-        return {}  # it is about to be sent the run's code, which the files here may no longer be
+        return {}  # the live controller will send the run's code, which may differ from the files here
     before = set(sys.modules)
     load_worker(flags.worker_type)
     files = users_files(sys.modules.keys() - before)
     return {name: (path, Path(path).read_bytes()) for name, path in files.items() if os.path.isfile(path)}
 
 
-def _use_runs_code(files: dict[bytes, bytes], tried: _Sources, attempt: contextlib.ExitStack) -> None:
+def _use_runs_code(files: dict[bytes, bytes], preloaded: _Sources, attempt: contextlib.ExitStack) -> None:
     if files:
         code = attempt.enter_context(received_code(files))
-        if any(code.has(path) and code.read(path) != source for path, source in tried.values()):
-            for name in tried:  # they were edited between this worker's start and the run's
+        if any(code.has(path) and code.read(path) != source for path, source in preloaded.values()):
+            for name in preloaded:  # the files changed between this worker's start and the run's, so import them again
                 sys.modules.pop(name, None)
 
 
 def _find_controller(
-    flags: _Flags, given: str | None, url: str, tried: _Sources, cleanup: contextlib.ExitStack
+    flags: _Flags, run_json: str | None, url: str, preloaded: _Sources, cleanup: contextlib.ExitStack
 ) -> tuple[Runtime, Future[Any]]:
     """Join the controller that has spawned this process, or else the first that answers under the run's name."""
     key = controller_key(flags.experiment_name, flags.trial_name)
-    for run in [RunRecord.from_json(given)] if given else _controllers(url, key, flags.join_timeout):
-        with contextlib.suppress(WorkerDied):  # a dead controller's lease outlasts it; wait for the next
-            return _join(flags, run, url, bool(given), tried, cleanup)
+    for run in [RunRecord.from_json(run_json)] if run_json else _controllers(url, key, flags.join_timeout):
+        # A dead controller's lease stays for a while; wait for the next controller.
+        with contextlib.suppress(WorkerDied):
+            return _join(flags, run, url, bool(run_json), preloaded, cleanup)
     raise ConfigError(
         f"no controller of {flags.experiment_name}/{flags.trial_name} answered within {flags.join_timeout:g} s"
     )
@@ -148,11 +149,11 @@ def _controllers(url: str, key: str, timeout: float) -> Iterator[RunRecord]:
 
 
 def _join(
-    flags: _Flags, run: RunRecord, url: str, spawned: bool, tried: _Sources, cleanup: contextlib.ExitStack
+    flags: _Flags, run: RunRecord, url: str, spawned: bool, preloaded: _Sources, cleanup: contextlib.ExitStack
 ) -> tuple[Runtime, Future[Any]]:
-    """Bind, and give the controller our address. The future resolves when the controller is no longer ours."""
+    """Bind, and register with the controller. The future resolves when the controller ends or drops this worker."""
     if not spawned and not is_listening(run.address.commands):
-        raise WorkerDied("the controller has ended")  # and its secret file with it
+        raise WorkerDied("the controller has ended")  # and its secret file has been removed
     name, kind = flags.worker_name, flags.worker_server_type
     with contextlib.ExitStack() as attempt:
         server = make_server(kind, run.secret_file, flags.interface or run.interface)
@@ -164,12 +165,12 @@ def _join(
         try:
             if not spawned:
                 files = client.call(run.address.commands, "the controller", "code", {"name": name}, flags.join_timeout)
-                _use_runs_code(dict(files.result()), tried, attempt)
-                load_worker(flags.worker_type)  # before it joins, so that a wrong name does not fail the run
+                _use_runs_code(dict(files.result()), preloaded, attempt)
+                load_worker(flags.worker_type)  # before joining, so that a wrong worker type does not fail the run
             lease = client.call(run.address.commands, "the controller", "join", who, flags.join_timeout).result()
         except RemoteError as refusal:
             raise ConfigError(refusal.message) from None
-        # A child's connection closes with its controller; heartbeats would only make Ctrl-Z fatal.
+        # A local child sees its controller's death as a closed connection. Heartbeats would only make Ctrl-Z fatal.
         child = spawned and kind != "ray"
         hold = client.call(run.address.urgent, "the controller", "hold", who, None, None if child else lease)
         cleanup.push(attempt.pop_all())
@@ -178,7 +179,7 @@ def _join(
 
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
-    """Modules last as long as the process. Collecting among them is a quarter of the time to import torch."""
+    """Pause garbage collection while importing. Modules are never freed, and GC is a quarter of torch's import time."""
     gc.disable()
     try:
         yield
@@ -187,9 +188,9 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
-def _work(runtime: Runtime, worker_type: str, own_process: bool) -> None:
+def _load_and_run(runtime: Runtime, worker_type: str, own_process: bool) -> None:
     worker = None
-    with runtime.signals_end_it():
+    with runtime.ending_on_signals():
         with _importing() if own_process else contextlib.nullcontext():
             kind = load_worker(worker_type)
         worker = kind()
@@ -217,13 +218,14 @@ def main() -> int:
     parser.add_argument("--worker-server-type", default="zmq", help="zmq, or ray on a node of a Ray cluster")
     parser.add_argument("--interface", help="the network interface or address to listen on (default: the controller's)")
     parser.add_argument("--join-timeout", type=float, default=JOIN_SECONDS, help="seconds to wait for the controller")
-    flags, stderr = _Flags(**vars(parser.parse_args())), os.dup(2)  # a crash's stacks can't wait in a queue
+    # Faulthandler needs the real stderr, since queued output is lost in a crash.
+    flags, stderr = _Flags(**vars(parser.parse_args())), os.dup(2)
     if sys.version_info >= (3, 14):
-        faulthandler.enable(stderr, c_stack=False)  # it would push the Python frames out of a crash's last output
+        faulthandler.enable(stderr, c_stack=False)  # the C stack would push the Python frames out of the quoted output
     else:
         faulthandler.enable(stderr)
     faulthandler.register(signal.SIGUSR1, stderr)
-    # The controller always reads a worker that it has spawned. Nobody may be reading one that a user has started.
+    # The controller always reads a spawned worker's output. A worker started by hand may have no reader.
     with contextlib.nullcontext() if RUN_VARIABLE in os.environ else guarded_streams():
         try:
             return 1 if _run(flags, own_process=True).error else 0

@@ -22,18 +22,18 @@ from types import CodeType, ModuleType
 from typing import Any
 
 VARIABLE = "REALSYS_CODE"  # the snapshot's folder, for child processes
-MAX_FOLLOWED_BYTES = 8 << 20  # of source in which imports are followed
-# Of the other files nearby, which only a computed name can import. The nearest are copied first.
+MAX_FOLLOWED_BYTES = 8 << 20  # the most source that is parsed to follow imports
+# Limits on the other Python files nearby, which might be imported by a computed name. The nearest are copied first.
 MAX_NEARBY_BYTES, MAX_NEARBY_FILES, MAX_LISTED_ENTRIES = 24 << 20, 2_000, 50_000
 
 _OURS = ("realsys", "realsys_workers")
 _NOT_SOURCE = {"__pycache__", "node_modules"}
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
-_IMPORTED = ".imported"  # ends the name of an empty file beside each copy that the run's code imports
+_IMPORTED = ".imported"  # suffix of an empty marker file beside each copy that the run's code imports
 
 
 class CodeSnapshot:
-    """A folder that several processes share. The first copy of a file stays."""
+    """A folder that several processes share. Once a file has been copied, its copy never changes."""
 
     def __init__(self, folder: str) -> None:
         self.folder, self._tree = folder, os.path.join(folder, "files")
@@ -66,24 +66,29 @@ class CodeSnapshot:
         """Copy these modules and absolute `.py` paths, what they import, and the Python files near them."""
         search = [folder for folder in map(os.path.abspath, [*sys.path, "."]) if is_users(folder)]
         files: list[str] = []
-        homes: list[str] = []
+        source_folders: list[str] = []
         for source in sources:
-            files += [source] if source.endswith(".py") else self._find(source, search, homes)
-            homes += [os.path.dirname(source)] * source.endswith(".py")
+            files += [source] if source.endswith(".py") else self._find(source, search, source_folders)
+            if source.endswith(".py"):
+                source_folders.append(os.path.dirname(source))
         if files:
-            self.follow(files, homes, search)
+            self.follow(files, source_folders, search)
             Path(self.folder, "search").write_bytes(b"".join(os.fsencode(each) + b"\0" for each in search))
 
-    def follow(self, files: Iterable[str], homes: list[str], search: list[str]) -> None:
-        """`homes` are the folders that the code lives in, and `search` the others from which it may import."""
+    def follow(self, files: Iterable[str], source_folders: list[str], search: list[str]) -> None:
+        """Copy `files`, what they import, and the Python files near them.
+
+        `source_folders` are the folders that the code lives in, and `search` the others from which it may import.
+        """
         waiting, seen, budget, computes_names = collections.deque(files), set(), MAX_FOLLOWED_BYTES, False
-        homes = list(dict.fromkeys(homes))
+        source_folders = list(dict.fromkeys(source_folders))
         packages: list[str] = []
         while waiting:
-            if (path := waiting.popleft()) in seen or not self._keep(path, imported=True):
+            if (path := waiting.popleft()) in seen or not self._copy_file(path, imported=True):
                 continue
             seen.add(path)
-            packages += [os.path.dirname(path)] * path.endswith("__init__.py")
+            if path.endswith("__init__.py"):
+                packages.append(os.path.dirname(path))
             if (budget := budget - len(source := self.read(path))) < 0:
                 continue
             for level, name in _imports(source):
@@ -92,12 +97,12 @@ class CodeSnapshot:
                 elif level:
                     waiting += self._files_of(name, os.path.normpath(os.path.join(path, *[".."] * level)))
                 else:
-                    waiting += self._find(name, search, packages, beside=homes)
-        for path in _nearby([*homes, *(each for each in packages if each not in search)]):
-            self._keep(path, imported=computes_names)
+                    waiting += self._find(name, search, packages, beside=source_folders)
+        for path in _nearby([*source_folders, *(each for each in packages if each not in search)]):
+            self._copy_file(path, imported=computes_names)
 
     def pack(self) -> dict[bytes, bytes]:
-        """For another host."""
+        """The snapshot's files by relative path, to send to another host."""
         files = (path for path in Path(self.folder).rglob("*") if path.suffix == ".py" or path.name == "search")
         return {bytes(path.relative_to(self.folder)): path.read_bytes() for path in files if path.is_file()}
 
@@ -106,8 +111,8 @@ class CodeSnapshot:
             (path := Path(self.folder, os.fsdecode(name))).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
 
-    def _keep(self, path: str, imported: bool) -> bool:
-        """False if there is no such file to read. Importing it then gives the error."""
+    def _copy_file(self, path: str, imported: bool) -> bool:
+        """Copy one file into the snapshot. Returns False if it can't be read; importing it will report why."""
         copy = Path(self.copy_of(path))
         if not copy.is_file():
             try:
@@ -118,7 +123,7 @@ class CodeSnapshot:
             with tempfile.NamedTemporaryFile(dir=self.folder) as draft, contextlib.suppress(FileExistsError):
                 draft.write(content)
                 draft.flush()
-                os.link(draft.name, copy)  # whole, and only if no other process was first
+                os.link(draft.name, copy)  # atomic, and fails if another process copied the file first
         if imported:
             Path(f"{copy}{_IMPORTED}").touch()
         return True
@@ -130,7 +135,8 @@ class CodeSnapshot:
             return []
         found = {folder: files for folder in [*search, *beside] if (files := self._files_of(name, folder))}
         if not found and (folder := _editable_root(top)):
-            search += [folder] * (folder not in search)
+            if folder not in search:
+                search.append(folder)
             found = {folder: self._files_of(name, folder)}
         roots += found
         return [path for files in found.values() for path in files]
@@ -177,7 +183,7 @@ def _imports(source: bytes) -> Iterator[tuple[int, str | None]]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError):  # importing it reports that
+    except (SyntaxError, ValueError, RecursionError):  # importing the file will report the error
         return
     for node in ast.walk(tree):
         match node:

@@ -1,4 +1,4 @@
-"""Pydantic's findings, put as messages that name the key and suggest the right one."""
+"""Turns pydantic's validation errors into messages that name the key and suggest the right one."""
 
 import re
 import typing
@@ -33,7 +33,7 @@ def _explain(model: type[BaseModel], problem: Any) -> str:
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     message = "Input should be a mapping of keys to values" if problem["type"] == "model_type" else problem["msg"]
     complaint = message.removeprefix("Input") if message.startswith("Input") else f": {message}"
-    if problem["type"] in ("too_short", "too_long"):  # it ends with the length that was given
+    if problem["type"] in ("too_short", "too_long"):  # pydantic's message already ends with the given length
         return f"{key or 'it'}{complaint}"
     return f"{key or 'it'}{complaint}, not {_shown(problem)}"
 

@@ -15,7 +15,7 @@ CANCEL_SECONDS = 5.0
 
 @contextlib.contextmanager
 def serving(
-    server: CommandServer, on_call: Callable[[IncomingCall], None], on_bell: Callable[[], None]
+    server: CommandServer, on_call: Callable[[IncomingCall], None], on_wakeup: Callable[[], None]
 ) -> Iterator[None]:
     """Hand the server's commands to `on_call`, in the running event loop."""
     loop = asyncio.get_running_loop()
@@ -27,13 +27,13 @@ def serving(
             on_call(call)
         server.bell.ring()
 
-    def rung() -> None:
+    def woken() -> None:
         server.bell.clear()
         drain()
-        on_bell()
+        on_wakeup()
 
     loop.add_reader(server.descriptor, drain)
-    loop.add_reader(server.bell, rung)
+    loop.add_reader(server.bell, woken)
     server.bell.ring()
     try:
         yield
@@ -50,7 +50,7 @@ async def answer(call: IncomingCall, method: Callable[..., Any]) -> None:
     except asyncio.CancelledError as error:
         task = asyncio.current_task()
         if task and task.cancelling():
-            raise  # the worker is ending, and the caller learns that from the connection
+            raise  # the worker is ending; the caller finds out when the connection closes
         call.fail(error)
 
 
@@ -66,11 +66,11 @@ class _Loop:
         self.tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        with serving(self.runtime.server, self.serve, self.notice):
+        with serving(self.runtime.server, self.serve, self.on_wakeup):
             self.spawn(self.poll())
             try:
                 await self.ended.wait()
-            except asyncio.CancelledError:  # a task called sys.exit; `teardown` is still owed
+            except asyncio.CancelledError:  # a task called sys.exit; `teardown` must still run
                 self.runtime.end(WorkerState.INTERRUPTED)
         self.runtime.report_failure()
         for task in self.tasks:
@@ -82,7 +82,7 @@ class _Loop:
         except Exception as error:
             self.runtime.teardown_failed(error)
 
-    def notice(self) -> None:
+    def on_wakeup(self) -> None:
         self.changed.set()
         if self.runtime.stopping.is_set():
             self.ended.set()
@@ -94,7 +94,7 @@ class _Loop:
 
     def serve(self, call: IncomingCall) -> None:
         if call.command in self.worker._realsys_commands and not self.runtime.configured:
-            self.runtime.held.append(call)
+            self.runtime.early_calls.append(call)
         else:
             self.spawn(self.answer(call))
 
@@ -103,29 +103,29 @@ class _Loop:
             await answer(call, getattr(self.worker, call.command))
         else:
             await answer(call, lambda config=None: self.control(call.command, {} if config is None else config))
-        self.runtime.due = True
+        self.runtime.poll_due = True
         self.changed.set()
 
     async def control(self, command: str, config: Any) -> None:
         runtime = self.runtime
         if command not in LIFECYCLE_COMMANDS:
             raise runtime.unknown(self.worker, command)
-        if command == "exit":  # it does not wait for a slow `configure`
+        if command == "exit":  # skips the lifecycle lock, so that a slow `configure` can't delay it
             return runtime.change_state(command)
         async with self.lifecycle:
             runtime.change_state(command)
             if command in ("configure", "reconfigure"):
                 await _resolved(getattr(self.worker, command)(typed_config(self.worker, config)))
                 runtime.configured = True
-                while runtime.held:
-                    self.serve(runtime.held.pop(0))
+                while runtime.early_calls:
+                    self.serve(runtime.early_calls.pop(0))
 
     async def poll(self) -> None:
         runtime = self.runtime
         try:
             while True:
-                if runtime.due and runtime.state is WorkerState.RUNNING:
-                    runtime.due = False
+                if runtime.poll_due and runtime.state is WorkerState.RUNNING:
+                    runtime.poll_due = False
                     runtime.after_poll(await _resolved(self.worker.poll()))
                     await asyncio.sleep(0)  # a poll that never awaits must still let commands in
                 else:
@@ -142,5 +142,5 @@ class _Loop:
 
 def run_async(runtime: Runtime, worker: Any) -> None:
     # An exception from a signal handler would land in whichever task runs, so a signal only asks the loop to end.
-    with runtime.signals_end_it(unwind=False):
+    with runtime.ending_on_signals(unwind=False):
         asyncio.run(_Loop(runtime, worker).run())

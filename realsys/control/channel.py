@@ -14,11 +14,11 @@ from realsys.control.wire import MAX_MESSAGE_BYTES
 # Plain integers: arithmetic on pyzmq's enums takes longer than the calls that they are passed to.
 _EVENTS, _POLLIN, _SNDMORE, _RCVMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.RCVMORE)
 _CURVE_OVERHEAD = 64
-_send = zmq.backend.Socket.send  # without the wrapper for draft sockets' options
+_send = zmq.backend.Socket.send  # bypasses pyzmq's Python wrapper, which only adds options for draft sockets
 
 
 class Bell:
-    """A pipe that wakes a thread out of `select`. Safe to ring from any thread or signal handler."""
+    """A self-pipe that wakes a thread out of `select`. `ring` is safe from any thread or signal handler."""
 
     def __init__(self) -> None:
         self._read, self._write = (open(fd, mode, 0) for fd, mode in zip(os.pipe(), ("rb", "wb"), strict=True))  # noqa: SIM115
@@ -41,15 +41,15 @@ class Bell:
 
 
 class Waiter:
-    """Blocks until one of some sockets may have a message, or the bell rings."""
+    """Blocks until one of the sockets may have a message, or `bell.ring` is called."""
 
     def __init__(self, bell: Bell, *descriptors: int) -> None:
-        self._bell, self._rung, self._poll = bell, (bell.fileno(), select.POLLIN), select.poll()
+        self._bell, self._wakeup_event, self._poll = bell, (bell.fileno(), select.POLLIN), select.poll()
         for source in (bell.fileno(), *descriptors):
             self._poll.register(source, select.POLLIN)
 
     def wait(self) -> None:
-        if self._rung in self._poll.poll():
+        if self._wakeup_event in self._poll.poll():
             self._bell.clear()
 
 
@@ -57,22 +57,22 @@ class Channel:
     """A ROUTER socket behind a lock.
 
     ZeroMQ's descriptor is edge-triggered, and any use of the socket may swallow the edge. So the reader receives until
-    nothing is left before it waits, and a sender that finds a message waiting calls `nudge` to wake the reader.
+    nothing is left before it waits, and a sender that finds a message waiting calls `wake_reader` to wake the reader.
     """
 
-    def __init__(self, context: zmq.Context, nudge: Callable[[], None]) -> None:
+    def __init__(self, context: zmq.Context, wake_reader: Callable[[], None]) -> None:
         self.socket = context.socket(zmq.ROUTER)
         self.socket.sndhwm = self.socket.rcvhwm = 0  # at a high-water mark, a ROUTER drops messages silently
         self.socket.maxmsgsize = MAX_MESSAGE_BYTES + _CURVE_OVERHEAD
         self.socket.linger = 0
         self.lock = threading.RLock()
         self.descriptor = int(self.socket.getsockopt(zmq.FD))
-        self._nudge = nudge
+        self._wake_reader = wake_reader
         self._open = True
-        self._awake = False  # whether the reader is sure to look again before it waits
+        self._awake = False  # whether the reader will check the socket again before it waits
 
-    def send(self, peer: bytes, frames: list[Any], nudge: bool = True) -> None:
-        """`nudge` may be false if the caller is about to receive."""
+    def send(self, peer: bytes, frames: list[Any], wake_reader: bool = True) -> None:
+        """`wake_reader` may be false if the caller is about to receive."""
         socket = self.socket
         with self.lock:
             if not self._open:
@@ -85,14 +85,14 @@ class Channel:
             except BaseException:
                 socket.send(b"")  # a Ctrl-C between two frames must not join this message to the next
                 raise
-            if nudge and not self._awake:
-                self.nudge_if_readable()
+            if wake_reader and not self._awake:
+                self.wake_reader_if_readable()
 
-    def nudge_if_readable(self) -> None:
+    def wake_reader_if_readable(self) -> None:
         """The caller holds the lock."""
         self._awake = self._open and bool(self.socket.get(_EVENTS) & _POLLIN)
         if self._awake:
-            self._nudge()
+            self._wake_reader()
 
     def receive(self) -> list[bytes] | None:
         """The sender's identity and the frames of the next message, if one is waiting."""
@@ -106,7 +106,7 @@ class Channel:
                 while socket.get(_RCVMORE):
                     frames.append(socket.recv())
             except BaseException:
-                while socket.get(_RCVMORE):  # nor may the rest of this one pass for the next
+                while socket.get(_RCVMORE):  # discard the rest of this message, or it would be read as the next one
                     socket.recv()
                 raise
             return frames

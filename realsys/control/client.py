@@ -3,8 +3,8 @@
 Callers send from their own thread. One reader thread resolves the futures, and fails those whose deadline has passed
 or whose connection broke. A broken connection is never resumed, so nothing is ever delivered twice.
 
-Waking a second thread takes as long as the call itself. So a caller that would only wait may take the lead: it reads
-its own replies, and passes others on, while the reader looks away from the socket.
+Waking a second thread takes as long as the call itself. So one blocking caller at a time reads the socket directly,
+while the reader thread stops polling it. That caller resolves its own replies, and hands the others to the reader.
 """
 
 import collections
@@ -28,14 +28,15 @@ from realsys.control.security import SECRET_VARIABLE, Secret
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _REFUSED
 _DEADLINE_GRAIN = 0.01
-_CAN_LEAD = hasattr(select, "epoll")  # which takes changes while the reader waits
+# Only with epoll can the set of descriptors be changed while the reader thread waits on it.
+_CAN_READ_DIRECTLY = hasattr(select, "epoll")
 
 
 Request = tuple[str, str, str, dict[str, Any]]  # endpoint, worker, command and arguments
 
 
 class Recipient(Protocol):
-    """What is told how a call ended: once, from any thread. A future is one."""
+    """Receives a call's result or error, once, from any thread. A Future satisfies this protocol."""
 
     def set_result(self, result: Any, /) -> None: ...
     def set_exception(self, error: BaseException, /) -> None: ...
@@ -51,7 +52,7 @@ class Message:
 
 
 class _Outcome:
-    """What the leader has in place of a future, which would be a fifth of its work."""
+    """A light stand-in for a Future, for a caller that reads directly. A Future would be a fifth of its cost."""
 
     __slots__ = ("_client", "_error", "_result", "done")
 
@@ -61,8 +62,8 @@ class _Outcome:
 
     def set_result(self, result: Any) -> None:
         self._result, self.done = result, True
-        if threading.get_ident() != self._client._leader:
-            self._client._lead_bell.ring()
+        if threading.get_ident() != self._client._direct_thread:
+            self._client._direct_bell.ring()
 
     def set_exception(self, error: BaseException) -> None:
         self._error = error
@@ -98,8 +99,8 @@ class Client:
         socket = self._channel.socket
         socket.curve_publickey, socket.curve_secretkey = secret.client_keys
         socket.curve_serverkey = secret.server_keys[0]
-        socket.handshake_ivl = 0  # a frozen server is for deadlines to judge
-        # Far off rather than off: with reconnection off, libzmq drops replies that came just before the break.
+        socket.handshake_ivl = 0  # no handshake timeout: the calls' deadlines detect a frozen server
+        # A huge interval instead of no reconnection, with which libzmq drops replies that came just before a break.
         socket.reconnect_ivl = 1_000_000_000
         self._monitor = socket.get_monitor_socket(_BROKEN)
         self._links: dict[str, bytes] = {}
@@ -108,12 +109,17 @@ class Client:
         self._next_deadline = math.inf
         self.closed = False
         self._monitor_descriptor = int(self._monitor.getsockopt(zmq.FD))
-        self._poll: Any = select.epoll() if _CAN_LEAD else select.poll()
+        self._poll: Any = select.epoll() if _CAN_READ_DIRECTLY else select.poll()
         for source in (self._bell.fileno(), self._channel.descriptor, self._monitor_descriptor):
             self._poll.register(source, select.POLLIN)
-        self._lead, self._lead_bell, self._leader, self._reader_away = threading.Lock(), Bell(), 0, False
-        self._lead_waiter = Waiter(self._lead_bell, self._channel.descriptor)
-        self._passed_on: collections.deque[list[bytes]] = collections.deque()
+        self._direct_lock, self._direct_bell, self._direct_thread, self._reader_paused = (
+            threading.Lock(),
+            Bell(),
+            0,
+            False,
+        )
+        self._direct_waiter = Waiter(self._direct_bell, self._channel.descriptor)
+        self._replies_for_reader: collections.deque[list[bytes]] = collections.deque()
         self._reader = threading.Thread(target=self._read, name="realsys-replies", daemon=True)
         self._reader.start()
         self._reader_id = self._reader.ident
@@ -127,50 +133,52 @@ class Client:
         timeout: float | None,
         heartbeat: float | None = None,
     ) -> "Future[Any]":
-        """Send a request. If it opens the connection, `heartbeat` is the silence after which that counts as broken."""
+        """Send a request. If this opens the connection, `heartbeat` seconds of silence will count as a broken one."""
         call_id = next(self._ids).to_bytes(wire.ID_BYTES)
         frames = wire.encode(call_id, (command, args))
         future: Future[Any] = Future()
         with self._channel.lock:
-            self._recall_reader()  # this may be a signal handler, under which the leader stands still
+            self._resume_reader()  # we may be in a signal handler that has interrupted the direct reader
             self._send(future, endpoint, worker, command, call_id, frames, timeout, heartbeat, True)
         return future
 
     def post(self, endpoint: str, worker: str, message: Message, recipient: Recipient, heartbeat: float) -> None:
-        """As `call` with no timeout, for a caller that keeps thousands open and would pay for each one's future."""
+        """Like `call` with no timeout and no Future, for a caller that keeps thousands of calls in flight."""
         call_id = next(self._ids).to_bytes(wire.ID_BYTES)
         frames = [call_id + message.frames[0][wire.ID_BYTES :], *message.frames[1:]]
         with self._channel.lock:
-            self._recall_reader()
+            self._resume_reader()
             self._send(recipient, endpoint, worker, message.command, call_id, frames, None, heartbeat, True)
 
     def call_and_wait(self, requests: list[Request], timeout: float | None, heartbeat: float) -> list[Reply]:
-        """As `call` for each, for a caller that will wait for all of the replies."""
+        """Send all the requests, for a caller that will block on the replies. Reads the socket directly if it can."""
         thread, channel = threading.get_ident(), self._channel
-        if not _CAN_LEAD or thread == self._reader_id or not self._lead.acquire(False):
+        if not _CAN_READ_DIRECTLY or thread == self._reader_id or not self._direct_lock.acquire(False):
             return [self.call(*request, timeout, heartbeat) for request in requests]
         try:
-            self._leader, own, messages = thread, {}, []
+            self._direct_thread, own, messages = thread, {}, []
             for endpoint, worker, command, args in requests:
                 call_id = next(self._ids).to_bytes(wire.ID_BYTES)
                 own[call_id] = outcome = _Outcome(self)
                 messages.append((outcome, endpoint, worker, command, call_id, wire.encode(call_id, (command, args))))
             with channel.lock:
                 if not self.closed:
-                    self._reader_away = True
+                    self._reader_paused = True
                     self._poll.modify(channel.descriptor, 0)
                 for message in messages:
                     self._send(*message, timeout, heartbeat, False)
             for outcome in own.values():
                 while not outcome.done:
                     if not self._read_own(own):
-                        self._lead_waiter.wait()
+                        self._direct_waiter.wait()
             return list(own.values())
         finally:
             with channel.lock:
-                self._reader_away = True  # another caller may have recalled it, but we have received since
-                self._recall_reader()
-            self._lead.release()
+                # Another caller may have resumed the reader, but our receives since then may have swallowed its
+                # wake-up.
+                self._reader_paused = True
+                self._resume_reader()
+            self._direct_lock.release()
 
     def drop(self, endpoint: str, refused: bool = False) -> None:
         """Close the connection to `endpoint`, and fail the calls that wait on it."""
@@ -178,11 +186,11 @@ class Client:
             if self.closed or self._links.pop(endpoint, None) is None:
                 return
             self._channel.socket.disconnect(endpoint)
-            self._channel.nudge_if_readable()
+            self._channel.wake_reader_if_readable()
             self._on_broken(endpoint)
-            orphans = self._take(lambda call: call.endpoint == endpoint)
+            orphans = self._pop_pending(lambda call: call.endpoint == endpoint)
         for call in orphans:
-            if refused and not self._secret.proven:  # a server that dies in mid-handshake looks just the same
+            if refused and not self._secret.proven:  # a server that dies in mid-handshake also looks like a refusal
                 message = f"{call.worker} refused the connection: its run has another secret than the one in "
                 fail(
                     call.future, WrongSecret(f"{message}{self._secret.path}. Set {SECRET_VARIABLE} to the right file.")
@@ -207,31 +215,31 @@ class Client:
         frames: list[Any],
         timeout: float | None,
         heartbeat: float | None,
-        nudge: bool,
+        wake_reader: bool,
     ) -> None:
         if self.closed:
             raise WorkerDied(f"{worker} can't be called: the panel is closed")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         link = self._links.get(endpoint) or self._connect(endpoint, heartbeat)
         self._pending[call_id] = _Pending(future, endpoint, worker, command, deadline, timeout)
-        self._channel.send(link, frames, nudge)
+        self._channel.send(link, frames, wake_reader)
         if deadline < self._next_deadline:
             self._next_deadline = deadline
             self._bell.ring()
 
-    def _recall_reader(self) -> None:
-        if self._reader_away and not self.closed:
-            self._reader_away = False
+    def _resume_reader(self) -> None:
+        if self._reader_paused and not self.closed:
+            self._reader_paused = False
             self._poll.modify(self._channel.descriptor, select.POLLIN)
-            self._channel.nudge_if_readable()
+            self._channel.wake_reader_if_readable()
 
     def _read_own(self, own: dict[bytes, _Outcome]) -> bool:
-        """Take one message, if there is one. Others' futures may have callbacks, which belong in the reader."""
+        """Read one message, if any. Other callers' replies go to the reader thread, where their callbacks must run."""
         with self._channel.lock:
             if (frames := self._channel.receive()) is None:
                 return False
             if (call_id := frames[1][: wire.ID_BYTES]) not in own:
-                self._passed_on.append(frames)
+                self._replies_for_reader.append(frames)
                 self._bell.ring()
                 return True
             call = self._pending.pop(call_id, None)
@@ -250,7 +258,7 @@ class Client:
         self._links[endpoint] = link
         return link
 
-    def _take(self, chosen: Callable[[_Pending], bool]) -> list[_Pending]:
+    def _pop_pending(self, chosen: Callable[[_Pending], bool]) -> list[_Pending]:
         calls = ((key, call) for key, call in self._pending.copy().items() if chosen(call))
         return [call for key, call in calls if self._pending.pop(key, None)]
 
@@ -258,13 +266,13 @@ class Client:
         ready = {self._monitor_descriptor: select.POLLIN}
         while not self.closed:
             broken = self._broken_endpoints() if self._monitor_descriptor in ready else {}
-            self._resolve_replies()  # after the events are read and before they count: a last reply precedes its break
+            self._resolve_replies()  # resolve replies before acting on the breaks, so that a last reply is not lost
             for endpoint, refused in broken.items():
                 self.drop(endpoint, refused)
             if time.monotonic() >= self._next_deadline:
                 self._expire()
             seconds = max(0, min(self._next_deadline - time.monotonic(), 3600))
-            ready = dict(self._poll.poll(seconds if _CAN_LEAD else seconds * 1000))
+            ready = dict(self._poll.poll(seconds if _CAN_READ_DIRECTLY else seconds * 1000))
             if self._bell.fileno() in ready:
                 self._bell.clear()
         self._shut_down()
@@ -280,7 +288,11 @@ class Client:
     def _resolve_replies(self) -> None:
         while True:
             with self._channel.lock:
-                if (frames := self._passed_on.popleft() if self._passed_on else self._channel.receive()) is None:
+                if (
+                    frames := self._replies_for_reader.popleft()
+                    if self._replies_for_reader
+                    else self._channel.receive()
+                ) is None:
                     return
                 call = self._pending.pop(frames[1][: wire.ID_BYTES], None)
             self._resolve(call, frames)
@@ -288,7 +300,7 @@ class Client:
     def _resolve(self, call: _Pending | None, frames: list[bytes]) -> None:
         self._secret.proven = True
         if call is None:
-            return  # its deadline has passed
+            return  # the call has already timed out
         try:
             ok, result = wire.decode(frames[1:])
             if ok:
@@ -303,7 +315,7 @@ class Client:
     def _expire(self) -> None:
         with self._channel.lock:
             now = time.monotonic()
-            late = self._take(lambda call: call.deadline <= now)
+            late = self._pop_pending(lambda call: call.deadline <= now)
             soonest = min((call.deadline for call in self._pending.values()), default=math.inf)
             self._next_deadline = max(soonest, now + _DEADLINE_GRAIN)
         for call in late:
@@ -317,13 +329,13 @@ class Client:
             self._monitor.close(0)
             self._channel.close()
             self._poll = None
-            orphans = self._take(lambda call: True)
+            orphans = self._pop_pending(lambda call: True)
         self._context.term()
         self._bell.close()
         for call in orphans:
             fail(call.future, WorkerDied(f"the panel was closed before {call.worker} answered {call.command!r}"))
-        with self._lead:
-            self._lead_bell.close()
+        with self._direct_lock:
+            self._direct_bell.close()
 
 
 def fail(future: Recipient, error: BaseException) -> None:

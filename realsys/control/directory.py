@@ -1,4 +1,4 @@
-"""Where a run's names stand in the name store.
+"""The layout of a run's keys in the name store.
 
     <experiment>/<trial>/controller                        the live controller: its incarnation and address
     <experiment>/<trial>/<incarnation>/workers/<worker>    a worker's address

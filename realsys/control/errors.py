@@ -70,7 +70,7 @@ class WorkerFailed(RealsysError):
 
 
 def describe(error: BaseException) -> list[str]:
-    """An exception as type name, message and traceback. realsys's own messages are complete without the last."""
+    """An exception's type name, message and traceback. A RealsysError needs no traceback, so it gets none."""
     import traceback
 
     trace = "" if isinstance(error, RealsysError) else "".join(traceback.format_exception(error))

@@ -11,17 +11,17 @@ from typing import IO
 
 from realsys.errors import printable
 from realsys.launch.capped_log import CappedLog
-from realsys.launch.placement import Running
+from realsys.launch.placement import WorkerProcess
 from realsys.masking import StreamMask, mask
 
 MAX_LINE_BYTES = 1 << 16
 LAST_LINES = 40
-# Of a worker's output, the terminal shows this much at once, and then this much a second.
+# Rate limit on a worker's output in the terminal: the burst, and then the bytes per second.
 SHOWN_BYTES, SHOWN_BYTES_A_SECOND = 1 << 20, 1 << 14
 
 
 class Output:
-    def __init__(self, name: str, process: Running, log_dir: Path | None) -> None:
+    def __init__(self, name: str, process: WorkerProcess, log_dir: Path | None) -> None:
         self._name = name
         self._log = CappedLog(log_dir / f"{name.replace('/', '_')}.log") if log_dir else None
         self._allowance, self._allowance_at, self._muted = float(SHOWN_BYTES), time.monotonic(), False
@@ -38,7 +38,7 @@ class Output:
         self._write_log(f"[controller] {mask(text)}\n".encode(errors="replace"))
 
     def hide_errors_for(self, seconds: float) -> None:
-        """They still go to the log."""
+        """Keep the worker's stderr off the terminal for a while. It still goes to the log."""
         self._hidden_until = time.monotonic() + seconds
 
     def last_errors(self) -> str:
@@ -94,7 +94,7 @@ class Output:
             stream.flush()
 
     def _may_show(self, size: int) -> bool:
-        """A token bucket. Once it is empty, nothing is shown until a quarter has come back."""
+        """A token bucket. Once it is empty, nothing is shown until it has refilled to a quarter."""
         earned = (time.monotonic() - self._allowance_at) * SHOWN_BYTES_A_SECOND
         self._allowance, self._allowance_at = min(SHOWN_BYTES, self._allowance + earned), time.monotonic()
         self._muted = self._allowance < (SHOWN_BYTES / 4 if self._muted else 0)
@@ -108,5 +108,5 @@ class Output:
 
 
 def _as_text(line: bytes) -> str:
-    """Of a progress bar that redraws itself with carriage returns, only the last drawing."""
+    """Decode a line. If it is a progress bar redrawn with carriage returns, keep only its last state."""
     return printable(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))

@@ -27,9 +27,10 @@ class _Job:
 
 
 class Pool:
-    """Calls wait here, in order, until a worker has fewer than `max_in_flight` of this pool's calls.
+    """Calls queue here, in order, until a worker has fewer than `max_in_flight` of this pool's calls.
 
-    A call's deadline starts when it is sent. One that waits has only calls with deadlines ahead of it.
+    A call's deadline starts when it is sent. The calls ahead of a queued one have deadlines, so its wait is bounded
+    too.
     """
 
     def __init__(self, panel: Panel, group: str, max_in_flight: int) -> None:
@@ -50,7 +51,7 @@ class Pool:
     def submit(
         self, command: str, args: Args = None, timeout: float | None = DEFAULT_TIMEOUT, retries: int = 0
     ) -> "Future[Any]":
-        """With `retries`, a call whose worker dies goes to another, that often."""
+        """A call whose worker dies is sent to another worker, up to `retries` times."""
         job = _Job(command, named(args), timeout, retries)
         with self._lock:
             self._queue.append(job)
@@ -81,7 +82,7 @@ class Pool:
                 future.cancel()
 
     def _place(self) -> None:
-        if self._placing:  # a call that fails at once comes back here through `_ended`
+        if self._placing:  # a call that fails at once re-enters this method through `_ended`
             return
         self._placing = True
         try:
@@ -100,11 +101,11 @@ class Pool:
                 self._expire_waiting()
         finally:
             self._placing = False
-        if self._queue and not self._watching:  # the group may grow, or get a worker back, with no call ending
+        if self._queue and not self._watching:  # a new or restarted worker frees capacity without any call ending
             self._watching = True
-            self._panel._roster_change(MEMBERS_SECONDS).add_done_callback(self._look_again)
+            self._panel._roster_change(MEMBERS_SECONDS).add_done_callback(self._on_workers_changed)
 
-    def _look_again(self, change: "Future[Any]") -> None:
+    def _on_workers_changed(self, change: "Future[Any]") -> None:
         with self._lock:
             self._watching, self._listed = False, -MEMBERS_SECONDS
             while isinstance(change.exception(), WorkerDied) and self._queue:
@@ -125,7 +126,7 @@ class Pool:
             fail(job.future, error)
             return
         self._members.remove(name)
-        self._members.append(name)  # equals take turns
+        self._members.append(name)  # round-robin among equally loaded workers
         self._load[name] += 1
         attempt.add_done_callback(lambda done: self._ended(job, name, done))
 

@@ -1,4 +1,4 @@
-"""The workers of a group that belong together. They live in rounds: when one fails, all end, and all begin again."""
+"""Coordinates a group with `together=True`. When one rank fails, all ranks stop, and all restart together."""
 
 import asyncio
 from typing import Any
@@ -6,23 +6,24 @@ from typing import Any
 
 class RankRendezvous:
     def __init__(self, count: int) -> None:
-        self.ousted = [asyncio.Event() for _ in range(count)]  # by index: another has failed in this round
+        # By index: set when a rank has failed, so this one must stop.
+        self.must_restart = [asyncio.Event() for _ in range(count)]
         self._cleared = asyncio.Barrier(count)
         self._offer: asyncio.Future[Any] = asyncio.Future()
 
     async def meet(self, offer: Any) -> Any:
-        """What one of them offers in this round, such as the address at which they are to find each other."""
+        """Wait for the value that one rank offers after each (re)start, such as the rendezvous address."""
         if offer is not None and not self._offer.done():
             self._offer.set_result(offer)
         return await asyncio.shield(self._offer)
 
-    def oust_all(self) -> None:
-        for event in self.ousted:
+    def restart_all(self) -> None:
+        for event in self.must_restart:
             event.set()
 
-    async def regroup(self, index: int) -> None:
-        """Returns once no process of the round is left."""
-        self.ousted[index].clear()
+    async def wait_until_all_stopped(self, index: int) -> None:
+        """A barrier: returns once every rank's old process is gone."""
+        self.must_restart[index].clear()
         self._offer.cancel()
         self._offer = asyncio.Future()
         await self._cleared.wait()

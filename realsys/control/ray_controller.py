@@ -13,8 +13,10 @@ from realsys.launch.placement import Placer
 
 
 class RayController(Controller):
-    """`address` is a cluster's. Without one it is RAY_ADDRESS, or the cluster that this machine is part of, or else a
-    Ray of its own. With `autoscaling`, resources that the cluster lacks are waited for, as long as `start` waits.
+    """A controller that runs its workers on Ray.
+
+    `address` is the cluster's. It defaults to RAY_ADDRESS, then to the cluster that this machine is part of; if there
+    is none, a local Ray is started. With `autoscaling`, missing resources are waited for, up to `start`'s timeout.
     """
 
     def __init__(
@@ -40,11 +42,12 @@ class RayController(Controller):
                 "is told otherwise. Set network.interface=auto (for a controller: interface='auto') to use each "
                 "node's address in Ray, or name a network interface that all nodes have"
             )
-        placer = RayPlacer(self._launcher.scratch_folder(), interface, self._autoscaling, self._abroad)
+        placer = RayPlacer(self._launcher.scratch_folder(), interface, self._autoscaling, self._adapt_env)
         cleanup.callback(placer.close)
         return placer, ray.util.get_node_ip_address() if interface == "auto" else interface
 
-    def _abroad(self, env: dict[str, str]) -> str | None:
-        if not self._shares_store:  # a private one can't be reached from there; the controller answers in its place
+    def _adapt_env(self, env: dict[str, str]) -> str | None:
+        """Edit `env` for a node that can't see our files. Returns the variable of a secret file to copy there."""
+        if not self._shares_store:  # a private store can't be reached from there, so the controller answers lookups
             env[STORE_VARIABLE] = ""
-        return None if os.environ.get(SECRET_VARIABLE) else SECRET_VARIABLE  # a user's own file never travels
+        return None if os.environ.get(SECRET_VARIABLE) else SECRET_VARIABLE  # a user's own secret file is never copied

@@ -26,16 +26,16 @@ COMMANDS_PER_POLL = 256  # so that a flood of calls can't starve `poll`
 REPORT_SECONDS = 10.0
 
 
-_displaced: dict[int, Any] = {}  # the signal handlers from before the worker's
+_previous_handlers: dict[int, Any] = {}  # the signal handlers that the worker's have replaced
 
 
 def restore_signals() -> None:
     if threading.current_thread() is threading.main_thread():
-        while _displaced:
-            signal.signal(*_displaced.popitem())
+        while _previous_handlers:
+            signal.signal(*_previous_handlers.popitem())
 
 
-os.register_at_fork(after_in_child=restore_signals)  # a fork is not the worker, and its parent must be able to end it
+os.register_at_fork(after_in_child=restore_signals)  # a forked child is not the worker, and SIGTERM must still end it
 
 
 class Terminated(BaseException):
@@ -52,8 +52,8 @@ class Runtime:
         self.stopping = threading.Event()
         self.configured = False
         self.interruptible = True  # whether a signal may cut a sync worker's poll or command short
-        self.due = False  # whether `poll` has reason to run
-        self.held: list[IncomingCall] = []  # commands that came before `configure`
+        self.poll_due = False  # whether `poll` should be called again
+        self.early_calls: list[IncomingCall] = []  # commands that came before `configure`
         self.progress: Callable[[], int] = lambda: 0  # grows while slow work advances; called in another thread
         self._report: Future[dict[str, Any]] = Future()
         self._watched = threading.Event()
@@ -72,12 +72,12 @@ class Runtime:
         return self._panel
 
     def wake(self) -> None:
-        if not self.due:  # otherwise the loop has been told, and has not yet begun the poll
-            self.due = True
+        if not self.poll_due:  # otherwise the loop has been woken already, and has not yet begun the poll
+            self.poll_due = True
             self.server.bell.ring()
 
     def end(self, state: WorkerState, error: str | None = None) -> None:
-        """Decide how the worker ends. The first decision stands, unless it knew of no error and this one does."""
+        """Set the worker's final state. The first call wins, except that an error replaces an end without one."""
         with self._ending:
             if not self.state.ended or (error and not self.error and state is WorkerState.ERROR):
                 self.state, self.error = state, error
@@ -97,11 +97,11 @@ class Runtime:
         if call.command == "interrupt":
             call.reply(None)
             self.end(WorkerState.INTERRUPTED)
-            self.report()  # now, so that the controller goes on to signals if the worker takes no notice
+            self.report()  # report now, so that the controller escalates to signals if the worker does not stop
             return Future()
         if call.command == WATCH:
             call.reply(self._report)
-            self._watched.set()  # only now, so that the report can't miss this caller
+            self._watched.set()  # set after `reply`, so that this caller is sure to get the report
             return Future()
         raise UnknownCommand(f"{call.command!r} is not an urgent command")
 
@@ -117,7 +117,9 @@ class Runtime:
         }
         with self._ending:
             if not allowed[command] or (self.state.ended and command != "exit"):
-                detail = "" if not ready else " and configured" if self.configured else " and not configured"
+                detail = ""
+                if ready:
+                    detail = " and configured" if self.configured else " and not configured"
                 raise IllegalTransition(f"{self.name} can't {command} while it is {self.state}{detail}")
             if command == "exit":
                 self.end(WorkerState.COMPLETED)
@@ -130,15 +132,15 @@ class Runtime:
 
     def after_poll(self, result: object) -> None:
         if result is Poll.BUSY:
-            self.due = True
+            self.poll_due = True
         elif result is Poll.DONE:
             self.end(WorkerState.COMPLETED)
         elif result is not Poll.IDLE and result is not None:
             raise TypeError(f"poll returned {result!r}, not Poll.BUSY, Poll.IDLE or Poll.DONE")
 
     def report(self) -> None:
-        """Tell those who watch how the worker ended."""
-        with contextlib.suppress(InvalidStateError):  # they have been told
+        """Send the worker's final state to its watchers."""
+        with contextlib.suppress(InvalidStateError):  # already reported
             self._report.set_result({"state": self.state, "error": self.error})
 
     def report_failure(self) -> None:
@@ -159,8 +161,8 @@ class Runtime:
             self._panel.close()
 
     @contextlib.contextmanager
-    def signals_end_it(self, unwind: bool = True) -> Iterator[None]:
-        """Within this block a signal ends the worker in order. Whatever is raised becomes its error."""
+    def ending_on_signals(self, unwind: bool = True) -> Iterator[None]:
+        """Within this block, a signal stops the worker cleanly, and any exception becomes the worker's error."""
         armed = True
 
         def handle(number: int, frame: object) -> None:
@@ -171,9 +173,9 @@ class Runtime:
                 raise Terminated
 
         if threading.current_thread() is threading.main_thread():
-            # SIGUSR1 asks for the stacks, through a handler in C that `signal` can't see.
-            for number in {signal.SIGTERM, signal.SIGINT, *unclaimed_signals(), *_displaced} - {signal.SIGUSR1}:
-                _displaced.setdefault(number, signal.signal(number, handle) or signal.SIG_DFL)
+            # SIGUSR1 dumps the stacks, through faulthandler's C handler, which `signal.getsignal` can't see.
+            for number in {signal.SIGTERM, signal.SIGINT, *unclaimed_signals(), *_previous_handlers} - {signal.SIGUSR1}:
+                _previous_handlers.setdefault(number, signal.signal(number, handle) or signal.SIG_DFL)
         try:
             try:
                 yield
@@ -186,7 +188,7 @@ class Runtime:
 
 
 def typed_config(worker: BaseWorker, config: Any) -> Any:
-    """`config` as the pydantic model with which the worker's `configure` annotates it, or the one that it overrides."""
+    """Validate `config` if `configure`, or the nearest annotated base version, annotates it with a pydantic model."""
     versions = [base.configure for base in type(worker).__mro__ if hasattr(base, "configure")]
     configure = next(each for each in versions if each.__annotations__.keys() - {"return"})
     if all(hint in (Any, None, dict) for hint in configure.__annotations__.values()):
@@ -210,7 +212,8 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
     server = runtime.server
     waiter = Waiter(server.bell, server.descriptor)
     commands: dict[str, Callable[..., Any]] = {name: getattr(worker, name) for name in worker._realsys_commands}
-    polls = getattr(worker.poll, "__func__", None) is not Worker.poll  # else a command need not lead to one
+    # Without its own `poll`, none is needed after a command.
+    polls = getattr(worker.poll, "__func__", None) is not Worker.poll
 
     def control(call: IncomingCall) -> None:
         if call.command not in LIFECYCLE_COMMANDS:
@@ -222,17 +225,17 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
 
     def serve(call: IncomingCall) -> None:
         if polls:
-            runtime.due = True
+            runtime.poll_due = True
         if (method := commands.get(call.command)) is None:
             call.run(lambda: control(call))
-            while runtime.configured and runtime.held:
-                serve(runtime.held.pop(0))
+            while runtime.configured and runtime.early_calls:
+                serve(runtime.early_calls.pop(0))
         elif runtime.configured:
             call.run(method, call.args)
         else:
-            runtime.held.append(call)
+            runtime.early_calls.append(call)
 
-    with runtime.signals_end_it():
+    with runtime.ending_on_signals():
         stopping, served = runtime.stopping.is_set, 0
         while not stopping():
             if served < COMMANDS_PER_POLL and (call := server.receive()):
@@ -240,8 +243,8 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
                 served += 1
                 continue
             drained, served = served < COMMANDS_PER_POLL, 0
-            if runtime.due and runtime.state is WorkerState.RUNNING:
-                runtime.due = False
+            if runtime.poll_due and runtime.state is WorkerState.RUNNING:
+                runtime.poll_due = False
                 runtime.after_poll(worker.poll())
             elif drained:
                 waiter.wait()
@@ -252,14 +255,14 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
         runtime.teardown_failed(error)
 
 
-def force_exit_later(seconds: float, unless: threading.Event, last_act: Callable[[], None]) -> None:
-    """With the controller gone nobody escalates for us: SIGTERM if the worker is slow to end, and then exit."""
+def force_exit_later(seconds: float, unless: threading.Event, before_exit: Callable[[], None]) -> None:
+    """Without a controller, escalate ourselves: SIGTERM after `seconds`, and a hard exit after as long again."""
 
     def escalate() -> None:
         if not unless.wait(seconds):
             os.kill(os.getpid(), signal.SIGTERM)
         if not unless.wait(seconds):
-            last_act()
+            before_exit()
             os._exit(1)
 
     threading.Thread(target=escalate, name="realsys-orphaned", daemon=True).start()

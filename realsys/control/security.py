@@ -18,7 +18,7 @@ class Secret:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
-        self.proven = False  # whether a server has answered a client that holds it
+        self.proven = False  # whether any server has accepted this secret
         try:
             with open(path, "rb") as file:
                 self._bytes = file.read(4096).strip()
@@ -38,10 +38,10 @@ class Secret:
 
     @classmethod
     def for_live_run(cls, advertised: str | None) -> "Secret":
-        """The secret in REALSYS_SECRET_FILE, or else in the file that the run's controller has named."""
+        """The secret in REALSYS_SECRET_FILE, or else in the file that the run's controller has advertised."""
         if given := os.environ.get(SECRET_VARIABLE):
             return cls(given)
-        # Whoever can write to the name store picks that path, so it counts only if it is private to this user.
+        # Anyone who can write to the name store can choose that path, so trust only a file private to this user.
         if advertised and os.path.isfile(advertised):
             found = os.stat(advertised)
             if found.st_uid == os.getuid() and not found.st_mode & 0o077:

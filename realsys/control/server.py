@@ -1,7 +1,7 @@
 """The serving side of calls.
 
-There are two sockets. Commands wait on one until the worker's own thread takes them. A thread of the server's answers
-the other, so that a worker that is deep in its work can still be asked how it is, or told to stop.
+There are two sockets. Ordinary commands queue on one until the worker's own thread takes them. A background thread
+answers urgent commands on the other, so that a busy worker can still report its status or be interrupted.
 """
 
 import functools
@@ -68,9 +68,9 @@ class CommandServer:
         self.secret, self.host = secret, bind_host(interface)
         self.bell, self._urgent_bell = Bell(), Bell()
         self._context: zmq.Context = zmq.Context()
-        # CURVE alone would let in any client key; libzmq asks this socket about each.
-        self._doorman = self._context.socket(zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
+        # CURVE alone accepts any client key, so libzmq asks this ZAP authentication socket about each one.
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
         self._commands = Channel(self._context, self.bell.ring)
         self._urgent = Channel(self._context, self._urgent_bell.ring)
         self.descriptor = self._commands.descriptor
@@ -109,19 +109,19 @@ class CommandServer:
             self._thread.join(FLUSH_SECONDS)
         self._commands.close(FLUSH_SECONDS)
         self._urgent.close(FLUSH_SECONDS)
-        self._doorman.close(0)
+        self._authenticator.close(0)
         self._context.term()
         self.bell.close()
         self._urgent_bell.close()
 
     def _serve(self, answer: Callable[[IncomingCall], Any]) -> None:
-        waiter = Waiter(self._urgent_bell, self._urgent.descriptor, int(self._doorman.getsockopt(zmq.FD)))
+        waiter = Waiter(self._urgent_bell, self._urgent.descriptor, int(self._authenticator.getsockopt(zmq.FD)))
         client_key = z85.decode(self.secret.client_keys[0])
         while not self._closing:
-            while self._doorman.poll(0):
-                version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()
+            while self._authenticator.poll(0):
+                version, request, _, _, _, mechanism, *credentials = self._authenticator.recv_multipart()
                 known = mechanism == b"CURVE" and credentials == [client_key]
-                self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+                self._authenticator.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
             while call := _next_call(self._urgent):
                 call.run(functools.partial(answer, call))
             waiter.wait()

@@ -1,4 +1,4 @@
-"""One worker's name, and the processes that hold it one after another."""
+"""A worker slot: one worker's name, and the supervision of the successive processes that run under it."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from realsys.control.output import Output
 from realsys.control.server import URGENT, WATCH, Address
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, no_space
-from realsys.launch.placement import Running
+from realsys.launch.placement import WorkerProcess
 
 if TYPE_CHECKING:
     from realsys.control.supervisor import Supervisor
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MAX_BACKOFF_SECONDS = 30.0
-PROGRESS_SECONDS = 1.0  # between looks at a worker that is slow to end
-EXIT_CODE_SECONDS = 1.0  # from a broken connection to the end of its process
+PROGRESS_SECONDS = 1.0  # between progress checks on a worker that is slow to exit
+EXIT_CODE_SECONDS = 1.0  # how long to wait for the exit code after the connection breaks
 
 
 class WorkerSlot:
-    """Runs in the supervisor's event loop. Each life is: spawn, join, configure, start, end, clear away."""
+    """Runs in the supervisor's event loop. For each process: spawn, join, configure, start, stop, clean up."""
 
     def __init__(self, supervisor: "Supervisor", group: WorkerGroup, spec: str, index: int, timeout: float) -> None:
         self.name, self.group, self.spec, self.index = f"{group.name}/{index}", group, spec, index
@@ -43,16 +43,16 @@ class WorkerSlot:
         self.restarts = 0
         self.failures_in_a_row = 0
         self._output: Output | None = None
-        self.essential = True  # False if `scale` adds it: failing to come up is then an error for that caller only
-        self.phase = "join"  # what it is waited for to do; once it has been told to start, that stays
+        self.essential = True  # False if added by `scale`: a failed start then fails only that call
+        self.phase = "join"  # the startup step that the slot waits for; stays "start" afterwards
         self.may_configure, self.configured = asyncio.Event(), asyncio.Event()
         self.may_start, self.started = asyncio.Event(), asyncio.Event()
-        self._joined, self._leave = asyncio.Event(), asyncio.Event()
-        self._farewell = "exit"
-        self._process: Running | None = None
+        self._joined, self._dismissed = asyncio.Event(), asyncio.Event()
+        self._stop_command = "exit"
+        self._process: WorkerProcess | None = None
         self.place, self.spawning = (supervisor.demands[group.name], index), asyncio.Lock()
         self._ranks = supervisor.ranks.get(group.name)
-        self._ousted = self._ranks.ousted[index] if self._ranks else asyncio.Event()
+        self._must_restart = self._ranks.must_restart[index] if self._ranks else asyncio.Event()
         self.task = asyncio.create_task(self._supervise())
         self.task.add_done_callback(lambda _: supervisor.changed())
         self.task.add_done_callback(lambda _: supervisor.placer.vacate(self.place))
@@ -65,11 +65,11 @@ class WorkerSlot:
         self.address, self.pid, self.host, self.state = address, pid, host, WorkerState.READY
         self._joined.set()
 
-    def dismiss(self, farewell: str = "exit") -> None:
-        """End the worker for good: by this command, then SIGTERM, then SIGKILL."""
-        if not self._leave.is_set():
-            self._farewell = farewell
-            self._leave.set()
+    def dismiss(self, stop_command: str = "exit") -> None:
+        """Stop the worker without a restart: by `stop_command`, then SIGTERM, then SIGKILL."""
+        if not self._dismissed.is_set():
+            self._stop_command = stop_command
+            self._dismissed.set()
 
     def call(self, command: str, args: dict[str, Any] | None = None, timeout: float | None = None) -> Awaitable[Any]:
         assert self.address
@@ -83,7 +83,7 @@ class WorkerSlot:
         return future
 
     def dump_stacks(self) -> bool:
-        """Have the worker write its threads' stacks to its log. Until it has joined, the signal would kill it."""
+        """Make the worker write its threads' stacks to its log. Not before it joins, when the signal would kill it."""
         if not (self.address and self._process and self._output):
             return False
         self._output.note("stacks:")
@@ -92,38 +92,39 @@ class WorkerSlot:
         return True
 
     def may_have_felled(self, other: "WorkerSlot") -> bool:
+        """Whether this worker's failure may be the root cause of `other`'s."""
         return self.group.on_failure == "end" or (self.group.together and self.group is other.group)
 
     async def _supervise(self) -> None:
         while True:
-            born = time.monotonic()
+            started_at = time.monotonic()
             try:
-                error = await self._live()
+                error = await self._run_process()
             except Exception as problem:  # such as no descriptor left to spawn with
                 error = str(problem) if isinstance(problem, RealsysError) else f"it could not be run: {problem!r}"
                 self.error, self.state, self.failed_at = error, WorkerState.ERROR, time.monotonic()
-            if self.phase == "start":  # its first poll may end it before its answer to `start` gets here
+            if self.phase == "start":  # the worker may end in its first poll, before its reply to `start` arrives
                 self.started.set()
-            if self._leave.is_set():
+            if self._dismissed.is_set():
                 return
-            if self._ousted.is_set():
+            if self._must_restart.is_set():
                 if error:
                     logger.warning("%s has failed too: %s", self.name, error)
-            elif error is None or not await self._may_restart(error, time.monotonic() - born):
+            elif error is None or not await self._may_restart(error, time.monotonic() - started_at):
                 return
             if self._ranks:
-                await first_of(self._ranks.regroup(self.index), self._leave.wait())
-            if self._leave.is_set():
+                await first_of(self._ranks.wait_until_all_stopped(self.index), self._dismissed.wait())
+            if self._dismissed.is_set():
                 return
             self.restarts, self.failed_at = self.restarts + 1, 0.0
 
-    async def _may_restart(self, error: str, lived: float) -> bool:
-        """Apply the group's policy, with its wait."""
-        in_a_row = self.failures_in_a_row = 1 if lived > self.group.stable_after else self.failures_in_a_row + 1
-        # An error on the way up would only come again, but a kill is no fault of the worker's.
+    async def _may_restart(self, error: str, uptime: float) -> bool:
+        """Apply the group's `on_failure` policy, including its backoff. Returns whether to restart."""
+        in_a_row = self.failures_in_a_row = 1 if uptime > self.group.stable_after else self.failures_in_a_row + 1
+        # An error during startup would recur, so it is not retried. A process that was killed during startup is.
         killed = self.group.on_failure == "restart" and self.state is not WorkerState.ERROR
         policy = self.group.on_failure if self.started.is_set() or killed else "end"
-        if self._ranks and any(seat.task.done() for seat in self._fellows()):
+        if self._ranks and any(slot.task.done() for slot in self._group_slots()):
             policy = "end"
         if policy == "restart" and self.state is WorkerState.ERROR and no_space(error):
             policy = "end"  # its replacement would meet the same full disk
@@ -135,16 +136,17 @@ class WorkerSlot:
                 self.error = f"(after {in_a_row - 1} restarts in a row) {error}"
             self._supervisor.give_up(self)
             return False
-        logger.warning("%s failed and is restarted%s: %s", self.name, " with its group" * bool(self._ranks), error)
+        scope = " with its group" if self._ranks else ""
+        logger.warning("%s failed and is restarted%s: %s", self.name, scope, error)
         if self._ranks:
-            self._ranks.oust_all()
+            self._ranks.restart_all()
         if in_a_row > 1:
             pause = min(self.group.backoff * 2 ** (in_a_row - 2), MAX_BACKOFF_SECONDS)
-            await first_of(self._leave.wait(), timeout=pause)
+            await first_of(self._dismissed.wait(), timeout=pause)
         return True
 
-    async def _live(self) -> str | None:
-        """See one process through. Returns why it failed, or None if it ended as it should."""
+    async def _run_process(self) -> str | None:
+        """Run one process from spawn to cleanup. Returns why it failed, or None if it ended normally."""
         supervisor = self._supervisor
         self.phase, self.running_since = "join", math.inf
         process = None if self.group.external else await self._spawn()
@@ -160,27 +162,28 @@ class WorkerSlot:
         watch: Any = None  # resolves to the worker's own report of its end, and fails if the connection breaks first
         error = None
         try:
-            await self._await_arrival(self._joined.wait(), exited, self._kill_if_stopped(), patient=not process)
+            await self._await_startup(self._joined.wait(), exited, self._kill_if_stopped(), patient=not process)
             if self._joined.is_set():
                 watch = self.call(WATCH)
-                error = await self._attend(watch, exited)
-            elif not exited.done() and not self._sent_away:
+                error = await self._start_and_wait(watch, exited)
+            elif not exited.done() and not self._stop_requested:
                 error = f"it did not join within {self._timeout:g} s"
             ended_at = time.monotonic()
             supervisor.withdraw(self)
-            # It is still well, and ends only because we want it to.
-            asked = self._sent_away and not exited.done() and not (watch and watch.done())
+            # The worker is healthy, and ends only because the controller is stopping it.
+            stopped_by_us = self._stop_requested and not exited.done() and not (watch and watch.done())
             lost = bool(watch and watch.done() and watch.exception())
             if lost and process:
                 await first_of(exited, timeout=EXIT_CODE_SECONDS)
             frozen = lost and not exited.done()
-            if not frozen and not (asked and self._ousted.is_set()):  # without its fellow, it may never end in order
-                await self._escalate(watch, exited, "interrupt" if error else self._farewell)
+            # A rank whose peer has died may hang in a collective, so it is killed without a grace period.
+            if not frozen and not (stopped_by_us and self._must_restart.is_set()):
+                await self._escalate(watch, exited, "interrupt" if error else self._stop_command)
             if process:
-                await self._clear_away(process, exited)
+                await self._clean_up(process, exited)
             if output:
                 output.drain()
-            if error := self._conclude(watch, exited, error, asked, frozen):
+            if error := self._record_outcome(watch, exited, error, stopped_by_us, frozen):
                 self.error, self.failed_at = error, ended_at
             return error
         finally:
@@ -194,55 +197,59 @@ class WorkerSlot:
             supervisor.changed()
 
     @property
-    def _sent_away(self) -> bool:
-        return self._leave.is_set() or self._ousted.is_set()
+    def _stop_requested(self) -> bool:
+        return self._dismissed.is_set() or self._must_restart.is_set()
 
-    async def _spawn(self) -> Running | None:
+    async def _spawn(self) -> WorkerProcess | None:
         async with self.spawning:
             self._process, spawning = None, asyncio.ensure_future(self._supervisor.spawn(self))
-            await self._await_arrival(spawning, patient=True)
+            await self._await_startup(spawning, patient=True)
             if not spawning.cancel():
                 self._process = spawning.result()
-            elif not self._sent_away:
+            elif not self._stop_requested:
                 raise RealsysError(f"no place was found for it within {self._timeout:g} s")
             return self._process
 
-    async def _await_arrival(self, *waits: Any, patient: bool) -> None:
-        """A replacement may need a node to come back. That has no deadline while others of its group do the work."""
+    async def _await_startup(self, *waits: Any, patient: bool) -> None:
+        """Wait for one of `waits`, a request to stop, or the startup timeout.
 
-        async def patience() -> None:
+        With `patient`, a restarted worker has no timeout while others of its group are running, since it may have to
+        wait for a node to come back.
+        """
+
+        async def startup_timeout() -> None:
             await asyncio.sleep(self._timeout)
-            while patient and self.restarts and any(seat.address for seat in self._fellows()) and not self._ranks:
+            while patient and self.restarts and any(slot.address for slot in self._group_slots()) and not self._ranks:
                 await asyncio.sleep(self._timeout)
 
-        await first_of(*waits, self._leave.wait(), self._ousted.wait(), patience())
+        await first_of(*waits, self._dismissed.wait(), self._must_restart.wait(), startup_timeout())
 
-    def _fellows(self) -> list["WorkerSlot"]:
+    def _group_slots(self) -> list["WorkerSlot"]:
         return self._supervisor.seats_of(self.group.name)
 
     async def _kill_if_stopped(self) -> None:
-        """Before it joins, a process has no connection on which to miss a heartbeat."""
+        """Kill a process that is suspended before it joins: with no connection yet, heartbeats can't detect that."""
         while True:
             await asyncio.sleep(self._supervisor.heartbeat_timeout)
             if self._process:
                 self._process.kill_if_stopped()
 
-    async def _attend(self, watch: Any, exited: Any) -> str | None:
-        """Bring the worker up and wait until it ends or is to leave. Returns why it could not be brought up."""
+    async def _start_and_wait(self, watch: Any, exited: Any) -> str | None:
+        """Configure and start the worker, and wait until it ends or must stop. Returns any startup failure."""
         setup = asyncio.create_task(self._set_up())
         try:
-            await first_of(setup, watch, exited, self._leave.wait(), self._ousted.wait())
+            await first_of(setup, watch, exited, self._dismissed.wait(), self._must_restart.wait())
             if setup.done() and (error := setup.result()):
                 return error
-            await first_of(watch, exited, self._leave.wait(), self._ousted.wait())
+            await first_of(watch, exited, self._dismissed.wait(), self._must_restart.wait())
             return None
         finally:
             setup.cancel()
 
     async def _set_up(self) -> str | None:
-        first_life = not self.started.is_set()
+        first_start = not self.started.is_set()
         try:
-            if first_life:  # so that workers can call those of earlier groups while they are configured
+            if first_start:  # so that workers can call those of earlier groups while they are configured
                 await self._supervisor.publish(self)
             self.phase = "wait its turn"
             await self.may_configure.wait()
@@ -253,10 +260,10 @@ class WorkerSlot:
             await self.may_start.wait()
             self.phase = "start"
             await self.call("start", timeout=self._timeout)
-            if not first_life:
+            if not first_start:
                 await self._supervisor.publish(self)
         except (WorkerDied, WrongSecret):
-            return None  # the watch says why
+            return None  # the watch call reports the cause
         except RemoteError as error:
             return explain(error.type_name, error.message, error.traceback)
         except RealsysError as error:
@@ -266,20 +273,20 @@ class WorkerSlot:
         self._supervisor.changed()
         return None
 
-    async def _escalate(self, watch: Any, exited: Any, farewell: str) -> None:
-        """The farewell, and then SIGTERM. A group's own `stop_timeout` is for workers that have started."""
+    async def _escalate(self, watch: Any, exited: Any, stop_command: str) -> None:
+        """Send `stop_command`, then SIGTERM. A group's own `stop_timeout` applies once the worker has started."""
         grace = (self.phase == "start" and self.group.stop_timeout) or self._supervisor.stop_timeout
         if watch and not exited.done():
             if not watch.done():
-                self.call(farewell, timeout=grace)
-            # One that is still loading or configuring would take the request only afterwards.
+                self.call(stop_command, timeout=grace)
+            # Don't wait for a worker that is still configuring: it would handle the command only afterwards.
             if self.phase != "configure" or watch.done():
                 await self._await_end(exited if self._process else watch, grace, grace)
         if self._process and not exited.done():
             self._process.terminate()
             await self._await_end(exited, grace, 2 * grace)
         if watch:
-            await first_of(watch, timeout=EXIT_CODE_SECONDS)  # its last words may still be on their way
+            await first_of(watch, timeout=EXIT_CODE_SECONDS)  # its final report may still be in flight
 
     async def _await_end(self, end: Any, seconds: float, after_progress: float) -> None:
         """Wait for `seconds`, and beyond that until the group has made no progress for `after_progress`."""
@@ -291,22 +298,24 @@ class WorkerSlot:
             if not end.done():
                 deadline = max(deadline, await last_progress() + after_progress)
 
-    async def _clear_away(self, process: Running, exited: Any) -> None:
-        # A worker that ends in order kills its own children; for the others it takes a search of all processes.
+    async def _clean_up(self, process: WorkerProcess, exited: Any) -> None:
+        # A worker that exits cleanly kills its own children. Otherwise, finding them takes a scan of all processes.
         if not exited.done() or exited.result() != 0:
             await asyncio.to_thread(process.kill_tree)
             await first_of(exited, timeout=self._supervisor.stop_timeout)
         self._supervisor.placer.release(process)
 
-    def _conclude(self, watch: Any, exited: Any, error: str | None, asked: bool, frozen: bool) -> str | None:
+    def _record_outcome(
+        self, watch: Any, exited: Any, error: str | None, stopped_by_us: bool, frozen: bool
+    ) -> str | None:
         """Set the final state, and return the failure's reason if it was one."""
         report = watch.result() if watch and watch.done() and not watch.exception() else None
         if error:
             self.state = WorkerState.ERROR
         elif report:
             self.state = WorkerState(report["state"])
-            error = None if asked and self.state is not WorkerState.ERROR else report["error"]
-        elif asked:
+            error = None if stopped_by_us and self.state is not WorkerState.ERROR else report["error"]
+        elif stopped_by_us:
             self.state = WorkerState.INTERRUPTED
         else:
             self.state = WorkerState.LOST

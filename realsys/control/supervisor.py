@@ -23,7 +23,7 @@ from realsys.control.server import Address, CommandServer, IncomingCall
 from realsys.control.slot import WorkerSlot, first_of
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, suggestion
-from realsys.launch.placement import Demand, Place, Placer, Running
+from realsys.launch.placement import Demand, Place, Placer, WorkerProcess
 from realsys.name_resolve import NameStoreError
 
 logger = logging.getLogger(__name__)
@@ -206,7 +206,7 @@ class Supervisor:
         await self.stop()
         self._closed.set()
 
-    async def spawn(self, seat: WorkerSlot) -> Running:
+    async def spawn(self, seat: WorkerSlot) -> WorkerProcess:
         run = self.directory.run
         flags = {"worker-name": seat.name, "worker-type": seat.spec}
         flags |= {"experiment-name": run.experiment, "trial-name": run.trial}

@@ -25,7 +25,7 @@ _SMALL_BYTES = 1 << 16
 
 
 class _Encoder(threading.local):
-    """A packer a thread, because making one costs more than packing a small call."""
+    """One packer for each thread, because making a packer costs more than packing a small call."""
 
     def __init__(self) -> None:
         self.frames: list[Any] = []

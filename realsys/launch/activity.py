@@ -1,4 +1,7 @@
-"""Whether threads that write large files are getting anywhere. Linux tells; elsewhere only finished work counts."""
+"""Detects whether threads that write large files make progress.
+
+On Linux this reads each thread's I/O counters. On other systems only finished work counts.
+"""
 
 import contextlib
 import threading
@@ -8,7 +11,7 @@ from pathlib import Path
 
 class Activity:
     def __init__(self) -> None:
-        self._counters: dict[int, tuple[int, int]] = {}  # of each watched thread, at the last look
+        self._counters: dict[int, tuple[int, int]] = {}  # by thread id: bytes moved and wake-ups, at the last check
         self._lock, self._progress = threading.Lock(), 0
 
     @contextlib.contextmanager
@@ -25,9 +28,9 @@ class Activity:
                 self._progress += 1
 
     def progress(self) -> int:
-        """A number that has grown if a watched thread has moved data since the last call.
+        """A counter that has grown if a watched thread has moved data since the last call.
 
-        A thread that sleeps, spins or waits for a file system that has hung moves none.
+        A thread that sleeps, spins or waits for a hung file system moves no data.
         """
         with self._lock:
             for thread, (moved_before, wakeups_before) in self._counters.items():

@@ -8,7 +8,7 @@ MAX_LOG_BYTES = 8 << 20
 
 
 class CappedLog:
-    """A full log becomes `NAME.1`, in place of the one before. A write that fails, as on a full disk, is dropped."""
+    """A full log is rotated to `NAME.1`, replacing the last. A write that fails, as on a full disk, is dropped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -15,12 +15,12 @@ from realsys.errors import RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.placement import VISIBLE
 
-_ASK_SECONDS = 300  # importing torch from a cold network file system can take minutes
+_QUERY_SECONDS = 300  # importing torch from a cold network file system can take minutes
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
 
 
 class Memory(NamedTuple):
-    """Of a host or a GPU, in bytes."""
+    """The memory of a host or a GPU, in bytes."""
 
     free: int
     total: int  # on a host, with its swap
@@ -31,11 +31,11 @@ class Host(NamedTuple):
     name: str
     memory: Memory
     gpus: list[Memory]
-    resources: dict[str, float]  # Ray's
+    resources: dict[str, float]  # the node's Ray resources
 
 
 def host_memory() -> Memory:
-    """Within a container's limit."""
+    """This host's memory, capped by the container's limit if there is one."""
     import psutil
 
     limit, flags = 1 << 62, set[str]()
@@ -49,7 +49,7 @@ def host_memory() -> Memory:
 
 
 def gpu_memory(index: int) -> Memory:
-    """Makes a CUDA context in this process. What the context takes does not count as free."""
+    """One GPU's memory. This creates a CUDA context in the process, whose memory does not count as free."""
     import torch
 
     with torch.cuda.device(index):
@@ -69,9 +69,9 @@ def survey_gpus(visible: Sequence[str] | None) -> list[Memory]:
         env[VISIBLE] = ",".join(visible)
     argv = [sys.executable, "-P", "-m", __name__]
     try:
-        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ASK_SECONDS)
+        done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_QUERY_SECONDS)
     except subprocess.TimeoutExpired:
-        raise RealsysError(f"torch did not list the GPUs of {socket.gethostname()} in {_ASK_SECONDS} s") from None
+        raise RealsysError(f"torch did not list the GPUs of {socket.gethostname()} in {_QUERY_SECONDS} s") from None
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip()[-2000:]
         raise RealsysError(f"torch failed to list the GPUs of {socket.gethostname()}:\n{cause}")
@@ -79,10 +79,11 @@ def survey_gpus(visible: Sequence[str] | None) -> list[Memory]:
 
 
 def survey_by_id(ids: Sequence[str]) -> dict[str, Memory]:
-    """Without the ids on which torch finds no GPU."""
+    """Each GPU's memory by its id, leaving out ids for which torch finds no GPU."""
     found = survey_gpus(ids)
     if len(found) in (0, len(ids)):
         return dict(zip(ids, found, strict=False))
+    # Only some ids were found, and torch does not say which, so ask about each separately.
     with ThreadPoolExecutor(8) as pool:
         return {name: alone[0] for name, alone in zip(ids, pool.map(survey_gpus, zip(ids)), strict=True) if alone}
 

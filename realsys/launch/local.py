@@ -39,7 +39,7 @@ class Process:
 
     def terminate(self) -> None:
         self.send(signal.SIGTERM)
-        self.send(signal.SIGCONT)  # a stopped process would never handle it
+        self.send(signal.SIGCONT)  # a stopped process handles SIGTERM only after it is continued
 
     def kill_if_stopped(self) -> None:
         import psutil
@@ -49,19 +49,22 @@ class Process:
                 self.send(signal.SIGKILL)
 
     def kill_tree(self) -> None:
-        """SIGKILL the process and everything that it started, whether or not it is still there itself."""
+        """SIGKILL the process and all its descendants, even if the process itself has already exited."""
         reaper.end_processes(reaper.find_processes(self._mark, [self.pid]), grace=0)
 
 
 class LocalLauncher:
+    """Starts processes and makes scratch folders. A reaper process cleans up both, even if this process is killed."""
+
     def __init__(self, detached: bool = False) -> None:
-        """With `detached`, its reaper is no child of this process. Ray kills an ending actor's children."""
+        """With `detached`, the reaper is not our child. A Ray actor needs that: Ray kills its children as it ends."""
         self._mark = os.urandom(8).hex()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        # Run as a file with -P, so that nothing in the user's folder can shadow what it imports.
+        reaper_flags = ["detached"] if detached else []
+        # The reaper runs as a file with -P, so that nothing in the user's folder can shadow its imports.
         self._reaper = subprocess.Popen(
-            [sys.executable, "-P", reaper.__file__, self._mark, *["detached"] * detached],
+            [sys.executable, "-P", reaper.__file__, self._mark, *reaper_flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             bufsize=0,
@@ -91,7 +94,7 @@ class LocalLauncher:
 
     @contextlib.contextmanager
     def adopting(self) -> Iterator[None]:
-        """Own the processes that a library starts within it."""
+        """Mark the processes that a library starts within the block, so that the reaper cleans them up too."""
         before = os.environ.get(reaper.MARK_VARIABLE, "")
         os.environ[reaper.MARK_VARIABLE] = f"{before} {self._mark}"
         try:
@@ -100,7 +103,7 @@ class LocalLauncher:
             os.environ[reaper.MARK_VARIABLE] = before
 
     def release(self, process: Process) -> None:
-        """Kill what is left of an ended process's group, and forget its id, which the system may give out again."""
+        """Kill the rest of an exited process's group, and make the reaper forget the id, which may be reused."""
         reaper.signal_group(process.pid, signal.SIGKILL)
         self._tell_reaper("group", process.pid, False)
 
@@ -123,7 +126,7 @@ class LocalLauncher:
 
 
 def scratch_in_memory(size: int, owned: contextlib.ExitStack) -> str:
-    """A folder for `size` bytes, in memory if there is room. It goes with `owned`, and after a SIGKILL too."""
+    """A folder for `size` bytes, in memory if there is room. It is removed when `owned` closes, or after a SIGKILL."""
     launcher = owned.enter_context(contextlib.closing(LocalLauncher()))
     return launcher.scratch_folder(memory_backed_folder(size))
 

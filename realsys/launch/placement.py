@@ -1,4 +1,4 @@
-"""Where a worker's process goes, and which GPUs it gets. This file has the answer for one machine."""
+"""Where a worker's process runs and which GPUs it gets: the interface, and its implementation for one machine."""
 
 import collections
 import itertools
@@ -27,28 +27,35 @@ class Demand(NamedTuple):
 
     group: str
     workers: int
-    resources: Mapping[str, float]  # by Ray's names, and none of them 0
+    resources: Mapping[str, float]  # by Ray's resource names; amounts of 0 are left out
     together: bool = False
-    host: "Demand | None" = None  # the group whose GPUs it shares
+    colocated_with: "Demand | None" = None  # the group whose GPUs this one shares
 
     @property
     def gpus(self) -> float:
         return self.resources.get("GPU", 0)
 
     @property
-    def guests(self) -> int:
-        """How many of its workers, from the first, use a GPU of `host`."""
-        return self.host.workers * math.ceil(self.host.gpus) if self.host else 0
+    def colocated_count(self) -> int:
+        """How many workers, counted from index 0, use a GPU of the group `colocated_with`."""
+        owner = self.colocated_with
+        return owner.workers * math.ceil(owner.gpus) if owner else 0
 
-    def lodging(self, index: int) -> tuple["Demand", int, int] | None:
-        """The worker whose GPU this one uses, and which of its GPUs that is."""
-        return (self.host, *divmod(index, math.ceil(self.host.gpus))) if self.host and index < self.guests else None
+    def shared_gpu(self, index: int) -> tuple["Demand", int, int] | None:
+        """For a colocated worker: the group and index of the worker that owns its GPU, and which of its GPUs it is."""
+        owner = self.colocated_with
+        if owner is None or index >= self.colocated_count:
+            return None
+        owner_index, gpu_index = divmod(index, math.ceil(owner.gpus))
+        return owner, owner_index, gpu_index
 
     def needs(self, index: int) -> dict[str, float]:
-        return {name: amount for name, amount in self.resources.items() if name != "GPU" or index >= self.guests}
+        """The resources to reserve for one worker. A colocated worker reserves no GPU."""
+        colocated = index < self.colocated_count
+        return {name: amount for name, amount in self.resources.items() if not (colocated and name == "GPU")}
 
 
-class Running(Protocol):
+class WorkerProcess(Protocol):
     """A worker's process, wherever it is."""
 
     pid: int
@@ -63,25 +70,25 @@ class Running(Protocol):
     def kill_tree(self) -> None: ...
 
 
-Place = tuple[Demand, int]  # and the worker's index
+Place = tuple[Demand, int]  # a group's demand, and the worker's index in that group
 
 
 class Placer(Protocol):
-    """A worker keeps its place through its restarts, until `vacate`."""
+    """Reserves resources and starts workers. A worker keeps its reservation across restarts, until `vacate`."""
 
     def gpus(self) -> int: ...
     def check(self, places: list[Place], growing: bool) -> None: ...
-    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> Running: ...
+    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> WorkerProcess: ...
     def release(self, process: Any) -> None: ...
     def vacate(self, place: Place) -> None: ...
 
 
 class LocalPlacer:
-    """Of the resources, only GPUs mean anything here."""
+    """Starts workers on this machine. It assigns GPUs, and ignores other resources."""
 
     def __init__(self, launcher: LocalLauncher) -> None:
         self._launcher = launcher
-        self._given: dict[tuple[str, int], list[str]] = {}
+        self._assigned: dict[tuple[str, int], list[str]] = {}
         self._loads = collections.defaultdict[str, float](float)
         self._visible: list[str] | None = None
 
@@ -92,14 +99,14 @@ class LocalPlacer:
         if growing:  # a live group may grow beyond the machine's GPUs, with a warning
             return
         wanted = [demand.needs(index).get("GPU", 0) for demand, index in places]
-        # Parts of a GPU may come to more than there is: their owner has chosen to share.
-        if any(wanted) and (whole := max(1, sum(map(int, wanted)))) > (free := self._free(wanted)):
+        # Fractional GPUs may add up to more than the machine has, since the user has chosen to share them.
+        if any(wanted) and (whole := max(1, sum(map(int, wanted)))) > (free := self._free_gpu_count(wanted)):
             raise ConfigError(
                 f"{describe(places, 'GPU')}: that is {whole} in all, and {socket.gethostname()} has {free} to give"
                 + (f" ({VISIBLE}={os.environ[VISIBLE]})" if VISIBLE in os.environ else "")
             )
 
-    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> Running:
+    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> WorkerProcess:
         given = {VISIBLE: ",".join(self.assign_gpus(*place))} if place[0].gpus else {}
         return self._launcher.spawn([sys.executable, *RUN_WORKER, *flags], {"PYTHONPATH": python_path()} | given | env)
 
@@ -107,16 +114,17 @@ class LocalPlacer:
         self._launcher.release(process)
 
     def vacate(self, place: Place) -> None:
-        for device in self._given.pop((place[0].group, place[1]), ()):
+        for device in self._assigned.pop((place[0].group, place[1]), ()):
             self._loads[device] -= min(1, place[0].gpus)
 
-    def _free(self, wanted: list[float]) -> int:
+    def _free_gpu_count(self, wanted: list[float]) -> int:
         return sum(max(wanted) < 1 or self._loads[device] < 1e-6 for device in self._devices())
 
     def assign_gpus(self, demand: Demand, index: int) -> list[str]:
-        if lodging := demand.lodging(index):
-            return [self.assign_gpus(*lodging[:2])[lodging[2]]]
-        if (demand.group, index) not in self._given:
+        if shared := demand.shared_gpu(index):
+            owner, owner_index, gpu_index = shared
+            return [self.assign_gpus(owner, owner_index)[gpu_index]]
+        if (demand.group, index) not in self._assigned:
             chosen = sorted(self._devices(), key=lambda device: round(self._loads[device], 6))[: math.ceil(demand.gpus)]
             for device in chosen:
                 self._loads[device] += min(1, demand.gpus)
@@ -124,8 +132,8 @@ class LocalPlacer:
                     logger.warning(
                         "warning: %s/%d gets GPU %s, which is already in full use", demand.group, index, device
                     )
-            self._given[demand.group, index] = chosen
-        return self._given[demand.group, index]
+            self._assigned[demand.group, index] = chosen
+        return self._assigned[demand.group, index]
 
     def _devices(self) -> list[str]:
         if self._visible is None:
@@ -140,7 +148,7 @@ def gpu_ids(variable: str) -> list[str]:
 
 
 def visible_gpus() -> list[str]:
-    """Without torch, whose import takes seconds."""
+    """The ids of the visible GPUs, found without torch, whose import takes seconds."""
     if (given := os.environ.get(VISIBLE)) is not None:
         return gpu_ids(given)
     if not shutil.which("nvidia-smi"):
@@ -150,9 +158,12 @@ def visible_gpus() -> list[str]:
 
 
 def describe(places: list[Place], resource: str) -> str:
+    """Who needs how much of `resource`, as in "2 of server need 2 GPU each and 1 of trainer needs 1 GPU"."""
     asked = ((demand.group, demand.needs(index).get(resource)) for demand, index in places)
     counts = collections.Counter(each for each in asked if each[1])
     return " and ".join(
-        f"{count} of {group} need{'s' * (count == 1)} {amount:g} {resource}{' each' * (count > 1)}"
+        f"1 of {group} needs {amount:g} {resource}"
+        if count == 1
+        else f"{count} of {group} need {amount:g} {resource} each"
         for (group, amount), count in counts.items()
     )

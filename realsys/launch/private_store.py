@@ -44,7 +44,7 @@ class PrivateStore:
         self._process = process = self._launcher.spawn([str(self._program), *options])
         settled, ready, lines = threading.Event(), threading.Event(), []
 
-        def attend() -> None:
+        def monitor_server() -> None:
             with process.stdout, process.stderr:
                 for line in process.stdout:
                     lines.append(line)
@@ -57,9 +57,9 @@ class PrivateStore:
             self._launcher.release(process)
             if ready.is_set() and not self._closing:
                 logger.warning("the private name store ended; starting it again")
-                self._start()  # it comes back empty, and the names' owners put them back
+                self._start()  # the new server is empty; each name's owner restores it
 
-        threading.Thread(target=attend, name="realsys-redis", daemon=True).start()
+        threading.Thread(target=monitor_server, name="realsys-redis", daemon=True).start()
         settled.wait(START_SECONDS)
         if not ready.is_set() and not self._closing:
             raise NameStoreError(f"{self._program} did not start:\n{b''.join(lines[-10:]).decode(errors='replace')}")

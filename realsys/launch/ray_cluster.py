@@ -24,7 +24,7 @@ from realsys.launch.ray_host import HOME_VARIABLE
 
 logger = logging.getLogger(__name__)
 
-GUARDED_RELEASE = (2, 61)  # the first that is known to ask for a token by default
+TOKEN_AUTH_RELEASE = (2, 61)  # the first Ray release that is known to require a token by default
 CONNECT_SECONDS = 5.0
 SURVEY_SECONDS = 120.0
 SETTLE_SECONDS = 3.0  # Ray's count of what is free lags behind an actor's end
@@ -32,12 +32,13 @@ SETTLE_SECONDS = 3.0  # Ray's count of what is free lags behind an actor's end
 
 @contextlib.contextmanager
 def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
-    """The `ray` module. A connection that the program has made already is used, and left open."""
-    address = _choose(address or os.environ.get("RAY_ADDRESS"))
+    """Connect to Ray and yield the `ray` module. If the program is connected already, that connection is left open."""
+    address = _choose_address(address or os.environ.get("RAY_ADDRESS"))
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address is None:  # read as Ray is imported; without it, a Ray of our own would listen on the network
+    if address is None:  # Ray reads this on import; without it, a Ray that we start listens on the network
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        os.environ.setdefault("SPT_NOENV", "1")  # or its processes' titles would overwrite our mark on them
+        # Otherwise Ray's process titles overwrite the environment variable by which the reaper finds them.
+        os.environ.setdefault("SPT_NOENV", "1")
     with needs("ray"):
         import ray
 
@@ -45,19 +46,19 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
         yield ray
         return
     if not address:
-        _check_guarded(ray.__version__)
-    own: dict[str, Any] = {} if address else {"include_dashboard": False, "object_store_memory": 1 << 27}
+        _check_token_auth(ray.__version__)
+    options: dict[str, Any] = {} if address else {"include_dashboard": False, "object_store_memory": 1 << 27}
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        # A killed driver's Ray would leave its agents behind for a minute.
-        with launcher.adopting(), contextlib.nullcontext() if address else _stand_in_home(launcher):
-            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
+        # The reaper adopts Ray's processes: if the driver is killed, Ray's agents would stay for a minute.
+        with launcher.adopting(), contextlib.nullcontext() if address else _temporary_home(launcher):
+            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
     except (ConnectionError, RuntimeError, ValueError) as error:
         failure = f"at {address} could not be joined" if address else "did not start"
         raise ConfigError(f"Ray {failure}: {error}") from None
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray's own would exit without a checkpoint
+            signal.signal(signal.SIGTERM, handler)  # Ray's handler would exit without a checkpoint
     logger.info("Ray: %s", f"the cluster at {address}" if address else "started on this machine")
     try:
         yield ray
@@ -65,24 +66,27 @@ def connected(address: str | None, launcher: LocalLauncher) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _check_guarded(version: str) -> None:
+def _check_token_auth(version: str) -> None:
     """Without a token, any user of this machine could run code as ours through a Ray that we start."""
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if release < GUARDED_RELEASE and os.environ.get("RAY_AUTH_MODE") != "disabled":
+    if release < TOKEN_AUTH_RELEASE and os.environ.get("RAY_AUTH_MODE") != "disabled":
         raise ConfigError(
             f"a Ray {version} that realsys starts could be used by any user of this machine. Upgrade to Ray "
-            f"{'.'.join(map(str, GUARDED_RELEASE))}, give ray.address, or accept that with RAY_AUTH_MODE=disabled"
+            f"{'.'.join(map(str, TOKEN_AUTH_RELEASE))}, give ray.address, or accept that with RAY_AUTH_MODE=disabled"
         )
 
 
 @contextlib.contextmanager
-def _stand_in_home(launcher: LocalLauncher) -> Iterator[None]:
-    """Unless its home has a cluster's config, a starting head asks the clouds' metadata services where it is, even
-    with usage statistics off. It keeps the user's token and packages, and workers get the real home back."""
-    home, stand_in = Path.home(), Path(launcher.scratch_folder())
-    (stand_in / "ray_bootstrap_config.yaml").write_text("{}")
-    _share_token(home, stand_in)
-    changes = {"HOME": str(stand_in), HOME_VARIABLE: str(home), "PYTHONUSERBASE": site.getuserbase()}
+def _temporary_home(launcher: LocalLauncher) -> Iterator[None]:
+    """Start Ray under a temporary HOME that holds an empty cluster config.
+
+    Without such a config, a starting head node queries the cloud providers' metadata services, even with usage
+    statistics off. The user's Ray token and Python packages stay available, and workers get the real HOME back.
+    """
+    home, temporary = Path.home(), Path(launcher.scratch_folder())
+    (temporary / "ray_bootstrap_config.yaml").write_text("{}")
+    _copy_token(home, temporary)
+    changes = {"HOME": str(temporary), HOME_VARIABLE: str(home), "PYTHONUSERBASE": site.getuserbase()}
     before = {name: os.environ[name] for name in changes.keys() & os.environ.keys()}
     os.environ.update(changes)
     try:
@@ -91,10 +95,10 @@ def _stand_in_home(launcher: LocalLauncher) -> Iterator[None]:
         for name in changes:
             del os.environ[name]
         os.environ.update(before)
-        _share_token(stand_in, home)  # one that Ray has just made, and that this process will use from now on
+        _copy_token(temporary, home)  # Ray may have just created a token, which this process uses from now on
 
 
-def _share_token(source: Path, target: Path) -> None:
+def _copy_token(source: Path, target: Path) -> None:
     token = Path(".ray", "auth_token")
     with contextlib.suppress(OSError):  # a home that can't be written to
         if (source / token).exists() and not (target / token).exists():
@@ -102,13 +106,15 @@ def _share_token(source: Path, target: Path) -> None:
             shutil.copy(source / token, target / token)
 
 
-def _choose(address: str | None) -> str | None:
+def _choose_address(address: str | None) -> str | None:
     """The cluster to join, or None to start one. Ray itself would try a dead address for minutes."""
     if address == "local":
         return None
     if address in (None, "auto"):
-        note = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")
-        last = note.read_text().strip() if note.is_file() else None  # `ray start` leaves it
+        address_file = Path(
+            os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster"
+        )
+        last = address_file.read_text().strip() if address_file.is_file() else None  # written by `ray start`
         return last if last and is_listening(last, CONNECT_SECONDS) else address
     assert address
     if "://" in address:
@@ -123,7 +129,10 @@ def live_nodes(ray: Any) -> list[dict[str, Any]]:
 
 
 def survey_nodes(ray: Any) -> list[Host]:
-    """The hardware of the nodes that answer. GPUs that Ray has given to others are taken to be the fullest ones."""
+    """The hardware of the nodes that answer, without the GPUs that Ray has given to other jobs.
+
+    Ray reports only how many those are, so the GPUs with the most memory in use are assumed to be them.
+    """
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     task, asked, hosts = ray.remote(num_cpus=0, max_retries=0)(survey_node), [], []
@@ -131,7 +140,7 @@ def survey_nodes(ray: Any) -> list[Host]:
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         asked.append(task.options(scheduling_strategy=there).remote(node["Resources"]))
     for answer in ray.wait(asked, num_returns=len(asked), timeout=SURVEY_SECONDS)[0]:
-        with contextlib.suppress(ray.exceptions.RayError):  # a worker that goes there will report what is wrong
+        with contextlib.suppress(ray.exceptions.RayError):  # a worker placed on that node will report the problem
             hosts.append(ray.get(answer))
     taken = int(ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0))
     held = [(gpu.free - gpu.total, number, gpu) for number, host in enumerate(hosts) for gpu in host.gpus]
@@ -152,6 +161,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def check_room(ray: Any, places: list[Place]) -> None:
+    """Raise ConfigError unless the cluster has enough free resources for these workers now."""
     check_fit([node["Resources"] for node in live_nodes(ray)], places)
     deadline = time.monotonic() + SETTLE_SECONDS
     while short := _shortfalls(ray.available_resources(), places, "free, since others hold the rest"):
@@ -161,7 +171,7 @@ def check_room(ray: Any, places: list[Place]) -> None:
 
 
 def check_fit(nodes: list[dict[str, float]], places: list[Place]) -> None:
-    """Whether the nodes would do if they were empty. The largest workers go first, each to the first that has room."""
+    """Raise ConfigError unless the workers would fit on these nodes when empty. First fit, largest worker first."""
     if short := _shortfalls(sum(map(collections.Counter, nodes), collections.Counter()), places, "in all"):
         raise ConfigError(f"the Ray cluster is too small: {short}")
     rooms = [dict(node) for node in nodes]
@@ -171,8 +181,8 @@ def check_fit(nodes: list[dict[str, float]], places: list[Place]) -> None:
         if (room := next(fitting, None)) is None:
             most = {name: max(room.get(name, 0) for room in rooms) for name in wanted}
             raise ConfigError(
-                f"the Ray cluster is too small: {demand.group}/{index} needs {spelt(wanted)} on one node, "
-                f"and beside the other workers no node has that. The most that one has left is {spelt(most)}"
+                f"the Ray cluster is too small: {demand.group}/{index} needs {format_resources(wanted)} on one node, "
+                f"and beside the other workers no node has that. The most that one has left is {format_resources(most)}"
             )
         room |= {name: room[name] - amount for name, amount in wanted.items()}
 
@@ -189,5 +199,5 @@ def _shortfalls(supply: dict[str, Any], places: list[Place], how: str) -> str:
     )
 
 
-def spelt(resources: dict[str, float]) -> str:
+def format_resources(resources: dict[str, float]) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items()) or "no resources"

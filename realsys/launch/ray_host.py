@@ -1,7 +1,7 @@
-"""What a Ray actor does: hold one worker's resources, and run its process on this node.
+"""The Ray host actor: it reserves one worker's resources, and runs the worker as a child process on its node.
 
-The worker is not the actor. So its class is imported by a process of ours, which tells the real error, and a worker
-that is killed or frozen is handled by the same code as on one machine.
+The worker does not run inside the actor. Its class is imported by our own process, which reports the real import error,
+and a killed or frozen worker is handled by the same code as on one machine.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from realsys.launch.local import LocalLauncher, Process
 from realsys.launch.placement import RUN_WORKER
 from realsys.snapshot import CodeSnapshot
 
-News = tuple[int, bytes] | int  # a stream and what was written to it; last, the exit code
-HOME_VARIABLE = "REALSYS_HOME"  # the user's, in a Ray that realsys has started with another
+OutputEvent = tuple[int, bytes] | int  # (0 for stdout or 1 for stderr, data); the last event is the exit code
+HOME_VARIABLE = "REALSYS_HOME"  # the user's real HOME, when realsys has started Ray under a temporary one
 _LAST_OUTPUT_SECONDS = 0.25  # a child that outlives the worker keeps its pipes open
 
 
@@ -28,15 +28,17 @@ class Node(TypedDict):
     host: str
     address: str
     gpus: list[str]
-    at_home: bool  # whether it sees the controller's own scratch folders
+    shares_filesystem: bool  # whether the controller's scratch folders are visible there
 
 
 class RayHostActor:
+    """`ray_placer.py` calls these methods by their names, as strings."""
+
     def __init__(self) -> None:
         self._launcher = LocalLauncher(detached=True)
-        self._processes: dict[int, tuple[Process, queue.Queue[News]]] = {}
+        self._processes: dict[int, tuple[Process, queue.Queue[OutputEvent]]] = {}
 
-    def describe_node(self, home: str) -> Node:
+    def describe_node(self, controller_folder: str) -> Node:
         import ray
 
         return Node(
@@ -44,14 +46,14 @@ class RayHostActor:
             host=socket.gethostname(),
             address=ray.util.get_node_ip_address(),
             gpus=sorted(map(str, ray.get_gpu_ids())),  # as they stand in the node's CUDA_VISIBLE_DEVICES
-            at_home=os.path.isdir(home),
+            shares_filesystem=os.path.isdir(controller_folder),
         )
 
-    def take_code(self, files: dict[bytes, bytes]) -> str:
+    def store_code(self, files: dict[bytes, bytes]) -> str:
         CodeSnapshot(folder := self._launcher.scratch_folder()).unpack(files)
         return folder
 
-    def keep_secret(self, content: bytes) -> str:
+    def store_secret(self, content: bytes) -> str:
         path = os.path.join(self._launcher.scratch_folder(), "secret")
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(content)
@@ -69,14 +71,15 @@ class RayHostActor:
             process = self._launcher.spawn([sys.executable, *RUN_WORKER, *flags], env)
         except OSError as error:
             raise ConfigError(f"no process can be started on {socket.gethostname()}: {error}") from None
-        self._processes[process.pid] = process, (news := queue.Queue[News](16))
-        threading.Thread(target=_gather, args=(process, news), daemon=True).start()
+        self._processes[process.pid] = process, (events := queue.Queue[OutputEvent](16))
+        threading.Thread(target=_queue_output, args=(process, events), daemon=True).start()
         return process.pid
 
-    def read(self, pid: int) -> News:
+    def read(self, pid: int) -> OutputEvent:
         return self._processes[pid][1].get()
 
-    def tell(self, pid: int, method: str, *args: Any) -> None:
+    def call_process(self, pid: int, method: str, *args: Any) -> None:
+        """Call a method of the child's `Process`, if the child has not been released."""
         if found := self._processes.get(pid):
             getattr(found[0], method)(*args)
 
@@ -84,14 +87,14 @@ class RayHostActor:
         self._launcher.release(self._processes.pop(pid)[0])
 
 
-keeper = functools.cache(RayHostActor)  # the one of this process
+host_actor = functools.cache(RayHostActor)  # one instance for each actor process
 
 
-def _gather(process: Process, news: "queue.Queue[News]") -> None:
+def _queue_output(process: Process, events: "queue.Queue[OutputEvent]") -> None:
     def copy(stream: int, pipe: IO[bytes]) -> None:
         with pipe:
             while data := os.read(pipe.fileno(), 1 << 16):
-                news.put((stream, data))
+                events.put((stream, data))
 
     pipes = enumerate((process.stdout, process.stderr))
     for thread in (threads := [threading.Thread(target=copy, args=each, daemon=True) for each in pipes]):
@@ -99,4 +102,4 @@ def _gather(process: Process, news: "queue.Queue[News]") -> None:
     code = process.exited.result()
     for thread in threads:
         thread.join(_LAST_OUTPUT_SECONDS)
-    news.put(code)
+    events.put(code)

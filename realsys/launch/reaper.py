@@ -1,6 +1,7 @@
 """The process that cleans up after a launcher, however the launcher's own process ends.
 
-It reads orders from a pipe, and acts when the pipe closes: the one signal that a SIGKILL also sends, on any system.
+The launcher sends it process groups and folders through a pipe. It cleans them up when the pipe closes, which happens
+on any system even if the launcher's process gets SIGKILL.
 Processes are found by their group, and by a mark in their environment, which also finds those that left the group.
 """
 
@@ -31,7 +32,7 @@ def signal_group(group: int, number: int) -> None:
 def find_processes(mark: str, groups: Collection[int] = ()) -> list[Any]:
     """The live processes that carry `mark` or are in one of `groups`, and their descendants.
 
-    A reaper among them is spared: it has folders to remove once its owner is dead, and then ends by itself.
+    Other reapers are left out: each has folders to remove once its owner is dead, and then exits by itself.
     """
     import psutil
 
@@ -71,7 +72,7 @@ def end_processes(processes: list[Any], grace: float) -> None:
             for number in signals:
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(number)
-        # They are not our children, so no portable event tells of their end.
+        # These processes are not our children, so there is no portable way to wait for them but polling.
         deadline = time.monotonic() + seconds
         while (processes := [process for process in processes if alive(process)]) and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -79,7 +80,8 @@ def end_processes(processes: list[Any], grace: float) -> None:
 
 def main(mark: str) -> None:
     for number in ENDING_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process; this one has to be the last
+        # A job scheduler signals every process, and the reaper must outlive the rest.
+        signal.signal(number, signal.SIG_IGN)
     owned: dict[str, set[Any]] = {"group": set(), "folder": set()}
     for line in sys.stdin:
         kind, item, keep = json.loads(line)
@@ -91,5 +93,6 @@ def main(mark: str) -> None:
 
 
 if __name__ == "__main__":
+    # A detached reaper forks, and only the fork goes on, so that it is no longer the launcher's child.
     if "detached" not in sys.argv or not os.fork():
         main(sys.argv[1])

@@ -10,13 +10,13 @@ from pathlib import Path
 
 # glibc returns large blocks to the kernel as soon as they are freed, so each big tensor is page-faulted in anew.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
-SHARED_CORES = "REALSYS_SHARED_CORES"  # set for a worker whose number of threads is the run's choice, not the user's
+SHARED_CORES = "REALSYS_SHARED_CORES"  # set when realsys, not the user, chooses a worker's thread count
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_memory() -> None:
-    """KEEP_MEMORY, for a process that runs already."""
+    """Apply the malloc settings of KEEP_MEMORY to a process that is already running."""
     if not KEEP_MEMORY.keys() & os.environ.keys():
         with contextlib.suppress(AttributeError):  # only glibc has it
             for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
@@ -30,7 +30,7 @@ def usable_cores() -> int:
 
 
 def cpu_quotas(membership: Path, root: Path) -> Iterator[int]:
-    """In cores, of each cgroup from the process's own up. Slurm and systemd set theirs on the way."""
+    """The CPU quota, in cores, of this process's cgroup and each ancestor. Slurm and systemd set theirs on those."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
@@ -43,8 +43,13 @@ def cpu_quotas(membership: Path, root: Path) -> Iterator[int]:
 
 
 def split_cores(cores: int, training: bool, servers: int) -> tuple[int, int]:
-    """Threads for the trainer and for each server, given whether the one and how many of the others have work."""
-    trainer = 0 if not training else math.ceil(cores / 2) if servers else cores
+    """Threads for the trainer and for each server, given whether the trainer is busy and how many servers are."""
+    if not training:
+        trainer = 0
+    elif servers:
+        trainer = math.ceil(cores / 2)
+    else:
+        trainer = cores
     return trainer, max(1, (cores - trainer) // max(1, servers))
 
 

@@ -1,4 +1,4 @@
-"""The owner of a snapshot of the user's code: the run that takes it, or an external worker that is sent it."""
+"""The lifetime of a snapshot of the user's code: in the run that takes it, or an external worker that receives it."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -7,13 +7,13 @@ from contextvars import ContextVar
 from realsys.launch.local import LocalLauncher
 from realsys.snapshot import CodeSnapshot, using
 
-# Not taken from the environment: a run that a worker starts has code of its own.
+# Not read from the environment, because a run that is started inside a worker needs its own snapshot.
 run_snapshot: ContextVar[CodeSnapshot | None] = ContextVar("run_snapshot", default=None)
 
 
 @contextlib.contextmanager
 def one_code() -> Iterator[CodeSnapshot]:
-    """Code that is checked within the block is the code that its workers run."""
+    """Use one snapshot throughout the block, so that workers run exactly the code that was validated in it."""
     with _scratch_snapshot() as snapshot, using(snapshot):
         token = run_snapshot.set(snapshot)
         try:

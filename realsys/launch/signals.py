@@ -14,7 +14,7 @@ REPEAT_SECONDS = 0.5  # `timeout` and `uv run` deliver one Ctrl-C twice: to the 
 
 
 class Signalled(BaseException):
-    """Like KeyboardInterrupt, it passes every handler of errors on its way out."""
+    """Like KeyboardInterrupt, this is not caught by `except Exception`."""
 
     def __init__(self, number: int) -> None:
         super().__init__(signal_name(number))
@@ -35,12 +35,13 @@ def unclaimed_signals() -> list[int]:
         for number in ENDING_SIGNALS
         if (handler := signal.getsignal(number)) in (signal.SIG_DFL, signal.default_int_handler)
         or isinstance(handler, StopHandler)
-        or (number == signal.SIGTERM and callable(handler))  # Ray's, for one, would exit without a checkpoint
+        # Take SIGTERM over anyway: Ray's handler, for one, exits without a checkpoint.
+        or (number == signal.SIGTERM and callable(handler))
     ]
 
 
 class StopHandler:
-    """The first signal raises. Later ones leave the stop to finish, except for a deliberate second Ctrl-C."""
+    """The first signal raises. Later ones are ignored so that shutdown can finish, except a second Ctrl-C."""
 
     def __init__(self) -> None:
         self._stopping_since = math.inf

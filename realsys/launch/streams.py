@@ -15,18 +15,18 @@ from realsys.masking import StreamMask, mask_bytes
 
 MAX_QUEUED_BYTES = 8 << 20
 CHUNK_BYTES = 4096  # small, so that a slow reader is seen to make progress
-HANDOVER_SECONDS = 0.05  # that a write waits for a reader who has kept up so far
-LAST_OUTPUT_SECONDS = 2.0  # that the end of a command waits for a reader who takes nothing
+HANDOVER_SECONDS = 0.05  # how long a write waits for a reader that has kept up so far
+LAST_OUTPUT_SECONDS = 2.0  # how long an exiting command waits for a stalled reader
 
 
-class Outlet:
+class QueuedWriter:
     """A thread writes to a copy of `descriptor`. When its queue is full, the oldest output is dropped."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor, self._pid = os.dup(descriptor), os.getpid()
         self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         self._queue: collections.deque[bytes] = collections.deque()
-        self._queued = self._dropped = self._written = 0  # bytes; the first includes the chunk that is being written
+        self._queued = self._dropped = self._written = 0  # in bytes; `_queued` includes the chunk that is being written
         self._changed, self._closed = threading.Condition(), False
         threading.Thread(target=self._write_queued, name="realsys-output", daemon=True).start()
 
@@ -45,7 +45,7 @@ class Outlet:
                 self._changed.wait_for(lambda: not self._queued, HANDOVER_SECONDS)
 
     def close(self, patience: float | None) -> None:
-        """Wait for the queue to be written, until the reader has taken nothing for `patience` seconds."""
+        """Wait for the queue to be written. Give up once the reader has read nothing for `patience` seconds."""
         with self._changed:
             self._closed, written = True, -1
             self._changed.notify_all()
@@ -68,16 +68,16 @@ class Outlet:
 
 
 class _Stream(io.RawIOBase):
-    """Stands for a standard descriptor. A logging handler may keep it after its outlet has been closed."""
+    """Replaces stdout or stderr. A logging handler may still hold this stream after its writer has been closed."""
 
-    def __init__(self, descriptor: int, outlet: Outlet) -> None:
+    def __init__(self, descriptor: int, writer: QueuedWriter) -> None:
         self._descriptor, self.name = descriptor, descriptor
-        self.outlet: Outlet | None = outlet
+        self.writer: QueuedWriter | None = writer
 
     def write(self, data: Any) -> int:
         masked = mask_bytes(bytes(data))
-        if self.outlet:
-            self.outlet.put(masked)
+        if self.writer:
+            self.writer.put(masked)
         else:
             _write_all(self._descriptor, masked)
         return len(data)
@@ -96,14 +96,14 @@ class _Stream(io.RawIOBase):
 def guarded_streams(
     patience: float | None = LAST_OUTPUT_SECONDS, children: bool = True, any_target: bool = False
 ) -> Iterator[None]:
-    """Route stdout and stderr through outlets. With a `patience` of None, the end waits until all has been read.
+    """Route stdout and stderr through QueuedWriters. With `patience=None`, the exit waits until all output is read.
 
-    With `children`, what other processes write to an inherited pipe goes the same way. So would a C library's last
-    words before a crash, which are then lost. A stream that the surrounding program has replaced, as a notebook does,
-    is left alone. With `any_target`, children's output to a terminal or a file is taken too, to mask its secrets.
+    With `children`, what child processes write to an inherited pipe is routed too. So is a C library's output just
+    before a crash, which is then lost. With `any_target`, children's output to a terminal or a file is routed as well,
+    to mask secrets in it. A stream that the surrounding program has replaced, as a notebook does, is left alone.
     """
-    with contextlib.ExitStack() as outlets_open, contextlib.ExitStack() as routes:
-        outlets: dict[tuple[int, int], Outlet] = {}  # one for both streams after 2>&1, which keeps their order
+    with contextlib.ExitStack() as open_writers, contextlib.ExitStack() as routes:
+        writers: dict[tuple[int, int], QueuedWriter] = {}  # one for both streams after 2>&1, which keeps their order
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
             if getattr(sys, name) is None:  # closed from the start, as by >&-
                 setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -112,21 +112,21 @@ def guarded_streams(
             with contextlib.suppress(OSError):
                 original.flush()
             found = os.fstat(descriptor)
-            if (key := (found.st_dev, found.st_ino)) not in outlets:
-                outlets[key] = Outlet(descriptor)
-                outlets_open.callback(outlets[key].close, patience)
+            if (key := (found.st_dev, found.st_ino)) not in writers:
+                writers[key] = QueuedWriter(descriptor)
+                open_writers.callback(writers[key].close, patience)
             if any_target or (children and not stat.S_ISREG(found.st_mode) and not os.isatty(descriptor)):
-                routes.enter_context(_captured(descriptor, outlets[key]))
-            raw = _Stream(descriptor, outlets[key])
-            routes.callback(setattr, raw, "outlet", None)
+                routes.enter_context(_captured(descriptor, writers[key]))
+            raw = _Stream(descriptor, writers[key])
+            routes.callback(setattr, raw, "writer", None)
             routes.callback(setattr, sys, name, original)
             setattr(sys, name, io.TextIOWrapper(raw, original.encoding, "backslashreplace", write_through=True))
         yield
 
 
 @contextlib.contextmanager
-def _captured(descriptor: int, outlet: Outlet) -> Iterator[None]:
-    """Put a pipe of our own in the descriptor's place, for child processes and C libraries, which write to it."""
+def _captured(descriptor: int, writer: QueuedWriter) -> Iterator[None]:
+    """Redirect the descriptor into a pipe of ours, to capture what child processes and C libraries write to it."""
     reading, writing = os.pipe()
     os.dup2(writing, descriptor)
     os.close(writing)
@@ -140,14 +140,14 @@ def _captured(descriptor: int, outlet: Outlet) -> Iterator[None]:
                 if restored.is_set():  # from a child that is still running
                     _write_all(descriptor, data)
                 else:
-                    outlet.put(data)
+                    writer.put(data)
 
     thread = threading.Thread(target=forward, name="realsys-capture", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        os.dup2(outlet.descriptor, descriptor)
+        os.dup2(writer.descriptor, descriptor)
         thread.join(10 * HANDOVER_SECONDS)
         restored.set()
 

@@ -1,4 +1,4 @@
-"""The name store in a folder: a JSON file a name. It polls, since shared filesystems announce no changes."""
+"""The name store in a folder, a JSON file for each name. It polls: shared file systems don't report changes."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from realsys.name_resolve.store import Entry, NameStore, NameStoreError
+from realsys.name_resolve.store import NameEntry, NameStore, NameStoreError
 
 POLL_SECONDS = 0.02
 LOCK_SECONDS = 10.0
@@ -22,13 +22,13 @@ class FileStore(NameStore):
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         self._woken = threading.Event()
-        with self._reaching():
+        with self._translating_errors():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self._folder / "lock").touch()
         super().__init__()
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, json.JSONDecodeError) as error:
@@ -37,7 +37,7 @@ class FileStore(NameStore):
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         deadline = time.monotonic() + LOCK_SECONDS
-        with self._reaching(), open(self._folder / "lock", "a") as lock:
+        with self._translating_errors(), open(self._folder / "lock", "a") as lock:
             while True:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,23 +53,25 @@ class FileStore(NameStore):
         return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.name"
 
     def _load(self, path: Path) -> dict[str, Any] | None:
-        with self._reaching(), contextlib.suppress(FileNotFoundError):
+        with self._translating_errors(), contextlib.suppress(FileNotFoundError):
             return json.loads(path.read_bytes())
         return None
 
-    def _save(self, name: str, entry: Entry) -> None:
+    def _save(self, name: str, entry: NameEntry) -> None:
         expires = time.time() + entry.ttl if entry.ttl else None
-        draft = self._folder / "draft"
-        draft.write_text(json.dumps({"name": name, "value": entry.value, "owner": self._owner, "expires": expires}))
-        draft.replace(self._path(name))
+        temporary_file = self._folder / "draft"
+        temporary_file.write_text(
+            json.dumps({"name": name, "value": entry.value, "owner": self._owner, "expires": expires})
+        )
+        temporary_file.replace(self._path(name))
 
-    def _put(self, name: str, entry: Entry, replace: bool) -> bool:
+    def _put(self, name: str, entry: NameEntry, replace: bool) -> bool:
         with self._exclusive():
             if allowed := replace or self._read(name) is None:
                 self._save(name, entry)
             return allowed
 
-    def _renew(self, name: str, entry: Entry) -> bool:
+    def _renew(self, name: str, entry: NameEntry) -> bool:
         with self._exclusive():
             record = self._load(self._path(name))  # a lapsed lease keeps its file; a deleted name does not
             if ours := record is not None and record["owner"] == self._owner:
@@ -97,13 +99,13 @@ class FileStore(NameStore):
         return contextlib.nullcontext(lambda timeout: time.sleep(min(timeout, POLL_SECONDS)))
 
     def _revocations(self) -> AbstractContextManager[Callable[[float], str | None]]:
-        def rest(timeout: float) -> None:
+        def sleep_until_woken(timeout: float) -> None:
             if self._woken.wait(timeout):
                 self._woken.clear()
 
-        return contextlib.nullcontext(rest)
+        return contextlib.nullcontext(sleep_until_woken)
 
-    def _wake_keeper(self) -> None:
+    def _wake_renewer(self) -> None:
         self._woken.set()
 
     def _disconnect(self) -> None:

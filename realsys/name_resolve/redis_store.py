@@ -16,16 +16,17 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from realsys.name_resolve.store import TICK_SECONDS, Entry, NameStore, NameStoreError
+from realsys.name_resolve.store import TICK_SECONDS, NameEntry, NameStore, NameStoreError
 
 PREFIX = "realsys:"
-OWNER_PREFIX = "realsys-owner:"  # with an owner's id: its channel, and the set of names that others took from it
+# Plus an owner's id: its channel, and the set of its names that others deleted or replaced.
+OWNER_PREFIX = "realsys-owner:"
 REVOCATION_SECONDS = 24 * 3600
 TIMEOUT_SECONDS = 5.0
-MAX_CONNECTIONS = 8  # two for subscriptions; any number of threads take turns with the others
+MAX_CONNECTIONS = 8  # two are for subscriptions; all threads share the rest
 
-# Every script's ARGV starts with the caller's id and the name. An owner restores any name of its own that is missing,
-# so one that is taken from it is noted in its set until it has heard.
+# Every script's ARGV starts with the caller's id and the name. An owner restores its names when they go missing.
+# So a name that another process deletes or replaces is kept in the owner's revoked set until the owner sees it.
 _COMMON = f"""
 local me, name, old = ARGV[1], ARGV[2], redis.call('GET', KEYS[1])
 local holder = old and old:match('^[^:]*')
@@ -36,7 +37,7 @@ local function revoke()
     redis.call('PUBLISH', '{OWNER_PREFIX}' .. holder, name)
 end
 """
-# Then: the value, milliseconds to live or 0, and whose entry may be overwritten: "any", "own" or "none".
+# Further ARGV: the value, milliseconds to live or 0, and whose entry may be overwritten: "any", "own" or "none".
 _WRITE = f"""{_COMMON}
 local new, over = me .. ':' .. ARGV[3], ARGV[5]
 if old and over == 'none' then return 0 end
@@ -48,7 +49,7 @@ if ARGV[4] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[4]) end
 if old ~= new then redis.call('PUBLISH', KEYS[1], '') end
 return 1
 """
-# Then: whose entry may be removed, "any" or "own".
+# Further ARGV: whose entry may be removed, "any" or "own".
 _REMOVE = f"""{_COMMON}
 if not old or (ARGV[3] == 'own' and holder ~= me) then return 0 end
 revoke()
@@ -59,11 +60,11 @@ return 1
 _READ = "return {redis.call('GET', KEYS[1]), redis.call('PTTL', KEYS[1])}"
 
 
-class _Feed:
+class _ChangeSubscription:
     """One subscription to the changes of all names, which a store's watches share."""
 
     def __init__(self) -> None:
-        self.watches: dict[threading.Event, set[str]] = {}  # what wakes each watch, and its channels
+        self.watches: dict[threading.Event, set[str]] = {}  # each watch's wake-up event, and its channels
         self.settled = threading.Event()  # set once Redis has confirmed, or there is an error
         self.error: str | None = None
 
@@ -82,37 +83,37 @@ class RedisStore(NameStore):
                 url, max_connections=MAX_CONNECTIONS, timeout=TIMEOUT_SECONDS, retry=Retry(NoBackoff(), 0), **options
             )
             self._redis: Any = redis.Redis.from_pool(pool)
-            # Neither the URL nor the parser's complaint is ever shown: both may hold the password.
+            # Errors never show the URL or the URL parser's message, since both may hold the password.
             target = self._redis.connection_pool.connection_kwargs
             self._where = target.get("path") or f"{target.get('host', 'localhost')}:{target.get('port', 6379)}"
-            with self._reaching():
+            with self._translating_errors():
                 self._redis.ping()
         except (ValueError, TypeError):
             raise NameStoreError(
                 "the name store's URL is malformed or has an unknown option; percent-encode a password's punctuation"
             ) from None
-        self._feed: _Feed | None = None
-        self._feed_lock = threading.Lock()
+        self._change_subscription: _ChangeSubscription | None = None
+        self._subscription_lock = threading.Lock()
         super().__init__()
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (redis.RedisError, OSError) as error:
             raise NameStoreError(f"the name store at {self._where} can't be used: {error}") from None
 
     def _run(self, script: str, name: str, *args: object) -> Any:
-        with self._reaching():
+        with self._translating_errors():
             return self._redis.eval(script, 1, PREFIX + name, self._owner, name, *args)
 
-    def _write(self, name: str, entry: Entry, over: str) -> bool:
+    def _write(self, name: str, entry: NameEntry, over: str) -> bool:
         return bool(self._run(_WRITE, name, entry.value, math.ceil((entry.ttl or 0) * 1000), over))
 
-    def _put(self, name: str, entry: Entry, replace: bool) -> bool:
+    def _put(self, name: str, entry: NameEntry, replace: bool) -> bool:
         return self._write(name, entry, "any" if replace else "none")
 
-    def _renew(self, name: str, entry: Entry) -> bool:
+    def _renew(self, name: str, entry: NameEntry) -> bool:
         return self._write(name, entry, "own")
 
     def _read(self, name: str) -> tuple[str, float] | None:
@@ -126,7 +127,7 @@ class RedisStore(NameStore):
 
     def _scan(self, prefix: str) -> Iterator[tuple[str, str]]:
         pattern = re.sub(r"[\\*?\[\]]", r"\\\g<0>", PREFIX + prefix) + "*"
-        with self._reaching():
+        with self._translating_errors():
             keys = list(set(self._redis.scan_iter(pattern, count=1000)))  # SCAN may repeat a key
             values = self._redis.mget(keys) if keys else []
         for key, stored in zip(keys, values, strict=True):
@@ -136,48 +137,50 @@ class RedisStore(NameStore):
     @contextlib.contextmanager
     def _changes(self, names: list[str]) -> Iterator[Callable[[float], object]]:
         changed = threading.Event()
-        with self._feed_lock:
-            if self._feed is None:
-                self._feed = _Feed()
-                threading.Thread(target=self._follow, args=[self._feed], name="realsys-changes", daemon=True).start()
-            feed = self._feed
-            feed.watches[changed] = {PREFIX + name for name in names}
+        with self._subscription_lock:
+            if self._change_subscription is None:
+                self._change_subscription = _ChangeSubscription()
+                threading.Thread(
+                    target=self._dispatch_changes, args=[self._change_subscription], name="realsys-changes", daemon=True
+                ).start()
+            shared = self._change_subscription
+            shared.watches[changed] = {PREFIX + name for name in names}
 
         def wait(timeout: float) -> None:
-            if not feed.error:
+            if not shared.error:
                 changed.wait(min(timeout, 3600))
                 changed.clear()
-            if feed.error:
-                raise NameStoreError(feed.error)
+            if shared.error:
+                raise NameStoreError(shared.error)
 
         try:
-            feed.settled.wait()  # the subscription has its own deadlines
+            shared.settled.wait()  # the subscription has its own deadlines
             wait(0)
             yield wait
         finally:
-            with self._feed_lock:
-                del feed.watches[changed]
+            with self._subscription_lock:
+                del shared.watches[changed]
 
-    def _follow(self, feed: "_Feed") -> None:
-        """Wake the watches of each name that changes, until none is left or the connection breaks."""
+    def _dispatch_changes(self, shared: "_ChangeSubscription") -> None:
+        """Wake the watches of each name that changes, until no watch is left or the connection breaks."""
         try:
             # Redis allows a pattern only if the ACL has that very pattern, and the manual's is `&realsys*`.
             with self._subscription("realsys*", "channel") as receive:
-                feed.settled.set()
+                shared.settled.set()
                 while True:
                     channel = receive(TICK_SECONDS)
                     self._check_open()
-                    with self._feed_lock:
-                        if not feed.watches:
-                            self._feed = None
+                    with self._subscription_lock:
+                        if not shared.watches:
+                            self._change_subscription = None
                             return
-                        for changed, channels in feed.watches.items():
+                        for changed, channels in shared.watches.items():
                             if channel in channels:
                                 changed.set()
-        except Exception as error:  # a client that another thread closes fails in any way
-            with self._feed_lock:
-                self._feed, feed.error = None, str(error) or repr(error)
-                for waiting in (feed.settled, *feed.watches):
+        except Exception as error:  # redis-py may raise anything when another thread closes the client
+            with self._subscription_lock:
+                self._change_subscription, shared.error = None, str(error) or repr(error)
+                for waiting in (shared.settled, *shared.watches):
                     waiting.set()
 
     def _revocations(self) -> AbstractContextManager[Callable[[float], str | None]]:
@@ -185,7 +188,7 @@ class RedisStore(NameStore):
 
     @contextlib.contextmanager
     def _subscription(self, pattern: str, field: str) -> Iterator[Callable[[float], str | None]]:
-        """Gives a function that waits for a message on a channel that fits `pattern`, and returns its `field`."""
+        """Yields a function that waits for a message on a channel that matches `pattern`, and returns its `field`."""
 
         def receive(timeout: float) -> str | None:
             try:
@@ -194,15 +197,15 @@ class RedisStore(NameStore):
                 raise NameStoreError(f"the connection to {self._where} was closed") from error
             return str(message[field]) if message else None
 
-        with self._reaching(), self._redis.pubsub() as subscription:
+        with self._translating_errors(), self._redis.pubsub() as subscription:
             (subscription.psubscribe if pattern.endswith("*") else subscription.subscribe)(pattern)
             # Until Redis has confirmed, a change could fall between the caller's read and its wait.
             if receive(TIMEOUT_SECONDS) is None:
                 raise NameStoreError(f"the name store at {self._where} does not answer")
             yield receive
 
-    def _wake_keeper(self) -> None:
-        with self._reaching():
+    def _wake_renewer(self) -> None:
+        with self._translating_errors():
             self._redis.publish(OWNER_PREFIX + self._owner, "")
 
     def _disconnect(self) -> None:

@@ -1,4 +1,4 @@
-"""What a name store does, in terms of the few operations that a backend supplies."""
+"""The name store's behaviour, built on the few operations that a backend supplies."""
 
 import atexit
 import contextlib
@@ -32,7 +32,7 @@ class NameNotFoundError(RealsysError, LookupError):
     pass
 
 
-class Entry(NamedTuple):
+class NameEntry(NamedTuple):
     value: str
     ttl: float | None
     delete_on_exit: bool
@@ -41,16 +41,16 @@ class Entry(NamedTuple):
 class NameStore(ABC):
     """Names are paths such as `run/workers/0`, and values are strings. Safe to share between threads."""
 
-    # How long an owner may have taken to put its names back after the store lost them.
+    # How long owners may need to restore their names after the store has lost them.
     _restore_seconds = 0.0
 
     def __init__(self) -> None:
         self._owner = os.urandom(8).hex()
         self._pid = os.getpid()
-        self._owned: dict[str, Entry] = {}
+        self._owned: dict[str, NameEntry] = {}
         self._lock = threading.RLock()
         self._closed = threading.Event()
-        self._keeper: threading.Thread | None = None
+        self._renewer: threading.Thread | None = None
         atexit.register(self.close)
 
     def add(
@@ -65,40 +65,40 @@ class NameStore(ABC):
 
         With `keepalive_ttl` the name is a lease: renewed while this process lives, and gone that many seconds after.
         """
-        name = self._usable(name)
+        name = self._checked_name(name)
         if keepalive_ttl is not None and not 0 < keepalive_ttl < math.inf:
             raise ValueError(f"keepalive_ttl must be a positive number of seconds, not {keepalive_ttl}")
-        entry = Entry(str(value), keepalive_ttl, delete_on_exit)
+        entry = NameEntry(str(value), keepalive_ttl, delete_on_exit)
         with self._lock:
             self._check_open()
             if not self._put(name, entry, replace):
                 raise NameExistsError(f"the name {name!r} exists; pass replace=True to take it over")
             self._owned[name] = entry
-            self._start_keeper()
+            self._start_renewer()
         if keepalive_ttl is not None:
-            self._wake_keeper()
+            self._wake_renewer()
 
     def add_subentry(
         self, name: str, value: object, delete_on_exit: bool = True, keepalive_ttl: float | None = None
     ) -> str:
         """Add `value` under a new name below `name`, and return that name."""
-        child = f"{self._usable(name)}/{os.urandom(8).hex()}"
+        child = f"{self._checked_name(name)}/{os.urandom(8).hex()}"
         self.add(child, value, delete_on_exit, keepalive_ttl)
         return child
 
     def get(self, name: str) -> str:
-        found = self._read(self._usable(name))
+        found = self._read(self._checked_name(name))
         if found is None:
             raise NameNotFoundError(f"the name {name!r} is not in the store")
         return found[0]
 
     def delete(self, name: str) -> None:
-        if not self._forget(self._usable(name)):
+        if not self._forget(self._checked_name(name)):
             raise NameNotFoundError(f"the name {name!r} is not in the store")
 
     def wait(self, name: str, timeout: float = 300.0, other_than: str | None = None) -> str:
         """Return the name's value once it has one (that is not `other_than`), or raise TimeoutError."""
-        name, deadline, trouble = self._usable(name), time.monotonic() + timeout, ""
+        name, deadline, last_error = self._checked_name(name), time.monotonic() + timeout, ""
         while True:
             try:
                 with self._changes([name]) as changed:
@@ -110,11 +110,11 @@ class NameStore(ABC):
                     else:
                         return found[0]
             except NameStoreError as error:
-                trouble = f" ({error})"
+                last_error = f" ({error})"
                 self._closed.wait(RETRY_SECONDS)
             self._check_open()
             if time.monotonic() >= deadline:
-                raise TimeoutError(f"the name {name!r} did not appear within {timeout:g} s{trouble}")
+                raise TimeoutError(f"the name {name!r} did not appear within {timeout:g} s{last_error}")
 
     def find_subtree(self, root: str) -> list[str]:
         """The names at and below `root`, sorted. `a/1` does not cover `a/10`."""
@@ -133,12 +133,12 @@ class NameStore(ABC):
 
         A name that is not there yet has `timeout` seconds to appear, and counts as gone after that.
         """
-        watched = [self._usable(name) for name in ([names] if isinstance(names, str) else names)]
+        watched = [self._checked_name(name) for name in ([names] if isinstance(names, str) else names)]
         absent = [name for name in watched if self._read(name) is None]
         deadline = time.monotonic() + timeout
 
         def watch() -> None:
-            with contextlib.suppress(TimeoutError, NameStoreError):  # the second: this store was closed
+            with contextlib.suppress(TimeoutError, NameStoreError):  # NameStoreError means that this store was closed
                 for name in absent:
                     self.wait(name, deadline - time.monotonic())
                 self._wait_until_one_is_gone(watched)
@@ -159,12 +159,12 @@ class NameStore(ABC):
                 for name, entry in self._owned.items():
                     if entry.delete_on_exit:
                         self._remove(name, only_own=True)
-                self._wake_keeper()
+                self._wake_renewer()
             except NameStoreError as error:
                 logger.warning("could not delete this process's names: %s", error)
             self._owned.clear()
-        if self._keeper:
-            self._keeper.join(TICK_SECONDS)
+        if self._renewer:
+            self._renewer.join(TICK_SECONDS)
         self._disconnect()
 
     def __enter__(self) -> Self:
@@ -177,7 +177,7 @@ class NameStore(ABC):
         if self._closed.is_set():
             raise NameStoreError("the name store is closed")
 
-    def _usable(self, name: str) -> str:
+    def _checked_name(self, name: str) -> str:
         self._check_open()
         if not name.strip("/"):
             raise ValueError("a name can't be empty")
@@ -189,36 +189,39 @@ class NameStore(ABC):
             return self._remove(name, only_own=False)
 
     def _subtree(self, root: str) -> list[tuple[str, str]]:
-        root = self._usable(root)
+        root = self._checked_name(root)
         return sorted(item for item in self._scan(root) if item[0] == root or item[0].startswith(root + "/"))
 
     def _wait_until_one_is_gone(self, names: list[str]) -> None:
-        trust_from = 0.0
+        absence_counts_from = 0.0
         while not self._closed.is_set():
             try:
                 with self._changes(names) as changed:
-                    if trust_from == math.inf:
-                        trust_from = time.monotonic() + self._restore_seconds
+                    if absence_counts_from == math.inf:
+                        absence_counts_from = time.monotonic() + self._restore_seconds
                     while not self._closed.is_set():
                         found = [self._read(name) for name in names]
-                        if None in found and time.monotonic() >= trust_from:
+                        if None in found and time.monotonic() >= absence_counts_from:
                             return
                         changed(min([TICK_SECONDS, *(entry[1] for entry in found if entry)]))
             except NameStoreError:
-                trust_from = math.inf  # it may come back empty, which says nothing about the owners
+                # The store may restart empty, so a missing name proves nothing until owners have restored theirs.
+                absence_counts_from = math.inf
                 self._closed.wait(RETRY_SECONDS)
-            except Exception:  # a client that another thread closes fails in any way
+            except Exception:  # a client may raise anything when another thread closes it
                 if not self._closed.is_set():
                     raise
 
-    def _start_keeper(self) -> None:
-        if self._keeper is None:
+    def _start_renewer(self) -> None:
+        if self._renewer is None:
             listening = threading.Event()
-            self._keeper = threading.Thread(target=self._keep, args=(listening,), name="realsys-names", daemon=True)
-            self._keeper.start()
+            self._renewer = threading.Thread(
+                target=self._renew_loop, args=(listening,), name="realsys-names", daemon=True
+            )
+            self._renewer.start()
             listening.wait(TICK_SECONDS)
 
-    def _keep(self, listening: threading.Event) -> None:
+    def _renew_loop(self, listening: threading.Event) -> None:
         """Renew this process's leases, and put its names back when the store has lost them."""
         while not self._closed.is_set():
             try:
@@ -242,7 +245,7 @@ class NameStore(ABC):
                     self._owned = {key: entry for key, entry in self._owned.items() if self._renew(key, entry)}
 
     @abstractmethod
-    def _put(self, name: str, entry: Entry, replace: bool) -> bool:
+    def _put(self, name: str, entry: NameEntry, replace: bool) -> bool:
         """Write atomically; False if the name exists and may not be replaced."""
 
     @abstractmethod
@@ -253,7 +256,7 @@ class NameStore(ABC):
     def _remove(self, name: str, only_own: bool) -> bool: ...
 
     @abstractmethod
-    def _renew(self, name: str, entry: Entry) -> bool:
+    def _renew(self, name: str, entry: NameEntry) -> bool:
         """Extend or restore an owned name; False if it is no longer ours."""
 
     @abstractmethod
@@ -262,14 +265,17 @@ class NameStore(ABC):
 
     @abstractmethod
     def _changes(self, names: list[str]) -> AbstractContextManager[Callable[[float], object]]:
-        """Gives a function that blocks until one of `names` may have changed, for at most the given seconds."""
+        """Yields a function that blocks until one of `names` may have changed, for at most the given seconds."""
 
     @abstractmethod
     def _revocations(self) -> AbstractContextManager[Callable[[float], str | None]]:
-        """Gives a function that blocks likewise, and returns a name of ours that another process deleted or took."""
+        """Yields a function that waits up to the given seconds for another process to delete or replace our name.
+
+        The function returns that name, or None after a timeout.
+        """
 
     @abstractmethod
-    def _wake_keeper(self) -> None: ...
+    def _wake_renewer(self) -> None: ...
 
     @abstractmethod
     def _disconnect(self) -> None: ...

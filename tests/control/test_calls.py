@@ -59,7 +59,7 @@ def test_arguments_can_differ_by_worker(run):
     assert results == {"sync/0": "shared", "sync/1": "own"}
 
 
-def test_a_selection_that_makes_no_sense_is_refused(run):
+def test_an_invalid_selection_of_workers_is_refused(run):
     with pytest.raises(UnknownWorker, match="whole name matches 'sync'"):
         run.group_request("ping", worker_regex="sync")
     with pytest.raises(ValueError, match="not both"):
@@ -114,7 +114,7 @@ def test_an_unknown_worker_gets_a_suggestion(run):
 
 
 @either
-def test_a_value_that_cannot_travel_fails_only_its_call(run, name):
+def test_an_unserialisable_value_fails_only_its_call(run, name):
     with pytest.raises(MessageError, match="its type is object"):
         run.request(name, "echo", {"value": object()})
     with pytest.raises(RemoteError, match="its type is object"):
@@ -187,7 +187,8 @@ def test_a_cancelled_call_does_no_harm(run):
 def test_a_call_has_a_deadline_by_default(run, monkeypatch):
     promised, now = run.submit("sync/0", "promise"), time.monotonic
     monkeypatch.setattr(time, "monotonic", lambda: now() + 61)
-    run.submit("sync/0", "ping").result()  # this reply, unlike a request's, wakes the thread that judges deadlines
+    # This reply, unlike a blocking request's, wakes the thread that checks deadlines.
+    run.submit("sync/0", "ping").result()
     error = promised.exception(PATIENCE)
     monkeypatch.undo()
     assert str(error) == "sync/0 did not answer 'promise' within 60 s"
@@ -241,7 +242,7 @@ def test_an_idle_worker_does_not_wake_up(run):
     assert any(slept_through() for _ in range(10))  # a heartbeat may fall into one of the windows
 
 
-def test_a_pool_passes_over_busy_workers(run, gate):
+def test_a_pool_skips_busy_workers(run, gate):
     pool = run.pool("sync")
     held = [pool.submit("block", {"until": gate}) for _ in range(2)]
     (free,) = {name for name, _ in pool.map("whoami", [{}] * 10)}

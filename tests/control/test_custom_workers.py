@@ -100,7 +100,7 @@ def test_a_class_that_fails_to_import_is_reported_with_its_worker(control, tmp_p
     assert str(caught.value).startswith("job/0 failed: ")
 
 
-def test_a_class_may_stand_in_the_script_that_starts_it(python, tmp_path):
+def test_a_worker_class_may_be_defined_in_the_script_that_starts_it(python, tmp_path):
     guarded = python(write(tmp_path / "guarded.py", f"{SCRIPT}\nif __name__ == '__main__':\n    main()"))
     unguarded = python(write(tmp_path / "unguarded.py", f"{SCRIPT}\nmain()"))
     assert finished(guarded) == (0, "hello\n", "")
@@ -177,7 +177,7 @@ def test_the_framework_imports_nothing_heavy(python):
     assert not loaded & {"torch", "transformers", "ray", "numpy", "pydantic", "redis", "realsys.runs"}
 
 
-def test_the_public_names_are_there():
+def test_the_public_names_can_be_imported():
     assert realsys.WORKER_TYPES == (
         "generation_server",
         "gserver_manager",

@@ -86,7 +86,7 @@ def test_a_worker_that_never_joins_is_named(control):
         control().start([probes(external=True)], timeout=0.1)
 
 
-def test_a_failure_shows_on_both_sides(control, by_hand, url):
+def test_an_external_workers_failure_is_reported_by_it_and_by_the_controller(control, by_hand, url):
     worker = by_hand()
     with pytest.raises(WorkerFailed, match="bad poll"):
         control(probes(config={"fail_in": "poll"}, external=True), name_store=url).wait(PATIENCE)
@@ -95,7 +95,7 @@ def test_a_failure_shows_on_both_sides(control, by_hand, url):
     assert "w/0 failed: ValueError: bad poll" in errors
 
 
-def test_a_lost_workers_place_goes_to_its_replacement(control, by_hand, url):
+def test_a_lost_workers_slot_goes_to_its_replacement(control, by_hand, url):
     killed = by_hand()
     controller = control(probes(external=True, on_failure="restart", backoff=0), name_store=url, heartbeat_timeout=1)
     killed.kill()
@@ -105,7 +105,7 @@ def test_a_lost_workers_place_goes_to_its_replacement(control, by_hand, url):
     with make_control("zmq", "exp", "trial") as panel:
         panel.request("w/0", "echo")
         freeze(frozen.pid)
-        with pytest.raises(WorkerDied):  # though nobody can kill it
+        with pytest.raises(WorkerDied):  # although the controller can't kill an external worker
             panel.request("w/0", "echo", timeout=None)
         assert by_hand().pid == panel.request("w/0", "pid", retries=1)
     frozen.send_signal(signal.SIGCONT)
@@ -124,7 +124,7 @@ def test_a_worker_exits_when_its_controller_is_gone(python, by_hand, journal, nu
     assert journal.lines("teardown") == ["w/0 teardown"]
 
 
-def test_a_worker_passes_over_a_dead_controllers_lease(python, control, by_hand, url):
+def test_a_worker_skips_a_dead_controllers_lease(python, control, by_hand, url):
     by_hand()
     dead = start_controller(python, {})
     dead.kill()
@@ -161,7 +161,7 @@ def test_a_second_panel_drives_a_live_run_and_leaves_it_alone(control, url):
         with pytest.raises(RemoteError, match="no group 'x'"):
             panel.scale("x", 1)
         watch = panel.watch("w/1")
-        panel.request("w/1", "ping")  # it follows the watch on one connection, so that has arrived
+        panel.request("w/1", "ping")  # sent after the watch on the same connection, so the watch has arrived
         panel.scale("w", 1)
         assert watch.result(PATIENCE) == {"state": "COMPLETED", "error": None}
         unanswered = panel.submit("w/0", "promise", timeout=None)

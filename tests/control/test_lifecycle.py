@@ -95,7 +95,7 @@ def test_ping_status_and_interrupt_answer_during_a_long_poll(control, journal):
     assert len(journal.lines("teardown")) == 2
 
 
-def test_an_interrupt_ends_a_poll_that_takes_no_notice(control, journal):
+def test_an_interrupt_ends_a_poll_that_ignores_it(control, journal):
     controller = control(probes(config=journal.config(hang_in="poll")), stop_timeout=0.5)
     journal.wait_for("poll")
     controller.request("w/0", "interrupt")

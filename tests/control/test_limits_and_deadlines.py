@@ -61,7 +61,7 @@ def test_a_flood_of_output_is_capped_in_the_log_and_on_the_terminal(control, tmp
     assert len(shown) < 3 << 20 and "too much output to show; the latest is in" in shown
 
 
-def test_any_signal_ends_a_worker_in_order_and_a_full_disk_is_not_met_twice(control):
+def test_any_signal_stops_a_worker_cleanly_and_a_full_disk_causes_no_restart(control):
     controller = control(WorkerGroup("w", Noisy, on_failure="restart"))
     os.kill(running(controller, "w/0", 0).pid, signal.SIGUSR2)
     assert running(controller, "w/0", 1).error == "it received SIGUSR2"

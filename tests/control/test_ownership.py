@@ -1,4 +1,4 @@
-"""No process outlives its controller, and a dead run's leftovers are never believed."""
+"""No process outlives its controller, and a dead run's entries in the name store are ignored."""
 
 import json
 import signal
@@ -49,7 +49,7 @@ def test_a_signalled_controller_leaves_nothing(python, journal, tmp_path_factory
     if moment == "configuring":
         journal.wait_for("configure", 2)
     owned = up(process) if moment == "running" else []
-    if number != signal.SIGINT:  # which a thawing process may hand to any thread, where Python would sit on it
+    if number != signal.SIGINT:  # a resumed process may deliver SIGINT to any thread, where Python would not act on it
         freeze(process.pid)  # so that the list is complete
     owned += descendants(process)
     process.send_signal(number)
@@ -61,7 +61,7 @@ def test_a_signalled_controller_leaves_nothing(python, journal, tmp_path_factory
         assert len(journal.lines("teardown")) == 2
 
 
-def test_frozen_and_stubborn_workers_die_with_a_killed_controller(python, tmp_path):
+def test_workers_that_are_frozen_or_ignore_sigterm_die_with_a_killed_controller(python, tmp_path):
     url = (tmp_path / "names").as_uri()
     process = launch(python, REALSYS_NAME_STORE=url)
     owned = up(process)
@@ -80,7 +80,7 @@ def test_a_script_that_never_closes_its_controller_still_exits_cleanly(python, j
     assert journal.lines("teardown") == ["w/0 teardown"]
 
 
-def test_a_killed_runs_names_are_not_believed(python, control, redis_server):
+def test_a_killed_runs_stale_names_are_ignored(python, control, redis_server):
     killed = launch(python, REALSYS_NAME_STORE=redis_server.url)
     owned = up(killed)
     with pytest.raises(ConfigError, match="exp/trial is running"):

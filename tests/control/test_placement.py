@@ -15,7 +15,7 @@ def placed(name, count=1, **options):
     return probes(name, count, kind="Placed", **options)
 
 
-def test_gpus_are_given_once_within_those_visible_and_kept_through_a_restart(control, monkeypatch):
+def test_each_visible_gpu_is_assigned_once_and_kept_through_a_restart(control, monkeypatch):
     monkeypatch.setenv(VISIBLE, "7,2,GPU-a1,4,5,9")
     controller = control(
         placed("wide", 2, gpus=2, on_failure="restart"), placed("guest", 5, gpus=1, shares_gpus_with="wide")
@@ -39,7 +39,7 @@ def test_the_visible_gpus_are_read_as_cuda_reads_them(monkeypatch, given, found)
     assert visible_gpus() == found
 
 
-def test_a_lost_rank_restarts_its_group_which_meets_anew(control):
+def test_a_lost_rank_restarts_its_group_with_a_new_rendezvous(control):
     controller = control(placed("rank", 3, together=True, on_failure="restart", max_restarts=1), placed("other"))
     for restarts, lost in enumerate(("rank/2", "rank/0"), 1):
         before = {name: each.pid for name, each in controller.status().items()}

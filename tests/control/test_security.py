@@ -1,4 +1,4 @@
-"""Who is let in, and what a worker does with bad input. All traffic goes to the tests' own workers, on loopback."""
+"""Authentication, and what a worker does with bad input. All traffic goes to the tests' own workers, on loopback."""
 
 import contextlib
 import os

@@ -60,7 +60,7 @@ def test_a_restarted_worker_is_configured_anew_and_found_by_its_peers(control, j
     assert journal.lines("die") == ["w/0 die"]  # nobody asked for it to be repeated
 
 
-def test_a_call_is_repeated_as_often_as_its_caller_asked(control, journal, gate):
+def test_a_call_is_retried_as_often_as_its_caller_asked(control, journal, gate):
     controller = control(probes(config=journal.config(), on_failure="restart", backoff=0))
     assert controller.request("w/0", "die", {"unless": gate}, retries=1) == running(controller, "w/0", 1).pid
     with pytest.raises(RemoteError):
@@ -90,7 +90,7 @@ def test_a_backoff_delays_neither_a_deadline_nor_a_stop(control):
     assert controller.status()["w/0"].restarts == 1
 
 
-def test_stable_running_earns_the_budget_back(control):
+def test_a_stable_period_resets_the_restart_budget(control):
     controller = control(probes(on_failure="restart", max_restarts=1, stable_after=0))
     for restarts in (1, 2):
         crash(controller)
@@ -126,7 +126,7 @@ def test_the_policy_holds_for_a_crash_in_the_first_poll(control):
     assert {status.state for status in controller.status().values()} == {"LOST"}
 
 
-def test_a_pool_repeats_a_call_elsewhere_only_on_request(control, gate):
+def test_a_pool_retries_a_call_on_another_worker_only_on_request(control, gate):
     controller = control(probes(count=2, on_failure="ignore"))
     pool = controller.pool("w")
     assert pool.request("die", {"unless": gate}, retries=1) == controller.request("w/1", "pid")

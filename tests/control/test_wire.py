@@ -69,7 +69,7 @@ def damaged(rng, frames):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_value_arrives_as_it_was(seed):
+def test_any_value_survives_a_round_trip(seed):
     rng = random.Random(seed)
     for _ in range(200):
         value = random_value(rng)
@@ -78,7 +78,7 @@ def test_any_value_arrives_as_it_was(seed):
 
 @pytest.mark.filterwarnings("ignore")  # numpy's, about the dtype names that damage produces
 @pytest.mark.parametrize("seed", range(3))
-def test_a_damaged_message_is_a_value_or_a_message_error(seed):
+def test_a_damaged_message_decodes_or_raises_message_error(seed):
     rng, refused = random.Random(seed), 0
     for _ in range(200):
         frames = frames_of(random_value(rng))
@@ -139,7 +139,7 @@ def test_views_and_tensors_with_gradients_arrive_whole_and_writable():
         copy += 1
 
 
-def test_familiar_types_become_plain_ones():
+def test_common_types_are_converted_to_plain_values():
     class Point(pydantic.BaseModel):
         x: int
 
@@ -150,7 +150,7 @@ def test_familiar_types_become_plain_ones():
 @pytest.mark.parametrize(
     "value", [object(), {1}, 2**64, "\ud800", np.array([None]), print], ids=lambda v: type(v).__name__
 )
-def test_what_cannot_be_sent_is_refused_and_spoils_nothing(value):
+def test_an_unserialisable_value_is_refused_and_the_encoder_still_works(value):
     with pytest.raises(MessageError, match="can't be sent"):
         wire.encode(ID, [np.ones(1), value])
     assert frames_of(1) == [ID + b"\x01"]

@@ -1,4 +1,4 @@
-"""What Ray and NCCL would leave open by themselves."""
+"""Ray and NCCL are not left open to other users or hosts, as their defaults would leave them."""
 
 import sys
 import types
@@ -13,17 +13,17 @@ from realsys.runs.worker_groups import worker_groups
 from support.tiny import write_task
 
 
-def test_a_ray_without_tokens_is_not_started_unasked(monkeypatch):
+def test_a_ray_without_token_auth_starts_only_if_the_user_accepts_it(monkeypatch):
     monkeypatch.setattr("os.environ", {})
     monkeypatch.setitem(sys.modules, "ray", types.SimpleNamespace(__version__="2.44.1", is_initialized=lambda: False))
     with pytest.raises(ConfigError, match="any user of this machine"), ray_cluster.connected("local", None):
         pass
-    ray_cluster._check_guarded("2.100.0")
+    ray_cluster._check_token_auth("2.100.0")
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
-    ray_cluster._check_guarded("2.44.1")
+    ray_cluster._check_token_auth("2.44.1")
 
 
-def test_a_servers_ranks_meet_on_loopback_unless_the_user_says_otherwise(tmp_path, monkeypatch):
+def test_a_servers_ranks_rendezvous_on_loopback_unless_the_user_overrides_it(tmp_path, monkeypatch):
     def interface():
         run = load_config(write_task(tmp_path, "model", server={"tensor_parallel": 2}))
         groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}))

@@ -1,4 +1,4 @@
-"""Who trains which group, who feeds which server, who gets which GPU, and what fits a cluster."""
+"""Assigning groups to ranks, the weights' broadcast tree, assigning GPUs, and whether workers fit a cluster."""
 
 import collections
 import math
@@ -26,7 +26,7 @@ def test_within_a_minibatch_no_two_ranks_differ_by_more_than_a_group():
             assert max(loads) - min(loads) <= max(size for size, _ in part)
 
 
-def test_every_server_is_fed_by_a_holder_whatever_fails_and_the_trainer_sends_few():
+def test_the_broadcast_tree_reaches_every_server_despite_failures_within_its_fan_out():
     for seed in range(100):
         rng, feed, count = random.Random(seed), BroadcastTree({}), random.Random(seed).choice([1, 5, 1000])
         members, holders, sent, rounds, trouble = set(range(1, count + 1)), {None}, 0, 0, 0.1 * (seed % 2)
@@ -50,7 +50,7 @@ def plan(gpus, ranks=1, servers=1, width=1, **settings):
     return found.gpus["model_worker"], found.gpus["generation_server"], found.sleepers, found.unused
 
 
-def test_trainer_and_servers_take_turns_only_where_they_must_or_are_told_to():
+def test_trainer_and_servers_are_colocated_only_when_needed_or_requested():
     assert plan(0) == (0, 0, 0, 0)
     assert plan(1) == plan(1, launcher="ray") == (1, 1, 1, 0)
     assert plan(1, servers=3) == (1, 0.3333, 3, 0)
@@ -70,7 +70,7 @@ def test_a_cluster_that_is_too_small_says_what_is_missing():
 
     nodes, servers = [{"GPU": 3, "CPU": 8}, {"GPU": 3, "CPU": 8}], Demand("server", 2, {"GPU": 2})
     check_fit(nodes, places(Demand("rank", 2, {"GPU": 1}), servers))
-    check_fit(nodes, places(servers, Demand("rank", 6, {"GPU": 1}, host=servers)))
+    check_fit(nodes, places(servers, Demand("rank", 6, {"GPU": 1}, colocated_with=servers)))
     with pytest.raises(ConfigError, match="1 GPU is missing: 2 of server need 2 GPU each and 3 of rank need 1 GPU"):
         check_fit(nodes, places(servers, Demand("rank", 3, {"GPU": 1})))
     with pytest.raises(ConfigError, match=r"server/2 needs 2 GPU on one node.* has left is 1 GPU"):

@@ -1,4 +1,4 @@
-"""Signals, and readers of stdout that go away or stand still. Each case is a small interpreter."""
+"""Signals, and readers of stdout that close or stall. Each case runs a small script."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ def python():
         yield lambda *args, **options: start(*args, env={"PYTHONPATH": os.pathsep.join(sys.path)}, **options)
 
 
-def test_each_ending_signal_stops_in_order_once_and_an_ignored_one_stays_ignored(python):
+def test_each_fatal_signal_causes_one_clean_stop_and_an_ignored_one_stays_ignored(python):
     script = """
 import signal, time
 from realsys.launch.signals import ENDING_SIGNALS, Signalled, stop_on_signals
@@ -67,7 +67,7 @@ with guarded_streams(eval(sys.argv[2])):
 
 
 @pytest.mark.parametrize("reader", ["closed", "blocked", "absent", "full disk"])
-def test_a_lost_reader_fails_no_write_and_holds_nothing_up(tmp_path, reader):
+def test_writes_neither_fail_nor_block_when_the_reader_is_lost(tmp_path, reader):
     reading, writing = os.pipe()
     with open(reading, "rb") as pipe, open(writing, "wb") as out, open("/dev/full", "wb") as full:
         if reader == "closed":

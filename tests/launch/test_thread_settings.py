@@ -36,13 +36,13 @@ def trainers_environment(tmp_path, monkeypatch, shell, own):
         ({OMP: "6"}, {MKL: "1"}, "1"),
     ],
 )
-def test_the_users_number_of_threads_holds(tmp_path, monkeypatch, shell, own, threads):
+def test_the_users_thread_count_is_respected(tmp_path, monkeypatch, shell, own, threads):
     env = trainers_environment(tmp_path, monkeypatch, shell, own)
     assert {env[name] for name in THREAD_VARIABLES if name in env} == {threads}
 
 
 @pytest.mark.slow
-def test_torch_uses_that_number(tmp_path, monkeypatch):
+def test_torch_uses_the_configured_thread_count(tmp_path, monkeypatch):
     env = trainers_environment(tmp_path, monkeypatch, {OMP: "1"}, {})
     argv = [sys.executable, "-c", "import torch; print(torch.get_num_threads())"]
     assert subprocess.check_output(argv, env=env, text=True) == "1\n"

@@ -81,7 +81,7 @@ def test_the_documented_permissions_suffice_without_keys_or_config(tmp_path):
         assert store.wait("worker/10") == "10"
 
 
-def test_a_wait_asks_nothing_until_it_is_woken(redis_server):
+def test_a_wait_does_not_poll_redis(redis_server):
     def reads():
         return redis_server.ask("info", "commandstats").get("cmdstat_get", {}).get("calls", 0)
 
@@ -103,7 +103,7 @@ def test_owners_put_their_names_back_after_an_empty_restart(redis_server):
         owner.add("run/replaced", 4)
         other.delete("run/deleted")
         other.add("run/replaced", 5, replace=True)
-        time.sleep(0.2)  # for the owner to hear of both; a restart forgets what it has not been told
+        time.sleep(0.2)  # let the owner see both revocations, which a restart would erase
         gone = threading.Event()
         other.watch_names("run/lease", gone.set)
         redis_server.restart()

@@ -35,7 +35,7 @@ def test_a_given_url_is_used_and_left_clean(url, store):
     assert store.find_subtree("exp") == []
 
 
-def test_the_argument_goes_before_the_environment(tmp_path, monkeypatch):
+def test_the_argument_overrides_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("REALSYS_NAME_STORE", f"file://{tmp_path}/a")
     with make_controller("zmq", "exp", "trial") as controller:
         assert controller.name_store == f"file://{tmp_path}/a"
@@ -88,7 +88,7 @@ def test_any_temporary_folder_will_do(name, tmp_path_factory, monkeypatch):
     assert list(folder.iterdir()) == []
 
 
-def test_a_private_server_that_will_not_start_is_quoted(tmp_path, monkeypatch):
+def test_the_error_quotes_a_private_server_that_fails_to_start(tmp_path, monkeypatch):
     (tmp_path / "redis-server").write_text("#!/bin/sh\necho no such library >&2\n")
     (tmp_path / "redis-server").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -29,7 +29,7 @@ def start_owner(python, url, ttl):
 
 
 def await_renewals(store, other):
-    """Return once `store` has been through all its names: the newest has outlived its first lease."""
+    """Return once `store` has renewed all its names, which is so when the newest has outlived its first lease."""
     name = store.add_subentry("clock", "", keepalive_ttl=0.15)
     time.sleep(0.2)
     other.wait(name, PATIENCE)
@@ -57,7 +57,7 @@ def test_a_name_is_replaced_only_on_request(store, opened):
     assert store.get("a") == "3"
 
 
-def test_one_of_many_rivals_gets_a_name(opened):
+def test_only_one_of_many_concurrent_adds_gets_a_name(opened):
     rivals = [opened() for _ in range(6)]
     with ThreadPoolExecutor(6) as threads:
         attempts = [threads.submit(rival.add, "prize", number) for number, rival in enumerate(rivals)]
