@@ -108,7 +108,7 @@ class Controller(Panel):
         A worker has `timeout` seconds to join, and again to configure. If one fails, the run ends with WorkerFailed.
         """
         specs = [(group, registry.worker_spec(group.worker)) for group in groups]
-        for group, _ in specs:  # what can't be sent is refused before anything is spawned
+        for group, _ in specs:  # refuse a config that can't be serialised before spawning anything
             wire.encode(b"", [group.config, dict(group.worker_config)])
         code = run_snapshot.get() or CodeSnapshot(self._launcher.scratch_folder())
         code.add(sources_of(each for group, spec in specs for each in (spec, *group.code)))
@@ -122,7 +122,7 @@ class Controller(Panel):
             try:
                 await asyncio.wait_for(self.supervisor.wait(names), timeout)
             except TimeoutError:
-                live = [seat.name for seat in self.supervisor.seats.values() if not seat.task.done()]
+                live = [slot.name for slot in self.supervisor.slots.values() if not slot.task.done()]
                 raise TimeoutError(f"still running after {timeout:g} s: {', '.join(live)}") from None
 
         self._run(waiting())
@@ -156,15 +156,15 @@ class Controller(Panel):
         if self._closed or os.getpid() != self._pid:
             return
         atexit.unregister(self.close)
-        with self._cleanup:  # whatever a second Ctrl-C cuts short here, the launcher ends
+        with self._cleanup:  # if a second Ctrl-C interrupts this, the launcher still kills what is left
             closing = asyncio.run_coroutine_threadsafe(self.supervisor.close(), self._loop)
             self._closed = True
             try:
                 self._thread.join()
-            except KeyboardInterrupt:  # the loop has to let go of the sockets before they are closed
-                with contextlib.suppress(RuntimeError):  # it has ended by now
+            except KeyboardInterrupt:  # the loop must stop using the sockets before they are closed
+                with contextlib.suppress(RuntimeError):  # the loop has already ended
                     self._loop.call_soon_threadsafe(self.supervisor._closed.set)
-                self._let_go.wait(1)
+                self._sockets_released.wait(1)
                 raise
             closing.cancel()
 
@@ -176,17 +176,17 @@ class Controller(Panel):
             raise self.supervisor.failure  # a failure that nobody looked at must not pass for success
 
     def _make_placer(self, interface: str | None, cleanup: contextlib.ExitStack) -> tuple[Placer, str | None]:
-        """Who starts the processes, and the interface on which the controller itself listens."""
+        """The placer that starts the workers, and the interface on which the controller itself listens."""
         return LocalPlacer(self._launcher), interface
 
     def _start_loop(self) -> None:
-        ready, self._let_go = threading.Event(), threading.Event()
+        ready, self._sockets_released = threading.Event(), threading.Event()
 
         async def main() -> None:
             self._loop = asyncio.get_running_loop()
             ready.set()
             await self.supervisor.serve()
-            self._let_go.set()
+            self._sockets_released.set()
 
         self._thread = threading.Thread(target=asyncio.run, args=(main(),), name="realsys-controller", daemon=True)
         self._thread.start()
@@ -203,7 +203,7 @@ class Controller(Panel):
             self._failure_seen |= error is self.supervisor.failure
             raise error from None
 
-    # The controller knows its workers first-hand, so its own calls go on while the name store is down.
+    # The controller holds its workers' addresses itself, so its own calls keep working while the name store is down.
 
     def _address(self, name: str) -> Address:
         return self.supervisor.address_of(name)

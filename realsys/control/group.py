@@ -37,8 +37,10 @@ class WorkerGroup:
     cpus: float = 0
     resources: Mapping[str, float] = field(default_factory=dict)
     together: bool = False  # ranks of one job: placed close to each other, and all restarted if one fails
-    shares_gpus_with: str | None = None  # an earlier group, of whose GPUs worker N uses the Nth, as far as they go
-    code: Sequence[str] = ()  # file.py:name or module:name that it will load, whose files are copied as it starts
+    # An earlier group to colocate with: worker N uses that group's Nth GPU, if it has so many.
+    shares_gpus_with: str | None = None
+    # File.py:name or module:name that the workers load; copied into the code snapshot at start.
+    code: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_name("a group's name", self.name)
@@ -72,9 +74,9 @@ class WorkerGroup:
 
 def demand_of(group: WorkerGroup, earlier: Mapping[str, Demand]) -> Demand:
     """What a group needs from the placer. `earlier` has the demands of the groups that start before it."""
-    host = earlier.get(group.shares_gpus_with or "")
-    if group.shares_gpus_with and not (host and host.gpus):
+    colocated_with = earlier.get(group.shares_gpus_with or "")
+    if group.shares_gpus_with and not (colocated_with and colocated_with.gpus):
         raise ConfigError(f"{group.name} can't share GPUs with {group.shares_gpus_with}: no earlier group with any")
     wanted = {"GPU": group.gpus, "CPU": group.cpus, **group.resources}
     resources = {name: amount for name, amount in wanted.items() if amount and not group.external}
-    return Demand(group.name, group.count, resources, group.together, host)
+    return Demand(group.name, group.count, resources, group.together, colocated_with)

@@ -11,7 +11,7 @@ from typing import IO
 
 from realsys.errors import printable
 from realsys.launch.capped_log import CappedLog
-from realsys.launch.placement import WorkerProcess
+from realsys.launch.placement import ProcessHandle
 from realsys.masking import StreamMask, mask
 
 MAX_LINE_BYTES = 1 << 16
@@ -21,7 +21,7 @@ SHOWN_BYTES, SHOWN_BYTES_A_SECOND = 1 << 20, 1 << 14
 
 
 class Output:
-    def __init__(self, name: str, process: WorkerProcess, log_dir: Path | None) -> None:
+    def __init__(self, name: str, process: ProcessHandle, log_dir: Path | None) -> None:
         self._name = name
         self._log = CappedLog(log_dir / f"{name.replace('/', '_')}.log") if log_dir else None
         self._allowance, self._allowance_at, self._muted = float(SHOWN_BYTES), time.monotonic(), False

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 60.0
 LOOKUP_SECONDS = 5.0
-UNREACHED = (UnknownWorker, WorkerDied, NameStoreError)  # how the search for a worker can fail
+UNREACHED = (UnknownWorker, WorkerDied, NameStoreError)  # how looking up a worker's address can fail
 Args = Mapping[str, Any] | None
 
 
@@ -46,7 +46,8 @@ class Panel:
         self._directory, self._secret = directory, secret
         self._addresses: dict[str, Address] = {}
         self._client = Client(secret, self._forget)
-        # The controller judges a silence first. This is for a worker that it can't kill, as when its host is gone.
+        # Twice the controller's timeout, so that the controller acts first. Ours matters when it can't kill the worker,
+        # as when the host is gone.
         self._heartbeat = 2 * directory.run.heartbeat_timeout
         self._lookups: Client | None = None
         self._lookups_lock = threading.Lock()
@@ -61,7 +62,7 @@ class Panel:
     ) -> "Future[Any]":
         """Send a call and return its future.
 
-        With `retries`, a call whose worker dies is sent again, that often, to its replacement; so it may run twice.
+        A call whose worker dies is resent to its replacement, up to `retries` times. So it may run more than once.
         """
         args = named(args)
         if retries:
@@ -123,7 +124,8 @@ class Panel:
         """As `group_submit`, with results. If any call fails, GroupError holds the results and the failures."""
         calls = self._select(args, worker_names, worker_regex, worker_args)
         if not retries:
-            with contextlib.suppress(*UNREACHED):  # then they go one by one, so that the others are still called
+            # If a lookup fails, send one by one, so that the other workers are still called.
+            with contextlib.suppress(*UNREACHED):
                 requests = [_request(self._address(name), name, command, own) for name, own in calls.items()]
                 replies = self._client.call_and_wait(requests, timeout, self._heartbeat)
                 return _gathered(dict(zip(calls, replies, strict=True)))
@@ -228,7 +230,7 @@ class Panel:
         return address
 
     def _look_up(self, command: str, **args: str) -> Any:
-        """Ask the controller, through a second client: a future's callback runs in the first one's reader thread."""
+        """Ask the controller through a second client, since this may be a callback in the first's reader thread."""
         with self._lookups_lock:
             if self._client.closed:
                 raise WorkerDied("the panel is closed")
@@ -242,11 +244,11 @@ class Panel:
             raise WorkerDied(str(error)) from None
 
     def _successor(self, name: str, other_than: Address | None, timeout: float | None) -> "Future[Any]":
-        """Asked of the controller, so that a worker's replacement is found while the name store is down."""
+        """The address of a worker's replacement. It comes from the controller, so a name store outage does no harm."""
         args = {"name": name, "other_than": other_than}
         return self._client.call(self._directory.run.address.commands, "the controller", "successor", args, timeout)
 
-    def _roster_change(self, timeout: float) -> "Future[Any]":
+    def _wait_for_worker_change(self, timeout: float) -> "Future[Any]":
         """Resolves when a worker comes or goes, or after `timeout`."""
         endpoint, args = self._directory.run.address.commands, {"timeout": timeout}
         try:
@@ -255,7 +257,7 @@ class Panel:
             return _failed(error)
 
     def _names(self) -> list[str]:
-        try:  # a store that is being refilled would list only some
+        try:  # ask the controller first: a store that is being restored would list only some names
             return sorted(self._look_up("names"), key=worker_order)
         except WorkerDied:
             return self._directory.names()
@@ -371,7 +373,7 @@ def make_control(
         panel = Panel(Directory(url, run, store), Secret.for_live_run(run.secret_file))
         cleanup.callback(panel.close)
         try:
-            panel._look_up("names")  # a wrong secret is found here, and so is the lease of a run that was killed
+            panel._look_up("names")  # detects a wrong secret, or the stale lease of a killed run
         except WorkerDied:
             raise ConfigError(f"the controller of {experiment_name}/{trial_name} does not answer") from None
         cleanup.pop_all()

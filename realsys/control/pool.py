@@ -103,7 +103,7 @@ class Pool:
             self._placing = False
         if self._queue and not self._watching:  # a new or restarted worker frees capacity without any call ending
             self._watching = True
-            self._panel._roster_change(MEMBERS_SECONDS).add_done_callback(self._on_workers_changed)
+            self._panel._wait_for_worker_change(MEMBERS_SECONDS).add_done_callback(self._on_workers_changed)
 
     def _on_workers_changed(self, change: "Future[Any]") -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from realsys.control.output import Output
 from realsys.control.server import URGENT, WATCH, Address
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, no_space
-from realsys.launch.placement import WorkerProcess
+from realsys.launch.placement import ProcessHandle
 
 if TYPE_CHECKING:
     from realsys.control.supervisor import Supervisor
@@ -49,7 +49,7 @@ class WorkerSlot:
         self.may_start, self.started = asyncio.Event(), asyncio.Event()
         self._joined, self._dismissed = asyncio.Event(), asyncio.Event()
         self._stop_command = "exit"
-        self._process: WorkerProcess | None = None
+        self._process: ProcessHandle | None = None
         self.place, self.spawning = (supervisor.demands[group.name], index), asyncio.Lock()
         self._ranks = supervisor.ranks.get(group.name)
         self._must_restart = self._ranks.must_restart[index] if self._ranks else asyncio.Event()
@@ -91,7 +91,7 @@ class WorkerSlot:
         self._process.send(signal.SIGUSR1)
         return True
 
-    def may_have_felled(self, other: "WorkerSlot") -> bool:
+    def may_have_caused_failure_of(self, other: "WorkerSlot") -> bool:
         """Whether this worker's failure may be the root cause of `other`'s."""
         return self.group.on_failure == "end" or (self.group.together and self.group is other.group)
 
@@ -200,7 +200,7 @@ class WorkerSlot:
     def _stop_requested(self) -> bool:
         return self._dismissed.is_set() or self._must_restart.is_set()
 
-    async def _spawn(self) -> WorkerProcess | None:
+    async def _spawn(self) -> ProcessHandle | None:
         async with self.spawning:
             self._process, spawning = None, asyncio.ensure_future(self._supervisor.spawn(self))
             await self._await_startup(spawning, patient=True)
@@ -225,7 +225,7 @@ class WorkerSlot:
         await first_of(*waits, self._dismissed.wait(), self._must_restart.wait(), startup_timeout())
 
     def _group_slots(self) -> list["WorkerSlot"]:
-        return self._supervisor.seats_of(self.group.name)
+        return self._supervisor.slots_of(self.group.name)
 
     async def _kill_if_stopped(self) -> None:
         """Kill a process that is suspended before it joins: with no connection yet, heartbeats can't detect that."""
@@ -298,7 +298,7 @@ class WorkerSlot:
             if not end.done():
                 deadline = max(deadline, await last_progress() + after_progress)
 
-    async def _clean_up(self, process: WorkerProcess, exited: Any) -> None:
+    async def _clean_up(self, process: ProcessHandle, exited: Any) -> None:
         # A worker that exits cleanly kills its own children. Otherwise, finding them takes a scan of all processes.
         if not exited.done() or exited.result() != 0:
             await asyncio.to_thread(process.kill_tree)

@@ -1,4 +1,4 @@
-"""The controller's inside: its seats, and the commands that workers and other panels send it."""
+"""The controller's core: its worker slots, and the commands that workers and other panels send it."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from realsys.control.server import Address, CommandServer, IncomingCall
 from realsys.control.slot import WorkerSlot, first_of
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, suggestion
-from realsys.launch.placement import Demand, Place, Placer, WorkerProcess
+from realsys.launch.placement import Demand, Place, Placer, ProcessHandle
 from realsys.name_resolve import NameStoreError
 
 logger = logging.getLogger(__name__)
@@ -47,19 +47,19 @@ class Supervisor:
     on_change: Callable[[list[dict[str, Any]]], None]
 
     def __post_init__(self) -> None:
-        self.seats: dict[str, WorkerSlot] = {}
+        self.slots: dict[str, WorkerSlot] = {}
         self.addresses: dict[str, Address] = {}
-        self._known_servers = asyncio.Event()
+        self._workers_changed = asyncio.Event()
         self.failure: WorkerFailed | None = None
         self._groups: dict[str, tuple[WorkerGroup, str]] = {}
         self._snapshots: dict[str, snapshot.CodeSnapshot] = {}  # by group
         self.demands: dict[str, Demand] = {}
-        self.ranks: dict[str, RankRendezvous] = {}  # of the groups that belong together
-        # By group: when its workers were last seen to make progress, which puts their deadline at a stop off.
+        self.ranks: dict[str, RankRendezvous] = {}  # for groups with `together=True`
+        # By group: returns when its workers last made progress. Progress extends their deadline during a stop.
         self.last_progress: dict[str, Callable[[], Awaitable[float]]] = {}
         self._holds: dict[Address, Future[None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._new_seats, self._stopping, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._new_slots, self._stopping, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._scaling, self._publishing = asyncio.Lock(), asyncio.Lock()
         self._stop: asyncio.Task[None] | None = None
         self.commands: dict[str, Callable[..., Any]] = {
@@ -69,7 +69,7 @@ class Supervisor:
             "status": self.status,
             "scale": self.scale,
             "successor": self.successor,
-            "roster_change": lambda timeout: first_of(self._known_servers.wait(), timeout=timeout),
+            "roster_change": lambda timeout: first_of(self._workers_changed.wait(), timeout=timeout),
         }
 
     async def serve(self) -> None:
@@ -83,7 +83,7 @@ class Supervisor:
             await self._closed.wait()
 
     def answer_urgent(self, call: IncomingCall) -> Any:
-        if call.command == "hold":  # answered when the caller is no longer this controller's worker
+        if call.command == "hold":  # answered only when the controller drops the calling worker
             return self._holds.get(Address(*call.args["address"]))
         if call.command == "address":
             return self.address_of(**call.args)
@@ -104,7 +104,7 @@ class Supervisor:
         self._snapshots |= {group.name: code for group, _ in groups}
         self.ranks |= {group.name: RankRendezvous(group.count) for group, _ in groups if group.together and group.count}
         self._groups.update((group.name, (group, spec)) for group, spec in groups)
-        await self._bring_up([self._seat(group.name, range(group.count), timeout) for group, _ in groups], timeout)
+        await self._bring_up([self._add_slots(group.name, range(group.count), timeout) for group, _ in groups], timeout)
 
     async def scale(self, group: str, count: int, timeout: float) -> None:
         self._check_open()
@@ -114,10 +114,10 @@ class Supervisor:
         if group in self.ranks and count != self.demands[group].workers:
             raise ConfigError(f"the workers of {group} belong together, so their count can't change")
         async with self._scaling:
-            await self._remove([seat for seat in self.seats_of(group) if seat.index >= count or seat.task.done()])
-            indices = [index for index in range(count) if f"{group}/{index}" not in self.seats]
+            await self._remove([slot for slot in self.slots_of(group) if slot.index >= count or slot.task.done()])
+            indices = [index for index in range(count) if f"{group}/{index}" not in self.slots]
             await self._check_room([(self.demands[group], index) for index in indices], growing=True)
-            new = self._seat(group, indices, timeout)
+            new = self._add_slots(group, indices, timeout)
             try:
                 await self._bring_up([new], timeout, essential=False)
             except WorkerFailed:
@@ -126,55 +126,55 @@ class Supervisor:
 
     async def code(self, name: str) -> list[tuple[bytes, bytes]]:
         """The user's files, for an external worker."""
-        seat = await self._seat_for(name)
-        return list((await asyncio.to_thread(self._snapshots[seat.group.name].pack)).items())
+        slot = await self._slot_for(name)
+        return list((await asyncio.to_thread(self._snapshots[slot.group.name].pack)).items())
 
-    async def _seat_for(self, name: str) -> WorkerSlot:
-        """A worker that is early waits until its group has been started."""
+    async def _slot_for(self, name: str) -> WorkerSlot:
+        """The slot of the worker `name`. A worker that comes before its group has been started waits for that."""
         group = name.rpartition("/")[0]
-        while name not in self.seats and group not in self._groups and not self._stopping.is_set():
-            await first_of(self._new_seats.wait(), self._stopping.wait())
+        while name not in self.slots and group not in self._groups and not self._stopping.is_set():
+            await first_of(self._new_slots.wait(), self._stopping.wait())
         self._check_open()
-        if name not in self.seats:
-            raise UnknownWorker(f"the run has no place for {name!r}{suggestion(name, self.seats)}")
-        return self.seats[name]
+        if name not in self.slots:
+            raise UnknownWorker(f"the run has no place for {name!r}{suggestion(name, self.slots)}")
+        return self.slots[name]
 
     async def join(self, name: str, address: list[str], pid: int, host: str) -> float:
-        seat = await self._seat_for(name)
-        async with seat.spawning:  # on another node, it may be quicker than the news of its pid
-            seat.admit(Address(*address), pid, host)
+        slot = await self._slot_for(name)
+        async with slot.spawning:  # a worker on another node may join before `spawn` has returned its pid
+            slot.admit(Address(*address), pid, host)
         self._holds[Address(*address)] = Future()
         return self.heartbeat_timeout
 
     async def successor(self, name: str, other_than: list[str] | None) -> Address:
         """The worker's address, as soon as it has one that is not `other_than`."""
         old = other_than and Address(*other_than)
-        while name in self.seats and not self.seats[name].task.done() and self.addresses.get(name, old) == old:
-            await self._known_servers.wait()
+        while name in self.slots and not self.slots[name].task.done() and self.addresses.get(name, old) == old:
+            await self._workers_changed.wait()
         if (address := self.address_of(name)) == old:
             raise WorkerDied(f"{name} has ended")
         return address
 
     def forgive(self) -> None:
-        """Give the running workers their restarts back. One in a crash loop also runs, for a moment."""
-        for seat in self.seats.values():
-            if seat.name in self.addresses and time.monotonic() - seat.running_since > SETTLED_SECONDS:
-                seat.failures_in_a_row = 0
+        """Reset the restart budgets of workers that have run for a while. A crash-looping worker runs only briefly."""
+        for slot in self.slots.values():
+            if slot.name in self.addresses and time.monotonic() - slot.running_since > SETTLED_SECONDS:
+                slot.failures_in_a_row = 0
 
     def excuse(self, name: str) -> None:
-        """Give a worker its restarts back, since its last death is put down to the work that it was given."""
-        if seat := self.seats.get(name):
-            seat.failures_in_a_row = 0
+        """Reset a worker's restart budget, because its last death is blamed on the work that it was given."""
+        if slot := self.slots.get(name):
+            slot.failures_in_a_row = 0
 
-    def seats_of(self, group: str) -> list[WorkerSlot]:
-        return [seat for seat in self.seats.values() if seat.group.name == group]
+    def slots_of(self, group: str) -> list[WorkerSlot]:
+        return [slot for slot in self.slots.values() if slot.group.name == group]
 
     def rows(self) -> list[dict[str, Any]]:
         fields = ("name", "state", "pid", "host", "restarts", "error")
-        return [{field: getattr(seat, field) for field in fields} for seat in list(self.seats.values())]
+        return [{field: getattr(slot, field) for field in fields} for slot in list(self.slots.values())]
 
     async def status(self) -> list[dict[str, Any]]:
-        asked = {name: seat.call("status", timeout=STATUS_SECONDS) for name, seat in self.seats.items() if seat.address}
+        asked = {name: slot.call("status", timeout=STATUS_SECONDS) for name, slot in self.slots.items() if slot.address}
         answers = dict(zip(asked, await asyncio.gather(*asked.values(), return_exceptions=True), strict=True))
         rows = self.rows()
         for row in rows:
@@ -182,57 +182,58 @@ class Supervisor:
             if isinstance(live, dict) and live["pid"] == row["pid"] and not row["state"].ended:
                 row.update(live)
                 if not WorkerState(live["state"]).ended:  # any panel may have paused it
-                    self.seats[row["name"]].state = WorkerState(live["state"])
+                    self.slots[row["name"]].state = WorkerState(live["state"])
         return rows
 
     async def wait(self, groups: list[str] | None) -> None:
         for group in groups or []:
             self._check_group(group)
         while live := [
-            seat.task
-            for seat in self.seats.values()
-            if not seat.task.done() and (groups is None or seat.group.name in groups)
+            slot.task
+            for slot in self.slots.values()
+            if not slot.task.done() and (groups is None or slot.group.name in groups)
         ]:
             await first_of(asyncio.wait(live), self._stopping.wait())
             if self._stop:
                 break
         await self._raise_failure()
 
-    async def stop(self, farewell: str = "exit") -> None:
-        self._stop = self._stop or asyncio.create_task(self._dismiss_all(farewell))
+    async def stop(self, stop_command: str = "exit") -> None:
+        self._stop = self._stop or asyncio.create_task(self._dismiss_all(stop_command))
         await asyncio.shield(self._stop)
 
     async def close(self) -> None:
         await self.stop()
         self._closed.set()
 
-    async def spawn(self, seat: WorkerSlot) -> WorkerProcess:
+    async def spawn(self, slot: WorkerSlot) -> ProcessHandle:
         run = self.directory.run
-        flags = {"worker-name": seat.name, "worker-type": seat.spec}
+        flags = {"worker-name": slot.name, "worker-type": slot.spec}
         flags |= {"experiment-name": run.experiment, "trial-name": run.trial}
-        env = {"PYTHONUNBUFFERED": "1", **seat.group._env_of(seat.index)}
-        env[snapshot.VARIABLE] = self._snapshots[seat.group.name].folder
+        env = {"PYTHONUNBUFFERED": "1", **slot.group._env_of(slot.index)}
+        env[snapshot.VARIABLE] = self._snapshots[slot.group.name].folder
         env |= {RUN_VARIABLE: run.to_json(), STORE_VARIABLE: self.directory.url, SECRET_VARIABLE: run.secret_file}
-        return await self.placer.spawn(seat.place, [f"--{flag}={value}" for flag, value in flags.items()], env)
+        return await self.placer.spawn(slot.place, [f"--{flag}={value}" for flag, value in flags.items()], env)
 
-    async def publish(self, seat: WorkerSlot) -> None:
-        assert seat.address
-        self.addresses[seat.name] = seat.address
+    async def publish(self, slot: WorkerSlot) -> None:
+        assert slot.address
+        self.addresses[slot.name] = slot.address
         self.changed()
-        await asyncio.shield(self.spawn_task(self._update_store(seat.name)))
+        await asyncio.shield(self.spawn_task(self._update_store(slot.name)))
 
-    def withdraw(self, seat: WorkerSlot) -> None:
-        if self.addresses.pop(seat.name, None) and not self._stopping.is_set():
-            self.spawn_task(self._update_store(seat.name))
+    def withdraw(self, slot: WorkerSlot) -> None:
+        if self.addresses.pop(slot.name, None) and not self._stopping.is_set():
+            self.spawn_task(self._update_store(slot.name))
 
     def disown(self, address: Address) -> None:
+        """Tell the worker at `address` that it has been dropped, and close the connections to it."""
         self._holds.pop(address).set_result(None)
         for endpoint in address:
             self.client.drop(endpoint)
 
     def changed(self) -> None:
-        self._known_servers.set()
-        self._known_servers.clear()
+        self._workers_changed.set()
+        self._workers_changed.clear()
         try:
             self.on_change(self.rows())
         except Exception:
@@ -241,65 +242,68 @@ class Supervisor:
     def address_of(self, name: str) -> Address:
         if address := self.addresses.get(name):
             return address
-        if seat := self.seats.get(name):
-            state = f"has ended as {seat.state}" if seat.task.done() else "is not running at the moment"
-            raise WorkerDied(f"{name} {state}" + (f": {seat.error}" if seat.error else ""))
-        raise UnknownWorker(f"there is no worker {name!r}{suggestion(name, list(self.seats))}")
+        if slot := self.slots.get(name):
+            state = f"has ended as {slot.state}" if slot.task.done() else "is not running at the moment"
+            raise WorkerDied(f"{name} {state}" + (f": {slot.error}" if slot.error else ""))
+        raise UnknownWorker(f"there is no worker {name!r}{suggestion(name, list(self.slots))}")
 
-    def give_up(self, seat: WorkerSlot) -> None:
-        if (seat.essential or seat.started.is_set()) and self._stop is None:
-            self.failure = WorkerFailed(seat.name, str(seat.error))
-            self._stop = asyncio.create_task(self._dismiss_all("interrupt", seat))
+    def give_up(self, slot: WorkerSlot) -> None:
+        if (slot.essential or slot.started.is_set()) and self._stop is None:
+            self.failure = WorkerFailed(slot.name, str(slot.error))
+            self._stop = asyncio.create_task(self._dismiss_all("interrupt", slot))
 
     async def _check_room(self, places: list[Place], growing: bool = False) -> None:
         if any(demand.resources for demand, _ in places):
             await asyncio.to_thread(self.placer.check, places, growing)
             self._check_open()
 
-    def _seat(self, group: str, indices: Iterable[int], timeout: float) -> list[WorkerSlot]:
-        seats = [WorkerSlot(self, *self._groups[group], index, timeout) for index in indices]
-        self.seats.update((seat.name, seat) for seat in seats)
-        self._new_seats.set()
-        self._new_seats = asyncio.Event()
-        return seats
+    def _add_slots(self, group: str, indices: Iterable[int], timeout: float) -> list[WorkerSlot]:
+        slots = [WorkerSlot(self, *self._groups[group], index, timeout) for index in indices]
+        self.slots.update((slot.name, slot) for slot in slots)
+        self._new_slots.set()
+        self._new_slots = asyncio.Event()
+        return slots
 
     async def _bring_up(self, groups: list[list[WorkerSlot]], timeout: float, essential: bool = True) -> None:
-        """All have been spawned, so they import side by side. Configure them group by group, then start them so."""
-        for seat in itertools.chain(*groups):
-            seat.essential = essential
+        """Configure the groups in order, then start them in order. All are spawned first, so they import in parallel."""
+        for slot in itertools.chain(*groups):
+            slot.essential = essential
         for permission, milestone in (("may_configure", "configured"), ("may_start", "started")):
-            for seats in groups:
-                for seat in seats:
-                    getattr(seat, permission).set()
-                for seat in seats:
-                    await first_of(getattr(seat, milestone).wait(), seat.task, self._stopping.wait())
+            for slots in groups:
+                for slot in slots:
+                    getattr(slot, permission).set()
+                for slot in slots:
+                    await first_of(getattr(slot, milestone).wait(), slot.task, self._stopping.wait())
                     await self._raise_failure()
                     self._check_open()
-                    if seat.task.done() and seat.error and not seat.started.is_set():
-                        raise WorkerFailed(seat.name, seat.error)
+                    if slot.task.done() and slot.error and not slot.started.is_set():
+                        raise WorkerFailed(slot.name, slot.error)
 
-    async def _remove(self, seats: list[WorkerSlot]) -> None:
-        for seat in seats:
-            seat.dismiss()
-        for seat in seats:
-            await seat.task
-            del self.seats[seat.name]
+    async def _remove(self, slots: list[WorkerSlot]) -> None:
+        for slot in slots:
+            slot.dismiss()
+        for slot in slots:
+            await slot.task
+            del self.slots[slot.name]
         self.changed()
 
-    async def _dismiss_all(self, farewell: str, cause: WorkerSlot | None = None) -> None:
-        """Later groups go first, since they may use the earlier ones; but one that is slow holds nobody up for long."""
+    async def _dismiss_all(self, stop_command: str, cause: WorkerSlot | None = None) -> None:
+        """Stop the groups in reverse order, since later ones may call earlier ones. A slow group is not waited for
+        long.
+        """
         self._stopping.set()
         for group in reversed(self._groups):
-            seats = self.seats_of(group)
-            for seat in seats:
-                seat.dismiss(farewell)
-            if seats and farewell == "exit":
-                await asyncio.wait([seat.task for seat in seats], timeout=self.stop_timeout / len(self._groups))
-        await asyncio.gather(*(seat.task for seat in self.seats.values()))
+            slots = self.slots_of(group)
+            for slot in slots:
+                slot.dismiss(stop_command)
+            if slots and stop_command == "exit":
+                await asyncio.wait([slot.task for slot in slots], timeout=self.stop_timeout / len(self._groups))
+        await asyncio.gather(*(slot.task for slot in self.slots.values()))
         if cause:
-            # A death makes its callers fail too, and they may be cleared away sooner than the cause.
-            fatal = [seat for seat in self.seats.values() if seat.failed_at and seat.may_have_felled(cause)]
-            first = min([cause, *fatal], key=lambda seat: seat.failed_at)
+            # A death makes the worker's callers fail too, and they may be reported first. So blame the earliest
+            # failure.
+            fatal = [slot for slot in self.slots.values() if slot.failed_at and slot.may_have_caused_failure_of(cause)]
+            first = min([cause, *fatal], key=lambda slot: slot.failed_at)
             self.failure = WorkerFailed(first.name, str(first.error))
 
     async def _raise_failure(self) -> None:
@@ -317,7 +321,7 @@ class Supervisor:
             raise UnknownWorker(f"there is no group {group!r}{suggestion(group, self._groups)}")
 
     async def _update_store(self, name: str) -> None:
-        """Make the store say what `addresses` says, waiting out an outage."""
+        """Write the worker's entry in `addresses` to the name store, retrying through an outage."""
         deadline = time.monotonic() + STORE_OUTAGE_SECONDS
         async with self._publishing:
             while not self._stopping.is_set():

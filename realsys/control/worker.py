@@ -34,7 +34,7 @@ class WorkerState(enum.StrEnum):
 
 class Poll(enum.Enum):
     BUSY = "busy"  # poll again, after the commands that are waiting
-    IDLE = "idle"  # rest until a command arrives or `wake` is called
+    IDLE = "idle"  # sleep until a command arrives or `wake` is called
     DONE = "done"  # the worker has completed
 
 

@@ -55,7 +55,7 @@ class Demand(NamedTuple):
         return {name: amount for name, amount in self.resources.items() if not (colocated and name == "GPU")}
 
 
-class WorkerProcess(Protocol):
+class ProcessHandle(Protocol):
     """A worker's process, wherever it is."""
 
     pid: int
@@ -78,7 +78,7 @@ class Placer(Protocol):
 
     def gpus(self) -> int: ...
     def check(self, places: list[Place], growing: bool) -> None: ...
-    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> WorkerProcess: ...
+    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> ProcessHandle: ...
     def release(self, process: Any) -> None: ...
     def vacate(self, place: Place) -> None: ...
 
@@ -106,7 +106,7 @@ class LocalPlacer:
                 + (f" ({VISIBLE}={os.environ[VISIBLE]})" if VISIBLE in os.environ else "")
             )
 
-    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> WorkerProcess:
+    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> ProcessHandle:
         given = {VISIBLE: ",".join(self.assign_gpus(*place))} if place[0].gpus else {}
         return self._launcher.spawn([sys.executable, *RUN_WORKER, *flags], {"PYTHONPATH": python_path()} | given | env)
 

@@ -20,7 +20,7 @@ from realsys import snapshot
 from realsys.errors import RealsysError
 from realsys.launch import ray_cluster
 from realsys.launch.local import python_path
-from realsys.launch.placement import VISIBLE, Demand, Place, WorkerProcess
+from realsys.launch.placement import VISIBLE, Demand, Place, ProcessHandle
 from realsys.launch.ray_host import Node
 
 logger = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class RayPlacer:
             if gpus := demand.needs(index).get("GPU"):
                 self._unplaced[demand.group, index] = gpus, asyncio.Event()
 
-    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> WorkerProcess:
+    async def spawn(self, place: Place, flags: list[str], env: dict[str, str]) -> ProcessHandle:
         demand, index = place
         needs = f"; it needs {ray_cluster.format_resources(demand.needs(index))}" if demand.needs(index) else ""
         notice = asyncio.get_running_loop().call_later(

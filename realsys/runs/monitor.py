@@ -106,7 +106,7 @@ class RunMonitor:
     def _changed(self, rows: list[dict[str, Any]]) -> None:
         # A replaced worker's whole traceback is in its log.
         self._status.update(workers=[row | {"error": _shortened(row["error"])} for row in rows])
-        for name, seat in self._supervisor.seats.items():
+        for name, seat in self._supervisor.slots.items():
             self._timeline.follow(name, seat.failed_at, seat.error, seat.state == "RUNNING")
 
     async def _order(self, timeout: float, **changes: Any) -> None:
@@ -136,7 +136,7 @@ class RunMonitor:
 
     async def _look(self) -> None:
         """Ask each worker what it is doing. One that is slow to answer is not asked again, and counts when it does."""
-        seats = {name: seat for name, seat in self._supervisor.seats.items() if _group_of(name) in WORKER_TYPES}
+        seats = {name: seat for name, seat in self._supervisor.slots.items() if _group_of(name) in WORKER_TYPES}
         for name, seat in seats.items():
             if seat.state == "RUNNING" and seat.address and name not in self._asked:
                 self._asked[name] = time.monotonic(), asyncio.ensure_future(seat.call("doing"))
@@ -161,7 +161,7 @@ class RunMonitor:
         self._status.update(waiting=lines)
 
     async def _dump_stacks(self) -> None:
-        for name, seat in self._supervisor.seats.items():
+        for name, seat in self._supervisor.slots.items():
             if seat.dump_stacks() and _group_of(name) == "rollout_worker":
                 seat.call("dump_reward_stacks", timeout=ANSWER_SECONDS)
         await asyncio.sleep(ANSWER_SECONDS)  # a signal has no reply

@@ -27,7 +27,7 @@ class WriteProgress:
         """On the clock of `time.monotonic`."""
         async with self._looking:
             before = self._reported, self._sizes
-            if (seat := self._supervisor.seats.get(TRAINER)) and seat.address:
+            if (seat := self._supervisor.slots.get(TRAINER)) and seat.address:
                 with contextlib.suppress(RealsysError):
                     self._reported = await seat.call(PROGRESS, timeout=ANSWER_SECONDS)
             self._sizes = self._draft_sizes()
