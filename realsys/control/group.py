@@ -39,7 +39,7 @@ class WorkerGroup:
     together: bool = False  # ranks of one job: placed close to each other, and all restarted if one fails
     # An earlier group to colocate with: worker N uses that group's Nth GPU, if it has so many.
     shares_gpus_with: str | None = None
-    # File.py:name or module:name that the workers load; copied into the code snapshot at start.
+    # What the workers will load, as file.py:name or module:name. It is copied into the code snapshot at start.
     code: Sequence[str] = ()
 
     def __post_init__(self) -> None:

@@ -265,7 +265,7 @@ class Supervisor:
         return slots
 
     async def _bring_up(self, groups: list[list[WorkerSlot]], timeout: float, essential: bool = True) -> None:
-        """Configure the groups in order, then start them in order. All are spawned first, so they import in parallel."""
+        """Configure the groups in order, then start them in order. All are spawned first, to import in parallel."""
         for slot in itertools.chain(*groups):
             slot.essential = essential
         for permission, milestone in (("may_configure", "configured"), ("may_start", "started")):
