@@ -1,4 +1,4 @@
-"""The `realsys` command. A subcommand is a module with `EXAMPLE`, `declare` and `run`, which imports late."""
+"""The `realsys` command. A subcommand is a module with `EXAMPLE`, `declare` and `run`; `run` does the slow imports."""
 
 import argparse
 import importlib.metadata
@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     handler.emit = lambda record: print(printable(record.getMessage()), file=sys.stderr)  # type: ignore[method-assign]
     logging.getLogger("realsys").addHandler(handler)
     logging.getLogger("realsys").setLevel(logging.INFO)
-    # The output of most commands is their result, so they wait for a pager once their work is done.
+    # Most commands' output is their result, so at exit they wait for a slow reader such as a pager. Jobs don't.
     is_job = name == "serve" or (name == "train" and not args.dry_run)
     try:
         patience = LAST_OUTPUT_SECONDS if is_job else None

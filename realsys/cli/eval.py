@@ -98,7 +98,7 @@ def _locate(given: Path) -> tuple[Path, Path | None]:
             if (run_dir / "run.json").exists():
                 return run_dir / "config.yaml", given
     if not any((given / name).exists() for name in ("run.json", "config.json")) and any(given.glob("*.yaml")):
-        return given, None  # a task's folder, of which the config's reader says what is meant
+        return given, None  # a task's folder: `load_config` raises an error that suggests its YAML file
     if not (checkpoint := Checkpoints(given).latest()):
         raise ConfigError(
             f"{given} is no run with a checkpoint. For a model's folder: realsys eval CONFIG model={given}"

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     keep_memory()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:
-        # What can be refused at once comes before the import of torch.
+        # Do the quick checks before the slow import of torch.
         listener = bind(args.host, args.port, key)
         http = stack.enter_context(contextlib.closing(HttpServer(listener, key, name=args.host)))
         store = args.name_store and stack.enter_context(contextlib.closing(open_store(args.name_store)))

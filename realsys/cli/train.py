@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     from realsys.protocol import RunStopped
     from realsys.runs.train import train
 
-    # A script's shell has its background jobs ignore SIGINT unasked, and `kill -INT` must still reach them.
+    # A non-interactive shell starts background jobs with SIGINT ignored, but `kill -INT` must still stop the run.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         train(args.config, args.overrides, fresh=args.fresh, dry_run=args.dry_run)

@@ -194,7 +194,7 @@ class RunConfig(Section):
 
     @property
     def own_workflows(self) -> bool:
-        """Whether episodes are the user's to make, so that rows may lack a prompt and the run a reward."""
+        """Whether the user's workflows make the episodes, so that rows may lack a prompt and the run a reward."""
         return self.workflow is not None or bool(self.workflows)
 
     @property
@@ -209,7 +209,7 @@ class RunConfig(Section):
         return sampling.model_copy(update={"top_k": sampling.top_k or None, "min_new_tokens": least})
 
     def first_device(self, server: int) -> int:
-        """Where a process sees more GPUs than its own, the trainer's ranks have the first ones."""
+        """A server's first device index. If a process sees all GPUs, the trainer's ranks have the lowest indices."""
         return self.workers["model_worker"].count + server * self.server.tensor_parallel
 
     def prompt_limit(self, context: int) -> int:
@@ -225,13 +225,13 @@ class RunConfig(Section):
 
 
 class Job(Section):
-    """What the five workers are configured with: the run's config, and what the controller has made of it."""
+    """The five workers' config: the run's config, and what the controller has derived from it."""
 
     run: RunConfig
     model_folder: str
     weights_folder: str
-    digests: dict[str, str]  # of the inputs, as they were when the run started
-    sleepers: int = 0  # the servers, from the first, that sleep during a step
+    digests: dict[str, str]  # of the inputs, at the run's start
+    sleepers: int = 0  # how many servers, from index 0, sleep during a training step
     plan: Plan | None = None
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 
 def _reject_bool(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML reads `off` and `no` so, and pydantic would take them for 0
+    if isinstance(value, bool):  # YAML reads `off` and `no` as False, which pydantic would take for 0
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
 

@@ -11,7 +11,7 @@ _FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parque
 
 
 def could_be_on_hub(name: str) -> bool:
-    """By its spelling alone. Hub names have dots too, so only a data file's suffix rules one out."""
+    """Whether `name` looks like a hub dataset. Hub names have dots too, so only a data file's suffix rules one out."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not name.lower().endswith(_FILE_SUFFIXES)
 
 
@@ -80,5 +80,5 @@ class RewardConfig(Section):
 
     @model_serializer(mode="wrap")
     def _without_unset(self, dump: Any) -> dict[str, Any]:
-        # A resumed run compares the whole list with its folder's, which may be from before a key existed.
+        # A resumed run compares the whole reward list with its folder's, which is written without the unset keys.
         return {key: value for key, value in dump(self).items() if value is not None}

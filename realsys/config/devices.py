@@ -13,7 +13,7 @@ TRAINER, SERVER = "model_worker", "generation_server"
 class Devices(NamedTuple):
     gpus: dict[str, float] = {}  # for each worker of a type
     colocated: bool = False
-    sleepers: int = 0  # the servers, from the first, that sleep during a step
+    sleepers: int = 0  # how many servers, from index 0, sleep during a training step
     unused: int = 0
 
     @property
@@ -33,7 +33,7 @@ def plan_devices(run: RunConfig, available: int) -> Devices:
     free = available - math.ceil(sum(gpus[name] * run.workers[name].count for name in gpus.keys() - {TRAINER, SERVER}))
     can_share = gpus[TRAINER] == 1 and gpus[SERVER] > 0
     short = ranks * gpus[TRAINER] + servers * gpus[SERVER] > free
-    # On a cluster, too few GPUs is more likely a mistake than a wish.
+    # On a cluster, too few GPUs is more likely a mistake than a request to colocate.
     colocate_by_default = short and can_share and (run.launcher == "local" or free == 1)
     colocated = colocate_by_default if run.colocate is None else run.colocate
     if colocated and can_share and run.workers[SERVER].gpus is None and width == 1 and 0 < free < servers:

@@ -23,14 +23,14 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class _TooLarge(Exception):
-    """Its message goes on from the config's name."""
+    """The message continues a sentence that begins with the config's name."""
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML lets the second of two equal keys win, which would drop a whole section without a word."""
+    """Refuses duplicate keys. PyYAML keeps only the last, which would silently drop a whole section."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases are measured before anything follows them."""
+        """Check the size that aliases expand to, before expanding them."""
         if excess := config_excess(node, _node_content):
             raise _TooLarge(excess)
         return super().construct_document(node)
@@ -72,11 +72,11 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
 
 
 def read_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
-    """A config to look at, which may have placeholders for its secrets.
+    """Load a config for display, without filling in its secrets' placeholders.
 
     Paths in a file are relative to that file; those in a dict or an override, to the working directory.
     """
-    on_hub: list[Any] = []  # the file's own; what lies in the working directory has no say in them
+    on_hub: list[Any] = []  # the file's own datasets: a folder in the working directory must not shadow them
     if isinstance(source, Mapping):
         _check_size(source)
         settings = _paths_as_text(copy.deepcopy(dict(source)))
@@ -151,7 +151,7 @@ def _parse(content: str | bytes, where: str) -> Any:
 def _apply(settings: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
-        # What stands alone may be the secret that was meant to follow a `key=`.
+        # A bare word may be a secret that was meant to follow `key=`, so echo it only if it looks harmless.
         shown = (
             repr(override)
             if re.fullmatch(r"[\w/.-]*[./][A-Za-z_]+|[\d.e-]{0,6}|[a-z_]{1,6}", override)
@@ -175,7 +175,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
         parent = parent[place]
     # A path is taken as it is typed: as YAML, `runs/a #2` would lose its end and `007` its zeros.
     is_path = key in ("model", "run_dir", "data.train", "data.eval") and text not in ("", "null")
-    # So is wording, where YAML would make a mapping of `{question}` or `Solve: this`.
+    # So is prompt text: YAML would parse `{question}` or `Solve: this` as a mapping.
     is_prompt_text = (
         key in ("data.system_prompt", "data.template") and text not in ("", "null") and text[0] not in "'\""
     )
@@ -208,7 +208,7 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
         return absolute(name) if os.path.exists(absolute(name)) or name.startswith((".", "~")) else name
 
     def dataset(name: str) -> str:
-        # Where the first part is a folder here, the name is a file's, even a mistyped one's.
+        # If the first part of the name is a local folder, treat the name as a local path, even if no such file exists.
         remote = could_be_on_hub(name) and (name in on_hub or not os.path.isdir(absolute(os.path.dirname(name))))
         return name if remote else absolute(name)
 

@@ -18,14 +18,14 @@ PLACEHOLDER = re.compile(r"\(hidden (?P<key>[0-9a-f]{4})-(?P<value>[0-9a-f]{12})
 
 
 def private_folder() -> Path:
-    """Only its user can enter it. Raises OSError."""
+    """The user's private state folder, with mode 0700. Raises OSError."""
     folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "realsys")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
 def fingerprint(value: Any) -> str:
-    """The first four digits tell the key, so that fingerprints made under two keys are not taken for a change."""
+    """A keyed hash of `value`. The first four digits identify the key, so a new key is not mistaken for a new value."""
     key = _key()
     digest = hmac.digest(key, json.dumps(value, sort_keys=True).encode(), "sha256")
     return f"{hmac.digest(key, b'', 'sha256').hex()[:4]}-{digest.hex()[:12]}"

@@ -21,7 +21,10 @@ class ServerPlan(Section):
 
 
 class Plan(Section):
-    """A half is None where the workers' devices were not known. Each such worker then plans for its own."""
+    """`trainer` or `server` is None if those workers' devices were not known.
+
+    Each such worker then plans for itself.
+    """
 
     dtype: DType
     prompt_tokens: int  # of the longest prompt

@@ -29,7 +29,7 @@ def config_text(run: RunConfig, replacing: Path | None = None) -> str:
 
 
 def _private_copy(file: str) -> str:
-    """The run was started from its folder's own config, with values in clear, of which there may be no other copy."""
+    """Back up a config that is about to be redacted in place, since it may hold the only copy of its secrets."""
     try:
         descriptor, copy = tempfile.mkstemp(".yaml", "config-", private_folder())
         with os.fdopen(descriptor, "wb") as out:
@@ -66,13 +66,20 @@ def comparable_run(run: RunConfig) -> dict[str, str]:
 
 
 def comparable_file(written: dict[str, Any]) -> dict[str, str]:
-    """Of a folder's `config.yaml`. One of format 1 has its secrets in clear, and is redacted here."""
+    """`comparable` for a folder's `config.yaml`.
+
+    The first release wrote secrets in clear, so those are redacted here.
+    """
     settings = {key: value for key, value in written.items() if key != NOTES}
     return comparable(settings, written.get(NOTES, {}).get("variables", {}))
 
 
 def describe_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """A key that only one side has is a change where users choose the keys; elsewhere a release has added it."""
+    """One line for each changed key.
+
+    A key on only one side counts in `env`, `args` and `config`, where users choose the keys. Elsewhere a release added
+    it.
+    """
     changes = []
     for key in {**new, **old}:
         before, after = old.get(key, "(not set)"), new.get(key, "(not set)")

@@ -1,4 +1,4 @@
-"""What of a config may be shown or written down. Where users keep credentials, text is hidden unless known to be safe.
+"""Redacts a config's secrets. In sections where users keep credentials, text is hidden unless known to be safe.
 
 Everything here works on settings as `RunConfig.plain()` gives them.
 """
@@ -47,7 +47,7 @@ _URL = re.compile(
 class Origin:
     """Where a config's hidden values came from. It has no part in whether two configs are equal."""
 
-    files: list[str] = field(default_factory=list, compare=False)  # which hold them in clear
+    files: list[str] = field(default_factory=list, compare=False)  # the files that hold the values in clear
     references: dict[KeyPath, str] = field(default_factory=dict, compare=False)  # as written, with `${env:NAME}`
     variables: dict[str, str] = field(default_factory=dict, compare=False)  # a placeholder for each one's value
 

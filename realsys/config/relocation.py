@@ -1,4 +1,4 @@
-"""A run's `config.yaml` has absolute paths. In a folder that was copied or moved, they follow the folder."""
+"""Updates the absolute paths in a run's `config.yaml` after its folder was copied or moved."""
 
 import json
 import os
@@ -39,5 +39,5 @@ def _was_at(run_dir: str, config_path: Path) -> bool:
         return False
     except (OSError, ValueError, TypeError, AttributeError):
         places = None
-    # An older run has kept no list.
+    # The first release did not record `run_dirs`.
     return run_dir in places if isinstance(places, list) else config_path.name == "config.yaml"

@@ -69,7 +69,10 @@ class Sampling(Section):
 
 
 def answer_bound(sampling: Sampling) -> list[str]:
-    """The settings in use that tell the answer from the prompt, so that only our own server can continue under them."""
+    """The settings in use that treat answer tokens differently from prompt tokens.
+
+    Only the built-in server can keep them when an interrupted answer continues, with its tokens as part of the prompt.
+    """
     names = ("frequency_penalty", "presence_penalty", "regex", "json_schema")
     return [name for name in names if getattr(sampling, name) not in (None, 0)]
 

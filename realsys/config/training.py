@@ -178,7 +178,10 @@ class TrainerConfig(Section):
         return self
 
     def _refuse(self, names: list[str], reason: str) -> None:
-        """Judged by value, not by whether the key was given: a resolved config has every key."""
+        """Refuse keys whose value is not the default.
+
+        Whether a key was given can't tell: a saved config has every key.
+        """
         for name in names:
             default = ALGORITHMS.get(self.algorithm, {}).get(name, TrainerConfig.model_fields[name].default)
             if getattr(self, name) != default:
@@ -193,7 +196,7 @@ class TrainerConfig(Section):
         return self.overlong_tokens
 
     def last_step(self, prompts: int, closed: int = 0) -> int:
-        """Where the run will end, with `prompts` an epoch, if no more than `closed` are rejected or given up."""
+        """The run's last step, with `prompts` per epoch, if no more than `closed` prompts are rejected or given up."""
         if self.epochs is None:
             return self.steps or 1
         return min(self.steps or 1 << 62, math.ceil((self.epochs * prompts - closed) / self.batch_size))
@@ -204,7 +207,7 @@ class TrainerConfig(Section):
 
     @property
     def passes_all(self) -> bool:
-        """Whether the loss has a term that needs no advantage, so that samples without one need a pass too."""
+        """Whether samples with zero advantage still need a forward pass, because the loss has another term."""
         return bool(self.critic or self.kl_coef or self.entropy_coef or self.loss)
 
     @property

@@ -28,7 +28,7 @@ class Decision(NamedTuple):
 
 
 def decide_dtype(given: str, native_bfloat16: bool) -> DType:
-    """Emulated, bfloat16 is slower than float32."""
+    """`auto` picks bfloat16 only with native support, since emulated bfloat16 is slower than float32."""
     return "bfloat16" if given == "bfloat16" or (given == "auto" and native_bfloat16) else "float32"
 
 
@@ -53,11 +53,11 @@ def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tup
     width = 1 if is_gpu else run.server.tensor_parallel
     device = Device("this worker's device", is_gpu, memory, ranks=int(trains), servers=0 if trains else width)
     if is_gpu and index < job.sleepers * (run.server.tensor_parallel if trains else 1):
-        # Both processes must come to the same plan, though the first has taken its memory when the second looks.
+        # Colocated trainer and server must reach the same plan, so ignore memory that the other has already taken.
         device = device._replace(memory=memory._replace(free=memory.total), ranks=1, servers=1, sleepers=1)
     dtype = plan.dtype if plan else decide_dtype(run.dtype, memory.bfloat16)
     work = run_workload(run, outline(job.model_folder), dtype, plan.prompt_tokens if plan else 0)
-    if plan and plan.server:  # the trainer may have room for no more
+    if plan and plan.server:  # keep the run's context limit, which the trainer's memory may have set
         work = dataclasses.replace(work, shape=work.shape._replace(context=plan.server.context))
     decision = _decide(work, [device])
     print(*decision.lines, sep="\n", flush=True)
@@ -87,13 +87,17 @@ def plan_server(folder: str, dtype: str, server: ServerConfig, spell: Spelling) 
     devices = [_server_device(memory, is_gpu, server.tensor_parallel)]
     if make_plan(work, devices).fits or not is_gpu:
         return _decide(work, devices, spell)
-    decision = _decide(dataclasses.replace(work, updates=False), devices, spell)  # nobody may ever send it an update
+    # It may never be sent an update, so try without.
+    decision = _decide(dataclasses.replace(work, updates=False), devices, spell)
     reason = "the GPU has no room for a second copy of the weights; use a larger one, or more with --tensor-parallel"
     return decision._replace(warning=[*decision.warning, f"weight updates are off: {reason}"], update_refusal=reason)
 
 
 def own_memory(index: int) -> tuple[Memory, bool]:
-    """Of the device that `choose_device` gives, and whether that is a GPU. Not for a controller: it starts CUDA."""
+    """The memory of the device that `choose_device` gives, and whether it is a GPU.
+
+    This initialises CUDA, so a controller must not call it.
+    """
     from realsys.models.loading import choose_device
 
     device = choose_device(index)

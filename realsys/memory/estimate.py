@@ -17,7 +17,7 @@ _WITH_TORCH, _WITHOUT_TORCH = 4.5e8, 7e7  # host memory that a process takes bef
 _CPU_HEADROOM = 0.05
 _CPU_ALLOCATOR = 1.5  # times the activations' own size
 
-# These follow the trainer and the engine, and a test holds them equal.
+# Copies of the trainer's and the engine's constants. A test keeps them equal.
 LOGIT_CHUNKS_KEPT = 4
 PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
 
@@ -35,7 +35,7 @@ class Device(NamedTuple):
     memory: Memory
     ranks: int = 0
     servers: int = 0  # each rank of a tensor-parallel server counts as one
-    sleepers: int = 0  # of the servers, those that give up weights and cache during a step
+    sleepers: int = 0  # how many of the servers offload weights and cache during a step
     hosts_run: bool = False  # whether all of the run's processes are on this host
 
 
@@ -51,7 +51,7 @@ class Survey(NamedTuple):
 
 
 class Need(NamedTuple):
-    """Of one device, at its fullest."""
+    """The peak memory that one device needs."""
 
     device: Device
     parts: Parts
@@ -68,7 +68,10 @@ class Need(NamedTuple):
 
     @property
     def impossible(self) -> bool:
-        """On a host, other programs may give memory back, and there may be swap."""
+        """Whether the run surely fails.
+
+        A host is judged by its total memory, since other programs may free some or swap.
+        """
         memory = self.device.memory
         return self.least > (memory.free if self.device.is_gpu else memory.total)
 
@@ -89,7 +92,7 @@ def need(work: Workload, device: Device, settings: PlannedSettings) -> Need:
     parts = max(generating, training, key=lambda parts: sum(parts.values()))
     contexts = _CUDA_CONTEXT * (device.ranks + device.servers)
     nccl = _NCCL_BUFFERS * (device.ranks * (work.ranks > 1) + device.servers * (work.server.tensor_parallel > 1))
-    # Whoever measured the free memory had a context itself.
+    # The process that measured the free memory had a CUDA context of its own.
     reserve = contexts - _CUDA_CONTEXT / 2 + nccl + _FRAGMENTATION * device.memory.total
     return Need(device, parts, reserve, sum(parts.values()) + contexts - _CUDA_CONTEXT)
 
@@ -116,7 +119,7 @@ def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> floa
     """What one rank's largest forward and backward pass adds to its state."""
     shape, size = work.shape, work.itemsize
     tokens, scored = _largest_pass(work, settings)
-    # For each token, in numbers. A layer keeps the inputs and outputs of its two norms, and of attention.
+    # Elements per token. A layer saves the inputs and outputs of its two norms, and of attention.
     attention = 4 * shape.hidden + 2 * shape.queries + 2 * shape.kv
     if shape.normalizes_heads:
         attention += shape.queries + shape.kv
@@ -150,7 +153,7 @@ def logit_rows(vocabulary: int, itemsize: int, on_gpu: bool) -> int:
 
 
 def _largest_pass(work: Workload, settings: PlannedSettings) -> tuple[int, int]:
-    """Its tokens, and how many of them have a loss if the prompts are all as long as the longest."""
+    """The largest pass's tokens, and how many of them have a loss if all prompts are as long as the longest."""
     budget, longest = settings.trainer.micro_batch_tokens, settings.longest
     if work.open_ended:
         return max(budget, longest), max(budget, longest)
@@ -162,9 +165,9 @@ def _largest_pass(work: Workload, settings: PlannedSettings) -> tuple[int, int]:
 
 
 def _logits(work: Workload, on_gpu: bool, tokens: int) -> int:
-    """The head makes a chunk's float32 logits and their gradient, and keeps the first gradients for the way back."""
+    """Peak bytes of the output head: one chunk's float32 logits and gradient, plus the gradients saved for backward."""
     size, rows = work.itemsize, logit_rows(work.shape.vocabulary, work.itemsize, on_gpu)
-    if work.trainer.entropy_coef:  # none are kept, and the way back has the probabilities too
+    if work.trainer.entropy_coef:  # no gradients are saved, and backward needs the probabilities too
         return min(tokens, rows) * 8 * work.shape.vocabulary
     starts = range(0, min(tokens, (LOGIT_CHUNKS_KEPT + 1) * rows), rows)
     largest = max((start * size + min(rows, tokens - start) * (4 + size) for start in starts), default=0)
@@ -172,7 +175,10 @@ def _logits(work: Workload, on_gpu: bool, tokens: int) -> int:
 
 
 def server_weights(work: Workload) -> Parts:
-    """On each of a server's devices. vLLM and SGLang load a version over the one before."""
+    """The weights' bytes on each of a server's devices.
+
+    vLLM and SGLang update in place, so they need no second copy.
+    """
     shape, width = work.shape, work.server.tensor_parallel
     if work.server.backend != "builtin":
         return {"server's weights": work.itemsize * shape.parameters / width}
@@ -217,7 +223,7 @@ def _host_parts(work: Workload, host: Device) -> Parts:
     parts = {"processes": _WITH_TORCH * (work.ranks + work.servers * width) + _WITHOUT_TORCH * work.light_workers}
     if host.ranks or host.servers or not work.uses_cuda_ipc:
         parts["published versions"] = 2 * _version(work)
-    if width > 1 or not builtin or not host.servers:  # to shard from, to export, or to sleep in
+    if width > 1 or not builtin or not host.servers:  # a host copy to shard, to export, or to offload into
         parts["servers' copies of the model"] = work.servers * model
     if work.ranks > 1:
         checkpoint = 0 if work.trainer.lora else 12 * shape.parameters

@@ -51,7 +51,7 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
         return all(need(work, device, settings).spare >= 0 for device in where)
 
     def smallest(context: int) -> PlannedSettings:
-        # Running out of memory ends a step on a GPU, so there the trainer must have room for whatever can come.
+        # Running out of memory fails a step on a GPU, so there the trainer needs room for the longest possible sample.
         longest = context if work.open_ended and trainer_on_gpu else min(context, work.longest_sample)
         return PlannedSettings(
             choices[-1], longest, work.server.kv_cache_tokens or _round_up(max(_LEAST_CACHE, context))
@@ -104,7 +104,7 @@ def _trainer_choices(work: Workload, on_gpu: bool) -> Iterator[TrainerPlan]:
 
 
 def _host_cache(work: Workload, serving: list[Device]) -> int | None:
-    """The cache that the plan gives servers on a CPU, if it chooses any."""
+    """The KV cache, in tokens, of servers on a CPU. None if there are none, or the user has set the size."""
     rooms = [_CPU_CACHE_SHARE * host.memory.free / host.servers for host in serving if not host.is_gpu]
     if not rooms or work.server.kv_cache_tokens:
         return None
@@ -112,10 +112,11 @@ def _host_cache(work: Workload, serving: list[Device]) -> int | None:
 
 
 def _gpu_cache(work: Workload, context: int) -> int:
-    """No more than the run can use, since a colocated server maps its cache anew after each step."""
+    """The KV cache to aim for: no more than the run can use, since a colocated server remaps it after each step."""
     # The second term leaves the context room for a prompt that is longer than the plan took it to be.
     wanted = max(usable_cache(work, context), min(work.context, 2 * context + 1024))
-    return _round_up(wanted if work.server.backend == "builtin" else 2 * wanted)  # their overhead comes out of it
+    # VLLM's and SGLang's overhead comes out of the cache.
+    return _round_up(wanted if work.server.backend == "builtin" else 2 * wanted)
 
 
 def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:

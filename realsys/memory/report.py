@@ -52,7 +52,7 @@ def describe_choices(work: Workload, outcome: PlanResult) -> str:
     if plan.server:
         chosen.append(f"a KV cache of {plan.server.kv_cache_tokens:,} tokens")
         limited = plan.server.context < min(work.shape.context, work.server.max_context or 1 << 62)
-        if limited and (work.open_ended or plan.server.context < 2 * work.needed_context):  # or no sequence comes near
+        if limited and (work.open_ended or plan.server.context < 2 * work.needed_context):  # else not worth a mention
             chosen.append(f"room for a context of only {plan.server.context:,} tokens")
     line = f"memory plan: {', '.join(chosen)}"
     if needs := [each for each in outcome.needs if each.device.ranks or each.device.servers]:
@@ -75,7 +75,7 @@ def describe_needs(needs: list[Need]) -> Iterator[str]:
 
 
 def _remedies(work: Workload, devices: list[Device], spell: Spelling) -> Iterator[str]:
-    """Sets of changes under which the plan fits, and from which none can be left out. The mildest come first."""
+    """Minimal sets of config changes under which the plan fits, the mildest first."""
     changes = [change for change in _changes(work, devices) if spell(*change)]
     found: list[set[str]] = []
     for count in range(1, 5):

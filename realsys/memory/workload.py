@@ -22,12 +22,12 @@ class Workload:
     dtype: DType
     server: ServerConfig
     trainer: TrainerConfig
-    sequences: int  # that one server decodes at once
+    sequences: int  # how many one server decodes at once
     prompt: int = 0  # tokens of the longest prompt
-    answer: int = 0  # the budget of a training answer
-    eval_answer: int = 0  # and of an evaluation's, or 0 if there is none
-    eval_follows: bool = False  # whether that budget is by default the other
-    eval_sequences: int = 0  # that an evaluation has at once
+    answer: int = 0  # max_new_tokens in training
+    eval_answer: int = 0  # max_new_tokens in evaluation, or 0 if there is none
+    eval_follows: bool = False  # whether `eval_answer` defaults to `answer`
+    eval_sequences: int = 0  # how many an evaluation decodes at once
     open_ended: bool = False  # whether a sequence may outgrow prompt and answer, and fill the context
     group_size: int = 1
     ranks: int = 1
@@ -46,7 +46,7 @@ class Workload:
 
     @functools.cached_property
     def adapter(self) -> int:
-        """Its parameters, which are float32."""
+        """The number of LoRA parameters. They are float32."""
         return self.trainer.lora.rank * sum(map(sum, self.adapted.values())) if self.trainer.lora else 0
 
     @functools.cached_property
@@ -62,7 +62,7 @@ class Workload:
 
     @property
     def uses_cuda_ipc(self) -> bool:
-        """If the trainer is on a GPU. It then keeps a copy of the published version there."""
+        """Whether a trainer on a GPU publishes through CUDA IPC, which keeps one more copy of the weights there."""
         server_supports_ipc = self.server.backend == "builtin" and self.server.tensor_parallel == 1
         return server_supports_ipc and self.local_transports and (self.ranks == 1 or bool(self.trainer.lora))
 
@@ -72,12 +72,12 @@ class Workload:
 
     @property
     def longest_sample(self) -> int:
-        """Of an episode with a single turn."""
+        """The most tokens in a single-turn episode."""
         return min(self.context, self.prompt + self.answer)
 
     @property
     def needed_context(self) -> int:
-        """The plan never limits the context to less."""
+        """The smallest context that the plan may choose."""
         if self.open_ended and self.server.max_context:
             return self.context
         return min(self.context, self.prompt + max(self.answer, self.eval_answer))
@@ -110,7 +110,7 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
 
 
 def longest_prompt(run: RunConfig, texts: list[str], model_folder: str) -> int:
-    """In tokens, from the `texts` of the data's longest prompts. It errs upwards: a token is at least a byte."""
+    """An upper estimate of the longest prompt's tokens, from the longest `texts`. A token is at least a byte."""
     tokens = max((len(text.encode(errors="replace")) for text in texts), default=0)
     if tokens > _SHORT_PROMPT_BYTES:
         limit = tokens if tokens <= PIECE_CHARACTERS else run.server.max_context or outline(model_folder).context
@@ -121,8 +121,8 @@ def longest_prompt(run: RunConfig, texts: list[str], model_folder: str) -> int:
 
 
 def _count_tokens(texts: list[str], path: Path, limit: int) -> int | None:
-    """A text that is far over `limit` counts as that, and is not tokenised whole."""
-    from tokenizers import Tokenizer  # transformers' own, which takes a second less to import than transformers
+    """The most tokens in any of `texts`. A text far over `limit` counts as `limit`, and is not tokenised whole."""
+    from tokenizers import Tokenizer  # the library under transformers, which imports a second faster
 
     try:
         tokenizer = Tokenizer.from_file(str(path))
@@ -131,5 +131,5 @@ def _count_tokens(texts: list[str], path: Path, limit: int) -> int | None:
         if any(surely_over(limit, text, tokenizer.encode) for text in texts):
             return limit
         return max(len(tokenizer.encode(text)) for text in texts)
-    except Exception:  # the library raises the bare type, also for a model that has no such file
+    except Exception:  # the library raises a plain Exception, also if the file is missing
         return None

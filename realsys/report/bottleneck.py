@@ -9,7 +9,7 @@ from realsys.config import RunConfig
 from realsys.report.record import Line
 
 PARTS = ("training", "generation", "workflow", "reward", "updates", "evaluation", "checkpoints")
-_LONG_TAIL = 3  # the longest answer over the mean
+_LONG_TAIL = 3  # the ratio of the longest answer to the mean that counts as a long tail
 _NOTABLE = 0.2  # of the time
 
 
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 
 def judge(run: RunConfig, metrics: list[Line], events: list[Line], last: int = 0) -> Verdict | None:
-    """Of all steps, or the `last` so many. Those that met a start or a fault are no guide, and don't count."""
+    """Find the bottleneck of all steps, or of the `last` ones. Steps near a start, fault or pause are left out."""
     steps = [line for line in metrics[-last:] if line.get("time/step")]
     excluded = _disturbed_steps(events) | {1, 2}  # the first two steps fill the pipeline
     if not (steps := [line for line in steps if line["step"] not in excluded]):
@@ -41,7 +41,7 @@ def judge(run: RunConfig, metrics: list[Line], events: list[Line], last: int = 0
 
 
 def _interruptions(events: list[Line]) -> list[tuple[float, float]]:
-    """From each start, fault or pause until the run was whole again."""
+    """The time intervals from each start, fault or pause until the run was working normally again."""
     found, open_since = [], dict[str, float]()
     for event in events:
         kind, time, who = event["kind"], event["time"], event.get("worker", "")
@@ -66,7 +66,7 @@ def _disturbed_steps(events: list[Line]) -> set[int]:
 
 
 def _split(run: RunConfig, line: Line, before: Line, earlier: Line) -> dict[str, float]:
-    """A step's seconds. The updates and evaluations that overlap it count only where it waited."""
+    """Split a step's seconds among PARTS. Overlapping updates and evaluations count only while the trainer waited."""
 
     def seconds(name: str, of: Line = line) -> float:
         return of.get(f"time/{name}") or 0.0

@@ -1,4 +1,4 @@
-"""The report's file: the page, and the runs as JSON within it. Only scripts put their text on the page, and as text."""
+"""Writes the report: one HTML page with the runs as JSON. Scripts insert the runs' text as text, never as markup."""
 
 import base64
 import hashlib
@@ -22,7 +22,7 @@ _SCRIPTS = ("dom.js", "plot.js", "curves.js", "timeline.js", "rollouts.js", "mai
 
 
 def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, max_tokens: int) -> list[str]:
-    """Returns warnings."""
+    """Write the report to `output`. Returns warnings."""
     records = [Record(path) for path in {path.resolve(): path for path in run_dirs}.values()]
     _check_output(output)
     runs, blocks, warnings = [], [], []

@@ -1,4 +1,4 @@
-"""What a run has written down. It may be writing more, or going back to a checkpoint, while it is read."""
+"""Reads a run's files, while the run may be appending to them or rolling back to a checkpoint."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ class Record:
         return self._metrics.read()
 
     def damage(self) -> list[str]:
-        """A sentence for each file of which lines have been left out so far."""
+        """A warning for each file in which damaged lines have been skipped so far."""
         return [
             f"{tail.path.name}, line {tail.damaged[0]} is damaged, and is left out"
             + (f", as are {len(tail.damaged) - 1} more" if len(tail.damaged) > 1 else "")
@@ -53,7 +53,7 @@ class Record:
 
 
 def parse_line(text: bytes, path: Path, number: int, key: str) -> Line:
-    """`key` is one that every line of this file has."""
+    """Parse a JSON line, which must have `key`. Raises ConfigError with the path and line number."""
     try:
         line = json.loads(text)
         line[key]

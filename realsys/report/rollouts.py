@@ -14,7 +14,7 @@ from realsys.report.record import Line, Record, parse_line
 from realsys.report.summary import rounded
 from realsys.runs.folder.files import by_step
 
-LEAST_STEPS = 20  # a report has parts of so many steps, rather than fewer whole ones
+LEAST_STEPS = 20  # a report shows parts of this many steps, rather than fewer whole ones
 _BROKEN = "\ufffd"
 
 
@@ -33,7 +33,7 @@ class Rollouts:
         for step in spread(chosen):
             if left <= 0:
                 break
-            with contextlib.suppress(FileNotFoundError):  # a rollback has just taken it
+            with contextlib.suppress(FileNotFoundError):  # a rollback has just moved the file
                 self.steps[step], tokens = self._read(files[step], share)
                 left -= tokens
         if wanted and (len(self.steps) < len(chosen) or any(step["cut"] for step in self.steps.values())):
@@ -53,7 +53,7 @@ class Rollouts:
         return None
 
     def _read(self, path: Path, share: int) -> tuple[dict[str, Any], int]:
-        """Groups until they have used `share`, and their tokens."""
+        """Read whole groups until they reach `share` tokens. Returns them, and their number of tokens."""
         groups, tokens = list[dict[str, Any]](), 0
         with open(path, "rb") as file:
             lines = (
@@ -88,7 +88,7 @@ class Rollouts:
         return self._tokenizer.decode(list(ids)) if self._tokenizer else " ".join(map(str, ids))
 
     def _joined(self, ids: list[int]) -> dict[int, str]:
-        """By place, the text of tokens that are parts of a character. Its last part stands for the whole."""
+        """The text of tokens that are parts of one character, by position. The last part gets the whole character."""
         texts, parts = dict[int, str](), list[int]()
         for place, token in enumerate(ids):
             if _BROKEN not in self._piece(token):
@@ -106,13 +106,13 @@ class Rollouts:
         return self._pieces[token]
 
     def _within(self, ids: list[int]) -> str:
-        """As they read after other text: at the start, a decoder may drop a space."""
+        """Decode `ids` as if they followed other text, since a decoder may drop a leading space."""
         decode, anchor = self._tokenizer.decode, self._tokenizer.encode("a", add_special_tokens=False)
         return decode(anchor + ids, clean_up_tokenization_spaces=False)[len(decode(anchor)) :]
 
 
 def spread(steps: list[int]) -> Iterator[int]:
-    """The last, the first, and then ever finer between them, so that any number from the start covers the run."""
+    """Yield the last step, the first, and then midpoints, so that any prefix of the order covers the run evenly."""
     yield from dict.fromkeys(steps[-1:] + steps[:1])
     gaps = [(0, len(steps) - 1)]
     for low, high in gaps:

@@ -33,7 +33,7 @@ def summarise(record: Record) -> dict[str, Any]:
 
 
 def rounded(value: Any, digits: int = 5) -> float | None:
-    """Most of a report's bytes are numbers."""
+    """Round to `digits` significant digits, since most of a report's bytes are numbers."""
     if isinstance(value, float):
         return float(f"{value:.{digits}g}") if math.isfinite(value) else None
     return value if isinstance(value, int) else None
@@ -56,7 +56,7 @@ def _timeline(events: list[Line]) -> dict[str, Any]:
 
 
 def _lost(events: list[Line]) -> set[int]:
-    """The places of the steps that were made again later."""
+    """The indices of the `train` events whose steps were repeated after a rollback."""
     lost, redone = set(), math.inf
     for number, event in reversed(list(enumerate(events))):
         if event["kind"] == "train":

@@ -51,7 +51,7 @@ def top(run_dir: Path, interval: float, once: bool) -> None:
 
 
 def view(record: Record, status: dict[str, Any], width: int, height: int | None) -> RenderableType:
-    """With a `height`, the workers get the lines that are left."""
+    """The whole screen. With a `height`, the table of workers gets the lines that the rest leaves."""
     metrics = record.metrics()
     above = [_heading(record, status, metrics), Text(), *_trends(record, metrics, width), Text()]
     notes = [("waiting", line) for line in status["waiting"][:SHOWN_WAITS]]
@@ -138,7 +138,7 @@ def _latest_sample(record: Record, metrics: list[Line]) -> str | None:
 
 
 def _gist(error: str) -> str:
-    """A traceback's last line says most."""
+    """An error's first line, and its last, which in a traceback says most."""
     first, *rest = error.strip().split("\n")
     return f"{first} ... {rest[-1].strip()}" if rest else first
 
@@ -152,7 +152,7 @@ def _labelled(label: str, text: str, width: int) -> Iterator[Text]:
 
 @contextlib.contextmanager
 def _single_keys() -> Iterator[list[int]]:
-    """The descriptors to listen on, which give a key without waiting for Enter."""
+    """Put the terminal in cbreak mode, so that a key needs no Enter. Yields the descriptors to listen on."""
     if not sys.stdin.isatty():
         yield []
         return

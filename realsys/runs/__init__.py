@@ -1,1 +1,1 @@
-"""A run's config, folder and life."""
+"""What a run's controller process does: checks, the run folder, starting the workers and monitoring them."""

@@ -61,7 +61,7 @@ def survey_cluster(run: RunConfig, layout: Devices, nodes: list[Host]) -> Survey
 
 def _planned_types(run: RunConfig, layout: Devices) -> list[str]:
     types = [name for name in _computing_types(run) if not run.workers[name].external]
-    return [] if layout.sleepers and len(types) == 1 else types  # those that share a GPU are planned together
+    return [] if layout.sleepers and len(types) == 1 else types  # colocated workers can only be planned together
 
 
 def _computing_types(run: RunConfig) -> list[str]:
@@ -80,9 +80,10 @@ def _with_unseen(run: RunConfig, seen: list[str], devices: list[Device]) -> Surv
 
 
 def _likely_devices(run: RunConfig, unseen: list[str]) -> list[Memory]:
-    """Stand-ins for the devices of external workers, or of nodes that Ray has yet to start, to choose the dtype by.
+    """Guess the devices of external workers, or of nodes that Ray has yet to start, in order to choose the dtype.
 
-    Without any, workers on other hosts are taken to have current GPUs, which a login node's CPU says nothing about.
+    With no GPU here, the list is empty for a multi-host run: other hosts are assumed to have current GPUs, since a
+    login node's CPU says nothing about them.
     """
     if all(run.workers[name].gpus == 0 for name in unseen):
         return [host_memory()]

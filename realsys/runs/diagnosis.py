@@ -1,4 +1,4 @@
-"""Who waits for whom, in words, from each worker's answer to `doing`."""
+"""Describes what a run is waiting for, from each worker's reply to the `doing` command."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ Answers = dict[str, dict[str, Any]]
 
 
 def diagnose(answers: Answers) -> list[str]:
-    """`answers` lacks the workers that are not there to ask."""
+    """One line for each current wait. `answers` has no entry for a worker that can't be reached."""
     master, lines = answers.get(MASTER, {}), []
     for wait in master.get("waits", []):
         step, seconds = wait["step"], f"{wait['seconds']:.0f} s"

@@ -1,4 +1,4 @@
-"""What to tell the user when a run has ended for want of disk space."""
+"""The error message for a run that has ended because a disk is full."""
 
 import contextlib
 import shutil
@@ -13,7 +13,10 @@ NEARLY_FULL_BYTES = 1 << 30
 def explain_full_disk(
     error: BaseException, places: dict[str, str | Path], latest_step: Callable[[], int]
 ) -> str | None:
-    """`places` are the folders that a run writes to, by what it keeps there. None if `error` has another cause."""
+    """Returns advice, or None if `error` has another cause.
+
+    `places` maps a description to each folder that the run uses.
+    """
     if not (reason := no_space(str(error))):
         return None
     lines = [reason]

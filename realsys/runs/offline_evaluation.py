@@ -36,7 +36,7 @@ def evaluate_offline(
 ) -> list[EvalAnswer]:
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    run = run.model_copy(update={"run_dir": os.devnull})  # rewards would add to the logs of a run that is there
+    run = run.model_copy(update={"run_dir": os.devnull})  # or rewards would write to an existing run's logs
     with tempfile.TemporaryDirectory() as scratch, _server(run, inputs, checkpoint, scratch) as (url, key, context):
         data = "eval" if run.data.eval else "train"
         settings: dict[str, Any] = {
@@ -59,7 +59,7 @@ def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: st
     decision = plan_evaluation(run, model_folder, inputs.prompt_tokens, with_adapter)
     say("\n".join(decision.lines))
     dtype, options = decision.plan.dtype, engine_options(decision.plan, run.server)
-    if with_adapter:  # as in training: merged into bfloat16, small changes would be lost
+    if with_adapter:  # keep the adapter separate, as in training: merging in bfloat16 would lose small changes
         options, checkpoint = options | {"trainer": run.trainer, "adapter_from": checkpoint}, None
     engine, _ = open_engine(str(checkpoint or model_folder), dtype, contextlib.ExitStack(), **options)
     key = secrets.token_hex(24)
@@ -74,7 +74,7 @@ def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: st
 
 
 class _Evaluation:
-    """Hands the rows to a process, and replaces one that dies, under the rules of a run's manager."""
+    """Sends the rows to a child process, and replaces the process if it dies, with the same retry rules as a run."""
 
     def __init__(self, run: RunConfig, settings: dict[str, Any], show: Callable[[EvalAnswer], None]) -> None:
         self._run, self._settings, self._show = run, settings, show
@@ -142,7 +142,10 @@ class _Evaluation:
 
 @contextlib.asynccontextmanager
 async def _process() -> AsyncIterator[tuple["subprocess.Popen[bytes]", asyncio.StreamReader, asyncio.StreamWriter]]:
-    """The process keeps the terminal, for a debugger in a tool. It ends when its socket closes."""
+    """Start the evaluation process.
+
+    It inherits the terminal, so a tool can use a debugger, and exits when its socket closes.
+    """
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(

@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
 
 
 def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
-    """A dry run fetches no weights from the hub, and imports the user's workers, which a real run leaves to them."""
+    """Check a run's inputs. A dry run downloads no weights, and also imports the user's worker classes."""
     if not (code := run_snapshot.get()):
         with one_code():
             return check_inputs(config, dry_run)
@@ -84,7 +84,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
 
 
 def _check_extras(config: RunConfig) -> None:
-    """Those whose import would take seconds, or would come only in a worker."""
+    """Check that optional packages are installed, if they are slow to import or only a worker imports them."""
     wanted: dict[str, str] = {name: name for name in config.report_to}
     wanted |= {"lora": "peft"} if config.trainer.lora else {}
     wanted |= {"ray": "ray"} if config.launcher == "ray" else {}
@@ -118,7 +118,7 @@ def _check_workers(config: RunConfig, imports: bool) -> None:
         if group.worker and not group.external:
             with naming(f"workers.{name}.class", group.worker):
                 spec = worker_spec(group.worker)
-                if imports and not group.env:  # it may need those variables
+                if imports and not group.env:  # with `env` set, the import may need those variables
                     load_worker(spec)
 
 
@@ -155,7 +155,7 @@ def _check_heads(folder: str, server: ServerConfig) -> None:
 
 
 def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
-    """Whatever may name a function or a class of the user's, with its kind."""
+    """Yield the kind and value of every setting that may name a function or class of the user's."""
     yield from (("reward", reward.path) for reward in config.reward)
     yield from (("algorithm", spec or "") for spec in (config.trainer.advantage, config.trainer.loss))
     for name, group in config.workers.items():
@@ -173,7 +173,7 @@ def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
 
 
 def _code_digests(config: RunConfig, code: CodeSnapshot) -> dict[str, str]:
-    """By kind and path, so that a resumed run can say which file has changed."""
+    """Digests of the user's code, keyed by kind and path, so that a resumed run can say which file has changed."""
     named = {(kind, _source_file(source)) for kind, spec in own_code(config) for source in sources_of([spec])}
     digests = {}
     for path in code.imported():
@@ -186,7 +186,7 @@ def _code_digests(config: RunConfig, code: CodeSnapshot) -> dict[str, str]:
 
 
 def _source_file(source: str) -> str:
-    """Empty for a dotted module, whose search would import its package."""
+    """A source's file. Empty for a dotted module name, since finding that would import its package."""
     if source.endswith(".py"):
         return source
     found = None if "." in source else importlib.util.find_spec(source)

@@ -1,4 +1,4 @@
-"""What a run shows while it goes: a bar on a terminal, and plain lines elsewhere."""
+"""A run's progress display: a bar on a terminal, and plain lines elsewhere."""
 
 import shlex
 import sys
@@ -14,7 +14,7 @@ from realsys.config import RunConfig
 from realsys.rollout.eval_metrics import EvalAnswer, summary
 from realsys.terminal import say
 
-FLAT_STEPS = 3  # in a row without a signal, before that is said
+FLAT_STEPS = 3  # warn after this many steps in a row in which no group's rewards differ
 
 
 def say_skipped(path: str, rows: int, skipped: list[int], limit: int) -> None:
@@ -32,7 +32,7 @@ def question(answer: EvalAnswer) -> str:
 
 
 class Display:
-    """Shows the master's news. Each kind has a method."""
+    """Shows the master's events. `show` calls the method `_<kind>` for each."""
 
     def __init__(self, run: RunConfig) -> None:
         self._run, self._started = run, time.monotonic()
@@ -67,7 +67,7 @@ class Display:
         getattr(self, f"_{kind}")(**details)
 
     def _survey(self, data: dict[str, Any]) -> None:
-        if self._surveyed:  # by the master before
+        if self._surveyed:  # a restarted master sends this again
             return
         self._surveyed = True
         for name, found in data.items():

@@ -1,4 +1,4 @@
-"""Where a run stands. Its controller says so, and keeps `status.json` for when it can't be asked."""
+"""A run's status. The controller reports it live, and keeps `status.json` for when it can't be reached."""
 
 import contextlib
 import fcntl
@@ -40,14 +40,14 @@ class StatusFile:
             text = json.dumps(self.current)
             try:
                 write_whole(self._path, [text, " " * SPARE_BYTES])
-            except OSError:  # a full disk must not hide the failure that it caused, so the old file's room is used
+            except OSError:  # the disk is full: overwrite the old file in place, so that the failure is still recorded
                 with contextlib.suppress(OSError), open(self._path, "r+b") as file:
                     if len(text) <= (room := os.fstat(file.fileno()).st_size):
                         file.write(text.ljust(room).encode())
 
 
 def read_status(run_dir: Path) -> dict[str, Any]:
-    """The last that the controller wrote down."""
+    """The last status that the controller wrote. A live state becomes `lost` if no process holds the folder's lock."""
     try:
         status = json.loads((run_dir / "status.json").read_bytes())
         live = status["state"] in LIVE

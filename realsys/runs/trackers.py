@@ -16,8 +16,8 @@ from realsys.errors import ConfigError, needs
 from realsys.runs.folder.files import write_whole
 from realsys.terminal import say
 
-UPLOAD_SECONDS = 120.0  # at the end. Left to itself, wandb would wait for ever for a network that has gone
-CLOSE_SECONDS = 10.0  # beyond that, for a tracker that does not keep to it
+UPLOAD_SECONDS = 120.0  # for the last upload; by default wandb waits for ever if the network is down
+CLOSE_SECONDS = 10.0  # extra time, for a tracker that overruns UPLOAD_SECONDS
 MAX_WAITING_CALLS = 10_000
 
 
@@ -53,7 +53,7 @@ class _TrackerThread:
             tracker = _KINDS[self._name](run, Path(run.run_dir, "logs"))
             while call := self._calls.get():
                 call(tracker)
-        except BaseException as error:  # each raises what it likes
+        except BaseException as error:  # a tracker's library may raise anything
             self._drop(str(error) or repr(error))
 
     def _drop(self, reason: str) -> None:
@@ -63,7 +63,10 @@ class _TrackerThread:
 
 
 class Trackers:
-    """One that fails, at its start or later, is dropped with a warning: `metrics.jsonl` has all that it would have."""
+    """Sends metrics to each tracker.
+
+    One that fails is dropped with a warning, since `metrics.jsonl` has the same data.
+    """
 
     def __init__(self, run: RunConfig) -> None:
         self._threads = [_TrackerThread(name, run) for name in dict.fromkeys(run.report_to)]
@@ -78,7 +81,7 @@ class Trackers:
             thread.finish(deadline)
 
     def show(self, kind: str, step: int = 0, metrics: dict[str, Any] | None = None, **details: Any) -> None:
-        """Takes the master's news. An evaluation has its own, so it is left out of its step's line."""
+        """Handle one of the master's events. `eval/` metrics have their own event, so a step's are left out."""
         if kind == "place":
             self._each(lambda tracker: tracker.rewind(step))
         elif metrics:
@@ -137,7 +140,7 @@ class _WandB:
                 settings=wandb.Settings(console="off", quiet=True, finish_timeout=UPLOAD_SECONDS),
             )
 
-        # Left to itself, wandb would ask for a key on the terminal, which suspends a job in the background.
+        # By default wandb prompts for a key on the terminal, which suspends a background job.
         mode = wandb.setup().settings.mode
         if mode not in ("offline", "dryrun", "disabled") and not wandb.login(prompt=False, verify=False):
             raise ConfigError("it has no API key. Run `wandb login`, or set WANDB_MODE=offline, which needs no account")
@@ -149,11 +152,11 @@ class _WandB:
             say("this run was deleted in wandb, so it goes on there under a new id")
             write_whole(id_file, [os.urandom(6).hex()])
             self._run = start()
-        # Its own step may only grow, and would drop the steps that are made again after a rollback.
+        # wandb's built-in step may only grow, so it would drop the steps that are repeated after a rollback.
         self._run.define_metric("*", step_metric="step")
 
     def rewind(self, step: int) -> None:
-        """It keeps both what was lost and what replaces it."""
+        """Nothing to do: wandb keeps both the undone steps and their replacements."""
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step, **values})

@@ -1,4 +1,4 @@
-"""Holding an answer to a regular expression or a JSON schema, through llguidance."""
+"""Constrained decoding to a regular expression or a JSON schema, through llguidance."""
 
 import functools
 import json
@@ -37,14 +37,14 @@ class Guide:
         return numpy.packbits(allowed, bitorder="little")
 
     def advance(self, token: int) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Consume a sampled token. Returns an error message, or None."""
         if token not in self._end_tokens:
             self._matcher.consume_token(token)
         return f"{GUIDANCE_FAILED}: {self._matcher.get_error()[:300]}" if self._matcher.is_error() else None
 
 
 def forbid(logits: Tensor, allowed_bits: Tensor) -> None:
-    """In place. Each row of `allowed_bits` is from `Guide.allowed_bits`."""
+    """Set the logits of forbidden tokens to -inf, in place. Each row of `allowed_bits` is from `Guide.allowed_bits`."""
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
     logits.masked_fill_((allowed_bits[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
 
@@ -75,7 +75,7 @@ class Guides:
 
 
 def check_grammar(regex: str | None, schema: Any) -> None:
-    """Raises ConfigError where a server would refuse it. No model is needed."""
+    """Raise ConfigError for a regex or schema that a server would refuse. No model is needed."""
     with needs("guidance"):
         import llguidance
     _matcher(llguidance.LLTokenizer("byte"), _grammar_text(regex, schema), regex is not None)
@@ -96,7 +96,7 @@ def _matcher(ll_tokenizer: Any, text: str, is_regex: bool) -> Any:
             grammar = llguidance.LLMatcher.grammar_from_regex(text)
         elif reference := endless_reference(parse_json(text)):
             raise ValueError(f"the $ref {reference!r} always leads to another, so no finite value matches it")
-        else:  # left to choose its own whitespace, a small model may write nothing else
+        else:  # fix the whitespace, or a small model may generate nothing but whitespace
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
             grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=layout)
         matcher = llguidance.LLMatcher(ll_tokenizer, grammar, log_level=0)

@@ -9,7 +9,10 @@ _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 
 
 def endless_reference(root: Any) -> str | None:
-    """A schema is finite once all of its requirements are met, and a requirement is met by any one finite choice."""
+    """Returns a `$ref` that only an infinite value could satisfy, or None.
+
+    A schema is finite once all of its requirements are met, and a requirement is met by any one finite choice.
+    """
     unmet: dict[int, set[int]] = {}  # by the id of a schema: the numbers of its requirements
     waiting = collections.defaultdict[int, list[tuple[int, int]]](list)
     references: list[tuple[str, int]] = []
@@ -63,7 +66,7 @@ def _requirements(schema: dict[str, Any]) -> list[list[Any]]:
 
 
 def _resolve(reference: Any, document: Any) -> Any:
-    """None for any but a JSON pointer into this document. llguidance judges the others."""
+    """The target of a JSON pointer into `document`. None for other references, which llguidance checks."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     for part in urllib.parse.unquote(reference).split("/")[1:]:

@@ -1,4 +1,4 @@
-"""The built-in server on its own, in every dialect."""
+"""The standalone server behind `realsys serve`, with the routes of every dialect."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ from realsys.serving.engine import Engine
 
 
 def _failing_while_asleep(engine: Engine, health: Handler) -> Handler:
-    """Not for a run's own servers, which the run itself puts to sleep and wakes."""
+    """Make a health check answer 503 while the engine sleeps. A run's own servers sleep routinely, and skip this."""
 
     async def check(request: web.Request) -> Any:
         if engine.asleep:

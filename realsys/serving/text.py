@@ -1,4 +1,4 @@
-"""Where text ends: stop strings, and what of an unfinished answer is safe to show."""
+"""Stop strings, and incremental detokenisation of an unfinished answer."""
 
 from typing import Any
 
@@ -26,15 +26,15 @@ class Detokenizer:
         self._tokenizer, self._skipped = tokenizer, skipped
         self._window: list[int] = []
         self._given = 0  # characters of the window's text that have been returned
-        self._cut = 0  # a place in the window at which a character begins, if one is known
+        self._cut = 0  # an index in the window at which a character is known to begin, or 0
 
     def add(self, ids: list[int]) -> str:
-        """The text that `ids` add, less a character that is not whole yet."""
+        """The text that `ids` add, without a last character whose bytes are still incomplete."""
         window = self._window
         window += [token for token in ids if token not in self._skipped]
         text = self._tokenizer.decode(window)
         settled = len(text.rstrip("\ufffd"))
-        if stuck := len(window) > 8 * _WINDOW_TOKENS:  # bytes that are no text: only the last three may yet become some
+        if stuck := len(window) > 8 * _WINDOW_TOKENS:  # invalid UTF-8: only the last 3 bytes can still be completed
             settled, self._cut = max(settled, len(text) - 3), self._cut or len(window) - _WINDOW_TOKENS
         new, self._given = text[self._given : settled], max(self._given, settled)
         if (stuck or settled == len(text)) and len(window) >= self._cut + _WINDOW_TOKENS:
@@ -45,7 +45,7 @@ class Detokenizer:
 
 
 def without_partial_stop(text: str, strings: list[str]) -> str:
-    """`text` less an end that may yet grow into one of `strings`, or into a whole character."""
+    """`text` without a suffix that could still grow into one of `strings`, or into a whole character."""
     text = text.rstrip("\ufffd")
     longest = max(map(len, strings), default=0)
     for start in range(max(0, len(text) - longest), len(text)):

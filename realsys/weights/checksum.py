@@ -1,4 +1,4 @@
-"""A version's two checksums: one for bytes that pass through the host, and one that a GPU computes where they lie."""
+"""A version's two checksums: one for bytes that pass through the host, and one that a GPU computes in place."""
 
 import torch
 import xxhash
@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 2048  # 32 MiB, whose products take 64 MiB
 
 
 def device_checksum(header: bytes, flat: Tensor) -> str:
-    """Of a uint8 buffer of whole rows, and of the names, shapes and dtypes in its header. Only 8 bytes leave the GPU.
+    """The checksum of `header` and of `flat`, a uint8 buffer of whole rows. Only 8 bytes leave the GPU.
 
     It is a multilinear hash: the sum, modulo 2**64, of each 32-bit word times an odd key of its row and one of its
     column. A change within one word always shows, and any other is missed about once in 2**32 at worst. With 64-bit

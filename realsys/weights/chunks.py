@@ -1,4 +1,4 @@
-"""A version as chunks in the host's memory, on their way out of tensors or into new ones.
+"""Splits a version's tensors into chunks in host memory, and assembles new tensors from chunks.
 
 A chunk is part of one tensor, with the elements' bits as unsigned integers. For a GPU, call these on its side stream.
 """
@@ -21,14 +21,17 @@ _COPIES_IN_FLIGHT = 4
 
 
 def chunk_sizes(weights: Weights) -> Iterator[tuple[int, int]]:
-    """The bytes of each chunk, and of its elements."""
+    """For each chunk, its size and its element size, in bytes."""
     for _, tensor in in_order(weights):
         for start in range(0, tensor.nbytes, CHUNK_BYTES):
             yield min(CHUNK_BYTES, tensor.nbytes - start), tensor.itemsize
 
 
 def read_chunks(weights: Weights) -> Iterator[np.ndarray]:
-    """Those of contiguous CPU tensors are views. From a GPU, the next few are copied while the caller works on one."""
+    """Yield the chunks in order.
+
+    Chunks of contiguous CPU tensors are views. From a GPU, the next few are copied while the caller works on one.
+    """
     queued = collections.deque[tuple[Download, int]]()
     for part, width in _parts(weights):
         queued.append((Download(part), width))
@@ -40,7 +43,7 @@ def read_chunks(weights: Weights) -> Iterator[np.ndarray]:
 
 
 class Assembler:
-    """New `tensors`, like the given ones and on their device, which are filled a chunk at a time."""
+    """Allocates `tensors` with the shapes, dtypes and device of `like`, and fills them a chunk at a time."""
 
     def __init__(self, like: Weights) -> None:
         self.header, device = header(like), device_of(like)
@@ -48,18 +51,21 @@ class Assembler:
         self.tensors = blank(like) if self._flat is None else views(self._flat, like)
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """Arrays for the caller to fill, each before it takes the next. Another call starts again from the first."""
+        """Yield empty chunks.
+
+        The caller fills each before taking the next. A second call starts from the first again.
+        """
         self._checksum = Checksum(self.header)
         for chunk in read_chunks(self.tensors) if self._flat is None else self._through_pinned_memory():
             yield chunk
             self._checksum.update(chunk.data)
 
     def keep(self, chunk: np.ndarray) -> np.ndarray:
-        """A filled chunk, in memory that is not used again."""
+        """A filled chunk that the caller may keep. For a GPU it is a copy, since the pinned buffers are reused."""
         return chunk if self._flat is None else chunk.copy()
 
     def matches(self, version: Version) -> bool:
-        """Whether the chunks, and also what has reached the GPU where that can be told, are the trainer's."""
+        """Whether the chunks have the trainer's checksum, and the GPU's copy its device checksum, if it gave one."""
         if self._checksum.hexdigest() != version["checksums"]:
             return False
         if self._flat is None or "device_checksum" not in version:

@@ -1,4 +1,4 @@
-"""The authenticated requests that receivers make of a publisher or a relay: both ends of them."""
+"""The server and the client for a receiver's authenticated requests to a publisher or a relay."""
 
 import functools
 import os
@@ -18,13 +18,13 @@ from realsys.weights.version import Key, key_of
 
 REQUEST_SECONDS = 120.0
 
-# Each is called with the receiver's name, the version's key, the key of the one that the receiver holds if it names
-# one, and the request's own arguments. One that takes long returns a future.
+# A command's arguments are the receiver's name, the version's key, optionally the key of the version that the receiver
+# holds, and the request's keyword arguments. A slow command returns a future.
 Commands = Mapping[str, Callable[..., Any]]
 
 
 class Endpoint:
-    """It has a socket and a thread of its own, so that no pass of a model holds it up. Unasked, it does nothing."""
+    """Serves `commands` on its own socket and thread, so that no forward or backward pass delays a reply."""
 
     def __init__(self, secret: Secret, interface: str | None, commands: Commands) -> None:
         self._server, self._commands, self._closing = CommandServer(secret, interface), commands, False
@@ -55,7 +55,7 @@ class Endpoint:
 
 
 class Connection:
-    """A receiver's end. `host` is the address that its server is bound to; without one, no trainer is local."""
+    """A receiver's client. `host` is the address that its server is bound to; with None, no trainer counts as local."""
 
     def __init__(self, secret: Secret, host: str | None, heartbeat: float | None) -> None:
         self._client, self._host, self._heartbeat, self._name = Client(secret), host, heartbeat, os.urandom(8).hex()

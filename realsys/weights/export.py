@@ -1,4 +1,4 @@
-"""A version as a folder that SGLang and vLLM load."""
+"""Exports a version as a model folder that SGLang and vLLM can load."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from realsys.models.source import SMALL_FILES
 
 
 class Exporter:
-    """The output head is always a tensor of its own: where it is tied, vLLM keeps the old one at a reload."""
+    """Exports always untie the output head, because vLLM keeps the old tied head at a reload."""
 
     def __init__(self, model: Any, source: Path, parent: Path) -> None:
         self.weights = dict(model.requires_grad_(False).named_parameters())  # under the trainer's names
@@ -27,10 +27,13 @@ class Exporter:
         if self._tied:
             self._head.weight = torch.nn.Parameter(self._head.weight.clone(), requires_grad=False)
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        self.close()  # what a killed worker has left
+        self.close()  # remove the exports that a killed worker left
 
     def write(self, tensors: Mapping[str, Tensor]) -> str:
-        """`tensors` replace the ones before. The folder before stays: SGLang goes back to it if a load fails."""
+        """Update the model with `tensors`, and export it. Returns the new folder.
+
+        The previous folder is kept, because SGLang goes back to it if a load fails.
+        """
         for name, tensor in tensors.items():
             self.weights[name].data = tensor
         if self._tied:
@@ -38,9 +41,10 @@ class Exporter:
         if len(self._written) > 1:
             _remove_if_ours(self._written.pop(0))
         self._model.save_pretrained(folder := self._draft)
-        # The model's own files: the server may have an older transformers, which would misread those that ours writes.
+        # Copy the model's original config and tokenizer files: the server may have an older transformers, which would
+        # misread those that our release writes.
         for path in (path for pattern in SMALL_FILES for path in self._source.glob(pattern)):
-            if not self._written and not path.name.endswith(".index.json"):  # a server starts from the first
+            if not self._written and not path.name.endswith(".index.json"):  # only the first export needs them
                 shutil.copyfile(path, folder / path.name)
         config = json.loads((self._source / "config.json").read_bytes())
         for section in (config, config.get("text_config", {})):
@@ -54,7 +58,7 @@ class Exporter:
         return str(path)
 
     def write_uniform(self) -> str:
-        """Weights under which every token is as likely as any other. Only a whole version may follow."""
+        """Export weights that give every token the same probability. The next `write` must replace all weights."""
         for layer in (self._embeddings, self._head):
             layer.weight.data = torch.full_like(layer.weight, 0.01)
         if getattr(self._head, "bias", None) is not None:
@@ -66,12 +70,12 @@ class Exporter:
         for folder in self._parent.glob("[0-9]*"):
             if folder.name.isdecimal():
                 _remove_if_ours(folder)
-        with contextlib.suppress(OSError):  # the user's files are in it
+        with contextlib.suppress(OSError):  # not empty: the user has put files there
             self._parent.rmdir()
 
 
 def _remove_if_ours(folder: Path) -> None:
-    """Exports may lie in the run's folder. One that the user has added to or edited stays whole."""
+    """Remove an export, unless the user has edited it or added files. Exports may be in the run's folder."""
     manifest = read_manifest(folder)
     if manifest and not additions(folder, manifest) and not differences(folder, manifest, Checksums(), True):
         shutil.rmtree(folder, ignore_errors=True)

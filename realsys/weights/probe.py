@@ -14,11 +14,12 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}  # mean absolute differe
 
 def probe_ids(tokenizer: Any, vocabulary: int) -> list[int]:
     ids = tokenizer.encode(_TEXT)[:_MAX_TOKENS]
-    return ids if len(set(ids)) > 4 else [(7 + 13 * i) % vocabulary for i in range(16)]  # no words in its vocabulary
+    # For a tokenizer that lacks these words.
+    return ids if len(set(ids)) > 4 else [(7 + 13 * i) % vocabulary for i in range(16)]
 
 
 def check_probe(version: Version, logprobs: list[float], dtype: torch.dtype) -> float:
-    """The gap between the server's `logprobs` and the trainer's, if rounding can explain it."""
+    """Returns the mean gap between the server's `logprobs` and the trainer's. Raises if rounding can't explain it."""
     gap = sum(abs(ours - theirs) for ours, theirs in zip(logprobs, version["probe_logprobs"], strict=True))
     gap /= len(logprobs)
     if not gap <= _TOLERANCE[dtype]:

@@ -14,7 +14,7 @@ from realsys.weights.version import Key
 
 
 class Publisher:
-    """Call it from one thread at a time. `ipc` allows it to keep one copy of the weights on their GPU."""
+    """Not thread-safe. With `ipc`, the publisher may keep one copy of the weights on their GPU."""
 
     def __init__(self, folder: str, secret: Secret, interface: str | None = None, ipc: bool = False) -> None:
         files = FileSender(folder)
@@ -25,11 +25,11 @@ class Publisher:
 
     @property
     def overwrites(self) -> bool:
-        """Whether the next `publish` takes the last version away from the servers."""
+        """Whether the next `publish` overwrites the last version, so that servers can no longer fetch it."""
         return self._snapshot.is_copy
 
     def publish(self, key: Key, weights: Weights) -> dict[str, Any]:
-        """Returns the fields of `Version` but for the probe's. `weights` may change once it has returned."""
+        """Returns the fields of `Version`, except the probe's. `weights` may change after this returns."""
         self._snapshot.expire()
         self._snapshot = snapshot = PublishedWeights(key, weights)
         fields = {"rollback": key[0], "number": key[1], "source": self.address}
@@ -41,7 +41,7 @@ class Publisher:
         return fields
 
     def release(self, oldest: Key) -> None:
-        """Every server in rotation holds version `oldest` or a later one."""
+        """Free the versions before `oldest`. Every active server holds that version or a later one."""
         for sender in self._senders:
             sender.release(oldest)
 

@@ -20,7 +20,7 @@ Receive = Callable[[Version, Weights], dict[str, Tensor]]
 
 
 class Receiver:
-    """`host` is the address that this server is bound to. Without one, it uses only the network."""
+    """`host` is the address that this server is bound to. With None, only the network transport is used."""
 
     def __init__(
         self, secret: Secret, host: str | None, heartbeat: float | None = None, relay: Relay | None = None
@@ -30,7 +30,7 @@ class Receiver:
         self._held: Key | None = None
 
     def receive(self, version: Version, current: Weights) -> dict[str, Tensor]:
-        """The version's tensors, checked and complete, on the device of `current`, which serves and stays as it is.
+        """Fetch and verify a version. Returns new tensors on the device of `current`, which is not changed.
 
         If `current` is not the version that was received last, a delta fails its checksum and a whole copy is fetched.
         """

@@ -36,13 +36,13 @@ def device_of(weights: Weights) -> torch.device:
 
 
 def flat_size(weights: Weights) -> int:
-    """The bytes of one buffer for all the tensors. It ends in zeros, up to a whole row of the device checksum."""
+    """The size in bytes of one buffer for all the tensors, padded to a whole row of the device checksum."""
     size = sum(tensor.nbytes for tensor in weights.values())
     return size + -size % ROW_BYTES
 
 
 def views(flat: Tensor, like: Weights) -> dict[str, Tensor]:
-    """Tensors of the shapes and dtypes in `like`, which lie in the uint8 buffer `flat` as they do in a file."""
+    """Views of the uint8 buffer `flat`, with the shapes and dtypes of `like`, in the same order as in a file."""
     tensors, end = {}, 0
     for name, tensor in in_order(like):
         start, end = end, end + tensor.nbytes
@@ -60,7 +60,7 @@ def read_header(file: BinaryIO) -> bytes:
 
 
 def check_header(found: bytes, weights: Weights) -> None:
-    """Refuse a version unless each of its tensors fits a place in `weights`, and none is lacking."""
+    """Refuse a version unless its header has exactly the names, shapes and dtypes of `weights`."""
     if found == (wanted := header(weights)):
         return
     try:
@@ -77,4 +77,5 @@ def check_header(found: bytes, weights: Weights) -> None:
 
 
 def in_order(weights: Weights) -> list[tuple[str, Tensor]]:
-    return sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so that each is aligned
+    # Widest dtype first, so that every tensor is aligned.
+    return sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0]))

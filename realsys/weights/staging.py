@@ -1,4 +1,4 @@
-"""Tensors from someone else's trainer, checked and gathered until they make a version."""
+"""Validates and collects the tensors that an external trainer sends, until they make up a version."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -15,9 +15,9 @@ from realsys.weights.serialization import device_of, read_header
 
 
 class Staging:
-    """One refused tensor spoils the whole update, so that the rest can't be mixed with another's.
+    """One refused tensor invalidates the whole update, so that its other tensors can't mix with another update's.
 
-    On a GPU the checks run on the side stream. On the default one, each would queue up between two decode steps.
+    On a GPU the checks run on the side stream. On the default stream, each would queue up between two decode steps.
     """
 
     def __init__(self, model: Any) -> None:
@@ -28,7 +28,7 @@ class Staging:
         first = {parameter: name for name, parameter in self._current.items()}
         self._canonical_names = {
             name: first[each] for name, each in model.named_parameters(remove_duplicate=False)
-        }  # if tied
+        }  # Tied parameters have several names. Each maps to the one that `named_parameters` lists.
 
     @property
     def lacking(self) -> list[str]:
@@ -42,7 +42,10 @@ class Staging:
             raise WeightsRefused(f"the shape of {name} is {shape}, not {wanted}")
 
     def is_redundant(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether these are only tied copies of what serves, left over from an update that was whole without them."""
+        """Whether `tensors` are only aliases of tied weights that already serve.
+
+        They arrive after an update that was complete without them, and must not start a new one.
+        """
         if self.names or any(self._canonical_names.get(name, name) == name for name in tensors):
             return False
         with side_stream(device_of(self._current)):
@@ -87,7 +90,7 @@ class Staging:
 
 
 def read_folder(folder: str) -> dict[str, Tensor]:
-    """Copies: some trainers delete the folder as soon as the update is answered."""
+    """Read a folder's tensors into memory, since some trainers delete the folder as soon as the update is answered."""
     try:
         if not (paths := sorted(Path(folder).glob("model*.safetensors"))):
             raise WeightsRefused(f"{folder} {'has no model*.safetensors' if Path(folder).is_dir() else 'is no folder'}")
@@ -97,7 +100,7 @@ def read_folder(folder: str) -> dict[str, Tensor]:
 
 
 def _read(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """The library checks the file. Its pages are not touched through a mapping, whose end would hold the GIL."""
+    """safetensors validates the file, but the data is read without its memory map: unmapping would hold the GIL."""
     with safe_open(path, "pt") as checked, open(path, "rb") as file:
         entries = json.loads((head := read_header(file))[8:])
         for name in checked.keys():  # noqa: SIM118

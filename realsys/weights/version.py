@@ -1,4 +1,4 @@
-"""What is said about a version of the weights. The manager and the master handle only this, and need no torch."""
+"""A version's metadata and errors. The manager and the master use only this module, so they need no torch."""
 
 import contextlib
 import traceback
@@ -16,7 +16,7 @@ def key_of(version: Version) -> Key:
 
 @contextlib.contextmanager
 def refusing(version: Version) -> Iterator[None]:
-    """Whatever keeps a version from arriving, on any transport, is a refusal of that version."""
+    """Turn any transport's failure to deliver `version` into WeightsRefused."""
     try:
         yield
     except (WeightsRefused, OSError, RemoteError) as error:

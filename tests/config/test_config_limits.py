@@ -26,7 +26,7 @@ def repeated(first, form):
     ],
     ids=["aliases", "merges", "text", "cycle", "deep", "deeper"],
 )
-def test_yaml_that_unfolds_too_far_is_refused(tmp_path, value, reason):
+def test_yaml_whose_aliases_expand_too_far_is_refused(tmp_path, value, reason):
     (path := tmp_path / "run.yaml").write_text(HEAD + value)
     with pytest.raises(ConfigError, match=f"run.yaml .*{reason}"):
         load_config(path)

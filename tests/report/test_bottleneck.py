@@ -59,7 +59,7 @@ def test_an_interruption_is_not_taken_for_a_bottleneck(kinds):
     assert (judge(run, lines, []).bottleneck, judge(run, lines, events).bottleneck) == ("generation", "training")
 
 
-def test_the_shares_make_a_whole_and_the_setting_is_a_change_that_the_config_takes():
+def test_the_shares_sum_to_one_and_the_advice_is_a_valid_config_change():
     rng = random.Random(0)
     choices = ["rollout.max_staleness=0", "rollout.max_staleness=1000", "eval.every=2", "eval.limit=8", "colocate=true"]
     choices += ["checkpoint.every=null", "rollout.max_concurrent=1", "workers.rollout_worker=3", "trainer.lora=true"]

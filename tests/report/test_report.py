@@ -47,7 +47,7 @@ class Page:
         )
 
     def at(self, element, x=0, y=0):
-        """The pointer, so far from the element's middle."""
+        """Move the pointer to this offset from the element's middle."""
         self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
         return ActionChains(self.browser, duration=0).move_to_element_with_offset(element, x, y)
 
@@ -56,7 +56,7 @@ class Page:
         return self.texts("#tip")[0]
 
     def pixels(self, canvas, colour):
-        """How many have exactly that colour."""
+        """The number of the canvas's pixels that have exactly this colour."""
         script = """const [canvas, rgb] = arguments;
             const {data} = canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height);
             return data.filter((_, n) => n % 4 == 0 && rgb.every((value, part) => data[n + part] == value)).length"""
@@ -80,7 +80,7 @@ def test_each_token_shows_its_probability_and_version(report, tmp_path):
     assert page.texts(".answer .tokens") == ["before"]
 
 
-def test_whatever_a_run_holds_stays_text(report, browser, tmp_path):
+def test_markup_in_a_run_s_files_is_shown_as_text(report, browser, tmp_path):
     events = [{"kind": "start", "time": 0}, {"kind": "fault", "time": 1, "worker": MARKUP, "error": MARKUP}]
     lines = [step_line(1) | {MARKUP: 1, "__proto__": 2, "constructor": None}]
     rollouts = {1: [sample_line(MARKUP + "\x1b\u202e")]}
@@ -113,7 +113,7 @@ def test_runs_stand_side_by_side_without_their_credentials(report, tmp_path):
     assert "hunter2" not in (tmp_path / "report.html").read_text()
 
 
-def test_the_timeline_shows_faults_and_lost_steps_and_leaves_out_the_night(report, browser, tmp_path):
+def test_the_timeline_shows_faults_and_lost_steps_and_skips_time_between_starts(report, browser, tmp_path):
     def train(step, time):
         return {"kind": "train", "time": time, "seconds": 10, "step": step}
 

@@ -16,7 +16,7 @@ from support.tiny import write_task
 
 
 def flip_a_bit(path):
-    """As a disk does it: neither the size nor the time changes."""
+    """Corrupt a file as a failing disk does: neither its size nor its time changes."""
     before, data = path.stat(), bytearray(path.read_bytes())
     data[-1] ^= 1
     path.write_bytes(data)
@@ -33,7 +33,7 @@ def listed(run_dir):
 
 @pytest.mark.parametrize("damage", [zero_second_half, flip_a_bit, cut, os.unlink])
 @pytest.mark.parametrize("name", [*FILES, STATE, MANIFEST])
-def test_the_run_goes_on_from_the_checkpoint_before(tmp_path, capsys, name, damage):
+def test_a_damaged_checkpoint_falls_back_to_the_previous_one(tmp_path, capsys, name, damage):
     good, bad = save_step(tmp_path, 1), save_step(tmp_path, 2)
     damage(bad / name)
     before = contents(bad)
@@ -58,7 +58,7 @@ def test_damage_in_mid_run_does_not_count_toward_keep(tmp_path):
     assert listed(tmp_path) == ["damaged_step_2", "step_1", "step_3"]
 
 
-def test_with_none_left_every_attempt_is_refused(tmp_path):
+def test_with_every_checkpoint_damaged_each_resume_is_refused(tmp_path):
     zero_second_half(save_step(tmp_path, 1) / "model.safetensors")
     (save_step(tmp_path, 2) / STATE).unlink()
     for _ in range(2):
@@ -67,7 +67,7 @@ def test_with_none_left_every_attempt_is_refused(tmp_path):
     assert Checkpoints(tmp_path / "new").recover() is None
 
 
-def test_a_later_format_is_no_damage(tmp_path):
+def test_a_later_format_is_not_treated_as_damage(tmp_path):
     save_step(tmp_path, 1)
     (save_step(tmp_path, 2) / STATE).write_text('{"format_version": 99}')
     with pytest.raises(ConfigError, match="upgrade realsys"):
@@ -90,7 +90,7 @@ def test_an_edited_final_stays_and_its_checkpoint_is_intact(tmp_path):
     assert checkpoints.recover() == saved and checkpoints.finished_at({"steps": 1, "epochs": None}) == 1
 
 
-def test_final_alone_is_enough_to_go_on(tmp_path):
+def test_a_run_resumes_from_final_alone(tmp_path):
     cut(save_step(tmp_path, 1, final=True) / STATE)
     assert Checkpoints(tmp_path).recover() == tmp_path / "final"
 

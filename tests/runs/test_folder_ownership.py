@@ -75,13 +75,13 @@ def test_a_changed_export_is_kept(tmp_path, tiny_model, change):
     before = contents(parent / "1")
     assert [exporter.write({}) for _ in range(3)] == [str(parent / name) for name in "234"]
     assert not (parent / "2").exists()
-    successor = Exporter(make_model(), Path(tiny_model), parent)  # of a worker that was killed
+    successor = Exporter(make_model(), Path(tiny_model), parent)  # replaces the exporter of a killed worker
     assert successor.write({}) == str(parent / "2")
     successor.close()
     assert set(os.listdir(parent)) - {"elsewhere"} == {"1", "notes.txt"} and contents(parent / "1") == before
 
 
-def test_what_is_unchanged_goes_even_from_a_copy_with_new_times(tmp_path):
+def test_unchanged_files_are_pruned_even_in_a_copy_with_new_mtimes(tmp_path):
     save_step(tmp_path / "run", 1, final=True)
     copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", copy_function=shutil.copyfile)
     for name in (".step_notes", "step_01", "step_1_best"):
@@ -160,7 +160,7 @@ def test_the_config_of_a_copied_or_moved_folder_means_that_folder(begun, tmp_pat
     assert load_config(aside / "config.yaml").run_dir == str(aside)
 
 
-def test_a_run_dir_that_the_user_gives_holds(begun, tmp_path):
+def test_a_run_dir_that_the_user_gives_is_respected(begun, tmp_path):
     path, other = begun.path / "config.yaml", str(tmp_path / "other")
     assert load_config(path, [f"run_dir={other}"]).run_dir == other
     assert load_config(shutil.copy(path, tmp_path / "config.yaml")).run_dir == str(begun.path)

@@ -13,7 +13,7 @@ def test_a_long_step_that_advances_is_no_stall():
         dog.advance(now)
 
 
-def test_it_warns_once_and_ends_after_the_deadlines_have_had_their_turn():
+def test_the_watchdog_warns_once_and_ends_only_after_the_other_timeouts():
     dog = watchdog(rollout={"reward_timeout": 2000})
     assert [dog.judge(now) for now in (119, 120, 2100, 3000)] == [None, "warn", None, "end"]
 

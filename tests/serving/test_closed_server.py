@@ -61,7 +61,7 @@ def test_a_key_lets_another_user_in():
         assert call_as(54321 if os.geteuid() == 0 else None, server, r"Authorization: Bearer secret\r\n") == 200
 
 
-def test_a_caller_that_has_hung_up_is_nobody_s():
+def test_a_closed_socket_is_not_taken_for_the_server_s_user():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         client = socket.create_connection(local := listener.getsockname())
         accepted, peer = listener.accept()

@@ -46,7 +46,7 @@ def test_logprobs_equal_plain_transformers_whatever_else_is_in_the_batch(archite
         assert gap(reference, sequence) < 1e-4
 
 
-def test_a_seed_gives_the_same_tokens_alone_in_a_crowd_and_when_continued():
+def test_a_seed_gives_the_same_tokens_alone_in_a_batch_and_when_continued():
     engine = Engine(make_model())
     (alone,) = run(engine, Sequence([5, 6], 20, seed=7))
     crowded, *others = run(engine, *(Sequence([5, 6], 20, seed=seed) for seed in range(7, 20)))
@@ -84,7 +84,7 @@ def test_new_weights_lose_no_request_and_stamp_the_later_tokens(recompute):
     assert sequence.versions == [0] * 5 + [1] * 7
     assert gap(old, sequence, slice(5)) < 1e-4
     assert (gap(new, sequence, slice(5, None)) < 1e-4) == recompute
-    assert gap(new, later) < 1e-4  # the cached prompt went with its version
+    assert gap(new, later) < 1e-4  # the update flushed the cached prompt
 
 
 def test_a_stop_token_ends_a_sequence_and_is_kept():
@@ -94,7 +94,7 @@ def test_a_stop_token_ends_a_sequence_and_is_kept():
     assert (stopped.output, stopped.finish) == (free.output[: free.output.index(free.output[4]) + 1], "stop")
 
 
-def test_cancelled_sequences_give_their_room_back():
+def test_cancelled_sequences_free_their_blocks():
     engine = Engine(make_model(), kv_cache_tokens=128)
     for length in range(1, 30):
         engine.submit(sequence := Sequence([5] * length, 90))
@@ -129,7 +129,7 @@ def test_a_long_prompt_does_not_hold_up_those_that_decode():
     assert len(decoding.output) == 11
 
 
-def test_an_update_in_the_middle_of_a_prompt_starts_it_again():
+def test_an_update_during_a_prefill_restarts_it():
     engine, new = Engine(make_model()), make_model(seed=1)
     engine.prefill_tokens = 20
     engine.submit(sequence := Sequence(list(range(30)), 4))
@@ -139,7 +139,7 @@ def test_an_update_in_the_middle_of_a_prompt_starts_it_again():
     assert sequence.versions == [1] * 4 and gap(new, sequence) < 1e-4
 
 
-def test_draining_finishes_the_preempted_too_and_begins_nothing():
+def test_draining_finishes_preempted_sequences_and_admits_no_new_ones():
     engine = Engine(make_model(), kv_cache_tokens=128)
     for sequence in (begun := [Sequence([5], 90, seed=seed) for seed in range(3)]):
         engine.submit(sequence)

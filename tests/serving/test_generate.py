@@ -82,7 +82,7 @@ def test_stops_and_the_minimum_length(server):
     assert (len(eager), eager.index(EOS)) == (5, 4)
 
 
-def test_guidance_holds_every_answer_to_its_form(writer):
+def test_guided_answers_match_their_regex_or_schema(writer):
     options = {"ignore_eos": False, "max_new_tokens": 200, "n": 8}
     for reply in writer.generate(regex=r"(yes|no), é\d{2,4}", **options):
         assert re.fullmatch(r"(yes|no), é\d{2,4}", reply["text"])
@@ -99,7 +99,7 @@ def test_a_stream_never_shows_half_a_character(writer):
     assert len(byte_tokenizer().encode("😀")) == 4
 
 
-def test_a_later_turn_finds_the_one_before_in_the_cache(server):
+def test_a_later_turn_hits_the_prefix_cache(server):
     first = server.generate(range(5, 25), max_new_tokens=30)
     prompt = [*range(5, 25), *first["output_ids"], 7, 8]
     second = server.generate(prompt)

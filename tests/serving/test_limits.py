@@ -30,7 +30,7 @@ def measured(monkeypatch, tokenizer, method):
     return sizes
 
 
-def test_the_manual_s_table_is_the_module_s():
+def test_the_manual_lists_the_limits_that_the_code_has():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     rows = re.findall(r"\| ([\d,]+) ?(\w*) \| `(\w+)` \|", page)
     units = {"": 1, "MiB": limits.MIB, "GiB": limits.GIB}
@@ -71,7 +71,7 @@ def test_a_deep_request_is_refused(server):
         assert status == 400 and "nested" in text
 
 
-def test_images_that_could_not_travel_are_refused_by_name(tmp_path):
+def test_images_too_large_to_send_are_refused_by_name(tmp_path):
     from PIL import Image
 
     Image.new("RGB", (2200, 2000)).save(path := str(tmp_path / "half.bmp"))  # 12.6 MiB
@@ -113,7 +113,7 @@ def test_a_recursive_schema_works_or_is_refused_by_name(writer, tmp_path, schema
 
 
 @pytest.mark.parametrize("kind", ["text", "noise", "no text", "special"])
-def test_decoding_in_pieces_gives_the_whole_at_a_constant_cost(monkeypatch, kind):
+def test_incremental_decoding_matches_full_decoding_at_a_constant_cost(monkeypatch, kind):
     tokenizer, draws = byte_tokenizer(), random.Random(0)
     ids = {
         "text": tokenizer.encode("".join(draws.choices("ab é€😀\n", k=2000))),
@@ -126,7 +126,7 @@ def test_decoding_in_pieces_gives_the_whole_at_a_constant_cost(monkeypatch, kind
     assert "".join(decoder.add([token]) for token in ids) == whole and max(sizes) < 150
 
 
-def test_streams_are_linear_and_whole(writer, monkeypatch):
+def test_streams_are_complete_and_their_size_is_linear(writer, monkeypatch):
     sizes = measured(monkeypatch, byte_tokenizer(), "decode")
     settings = {"ignore_eos": True, "stop": ["never ever"]}
     events = writer.events("/generate", {"text": "a", "sampling_params": settings | {"max_new_tokens": 700}})

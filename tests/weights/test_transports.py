@@ -103,7 +103,7 @@ def test_a_malformed_delta_is_refused(changes):
         apply_delta(np.zeros(4, "u2"), changes)
 
 
-def test_a_newcomer_gets_all_and_then_the_changes_since_whatever_it_holds(link):
+def test_a_new_server_gets_a_full_copy_and_then_deltas_from_its_version(link):
     assert link.fetch(first := link.step() | {"path": "/nowhere"}) == 1
     assert same(load_file(files.path_of(link.folder, (0, first["number"]))), link.weights)
     assert link.fetch(link.step()) < 1 / 50
@@ -112,7 +112,7 @@ def test_a_newcomer_gets_all_and_then_the_changes_since_whatever_it_holds(link):
     assert link.fetch(link.step(rollback=1)) < 1 / 50
 
 
-def test_a_bad_checksum_brings_a_whole_copy_and_a_second_a_refusal(link):
+def test_a_bad_checksum_falls_back_to_a_full_copy_and_then_refuses(link):
     link.fetch(link.step())
     link.serving["chunks"].view(torch.int16)[5, 5] += 1
     assert 1 < link.fetch(link.step()) < 1.02
@@ -127,7 +127,7 @@ def test_only_a_server_on_the_trainer_s_host_reads_the_file(link):
         assert link.fetch(link.step() | path) == share
 
 
-def test_a_spent_version_stays_only_while_a_server_that_lags_claims_it(link, monkeypatch):
+def test_a_released_version_is_kept_only_while_a_lagging_server_claims_it(link, monkeypatch):
     link.fetch(link.step())
     for _ in range(3):
         version = link.step()
@@ -152,7 +152,7 @@ def test_a_spent_version_stays_only_while_a_server_that_lags_claims_it(link, mon
         ("dead", "died"),
     ],
 )
-def test_what_keeps_a_version_away_is_a_refusal(link, tmp_path, monkeypatch, fault, words):
+def test_any_transport_failure_raises_weights_refused(link, tmp_path, monkeypatch, fault, words):
     version = link.step()
     with contextlib.ExitStack() as stack:
         if fault == "removed":

@@ -24,7 +24,7 @@ def is_ours(name: str) -> bool:
 
 
 def untouched(folder: Path, state_name: str) -> Manifest:
-    """The state was written last, so a file that is newer has been edited or replaced."""
+    """A manifest of the files that are unchanged. The state was written last, so a newer file has been edited."""
     last = (folder / state_name).stat().st_mtime_ns
     found = {name: (folder / name).lstat() for name in entries(folder) if is_ours(name)}
     return {name: Written(x.st_size, x.st_mtime_ns, None) for name, x in found.items() if x.st_mtime_ns <= last}

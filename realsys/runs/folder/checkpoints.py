@@ -1,4 +1,4 @@
-"""A run's checkpoints and `final/`: which there are, which to go on from, and which may go. This needs no torch."""
+"""Lists, saves, recovers and prunes a run's checkpoints and `final/`. This module imports no torch."""
 
 import json
 import os
@@ -29,14 +29,14 @@ class Checkpoints:
         self._checksums = Checksums()
 
     def latest(self) -> Path | None:
-        """The newest, unverified. To train on one, call `recover`."""
+        """The newest checkpoint, unverified. To resume training, call `recover` instead."""
         return next(iter(self._newest_first()), None)
 
     def latest_step(self) -> int:
         return next((state["step"] for state in map(find_state, self._newest_first()) if state), 0)
 
     def check(self, trained_part: dict[str, Any]) -> None:
-        """Refuse to go on from a checkpoint that holds other weights than these settings train."""
+        """Refuse to resume if the checkpoint trained other parameters (LoRA, vision tower) than these settings do."""
         if latest := next(filter(find_state, self._newest_first()), None):
             before = read_state(latest).get("trained_part", {})  # not verified yet, so it may be damaged
             for key, value in trained_part.items():
@@ -48,7 +48,7 @@ class Checkpoints:
                     )
 
     def recover(self) -> Path | None:
-        """The newest checkpoint whose files all match their checksums. Damaged ones in its way are set aside.
+        """The newest checkpoint whose files all match their checksums. Newer, damaged ones are set aside.
 
         If all are damaged nothing is moved, so that the next attempt is refused too and does not start from step 0.
         """
@@ -65,7 +65,7 @@ class Checkpoints:
             )
         final = find_state(self.final)
         if intact and intact.state and intact.folder != self.final and final and final["step"] == intact.state["step"]:
-            final_copy = self._inspect(self.final, checksums)  # it is the run's result, though nothing trains on it
+            final_copy = self._inspect(self.final, checksums)  # not resumed from, but it is the run's result
             if not final_copy.is_only_edited:
                 damaged.append(final_copy)
             elif final_copy.damage:
@@ -89,7 +89,10 @@ class Checkpoints:
         self._prune(keep)
 
     def finish(self, step: int, goal: dict[str, int | None], add: Callable[[Path], None] | None = None) -> None:
-        """Make a saved step `final/`, with what `add` puts in. `goal` is the steps and epochs that were asked for."""
+        """Build `final/` from a saved step, plus the files that `add` writes.
+
+        `goal` is the configured steps and epochs.
+        """
         saved = self._inspect_quickly(self._folder / f"step_{step}")
         with whole_folder(self.final, self._retire_final) as draft:
             for name in saved.names:
@@ -101,7 +104,7 @@ class Checkpoints:
             write_manifest(draft, self._checksums, {name: x for name, x in saved.manifest.items() if name != STATE})
 
     def finished_at(self, goal: dict[str, int | None]) -> int | None:
-        """The last step of a run that has nothing left to do for `goal`."""
+        """The run's last step if it has already reached `goal`, and otherwise None."""
         if not (state := find_state(self.final)):
             return None
         reached = state.get("goal") == goal or state["step"] >= (goal["steps"] or 1 << 62)
@@ -124,7 +127,9 @@ class Checkpoints:
         return self._inspect(path, self._checksums, trust_mtime=True)
 
     def _prune(self, keep: int) -> None:
-        """A checkpoint to which the user has added something stays whole, since that describes its weights."""
+        """Keep the newest `keep` checkpoints, and any to which the user has added files, since those describe its
+        weights.
+        """
         paths, kept = list(by_step(self._folder).values()), 0
         for found in map(self._inspect_quickly, reversed(paths) if len(paths) > keep else ()):
             if found.damage:
@@ -153,7 +158,7 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
-    """Only tensors are shared, so that editing a config in `final/` leaves the checkpoint intact."""
+    """Hard-link tensor files and copy the rest, so that editing a config in `final/` leaves the checkpoint intact."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.suffix == ".safetensors" and not source.is_symlink():
         try:

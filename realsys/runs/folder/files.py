@@ -1,4 +1,4 @@
-"""Writing a run's files so that a reader, or a crash, never meets half of one."""
+"""Atomic writes, so that neither a reader nor a crash ever finds half of a file."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from realsys.masking import mask_values
 
 
 def write_whole(path: Path, lines: Iterable[str], durable: bool = False) -> None:
-    """`durable` is for a file without which the run could not go on after a power cut."""
+    """Write a file atomically. `durable` also fsyncs it, for a file that a resume needs after a power cut."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -53,7 +53,7 @@ def json_line(record: Mapping[str, Any]) -> str:
 
 @contextlib.contextmanager
 def whole_folder(path: Path, make_room: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """A draft to fill, which becomes `path` once all of it is on the disk. Only then is `make_room` called."""
+    """Yield a draft folder to fill. Once it is synced to disk, call `make_room`, and rename the draft to `path`."""
     draft = path.with_name(f".{path.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     if not path.parent.exists():
@@ -71,7 +71,7 @@ def whole_folder(path: Path, make_room: Callable[[], None] = lambda: None) -> It
 
 
 def remove_folder(path: Path) -> None:
-    """The name goes first, so that what a crash leaves of the folder is not taken for the whole."""
+    """Rename the folder before deleting it, so that a crash can't leave a partial folder under its real name."""
     if path.exists():
         renamed = path.with_name(f".{path.name}.draft-old")
         shutil.rmtree(renamed, ignore_errors=True)
@@ -80,7 +80,7 @@ def remove_folder(path: Path) -> None:
 
 
 def append_whole(path: Path, text: str) -> None:
-    """For a file with one writer. If the disk takes only a part of `text`, that part is removed again."""
+    """Append all of `text` or none: a partial write is truncated away. The file must have a single writer."""
     size = path.stat().st_size if path.exists() else 0
     try:
         with open(path, "a", encoding="utf-8") as file:

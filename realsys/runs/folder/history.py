@@ -1,4 +1,4 @@
-"""The files that tell what a run has done, step by step. What a rollback undoes is moved to `undone/`."""
+"""A run's per-step files: metrics, ledger, rollouts and evaluations. A rollback moves later steps to `undone/`."""
 
 import json
 import os
@@ -39,14 +39,14 @@ class History:
         say(f"the history after step {step} is undone, and set aside in {aside}")
 
     def append(self, metrics: dict[str, Any], prompts: dict[str, Any] | None) -> None:
-        """A step is on record once its line is in the metrics, so that comes last."""
+        """Record a step. The metrics line is written last, because it marks the step as recorded."""
         for path, record in ((self._ledger, prompts), (self._metrics, metrics)):
             if record is not None:
                 append_whole(path, json_line({"step": metrics["step"], **record}))
         self.last = metrics
 
     def complete(self, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Append those of a checkpoint's last results that are not on record. Returns their lines."""
+        """Record those of a checkpoint's recent step results that the history lacks. Returns their metrics lines."""
         last = results[-1]["step"]
         recorded = max(0, _last_kept(self._metrics, last)[0]["step"])
         missing = [result for result in results if result["step"] > recorded]
@@ -64,7 +64,7 @@ class History:
             append_whole(self._ledger, json_line({"step": self.last["step"], "trained": [], **closed}))
 
     def amend(self, metrics: dict[str, Any]) -> None:
-        """Add to the last line."""
+        """Add `metrics` to the last line of `metrics.jsonl`."""
         self.last |= metrics
         lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True)
         write_whole(self._metrics.resolve(), [*lines[:-1], json_line(self.last)], durable=True)
@@ -92,7 +92,7 @@ class History:
 
 
 def metrics_line(result: dict[str, Any]) -> dict[str, Any]:
-    """A step's line as the trainer knows it: before its version has reached the servers, or been evaluated."""
+    """A step's metrics line from the trainer's result, without the metrics of the weight update or evaluation."""
     line = {"step": result["step"], **result["metrics"], "logprob_gap": None}
     if result["step"]:
         seconds = line.setdefault("time/step", line["time/wait"] + line["time/train"] + line["time/publish"])

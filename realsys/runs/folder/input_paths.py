@@ -12,7 +12,7 @@ from realsys.runs.folder.files import free_name
 
 
 def refuse_inputs_within(config: RunConfig, places: list[Path]) -> None:
-    """Any text in the config may be a path, since the user's own code takes arguments too."""
+    """Refuse a config with an input inside `places`. Any string may be a path, since user code takes arguments too."""
     replaced = {form: place for place in places for form in _forms(place)}
     for key, text in _texts(config.model_dump(mode="json", by_alias=True, exclude={"run_dir"})):
         for path in _paths(text, with_contents=key == "model"):
@@ -25,12 +25,12 @@ def refuse_inputs_within(config: RunConfig, places: list[Path]) -> None:
 
 
 def _forms(path: Path) -> set[Path]:
-    """As it is written, and with its links followed."""
+    """The path as written, and with its symlinks resolved."""
     return {Path(os.path.abspath(path)), Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))}
 
 
 def _paths(text: str, with_contents: bool) -> list[Path]:
-    """A model's folder may consist of links to files that lie elsewhere."""
+    """The paths that `text` may name. `with_contents` adds a folder's entries: a model's may be links to elsewhere."""
     path = os.path.expanduser(text.rpartition(":")[0] if ".py:" in text else text)
     if "\0" in path or not (os.path.isabs(path) or (os.sep in path and os.path.exists(path))):
         return []

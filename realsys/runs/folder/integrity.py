@@ -1,4 +1,4 @@
-"""Whether a checkpoint is as it was written, and whether all that is in it is realsys's own."""
+"""Checks a checkpoint for damage, and for files that the user has added."""
 
 import json
 import os
@@ -17,7 +17,10 @@ Damage = dict[str, str]  # what is wrong, by the path within the checkpoint
 
 
 def find_state(folder: Path) -> dict[str, Any] | None:
-    """None if the state is missing or damaged. A later release's format is refused, since it is no damage."""
+    """A checkpoint's state, or None if it is missing or damaged.
+
+    A later release's format raises ConfigError instead.
+    """
     try:
         state = json.loads((folder / STATE).read_bytes())
         is_later = state["format_version"] > FORMAT_VERSION
@@ -32,7 +35,10 @@ def find_state(folder: Path) -> dict[str, Any] | None:
 
 
 class Inspection:
-    """One look at a checkpoint. `trust_mtime` is for tidying up; what is trained on is always read whole."""
+    """The result of checking one checkpoint.
+
+    `trust_mtime` skips reading files whose size and time are unchanged. It is for pruning; a resume reads every file.
+    """
 
     def __init__(self, folder: Path, checksums: Checksums, trust_mtime: bool = False) -> None:
         self.folder, self.state = folder, find_state(folder)
@@ -51,7 +57,7 @@ class Inspection:
 
     @property
     def names(self) -> list[str]:
-        """Of the files that realsys wrote."""
+        """The names of the files that realsys wrote."""
         return list(self.manifest) or [name for name in entries(self.folder) if format_1.is_ours(name)]
 
     @property

@@ -1,4 +1,4 @@
-"""A run's folder: who holds it, and whether a config may go on with what is in it."""
+"""A run's folder: its lock, and whether a config may resume the run that is in it."""
 
 import contextlib
 import fcntl
@@ -40,7 +40,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The system releases the lock when its process ends, so a dead run holds nobody up."""
+        """Lock the folder. The OS releases the lock when the process ends, so a dead run blocks nobody."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = open(self.path / ".lock", "a+", encoding="utf-8", errors="replace")  # noqa: SIM115
@@ -93,7 +93,7 @@ class RunFolder:
         return aside
 
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
-        """Write down what the run goes on with. Returns how that differs from what it had."""
+        """Record the config and digests that the run now uses. Returns how they differ from the recorded ones."""
         changes, dtype = [], self.trained_dtype()
         text = config_text(config, replacing=self.path / "config.yaml")
         if (self.path / "config.yaml").exists() and self._has_trained():
@@ -120,7 +120,9 @@ class RunFolder:
         write_whole(self.path / "run.json", [json_line(self._record() | {"dtype": dtype})], durable=True)
 
     def _write_config(self, text: str, digests: dict[str, str], dtype: DType | None) -> None:
-        """With `run.json`, which tells later whether the user has edited the config, or moved the folder."""
+        """Write `config.yaml`, and `run.json`, which later shows whether the user edited the config or moved the
+        folder.
+        """
         path, before = self.path / "config.yaml", self._record() if (self.path / "run.json").exists() else {}
         if path.is_symlink() or (path.exists() and _is_edited(path, before.get("config_sha256"))):
             say(f"{path} is written anew. Your edited one is now {set_aside(path, 'config_edited.yaml')}")
@@ -136,7 +138,7 @@ class RunFolder:
         return [self.path / name for name in ENTRIES if os.path.lexists(self.path / name)] + [x.parent for x in former]
 
     def _replaced_entries(self) -> list[Path]:
-        """What a run that goes on may prune, replace or roll back."""
+        """The entries that a resumed run may prune, replace or roll back."""
         found = [self.checkpoints.final, *by_step(self.path / "checkpoints").values()]
         return found + [path for name in STEP_FOLDERS for path in by_step(self.path / name, ".jsonl").values()]
 
@@ -160,5 +162,5 @@ class RunFolder:
 def _is_edited(config: Path, sha256: str | None) -> bool:
     if sha256:
         return hashlib.sha256(config.read_bytes()).hexdigest() != sha256
-    # An older run has no checksum, so only comments and layout give an edit away.
+    # The first release recorded no checksum, so detect an edit by comments or layout that a dump would not have.
     return config.read_bytes() != yaml.safe_dump(read_settings(config), sort_keys=False, allow_unicode=True).encode()

@@ -1,4 +1,4 @@
-"""`timeline.jsonl`: when each part of a run worked, and what befell it. A rollback takes nothing out of it."""
+"""`timeline.jsonl`: when each part of a run worked, and events such as faults. A rollback removes nothing from it."""
 
 import contextlib
 import os
@@ -18,11 +18,11 @@ Event = dict[str, Any]
 
 
 class Timeline:
-    """The controller's, which is the only one to write."""
+    """Appends to `timeline.jsonl`. Only the controller writes that file."""
 
     def __init__(self, run_dir: Path) -> None:
         self._path, self._lock = run_dir / "timeline.jsonl", threading.Lock()
-        self._down: dict[str, float] = {}  # when each worker failed that has not come back
+        self._down: dict[str, float] = {}  # the failure time of each worker that is still down
         with contextlib.suppress(OSError), open(self._path, "r+b") as file:
             file.seek(-1, os.SEEK_END)
             if file.read() != b"\n":  # a crash cut the last line short
@@ -39,7 +39,7 @@ class Timeline:
             append_whole(self._path, "".join(map(json_line, events)))
 
     def follow(self, worker: str, failed_at: float, error: str | None, running: bool) -> None:
-        """Note each failure of a worker once, and its return."""
+        """Record each failure of a worker once, and its recovery."""
         if failed_at and self._down.get(worker) != failed_at:
             self._down[worker] = failed_at
             self.note("fault", worker=worker, error=str(error)[-ERROR_CHARACTERS:])
@@ -49,7 +49,7 @@ class Timeline:
 
 
 class Waits:
-    """What the master is waiting for, and the spans of the waits that are over."""
+    """Tracks what the master is waiting for, and turns finished waits into timeline spans."""
 
     def __init__(self) -> None:
         self._open: list[dict[str, Any]] = []
@@ -57,7 +57,7 @@ class Waits:
 
     @contextlib.contextmanager
     def on(self, what: str, step: int | None = None) -> Iterator[dict[str, Any]]:
-        """A wait that has a step becomes a span, if it ends well and has not been marked `idle`."""
+        """Track a wait. It becomes a span if it has a `step`, raises nothing, and was not marked `idle`."""
         wait: dict[str, Any] = {"what": what, "step": step, "since": time.monotonic()}
         began = time.time()
         self._open.append(wait)
@@ -73,7 +73,7 @@ class Waits:
         return [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._open]
 
     def account_for(self, step: int, groups: list[dict[str, Any]]) -> dict[str, float]:
-        """Make spans of a batch's generation, and of its slowest scoring. Gives the groups' mean times."""
+        """Add spans for a batch's generation and its slowest reward. Returns the groups' mean times, as metrics."""
         if not (times := [group["times"] for group in groups if group.get("times")]):
             return {}
         began, generation, workflow, reward = zip(*times, strict=True)

@@ -1,4 +1,4 @@
-"""Running a request's sequences, and handing over what they make: whole, or as server-sent events."""
+"""Runs a request's sequences, and returns their output whole or as server-sent events."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ Event = dict[str, Any]
 
 
 class Answer:
-    """A view of a sequence that holds still while the engine appends. Tokens from `start` to `end` are new."""
+    """A stable view of a sequence that the engine is still appending to. Tokens from `start` to `end` are new."""
 
     def __init__(self, index: int, prompt: Prompt, sequence: Sequence, frontend: Frontend) -> None:
         self.index, self.prompt, self.sequence, self._tokenizer = index, prompt, sequence, frontend.tokenizer
@@ -36,15 +36,18 @@ class Answer:
         self._detokenizer, self._text, self._decoded = Detokenizer(frontend.tokenizer, skipped), "", 0
 
     def advance(self) -> bool:
-        """Take in what the engine has added. Returns whether there is anything."""
+        """Catch up with the engine's output.
+
+        Returns whether there are new tokens, or the sequence has just finished.
+        """
         if self.finish:
             return False
-        self.finish = self.sequence.finish  # before the length, or the last tokens could be missed
+        self.finish = self.sequence.finish  # read first, or the last tokens could be missed
         self.start, self.end = self.end, len(self.sequence.versions)
         return bool(self.finish) or self.end > self.start
 
     def text(self) -> str:
-        """Before the end, only as much as will not change."""
+        """The decoded text. Until the sequence finishes, only the prefix that can no longer change."""
         if not self.finish:
             self._text += self._detokenizer.add(self.sequence.output[self._decoded : self.end])
             self._decoded = self.end
@@ -59,10 +62,11 @@ class Answer:
         return text
 
     def failure(self) -> Refusal:
-        """Where a regular expression or a schema leads to a dead end, the request is at fault."""
+        """The error to send: 400 if the request's regex or schema led to a dead end, and otherwise 500."""
         return Refusal(400 if self.sequence.error.startswith(GUIDANCE_FAILED) else 500, self.sequence.error)
 
     def unsent(self, text: str) -> str:
+        """The part of `text` that no earlier call has returned."""
         new, self._shown = text[self._shown :], max(self._shown, len(text))
         return new
 
@@ -76,7 +80,7 @@ class Answer:
         return spans
 
     def ranked(self, position: int) -> list[tuple[int, float]]:
-        """The best tokens at a position, and the sampled one if it is not among them."""
+        """The top tokens at a position with their log-probabilities, plus the sampled token if it is not among them."""
         sequence = self.sequence
         best = dict(sequence.best[position] if sequence.top_logprobs else ())
         return list((best | {sequence.output[position]: sequence.logprobs[position]}).items())
@@ -89,7 +93,10 @@ async def prepare(frontend: Frontend, prompts: list[Prompt]) -> list[Answer]:
 
 
 async def finish(frontend: Frontend, answers: list[Answer], *, may_abort: bool = True) -> None:
-    """Without `may_abort`, for a dialect that can't say that an answer was cut short, that is an error."""
+    """Run the answers to their end.
+
+    Pass `may_abort=False` for a dialect that can't report an aborted answer. An abort is then a 503 error.
+    """
     with frontend.generating([answer.sequence for answer in answers], None) as progress:
         while not all(answer.sequence.finish for answer in answers):
             await progress.wait()
@@ -124,7 +131,8 @@ async def stream(
                 async with asyncio.timeout(KEEPALIVE_SECONDS):
                     await progress.wait()
             except TimeoutError:
-                # So that a client can tell being queued or held from a stall.
+                # Send a keep-alive only if the engine is advancing, paused or asleep, so that a client can detect a
+                # stall.
                 before, generated = generated, engine.generated
                 if generated != before or engine.paused or engine.asleep:
                     await response.write(BUSY)

@@ -1,4 +1,7 @@
-"""Who is calling a server that has no key. Loopback alone keeps out neither web pages nor the machine's other users."""
+"""Identifies the callers of a server that has no API key.
+
+Binding to loopback is not enough, since web pages and the machine's other users can reach it too.
+"""
 
 import contextlib
 import ipaddress
@@ -21,12 +24,15 @@ def from_web_page(request: web.Request) -> bool:
 
 
 def from_browser(request: web.Request) -> bool:
-    """A page can cause a GET that has none of the headers above, but can't change the browser's User-Agent for it."""
+    """Stricter than `from_web_page`: a page can cause a GET without those headers, but not change its User-Agent."""
     return request.headers.get("User-Agent", "").startswith("Mozilla/") or "Sec-Fetch-Site" in request.headers
 
 
 def names_this_machine(host: str, given: str) -> bool:
-    """`host` is the Host header. A page whose own domain resolves to 127.0.0.1 sends that domain."""
+    """Whether the Host header `host` is loopback or `given`.
+
+    This stops DNS rebinding: a page whose domain resolves to 127.0.0.1 still sends that domain.
+    """
     name = (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower()
     with contextlib.suppress(ValueError):
         address = ipaddress.ip_address(name)
@@ -42,7 +48,7 @@ def is_own_user(peer: tuple[Any, ...], local: tuple[Any, ...]) -> bool:
 
 
 def _owner(peer: tuple[Any, ...], local: tuple[Any, ...]) -> int | None:
-    """One look-up in the kernel's table, where reading /proc/net/tcp would list every connection."""
+    """The uid that owns the peer's socket. This asks sock_diag for one socket, where /proc/net/tcp would list all."""
     family = socket.AF_INET6 if ":" in peer[0] else socket.AF_INET
     addresses = (socket.inet_pton(family, end[0]) for end in (peer, local))
     query = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""Between the engine's thread and the HTTP handlers: sequences and jobs go one way, and progress of them the other."""
+"""Connects the HTTP handlers to the engine's thread. Handlers submit sequences and jobs, and are told of progress."""
 
 import asyncio
 import collections
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Frontend:
-    """`poll` is for the engine's thread, which `wake` rouses. All else is for the handlers."""
+    """The engine's thread calls `poll`, and `wake` wakes that thread. All other methods are for the HTTP handlers."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Frontend:
             engine.ranks.watch(wake)
 
     def poll(self) -> bool:
-        """Make a step and run the jobs that are due. Returns whether there is more to do."""
+        """Run one engine step, and then the jobs that are due. Returns whether there is more to do."""
         if self.engine.ranks:
             self.engine.ranks.check()
         if self.engine.busy:

@@ -1,4 +1,4 @@
-"""An HTTP server in a thread of its own: who may call it, how bodies are read, and how a refusal looks."""
+"""An HTTP server in its own thread, with authentication, body parsing and error responses."""
 
 import asyncio
 import hmac
@@ -20,7 +20,7 @@ from realsys.validation import validate
 
 _OPEN_PATHS = ("/health", "/health/", "/health_generate")
 
-Handler = Callable[[web.Request], Awaitable[Any]]  # it returns a response, or what to send as JSON
+Handler = Callable[[web.Request], Awaitable[Any]]  # returns a response, or a value to send as JSON
 
 
 class Refusal(Exception):
@@ -30,7 +30,7 @@ class Refusal(Exception):
 
     @property
     def body(self) -> dict[str, Any]:
-        """SGLang's clients and OpenAI's both find their message in this."""
+        """The error's JSON, in a shape that both SGLang's and OpenAI's clients read."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.status}}
 
@@ -40,8 +40,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
 
-    UNSUPPORTED: ClassVar[tuple[str, ...]] = ()  # accepted only when they are off
-    BOOKKEEPING: ClassVar[tuple[str, ...]] = ()  # these ask nothing of the server
+    UNSUPPORTED: ClassVar[tuple[str, ...]] = ()  # fields that are accepted only with a false or empty value
+    BOOKKEEPING: ClassVar[tuple[str, ...]] = ()  # fields that are accepted and ignored
 
     @model_validator(mode="before")
     @classmethod
@@ -81,7 +81,7 @@ def read_query(request: web.Request, kind: type[B]) -> B:
 
 
 def uninterrupted(handler: Handler) -> Handler:
-    """For a route that changes the server: it runs to its end even if its caller has gone."""
+    """Wrap a handler that changes the server's state, so that it completes even if its client disconnects."""
     running: set[asyncio.Future[Any]] = set()
 
     async def shielded(request: web.Request) -> Any:
@@ -119,7 +119,7 @@ class HttpServer:
         self.background.run(self._listen(routes))
 
     def close(self, last: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
-        """`last` runs once no handler does."""
+        """Stop serving. The coroutine `last` runs after all handlers have ended."""
         if self._runner and not self.background.closed:
             self.background.run(self._runner.cleanup())
         self.background.close(last)

@@ -24,7 +24,7 @@ Choice = dict[str, Any]
 class _Completion(OpenAIBody):
     add_special_tokens: bool = True
     logprobs: TopLogprobs | None = None
-    prompt_logprobs: Literal[0] | None = None  # of the prompt's own tokens; the best others are not given
+    prompt_logprobs: Literal[0] | None = None  # only 0: the prompt's own tokens are scored, without top alternatives
     best_of: Literal[1] = 1
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's requests. This needs no torch, so that a rollout worker can read those of its agents."""
+"""OpenAI's request bodies. This module imports no torch, so a rollout worker can parse its agents' requests."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -24,7 +24,7 @@ class _Format(Body):
 
 class _Structured(Body):
     UNSUPPORTED = ("choice", "grammar", "structural_tag", "whitespace_pattern", "disable_additional_properties")
-    BOOKKEEPING = ("disable_any_whitespace",)  # it always is
+    BOOKKEEPING = ("disable_any_whitespace",)  # whitespace is always fixed here
 
     regex: str | None = None
     json_schema: Any = Field(None, alias="json")

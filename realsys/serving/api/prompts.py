@@ -1,4 +1,4 @@
-"""From what a request asks for to sequences that the engine can run. Errors name the request's field."""
+"""Turns a request's prompts into sequences that the engine can run. Errors name the request's field."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class Prompt:
     settings: SamplingParams
     field: str  # the request's name for the content
     images: tuple[str, ...] = ()
-    images_field: str = "images"  # and its name for the images
+    images_field: str = "images"  # the request's name for the images
     add_special_tokens: bool = True
     # As in `Sequence`:
     rid: str = ""
@@ -51,7 +51,7 @@ class Preparer:
         self.end_tokens = end_tokens(engine.model.generation_config, tokenizer)
         self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
         self.reader = ImageReader(engine.model.name_or_path) if is_vlm(engine.model) else None
-        self._read = functools.lru_cache(4)(self._read_uncached)  # a group's requests come one by one
+        self._read = functools.lru_cache(4)(self._read_uncached)  # a group's requests repeat the same images
         self._threads = ThreadPoolExecutor(4, "realsys-prompts")
 
     async def prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
@@ -59,7 +59,7 @@ class Preparer:
         if not 0 < sum(prompt.settings.n for prompt in prompts) <= MAX_SEQUENCES:
             raise ConfigError(f"the prompts times n must come to between 1 and {MAX_SEQUENCES} sequences")
         if any(isinstance(each.content, str) or each.images or _guided(each.settings) for each in prompts):
-            return await asyncio.wrap_future(self._threads.submit(self._prepare, prompts))  # these can take seconds
+            return await asyncio.wrap_future(self._threads.submit(self._prepare, prompts))  # may take seconds
         return self._prepare(prompts)
 
     def _prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
@@ -138,8 +138,8 @@ class Preparer:
 
     def _surely_too_long(self, content: str | list[int]) -> bool:
         if not isinstance(content, str):
-            return len(content) > self._engine.context * 2  # a nearer miss gets the exact counts in its message
-        content.encode()  # half of a surrogate pair is no text
+            return len(content) > self._engine.context * 2  # a shorter excess is refused later, with exact counts
+        content.encode()  # raises ValueError on a lone surrogate
         if is_too_large(content):
             raise ValueError(f"it {TOO_LARGE}")
         return surely_over(self._engine.context, content, functools.partial(self._tokenizer.encode, verbose=False))

@@ -1,4 +1,4 @@
-"""How a request asks to be sampled, under vLLM's names. A dialect that has other names overrides those fields."""
+"""A request's sampling parameters, under vLLM's names. A dialect with other names overrides those fields."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -9,7 +9,7 @@ from realsys.serving.api.http import Body
 from realsys.serving.engine.sequence import MAX_TOP_LOGPROBS
 
 T = TypeVar("T")
-Many = Annotated[list[T], Field(fail_fast=True)]  # or millions of bad entries would each be described
+Many = Annotated[list[T], Field(fail_fast=True)]  # stop at the first bad entry: a list may have millions
 Whole = Annotated[int, Field(ge=0, lt=1 << 62)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -20,7 +20,7 @@ def listed(value: Any) -> Any:
 
 
 def batched(prompts: Any) -> Any:
-    """A list of prompts, of one prompt or many. A prompt is text or a list of ids."""
+    """Wrap a single prompt in a list, and leave a list of prompts as it is. A prompt is text or a list of ids."""
     return prompts if isinstance(prompts, list) and prompts and isinstance(prompts[0], list | str) else [prompts]
 
 
@@ -52,7 +52,7 @@ class SamplingParams(Body):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True  # text is the tokenizer's own decoding, to which this means nothing
+    spaces_between_special_tokens: bool = True  # accepted and ignored: the tokenizer's own decoding is used
     regex: str | None = Field(None, alias="guided_regex")
     json_schema: Any = Field(None, alias="guided_json")
 

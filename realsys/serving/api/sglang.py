@@ -63,7 +63,7 @@ class _Body(LenientBody):
     top_logprobs_num: TopLogprobs = 0
     return_text_in_logprobs: bool = False
     stream: bool = False
-    # Our own:
+    # Extensions that SGLang does not have:
     incremental: bool = False  # each event has only the new tokens, and only the last has the text
     earlier: Whole = 0  # how many of the prompt's last tokens an interrupted request had generated
     sampling_mask: bool = False  # list the tokens that truncation kept, and give log-probabilities from after it
@@ -102,7 +102,7 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
     async def health(request: web.Request) -> int:
         if frontend.engine.version is None:
             raise Refusal(503, "the server holds no weights that it may serve")
-        return 1  # OpenRLHF's answer; the others' clients read only the status
+        return 1  # the body that OpenRLHF expects; other clients read only the status
 
     async def generate(request: web.Request) -> Any:
         body, batch = _parse(await read_json(request))
@@ -112,7 +112,8 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
         sent: dict[int, int] = {}  # how many tokens each answer's last event had
 
         def events(answer: Answer) -> list[dict[str, Any]]:
-            # An event of SGLang's repeats the whole answer. Ever fewer are sent, which keeps their total size linear.
+            # Each of SGLang's events repeats the whole answer so far. To keep the total size linear, the gap between
+            # events grows with the answer's length.
             before = sent.get(answer.index, 0)
             if not (body.incremental or answer.finish) and answer.end - before < (before - _DENSE_TOKENS) // 16:
                 return []
@@ -129,7 +130,7 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
 
 
 def _parse(fields: dict[str, Any]) -> tuple[_Body, bool]:
-    """The body as a batch, and whether it was one."""
+    """Returns the body in batch form, and whether the client sent a batch."""
     ids, images = fields.get("input_ids"), fields.pop("image_data", None)
     batch = isinstance(fields.get("text"), list) or batched(ids) is ids
     if images:

@@ -1,4 +1,4 @@
-"""SGLang's routes for trainers: pauses, weights, memory, and what the server is."""
+"""SGLang's control routes for trainers: pauses, weight updates, memory release, and server information."""
 
 import importlib.metadata
 import uuid
@@ -77,7 +77,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
     engine = frontend.engine
 
     async def interrupt(body: _Update) -> None:
-        if body.abort_all_requests or body.allow_interrupt:  # those that a pause holds have not begun
+        if body.abort_all_requests or body.allow_interrupt:  # but spare requests that a pause has kept waiting
             await frontend.abort(lambda sequence: not engine.paused or bool(sequence.output))
 
     async def pause(request: web.Request) -> dict[str, str]:
@@ -201,7 +201,7 @@ def _information(frontend: Frontend) -> dict[str, Handler]:
             "has_image_understanding": bool(frontend.preparer.reader),
         }
 
-    instance_id = f"realsys-{uuid.uuid4().hex}"  # by which a client sees a restart
+    instance_id = f"realsys-{uuid.uuid4().hex}"  # lets a client detect a restart
 
     async def server(request: web.Request) -> dict[str, Any]:
         model_config = {"dtype": dtype, "max_model_len": engine.context, "logprobs_mode": "processed_logprobs"}

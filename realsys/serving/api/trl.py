@@ -31,18 +31,21 @@ class _Generate(SamplingParams):
 class _Init(LenientBody):
     port: Annotated[int, Field(ge=0, le=65535)]
     world_size: Annotated[int, Field(ge=2, le=2)]
-    backend: str | None = None  # our own
+    backend: str | None = None  # our extension
 
 
 class _Tensor(Body):
     name: str
     dtype: str
     shape: Many[Whole]
-    more: bool = False  # our own: further tensors belong to this update
+    more: bool = False  # our extension: further tensors belong to this update
 
 
 class _DeferredWork:
-    """Work that is done after its request was answered. The client waits for that answer before it does its part."""
+    """Runs work in order, after its request has been answered.
+
+    TRL's client waits for the HTTP response before it joins the group or broadcasts, so the handler can't wait for it.
+    """
 
     def __init__(self) -> None:
         self._last: asyncio.Task[None] | None = None
@@ -50,14 +53,14 @@ class _DeferredWork:
     def add(self, work: Callable[[], Awaitable[None]], *, first: bool = False) -> None:
         async def run(before: asyncio.Task[None] | None) -> None:
             if before:
-                await before  # if that failed, this belongs to a spoilt update
+                await before  # if the earlier work failed, the whole update fails
             await work()
 
         self._last = asyncio.create_task(run(None if first else self._last))
-        self._last.add_done_callback(lambda task: task.cancelled() or task.exception())  # it has been logged
+        self._last.add_done_callback(lambda task: task.cancelled() or task.exception())  # already logged
 
     async def wait(self) -> None:
-        """Wait for all of it. A failure is raised once."""
+        """Wait for all deferred work. A failure is raised only once."""
         if last := self._last:
             await asyncio.wait([last])
             if last is self._last:
@@ -84,7 +87,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
             raise ConfigError(f"images has {len(images)} entries for {len(body.prompts)} prompts")
         pairs = zip(body.prompts, images, strict=True)
         answers = await prepare(frontend, [Prompt(text, body, "prompts", (x,) if x else ()) for text, x in pairs])
-        with contextlib.suppress(Refusal):  # the old version serves, and the sender has been told
+        with contextlib.suppress(Refusal):  # after a failed update, the old version keeps serving
             await deferred.wait()
         await finish(frontend, answers, may_abort=False)
         return {
@@ -99,7 +102,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
             raise ConfigError("backend must be given: TRL's NCCL communicator is not spoken, so use realsys.TRLClient")
         check_backend(backend)
         updates.check_room()
-        updates.leave(TRL_GROUP)  # its store may hold the port
+        updates.leave(TRL_GROUP)  # the old group's store may still hold the port
         try:
             store = host_store(frontend.http.host, body.port, 2, GROUP_SECONDS)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""New weights for a server that stands alone. They are received while the old ones serve, and swapped when whole."""
+"""Weight updates of a standalone server. Tensors are staged while the old weights serve, and swapped in together."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from realsys.weights.staging import Staging, read_folder
 from realsys.weights.transports.process_group import Spec, WeightUpdateGroup
 
 GROUP_SECONDS = 300.0
-MAX_GROUPS = 16  # a trainer that is killed leaves its own behind
+MAX_GROUPS = 16  # a killed trainer never destroys its group, so the oldest ones are dropped
 
 T = TypeVar("T")
 
@@ -32,24 +32,24 @@ _log = logging.getLogger("realsys")
 class _JoinedGroup:
     group: WeightUpdateGroup
     sender: int
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # broadcasts pair up by their order
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # broadcasts are matched by order, so one bucket at a time
 
 
 class Updates:
     """A method that fails raises WeightsRefused, and leaves the old version serving.
 
-    Most senders don't say where an update ends. It ends when every tensor has come; and short of that, unfinished, at
-    `end`, or when a name, or another label, shows that the next has begun.
+    Most senders don't mark the end of an update, so it is complete when every tensor has arrived. An incomplete one
+    ends at `end`, or is dropped when a repeated tensor name or a new version label shows that the next has begun.
     """
 
     def __init__(self, frontend: Frontend, partial: bool, refusal: str | None = None) -> None:
-        self._refusal = refusal  # why this server takes no update at all
+        self._refusal = refusal  # set if this server accepts no updates: the reason
         self._frontend, self._engine, self._partial = frontend, frontend.engine, partial
         self._groups: dict[str, _JoinedGroup] = {}
         self._staging = Staging(self._engine.model)
         self._label: str | None = None
-        self._swapping = asyncio.Lock()  # versions serve in the order in which they became whole
-        self.bracketed = False  # between `begin` and `end`, only `end` swaps
+        self._swapping = asyncio.Lock()  # versions are swapped in the order of their completion
+        self.bracketed = False  # true between `begin` and `end`, when only `end` swaps
 
     async def from_folder(self, folder: str, label: str | None) -> None:
         self.discard()
@@ -83,7 +83,7 @@ class Updates:
             self._staging.check(spec.name, spec.shape)
 
     async def receive(self, name: str, specs: list[Spec], label: str | None = None, flattened: bool = False) -> None:
-        """One bucket. It is received before it is checked, or its sender would wait until it times out."""
+        """Receive one bucket of tensors. It is checked only afterwards, or its sender would block until a timeout."""
         joined = self._joined_group(name)
         if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
             raise WeightsRefused("the shapes come to far more than the whole model")
@@ -130,7 +130,7 @@ class Updates:
         await self._frontend.between_steps(change)
 
     def check_room(self) -> None:
-        """An update that was tried would take the memory that running requests need."""
+        """Refuse if the memory plan has no room for an update, which would take memory from running requests."""
         if self._refusal:
             raise WeightsRefused(self._refusal)
 
@@ -170,7 +170,7 @@ def _after(version: int | str) -> int | str:
 
 @contextlib.contextmanager
 def _refusing() -> Iterator[None]:
-    """It is logged too: some senders retry, and never show the first answer."""
+    """Turn errors into WeightsRefused, and log them: some senders retry, and never show the first error."""
     try:
         yield
     except (WeightsRefused, ConfigError, RuntimeError, OSError) as error:

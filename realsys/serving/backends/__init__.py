@@ -1,1 +1,1 @@
-"""What a run's `generation_server` holds: the built-in engine, or an SGLang or vLLM server."""
+"""The backends of a run's `generation_server`: the built-in engine, or an SGLang or vLLM server."""

@@ -33,13 +33,14 @@ class BuiltinBackend:
         self.engine, self._adapter = open_engine(
             job.model_folder, plan.dtype, owned, first_device=first, trainer=run.trainer, **options
         )
-        self.engine.version = None  # the run may be far past the weights in the model's folder
+        self.engine.version = None  # serve nothing yet: a resumed run is ahead of the weights in the folder
         if not self.engine.batched:
             print("this architecture takes the plain path, which generates one sequence at a time")
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
         self._pending_versions = collections.deque[tuple[Version, Future[float]]]()
-        self._preparing: Future[Prepared] | None = None  # of the first arrival: the plan has room for one staged copy
-        self._sleep_requests: list[Future[None]] = []  # calls to sleep that wait for the versions on their way
+        # Only the first pending version is prepared, since the memory plan has room for one staged copy.
+        self._preparing: Future[Prepared] | None = None
+        self._sleep_requests: list[Future[None]] = []  # calls to `sleep` that wait for the pending versions
         self._drains = run.server.drain_for_updates
         self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
         owned.callback(self.engine.cores.rest)
@@ -69,11 +70,12 @@ class BuiltinBackend:
         return reply
 
     def sleep(self) -> Future[None]:
-        """Give up the device's memory, once a version that is on its way has come. Requests wait, and lose nothing."""
+        """Offload weights and KV cache, after any pending version is loaded. Requests wait, and keep their tokens."""
         self._sleep_requests.append(Future())
         return self._sleep_requests[-1]
 
     def rise(self) -> None:
+        """Wake the engine up, and cancel any sleep that has not begun."""
         while self._sleep_requests:
             self._sleep_requests.pop().set_result(None)
         self.engine.wake(PARTS)

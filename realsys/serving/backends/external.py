@@ -1,4 +1,4 @@
-"""SGLang or vLLM as a run's server. Nothing that it says of an update is believed until its log-probabilities agree."""
+"""SGLang or vLLM as a run's server. An update counts only once the probe's log-probabilities match the trainer's."""
 
 import asyncio
 import contextlib
@@ -100,6 +100,7 @@ class ExternalBackend:
         return asleep
 
     def rise(self) -> None:
+        """Wake the server up, if it sleeps."""
         if not self._wake_signal.done():
             self._wake_signal.set_result(None)
 
@@ -115,9 +116,10 @@ class ExternalBackend:
             try:
                 await self._server.load(folder, version["number"])
                 logprobs = await self._server.score(version["probe_ids"])
-            except (Unavailable, Refused) as error:  # it may hold anything now
+            except (Unavailable, Refused) as error:  # the server's weights are now unknown
                 self._fail(f"{self._run.server.backend} failed at version {version['number']}: {error}")
-                return await asyncio.Future()  # no answer: the manager would take it for a refusal, and might give up
+                # Never reply. The manager would treat an error as a refusal of this version, and might end the run.
+                return await asyncio.Future()
             gap = check_probe(version, logprobs, self._dtype)
             self._proxy.serving = True
         return gap
@@ -127,11 +129,14 @@ class ExternalBackend:
             async with self._control_lock, self._server.asleep():
                 asleep.set_result(None)
                 await asyncio.wrap_future(wake_signal)
-        except Exception as error:  # nobody awaits this task, and the master would wait on for `asleep`
+        except Exception as error:  # nobody awaits this task, and the master would wait for `asleep` for ever
             self._fail(f"{self._run.server.backend} failed to sleep or to wake: {error}")
 
     def _export(self, version: Version) -> str:
-        """An adapter is merged here, so that the server needs to know nothing of it."""
+        """Receive a version and write it as a model folder.
+
+        LoRA is merged here, so the server needs no support for it.
+        """
         if self._adapter:
             return self._exporter.write(self._adapter.merged(self._receive(version, self._adapter.weights)))
         return self._exporter.write(self._receive(version, self._exporter.weights))
@@ -153,7 +158,8 @@ class ExternalBackend:
             await asyncio.sleep(_RETRY_SECONDS)
         if isinstance(server, VLLMServer):
             server.check_sampling(self._run.sampling)
-        # One step of training changes less than rounding does, so the probe alone could miss a reload that is ignored.
+        # One training step changes log-probabilities less than rounding does, so the probe could miss a server that
+        # ignores reloads. Load weights with a uniform output first, and check that they take effect.
         await server.load(await in_thread(self._exporter.write_uniform), 0)
         if not max(logprobs := await server.score(ids)) - min(logprobs) < 0.1:
             raise ConfigError(
@@ -171,5 +177,5 @@ def _export_folder(job: Job, size: int, owned: contextlib.ExitStack) -> str:
         return job.run.run_dir  # another machine can share the run's folder, but not this one's memory
     if job.run.network.weights == "auto" and os.path.isdir(job.weights_folder):
         return job.weights_folder
-    room = 3 * size * job.run.workers["generation_server"].count  # two exports, with an output head of their own
+    room = 3 * size * job.run.workers["generation_server"].count  # two exports, each with an untied head
     return scratch_in_memory(room, owned)

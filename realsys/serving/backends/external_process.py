@@ -39,7 +39,7 @@ class ServerProcess:
     def __init__(self, job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, key: str) -> None:
         check_run_folder(job)
         run = job.run
-        with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither takes a bound socket
+        with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither server accepts a bound socket
             port = placeholder.getsockname()[1]
         self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
         self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
@@ -61,9 +61,9 @@ class ServerProcess:
         self._logging.start()
 
     def wait_for_socket(self, deadline: float) -> str | None:
-        """Until the server itself has bound its address, which another user might take first.
+        """Wait until the server's own process listens, since another user could have taken the port first.
 
-        Returns the path of its Unix socket, or None if it is at `url`.
+        Returns the path of its Unix socket, or None if it listens at `url`.
         """
         while not os.path.exists(self._socket):
             if self._popen.poll() is not None:
@@ -79,7 +79,7 @@ class ServerProcess:
         return self._socket
 
     def wait(self) -> str:
-        """Until it has ended. Returns what is known of why."""
+        """Wait for the process to exit. Returns a message with its exit code and the end of its log."""
         code = self._popen.wait()
         self._logging.join(1.0)  # a child that outlives the server keeps the pipe open
         last = "\n".join(self._last_output.decode(errors="replace").splitlines()[-_SHOWN_LINES:])
@@ -116,10 +116,13 @@ def server_gpus(job: Job, index: int) -> list[str]:
 def command_line(
     job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, port: int, key: str, unix_socket: str
 ) -> tuple[list[str], dict[str, str]]:
-    """`gpu` is the server's first, as it is now. The user's `args` and `env` come last, so that they win."""
+    """Returns the server's argv and environment.
+
+    `gpu` is the current memory of its first GPU. The user's `args` and `env` come last, so they override ours.
+    """
     assert plan.server
     server, gpus, planned = job.run.server, server_gpus(job, index), plan.server
-    context = planned.context if gpu else server.max_context  # on a CPU they size their cache themselves
+    context = planned.context if gpu else server.max_context  # on a CPU, both size their own cache
     width = server.tensor_parallel if server.tensor_parallel > 1 else None
     flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": plan.dtype}
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}

@@ -1,6 +1,7 @@
-"""An outside server behind the `/generate` that a run's rollout workers speak.
+"""Puts an external server behind the `/generate` route that a run's rollout workers call.
 
-Every request passes here, so that an update can end them all and each token gets the version that sampled it.
+Every request passes through here, so an update can abort them all, and each token is tagged with the version that
+sampled it.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from realsys.serving.text import StopStrings
 
 class GenerateProxy:
     def __init__(self, server: ServerClient, tokenizer: Any, on_failure: Callable[[str], None]) -> None:
-        self.serving = False  # only checked weights
+        self.serving = False  # true only while the server's weights have passed the probe
         self.running = self.generated = 0
         self._server, self._tokenizer, self._on_failure = server, tokenizer, on_failure
 
@@ -55,7 +56,7 @@ class GenerateProxy:
             attempt.cancel()
 
     async def _attempt(self, partial: PartialResponse) -> dict[str, Any] | None:
-        """Returns an error event, if trying again can't help."""
+        """Generate until the end or an interruption. Returns an error event if a retry can't help."""
         await self._server.gate.wait()
         try:
             if self.serving:
@@ -73,7 +74,7 @@ class GenerateProxy:
 
 
 def _partial_response(body: dict[str, Any]) -> PartialResponse:
-    """The whole answer's request again, as `BuiltinServer` had it."""
+    """Rebuild the original request and its tokens so far, from the continuation that `BuiltinServer` sent."""
     settings, earlier = body["sampling_params"], body["earlier"]
     del settings["stream_interval"], settings["sampling_seed"]  # a seed would take vLLM off its fast sampler
     settings["max_new_tokens"] += earlier

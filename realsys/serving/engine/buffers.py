@@ -1,4 +1,4 @@
-"""The engine's two large buffers, for the weights and the KV cache, whose memory it gives up while it sleeps."""
+"""The engine's two large buffers, for the weights and the KV cache. Their memory is freed while the engine sleeps."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,10 @@ from realsys.models.cuda.virtual_memory import AddressRange
 
 
 class Buffer:
-    """`data` is its bytes. They are lost at `offload`, and with `fixed_address` they come back at the same address."""
+    """A uint8 tensor, `data`, whose contents are lost at `offload`.
+
+    With `fixed_address`, `reload` keeps its address.
+    """
 
     data: Tensor
 
@@ -17,7 +20,10 @@ class Buffer:
         self.reload()
 
     def offload(self) -> None:
-        """No view of `data` may be used until `reload`. Without a fixed address, a view also keeps the memory."""
+        """Free the memory. No view of `data` may be used until `reload`.
+
+        Without a fixed address, a view that is still alive also keeps the memory allocated.
+        """
         if self._addresses:
             self._addresses.unmap()
         else:

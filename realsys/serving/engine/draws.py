@@ -24,9 +24,10 @@ def uniform(mixed_seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def invert(weights: Tensor, draws: Tensor) -> Tensor:
-    """Where each row's cumulative sum passes the share `draws` of its total: first which segment, then which token.
+    """Sample a token for each row by inverse CDF: first a segment of the vocabulary, and then a token within it.
 
-    That needs one random number a row, where `multinomial` draws one a token, and no cumulative sum over a whole row.
+    That needs one random number per row, where `multinomial` draws one per token, and no cumulative sum over a whole
+    row.
     """
     size = weights.shape[1]
     whole, rest = weights.split([size - size % _SEGMENT, size % _SEGMENT], 1)
@@ -38,7 +39,7 @@ def invert(weights: Tensor, draws: Tensor) -> Tensor:
 
 
 def _locate(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry in which each row's share of its total falls, and how far into it."""
+    """For each row, the index at which the cumulative sum passes `shares` of the total, and the fraction within it."""
     # A GPU adds in parallel, so in float32 the sum could rise, by rounding, at an entry that has no weight.
     sums = weights.cumsum(-1, dtype=torch.float64)
     targets = shares * sums[:, -1:]

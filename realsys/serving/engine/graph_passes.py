@@ -1,6 +1,6 @@
-"""Passes on a GPU. Block tables stay on the device, and a pass is a CUDA graph over fixed buffers.
+"""Forward passes on a GPU. Block tables stay on the device, and a pass is a CUDA graph over fixed buffers.
 
-For each token the host sends four numbers: its slot, its position, the block that takes its key, and its id.
+For each token the host sends four numbers: its slot, its position, the KV block to write to, and its id.
 """
 
 import functools
@@ -18,13 +18,13 @@ from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, DecodeRow
 
 SLOT, POSITION, TARGET_BLOCK, TOKEN = range(4)
-_PREFILL_STEP = 64  # between the sizes of the smallest prefill graphs. It is a multiple of every tile
+_PREFILL_STEP = 64  # tokens between the smallest prefill graphs' sizes; a multiple of every tile size
 
 
 class GraphPasses:
-    """`last_tokens` is the sampler's, and `max_prefill` the longest chunk.
+    """`last_tokens` is the sampler's buffer of sampled ids, and `max_prefill` is the longest prefill chunk.
 
-    Sequences have the slots below `slots`. The next is the padding's, and the one after it the probe's.
+    Sequences use the slots below `slots`. Slot `slots` is for padding, and `slots + 1` for the probe.
     """
 
     queued = True
@@ -47,7 +47,7 @@ class GraphPasses:
         self._padding = np.array([[slots], [0], cache.allocate(1), [0]], dtype=np.int32)
         shape = slots + 2, blocks_for(max(context, MAX_PROBE_TOKENS)) + 1
         self._tables = torch.full(shape, self._padding[TARGET_BLOCK, 0], dtype=torch.int32, device=cache.device)
-        self._uploaded: list[list[int] | None] = [None] * (slots + 2)  # the list that each row of `_tables` follows
+        self._uploaded: list[list[int] | None] = [None] * (slots + 2)  # the block table in each row of `_tables`
         head = model_version.model.get_output_embeddings().weight
         self._decoded = head.new_zeros(bucket(max(slots, MAX_PROBE_TOKENS // 2)), head.shape[1])
         self._prefilled = head.new_zeros(bucket(max_prefill, _PREFILL_STEP), head.shape[1])
@@ -68,7 +68,7 @@ class GraphPasses:
         return self._decoded[: len(rows)], prefilled
 
     def capture_largest(self, model_version: ModelVersion) -> None:
-        """The smaller graphs, which are captured when first needed, then fit in the memory that these have taken."""
+        """Capture the largest graphs first, so that smaller ones, captured on first use, fit in their memory pool."""
         for name, function, buffer in (
             ("prefill", self._prefill_on_device, self._prefilled),
             ("decode", self._decode_on_device, self._decoded),
@@ -76,7 +76,7 @@ class GraphPasses:
             self._graphs.run(name, functools.partial(function, model_version), self._padding.repeat(len(buffer), 1))
 
     def _upload_table(self, slot: int, table: list[int]) -> None:
-        """Once for a sequence. Each later block is entered by the pass that first writes to it."""
+        """Upload a sequence's block table, once. Each later block is entered by the pass that first writes to it."""
         self._tables[slot, : len(table)] = upload(table, self._cache.device, torch.int32)
         self._uploaded[slot] = table
 
@@ -84,7 +84,7 @@ class GraphPasses:
         return -(-len(chunk.ids) // self._tile) * self._tile
 
     def _batches(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-        """With their padding, many short prompts can be more than one pass takes."""
+        """Split chunks into passes. Once padded to whole tiles, many short prompts can exceed one pass's buffer."""
         batch: list[Chunk] = []
         size = 0
         for chunk in chunks:

@@ -26,9 +26,9 @@ def bytes_per_token(shape: KVShape, dtype: torch.dtype) -> int:
 
 
 class KVCache:
-    """Blocks are counted by reference, so that sequences can share a prompt's.
+    """Blocks are reference-counted, so that sequences can share a prompt's blocks.
 
-    With `fixed_address`, the cache is where it was after `offload` and `reload`.
+    With `fixed_address`, the cache keeps its address across `offload` and `reload`.
     """
 
     def __init__(
@@ -47,13 +47,13 @@ class KVCache:
         self._view_buffer()
         sizes = {"BLOCK": BLOCK, "HEADS": shape.heads, "GROUP": query_heads // shape.heads, "SIZE": shape.size}
         self.cpu_kernel = None if shape.size % LANES else kernels_for("pages", self._data, **sizes)
-        self._parts = torch.arange(2 * shape.heads, device=device)  # of a block: each head's keys, and its values
+        self._parts = torch.arange(2 * shape.heads, device=device)  # a block has keys and values for each head
         self._free = list(reversed(range(blocks)))  # a stack: on a CPU, blocks never used take no memory
         self._ref_counts = [0] * blocks
         self._arrays: dict[int, tuple[list[int], array[int]]] = {}  # by the id of a table, which the entry keeps alive
 
     def offload(self) -> None:
-        """Give the memory up. Blocks stay allocated, and their contents are lost."""
+        """Free the memory. Blocks stay allocated to their sequences, but their contents are lost."""
         del self._data, self.layers
         self._buffer.offload()
 
@@ -75,7 +75,7 @@ class KVCache:
         return blocks
 
     def clear(self, blocks: list[int]) -> None:
-        """Without a kernel, torch's attention reads whole blocks, and a mask does not hide a NaN."""
+        """Zero blocks if there is no kernel: torch's attention reads whole blocks, and a mask does not hide a NaN."""
         if not self.cpu_kernel and not self.cuda_kernel:
             self._data.index_fill_(1, upload(blocks, self.device, torch.long), 0)
 
@@ -95,7 +95,7 @@ class KVCache:
         self._data[:, target] = self._data[:, source]
 
     def targets(self, blocks: Tensor, positions: Tensor) -> Tensor:
-        """For `write`: where tokens go, each given by its block and its position in its sequence."""
+        """The flat cache indices for `write`, from each token's block and its position in its sequence."""
         firsts = blocks * (len(self._parts) * BLOCK) + positions % BLOCK
         return (firsts[:, None] + self._parts * BLOCK).flatten()
 
@@ -110,7 +110,7 @@ class KVCache:
         return [self._arrays[id(table)][1] for table in tables]
 
     def pages(self, tables: list[list[int]] | np.ndarray) -> Tensor:
-        """For `read`: where the blocks of equally long tables are."""
+        """The page indices for `read`, from block tables of equal length."""
         firsts = upload(tables, self.device) * len(self._parts)
         return (firsts[None, :, None, :] + self._parts.view(-1, 2).T[:, None, :, None]).contiguous()
 

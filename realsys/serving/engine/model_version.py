@@ -1,4 +1,4 @@
-"""One version of the model, made ready while another serves."""
+"""One version of the model's weights, which can be prepared while another version serves."""
 
 import collections
 import copy
@@ -20,9 +20,10 @@ _SCORE_CHUNK_TOKENS = 256
 
 
 class SkeletonPool:
-    """Copies of a model's modules, without weights. They are used again: copying takes the GIL for a whole step.
+    """A pool of skeletons: copies of a model's modules, without weights.
 
-    They compute on `device`, or else wherever the model is. `adjust` is applied to each.
+    Skeletons are reused, because a deep copy holds the GIL for as long as a decode step takes. They compute on
+    `device`, or else on the model's device. `adjust` is applied to each new one.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class SkeletonPool:
         self._spare = collections.deque[Any]()
 
     def preallocate(self) -> None:
-        """Before serving, so that not even the first updates copy."""
+        """Make spare skeletons before serving starts, so that even the first updates need no deep copy."""
         self._spare.extend(self._copy() for _ in range(2))
 
     def take(self) -> Any:
@@ -84,7 +85,10 @@ class ModelVersion:
         return hidden_states(self.model, ids, positions, layout, given)
 
     def logits(self, states: Tensor) -> Tensor:
-        """In float32, from a runner's `states`. On the plain path those are the model's logits already."""
+        """Float32 logits from a runner's hidden `states`.
+
+        On the plain path, `states` are already the model's logits.
+        """
         return (self.model.get_output_embeddings()(states) if self.batched else states).float()
 
     def pixels(self, images: Images | None) -> dict[str, Tensor]:
@@ -92,9 +96,9 @@ class ModelVersion:
 
 
 class PooledVersion(ModelVersion):
-    """A skeleton around `weights`, and around the model's own tensors where `weights` has none.
+    """A skeleton from the pool, filled with `weights`, and with the model's own tensors where `weights` has none.
 
-    Whatever is derived from weights is derived here, so that nothing of one version can outlive it.
+    Everything derived from the weights is built here, so nothing stale can outlive its version.
     """
 
     def __init__(self, skeletons: SkeletonPool, weights: Mapping[str, Tensor]) -> None:

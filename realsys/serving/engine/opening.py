@@ -1,4 +1,4 @@
-"""From a model's folder to an engine on its devices."""
+"""Loads a model's folder into an engine on its devices."""
 
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -24,7 +24,10 @@ def open_engine(
     adapter_from: Path | None = None,
     **options: Any,
 ) -> tuple[Engine, Adapter | None]:
-    """It has an adapter if `trainer` has one. `owned` ends the other ranks, and `options` are the engine's."""
+    """Returns the engine, and its LoRA adapter if `trainer` uses LoRA.
+
+    Closing `owned` ends the other tensor-parallel ranks. `options` are passed to `Engine`.
+    """
     device, adapter, ranks = choose_device(first_device), None, None
     model = load_model(folder, choose_dtype(dtype, device), torch.device("cpu"))  # the engine moves it
     recipe: dict[str, Any] = {"folder": folder}

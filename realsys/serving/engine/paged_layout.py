@@ -43,7 +43,7 @@ class PagedLayout:
             return parts[0].attend(pages, q, k, v, scale, window)
         sizes = [part.size for part in parts]
         inputs = dict(zip(parts, zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True), strict=True))
-        # Prompts first, and then the shortest: the probe's tokens read keys that this same pass writes.
+        # Prefills run first, then decodes by length: the probe's tokens read keys that this same pass writes.
         results = {part: part.attend(pages, *inputs[part], scale, window) for part in (*self._prefills, *self._decodes)}
         return torch.cat([results[part] for part in parts])
 
@@ -115,7 +115,7 @@ class _Prefill:
 
 
 def _targets(cache: KVCache, places: list[tuple[Sequence[int], int]]) -> Tensor:
-    """For tokens that are each given by a block table and a position."""
+    """The flat cache indices of tokens, each given as a block table and a position."""
     blocks, positions = upload([(table[at // BLOCK], at) for table, at in places], cache.device).T
     return cache.targets(blocks, positions)
 

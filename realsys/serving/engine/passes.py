@@ -9,7 +9,7 @@ from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.paged_layout import PagedLayout
 
 MAX_PROBE_TOKENS = 32
-ON_DEVICE = -1  # in place of a token that has been sampled, and that the host has not read yet
+ON_DEVICE = -1  # stands for a token id that was sampled on the device, and that the host has not read yet
 
 # A decoding sequence's slot, its block table, and the position and id of the token that is computed now.
 DecodeRow = tuple[int, list[int], int, int]
@@ -18,11 +18,11 @@ DecodeRow = tuple[int, list[int], int, int]
 class Chunk(NamedTuple):
     """The part of a prompt that is computed now."""
 
-    slot: int  # of a sequence that waits for it
+    slot: int  # of one of the sequences that wait for this prompt
     table: list[int]
     start: int
     ids: tuple[int, ...]
-    embeddings: Tensor | None = None  # in place of the first tokens' own, in a prompt with images
+    embeddings: Tensor | None = None  # with images: these replace the first tokens' embeddings
 
 
 class Passes(Protocol):
@@ -38,7 +38,10 @@ class Passes(Protocol):
 
 
 class EagerPasses:
-    """The host lays the block tables side by side for each pass. For a CPU, and for tensor-parallel ranks."""
+    """Passes without CUDA graphs: the host batches the block tables each time.
+
+    For a CPU, and for tensor parallelism.
+    """
 
     queued = False
 

@@ -1,4 +1,4 @@
-"""Full blocks of the KV cache, found again by all the tokens up to their end."""
+"""The prefix cache: full KV blocks, keyed by a hash of all tokens up to the block's end."""
 
 import collections
 import hashlib
@@ -11,11 +11,12 @@ from realsys.serving.engine.kv_cache import BLOCK, KVCache
 class PrefixCache:
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
-        # Least recently used first. A block is of no use without those before it, so it stands ahead of them.
+        # Least recently used first. A block is useless without the earlier blocks of its prefix, so it is evicted
+        # before them.
         self._blocks: collections.OrderedDict[bytes, int] = collections.OrderedDict()
 
     def match(self, salt: str, tokens: tuple[int, ...]) -> list[int]:
-        """The blocks that hold the longest known beginning of `tokens`."""
+        """The blocks that hold the longest cached prefix of `tokens`."""
         blocks = []
         for key in _keys(salt, tokens):
             if key not in self._blocks:
@@ -34,7 +35,7 @@ class PrefixCache:
         self._blocks.clear()
 
     def evict(self) -> bool:
-        """Forget one block, if there is one."""
+        """Evict the least recently used block. Returns whether there was one."""
         if not self._blocks:
             return False
         self._cache.release([self._blocks.popitem(last=False)[1]])

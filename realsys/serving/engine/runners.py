@@ -1,4 +1,4 @@
-"""The two ways to advance many sequences by a token: batched over the paged cache, or plainly, one by one."""
+"""The two model runners: batched over the paged KV cache, or one sequence at a time through transformers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +18,12 @@ CACHED_PROMPTS = 64
 
 @dataclass(eq=False)
 class _Prefix:
-    """A prompt that is computed and held once, for every sequence that starts with just these tokens."""
+    """A prompt that is prefilled and stored once, for all sequences that have exactly these tokens."""
 
     tokens: tuple[int, ...]
     salt: str
     blocks: list[int]
-    done: int  # of its tokens, those that are in the cache
+    done: int  # how many of `tokens` are in the KV cache
     cache_generation: int
     embeddings: Tensor | None = None  # from `done` on, for a prompt with images
     last_hidden: Tensor | None = None
@@ -39,12 +39,14 @@ class _Prefix:
 
 @dataclass
 class _SequenceState:
+    """A running sequence's blocks and position."""
+
     prefix: _Prefix
     table: list[int]  # the prefix's full blocks, and then the sequence's own
-    held: list[int]
+    held: list[int]  # every block that it holds a reference to
     position: int  # of the token that the next pass computes. The host may not have read that token yet
     end: int  # the position of the answer's last token, which predicts nothing and so is never computed
-    started: bool = False
+    started: bool = False  # whether its prefill is complete
 
 
 class PagedRunner:
@@ -55,7 +57,8 @@ class PagedRunner:
         self.runs_ahead = passes.queued
         self._prefixes: dict[tuple[str, tuple[int, ...]], _Prefix] = {}  # least recently used first
         self._states: dict[Sequence, _SequenceState] = {}
-        self._cache_generation = 0  # what was computed in an earlier one, by other weights, must not be cached
+        # Rises when the cache is flushed, as at new weights. KV from an earlier generation must not be cached.
+        self._cache_generation = 0
         self._probe_slot, self._probe_table = probe_slot, cache.allocate(blocks_for(MAX_PROBE_TOKENS))
 
     @property
@@ -64,14 +67,17 @@ class PagedRunner:
         return sum(prefix.left for prefix in {state.prefix for state in self._states.values() if not state.started})
 
     def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
-        """Take room for the prompt and one token. Returns the tokens to prefill, or None without room."""
+        """Allocate blocks for the prompt and one token.
+
+        Returns the number of tokens to prefill, or None if out of room.
+        """
         tokens = (*sequence.prompt, *sequence.output)
         key = (f"{sequence.images.digest if sequence.images else ''}/{sequence.salt}", tokens)
         prefix, shared = self._prefixes.pop(key, None), len(tokens) // BLOCK
         # The last token is always computed, since its hidden state is not cached.
         known = [] if prefix else self.cache.share(self._prefix_cache.match(key[0], tokens[:-1]))
         fresh = 0 if prefix else blocks_for(len(tokens)) - len(known)
-        # With a block to spare for each of the others, or their next tokens would preempt this one at once.
+        # Keep one block spare for each running sequence, or their next tokens would preempt this one at once.
         fits = self._make_room(fresh + 1 + len(self._states))
         if prefix:
             self._prefixes[key] = prefix
@@ -100,7 +106,7 @@ class PagedRunner:
         return [each for each, state in full if state.position < state.end]
 
     def grow(self, sequence: Sequence) -> bool:
-        """Give it that block. Returns whether there was one."""
+        """Give the sequence one more block. Returns False if none is free."""
         if not self._make_room(1):
             return False
         state = self._states[sequence]
@@ -212,7 +218,7 @@ class PlainRunner:
         del self.caches[sequence]
 
     def forget_prompts(self) -> None:
-        """None are kept."""
+        """This runner caches no prompts."""
 
     def advance(
         self, model_version: ModelVersion, sequences: list[Sequence], prefill: int
@@ -223,7 +229,7 @@ class PlainRunner:
             ids = sequence.output[-1:] if cache else sequence.prompt + sequence.output
             extra = cache or model_version.pixels(sequence.images)
             out = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True, **extra)
-            # Its name depends on the model and on the release of transformers.
+            # The name of the cache in the output depends on the model and on the release of transformers.
             cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))
             rows.append(out.logits[0, -1])
         return sequences, torch.stack(rows) if rows else None

@@ -72,7 +72,7 @@ class Drawn(NamedTuple):
 
 
 class Sampler:
-    """It keeps each running sequence's state under the sequence's `slot`, which is below `slots`."""
+    """Each running sequence's sampling state is stored at its `slot`, which is below `slots`."""
 
     def __init__(self, slots: int, vocabulary: int, graphs: Graphs) -> None:
         self._graphs, self._vocabulary, self._padding_slot, device = graphs, vocabulary, slots, graphs.device
@@ -118,13 +118,14 @@ class Sampler:
         inputs = [F.pad(states, (0, 0, 0, rows - count)) if rows > count else states, settings]
         inputs += [self._edits(sequences)] if features.edits else []
         inputs += [self._allowed(sequences, rows)] if features.guidance else []
-        syncs = features.truncation and self._thresholds is thresholds_by_sorting  # so it can't be captured
+        # Sorting syncs with the host, so a CUDA graph can't capture it.
+        syncs = features.truncation and self._thresholds is thresholds_by_sorting
         self._graphs.run(None if syncs else features, functools.partial(self._draw, features, head), *inputs)
         masks = Download(self._masks[:count]) if features.mask else None
         return functools.partial(self._read, Download(self._results[:count]), masks, features)
 
     def capture_largest(self, state: Tensor, head: Callable[[Tensor], Tensor]) -> None:
-        """Before any sequence runs. Later graphs then fit in the memory that this one has taken."""
+        """Capture the largest graph before any sequence runs, so that later graphs fit in its memory pool."""
         sequence = Sequence([0], 1, min_p=0.1, repetition_penalty=1.2, top_logprobs=1, wants_mask=True, slot=0)
         self.add(sequence)
         self.sample(state.expand(self._padding_slot, -1), head, [sequence] * self._padding_slot)
@@ -137,12 +138,13 @@ class Sampler:
             edits += [(first + token, bias) for token, bias in sequence.logit_bias.items()]
             if sequence.too_short and not (sequence.guide and sequence.guide.complete):
                 edits += [(first + token, -math.inf) for token in sequence.stop_ids if token < self._vocabulary]
-        padded = np.zeros((max(1024, 1 << len(edits).bit_length()), 2))  # few sizes, so few graphs
+        # Padded to a power of two, to limit the number of graphs.
+        padded = np.zeros((max(1024, 1 << len(edits).bit_length()), 2))
         padded[: len(edits)] = edits or 0
         return padded.T.copy()
 
     def _allowed(self, sequences: list[Sequence], rows: int) -> np.ndarray:
-        """A bit for each token of each row."""
+        """The guidance bitmask: for each row, one bit per token that says whether it is allowed."""
         allowed = np.full((rows, -(-self._vocabulary // 8)), 255, dtype=np.uint8)
         for row, sequence in enumerate(sequences):
             if sequence.guide and not sequence.finish:
@@ -152,7 +154,7 @@ class Sampler:
     def _draw(
         self, features: Features, head: Callable[[Tensor], Tensor], states: Tensor, settings: Tensor, *extras: Tensor
     ) -> None:
-        """All of the device's work. It reads no value, so it can be captured."""
+        """All of the sampler's work on the device. Nothing here syncs with the host, so a CUDA graph can capture it."""
         slots, columns = settings[:, SLOT].long(), settings.float().split(1, 1)
         logits, results = head(states), self._results[: len(states)]
         if features.penalties:
@@ -167,7 +169,8 @@ class Sampler:
         probabilities = logits.softmax(-1)
         if features.top_logprobs:
             values, top_tokens = logits.topk(self._top_count)
-            # From the best token's, since the others' probabilities may have underflowed. JSON has no infinity.
+            # Computed relative to the best token, since the others' probabilities may have underflowed. Clamped, since
+            # JSON has no infinity.
             top_logprobs = values - values[:, :1] + probabilities.gather(1, top_tokens[:, :1]).log()
             results[:, 2:] = torch.cat([top_tokens.double(), top_logprobs.clamp(min=-9999).double()], 1)
         if features.truncation:

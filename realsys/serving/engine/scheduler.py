@@ -28,24 +28,24 @@ from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.trial import enable_graphs
 from realsys.serving.engine.weights import InPlaceWeights, Prepared, SwappedWeights, WeightStore
 
-# A step's tokens of prompts: enough to keep the device busy, and few enough not to hold up those that are decoding.
+# Prefill tokens per step: enough to keep the device busy, and few enough not to delay the decoding sequences.
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 class _Sampled(NamedTuple):
-    """Tokens that the device has been asked for, and that the host has not read yet."""
+    """Tokens whose sampling is queued on the device, and that the host has not read yet."""
 
     sequences: list[Sequence]
     wait: Callable[[], Drawn]
     version: int | str
-    requeued: set[Sequence]  # since then. Each will draw its token again
+    requeued: set[Sequence]  # sequences that were requeued meanwhile; each will sample its token again
 
 
 class Engine:
-    """`submit` and `prepare` are for any thread, and all else for one.
+    """Any thread may call `submit` and `prepare`. All other methods must be called from one thread.
 
     `model` has the weights that serve, and is moved to `device`. Without `kv_cache_tokens`, the cache has room for
-    `max_running` whole contexts. With `ranks`, the model stays on the CPU, and is divided among their devices.
+    `max_running` whole contexts. With `ranks`, the model stays on the CPU, and is sharded across their devices.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Engine:
         self.context = min(context_length(model), max_context or 1 << 62)
         self.version: int | str | None = 0  # None while the weights are not to be served
         self.paused: Literal["draining", "frozen"] | None = None  # either way, no new sequence is admitted
-        self.asleep: set[str] = set()  # of "weights" and "kv_cache"
+        self.asleep: set[str] = set()  # the offloaded parts: "weights", "kv_cache" or both
         self.has_cancelled = False  # set by whoever cancels a sequence that may be waiting
         self.generated = self.preempted = 0
         self.prefill_tokens = PREFILL_TOKENS[self.device.type]
@@ -101,7 +101,7 @@ class Engine:
 
     @property
     def drained(self) -> bool:
-        """Whether all that has been begun has ended. What is preempted stands at the head of the queue."""
+        """Whether every admitted sequence has finished. Preempted ones wait at the head of the queue."""
         return not self.running and not (self.waiting and self.waiting[0].admitted)
 
     def check_room(self, prompt_tokens: int, new_tokens: int) -> None:
@@ -143,7 +143,7 @@ class Engine:
         return changed
 
     def expect_updates(self) -> None:
-        """Do now what the first updates would otherwise do while requests are running."""
+        """Preallocate what the first weight updates need, so that they don't delay running requests."""
         if self._skeletons:
             self._skeletons.preallocate()
 
@@ -152,21 +152,21 @@ class Engine:
         return self._weights.prepare(weights)
 
     def swap(self, new: Prepared | Mapping[str, Tensor], version: int | str) -> None:
-        """Take checked weights, between two steps. Running sequences go on, and their next tokens carry `version`."""
+        """Swap in verified weights, between two steps. Running sequences continue, and new tokens carry `version`."""
         new = new if isinstance(new, Prepared) else self.prepare(new)
         try:
             self._weights.swap(new)
         except BaseException:
-            self.version = None  # a copy in place that fails leaves a mixture, which must not be served
+            self.version = None  # a failed in-place copy leaves mixed weights, which must not be served
             raise
-        # No answer is to begin from a prompt of which the old weights have computed a part.
+        # Restart unfinished prefills, so that no answer begins from a prompt that the old weights partly computed.
         self._requeue([each for each in self.running if self._recompute_kv or not self._runner.started(each)])
         self.forget_prompts()
         self.version = version
 
     @torch.inference_mode()
     def probe(self, ids: list[int]) -> list[float]:
-        """The log-probability of each token after the first, through the cache, kernels and graphs that sample."""
+        """The log-probability of each token after the first, through the same cache, kernels and graphs as sampling."""
         if not isinstance(self._runner, PagedRunner):
             return self._model_version.score(ids)
         return chosen_logprobs([self._model_version.logits(self._runner.probe(self._model_version, ids[:-1]))], ids[1:])
@@ -179,7 +179,7 @@ class Engine:
         self._requeue(self.running)
 
     def sleep(self, parts: Iterable[str]) -> None:
-        """Give up the memory of the cache, the weights or both. Requests wait until they are back."""
+        """Offload the KV cache, the weights or both. Requests wait until `wake`."""
         if not self._fixed_address:
             self.graphs.clear()
         for part in set(parts) - self.asleep:
@@ -209,7 +209,7 @@ class Engine:
         return self._weights.model_version
 
     def _hold_weights(self) -> tuple[WeightStore, KVShape | None]:
-        """Also returns the shape of this device's keys, unless the model takes the plain path."""
+        """Returns the weight store, and this device's KV shape, which is None if the model takes the plain path."""
         model, ranks = self.model, self.ranks
         on_gpu = self.device.type == "cuda" and not ranks
         in_place = InPlaceWeights(model, self.device, self._fixed_address) if on_gpu else None
@@ -244,7 +244,7 @@ class Engine:
         return runner
 
     def _grow(self) -> None:
-        """Find room for each sequence's next token. Where there is none, the youngest give theirs up."""
+        """Allocate a block for each sequence that needs one. If none is free, preempt the youngest sequences."""
         if isinstance(self._runner, PagedRunner):
             for sequence in self._runner.outgrown():
                 while sequence in self.running and not self._runner.grow(sequence):
@@ -261,7 +261,7 @@ class Engine:
         self.running = [sequence for sequence in self.running if sequence not in leaving]
 
     def _admit(self) -> list[Sequence]:
-        """First come, first served. Returns those that ended without running."""
+        """Admit waiting sequences, first come, first served. Returns those that finished without running."""
         ended, model_version, budget = [], self._model_version, self.prefill_tokens - self._runner.backlog
         while self.waiting and self._free_slots and budget > 0:
             sequence = self.waiting[0]
@@ -287,7 +287,7 @@ class Engine:
         return ended
 
     def _read_tokens(self) -> list[Sequence]:
-        """Wait for the tokens that were sampled last, and add them to their sequences. Returns those."""
+        """Wait for the last sampled tokens, and append them to their sequences. Returns those sequences."""
         sampled, self._sampled = self._sampled, None
         if sampled is None:
             return []
@@ -329,7 +329,7 @@ class Engine:
         ended = [sequence for sequence in self.running if sequence.cancelled]
         if self.has_cancelled:
             self.has_cancelled = False
-            queued = [self.waiting.popleft() for _ in range(len(self.waiting))]  # others may be appending
+            queued = [self.waiting.popleft() for _ in range(len(self.waiting))]  # other threads may be appending
             gone = {sequence for sequence in queued if sequence.cancelled}
             self.waiting.extendleft(sequence for sequence in reversed(queued) if sequence not in gone)
             ended += gone

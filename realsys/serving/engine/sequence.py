@@ -13,7 +13,7 @@ MAX_TOP_LOGPROBS = 20
 
 @dataclass(eq=False)
 class Sequence:
-    """The engine's thread only appends, `versions` last, and sets `finish` after that. So readers need no lock."""
+    """Readers need no lock: the engine's thread only appends, to `versions` last, and sets `finish` after that."""
 
     prompt: list[int]
     max_new_tokens: int
@@ -35,7 +35,7 @@ class Sequence:
     salt: str = ""  # sequences with different salts share no cache
     score_prompt: bool = False
     top_logprobs: int = 0
-    wants_mask: bool = False  # the tokens that truncation kept, and log-probabilities from after it
+    wants_mask: bool = False  # also return the tokens that truncation kept, and renormalised log-probabilities
     rid: str = ""
 
     output: list[int] = field(default_factory=list)
@@ -44,21 +44,21 @@ class Sequence:
     masks: list[list[int] | None] = field(default_factory=list)  # only with `wants_mask`
     versions: list[int | str] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
-    admitted: bool = False  # it stays so when it is put back in the queue
-    slot: int = -1  # while it runs: where the engine keeps its state, on the device too
+    admitted: bool = False  # stays true when the sequence is requeued
+    slot: int = -1  # while running: the index of its state in the engine's host and device buffers
     cached_tokens: int = 0
     matched: int | str | None = None  # the token or string that stopped it
     error: str = "the model's logits are not finite"
     finish: Literal["stop", "length", "abort", "error"] | None = None
-    cancelled: bool = False  # the one field that others write
+    cancelled: bool = False  # the only field that other threads write
 
     @property
     def answer(self) -> list[int]:
-        """All that has been generated, before an interruption too."""
+        """All generated tokens, including those from before an interruption."""
         return self.prompt[-self.earlier :] + self.output if self.earlier else self.output
 
     def last_tokens(self, count: int) -> list[int]:
-        """The end of `answer`, without a copy of all of it."""
+        """The last `count` tokens of `answer`, without copying all of it."""
         missing = min(self.earlier, count - len(self.output))
         return self.prompt[-missing:] + self.output if missing > 0 else self.output[-count:]
 

@@ -1,4 +1,4 @@
-"""What an engine gives up while it sleeps."""
+"""The parts of an engine that are offloaded while it sleeps."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,7 @@ PARTS = ("weights", "kv_cache")
 
 
 def release_memory() -> None:
-    """Have the allocators hand what is free back to the system."""
+    """Make the allocators return their free memory to the system."""
     gc.collect()
     torch.cuda.empty_cache()
     with contextlib.suppress(AttributeError):  # only glibc has it

@@ -1,6 +1,6 @@
-"""A model's layers cut across ranks, as the tensor-parallel plan in its transformers config says.
+"""Shards a model's layers across ranks, following the tensor-parallel plan in its transformers config.
 
-The shards are plain tensors: through DTensor, dispatch would cost more than a decode step's arithmetic.
+The shards are plain tensors: DTensor's dispatch would cost more than a decode step's arithmetic.
 """
 
 import re
@@ -17,8 +17,10 @@ _SHARDED_STYLES = ("colwise", "rowwise")
 
 
 class Split:
-    """A block is cut if the plan has it begin with `colwise` layers and end with a `rowwise` one. Any other block,
-    such as a mixture of experts, is computed whole on every rank."""
+    """A block is sharded if the plan has it begin with `colwise` layers and end with a `rowwise` one.
+
+    Any other block, such as a mixture of experts, is replicated on every rank.
+    """
 
     def __init__(self, model: Any, size: int) -> None:
         self.size, stack = size, text_stack(model)
@@ -36,7 +38,7 @@ class Split:
             raise ConfigError(
                 f"tensor_parallel: transformers has no plan that divides the attention heads of {type(model).__name__}"
             )
-        # What the other ranks are sent. They compute only hidden states, so they need no head and no vision tower.
+        # The parameters that followers receive. They compute only hidden states, so they need no head or vision tower.
         self.shared = [name for name, _ in stack.named_parameters(prefix=prefix)]
         for name, parameter in model.named_parameters():
             if (axis := self._axis(name)) is not None and parameter.shape[axis] % size:
@@ -45,7 +47,7 @@ class Split:
     def shard(self, name: str, full: Tensor, rank: int) -> Tensor:
         if (axis := self._axis(name)) is not None:
             return full.chunk(self.size, axis)[rank].contiguous()
-        # The ranks' results are added up, so only one adds the bias.
+        # The ranks' outputs are all-reduced, so only rank 0 adds the bias.
         return torch.zeros_like(full) if rank and self._style(name) == "rowwise" and full.ndim == 1 else full
 
     def add_all_reduce_hooks(self, skeleton: Any) -> None:
@@ -57,7 +59,10 @@ class Split:
         return self._styles.get(re.sub(r"(\.base_layer|\.lora_[AB]\.default)?\.(weight|bias)$", "", name))
 
     def _axis(self, name: str) -> int | None:
-        """Of a LoRA adapter, the half that touches the divided side is cut with the layer."""
+        """The axis along which a parameter is sharded, or None.
+
+        Of a LoRA adapter, only the matrix on the layer's sharded side is sharded.
+        """
         if (style := self._style(name)) == "colwise" and ".lora_A." not in name:
             return 0
         return 1 if style == "rowwise" and ".lora_B." not in name and name.endswith("weight") else None

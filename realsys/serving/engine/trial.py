@@ -20,7 +20,7 @@ from realsys.serving.engine.sequence import Sequence
 def enable_graphs(
     graphs: Graphs, passes: GraphPasses, runner: PagedRunner, sampler: Sampler, model_version: ModelVersion
 ) -> None:
-    """If a replay on new inputs gives what the same pass and draw give without a graph."""
+    """Enable CUDA graphs if a replay on new inputs matches the same forward pass and sampling without a graph."""
     vocabulary = vocabulary_size(model_version.model)
 
     def hidden_states(seed: int) -> Tensor:
@@ -32,8 +32,8 @@ def enable_graphs(
         return torch.tensor(sampler.sample(states[-1:], model_version.logits, [sequence])().top_logprobs)
 
     def trial() -> None:
-        top_logprobs(hidden_states(1))  # a first call runs other trials, which wait for the device
-        # A model that reads a value back can't be captured, and a capture that fails can leave torch unusable.
+        top_logprobs(hidden_states(1))  # the first call runs other trials, which sync with the host
+        # A model that syncs with the host can't be captured, and a failed capture can leave torch unusable.
         with _forbid_host_sync():
             expected = hidden_states(2)
         expected_logprobs = top_logprobs(expected)
@@ -41,11 +41,11 @@ def enable_graphs(
         sampler.capture_largest(expected[:1], model_version.logits)
         passes.capture_largest(model_version)
         top_logprobs(hidden_states(1))
-        tolerance = 1e-4 if expected.dtype is torch.float32 else 0.05  # the padding changes the products' shapes
+        tolerance = 1e-4 if expected.dtype is torch.float32 else 0.05  # padding changes the matmuls' shapes
         check_close(hidden_states(2), expected, tolerance)
         check_close(top_logprobs(expected), expected_logprobs, tolerance)
 
-    # Left to choose, transformers takes a path inside a capture that copies an expert's weights for each token.
+    # Under "auto", transformers picks a path inside a capture that copies an expert's weights for each token.
     chooses_experts = model_version.model.config._experts_implementation == "auto"
     if chooses_experts:
         model_version.model.set_experts_implementation("grouped_mm")

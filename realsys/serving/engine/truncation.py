@@ -8,15 +8,15 @@ from torch import Tensor
 from realsys.models.cuda.thresholds import thresholds_by_search
 from realsys.models.trial import check_close, passes_trial
 
-_SHORTLIST = 1024  # the best tokens, which nearly always hold top-p's share
+_SHORTLIST = 1024  # this many top tokens nearly always cover top-p's probability mass
 
 
 def thresholds_by_sorting(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Keep the best k, and of those the fewest that hold the share p of their mass. The others are [rows, 1]."""
+    """Each row's lowest kept probability, under top-k and then top-p. `top_k` and `top_p` are [rows, 1]."""
     size = probabilities.shape[1]
     keeps_all = (top_k == size) & (top_p >= 1)
     most = int(top_k.masked_fill(keeps_all, 1).max())
-    for count in (min(most, _SHORTLIST), most):  # ranking them all takes longer than a pass of the model
+    for count in (min(most, _SHORTLIST), most):  # a full sort takes longer than a forward pass
         ranked = probabilities.topk(count).values
         sums = (ranked * (torch.arange(count, device=ranked.device) < top_k)).cumsum(-1)
         wanted = top_p * torch.where(top_k <= count, sums[:, -1:], 1.0)

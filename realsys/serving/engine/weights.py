@@ -1,4 +1,4 @@
-"""How the engine holds its weights, takes a new version, and offloads them. They come back exactly as they were."""
+"""How the engine stores, updates and offloads its weights. Offloaded weights are restored bit for bit."""
 
 import itertools
 import tempfile
@@ -23,16 +23,16 @@ class Prepared(NamedTuple):
 
     tensors: Mapping[str, Tensor]
     model_version: PooledVersion | None = None
-    built_on: int = 0  # which state of the other weights `replica` was built on
+    built_on: int = 0  # the revision of the store's weights on which `model_version` was built
 
 
 class WeightStore(Protocol):
     @property
     def model_version(self) -> ModelVersion | None:
-        """What computes. None while the weights are offloaded."""
+        """The model to run. None while the weights are offloaded."""
 
     def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
-        """The slow part of an update, for any thread. `tensors` may be only some of the model's."""
+        """The slow part of an update; any thread may call it. `tensors` may be a subset of the model's."""
 
     def swap(self, new: Prepared) -> None: ...
 
@@ -42,9 +42,9 @@ class WeightStore(Protocol):
 
 
 class SwappedWeights:
-    """Each version is a replica of its own, so a swap copies nothing. For a CPU, and for tensor-parallel ranks.
+    """Each version has its own modules and tensors, so a swap copies nothing. For a CPU, and for tensor parallelism.
 
-    `model` is on the CPU. `first` serves until the first update, and `build_version` builds the others.
+    `model` is on the CPU. `first` serves until the first update, and `build_version` builds the later ones.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class SwappedWeights:
         threading.Thread(target=old.clear, daemon=True).start()  # freeing gigabytes takes longer than a step
 
     def offload(self) -> None:
-        """To a file without a name, of which only a mapping is kept."""
+        """Move the weights to a deleted temporary file, of which only the memory map is kept."""
         self.model_version = None
         self._revision += 1
         parameters = dict(self._model.named_parameters())
@@ -98,13 +98,14 @@ class InPlaceWeights:
         *self._offsets, self._size = itertools.accumulate(sizes, initial=0)
         self._buffer, self._device = Buffer(self._size, device, fixed_address), device
         self._host: Tensor | None = None
-        self._changed = set(self._parameters)  # since they were last offloaded. Under LoRA that is only the adapter
+        # The names updated since the last offload. Under LoRA these are only the adapter's.
+        self._changed = set(self._parameters)
         self._move_to(self._buffer.data)
         self._model_version = ModelVersion(model.to(device))
         self.model_version: ModelVersion | None = self._model_version
 
     def prepare(self, tensors: Mapping[str, Tensor]) -> Prepared:
-        if not self.model_version:  # the device's memory is someone else's now
+        if not self.model_version:  # offloaded: the GPU's memory is in use by another process
             return Prepared(tensors)
         with side_stream(self._device):
             staged = {name: tensor.detach().to(self._device) for name, tensor in tensors.items()}
@@ -115,7 +116,7 @@ class InPlaceWeights:
     def swap(self, new: Prepared) -> None:
         for name, tensor in new.tensors.items():
             self._parameters[name].copy_(tensor)
-        if self.model_version:  # otherwise it is the copy on the host that has been written
+        if self.model_version:  # while offloaded, the host copy itself was updated
             self._changed |= new.tensors.keys()
 
     def offload(self) -> None:

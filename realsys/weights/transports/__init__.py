@@ -1,1 +1,1 @@
-"""The ways in which a version travels, a file each. `interface.py` says what a run needs of one."""
+"""The weight transports, one per file. `interface.py` defines what a transport implements."""

@@ -23,13 +23,13 @@ _NAME = "CUDA IPC"
 
 
 class IpcSender:
-    """It keeps its buffer from the first version on, unless the servers turn out not to use it."""
+    """Allocates its GPU buffer at the first version, and frees it if no server turns out to use it."""
 
     def __init__(self, enabled: bool) -> None:
         self.commands: Commands = {"ipc_handle": self._handle, "ipc_failed": self._forget}
         self._enabled = enabled
         self._buffer: ExportedMemory | None = None
-        self._export: tuple[PublishedWeights, bytes, bytes] | None = None  # with its header and its handle
+        self._export: tuple[PublishedWeights, bytes, bytes] | None = None  # the weights, header and IPC handle
         self._readers: set[str] = set()  # the receivers that have asked for a handle, and not failed their trial
         self._servers_known = False
 
@@ -74,7 +74,7 @@ class IpcSender:
 
 
 class IpcFetcher:
-    """Its first copy from each trainer is its trial: whether two GPUs can reach each other shows only in trying."""
+    """The first copy from each trainer is the trial, since only trying shows whether two GPUs can reach each other."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -95,7 +95,7 @@ class IpcFetcher:
                 raise TrialFailed("the copy does not have the trainer's checksum")
         except (DriverError, TrialFailed) as error:
             if not ask(version, "ipc_handle").result():
-                return None  # the trainer has moved on meanwhile, which says nothing about IPC
+                return None  # the version was replaced during the copy, so IPC may be fine
             if source in self._passed:
                 raise WeightsRefused(str(error)) from None
             log_failed_trial(_NAME, "this server reads versions from files", error)

@@ -8,15 +8,18 @@ import zlib
 
 import numpy as np
 
-# Beyond this share, as in float32, coding takes longer than a network needs for the bytes that it saves.
+# Above this share of changed elements, as in float32, encoding takes longer than sending the saved bytes would.
 MAX_CHANGED = 0.25
 _GAP = np.dtype("u4")
 
-Delta = tuple[int, list[bytes], list[bytes]]  # how many, the gaps, and the differences
+Delta = tuple[int, list[bytes], list[bytes]]  # the number of changed elements, their gaps, and their differences
 
 
 def find_delta(old: np.ndarray, new: np.ndarray) -> Delta | None:
-    """None if `new` is better sent whole. The arrays are of unsigned integers, whose arithmetic wraps around."""
+    """The delta from `old` to `new`, or None if sending `new` is cheaper.
+
+    Both are unsigned, so differences wrap around.
+    """
     changed = old != new
     if np.count_nonzero(changed) > MAX_CHANGED * len(new):
         return None
@@ -28,7 +31,7 @@ def find_delta(old: np.ndarray, new: np.ndarray) -> Delta | None:
 
 
 def apply_delta(chunk: np.ndarray, delta: Delta) -> None:
-    """In place. Raises ValueError if the delta makes no sense; a checksum must tell whether it is right."""
+    """Apply a delta in place. Raises ValueError if it is malformed; only a checksum can show that it is correct."""
     try:
         count, gaps, differences = delta
         if count > len(chunk):
@@ -42,7 +45,7 @@ def apply_delta(chunk: np.ndarray, delta: Delta) -> None:
 def _pack(numbers: np.ndarray) -> list[bytes]:
     planes = []
     for plane in np.ascontiguousarray(numbers.view(np.uint8).reshape(-1, numbers.itemsize).T):
-        coder = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)  # a search for repeats would find none
+        coder = zlib.compressobj(wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)  # LZ matching would find nothing
         planes.append(coder.compress(plane.data) + coder.flush() if plane.any() else b"")
     return planes
 

@@ -18,8 +18,8 @@ from realsys.weights.serialization import Weights, check_header, device_of, head
 from realsys.weights.transports.interface import PublishedWeights
 from realsys.weights.version import Key
 
-# A receiver that is behind claims what it fetches and what it holds. Otherwise a newcomer whose whole copy takes
-# longer than a step would never finish it, nor be sent deltas.
+# A receiver claims the version that it fetches and the one that it holds, which keeps their files from being removed.
+# Otherwise a new server whose full copy takes longer than a step would never finish it, nor be sent deltas.
 CLAIM_SECONDS = 120.0
 MAX_CLAIMED = 2
 _SLOWEST_WRITE = 20e6  # bytes a second, for the deadline of a receiver that waits for a file
@@ -30,7 +30,7 @@ def path_of(folder: str, key: Key) -> Path:
 
 
 def published(folder: str) -> list[Key]:
-    """The oldest first."""
+    """The keys of the versions in `folder`, oldest first."""
     names = (path.stem.split("-") for path in Path(folder).glob("*-*.safetensors"))
     return sorted((int(rollback), int(number)) for rollback, number in names)
 
@@ -48,7 +48,7 @@ def write_file(weights: Weights, path: Path) -> str:
 
 
 def read_file(version: Version, current: Weights) -> dict[str, Tensor]:
-    """Copies, so that what has been checked can't change with the file."""
+    """Read and verify a version's file. The tensors are copies, so a later change to the file can't affect them."""
     with open(version["path"], "rb") as file:
         check_header(read_header(file), current)
         assembler = Assembler(current)
@@ -61,7 +61,7 @@ def read_file(version: Version, current: Weights) -> dict[str, Tensor]:
 
 
 def with_file(version: Version, current: Weights, connection: Connection) -> Version:
-    """The version with its file's checksum. The trainer is asked to write the file if it has put that off."""
+    """The version with its file's checksum. If the trainer has deferred writing the file, ask it to write it now."""
     if "checksums" in version:
         return version
     seconds = sum(tensor.nbytes for tensor in current.values()) / _SLOWEST_WRITE
@@ -69,13 +69,13 @@ def with_file(version: Version, current: Weights, connection: Connection) -> Ver
 
 
 class FileSender:
-    """It writes a version at once, unless another transport keeps a copy: then only if a receiver asks for the file."""
+    """Writes each version at once. If another transport keeps a copy, the file is written only on request."""
 
     def __init__(self, folder: str) -> None:
         self.commands: Commands = {"write_file": self._write_on_request}
         self.folder = folder
         self.lock = threading.Lock()  # while it is held, no file is removed
-        self._claims: dict[str, tuple[float, list[Key]]] = {}  # by receiver, with the time at which each lapses
+        self._claims: dict[str, tuple[float, list[Key]]] = {}  # by receiver: the expiry time and the keys
         self._checksums: dict[Key, str] = {}  # of the files that exist
         self._unwritten: PublishedWeights | None = None
         self._thread = ThreadPoolExecutor(1, "realsys-files")
@@ -92,7 +92,7 @@ class FileSender:
             self._claims[receiver] = time.monotonic() + CLAIM_SECONDS, keys
 
     def release(self, oldest: Key) -> None:
-        """Remove the versions before `oldest`, but for those that are claimed."""
+        """Remove the versions before `oldest`, except those that a receiver has claimed."""
         with self.lock:
             self._claims = {name: claim for name, claim in self._claims.items() if claim[0] > time.monotonic()}
             claimed = {key for _, keys in self._claims.values() for key in keys}
@@ -117,7 +117,8 @@ class FileSender:
 
     def _write(self, snapshot: PublishedWeights) -> str:
         with snapshot.reading() as weights, side_stream(device_of(weights)):
-            # Usually all but the last have been released. The trainer is at most two steps ahead of the servers.
+            # Keep at most two earlier files, since the trainer is at most two steps ahead of the servers. Usually all
+            # but the last have been released already.
             self.release(min(published(self.folder)[-2:], default=(0, 0)))
             self._checksums[snapshot.key] = checksum = write_file(weights, path_of(self.folder, snapshot.key))
         return checksum

@@ -32,7 +32,10 @@ class PublishedWeights:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Weights]:
-        """The next version waits until the block has ended, so the block must not wait for a receiver."""
+        """Lock the weights for reading.
+
+        The next `publish` waits for this lock, so never wait for a receiver inside it.
+        """
         with self._lock:
             if self.expired:
                 raise VersionReplaced("the trainer has moved on to a later one")
@@ -44,13 +47,13 @@ class PublishedWeights:
 
 
 class Sender(Protocol):
-    commands: Commands  # what its fetcher may ask. They run in the endpoint's thread
+    commands: Commands  # the requests that its fetcher may make; they run in the endpoint's thread
 
     def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
         """Make a version available, without waiting for any receiver. Returns this transport's fields of `Version`."""
 
     def release(self, oldest: Key) -> None:
-        """Every server in rotation holds version `oldest` or a later one."""
+        """Free the versions before `oldest`. Every active server holds that version or a later one."""
 
     def close(self) -> None: ...
 

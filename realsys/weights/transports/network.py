@@ -23,7 +23,10 @@ CHUNKS_IN_FLIGHT = 4
 
 
 class NetworkSender:
-    """It sends the file transport's files. A delta is worked out when a receiver first asks, and once for all."""
+    """Serves the file transport's files.
+
+    Each delta is computed at the first request, and cached for other receivers.
+    """
 
     def __init__(self, files: FileSender) -> None:
         self.commands: Commands = {"header": self._header, "chunk": self._chunk, "hold": self._claim}
@@ -58,7 +61,9 @@ class NetworkSender:
     def _chunk(
         self, receiver: str, key: Key, base: Key | None = None, *, offset: int, size: int, width: int
     ) -> Delta | bytes:
-        """`size` bytes in elements of `width`: their delta from `base`, or else all of them."""
+        """The `size` bytes at `offset`, whose elements have `width` bytes: as a delta from `base` if possible, else
+        raw.
+        """
         self._claim(receiver, key, base)
         if not 0 < size <= CHUNK_BYTES:
             raise ValueError(f"a chunk has 1 to {CHUNK_BYTES} bytes, not {size}")
@@ -90,7 +95,7 @@ class NetworkFetcher:
     def fetch(self, version: Version, current: Weights, held: Key | None) -> dict[str, Tensor]:
         version = with_file(version, current, self._connection)
         if not held and not version["number"] and _checksum(current) == version["checksums"]:
-            return dict(current)  # the model as the server has loaded it, which spares every server a whole copy
+            return dict(current)  # version 0 is the model that the server has already loaded
         if "relay" in version:
             try:
                 with refusing(version):
@@ -107,11 +112,11 @@ class NetworkFetcher:
                 print(f"the delta up to version {version['number']} gave another checksum, so it is fetched whole")
             if not self._fill(assembler, version, None, {}):
                 raise WeightsRefused("it does not have the trainer's checksum")
-        self._connection.ask(version, "hold").result()  # the version before may go
+        self._connection.ask(version, "hold").result()  # releases the claim on the previous version
         return assembler.tensors
 
     def _fill(self, assembler: Assembler, version: Version, base: Key | None, base_weights: Weights) -> bool:
-        """Whether the assembler's tensors now have the version's checksum."""
+        """Fetch every chunk into the assembler. Returns whether the result has the version's checksum."""
         fetched, old_chunks = Fetched(key_of(version), base, assembler.header, {}, {}), read_chunks(base_weights)
         for chunk, (offset, reply) in zip(assembler.chunks(), self._replies(assembler, version, base), strict=True):
             old = next(old_chunks, None)

@@ -57,7 +57,7 @@ def check_backend(backend: str) -> None:
 
 
 def host_store(host: str, port: int, size: int, timeout: float) -> Any:
-    """A store that listens on `host` alone; left to itself, torch listens on every interface."""
+    """Host a TCPStore that listens only on `host`. By default torch listens on every interface."""
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port, limit = listener.getsockname()[1], timedelta(seconds=timeout)
     return dist.TCPStore(host, port, size, True, limit, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -68,9 +68,9 @@ def reach_store(host: str, port: int, size: int, timeout: float) -> Any:
 
 
 class WeightUpdateGroup:
-    """Making one waits for all its ranks. Every call ends by `timeout`, and raises RuntimeError if a rank is lost.
+    """The constructor waits for all ranks. Every call ends within `timeout`, and raises RuntimeError if a rank is lost.
 
-    Under NCCL, `device` is a GPU with its index, and the waits hold up only the side stream.
+    Under NCCL, `device` is a GPU with its index, and the waits block only the side stream.
     """
 
     def __init__(
@@ -120,11 +120,11 @@ class WeightUpdateGroup:
 
 
 def named_tensors(weights: Any) -> dict[str, Tensor]:
-    """Of a module, or a mapping of names to tensors."""
+    """The named parameters of a module, or a mapping of names to tensors, as a dict."""
     if isinstance(weights, torch.nn.Module):
         if isinstance(weights, torch.nn.parallel.DistributedDataParallel):
             weights = weights.module
-        weights = dict(getattr(weights, "_orig_mod", weights).named_parameters())  # inside torch.compile
+        weights = dict(getattr(weights, "_orig_mod", weights).named_parameters())  # unwraps torch.compile
     if not isinstance(weights, Mapping) or not weights or not all(map(torch.is_tensor, weights.values())):
         raise ConfigError(f"weights should be a torch module, or a mapping of names to tensors, not {weights!r:.60}")
     return dict(weights)

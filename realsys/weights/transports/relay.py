@@ -18,11 +18,11 @@ class Fetched(NamedTuple):
     # By offset. On a CPU the chunks are views of the received tensors. For a GPU they are a copy on the host, since
     # the weights that serve there are overwritten by a swap and unmapped by a sleep.
     chunks: dict[int, np.ndarray]
-    deltas: dict[int, Delta]  # as they came
+    deltas: dict[int, Delta]  # by offset, as received
 
 
 class Relay:
-    """It answers the same requests as the trainer's `NetworkSender`."""
+    """Answers the same requests as the trainer's `NetworkSender`."""
 
     def __init__(self, secret: Secret, interface: str | None) -> None:
         self.fetched: Fetched | None = None
