@@ -88,7 +88,7 @@ class Run:
 
     def update(self, count: int) -> int:
         """Versions alone. No dispatch may follow, since the steps are left behind."""
-        self.call("obey", orders=ORDERS | {"number": 1, "paused": True}).result()
+        self.call("set_orders", orders=ORDERS | {"number": 1, "paused": True}).result()
         for _ in range(versions := max(1, count // self.servers)):
             self.publish().result()
         return versions * self.servers

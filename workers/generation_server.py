@@ -19,53 +19,55 @@ from realsys.weights.transports.relay import Relay
 
 
 class GenerationServer(Worker):
-    _host: BuiltinBackend | ExternalBackend
+    _backend: BuiltinBackend | ExternalBackend
 
     def configure(self, job: Job) -> None:
-        job, server = with_model(job), self.worker_process
-        http = HttpServer(bind(server.host, 0, key := server.secret.http_token), key)
+        job, process = with_model(job), self.worker_process
+        key = process.secret.http_token
+        http = HttpServer(bind(process.host, 0, key), key)
         self._owned.callback(http.close)
-        host = server.host if job.run.network.weights == "auto" else None
+        host = process.host if job.run.network.weights == "auto" else None
         relay = None
-        # For a GPU, relaying takes a copy of the weights on the host, which a run's only server can do without.
+        # On a GPU, relaying needs a copy of the weights in host memory. A run's only server has nobody to relay to.
         if job.run.workers["generation_server"].count > 1 or not torch.cuda.is_available():
-            relay = self._owned.enter_context(contextlib.closing(Relay(server.secret, server.host)))
-        receiver = Receiver(server.secret, host, job.run.watchdog.heartbeat_timeout, relay)
+            relay = self._owned.enter_context(contextlib.closing(Relay(process.secret, process.host)))
+        receiver = Receiver(process.secret, host, job.run.watchdog.heartbeat_timeout, relay)
         self._owned.callback(receiver.close)
         if job.run.server.backend == "builtin":
-            self._host = BuiltinBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
-            self.engine = self._host.engine
+            self._backend = BuiltinBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
+            self.engine = self._backend.engine
         else:
-            self._host = ExternalBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
-        gc.freeze()  # a full collection over what loading the model has imported would hold a decode step up
+            self._backend = ExternalBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
+        gc.freeze()  # a full collection over the objects made at start-up would stall a decode step
         self.url = http.url
         register_with_manager(
-            self, "add_server", url=self.url, context=self._host.info()["context"], relay=relay and relay.address
+            self, "add_server", url=self.url, context=self._backend.info()["context"], relay=relay and relay.address
         )
 
     def poll(self) -> Poll:
-        return Poll.BUSY if self._host.poll() else Poll.IDLE
+        return Poll.BUSY if self._backend.poll() else Poll.IDLE
 
     @command
     def load(self, version: Version) -> "Future[float]":
-        """Answers with the probe's gap, once the version serves."""
-        return self._host.load(version)
+        """Load a version of the weights. Answers with the probe's log-probability gap, once the version serves."""
+        return self._backend.load(version)
 
     @command
     def sleep(self) -> "Future[None]":
-        return self._host.sleep()
+        """Free the GPU's memory for a colocated trainer, until `wake_up`."""
+        return self._backend.sleep()
 
     @command
-    def rise(self) -> None:
-        self._host.rise()
+    def wake_up(self) -> None:
+        self._backend.rise()
 
     @command
     def info(self) -> dict[str, object]:
-        return {"url": self.url, **self._host.info()}
+        return {"url": self.url, **self._backend.info()}
 
     @command
     def doing(self) -> dict[str, object]:
-        return (info := self._host.info()) | {"progress": info["generated"]}
+        return (info := self._backend.info()) | {"progress": info["generated"]}
 
     def teardown(self) -> None:
         self._owned.close()

@@ -1,4 +1,7 @@
-"""The manager: it carries out the decisions of `realsys.dispatch`, and tells it what came of them."""
+"""The manager: it leases prompts to rollout workers, forms batches, and updates the servers' weights.
+
+The decisions are in `realsys.dispatch`. This file sends the calls, and feeds their results back.
+"""
 
 import collections
 import contextlib
@@ -13,18 +16,33 @@ from realsys.clients.slots import requests_in_flight
 from realsys.config import Job
 from realsys.control.client import Message
 from realsys.control.directory import worker_order
+from realsys.control.errors import is_error
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.eval_queue import EvalRow
 from realsys.dispatch.gate import Lease, Limits
 from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import ServerPool
 from realsys.errors import RealsysError
-from realsys.protocol import Batch, LedgerSnapshot, Mailbox, MailboxReply, OutOfStep, Peer, Report, RunFailed, Version
-from realsys.rollout.eval_metrics import missed
+from realsys.protocol import (
+    Batch,
+    LedgerSnapshot,
+    Mailbox,
+    MailboxReply,
+    ManagerActivity,
+    Orders,
+    OutOfStep,
+    Peer,
+    Report,
+    RunFailed,
+    ServerRoute,
+    SurveyTarget,
+    Version,
+)
+from realsys.rollout.eval_metrics import EvalAnswer, missed
 from realsys.weights.coordinator import UpdateCoordinator
 
 PendingReply = Future[Any]
-Question = tuple[Callable[[], Any], PendingReply]
+PendingCall = tuple[Callable[[], Any], PendingReply]  # answered once the function returns something other than None
 
 
 class GServerManager(Worker):
@@ -36,39 +54,35 @@ class GServerManager(Worker):
         self._rollback = -1
         self._mail = Mailbox(self)
         self._coordinator = UpdateCoordinator(self.server_pool, self._mail, by_file=job.run.network.weights == "auto")
-        self._questions: list[Question] = []
-        self._routes: list[Question] = []  # apart, since every running group waits here while no server serves
+        self._pending: list[PendingCall] = []
+        # Kept apart and not polled while no server is in rotation, since every running group then waits here.
+        self._routes: list[PendingCall] = []
         self._eval_rows: dict[EvalRow, PendingReply] = {}
-        self._leavers: set[Peer] = set()
-        self._orders = self.peers.controller_request("run.orders", timeout=600)
+        self._leaving: set[Peer] = set()  # workers that a scale-down is about to remove
+        self._orders: Orders = self.peers.controller_request("run.orders", timeout=600)
         self._finished = 0
 
     def poll(self) -> Poll:
-        """After any news: take it in, bring the servers up to date, answer who can be, and start what may start."""
-        self._mail.deliver()
+        """Runs after every command and every reply."""
+        self._mail.deliver()  # finished groups, finished loads and dead workers
         self._coordinator.send_loads()
-        self._answer(self._questions)
-        if self.server_pool.any_serves or self._verdict():
-            self._answer(self._routes)
-        if reason := self._verdict():
-            self._abandon_eval_rows(RunFailed(reason))
-        if self.dispatcher:
-            self._drop(self.dispatcher.spent())
-            for job in self.dispatcher.eval_rows.start():
-                message = Message("evaluate", {"row": job.row})
-                self._mail.send(job.worker, message, self._evaluated, self.dispatcher, job, job.worker)
+        self._answer_pending_calls()
+        if dispatcher := self.dispatcher:
+            self._drop_tokens(dispatcher.spent())
+            for job in dispatcher.eval_rows.start():
+                self._start_eval_row(dispatcher, job)
             if not self._orders["paused"]:
-                for lease in self.dispatcher.lease():
-                    self._send(self.dispatcher, lease)
+                for lease in dispatcher.lease():
+                    self._start_lease(dispatcher, lease)
         return Poll.IDLE
 
-    # From servers and rollout workers. The first two are never answered: see `enlist`.
+    # From servers and rollout workers. The first two are never answered: see `register_with_manager`.
 
     @command
     def add_server(self, peer: list[str], url: str, context: int, relay: str | None = None) -> PendingReply:
         server = Peer(*peer)
         self.server_pool.add(server, url, context, relay)
-        self._classify(server)
+        self._mark_if_leaving(server)
         self._mail.watch(server, self.server_pool.remove)
         return Future()
 
@@ -77,106 +91,111 @@ class GServerManager(Worker):
         worker = Peer(*peer)
         if worker not in self.rollout_workers:
             self.rollout_workers[worker] = None
-            self._classify(worker)
-            self._employ()
-            worker.call(self.peers, "reset")  # it may hold leases of the manager before
-            self._mail.watch(worker, self._lose)
+            self._mark_if_leaving(worker)
+            self._update_workers()
+            worker.call(self.peers, "reset")  # it may hold leases from the previous manager
+            self._mail.watch(worker, self._on_worker_death)
         return Future()
 
     @command
-    def route(self, lease: str | None = None, avoid: str | None = None) -> PendingReply:
+    def route(self, lease: str | None = None, avoid: str | None = None) -> "Future[ServerRoute]":
         """The server for a lease's next request: the same as before, unless that is gone or is `avoid`."""
-        return self._once(lambda: self._address(self.dispatcher and self.dispatcher.route(lease, avoid)), self._routes)
+        return self._answer_when(
+            lambda: self._route_to(self.dispatcher and self.dispatcher.route(lease, avoid)), self._routes
+        )
 
     # From the master.
 
     @command
-    def helper(self) -> PendingReply:
-        """A rollout worker to survey the data, each in turn, and the shortest context of the servers."""
+    def survey_target(self) -> "Future[SurveyTarget]":
+        """A rollout worker to survey the data. Each call gives the next one, in case the last has died."""
 
-        def choose() -> dict[str, Any] | None:
+        def choose() -> SurveyTarget | None:
             if not self.rollout_workers or not self.server_pool.members:
                 return None
-            self.rollout_workers.move_to_end(next(reversed(self.rollout_workers)), last=False)  # the last comes first
-            self._employ()
+            self.rollout_workers.move_to_end(next(reversed(self.rollout_workers)), last=False)  # rotate by one
+            self._update_workers()
             return {"peer": self._staying()[0], "context": min(m.context for m in self.server_pool.members.values())}
 
-        return self._once(choose)
+        return self._answer_when(choose)
 
     @command
-    def evaluate(self, row: int) -> PendingReply:
+    def evaluate(self, row: int) -> "Future[list[EvalAnswer]]":
         """The answers to a row of the evaluation data."""
-        job = self._opened().eval_rows.add(row)
+        job = self._open_dispatcher().eval_rows.add(row)
         self._eval_rows[job] = Future()
         return self._eval_rows[job]
 
     @command
     def open(self, rollback: int, step: int, ledger: LedgerSnapshot | None, rows: int, skipped: list[int]) -> None:
-        """Go on from the trainer's last step. Work in flight is kept if it belongs to that timeline."""
+        """Dispatch from the trainer's last step on. Work in flight is kept unless the trainer has rolled back."""
         if self.dispatcher and rollback == self._rollback and self.dispatcher.step in (step, step + 1):
             return
-        run, self._rollback, self._coordinator.failure = self.run, rollback, None
-        self.server_pool.enter(rollback)
+        run = self.run
+        self._rollback = rollback
+        self._coordinator.failure = None
+        self.server_pool.set_rollback(rollback)
         self._abandon_eval_rows(OutOfStep("the run has gone back to a checkpoint"))
         limits = Limits(
             run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
         )
         seed = run.seed if run.data.shuffle else None
-        book = Ledger(rows, epochs=run.trainer.epochs, seed=seed, skipped=skipped, saved=ledger)
-        self.dispatcher = Dispatcher(limits, book, self.server_pool, step, os.urandom(4).hex())
-        self._employ()
+        prompts = Ledger(rows, epochs=run.trainer.epochs, seed=seed, skipped=skipped, saved=ledger)
+        self.dispatcher = Dispatcher(limits, prompts, self.server_pool, step, os.urandom(4).hex())
+        self._update_workers()
         for worker in self.rollout_workers:
             worker.call(self.peers, "reset")
 
     @command
-    def take_batch(self, step: int) -> PendingReply:
-        dispatcher = self._opened()
+    def take_batch(self, step: int) -> "Future[Batch]":
+        dispatcher = self._open_dispatcher()
 
         def take() -> Batch | None:
             if self.dispatcher is not dispatcher or step not in (dispatcher.step, dispatcher.step + 1):
                 raise OutOfStep(f"the manager is no longer at step {step}")
             return None if self._orders["paused"] else dispatcher.take(step)
 
-        return self._once(take)
+        return self._answer_when(take)
 
     @command
     def give_back(self, step: int, missing: list[str]) -> None:
-        self._opened().give_back(step, missing)
+        self._open_dispatcher().give_back(step, missing)
 
     @command
-    def update(self, version: Version) -> PendingReply:
-        """Bring a version to the servers. Answers with the largest gap on its probe."""
-        dispatcher = self._opened()
-        self._coordinator.aim(version)
+    def update(self, version: Version) -> "Future[float]":
+        """Have the servers load a version. Answers with the largest log-probability gap on its probe."""
+        dispatcher = self._open_dispatcher()
+        self._coordinator.set_target(version)
 
         def gap() -> float | None:
             if self.dispatcher is not dispatcher:
                 raise OutOfStep("the run has gone back to a checkpoint")
             return self.server_pool.gap_at(version["number"])
 
-        return self._once(gap)
+        return self._answer_when(gap)
 
     # From the controller.
 
     @command
-    def obey(self, orders: dict[str, Any]) -> None:
-        """Whether the run is paused, and how many workers of each type are to stay."""
+    def set_orders(self, orders: Orders) -> None:
         self._orders = max(self._orders, orders, key=lambda each: each["number"])
-        self._leavers.clear()
+        self._leaving.clear()
         for peer in (*self.server_pool.members, *self.rollout_workers):
-            self._classify(peer)
-        self._employ()
+            self._mark_if_leaving(peer)
+        self._update_workers()
 
     @command
-    def drained(self) -> PendingReply:
+    def drained(self) -> "Future[bool]":
+        """Answers once the workers that are to be removed hold no work."""
+
         def empty() -> bool | None:
-            busy = self.dispatcher and not self._orders["paused"] and any(map(self.dispatcher.needs, self._leavers))
+            busy = self.dispatcher and not self._orders["paused"] and any(map(self.dispatcher.needs, self._leaving))
             return None if busy else True
 
-        return self._once(empty)
+        return self._answer_when(empty)
 
     @command
-    def doing(self) -> dict[str, Any]:
+    def doing(self) -> ManagerActivity:
         if not (dispatcher := self.dispatcher):
             return {}
         members = self.server_pool.members
@@ -200,22 +219,24 @@ class GServerManager(Worker):
             ],
         }
 
-    def _classify(self, peer: Peer) -> None:
-        """Note whether the orders have it leave."""
+    def _mark_if_leaving(self, peer: Peer) -> None:
+        """Record whether a scale-down is about to remove this worker."""
         group, index = worker_order(peer.name)
-        if leaves := index >= self._orders["counts"].get(group, index + 1):
-            self._leavers.add(peer)
+        count = self._orders["counts"].get(group)
+        if leaves := count is not None and index >= count:
+            self._leaving.add(peer)
         if peer in self.server_pool.members:
             self.server_pool.drain(peer, leaves)
 
     def _staying(self) -> list[Peer]:
-        return [worker for worker in self.rollout_workers if worker not in self._leavers] or list(self.rollout_workers)
+        """The rollout workers that get new work. Those that are to be removed get it only if there is no other."""
+        return [worker for worker in self.rollout_workers if worker not in self._leaving] or list(self.rollout_workers)
 
-    def _employ(self) -> None:
+    def _update_workers(self) -> None:
         if self.dispatcher:
-            self.dispatcher.employ(self._staying())
+            self.dispatcher.set_workers(self._staying())
 
-    def _drop(self, leases: list[Lease]) -> None:
+    def _drop_tokens(self, leases: list[Lease]) -> None:
         by_worker = collections.defaultdict(list)
         for lease in leases:
             by_worker[lease.worker].append(lease.id)
@@ -223,30 +244,34 @@ class GServerManager(Worker):
             if worker in self.rollout_workers:
                 self._mail.send(worker, Message("drop_many", {"leases": ids}))
 
-    def _send(self, dispatcher: Dispatcher, lease: Lease) -> None:
+    def _start_eval_row(self, dispatcher: Dispatcher, job: EvalRow) -> None:
+        message = Message("evaluate", {"row": job.row})
+        self._mail.send(job.worker, message, self._on_eval_answer, dispatcher, job, job.worker)
+
+    def _start_lease(self, dispatcher: Dispatcher, lease: Lease) -> None:
         epoch, row = dispatcher.ledger.locate(lease.position)
-        attempt, server = dispatcher.ledger.attempts[lease.position], self._address(lease.server)
+        attempt, server = dispatcher.ledger.attempts[lease.position], self._route_to(lease.server)
         args = {"lease": lease.id, "epoch": epoch, "row": row, "attempt": attempt, "server": server}
         args["good_row"] = dispatcher.good_row
-        self._mail.send(lease.worker, Message("run", args), self._handed_in, dispatcher, lease)
+        self._mail.send(lease.worker, Message("run", args), self._on_report, dispatcher, lease)
 
-    def _handed_in(self, reply: MailboxReply, dispatcher: Dispatcher, lease: Lease) -> None:
+    def _on_report(self, reply: MailboxReply, dispatcher: Dispatcher, lease: Lease) -> None:
         if isinstance(error := reply.error, RemoteError):
             dispatcher.hand_in(lease.id, Report(outcome="failed", oldest=None, failed_episodes=0, error=str(error)))
         elif error:
-            self._lose(lease.worker)
+            self._on_worker_death(lease.worker)
         else:
             self._finished += 1
             dispatcher.hand_in(lease.id, reply.result)
 
-    def _evaluated(self, reply: MailboxReply, dispatcher: Dispatcher, job: EvalRow, worker: Peer) -> None:
+    def _on_eval_answer(self, reply: MailboxReply, dispatcher: Dispatcher, job: EvalRow, worker: Peer) -> None:
         error = reply.error
         if error and not isinstance(error, RemoteError):
-            self._lose(worker)
+            self._on_worker_death(worker)
         elif dispatcher.end_eval_row(job, worker) and (answer := self._eval_rows.pop(job, None)):
             if not isinstance(error, RemoteError):
                 answer.set_result(reply.result)
-            elif error.type_name == RunFailed.__name__:
+            elif is_error(error, RunFailed):
                 answer.set_exception(RunFailed(error.message))
             else:
                 answer.set_result(missed(job.row, self.run.eval.samples, str(error)))
@@ -255,8 +280,8 @@ class GServerManager(Worker):
         while self._eval_rows:
             self._eval_rows.popitem()[1].set_exception(error)
 
-    def _lose(self, worker: Peer) -> None:
-        if worker not in self.rollout_workers:  # each of its calls tells of its end
+    def _on_worker_death(self, worker: Peer) -> None:
+        if worker not in self.rollout_workers:  # every open call to the worker reports its death
             return
         del self.rollout_workers[worker]
         if self.dispatcher:
@@ -270,39 +295,45 @@ class GServerManager(Worker):
             if loss.excused:
                 with contextlib.suppress(RealsysError):  # the run may be ending
                     self.peers.controller_request("run.excuse", {"name": worker.name}, timeout=10)
-        self._employ()
+        self._update_workers()
 
-    def _address(self, server: Any) -> dict[str, Any] | None:
-        """`room` is how many requests each rollout worker may have in flight there."""
+    def _route_to(self, server: Any) -> ServerRoute | None:
         if (member := self.server_pool.members.get(server)) is None:
             return None
         max_running = None if self.run.server.urls else self.run.server.max_running
         room = requests_in_flight(max_running, clients=len(self.rollout_workers) or 1)
         return {"url": member.url, "context": member.context, "room": room}
 
-    def _opened(self) -> Dispatcher:
+    def _open_dispatcher(self) -> Dispatcher:
         if self.dispatcher is None:
-            raise OutOfStep("the manager has not been told where the run stands")
+            raise OutOfStep("the manager has restarted, and the master has not yet told it the current step")
         return self.dispatcher
 
-    def _once(self, question: Callable[[], Any], among: list[Question] | None = None) -> PendingReply:
-        """Answer a call as soon as `question` returns something."""
+    def _answer_when(self, result_of: Callable[[], Any], queue: list[PendingCall] | None = None) -> PendingReply:
+        """Answer a call as soon as `result_of` returns something other than None."""
         answer: PendingReply = Future()
-        (self._questions if among is None else among).append((question, answer))
+        (self._pending if queue is None else queue).append((result_of, answer))
         return answer
 
-    def _answer(self, questions: list[Question]) -> None:
-        for question, reply in questions:
+    def _answer_pending_calls(self) -> None:
+        self._answer(self._pending)
+        if self.server_pool.any_serves or self._fatal_error():
+            self._answer(self._routes)
+        if reason := self._fatal_error():
+            self._abandon_eval_rows(RunFailed(reason))
+
+    def _answer(self, calls: list[PendingCall]) -> None:
+        for result_of, reply in calls:
             try:
-                if not self._coordinator.failure and (answer := question()) is not None:
+                if not self._coordinator.failure and (answer := result_of()) is not None:
                     reply.set_result(answer)
             except OutOfStep as error:
                 reply.set_exception(error)
-        questions[:] = [(question, reply) for question, reply in questions if not reply.done()]
-        if reason := self._verdict():
-            while questions:
-                questions.pop()[1].set_exception(RunFailed(reason))
+        calls[:] = [(result_of, reply) for result_of, reply in calls if not reply.done()]
+        if reason := self._fatal_error():
+            while calls:
+                calls.pop()[1].set_exception(RunFailed(reason))
 
-    def _verdict(self) -> str | None:
-        """Why the run can't go on."""
-        return self._coordinator.failure or (self.dispatcher.hopeless if self.dispatcher else None)
+    def _fatal_error(self) -> str | None:
+        """Why the run can't go on, or None."""
+        return self._coordinator.failure or (self.dispatcher.fatal_error if self.dispatcher else None)

@@ -12,7 +12,8 @@ from realsys.clients.server import ServerClient
 from realsys.config import Job
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_data, with_model
-from realsys.protocol import ALWAYS, MANAGER, Report, RunFailed, register_with_manager
+from realsys.protocol import ALWAYS, MANAGER, DataSurvey, Report, RunFailed, ServerRoute, register_with_manager
+from realsys.rollout.eval_metrics import EvalAnswer
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner
@@ -22,24 +23,26 @@ class RolloutWorker(AsyncWorker):
     _started = False
 
     async def configure(self, job: Job) -> None:
-        self.settings, server = job.run, self.worker_process
+        self.settings = job.run
+        process = self.worker_process
         check_data(job)
-        self.runner = Runner(job.run, with_model(job, weights=False).model_folder, server.host, job.weights_folder)
+        self.runner = Runner(job.run, with_model(job, weights=False).model_folder, process.host, job.weights_folder)
         for name, dataset in self.runner.data.items():
             if dataset.digest != job.digests[f"data.{name}"]:
                 raise ConfigError(f"{dataset.path} has changed since the run started")
         self.groups: dict[str, asyncio.Task[Group]] = {}
         self._servers = weakref.WeakValueDictionary[tuple[str, int], ServerClient]()
-        self._surveys: dict[int, dict[str, Any]] = {}
-        self._connections, self._started = Connections(server.secret.http_token), True
+        self._surveys: dict[int, dict[str, DataSurvey]] = {}  # by the limit on a prompt's tokens
+        self._connections = Connections(process.secret.http_token)
+        self._started = True
         await self.runner.start()
         register_with_manager(self, "add_rollout_worker")
 
     @command
     async def run(
-        self, lease: str, epoch: int, row: int, attempt: int, server: dict[str, Any], good_row: int | None = None
+        self, lease: str, epoch: int, row: int, attempt: int, server: ServerRoute, good_row: int | None = None
     ) -> Report:
-        """Carry out a lease. The answer hands it in."""
+        """Generate and score a lease's group. Its tokens stay here until `drop_many`."""
         route, any_server = self._router(lease, self._server(**server)), self._router(None, None)
         if good_row is not None:
             self.runner.trust(good_row, any_server)
@@ -53,6 +56,7 @@ class RolloutWorker(AsyncWorker):
 
     @command
     async def episodes(self, lease: str) -> list[dict[str, Any]] | None:
+        """A finished group's episodes, for the trainer. None if this worker does not have the lease."""
         task = self.groups.get(lease)
         return [episode._plain() for episode in task.result().episodes] if task else None
 
@@ -63,14 +67,15 @@ class RolloutWorker(AsyncWorker):
 
     @command
     async def reset(self) -> None:
+        """Drop every group, since the manager has restarted or rolled back."""
         while self.groups:
             self.groups.popitem()[1].cancel()
 
     @command
-    async def survey(self, context: int) -> dict[str, Any]:
-        """Of each dataset: its size, and the rows whose prompts are too long."""
+    async def survey(self, context: int) -> dict[str, DataSurvey]:
+        """Each dataset's size, and its rows whose prompts are too long."""
         limit = self.settings.prompt_limit(context)
-        if limit not in self._surveys:  # each new master asks
+        if limit not in self._surveys:  # a restarted master asks again
             self._surveys[limit] = {
                 name: {"rows": len(data), "skipped": await self.runner.too_long(name, limit), "limit": limit}
                 for name, data in self.runner.data.items()
@@ -78,7 +83,7 @@ class RolloutWorker(AsyncWorker):
         return self._surveys[limit]
 
     @command
-    async def evaluate(self, row: int) -> list[dict[str, Any]]:
+    async def evaluate(self, row: int) -> list[EvalAnswer]:
         try:
             return await self.runner.answers("eval", row, self._router(None, None))
         except Outage as outage:
@@ -98,7 +103,7 @@ class RolloutWorker(AsyncWorker):
             await self._connections.close()
 
     def _server(self, url: str, context: int, room: int) -> ServerClient:
-        """All groups share one object for a server, and so its limit of `room` requests in flight."""
+        """All groups share one client for each server, and so its limit of `room` requests in flight."""
         if not (server := self._servers.get((url, context))):
             timeout, silence = self.settings.rollout.timeout, self.settings.watchdog.heartbeat_timeout
             server = self._servers[url, context] = BuiltinServer(url, self._connections, timeout, context, silence)
@@ -106,16 +111,16 @@ class RolloutWorker(AsyncWorker):
         return server
 
     def _router(self, lease: str | None, server: ServerClient | None) -> Router:
-        """All requests of a group go to one server, which has their prefix, until that one fails."""
-        asking = asyncio.Lock()
+        """All requests of a group go to one server, which has cached their prefix, until that one fails."""
+        lock = asyncio.Lock()
 
         async def route(failed: ServerClient | None) -> ServerClient:
             nonlocal server
-            async with asking:
+            async with lock:
                 if server is None or server is failed:
                     args = {"lease": lease, "avoid": failed and failed.url}
-                    place = await self.peers.arequest(MANAGER, "route", args, None, ALWAYS)
-                    server = self._server(**place)
+                    found: ServerRoute = await self.peers.arequest(MANAGER, "route", args, None, ALWAYS)
+                    server = self._server(**found)
                 return server
 
         return route

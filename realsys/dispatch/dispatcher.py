@@ -1,4 +1,4 @@
-"""Leases, from the ledger through the gate to a step's batch. It does no I/O and reads no clock."""
+"""Leases prompts to rollout workers, and forms each step's batch from the finished ones. No I/O, and no clock."""
 
 import itertools
 from collections import Counter
@@ -13,29 +13,33 @@ from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.dispatch.server_pool import ServerPool
 from realsys.protocol import Batch, Report
 
-# Between two steps, so many deaths of rollout workers are put down to their rows; fewer while no row has ever worked.
+# Between two steps, this many deaths of rollout workers are blamed on their rows, and don't count against
+# max_restarts. The second limit applies until some row has succeeded.
 MAX_EXCUSED_DEATHS, MAX_EXCUSED_FIRST_DEATHS = 48, 8
-_REJECTERS = ". Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
+_REJECTION_HINT = ". Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
 
 
 @dataclass
-class Loss:
-    """What came of a rollout worker's death."""
+class WorkerLoss:
+    """The consequences of a rollout worker's death."""
 
-    rows: dict[int, Suspect] = field(default_factory=dict)  # of the training data, given up
-    eval_rows: list[EvalRow] = field(default_factory=list)  # given up
-    excused: bool = False  # the hunt for a row that kills workers should not use up their restarts
+    rows: dict[int, Suspect] = field(default_factory=dict)  # the training rows that are given up
+    eval_rows: list[EvalRow] = field(default_factory=list)  # the evaluation rows that are given up
+    excused: bool = False  # a row may be the cause, so this death should not use up the worker's restarts
 
 
 class Dispatcher:
-    """One timeline, from after `step`. Lease ids start with `prefix`, so that those of another are never believed."""
+    """Dispatches the steps after `step`. A rollback replaces the dispatcher.
+
+    Lease ids start with `prefix`, so that late reports on an earlier dispatcher's leases are ignored.
+    """
 
     def __init__(self, limits: Limits, ledger: Ledger, server_pool: ServerPool, step: int, prefix: str) -> None:
         self.limits, self.ledger, self.server_pool = limits, ledger, server_pool
-        self.step = step  # the last one that has taken its batch
+        self.step = step  # the last step that has taken its batch
         self.leases: dict[str, Lease] = {}  # running or finished
-        self.hopeless: str | None = None  # why the run should stop
-        self.good_row: int | None = None  # the last whose group had no failure
+        self.fatal_error: str | None = None  # why the run should stop
+        self.good_row: int | None = None  # the latest row whose group had no failed episode
         self._batch: Batch | None = None
         self._taken: list[Lease] = []
         self._spent: list[Lease] = []
@@ -43,47 +47,52 @@ class Dispatcher:
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
         self._rollout_pool, self._streaks = RolloutWorkerPool(), Streaks(limits.window)
         self.eval_rows = EvalQueue(self._rollout_pool)
-        self._deaths, self._has_worked = 0, step > 0  # the deaths are since the last step or evaluated row
+        self._deaths = 0  # of rollout workers, since the last step or evaluated row
+        self._has_worked = step > 0  # whether any row has succeeded
         # `_count` keeps these equal to what a pass over `leases` would find.
         self._running, self._finished = Counter[int](), Counter[int]()  # by the step at which they are due
-        self._loads = Counter[Hashable]()  # those running, by server
-        self._kept = Counter[Hashable]()  # by worker: its leases that are not spent, so the taken ones too
-        server_pool.weigh(self._loads)
+        self._loads = Counter[Hashable]()  # running leases, by server
+        self._kept = Counter[
+            Hashable
+        ]()  # by worker: the leases whose tokens it must keep, the current batch's included
+        server_pool.set_loads(self._loads)
         self._closed: dict[str, list[list[int]]] = {"rejected": [], "failed": []}
         self._failed_episodes = 0
 
-    def employ(self, workers: Sequence[Hashable]) -> None:
+    def set_workers(self, workers: Sequence[Hashable]) -> None:
         """New leases go to these rollout workers."""
-        self._rollout_pool.employ(workers)
+        self._rollout_pool.set_workers(workers)
 
     def lease(self) -> list[Lease]:
         """Start as many groups as the gate admits, each on the least busy worker. An evaluation's rows go first."""
-        if (version := self.server_pool.version) is None or self.hopeless or self.eval_rows.waiting:
+        if (version := self.server_pool.version) is None or self.fatal_error or self.eval_rows.waiting:
             return []
-        accepted, made = self.step * self.limits.batch_size + self._finished.total(), []
+        accepted = self.step * self.limits.batch_size + self._finished.total()
+        started = []
         for _ in range(capacity(self.limits, version, accepted, self._running.total())):
             if (position := self.ledger.next_waiting()) is None:
                 break
-            company = self.ledger.suspects[position].company if position in self.ledger.suspects else 0
-            if (worker := self._rollout_pool.choose(company)) is None or (
-                server := self.server_pool.choose(version)
-            ) is None:
+            max_jobs = self.ledger.suspects[position].max_jobs if position in self.ledger.suspects else 0
+            if (worker := self._rollout_pool.choose(max_jobs)) is None:
+                break
+            if (server := self.server_pool.choose(version)) is None:
                 break
             self.ledger.draw()
             lease = Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
-            self._rollout_pool.start(worker, lease.id, company)
+            self._rollout_pool.start(worker, lease.id, max_jobs)
             add_count(self._kept, worker, 1)
-            self._enter(lease)
-            made.append(lease)
-        return made
+            self._add(lease)
+            started.append(lease)
+        return started
 
     def end_eval_row(self, job: EvalRow, worker: Hashable) -> bool:
-        if counts := self.eval_rows.end(job, worker):
+        """Returns whether the row's answer is still wanted."""
+        if wanted := self.eval_rows.end(job, worker):
             self._deaths, self._has_worked = 0, True
-        return counts
+        return wanted
 
     def route(self, lease_id: str | None, avoid: str | None = None) -> Hashable:
-        """The server for a lease's next request, or for one outside the gate. None while there is none."""
+        """The server for a lease's next request, or for a request with no lease. None if no server can take it."""
         if (lease := self.leases.get(lease_id or "")) is None:
             return self.server_pool.route(self.server_pool.version or 0, {}, None, avoid)
         if (server := self.server_pool.route(lease.version, self._loads, lease.server, avoid)) is not None:
@@ -93,11 +102,12 @@ class Dispatcher:
         return server
 
     def hand_in(self, lease_id: str, report: Report) -> None:
+        """Record a lease's result. A report on a lease that is unknown or already finished is ignored."""
         if (lease := self.leases.get(lease_id)) is None or lease.finished:
             return
         self._failed_episodes += report["failed_episodes"]
         self._rollout_pool.end(lease.worker, lease.id)
-        self.ledger.suspects.pop(lease.position, None)  # its process has outlived it
+        self.ledger.suspects.pop(lease.position, None)  # the worker survived this row
         outcome, error = report["outcome"], report["error"]
         if outcome == "finished" and report["oldest"] is not None and report["oldest"] < lease.version:
             outcome, error = "failed", f"a server at version {report['oldest']} served a lease of {lease.version}"
@@ -115,40 +125,42 @@ class Dispatcher:
         place = list(self.ledger.locate(lease.position))
         if outcome == "outage":
             self.ledger.put_back(lease.position)
-            self.hopeless = self.hopeless or error
+            self.fatal_error = self.fatal_error or error
         elif outcome == "rejected":
             self.ledger.close(lease.position, "rejected")
             self._closed["rejected"].append(place)
             self._streaks.rejections += 1
             if verdict := self._streaks.verdict():
-                self.hopeless = self.hopeless or verdict + _REJECTERS
+                self.fatal_error = self.fatal_error or verdict + _REJECTION_HINT
         else:
             if self.ledger.fail(lease.position):
                 self._closed["failed"].append(place)
             self._fail(error)
 
-    def lose(self, worker: Hashable) -> Loss:
-        """A rollout worker has gone, and its tokens with it. One of the rows that it was running may be the cause."""
-        crowd, loss = self._rollout_pool.lose(worker), Loss()
+    def lose(self, worker: Hashable) -> WorkerLoss:
+        """A rollout worker has died, and its tokens are lost. A row that it was running may be the cause."""
+        num_jobs, loss = self._rollout_pool.lose(worker), WorkerLoss()
         for lease in [lease for lease in self.leases.values() if lease.worker == worker]:
             self._spend(self._remove(lease.id))
             if not lease.finished:
-                (suspect := self.ledger.suspects.setdefault(lease.position, Suspect())).died(crowd)
-                if suspect.guilty:
-                    self._closed["failed"].append(place := list(self.ledger.locate(lease.position)))
+                suspect = self.ledger.suspects.setdefault(lease.position, Suspect())
+                suspect.died(num_jobs)
+                if suspect.given_up:
+                    epoch, row = self.ledger.locate(lease.position)
+                    self._closed["failed"].append([epoch, row])
                     self.ledger.close(lease.position, "failed")
                     self._fail(suspect.describe())
-                    loss.rows[place[1]] = suspect
+                    loss.rows[row] = suspect
                     continue
             self.ledger.put_back(lease.position)
-        loss.eval_rows = self.eval_rows.lose(worker, crowd)
+        loss.eval_rows = self.eval_rows.lose(worker, num_jobs)
         self._deaths += 1
-        most = MAX_EXCUSED_DEATHS if self._has_worked else MAX_EXCUSED_FIRST_DEATHS
-        loss.excused = crowd > 0 and self._deaths <= most
+        limit = MAX_EXCUSED_DEATHS if self._has_worked else MAX_EXCUSED_FIRST_DEATHS
+        loss.excused = num_jobs > 0 and self._deaths <= limit
         return loss
 
     def take(self, step: int) -> Batch | None:
-        """The batch of `step`, or None while it must wait. Asking for a step says that the one before is made."""
+        """The batch of `step`, or None while it must wait. Asking for it confirms that the previous step is done."""
         if self._batch and step == self.step:
             return self._batch
         if step != self.step + 1:
@@ -158,56 +170,58 @@ class Dispatcher:
             self._spend(lease)
         self._batch, self._taken = None, []
         if self.limits.steps is not None and step > self.limits.steps:
-            return self._describe(step, [])
+            return self._make_batch(step, [])
         size, chosen = self.limits.batch_size, None
         if may_take(step, size, self._running, self._finished):
             chosen = due_soonest(size, self.leases.values())
         elif self.ledger.next_waiting() is None and not self._running:
             chosen = list(self.leases.values())  # the end of the last epoch
             if self._streaks.failures >= (MAX_ATTEMPTS * FEW_GROUPS if chosen or self.step else 1):
-                self.hopeless = self.hopeless or self._streaks.describe_failures()
+                self.fatal_error = self.fatal_error or self._streaks.describe_failures()
             elif not chosen and not self.step:
-                self.hopeless = f"every group was rejected, so nothing is trained{_REJECTERS}"
-        if chosen is None or self.hopeless:
+                self.fatal_error = f"every group was rejected, so nothing is trained{_REJECTION_HINT}"
+        if chosen is None or self.fatal_error:
             return None
         if not chosen:
-            return self._describe(step, [])
+            return self._make_batch(step, [])
         self.step, self._taken = step, [self._remove(lease.id) for lease in chosen]
-        self._batch = self._describe(step, chosen)
+        self._batch = self._make_batch(step, chosen)
         self._closed, self._failed_episodes = {"rejected": [], "failed": []}, 0
         self._deaths = 0
         return self._batch
 
     def give_back(self, step: int, missing: Sequence[str]) -> None:
-        """The step was not made, since the samples of some of its groups could not be had."""
+        """Undo `take`, since the trainer could not fetch the samples of the leases `missing`. Those are run again."""
         if self._batch and step == self.step and set(missing) <= {lease.id for lease in self._taken}:
             for lease in self._taken:
-                self._enter(lease)
+                self._add(lease)
             self._closed = {name: self._batch["closed"][name] + self._closed[name] for name in self._closed}
             self._failed_episodes += self._batch["failed_episodes"]
             self.step, self._batch, self._taken = step - 1, None, []
-            self._return(missing)
+            self._put_back(missing)
 
     def needs(self, key: Hashable) -> bool:
         """Whether the loss of this server or rollout worker would cost work."""
         return key in self._kept or key in self._loads
 
     def spent(self) -> list[Lease]:
-        """The leases whose tokens their workers may now forget. Each is named once."""
+        """The leases whose tokens their workers may now drop. Each is returned only once."""
         spent, self._spent = self._spent, []
         return spent
 
-    def _return(self, ids: Iterable[str]) -> None:
+    def _put_back(self, ids: Iterable[str]) -> None:
         for lease_id in ids:
-            self._spend(lease := self._remove(lease_id))
+            lease = self._remove(lease_id)
+            self._spend(lease)
             self.ledger.put_back(lease.position)
 
-    def _enter(self, lease: Lease) -> None:
+    def _add(self, lease: Lease) -> None:
         self.leases[lease.id] = lease
         self._count(lease, 1)
 
     def _remove(self, lease_id: str) -> Lease:
-        self._count(lease := self.leases.pop(lease_id), -1)
+        lease = self.leases.pop(lease_id)
+        self._count(lease, -1)
         return lease
 
     def _spend(self, lease: Lease) -> None:
@@ -224,9 +238,9 @@ class Dispatcher:
 
     def _fail(self, error: str | None) -> None:
         self._streaks.fail(error)
-        self.hopeless = self.hopeless or self._streaks.verdict()
+        self.fatal_error = self.fatal_error or self._streaks.verdict()
 
-    def _describe(self, step: int, leases: list[Lease]) -> Batch:
+    def _make_batch(self, step: int, leases: list[Lease]) -> Batch:
         groups = []
         for lease in leases:
             epoch, row = self.ledger.locate(lease.position)

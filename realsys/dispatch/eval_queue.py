@@ -1,4 +1,4 @@
-"""The rows of an evaluation. They are outside the gate, but share the workers, and so the blame for their deaths."""
+"""An evaluation's rows. They bypass the gate, but like training rows they can be blamed for a worker's death."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -18,7 +18,9 @@ class EvalRow:
 
 class EvalQueue:
     def __init__(self, rollout_pool: RolloutWorkerPool) -> None:
-        self._rollout_pool, self.waiting, self.running = rollout_pool, deque[EvalRow](), dict[EvalRow, None]()
+        self._rollout_pool = rollout_pool
+        self.waiting = deque[EvalRow]()
+        self.running: dict[EvalRow, None] = {}  # an ordered set
 
     def add(self, row: int) -> EvalRow:
         self.waiting.append(job := EvalRow(row))
@@ -27,26 +29,27 @@ class EvalQueue:
     def start(self) -> list[EvalRow]:
         """The rows that can start now, each with its worker."""
         started = []
-        while self.waiting and (worker := self._rollout_pool.choose(self.waiting[0].suspect.company)) is not None:
+        while self.waiting and (worker := self._rollout_pool.choose(self.waiting[0].suspect.max_jobs)) is not None:
             job = self.waiting.popleft()
-            job.worker, self.running[job] = worker, None
-            self._rollout_pool.start(worker, job, job.suspect.company)
+            job.worker = worker
+            self.running[job] = None
+            self._rollout_pool.start(worker, job, job.suspect.max_jobs)
             started.append(job)
         return started
 
     def end(self, job: EvalRow, worker: Hashable) -> bool:
-        """Returns whether the answer counts: it does not if `worker` has been given up for lost."""
+        """Returns whether the answer counts: it does not if `worker` has been declared dead since."""
         if job not in self.running or job.worker != worker:
             return False
         del self.running[job]
         self._rollout_pool.end(worker, job)
         return True
 
-    def lose(self, worker: Hashable, crowd: int) -> list[EvalRow]:
-        """The worker died while it ran `crowd` jobs. Returns the rows that are given up for it."""
+    def lose(self, worker: Hashable, num_jobs: int) -> list[EvalRow]:
+        """The worker died while it ran `num_jobs` jobs. Requeues its rows, and returns those that are given up."""
         jobs = [job for job in self.running if job.worker == worker]
         for job in jobs:
             del self.running[job]
-            job.suspect.died(crowd)
-        self.waiting += [job for job in jobs if not job.suspect.guilty]
-        return [job for job in jobs if job.suspect.guilty]
+            job.suspect.died(num_jobs)
+        self.waiting += [job for job in jobs if not job.suspect.given_up]
+        return [job for job in jobs if job.suspect.given_up]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 MAX_ATTEMPTS = 3
 FEW_GROUPS = 4
-_SPLIT = 8  # a crowd that has lost two workers is run again in this many parts
+_SPLIT = 8  # rows that were in two workers' deaths are run again in this many smaller sets
 
 
 def retry_pause(attempts: int) -> float:
@@ -16,7 +16,7 @@ def retry_pause(attempts: int) -> float:
 
 
 class Streaks:
-    """Failed and rejected groups in a row, and when they show that nothing will be trained."""
+    """Counts consecutive failed and rejected groups, to stop a run that will never train anything."""
 
     def __init__(self, window: int) -> None:
         self._window = window  # the most groups that run at once
@@ -28,7 +28,8 @@ class Streaks:
         self.last_error = error
 
     def verdict(self) -> str | None:
-        # A returned row goes out first, so a window of bad rows could fail this often between two good ones.
+        """Why the run should stop, if it should."""
+        # A failed row is retried first, so a window of bad rows could fail this often between two good ones.
         if self.failures >= MAX_ATTEMPTS * max(FEW_GROUPS, self._window):
             return self.describe_failures()
         if self.rejections >= max(200, 10 * self._window):
@@ -43,24 +44,24 @@ class Streaks:
 class Suspect:
     """A row that was running when its process died. Checkpoints store these fields, in this order.
 
-    One death costs nothing, since the cause is seldom a row. After two, the row runs among ever fewer others,
-    and only a death that it has to itself is held against it.
+    The first death has no effect, since the cause is seldom a row. From the second on, the row shares its process
+    with fewer and fewer rows. It is given up only after it has killed a process in which it ran alone.
     """
 
     deaths: int = 0
     deaths_alone: int = 0
-    company: int = 0  # the most rows that may run in its process, itself included; 0 for any number
+    max_jobs: int = 0  # the most rows that may run in its process, itself included; 0 for any number
 
-    def died(self, crowd: int) -> None:
-        """`crowd` rows were running in the process."""
+    def died(self, num_jobs: int) -> None:
+        """`num_jobs` rows were running in the process."""
         self.deaths += 1
-        if crowd == 1:
+        if num_jobs == 1:
             self.deaths_alone += 1
         if self.deaths > 1:
-            self.company = max(1, crowd // _SPLIT)
+            self.max_jobs = max(1, num_jobs // _SPLIT)
 
     @property
-    def guilty(self) -> bool:
+    def given_up(self) -> bool:
         return self.deaths >= MAX_ATTEMPTS and self.deaths_alone >= 2
 
     def describe(self) -> str:

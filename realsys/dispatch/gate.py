@@ -22,10 +22,10 @@ class Limits:
 @dataclass(slots=True)
 class Lease:
     id: str
-    position: int
-    version: int  # no token of it may be older
+    position: int  # in the ledger
+    version: int  # none of the group's tokens may come from an older version
     due: int  # the last step that may train it
-    worker: Any  # these two are keys, of whatever kind the caller uses
+    worker: Any  # `worker` and `server` are keys, of whatever type the caller uses
     server: Any
     finished: bool = False
     tokens: int = 0  # once it is finished
@@ -38,9 +38,9 @@ def capacity(limits: Limits, version: int, accepted: int, running: int) -> int:
 
 
 def may_take(step: int, size: int, running: Counter[int], finished: Counter[int]) -> bool:
-    """Whether, once the `size` finished groups due soonest are taken, each other can still be trained by its step.
+    """Whether, once the `size` finished groups due soonest are taken, every other can still be trained in time.
 
-    The groups are counted by the step at which they are due, so a step that has to wait finds that out cheaply.
+    `running` and `finished` count groups by the step at which they are due, which keeps this check cheap.
     """
     wanted, left = size, 0
     for due in sorted(running.keys() | finished.keys()):

@@ -1,7 +1,7 @@
-"""Where each prompt of each epoch is.
+"""The state of each prompt of each epoch: waiting, open (drawn, not yet closed), or closed.
 
-A prompt of an epoch has a position in one endless sequence. The ledger keeps a cursor into that and the few positions
-before it that are not closed, so its size does not grow with the dataset.
+A prompt of an epoch has a position in one endless sequence. The ledger keeps a cursor into that sequence and the
+few open positions before the cursor, so its size does not grow with the dataset.
 """
 
 import dataclasses
@@ -32,11 +32,11 @@ class Ledger:
             raise ValueError("a ledger needs a row that can be used")
         self._end = None if epochs is None else epochs * rows
         self._cursor = saved["cursor"] if saved else 0
-        # Every position that has been drawn and not closed.
+        # The failed attempts of each open position.
         self.attempts = {entry[0]: entry[1] for entry in saved["waiting"]} if saved else {}
         self.suspects = {entry[0]: Suspect(*entry[1:]) for entry in saved.get("suspects", [])} if saved else {}
         self._returned = sorted(self.attempts)
-        self._places: dict[int, tuple[int, int]] = {}  # of open positions, each of which is asked for often
+        self._places: dict[int, tuple[int, int]] = {}  # a cache of `locate`, for open positions
         self.counts = dict(saved["counts"]) if saved else {"trained": 0, "rejected": 0, "failed": 0}
 
     def locate(self, position: int) -> tuple[int, int]:
@@ -50,7 +50,7 @@ class Ledger:
         return place
 
     def next_waiting(self) -> int | None:
-        """The position that `draw` would give: a returned one first."""
+        """The position that `draw` would give. Positions that were put back come first."""
         while self._skipped and not self._returned and self.locate(self._cursor)[1] in self._skipped:
             self._cursor += 1
         position = self._returned[0] if self._returned else self._cursor
@@ -94,7 +94,7 @@ class Ledger:
 
 
 def _shuffled(index: int, size: int, key: str) -> int:
-    """A permutation of range(size) that is never listed: a Feistel network, repeated until the result is in range.
+    """A permutation of range(size) in constant memory: a Feistel network, repeated until the result is in range.
 
     Checkpoints store positions, so this order is part of their format.
     """
@@ -110,7 +110,7 @@ def _shuffled(index: int, size: int, key: str) -> int:
 
 @functools.lru_cache(4)
 def _rounds(key: str, bits: int) -> list[list[int]]:
-    """What each round makes of each half of an index. There are about as many as the square root of the rows."""
+    """The Feistel round functions as lookup tables, each with about sqrt(rows) entries."""
 
     def noise(turn: int, half: int) -> int:
         return int.from_bytes(hashlib.blake2b(f"{key}/{turn}/{half}".encode(), digest_size=8).digest()) % (1 << bits)

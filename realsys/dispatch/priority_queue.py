@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 Rank = tuple[int, ...]
-_HeapEntry = tuple[Rank, int, Hashable]  # the number keeps keys from being compared
+_HeapEntry = tuple[Rank, int, Hashable]  # the serial number breaks ties, so keys are never compared
 
 
 class PriorityQueue:
     def __init__(self) -> None:
         self._entries: dict[Hashable, _HeapEntry] = {}
-        self._heap: list[_HeapEntry] = []  # it also has entries that were replaced, until they surface
+        self._heap: list[_HeapEntry] = []  # outdated entries stay here until they reach the top
         self._numbers = itertools.count()
 
     def __len__(self) -> int:
@@ -31,7 +31,7 @@ class PriorityQueue:
         self._entries.pop(key, None)
 
     def first(self) -> tuple[Rank, Hashable]:
-        """The lowest rank, and its key. There must be one."""
+        """The lowest rank, and its key. The queue must not be empty."""
         while self._entries.get(self._heap[0][2]) is not self._heap[0]:
             heapq.heappop(self._heap)
         rank, _, key = self._heap[0]

@@ -1,6 +1,6 @@
 """The generation servers: which version each holds, which loads next, and where a group goes.
 
-Whatever changes a member files it anew, so that neither a lease nor a finished load looks at every server.
+Every change to a server's state is followed by `_index`, so neither a lease nor a finished load scans all servers.
 """
 
 import collections
@@ -20,12 +20,12 @@ class ServerState:
     url: str
     context: int
     order: int  # of arrival, which breaks ties
-    relay: str | None = None  # the endpoint at which it passes weights on
-    holds: tuple[int, int] | None = None  # rollback and number
+    relay: str | None = None  # the endpoint at which other servers can fetch weights from it
+    holds: tuple[int, int] | None = None  # the (rollback, number) of its version
     loading: tuple[int, int] | None = None
-    refusals: int = 0  # in a row; at MAX_REFUSALS it is out of rotation
+    refusals: int = 0  # consecutive failed loads; at MAX_REFUSALS it is out of rotation
     draining: bool = False
-    gap: float = 0.0
+    gap: float = 0.0  # on the probe, at its last load
     last_chosen: int = 0
     serves: int | None = None  # the number of its version, while it is in rotation
 
@@ -33,22 +33,24 @@ class ServerState:
 class ServerPool:
     def __init__(self, routing: str = "least_load") -> None:
         self.members: dict[Any, ServerState] = {}
-        self.target: Version | None = None
-        self.version: int | None = None  # what new leases are made at
+        self.target: Version | None = None  # the version that all servers should load
+        self.version: int | None = None  # the version at which new leases are made
         self._by_load, self._rollback = routing == "least_load", -1
         self._arrivals, self._choices = itertools.count(), itertools.count(1)
         self._loads: Mapping[Hashable, int] = {}
-        self._rotation: dict[int, PriorityQueue] = collections.defaultdict(PriorityQueue)  # by version; none is empty
-        # Of those that lack `target`: the ones that new leases can go to wait for a wave, and the others need not.
-        self._queued, self._wave, self._unused = PriorityQueue(), set[Hashable](), set[Hashable]()
+        self._rotation: dict[int, PriorityQueue] = collections.defaultdict(PriorityQueue)  # by version; no empty queues
+        # The servers that lack `target`. Those that take new leases load in waves, so that others keep serving.
+        self._queued = PriorityQueue()  # in use, and waiting for a wave
+        self._wave = set[Hashable]()  # in use, and loading
+        self._unused = set[Hashable]()  # not in use, so they can load at once
 
     def add(self, key: Hashable, url: str, context: int, relay: str | None = None) -> None:
         self.members.setdefault(key, ServerState(url, context, next(self._arrivals), relay))
-        self._file(key)
+        self._index(key)
 
     def remove(self, key: Hashable) -> None:
         if key in self.members:
-            self._unfile(key)
+            self._unindex(key)
             del self.members[key]
             self._raise_version()
 
@@ -57,54 +59,54 @@ class ServerPool:
         self.members[key].draining = draining
         self.rerank(key)
 
-    def weigh(self, loads: Mapping[Hashable, int]) -> None:
-        """Choose by these numbers of running groups from now on. Whoever changes one calls `rerank`."""
+    def set_loads(self, loads: Mapping[Hashable, int]) -> None:
+        """Balance by `loads`, the running groups of each server. The caller must `rerank` after changing one."""
         self._loads = loads
-        self._file_all()
+        self._index_all()
 
     def rerank(self, key: Hashable) -> None:
         if (member := self.members.get(key)) and member.serves is not None:
             self._rotation[member.serves].put(key, self._rank(key, self._loads))
 
-    def enter(self, rollback: int) -> None:
-        """From here on, weights of any other rollback count are of an abandoned future."""
+    def set_rollback(self, rollback: int) -> None:
+        """Servers that hold weights from another rollback count leave the rotation until they load again."""
         if rollback != self._rollback:
             self._rollback, self.target, self.version = rollback, None, None
-            self._file_all()
+            self._index_all()
 
-    def aim(self, version: Version) -> None:
+    def set_target(self, version: Version) -> None:
         if version["rollback"] == self._rollback and (not self.target or version["number"] > self.target["number"]):
             self.target = version
-            for member in self.members.values():  # one that is out of rotation gets one try at each version
+            for member in self.members.values():  # a server that is out of rotation gets one try at each version
                 member.refusals = min(member.refusals, MAX_REFUSALS - 1)
-            self._file_all()
+            self._index_all()
 
     def next_loads(self) -> list[Any]:
         """The servers that should load `target` now. Of those that serve, at most half load at a time."""
         chosen, self._unused = list(self._unused), set()
-        room = max(1, sum(map(len, self._from(self.version or 0))) // 2) - len(self._wave)
+        room = max(1, sum(map(len, self._at_least(self.version or 0))) // 2) - len(self._wave)
         for _ in range(min(room, len(self._queued))):
             chosen.append(key := self._queued.first()[1])
             self._queued.discard(key)
             self._wave.add(key)
         for key in chosen:
-            self.members[key].loading = self._wanted()
+            self.members[key].loading = self._target_key()
         return sorted(chosen, key=lambda key: self.members[key].order)
 
     def loaded(self, key: Hashable, gap: float) -> None:
         if (member := self.members.get(key)) and member.loading:
             member.holds, member.loading, member.refusals, member.gap = member.loading, None, 0, gap
-            self._file(key)
+            self._index(key)
             self._raise_version()
 
     def refused(self, key: Hashable) -> None:
         if (member := self.members.get(key)) and member.loading:
             member.loading, member.refusals = None, member.refusals + 1
-            self._file(key)
+            self._index(key)
             self._raise_version()
 
     def loads_target(self, key: Hashable) -> bool:
-        return key in self.members and self.members[key].loading == self._wanted()
+        return key in self.members and self.members[key].loading == self._target_key()
 
     @property
     def any_serves(self) -> bool:
@@ -118,48 +120,51 @@ class ServerPool:
         """The largest gap on the probe, once every server in rotation holds version `number` or a later one."""
         if self.version is None or self.version < number:
             return None
-        return max((self.members[key].gap for servers in self._from(number) for key in servers), default=None)
+        return max((self.members[key].gap for servers in self._at_least(number) for key in servers), default=None)
 
     def choose(self, oldest: int) -> Hashable:
         """The server for a new lease: one at version `oldest` or later, or None."""
-        firsts = [servers.first() for servers in self._from(oldest)]
-        return self._chosen(min(firsts)[1]) if firsts else None
+        firsts = [servers.first() for servers in self._at_least(oldest)]
+        return self._mark_chosen(min(firsts)[1]) if firsts else None
 
     def route(
         self, oldest: int, loads: Mapping[Hashable, int], current: Hashable = None, avoid: str | None = None
     ) -> Hashable:
-        """As `choose`, after a failure or outside the gate. `current` is kept if it can be, since it has the prefix."""
-        fit = [key for servers in self._from(oldest) for key in servers]
-        fit = [key for key in fit if self.members[key].url != avoid] or fit
-        if current in fit or not fit:
-            return current if fit else None
-        return self._chosen(min(fit, key=lambda key: self._rank(key, loads)))
+        """As `choose`, for a retry or a request with no lease. `current` is preferred: it has cached the prefix."""
+        eligible = [key for servers in self._at_least(oldest) for key in servers]
+        eligible = [key for key in eligible if self.members[key].url != avoid] or eligible
+        if current in eligible or not eligible:
+            return current if eligible else None
+        return self._mark_chosen(min(eligible, key=lambda key: self._rank(key, loads)))
 
-    def _chosen(self, key: Hashable) -> Hashable:
+    def _mark_chosen(self, key: Hashable) -> Hashable:
         self.members[key].last_chosen = next(self._choices)
         self.rerank(key)
         return key
 
     def _rank(self, key: Hashable, loads: Mapping[Hashable, int]) -> Rank:
         member = self.members[key]
-        return member.draining, loads.get(key, 0) * self._by_load, member.last_chosen, member.order
+        load = loads.get(key, 0) if self._by_load else 0
+        return member.draining, load, member.last_chosen, member.order
 
-    def _from(self, oldest: int) -> list[PriorityQueue]:
+    def _at_least(self, oldest: int) -> list[PriorityQueue]:
+        """The servers in rotation at version `oldest` or later, in a queue for each version."""
         return [servers for number, servers in self._rotation.items() if number >= oldest]
 
-    def _wanted(self) -> tuple[int, int] | None:
+    def _target_key(self) -> tuple[int, int] | None:
         return (self._rollback, self.target["number"]) if self.target else None
 
-    def _file(self, key: Hashable) -> None:
-        self._unfile(key)
+    def _index(self, key: Hashable) -> None:
+        """Put a server into the queues and sets that match its state."""
+        self._unindex(key)
         if (member := self.members[key]).refusals >= MAX_REFUSALS:
             return
         if member.holds and member.holds[0] == self._rollback:
             member.serves = member.holds[1]
             self.rerank(key)
-        # `version` rises only to the lowest that these hold, so its rise never makes this untrue.
+        # `version` only rises to the lowest version in use, so `used` stays true when it rises.
         used = member.serves is not None and member.serves >= (self.version or 0)
-        behind = self.target and not member.loading and member.holds != self._wanted()
+        behind = self.target and not member.loading and member.holds != self._target_key()
         if used and member.loading:
             self._wave.add(key)
         elif used and behind:
@@ -167,7 +172,7 @@ class ServerPool:
         elif behind:
             self._unused.add(key)
 
-    def _unfile(self, key: Hashable) -> None:
+    def _unindex(self, key: Hashable) -> None:
         for place in (self._queued, self._wave, self._unused):
             place.discard(key)
         if (number := self.members[key].serves) is not None:
@@ -176,9 +181,9 @@ class ServerPool:
             if not self._rotation[number]:
                 del self._rotation[number]
 
-    def _file_all(self) -> None:
+    def _index_all(self) -> None:
         for key in self.members:
-            self._file(key)
+            self._index(key)
 
     def _raise_version(self) -> None:
         self.version = min((each for each in self._rotation if each >= (self.version or 0)), default=self.version)

@@ -1,19 +1,18 @@
-"""Work that the master has the rollout workers do outside the gate: the survey of the data, and evaluation."""
+"""The master's requests to rollout workers that bypass the gate: surveying the data, and evaluation."""
 
 import asyncio
 import contextlib
-from typing import Any
 
 from realsys.config import RunConfig
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
-from realsys.protocol import ALWAYS, MANAGER, Peer, RunFailed
-from realsys.rollout.eval_metrics import eval_rows, nothing_scored
+from realsys.protocol import ALWAYS, MANAGER, DataSurvey, Peer, RunFailed, SurveyTarget
+from realsys.rollout.eval_metrics import EvalAnswer, eval_rows, nothing_scored
 
 
-async def survey(panel: Panel, run: RunConfig) -> dict[str, Any]:
-    """Of each dataset: its size, and the rows whose prompts are too long."""
-    found = await _survey(panel)
+async def survey(panel: Panel, run: RunConfig) -> dict[str, DataSurvey]:
+    """Each dataset's size, and its rows whose prompts are too long."""
+    found = await _ask_a_rollout_worker(panel)
     for name, data in found.items():
         if len(data["skipped"]) == data["rows"]:
             raise RunFailed(
@@ -23,7 +22,7 @@ async def survey(panel: Panel, run: RunConfig) -> dict[str, Any]:
     return found
 
 
-async def evaluate(panel: Panel, run: RunConfig, data: dict[str, Any]) -> list[dict[str, Any]]:
+async def evaluate(panel: Panel, run: RunConfig, data: DataSurvey) -> list[EvalAnswer]:
     """The answers to the evaluation data, in order."""
     rows, answers = eval_rows(run.eval, **data)
     waiting = iter(rows)
@@ -32,10 +31,10 @@ async def evaluate(panel: Panel, run: RunConfig, data: dict[str, Any]) -> list[d
         for row in waiting:
             answers.extend(await panel.arequest(MANAGER, "evaluate", {"row": row}, timeout=None))
 
-    # Enough to fill the servers, and not so many that training's own requests queue behind a whole dataset.
-    width = max(2, run.workers["generation_server"].count * run.server.max_running // run.eval.samples)
+    # Enough rows at a time to fill the servers, but so few that training's requests don't queue behind a dataset.
+    concurrency = max(2, run.workers["generation_server"].count * run.server.max_running // run.eval.samples)
     async with asyncio.TaskGroup() as tasks:
-        for _ in range(min(width, len(rows))):
+        for _ in range(min(concurrency, len(rows))):
             tasks.create_task(ask())
     answers.sort(key=lambda answer: answer["row"])
     if reason := nothing_scored(answers):
@@ -43,8 +42,9 @@ async def evaluate(panel: Panel, run: RunConfig, data: dict[str, Any]) -> list[d
     return answers
 
 
-async def _survey(panel: Panel) -> Any:
+async def _ask_a_rollout_worker(panel: Panel) -> dict[str, DataSurvey]:
+    """If a rollout worker dies during the survey, the next one is asked."""
     while True:
-        helper = await panel.arequest(MANAGER, "helper", None, None, ALWAYS)
+        target: SurveyTarget = await panel.arequest(MANAGER, "survey_target", None, None, ALWAYS)
         with contextlib.suppress(WorkerDied):
-            return await asyncio.wrap_future(Peer(*helper["peer"]).call(panel, "survey", context=helper["context"]))
+            return await asyncio.wrap_future(Peer(*target["peer"]).call(panel, "survey", context=target["context"]))

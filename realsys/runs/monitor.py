@@ -111,7 +111,7 @@ class RunMonitor:
 
     async def _order(self, timeout: float, **changes: Any) -> None:
         self._orders = self._orders | changes | {"number": self._orders["number"] + 1}
-        await self._controller.arequest(MANAGER, "obey", {"orders": self._orders}, timeout, ALWAYS)
+        await self._controller.arequest(MANAGER, "set_orders", {"orders": self._orders}, timeout, ALWAYS)
 
     async def _keep_watch(self) -> None:
         watchdog = self._watchdog = Watchdog(self._run, time.monotonic())

@@ -104,7 +104,7 @@ class _Evaluation:
         return sorted(answers + self._misses, key=lambda answer: answer["row"])
 
     def _begin(self, found: dict[str, Any]) -> None:
-        self._rollout_pool.employ([_WORKER])
+        self._rollout_pool.set_workers([_WORKER])
         if self._surveyed:
             return
         path = getattr(self._run.data, self._settings["data"])

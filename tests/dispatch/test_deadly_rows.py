@@ -15,9 +15,9 @@ FINISHED = {"outcome": "finished", "oldest": None, "failed_episodes": 0, "error"
 
 def make_dispatcher(limits, ledger):
     server_pool = ServerPool()
-    server_pool.enter(0)
+    server_pool.set_rollback(0)
     server_pool.add(1, "url", 100)
-    server_pool.aim({"rollback": 0, "number": 0})
+    server_pool.set_target({"rollback": 0, "number": 0})
     server_pool.loaded(*server_pool.next_loads(), 0.0)
     return Dispatcher(limits, ledger, server_pool, 0, "x")
 
@@ -31,7 +31,7 @@ def test_training_and_evaluation_share_workers_and_only_the_deadly_rows_are_give
     jobs = [dispatcher.eval_rows.add(row) for row in range(20)]
     running, missed, answered, deaths = {}, [], [], 0
     while not (batch := dispatcher.take(1)) or len(missed + answered) < len(jobs):
-        dispatcher.employ(workers)
+        dispatcher.set_workers(workers)
         running |= {("eval", job.row): job for job in dispatcher.eval_rows.start()}
         running |= {("train", lease.position): lease for lease in dispatcher.lease()}
         job = running.pop(key := rng.choice(list(running)))
@@ -54,7 +54,7 @@ def test_deaths_are_counted_across_a_resume():
     saved, deaths = None, 0
     while not saved or not saved["counts"]["failed"]:
         dispatcher = make_dispatcher(Limits(4, 0), Ledger(4, epochs=1, saved=saved))
-        dispatcher.employ(["a"])
+        dispatcher.set_workers(["a"])
         assert dispatcher.lease()[0].position == 0
         dispatcher.lose("a")
         saved, deaths = json.loads(json.dumps(dispatcher.ledger.snapshot())), deaths + 1
@@ -62,10 +62,10 @@ def test_deaths_are_counted_across_a_resume():
     assert saved["waiting"] == [[1, 0], [2, 0], [3, 0]]
 
 
-def test_a_worker_that_dies_whatever_it_runs_is_not_excused_for_long():
+def test_a_worker_that_dies_on_every_row_soon_uses_up_its_restarts():
     dispatcher, excused = make_dispatcher(Limits(64, 0), Ledger(1000)), []
     for _ in range(MAX_EXCUSED_FIRST_DEATHS + 1):
-        dispatcher.employ(["a"])
+        dispatcher.set_workers(["a"])
         dispatcher.lease()
         excused.append(dispatcher.lose("a").excused)
     assert excused == [True] * MAX_EXCUSED_FIRST_DEATHS + [False]
@@ -73,6 +73,6 @@ def test_a_worker_that_dies_whatever_it_runs_is_not_excused_for_long():
 
 def test_an_outage_that_ends_the_run_costs_no_attempt():
     dispatcher = make_dispatcher(Limits(1, 0), Ledger(4))
-    dispatcher.employ(["a"])
+    dispatcher.set_workers(["a"])
     dispatcher.hand_in(dispatcher.lease()[0].id, FINISHED | {"outcome": "outage", "error": "down"})
-    assert (dispatcher.hopeless, dispatcher.ledger.snapshot()["waiting"]) == ("down", [[0, 0]])
+    assert (dispatcher.fatal_error, dispatcher.ledger.snapshot()["waiting"]) == ("down", [[0, 0]])

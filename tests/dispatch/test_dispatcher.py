@@ -14,7 +14,7 @@ def report(outcome="finished", oldest=None):
 
 
 def update(server_pool, number, rollback=0):
-    server_pool.aim({"rollback": rollback, "number": number})
+    server_pool.set_target({"rollback": rollback, "number": number})
     while wave := server_pool.next_loads():
         for key in wave:
             server_pool.loaded(key, 0.0)
@@ -22,7 +22,7 @@ def update(server_pool, number, rollback=0):
 
 def make_fleet(servers=1, routing="least_load"):
     server_pool = ServerPool(routing)
-    server_pool.enter(0)
+    server_pool.set_rollback(0)
     for key in range(1, servers + 1):
         server_pool.add(key, f"url{key}", 100)
     update(server_pool, 0)
@@ -31,7 +31,7 @@ def make_fleet(servers=1, routing="least_load"):
 
 def make_dispatcher(limits, rows=100, epochs=None, workers=("w",), **options):
     dispatcher = Dispatcher(limits, Ledger(rows, epochs=epochs), make_fleet(**options), 0, "x")
-    dispatcher.employ(workers)
+    dispatcher.set_workers(workers)
     return dispatcher
 
 
@@ -56,7 +56,7 @@ def test_a_returned_row_goes_first_and_is_given_up_after_three_attempts():
     assert resumed.counts == {"trained": 1, "rejected": 0, "failed": 1}
 
 
-def test_the_bound_holds_with_stragglers_and_none_is_dropped():
+def test_the_staleness_bound_holds_with_stragglers_and_none_is_dropped():
     for seed in range(400):
         rng = random.Random(seed)
         limits = Limits(rng.randint(1, 4), rng.randint(0, 3), rng.choice([None, 1, 3]))
@@ -130,18 +130,18 @@ def test_a_run_that_gets_nothing_to_train_on_says_so(outcome, word, epochs):
         for lease in leases:
             dispatcher.hand_in(lease.id, report(outcome))
     assert dispatcher.take(1) is None
-    assert word in dispatcher.hopeless
+    assert word in dispatcher.fatal_error
 
 
 @pytest.mark.parametrize(("routing", "expected"), [("least_load", [2, 2]), ("round_robin", [1, 2])])
-def test_routing(routing, expected):
+def test_each_routing_policy_picks_the_expected_servers(routing, expected):
     dispatcher = make_dispatcher(Limits(6, 1, max_concurrent=6), workers=["a", "b"], servers=3, routing=routing)
     leases = dispatcher.lease()
     assert collections.Counter(lease.server for lease in leases) == {1: 2, 2: 2, 3: 2}
     assert collections.Counter(lease.worker for lease in leases) == {"a": 3, "b": 3}
     for lease in leases[1::3]:
         dispatcher.hand_in(lease.id, report())
-    dispatcher.employ(["a"])
+    dispatcher.set_workers(["a"])
     assert [lease.server for lease in dispatcher.lease()] == expected
     assert [dispatcher.route(leases[0].id) for _ in range(3)] == [1, 1, 1]
     moved = dispatcher.route(leases[0].id, avoid="url1")
@@ -149,10 +149,10 @@ def test_routing(routing, expected):
     assert dispatcher.route(leases[0].id) == moved
 
 
-def test_a_version_arrives_in_waves_and_a_newcomer_serves_only_once_it_has_it():
+def test_servers_load_in_waves_and_a_new_server_serves_only_after_loading():
     server_pool = make_fleet(4)
     server_pool.add(5, "url5", 100)
-    server_pool.aim({"rollback": 0, "number": 1})
+    server_pool.set_target({"rollback": 0, "number": 1})
     assert (server_pool.next_loads(), server_pool.next_loads()) == ([1, 2, 5], [])
     assert 5 not in {server_pool.route(0, {}) for _ in range(10)}
     for key in (1, 2, 5):
@@ -166,17 +166,17 @@ def test_a_version_arrives_in_waves_and_a_newcomer_serves_only_once_it_has_it():
 
 def test_a_server_that_keeps_refusing_is_taken_out_of_rotation():
     server_pool = make_fleet(2)
-    server_pool.aim({"rollback": 0, "number": 1})
+    server_pool.set_target({"rollback": 0, "number": 1})
     while wave := server_pool.next_loads():
         server_pool.refused(1) if wave == [1] else server_pool.loaded(2, 0.0)
     assert (server_pool.version, server_pool.all_refuse) == (1, False)
     assert {server_pool.route(0, {}) for _ in range(4)} == {2}
 
 
-def test_weights_of_an_abandoned_future_never_serve():
+def test_weights_from_before_a_rollback_never_serve():
     server_pool = make_fleet()
     update(server_pool, 9)
-    server_pool.enter(1)
+    server_pool.set_rollback(1)
     update(server_pool, 10)
     assert (server_pool.version, server_pool.route(0, {})) == (None, None)
     update(server_pool, 5, rollback=1)
@@ -184,7 +184,7 @@ def test_weights_of_an_abandoned_future_never_serve():
 
 
 class PlainFleet:
-    """The fleet's rules, with a look at every server for every decision."""
+    """A reference for ServerPool, which scans every server for every decision."""
 
     def __init__(self, routing):
         self.members, self.by_load, self.choices = {}, routing == "least_load", 0
@@ -201,10 +201,10 @@ class PlainFleet:
     def drain(self, key, draining):
         self.members[key]["draining"] = draining
 
-    def enter(self, rollback):
+    def set_rollback(self, rollback):
         self.rollback, self.wanted, self.version = rollback, None, None
 
-    def aim(self, version):
+    def set_target(self, version):
         self.wanted = (self.rollback, version["number"])
         for member in self.members.values():
             member["refusals"] = min(member["refusals"], MAX_REFUSALS - 1)
@@ -271,7 +271,7 @@ class Comparison:
 
     def run(self):
         usual = [self.send_loads, self.end_load, self.end_load, self.lease, self.hand_in, self.hand_in, self.take]
-        rare = [self.add_server, self.remove_server, self.drain, self.employ, self.lose, self.route, self.route]
+        rare = [self.add_server, self.remove_server, self.drain, self.set_workers, self.lose, self.route, self.route]
         for event in self.rng.choices(usual * 25 + rare * 4 + [self.roll_back], k=500):
             event()
             assert self.server_pool.version == self.plain.version
@@ -290,10 +290,10 @@ class Comparison:
         return self.rng.sample(items := list(items), min(len(items), self.rng.randint(1, most)))
 
     def roll_back(self):
-        self.both("enter", self.plain.rollback + 1)
+        self.both("set_rollback", self.plain.rollback + 1)
         self.dispatcher, self.turns = Dispatcher(self.limits, Ledger(1000), self.server_pool, 0, "x"), []
-        self.employ()
-        self.both("aim", {"rollback": self.plain.rollback, "number": 0})
+        self.set_workers()
+        self.both("set_target", {"rollback": self.plain.rollback, "number": 0})
 
     def add_server(self):
         self.both("add", key := self.rng.randint(1, 12), f"url{key}", 100)
@@ -314,9 +314,9 @@ class Comparison:
             refuses = key % 2 and self.rng.random() < self.refusing
             self.both("refused", key) if refuses else self.both("loaded", key, self.rng.random())
 
-    def employ(self):
+    def set_workers(self):
         self.rollout_pool = self.some("abcde", 5)
-        self.dispatcher.employ(self.rollout_pool)
+        self.dispatcher.set_workers(self.rollout_pool)
 
     def lose(self):
         self.dispatcher.lose(worker := self.rng.choice("abcde"))
@@ -359,7 +359,7 @@ class Comparison:
         if batch and self.rng.random() < 0.2:
             self.dispatcher.give_back(step, [batch["groups"][0]["id"]])
         elif batch:
-            self.both("aim", {"rollback": self.plain.rollback, "number": step})
+            self.both("set_target", {"rollback": self.plain.rollback, "number": step})
 
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 1000), marks=pytest.mark.slow)], ids=str)

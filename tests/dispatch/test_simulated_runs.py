@@ -20,7 +20,11 @@ FAULTS = {
     "a returned row is forgotten": (ledger.Ledger, "put_back", lambda self, position: None),
     "a snapshot forgets what is open": (ledger.Ledger, "snapshot", lambda *args: snapshot(*args) | {"waiting": []}),
     "a snapshot keeps what is trained": (ledger.Ledger, "snapshot", lambda self, trained: snapshot(self)),
-    "a death is held against every row in the process": (failures.Suspect, "guilty", property(lambda x: x.deaths > 1)),
+    "a death is held against every row in the process": (
+        failures.Suspect,
+        "given_up",
+        property(lambda x: x.deaths > 1),
+    ),
     "any server will do": (server_pool.ServerPool, "choose", lambda self, *args: next(iter(self.members), None)),
     "any server will do after a failure": (
         server_pool.ServerPool,

@@ -81,12 +81,12 @@ class World:
     def open(self):
         saved = self.history[-1]["ledger"] if self.history else None
         ledger = Ledger(self.rows, epochs=self.epochs, seed=self.seed, skipped=self.skipped, saved=saved)
-        self.server_pool.enter(self.rollback)
+        self.server_pool.set_rollback(self.rollback)
         self.dispatcher = Dispatcher(self.limits, ledger, self.server_pool, len(self.history), str(next(self.numbers)))
         self.training = False
         for held in self.workers.values():
             held.clear()
-        self.send(self.server_pool.aim, {"rollback": self.rollback, "number": len(self.history)})
+        self.send(self.server_pool.set_target, {"rollback": self.rollback, "number": len(self.history)})
 
     def decide(self):
         dispatcher, server_pool = self.dispatcher, self.server_pool
@@ -97,7 +97,7 @@ class World:
             self.later(self.train, dispatcher, batch)
         for lease in dispatcher.spent():
             self.workers.get(lease.worker, {}).pop(lease.id, None)
-        dispatcher.employ(self.known)
+        dispatcher.set_workers(self.known)
         for lease in dispatcher.lease():
             self.workers.get(lease.worker, {})[lease.id] = []
             self.later(self.generate, dispatcher, lease, lease.server)
@@ -152,7 +152,7 @@ class World:
         self.history.append(batch)
         if step % 3 == 0:
             self.checkpoint = list(self.history)
-        self.send(self.server_pool.aim, {"rollback": self.rollback, "number": step})
+        self.send(self.server_pool.set_target, {"rollback": self.rollback, "number": step})
 
     def kill_server(self, key=None):
         del self.servers[key := key or self.rng.choice(list(self.servers))]
@@ -186,9 +186,11 @@ class World:
             assert count <= (due - dispatcher.step) * limits.batch_size, "a group can't be trained by its step"
         running = [lease for lease in leases if not lease.finished]
         for lease in running:
-            if (suspect := ledger.suspects.get(lease.position)) and suspect.company:
-                assert sum(each.worker == lease.worker for each in running) <= suspect.company, "a suspect has company"
-        assert not dispatcher.hopeless
+            if (suspect := ledger.suspects.get(lease.position)) and suspect.max_jobs:
+                assert sum(each.worker == lease.worker for each in running) <= suspect.max_jobs, (
+                    "a suspect row runs beside too many others"
+                )
+        assert not dispatcher.fatal_error
 
     def check_end(self):
         trained = [(group["epoch"], group["row"]) for batch in self.history for group in batch["groups"]]

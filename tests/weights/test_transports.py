@@ -183,10 +183,10 @@ def test_a_server_whose_version_was_replaced_waits_for_the_next_without_retrying
         UpdateCoordinator(server_pool, mail, by_file=True),
         RemoteError("server", "VersionReplaced", "moved on", ""),
     )
-    server_pool.enter(0)
+    server_pool.set_rollback(0)
     server_pool.add(Peer("server", "tcp://127.0.0.1:1", "tcp://127.0.0.1:2"), "url", 64)
     for number, error in enumerate([replaced, None]):
-        coordinator.aim({"number": number, "rollback": 0, "source": "tcp://127.0.0.1:3"})
+        coordinator.set_target({"number": number, "rollback": 0, "source": "tcp://127.0.0.1:3"})
         coordinator.send_loads()
         sent.pop()(types.SimpleNamespace(error=error, result=0.5))
         coordinator.send_loads()
