@@ -22,7 +22,7 @@ from realsys.control.security import Secret
 from realsys.dispatch.broadcast_tree import FAN_OUT
 from realsys.distributed import SINGLE_PROCESS
 from realsys.launch.resources import keep_memory
-from realsys.rollout.episode import Episode, Sample, from_plain
+from realsys.rollout.episode import Episode, Sample, from_plain, to_plain
 from realsys.runs.folder.files import json_line
 from realsys.training.balance import assign_to_ranks
 from realsys.training.metrics import _summary, batch_metrics
@@ -71,14 +71,14 @@ def message_costs() -> dict[str, float]:
         batch_metrics(8, [short] * count, SINGLE_PROCESS)
 
     def fetch() -> None:
-        batch_metrics(8, [[from_plain(each) for each in sent([each._plain() for each in group])]], SINGLE_PROCESS)
+        batch_metrics(8, [[from_plain(each) for each in sent([to_plain(each) for each in group])]], SINGLE_PROCESS)
 
     short, group = [episode(1) for _ in range(EPISODES)], [episode(TOKENS) for _ in range(EPISODES)]
     return {
         "master": 1e6 * seconds(lambda: (sent(places), json_line(sent(sent(ledger))))) / count,
         "leader": 1e6 * seconds(lead) / count,
         "token": 1e6 * seconds(fetch) / (EPISODES * TOKENS),
-        "token bytes": len(wire.encode(b"", [each._plain() for each in group])[0]) / (EPISODES * TOKENS),
+        "token bytes": len(wire.encode(b"", [to_plain(each) for each in group])[0]) / (EPISODES * TOKENS),
     }
 
 

@@ -98,15 +98,53 @@ class LedgerSnapshot(TypedDict):
     suspects: NotRequired[list[list[int]]]  # position, and the fields of its Suspect
 
 
+class BatchGroup(TypedDict):
+    """A finished lease."""
+
+    id: str
+    worker: Sequence[str]  # the fields of the Peer that has its samples
+    epoch: int
+    row: int
+    tokens: int  # this and `times` are from its Report
+    times: Sequence[float] | None
+
+
 class Batch(TypedDict):
     """The groups that one step trains on, and where to fetch their samples."""
 
     step: int
-    groups: list[dict[str, Any]]  # id, worker, epoch, row, tokens, times; none once the run is complete
+    groups: list[BatchGroup]  # empty once the run is complete
     ledger: LedgerSnapshot  # as it will be once the step is made
     # Since the previous batch:
     closed: dict[str, list[list[int]]]  # the [epoch, row] of each prompt that was "rejected", or given up as "failed"
     failed_episodes: int
+
+
+class StepRecord(TypedDict):
+    """What the run's history keeps of a step. Checkpoints store the last two."""
+
+    step: int
+    metrics: dict[str, Any]
+    prompts: dict[str, list[list[int]]] | None  # the [epoch, row] of those "trained", "rejected" and "failed"
+    skipped_steps: NotRequired[int]  # steps in a row, up to this one, whose gradients were never finite
+
+
+class TrainReply(TypedDict, total=False):
+    """The trainer's answer to a batch. It has exactly one of these keys."""
+
+    result: StepRecord
+    missing: list[str]  # the leases whose samples could not be fetched; no step was made
+
+
+class TrainerPosition(TypedDict):
+    """Where the run stands, as the trainer tells a master that attaches to it."""
+
+    token: str  # for the master's further calls; a restarted trainer answers an old token with OutOfStep
+    step: int
+    ledger: LedgerSnapshot | None
+    recent: list[StepRecord]
+    rollback: int
+    versions: list[int]  # those that are still published
 
 
 # Weight updates: from the trainer, through the master and the manager, to the generation servers
@@ -136,6 +174,27 @@ class Orders(TypedDict):
     number: int  # grows with each change, so that the manager can ignore orders that arrive late
     paused: bool
     counts: dict[str, int]  # by worker type, how many workers are to stay
+
+
+NewsKind = Literal["survey", "place", "step", "evaluation", "finished", "failed"]
+
+
+class NewsDetails(TypedDict, total=False):
+    """The comments name the kinds of news that have each key."""
+
+    data: dict[str, DataSurvey]  # survey
+    step: int  # place (where the run starts or resumes), evaluation, finished
+    metrics: dict[str, Any]  # step, evaluation
+    answers: list[dict[str, Any]]  # evaluation: a few to show
+    rows: int  # evaluation
+    reason: str  # failed
+
+
+class News(NewsDetails):
+    """An event that the master reports to the controller, which shows it and passes it to the trackers."""
+
+    kind: NewsKind
+    spans: list[dict[str, Any]]  # for the timeline, since the previous news
 
 
 class RunningLease(TypedDict):

@@ -153,6 +153,24 @@ def test_the_framework_uses_no_library_of_rl():
     assert not libraries & {"aiohttp", "datasets", "peft", "safetensors", "transformers"}
 
 
+def private_uses(tree):
+    """Private names that are imported, or reached on anything but `self`; and the control layer's own on `self`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(value=ast.Name("self"), attr=name) if not name.startswith("_realsys"):
+                pass
+            case ast.Attribute(attr=name) | ast.alias(name=name) if name.startswith("_") and not name.endswith("__"):
+                yield ast.unparse(node)
+
+
+def test_the_workers_use_nothing_private_of_other_packages():
+    sample = ast.parse("from a import _b\nself._own\nself.peers._send\nself._realsys_runtime")
+    assert sorted(private_uses(sample)) == ["_b", "self._realsys_runtime", "self.peers._send"]
+    workers = [module for module in sources() if part_of(module) == "workers"]
+    assert len(workers) >= 5
+    assert not [f"{module}: {use}" for module in workers for use in private_uses(tree_of(module))]
+
+
 def test_the_public_names_are_the_promised_ones():
     assert sorted(realsys.__all__) == sorted(PUBLIC) == sorted([*HOMES, "name_resolve"])
     for name, promised in PUBLIC.items():

@@ -67,7 +67,8 @@ class GenerationServer(Worker):
 
     @command
     def doing(self) -> dict[str, object]:
-        return (info := self._backend.info()) | {"progress": info["generated"]}
+        info = self._backend.info()
+        return info | {"progress": info["generated"]}
 
     def teardown(self) -> None:
         self._owned.close()

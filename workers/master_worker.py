@@ -3,14 +3,29 @@
 import asyncio
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
 from realsys.config import Job
 from realsys.control.errors import UnknownWorker, is_error
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_run_folder
-from realsys.protocol import ALWAYS, MANAGER, TRAINER, Batch, DataSurvey, OutOfStep, RunFailed
+from realsys.protocol import (
+    ALWAYS,
+    MANAGER,
+    TRAINER,
+    Batch,
+    DataSurvey,
+    News,
+    NewsDetails,
+    NewsKind,
+    OutOfStep,
+    RunFailed,
+    StepRecord,
+    TrainerPosition,
+    TrainReply,
+    Version,
+)
 from realsys.rollout.eval_metrics import evaluation_metrics
 from realsys.rollout.evaluation import evaluate, survey
 from realsys.runs.folder.history import History, metrics_line
@@ -26,7 +41,7 @@ class MasterWorker(AsyncWorker):
         check_run_folder(job)
         self.run, self.history = job.run, History(job.run.run_dir)
         self._colocated_servers = [f"generation_server/{index}" for index in range(job.sleepers)]
-        self._news: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._news: asyncio.Queue[News] = asyncio.Queue()
         self._data: dict[str, DataSurvey] = {}
         self._waits = Waits()
         self._over = False
@@ -45,7 +60,7 @@ class MasterWorker(AsyncWorker):
         return Poll.IDLE
 
     @command
-    async def news(self) -> dict[str, Any]:
+    async def news(self) -> News:
         """The next event for the controller to show. The last is of the kind `finished` or `failed`."""
         return await self._news.get()
 
@@ -95,16 +110,16 @@ class MasterWorker(AsyncWorker):
     async def _take_batch(self) -> tuple[Batch, float]:
         """The next step's batch, and the seconds spent waiting for it. It has no groups once the run is complete."""
         with self._waits.on("batch", self._trained + 1) as wait:
-            batch = await self._call(MANAGER, "take_batch", step=self._trained + 1)
+            batch: Batch = await self._call(MANAGER, "take_batch", step=self._trained + 1)
             wait["idle"] = not batch["groups"]
         return batch, wait["seconds"]
 
-    async def _step(self, batch: Batch, waited: float) -> dict[str, Any] | None:
+    async def _step(self, batch: Batch, waited: float) -> StepRecord | None:
         """Train on a batch. Returns None if a rollout worker has died with some of the batch's samples."""
         step = batch["step"]
         await self._call_colocated_servers("sleep")
         with self._waits.on("train", step):
-            reply = await self._call(TRAINER, "train", token=self._token, batch=batch, waited=waited)
+            reply: TrainReply = await self._call(TRAINER, "train", token=self._token, batch=batch, waited=waited)
         await self._call_colocated_servers("wake_up")
         if "missing" in reply:
             await self._call(MANAGER, "give_back", step=step, missing=reply["missing"])
@@ -122,7 +137,7 @@ class MasterWorker(AsyncWorker):
             await self.peers.arequest(worker, "ping", None, None, ALWAYS)
         return tasks.create_task(_raise_on_death(worker, asyncio.wrap_future(self.peers.watch(worker))))
 
-    async def _resync(self) -> dict[str, Any]:
+    async def _resync(self) -> TrainerPosition:
         """Ask the trainer for its last step, and bring the history and the manager to that step."""
         if not self._data:
             with self._waits.on("a rollout worker to check the prompts"):
@@ -130,7 +145,7 @@ class MasterWorker(AsyncWorker):
             self._emit("survey", data=self._data)
         rows, skipped = self._data["train"]["rows"], self._data["train"]["skipped"]
         with self._waits.on(TRAINER):
-            position = await self._call(TRAINER, "attach", prompts=rows - len(skipped))
+            position: TrainerPosition = await self._call(TRAINER, "attach", prompts=rows - len(skipped))
         self._token = position["token"]
         await self._call_colocated_servers("wake_up")
         step, rollback, ledger = position["step"], position["rollback"], position["ledger"]
@@ -140,7 +155,7 @@ class MasterWorker(AsyncWorker):
         self._emit("place", step=step)
         return position
 
-    async def _catch_up(self, position: dict[str, Any]) -> None:
+    async def _catch_up(self, position: TrainerPosition) -> None:
         """Record the steps that the trainer has made and the history lacks, and deploy its current version."""
         for result in position["recent"]:
             if result["step"] > self.history.last["step"]:
@@ -150,7 +165,7 @@ class MasterWorker(AsyncWorker):
         else:
             await self._update_weights(position["step"])
 
-    async def _record(self, result: dict[str, Any], published: bool = True) -> None:
+    async def _record(self, result: StepRecord, published: bool = True) -> None:
         step, line = result["step"], metrics_line(result)
         if published:
             line |= await self._deploy(step)
@@ -168,7 +183,7 @@ class MasterWorker(AsyncWorker):
 
     async def _update_weights(self, number: int) -> float:
         with self._waits.on("publish", number):
-            version = await self._call(TRAINER, "version", token=self._token, number=number)
+            version: Version = await self._call(TRAINER, "version", token=self._token, number=number)
         with self._waits.on("update", number):
             gap = await self._call(MANAGER, "update", version=version)
         self.peers.submit(TRAINER, "release", {"token": self._token, "number": number}, timeout=None)
@@ -222,11 +237,11 @@ class MasterWorker(AsyncWorker):
             return True
         return False
 
-    def _end(self, kind: str, **details: Any) -> None:
+    def _end(self, kind: NewsKind, **details: Unpack[NewsDetails]) -> None:
         self._over = True
         self._emit(kind, **details)
 
-    def _emit(self, kind: str, **details: Any) -> None:
+    def _emit(self, kind: NewsKind, **details: Unpack[NewsDetails]) -> None:
         self._news.put_nowait({"kind": kind, "spans": self._waits.take_spans(), **details})
 
 

@@ -17,35 +17,36 @@ from realsys.distributed import Follower
 from realsys.errors import ConfigError
 from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
-from realsys.protocol import Batch, OutOfStep, RunFailed, Version
+from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerPosition, TrainReply, Version
 from realsys.runs.folder.checkpoints import State, read_state
 from realsys.training.metrics import step_record
 from realsys.training.rank import Rank
 from realsys.training.schedule import lr_scale
 from realsys.training.writer import Writer
 
-Work = Generator[None, None, Any]
+# A queued command: a function, or a training step, which is a generator that yields after each micro-batch.
+Work = Callable[[], Any] | Generator[None, None, Any]
 
 
 class ModelWorker(Worker):
-    """The master talks to the first rank alone."""
+    """One rank of the trainer. The master calls only rank 0, the leader, and the other ranks follow that."""
 
-    _whole = False  # whether the weights are those of a finished step, or can still become so
+    _savable = False  # the weights are those of a finished step, or of one that can still be finished
     _follower: Follower | None = None
 
     def configure(self, job: Job) -> None:
         check_run_folder(job)
-        self.job, server = with_model(job), self.worker_process
-        self._rank = Rank(self.job, self.worker_index, server.host, self.peers)
+        self.job = with_model(job)
+        self._rank = Rank(self.job, self.worker_index, self.worker_process.host, self.peers)
         self.trainer = self._rank.trainer
         if self.worker_index:
             self._follower = self._rank.follow(self.wake)
-            self._follower.run(until=self._rank.score)  # the leader publishes before it counts as configured
+            self._follower.run(until=self._rank.score)  # the leader's `configure` needs all ranks to publish
         else:
-            self._lead(self._rank.saved)
+            self._configure_leader(self._rank.saved)
         self.worker_process.defer_signals()  # a signal must leave weights that `teardown` can save
 
-    def _lead(self, saved: Path | None) -> None:
+    def _configure_leader(self, saved: Path | None) -> None:
         self._cores = Cores(self._rank.device, self.job.weights_folder)
         for network in self.trainer.networks:
             self._cores.follow(network.model)
@@ -53,18 +54,20 @@ class ModelWorker(Worker):
         if saved:
             found = read_state(saved)
             self.state = State(step=found["step"], ledger=found["ledger"], recent=found["recent"])
-        job, server = with_weights_folder(self.job, self._owned), self.worker_process
+        job = with_weights_folder(self.job, self._owned)
+        process = self.worker_process
         rollback = self.peers.controller_request("run.rollback", timeout=600)
-        self._writer = Writer(job, self._rank, self.state["step"], rollback, server.secret, server.host)
+        self._writer = Writer(job, self._rank, self.state["step"], rollback, process.secret, process.host)
         self._owned.callback(self._writer.close)
-        self.worker_process.report_progress(lambda: self.trainer.passes + self._writer.activity.progress())
+        process.report_progress(lambda: self.trainer.passes + self._writer.activity.progress())
         self._writer.publish(self.state["step"])
         self._cores.rest()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
-        self._token, self._whole = "", True
+        self._token = ""
+        self._savable = True
 
     def poll(self) -> Poll:
-        """A micro-batch at a time, so that commands are heard during a long step."""
+        """Run the queued commands in order, a micro-batch at a time, so that others are served during a long step."""
         if self._follower:
             return Poll.BUSY if self._follower.run_pending() else Poll.IDLE
         if not self._queue:
@@ -73,56 +76,64 @@ class ModelWorker(Worker):
         self._cores.claim()
         work, reply = self._queue[0]
         try:
-            next(work)
-        except StopIteration as end:
-            self._queue.popleft()
-            reply.set_result(end.value)
+            finished, result = _advance(work)
         except (OutOfStep, RunFailed, ConfigError) as error:
             self._queue.popleft()
             self._abandon(error)
             reply.set_exception(error)
+            return Poll.BUSY
+        if finished:
+            self._queue.popleft()
+            reply.set_result(result)
         return Poll.BUSY
 
     @command
-    def attach(self, prompts: int = 0) -> "Future[dict[str, Any]]":
-        """Where the run stands, once a step that is under way has ended. Only the last caller's token is good.
+    def attach(self, prompts: int = 0) -> "Future[TrainerPosition]":
+        """Where the run stands, once the step that is under way has ended. It invalidates every earlier token.
 
-        `prompts` is how many an epoch has, from which a schedule knows where the run ends.
+        `prompts` is the number in an epoch, from which the learning-rate schedule works out the last step.
         """
 
-        def tell() -> dict[str, Any]:
-            self._token, self._prompts = os.urandom(8).hex(), prompts
-            place = {"token": self._token, "rollback": self._writer.rollback, "versions": list(self._writer.versions)}
-            return {**self.state, **place}
+        def position() -> TrainerPosition:
+            self._token = os.urandom(8).hex()
+            self._prompts = prompts
+            return TrainerPosition(
+                token=self._token,
+                step=self.state["step"],
+                ledger=self.state["ledger"],
+                recent=self.state["recent"],
+                rollback=self._writer.rollback,
+                versions=list(self._writer.versions),
+            )
 
-        return self._in_turn(_at_once(tell))
+        return self._enqueue(position)
 
     @command
-    def train(self, token: str, batch: Batch, waited: float) -> "Future[dict[str, Any]]":
-        """Answers with the step's result, or with the leases whose samples are `missing`."""
-        return self._in_turn(self._train(token, batch, waited))
+    def train(self, token: str, batch: Batch, waited: float) -> "Future[TrainReply]":
+        """`waited` is the seconds for which the master waited for the batch."""
+        return self._enqueue(self._train(token, batch, waited))
 
     @command
     def version(self, token: str, number: int) -> "Future[Version]":
-        """Answers once that version is published, though the next step is under way by then."""
+        """Answers once that version is published, even if the next step is under way by then."""
         self.confirm(token)
         return self._writer.version(number)
 
     @command
     def release(self, token: str, number: int) -> None:
-        """The servers hold this version, and need none before it."""
+        """The servers hold this version, so earlier ones can be freed."""
         self.confirm(token)
         self._writer.release(number)
 
     @command
     def checkpoint(self, token: str, final: bool = False) -> "Future[None]":
-        """Write one if it is due, by steps or by time. The next step need not wait for the answer."""
+        """Write a checkpoint if one is due, by steps or by time. The next step need not wait for the answer."""
 
         def save() -> "Future[None] | None":
             self.confirm(token)
             return self._writer.save(self.state, final) if final or self._writer.is_due(self.state["step"]) else None
 
-        return self._in_turn(_at_once(save))
+        return self._enqueue(save)
 
     @command
     def confirm(self, token: str) -> None:
@@ -139,31 +150,33 @@ class ModelWorker(Worker):
                 return
             if self._follower:
                 self._follower.run()  # the leader may need its shards for a last checkpoint
-            elif self._whole:
+            elif self._savable:
                 self._save_last_step()
-                with contextlib.suppress(RuntimeError):  # the others have gone already
+                with contextlib.suppress(RuntimeError):  # the followers have already exited
                     self._rank.leader.stop_followers()
 
     def _abandon(self, error: Exception) -> None:
-        """The rest of that work will never come. Weights that hold part of it must not be saved, nor can be those of
-        ranks that are left in a pass."""
+        """After a queued command has failed, rule out a last checkpoint if it would be wrong or would hang.
+
+        Weights with half a step applied must not be saved, and ranks that are stuck in a pass can't join a save.
+        """
         stranded = self._rank.process_group.size > 1 and not isinstance(error, OutOfStep)
         if self.trainer.midway or stranded:
-            self.trainer.midway = self._whole = False
+            self.trainer.midway = self._savable = False
 
     def _save_last_step(self) -> None:
-        """However the run is ended, short of this worker's own failure, no finished step is lost."""
+        """Checkpoint on the way out, so that no finished step is lost unless this worker itself fails."""
         if not self.peers.controller_is_alive():
             return  # without a controller, the folder may already be another run's
         while self.trainer.midway:
             self.poll()
-        if self._whole:
+        if self._savable:
             try:
                 self._writer.save_unless_saved(self.state)
             except RunFailed as error:
                 print(error, file=sys.stderr)
 
-    def _train(self, token: str, batch: Batch, waited: float) -> Work:
+    def _train(self, token: str, batch: Batch, waited: float) -> Generator[None, None, TrainReply]:
         self.confirm(token)
         settings, step, counts = self.job.run.trainer, batch["step"], batch["ledger"]["counts"]
         scale = lr_scale(settings, step, settings.last_step(self._prompts, counts["rejected"] + counts["failed"]))
@@ -185,12 +198,18 @@ class ModelWorker(Worker):
     def _owned(self) -> contextlib.ExitStack:
         return contextlib.ExitStack()
 
-    def _in_turn(self, work: Work) -> "Future[Any]":
-        self._queue.append((work, Future()))
-        return self._queue[-1][1]
+    def _enqueue(self, work: Work) -> "Future[Any]":
+        reply: Future[Any] = Future()
+        self._queue.append((work, reply))
+        return reply
 
 
-def _at_once(function: Callable[[], Any]) -> Work:
-    """Work of one piece."""
-    yield from ()
-    return function()
+def _advance(work: Work) -> tuple[bool, Any]:
+    """Run the next piece of `work`. Returns whether it has finished, and if so its result."""
+    if callable(work):
+        return True, work()
+    try:
+        next(work)
+    except StopIteration as end:
+        return True, end.value
+    return False, None

@@ -13,6 +13,7 @@ from realsys.config import Job
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_data, with_model
 from realsys.protocol import ALWAYS, MANAGER, DataSurvey, Report, RunFailed, ServerRoute, register_with_manager
+from realsys.rollout.episode import to_plain
 from realsys.rollout.eval_metrics import EvalAnswer
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
@@ -58,7 +59,7 @@ class RolloutWorker(AsyncWorker):
     async def episodes(self, lease: str) -> list[dict[str, Any]] | None:
         """A finished group's episodes, for the trainer. None if this worker does not have the lease."""
         task = self.groups.get(lease)
-        return [episode._plain() for episode in task.result().episodes] if task else None
+        return [to_plain(episode) for episode in task.result().episodes] if task else None
 
     @command
     async def drop_many(self, leases: list[str]) -> None:

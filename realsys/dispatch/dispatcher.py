@@ -11,7 +11,7 @@ from realsys.dispatch.gate import Lease, Limits, add_count, capacity, due_soones
 from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.dispatch.server_pool import ServerPool
-from realsys.protocol import Batch, Report
+from realsys.protocol import Batch, BatchGroup, Report
 
 # Between two steps, this many deaths of rollout workers are blamed on their rows, and don't count against
 # max_restarts. The second limit applies until some row has succeeded.
@@ -241,11 +241,20 @@ class Dispatcher:
         self.fatal_error = self.fatal_error or self._streaks.verdict()
 
     def _make_batch(self, step: int, leases: list[Lease]) -> Batch:
-        groups = []
+        groups: list[BatchGroup] = []
         for lease in leases:
             epoch, row = self.ledger.locate(lease.position)
-            place = {"id": lease.id, "worker": lease.worker, "epoch": epoch, "row": row}
-            groups.append(place | {"tokens": lease.tokens, "times": self._times.get(lease.id)})
+            times = self._times.get(lease.id)
+            groups.append(
+                {
+                    "id": lease.id,
+                    "worker": lease.worker,
+                    "epoch": epoch,
+                    "row": row,
+                    "tokens": lease.tokens,
+                    "times": times,
+                }
+            )
         return {
             "step": step,
             "groups": groups,

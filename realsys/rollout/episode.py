@@ -43,9 +43,11 @@ class Episode:
     messages: list[Message] | None = None  # what followed the prompt, for the rewards; else the last text
     _opening: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
-    def _plain(self) -> dict[str, Any]:
-        """What the trainer needs of it."""
-        return {"samples": [vars(sample) for sample in self.samples], "reward": self.reward, "metrics": self.metrics}
+
+def to_plain(episode: Episode) -> dict[str, Any]:
+    """The parts of an episode that the trainer needs, in a form that can be sent."""
+    samples = [vars(sample) for sample in episode.samples]
+    return {"samples": samples, "reward": episode.reward, "metrics": episode.metrics}
 
 
 def from_plain(plain: dict[str, Any]) -> Episode:

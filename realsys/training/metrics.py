@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
-from realsys.protocol import Batch
+from realsys.protocol import Batch, StepRecord
 from realsys.rollout.episode import Episode, Sample
 from realsys.training.packing import masked
 
@@ -23,8 +23,8 @@ class StepResult:
 
 
 def step_record(
-    batch: Batch, result: StepResult, previous: dict[str, Any], *, wait: float, train: float, publish: float
-) -> dict[str, Any]:
+    batch: Batch, result: StepResult, previous: StepRecord, *, wait: float, train: float, publish: float
+) -> StepRecord:
     """What the run's history keeps of a step. `previous` is the last step's record, and the times are in seconds."""
     metrics = {
         **result.batch_metrics,
@@ -36,7 +36,7 @@ def step_record(
         "rollouts/rejected": len(batch["closed"]["rejected"]),
     }
     prompts = {"trained": [[lease["epoch"], lease["row"]] for lease in batch["groups"]], **batch["closed"]}
-    record = {"step": batch["step"], "metrics": metrics, "prompts": prompts}
+    record: StepRecord = {"step": batch["step"], "metrics": metrics, "prompts": prompts}
     if not math.isfinite(metrics["grad_norm"]):  # every update of the policy was skipped
         record["skipped_steps"] = previous.get("skipped_steps", 0) + 1
     return record

@@ -15,6 +15,7 @@ from realsys.distributed import SINGLE_PROCESS, Follower, Leader, ProcessGroup, 
 from realsys.launch.hardware import Memory
 from realsys.memory.entry_points import own_memory, plan_in_worker
 from realsys.models.loading import choose_device, choose_dtype
+from realsys.protocol import BatchGroup
 from realsys.runs.folder.checkpoints import Checkpoints
 from realsys.training.checkpoint import Tensors, gather_tensors, load_state
 from realsys.training.metrics import StepResult
@@ -59,7 +60,7 @@ class Rank:
         return Follower(self._calls, self, wake)
 
     def train(
-        self, step: int, leases: list[dict[str, Any]], lr_scale: float, wait_for_writes: Callable[[], None]
+        self, step: int, leases: list[BatchGroup], lr_scale: float, wait_for_writes: Callable[[], None]
     ) -> Generator[None, None, StepResult]:
         """For rank 0: run `train_step` on all ranks in lockstep. Yields after each pass."""
         self.leader.send(self._start_step, step, leases, lr_scale)
@@ -82,7 +83,7 @@ class Rank:
     def _start_step(
         self,
         step: int,
-        leases: list[dict[str, Any]],
+        leases: list[BatchGroup],
         lr_scale: float,
         wait_for_writes: Callable[[], None] | None = None,
     ) -> None:

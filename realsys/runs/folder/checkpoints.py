@@ -10,7 +10,7 @@ from typing import Any, NotRequired, TypedDict
 
 from realsys.errors import ConfigError
 from realsys.manifest import Checksums, write_manifest
-from realsys.protocol import LedgerSnapshot
+from realsys.protocol import LedgerSnapshot, StepRecord
 from realsys.runs.folder.files import by_step, remove_folder, set_aside, whole_folder, write_whole
 from realsys.runs.folder.integrity import FORMAT_VERSION, STATE, Inspection, find_state
 from realsys.terminal import say
@@ -19,7 +19,7 @@ from realsys.terminal import say
 class State(TypedDict):
     step: int
     ledger: LedgerSnapshot | None
-    recent: list[dict[str, Any]]  # the results of the last steps, whose lines the master may not have written yet
+    recent: list[StepRecord]  # the results of the last steps, whose lines the master may not have written yet
     trained_part: NotRequired[dict[str, Any]]  # `TrainerConfig.trained_part`, added when the state is saved
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from realsys.protocol import StepRecord
 from realsys.runs.folder.files import append_whole, by_step, free_name, json_line, sync, write_whole
 from realsys.terminal import say
 
@@ -45,7 +46,7 @@ class History:
                 append_whole(path, json_line({"step": metrics["step"], **record}))
         self.last = metrics
 
-    def complete(self, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def complete(self, results: list[StepRecord]) -> list[dict[str, Any]]:
         """Record those of a checkpoint's recent step results that the history lacks. Returns their metrics lines."""
         last = results[-1]["step"]
         recorded = max(0, _last_kept(self._metrics, last)[0]["step"])
@@ -91,7 +92,7 @@ class History:
         return aside
 
 
-def metrics_line(result: dict[str, Any]) -> dict[str, Any]:
+def metrics_line(result: StepRecord) -> dict[str, Any]:
     """A step's metrics line from the trainer's result, without the metrics of the weight update or evaluation."""
     line = {"step": result["step"], **result["metrics"], "logprob_gap": None}
     if result["step"]:

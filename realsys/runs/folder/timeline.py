@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from realsys.protocol import BatchGroup
 from realsys.runs.folder.files import append_whole, json_line
 
 FORMAT_VERSION = 1
@@ -72,9 +73,9 @@ class Waits:
     def current(self) -> list[dict[str, Any]]:
         return [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._open]
 
-    def account_for(self, step: int, groups: list[dict[str, Any]]) -> dict[str, float]:
+    def account_for(self, step: int, groups: list[BatchGroup]) -> dict[str, float]:
         """Add spans for a batch's generation and its slowest reward. Returns the groups' mean times, as metrics."""
-        if not (times := [group["times"] for group in groups if group.get("times")]):
+        if not (times := [each for group in groups if (each := group.get("times"))]):
             return {}
         began, generation, workflow, reward = zip(*times, strict=True)
         episode_ends = [sum(each[:3]) for each in times]
