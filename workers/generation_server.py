@@ -59,7 +59,7 @@ class GenerationServer(Worker):
 
     @command
     def wake_up(self) -> None:
-        self._backend.rise()
+        self._backend.wake_up()
 
     @command
     def info(self) -> dict[str, object]:

@@ -6,7 +6,6 @@ The step is a generator that yields after each forward or backward pass, so the 
 import collections
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
 from realsys.models.cuda.transfer import upload
-from realsys.protocol import Peer
+from realsys.protocol import BatchGroup, Peer
 from realsys.rollout.episode import Episode, from_plain
 from realsys.runs.folder.history import History
 from realsys.training.accumulator import MetricAccumulator
@@ -37,7 +36,7 @@ def train_step(
     job: config.Job,
     panel: Panel,
     step: int,
-    leases: list[dict[str, Any]],
+    leases: list[BatchGroup],
     lr_scale: float,
     wait_for_writes: Callable[[], None] | None,
 ) -> Generator[None, None, StepResult]:

@@ -74,7 +74,7 @@ class BuiltinBackend:
         self._sleep_requests.append(Future())
         return self._sleep_requests[-1]
 
-    def rise(self) -> None:
+    def wake_up(self) -> None:
         """Wake the engine up, and cancel any sleep that has not begun."""
         while self._sleep_requests:
             self._sleep_requests.pop().set_result(None)

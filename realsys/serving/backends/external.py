@@ -90,16 +90,16 @@ class ExternalBackend:
         return False
 
     def load(self, version: Version) -> Future[float]:
-        self.rise()
+        self.wake_up()
         return self._background.submit(self._load(version))
 
     def sleep(self) -> Future[None]:
-        self.rise()
+        self.wake_up()
         asleep, self._wake_signal = Future[None](), Future()
         self._background.submit(self._sleep_until_woken(asleep, self._wake_signal))
         return asleep
 
-    def rise(self) -> None:
+    def wake_up(self) -> None:
         """Wake the server up, if it sleeps."""
         if not self._wake_signal.done():
             self._wake_signal.set_result(None)
