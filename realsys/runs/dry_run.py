@@ -1,4 +1,4 @@
-"""`--dry-run`: what a run would do. The output is a config, with all else as its comments."""
+"""`--dry-run`: what a run would do. The output is a valid config, with everything else as YAML comments."""
 
 import asyncio
 import math
@@ -32,7 +32,7 @@ SHOWN_CHARACTERS = 4000
 def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> None:
     say(config_text(run))
     gpus = len(visible_gpus())
-    if gpus and run.launcher == "ray":  # how many the cluster has is known only once the run has joined it
+    if gpus and run.launcher == "ray":  # the cluster's GPUs are unknown before the run joins it
         wanted = plan_devices(run, 1 << 30).gpus
         gpus = math.ceil(sum(each.count * wanted[name] for name, each in run.workers.items()))
     devices = plan_devices(run, gpus)
@@ -52,7 +52,7 @@ def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -
             else asyncio.run(_first_request(run, workflow_context, row))
             for row in inputs.first_rows
         ]
-    except Exception as error:  # a template raises what it likes
+    except Exception as error:  # a chat template may raise anything
         raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
     _comment(_first_prompt(run, tokenizer, prompts[0], limit))
     lines, fits = _memory(run, inputs, shape, devices, trained_dtype)
@@ -102,10 +102,12 @@ def _workers(run: RunConfig, devices: Devices) -> list[str]:
             where = f"{group.gpus:g} GPU each"
         else:
             threads = group.env.get("OMP_NUM_THREADS", "1")
-            where = "CPU" + f", {threads} threads each" * (threads != "1")
+            where = "CPU" if threads == "1" else f"CPU, {threads} threads each"
         lines.append(f"  {group.count:>3} {group.name:<20} {where}")
-    lines += ["  The trainer takes turns with the servers on their GPUs."] * devices.colocated
-    lines += [f"  {devices.warning}"] * bool(devices.unused)
+    if devices.colocated:
+        lines.append("  The trainer takes turns with the servers on their GPUs.")
+    if devices.unused:
+        lines.append(f"  {devices.warning}")
     return ["Workers:" if local else "Workers, which Ray places. This is for nodes like this machine:", *lines]
 
 
@@ -117,29 +119,29 @@ def _check_architecture(run: RunConfig, folder: str) -> None:
         _targets(model, run.trainer.lora.target_modules, run.trainer.freeze_vision)
 
 
-class _Asked(Exception):
-    """Carries a request out of the workflow that made it."""
+class _FirstRequest(Exception):
+    """Raised to stop a workflow at its first request, whose ids it carries."""
 
 
-class _Listener(WorkflowEngine):
+class _RequestInterceptor(WorkflowEngine):
     def __init__(self, run: RunConfig, workflow_context: WorkflowContext) -> None:
         self.gconfig, self._given_context = run.sampling, workflow_context
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
-        raise _Asked(request.input_ids)
+        raise _FirstRequest(request.input_ids)
 
 
 async def _first_request(run: RunConfig, workflow_context: WorkflowContext, row: Row) -> list[int]:
-    if not _foreseeable(run):
+    if not _first_request_is_known(run):
         return workflow_context.prompts.encode(row) if workflow_context.prompts.prompt(row) else []
     try:
-        await Workflows(run).arun_episode(_Listener(run, workflow_context), row)
-    except _Asked as asked:
-        return cast(list[int], asked.args[0])
+        await Workflows(run).arun_episode(_RequestInterceptor(run, workflow_context), row)
+    except _FirstRequest as request:
+        return cast(list[int], request.args[0])
     return []
 
 
-def _foreseeable(run: RunConfig) -> bool:
+def _first_request_is_known(run: RunConfig) -> bool:
     """Whether an episode's first request can be had without running an agent, an environment or a user's workflow."""
     workflows = filter(None, (run.workflow, *run.workflows.values()))
     return all(each.path in ("single_turn", "multi_turn") and not each.args.get("environment") for each in workflows)
@@ -154,9 +156,11 @@ def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int] | None, limit: 
     text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
     lines = [f"The first prompt, as the model will see it ({len(ids)} tokens):"]
     lines += [f"  | {line}" for line in text.split("\n")]
-    if not _foreseeable(run):
+    if not _first_request_is_known(run):
         lines.append("  The workflow may change it, and is not run here. `realsys eval` shows what it asks.")
-    return lines + [f"  warning: it is over {limit} tokens, and will be skipped."] * (len(ids) > limit)
+    if len(ids) > limit:
+        lines.append(f"  warning: it is over {limit} tokens, and will be skipped.")
+    return lines
 
 
 def _comment(lines: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""The controller's part in a live run: it answers `realsys status`, `scale`, `pause` and `stop`, and keeps watch."""
+"""Monitors a live run from the controller: serves `realsys status`, `scale`, `pause` and `stop`, and detects stalls."""
 
 import asyncio
 import contextlib
@@ -22,17 +22,17 @@ from realsys.runs.write_progress import WriteProgress
 logger = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 1.0
-SILENT_SECONDS = 5.0  # before a worker's silence is worth a line; a sync worker answers only between polls
+SILENT_SECONDS = 5.0  # report a silent worker after this; a sync worker answers only between polls
 DRAIN_SECONDS = 120.0
 
 
 class RunMonitor:
-    """All but `stepped` and `watch` runs in the controller's event loop."""
+    """Every method except `stepped` and `watch` runs in the controller's event loop."""
 
     def __init__(self, controller: Controller, run: RunConfig, status: StatusFile, timeline: Timeline) -> None:
         self._controller, self._supervisor, self._run, self._status = controller, controller.supervisor, run, status
         self._timeline = timeline
-        self.verdict: RealsysError | None = None  # why it has ended the run
+        self.verdict: RealsysError | None = None  # the reason, if the monitor has ended the run
         self._orders: dict[str, Any] = {"number": 0, "paused": False, "counts": {}}
         self._watchdog, self._furthest = Watchdog(run, time.monotonic()), -1
         self._asked: dict[str, tuple[float, asyncio.Future[Any]]] = {}
@@ -51,19 +51,19 @@ class RunMonitor:
         status.update(endpoint=server.address.commands, secret_file=server.secret.path)
 
     def watch(self) -> None:
-        self._controller.call_soon(self._supervisor.spawn_task, self._keep_watch())
+        self._controller.call_soon(self._supervisor.spawn_task, self._watch_for_stalls())
 
     def stepped(self, step: int) -> None:
         def note() -> None:
             self._watchdog.advance(time.monotonic(), new_step=True)
-            if step > self._furthest:  # a worker that fails at the same step each time earns nothing back
+            if step > self._furthest:  # only a new step resets the restart counts, not a repeated one
                 self._furthest = step
                 self._supervisor.forgive()
 
         self._controller.call_soon(note)
 
     async def status(self) -> dict[str, Any]:
-        workers, _ = await asyncio.gather(self._supervisor.status(), self._look())
+        workers, _ = await asyncio.gather(self._supervisor.status(), self._poll_workers())
         for worker in workers:
             worker |= occupation(worker["name"], self._answers)
             if self._orders["paused"] and worker["state"] == "RUNNING" and _group_of(worker["name"]) in WORKER_TYPES:
@@ -87,13 +87,14 @@ class RunMonitor:
                 raise ConfigError(f"to change the ranks, stop the run and resume it with workers.{name}={count}")
             if name == "generation_server" and 0 < len(self._run.server.urls) < count:
                 raise ConfigError(f"server.urls has only {len(self._run.server.urls)} servers")
-            if not (name in WORKER_TYPES) <= count <= 4096:
-                raise ConfigError(f"the count of {name} must be from {int(name in WORKER_TYPES)} to 4096, not {count}")
+            least = 1 if name in WORKER_TYPES else 0
+            if not least <= count <= 4096:
+                raise ConfigError(f"the count of {name} must be from {least} to 4096, not {count}")
         if self._status.current["state"] == "starting":
             raise ConfigError("the run is still starting; try again in a moment")
         async with self._scaling:
             await self._order(10, counts=self._orders["counts"] | counts)
-            with contextlib.suppress(TimeoutError):  # what is left on them is done again elsewhere
+            with contextlib.suppress(TimeoutError):  # work left on removed workers is redone elsewhere
                 await self._controller.arequest(MANAGER, "drained", None, DRAIN_SECONDS, ALWAYS)
             for name, count in counts.items():
                 await self._supervisor.scale(name, count, OUTSIDE_START_SECONDS)
@@ -113,13 +114,13 @@ class RunMonitor:
         self._orders = self._orders | changes | {"number": self._orders["number"] + 1}
         await self._controller.arequest(MANAGER, "set_orders", {"orders": self._orders}, timeout, ALWAYS)
 
-    async def _keep_watch(self) -> None:
+    async def _watch_for_stalls(self) -> None:
         watchdog = self._watchdog = Watchdog(self._run, time.monotonic())
         while self.verdict is None:
             slept = time.monotonic()
             await asyncio.sleep(watchdog.period)
-            suspended = time.monotonic() - slept > watchdog.period + SILENT_SECONDS  # it is we who stood still
-            await self._look()
+            suspended = time.monotonic() - slept > watchdog.period + SILENT_SECONDS  # this process was suspended
+            await self._poll_workers()
             written = await self._writes.last_advance() > slept
             if self._orders["paused"] or suspended or written:
                 watchdog.advance(time.monotonic())
@@ -134,8 +135,8 @@ class RunMonitor:
                 else:
                     logger.warning("warning: %s", message)
 
-    async def _look(self) -> None:
-        """Ask each worker what it is doing. One that is slow to answer is not asked again, and counts when it does."""
+    async def _poll_workers(self) -> None:
+        """Ask each worker what it is doing. A slow worker is not asked again, and its late reply still counts."""
         seats = {name: seat for name, seat in self._supervisor.slots.items() if _group_of(name) in WORKER_TYPES}
         for name, seat in seats.items():
             if seat.state == "RUNNING" and seat.address and name not in self._asked:

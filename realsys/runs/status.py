@@ -54,7 +54,7 @@ def read_status(run_dir: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError):
         raise ConfigError(f"{run_dir} is not the folder of a run: it has no readable status.json") from None
     if live and not is_held(run_dir):
-        status |= {"state": "lost", "error": "its controller ended without a word, as when it is killed"}
+        status |= {"state": "lost", "error": "its controller died without recording why, as when it is killed"}
         for worker in status["workers"]:
             if worker["state"] in ("READY", "RUNNING", "PAUSED"):
                 worker["state"] = "LOST"

@@ -38,7 +38,7 @@ from realsys.runs.trackers import Trackers
 from realsys.runs.worker_groups import worker_groups
 from realsys.terminal import say
 
-EXPORTS_ROOM = 6  # for each outside server: two more, with an output head of their own
+EXPORTS_ROOM = 6  # model sizes per external server: two exports, each with an untied head
 
 
 @one_code()
@@ -74,7 +74,7 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
         status, timeline = StatusFile(folder.path), Timeline(folder.path)
         try:
             with Trackers(run) as trackers, _recording_last_steps(folder, trackers):
-                _conduct(run, inputs, status, timeline, trackers, signals)
+                _run_workers(run, inputs, status, timeline, trackers, signals)
             status.update(state="finished", waiting=[])
         except (RunStopped, Signalled, KeyboardInterrupt) as stop:
             step = folder.checkpoints.latest_step()
@@ -118,14 +118,14 @@ def _recording_last_steps(folder: RunFolder, trackers: Trackers) -> Iterator[Non
     try:
         yield
     except BaseException:
-        with contextlib.suppress(OSError, ConfigError):  # as on a full disk: the resume then writes them
+        with contextlib.suppress(OSError, ConfigError):  # as on a full disk; a resume then records them
             if latest := folder.checkpoints.latest():
                 for line in History(folder.path).complete(read_state(latest)["recent"]):
                     trackers.show("step", metrics=line)
         raise
 
 
-def _conduct(
+def _run_workers(
     run: RunConfig, inputs: Inputs, status: StatusFile, timeline: Timeline, trackers: Trackers, signals: StopHandler
 ) -> None:
     controller = _make_controller(run)
@@ -136,7 +136,8 @@ def _conduct(
         if devices.unused:
             say(devices.warning)
         if devices.colocated:
-            say("the trainer shares its GPUs with the servers" + ", which sleep during a step" * bool(devices.sleepers))
+            sleeping = ", which sleep during a step" if devices.sleepers else ""
+            say(f"the trainer shares its GPUs with the servers{sleeping}")
         outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count
         room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * model_bytes(inputs.model_folder)
         weights = controller.scratch_folder(memory_backed_folder(room))
@@ -191,7 +192,7 @@ def _plan_memory(run: RunConfig, inputs: Inputs, devices: Devices) -> Plan:
 
 def _make_controller(run: RunConfig) -> Controller:
     trial = os.urandom(6).hex()
-    if run.has_external_workers:  # whoever starts those has to know it beforehand
+    if run.has_external_workers:  # a predictable name, since whoever starts them must pass it
         trial = re.sub(r"^\W|[^\w.-]", "_", Path(run.run_dir).name)
         say(f"external workers join with --experiment-name train --trial-name {trial}")
     options = {"name_store": run.name_store, "interface": run.network.interface, "log_dir": Path(run.run_dir, "logs")}
@@ -201,7 +202,7 @@ def _make_controller(run: RunConfig) -> Controller:
 
 
 def _news(controller: Controller, timeline: Timeline) -> Iterator[dict[str, Any]]:
-    """What the master has to tell, until the run has finished."""
+    """Yield the master's events until the run has finished, and add their spans to the timeline."""
     news: dict[str, Any] = {"kind": None}
     reached = 0
     while news["kind"] != "finished":

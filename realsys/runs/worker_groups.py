@@ -25,7 +25,7 @@ _EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
-    """Threads for each worker of a type at its start. On a CPU, the built-in ones then borrow those that are idle."""
+    """Each worker's initial thread count, by type. On a CPU, built-in workers later borrow each other's idle cores."""
     servers = run.workers["generation_server"].count
     trainer, server = split_cores(cores, True, servers)
     if run.rollout.max_staleness == 0 or run.colocate:  # they take turns
@@ -35,7 +35,7 @@ def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
 
 
 def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
-    """In the order in which they are configured: the five, and then the user's own."""
+    """The run's worker groups in the order of their configuration: the five built-in types, and then the user's."""
     groups, threads = [], thread_budgets(job.run, usable_cores())
     for name, settings in job.run.workers.items():
         env, config = {}, settings.config
@@ -45,7 +45,7 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             width = job.run.server.tensor_parallel if name == "generation_server" else 1
             env |= KEEP_MEMORY if name in threads else {}
             env |= _EXPANDABLE_SEGMENTS if name == "model_worker" and not tunes_allocator else {}
-            if width > 1:  # its ranks share a host, and NCCL admits anyone
+            if width > 1:  # its ranks share a host, and NCCL has no authentication
                 env["NCCL_SOCKET_IFNAME"] = "lo"
             env = {key: os.environ.get(key, value) for key, value in env.items()}
             env |= thread_budget(math.ceil(settings.cpus / width) or threads.get(name, 1), os.environ, settings.env)
@@ -59,8 +59,9 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             env=env | ({VISIBLE: ""} if settings.gpus == 0 else {}) | settings.env,
             on_failure="restart" if settings.max_restarts else "end",
             max_restarts=settings.max_restarts,
-            stable_after=math.inf,  # it is a new step that earns the restarts back
-            # The trainer checkpoints as it ends. It may stand still this long twice: until SIGTERM, and until SIGKILL.
+            stable_after=math.inf,  # the monitor resets the restart count at each new step
+            # The trainer checkpoints as it stops. This timeout for no progress applies twice: before SIGTERM, and
+            # before SIGKILL.
             stop_timeout=job.run.checkpoint.grace / 2 if name == "model_worker" else None,
             external=settings.external,
             gpus=devices.gpus.get(name, 0),
@@ -100,8 +101,11 @@ def _pinned_gpus(group: WorkerGroup) -> list[str] | None:
 
 
 def _shares_cores(run: RunConfig) -> bool:
-    """An outside server does not say when it is busy, and threads that the user has counted stay as they are."""
+    """Whether trainer and servers borrow each other's idle cores.
+
+    Not with an external server, which does not report when it is busy, nor if the user has set thread counts.
+    """
     given = {*os.environ, *run.workers["model_worker"].env, *run.workers["generation_server"].env}
-    ranks = run.workers["model_worker"].count * run.server.tensor_parallel  # they wait for each other, and never lend
+    ranks = run.workers["model_worker"].count * run.server.tensor_parallel  # parallel ranks never lend cores
     alone = run.launcher == "local" and ranks == 1 and not any(each.cpus for each in run.workers.values())
     return alone and run.server.backend == "builtin" and given.isdisjoint(THREAD_VARIABLES)

@@ -1,4 +1,4 @@
-"""When the trainer's writes last advanced. Both the deadline of a stop and the watchdog go by this."""
+"""Tracks when the trainer's checkpoint writes last advanced, for the stop's deadline and for the watchdog."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ ANSWER_SECONDS = 1.0
 
 
 class WriteProgress:
-    """The trainer is asked, and its drafts are measured too: it can't answer while a library holds the GIL."""
+    """Asks the trainer, and also measures its draft folders, since it can't answer while a library holds the GIL."""
 
     def __init__(self, supervisor: Supervisor, run_dir: str) -> None:
         self._supervisor, self._folder = supervisor, Path(run_dir)
@@ -24,7 +24,7 @@ class WriteProgress:
         self._looking = asyncio.Lock()
 
     async def last_advance(self) -> float:
-        """On the clock of `time.monotonic`."""
+        """The `time.monotonic` of the last progress."""
         async with self._looking:
             before = self._reported, self._sizes
             if (seat := self._supervisor.slots.get(TRAINER)) and seat.address:
@@ -36,7 +36,9 @@ class WriteProgress:
             return self._advanced
 
     def _draft_sizes(self) -> int:
-        """Blocks count beside bytes, since a file may be given its full length first."""
+        """The drafts' bytes plus their allocated blocks, since a file may be extended to its full length before it is
+        written.
+        """
         total = 0
         for draft in (*self._folder.glob(".final*"), *self._folder.glob("checkpoints/.step_*")):
             for parent, _, names in os.walk(draft):

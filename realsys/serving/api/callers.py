@@ -58,7 +58,7 @@ def _owner(peer: tuple[Any, ...], local: tuple[Any, ...]) -> int | None:
         kernel.send(_HEADER.pack(_HEADER.size + len(query), _SOCK_DIAG_BY_FAMILY, _REQUEST, 0, 0) + query)
         reply = kernel.recv(4096)
     if _HEADER.unpack_from(reply)[1] != _SOCK_DIAG_BY_FAMILY:
-        raise OSError("the kernel does not tell")
+        raise OSError("sock_diag did not return the socket")
     state, uid, inode = _REPLY.unpack_from(reply, _HEADER.size)
     return uid if inode and state != _LISTENING else None  # a socket that its process has closed is listed as root's
 

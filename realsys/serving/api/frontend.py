@@ -113,9 +113,9 @@ class Frontend:
 
     def _check_room(self, sequences: list[Sequence]) -> None:
         if self.engine.version is None:
-            raise Refusal(503, "the server holds no weights that it may serve; try again")
+            raise Refusal(503, "the server has no verified weights loaded; try again")
         if len(sequences) > self._max_queued:
-            raise Refusal(400, f"the prompts times n come to more than the queue's {self._max_queued} places")
+            raise Refusal(400, f"the number of prompts times n is over the queue's {self._max_queued} places")
         if len(self.engine.waiting) + len(sequences) > self._max_queued:
             raise Refusal(503, f"the queue of {self._max_queued} requests is full; try again")
         if any(sequence.images for sequence in sequences):

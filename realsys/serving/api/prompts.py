@@ -57,7 +57,7 @@ class Preparer:
     async def prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
         """The `n` sequences of each prompt."""
         if not 0 < sum(prompt.settings.n for prompt in prompts) <= MAX_SEQUENCES:
-            raise ConfigError(f"the prompts times n must come to between 1 and {MAX_SEQUENCES} sequences")
+            raise ConfigError(f"the number of prompts times n must be between 1 and {MAX_SEQUENCES} sequences")
         if any(isinstance(each.content, str) or each.images or _guided(each.settings) for each in prompts):
             return await asyncio.wrap_future(self._threads.submit(self._prepare, prompts))  # may take seconds
         return self._prepare(prompts)
@@ -70,7 +70,7 @@ class Preparer:
                 seen.add(images)
                 if sum(each.size for each in seen) > MAX_REQUEST_PIXEL_BYTES:
                     most = MAX_REQUEST_PIXEL_BYTES >> 30
-                    raise ConfigError(f"{prompt.images_field}: they take over {most} GiB; send fewer")
+                    raise ConfigError(f"{prompt.images_field}: the images take over {most} GiB; send fewer")
         return groups
 
     def _sequences(self, prompt: Prompt) -> list[Sequence]:

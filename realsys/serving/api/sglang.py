@@ -101,7 +101,7 @@ class _Body(LenientBody):
 def routes(frontend: Frontend) -> dict[str, Handler]:
     async def health(request: web.Request) -> int:
         if frontend.engine.version is None:
-            raise Refusal(503, "the server holds no weights that it may serve")
+            raise Refusal(503, "the server has no verified weights loaded")
         return 1  # the body that OpenRLHF expects; other clients read only the status
 
     async def generate(request: web.Request) -> Any:

@@ -86,7 +86,7 @@ class Updates:
         """Receive one bucket of tensors. It is checked only afterwards, or its sender would block until a timeout."""
         joined = self._joined_group(name)
         if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
-            raise WeightsRefused("the shapes come to far more than the whole model")
+            raise WeightsRefused("the bucket's shapes add up to far more than the whole model")
         async with joined.lock:
             relabelled = label and self._label and label != self._label
             if relabelled or self._staging.names & {spec.name for spec in specs}:

@@ -44,5 +44,5 @@ class Relay:
 
     def _holding(self, key: Key) -> Fetched:
         if (held := self.fetched) is None or held.key != key:
-            raise WeightsRefused("that server does not have it")
+            raise WeightsRefused("the relaying server does not have it")
         return held
