@@ -118,7 +118,7 @@ def test_a_node_without_the_files_is_sent_the_code(cluster, tmp_path):
         "  import late\n  return late.VERSION, late.__file__"
     )
     with realsys.make_controller("ray", "exp", "trial", address=cluster.address) as controller:
-        controller._placer._home = str(tmp_path / "absent")  # so that every node counts as another host
+        controller._placer._controller_folder = str(tmp_path / "absent")  # so that every node counts as another host
         controller.start([realsys.WorkerGroup("w", f"{work}/job.py:W", 0)])
         shutil.rmtree(work)
         controller.scale("w", 1)
