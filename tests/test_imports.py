@@ -36,12 +36,14 @@ _CALLS = """agroup_request arequest controller_is_alive controller_request group
     request submit submit_to watch worker_names"""
 _CONTROLLER = f"{_CALLS} call_soon close gpus name_store scale scratch_folder start status stop supervisor wait"
 _WORKER = "configure peers poll reconfigure stopping teardown wake worker_index worker_name worker_process"
+_WORKFLOW_ENGINE = """aencode agenerate gconfig host images max_agents messages prompt_ids render timeout_paused
+    tokenizer"""
 # A name that is added here is a promise. None stands for what is not a class.
 PUBLIC = {
     "AsyncWorker": _WORKER,
     "Controller": _CONTROLLER,
     "Conversation": "episode reply",
-    "Episode": "messages metrics reward samples",
+    "Episode": "messages metrics prompt_messages reward samples",
     "GroupError": "errors results",
     "LLMClient": """agenerate ainit_weight_update_group aupdate_weights_from_disk aupdate_weights_from_distributed close
         get_healthy_servers select_server wait_until_servers_ready""",
@@ -53,8 +55,8 @@ PUBLIC = {
     "RealsysError": "",
     "RemoteError": "message traceback type_name worker",
     "RequestTimeout": "",
-    "RolloutEngine": """agenerate destroy gconfig get_capacity get_version messages pause prepare_batch resume
-        rollout_batch set_version submit tokenizer update_weights wait""",
+    "RolloutEngine": f"""{_WORKFLOW_ENGINE} destroy get_capacity get_version pause prepare_batch resume
+        rollout_batch set_version submit update_weights wait""",
     "Sample": "from_response images logprobs loss_mask output_ids prompt_ids shaping stop_reason text versions",
     "Sampling": """frequency_penalty ignore_eos is_shaped json_schema max_new_tokens min_new_tokens min_p model_config
         penalises presence_penalty regex repetition_penalty stop stop_token_ids temperature top_k top_p truncates""",
@@ -181,6 +183,22 @@ def test_the_public_names_are_the_promised_ones():
 def test_a_worker_s_process_has_the_promised_names():
     promised = "address defer_signals host report_progress secret state"
     assert members("realsys.control.worker", "WorkerProcess") == set(promised.split())
+
+
+def test_built_in_workflows_use_only_the_public_engine():
+    def is_private(name):
+        return name.startswith("_") and not name.startswith("__") and name != "_asdict"  # a NamedTuple's is public
+
+    assert members("realsys.rollout.episode", "WorkflowEngine") == set(_WORKFLOW_ENGINE.split())
+    prefixes = ("realsys.rollout.workflows.", "realsys.rollout.proxy.", "realsys.rollout.conversation")
+    modules = [module for module in sources() if module.startswith(prefixes)]
+    private = [
+        f"{module}: {ast.unparse(node)}"
+        for module in modules
+        for node in ast.walk(tree_of(module))
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and ast.unparse(node.value) != "self"
+    ]
+    assert len(modules) > 5 and not private
 
 
 def test_the_name_store_s_names_are_the_promised_ones():

@@ -20,9 +20,12 @@ class BuiltinServer(SGLangServer):
         finally:
             self.version = held
 
-    def _body(self, draft: PartialResponse, budget: int) -> dict[str, Any]:
-        request = draft.request
-        params = draft.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
-        params |= {"min_new_tokens": min(params["min_new_tokens"], draft.made + budget), "sampling_seed": request.seed}
-        body = {"rid": request.rid, "sampling_params": params, "incremental": True, "earlier": draft.made}
+    def _body(self, partial: PartialResponse, budget: int) -> dict[str, Any]:
+        request = partial.request
+        params = partial.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
+        params |= {
+            "min_new_tokens": min(params["min_new_tokens"], partial.made + budget),
+            "sampling_seed": request.seed,
+        }
+        body = {"rid": request.rid, "sampling_params": params, "incremental": True, "earlier": partial.made}
         return body | {"sampling_mask": request.return_sampling_mask}

@@ -107,32 +107,32 @@ class ServerClient:
         if error := await asyncio.shield(self._checking):
             raise error.with_traceback(None)
 
-    async def generate(self, draft: PartialResponse, patience: float) -> None:
+    async def generate(self, partial: PartialResponse, patience: float) -> None:
         """One attempt. If the answer's `stop_reason` is still "abort" afterwards, it has to be continued."""
-        draft.queued = 0.0
+        partial.queued = 0.0
         if self.context is None:
             await self.check()
         arrived = time.monotonic()
         async with self.slots, self._connections.slots:
             if self._failed > max(arrived, self.heard):  # or each wave of the queue would wait out its own deadline
                 raise Unavailable(f"{self.url} failed the requests before this one", queued=True)
-            draft.queued = time.monotonic() - arrived
+            partial.queued = time.monotonic() - arrived
             try:
-                await self._attempt(draft, patience)
+                await self._attempt(partial, patience)
             except Unavailable:
                 if time.monotonic() - self.heard >= self._silence:
                     self._failed = time.monotonic()
                 raise
 
-    async def _attempt(self, draft: PartialResponse, patience: float) -> None:
+    async def _attempt(self, partial: PartialResponse, patience: float) -> None:
         assert self.context is not None
-        request, started = draft.request, time.monotonic()
-        if (budget := min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - draft.made) <= 0:
-            draft.response.stop_reason = "length"
+        request, started = partial.request, time.monotonic()
+        if (budget := min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - partial.made) <= 0:
+            partial.response.stop_reason = "length"
             return
         if not self.gate.is_set():
             return
-        self._attempts.add(attempt := asyncio.create_task(self._stream(draft, budget)))
+        self._attempts.add(attempt := asyncio.create_task(self._stream(partial, budget)))
         period, silent = min(patience, self._silence), 0.0
         try:
             # Counted from the last word, so that a vanished host is given up with time left to ask another.
@@ -144,7 +144,7 @@ class ServerClient:
             if not attempt.cancelled():
                 attempt.result()
         except _StopStringFound:
-            draft.response.stop_reason = "stop"
+            partial.response.stop_reason = "stop"
         except (KeyError, TypeError, IndexError) as error:
             raise Refused(f"{self.url} does not speak this backend's protocol ({error!r} in its answer)") from None
         finally:
@@ -185,7 +185,7 @@ class ServerClient:
     async def relabel(self, version: int) -> None:
         self.version = version
 
-    async def _stream(self, draft: PartialResponse, budget: int) -> None:
+    async def _stream(self, partial: PartialResponse, budget: int) -> None:
         raise NotImplementedError
 
     async def _describe(self) -> None:
@@ -194,14 +194,14 @@ class ServerClient:
         self.ours = cards[0].get("owned_by") == "realsys"
         self.slots.resize(requests_in_flight(cards[0].get("max_running")))
 
-    def _can_continue(self, draft: PartialResponse) -> bool:
+    def _can_continue(self, partial: PartialResponse) -> bool:
         """An outside server takes the tokens so far for a prompt, to which some settings don't apply."""
-        sampling = draft.request.gconfig
-        return not answer_bound(sampling) and (not sampling.stop or draft.ends_in_stop is not None)
+        sampling = partial.request.gconfig
+        return not answer_bound(sampling) and (not sampling.stop or partial.ends_in_stop is not None)
 
-    def _afresh_if_needed(self, draft: PartialResponse, budget: int) -> int:
-        if self._can_continue(draft):
+    def _afresh_if_needed(self, partial: PartialResponse, budget: int) -> int:
+        if self._can_continue(partial):
             return budget
-        budget, response = budget + draft.made, draft.response
+        budget, response = budget + partial.made, partial.response
         response.output_tokens, response.output_logprobs, response.output_versions = [], [], []
         return budget

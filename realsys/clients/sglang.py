@@ -86,24 +86,24 @@ class SGLangServer(ServerClient):
                 info = await self.call("/get_server_info", timeout=self._silence)
                 self.slots.resize(requests_in_flight(info.get("max_running_requests")))
 
-    def _can_continue(self, draft: PartialResponse) -> bool:
+    def _can_continue(self, partial: PartialResponse) -> bool:
         """SGLang's repetition penalty counts only the tokens that this request has sampled."""
-        return super()._can_continue(draft) and draft.request.gconfig.repetition_penalty == 1
+        return super()._can_continue(partial) and partial.request.gconfig.repetition_penalty == 1
 
-    def _body(self, draft: PartialResponse, budget: int) -> dict[str, Any]:
-        budget, request = self._afresh_if_needed(draft, budget), draft.request
-        params = draft.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
-        params["min_new_tokens"] = min(budget, max(0, params["min_new_tokens"] - draft.made))
+    def _body(self, partial: PartialResponse, budget: int) -> dict[str, Any]:
+        budget, request = self._afresh_if_needed(partial, budget), partial.request
+        params = partial.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
+        params["min_new_tokens"] = min(budget, max(0, params["min_new_tokens"] - partial.made))
         if request.seed is not None:  # 0.4.9 would refuse the key
-            params["sampling_seed"] = request.seed + draft.made
+            params["sampling_seed"] = request.seed + partial.made
         # A fresh id: one that still runs is refused, and an abort goes by prefix.
         return {"rid": uuid.uuid4().hex, "sampling_params": params}
 
-    async def _stream(self, draft: PartialResponse, budget: int) -> None:
-        body, sent, seen = self._body(draft, budget), self.version, 0
-        body |= {"input_ids": draft.prompt, "return_logprob": True, "stream": True}
-        if draft.request.image_data:
-            body["image_data"] = draft.request.image_data
+    async def _stream(self, partial: PartialResponse, budget: int) -> None:
+        body, sent, seen = self._body(partial, budget), self.version, 0
+        body |= {"input_ids": partial.prompt, "return_logprob": True, "stream": True}
+        if partial.request.image_data:
+            body["image_data"] = partial.request.image_data
         async with self._connections.open(f"{self.url}/generate", body, None) as reply:
             async for event in events(reply):
                 if event is None:
@@ -114,13 +114,13 @@ class SGLangServer(ServerClient):
                 if (triples := meta.get("output_token_logprobs")) and (count := meta["completion_tokens"]) > seen:
                     versions = self._versions(meta, range(seen, count), sent)
                     logprobs, ids = ([triples[place - count][part] for place in range(seen, count)] for part in (0, 1))
-                    draft.response.sampling_mask += meta.get("sampling_mask", [])[seen - count :]
-                    draft.add(ids, logprobs, versions)
+                    partial.response.sampling_mask += meta.get("sampling_mask", [])[seen - count :]
+                    partial.add(ids, logprobs, versions)
                     seen, self.heard = count, time.monotonic()
                 if finish := meta["finish_reason"]:
                     if 400 <= (finish.get("status_code") or 0) < 500:
                         raise Refused(f"{self.url} refused the request: {finish.get('message')}")
-                    draft.response.stop_reason = finish["type"]
+                    partial.response.stop_reason = finish["type"]
 
     def _versions(self, meta: dict[str, Any], places: range, sent: int | None) -> list[int]:
         """By the server's own labels, where it has some and they are numbers."""

@@ -131,23 +131,23 @@ class VLLMServer(ServerClient):
                 "start it with VLLM_SERVER_DEV_MODE=1 and --logprobs-mode processed_logprobs"
             )
 
-    async def _stream(self, draft: PartialResponse, budget: int) -> None:
-        request, version = draft.request, self.version or 0
+    async def _stream(self, partial: PartialResponse, budget: int) -> None:
+        request, version = partial.request, self.version or 0
         if request.image_data:
             raise Refused("vLLM's completions take no images; use the sglang or builtin backend")
         await self._check_for_restart()
         self.check_sampling(request.gconfig)
-        budget = self._afresh_if_needed(draft, budget)
+        budget = self._afresh_if_needed(partial, budget)
         # All are sent, since vLLM takes what is left out from the model's generation config.
-        body: dict[str, Any] = draft.settings | {"top_k": -1, "max_tokens": budget, "prompt": draft.prompt}
-        body["min_tokens"] = min(budget, max(0, body.pop("min_new_tokens") - draft.made))
+        body: dict[str, Any] = partial.settings | {"top_k": -1, "max_tokens": budget, "prompt": partial.prompt}
+        body["min_tokens"] = min(budget, max(0, body.pop("min_new_tokens") - partial.made))
         guidance = {"regex": body.pop("regex", None), "json": body.pop("json_schema", None)}
         if any(guidance.values()):
             body["structured_outputs"] = {kind: text for kind, text in guidance.items() if text}
         if body["ignore_eos"]:
             body["stop_token_ids"] = []  # as the other backends have it
         if request.seed is not None:
-            body["seed"] = request.seed + draft.made
+            body["seed"] = request.seed + partial.made
         body |= {"logprobs": 0, "return_token_ids": True, "stream": True}
         async with self._connections.open(f"{self.url}/v1/completions", body, None) as reply:
             async for event in events(reply):
@@ -156,7 +156,7 @@ class VLLMServer(ServerClient):
                     continue
                 for choice in event["choices"]:
                     if ids := choice["token_ids"]:
-                        draft.add(ids, choice["logprobs"]["token_logprobs"], [version] * len(ids))
+                        partial.add(ids, choice["logprobs"]["token_logprobs"], [version] * len(ids))
                         self.heard = time.monotonic()
                     if finish := choice["finish_reason"]:
-                        draft.response.stop_reason = _FINISHES.get(finish, "abort")
+                        partial.response.stop_reason = _FINISHES.get(finish, "abort")

@@ -11,7 +11,7 @@ from realsys.data import images
 from realsys.data.csv_rows import CsvRows
 from realsys.data.dataset import Dataset, PlacedRow
 from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
-from realsys.data.templates import as_messages, parts_of, template_columns, worded
+from realsys.data.templates import as_messages, parts_of, template_columns, templated_prompt
 from realsys.errors import ConfigError, suggestion
 from realsys.limits import TOO_LARGE, is_too_large
 from realsys.models.source import is_vlm
@@ -64,7 +64,7 @@ def check_columns(
 
     def check(index: int, row: Row) -> None:
         unmet[:] = [need for need in unmet if not _has(row, need[1])]
-        if (prompt := worded(row, settings)) is None and not own_workflows:
+        if (prompt := templated_prompt(row, settings)) is None and not own_workflows:
             raise BadRow(_lack(row, "data.prompt_key", [settings.prompt_key]))
         messages = as_messages(prompt or [])
         for message in messages:
@@ -90,7 +90,7 @@ def check_images(dataset: Dataset, settings: DataConfig, model_folder: str, grou
     reads_images = is_vlm(model_folder)
 
     def check(index: int, row: PlacedRow) -> None:
-        if (prompt := worded(row, settings)) is None:  # its workflow decides what becomes of its images
+        if (prompt := templated_prompt(row, settings)) is None:  # its workflow decides what becomes of its images
             return
         messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
         if reads_images:

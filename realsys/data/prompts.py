@@ -11,7 +11,7 @@ from realsys.data.checks import check_rows
 from realsys.data.dataset import Dataset, Row
 from realsys.data.images import Picture
 from realsys.data.rows import BadRow
-from realsys.data.templates import Prompt, as_messages, parts_of, text_of, worded
+from realsys.data.templates import Prompt, as_messages, parts_of, templated_prompt, text_of
 from realsys.limits import TOO_LARGE, is_too_large, surely_over
 from realsys.models.source import is_vlm
 
@@ -92,7 +92,7 @@ class Prompts:
     def _prepare(self, row: Row) -> tuple[Prompt | None, tuple[Picture, ...]]:
         settings = self._settings
         pictures: list[Picture] = []
-        if (prompt := worded(row, settings, self._chat)) is None:
+        if (prompt := templated_prompt(row, settings, self._chat)) is None:
             return None, ()
         messages = as_messages(prompt)
         if self.reader:

@@ -33,7 +33,7 @@ def own_prompt(row: Row, settings: "DataConfig") -> Prompt | None:
     return _fill(settings.template, row) if prompt is None and settings.template else prompt
 
 
-def worded(row: Row, settings: "DataConfig", chat: bool = True) -> Prompt | None:
+def templated_prompt(row: Row, settings: "DataConfig", chat: bool = True) -> Prompt | None:
     """After the template and the system prompt; without `chat`, text stays text. Raises BadRow."""
     column = prompt_column(row, settings)
     if row.get(column) is None:

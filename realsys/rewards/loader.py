@@ -10,7 +10,7 @@ from realsys.loading import load_object
 from realsys.rewards.adapters import ArealAdapter, BuiltinAdapter, RewardAdapter, Signature, TrlAdapter, VerlAdapter
 from realsys.rewards.builtin import BUILTIN
 
-_FORMS: dict[str, type[RewardAdapter]] = {"trl": TrlAdapter, "verl": VerlAdapter, "areal": ArealAdapter}
+_ADAPTERS: dict[str, type[RewardAdapter]] = {"trl": TrlAdapter, "verl": VerlAdapter, "areal": ArealAdapter}
 
 
 def load_reward(path: str, name: str, form: str | None = None, args: dict[str, Any] | None = None) -> RewardAdapter:
@@ -28,7 +28,7 @@ def load_reward(path: str, name: str, form: str | None = None, args: dict[str, A
         function, fixed = functools.partial(function, **args), args
     if not callable(function):
         raise ConfigError(f"{path} is not a function, and does not make one")
-    reward = _FORMS[form or _recognise(path, Signature(function))](name, function)
+    reward = _ADAPTERS[form or _detect_convention(path, Signature(function))](name, function)
     # TRL's own take messages only, and there one would have made chat messages of the dataset's text.
     reward.chat_only = path.startswith(("trl.rewards:", "trl.rewards."))
     reward.fixed = set(fixed)
@@ -56,7 +56,7 @@ def _check_names(path: str, function: Callable[..., Any], args: dict[str, Any]) 
         raise ConfigError(f"{path} takes no argument {unknown[0]!r}{suggestion(unknown[0], signature.names)}")
 
 
-def _recognise(path: str, signature: Signature) -> str:
+def _detect_convention(path: str, signature: Signature) -> str:
     if "prompt" in signature.required:  # which TRL's form never gives
         raise ConfigError(f"{path} takes 'prompt', not 'prompts'. If it scores one sample, as AReaL's do: form: areal")
     return "verl" if "solution_str" in signature.names and "completions" not in signature.names else "trl"

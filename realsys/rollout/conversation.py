@@ -1,13 +1,12 @@
 """Chat messages in, exact tokens out: the calls of one episode, joined into samples where one continues another."""
 
-import asyncio
 import json
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from realsys.chat.messages import Message, for_template, render, split_calls
+from realsys.chat.messages import Message, for_template, split_calls
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import Sampling
 from realsys.errors import ConfigError
@@ -60,7 +59,7 @@ class _History:
     def add(self, path: list[Any], turn: _Turn) -> None:
         node = self
         for said in path:
-            if not (child := node._child(said)):
+            if not (child := node.child(said)):
                 node.children.append(child := _History(said))
             node = child
         node.turns.append(turn)
@@ -69,12 +68,12 @@ class _History:
         """The last turn along `path`. Of equal turns, the newest whose sample can still be lengthened."""
         node, turns = self, self.turns
         for said in path:
-            if not (child := node._child(said)):
+            if not (child := node.child(said)):
                 break
             node, turns = child, child.turns or turns
         return max(reversed(turns), key=lambda turn: turn.is_last, default=None)
 
-    def _child(self, said: Any) -> "_History | None":
+    def child(self, said: Any) -> "_History | None":
         return next((child for child in self.children if child.said == said), None)
 
 
@@ -86,7 +85,7 @@ class Conversation:
     """
 
     def __init__(self, engine: WorkflowEngine) -> None:
-        self._engine, self._prompts, self._tokenizer = engine, engine._workflow_context.prompts, engine.tokenizer
+        self._engine, self._tokenizer = engine, engine.tokenizer
         self._rid = uuid.uuid4().hex
         self._history, self._turns = _History(), 0
         self._samples: list[Sample] = []  # the one that grew last is last
@@ -103,7 +102,9 @@ class Conversation:
         if parent and (bridge := self._bridge(parent, messages, tools)) is not None:
             ids, images = parent.ids + bridge, parent.sample.images
         else:
-            parent, (ids, images) = None, await self._encode(messages, tools)
+            parent = None
+            text, images = self._engine.render(messages, tools)
+            ids = await self._engine.aencode(text, images)
         response = await self._engine.agenerate(LLMRequest(self._rid, ids, gconfig, images or None))
         message = self._message(response, tools, gconfig)
         if response.output_tokens:
@@ -126,15 +127,7 @@ class Conversation:
         messages = self._latest[len(self._opening) if followed else -1 :]
         metrics = {"workflow/turns" if name == "turns" else name: value for name, value in (metrics or {}).items()}
         metrics["turns"] = self._turns
-        return Episode(list(self._samples), reward, metrics, messages, _opening=self._opening)
-
-    async def _encode(self, messages: list[Message], tools: list[Tool]) -> tuple[list[int], list[str]]:
-        text, images = self._render(messages, tools)
-        if not images:
-            return self._prompts.encode_rendered(text, []), []
-        if not self._prompts.reader:
-            raise ConfigError("a message has an image, and this model does not read images")
-        return await asyncio.to_thread(self._prompts.encode_rendered, text, images), images
+        return Episode(list(self._samples), reward, metrics, messages, prompt_messages=self._opening)
 
     def _bridge(self, parent: _Turn, messages: list[Message], tools: list[Tool]) -> list[int] | None:
         """The ids from the end of the parent's reply to the start of the next, if the template lets them be found.
@@ -145,7 +138,7 @@ class Conversation:
         place, mark = parent.place, uuid.uuid4().hex
         marked = [*messages[:place], {"role": "assistant", "content": mark}, *messages[place + 1 :]]
         try:
-            text, images = self._render(marked, tools)
+            text, images = self._engine.render(marked, tools)
         except ConfigError:  # such as for a tool's result without its call
             return None
         if text.count(mark) != 1 or len(images) != len(parent.sample.images):  # images belong to a sample's prompt
@@ -155,17 +148,6 @@ class Conversation:
         closed = ending is not None and after.lstrip().startswith(ending.content)  # the model ended its turn itself
         ids = self._tokenizer.encode(after.lstrip() if closed else after, add_special_tokens=False, verbose=False)
         return ids[ids.index(last) + 1 :] if closed else ids
-
-    def _render(self, messages: list[Message], tools: list[Tool]) -> tuple[str, list[str]]:
-        prompts, prefilled = self._prompts, messages[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        try:
-            plain, images = for_template(messages, parts=prompts.templater is not self._tokenizer)
-            return render(
-                prompts.templater, plain, tools, options | self._engine._workflow_context.template_options
-            ), images
-        except ValueError as error:
-            raise ConfigError(f"the messages can't be encoded: {error}") from None
 
     def _message(self, response: LLMResponse, tools: list[Tool], gconfig: Sampling) -> Message:
         ids = response.output_tokens

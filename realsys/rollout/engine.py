@@ -27,8 +27,8 @@ from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, RealsysError
 from realsys.rollout.batch import padded
 from realsys.rollout.buffer import BufferedRow, Filter, RolloutBuffer, RolloutFailed
-from realsys.rollout.deadline import Timed, clock_stopped
-from realsys.rollout.episode import Episode, Workflow, WorkflowContext, WorkflowEngine
+from realsys.rollout.deadline import clock_stopped
+from realsys.rollout.episode import Episode, Timed, Workflow, WorkflowContext, WorkflowEngine
 from realsys.rollout.group import Group, run_group
 from realsys.rollout.outages import Outage, OutageGuard
 from realsys.validation import validate
@@ -78,14 +78,13 @@ class RolloutEngine(WorkflowEngine):
         self._rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if options.batch_size % ranks:
             raise ConfigError(f"a batch_size of {batch_size} can't be shared equally by {ranks} ranks")
-        self.gconfig, self._client = options.gconfig, client
-        self._given_context = (
-            None if tokenizer is None else WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train="")))
-        )
+        context = None if tokenizer is None else WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train="")))
+        super().__init__(options.gconfig, context)
+        self._client = client
         concurrent = max(1, (options.max_concurrent or 1 << 62) // ranks)
-        self._backlog = RolloutBuffer(options.batch_size // ranks, options.max_staleness, concurrent)
-        self._backlog.version = client._version
-        self._backlog.catch_up()
+        self._buffer = RolloutBuffer(options.batch_size // ranks, options.max_staleness, concurrent)
+        self._buffer.version = client._version
+        self._buffer.catch_up()
         self._paused, self._warned, self._updates, self._problems = False, False, 0, 0
         self._news, self._updating = asyncio.Event(), asyncio.Lock()
         self._guard = OutageGuard(options.outage_timeout, "outage_timeout", _log.warning)
@@ -101,7 +100,7 @@ class RolloutEngine(WorkflowEngine):
 
     def submit(self, data: Any, workflow: Workflow) -> None:
         _check_workflow(workflow)
-        self._change(lambda: self._backlog.add(data, workflow))
+        self._change(lambda: self._buffer.add(data, workflow))
 
     def wait(self, count: int, timeout: float | None = None, should_accept: Filter | None = None) -> Batch:
         if type(count) is not int or count < 1:
@@ -121,24 +120,24 @@ class RolloutEngine(WorkflowEngine):
         timeout: float | None = None,
     ) -> Batch:
         def room() -> int:  # for a batch more than may run, so that an update finds rows to start
-            return max(0, backlog.window + backlog.batch_size - len(backlog.waiting) - len(backlog.leases))
+            return max(0, buffer.window + buffer.batch_size - len(buffer.waiting) - len(buffer.leases))
 
         def hungry() -> bool:
             return not dry and room() > 0
 
         if not self._feed or self._feed[0] is not dataloader:
             self._feed = dataloader, _rows(dataloader)
-        backlog, rows, dry, started = self._backlog, self._feed[1], False, time.monotonic()
-        self._change(backlog.catch_up)
+        buffer, rows, dry, started = self._buffer, self._feed[1], False, time.monotonic()
+        self._change(buffer.catch_up)
         while True:
             # In the caller's thread, where a data loader expects to be; and so many only, since rows may fail at once.
             fed = list(itertools.islice(rows, wanted := room()))
             for row in fed:
                 self.submit(row, workflow)
-            if (dry := len(fed) < wanted) and len(backlog.waiting) + len(backlog.leases) < backlog.batch_size:
+            if (dry := len(fed) < wanted) and len(buffer.waiting) + len(buffer.leases) < buffer.batch_size:
                 raise RolloutFailed("the data loader has no more rows")
             left = None if timeout is None else max(0, timeout - (time.monotonic() - started))
-            if groups := self._background.run(self._take(backlog.batch_size, left, should_accept, hungry)):
+            if groups := self._background.run(self._take(buffer.batch_size, left, should_accept, hungry)):
                 return padded(groups, self._options.pad_token_id)
 
     def update_weights(self, meta: Any, version: int | None = None) -> Future[int]:
@@ -152,8 +151,8 @@ class RolloutEngine(WorkflowEngine):
             self._updates += 1
             try:
                 async with self._updating:
-                    self._backlog.version = await send(meta, self._backlog.version + 1 if version is None else version)
-                    return self._backlog.version
+                    self._buffer.version = await send(meta, self._buffer.version + 1 if version is None else version)
+                    return self._buffer.version
             finally:
                 self._updates -= 1
                 self._dispatch()
@@ -168,10 +167,10 @@ class RolloutEngine(WorkflowEngine):
         self._change(lambda: setattr(self, "_paused", False))
 
     def get_capacity(self) -> int:
-        return self._backlog.capacity
+        return self._buffer.capacity
 
     def get_version(self) -> int:
-        return self._backlog.version
+        return self._buffer.version
 
     def set_version(self, version: int) -> None:
         """Give the weights that the servers hold this number, after the updates that are under way."""
@@ -179,7 +178,7 @@ class RolloutEngine(WorkflowEngine):
         async def relabel() -> None:
             async with self._updating:
                 await self._client._background.hop(self._client._relabel(version, tell=self._rank == 0))
-                self._backlog.version = version
+                self._buffer.version = version
             self._dispatch()
 
         checked_version(version)
@@ -210,13 +209,13 @@ class RolloutEngine(WorkflowEngine):
     def _start(self) -> None:
         async def run(entry: BufferedRow) -> None:
             try:
-                self._backlog.hand_in(entry, await self._attempt(entry.data, entry.workflow, entry.attempts))
+                self._buffer.hand_in(entry, await self._attempt(entry.data, entry.workflow, entry.attempts))
             except Outage as outage:
                 self._outage = outage
-                self._backlog.put_back(entry)
+                self._buffer.put_back(entry)
             self._dispatch()
 
-        for entry in [] if self._paused or self._outage or self._background.closed else self._backlog.admit():
+        for entry in [] if self._paused or self._outage or self._background.closed else self._buffer.admit():
             self._tasks.add(task := asyncio.create_task(run(entry)))
             task.add_done_callback(self._tasks.discard)
 
@@ -225,7 +224,7 @@ class RolloutEngine(WorkflowEngine):
             return functools.partial(run_group, Timed(workflow, self._options.timeout), None, data, [self] * count)
 
         group = await self._guard.run(type(workflow), episodes(self._options.group_size), episodes(1), attempts)
-        oldest, own = group.report()["oldest"] or 0, self._backlog.version
+        oldest, own = group.report()["oldest"] or 0, self._buffer.version
         if oldest > own + 1 + self._updates and not self._warned:  # another rank may be one ahead
             self._warned = True
             _log.warning("the servers hold version %d and this engine is at %d: are they another run's?", oldest, own)
@@ -239,21 +238,21 @@ class RolloutEngine(WorkflowEngine):
         self, count: int, timeout: float | None, should_accept: Filter | None, hungry: Callable[[], bool]
     ) -> list[list[Episode]]:
         """Returns no groups as soon as `hungry` says that more rows are wanted."""
-        backlog, loop = self._backlog, asyncio.get_running_loop()
+        buffer, loop = self._buffer, asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + timeout
         while True:
             self._news.clear()
             if outage := self._outage:
                 self._outage = None
                 raise RolloutFailed(str(outage))
-            groups = backlog.take(count, should_accept)
+            groups = buffer.take(count, should_accept)
             self._start()
             if groups or (hungry() and (deadline is None or loop.time() < deadline)):
                 return groups or []
-            idle = not backlog.running and not self._updates
-            if idle and backlog.given_up and not backlog.waiting:
-                failed, backlog.given_up = backlog.given_up, 0
-                last = backlog.streaks.last_error
+            idle = not buffer.running and not self._updates
+            if idle and buffer.given_up and not buffer.waiting:
+                failed, buffer.given_up = buffer.given_up, 0
+                last = buffer.streaks.last_error
                 raise RolloutFailed(f"{failed} rows failed {MAX_ATTEMPTS} times. The last:\n{last}")
             if idle and timeout is None:
                 raise RolloutTimeout(f"waiting for {count} groups would never end: {self._shortage()}")
@@ -264,19 +263,19 @@ class RolloutEngine(WorkflowEngine):
                     await self._news.wait()
 
     def _shortage(self) -> str:
-        backlog = self._backlog
-        finished = len(backlog.leases) - backlog.running
-        state = f"{finished} are finished, {backlog.running} run and {len(backlog.waiting)} wait"
-        if backlog.running or self._updates:
+        buffer = self._buffer
+        finished = len(buffer.leases) - buffer.running
+        state = f"{finished} are finished, {buffer.running} run and {len(buffer.waiting)} wait"
+        if buffer.running or self._updates:
             return state
-        if not backlog.waiting:
+        if not buffer.waiting:
             return f"{state}; submit more rows"
         if self._paused:
             return f"{state}, and the engine is paused"
-        return f"{state}, since max_staleness admits no more at version {backlog.version}; call update_weights"
+        return f"{state}, since max_staleness admits no more at version {buffer.version}; call update_weights"
 
     async def _run_all(self, rows: list[Any], workflow: Workflow, timeout: float | None) -> list[list[Episode]]:
-        slots = asyncio.Semaphore(self._backlog.max_concurrent)
+        slots = asyncio.Semaphore(self._buffer.max_concurrent)
 
         async def run(data: Any) -> Group:
             async with slots:

@@ -1,16 +1,20 @@
-"""What a workflow makes of one row, and what it makes it with."""
+"""Samples, episodes, and the engine that a workflow is given. Built-in workflows use only its public members."""
 
+import asyncio
+import contextlib
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from realsys.chat.messages import Message
+from realsys.chat.messages import Message, for_template, render
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import Sampling
 from realsys.data.dataset import Row
 from realsys.data.prompts import Prompts
 from realsys.data.templates import as_messages
 from realsys.errors import ConfigError
+from realsys.rollout.deadline import clock_stopped, episode_timeout
 from realsys.rollout.shaping import ShapedSpan
 
 
@@ -25,8 +29,8 @@ class Sample:
     versions: list[int]
     stop_reason: str
     text: str = ""
-    images: list[str] = field(default_factory=list)  # those of the prompt, as `LLMRequest.image_data` had them
-    shaping: list[ShapedSpan] = field(default_factory=list, repr=False, kw_only=True)  # a run fills this in
+    images: list[str] = field(default_factory=list)  # the prompt's images, as in `LLMRequest.image_data`
+    shaping: list[ShapedSpan] = field(default_factory=list, repr=False, kw_only=True)  # set after the episode, in a run
 
     @classmethod
     def from_response(cls, response: LLMResponse, text: str = "") -> "Sample":
@@ -38,10 +42,11 @@ class Sample:
 @dataclass
 class Episode:
     samples: list[Sample]
-    reward: float | None = None  # None leaves it to the run's rewards
+    reward: float | None = None  # if None, the run's rewards score the episode
     metrics: dict[str, float] = field(default_factory=dict)
-    messages: list[Message] | None = None  # what followed the prompt, for the rewards; else the last text
-    _opening: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
+    messages: list[Message] | None = None  # those after the prompt; if None, rewards get the last sample's text
+    # The messages of the first request. An evaluation records them in place of the row's prompt.
+    prompt_messages: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
 
 def to_plain(episode: Episode) -> dict[str, Any]:
@@ -61,32 +66,74 @@ class WorkflowContext:
     tokenizer: Any
     prompts: Prompts
     template_options: dict[str, Any] = field(default_factory=dict)
-    host: str = "127.0.0.1"  # where agents are served
-    max_agents: int = 1024  # that run at once; each has a thread or a process, and a connection to the proxy
+    host: str = "127.0.0.1"  # the address on which the agents' proxy listens
+    max_agents: int = 1024  # running at once; each takes a thread or a process, and a connection to the proxy
 
 
 class WorkflowEngine:
-    """What a workflow is given."""
+    """The `engine` argument of `arun_episode`. docs/workflows.md lists its members."""
 
-    gconfig: Sampling
-    _given_context: WorkflowContext | None = None
+    def __init__(self, gconfig: Sampling, context: WorkflowContext | None) -> None:
+        self.gconfig = gconfig
+        self._given_context = context  # None for a RolloutEngine without a tokenizer
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         raise NotImplementedError
 
     def _annotate(self, sample: Sample) -> None:
-        """Add to a finished episode's sample what the trainer needs to know of how it was sampled."""
+        """Record in a finished sample how its tokens were sampled, where the loss needs to know."""
 
     @property
     def tokenizer(self) -> Any:
         return self._workflow_context.tokenizer
 
+    @property
+    def host(self) -> str:
+        """The address on which a workflow's own server should listen."""
+        return self._workflow_context.host
+
+    @property
+    def max_agents(self) -> int:
+        """How many agents need to run at once in this process to keep the servers busy."""
+        return self._workflow_context.max_agents
+
+    def timeout_paused(self) -> contextlib.AbstractContextManager[None]:
+        """Suspend the episode's timeout inside a `with` block. It restarts when the block ends."""
+        return clock_stopped()
+
+    def prompt_ids(self, row: Row) -> list[int]:
+        """The token ids of the row's prompt, after the prompt template and the chat template."""
+        return self._workflow_context.prompts.encode(row)
+
+    def images(self, row: Row) -> list[str]:
+        """The row's images in base64, for `LLMRequest.image_data`."""
+        return self._workflow_context.prompts.images(row)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = ()) -> tuple[str, list[str]]:
+        """Apply the chat template, with the run's `chat_template_kwargs`. Returns the text and its images."""
+        context = self._workflow_context
+        templater = context.prompts.templater
+        prefilled = messages[-1]["role"] == "assistant"
+        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+        try:
+            plain, images = for_template(list(messages), parts=templater is not context.tokenizer)
+            return render(templater, plain, list(tools), options | context.template_options), images
+        except ValueError as error:
+            raise ConfigError(f"the messages can't be encoded: {error}") from None
+
+    async def aencode(self, text: str, images: Sequence[str] = ()) -> list[int]:
+        """The token ids of what `render` returned, with each image's placeholder expanded."""
+        prompts = self._workflow_context.prompts
+        if not images:
+            return prompts.encode_rendered(text, [])
+        if not prompts.reader:
+            raise ConfigError("a message has an image, and this model does not read images")
+        return await asyncio.to_thread(prompts.encode_rendered, text, images)
+
     def messages(self, row: Row) -> list[Message]:
         """The row's prompt as a new list of chat messages, with its images inline. Empty if it has no prompt."""
-        prompt, images = (
-            self._workflow_context.prompts.prompt(row) or [],
-            iter(self._workflow_context.prompts.images(row)),
-        )
+        prompt = self._workflow_context.prompts.prompt(row) or []
+        images = iter(self.images(row))
         messages = as_messages(copy.deepcopy(prompt))
         for parts in (message["content"] for message in messages if isinstance(message["content"], list)):
             parts[:] = [
@@ -104,4 +151,17 @@ class WorkflowEngine:
 
 class Workflow(Protocol):
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode | None:
-        """One episode for one row. None rejects it."""
+        """Run one episode for one row. Returning None rejects the episode."""
+
+
+@dataclass
+class Timed:
+    """Wraps a workflow, and fails an episode that goes `seconds` without generating."""
+
+    workflow: Workflow
+    seconds: float
+    setting: str = "timeout"
+
+    async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode | None:
+        async with episode_timeout(self.seconds, self.setting):
+            return await self.workflow.arun_episode(engine, data)

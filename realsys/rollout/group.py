@@ -39,7 +39,7 @@ class EpisodeEngine(WorkflowEngine):
     def __init__(
         self, run: RunConfig, workflow_context: WorkflowContext, route: Router, gconfig: Sampling, key: str
     ) -> None:
-        self.gconfig, self._given_context = gconfig.model_copy(deep=True), workflow_context
+        super().__init__(gconfig.model_copy(deep=True), workflow_context)
         self._run, self._route, self._sampling, self._key, self._turns = run, route, gconfig, key, 0
         self._seconds = 0.0  # spent generating
         self._answers: list[tuple[Sampling, LLMResponse]] = []  # copies, since a workflow may change its own

@@ -17,8 +17,7 @@ from realsys.data.prompts import Prompts
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
 from realsys.models.tokenizer import load_tokenizer
-from realsys.rollout.deadline import Timed
-from realsys.rollout.episode import Episode, WorkflowContext
+from realsys.rollout.episode import Episode, Timed, WorkflowContext
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.outages import Attempt, OutageGuard
 from realsys.rollout.scoring import NO_REWARD, GroupScorer
@@ -189,6 +188,6 @@ def _shown(episode: Episode | str | None) -> dict[str, Any]:
     line: dict[str, Any] = {"reward": episode.reward, "text": last.text, "stop_reason": last.stop_reason}
     line["metrics"] = episode.metrics
     line["tokens"] = sum(sum(sample.loss_mask) for sample in episode.samples)
-    if episode._opening:  # an environment may have added to the row's prompt
-        line["prompt"] = for_template(episode._opening, parts=False)[0]
+    if episode.prompt_messages:  # an environment may have added to the row's prompt
+        line["prompt"] = for_template(episode.prompt_messages, parts=False)[0]
     return line | ({"messages": for_template(episode.messages, parts=False)[0]} if episode.messages else {})

@@ -125,7 +125,7 @@ class _FirstRequest(Exception):
 
 class _RequestInterceptor(WorkflowEngine):
     def __init__(self, run: RunConfig, workflow_context: WorkflowContext) -> None:
-        self.gconfig, self._given_context = run.sampling, workflow_context
+        super().__init__(run.sampling, workflow_context)
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         raise _FirstRequest(request.input_ids)

@@ -32,8 +32,8 @@ def test_the_queue_for_a_silent_server_fails_with_those_in_flight():
         client.wait_until_servers_ready(100)
         (remote,), sent = client._known_servers.servers.values(), []
 
-        async def silence(draft, budget):
-            sent.append(draft)
+        async def silence(partial, budget):
+            sent.append(partial)
             await asyncio.Event().wait()
 
         remote._stream = silence

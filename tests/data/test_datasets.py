@@ -20,7 +20,7 @@ from realsys.config.file import load_config
 from realsys.data.checks import check_columns
 from realsys.data.dataset import Dataset, open_datasets
 from realsys.data.prompts import Prompts
-from realsys.data.templates import worded
+from realsys.data.templates import templated_prompt
 from realsys.errors import ConfigError
 from realsys.runs.preflight import check_inputs
 from support.tiny import WORDS, make_tokenizer
@@ -173,9 +173,12 @@ def test_a_system_prompt_and_a_template_go_around_text_and_chat():
 def test_a_template_leaves_latex_and_json_alone():
     kept = r' \boxed{} \boxed{answer} \frac{a}{b} x^{n} x_{i} {"a": {"b": 1}} {1, 2}'
     row = {"question": "{answer}", "answer": 4}
-    assert worded(row, DataConfig(train="", template="{question}" + kept + " {{a}}")) == "{answer}" + kept + " {a}"
+    assert (
+        templated_prompt(row, DataConfig(train="", template="{question}" + kept + " {{a}}"))
+        == "{answer}" + kept + " {a}"
+    )
     with pytest.raises(ValueError, match="did you mean 'question'"):
-        worded(row, DataConfig(train="", template="{qestion}"))
+        templated_prompt(row, DataConfig(train="", template="{qestion}"))
 
 
 def test_only_workflows_of_ones_own_do_without_prompt_and_reward(saved, tiny_model):

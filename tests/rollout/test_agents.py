@@ -10,7 +10,8 @@ import pytest
 
 from realsys.config.file import load_config
 from realsys.errors import ConfigError, RealsysError
-from realsys.rollout.deadline import Timed, clock_stopped
+from realsys.rollout.deadline import clock_stopped
+from realsys.rollout.episode import Timed
 from realsys.rollout.workflows.agent import Agent
 from support.chat import Scripted, assert_exact, call
 from support.control import alive, until

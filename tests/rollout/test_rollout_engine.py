@@ -184,20 +184,20 @@ def test_destroy_ends_the_requests(engine, server):
 def test_however_groups_are_taken_none_is_too_old_lost_or_taken_twice(seed):
     rng = random.Random(seed)
     size, staleness, regular = rng.randint(1, 4), rng.randint(0, 3), seed % 2
-    backlog, running, taken, starts = RolloutBuffer(size, staleness, rng.randint(1, 12)), [], [], 0
+    buffer, running, taken, starts = RolloutBuffer(size, staleness, rng.randint(1, 12)), [], [], 0
     for number in range(24 * size):
-        backlog.add(number, None)
+        buffer.add(number, None)
     while len(taken) < 24 * size:
-        running += [(entry, backlog.version) for entry in backlog.admit()]
-        assert len(running) <= backlog.max_concurrent
+        running += [(entry, buffer.version) for entry in buffer.admit()]
+        assert len(running) <= buffer.max_concurrent
         if running and rng.random() < 0.7:
             entry, version = running.pop(rng.randrange(len(running)))
-            backlog.hand_in(entry, Group([Episode([Sample([1], [1], [1], [0.0], [version], "stop")], entry.data)], []))
+            buffer.hand_in(entry, Group([Episode([Sample([1], [1], [1], [0.0], [version], "stop")], entry.data)], []))
             starts += 1
-        elif groups := backlog.take(size if regular else min(rng.randint(1, size), 24 * size - len(taken)), None):
-            assert all(group[0].samples[0].versions[0] >= backlog.version - staleness for group in groups)
+        elif groups := buffer.take(size if regular else min(rng.randint(1, size), 24 * size - len(taken)), None):
+            assert all(group[0].samples[0].versions[0] >= buffer.version - staleness for group in groups)
             taken += [group[0].reward for group in groups]
-            backlog.version += 1
+            buffer.version += 1
     assert sorted(taken) == list(range(24 * size))
     assert starts == len(taken) or not regular
 

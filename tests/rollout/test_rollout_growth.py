@@ -60,19 +60,19 @@ def test_answers_that_repeat_themselves_are_found_again_in_linear_work():
 
 @pytest.mark.parametrize("max_staleness", [0, 2])
 def test_waiting_for_a_batch_costs_the_same_for_each_group(max_staleness):
-    def fill(backlog):
+    def fill(buffer):
         group = Group([Episode([Sample([1], [1], [1], [0.0], [0], "stop")], 1.0)], [])
-        for entry in reversed(backlog.admit()):
-            backlog.hand_in(entry, group)
-            if batch := backlog.take(backlog.batch_size, bool):
-                assert len(batch) == backlog.batch_size
+        for entry in reversed(buffer.admit()):
+            buffer.hand_in(entry, group)
+            if batch := buffer.take(buffer.batch_size, bool):
+                assert len(batch) == buffer.batch_size
                 return
         raise AssertionError("no batch was taken")
 
     def work(size):
-        backlog = RolloutBuffer(size, max_staleness, 10_000)
-        for row in range(backlog.window):
-            backlog.add(row, None)
-        return lines_run(fill, backlog)
+        buffer = RolloutBuffer(size, max_staleness, 10_000)
+        for row in range(buffer.window):
+            buffer.add(row, None)
+        return lines_run(fill, buffer)
 
     assert work(510) < 10.5 * work(51)

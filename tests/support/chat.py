@@ -33,10 +33,7 @@ class Scripted(WorkflowEngine):
 
     def __init__(self, *answers, context=10_000, delay=0, **sampling):
         tokenizer = merging_tokenizer()
-        self.gconfig, self._given_context = (
-            Sampling(**sampling),
-            WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train=""))),
-        )
+        super().__init__(Sampling(**sampling), WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train=""))))
         self._answers, self._context, self._delay = list(answers), context, delay
         self.requests, self.responses = [], []
 

@@ -21,7 +21,6 @@ from realsys.data.dataset import Row
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.reaper import signal_group
 from realsys.loading import taken_by
-from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Episode, WorkflowEngine
 from realsys.rollout.proxy.server import MODEL, Proxy
 from realsys.rollout.user_code import Caller, load_callable, name_of
@@ -57,14 +56,14 @@ class Agent:
         self._slots = Slots(0)
 
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
-        self._slots.resize(engine._workflow_context.max_agents)
+        self._slots.resize(engine.max_agents)
         async with contextlib.AsyncExitStack() as stack:
-            with clock_stopped():  # waiting for its turn is no stall
+            with engine.timeout_paused():  # waiting for a free slot is not a stall
                 await stack.enter_async_context(self._slots)
             return await self._play(engine, data)
 
     async def _play(self, engine: WorkflowEngine, data: Row) -> Episode:
-        self._proxy = proxy = self._proxy or Proxy(engine._workflow_context.host)
+        self._proxy = proxy = self._proxy or Proxy(engine.host)
         with proxy.session(engine, self._settings.max_turns) as (key, session), Caller() as caller:
             if self._function:
                 given = taken_by(self._function, {"base_url": proxy.url, "api_key": key, "model": MODEL})

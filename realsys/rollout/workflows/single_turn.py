@@ -7,7 +7,7 @@ from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 
 class SingleTurn:
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
-        prompt, images = engine._workflow_context.prompts.encode(data), engine._workflow_context.prompts.images(data)
+        prompt, images = engine.prompt_ids(data), engine.images(data)
         answer = await engine.agenerate(LLMRequest(input_ids=prompt, gconfig=engine.gconfig, image_data=images or None))
         if not (ids := answer.output_tokens):
             raise ValueError(f"the prompt's {len(prompt)} tokens fill the context")
