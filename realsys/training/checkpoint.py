@@ -32,10 +32,10 @@ def gather_tensors(trainer: Trainer) -> Tensors:
     """Whole, so that any number of ranks can resume. All ranks call it, and only the leader's result is of use."""
     files, shards, model = {OPTIMIZER: trainer.optimizer.state()}, trainer.policy.shards, None
     if (critic := trainer.critic) and trainer.critic_optimizer:
-        files[CRITIC] = {name: critic.shards.whole(name, each) for name, each in critic.trained.items()}
+        files[CRITIC] = {name: critic.shards.full_tensor(name, each) for name, each in critic.trained.items()}
         files[CRITIC_OPTIMIZER] = trainer.critic_optimizer.state()
     if isinstance(shards, Sharded) and not trainer.policy.adapter:
-        model = {name: shards.whole(name, part) for name, part in shards.local.items()}
+        model = {name: shards.full_tensor(name, part) for name, part in shards.local.items()}
     return Tensors(files, model)
 
 
@@ -92,7 +92,7 @@ def load_state(trainer: Trainer, folder: Path) -> None:
         if lacking := trainer.critic.trained.keys() - tensors.keys():
             raise ConfigError(f"{folder / CRITIC} lacks {min(lacking)}")
         for name, parameter in trainer.critic.trained.items():
-            parameter.detach().copy_(trainer.critic.shards.part(name, tensors[name]))
+            parameter.detach().copy_(trainer.critic.shards.local_shard(name, tensors[name]))
         trainer.critic.refresh()
         trainer.critic_optimizer.load(_read(folder / CRITIC_OPTIMIZER))
 

@@ -4,44 +4,80 @@ import math
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from realsys import config
+from realsys.errors import ConfigError
 from realsys.training.network import Network
 
 
 class Optimizer:
+    """Uses torch's functional AdamW, which unlike the class takes the `grad_scale` that clips the gradient."""
+
     def __init__(self, network: Network, lr: float, settings: config.TrainerConfig) -> None:
-        self._network, self._lr, self._max_norm = network, lr, settings.max_grad_norm
-        self._parameters = list(network.trained.values())
-        self._adam = torch.optim.AdamW(
-            self._parameters, lr, settings.adam_betas, settings.adam_eps, settings.weight_decay, fused=True
-        )
+        self._network, self._lr, self._settings = network, lr, settings
+        self._state: dict[str, dict[str, Tensor]] = {}  # made at a parameter's first update
 
     def zero_grad(self) -> None:
-        self._adam.zero_grad(set_to_none=False)
+        """In place, since the backward passes accumulate into these very tensors."""
+        if gradients := self._gradients():
+            torch._foreach_zero_(list(gradients.values()))
 
+    @torch.no_grad()
     def update(self, lr_scale: float) -> float:
-        """Returns the gradient's norm. One that is not finite changes nothing."""
-        total = self._network.shards.settle(self._network.trained)
-        if math.isfinite(norm := float(total)):
-            # The fused kernel divides by this, as for a GradScaler, so clipping needs no pass of its own.
-            scale = ((total + 1e-6) / self._max_norm).clamp(min=1)
-            vars(self._adam).update(grad_scale=scale, found_inf=None)
-            self._adam.param_groups[0]["lr"] = self._lr * lr_scale
-            self._adam.step()
-            self._network.refresh()
+        """Returns the gradient's norm. If that is not finite, the update is skipped."""
+        settings, trained = self._settings, self._network.trained
+        total = self._network.shards.reduce_gradients(trained)
+        if not math.isfinite(norm := float(total)):
+            return norm
+        gradients = self._gradients()
+        states = [self._state_of(name) for name in gradients]
+        adamw(
+            params=[trained[name] for name in gradients],
+            grads=list(gradients.values()),
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            fused=True,
+            # The fused kernel divides the gradients by this, so clipping needs no pass of its own.
+            grad_scale=((total + 1e-6) / settings.max_grad_norm).clamp(min=1),
+            amsgrad=False,
+            beta1=settings.adam_betas[0],
+            beta2=settings.adam_betas[1],
+            lr=self._lr * lr_scale,
+            weight_decay=settings.weight_decay,
+            eps=settings.adam_eps,
+            maximize=False,
+        )
+        self._network.refresh()
         return norm
 
     def state(self) -> dict[str, Tensor]:
+        """Full tensors on the CPU, named like "model.norm.weight/exp_avg". All ranks must call this."""
         return {
-            f"{name}/{key}": self._network.shards.whole(name, value)
-            for name, parameter in self._network.trained.items()
-            for key, value in self._adam.state.get(parameter, {}).items()
+            f"{name}/{key}": self._network.shards.full_tensor(name, value)
+            for name in self._network.trained
+            for key, value in self._state.get(name, {}).items()
         }
 
     def load(self, state: dict[str, Tensor]) -> None:
         for label, value in state.items():
             name, _, key = label.rpartition("/")
-            if name in self._network.trained:  # an older checkpoint has state for a vision tower that is now frozen
-                part = self._network.shards.part(name, value)
-                self._adam.state[self._network.trained[name]][key] = part.to(self._network.device, copy=True)
+            if name not in self._network.trained:
+                raise ConfigError(f"the checkpoint has optimiser state for {name}, which this run does not train")
+            shard = self._network.shards.local_shard(name, value)
+            self._state.setdefault(name, {})[key] = shard.to(self._network.device, copy=True)
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: each.grad for name, each in self._network.trained.items() if each.grad is not None}
+
+    def _state_of(self, name: str) -> dict[str, Tensor]:
+        if name not in self._state:
+            parameter = self._network.trained[name]
+            self._state[name] = {
+                "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+        return self._state[name]

@@ -91,7 +91,9 @@ class Policy(LanguageModel):
     def weights(self) -> dict[str, Tensor]:
         """What the servers are sent, as they hold it. With shards it is a copy, for which all ranks must ask."""
         if isinstance(self.shards, Sharded) and not self.adapter:
-            return {name: self.shards.whole(name, part.to(self.dtype)) for name, part in self.shards.local.items()}
+            return {
+                name: self.shards.full_tensor(name, part.to(self.dtype)) for name, part in self.shards.local.items()
+            }
         return self.adapter.weights if self.adapter else dict(self.model.named_parameters())
 
     @functools.cached_property

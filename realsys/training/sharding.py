@@ -26,15 +26,15 @@ class Unsharded:
         """Within it, a rank may use what is outside the text layers, without a gradient and without the others."""
         yield
 
-    def settle(self, trained: Mapping[str, Tensor]) -> Tensor:
+    def reduce_gradients(self, trained: Mapping[str, Tensor]) -> Tensor:
         """Make the gradients the sums over all ranks, and return their norm."""
         return torch.nn.utils.get_total_norm([each.grad for each in trained.values() if each.grad is not None])
 
-    def whole(self, name: str, part: Tensor) -> Tensor:
+    def full_tensor(self, name: str, part: Tensor) -> Tensor:
         """Of a tensor that is cut like the parameter `name`: all of it, on the leader's CPU."""
         return part.detach().cpu()
 
-    def part(self, name: str, whole: Tensor) -> Tensor:
+    def local_shard(self, name: str, whole: Tensor) -> Tensor:
         return whole
 
 
@@ -97,7 +97,7 @@ class Sharded(Unsharded):
         yield
         self._model.reshard()
 
-    def settle(self, trained: Mapping[str, Tensor]) -> Tensor:
+    def reduce_gradients(self, trained: Mapping[str, Tensor]) -> Tensor:
         squares = []
         for name, grad in ((name, each.grad) for name, each in trained.items() if each.grad is not None):
             if name in self._shapes:
@@ -108,7 +108,7 @@ class Sharded(Unsharded):
         dist.all_reduce(total := torch.stack(squares).sum())
         return total.sqrt()
 
-    def whole(self, name: str, part: Tensor) -> Tensor:
+    def full_tensor(self, name: str, part: Tensor) -> Tensor:
         if name not in self._shapes or not part.ndim:
             return part.detach().cpu()
         padded = part.new_zeros(self._rows(name), *part.shape[1:])
@@ -119,7 +119,7 @@ class Sharded(Unsharded):
         dist.gather(padded, parts, 0)
         return torch.cat(parts)[: self._shapes[name][0]].cpu() if parts else part.new_empty(0)
 
-    def part(self, name: str, whole: Tensor) -> Tensor:
+    def local_shard(self, name: str, whole: Tensor) -> Tensor:
         if name not in self._shapes or not whole.ndim:
             return whole
         return whole[self._process_group.rank * self._rows(name) :][: self._rows(name)]

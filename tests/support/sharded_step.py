@@ -27,7 +27,7 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         metrics = step(trainer, mine, 1.0, numbers) | batch_metrics(2, mine, process_group)
         trainer.policy.score([4, 5, 6])
     gradients = {
-        f"{type(network).__name__}/{name}": network.shards.whole(name, each.grad)
+        f"{type(network).__name__}/{name}": network.shards.full_tensor(name, each.grad)
         for network in filter(None, (trainer.policy, trainer.critic))
         for name, each in network.trained.items()
     }

@@ -1,6 +1,5 @@
-"""The process of a tensor-parallel rank other than the first. `parallel.Ranks` starts and commands it."""
+"""The process of a tensor-parallel rank other than the first. `TensorParallelRanks` starts and commands it."""
 
-import contextlib
 import json
 import os
 import signal
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from realsys.config.training import LoraConfig
-from realsys.distributed import init_process_groups
+from realsys.distributed import Follower, init_process_groups
 from realsys.models.attention import KVShape, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import choose_device, load_model
@@ -21,13 +20,18 @@ from realsys.models.lora import Adapter
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.model_version import ModelVersion, PooledVersion, SkeletonPool, UncachedLayout
 from realsys.serving.engine.paged_layout import PagedLayout
-from realsys.serving.engine.parallel import HOST, PASS_SECONDS, READY
 from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import reach_store
 
+HOST = "127.0.0.1"
+PASS_SECONDS = 300.0
+READY = b"ready\n"  # a follower prints this once it has loaded the model
+
 
 class TensorParallelFollower:
+    """Rank 0 calls the public methods, through a `Leader`."""
+
     _cache: KVCache
 
     def __init__(
@@ -41,44 +45,47 @@ class TensorParallelFollower:
         use_fast_path(model.requires_grad_(False))
         split = Split(model, size)
         weights = dict(model.named_parameters())
-        self._blanks = {name: split.shard(name, weights[name].to("meta"), rank) for name in split.shared}
-        for parameter in weights.values():  # every version comes from rank 0, the first too
+        self._shard_templates = {name: split.shard(name, weights[name].to("meta"), rank) for name in split.shared}
+        for parameter in weights.values():  # free these: rank 0 sends every version, including the first
             parameter.data = parameter.new_empty(0)
-        self._skeletons, self._replicas = (
-            SkeletonPool(model, self._device, split.add_all_reduce_hooks),
-            dict[int, ModelVersion](),
-        )
+        self._skeletons = SkeletonPool(model, self._device, split.add_all_reduce_hooks)
+        self._versions: dict[int, ModelVersion] = {}
         release_memory()
         os.write(1, READY)
         os.dup2(2, 1)
         store = reach_store(HOST, port, size, PASS_SECONDS)
-        self._orders, self._bulk = init_process_groups(store, rank, size, HOST, self._device, PASS_SECONDS)
+        self.call_group, self.weight_group = init_process_groups(store, rank, size, HOST, self._device, PASS_SECONDS)
 
-    def receive_versions(self) -> None:
-        while (number := _next(self._bulk)) is not None:
-            empty = ((name, torch.empty_like(blank, device="cpu")) for name, blank in self._blanks.items())
-            self._replicas[number] = PooledVersion(self._skeletons, {key: self._bulk.receive(x, 0) for key, x in empty})
-            self._bulk.gather(None)
+    def receive_version(self, number: int) -> None:
+        shards = {
+            name: self.weight_group.receive(torch.empty_like(template, device="cpu"), 0)
+            for name, template in self._shard_templates.items()
+        }
+        self._versions[number] = PooledVersion(self._skeletons, shards)
+        self.weight_group.gather(None)
 
-    def obey(self) -> None:
-        while order := _next(self._orders):
-            kind, details, spent = order
-            for number in spent:
-                del self._replicas[number]
-            if kind == "pass":
-                self._pass(*details)
-                continue
-            if kind == "cache":
-                self._cache = KVCache(KVShape(*details[0]), details[1], details[2], self._dtype, self._device)
-            elif kind == "offload the cache":
-                self._cache.offload()
-            elif kind == "reload the cache":
-                self._cache.reload()
-            release_memory()
+    def drop_versions(self, numbers: list[int]) -> None:
+        for number in numbers:
+            del self._versions[number]
+
+    def allocate_cache(self, shape: list[int], query_heads: int, blocks: int) -> None:
+        self._cache = KVCache(KVShape(*shape), query_heads, blocks, self._dtype, self._device)
+        release_memory()
+
+    def offload_cache(self) -> None:
+        self._cache.offload()
+        release_memory()
+
+    def reload_cache(self) -> None:
+        self._cache.reload()
+        release_memory()
+
+    def release_memory(self) -> None:
+        release_memory()
 
     @torch.inference_mode()
-    def _pass(self, number: int, ids: list[int], embeddings: dict[int, bytes], paged: Any) -> None:
-        model_version = self._replicas[number]
+    def forward(self, number: int, ids: list[int], embeddings: dict[int, bytes], paged: Any) -> None:
+        model_version = self._versions[number]
         width = model_version.model.get_input_embeddings().weight.shape[1]
         given = {
             start: torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, width).to(self._device, self._dtype)
@@ -87,19 +94,15 @@ class TensorParallelFollower:
         if paged is None:
             model_version.hidden(ids, list(range(len(ids))), UncachedLayout(), given)
             return
-        for edit, args in paged[0]:
+        cache_edits, decoding, chunks = paged
+        for edit, args in cache_edits:
             (self._cache.copy if edit == "copy" else self._cache.clear)(*args)
-        layout = PagedLayout(self._cache, paged[1], paged[2])
+        layout = PagedLayout(self._cache, decoding, chunks)
         model_version.hidden(ids, layout.positions, layout, given)
 
 
-def _next(line: Any) -> Any:
-    with contextlib.suppress(RuntimeError):  # rank 0 has ended
-        return line.receive_broadcast()
-
-
 def _then_exit(function: Callable[[], Any]) -> None:
-    """At once: the other thread waits in gloo, and rank 0 learns of a failure by the closed connection."""
+    """Exit without clean-up: the other thread is blocked in gloo, and rank 0 notices the closed connection."""
     try:
         function()
     except BaseException:
@@ -110,11 +113,8 @@ def _then_exit(function: Callable[[], Any]) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0
-    threading.Thread(target=_then_exit, args=(lambda: os.read(0, 1),), daemon=True).start()  # it ends with rank 0
-    follower = TensorParallelFollower(**json.loads(sys.argv[1]))
-    threading.Thread(target=_then_exit, args=(follower.receive_versions,), daemon=True).start()
-    _then_exit(follower.obey)
-
-
-if __name__ == "__main__":
-    main()
+    threading.Thread(target=_then_exit, args=(lambda: os.read(0, 1),), daemon=True).start()  # stdin closes with rank 0
+    rank = TensorParallelFollower(**json.loads(sys.argv[1]))
+    # Weights arrive in a thread of their own, so that an update does not hold up the forward passes.
+    threading.Thread(target=_then_exit, args=(Follower(rank.weight_group, rank).run,), daemon=True).start()
+    _then_exit(Follower(rank.call_group, rank).run)

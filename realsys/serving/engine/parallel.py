@@ -1,6 +1,6 @@
-"""An engine over several devices. Its process is rank 0, which alone schedules, samples and takes updates.
+"""Tensor parallelism. The engine's process is rank 0, which alone schedules, samples and takes weight updates.
 
-The others are its children, and repeat each of its passes on their own shards of the weights and of the cache.
+The followers are its child processes. They repeat each forward pass on their shards of the weights and the KV cache.
 """
 
 import collections
@@ -18,22 +18,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from realsys.distributed import init_process_groups
+from realsys.distributed import Leader, init_process_groups
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import Indices, KVShape, Layout
+from realsys.serving.engine.follower import HOST, PASS_SECONDS, READY, TensorParallelFollower
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.model_version import PooledVersion, SkeletonPool
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import host_store
 
-HOST, PASS_SECONDS, READY = "127.0.0.1", 300.0, b"ready\n"
+_FOLLOWER_MAIN = "from realsys.serving.engine.follower import main; main()"
 
 
 class TensorParallelRanks:
-    """`model` stays whole on the CPU, where updates are checked. `first` is the index of the first device.
+    """The full `model` stays on the CPU, where updates are checked. `first` is the index of the first device.
 
     `recipe` is what `realsys.serving.engine.follower` needs to make the same model.
     """
@@ -43,19 +44,20 @@ class TensorParallelRanks:
             raise ConfigError(f"tensor_parallel is {size}, and the server has {torch.cuda.device_count()} GPUs")
         recipe = recipe | {"dtype": str(model.dtype).removeprefix("torch.")}
         self.size, self.device, self.split = size, device, Split(model, size)
-        self.edits: list[tuple[str, Any]] = []  # of the cache, since the last pass
-        self.spent = collections.deque[int]()  # replicas that the others can forget
+        self.edits: list[tuple[str, Any]] = []  # changes to the KV cache since the last forward pass
+        self.unused_versions = collections.deque[int]()  # model versions that the followers can free
         self._sending, self._numbers = threading.Lock(), itertools.count()
         self._store = host_store(HOST, 0, size, PASS_SECONDS)
         env = os.environ | {"PYTHONPATH": python_path()} | thread_budget(torch.get_num_threads())
         self._children = []
         for rank in range(1, size):
-            order = json.dumps(recipe | {"rank": rank, "size": size, "port": self._store.port, "device": first + rank})
-            argv = [sys.executable, "-P", "-m", "realsys.serving.engine.follower", order]
+            own = {"rank": rank, "size": size, "port": self._store.port, "device": first + rank}
+            arguments = json.dumps(recipe | own)
+            argv = [sys.executable, "-P", "-c", _FOLLOWER_MAIN, arguments]
             self._children.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env))
 
     def start(self, model: Any, shape: KVShape | None) -> KVShape:
-        """Once the model is on layouts. Returns the shape of one rank's keys."""
+        """Call this after `use_fast_path`. Waits for the followers, and returns the shape of one rank's KV cache."""
         if shape is None:
             raise ConfigError(f"tensor_parallel: {type(model).__name__} takes the plain path, which uses one device")
         if shape.heads % self.size:
@@ -65,12 +67,13 @@ class TensorParallelRanks:
             with child.stdout:
                 if READY not in child.stdout:
                     raise RealsysError(f"tensor-parallel rank {rank} ended with code {child.wait()} as it started")
-        self._orders, self._bulk = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
+        calls, self._weight_group = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
+        self._leader = Leader(calls)
         self.skeletons = SkeletonPool(model, self.device, self.split.add_all_reduce_hooks)
         return shape._replace(heads=shape.heads // self.size)
 
     def watch(self, wake: Callable[[], None]) -> None:
-        """Call `wake` when one of them ends, since an idle server would go on as if it were healthy."""
+        """Call `wake` when a follower exits. An idle server would otherwise not notice."""
 
         def wait(child: "subprocess.Popen[bytes]") -> None:
             child.wait()
@@ -85,42 +88,49 @@ class TensorParallelRanks:
                 raise _lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
 
     def model_version(self, weights: Mapping[str, Tensor]) -> PooledVersion:
-        """For any thread. The others receive their shards beside their passes."""
-        whole = {name: weights.get(name, own).detach().cpu() for name, own in self.skeletons.model.named_parameters()}
+        """Send each follower its shards of `weights`. Safe in any thread, and forward passes go on meanwhile."""
+        full = {name: weights.get(name, own).detach().cpu() for name, own in self.skeletons.model.named_parameters()}
         with self._sending:
             try:
-                self._bulk.broadcast(number := next(self._numbers))
+                number = next(self._numbers)
+                Leader(self._weight_group).send(TensorParallelFollower.receive_version, number)
                 for name, rank in itertools.product(self.split.shared, range(1, self.size)):
-                    self._bulk.send(self.split.shard(name, whole[name], rank), rank)
-                self._bulk.gather(None)
+                    self._weight_group.send(self.split.shard(name, full[name], rank), rank)
+                self._weight_group.gather(None)
             except RuntimeError as error:
                 raise _lost(error) from None
-        return _Leading(self, number, whole)
+        return _LeaderVersion(self, number, full)
 
     def cache(self, shape: KVShape, query_heads: int, blocks: int, dtype: torch.dtype) -> KVCache:
-        self.order("cache", [shape, query_heads // self.size, blocks])
-        return _Mirrored(self, shape, query_heads // self.size, blocks, dtype, self.device)
+        self.call_followers(TensorParallelFollower.allocate_cache, shape, query_heads // self.size, blocks)
+        return _MirroredCache(self, shape, query_heads // self.size, blocks, dtype, self.device)
 
-    def order(self, kind: str, details: Any = None) -> None:
+    def call_followers(self, method: Callable[..., None], *args: Any) -> None:
+        """`method` is one of `TensorParallelFollower`'s."""
         try:
-            self._orders.broadcast([kind, details, [self.spent.popleft() for _ in range(len(self.spent))]])
+            if unused := [self.unused_versions.popleft() for _ in range(len(self.unused_versions))]:
+                self._leader.send(TensorParallelFollower.drop_versions, unused)
+            self._leader.send(method, *args)
         except RuntimeError as error:
             raise _lost(error) from None
+
+    def release_memory(self) -> None:
+        self.call_followers(TensorParallelFollower.release_memory)
 
     def close(self) -> None:
         for child in self._children:
             child.kill()
             with child:  # which closes its pipes, and waits for it
                 pass
-        if hasattr(self, "_orders"):
+        if hasattr(self, "_leader"):
             dist.destroy_process_group()
 
 
-class _Leading(PooledVersion):
-    def __init__(self, ranks: TensorParallelRanks, number: int, whole: dict[str, Tensor]) -> None:
-        super().__init__(ranks.skeletons, {name: ranks.split.shard(name, each, 0) for name, each in whole.items()})
-        self.weights, self._ranks, self._number = whole, ranks, number
-        weakref.finalize(self, ranks.spent.append, number)
+class _LeaderVersion(PooledVersion):
+    def __init__(self, ranks: TensorParallelRanks, number: int, full: dict[str, Tensor]) -> None:
+        super().__init__(ranks.skeletons, {name: ranks.split.shard(name, each, 0) for name, each in full.items()})
+        self.weights, self._ranks, self._number = full, ranks, number
+        weakref.finalize(self, ranks.unused_versions.append, number)
 
     def hidden(self, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor]) -> Tensor:
         ranks, paged = self._ranks, None
@@ -128,14 +138,14 @@ class _Leading(PooledVersion):
         if isinstance(layout, PagedLayout):
             paged = [ranks.edits.copy(), layout.decoding, layout.chunks]
             ranks.edits.clear()
-        ranks.order("pass", [self._number, ids, embeddings, paged])
+        ranks.call_followers(TensorParallelFollower.forward, self._number, ids, embeddings, paged)
         try:
             return super().hidden(ids, positions, layout, given)
         except RuntimeError as error:
             raise _lost(error) from None
 
 
-class _Mirrored(KVCache):
+class _MirroredCache(KVCache):
     """Rank 0's KV cache, whose changes the other ranks repeat on theirs."""
 
     def __init__(self, ranks: TensorParallelRanks, *args: Any) -> None:
@@ -143,11 +153,11 @@ class _Mirrored(KVCache):
         self._ranks, self._edits = ranks, ranks.edits
 
     def offload(self) -> None:
-        self._ranks.order("offload the cache")
+        self._ranks.call_followers(TensorParallelFollower.offload_cache)
         super().offload()
 
     def reload(self) -> None:
-        self._ranks.order("reload the cache")
+        self._ranks.call_followers(TensorParallelFollower.reload_cache)
         super().reload()
 
     def clear(self, blocks: list[int]) -> None:
@@ -160,5 +170,5 @@ class _Mirrored(KVCache):
 
 
 def _lost(error: RuntimeError | str) -> RealsysError:
-    """Not a RuntimeError, which would end only one request: the ranks are out of step for good."""
+    """The ranks can't recover from this, so it is not a RuntimeError, which would fail only one request."""
     return RealsysError(f"the server's tensor-parallel ranks can't go on together: {error}")

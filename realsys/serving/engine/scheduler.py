@@ -192,7 +192,7 @@ class Engine:
                     self._runner.cache.offload()
             self.asleep.add(part)
         if self.ranks:
-            self.ranks.order("tidy")
+            self.ranks.release_memory()
         release_memory()
 
     def wake(self, parts: Iterable[str]) -> None:
