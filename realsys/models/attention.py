@@ -41,7 +41,7 @@ def hidden_states(
 ) -> Tensor:
     """[tokens, hidden size]. The model's output embedding turns these into logits.
 
-    `given` has embeddings to use in place of the tokens' own, by where in the row they start.
+    `given` maps a start index in the row to embeddings that replace the tokens' own, such as a prompt with images.
     """
     row, places = (upload(values, model.device, torch.long)[None] for values in (ids, positions))
     inputs = {"input_ids": row}
@@ -58,7 +58,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, windo
 
 
 def use_fast_path(model: Any) -> KVShape | None:
-    """Switch the model to layouts and return the shape of its keys; or leave it as it is, and return None."""
+    """Switch the model's attention to `Layout`s and return its KV cache's shape, or None if it is unsupported."""
     # On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly every sample has a new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     stack = text_stack(model)
@@ -114,7 +114,7 @@ def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor | None:
 
 
 class _Trial:
-    """Two sequences side by side, which notes what the model asks of attention."""
+    """A layout of two packed sequences, which records how the model calls attention."""
 
     def __init__(self, first: int) -> None:
         self._first = first

@@ -11,11 +11,11 @@ QUERIES_AT_ONCE = 256
 
 
 class Blockwise:
-    """The plain kernel, for any device and dtype: torch's SDPA. The backward pass computes each block again."""
+    """The fallback kernel, for any device and dtype: torch's SDPA. The backward pass recomputes each block."""
 
     name = "blockwise attention"
     pads_queries = False
-    _splits_all = True  # SDPA may fall back on its math kernel, which makes all the scores even without a mask
+    _splits_all = True  # SDPA may fall back on its math kernel, which materialises all scores even with no mask
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Blockwise:
 
 
 class CpuFlash(Blockwise):
-    """The kernel behind SDPA on a CPU. Called directly, it returns its logsumexp, so no block is computed again."""
+    """The kernel behind SDPA on a CPU. Called directly, it returns its logsumexp, so no block is recomputed."""
 
     name = "the CPU's flash attention"
     _splits_all = False
@@ -97,7 +97,7 @@ class CpuFlash(Blockwise):
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    """The kernels read a head's numbers as consecutive, whatever the last stride says."""
+    """The kernels ignore the last dimension's stride, so it must be 1."""
     return (x if x.stride(-1) == 1 else x.contiguous()).transpose(0, 1)[None]
 
 
@@ -111,7 +111,7 @@ def _needs_mask(queries: int, keys: int, window: int | None) -> bool:
 
 
 def _mask(q: Tensor, k: Tensor, window: int | None) -> Tensor | None:
-    """What is added to the scores of a block, whose last query belongs to its last key."""
+    """A block's additive causal mask, in which the last query is aligned with the last key."""
     queries, keys = q.shape[2], k.shape[2]
     if not _needs_mask(queries, keys, window):
         return None

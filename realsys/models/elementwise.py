@@ -19,12 +19,12 @@ _ROTATE = "apply_rotary_pos_emb"
 
 
 def layer_kernels(weight: Tensor) -> cpu.Kernels | None:
-    """Those of layers.c, for a model that has this weight, whose last dimension is the hidden size."""
+    """The kernels of layers.c, if they suit the model. `weight`'s last dimension must be its hidden size."""
     return cpu.kernels_for("layers", weight) if weight.shape[-1] >= cpu.NARROWEST else None
 
 
 def use_fewer_passes(model: Any, device: torch.device | None = None) -> None:
-    """Change each module of which a trial shows the same results. The model must not be on layouts yet.
+    """Swap in fused kernels wherever a trial shows that they give the same results. Call before `use_fast_path`.
 
     `device` is where the model will run, if it is not there yet.
     """
@@ -60,9 +60,9 @@ def _replace_rotations(model: Any, stack: Any) -> None:
 
 @torch.no_grad()
 def replace_forward(module: Any, forward: Callable[[Any, Tensor], Tensor], weight: Tensor) -> None:
-    """If it gives what the module's own does. The input is as wide as `weight`, and of its dtype."""
+    """Replace the module's `forward`, if both agree on a test input of `weight`'s width and dtype."""
     if len(inspect.signature(module.forward).parameters) == 1:
-        # Small values show an epsilon, and large ones a clamp.
+        # Small inputs reveal a different epsilon, and large ones reveal clamping.
         x = (_noise(3, weight.shape[-1]) * torch.tensor([[1e-3], [1], [100]])).to(weight)[None]
         if _agrees(lambda: forward(module, x), module.forward(x)):
             module.forward = functools.partial(forward, module)
@@ -143,30 +143,30 @@ class _Norm(torch.autograd.Function):
 
 @functools.cache
 def _with_our_rotation(kind: Any, dtype: torch.dtype) -> Callable[..., Any] | None:
-    """An attention class's own `forward`, with one global changed for it alone: other models keep transformers'."""
+    """A copy of an attention class's `forward` that calls our rotary kernel. The class itself is not patched."""
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, types.FunctionType) or _ROTATE not in forward.__code__.co_names:
         return None
-    if (theirs := forward.__globals__.get(_ROTATE)) is None:
+    if (original := forward.__globals__.get(_ROTATE)) is None:
         return None
 
     def rotate(*args: Any, **options: Any) -> tuple[Tensor, Tensor]:
         if options or len(args) != 4 or not all(_can_rotate(x, *args[2:], dtype) for x in args[:2]):
-            return theirs(*args, **options)
-        turn, angles = _Rotation.apply if torch.is_grad_enabled() else _rotated, [x.contiguous() for x in args[2:]]
-        return turn(args[0], *angles), turn(args[1], *angles)
+            return original(*args, **options)
+        apply, angles = _Rotation.apply if torch.is_grad_enabled() else _rotated, [x.contiguous() for x in args[2:]]
+        return apply(args[0], *angles), apply(args[1], *angles)
 
     q, k, cos, sin = _noise(4, 1, 1, 3, 2 * cpu.LANES).to(dtype)
     try:
-        expected = torch.cat(theirs(q, k, cos[0], sin[0]))
+        expected = torch.cat(original(q, k, cos[0], sin[0]))
     except (TypeError, ValueError, RuntimeError, IndexError):
         return None
     if not _agrees(lambda: torch.cat(rotate(q, k, cos[0], sin[0])), expected):
         return None
     names = forward.__globals__ | {_ROTATE: rotate}
-    ours = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-    ours.__kwdefaults__ = forward.__kwdefaults__
-    return ours
+    copy = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
 
 
 def _can_rotate(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> bool:
@@ -180,7 +180,7 @@ def _can_rotate(x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> bool
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, back: bool = False) -> Tensor:
-    """`x` is [batch, heads, tokens, size]. In memory a token's heads are together already, so nothing is copied."""
+    """`x` is [batch, heads, tokens, size]. It is a transposed view already, so `contiguous` copies nothing."""
     batch, heads, tokens, size = x.shape
     x = x.transpose(1, 2).contiguous()
     _run("rotate", x, cos, sin, out := torch.empty_like(x), batch * tokens, heads, size // 2, back)

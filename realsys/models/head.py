@@ -12,7 +12,7 @@ from torch import Tensor
 from realsys.models import cpu
 from realsys.models.cuda.matmul import float32_product, has_float32_product
 
-_TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # numbers of the weight that are converted at once; a core's cache holds 2^18
+_TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # weight elements cast to float32 at once; a core's cache holds 2^18
 _ROWS_AT_ONCE = 256  # linear.c wants its input in a core's cache
 
 
@@ -46,9 +46,9 @@ def _product(hidden: Tensor, weight: Tensor) -> Tensor:
     logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
     if run := _bfloat16_kernel(hidden, weight):
         pairs = weight.shape[1] // 2
-        room = logits.new_empty((_ROWS_AT_ONCE + cpu.LANES) * pairs)
+        scratch = logits.new_empty((_ROWS_AT_ONCE + cpu.LANES) * pairs)
         for rows, out in zip(hidden.contiguous().split(_ROWS_AT_ONCE), logits.split(_ROWS_AT_ONCE), strict=True):
-            run("linear", rows, weight, out, room, len(rows), len(weight), pairs)
+            run("linear", rows, weight, out, scratch, len(rows), len(weight), pairs)
         return logits
     hidden, step = hidden.float(), max(1, _TILE["cuda" if weight.is_cuda else "cpu"] // weight.shape[1])
     for start in range(0, len(weight), step):

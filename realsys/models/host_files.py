@@ -1,4 +1,4 @@
-"""What a worker does about a run's files on a host other than the controller's."""
+"""Finds or checks a run's files for a worker that runs on another host than the controller."""
 
 import contextlib
 import os
@@ -10,12 +10,13 @@ from realsys.errors import ConfigError
 from realsys.launch.local import scratch_in_memory
 from realsys.models.source import find_model, model_digest
 
-# At worst five versions, two of them for servers that lag, in float32 from a model that is stored in 16 bits.
+# The weights folder's size, in multiples of the model's files. At worst it holds five versions (two of them for
+# servers that lag), each in float32 and so twice the size of a 16-bit model.
 WEIGHTS_ROOM = 10
 
 
 def with_model(job: Job, weights: bool = True) -> Job:
-    """A model from the hub is downloaded where the controller's cache is not shared."""
+    """Download a hub model again if this host can't see the controller's cache."""
     if os.path.isdir(job.model_folder):
         return job
     if os.path.isabs(job.run.model):
@@ -27,7 +28,7 @@ def with_model(job: Job, weights: bool = True) -> Job:
 
 
 def check_run_folder(job: Job) -> None:
-    """Otherwise checkpoints would go to a folder of the same name, in which nobody would look."""
+    """Refuse a run folder that is not shared: checkpoints would go to a local folder of the same name."""
     if not os.path.isdir(job.weights_folder) and not Path(job.run.run_dir, "run.json").exists():
         raise ConfigError(_unshared("run_dir", job.run.run_dir))
 

@@ -11,7 +11,7 @@ from realsys.models.source import find_model, is_vlm
 
 
 def choose_device(index: int) -> torch.device:
-    """The `index`-th GPU, counting round where there are fewer, or the CPU where there is none."""
+    """The `index`-th GPU, wrapping around if there are fewer, or the CPU where there is none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", index % torch.cuda.device_count())
@@ -41,13 +41,14 @@ def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     except Exception as error:  # safetensors and the config classes raise types of their own
         raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise ConfigError(f"model: the weights in {folder} lack {', '.join(missing[:3])}{', ...' * (len(missing) > 3)}")
-    # Also for training: with dropout, the trainer's log-probabilities would not be the sampler's.
+        shown = missing if len(missing) <= 3 else [*missing[:3], "..."]
+        raise ConfigError(f"model: the weights in {folder} lack {', '.join(shown)}")
+    # Eval mode for training too: with dropout, the trainer's log-probabilities would not be the sampler's.
     return model.to(device).eval()
 
 
 def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """A LoRA run's checkpoint: the model that it names, under the adapter. Merging would round small changes away."""
+    """Load a LoRA checkpoint's base model with the adapter unmerged. Merging would round small changes away."""
     with needs("lora"):
         import peft
 

@@ -15,13 +15,13 @@ from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, needs, suggestion
 from realsys.models.vision import is_vlm, text_stack
 
-ADAPTER = "adapter"  # where a checkpoint has it, if a merged model is at the top
+ADAPTER = "adapter"  # the adapter's subfolder, in a checkpoint that also has a merged model
 WEIGHTS = "adapter_model.safetensors"
 FILES = (WEIGHTS, "adapter_config.json")
 
 
 class Adapter:
-    """It changes `model` in place. It is float32 whatever the model is, so it needs no master copy."""
+    """Changes `model` in place. The adapter is always float32, so it needs no master weights."""
 
     def __init__(self, model: Any, settings: LoraConfig, freeze_vision: bool) -> None:
         with needs("lora"):
@@ -35,7 +35,7 @@ class Adapter:
             fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
             task_type=None if is_vlm(model) else "CAUSAL_LM",
         )
-        self._own = dict(model.named_parameters())  # by the names that they have without an adapter
+        self._base_weights = dict(model.named_parameters())  # by the names that they have without an adapter
         self._wrapped = peft.get_peft_model(model, self._config).eval()
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in layers}
         self.weights: dict[str, Tensor] = {name: each for name, each in model.named_parameters() if each.requires_grad}
@@ -54,24 +54,26 @@ class Adapter:
 
     @torch.no_grad()
     def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Take the adapter's `weights`, and return all of the model's with them merged in."""
+        """Load `weights` into the adapter, and return the base model's weights with the adapter merged in."""
         for name, tensor in weights.items():
             self.weights[name].copy_(tensor)
-        whole = {name: each.clone() if name in self._layers else each.data for name, each in self._own.items()}
-        self.merge_into(whole)
-        return whole
+        merged = {
+            name: each.clone() if name in self._layers else each.data for name, each in self._base_weights.items()
+        }
+        self.merge_into(merged)
+        return merged
 
     def save(self, folder: Path, base: str) -> None:
         """`base` is the name by which peft and transformers will look for the model."""
         self._config.base_model_name_or_path = base
-        # Left to itself, peft asks the hub whether the embeddings have been resized.
-        # And it would ask the model for its state, which makes FSDP reshard under a pass in another thread.
+        # By default peft asks the hub whether the embeddings have been resized.
+        # It also calls `state_dict`, which would make FSDP reshard during another thread's forward pass.
         state = {f"base_model.model.{name}": each.detach() for name, each in self.weights.items()}
         self._wrapped.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
-        (folder / "README.md").unlink(missing_ok=True)  # an empty form, with a path on this machine
+        (folder / "README.md").unlink(missing_ok=True)  # a blank model card, which reveals a local path
 
     def load(self, folder: Path) -> None:
-        """From a checkpoint, with a merged model or without."""
+        """Load the adapter from a checkpoint, whether or not that also has a merged model."""
         import peft
 
         folder = folder / ADAPTER if (folder / ADAPTER).is_dir() else folder
@@ -98,7 +100,7 @@ def _forward_in_16_bits(layer: Any, x: Tensor) -> Tensor:
 
 
 def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> dict[str, torch.nn.Module]:
-    """Never the output head: it is often tied to the embeddings, and the fast path reads its weight directly."""
+    """The layers to adapt. Never the output head, which is often tied, and which the fast path reads directly."""
     allowed = set((text_stack(model) if freeze_vision else model).modules()) - {model.get_output_embeddings()}
     linear = {
         name: layer
@@ -106,9 +108,9 @@ def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> dict[str, to
         if layer in allowed and isinstance(layer, torch.nn.Linear | Conv1D)
     }
     chosen: set[str] = set()
-    for end in wanted:
-        if not (found := {name for name in linear if end == "all-linear" or f".{name}".endswith(f".{end}")}):
-            hint = suggestion(end, {name.rpartition(".")[2] for name in linear})
-            raise ConfigError(f"trainer.lora.target_modules: {end!r} is no linear layer that can be adapted{hint}")
+    for suffix in wanted:
+        if not (found := {name for name in linear if suffix == "all-linear" or f".{name}".endswith(f".{suffix}")}):
+            hint = suggestion(suffix, {name.rpartition(".")[2] for name in linear})
+            raise ConfigError(f"trainer.lora.target_modules: {suffix!r} is no linear layer that can be adapted{hint}")
         chosen |= found
     return {name: layer for name, layer in linear.items() if name in chosen}

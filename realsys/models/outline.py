@@ -30,14 +30,14 @@ Tensors = dict[str, list[int]]  # each parameter's shape
 
 class Shape(NamedTuple):
     parameters: int
-    vision: int  # of the parameters, those of a vision tower and its projector
-    embeddings: int  # and those of the input embeddings and the output head
+    vision: int  # parameters in the vision tower and its projector
+    embeddings: int  # parameters in the input embeddings and the output head
     linears: dict[str, list[int]]  # the [outputs, inputs] of each layer that LoRA can adapt, by name
     layers: int
     hidden: int
     feed_forward: int  # the width that one token passes through
-    queries: int  # numbers in a layer's queries for one token
-    kv: int  # and in its keys
+    queries: int  # query heads times head size
+    kv: int  # key heads times head size
     normalizes_heads: bool  # whether queries and keys have norms of their own
     has_swiglu: bool  # with three linear layers
     vocabulary: int
@@ -86,7 +86,7 @@ def _from_files(folder: Path) -> Shape | None:
         shape = _shape(text, tensors)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # transformers will name what is wrong
         return None
-    # The files may be missing, or not match the config. A quantised checkpoint loads as other tensors than it stores.
+    # The files may be missing, or not match the config. Quantised tensors change shape as they load.
     return shape if shape.embeddings and "quantization_config" not in config else None
 
 

@@ -1,6 +1,6 @@
 """Causal attention over packed sequences that may share a prefix, in memory linear in the number of tokens.
 
-A kernel wants each sequence's keys side by side, so a shared prefix is copied for each sequence that reads it. The
+A kernel needs each sequence's keys to be contiguous, so a shared prefix is copied for each sequence that reads it. The
 copies last for one call of the kernel: the backward pass gathers them again.
 """
 
@@ -23,7 +23,7 @@ KEYS_PER_TOKEN = 4
 
 
 class Segment(NamedTuple):
-    """A sequence. Its queries follow those of the segment before, and belong to the last of its keys."""
+    """One sequence. Its queries come after the previous segment's in `q`, and are aligned with its last keys."""
 
     queries: int
     keys: range  # rows of `k` and `v`
@@ -34,7 +34,7 @@ class Segment(NamedTuple):
         return len(self.prefix) + len(self.keys)
 
     def within(self, window: int | None) -> "Segment":
-        """Without the keys that are too old for any of the queries."""
+        """This segment without the keys that are outside every query's sliding window."""
         unseen = max(0, self.length - self.queries - window + 1) if window else 0
         return Segment(self.queries, self.keys[max(0, unseen - len(self.prefix)) :], self.prefix[unseen:])
 
@@ -43,7 +43,7 @@ class Kernel(Protocol):
     """Attention within each of several sequences. Tensors are [tokens, heads, head size]."""
 
     name: str
-    pads_queries: bool  # whether its workspace gives every sequence the room of the longest
+    pads_queries: bool  # whether its workspace pads every sequence to the longest
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Kernel(Protocol):
 
 
 class PackedAttention:
-    """One for a forward pass: all layers share what it uploads. Without `kernel`, it uses `choose_kernel`'s."""
+    """Make one for each forward pass, so that all layers share its indices. `kernel` defaults to `choose_kernel`'s."""
 
     def __init__(self, segments: list[Segment], kernel: type[Kernel] | None = None) -> None:
         self._segments, self._kernel = [segment for segment in segments if segment.queries], kernel
@@ -148,7 +148,7 @@ class _Attention(torch.autograd.Function):
             q_grads.append(q_grad)
             call.scatter_add(k_total, k_grad)
             call.scatter_add(v_total, v_grad)
-            del k_grad, v_grad  # before the next call makes its own
+            del k_grad, v_grad  # free these before the next call allocates its own
         return torch.cat(q_grads) if len(q_grads) > 1 else q_grads[0], k_total, v_total, None
 
 
@@ -169,7 +169,7 @@ def choose_kernel(device: torch.device, dtype: torch.dtype, heads: int, kv_heads
 def check_kernel(
     kernel: type[Kernel], device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int
 ) -> None:
-    """Compare the output and the gradients with those of the plain kernel in float32."""
+    """Compare the output and the gradients with those of `Blockwise` in float32."""
     prompt = range(37)
     segments = [Segment(40, range(40)), Segment(131, range(40, 171), prompt), Segment(1, range(171, 172), prompt)]
     generator = torch.Generator().manual_seed(0)

@@ -66,7 +66,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _missing_shards(folder: Path) -> list[str]:
-    """Of the weights that transformers would load: a single file before shards, and safetensors before pickles."""
+    """Checks the format that transformers would load: it prefers one file to shards, and safetensors to pickles."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             break

@@ -7,7 +7,7 @@ from typing import Any
 
 from realsys.errors import ConfigError
 
-_CLASS_LINK = "tokenizer_class"  # a symbolic link whose target is the name, since a link appears whole
+_CLASS_LINK = "tokenizer_class"  # a symlink whose target is the class's name, since a link is created atomically
 
 
 def load_tokenizer(folder: str, scratch: str = "") -> Any:
@@ -32,6 +32,6 @@ def load_tokenizer(folder: str, scratch: str = "") -> Any:
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise ConfigError(f"model: {folder} has no tokenizer files")
     if scratch:
-        with contextlib.suppress(OSError):  # it is noted already, or the folder is on another host
+        with contextlib.suppress(OSError):  # the link exists already, or the folder is on another host
             os.symlink(type(tokenizer).__name__, link)
     return tokenizer

@@ -45,7 +45,7 @@ class _Embedded(Exception):
 
 
 def embed(model: Any, ids: list[int], images: Images) -> Tensor:
-    """[tokens, hidden size], merged by the model's own code."""
+    """A prompt's embeddings, [tokens, hidden size], with the image features merged in by the model's own code."""
 
     def intercept(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         raise _Embedded(kwargs["inputs_embeds"][0])
@@ -59,7 +59,7 @@ def embed(model: Any, ids: list[int], images: Images) -> Tensor:
 
 
 class ImageReader:
-    """Safe from any thread. Its errors are ConfigErrors."""
+    """Decodes and preprocesses a prompt's images. Thread-safe, and raises ConfigError for bad input."""
 
     def __init__(self, folder: str) -> None:
         from transformers import AutoProcessor
@@ -68,32 +68,32 @@ class ImageReader:
             import PIL  # noqa: F401 - without it, transformers would raise a ValueError
 
             self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        self._mark = str(self.processor.image_token)
-        self._mark_id = self.processor.tokenizer.convert_tokens_to_ids(self._mark)
+        self._placeholder = str(self.processor.image_token)
+        self._placeholder_id = self.processor.tokenizer.convert_tokens_to_ids(self._placeholder)
         self._lock = threading.Lock()
 
     def read(self, prompt: str | list[int], encoded: list[str]) -> tuple[list[int], Images]:
-        """The prompt has a placeholder for each image, or else all the ids that the model's processor makes of them."""
+        """Returns the expanded ids and the pixels. `prompt` has one placeholder an image, or is expanded already."""
         if len(encoded) > MAX_IMAGES:
             raise ConfigError(f"a prompt may have {MAX_IMAGES} images, not {len(encoded)}")
         pictures = [_decode(each) for each in encoded]
-        text = prompt if isinstance(prompt, str) else self._mark * len(pictures)
-        if (marks := text.count(self._mark)) != len(pictures):
-            raise ConfigError(f"the prompt has {marks} of {self._mark} for {len(pictures)} images")
+        text = prompt if isinstance(prompt, str) else self._placeholder * len(pictures)
+        if (marks := text.count(self._placeholder)) != len(pictures):
+            raise ConfigError(f"the prompt has {marks} of {self._placeholder} for {len(pictures)} images")
         ids, tensors = self._process(text, pictures)
         if not isinstance(prompt, str):
-            marks = prompt.count(self._mark_id)
-            if marks not in (len(pictures), ids.count(self._mark_id)):
+            marks = prompt.count(self._placeholder_id)
+            if marks not in (len(pictures), ids.count(self._placeholder_id)):
                 raise ConfigError(
-                    f"the prompt has {marks} of {self._mark}, where these images need {len(pictures)}, "
-                    f"or {ids.count(self._mark_id)} once they are expanded"
+                    f"the prompt has {marks} of {self._placeholder}, where these images need {len(pictures)}, "
+                    f"or {ids.count(self._placeholder_id)} once they are expanded"
                 )
-            ids = prompt if marks == ids.count(self._mark_id) else self._expand(prompt, pictures)
+            ids = prompt if marks == ids.count(self._placeholder_id) else self._expand(prompt, pictures)
         return ids, Images(hashlib.sha256("\n".join(encoded).encode()).hexdigest(), tensors)
 
     def _expand(self, prompt: list[int], pictures: list[Any]) -> list[int]:
-        runs = (self._process(self._mark, [picture])[0] for picture in pictures)
-        return [each for token in prompt for each in (next(runs) if token == self._mark_id else [token])]
+        runs = (self._process(self._placeholder, [picture])[0] for picture in pictures)
+        return [each for token in prompt for each in (next(runs) if token == self._placeholder_id else [token])]
 
     def _process(self, text: str, pictures: list[Any]) -> tuple[list[int], dict[str, Tensor]]:
         try:

@@ -1,4 +1,4 @@
-"""A step's means per token. The sums stay on the device until the step's end, so that no pass waits for one."""
+"""Per-token metrics of a step. Their sums stay on the device until the step ends, so no pass waits for the GPU."""
 
 import collections
 

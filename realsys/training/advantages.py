@@ -19,8 +19,8 @@ def centred(rewards: list[float]) -> list[float]:
 
 
 def standardised(rewards: list[float]) -> list[float]:
-    spread = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
-    return [each / (spread + EPSILON) for each in centred(rewards)]
+    std = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+    return [each / (std + EPSILON) for each in centred(rewards)]
 
 
 def leave_one_out(rewards: list[float]) -> list[float]:
@@ -35,11 +35,12 @@ BY_GROUP: dict[str, Callable[[list[float]], list[float]]] = {
 
 
 def normalised(parts: list[list[float]], process_group: ProcessGroup) -> list[list[float]]:
-    """To a mean of 0 and a spread of 1 over all the parts of all ranks together."""
+    """Normalise to mean 0 and standard deviation 1, over all the values of all ranks."""
     count, mean, squares = moments([value for part in parts for value in part], process_group)
-    # Centred groups have a mean of 0 but for rounding, which would cost those without a signal a pass.
-    mean, spread = round(mean, 12), math.sqrt(squares / max(1, count - 1))
-    return [[(value - mean) / (spread + EPSILON) for value in part] for part in parts]
+    # Centred groups have a mean of 0, up to rounding error. Round that error away: zero advantages must stay
+    # exactly 0, so that their samples need no forward pass.
+    mean, std = round(mean, 12), math.sqrt(squares / max(1, count - 1))
+    return [[(value - mean) / (std + EPSILON) for value in part] for part in parts]
 
 
 def moments(values: list[float], process_group: ProcessGroup) -> tuple[int, float, float]:
@@ -50,17 +51,17 @@ def moments(values: list[float], process_group: ProcessGroup) -> tuple[int, floa
 
 
 def gae(rewards: list[float], values: list[float], gamma: float, lam: float) -> list[float]:
-    """Over one episode's sampled tokens. Nothing follows the last, even if it was cut off: the episode is scored."""
-    advantages, advantage, following = [], 0.0, 0.0
+    """GAE over an episode's sampled tokens. A truncated episode is not bootstrapped, since it has a reward too."""
+    advantages, advantage, next_value = [], 0.0, 0.0
     for reward, value in zip(reversed(rewards), reversed(values), strict=True):
-        advantage = reward + gamma * following - value + gamma * lam * advantage
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
         advantages.append(advantage)
-        following = value
+        next_value = value
     return advantages[::-1]
 
 
 def overlong_penalty(episode: Episode, budget: int, stretch: int) -> float:
-    """It grows to 1 over the budget's last `stretch` tokens. Each turn has that budget, so the longest counts."""
+    """DAPO's penalty: it rises from 0 to 1 over the last `stretch` tokens of `budget`, in the longest turn."""
     turns = (run for sample in episode.samples for sampled, run in itertools.groupby(sample.loss_mask) if sampled)
     longest = max((len(list(turn)) for turn in turns), default=0)
     return min(1.0, max(0.0, (longest - budget + stretch) / stretch))

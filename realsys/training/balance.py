@@ -6,7 +6,8 @@ import heapq
 def assign_to_ranks(tokens: list[int], minibatches: int, ranks: int) -> list[int]:
     """The rank of each group. Group i is in minibatch i % minibatches, however many ranks there are.
 
-    Within a minibatch the largest goes first, to the rank that has least. So no two ranks differ by more than a group.
+    Within a minibatch, groups go from largest to smallest, each to the rank with the fewest tokens so far.
+    So the loads of two ranks differ by at most one group.
     """
     owners = [0] * len(tokens)
     for first in range(minibatches):

@@ -25,17 +25,17 @@ RANDOM = "random_state"
 
 class Tensors(NamedTuple):
     files: dict[str, dict[str, Tensor]]
-    model: dict[str, Tensor] | None  # where the model itself has only shards
+    model: dict[str, Tensor] | None  # the full weights, if the model is sharded
 
 
 def gather_tensors(trainer: Trainer) -> Tensors:
-    """Whole, so that any number of ranks can resume. All ranks call it, and only the leader's result is of use."""
+    """Gather full tensors, so that any number of ranks can resume. All ranks call this; rank 0 gets the result."""
     files, shards, model = {OPTIMIZER: trainer.optimizer.state()}, trainer.policy.shards, None
     if (critic := trainer.critic) and trainer.critic_optimizer:
         files[CRITIC] = {name: critic.shards.full_tensor(name, each) for name, each in critic.trained.items()}
         files[CRITIC_OPTIMIZER] = trainer.critic_optimizer.state()
     if isinstance(shards, Sharded) and not trainer.policy.adapter:
-        model = {name: shards.full_tensor(name, part) for name, part in shards.local.items()}
+        model = {name: shards.full_tensor(name, shard) for name, shard in shards.local.items()}
     return Tensors(files, model)
 
 
@@ -47,7 +47,7 @@ def save_tensors(
     random: Tensor | None = None,
     gathered: Tensors | None = None,
 ) -> None:
-    """`name` is the original model's, as the user gave it. `random` is torch's generator as the step left it."""
+    """`name` is the base model's name, as the user gave it. `random` is torch's RNG state at the step's end."""
     policy, (files, weights) = trainer.policy, gathered or gather_tensors(trainer)
     if policy.adapter:
         policy.adapter.save(folder, name)
@@ -65,7 +65,7 @@ def save_tensors(
     files[OPTIMIZER][RANDOM] = torch.get_rng_state() if random is None else random
     for path, tensors in files.items():
         save_file(tensors, folder / path)
-    _share(folder)
+    _fix_permissions(folder)
 
 
 def add_merged(policy: Policy, folder: Path) -> None:
@@ -79,18 +79,18 @@ def add_merged(policy: Policy, folder: Path) -> None:
     model = load_model(policy.source, torch.float32, torch.device("cpu"))
     policy.adapter.merge_into(dict(model.named_parameters()))
     _save_model(model, policy.source, folder)
-    _share(folder)
+    _fix_permissions(folder)
 
 
 def load_state(trainer: Trainer, folder: Path) -> None:
-    """All but the policy's weights. A run that has only now turned to PPO keeps its new critic."""
+    """Load all but the policy's weights. If the checkpoint has no critic, the run keeps its fresh one."""
     tensors = _read(folder / OPTIMIZER)
     torch.set_rng_state(tensors.pop(RANDOM).clone())
     trainer.optimizer.load(tensors)
     if trainer.critic and trainer.critic_optimizer and any((folder / x).exists() for x in (CRITIC, CRITIC_OPTIMIZER)):
         tensors = _read(folder / CRITIC)
-        if lacking := trainer.critic.trained.keys() - tensors.keys():
-            raise ConfigError(f"{folder / CRITIC} lacks {min(lacking)}")
+        if missing := trainer.critic.trained.keys() - tensors.keys():
+            raise ConfigError(f"{folder / CRITIC} lacks {min(missing)}")
         for name, parameter in trainer.critic.trained.items():
             parameter.detach().copy_(trainer.critic.shards.local_shard(name, tensors[name]))
         trainer.critic.refresh()
@@ -105,8 +105,8 @@ def _save_model(model: Any, source: str, folder: Path) -> None:
         shutil.copyfile(original, folder / original.name)
 
 
-def _share(folder: Path) -> None:
-    for path in folder.rglob("*.safetensors"):  # the library makes them private, whatever the umask
+def _fix_permissions(folder: Path) -> None:
+    for path in folder.rglob("*.safetensors"):  # safetensors writes files with mode 600, whatever the umask
         shutil.copymode(folder / "tokenizer_config.json", path)
 
 

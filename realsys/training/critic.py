@@ -15,7 +15,7 @@ class Critic(Network):
     def __init__(self, policy: Policy, settings: config.TrainerConfig) -> None:
         super().__init__(policy.source, policy.dtype, policy.device, settings, policy.process_group)
         width = self.master.get_output_embeddings().weight.shape[1]
-        # From 0, so that the first advantages come from the rewards and not from noise.
+        # The head starts at 0, so that the first advantages come from the rewards and not from noise.
         self._weight = torch.zeros(width, device=self.device, requires_grad=True)
         self._bias = torch.zeros(1, device=self.device, requires_grad=True)
         self.trained |= {"value_head.weight": self._weight, "value_head.bias": self._bias}

@@ -1,4 +1,4 @@
-"""The images of a batch's prompts, read once for all the samples and passes that have them."""
+"""The images of a batch's prompts, each processed once and reused by all samples and passes."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ from realsys.training.packing import ImageFeatures, Item
 
 
 def encode_images(items: list[Item], reader: ImageReader | None, frozen: Any | None) -> Iterator[None]:
-    """Give each item with images its expanded prompt and its `seen`. Yields after each prompt.
+    """For each item with images, expand its prompt's placeholders and set `image_features`. Yields after a prompt.
 
     `frozen` is a model whose vision tower is not trained. Then its features are kept, and not the pixels.
     """
     prompts: dict[tuple[tuple[int, ...], tuple[str, ...]], tuple[list[int], ImageFeatures]] = {}
-    known: dict[str, ImageFeatures] = {}  # the turns of an episode have other ids, and the same images
+    known: dict[str, ImageFeatures] = {}  # by digest: an episode's turns differ in their ids, but share images
     for item in items:
         if not (sample := item.sample).images:
             continue
@@ -31,22 +31,22 @@ def encode_images(items: list[Item], reader: ImageReader | None, frozen: Any | N
                 known[images.digest] = ImageFeatures(images if frozen is None else _features(frozen, ids, images))
             prompts[key] = ids, known[images.digest]
             yield
-        ids, item.seen = prompts[key]
+        ids, item.image_features = prompts[key]
         item.sample = dataclasses.replace(sample, prompt_ids=ids)
 
 
-def prompt_embeddings(model: Any, ids: list[int], seen: ImageFeatures) -> Tensor:
-    if isinstance(seen.content, Images):
-        return embed(model, ids, seen.content)
+def prompt_embeddings(model: Any, ids: list[int], image_features: ImageFeatures) -> Tensor:
+    if isinstance(image_features.content, Images):
+        return embed(model, ids, image_features.content)
     embeddings = model.get_input_embeddings()(upload(ids, model.device))
-    return embeddings.index_copy(0, _image_places(model, ids), seen.content)
+    return embeddings.index_copy(0, _image_positions(model, ids), image_features.content)
 
 
 @torch.no_grad()
 def _features(model: Any, ids: list[int], images: Images) -> Tensor:
-    return embed(model, ids, images).index_select(0, _image_places(model, ids))
+    return embed(model, ids, images).index_select(0, _image_positions(model, ids))
 
 
-def _image_places(model: Any, ids: list[int]) -> Tensor:
-    places = [place for place, token in enumerate(ids) if token == model.config.image_token_id]
-    return upload(places, model.device, torch.long)
+def _image_positions(model: Any, ids: list[int]) -> Tensor:
+    positions = [position for position, token in enumerate(ids) if token == model.config.image_token_id]
+    return upload(positions, model.device, torch.long)

@@ -1,4 +1,4 @@
-"""Layers that add their weights' gradients straight to the step's sums, which saves a pass over each."""
+"""Layers whose backward pass accumulates straight into the float32 gradients, which saves a pass over memory."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def sum_in_place(stack: Any, sums: Sums) -> None:
     if weight.is_cuda and weight.dtype is not torch.float32:
         can_add_float32_product(weight.device, weight.dtype)  # the trial runs now, not in the first backward pass
     for module in stack.modules():
-        if "forward" in vars(module):  # already replaced, as the output head is where the stack includes it
+        if "forward" in vars(module):  # already replaced, like the output head in stacks that include it
             continue
         if type(module) is nn.Embedding and module.weight in sums and module.max_norm is None:
             vars(module)["forward"] = functools.partial(_embedding, module, sums[module.weight])
@@ -134,7 +134,7 @@ def _gated(swiglu: _SwiGLU, sums: Sums, module: Any, x: Tensor) -> Tensor:
 
 
 class _Gated(torch.autograd.Function):
-    """`down(silu(gate(x)) * up(x))`, which keeps two of its four wide activations and goes back in their place."""
+    """`down(silu(gate(x)) * up(x))`. Saves two of its four wide activations, and overwrites them in backward."""
 
     @staticmethod
     def forward(
@@ -150,7 +150,7 @@ class _Gated(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, up, down, gates, ups = ctx.saved_tensors
         ctx.swiglu.backward(gates, ups, inner := grad @ down)
-        torch.autograd.graph.increment_version([gates, ups])  # they are gradients now, so a second pass must fail
+        torch.autograd.graph.increment_version([gates, ups])  # overwritten, so a second backward must fail
         for total, (a, b) in zip(ctx.totals, [(gates.T, x), (ups.T, x), (grad.T, inner)], strict=True):
             add_product(total, a, b)
         return (gates @ gate).addmm_(ups, up), None, None, None, None, None

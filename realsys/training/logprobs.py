@@ -16,13 +16,13 @@ from realsys.training.linear import add_product
 
 LOGITS_AT_ONCE = 1 << 24  # on a CPU
 # On a GPU, the bytes of a chunk's logits in the head's dtype. Each chunk reads and writes the head's whole float32
-# gradient, and it takes about a thousand rows for the product to hide that.
+# gradient, so a chunk needs about a thousand rows for its matmul to outweigh that memory traffic.
 GPU_CHUNK_BYTES = 640 << 20
-CHUNKS_KEPT = 4  # for the backward pass, which computes the others again
+CHUNKS_KEPT = 4  # chunks whose softmax is saved for the backward pass; the others are recomputed
 
 
 def chunk_rows(vocabulary: int, dtype: torch.dtype, device: torch.device) -> int:
-    """The tokens whose logits are computed at once."""
+    """How many tokens' logits are computed at once."""
     if device.type == "cuda":
         return max(1, GPU_CHUNK_BYTES // (256 * vocabulary * dtype.itemsize)) * 256
     return max(256, LOGITS_AT_ONCE // vocabulary)
@@ -46,13 +46,16 @@ def chosen_logprobs(
 
 
 def from_logits(logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool) -> tuple[Tensor, Tensor]:
-    """The same, for a model that computes all its logits itself. Only their gradient is as large as they are."""
+    """`chosen_logprobs` for a model that computes its own logits. The only full-size allocation is their gradient."""
     logprobs, entropy = _FromLogits.apply(logits, targets, temperature)
     return logprobs, entropy if entropy_grad else entropy.detach()
 
 
 class _Softmax(NamedTuple):
-    """Of a chunk of logits. `gradient` is `total * (softmax - one_hot(target))`, and the others have a number a row."""
+    """The softmax of a chunk of logits. `total` is each row's denominator.
+
+    `gradient` is `total * (softmax - one_hot(target))`. The other fields have one number for each row.
+    """
 
     gradient: Tensor
     logprobs: Tensor
@@ -68,7 +71,7 @@ def _head_softmax(hidden: Tensor, head: Tensor, targets: Tensor, temperature: fl
 
 
 def _softmax(logits: Tensor, targets: Tensor, temperature: float, dtype: torch.dtype, compiled: Any = None) -> _Softmax:
-    """It overwrites the float32 `logits`. `compiled` is layers.c for `dtype`."""
+    """Overwrites the float32 `logits`. `compiled` is the kernels of layers.c for `dtype`, if there are any."""
     chosen = logits.gather(1, targets[:, None]).flatten()
     if compiled:
         powers = logits if dtype is logits.dtype else torch.empty_like(logits, dtype=dtype)
@@ -111,13 +114,13 @@ def has_fused_softmax(device: torch.device, dtype: torch.dtype, vocabulary: int)
 def _logit_gradient(
     logits: Tensor, targets: Tensor, temperature: float, grad: Tensor, entropy: Tensor, entropy_grad: Tensor | None
 ) -> Tensor:
-    """The gradient by the float32 `logits`, which it overwrites, from those by the log-probability and the entropy."""
+    """The gradient of the float32 `logits`, given those of the log-probability and entropy. Overwrites `logits`."""
     scale = grad[:, None] / temperature
     logits.div_(temperature)
     probabilities = logits.softmax(1)
     if entropy_grad is None:
         return probabilities.mul_(-scale).scatter_add_(1, targets[:, None], scale)
-    # By a logit, the entropy's derivative is -p * (log p + entropy).
+    # The entropy's derivative with respect to a logit is -p * (log p + entropy).
     bonus = entropy_grad[:, None] / temperature
     gradient = torch.xlogy(probabilities, probabilities, out=logits).mul_(-bonus)
     gradient.addcmul_(probabilities, scale + bonus * entropy[:, None], value=-1)
@@ -133,7 +136,7 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, kept: int, total: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)  # so that an entropy that is only reported costs nothing on the way back
+        ctx.set_materialize_grads(False)  # so that an entropy that is only logged costs nothing in backward
         ctx.temperature, ctx.total, ctx.kept = temperature, total, []
         ctx.chunks = _chunks(len(hidden), chunk_rows(len(head), head.dtype, head.device))
         logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
@@ -142,7 +145,7 @@ class _ChunkedHead(torch.autograd.Function):
             logprobs[rows], entropy[rows] = softmax.logprobs, softmax.entropy
             if len(ctx.kept) < kept:
                 ctx.kept.append(softmax)
-            del softmax  # or it would outlive the next chunk's logits
+            del softmax  # free it before the next chunk's logits are allocated
         ctx.save_for_backward(hidden, head, targets, entropy)
         return logprobs, entropy
 

@@ -14,21 +14,21 @@ def decoupled_loss(
     lengths: list[int],
     settings: config.TrainerConfig,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The clip holds the step near the proximal policy; a weight corrects for the older one that sampled.
+    """PPO's clip against the proximal policy, times an importance weight for the older behaviour policy.
 
-    `lengths` are those of the samples. Also returns, by their metric's name, the tokens that were clipped or dropped.
+    `lengths` are the samples' token counts. Also returns masks of the clipped and dropped tokens, by metric name.
     """
-    change = current - proximal
+    log_ratio = current - proximal
     if settings.ratio == "sample":
-        change = torch.cat([part.mean().expand_as(part) for part in change.split(lengths)])
-    ratio, weight = change.exp(), (proximal - behaviour).exp()
+        log_ratio = torch.cat([part.mean().expand_as(part) for part in log_ratio.split(lengths)])
+    ratio, weight = log_ratio.exp(), (proximal - behaviour).exp()
     low, high = 1 - settings.clip, 1 + (settings.clip_high or settings.clip)
     surrogate = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(low, high))
     if settings.dual_clip:
         surrogate = torch.minimum(surrogate, settings.dual_clip * advantage.abs())
     kept = weight <= settings.importance_cap
     below, above = (ratio < low) & (advantage < 0), (ratio > high) & (advantage > 0)
-    # The weight is selected before it multiplies: 0 times an overflowed one would be NaN, in the gradient too.
+    # Mask the weight before multiplying: 0 times an infinite weight would make the loss and its gradient NaN.
     return torch.where(kept, weight, 0.0) * surrogate, {
         "sampling/dropped_ratio": ~kept,
         "clip_ratio/low_mean": below,
@@ -46,8 +46,8 @@ def kl_estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
     return k2 if estimator == "k2" else difference.detach() + (k2 - k2.detach())
 
 
-def value_loss(values: Tensor, before: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
-    """Also returns the tokens at which the clip decides."""
-    free = (values - returns).square()
-    held = (values.clamp(before - clip, before + clip) - returns).square()
-    return torch.maximum(free, held) / 2, held > free
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """PPO's clipped value loss. Also returns a mask of the tokens at which the clipped term is the larger."""
+    unclipped = (values - returns).square()
+    clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
+    return torch.maximum(unclipped, clipped) / 2, clipped > unclipped

@@ -1,4 +1,4 @@
-"""A model in the trainer: float32 master weights, and a copy in the dtype that the servers compute in."""
+"""A model in the trainer: float32 master weights, and compute weights in the servers' dtype."""
 
 import functools
 from collections.abc import Iterator
@@ -26,9 +26,9 @@ from realsys.training.sharding import Sharded, Unsharded
 
 
 class Network:
-    """A step's changes are mostly smaller than bfloat16 can show, so they add up in `master`, and so do gradients.
+    """Most updates are too small for bfloat16, so updates and gradients accumulate in `master`. `model` computes.
 
-    Under an adapter, and without `settings`, the model's own weights never change, and `master` is the model itself.
+    With LoRA, or without `settings` (a frozen model), the base weights never change, and `master` is `model`.
     """
 
     uses_head = True
@@ -44,7 +44,7 @@ class Network:
         self.dtype, self.device, self.process_group = dtype, device, process_group
         self.adapter: Adapter | None = None
         trains_all = bool(settings and not settings.lora)
-        if process_group.size > 1:  # FSDP makes the rounded copy a layer at a time, and no device ever holds the whole
+        if process_group.size > 1:  # FSDP casts to the compute dtype a layer at a time, so no device holds it all
             self.master = self.model = load_model(folder, torch.float32 if trains_all else dtype, torch.device("cpu"))
         else:
             self.master = self.model = load_model(folder, dtype, device)
@@ -58,14 +58,14 @@ class Network:
         self.packs_prompts = use_fast_path(self.model) is not None
         self.trained: dict[str, Tensor] = {}  # what the optimiser steps
         self._sums: Sums = {}
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._master_and_compute: list[tuple[Tensor, Tensor]] = []
         self.shards = Unsharded()
         if process_group.size > 1:
             replicated = self.adapter.weights.values() if self.adapter else ()
             self.shards = Sharded(self.model, process_group, dtype, device, replicated)
             self.trained = {name: each for name, each in self.shards.local.items() if each.grad is not None}
         else:
-            self._pair_up()
+            self._link_master_weights()
         if settings and settings.activation_checkpointing:
             _checkpoint_layers(self.model)
 
@@ -81,38 +81,47 @@ class Network:
                 self.model.requires_grad_(False)
                 text_stack(self.model).requires_grad_(True)
             self.model.get_output_embeddings().requires_grad_(self.uses_head)
-            self.model.get_input_embeddings().requires_grad_(True)  # it may be the same tensor
+            self.model.get_input_embeddings().requires_grad_(True)  # last, since the two may be tied
 
-    def _pair_up(self) -> None:
-        for (name, exact), rounded in zip(self.master.named_parameters(), self.model.parameters(), strict=True):
-            if rounded.requires_grad:
-                self.trained[name], exact.grad = exact, torch.zeros_like(exact)
-                self._sums[rounded] = exact.grad
-                if rounded is not exact:
-                    rounded.register_post_accumulate_grad_hook(functools.partial(_move_gradient, exact))
-                    self._pairs.append((exact, rounded))
+    def _link_master_weights(self) -> None:
+        for (name, master), compute in zip(self.master.named_parameters(), self.model.parameters(), strict=True):
+            if compute.requires_grad:
+                self.trained[name], master.grad = master, torch.zeros_like(master)
+                self._sums[compute] = master.grad
+                if compute is not master:
+                    compute.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
+                    self._master_and_compute.append((master, compute))
         sum_in_place(text_stack(self.model), self._sums)
 
     @torch.no_grad()
     def refresh(self) -> None:
-        for exact, rounded in self._pairs:
-            rounded.copy_(exact)
+        """Copy the master weights to the compute weights."""
+        for master, compute in self._master_and_compute:
+            compute.copy_(master)
 
     def _packed_states(self, batch: MicroBatch) -> Tensor:
         """The fast path: the hidden state that predicts each token with a loss."""
-        given = {start: prompt_embeddings(self.model, ids, seen) for start, ids, seen in batch.image_spans}
+        given = {
+            start: prompt_embeddings(self.model, ids, image_features)
+            for start, ids, image_features in batch.image_spans
+        }
         hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout, given)
         return hidden.index_select(0, upload(batch.sources, self.device, torch.long))
 
     def _plain_inputs(self, batch: MicroBatch) -> Iterator[tuple[dict[str, Any], Tensor]]:
-        """The plain path: for each sample, the model's arguments, and the places that predict a token with a loss."""
+        """The plain path: for each sample, the model's arguments, and the positions that predict a trained token."""
         for item in batch.items:
             prompt = item.sample.prompt_ids
             row = upload([prompt + item.sample.output_ids[:-1]], self.device)
             inputs = {"input_ids": row}
-            if item.seen:  # given pixels, the model would take a sampled image token for one more place to fill
+            if item.image_features:
+                # Pass embeddings. Given pixels, the model would treat a sampled image token as a placeholder.
                 answer = self.model.get_input_embeddings()(row[0, len(prompt) :])
-                inputs = {"inputs_embeds": torch.cat([prompt_embeddings(self.model, prompt, item.seen), answer])[None]}
+                inputs = {
+                    "inputs_embeds": torch.cat([prompt_embeddings(self.model, prompt, item.image_features), answer])[
+                        None
+                    ]
+                }
             places = masked(list(range(len(prompt) - 1, row.shape[1])), item.sample)
             yield {**inputs, "use_cache": False}, upload(places, self.device, torch.long)
 
@@ -126,8 +135,8 @@ def _checkpoint_layers(model: Any) -> None:
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
 
-def _move_gradient(exact: Tensor, rounded: Tensor) -> None:
-    assert exact.grad is not None
-    if rounded.grad is not None:  # None where the layer has added it itself
-        exact.grad += rounded.grad
-        rounded.grad = None
+def _move_gradient(master: Tensor, compute: Tensor) -> None:
+    assert master.grad is not None
+    if compute.grad is not None:  # None if the layer has accumulated it in place (see linear.py)
+        master.grad += compute.grad
+        compute.grad = None

@@ -1,4 +1,4 @@
-"""Micro-batches under a token budget, in which samples that share a prompt have it once."""
+"""Packs samples into micro-batches under a token budget. A prompt that samples share is stored once."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -16,9 +16,9 @@ PerToken = Literal["behaviour", "advantages", "shares", "rewards", "values", "re
 
 
 class Scores(NamedTuple):
-    """Of a micro-batch's tokens that have a loss. The last two are of the model's whole distribution."""
+    """A value for each token with a loss. The last two are from the full softmax, without penalties or truncation."""
 
-    logprobs: Tensor  # under the distribution that sampled
+    logprobs: Tensor  # under the sampling distribution
     entropy: Tensor
     unshaped_logprobs: Tensor
 
@@ -35,9 +35,9 @@ class Item:
     """A sample in a step. Each list has an entry for every token with a loss, or is empty while it is not needed."""
 
     sample: Sample
-    seen: ImageFeatures | None = None
+    image_features: ImageFeatures | None = None
     advantages: list[float] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)  # of its episode's loss
+    shares: list[float] = field(default_factory=list)  # each token's weight in its episode's mean loss
     rewards: list[float] = field(default_factory=list)  # for PPO: the KL term
     values: list[float] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Item:
 
 @dataclass
 class Tree:
-    """A prompt and its completions. A completion's last token is predicted but not read, so it takes no place."""
+    """A prompt and its completions. A completion's last token is only a target, so it is not in the input."""
 
     prompt: list[int]
     items: list[Item] = field(default_factory=list)
@@ -67,35 +67,34 @@ class MicroBatch:
     """Trees in one row of tokens."""
 
     def __init__(self, trees: list[Tree], is_dummy: bool = False) -> None:
-        self.is_dummy = is_dummy  # it counts for nothing, and only keeps a rank in step with those that have more
+        self.is_dummy = is_dummy  # adds no gradient; keeps this rank in lockstep with ranks that have more batches
         self.items = [item for tree in trees for item in tree.items]
         self.lengths = [item.length for item in self.items]
-        self.shaping: Shaping | None = None  # if a sample was drawn from more than the softmax at a temperature
-        # Log-probabilities, where the step needs a pass of their own for them.
+        self.shaping: Shaping | None = None  # set if a sample was drawn with penalties, guidance or truncation
+        # Log-probabilities from the step's no-grad passes, where it needs them.
         self.proximal: Scores | None = None
         self.reference: Tensor | None = None
-        self.image_spans: list[
-            tuple[int, list[int], ImageFeatures]
-        ] = []  # each prompt with images, and where it starts
+        # For each prompt with images: its start in the row, its ids, and its images.
+        self.image_spans: list[tuple[int, list[int], ImageFeatures]] = []
         self.ids: list[int] = []
         self.positions: list[int] = []
-        # For each token with a loss: the place in the row that predicts it, and its id.
+        # For each token with a loss: the index in the row that predicts it, and its id.
         self.sources: list[int] = []
         self.targets: list[int] = []
         self.layout = TreeLayout([tree.lengths for tree in trees])
         for tree in trees:
-            if seen := tree.items[0].seen:
-                self.image_spans.append((len(self.ids), tree.prompt, seen))
+            if image_features := tree.items[0].image_features:
+                self.image_spans.append((len(self.ids), tree.prompt, image_features))
             self.ids += tree.prompt
             self.positions += range(len(tree.prompt))
             prompt_end = len(self.ids) - 1
             for sample in (item.sample for item in tree.items):
-                read = sample.output_ids[:-1]
-                places = [prompt_end, *range(len(self.ids), len(self.ids) + len(read))]
+                inputs = sample.output_ids[:-1]
+                places = [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
                 self.sources += masked(places, sample)
                 self.targets += masked(sample.output_ids, sample)
-                self.ids += read
-                self.positions += range(len(tree.prompt), len(tree.prompt) + len(read))
+                self.ids += inputs
+                self.positions += range(len(tree.prompt), len(tree.prompt) + len(inputs))
 
     def gather(self, name: PerToken, device: torch.device) -> Tensor:
         return upload([value for item in self.items for value in getattr(item, name)], device)
@@ -114,12 +113,12 @@ def masked(values: list, sample: Sample) -> list:
 
 
 def pack(items: list[Item], budget: int) -> list[MicroBatch]:
-    """As few micro-batches as first fit finds. A sample that is over the budget by itself gets one of its own."""
+    """First-fit-decreasing bin packing. A sample that alone exceeds the budget gets a micro-batch of its own."""
     trees: list[Tree] = []
     sizes: list[int] = []
     growing: dict[tuple[tuple[int, ...], ImageFeatures | None], int] = {}  # a prompt's newest tree
     for item in items:
-        prompt = tuple(item.sample.prompt_ids), item.seen
+        prompt = tuple(item.sample.prompt_ids), item.image_features
         added, index = len(item.sample.output_ids) - 1, growing.get(prompt)
         if index is None or sizes[index] + added > budget:
             index = growing[prompt] = len(trees)
@@ -134,7 +133,7 @@ def first_fit_decreasing(sizes: list[int], budget: int) -> list[list[int]]:
     """The indices in each bin. A segment tree finds the first bin with room, where a scan would be quadratic."""
     bins: list[list[int]] = []
     leaves = 1 << len(sizes).bit_length()
-    room = [budget] * (2 * leaves)  # the most in any bin below a node, whose children are 2 * node and the next
+    room = [budget] * (2 * leaves)  # the most free space in any bin under a node; its children are 2n and 2n + 1
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         size = sizes[index]
         node = 1 if size <= budget else leaves + len(bins)

@@ -1,4 +1,4 @@
-"""The policy: the model in training, and the reference that it began as."""
+"""The policy, which is the model being trained, and the reference model for the KL term."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ class LanguageModel(Network):
         process_group: ProcessGroup,
     ) -> None:
         super().__init__(folder, dtype, device, settings, process_group)
-        if device.type == "cuda" and self.packs_prompts:  # the head's trial would otherwise delay the first step
+        if device.type == "cuda" and self.packs_prompts:  # run the kernel's trial now, not in the first step
             has_fused_softmax(device, dtype, len(self.model.get_output_embeddings().weight))
 
     def logprobs(
@@ -69,7 +69,7 @@ class LanguageModel(Network):
 
 
 class Policy(LanguageModel):
-    """`folder` has the run's original model, and `saved` a checkpoint to go on from."""
+    """`folder` has the run's original model, and `saved` a checkpoint to resume from."""
 
     def __init__(
         self,
@@ -89,10 +89,10 @@ class Policy(LanguageModel):
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """What the servers are sent, as they hold it. With shards it is a copy, for which all ranks must ask."""
+        """The weights to publish, in the servers' dtype. If sharded, this gathers a copy, so all ranks must call it."""
         if isinstance(self.shards, Sharded) and not self.adapter:
             return {
-                name: self.shards.full_tensor(name, part.to(self.dtype)) for name, part in self.shards.local.items()
+                name: self.shards.full_tensor(name, shard.to(self.dtype)) for name, shard in self.shards.local.items()
             }
         return self.adapter.weights if self.adapter else dict(self.model.named_parameters())
 
@@ -108,12 +108,13 @@ class Policy(LanguageModel):
                         yield
 
     def micro_batches(self, items: list[Item], budget: int) -> list[MicroBatch]:
-        """As many on every rank."""
+        """Every rank gets the same number of micro-batches, padded with dummy ones."""
         batches = pack(items, budget if self.packs_prompts else 0)
         for batch in batches:
             if any(item.sample.shaping for item in batch.items):
                 batch.shaping = Shaping([item.sample for item in batch.items], self._sampler_rules)
-        return batches + [dummy_batch() for _ in range(max(self.process_group.all_gather(len(batches))) - len(batches))]
+        most = max(self.process_group.all_gather(len(batches)))
+        return batches + [dummy_batch() for _ in range(most - len(batches))]
 
     @torch.no_grad()
     def score(self, ids: list[int]) -> list[float]:

@@ -6,7 +6,7 @@ from realsys import config
 
 
 def lr_scale(settings: config.TrainerConfig, step: int, last: int) -> float:
-    """For a step from 1 to `last`. Neither end of a schedule is 0, which would waste a batch."""
+    """The learning rate's factor at a step from 1 to `last`. It is never 0, which would waste a batch."""
     warmup = settings.warmup_steps
     if step <= warmup:
         return step / warmup

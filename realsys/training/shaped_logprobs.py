@@ -1,4 +1,4 @@
-"""Log-probabilities under the distribution that sampled, where that is not just the softmax at a temperature."""
+"""Log-probabilities under the sampling distribution, for samples drawn with penalties, guidance or truncation."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from realsys.training.linear import add_product
 from realsys.training.logprobs import chunk_rows
 from realsys.training.shaping import Shaping
 
-# Shaping and its gradient make about 25 copies of the logits that they are given. Taking a chunk in this many slices
-# keeps those within the room that the memory plan has for the plain head.
+# Shaping and its gradient make about 25 copies of the logits that they are given. Cutting a chunk into this many slices
+# keeps those copies within the memory that the plan reserves for the unshaped output head.
 _SLICES = 32
 
 
@@ -23,7 +23,7 @@ def shaped_logprobs(
     shaping: Shaping,
     total: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each target's log-probability; and the entropy and the log-probability of the model's whole distribution.
+    """Returns each target's shaped log-probability, and the entropy and log-probability under the full softmax.
 
     The logits are `states @ head.T`, or without `head` the `states` themselves. With `total`, the head's gradient is
     added to that and not given to autograd.
@@ -33,9 +33,9 @@ def shaped_logprobs(
 
 def _scores(logits: Tensor, targets: Tensor, temperature: float, shaping: Shaping, first: int) -> list[Tensor]:
     shaped = shaping.apply(logits, first, temperature).log_softmax(-1).gather(1, targets[:, None])
-    whole = (logits / temperature).log_softmax(-1)
-    entropy = -(whole.exp() * whole.clamp(min=torch.finfo(torch.float32).min)).sum(-1)
-    return [shaped.flatten(), entropy, whole.gather(1, targets[:, None]).flatten()]
+    unshaped = (logits / temperature).log_softmax(-1)
+    entropy = -(unshaped.exp() * unshaped.clamp(min=torch.finfo(torch.float32).min)).sum(-1)
+    return [shaped.flatten(), entropy, unshaped.gather(1, targets[:, None]).flatten()]
 
 
 def _slices(count: int, size: int) -> list[slice]:
@@ -47,7 +47,7 @@ def _logits(states: Tensor, head: Tensor | None) -> Tensor:
 
 
 class _ShapedHead(torch.autograd.Function):
-    """It keeps no logits: the backward pass computes each chunk's again."""
+    """Saves no logits: the backward pass recomputes them a chunk at a time."""
 
     @staticmethod
     def forward(
@@ -89,5 +89,5 @@ class _ShapedHead(torch.autograd.Function):
                 gradient[part] = torch.autograd.grad(weighted, leaf)[0]
             states_grad[rows] = gradient if head is None else gradient @ head
             add_product(head_grad, gradient.T, states[rows])
-            del logits, leaf, gradient  # or they would outlive the next chunk's
+            del logits, leaf, gradient  # free these before the next chunk's are allocated
         return states_grad, head_grad if returned else None, None, None, None, None

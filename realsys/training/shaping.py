@@ -1,4 +1,4 @@
-"""The sampler's changes to the logits, made again in the trainer: penalties, guidance, a least length, truncation."""
+"""Replays the sampler's logit processing ("shaping") in the trainer: penalties, guidance, min length, truncation."""
 
 import bisect
 import functools
@@ -22,7 +22,7 @@ from realsys.serving.guidance import Guides, forbid
 
 
 class SamplerRules:
-    """What the sampler knows of the model in `folder`. The tokenizer is loaded only if a sample needs it."""
+    """The vocabulary, end tokens and grammars of the model in `folder`. The tokenizer is loaded on first use."""
 
     def __init__(self, folder: str, model: Any, device: torch.device) -> None:
         self.vocabulary, self.device = vocabulary_size(model), device
@@ -46,7 +46,7 @@ class SamplerRules:
 
 
 class Shaping:
-    """Of a micro-batch. Its rows are the tokens that have a loss, in the order of `samples`."""
+    """The shaping of one micro-batch. Its rows are the tokens that have a loss, in the order of `samples`."""
 
     def __init__(self, samples: list[Sample], rules: SamplerRules) -> None:
         self._spans: list[tuple[int, _Span]] = []  # each with its first row
@@ -61,7 +61,7 @@ class Shaping:
             self.recorded_untruncated[row : row + len(span.tokens)] = span.recorded_untruncated
 
     def apply(self, logits: Tensor, first_row: int, temperature: float) -> Tensor:
-        """The logits that sampled, for the rows from `first_row` on. The gradient flows through them."""
+        """The logits as the sampler saw them, for the rows from `first_row` on. Differentiable."""
         parts, sizes, done = [], [], 0
         first = bisect.bisect_right(self._spans, first_row, key=lambda each: each[0] + len(each[1].tokens))
         last = bisect.bisect_left(self._spans, first_row + len(logits), key=lambda each: each[0])
@@ -88,49 +88,54 @@ class _Span:
         self.recorded_untruncated = self._sampling.truncates and not span["masks"]
 
     def apply(self, logits: Tensor, first: int, temperature: float) -> Tensor:
-        """For the span's tokens from `first` on."""
-        sampling, places = self._sampling, range(first, first + len(logits))
+        """Shape the logits of the span's tokens from `first` on."""
+        sampling, positions = self._sampling, range(first, first + len(logits))
         if sampling.penalises:
             penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-            penalise(logits := logits.clone(), self._history(places), *penalties)
+            penalise(logits := logits.clone(), self._history(positions), *penalties)
         logits = logits / temperature
         with torch.no_grad():
-            dropped = self._dropped(logits.detach(), places)
+            dropped = self._dropped(logits.detach(), positions)
         return logits.masked_fill(dropped, -math.inf)
 
-    def _history(self, places: range) -> Tensor:
+    def _history(self, positions: range) -> Tensor:
         """[tokens, vocabulary]: what the penalties had counted before each token."""
         before, vocabulary = self._sample.prompt_ids + self._sample.output_ids[: self._start], self._rules.vocabulary
-        device, drawn = self._rules.device, self.tokens[places.start : places.stop - 1]
-        added = torch.zeros(len(places), vocabulary, dtype=torch.int32, device=device)
-        added[0] = upload(token_history(before, self._earlier + self.tokens[: places.start], vocabulary), device)
+        device, drawn = self._rules.device, self.tokens[positions.start : positions.stop - 1]
+        added = torch.zeros(len(positions), vocabulary, dtype=torch.int32, device=device)
+        added[0] = upload(token_history(before, self._earlier + self.tokens[: positions.start], vocabulary), device)
         added[1:].scatter_(1, upload(drawn, device, torch.long)[:, None], IN_ANSWER)
         return added.cumsum_(0)
 
-    def _dropped(self, logits: Tensor, places: range) -> Tensor:
-        """The tokens that could not be drawn. Where the server listed those that could, its list decides."""
+    def _dropped(self, logits: Tensor, positions: range) -> Tensor:
+        """A mask of the tokens that could not be sampled. If the server recorded the allowed ones, its record wins."""
         device, vocabulary = self._rules.device, self._rules.vocabulary
-        masks = self._masks[places.start : places.stop]
+        masks = self._masks[positions.start : positions.stop]
         listed = [mask is not None for mask in masks]
         if all(listed):
             dropped = torch.ones_like(logits, dtype=torch.bool)
         else:
-            dropped = self._by_settings(logits, places).logical_or_(upload(listed, device)[:, None])
+            dropped = self._by_settings(logits, positions).logical_or_(upload(listed, device)[:, None])
         # The sampled token always stays, although newer weights might have truncated it.
         kept = [
             row * vocabulary + token
-            for row, (mask, place) in enumerate(zip(masks, places, strict=True))
-            for token in mask or [self.tokens[place]]
+            for row, (mask, position) in enumerate(zip(masks, positions, strict=True))
+            for token in mask or [self.tokens[position]]
         ]
         return dropped.view(-1).index_fill_(0, upload(kept, device), False).view_as(dropped)
 
-    def _by_settings(self, logits: Tensor, places: range) -> Tensor:
-        """What the request's settings drop, with truncation going by the trainer's own logits."""
+    def _by_settings(self, logits: Tensor, positions: range) -> Tensor:
+        """A mask of the tokens that the request's settings rule out. Truncation uses the trainer's own logits."""
         sampling, rules, logits = self._sampling, self._rules, logits.clone()
-        guided, too_short = self._guidance[places.start : places.stop], sampling.min_new_tokens - len(self._earlier)
+        guided, too_short = (
+            self._guidance[positions.start : positions.stop],
+            sampling.min_new_tokens - len(self._earlier),
+        )
         if guided:
             forbid(logits, upload(np.stack([allowed for allowed, _ in guided]), rules.device))
-        early = [row for row, place in enumerate(places) if place < too_short and not (guided and guided[row][1])]
+        early = [
+            row for row, position in enumerate(positions) if position < too_short and not (guided and guided[row][1])
+        ]
         if early and not sampling.ignore_eos:
             stops = [token for token in rules.end_tokens | set(sampling.stop_token_ids) if token < rules.vocabulary]
             banned = [row * rules.vocabulary + token for row in early for token in stops]
@@ -153,7 +158,7 @@ class _Span:
         guide, states = self._rules.guides.make(regex, json.dumps(schema)), []
         for token in self._earlier:
             guide.advance(token)
-        distinct: dict[bytes, np.ndarray] = {}  # a grammar has few states, and each takes a bit a token
+        distinct: dict[bytes, np.ndarray] = {}  # share equal masks, which are large: a grammar has few states
         for token in self.tokens:
             allowed = guide.allowed_bits(self._rules.vocabulary)
             states.append((distinct.setdefault(allowed.tobytes(), allowed), guide.complete))

@@ -1,4 +1,4 @@
-"""Where a network's tensors are: all on one rank, or cut along their first dimension by FSDP2."""
+"""How a network's tensors are stored: in full on one rank, or sharded along dimension 0 by FSDP2."""
 
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -18,28 +18,28 @@ T = TypeVar("T")
 
 class Unsharded:
     def run(self, function: Callable[[], T]) -> T:
-        """A forward pass. All ranks make the same number, and go back through the same ones."""
+        """Run a forward pass. All ranks must run the same forward and backward passes, in the same order."""
         return function()
 
     @contextmanager
     def outer_weights(self) -> Iterator[None]:
-        """Within it, a rank may use what is outside the text layers, without a gradient and without the others."""
+        """All-gather the weights outside the decoder layers, so that each rank can run them alone under no_grad."""
         yield
 
     def reduce_gradients(self, trained: Mapping[str, Tensor]) -> Tensor:
-        """Make the gradients the sums over all ranks, and return their norm."""
+        """Sum the gradients over all ranks, and return their norm."""
         return torch.nn.utils.get_total_norm([each.grad for each in trained.values() if each.grad is not None])
 
-    def full_tensor(self, name: str, part: Tensor) -> Tensor:
-        """Of a tensor that is cut like the parameter `name`: all of it, on the leader's CPU."""
-        return part.detach().cpu()
+    def full_tensor(self, name: str, shard: Tensor) -> Tensor:
+        """Gather a tensor that is sharded like the parameter `name` to rank 0's CPU."""
+        return shard.detach().cpu()
 
-    def local_shard(self, name: str, whole: Tensor) -> Tensor:
-        return whole
+    def local_shard(self, name: str, full: Tensor) -> Tensor:
+        return full
 
 
 class Sharded(Unsharded):
-    """It moves `model` to `device`. Passes compute in `dtype`. What is `replicated` stays whole, in its own dtype."""
+    """Shards `model` onto `device`, to compute in `dtype`. The `replicated` parameters are not sharded or cast."""
 
     def __init__(
         self,
@@ -62,26 +62,26 @@ class Sharded(Unsharded):
             if isinstance(layer, GradientCheckpointingLayer):
                 fully_shard(layer, **options)
         fully_shard(model, **options, reshard_after_forward=True)
-        # The fast path calls the model's parts, and not its `forward`.
+        # The fast path calls the model's submodules and not its `forward`, so FSDP needs another method to hook.
         model.realsys_pass = types.MethodType(lambda _, function: function(), model)
         register_fsdp_forward_method(model, "realsys_pass")
         with torch.no_grad():
-            model.realsys_pass(lambda: None)  # FSDP settles its shards' storage at the first pass
+            model.realsys_pass(lambda: None)  # FSDP fixes its shards' storage in the first forward pass
         self._shapes: dict[str, torch.Size] = {}
         self.local: dict[str, Tensor] = {}  # plain views, so that the optimiser needs to know nothing of sharding
         for name, parameter in model.named_parameters():
             self.local[name] = parameter
-            if cut := hasattr(parameter, "to_local"):
+            if is_sharded := hasattr(parameter, "to_local"):
                 self._shapes[name], self.local[name] = parameter.shape, parameter.detach().to_local()
             if parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
-                self.local[name].grad = parameter.grad.to_local() if cut else parameter.grad
+                self.local[name].grad = parameter.grad.to_local() if is_sharded else parameter.grad
         inner = {*text_stack(model).parameters(), *model.get_output_embeddings().parameters()}
         outer = (name for name, each in model.named_parameters() if each.requires_grad and each not in inner)
         self._optional = [name for name in outer if name in self._shapes]
 
     def run(self, function: Callable[[], T]) -> T:
-        def touching_all() -> Any:
+        def with_all_parameters() -> Any:
             """Ranks must have gradients for the same parameters, and only some batches reach a vision tower."""
             found: Any = function()
             if not self._optional or not torch.is_grad_enabled():
@@ -89,7 +89,7 @@ class Sharded(Unsharded):
             zero = sum(self._model.get_parameter(name).flatten()[0] * 0 for name in self._optional)
             return (found[0] + zero, *found[1:]) if isinstance(found, tuple) else found + zero
 
-        return self._model.realsys_pass(touching_all)
+        return self._model.realsys_pass(with_all_parameters)
 
     @contextmanager
     def outer_weights(self) -> Iterator[None]:
@@ -108,21 +108,21 @@ class Sharded(Unsharded):
         dist.all_reduce(total := torch.stack(squares).sum())
         return total.sqrt()
 
-    def full_tensor(self, name: str, part: Tensor) -> Tensor:
-        if name not in self._shapes or not part.ndim:
-            return part.detach().cpu()
-        padded = part.new_zeros(self._rows(name), *part.shape[1:])
-        padded[: len(part)] = part
-        parts = (
+    def full_tensor(self, name: str, shard: Tensor) -> Tensor:
+        if name not in self._shapes or not shard.ndim:
+            return shard.detach().cpu()
+        padded = shard.new_zeros(self._shard_rows(name), *shard.shape[1:])
+        padded[: len(shard)] = shard
+        shards = (
             None if self._process_group.rank else [torch.empty_like(padded) for _ in range(self._process_group.size)]
         )
-        dist.gather(padded, parts, 0)
-        return torch.cat(parts)[: self._shapes[name][0]].cpu() if parts else part.new_empty(0)
+        dist.gather(padded, shards, 0)
+        return torch.cat(shards)[: self._shapes[name][0]].cpu() if shards else shard.new_empty(0)
 
-    def local_shard(self, name: str, whole: Tensor) -> Tensor:
-        if name not in self._shapes or not whole.ndim:
-            return whole
-        return whole[self._process_group.rank * self._rows(name) :][: self._rows(name)]
+    def local_shard(self, name: str, full: Tensor) -> Tensor:
+        if name not in self._shapes or not full.ndim:
+            return full
+        return full[self._process_group.rank * self._shard_rows(name) :][: self._shard_rows(name)]
 
-    def _rows(self, name: str) -> int:
+    def _shard_rows(self, name: str) -> int:
         return -(-self._shapes[name][0] // self._process_group.size)

@@ -1,4 +1,4 @@
-"""Attention over a micro-batch, in which a completion sees its prompt and itself."""
+"""Attention over a packed micro-batch: each completion attends to its shared prompt and to itself."""
 
 import functools
 import math
@@ -57,18 +57,19 @@ class TreeLayout:
 class _Trees(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, run: cpu.Kernels, plan: tuple[Any, ...]) -> Tensor:
-        out, norms = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
-        run("trees", q, k.float(), v.float(), out, norms, None, None, None, None, *plan, torch.get_num_threads())
-        ctx.save_for_backward(q, k, v, out, norms)
+        out, logsumexp = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
+        run("trees", q, k.float(), v.float(), out, logsumexp, None, None, None, None, *plan, torch.get_num_threads())
+        ctx.save_for_backward(q, k, v, out, logsumexp)
         ctx.run, ctx.plan = run, plan
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        q, k, v, out, norms = ctx.saved_tensors
+        q, k, v, out, logsumexp = ctx.saved_tensors
         heads, threads = k.shape[1], torch.get_num_threads()
-        shares = 1 if heads % threads == 0 else 2 * math.ceil(threads / heads)  # each costs a copy of two gradients
+        # Split each head's work to keep all threads busy. Each share needs its own copy of the k and v gradients.
+        shares = 1 if heads % threads == 0 else 2 * math.ceil(threads / heads)
         q_grad, copies = torch.empty_like(q), torch.zeros(2, shares, *k.shape, dtype=torch.float32)
-        ctx.run("trees", q, k.float(), v.float(), out, norms, grad.contiguous(), q_grad, *copies, *ctx.plan, shares)
+        ctx.run("trees", q, k.float(), v.float(), out, logsumexp, grad.contiguous(), q_grad, *copies, *ctx.plan, shares)
         k_grad, v_grad = copies.sum(1) if shares > 1 else copies[:, 0]
         return q_grad, k_grad, v_grad, None, None

@@ -1,4 +1,4 @@
-"""A user's own advantage or loss. A mistake in one would come again after a restart, so it ends the run."""
+"""A user's own advantage or loss function. An error in one would recur after a restart, so it ends the run."""
 
 import contextlib
 import inspect
@@ -15,7 +15,7 @@ from realsys.loading import load_object, taken_by
 from realsys.rollout.episode import Episode
 
 
-class _Own:
+class _UserFunction:
     """The function is given only the arguments that it names, so that later releases can offer more."""
 
     key: str
@@ -23,7 +23,7 @@ class _Own:
 
     def __init__(self, spec: str) -> None:
         self._spec = spec
-        with self._blamed():
+        with self._as_config_error():
             self._function = load_object(spec)
             if not callable(self._function):
                 raise ConfigError(f"it should be a function, not {self._function!r:.80}")
@@ -38,18 +38,18 @@ class _Own:
         return self._function(**{name: given[name] for name in self._names})
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _as_config_error(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
             raise ConfigError(f"trainer.{self.key} ({self._spec}): {explain(*describe(error))}") from None
 
 
-class UserAdvantage(_Own):
+class UserAdvantage(_UserFunction):
     key, offered = "advantage", ("rewards", "episodes")
 
     def __call__(self, rewards: list[float], episodes: list[Episode]) -> list[float]:
-        with self._blamed():
+        with self._as_config_error():
             found = self._call(rewards[:], episodes[:])
             try:
                 advantages = [float(value) for value in found]
@@ -62,25 +62,25 @@ class UserAdvantage(_Own):
         return advantages
 
 
-class UserLoss(_Own):
+class UserLoss(_UserFunction):
     key, offered = "loss", ("logprobs", "proximal_logprobs", "sampler_logprobs", "advantages")
 
     def __call__(
         self, current: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor, lengths: list[int]
     ) -> Tensor:
-        """It sees one sample at a time, so that it can't depend on how the batch is cut."""
+        """The function gets one sample at a time, so that its result can't depend on the packing."""
         losses = []
-        with self._blamed():
+        with self._as_config_error():
             columns = (each.split(lengths) for each in (current, proximal, behaviour, advantage))
             for length, *sample in zip(lengths, *columns, strict=True):
-                loss = self._call(*(each.clone() for each in sample))  # it may change them in place
+                loss = self._call(*(each.clone() for each in sample))  # the function may modify its inputs
                 if not isinstance(loss, Tensor) or loss.shape != (length,):
                     found = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"
                     raise ConfigError(f"it should return a tensor with a loss for each of {length} tokens, not {found}")
                 losses.append(loss)
-            whole = torch.cat(losses)
-            if not whole.requires_grad:
+            joined = torch.cat(losses)
+            if not joined.requires_grad:
                 raise ConfigError("its result has no gradient: it should be computed from logprobs, with torch")
-            # Some mistakes show only on the way back. This goes no further than the function's own steps.
-            torch.autograd.grad(whole.sum(), current, retain_graph=True)
-        return whole
+            # Some errors appear only in the backward pass. This one stops at `current`, so it skips the model.
+            torch.autograd.grad(joined.sum(), current, retain_graph=True)
+        return joined

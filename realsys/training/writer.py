@@ -1,4 +1,4 @@
-"""What the trainer writes after a step, its version and its checkpoint, in a thread beside the next step's passes."""
+"""Publishes weights and writes checkpoints in a background thread, while the next step's passes run."""
 
 import concurrent.futures
 import functools
@@ -27,16 +27,16 @@ from realsys.weights.publisher import Publisher
 
 
 class Writer:
-    """Only an update changes the weights and Adam's state, and that waits for the writes. So one rank clones nothing.
+    """The thread reads the live weights and Adam's state without a copy, so each optimiser update calls `wait` first.
 
-    Several gather their shards first, in the caller's thread.
+    With several ranks, the shards are first gathered in the caller's thread.
     """
 
     def __init__(self, job: Job, rank: Rank, step: int, rollback: int, secret: Secret, host: str) -> None:
         self._run, self._folder, self._rank, self._trainer = job.run, job.weights_folder, rank, rank.trainer
         self.rollback, self.activity = rollback, Activity()
-        self.versions: dict[int, Future[Version]] = {}  # the last two, by number, unless one has overwritten the other
-        self.waited = 0.0  # the seconds for which updates have been held up
+        self.versions: dict[int, Future[Version]] = {}  # the last two by number, or one if publishing overwrites
+        self.waited = 0.0  # the total seconds spent in `wait`
         self._tokenizer = load_tokenizer(job.model_folder)
         self._probe = probe_ids(self._tokenizer, vocabulary_size(rank.trainer.policy.model))
         self._checkpoints = Checkpoints(job.run.run_dir)
@@ -50,8 +50,8 @@ class Writer:
     def publish(self, number: int) -> None:
         """Begin to publish the weights, and score the probe meanwhile: the model is not safe in two threads.
 
-        A version that would overwrite the last one waits in the trainer's weights, until `version` or the next update
-        needs it. So a server can always fetch the version that the manager tells it to.
+        If publishing overwrites the previous version, it is deferred until `version` or `wait` is called.
+        So a server can always fetch the version that the manager tells it to.
         """
         weights, scored = self._rank.leader.call(self._rank.weights), Future[list[float]]()
         self.versions = {key: version for key, version in self.versions.items() if key == number - 1}
@@ -65,7 +65,7 @@ class Writer:
             scored.cancel()  # if the scoring has failed, the writing thread must not wait for it
 
     def version(self, number: int) -> "Future[Version]":
-        """The caller will bring this version to the servers, and needs none before it."""
+        """Calling this tells the writer that no server needs an earlier version any more."""
         if self._deferred and self._deferred[0] == number:
             self._start_deferred()
         return self.versions[number]
@@ -91,7 +91,7 @@ class Writer:
             self.save(state).result()
 
     def wait(self) -> None:
-        """Until all is written. After a failed write it raises every time, so the weights stay those of that step."""
+        """Block until all writes have ended. After a failed write this always raises, so the weights never move on."""
         started = time.monotonic()
         self._start_deferred()
         for write in self._writes:

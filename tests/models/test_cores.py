@@ -27,7 +27,7 @@ def claimed(seat):
     return torch.get_num_threads()
 
 
-def test_those_with_work_share_the_cores(seats, tmp_path):
+def test_busy_workers_share_the_cores(seats, tmp_path):
     trainer, first, second = seats
     assert [claimed(each) for each in (first, second, first)] == [8, 4, 4]
     assert [claimed(each) for each in seats] == [4, 2, 2]
@@ -50,7 +50,7 @@ def test_background_work_begins_once_the_step_has_left_it_a_core(seats):
     assert claimed(server) == 8
 
 
-def test_the_trainer_gives_way_within_a_pass(seats):
+def test_the_trainer_releases_cores_during_a_pass(seats):
     trainer, server, _ = seats
     trainer.follow(model := make_model())
     loss = model(torch.tensor([[5, 6]])).logits.sum()
@@ -61,7 +61,7 @@ def test_the_trainer_gives_way_within_a_pass(seats):
     assert torch.get_num_threads() == 4
 
 
-def test_threads_that_the_user_has_counted_are_not_lent(tmp_path, tiny_model, monkeypatch):
+def test_a_thread_count_set_by_the_user_is_kept(tmp_path, tiny_model, monkeypatch):
     def sharing(**workers):
         run = load_config(write_task(tmp_path, tiny_model, workers=workers))
         job = Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})

@@ -164,7 +164,7 @@ class Formulas:
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
 )
-def test_steps_are_those_of_the_formulas_however_the_batch_is_cut(folders, architecture, algorithm, options):
+def test_steps_match_the_reference_formulas_for_any_micro_batch_size(folders, architecture, algorithm, options):
     """A second step has a critic that is no longer 0, and a policy that is no longer the reference."""
     formulas, ppo = Formulas(architecture, algorithm, **options), algorithm == "ppo"
     groups, steps = rough_groups(formulas.model), 1 + (ppo or "kl_coef" in options)
@@ -238,7 +238,7 @@ def trl_loss(model, before, episodes, advantages, **settings):
     ],
     ids=["grpo", "rloo", "dr_grpo", "dapo", "gspo"],
 )
-def test_the_gradient_is_trls(folders, ours, theirs):
+def test_the_gradient_matches_trl(folders, ours, theirs):
     formulas = Formulas("llama", ours["algorithm"])
     groups, formulas.advantages = rough_groups(formulas.model, turns=1), {}
     formulas.by_group(groups := [groups[n] for n in (0, 1, 1, 0)])  # met again, they are sure to be clipped
@@ -252,7 +252,7 @@ def test_the_gradient_is_trls(folders, ours, theirs):
     assert (gradient(trainer.policy) - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_the_overlong_penalty_is_trls():
+def test_the_overlong_penalty_matches_trl():
     from trl.rewards import get_soft_overlong_punishment
 
     answers = [[1] * length for length in range(1, 25)]
@@ -280,7 +280,7 @@ def test_a_tiny_model_learns(folders, settings):
 
 
 @pytest.mark.parametrize(("dtype", "lora"), [(torch.bfloat16, None), (torch.float32, {"rank": 2})])
-def test_ppo_goes_on_exactly_and_keeps_its_reference(folders, tmp_path, dtype, lora):
+def test_ppo_resumes_exactly_and_keeps_its_reference(folders, tmp_path, dtype, lora):
     source, groups = folders["llama"], rough_groups(make_model())
     settings = {"algorithm": "ppo", "kl_coef": 0.1, "critic": CRITIC, "lora": lora}
     trainer = make_trainer(source, dtype, **settings)
@@ -293,7 +293,7 @@ def test_ppo_goes_on_exactly_and_keeps_its_reference(folders, tmp_path, dtype, l
         torch.testing.assert_close(flat(ours.trained.values()), flat(theirs.trained.values()))
 
 
-def test_a_run_may_turn_to_ppo_and_back(folders, tmp_path):
+def test_a_resumed_run_can_switch_to_ppo_and_back(folders, tmp_path):
     source, groups, saved = folders["llama"], rough_groups(make_model()), None
     for number, algorithm in enumerate(["grpo", "ppo", "grpo"], 1):
         trainer = make_trainer(source, saved=saved, algorithm=algorithm)
@@ -326,7 +326,7 @@ def test_the_schedule_scales_the_update(folders):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_resolved_config_means_the_same_again(algorithm):
+def test_a_resolved_config_round_trips(algorithm):
     for given in ({}, {"loss": "mine:loss"}, {"clip_high": None, "lora": True}):
         settings = config.TrainerConfig(algorithm=algorithm, **given)
         assert config.TrainerConfig(**settings.model_dump(mode="json")) == settings

@@ -36,7 +36,7 @@ def scores(model):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "capped"])
-def test_the_server_and_all_that_is_saved_follow_the_adapter(tmp_path, architecture):
+def test_the_server_and_the_checkpoints_reflect_the_trained_adapter(tmp_path, architecture):
     source, base = save_model(tmp_path / "base", architecture), make_model(architecture)
     trainer, engine = make_trainer(source, lora=LORA), make_engine(source, lora=LORA)
     step(trainer, rough_groups(base)[:1])
@@ -100,7 +100,7 @@ def test_only_the_named_layers_are_adapted(tiny_model):
             make_trainer(tiny_model, lora={"target_modules": name})
 
 
-def test_a_run_can_t_go_on_with_another_adapter(tmp_path):
+def test_a_run_cannot_resume_with_other_lora_settings(tmp_path):
     path = write_task(tmp_path, "model")
     folder, adapted = RunFolder(tmp_path / "run"), load_config(path, ["trainer.lora.rank=4"])
     state = {"step": 1, "ledger": None, "recent": []}
@@ -153,7 +153,7 @@ def test_a_resumed_run_keeps_its_adapter_reference_and_schedule(tmp_path, tiny_m
 
 
 @pytest.mark.slow
-def test_an_outside_server_gets_merged_weights(tmp_path, tiny_model):
+def test_an_external_server_gets_merged_weights(tmp_path, tiny_model):
     settings = make_model().config
     settings.tie_word_embeddings = False
     with Served(transformers.AutoModelForCausalLM.from_config(settings).eval()) as server:

@@ -260,7 +260,7 @@ def test_the_kl_term_has_the_gradient_of_the_kl_divergence(estimator):
     torch.testing.assert_close(found, expected)
 
 
-def test_rounding_is_no_signal_and_small_real_differences_are(tiny_model):
+def test_rounding_error_gives_no_advantage_but_small_real_differences_do(tiny_model):
     for same in ([0.1 + 0.2, 0.3], [0.1 + 0.2 - 0.3, 0], [torch.tensor(0.7).item(), 0.7], [1e9 / 3 * 3, 1e9 + 1e-7]):
         assert len(set(without_rounding(same))) == 1
     for apart in ([1e-9, 2e-9], [1e9, 1e9 + 1], [0.5, 0.50001], [-1, 1]):

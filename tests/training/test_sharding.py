@@ -69,7 +69,7 @@ def outcomes(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*CASES, *(f"{name}, resumed" for name in RESUMED)])
-def test_any_number_of_ranks_gives_one_gradient_and_resumes_from_another(outcomes, name):
+def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes, name):
     alone, together = (each[name] for each in outcomes)
     tolerance = 5e-2 if name == "bfloat16" else 1e-5
     assert alone["metrics"]["grad_norm"] > 1e-2

@@ -74,7 +74,7 @@ def gradient(model):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_gradient_is_that_of_the_formulas_however_the_batch_is_cut(tmp_path, architecture):
+def test_the_gradient_matches_the_formulas_for_any_micro_batch_size(tmp_path, architecture):
     folder, reference = save_model(tmp_path, architecture), make_model(architecture)
     groups = uneven_groups(reference)
     (loss := reference_loss(reference, reference, groups)).backward()
@@ -107,7 +107,7 @@ def wide_model(kind, **sizes):
         ("helium", {"pad_token_id": None}, torch.float32, {"input_layernorm", "mlp"}),  # it rotates neighbours
     ],
 )
-def test_kernels_replace_only_what_they_equal(tmp_path, kind, sizes, dtype, replaced):
+def test_fused_kernels_replace_only_modules_with_the_same_output(tmp_path, kind, sizes, dtype, replaced):
     (reference := wide_model(kind, **sizes)).save_pretrained(tmp_path)
     groups = uneven_groups(reference)
     reference_loss(reference, reference, groups).backward()
@@ -249,7 +249,7 @@ def test_the_padding_token_s_embedding_is_not_trained(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"lora": {"rank": 2}}, {"algorithm": "ppo"}])
-def test_activation_checkpointing_runs_layers_again_for_the_same_step(tmp_path, settings):
+def test_activation_checkpointing_recomputes_layers_and_gives_the_same_step(tmp_path, settings):
     folder, groups, found = save_model(tmp_path), uneven_groups(make_model()), []
     for again in (False, True):
         torch.manual_seed(0)
@@ -291,7 +291,7 @@ def test_in_bfloat16_small_steps_add_up_in_the_master_weights(tmp_path):
 
 
 @pytest.mark.parametrize(("width", "words"), [(8, 50), (cpu.NARROWEST, 1040)])
-def test_chunked_logprobs_equal_whole_ones(monkeypatch, width, words):
+def test_chunked_logprobs_equal_unchunked_ones(monkeypatch, width, words):
     monkeypatch.setattr(logprobs, "CHUNKS_KEPT", 2)
     monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 1)
     torch.manual_seed(0)
@@ -304,7 +304,7 @@ def test_chunked_logprobs_equal_whole_ones(monkeypatch, width, words):
     torch.testing.assert_close((found, entropy, grads[0]), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_packs_hold_every_sample_once_within_the_budget():
+def test_micro_batches_hold_every_sample_once_within_the_budget():
     for seed in range(200):
         rng = random.Random(seed)
         prompts, budget = [[n] * rng.randint(1, 20) for n in range(4)], rng.randint(1, 100)
@@ -315,7 +315,7 @@ def test_packs_hold_every_sample_once_within_the_budget():
         assert all(len(each.ids) <= budget or len(each.items) == 1 for each in packs)
 
 
-def test_no_signal_and_overflow_leave_the_numbers_finite(tmp_path):
+def test_zero_advantages_and_overflow_leave_the_numbers_finite(tmp_path):
     assert standardised([0.1] * 3) == [0, 0, 0]
     current = torch.zeros(1, requires_grad=True)
     decoupled_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), [1], config.TrainerConfig())[
@@ -331,7 +331,7 @@ def test_no_signal_and_overflow_leave_the_numbers_finite(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_saved_trainer_goes_on_exactly(tmp_path, dtype):
+def test_a_saved_trainer_resumes_exactly(tmp_path, dtype):
     source, groups = save_model(tmp_path / "model"), uneven_groups(make_model())
     trainer = make_trainer(source, dtype)
     step(trainer, groups)

@@ -15,7 +15,7 @@ def sample(prompt, length, **others):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_tree_finds_the_bins_that_a_scan_finds(seed):
+def test_first_fit_by_segment_tree_equals_a_linear_scan(seed):
     rng = random.Random(seed)
     sizes, budget = [rng.randint(1, 40) for _ in range(rng.randrange(70))], rng.choice([0, 30, 100])
     bins = []

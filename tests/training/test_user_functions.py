@@ -48,7 +48,7 @@ def groups():
     return rough_groups(make_model())
 
 
-def test_a_built_in_algorithm_can_be_written_as_ones_own(tiny_model, own, groups):
+def test_user_functions_can_reproduce_a_built_in_algorithm(tiny_model, own, groups):
     shared = {"algorithm": "dr_grpo", "minibatches": 2, "adam_eps": 1e-3, "kl_coef": 0.1}
     mine = make_trainer(tiny_model, advantage=f"{own}:centred", loss=f"{own}:clipped", micro_batch_tokens=40, **shared)
     built_in = make_trainer(tiny_model, **shared)
@@ -78,7 +78,7 @@ def test_the_example_favours_the_better_episodes(tiny_model, groups):
         ("loss", "in_place", "inplace operation"),
     ],
 )
-def test_a_mistake_is_named(tiny_model, own, groups, key, name, words):
+def test_an_error_in_a_user_function_is_explained(tiny_model, own, groups, key, name, words):
     with pytest.raises(ConfigError, match=words) as caught:
         step(make_trainer(tiny_model, **{key: f"{own}:{name}"}), groups[:1])
     assert f"trainer.{key}" in str(caught.value)

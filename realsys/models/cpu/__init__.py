@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-LANES = 16  # what a kernel goes along is a multiple of this
-NARROWEST = 128  # a model with a smaller hidden size would not win back the compiler's half second
+LANES = 16  # the dimension that a kernel vectorises must be a multiple of this
+NARROWEST = 128  # below this hidden size, the kernels save less than the half second that compiling takes
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
 
 
@@ -27,7 +27,7 @@ class Kernels:
 
 
 def kernels_for(name: str, like: Tensor, **constants: int) -> Kernels | None:
-    """Those of `name`.c for tensors such as `like`, if there are any."""
+    """The kernels of `name`.c for the device and dtype of `like`, or None if they can't be used."""
     if not like.is_cpu or like.dtype not in (torch.float32, torch.bfloat16) or os.environ.get("REALSYS_KERNELS") == "0":
         return None
     return _compiled(name, BFLOAT16=like.dtype is torch.bfloat16, **constants)

@@ -1,4 +1,4 @@
-"""The cores of one machine go to those of its trainer and servers that have work."""
+"""Shares a machine's CPU cores among whichever of its trainer and servers are busy."""
 
 import math
 import mmap
@@ -14,40 +14,42 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from realsys.launch.resources import SHARED_CORES, split_cores, usable_cores
 
-TRAINER = 0  # its seat; a server's is one more than its index
-_SEATS = 4097
+TRAINER = 0  # the trainer's slot in the shared file; a server's slot is its index plus 1
+_SLOTS = 4097
 _STEP_SECONDS = 10.0
 
 T = TypeVar("T")
 
 
 class Cores:
-    """Each worker marks itself busy in a shared page. Contended cores cost far more than their share, so none is
-    used twice for longer than a layer or a decode step.
+    """Each worker sets a busy flag in a memory-mapped file, and takes its number of threads from all the flags.
 
-    Without `folder`, on a GPU, or where the user has set a number of threads, the process keeps to what it has.
+    Oversubscribed cores are very slow, so a worker checks the flags again after every layer or decode step.
+
+    Without `folder`, on a GPU, or where the user has set a number of threads, the process keeps its own thread count.
     """
 
-    def __init__(self, device: torch.device, folder: str | None = None, seat: int = TRAINER) -> None:
-        self._seat, self._total = seat, torch.get_num_threads()
+    def __init__(self, device: torch.device, folder: str | None = None, slot: int = TRAINER) -> None:
+        self._slot, self._total = slot, torch.get_num_threads()
         self._aside: list[None] = []  # an entry for each thread in `aside`: unlike `+=`, append and pop need no lock
-        self._marks: mmap.mmap | None = None
-        self._left, self._claimed = math.inf, threading.Condition()  # the cores that the last claim has left aside
+        self._busy: mmap.mmap | None = None
+        self._left = math.inf  # how many cores the last `claim` left free for background threads
+        self._claimed = threading.Condition()
         if device.type == "cpu" and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):
             with open(Path(folder, "cores"), "a+b") as file:
-                # Real zeros: on a full disk, the first write to a mapped hole would be a SIGBUS.
-                file.write(bytes(max(0, _SEATS - file.tell())))
+                # Write real zeros: on a full disk, the first write to a mapped hole would be a SIGBUS.
+                file.write(bytes(max(0, _SLOTS - file.tell())))
                 file.flush()
-                self._total, self._marks = usable_cores(), mmap.mmap(file.fileno(), _SEATS)
-            self.rest()  # whatever a killed worker has left
+                self._total, self._busy = usable_cores(), mmap.mmap(file.fileno(), _SLOTS)
+            self.rest()  # a killed worker may have left this slot's flag set
 
     def claim(self) -> None:
-        """Give the calling thread its share, as things stand now."""
+        """Mark this worker busy, and set the calling thread's torch threads to its current share of the cores."""
         threads = self._total
-        if self._marks:
-            self._marks[self._seat] = 1
-            trainer, server = split_cores(threads, bool(self._marks[TRAINER]), self._marks[1:].count(1))
-            threads = trainer if self._seat == TRAINER else server
+        if self._busy:
+            self._busy[self._slot] = 1
+            trainer, server = split_cores(threads, bool(self._busy[TRAINER]), self._busy[1:].count(1))
+            threads = trainer if self._slot == TRAINER else server
         aside = len(self._aside)
         if (threads := max(1, threads - aside)) != torch.get_num_threads():
             torch.set_num_threads(threads)
@@ -55,32 +57,32 @@ class Cores:
 
     def rest(self) -> None:
         self._leave(math.inf)
-        if self._marks:
-            self._marks[self._seat] = 0
+        if self._busy:
+            self._busy[self._slot] = 0
 
     def aside(self, function: Callable[..., T], *args: Any) -> T:
         """For a background thread: run `function` on one core, which the main thread leaves to it."""
-        torch.get_num_threads()  # torch sets a thread's number up at its first use, over whatever was set before
+        torch.get_num_threads()  # torch initialises a thread's count on first use, overwriting an earlier setting
         torch.set_num_threads(1)
         self._aside.append(None)
         try:
-            with self._claimed:  # the step under way still has that core, and would take ten times as long
+            with self._claimed:  # the running step still uses that core, and sharing it is ten times slower
                 self._claimed.wait_for(lambda: self._left >= len(self._aside), _STEP_SECONDS)
             return function(*args)
         finally:
             self._aside.pop()
 
     def follow(self, model: torch.nn.Module) -> None:
-        """Claim anew at each of the model's layers, forward and back: a pass takes seconds."""
+        """Call `claim` after each of the model's layers, forward and backward, since a whole pass takes seconds."""
 
-        def passed(module: Any, args: Any, out: Any) -> None:
+        def after_layer(module: Any, args: Any, out: Any) -> None:
             self.claim()
             if isinstance(out, Tensor) and out.requires_grad:
                 out.register_hook(lambda _: self.claim())
 
-        for layer in model.modules() if self._marks else ():
+        for layer in model.modules() if self._busy else ():
             if isinstance(layer, GradientCheckpointingLayer):
-                layer.register_forward_hook(passed)
+                layer.register_forward_hook(after_layer)
 
     def _leave(self, cores: float) -> None:
         with self._claimed:

@@ -1,5 +1,5 @@
-// What a transformer does between its matrix products, each in one pass over memory. Numbers are rounded to bfloat16
-// where transformers rounds them on the way forward. A `width` counts numbers, and is a multiple of 16.
+// Fused elementwise kernels: RMS norm, rotary embeddings, SwiGLU and softmax. Values are rounded to bfloat16 at the
+// same points as in transformers' forward pass. A `width` counts elements, and is a multiple of 16.
 
 #include <omp.h>
 
@@ -46,7 +46,7 @@ void norm_back(const Numbers *x, const Numbers *weight, const Numbers *grad, Num
     }
 }
 
-// x is [tokens, heads, 2 * width], and cos and sin are [tokens, 2 * width]. `back` applies the transposed map.
+// x is [tokens, heads, 2 * width], and cos and sin are [tokens, 2 * width]. `back` selects the backward pass.
 void rotate(const Numbers *x, const Numbers *cos, const Numbers *sin, Numbers *out, long tokens, long heads, long width,
             long back, long threads) {
     const long half = width / LANES;
@@ -59,7 +59,7 @@ void rotate(const Numbers *x, const Numbers *cos, const Numbers *sin, Numbers *o
         }
 }
 
-// torch would convert `more` in a pass of its own, and slowly.
+// total += more. torch would first convert `more` to float32, in a slow pass of its own.
 void add_to(Floats *total, const Numbers *more, long width, long threads) {
     IN_PARALLEL ALONG(i, width) total[i] += widen(more[i]);
 }
@@ -77,16 +77,16 @@ void gate(const Numbers *gates, const Numbers *ups, Numbers *out, long width, lo
 // In place: `gates` and `ups` become their gradients, and `grad` becomes the forward result.
 void gate_back(Numbers *gates, Numbers *ups, Numbers *grad, long width, long threads) {
     IN_PARALLEL ALONG(i, width) {
-        Floats x = widen(gates[i]), up = widen(ups[i]), slope = widen(grad[i]), open = sigmoid(x);
+        Floats x = widen(gates[i]), up = widen(ups[i]), out_grad = widen(grad[i]), open = sigmoid(x);
         Floats silu = ROUNDED(x * open);
-        gates[i] = narrow(slope * up * open * (1 + x * (1 - open)));
-        ups[i] = narrow(slope * silu), grad[i] = narrow(silu * up);
+        gates[i] = narrow(out_grad * up * open * (1 + x * (1 - open)));
+        ups[i] = narrow(out_grad * silu), grad[i] = narrow(silu * up);
     }
 }
 
-// `powers`, which may be `logits`, gets e^z, where z = (logit - highest) / temperature. `found` gets three numbers a row:
-// the highest, and the sums of e^z and of z * e^z.
-void softmax(const Floats *logits, Numbers *powers, float *found, long rows, long width, float temperature,
+// `powers`, which may alias `logits`, gets e^z, where z = (logit - highest) / temperature.
+// `stats` gets three numbers for each row: the highest logit, and the sums of e^z and of z * e^z.
+void softmax(const Floats *logits, Numbers *powers, float *stats, long rows, long width, float temperature,
              long threads) {
     IN_PARALLEL for (long row = 0; row < rows; row++) {
         const Floats *x = logits + row * width / LANES;
@@ -95,7 +95,7 @@ void softmax(const Floats *logits, Numbers *powers, float *found, long rows, lon
         ALONG(i, width) tops = choose(x[i] > tops, x[i], tops);
         float top = -INFINITY;
         EACH(i, LANES) top = tops[i] > top ? tops[i] : top;
-        // In runs, since a small term that is added straight to a large sum is lost.
+        // Sum in blocks of 64, since a small term added straight to a large sum is rounded away.
         for (long start = 0; start < width / LANES; start += 64) {
             Floats total = {0}, moment = {0};
             for (long i = start; i < start + 64 && i < width / LANES; i++) {
@@ -105,6 +105,6 @@ void softmax(const Floats *logits, Numbers *powers, float *found, long rows, lon
             }
             totals += total, moments += moment;
         }
-        found[3 * row] = top, found[3 * row + 1] = sum_of(totals), found[3 * row + 2] = sum_of(moments);
+        stats[3 * row] = top, stats[3 * row + 1] = sum_of(totals), stats[3 * row + 2] = sum_of(moments);
     }
 }

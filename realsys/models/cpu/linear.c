@@ -1,7 +1,7 @@
 // y = x @ w.T in float32 with AVX-512, for the few rows of a decode step.
 //
-// Such a product is bound by reading w. A library packs w first, on each call or into a second copy. Here x is
-// transposed instead, so that w is read once, where it lies, and is fetched while the rows before it are multiplied.
+// Such a product is limited by the memory bandwidth for w. BLAS libraries repack w, on each call or into a second copy.
+// Here x is transposed instead, so that w is read once, in place, and its next rows are prefetched.
 //
 // With BFLOAT16, each float of x and w holds a pair of bfloat16 numbers, and k counts pairs. y is still float32.
 
@@ -19,7 +19,8 @@ enum { STRIP = 64, PANEL = 48 };  // rows of x in a tile, and of w in a task
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 
-// Up to 16 x 16. Beyond `rows` and `columns` nothing is read; `width` numbers are written for each column.
+// Transposes a block of up to 16 x 16.
+// Beyond `rows` and `columns` nothing is read; `width` numbers are written for each column.
 INLINE void transpose(const float *from, long from_step, long rows, long columns, float *to, long to_step, long width) {
     const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
@@ -34,7 +35,7 @@ INLINE void transpose(const float *from, long from_step, long rows, long columns
         if (i < columns) _mm512_mask_storeu_ps(to + i * to_step, (1 << width) - 1, a[i]);
 }
 
-// `count` rows of w by one strip of x, into out[row of w][row of x]. A tile's sums fill the registers.
+// Multiplies `count` rows of w by one strip of x, into out[row of w][row of x]. A tile's sums fill the registers.
 INLINE void multiply(const float *strip, const float *w, long count, long k, float *out, int height, int vectors) {
     for (long top = 0; top < count; top += height) {
         __m512 sums[8][4] = {0};
@@ -51,8 +52,8 @@ INLINE void multiply(const float *strip, const float *w, long count, long k, flo
     }
 }
 
-// x is [m, k], w is [n, k] and y is [m, n], all contiguous. `room` is aligned, and holds x with m rounded up to 16.
-void linear(const float *x, const float *w, float *y, float *room, long m, long n, long k, long threads) {
+// x is [m, k], w is [n, k] and y is [m, n], all contiguous. `scratch` is aligned, and fits x with m rounded up to 16.
+void linear(const float *x, const float *w, float *y, float *scratch, long m, long n, long k, long threads) {
     const long padded = (m + LANES - 1) / LANES * LANES;
 #pragma omp parallel num_threads(threads)
     {
@@ -60,14 +61,14 @@ void linear(const float *x, const float *w, float *y, float *room, long m, long 
         for (long i = 0; i < k; i += LANES)
             for (long row = 0; row < m; row += LANES) {
                 long first = row / STRIP * STRIP, width = least(STRIP, padded - first);
-                float *to = room + first * k + i * width + row - first;
+                float *to = scratch + first * k + i * width + row - first;
                 transpose(x + row * k + i, k, least(LANES, m - row), least(LANES, k - i), to, width, LANES);
             }
 #pragma omp for nowait
         for (long top = 0; top < n; top += PANEL)
             for (long first = 0; first < m; first += STRIP) {
                 _Alignas(64) float out[PANEL * STRIP];
-                const float *strip = room + first * k, *panel = w + top * k;
+                const float *strip = scratch + first * k, *panel = w + top * k;
                 long count = least(PANEL, n - top), rows = least(STRIP, m - first);
                 if (rows > 48) multiply(strip, panel, count, k, out, 6, 4);
                 else if (rows > 32) multiply(strip, panel, count, k, out, 8, 3);

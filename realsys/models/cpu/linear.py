@@ -11,14 +11,14 @@ from realsys.models.cpu import Kernels, kernels_for
 
 Forward = Callable[[Tensor], Tensor]
 
-SMALLEST = 1 << 16  # numbers in a weight; below, the call's own cost is all there is
+SMALLEST = 1 << 16  # elements in a weight; for a smaller one, the call's overhead dominates
 _ROWS = range(4, 193)  # outside these, torch is as fast
-_CACHED = 1 << 18  # numbers of the input that a core's cache holds
+_CACHED = 1 << 18  # input elements that fit in a core's cache
 _PACKED_FOR_ROWS = 64  # a hint: any number of rows can use the result
 
 
 def fast_linear(weight: Tensor, bias: Tensor | None) -> Forward | None:
-    """What computes the layer faster on this machine, if anything does. The tensors must not change afterwards."""
+    """A faster forward function for this layer on this machine, or None. The tensors must not change afterwards."""
     if not weight.is_cpu or weight.numel() < SMALLEST or not weight.is_contiguous():
         return None
     streams = weight.dtype is torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -42,6 +42,6 @@ def _streamed(kernel: Kernels, weight: Tensor, bias: Tensor | None, x: Tensor) -
     (n, k), size = weight.shape, x.numel()
     if size // k not in _ROWS or size > _CACHED or x.dtype is not torch.float32 or x.shape[-1] != k:
         return F.linear(x, weight, bias)
-    x, y, room = x.contiguous(), x.new_empty(*x.shape[:-1], n), x.new_empty(size + 16 * k)
-    kernel("linear", x, weight, y, room, size // k, n, k)
+    x, y, scratch = x.contiguous(), x.new_empty(*x.shape[:-1], n), x.new_empty(size + 16 * k)
+    kernel("linear", x, weight, y, scratch, size // k, n, k)
     return y if bias is None else y.add_(bias)

@@ -1,7 +1,7 @@
 // Attention for one new token of each sequence, straight from the pages of the KV cache. torch would gather them
-// into a padded copy first, with a prompt that a group shares once for each of its samples.
+// into a padded copy first, repeating a group's shared prompt for each of its samples.
 //
-// Defined by the caller: BLOCK tokens a page, HEADS of keys, GROUP query heads for each, and their SIZE.
+// Compile-time constants: BLOCK (tokens per page), HEADS (KV heads), GROUP (query heads per KV head), SIZE (head size).
 // BLOCK and SIZE are multiples of 16.
 
 #include <string.h>
@@ -27,7 +27,7 @@ INLINE void prefetch(const Numbers *row) {
     EACH(line, sizeof(Numbers[PARTS]) / 64) __builtin_prefetch((char *)row + 64 * line);
 }
 
-// The softmax runs along with the pages: what has been summed is scaled down whenever a higher score appears.
+// Online softmax over the pages: the running sums are rescaled whenever a higher score appears.
 static void attend(const Numbers *q, const Page *pages, const long *table, long start, long end, float scale,
                    Numbers *out) {
     Floats sums[GROUP][PARTS] = {0}, totals[GROUP] = {0};
@@ -49,10 +49,10 @@ static void attend(const Numbers *q, const Page *pages, const long *table, long 
             for (int t = last; t < BLOCK; t++) weight.of[t] = -INFINITY;
             float top = highest[g];
             EACH(t, BLOCK) top = weight.of[t] > top ? weight.of[t] : top;
-            Floats fade = exponential(all(highest[g] - top));
-            highest[g] = top, totals[g] *= fade;
+            Floats rescale = exponential(all(highest[g] - top));
+            highest[g] = top, totals[g] *= rescale;
             EACH(i, BLOCK / LANES) totals[g] += weight.vectors[i] = exponential(weight.vectors[i] - top);
-            EACH(p, PARTS) sum[p] = sums[g][p] * fade;
+            EACH(p, PARTS) sum[p] = sums[g][p] * rescale;
             for (int t = first; t < last; t++) {
                 if (g == GROUP / 2) prefetch(next->values[t]);
                 EACH(p, PARTS) sum[p] += weight.of[t] * widen(page->values[t][p]);
@@ -69,7 +69,7 @@ static void attend(const Numbers *q, const Page *pages, const long *table, long 
 
 // q, k, v and out are contiguous [count, heads, SIZE]. `lengths` count the new token, whose key and value are stored
 // here first, so that one sequence may have several new tokens.
-// Sequence i's pages are tables[i * width:], and a `window` of 0 is none.
+// Sequence i's pages are tables[i * width:], and a `window` of 0 means no sliding window.
 void attention(const Numbers *q, const Numbers *k, const Numbers *v, Numbers *out, Page *pages, const long *tables,
                const long *lengths, long count, long width, long window, float scale, long threads) {
     for (long task = 0; task < count * HEADS; task++) {

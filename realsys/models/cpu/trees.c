@@ -1,34 +1,34 @@
-// Attention over trees of a prompt and its completions, forward and back. It copies no keys and keeps no scores.
+// Attention over trees of a prompt and its completions, forward and backward. Copies no keys, stores no scores.
 //
-// A tile's queries lie along the lanes of vectors. So a softmax needs no sum across lanes, and keys and values are
-// read where they are. Defined by the caller: HEADS of keys, GROUP query heads for each, and their SIZE, a multiple
-// of 16. Tensors are contiguous [tokens, heads, SIZE], and keys and values are always float32.
+// Each SIMD lane holds one query of a tile. So a softmax needs no sum across lanes, and keys and values are read in
+// place. Compile-time constants: HEADS (KV heads), GROUP (query heads per KV head), and SIZE (the head size, a multiple
+// of 16). Tensors are contiguous [tokens, heads, SIZE], and keys and values are always float32.
 
 #include "vectors.h"
 
-#define APART static __attribute__((noinline))  // so that its loops have the registers to themselves
+#define NOINLINE static __attribute__((noinline))  // so that the function's loops get all the registers
 
 enum { WIDE = LANES == 16 ? 4 : 2, ROWS = WIDE * LANES, KEYS = 48, PARTS = SIZE / LANES, STEP = HEADS * SIZE };
 
-// Tokens that all see one prompt, which may be empty: a tree's completions, or its prompt.
+// A range of tokens that attend to one shared prefix: a tree's completions, or its prompt (whose prefix is empty).
 typedef struct { long start, end, prompt_start, prompt_end; } Span;
 typedef Floats Line[WIDE];  // a number for each of a tile's queries
 
 typedef struct {
-    long rows, place[ROWS];  // of each query among [tokens, query heads]
-    long from[2], to[2];  // the keys that any query sees: in the prompt, and beyond it
-    union { Ints vectors[WIDE]; int32_t of[ROWS]; } first[2], last[2];  // and those that each one does
+    long rows, place[ROWS];  // each query's flat index in [tokens, query heads]
+    long from[2], to[2];  // the keys that any query attends to: [0] in the prompt, [1] after it
+    union { Ints vectors[WIDE]; int32_t of[ROWS]; } first[2], last[2];  // the same bounds for each query
 } Tile;
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
 
-// A span's queries of one key head, from the `row`-th. A tile that is not full repeats its last.
+// The tile of a span's queries for one KV head, from the `row`-th on. A partial tile repeats its last query.
 static Tile tile_at(Span span, long row, long head, const long *starts, long window) {
     Tile tile = {least(ROWS, (span.end - span.start) * GROUP - row), .from = {span.prompt_end, span.end}};
     for (long r = 0; r < ROWS; r++) {
         long at = row + least(r, tile.rows - 1), token = span.start + at / GROUP;
-        long left = window - (token + 1 - starts[token]);  // of the window, for the prompt
+        long left = window - (token + 1 - starts[token]);  // how much of the window is left for the prompt
         long first[] = {most(span.prompt_start, span.prompt_end - left), most(starts[token], token + 1 - window)};
         long last[] = {span.prompt_end - 1, token};
         tile.place[r] = (token * HEADS + head) * GROUP + at % GROUP;
@@ -62,20 +62,20 @@ INLINE void multiply(Floats *c, long c_row, int add, long rows, const float *a, 
 }
 
 // Each key's product with each query.
-APART void dots(Line *out, const float *keys, long count, Line *queries) {
+NOINLINE void dots(Line *out, const float *keys, long count, Line *queries) {
     multiply(*out, WIDE, 0, count, keys, STEP, 1, *queries, SIZE, WIDE);
 }
 
-APART void add_to_queries(Line *out, const float *keys, long count, Line *weights) {
+NOINLINE void add_to_queries(Line *out, const float *keys, long count, Line *weights) {
     multiply(*out, WIDE, 1, SIZE, keys, 1, STEP, *weights, count, WIDE);
 }
 
-APART void add_to_keys(float *out, long count, Line *weights, Floats *queries, long rows) {
+NOINLINE void add_to_keys(float *out, long count, Line *weights, Floats *queries, long rows) {
     multiply((Floats *)out, STEP / LANES, 1, count, (float *)weights, ROWS, 1, queries, rows, PARTS);
 }
 
-// `rows` rows of `width` vectors, to their columns.
-APART void transpose(const Floats *from, int rows, int width, Floats *to) {
+// Transposes a matrix of `rows` rows of `width` vectors.
+NOINLINE void transpose(const Floats *from, int rows, int width, Floats *to) {
     Ints low;
     EACH(i, LANES) low[i] = i / 2 + i % 2 * LANES;
     for (int top = 0; top < rows; top += LANES)
@@ -90,19 +90,19 @@ APART void transpose(const Floats *from, int rows, int width, Floats *to) {
         }
 }
 
-APART void load(const Tile *tile, const Numbers *from, float scale, Floats *rows, Line *lines) {
+NOINLINE void load(const Tile *tile, const Numbers *from, float scale, Floats *rows, Line *lines) {
     for (long r = 0; r < ROWS; r++)
         EACH(p, PARTS) rows[r * PARTS + p] = widen(from[tile->place[r] * PARTS + p]) * scale;
     transpose(rows, ROWS, PARTS, *lines);
 }
 
-APART void store(const Tile *tile, Line *lines, float scale, Floats *rows, Numbers *to) {
+NOINLINE void store(const Tile *tile, Line *lines, float scale, Floats *rows, Numbers *to) {
     transpose(*lines, SIZE, WIDE, rows);
     for (long r = 0; r < tile->rows; r++)
         EACH(p, PARTS) to[tile->place[r] * PARTS + p] = narrow(rows[r * PARTS + p] * scale);
 }
 
-// What has been summed is scaled down whenever a higher score appears.
+// Online softmax: the running sums are rescaled whenever a higher score appears.
 static void tile_forward(const Tile *tile, const Numbers *q, const float *k, const float *v, Numbers *out, float *norms,
                          float scale) {
     _Alignas(64) Floats rows[ROWS * PARTS];
@@ -119,9 +119,9 @@ static void tile_forward(const Tile *tile, const Numbers *q, const float *k, con
                     Floats score = scores[j][w] = choose(sees(tile, part, at + j, w), scores[j][w], all(-INFINITY));
                     top = choose(score > top, score, top);
                 }
-                Floats fade = exponential(highest[w] - top), sum = total[w] * fade;
+                Floats rescale = exponential(highest[w] - top), sum = total[w] * rescale;
                 for (long j = 0; j < count; j++) sum += scores[j][w] = exponential(scores[j][w] - top);
-                for (long d = 0; d < SIZE; d++) sums[d][w] *= fade;
+                for (long d = 0; d < SIZE; d++) sums[d][w] *= rescale;
                 highest[w] = top, total[w] = sum;
             }
             add_to_queries(sums, v + at * STEP, count, scores);
@@ -135,7 +135,7 @@ static void tile_backward(const Tile *tile, const Numbers *q, const float *k, co
                           const float *norms, const Numbers *grad, Numbers *q_grad, float *k_grad, float *v_grad,
                           float scale) {
     _Alignas(64) Floats q_rows[ROWS * PARTS], grad_rows[ROWS * PARTS];
-    _Alignas(64) Line queries[SIZE], grads[SIZE], sums[SIZE], weights[KEYS], slopes[KEYS], norm, mean = {0};
+    _Alignas(64) Line queries[SIZE], grads[SIZE], sums[SIZE], weights[KEYS], d_scores[KEYS], norm, mean = {0};
     load(tile, out, 1, q_rows, sums);
     load(tile, q, scale, q_rows, queries);
     load(tile, grad, 1, grad_rows, grads);
@@ -145,31 +145,31 @@ static void tile_backward(const Tile *tile, const Numbers *q, const float *k, co
         for (long at = tile->from[part]; at < tile->to[part]; at += KEYS) {
             long count = least(KEYS, tile->to[part] - at);
             dots(weights, k + at * STEP, count, queries);
-            dots(slopes, v + at * STEP, count, grads);
+            dots(d_scores, v + at * STEP, count, grads);
             for (long j = 0; j < count; j++) EACH(w, WIDE) {
                 weights[j][w] = choose(sees(tile, part, at + j, w), exponential(weights[j][w] - norm[w]), all(0));
-                slopes[j][w] = weights[j][w] * (slopes[j][w] - mean[w]);
+                d_scores[j][w] = weights[j][w] * (d_scores[j][w] - mean[w]);
             }
             add_to_keys(v_grad + at * STEP, count, weights, grad_rows, tile->rows);
-            add_to_keys(k_grad + at * STEP, count, slopes, q_rows, tile->rows);
-            add_to_queries(sums, k + at * STEP, count, slopes);
+            add_to_keys(k_grad + at * STEP, count, d_scores, q_rows, tile->rows);
+            add_to_queries(sums, k + at * STEP, count, d_scores);
         }
     store(tile, sums, scale, q_rows, q_grad);
 }
 
-// Forward, it writes `out` and each query's log-sum-exp in `norms`. Given `grad`, it goes back instead. `starts` has
-// the first token of each token's prompt or completion. A head's tiles are dealt into `shares`, and each share adds
-// to a copy of its own in k_grad and v_grad, so that no two threads write to one place.
+// Without `grad`, the forward pass: writes `out`, and each query's log-sum-exp to `norms`. With it, the backward pass.
+// `starts` has the first token of each token's prompt or completion. A head's tiles are split round-robin into
+// `shares`. Each share accumulates into its own copy of k_grad and v_grad, so that no two threads write to one address.
 void trees(const Numbers *q, const float *k, const float *v, Numbers *out, float *norms, const Numbers *grad,
            Numbers *q_grad, float *k_grad, float *v_grad, const Span *spans, const long *starts, long span_count,
            long window, float scale, long shares, long threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (long task = 0; task < HEADS * shares; task++) {
-        long head = task / shares, share = task % shares, dealt = 0, at = head * SIZE;
+        long head = task / shares, share = task % shares, tiles = 0, at = head * SIZE;
         long own = share * spans[span_count - 1].end * STEP + at;
         for (const Span *span = spans; span < spans + span_count; span++)
             for (long row = 0; row < (span->end - span->start) * GROUP; row += ROWS) {
-                if (dealt++ % shares != share) continue;
+                if (tiles++ % shares != share) continue;
                 Tile tile = tile_at(*span, row, head, starts, window);
                 const float *keys = k + at, *values = v + at;
                 if (!grad) tile_forward(&tile, q, keys, values, out, norms, scale);

@@ -1,4 +1,5 @@
-// Vectors as wide as this processor's, of at most 16 numbers. With BFLOAT16, `Numbers` are stored so; sums are float32.
+// SIMD vectors of this processor's width, at most 16 lanes. `Numbers` is the storage type: bfloat16 if BFLOAT16 is
+// set, or else float32. Arithmetic is always in float32: `widen` and `narrow` convert.
 
 #include <math.h>
 #include <stdint.h>
@@ -33,9 +34,9 @@ typedef Floats Numbers;
 INLINE Floats all(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints which, Floats a, Floats b) { return (Floats)((Ints)a & which | (Ints)b & ~which); }
 
-// e^x for x <= 0, to float32's precision. A NaN stays one. It is 0 well before the subnormal numbers, which are slow.
+// e^x for x <= 0, to float32's precision. NaN stays NaN. Returns 0 below -50, to avoid slow subnormal numbers.
 INLINE Floats exponential(Floats x) {
-    Floats shifted = x * 1.44269504f + 12582912, power = shifted - 12582912;  // rounded, in the low bits of `shifted`
+    Floats shifted = x * 1.44269504f + 12582912, power = shifted - 12582912;  // adding 1.5 * 2^23 rounds to an integer
     Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;
     Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
     return choose(x < -50, all(0), series * (Floats)(((Bits)shifted + 127) << 23));

@@ -21,9 +21,9 @@ def attend(
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,  # the next power of two
     BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr,  # that one program attends for. They belong to one sequence
-    ROWS: tl.constexpr,  # of the matrix products: at least TOKENS * GROUP
-    KEYS: tl.constexpr,  # read in one turn of the loop
+    TOKENS: tl.constexpr,  # query tokens per program, all of one sequence
+    ROWS: tl.constexpr,  # rows of the matrix products: at least TOKENS * GROUP
+    KEYS: tl.constexpr,  # keys per loop iteration
     SPLIT: tl.constexpr,  # whether several programs share a token's keys, for `merge_splits` to join
     WIDEN: tl.constexpr,  # for Triton's interpreter, whose bfloat16 arithmetic is wrong
 ) -> None:
@@ -40,7 +40,7 @@ def attend(
     row_positions = tl.load(positions + tokens)
     table = tables + tl.load(slots + first_token) * table_width
 
-    # Positions do not fall within a program's tokens, so its first and last bound the keys that it needs.
+    # A program's positions never decrease, so its first and last tokens bound the keys that it needs.
     first_key = tl.maximum(tl.load(positions + first_token) + 1 - window, 0)
     end = tl.load(positions + first_token + TOKENS - 1) + 1
     share = tl.cdiv(tl.cdiv(end - first_key, splits), KEYS) * KEYS

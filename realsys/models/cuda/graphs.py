@@ -11,7 +11,7 @@ from realsys.models.cuda.transfer import upload
 
 
 def bucket(rows: int, smallest: int = 8) -> int:
-    """The next size for which a graph is kept. There are four to each doubling, so at most a fifth is padding."""
+    """The next size for which a graph is kept. There are four sizes to each doubling, so at most a fifth is padding."""
     step = max(smallest, 1 << max(0, rows.bit_length() - 3))
     return -(-rows // step) * step
 
@@ -30,7 +30,7 @@ class Graphs:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def run(self, name: Hashable, function: Callable[..., None], *inputs: Tensor | np.ndarray) -> None:
-        """`name` and the inputs' shapes must decide which kernels `function` launches. None makes no graph."""
+        """`name` and the inputs' shapes must decide which kernels `function` launches. With None, it runs eagerly."""
         if not self.enabled or name is None:
             function(*(upload(each, self.device) for each in inputs))
             return
@@ -49,7 +49,7 @@ class Graphs:
         self._pool = None
 
     def _run_and_capture(self, function: Callable[..., None], buffers: list[Tensor]) -> torch.cuda.CUDAGraph:
-        """A capture computes nothing. The run before it does the work, and whatever is set up at a first call."""
+        """Capturing executes nothing, so run `function` first. That run also does any lazy initialisation."""
         assert self._stream
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)

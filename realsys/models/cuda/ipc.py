@@ -17,7 +17,7 @@ class _Handle(ctypes.Structure):
 
 
 class ExportedMemory:
-    """It bypasses torch's allocator, whose expandable segments have no IPC handles."""
+    """GPU memory with an IPC handle. It bypasses torch's allocator, whose expandable segments have no IPC handles."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         make_current(device)

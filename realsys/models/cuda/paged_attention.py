@@ -15,13 +15,13 @@ _NO_WINDOW = 1 << 30
 
 
 def prefill_tile(group: int, size: int, dtype: torch.dtype) -> int:
-    """The tokens of a prompt that one program attends for. A prompt's chunk is padded to a multiple of this."""
+    """How many prompt tokens one Triton program handles. A prompt's chunk is padded to a multiple of this."""
     rows = 32 if size * dtype.itemsize > 256 else 64
     return max(1, rows // _power_of_two(group))
 
 
 def attention_options(pages: Tensor, group: int, tile: int) -> dict[str, Any]:
-    """The compile-time arguments of `attend`. The tests hold them to no spills, and to a 24 GB card's shared memory."""
+    """The compile-time arguments of `attend`. Tests check for register spills and a 24 GB card's shared memory."""
     _, kv_heads, _, block, size = pages.shape
     padded, rows = max(16, _power_of_two(size)), max(16, _power_of_two(tile * group))
     if pages.dtype is torch.float32:  # without tensor cores, the products need far more registers

@@ -10,7 +10,7 @@ def _highest_threshold(
 ) -> tl.tuple:
     """The highest value such that the entries at or above it have the `wanted` count or sum. Also returns their sum.
 
-    Floats from 0 to 1 are ordered as their 30 low bits are. Each pass over the row settles three of those bits.
+    A radix search: floats from 0 to 1 sort like their 30 low bits, and each pass over the row finds three bits.
     """
     found, kept_sum = tl.full([], 0, tl.int32), tl.full([], 0, tl.float32)
     digits, offsets = tl.arange(0, 8)[:, None], tl.arange(0, WIDTH)[None, :]

@@ -23,7 +23,7 @@ def side_stream(device: torch.device) -> Iterator[None]:
         return
     make_current(device)
     if device not in _streams:
-        # torch hands out 32 streams of each priority in turn. A usual one could be the one that is capturing a graph.
+        # torch hands out 32 streams of each priority in turn. One of default priority might be capturing a graph.
         _streams.setdefault(device, torch.cuda.Stream(device, priority=-1))
     _streams[device].wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(_streams[device]):
@@ -34,7 +34,7 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 
 def mark() -> torch.cuda.Event:
-    """An event behind all that the current stream has queued."""
+    """An event that fires once the work now queued on the current stream has run."""
     event = torch.cuda.Event()
     event.record(torch.cuda.current_stream())
     return event

@@ -28,7 +28,7 @@ def _exponentiate(
         columns = start + tl.arange(0, BLOCK)
         inside = columns < WIDTH
         z = tl.where(inside, (tl.load(logits + columns, inside) - shift) * scale, 0.0)
-        # The cap changes only a pass that is thrown away.
+        # The cap prevents overflow. It only takes effect in a first pass, which `softmax` then repeats.
         powers = tl.where(inside, tl.exp(tl.minimum(z, 60.0, propagate_nan=tl.PropagateNan.ALL)), 0.0)
         tl.store(out + columns, powers, inside)
         others += tl.where(columns == target, 0.0, powers)
@@ -47,7 +47,7 @@ def softmax(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program a row. Shifting by the target's logit, not by the highest, saves the pass that would find that."""
+    """One program per row. Subtracting the target's logit, rather than the maximum, saves a pass to find the max."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * WIDTH
     out += row * WIDTH
@@ -60,7 +60,7 @@ def softmax(
         others, moment, highest = _exponentiate(logits, out, target, shift, scale, WIDTH, BLOCK)
     z = (chosen - shift) * scale
     total = others + tl.exp(z)
-    tl.debug_barrier()  # another thread has stored to the target's place
+    tl.debug_barrier()  # another thread has written out[target], which is overwritten next
     tl.store(out + target, -others)
     tl.store(stats + 3 * row, z - tl.log(total))
     tl.store(stats + 3 * row + 1, tl.log(total) - moment / total)

@@ -58,14 +58,14 @@ class Flash(_Varlen):
 
     @property
     def _options(self) -> dict[str, Any]:
-        # The right side is always given. Without it, a call with one query a sequence takes a shortcut for decoding,
+        # Always pass `window_size_right`. Without it, a call with one query per sequence takes a decoding shortcut,
         # whose logsumexp has a layout that the backward kernel does not read.
         left = self._window - 1 if self._window else -1
         return {"scale": self._scale, "window_size_left": left, "window_size_right": 0}
 
 
 class MemoryEfficient(_Varlen):
-    """The kernel from xFormers, for float32 and for GPUs older than Ampere. It has no grouped heads."""
+    """The kernel from xFormers, for float32 and for GPUs older than Ampere. It does not support GQA."""
 
     name = "memory-efficient attention"
     pads_queries = True
