@@ -87,7 +87,7 @@ class Trainer:
     ) -> None:
         self.policy, self._settings = policy, settings
         self._temperature, self._max_new_tokens = temperature, max_new_tokens
-        self.passes = 0
+        self.passes = 0  # forward and backward passes so far, which show the watchdog that a step is progressing
         self.midway = False  # true from a step's first update until its last has ended
         self._advantages = AdvantageEstimator(settings, max_new_tokens, policy.process_group)
         self._user_loss = UserLoss(settings.loss) if settings.loss else None
@@ -145,10 +145,12 @@ class Trainer:
                 optimizer.zero_grad()
             for batch in minibatch.batches:
                 self._backward(batch, minibatch, metrics)
-                yield self._count_pass()
+                self.passes += 1
+                yield
                 if self.critic:
                     self._critic_backward(batch, minibatch, metrics)
-                    yield self._count_pass()
+                    self.passes += 1
+                    yield
             if wait_for_writes:
                 wait_for_writes()
             self.midway = True
@@ -168,7 +170,8 @@ class Trainer:
             if not any(process_group.all_gather(bool(trained))):
                 trained = items[:1]  # one sample is enough for the metrics
         for _ in self.policy.encode_images(trained):
-            yield self._count_pass()
+            self.passes += 1
+            yield
         batches = self.policy.micro_batches(trained, settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
         by_rank = process_group.all_gather([sum(item.length for item in items), len(episodes)])
         token_counts, episode_counts = zip(*by_rank, strict=True)
@@ -182,10 +185,12 @@ class Trainer:
         if not first or (self.critic and self._reference):
             with torch.no_grad():
                 batch.proximal = self.policy.logprobs(batch, self._temperature)
-            yield self._count_pass()
+            self.passes += 1
+            yield
         if self._reference:
             batch.reference = self._reference.logprobs(batch, self._temperature)
-            yield self._count_pass()
+            self.passes += 1
+            yield
         if self.critic:
             with torch.no_grad():
                 batch.scatter("values", self.critic.values(batch))
@@ -196,7 +201,8 @@ class Trainer:
                 kl = kl_estimate(anchor, batch.reference, self._kl_estimator)
                 batch.scatter("rewards", -settings.kl_coef * kl)
                 metrics.add({"kl": kl})
-            yield self._count_pass()
+            self.passes += 1
+            yield
 
     def _backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         settings, device = self._settings, self.policy.device
@@ -242,6 +248,3 @@ class Trainer:
         losses, clipped = value_loss(self.critic.values(batch), before, returns, self._settings.critic.clip)
         (losses.sum() / minibatch.tokens).backward()
         metrics.add({"critic/loss": losses, "critic/clip_ratio": clipped})
-
-    def _count_pass(self) -> None:
-        self.passes += 1
