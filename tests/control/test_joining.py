@@ -139,9 +139,9 @@ def test_run_worker_leaves_its_host_process_as_it_was(control, url):
     handler = signal.getsignal(signal.SIGTERM)
     controller = control(name_store=url)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander, ThreadPoolExecutor() as threads:
-        guest = threads.submit(run_worker, "support.control_workers:AsyncProbe", "exp", "trial", "a/0", "zmq")
+        threaded_worker = threads.submit(run_worker, "support.control_workers:AsyncProbe", "exp", "trial", "a/0", "zmq")
         controller.start([probes("a", config={"then": "DONE"}, external=True)])
-        assert guest.result(PATIENCE) == "COMPLETED"
+        assert threaded_worker.result(PATIENCE) == "COMPLETED"
         threads.submit(controller.start, [probes("b", config={"then": "DONE"}, external=True)])
         assert run_worker("support.control_workers:Probe", "exp", "trial", "b/0", "zmq") == "COMPLETED"
         assert bystander.poll() is None

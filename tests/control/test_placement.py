@@ -18,17 +18,17 @@ def placed(name, count=1, **options):
 def test_each_visible_gpu_is_assigned_once_and_kept_through_a_restart(control, monkeypatch):
     monkeypatch.setenv(VISIBLE, "7,2,GPU-a1,4,5,9")
     controller = control(
-        placed("wide", 2, gpus=2, on_failure="restart"), placed("guest", 5, gpus=1, shares_gpus_with="wide")
+        placed("wide", 2, gpus=2, on_failure="restart"), placed("colocated", 5, gpus=1, shares_gpus_with="wide")
     )
     given = controller.group_request("env", {"name": VISIBLE})
     assert [given[f"wide/{index}"] for index in range(2)] == ["7,2", "GPU-a1,4"]
-    assert [given[f"guest/{index}"] for index in range(5)] == ["7", "2", "GPU-a1", "4", "5"]
+    assert [given[f"colocated/{index}"] for index in range(5)] == ["7", "2", "GPU-a1", "4", "5"]
     os.kill(controller.status()["wide/0"].pid, signal.SIGKILL)
     running(controller, "wide/0", 1)
     assert controller.request("wide/0", "env", {"name": VISIBLE}) == "7,2"
     with pytest.raises(ConfigError, match=r"2 of more need 1 GPU each: that is 2 in all, and .* has 1 to give"):
         controller.start([placed("more", 2, gpus=1)])
-    controller.scale("guest", 4)
+    controller.scale("colocated", 4)
     controller.start([placed("more", 2, gpus=1)])
     assert set(controller.group_request("env", {"name": VISIBLE}, worker_regex="more/.*").values()) == {"5", "9"}
 
