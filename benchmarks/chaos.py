@@ -101,11 +101,11 @@ class Faults:
         assert any(latest.name in line and "damaged" in line for line in said), "the damage was not named"
 
     def full_disk(self) -> None:
-        is_dummy, seen = self.run.folder / "filler", len(self.run.output)
-        self.run.wait_until(lambda: fill(is_dummy) or self.run.process.poll() is not None)
+        filler, seen = self.run.folder / "filler", len(self.run.output)
+        self.run.wait_until(lambda: fill(filler) or self.run.process.poll() is not None)
         said = self.run.finish(1).output[seen:]
         assert "Free some space" in said and "restarted" not in said, "a full disk did not end the run clearly"
-        is_dummy.unlink()
+        filler.unlink()
         self._resume()
 
     def reward_outage(self) -> None:

@@ -130,24 +130,24 @@ def test_a_full_disk_ends_a_run_once_and_clearly(tmp_path, tiny_model, disk):
             ["nsenter", "-t", str(holder.pid), "-U", "-m", "--preserve-credentials"],
             f"/proc/{holder.pid}/root",
         )
-        is_dummy, env = Path(f"{root}{small}/filler"), os.environ | ({"TMPDIR": str(small)} if disk == "tmp" else {})
+        filler, env = Path(f"{root}{small}/filler"), os.environ | ({"TMPDIR": str(small)} if disk == "tmp" else {})
         with Run(config, inside=inside, env=env) as run:
             run.folder = Path(f"{root}{run.folder}")
             run.reach(5)
             if disk == "tmp":  # a run writes nothing more there once it has started
-                fill(is_dummy)
+                fill(filler)
                 run.advance(5)
                 run.process.terminate()
                 run.finish(75)
             else:
-                until(lambda: fill(is_dummy) or run.process.poll() is not None, PATIENCE)
+                until(lambda: fill(filler) or run.process.poll() is not None, PATIENCE)
                 run.finish(1)
                 assert f"  {small}, which holds" in run.output and "The same command then resumes" in run.output
                 assert run.status["state"] == "failed" and "No space left" in run.status["error"]
         assert "Traceback" not in run.output and "restarted" not in run.output
         assert all(path.read_bytes().endswith(b"\n") for path in run.folder.glob("*.jsonl"))
         assert not list(run.folder.rglob("*.draft"))
-        is_dummy.unlink()
+        filler.unlink()
         subprocess.run(["cp", "-a", run.folder, tmp_path / "copy"], check=True)
         assert all(main([name, str(tmp_path / "copy")]) == 0 for name in ("status", "top", "report"))
         step = Checkpoints(run.folder).latest_step()
