@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
-from realsys.protocol import Batch, StepRecord
+from realsys.protocol import Batch, BatchGroup, StepRecord
 from realsys.rollout.episode import Episode, Sample
 from realsys.training.packing import masked
 
@@ -102,7 +102,7 @@ def _summary(step: int, episode: Episode) -> dict[str, Any]:
 
 
 def rollout_lines(
-    leases: list[dict[str, Any]],
+    leases: list[BatchGroup],
     groups: list[list[Episode]],
     max_bytes: int,
     process_group: ProcessGroup = SINGLE_PROCESS,
