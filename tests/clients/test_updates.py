@@ -127,7 +127,8 @@ def test_under_thirty_updates_each_request_completes_once(transport, tmp_path):
 
 DYING_TRAINER = """
 import asyncio, os, sys
-import realsys, realsys.weights.transports.process_group as group, tiny
+import realsys, realsys.weights.transports.process_group as group
+from support import tiny
 
 def send(self, tensors, rank, sent=[], send=group.Group.send):
     if len(sent) == 3:

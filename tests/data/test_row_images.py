@@ -145,9 +145,9 @@ def test_a_fresh_process_imports_torch_only_for_images(folder, tiny_model, promp
 import sys
 from transformers import PreTrainedTokenizerFast
 from realsys.data.prompts import Prompts
-from realsys.config import Data
+from realsys.config import DataConfig
 tokenizer = PreTrainedTokenizerFast.from_pretrained({model!r})
-print(len(Prompts(tokenizer, Data(train=""), {model!r}).encode({row!r})), "torch" in sys.modules)
+print(len(Prompts(tokenizer, DataConfig(train=""), {model!r}).encode({row!r})), "torch" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert done.stdout == f"{len(prompts.encode(row)) if seeing else 3} {seeing}\n", done.stderr

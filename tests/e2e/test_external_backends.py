@@ -28,7 +28,7 @@ key = os.environ.get("VLLM_API_KEY") or flags["--api-key"]
 assert key not in open("/proc/self/cmdline").read()
 print("its key is", key, flush=True)
 if "VLLM_API_KEY" in os.environ:
-    from realsys.serving import http
+    from realsys.serving.api import http
 
     class Private(socket.socket):
         def getsockname(self):
