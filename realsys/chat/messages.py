@@ -28,17 +28,17 @@ class ToolCall(NamedTuple):
 
 
 def render(owner: Any, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]) -> str:
-    """Through the template of `owner`, a tokenizer or processor. Raises ValueError for what that refuses."""
+    """Apply the chat template of `owner`, a tokenizer or processor. Raises ValueError if the template refuses."""
     if not owner.chat_template:
         raise ValueError("the model has no chat template")
     if reserved := [name for name in _RESERVED if name in options]:
         raise ValueError(f"chat_template_kwargs may not set {reserved[0]}")
     messages = [_with_parsed_arguments(message) for message in messages]
-    if "tools" not in str(owner.chat_template):  # it would drop them without a word
-        messages, tools = _spelt_out(messages, tools), []
+    if "tools" not in str(owner.chat_template):  # the template would silently drop the tools
+        messages, tools = _tools_as_text(messages, tools), []
     try:
         return owner.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
-    except Exception as error:  # a template raises what it likes
+    except Exception as error:  # a template may raise any type
         raise ValueError(f"the chat template refuses them: {error}") from None
 
 
@@ -58,7 +58,10 @@ def drops_role(owner: Any, role: str) -> bool:
 
 
 def for_template(messages: list[Message], parts: bool) -> tuple[list[Message], list[str]]:
-    """OpenAI's messages, and their images. A processor's template takes `parts`, and a tokenizer's takes text."""
+    """Convert OpenAI's messages for a chat template, and extract their images.
+
+    With `parts`, each content is a list of parts, as a processor's template expects. Otherwise it is text.
+    """
     plain, images = [], []
     for message in messages:
         given = message.get("content") or ""
@@ -73,7 +76,7 @@ def for_template(messages: list[Message], parts: bool) -> tuple[list[Message], l
 
 
 def spoken(message: Message) -> str:
-    """Its text and its calls, for people."""
+    """A message's text and tool calls, for display."""
     calls = (f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ())
     return "\n".join(filter(None, [for_template([message], parts=False)[0][0]["content"], *calls]))
 
@@ -94,7 +97,7 @@ def split_calls(text: str, names: Collection[str]) -> tuple[str, list[ToolCall]]
 
 
 def settled_content(text: str) -> str:
-    """The beginning of an unfinished answer that is sure to be content."""
+    """The prefix of an unfinished answer that can't turn out to be a tool call, and so is safe to stream."""
     if text.lstrip().startswith("{"):
         return ""
     text = text.partition(_OPEN)[0]
@@ -106,7 +109,7 @@ def call_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
     """The JSON schema of one call to any of `functions`."""
     calls = []
     for index, function in enumerate(functions):
-        # With an id of its own, a schema's references still point into it.
+        # Give each schema an `$id`, so that its `$ref`s still resolve once it is nested.
         arguments = {
             "$id": f"urn:function:{index}",
             "type": "object",
@@ -132,29 +135,31 @@ def _with_parsed_arguments(message: Message) -> Message:
     """The API has a call's arguments as JSON text, where templates want an object."""
     calls = [call | {"function": dict(call["function"])} for call in message.get("tool_calls", ())]
     for function in (call["function"] for call in calls):
-        with contextlib.suppress(ValueError, TypeError, RecursionError):  # a model's own mistake goes back as it was
+        with contextlib.suppress(ValueError, TypeError, RecursionError):  # invalid JSON from the model stays text
             function["arguments"] = json.loads(function["arguments"])
     return message | {"tool_calls": calls} if calls else message
 
 
-def _spelt_out(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """Tools, calls and their results as plain text."""
+def _tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """Write tools, calls and their results into the messages' text, for a template without tool support."""
     plain = []
     for message in messages:
         for call in message.get("tool_calls", ()):
-            message = _around(message, "", f"\n{_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{_CLOSE}")
+            message = _wrap_content(
+                message, "", f"\n{_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{_CLOSE}"
+            )
         if message["role"] == "tool":
-            message = _around(message, "<tool_response>\n", "\n</tool_response>") | {"role": "user"}
+            message = _wrap_content(message, "<tool_response>\n", "\n</tool_response>") | {"role": "user"}
         plain.append(message)
     if tools:
         if plain[0]["role"] != "system":
             plain.insert(0, {"role": "system", "content": plain[0]["content"][:0]})
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        plain[0] = _around(plain[0], "", f"\n\n{_INSTRUCTIONS.format(tools=listing)}")
+        plain[0] = _wrap_content(plain[0], "", f"\n\n{_INSTRUCTIONS.format(tools=listing)}")
     return plain
 
 
-def _around(message: Message, before: str, after: str) -> Message:
+def _wrap_content(message: Message, before: str, after: str) -> Message:
     if isinstance(content := message["content"], str):
         return message | {"content": (before + content + after).lstrip("\n")}
     return message | {"content": [{"type": "text", "text": before}, *content, {"type": "text", "text": after}]}

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Protocol
 
-# What opens a thought, and what closes it.
+# Each opening tag, and its closing tag.
 TAGS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
@@ -18,11 +18,11 @@ TAGS = {
 }
 _TAG = re.compile("|".join(map(re.escape, [*TAGS, *TAGS.values()])))
 _ANSWER_WRAPPER = re.compile(r"<\|(?:(?:begin|end)_of_solution|(?:START|END)_RESPONSE)\|>")
-_TAIL_TOKENS = 256  # of a prompt, in which an open thought is looked for
+_TAIL_TOKENS = 256  # how much of a prompt's end is searched for an open tag
 
 
 def after_thoughts(reply: str) -> str | None:
-    """None if a thought is unfinished. A closing tag alone ends a thought that the prompt opened."""
+    """The text after the thoughts, or None if one is unfinished. A lone closing tag ends one that the prompt opened."""
     start, awaited = 0, None
     for tag in _TAG.finditer(reply):
         if tag[0] in TAGS:
@@ -58,7 +58,7 @@ class ThoughtReader:
         self._other_ids = special.keys() - self._tag_ids
 
     def read(self, sample: _Sampled) -> tuple[str, str | None]:
-        """Of the last turn: the tag that was open as it began, and its text if that has special tags."""
+        """Returns the tag that was open when the last turn began, and the turn's text if it has special-token tags."""
         end = len(sample.loss_mask)
         while end and not sample.loss_mask[end - 1]:
             end -= 1
@@ -73,7 +73,7 @@ class ThoughtReader:
         return self._open_tag(before[-_TAIL_TOKENS:]), tagged
 
     def _open_tag(self, ids: list[int]) -> str:
-        # A template's own tokens end the user's message, in which a tag is only mentioned.
+        # Look only after the template's last special token: a tag in the user's message opens no thought.
         turn_start = max((place + 1 for place, token in enumerate(ids) if token in self._other_ids), default=0)
         text = self._tokenizer.decode(ids[turn_start:])
         if not (found := list(_TAG.finditer(text))) or (last := found[-1])[0] not in TAGS:

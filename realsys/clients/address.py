@@ -8,7 +8,7 @@ from realsys.masking import mask
 
 
 def server_url(address: str) -> str:
-    """Of `host:port`, or of a URL as people copy it from an OpenAI client's settings."""
+    """The base URL for `host:port`, or for a URL that may end in `/v1`, as an OpenAI client's does."""
     url = (address if "://" in str(address) else f"http://{address}").strip().rstrip("/").removesuffix("/v1")
     with contextlib.suppress(ValueError):
         parts = urllib.parse.urlsplit(url)

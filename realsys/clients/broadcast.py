@@ -25,7 +25,7 @@ from realsys.weights.transports.process_group import (
 
 
 class Broadcaster:
-    """After any failure it is of no more use: its ranks may disagree on which broadcast comes next."""
+    """Discard it after any failure, since the ranks may then disagree on which broadcast comes next."""
 
     def __init__(self, servers: list[SGLangServer]) -> None:
         self.servers = servers
@@ -44,7 +44,7 @@ class Broadcaster:
         host = host or address_towards(urllib.parse.urlsplit(first.url).hostname or "")
         store = host_store(host, port, size, first.timeout)
         body = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
-        self._group, *_ = await _together(
+        self._group, *_ = await _gather(
             self._in_thread(WeightUpdateGroup, store, self._name, 0, size, backend, first.timeout, device),
             *(
                 server.command("/init_weights_update_group", group_name=self._name, rank_offset=offset, **body)
@@ -57,23 +57,23 @@ class Broadcaster:
         async with contextlib.AsyncExitStack() as stack:
             for server in self.servers:
                 await stack.enter_async_context(server.updating(version))
-            await self._all("/begin_weight_update", optional=True)
+            await self._command_all("/begin_weight_update", optional=True)
             try:
                 for bucket in buckets(tensors, bucket_bytes):
-                    await _together(
+                    await _gather(
                         self._announce(bucket, version), self._in_thread(self._group.send, bucket.values(), 0)
                     )
-                await self._all("/end_weight_update", optional=True)
+                await self._command_all("/end_weight_update", optional=True)
             except BaseException:
                 for server in self.servers:
-                    server.behind |= not server.ours  # only ours is sure to be left on the old version
+                    server.behind |= not server.ours  # only the built-in server is sure to keep the old version whole
                 raise
 
     async def close(self) -> None:
         self._group, body = None, {"group_name": self._name}
         leaving = (server.call("/destroy_weights_update_group", body, timeout=5) for server in self.servers)
         await asyncio.gather(*leaving, return_exceptions=True)
-        if self._thread:  # it wakes as the servers leave, and torch aborts a process that is exiting by then
+        if self._thread:  # the thread wakes when the servers leave; torch aborts if the process is exiting by then
             await asyncio.wait([self._thread], timeout=2)
 
     def _in_thread(self, function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
@@ -82,7 +82,7 @@ class Broadcaster:
         return asyncio.shield(self._thread)
 
     async def _announce(self, bucket: Mapping[str, Tensor], version: int) -> None:
-        await self._all(
+        await self._command_all(
             "/update_weights_from_distributed",
             names=list(bucket),
             dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
@@ -91,12 +91,12 @@ class Broadcaster:
             weight_version=str(version),
         )
 
-    async def _all(self, path: str, **body: Any) -> None:
-        await _together(*(server.command(path, **body) for server in self.servers))
+    async def _command_all(self, path: str, **body: Any) -> None:
+        await _gather(*(server.command(path, **body) for server in self.servers))
 
 
-async def _together(*work: Awaitable[Any]) -> list[Any]:
-    """The first failure ends the wait: the others would wait for the one that failed."""
+async def _gather(*work: Awaitable[Any]) -> list[Any]:
+    """Gather `work`, and cancel the rest at the first failure, since they would wait for the failed rank."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

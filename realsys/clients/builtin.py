@@ -1,4 +1,4 @@
-"""Our own server. It goes on exactly where a request was interrupted, and needs no pause for an update."""
+"""The client of the built-in server, which resumes an interrupted request exactly, and needs no pause for an update."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -13,7 +13,7 @@ TOKENS_PER_EVENT = 8
 class BuiltinServer(SGLangServer):
     @contextlib.asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
-        held, self.version = self.version, None  # meanwhile its tokens may be of either
+        held, self.version = self.version, None  # during the update, tokens may be of either version
         try:
             yield
             held = version

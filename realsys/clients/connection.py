@@ -13,7 +13,7 @@ from realsys.errors import RealsysError
 
 
 class Unavailable(RealsysError):
-    """Another try, or another server, may do better. With `queued`, the server may only have had other work."""
+    """A retry, or another server, may succeed. `queued` means that the server may only have been busy."""
 
     def __init__(self, message: str, queued: bool = False) -> None:
         super().__init__(message)
@@ -37,13 +37,13 @@ class Connections:
 
     @functools.cached_property
     def _session(self) -> aiohttp.ClientSession:
-        """Made at first use, since it belongs to the loop that runs then."""
+        """Created at first use, since a session is bound to the running event loop."""
         path = self._unix_socket
         connector = functools.partial(aiohttp.UnixConnector, path) if path else aiohttp.TCPConnector
         return aiohttp.ClientSession(
-            connector=connector(limit=0, keepalive_timeout=3),  # uvicorn drops an idle one after 5 s
+            connector=connector(limit=0, keepalive_timeout=3),  # uvicorn drops idle connections after 5 s
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            read_bufsize=1 << 24,  # also the longest event
+            read_bufsize=1 << 24,  # this also limits the size of one server-sent event
         )
 
     async def close(self) -> None:
@@ -57,7 +57,8 @@ class Connections:
             async with self._session.request(method, url, json=body, timeout=limit, allow_redirects=False) as reply:
                 if (status := reply.status) != 200:
                     message = f"{url} answered {status}: {_reason(await reply.text(errors='replace'))}"
-                    message += "; set REALSYS_API_KEY to the server's key" * (status == 401)
+                    if status == 401:
+                        message += "; set REALSYS_API_KEY to the server's key"
                     if status < 500 and status not in (408, 429):
                         raise Refused(message, status)
                     raise Unavailable(message, queued=status in (429, 503))
@@ -74,7 +75,7 @@ class Connections:
 
 
 async def events(reply: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any] | None]:
-    """Server-sent events. None stands for our own server's word that a request waits for good reason."""
+    """Server-sent events. Yields None for the built-in server's keep-alive, which says that a request is queued."""
     async for line in reply.content:
         if line == b": busy\n":
             yield None

@@ -13,19 +13,19 @@ from realsys.clients.connection import Refused, Unavailable
 from realsys.clients.server import ServerClient
 from realsys.errors import RealsysError
 
-RECHECK_SECONDS = 2.0  # no event tells that a server has come or is back
+RECHECK_SECONDS = 2.0  # polled, since no event announces a new or recovered server
 REMEMBERED_REQUESTS = 1 << 16
 
 
 class ServerDirectory:
     def __init__(self, find: Callable[[], list[str]], make: Callable[[str], ServerClient]) -> None:
         self.servers: dict[str, ServerClient] = {}
-        self.faults: dict[ServerClient, Exception] = {}  # until it is next seen healthy
+        self.faults: dict[ServerClient, Exception] = {}  # each server's last error, until it is healthy again
         self.loads: collections.Counter[ServerClient] = collections.Counter()
         self._find, self._checked = find, -RECHECK_SECONDS
         self._make = functools.lru_cache(4096)(make)  # a name that lapses for a moment is still the same server
         self._rechecking: asyncio.Task[None] | None = None
-        self._homes: dict[str, ServerClient] = {}  # by request id, oldest first
+        self._sticky: dict[str, ServerClient] = {}  # the server of each request id, oldest first
 
     async def discover(self) -> list[ServerClient]:
         urls = map(server_url, await in_thread(self._find))
@@ -33,7 +33,7 @@ class ServerDirectory:
         return list(self.servers.values())
 
     async def reachable(self) -> list[ServerClient]:
-        """Those that can take an update. SGLang answers 503 to health while it is paused."""
+        """The servers that can take an update. SGLang answers 503 to health while it is paused."""
         await asyncio.gather(*map(self._check, servers := await self.discover()))
         return [
             server for server in servers if server not in self.faults or getattr(self.faults[server], "queued", False)
@@ -43,32 +43,32 @@ class ServerDirectory:
         return [server for server in await self.reachable() if not server.behind and server not in self.faults]
 
     def choose(self, rid: str) -> ServerClient | None:
-        """The least loaded, or the one that has `rid`'s earlier turns. If all have failed, the first that did."""
+        """The server with `rid`'s earlier turns, or else the least loaded. If all have failed, the first to fail."""
         if time.monotonic() - self._checked >= RECHECK_SECONDS and (not self._rechecking or self._rechecking.done()):
             self._checked, self._rechecking = time.monotonic(), asyncio.create_task(self._recheck())
         current = [server for server in self.servers.values() if not server.behind]
-        fit = [server for server in current if server not in self.faults]
-        home = self._homes.pop(rid, None)
-        if home not in fit:
+        healthy = [server for server in current if server not in self.faults]
+        chosen = self._sticky.pop(rid, None)
+        if chosen not in healthy:
             first_to_fail = next((server for server in self.faults if server in current), None)
-            home = min(fit, key=self.loads.__getitem__, default=first_to_fail)
-        if rid and home:
-            self._homes[rid] = home
-            if len(self._homes) > REMEMBERED_REQUESTS:
-                del self._homes[next(iter(self._homes))]
-        return home
+            chosen = min(healthy, key=self.loads.__getitem__, default=first_to_fail)
+        if rid and chosen:
+            self._sticky[rid] = chosen
+            if len(self._sticky) > REMEMBERED_REQUESTS:
+                del self._sticky[next(iter(self._sticky))]
+        return chosen
 
-    def blame(self, server: ServerClient, fault: Exception) -> None:
+    def mark_failed(self, server: ServerClient, fault: Exception) -> None:
         self.faults.pop(server, None)
         self.faults[server] = fault
 
-    def trouble(self) -> str:
+    def describe_faults(self) -> str:
         behind = "{} lacks the latest weights; send them again"
         found = (behind.format(x.url) if x.behind else self.faults.get(x) for x in self.servers.values())
         return "; ".join(map(str, filter(None, found))) or f"too few have answered, of {len(self.servers)} known"
 
     async def _recheck(self) -> None:
-        with contextlib.suppress(RealsysError):  # while the name store is away, the servers that are known will do
+        with contextlib.suppress(RealsysError):  # while the name store is down, keep the known servers
             await self.discover()
         await asyncio.gather(*(self._check(server) for server in self.servers.values() if server in self.faults))
 
@@ -77,4 +77,4 @@ class ServerDirectory:
             await server.check()
             self.faults.pop(server, None)
         except (Unavailable, Refused) as error:
-            self.blame(server, error)
+            self.mark_failed(server, error)

@@ -1,4 +1,4 @@
-"""Generating on a set of servers, and bringing them new weights."""
+"""Generating on a set of servers, and updating their weights."""
 
 import asyncio
 import atexit
@@ -75,7 +75,7 @@ class LLMClient:
     ) -> None:
         def make(url: str) -> ServerClient:
             server = kind(url, self._connections, timeout)
-            server.behind = self._updated  # a newcomer has the weights that it was started with
+            server.behind = self._updated  # a new server still has the weights that it started with
             return server
 
         self._kind, self._timeout, self._owned = kind, timeout, owned
@@ -87,7 +87,7 @@ class LLMClient:
         atexit.register(self.close)
 
     def get_healthy_servers(self) -> list[str]:
-        """The URLs of those that answer now, and have missed no update."""
+        """The URLs of the servers that answer now, and have missed no update."""
         return [server.url for server in self._background.run(self._known_servers.healthy())]
 
     def select_server(self) -> str:
@@ -95,7 +95,7 @@ class LLMClient:
 
         async def select() -> str:
             if not (healthy := await self._known_servers.healthy()):
-                raise ServersNotReady(f"no server is healthy: {self._known_servers.trouble()}")
+                raise ServersNotReady(f"no server is healthy: {self._known_servers.describe_faults()}")
             return min(healthy, key=self._known_servers.loads.__getitem__).url
 
         return self._background.run(select())
@@ -105,7 +105,7 @@ class LLMClient:
         return self._background.run(self._wait(self._timeout if timeout is None else timeout, count))
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
-        """An interrupted generation is continued until it is whole, on another server if need be."""
+        """An interrupted generation is continued until it is complete, on another server if need be."""
         return await self._background.hop(self._generate(request))
 
     async def aupdate_weights_from_disk(self, path: str | os.PathLike[str], version: int | None = None) -> int:
@@ -120,7 +120,7 @@ class LLMClient:
     async def ainit_weight_update_group(
         self, backend: str | None = None, *, host: str | None = None, port: int = 0
     ) -> None:
-        """Form a process group with the servers. The first update over one does so by itself."""
+        """Form a process group with the servers. The first distributed update calls this if needed."""
         from realsys.weights.transports.process_group import sending_device
 
         device = sending_device()
@@ -128,7 +128,7 @@ class LLMClient:
         async def form() -> None:
             async with self._updating:
                 self._group_options = {"device": device, "backend": backend, "host": host, "port": port}
-                await self._disband()
+                await self._close_group()
                 try:
                     await self._group_of(await self._reachable())
                 except (Unavailable, Refused) as error:
@@ -148,12 +148,12 @@ class LLMClient:
                     await (await self._group_of(servers)).send(tensors, number, bucket_bytes)
                     break
                 except (Unavailable, Refused) as error:
-                    await self._disband()
+                    await self._close_group()
                     if last:
                         return [error] * len(servers)
                     servers[:] = await self._reachable()
                 except asyncio.CancelledError:
-                    await self._disband()
+                    await self._close_group()
                     raise
             return [None] * len(servers)
 
@@ -163,7 +163,7 @@ class LLMClient:
 
     def close(self) -> None:
         async def last() -> None:
-            await self._disband()
+            await self._close_group()
             await self._connections.close()
 
         atexit.unregister(self.close)
@@ -185,7 +185,7 @@ class LLMClient:
                         raise ConfigError(str(refusal))
                     await asyncio.sleep(_ASK_AGAIN_SECONDS)
                 return [server.url for server in healthy]
-        raise ServersNotReady(f"the servers were not ready in {timeout:g} s: {known_servers.trouble()}")
+        raise ServersNotReady(f"the servers were not ready in {timeout:g} s: {known_servers.describe_faults()}")
 
     async def _generate(self, request: LLMRequest) -> LLMResponse:
         known_servers, using = self._known_servers, list[ServerClient]()
@@ -197,14 +197,14 @@ class LLMClient:
         async def route(failed: ServerClient | None) -> ServerClient:
             leave()
             if failed:
-                known_servers.blame(failed, Unavailable(f"{failed.url} failed a request"))
+                known_servers.mark_failed(failed, Unavailable(f"{failed.url} failed a request"))
             if not known_servers.servers:
                 await known_servers.discover()
             deadline = time.monotonic() + self._timeout
             while not (server := known_servers.choose(request.rid)):
                 if time.monotonic() > deadline:
                     raise GenerationFailed(
-                        f"no server could be used for {self._timeout:g} s: {known_servers.trouble()}"
+                        f"no server could be used for {self._timeout:g} s: {known_servers.describe_faults()}"
                     )
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
             using.append(server)
@@ -219,7 +219,7 @@ class LLMClient:
     async def _update(
         self, send: Callable[[list[ServerClient], int], Awaitable[list[BaseException | None]]], version: int | None
     ) -> int:
-        """It fails only if no server takes it. One that misses it is out of rotation until it takes a later one."""
+        """Fails only if no server takes the update. A server that misses it gets no requests until a later one."""
         async with self._updating:
             number = self._version + 1 if version is None else checked_version(version)
             servers = await self._reachable()
@@ -229,30 +229,28 @@ class LLMClient:
                 raise WeightsRefused(f"no server took version {number}: {errors[0]}")
             self._version, self._updated = number, True
             for server in self._known_servers.servers.values():
-                error, was_behind = (
-                    outcomes.get(server, self._known_servers.faults.get(server, "it is new")),
-                    server.behind,
-                )
+                error = outcomes.get(server, self._known_servers.faults.get(server, "it is new"))
+                was_behind = server.behind
                 server.behind = bool(error)
                 if error and not was_behind:
                     _log.warning("%s is out of rotation, since it missed version %d: %s", server.url, number, error)
             return number
 
-    async def _relabel(self, version: int, tell: bool) -> None:
-        """Give the weights that the servers hold another number; without `tell`, someone else has."""
+    async def _relabel(self, version: int, notify_servers: bool) -> None:
+        """Renumber the servers' weights. Without `notify_servers`, another rank has told the servers already."""
         async with self._updating:
             if version == self._version:
                 return
             self._version = version
             for server in await self._known_servers.reachable():
-                if not tell:  # its next tokens show whether it is behind
+                if not notify_servers:  # the server's next tokens will show whether it is behind
                     server.version, server.behind = version, False
                 elif not server.behind:
                     await server.relabel(version)
 
     async def _reachable(self) -> list[ServerClient]:
         if not (servers := await self._known_servers.reachable()):
-            raise WeightsRefused(f"no server can be reached: {self._known_servers.trouble()}")
+            raise WeightsRefused(f"no server can be reached: {self._known_servers.describe_faults()}")
         return servers
 
     async def _group_of(self, servers: list[Any]) -> "Broadcaster":
@@ -261,16 +259,16 @@ class LLMClient:
         if not issubclass(self._kind, SGLangServer):
             raise ConfigError("vLLM takes no weights over a torch process group; update it from a folder")
         if not self._broadcaster or self._broadcaster.servers != servers:
-            await self._disband()
+            await self._close_group()
             self._broadcaster = Broadcaster(list(servers))
             try:
                 await self._broadcaster.open(**self._group_options)
             except Exception:
-                await self._disband()
+                await self._close_group()
                 raise
         return self._broadcaster
 
-    async def _disband(self) -> None:
+    async def _close_group(self) -> None:
         if broadcaster := self._broadcaster:
             self._broadcaster = None
             await broadcaster.close()

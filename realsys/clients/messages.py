@@ -1,4 +1,4 @@
-"""What is asked of a generation server, and what comes back."""
+"""Requests to a generation server, and its responses."""
 
 import base64
 import io
@@ -42,7 +42,7 @@ class LLMResponse:
     output_tokens: list[int] = field(default_factory=list)
     output_logprobs: list[float] = field(default_factory=list)
     output_versions: list[int] = field(default_factory=list)
-    stop_reason: str = "abort"  # "stop" or "length" once it is whole
+    stop_reason: str = "abort"  # "stop" or "length" once the response is complete
     latency: float = 0.0  # seconds
     ttft: float = 0.0  # seconds until the first token
     input_images: list[str] = field(default_factory=list)

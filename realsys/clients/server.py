@@ -18,23 +18,24 @@ MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as 
 
 
 class _StopStringFound(Exception):
-    """Ends an attempt whose server can't see that the answer is complete."""
+    """Ends an attempt at a stop string that the server can't detect."""
 
 
 @dataclass
 class PartialResponse:
-    """An answer in the making, which may pass through several servers."""
+    """A response that is still being generated. Its attempts may go to different servers."""
 
     request: LLMRequest
     response: LLMResponse
     on_tokens: Callable[[], None] = lambda: None
     began: float = field(default_factory=time.monotonic)
     queued: float = 0.0  # the seconds that its last attempt waited for a slot
-    # Whether these output ids end in a stop string. An outside server misses one that began before an interruption.
+    # Whether these output ids end in a stop string. An external server misses one that began before an interruption.
     ends_in_stop: Callable[[list[int]], bool] | None = None
 
     @property
     def made(self) -> int:
+        """How many tokens have been generated so far."""
         return len(self.response.output_tokens)
 
     @property
@@ -43,7 +44,7 @@ class PartialResponse:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Under SGLang's names, most of which are vLLM's too, and without the budget."""
+        """The sampling settings except `max_new_tokens`, under SGLang's names. Most are vLLM's names too."""
         settings = self.request.gconfig.model_dump(exclude_none=True, exclude={"max_new_tokens"})
         return settings | {name: json.dumps(settings[name]) for name in settings.keys() & {"json_schema"}}
 
@@ -69,11 +70,11 @@ class ServerClient:
         self, url: str, connections: Connections, timeout: float, context: int | None = None, silence: float = math.inf
     ) -> None:
         self.url, self.context, self.timeout = url, context, timeout
-        self.version: int | None = None  # what this client has brought it to
-        self.behind = False  # it lacks that version, or may hold a mixture
-        self.ours = False  # whether it is the built-in server, in whichever dialect it is spoken to
-        self.heard = 0.0  # when it last showed, on any request, that it works
-        self.gate = asyncio.Event()  # clear while this client holds it for an update
+        self.version: int | None = None  # the version that this client last loaded on the server
+        self.behind = False  # the server lacks that version, or may hold a mix of two
+        self.ours = False  # whether it is the built-in server, whichever API this client uses
+        self.heard = 0.0  # when the server last sent a token or a keep-alive, on any request
+        self.gate = asyncio.Event()  # cleared while this client holds requests back for an update
         self.gate.set()
         self.slots = Slots(requests_in_flight(None))
         self._failed = 0.0  # when a request last failed while the server showed no sign of work
@@ -91,7 +92,7 @@ class ServerClient:
             raise
 
     async def check(self) -> None:
-        """Raise unless it is healthy. Callers share one question."""
+        """Raise unless the server is healthy. Concurrent callers share one health request."""
 
         async def ask() -> Unavailable | Refused | None:
             try:
@@ -107,24 +108,24 @@ class ServerClient:
         if error := await asyncio.shield(self._checking):
             raise error.with_traceback(None)
 
-    async def generate(self, partial: PartialResponse, patience: float) -> None:
+    async def generate(self, partial: PartialResponse, timeout: float) -> None:
         """One attempt. If the answer's `stop_reason` is still "abort" afterwards, it has to be continued."""
         partial.queued = 0.0
         if self.context is None:
             await self.check()
         arrived = time.monotonic()
         async with self.slots, self._connections.slots:
-            if self._failed > max(arrived, self.heard):  # or each wave of the queue would wait out its own deadline
+            if self._failed > max(arrived, self.heard):  # fail now, or each queued request would time out in turn
                 raise Unavailable(f"{self.url} failed the requests before this one", queued=True)
             partial.queued = time.monotonic() - arrived
             try:
-                await self._attempt(partial, patience)
+                await self._attempt(partial, timeout)
             except Unavailable:
                 if time.monotonic() - self.heard >= self._silence:
                     self._failed = time.monotonic()
                 raise
 
-    async def _attempt(self, partial: PartialResponse, patience: float) -> None:
+    async def _attempt(self, partial: PartialResponse, timeout: float) -> None:
         assert self.context is not None
         request, started = partial.request, time.monotonic()
         if (budget := min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - partial.made) <= 0:
@@ -133,14 +134,14 @@ class ServerClient:
         if not self.gate.is_set():
             return
         self._attempts.add(attempt := asyncio.create_task(self._stream(partial, budget)))
-        period, silent = min(patience, self._silence), 0.0
+        period, silent = min(timeout, self._silence), 0.0
         try:
-            # Counted from the last word, so that a vanished host is given up with time left to ask another.
+            # Check health after a silence, so that a vanished host is noticed with time left to try another server.
             while not (await asyncio.wait([attempt], timeout=period - silent % period))[0]:
-                if (silent := time.monotonic() - max(started, self.heard)) >= patience:
+                if (silent := time.monotonic() - max(started, self.heard)) >= timeout:
                     raise Unavailable(f"{self.url} is silent", queued=True)
                 if silent >= self._silence:
-                    await self._check_beside(attempt)
+                    await self._check_during(attempt)
             if not attempt.cancelled():
                 attempt.result()
         except _StopStringFound:
@@ -151,7 +152,7 @@ class ServerClient:
             self._attempts.discard(attempt)
             attempt.cancel()
 
-    async def _check_beside(self, attempt: "asyncio.Task[None]") -> None:
+    async def _check_during(self, attempt: "asyncio.Task[None]") -> None:
         try:
             await self.check()
         except Unavailable:
@@ -160,7 +161,7 @@ class ServerClient:
 
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        """End this client's attempts and hold new ones back, so that none spans two versions."""
+        """Cancel this client's attempts and hold new ones back, so that none spans two versions."""
         outermost = self.gate.is_set()
         self.gate.clear()
         try:
@@ -172,7 +173,7 @@ class ServerClient:
                 self.gate.set()
 
     def asleep(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """Hold requests back, and have it give up its device's memory meanwhile."""
+        """Hold requests back, and have the server release its device memory meanwhile."""
         raise NotImplementedError
 
     async def score(self, ids: list[int]) -> list[float]:
@@ -195,11 +196,11 @@ class ServerClient:
         self.slots.resize(requests_in_flight(cards[0].get("max_running")))
 
     def _can_continue(self, partial: PartialResponse) -> bool:
-        """An outside server takes the tokens so far for a prompt, to which some settings don't apply."""
+        """An external server treats the tokens so far as a prompt, to which some sampling settings don't apply."""
         sampling = partial.request.gconfig
         return not answer_bound(sampling) and (not sampling.stop or partial.ends_in_stop is not None)
 
-    def _afresh_if_needed(self, partial: PartialResponse, budget: int) -> int:
+    def _restart_if_needed(self, partial: PartialResponse, budget: int) -> int:
         if self._can_continue(partial):
             return budget
         budget, response = budget + partial.made, partial.response

@@ -31,7 +31,7 @@ class SGLangServer(ServerClient):
         self.version = version
 
     async def workers(self) -> int:
-        """How many ranks it takes in a process group."""
+        """How many ranks the server takes in a process group."""
         return (await self.call("/get_server_info")).get("tp_size") or 1
 
     async def command(self, path: str, *, optional: bool = False, **body: Any) -> None:
@@ -46,7 +46,7 @@ class SGLangServer(ServerClient):
 
     @contextlib.asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:
-        """Only the cache goes: weights that SGLang has released come back as garbage."""
+        """Release only the KV cache, since weights that SGLang has released come back as garbage."""
         async with self._idle():
             await self.command("/release_memory_occupation", tags=["kv_cache"])
             try:
@@ -68,7 +68,10 @@ class SGLangServer(ServerClient):
                 await self.command("/continue_generation")
 
     async def _drain(self) -> None:
-        """A pause may return while aborted requests still run, and an update then kills the server. A flush tells."""
+        """Wait until the server is idle, which a successful cache flush shows.
+
+        A pause may return while aborted requests still run, and an update would then crash the server.
+        """
         deadline = time.monotonic() + self.timeout
         while True:
             try:
@@ -91,12 +94,12 @@ class SGLangServer(ServerClient):
         return super()._can_continue(partial) and partial.request.gconfig.repetition_penalty == 1
 
     def _body(self, partial: PartialResponse, budget: int) -> dict[str, Any]:
-        budget, request = self._afresh_if_needed(partial, budget), partial.request
+        budget, request = self._restart_if_needed(partial, budget), partial.request
         params = partial.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
         params["min_new_tokens"] = min(budget, max(0, params["min_new_tokens"] - partial.made))
         if request.seed is not None:  # 0.4.9 would refuse the key
             params["sampling_seed"] = request.seed + partial.made
-        # A fresh id: one that still runs is refused, and an abort goes by prefix.
+        # Use a new id: SGLang refuses one that is still running, and matches aborts by prefix.
         return {"rid": uuid.uuid4().hex, "sampling_params": params}
 
     async def _stream(self, partial: PartialResponse, budget: int) -> None:
@@ -109,7 +112,7 @@ class SGLangServer(ServerClient):
                 if event is None:
                     self.heard = time.monotonic()
                     continue
-                # Events are cumulative or not, as the server was started, and an abort may come without tokens.
+                # Events are cumulative or not, by the server's flags, and an abort may come without tokens.
                 meta = event["meta_info"]
                 if (triples := meta.get("output_token_logprobs")) and (count := meta["completion_tokens"]) > seen:
                     versions = self._versions(meta, range(seen, count), sent)
@@ -123,7 +126,7 @@ class SGLangServer(ServerClient):
                     partial.response.stop_reason = finish["type"]
 
     def _versions(self, meta: dict[str, Any], places: range, sent: int | None) -> list[int]:
-        """By the server's own labels, where it has some and they are numbers."""
+        """Each token's version: the server's label if that is a number, and otherwise the version last `sent`."""
         labels: list[Any] = [meta.get("weight_version")] * len(places)
         for span in meta.get("weight_versions") or ():
             for place in range(max(span["start"], places.start), min(span["end"], places.stop)):

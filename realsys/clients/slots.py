@@ -12,7 +12,7 @@ _WANTED_FILES = 1 << 16
 
 
 def requests_in_flight(max_running: int | None, clients: int = 1) -> int:
-    """One client's share of twice what a server decodes at once, so that the server always has the next at hand."""
+    """One client's share of twice what a server decodes at once, so that the server's queue is never empty."""
     return max(_FEWEST, math.ceil(2 * (max_running or UNKNOWN_MAX_RUNNING) / clients))
 
 
@@ -48,7 +48,7 @@ class Slots:
         try:
             await turn
         except asyncio.CancelledError:
-            if not turn.cancelled():  # it was given a slot just before
+            if not turn.cancelled():  # the slot was granted just before the cancellation
                 await self.__aexit__()
             raise
 

@@ -49,7 +49,7 @@ class TRLClient:
         self._connections = Connections(api_key or os.environ.get("REALSYS_API_KEY"))
         atexit.register(self.close)
         try:
-            self._call("/get_world_size/", None, retry_for=connection_timeout)  # unlike health, it needs the key
+            self._call("/get_world_size/", None, retry_for=connection_timeout)  # unlike /health, this checks the key
         except BaseException:
             self.close()
             raise
@@ -90,11 +90,11 @@ class TRLClient:
             self._group = WeightUpdateGroup(store, TRL_GROUP, 1, 2, backend, self._timeout, where)
 
     def update_named_param(self, name: str, weights: Tensor) -> None:
-        """One tensor, as a version of its own. It serves when this returns."""
+        """One tensor, as a version of its own. The server uses it once this returns."""
         self.update_model_params({name: weights})
 
     def update_model_params(self, model: Any) -> None:
-        """A module, or tensors by name, as one version. It serves when this returns."""
+        """A module, or tensors by name, as one version. The server uses it once this returns."""
         if not self._group:
             raise WeightsRefused("there is no communicator; call init_communicator first")
         tensors = named_tensors(model)
@@ -103,7 +103,7 @@ class TRLClient:
                 body = {"name": name, "dtype": str(tensor.dtype), "shape": list(tensor.shape)}
                 self._call("/update_named_param/", body | {"more": count < len(tensors)})
                 self._group.send([tensor], 1)
-            self.reset_prefix_cache()  # its answer says how the update has ended
+            self.reset_prefix_cache()  # its response reports whether the update succeeded
 
     def reset_prefix_cache(self) -> None:
         self._call("/reset_prefix_cache/", {})

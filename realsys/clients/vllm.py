@@ -24,7 +24,7 @@ RESTART_SECONDS = 1.0  # no vLLM restarts faster, so an answer about its instanc
 
 class _Loaded(NamedTuple):
     version: int | None
-    instance: str | None  # the one that was given that version
+    instance: str | None  # the vLLM instance that loaded this version
     time: float  # by the server's clock
 
 
@@ -43,15 +43,16 @@ class VLLMServer(ServerClient):
         self._check_folder(Path(folder))
         async with self.held():
             try:
-                loaded = await self._mark(version)
+                loaded = await self._load_record(version)
                 await self.call("/pause?mode=abort&clear_cache=true", {})
                 await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
                 self.version, self._loaded = version, loaded
             except Unavailable:
-                self.behind = True  # it goes on to answer 200, and dies at the next completion
+                self.behind = True  # vLLM keeps answering 200, and dies at the next completion
                 raise
             except Refused as error:
-                raise Refused(f"{error}{'; start vLLM with VLLM_SERVER_DEV_MODE=1' * (error.status == 404)}") from None
+                hint = "; start vLLM with VLLM_SERVER_DEV_MODE=1" if error.status == 404 else ""
+                raise Refused(f"{error}{hint}") from None
             finally:
                 await self.call("/resume", {}, optional=True)
 
@@ -65,7 +66,7 @@ class VLLMServer(ServerClient):
                 await self.call("/wake_up", {})
 
     def _check_folder(self, folder: Path) -> None:
-        """A reload that fails dooms the server, so what can be seen from here is not tried."""
+        """Check the folder before sending it, since a failed reload crashes the server."""
         from safetensors import SafetensorError, safe_open
 
         try:
@@ -91,10 +92,10 @@ class VLLMServer(ServerClient):
         self._logprobs_mode = config.get("model_config", {}).get("logprobs_mode")
         self._instance, self._identified = config.get("instance_id"), asked
 
-    async def _mark(self, version: int) -> _Loaded:
+    async def _load_record(self, version: int) -> _Loaded:
         await self._identify()
         card = ((await self.call("/v1/models", optional=True)).get("data") or [{}])[0]
-        return _Loaded(version, self._instance, card.get("created") or 0)  # vLLM makes the card when it is asked
+        return _Loaded(version, self._instance, card.get("created") or 0)  # vLLM sets `created` to the current time
 
     @functools.cached_property
     def _identifying(self) -> asyncio.Lock:
@@ -106,7 +107,7 @@ class VLLMServer(ServerClient):
             return
         async with self._identifying:
             if self._loaded.version != self.version:  # as when another rank has sent the weights
-                self._loaded = await self._mark(self.version)
+                self._loaded = await self._load_record(self.version)
             elif time.monotonic() - self._identified >= RESTART_SECONDS:
                 await self._identify()
         # The id is a start time in nanoseconds. Each of a vLLM's several API processes has its own.
@@ -123,8 +124,8 @@ class VLLMServer(ServerClient):
         mode = self._logprobs_mode
         if self.ours or mode == "processed_logprobs":
             return
-        raw_will_do = sampling.temperature == 0 or (sampling.temperature == 1 and not sampling.is_shaped)
-        if mode not in (None, "raw_logprobs") or not raw_will_do:
+        raw_is_exact = sampling.temperature == 0 or (sampling.temperature == 1 and not sampling.is_shaped)
+        if mode not in (None, "raw_logprobs") or not raw_is_exact:
             fault = f"gives {mode}, not" if mode else "has no /server_info, so it may not give"
             raise Refused(
                 f"{self.url} {fault} the log-probabilities that it samples with; "
@@ -137,8 +138,8 @@ class VLLMServer(ServerClient):
             raise Refused("vLLM's completions take no images; use the sglang or builtin backend")
         await self._check_for_restart()
         self.check_sampling(request.gconfig)
-        budget = self._afresh_if_needed(partial, budget)
-        # All are sent, since vLLM takes what is left out from the model's generation config.
+        budget = self._restart_if_needed(partial, budget)
+        # Send every setting, since vLLM fills omitted ones from the model's generation config.
         body: dict[str, Any] = partial.settings | {"top_k": -1, "max_tokens": budget, "prompt": partial.prompt}
         body["min_tokens"] = min(budget, max(0, body.pop("min_new_tokens") - partial.made))
         guidance = {"regex": body.pop("regex", None), "json": body.pop("json_schema", None)}

@@ -44,7 +44,7 @@ class ArrowRows:
             datasets.disable_progress_bars()
         try:
             found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset, split=split)
-        except Exception as error:  # its errors, the hub's and the HTTP library's have no common base
+        except Exception as error:  # the errors of datasets, the hub and the HTTP library have no common base
             reason = " ".join(str(error.__cause__ or error).split())[:400] or type(error).__name__
             failure = "can't be loaded" if os.path.isdir(name) else "is no file here, and the hub did not supply it"
             raise ConfigError(

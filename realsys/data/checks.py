@@ -16,11 +16,11 @@ from realsys.errors import ConfigError, suggestion
 from realsys.limits import TOO_LARGE, is_too_large
 from realsys.models.source import is_vlm
 
-Needs = list[tuple[str, list[str]]]  # a reward, and columns of which it must have one
+Needs = list[tuple[str, list[str]]]  # each reward, and columns of which a row must have at least one
 
-_NAMED = 5
-_LONGEST = 16  # several, since the most bytes need not make the most tokens
-_NO_COLUMNS = {
+_NAMED = 5  # bad rows listed in an error
+_LONGEST = 16  # prompts to keep, since the longest in bytes need not be the longest in tokens
+_COLUMN_HINTS = {
     "completion": "; a reward gets the model's answers as 'completions', a list",
     **dict.fromkeys(["data_sources", "solution_strs"], "; of verl's forms, only the one that scores one answer is run"),
 }
@@ -30,7 +30,7 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 def check_rows(dataset: Dataset, check: Callable[[int, PlacedRow], object]) -> None:
-    """Raises with the number of rows for which `check` raises BadRow, and the first of them."""
+    """Raises with the number of rows for which `check` raises BadRow, and lists the first few."""
     faults, count = [], 0
     for index in range(len(dataset)):
         try:
@@ -39,7 +39,7 @@ def check_rows(dataset: Dataset, check: Callable[[int, PlacedRow], object]) -> N
             if (count := count + 1) <= _NAMED:
                 faults.append(f"{dataset.where(index)} {fault}")
     if count:
-        rest = [f"and {count - _NAMED} more"] * (count > _NAMED)
+        rest = [f"and {count - _NAMED} more"] if count > _NAMED else []
         raise ConfigError("\n  ".join([f"{count} of the {len(dataset)} rows can't be used:", *faults, *rest]))
 
 
@@ -50,9 +50,10 @@ def check_columns(
     own_workflows: bool,
     drops_role: Callable[[str], bool] = lambda role: False,
 ) -> list[str]:
-    """Returns the texts of the longest prompts, which this pass over the rows finds on its way.
+    """Check each row's prompt and columns. Returns the texts of the longest prompts.
 
-    Workflows of the user's may need no prompt and score some rows themselves, so one row's columns then do.
+    A workflow may need no prompt, and may score rows itself. So with `own_workflows`, a column that a reward needs
+    only has to be in some row.
     `drops_role` says whether the model's chat template leaves out or refuses the messages of a role.
     """
     if settings.template and not template_columns(settings.template):
@@ -65,7 +66,7 @@ def check_columns(
     def check(index: int, row: Row) -> None:
         unmet[:] = [need for need in unmet if not _has(row, need[1])]
         if (prompt := templated_prompt(row, settings)) is None and not own_workflows:
-            raise BadRow(_lack(row, "data.prompt_key", [settings.prompt_key]))
+            raise BadRow(_missing_column(row, "data.prompt_key", [settings.prompt_key]))
         messages = as_messages(prompt or [])
         for message in messages:
             if message["role"] not in _ROLES and (fault := role_fault(message["role"])):
@@ -76,13 +77,13 @@ def check_columns(
         heapq.heappushpop(longest, (len(text.encode(errors="replace")), text))
         if tabular and _MESSAGES_AS_TEXT.match(row.get(settings.prompt_key) or row.get("messages", "")):
             raise BadRow("has chat messages in a cell, which can only hold text; save them as JSON Lines or Parquet")
-        for taker, columns in [] if own_workflows else needs:
+        for needed_by, columns in [] if own_workflows else needs:
             if not _has(row, columns):
-                raise BadRow(_lack(row, taker, columns))
+                raise BadRow(_missing_column(row, needed_by, columns))
 
     check_rows(dataset, check)
     if unmet:
-        raise ConfigError(f"{dataset.where(0)}, like every row, {_lack(dataset[0], *unmet[0])}")
+        raise ConfigError(f"{dataset.where(0)}, like every row, {_missing_column(dataset[0], *unmet[0])}")
     return [text for _, text in longest if text]
 
 
@@ -90,7 +91,7 @@ def check_images(dataset: Dataset, settings: DataConfig, model_folder: str, grou
     reads_images = is_vlm(model_folder)
 
     def check(index: int, row: PlacedRow) -> None:
-        if (prompt := templated_prompt(row, settings)) is None:  # its workflow decides what becomes of its images
+        if (prompt := templated_prompt(row, settings)) is None:  # the row's workflow handles its images
             return
         messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
         if reads_images:
@@ -117,8 +118,8 @@ def _has(row: Row, columns: list[str]) -> bool:
     return any(column in row or lookup(row, column) is not None for column in columns)
 
 
-def _lack(row: Row, taker: str, columns: list[str]) -> str:
+def _missing_column(row: Row, needed_by: str, columns: list[str]) -> str:
     recased = [name for name in row if name.casefold() in map(str.casefold, columns)]
     hint = f"; did you mean {recased[0]!r}?" if recased else suggestion(columns[0], row, COLUMN_LIKENESS)
-    hint = _NO_COLUMNS.get(columns[0], hint)
-    return f"has no {' or '.join(map(repr, columns))} for {taker}{'; it is null' if columns[0] in row else hint}"
+    hint = _COLUMN_HINTS.get(columns[0], hint)
+    return f"has no {' or '.join(map(repr, columns))} for {needed_by}{'; it is null' if columns[0] in row else hint}"

@@ -25,7 +25,7 @@ class CsvRows:
         if stated := re.fullmatch(r'"?sep=(.)"?\1*\n?', head[0], re.IGNORECASE):
             head[0] = "\n"
         self._delimiter = stated[1] if stated else _find_delimiter(head, file.name)
-        names = next(_filled(csv.reader(head, delimiter=self._delimiter)), [])
+        names = next(_non_empty(csv.reader(head, delimiter=self._delimiter)), [])
         spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # typed as `a, b`
         lines = itertools.chain(head, file)
         reader, start = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=spaced, strict=True), 1
@@ -44,7 +44,7 @@ class CsvRows:
         self._names = [name.strip() for name in self._records.pop(0)] if self._records else []
         if twice := [name for name, count in collections.Counter(self._names).items() if name and count > 1]:
             raise ConfigError(f"{file.name}, line {self._header_line}: two columns are called {twice[0]!r:.60}")
-        while self._names and not self._names[-1]:  # so that a cell which spills into one of these is noticed
+        while self._names and not self._names[-1]:  # drop unnamed last columns, so that extra cells are noticed
             self._names.pop()
 
     def __len__(self) -> int:
@@ -68,8 +68,8 @@ class CsvRows:
 
 
 def _find_delimiter(head: list[str], path: str) -> str:
-    """By the header, since prompts are full of commas; where that has several, by the rows that fit it."""
-    widths = {each: [len(cells) for cells in _filled(csv.reader(head, delimiter=each))] for each in _DELIMITERS}
+    """Guess from the header, since prompts are full of commas. If it has several, pick the one that fits the rows."""
+    widths = {each: [len(cells) for cells in _non_empty(csv.reader(head, delimiter=each))] for each in _DELIMITERS}
     splitting = [each for each, found in widths.items() if found and found[0] > 1]
     usual = "\t" if path.lower().endswith(".tsv") else ","
     if len(splitting) < 2:
@@ -84,5 +84,5 @@ def _find_delimiter(head: list[str], path: str) -> str:
     return fitting[0]
 
 
-def _filled(records: Iterable[Any]) -> Iterator[list[str]]:
+def _non_empty(records: Iterable[Any]) -> Iterator[list[str]]:
     return (cells for cells in records if any(cell.strip(_DELIMITERS + " ") for cell in cells))

@@ -19,7 +19,7 @@ _FORMATS = "JSON Lines, JSON or CSV in UTF-8 (in Excel, 'CSV UTF-8'), or as Parq
 
 
 class PlacedRow(Row):
-    """It knows the folder that its images' paths start from, which differs between a run's datasets."""
+    """A row with the folder that its image paths are relative to, which differs between a run's datasets."""
 
     folder = ""
 
@@ -53,7 +53,7 @@ class Dataset:
             raise ConfigError(f"{self.where(index)} {fault}") from None
 
     def read(self, index: int) -> PlacedRow:
-        """Raises BadRow, for those who name the place themselves."""
+        """Like indexing, but raises BadRow, for callers that add the row's location themselves."""
         row = PlacedRow(self.source.row(index))
         row.folder = self._folder
         return row
@@ -72,7 +72,7 @@ def open_datasets(settings: DataConfig) -> dict[str, Dataset]:
 
 
 def _read_file(path: str) -> Source:
-    """The content decides before the suffix does, since JSON Lines may have any."""
+    """Detect the format by content first and by suffix second, since a JSON Lines file may have any suffix."""
     try:
         if os.stat(path).st_size > MAX_DATASET_BYTES:
             raise ConfigError(f"{path} is over {MAX_DATASET_BYTES >> 30} GiB, the most that a dataset may be")
@@ -88,7 +88,7 @@ def _read_file(path: str) -> Source:
                 return CsvRows(file)
             return JsonRows.from_array(file) if start.startswith("[") else JsonRows.from_lines(file)
     except FileNotFoundError:
-        hint = ". For several files, give their folder" * path.endswith("]")
+        hint = ". For several files, give their folder" if path.endswith("]") else ""
         raise ConfigError(f"the dataset {path} can't be read: no such file{hint}") from None
     except OSError as error:
         raise ConfigError(f"the dataset {path} can't be read: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""A row's images: where each is, and its place in the prompt. Nothing is ever fetched."""
+"""Finding a row's images, and placing them in its prompt. No URL is ever fetched."""
 
 import base64
 import io
@@ -35,7 +35,7 @@ def looks_like_image(value: Any) -> bool:
 
 
 def place_images(messages: list[Message], given: list[Any], folder: str) -> tuple[list[Message], list[Picture]]:
-    """The messages in parts, with `{"type": "image"}` for each image; and the images in that order."""
+    """Returns the messages as parts, with `{"type": "image"}` for each image, and the images in the same order."""
     contents = [[each for part in parts_of(message) for each in _split(part)] for message in messages]
     places = [part for content in contents for part in content if part["type"] in IMAGE_PARTS]
     values = [next(filter(None, map(part.get, ("image", "image_url", "path", "url"))), None) for part in places]
@@ -60,7 +60,7 @@ def encoded(picture: Picture) -> str:
 
 
 def shape(picture: Picture) -> tuple[Any, ...]:
-    """What decides how many tokens it takes. Only the file's header is decoded."""
+    """The image's size and orientation, which decide its token count. Only the file's header is decoded."""
     from realsys.models.vision import FORMATS
 
     with needs("vision"):
@@ -78,7 +78,7 @@ def shape(picture: Picture) -> tuple[Any, ...]:
 
 
 def check_prompt(pictures: list[Picture], group_size: int) -> None:
-    """Raises BadRow unless these can reach a server, and a group of their samples the trainer."""
+    """Raises BadRow if the images exceed the limits of one request, or of one group sent to the trainer."""
     if len(pictures) > MAX_IMAGES:
         raise BadRow(f"has {len(pictures)} images, and a prompt may have {MAX_IMAGES}")
     for picture in pictures:

@@ -18,8 +18,8 @@ from realsys.models.source import is_vlm
 if TYPE_CHECKING:
     from realsys.models.vision import ImageReader
 
-_SLACK_TOKENS = 16  # for what a tokenizer adds to the bytes of a text
-_CACHED_ROWS = 32  # a group's episodes start together, so few do
+_SLACK_TOKENS = 16  # for the special tokens that a tokenizer adds
+_CACHED_ROWS = 32  # a group's episodes start together, so a small cache is enough
 
 
 class Prompts:
@@ -32,14 +32,14 @@ class Prompts:
         self._chat = settings.chat and bool(self.templater.chat_template)
         self._encoded = functools.lru_cache(_CACHED_ROWS)(lambda pictures: [*map(images.encoded, pictures)])
         self._expanded = functools.lru_cache(_CACHED_ROWS)(self._expand)
-        self.surveyed = 0  # rows; a large dataset takes minutes, which is no stall
+        self.surveyed = 0  # rows measured by `too_long`; this shows the stall watchdog progress on a large dataset
 
     def prompt(self, row: Row) -> Prompt | None:
         """Text or chat messages, as the model is to get them. None for a workflow's row that has no prompt."""
         return self._prepare(row)[0]
 
     def images(self, row: Row) -> list[str]:
-        """In the order of their places in the prompt, each in base64."""
+        """The row's images in base64, in prompt order."""
         return self._encoded(self._prepare(row)[1])[:] if self.reader else []
 
     def encode(self, row: Row) -> list[int]:
@@ -49,8 +49,8 @@ class Prompts:
         return self._encode(prompt, pictures)
 
     def encode_rendered(self, text: str, encoded: Sequence[str]) -> list[int]:
-        """Of what the chat template has made, with its images in base64."""
-        first = self._tokenizer.bos_token  # a processor adds it itself, unless its template has
+        """Encode a chat template's output. `encoded` has its images in base64."""
+        first = self._tokenizer.bos_token  # a processor adds BOS, unless its template already has
         return self._ids(text, tuple(encoded), special=self._in_parts and not (first and text.startswith(first)))
 
     def too_long(self, dataset: Dataset, limit: int) -> list[int]:
@@ -68,20 +68,20 @@ class Prompts:
             try:
                 if self._surely_over(prompt, limit):
                     return found.append(index)
-                # A token is at least a byte, so most prompts are plainly short enough, given the share of the
-                # template and of images of these sizes.
+                # Avoid encoding most prompts. A token is at least a byte, so the byte count plus the overhead of the
+                # template and of images of these sizes is an upper bound.
                 if kind not in overheads:
                     overheads[kind] = len(self._encode(prompt, pictures)) + _SLACK_TOKENS
                 if overheads[kind] + len(str(prompt).encode()) > limit and len(self._encode(prompt, pictures)) > limit:
                     found.append(index)
-            except Exception as error:  # a template raises what it likes
+            except Exception as error:  # a template may raise any type
                 raise BadRow(f"has a prompt that can't be encoded: {error}") from None
 
         check_rows(dataset, measure)
         return found
 
     def surely_too_long(self, row: Row, limit: int) -> bool:
-        """Whether its prompt is so far over `limit` tokens that it need not be encoded."""
+        """Whether the row's prompt is so far over `limit` tokens that it need not be encoded."""
         return self._surely_over(self.prompt(row) or "", limit)
 
     def _surely_over(self, prompt: Prompt, limit: int) -> bool:

@@ -5,28 +5,28 @@ from typing import Any, Protocol
 
 Row = dict[str, Any]
 
-# A column is suggested only if it is this like the name: a wrong guess could put the answer into the prompt.
+# The least similarity for suggesting a column. It is high, since a wrong guess could put the answer into the prompt.
 COLUMN_LIKENESS = 0.8
 
 
 class BadRow(ValueError):
-    """Its message goes on from the row's place: "is not JSON"."""
+    """The message continues a sentence that starts with the row's location, as in "is not JSON"."""
 
 
 class Source(Protocol):
     def __len__(self) -> int: ...
 
     def row(self, index: int) -> Row:
-        """A new one each time. Raises BadRow."""
+        """Returns a new dict at each call. Raises BadRow."""
 
     def line(self, index: int) -> int | None: ...
 
     def contents(self) -> Iterator[bytes]:
-        """What the digest is made of: the rows, whichever way they were saved."""
+        """The bytes that the dataset's digest hashes: the rows, without the file's own formatting."""
 
 
 def lookup(row: Row, column: str) -> Any:
-    """A column's value, or with dots a field's within one. None where there is none."""
+    """A column's value, or a nested field's for a dotted name. None if it is missing."""
     if column in row:
         return row[column]
     value: Any = row

@@ -12,7 +12,7 @@ import msgpack
 
 _HEADER_BYTES = 4
 
-# A type's place is its code. A datetime is also a date, so it comes first.
+# A type's index is its msgpack extension code. A datetime is also a date, so it comes first.
 _TYPES: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
@@ -38,7 +38,7 @@ def frame(message: Any) -> bytes:
 
 
 async def receive(reader: asyncio.StreamReader) -> Any:
-    """None once the other side has gone."""
+    """The next message, or None once the other side has closed."""
     try:
         return unpack(await reader.readexactly(int.from_bytes(await reader.readexactly(_HEADER_BYTES))))
     except (asyncio.IncompleteReadError, ConnectionError):
@@ -46,7 +46,7 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 
 
 def receive_blocking(channel: socket.socket) -> Any:
-    """The same. It reads no further than its message, so that an event loop can take the socket over."""
+    """Like `receive`. It reads only one message, so that an event loop can take the socket over."""
 
     def exactly(size: int) -> bytes:
         data = bytearray()
@@ -66,7 +66,7 @@ def _extend(value: Any) -> Any:
     for code, (kind, encode, _) in enumerate(_TYPES):
         if isinstance(value, kind):
             return msgpack.ExtType(code, pack(encode(value)))
-    if hasattr(value, "tolist"):  # numpy's and torch's, which a workflow may have put in
+    if hasattr(value, "tolist"):  # numpy and torch values, which a workflow may have put in
         return value.tolist()
     raise TypeError(f"a value of the type {type(value).__name__} is not data")
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # reward processes import this, and start sooner without pyda
 Prompt = str | list[Message]
 
 IMAGE_PARTS = ("image", "image_url")
-_PLACE = re.compile(
+_PLACEHOLDER = re.compile(
     r"""\{(?P<escaped>\{[^{}]*\})\}                # {{a}} is {a}, as in Python
       | (?:\\[A-Za-z]{2,}|\^|(?<=\w)_)(?:\{[^{}]*\})+  # the arguments in \boxed{answer}, x^{n} and x_{i} are LaTeX's
       | \{(?P<column>[^\W\d][\w.-]*(?:\ [\w.-]+)*)\}""",
@@ -34,7 +34,7 @@ def own_prompt(row: Row, settings: "DataConfig") -> Prompt | None:
 
 
 def templated_prompt(row: Row, settings: "DataConfig", chat: bool = True) -> Prompt | None:
-    """After the template and the system prompt; without `chat`, text stays text. Raises BadRow."""
+    """The prompt after `data.template` and `data.system_prompt`. Without `chat`, text stays text. Raises BadRow."""
     column = prompt_column(row, settings)
     if row.get(column) is None:
         prompt = own_prompt(row, settings)
@@ -46,7 +46,7 @@ def templated_prompt(row: Row, settings: "DataConfig", chat: bool = True) -> Pro
                 "if the model is to continue it, set data.prompt_key: messages"
             )
         if settings.template:
-            prompt = _templated(prompt, settings.template, row, column)
+            prompt = _apply_template(prompt, settings.template, row, column)
     if prompt is None or not settings.system_prompt:
         return prompt
     if isinstance(prompt, str) and not chat:
@@ -57,7 +57,7 @@ def templated_prompt(row: Row, settings: "DataConfig", chat: bool = True) -> Pro
 
 
 def template_columns(template: str) -> list[str]:
-    return [found["column"] for found in _PLACE.finditer(template) if found["column"]]
+    return [found["column"] for found in _PLACEHOLDER.finditer(template) if found["column"]]
 
 
 def as_messages(prompt: Prompt) -> list[Message]:
@@ -103,12 +103,12 @@ def _checked_message(message: Any, column: str) -> Message:
 
 
 def _without_nulls(value: Any) -> dict[str, Any]:
-    """A table gives each message the fields of all the others, and a chat template would take them for given."""
+    """Arrow fills a message's missing fields with None, and a chat template would treat them as present."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
 
 
-def _templated(prompt: Prompt, template: str, row: Row, column: str) -> Prompt:
-    """Of a conversation, the template rewords the last thing that the user says."""
+def _apply_template(prompt: Prompt, template: str, row: Row, column: str) -> Prompt:
+    """Apply the prompt template to a text, or to the last user message of a conversation."""
 
     def fill(text: str) -> str:
         return _fill(template, row | {"prompt": text, column: text})
@@ -135,4 +135,4 @@ def _fill(template: str, row: Row) -> str:
             raise BadRow(f"has no {column!r} for data.template, where {{{{{column}}}}} would be plain braces{hint}")
         return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
-    return _PLACE.sub(replace, template)
+    return _PLACEHOLDER.sub(replace, template)

@@ -25,7 +25,7 @@ class Completion:
     prompt_ids: list[int]
     output_ids: list[int]
     stop_reason: str
-    open_tag: str = ""  # of a thought that the prompt began
+    open_tag: str = ""  # the thinking tag that the prompt left open
     tagged_reply: str | None = None  # the last turn, if its thought tags are special tokens, which `text` lacks
 
 
@@ -59,10 +59,10 @@ class Signature:
 
 
 class RewardAdapter:
-    """A call for each answer, unless a subclass says otherwise."""
+    """Calls a reward in one calling convention. By default there is one call for each answer."""
 
     chat_only = False
-    fixed: set[str] = set()  # by the reward's `args`, which a column must not replace
+    fixed: set[str] = set()  # parameters set by the reward's `args`, which a column must not override
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self._function, self._signature = name, function, Signature(function)
@@ -70,7 +70,7 @@ class RewardAdapter:
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
 
     def needs(self) -> list[list[str]]:
-        """A row must have a column of each list."""
+        """The columns that the reward needs. A row must have at least one from each list."""
         raise NotImplementedError
 
     def calls(self, task: Task) -> list[RewardCall]:
@@ -95,7 +95,7 @@ class TrlAdapter(RewardAdapter):
     def calls(self, task: Task) -> list[RewardCall]:
         answers, count = task.answers, len(task.answers)
         prompt = as_messages(task.prompt) if self.chat_only and task.prompt else task.prompt
-        # Without a prompt to go by, a conversation is given as one.
+        # Completions take the prompt's format. With no prompt, they are messages if any episode has messages.
         chat = self.chat_only or isinstance(prompt, list) or (prompt is None and any(x.messages for x in answers))
         named = {
             "stop_reason": [each.stop_reason for each in answers],
@@ -120,7 +120,7 @@ class TrlAdapter(RewardAdapter):
         values = list(result) if listed else None
         if values is None or len(values) != count:
             found = f"{result!r:.80}" if values is None else f"{len(values)} values"
-            hint = ". If it makes the reward, give it args: {}" * callable(result)
+            hint = ". If it makes the reward, give it args: {}" if callable(result) else ""
             problem = f"the reward {self.name} returned {found}, not a list with a value for each of {count}{hint}"
             return [RewardOutcome(problem=problem)] * count
         outcomes = [RewardOutcome.of(self.name, value) for value in values]
@@ -135,18 +135,21 @@ class TrlAdapter(RewardAdapter):
 
 class VerlAdapter(RewardAdapter):
     GIVEN = ("data_source", "solution_str", "ground_truth", "extra_info")
-    _TRUTHS = list(dict.fromkeys(["reward_model.ground_truth", "ground_truth", *ANSWER_COLUMNS]))
+    _GROUND_TRUTH_COLUMNS = list(dict.fromkeys(["reward_model.ground_truth", "ground_truth", *ANSWER_COLUMNS]))
 
     def needs(self) -> list[list[str]]:
         required = self._signature.required
-        return [self._TRUTHS] * ("ground_truth" in required) + [[name] for name in required if name not in self.GIVEN]
+        columns = [[name] for name in required if name not in self.GIVEN]
+        return [self._GROUND_TRUTH_COLUMNS, *columns] if "ground_truth" in required else columns
 
     def calls(self, task: Task) -> list[RewardCall]:
         row = task.row
         named = {
             **{column: value for column, value in row.items() if column in self._signature.names},
             "data_source": row.get("data_source"),
-            "ground_truth": next((each for column in self._TRUTHS if (each := lookup(row, column)) is not None), None),
+            "ground_truth": next(
+                (each for column in self._GROUND_TRUTH_COLUMNS if (each := lookup(row, column)) is not None), None
+            ),
             "extra_info": row.get("extra_info") or {},
         }
         return [self._call(named=named | {"solution_str": each.text}) for each in task.answers]
@@ -192,5 +195,5 @@ def _conversation(answer: Completion) -> list[Message]:
 
 
 def _last_reply(answer: Completion) -> str:
-    """What a tool said is not the model's answer."""
+    """The last assistant message, so that a tool's output is never scored as the answer."""
     return next((text_of(each) for each in reversed(_conversation(answer)) if each["role"] == "assistant"), "")

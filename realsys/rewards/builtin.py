@@ -1,4 +1,4 @@
-"""The rewards that have names. Each is made from its `args`, and then judges one reply's text for one row."""
+"""The built-in rewards. Each is made from its `args`, and then scores one reply's text for one row."""
 
 import decimal
 import importlib.util
@@ -29,7 +29,7 @@ class Regex(Builtin):
         self._pattern = _compile(pattern)
 
     def __call__(self, text: str, row: Row) -> float:
-        reply = _judged(text, self._pattern)
+        reply = _text_to_score(text, self._pattern)
         return float(reply is not None and bool(self._pattern.search(reply)))
 
 
@@ -52,7 +52,7 @@ class ExactMatch(_AgainstAnswer):
     def __call__(self, text: str, row: Row) -> float | None:
         if not (answers := self._answers(row)):
             return None
-        if (reply := _judged(text, self._pattern)) is None:
+        if (reply := _text_to_score(text, self._pattern)) is None:
             return 0.0
         if self._pattern:
             found = list(self._pattern.finditer(reply))
@@ -65,7 +65,7 @@ class Math(_AgainstAnswer):
     def __init__(self, column: str | None = None) -> None:
         super().__init__(column)
         with needs("math"):
-            if not importlib.util.find_spec("math_verify"):  # importing it takes seconds, which a check need not
+            if not importlib.util.find_spec("math_verify"):  # importing it would take seconds
                 raise ImportError("No module named 'math_verify'")
 
     def __call__(self, text: str, row: Row) -> float | None:
@@ -83,7 +83,7 @@ class Math(_AgainstAnswer):
 BUILTIN: dict[str, type[Builtin]] = {"exact_match": ExactMatch, "math": Math, "regex": Regex}
 
 
-def _judged(text: str, pattern: re.Pattern[str] | None) -> str | None:
+def _text_to_score(text: str, pattern: re.Pattern[str] | None) -> str | None:
     return text if pattern and names_a_tag(pattern.pattern) else after_thoughts(text)
 
 
@@ -94,7 +94,7 @@ def _as_text(value: Any) -> str:
         return str(value)
     if not math.isfinite(value):
         return "" if math.isnan(value) else str(value)  # NaN is a table's empty cell
-    # Tables make floats of whole numbers, 0.1 + 0.2 means 0.3, and 1e-05 is no way to write an answer.
+    # Write a float as an answer would be written: 5.0 as 5, 0.1 + 0.2 as 0.3, and 1e-05 as 0.00001.
     return f"{decimal.Decimal(repr(value) if value.is_integer() else f'{value:.15g}').normalize():f}"
 
 

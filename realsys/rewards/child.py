@@ -1,7 +1,7 @@
 """The process in which users' rewards run: `python -m realsys.rewards.child FD`.
 
-It is spoken to on a socket, so that a reward may print. It is sent the rewards' settings, and answers with what it
-found them to be. Then it scores one group at a time, or from the first request that says so, many at once.
+It talks over socket FD, so that a reward may print. It receives the rewards' settings, and replies with the columns
+that each needs and whether it is async. It then scores one group at a time, or many at once if requests have `seconds`.
 """
 
 import asyncio
@@ -24,12 +24,12 @@ _TICKS = 100
 
 
 class _Scoring:
-    """One request. Sync rewards run as it is made: in the main thread for signals, and outside any event loop."""
+    """One request. Sync rewards run in the constructor, so that they have the main thread and may use signals."""
 
     def __init__(self, rewards: list[RewardAdapter], request: dict[str, Any]) -> None:
         self._id, self._begun = request["id"], []
         for reward in (rewards[index] for index in request["rewards"]):
-            group = unpack(request["group"])  # for each, so that one reward can't change what the next is given
+            group = unpack(request["group"])  # a fresh copy, so that one reward can't change the next one's input
             task = Task(
                 group["row"], group["prompt"], [Completion(**each) for each in group["answers"]], group["state"]
             )
@@ -54,7 +54,7 @@ async def _finish(reward: RewardAdapter, task: Task, results: list[Any]) -> list
     results = await asyncio.gather(*map(settled, results), return_exceptions=True)
     try:
         outcomes = reward.outcomes(task, results)
-    except Exception as error:  # from what the reward returned, as it was read
+    except Exception as error:  # raised while reading the reward's return value
         outcomes = [RewardOutcome.of(reward.name, error)] * len(task.answers)
     return [vars(outcome) for outcome in outcomes]
 
@@ -62,7 +62,7 @@ async def _finish(reward: RewardAdapter, task: Task, results: list[Any]) -> list
 async def _serve_many(channel: socket.socket, rewards: list[RewardAdapter], request: dict[str, Any] | None) -> None:
     async def answer(request: dict[str, Any]) -> None:
         scoring = asyncio.create_task(_Scoring(rewards, request).reply())
-        # Counted in ticks, so that time in which another group blocks the loop is not held against this one.
+        # Split the timeout into ticks, so that another group blocking the loop costs this one at most one tick.
         for _ in range(_TICKS):
             if (await asyncio.wait([scoring], timeout=request["seconds"] / _TICKS))[0]:
                 return writer.write(frame(scoring.result()))
@@ -104,7 +104,7 @@ def _serve(channel: socket.socket) -> None:
 
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
-    with contextlib.suppress(FileNotFoundError):  # it has been deleted
+    with contextlib.suppress(FileNotFoundError):  # the working directory may have been deleted
         sys.path.append(os.getcwd())  # a reward may import from there
     with contextlib.suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as ours:
         _serve(ours)

@@ -1,4 +1,4 @@
-"""From a reward's settings to something that can be called."""
+"""Loads a reward from its settings, and wraps it in the adapter for its calling convention."""
 
 import functools
 import inspect
@@ -29,7 +29,7 @@ def load_reward(path: str, name: str, form: str | None = None, args: dict[str, A
     if not callable(function):
         raise ConfigError(f"{path} is not a function, and does not make one")
     reward = _ADAPTERS[form or _detect_convention(path, Signature(function))](name, function)
-    # TRL's own take messages only, and there one would have made chat messages of the dataset's text.
+    # The rewards that ship with TRL accept only chat messages, so text is converted for them.
     reward.chat_only = path.startswith(("trl.rewards:", "trl.rewards."))
     reward.fixed = set(fixed)
     return reward
@@ -39,8 +39,8 @@ def _is_factory(function: Callable[..., Any], args: dict[str, Any] | None) -> bo
     if inspect.isclass(function) or "Callable" in str(inspect.signature(function).return_annotation):
         return True
     signature = Signature(function)
-    judges = signature.takes_all or signature.names & {*TrlAdapter.GIVEN, *VerlAdapter.GIVEN}
-    return args is not None and not judges and set(signature.required) <= set(args)
+    is_reward = signature.takes_all or signature.names & {*TrlAdapter.GIVEN, *VerlAdapter.GIVEN}
+    return args is not None and not is_reward and set(signature.required) <= set(args)
 
 
 def _make(path: str, factory: Callable[..., Any], args: dict[str, Any]) -> Any:
@@ -57,6 +57,6 @@ def _check_names(path: str, function: Callable[..., Any], args: dict[str, Any]) 
 
 
 def _detect_convention(path: str, signature: Signature) -> str:
-    if "prompt" in signature.required:  # which TRL's form never gives
+    if "prompt" in signature.required:  # TRL's convention passes only `prompts`
         raise ConfigError(f"{path} takes 'prompt', not 'prompts'. If it scores one sample, as AReaL's do: form: areal")
     return "verl" if "solution_str" in signature.names and "completions" not in signature.names else "trl"

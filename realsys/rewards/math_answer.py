@@ -8,7 +8,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\], ]|\\q?quad|\\text|[{}]|and|or)*")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_HASHES = re.compile(r"####[ \t]*(\\?\$?-?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)  # GSM8K's, and no heading
+_HASHES = re.compile(r"####[ \t]*(\\?\$?-?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)  # GSM8K's, not Markdown's
 _STATED = re.compile(r"\banswer(?:\**:| is\b:?)[\s*]*", re.IGNORECASE)
 _SCALE = re.compile(r"\$? ?(%|percent\b|thousand\b|[mb]illion\b)")
 _NOT_PROSE = re.compile(
@@ -17,7 +17,7 @@ _NOT_PROSE = re.compile(
 
 
 def boxes(text: str) -> list[str]:
-    """The content of the last box, after that of any boxes that are listed with it."""
+    """The contents of the last box and of any boxes listed directly before it, in order."""
     found: list[str] = []
     limit = len(text)
     for box in reversed(list(_BOX.finditer(text))):
@@ -26,14 +26,14 @@ def boxes(text: str) -> list[str]:
             break
         if content is None:  # it was cut off, and the boxes before it are not the final answer
             return [""]
-        if content.strip():  # an empty one repeats the instruction
+        if content.strip():  # an empty box only quotes the prompt's instruction
             found.insert(0, content)
             limit = box.start()
     return found
 
 
 def final_answer(text: str) -> str:
-    """Empty if there is none."""
+    """The final answer in `text`, or "" if there is none."""
     if found := boxes(text) or _HASHES.findall(text):
         return found[-1]
     text = (_TAGGED.findall(text) or [text])[-1].strip()
@@ -62,12 +62,12 @@ def _answer_in(text: str) -> str:
         found = parse(text, kinds, parsing_timeout=NO_TIMEOUT)
     if not (answer := next((each for each in found if isinstance(each, str)), "")):
         return ""
-    scale = _SCALE.match(text.rpartition(answer)[2])  # which math-verify leaves behind
+    scale = _SCALE.match(text.rpartition(answer)[2])  # math-verify drops a trailing "%" or "million"
     return f"{answer} {scale[1]}" if scale else answer
 
 
 def _is_bare(text: str) -> bool:
-    """Whether it is an answer alone: a few words, or maths with at most a unit after it."""
+    """Whether the text is only an answer: a few words, or maths with at most a unit after it."""
     if len(text) > MAX_CHARACTERS or ("\n" in text and "\\begin" not in text):
         return False
     rest = _NOT_PROSE.sub(" ", text)

@@ -1,7 +1,7 @@
 """Whether two answers to a maths problem are the same value.
 
 math-verify compares expressions, but it rounds to six decimals, drops units and bases, and reads a word as a product of
-letters. So words, times, units and lists are compared here, and it is given exact numbers only.
+letters. So words, times, units and lists are compared here, and math-verify gets only exact numbers.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 
 MAX_CHARACTERS = 1000  # of an answer that is parsed. A longer one must match as text
 SECONDS = 5  # for one comparison, which `9^{9^{9^9}}` would never finish
-NO_TIMEOUT = 3600  # in place of math-verify's own, which goes by the clock, and warns if it is None
+NO_TIMEOUT = 3600  # turns off math-verify's wall-clock timeout; None would make it warn
 ROUNDED_DIGITS = 10  # a decimal with this many significant digits may stand for a value that it rounds
 
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)\s*\{([^{}]*)\}"
@@ -55,12 +55,12 @@ _UNIT_NAMES = {name: names.split()[0] for names in _UNITS.split(",") for name in
 
 
 class _OutOfTime(BaseException):
-    """It must get past sympy's and math-verify's handlers of errors."""
+    """A BaseException, so that `except Exception` in sympy and math-verify does not catch it."""
 
 
 @contextlib.contextmanager
 def time_limit() -> Iterator[None]:
-    """Leaves the block after SECONDS of CPU time. By the clock, a busy machine would mark right answers wrong."""
+    """Leaves the block after SECONDS of CPU time. Wall-clock time would mark right answers wrong under load."""
 
     def expire(number: int, frame: object) -> None:
         raise _OutOfTime
@@ -78,7 +78,7 @@ def time_limit() -> Iterator[None]:
 def equal(expected: str, given: str) -> bool:
     if max(len(expected), len(given)) > MAX_CHARACTERS:
         return expected.strip() == given.strip()
-    importlib.import_module("math_verify")  # outside the limit, since a half-made import would stay broken
+    importlib.import_module("math_verify")  # outside the limit, since an interrupted import would stay broken
     with time_limit():
         expected = _tidy(expected)
         if _items(expected)[0] == "list":  # then `200,100` is two numbers
@@ -88,13 +88,13 @@ def equal(expected: str, given: str) -> bool:
 
 
 def is_word(letters: str) -> bool:
-    """As against a product such as `xy` or `abc`."""
+    """Whether the letters are a word, and not a product of variables such as `xy` or `abc`."""
     found = set(letters.lower())
     return bool(found & set("eiou")) or ("a" in found and not found <= set("abcdx")) or not letters.isascii()
 
 
 def plain_exponents(text: str, delimiter: str = "") -> str:
-    """`4.5e33` as LaTeX, in which the `e` would be Euler's number."""
+    """Rewrite `4.5e33` with a power of ten, since LaTeX would read the `e` as Euler's number."""
     latex = rf"{delimiter}\1\\times10^{{\2}}{delimiter}"
     return re.sub(r"(?<![\w.])\$?(-?\d+(?:\.\d+)?)[eE]\+?(-?\d+)(?![\w]|\.\d)\$?", latex, text)
 
@@ -136,7 +136,7 @@ def _unwrapped(answer: str) -> str:
 
 
 def _choices(expected: str, given: str) -> bool | None:
-    """`C`, `(C)`, or `(C) 12`, which either its letter or its value matches."""
+    """Compare multiple-choice answers: `C`, `(C)` or `(C) 12`. The last matches by its letter or by its value."""
 
     def split(answer: str) -> tuple[str, str]:
         found = re.fullmatch(r"\(([A-E])\) ?(.*)|([A-E])(?:[.:)] (.*))?", _unwrapped(answer))
@@ -180,7 +180,7 @@ def _collections(expected: str, given: str) -> bool | None:
 
 
 def _items(answer: str) -> tuple[str, list[str]]:
-    """The kind of collection, which for a tuple or an interval is its brackets. A single value has none."""
+    """The kind of collection, and its items. The kind is the brackets for a tuple or interval, and "" for one value."""
     if matrix := re.fullmatch(r"\\begin\{([pb]?matrix)\}((?:(?!\\begin).)*)\\end\{\1\}", answer):
         rows = [row.split("&") for row in matrix[2].split("\\\\") if row.strip()]
         return f"matrix {max(map(len, rows), default=0)}", [cell for row in rows for cell in row]
@@ -202,7 +202,7 @@ def _both_signs(answer: str) -> list[str]:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At the separators that are outside all brackets."""
+    """Split at the separators that are outside all brackets."""
     parts, depth, start = [], 0, 0
     for found in re.finditer(rf"([(\[{{])|([)\]}}])|{separator}", text):
         depth += bool(found[1]) - bool(found[2])

@@ -1,4 +1,4 @@
-"""What rewards log that is not a number, and so has no place among the metrics."""
+"""Writes the non-numeric values that rewards log to logs/reward_extras.jsonl."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""What one reward made of one answer."""
+"""The result of one reward for one answer."""
 
 import contextlib
 import os
@@ -30,10 +30,10 @@ _OWN_PREFIXES = (
 
 @dataclass
 class RewardOutcome:
-    value: float | None = None  # with no problem either, the reward does not apply
+    value: float | None = None  # if `problem` is None too, the reward does not apply to this answer
     problem: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)  # what it logged that is not a number
+    notes: dict[str, str] = field(default_factory=dict)  # the non-numeric values that the reward logged
 
     @classmethod
     def of(cls, reward: str, result: Any) -> "RewardOutcome":

@@ -1,36 +1,36 @@
-"""Which process scores a group, and who is to blame when one has to be killed.
+"""The pool of reward processes: which one scores a group, and which group fails when one has to be killed.
 
-Sync rewards have a process to themselves. Async ones of many groups share one; if that blocks or dies, nobody can tell
-whose fault it was, so each of its groups is scored again alone.
+A group's sync rewards have a process to themselves. The async rewards of many groups share one. If that blocks or dies,
+the group at fault is unknown, so each of its groups is scored again alone.
 """
 
 import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from realsys.rewards.process import Found, RewardProcess, RewardSpecs
+from realsys.rewards.process import RewardInfo, RewardProcess, RewardSpecs
 
 Result = list[list[dict[str, Any]]] | str  # each reward's outcome for each answer, or why there are none
 
 
 @dataclass(eq=False)
-class _Guest:
-    had_company: bool = False
+class _Request:
+    overlapped: bool = False  # another group used the process at the same time
 
 
 class RewardProcessPool:
-    """They are started as they are needed. The timeout runs from when one takes a group up."""
+    """Processes start on demand. The timeout runs from when a process starts on a group."""
 
     def __init__(self, settings: RewardSpecs, limit: int, timeout: float) -> None:
         self._settings, self._limit, self._timeout = settings, limit, timeout
         self._slots = asyncio.Semaphore(limit)
         self._all: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
-        self._shared: dict[RewardProcess, set[_Guest]] = {}  # those that take more groups
-        self._late = f"the reward took over {timeout:g} s (rollout.reward_timeout), and its process was killed"
+        self._shared: dict[RewardProcess, set[_Request]] = {}  # the shared processes that still accept groups
+        self._timeout_error = f"the reward took over {timeout:g} s (rollout.reward_timeout), and its process was killed"
         self._closed = False
 
-    async def start(self) -> Found:
+    async def start(self) -> RewardInfo:
         self._idle.append(process := self._take())
         return await process.ready()
 
@@ -43,7 +43,7 @@ class RewardProcessPool:
         for process in self._all:
             process.dump_stack()
 
-    async def alone(self, rewards: list[int], group: bytes) -> Result:
+    async def score_alone(self, rewards: list[int], group: bytes) -> Result:
         async with self._slots:
             process, reply = self._take(), None
             try:
@@ -51,7 +51,7 @@ class RewardProcessPool:
                 async with asyncio.timeout(self._timeout):
                     reply = await process.ask(rewards, group)
             except TimeoutError:
-                return self._late
+                return self._timeout_error
             finally:
                 if not reply:
                     process.end()
@@ -60,28 +60,31 @@ class RewardProcessPool:
             self._idle.append(process)
             return reply["outcomes"]
 
-    async def together(self, rewards: list[int], group: bytes) -> Result:
-        process, guest, reply, blocked = self._least_busy(), _Guest(), None, False
-        (guests := self._shared[process]).add(guest)
-        for each in guests:
-            each.had_company |= len(guests) > 1
+    async def score_shared(self, rewards: list[int], group: bytes) -> Result:
+        process = self._least_busy()
+        reply, blocked = None, False
+        request = _Request()
+        requests = self._shared[process]
+        requests.add(request)
+        for each in requests:
+            each.overlapped |= len(requests) > 1
         try:
             await process.ready()
-            async with asyncio.timeout(self._timeout * 1.1 + 0.5):  # a process that is well keeps the deadline itself
+            async with asyncio.timeout(self._timeout * 1.1 + 0.5):  # a healthy process times out first, by itself
                 reply = await process.ask(rewards, group, self._timeout)
         except TimeoutError:
             blocked = True
         finally:
-            guests.remove(guest)
-            if not reply or not reply["outcomes"]:  # what was given up may have left a thread or a child running
+            requests.remove(request)
+            if not reply or not reply["outcomes"]:  # an abandoned call may have left a thread or a child running
                 self._shared.pop(process, None)
-            if blocked or (process not in self._shared and not guests):
+            if blocked or (process not in self._shared and not requests):
                 process.end()
         if reply:
-            return reply["outcomes"] or self._late
-        if guest.had_company:
-            return await self.alone(rewards, group)
-        return self._late if blocked else _ended(process)
+            return reply["outcomes"] or self._timeout_error
+        if request.overlapped:
+            return await self.score_alone(rewards, group)
+        return self._timeout_error if blocked else _ended(process)
 
     def _least_busy(self) -> RewardProcess:
         """Groups spread over the processes first, since an async reward may compute too."""
@@ -98,7 +101,7 @@ class RewardProcessPool:
         while self._idle:
             if (process := self._idle.pop()).alive:
                 return process
-            process.end()  # its death is no fault of this row
+            process.end()  # it died while idle, so no row is at fault
         self._all = [*(each for each in self._all if each.code is None), RewardProcess(self._settings)]
         return self._all[-1]
 

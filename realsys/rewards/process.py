@@ -1,4 +1,4 @@
-"""A reward process, as its owner sees it."""
+"""The parent's handle on a reward process."""
 
 import asyncio
 import itertools
@@ -17,20 +17,20 @@ from realsys.launch.reaper import signal_group
 IMPORT_SECONDS = 600.0
 _TOO_SLOW = {"error": f"importing it took over {IMPORT_SECONDS:g} s"}
 
-RewardSpecs = list[dict[str, Any]]  # the arguments of `load_reward`, for each
-Found = list[dict[str, Any]]  # of each reward: "needs" and "async"
+RewardSpecs = list[dict[str, Any]]  # the arguments of `load_reward`, for each reward
+RewardInfo = list[dict[str, Any]]  # for each reward: the columns that it "needs", and whether it is "async"
 
 
-def inspect_rewards(settings: RewardSpecs) -> Found:
-    """Import them, in a process that ends at once."""
+def inspect_rewards(settings: RewardSpecs) -> RewardInfo:
+    """Import the rewards, in a process that ends at once."""
     popen, channel = _spawn()
     try:
         with channel:
             channel.settimeout(IMPORT_SECONDS)
             channel.sendall(frame(settings))
-            return _found(receive_blocking(channel))
+            return _reward_info(receive_blocking(channel))
     except TimeoutError:
-        return _found(_TOO_SLOW)
+        return _reward_info(_TOO_SLOW)
     finally:
         _kill(popen)
 
@@ -41,19 +41,22 @@ class RewardProcess:
         self._writer: asyncio.StreamWriter | None = None
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count()
-        self._greeting: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._handshake: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._listener = asyncio.create_task(self._listen(settings))
-        self.code: int | None = None  # once it has been ended
+        self.code: int | None = None  # the exit code, set by `end`
 
     @property
     def alive(self) -> bool:
         return self.code is None and self._popen.poll() is None
 
-    async def ready(self) -> Found:
-        return _found(await asyncio.shield(self._greeting))
+    async def ready(self) -> RewardInfo:
+        return _reward_info(await asyncio.shield(self._handshake))
 
     async def ask(self, rewards: list[int], group: bytes, seconds: float | None = None) -> dict[str, Any] | None:
-        """None if the process ends first. With `seconds`, its deadline there, others may be asked meanwhile."""
+        """Score a group. Returns None if the process ends first.
+
+        With `seconds`, the process enforces that timeout itself, and may score other groups meanwhile.
+        """
         if self.code is not None or not self._writer:
             return None
         number = next(self._ids)
@@ -75,7 +78,7 @@ class RewardProcess:
             if self._writer:
                 self._writer.transport.abort()
             self._listener.add_done_callback(lambda _: self._channel.close())  # it may never have had a writer
-            for future in (self._greeting, *self._waiting.values()):
+            for future in (self._handshake, *self._waiting.values()):
                 if not future.done():
                     future.set_result(None)
 
@@ -83,12 +86,12 @@ class RewardProcess:
         try:
             reader, self._writer = await asyncio.open_connection(sock=self._channel)
             self._writer.write(frame(settings))
-            self._greeting.set_result(await asyncio.wait_for(receive(reader), IMPORT_SECONDS))
+            self._handshake.set_result(await asyncio.wait_for(receive(reader), IMPORT_SECONDS))
             while reply := await receive(reader):
                 if (future := self._waiting.get(reply["id"])) and not future.done():
                     future.set_result(reply)
         except TimeoutError:
-            self._greeting.set_result(_TOO_SLOW)
+            self._handshake.set_result(_TOO_SLOW)
         finally:
             self.end()
 
@@ -112,7 +115,7 @@ def _kill(popen: "subprocess.Popen[bytes]") -> int:
     return popen.wait()
 
 
-def _found(greeting: dict[str, Any] | None) -> Found:
-    if not greeting or "error" in greeting:
-        raise ConfigError(f"reward: {greeting['error'] if greeting else 'its process ended while importing it'}")
-    return greeting["rewards"]
+def _reward_info(handshake: dict[str, Any] | None) -> RewardInfo:
+    if not handshake or "error" in handshake:
+        raise ConfigError(f"reward: {handshake['error'] if handshake else 'its process ended while importing it'}")
+    return handshake["rewards"]

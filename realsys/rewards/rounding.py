@@ -2,7 +2,7 @@
 
 
 def without_rounding(rewards: list[float]) -> list[float]:
-    """Each run of values that rounding could explain becomes its highest, so that `==` and a spread of 0 hold.
+    """Replace values that differ only by rounding with the highest of them, so that they compare equal.
 
     That covers float32 up to rewards of about 30, and float64 at any size. Whole numbers stay apart.
     """

@@ -7,7 +7,7 @@ from realsys.rollout.episode import Episode
 
 
 def padded(groups: list[list[Episode]], pad_token_id: int) -> dict[str, Tensor]:
-    """A row for each sample, padded on the right. Each value stands at the position of its own token."""
+    """A row for each sample, padded on the right. Values are aligned with their own tokens, not shifted."""
     episodes = [(number, episode) for number, group in enumerate(groups) for episode in group]
     rows = [(group, number, each, sample) for number, (group, each) in enumerate(episodes) for sample in each.samples]
     shape = len(rows), max((len(row[3].prompt_ids) + len(row[3].output_ids) for row in rows), default=0)

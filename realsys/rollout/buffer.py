@@ -1,4 +1,8 @@
-"""The library's rows, from submission to a batch: the gate's rules, for a loop that keeps its own versions. No I/O."""
+"""RolloutEngine's rows, from submission to a batch. It does no I/O.
+
+A run uses `dispatch.dispatcher` instead. Both take their rules from `dispatch.gate` and `dispatch.failures`, but here
+the user's loop sets the version, and may take any number of groups at each.
+"""
 
 import collections
 import itertools
@@ -35,17 +39,18 @@ class RolloutBuffer:
         self.batch_size, self.max_staleness, self.max_concurrent = batch_size, max_staleness, max_concurrent
         self.version = self.taken = self.running = 0
         self.waiting: collections.deque[BufferedRow] = collections.deque()
-        self.leases: dict[BufferedRow, Lease] = {}  # running or finished
-        self.given_up = 0  # since the last batch
+        self.leases: dict[BufferedRow, Lease] = {}  # the rows that are running or finished
+        self.given_up = 0  # rows that used up their attempts since the last batch
         self.streaks = Streaks(min(self.window, max_concurrent))
         self._positions = itertools.count()
-        # `take` is asked after each group, so it must find out that it has to wait without a pass over the leases.
+        # Leases counted by due step. `take` is called after every group, so it must not scan the leases just to wait.
         self._running_by_due, self._finished_by_due = collections.Counter[int](), collections.Counter[int]()
         self._unreviewed: list[BufferedRow] = []
         self._reviewed_for: tuple[int, Filter | None] | None = None  # the version and filter of the last review
 
     @property
     def capacity(self) -> int:
+        """How many more groups may start."""
         room = (self.max_staleness + self.version + 1) * self.batch_size - self.taken - len(self.leases)
         return max(0, min(self.max_concurrent - self.running, room))
 
@@ -54,7 +59,7 @@ class RolloutBuffer:
         return (self.max_staleness + 1) * self.batch_size
 
     def catch_up(self) -> None:
-        """A loop that resumes at some version has trained a batch for each before it."""
+        """Count one batch as taken for each earlier version, as a loop that resumes from a checkpoint has."""
         self.taken = max(self.taken, self.version * self.batch_size)
 
     def add(self, data: Any, workflow: Workflow) -> None:
@@ -86,16 +91,16 @@ class RolloutBuffer:
             self._unreviewed.append(entry)
 
     def put_back(self, entry: BufferedRow) -> None:
-        """A running row goes back to wait, with no attempt counted."""
+        """Requeue a running row without counting a failed attempt."""
         self.running -= 1
-        self._return(entry)
+        self._requeue(entry)
 
     def take(self, count: int, should_accept: Filter | None) -> list[list[Episode]] | None:
-        """`count` groups for the step that updates the present version, or None if it has to wait."""
+        """`count` groups for the next training step, or None if the step has to wait."""
         self._review(should_accept)
         ready = may_take(self.version + 1, count, self._running_by_due, self._finished_by_due)
         if not (ready or self._soonest_are_finished(count)):
-            self._check_hope()
+            self._raise_if_failing()
             return None
         chosen, entries = due_soonest(count, self.leases.values()), {entry.position: entry for entry in self.leases}
         for lease in chosen:
@@ -104,12 +109,14 @@ class RolloutBuffer:
         return [entries[position].episodes or [] for position in sorted(lease.position for lease in chosen)]
 
     def _review(self, should_accept: Filter | None) -> None:
-        """Send back the finished groups that are too old, and reject those that the filter refuses."""
-        same, self._reviewed_for = self._reviewed_for == (self.version, should_accept), None  # the filter may raise
-        entries, self._unreviewed = self._unreviewed if same else list(self.leases), []
+        """Requeue the finished groups that are too stale, and reject those that the filter refuses."""
+        unchanged = self._reviewed_for == (self.version, should_accept)
+        entries = self._unreviewed if unchanged else list(self.leases)
+        self._unreviewed = []
+        self._reviewed_for = None  # if the filter raises, the next call reviews every group
         for entry in entries:
-            if entry.episodes and self.leases[entry].due <= self.version:  # the loop took less than a batch a version
-                self._return(entry)
+            if entry.episodes and self.leases[entry].due <= self.version:  # the loop skipped a batch, so it is stale
+                self._requeue(entry)
             elif entry.episodes and should_accept not in entry.passed:
                 if not should_accept or should_accept(entry.episodes):
                     entry.passed, self.streaks.rejections = [should_accept], 0
@@ -118,7 +125,10 @@ class RolloutBuffer:
         self._reviewed_for = self.version, should_accept
 
     def _soonest_are_finished(self, count: int) -> bool:
-        """For a count that is not the batch size, the rule may never hold; but no wait could make a better choice."""
+        """Whether `count` finished groups are due no later than any running one, so that waiting can't help.
+
+        This matters when `count` is not the batch size, since `may_take` may then never hold.
+        """
         first_running = min(self._running_by_due, default=math.inf)
         return sum(number for due, number in self._finished_by_due.items() if due <= first_running) >= count
 
@@ -130,7 +140,7 @@ class RolloutBuffer:
         self._count(entry, -1)
         del self.leases[entry]
 
-    def _check_hope(self) -> None:
+    def _raise_if_failing(self) -> None:
         if verdict := self.streaks.verdict():
             self.streaks.failures = self.streaks.rejections = 0
             raise RolloutFailed(verdict)
@@ -143,12 +153,12 @@ class RolloutBuffer:
         entry.attempts += 1
         self.streaks.fail(error)
         if entry.attempts < MAX_ATTEMPTS:
-            self._return(entry)
+            self._requeue(entry)
         else:
             self._remove(entry)
             self.given_up += 1
 
-    def _return(self, entry: BufferedRow) -> None:
+    def _requeue(self, entry: BufferedRow) -> None:
         self._remove(entry)
         entry.episodes, entry.passed = None, []
         self.waiting.appendleft(entry)

@@ -1,4 +1,4 @@
-"""Chat messages in, exact tokens out: the calls of one episode, joined into samples where one continues another."""
+"""Multi-turn chat that keeps the sampled token ids. A call that continues an earlier one extends its sample."""
 
 import json
 import uuid
@@ -18,7 +18,7 @@ Tool = dict[str, Any]
 
 @dataclass
 class Reply:
-    message: Message  # the assistant's, with its `tool_calls` as OpenAI gives them
+    message: Message  # the assistant's message, with `tool_calls` in OpenAI's format
     response: LLMResponse
 
     @property
@@ -32,9 +32,9 @@ class Reply:
 
 @dataclass
 class _Turn:
-    place: int  # of its reply, among the messages
+    place: int  # the reply's index in the messages
     sample: Sample
-    end: int  # of its reply, in the sample's output
+    end: int  # where the reply ends in the sample's `output_ids`
 
     @property
     def ids(self) -> list[int]:
@@ -47,58 +47,60 @@ class _Turn:
 
 @dataclass
 class _History:
-    """A trie of the calls so far, so that each message is kept once and compared once a call.
+    """A trie of the calls so far, so that each message is kept once and compared once per call.
 
-    A path is a call's tools, the `_essence` of each of its messages, and that of its reply.
+    A path is a call's tools, then the `_message_key` of each message, then that of the reply.
     """
 
-    said: Any = None
+    key: Any = None
     children: list["_History"] = field(default_factory=list)
-    turns: list[_Turn] = field(default_factory=list)  # those whose reply this is
+    turns: list[_Turn] = field(default_factory=list)  # the turns whose reply is this node's message
 
     def add(self, path: list[Any], turn: _Turn) -> None:
         node = self
-        for said in path:
-            if not (child := node.child(said)):
-                node.children.append(child := _History(said))
+        for key in path:
+            if not (child := node.child(key)):
+                node.children.append(child := _History(key))
             node = child
         node.turns.append(turn)
 
     def deepest(self, path: list[Any]) -> _Turn | None:
-        """The last turn along `path`. Of equal turns, the newest whose sample can still be lengthened."""
+        """The last turn along `path`. Among equal turns, prefer the newest whose sample can still be extended."""
         node, turns = self, self.turns
-        for said in path:
-            if not (child := node.child(said)):
+        for key in path:
+            if not (child := node.child(key)):
                 break
             node, turns = child, child.turns or turns
         return max(reversed(turns), key=lambda turn: turn.is_last, default=None)
 
-    def child(self, said: Any) -> "_History | None":
-        return next((child for child in self.children if child.said == said), None)
+    def child(self, key: Any) -> "_History | None":
+        return next((child for child in self.children if child.key == key), None)
 
 
 class Conversation:
-    """A call that repeats an earlier one and its reply goes on from the ids that were sampled then.
+    """Joins an episode's calls into samples. A call that repeats an earlier call and its reply reuses their ids.
 
     Encoding that text again could give other ids, and some templates rewrite earlier turns. So the template supplies
-    only what follows the reply. Any other call is encoded whole, and begins a sample of its own.
+    only what follows the reply. Any other call is encoded from scratch, and starts a new sample.
     """
 
     def __init__(self, engine: WorkflowEngine) -> None:
         self._engine, self._tokenizer = engine, engine.tokenizer
         self._rid = uuid.uuid4().hex
-        self._history, self._turns = _History(), 0
-        self._samples: list[Sample] = []  # the one that grew last is last
-        self._opening: list[Message] | None = None
-        self._latest: list[Message] = []
+        self._history = _History()
+        self._turns = 0
+        self._samples: list[Sample] = []  # the most recently extended comes last
+        self._first_messages: list[Message] | None = None
+        self._last_messages: list[Message] = []
 
     async def reply(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), gconfig: Sampling | None = None
     ) -> Reply:
-        """`tools` are JSON schemas. A reply without tokens, of the reason `length`, means that the context is full."""
-        messages, tools, gconfig = _checked(messages), list(tools), validate(Sampling, gconfig or self._engine.gconfig)
-        said = [tools, *map(_essence, messages)]
-        parent = self._history.deepest(said[:-1])
+        """`tools` are JSON schemas. An empty reply with the stop reason `length` means that the context is full."""
+        messages, tools = _checked(messages), list(tools)
+        gconfig = validate(Sampling, gconfig or self._engine.gconfig)
+        path = [tools, *map(_message_key, messages)]
+        parent = self._history.deepest(path[:-1])
         if parent and (bridge := self._bridge(parent, messages, tools)) is not None:
             ids, images = parent.ids + bridge, parent.sample.images
         else:
@@ -109,31 +111,31 @@ class Conversation:
         message = self._message(response, tools, gconfig)
         if response.output_tokens:
             sample = self._record(parent, response)
-            self._history.add([*said, _essence(message)], _Turn(len(messages), sample, len(sample.output_ids)))
+            self._history.add([*path, _message_key(message)], _Turn(len(messages), sample, len(sample.output_ids)))
             self._turns += 1
-            self._opening, self._latest = self._opening or messages, [*messages, dict(message)]
+            self._first_messages, self._last_messages = self._first_messages or messages, [*messages, dict(message)]
         elif self._samples:
             self._samples[-1].stop_reason = "length"
         return Reply(message, response)
 
     def episode(self, reward: float | None = None, metrics: Mapping[str, float] | None = None) -> Episode:
-        if self._opening is None:
+        if self._first_messages is None:
             raise ConfigError(
                 "the episode has no sampled token: it asked for no reply, or its prompt fills the context"
             )
         for sample in self._samples:
             sample.text = self._tokenizer.decode(sample.output_ids, skip_special_tokens=True)
-        followed = self._latest[: len(self._opening)] == self._opening
-        messages = self._latest[len(self._opening) if followed else -1 :]
+        followed = self._last_messages[: len(self._first_messages)] == self._first_messages
+        messages = self._last_messages[len(self._first_messages) if followed else -1 :]
         metrics = {"workflow/turns" if name == "turns" else name: value for name, value in (metrics or {}).items()}
         metrics["turns"] = self._turns
-        return Episode(list(self._samples), reward, metrics, messages, prompt_messages=self._opening)
+        return Episode(list(self._samples), reward, metrics, messages, prompt_messages=self._first_messages)
 
     def _bridge(self, parent: _Turn, messages: list[Message], tools: list[Tool]) -> list[int] | None:
-        """The ids from the end of the parent's reply to the start of the next, if the template lets them be found.
+        """The ids between the parent's reply and the next reply, or None if the template hides that boundary.
 
-        The whole conversation is rendered, since a template may number its turns or mark the first result of a tool.
-        Only the new text is encoded.
+        The whole conversation is rendered, with a marker in place of the parent's reply, since a template may number
+        its turns or treat a tool's first result differently. Only the text after the marker is encoded.
         """
         place, mark = parent.place, uuid.uuid4().hex
         marked = [*messages[:place], {"role": "assistant", "content": mark}, *messages[place + 1 :]]
@@ -157,11 +159,11 @@ class Conversation:
         if response.stop_reason == "stop":
             text = text[: min((text.rfind(stop) for stop in gconfig.stop if stop in text), default=None)]
         content, calls = split_calls(text, {tool["function"]["name"] for tool in tools})
-        made = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()} for call in calls]
-        return {"role": "assistant", "content": content} | ({"tool_calls": made} if made else {})
+        tool_calls = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()} for call in calls]
+        return {"role": "assistant", "content": content} | ({"tool_calls": tool_calls} if tool_calls else {})
 
     def _record(self, parent: _Turn | None, response: LLMResponse) -> Sample:
-        """Only one call can lengthen a sample. Another that goes on from the same reply has it in its prompt."""
+        """Extend the parent's sample. A second branch from one reply starts a new sample, with that reply as prompt."""
         new = Sample.from_response(response)
         if not parent or not parent.is_last:
             self._samples.append(new)
@@ -172,7 +174,7 @@ class Conversation:
         sample.logprobs += [0.0] * len(bridge) + new.logprobs
         sample.versions += [-1] * len(bridge) + new.versions
         sample.stop_reason = new.stop_reason
-        self._samples.sort(key=lambda each: each is sample)
+        self._samples.sort(key=lambda each: each is sample)  # move it to the end
         return sample
 
 
@@ -183,8 +185,8 @@ def _checked(messages: Any) -> list[Message]:
     return [dict(message) for message in messages]
 
 
-def _essence(message: Message) -> Any:
-    """What stays the same when an agent sends a message back: it may strip the text, and write the JSON anew."""
+def _message_key(message: Message) -> Any:
+    """A key for comparing messages. An agent that sends one back may have stripped it, or reformatted its JSON."""
     (plain,), images = for_template([message], parts=False)
     calls = [each["function"] for each in plain.get("tool_calls", ())]
     return plain["role"], plain["content"].strip(), images, [(x["name"], _parsed(x["arguments"])) for x in calls]

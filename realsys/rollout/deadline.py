@@ -17,7 +17,7 @@ class _Clock:
 
     def count(self, change: int) -> None:
         self.pauses += change
-        with contextlib.suppress(RuntimeError):  # the episode has ended, or is being ended
+        with contextlib.suppress(RuntimeError):  # the episode has ended, or has already timed out
             self.limit.reschedule(None if self.pauses else asyncio.get_running_loop().time() + self.seconds)
 
 

@@ -1,4 +1,4 @@
-"""Rollouts for someone else's training loop. They run in the background, under a run's staleness gate."""
+"""Rollouts for a user's own training loop. They run in the background, with the same staleness bound as a run."""
 
 import asyncio
 import atexit
@@ -40,7 +40,7 @@ _log = logging.getLogger("realsys")
 
 
 class RolloutTimeout(RealsysError, TimeoutError):
-    """The groups that are finished stay, for the next call."""
+    """A wait timed out. The finished groups are kept for the next call."""
 
 
 class _Options(Section):
@@ -55,7 +55,7 @@ class _Options(Section):
 
 
 class RolloutEngine(WorkflowEngine):
-    """Sizes count groups, over all ranks of `torch.distributed`. docs/library.md describes each method."""
+    """Sizes are numbers of groups, over all ranks of `torch.distributed`. docs/library.md describes each method."""
 
     def __init__(
         self,
@@ -85,12 +85,16 @@ class RolloutEngine(WorkflowEngine):
         self._buffer = RolloutBuffer(options.batch_size // ranks, options.max_staleness, concurrent)
         self._buffer.version = client._version
         self._buffer.catch_up()
-        self._paused, self._warned, self._updates, self._problems = False, False, 0, 0
-        self._news, self._updating = asyncio.Event(), asyncio.Lock()
+        self._paused = False
+        self._warned = False  # about servers that are ahead of this engine
+        self._updates = 0  # weight updates in progress
+        self._problems = 0  # failed episodes
+        self._changed = asyncio.Event()  # wakes `_take`
+        self._updating = asyncio.Lock()
         self._guard = OutageGuard(options.outage_timeout, "outage_timeout", _log.warning)
-        self._outage: Outage | None = None  # until a wait has raised it
+        self._outage: Outage | None = None  # kept until a wait raises it
         self._tasks: set[asyncio.Task[None]] = set()
-        self._feed: tuple[Iterable[Any], Iterator[Any]] | None = None
+        self._loader: tuple[Iterable[Any], Iterator[Any]] | None = None
         self._background = Background("rollout engine")
         atexit.register(self.destroy)
 
@@ -119,29 +123,32 @@ class RolloutEngine(WorkflowEngine):
         should_accept: Filter | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        def room() -> int:  # for a batch more than may run, so that an update finds rows to start
+        def room() -> int:  # queue one batch more than may run, so that rows can start right after an update
             return max(0, buffer.window + buffer.batch_size - len(buffer.waiting) - len(buffer.leases))
 
-        def hungry() -> bool:
-            return not dry and room() > 0
+        def needs_rows() -> bool:
+            return not exhausted and room() > 0
 
-        if not self._feed or self._feed[0] is not dataloader:
-            self._feed = dataloader, _rows(dataloader)
-        buffer, rows, dry, started = self._buffer, self._feed[1], False, time.monotonic()
+        if not self._loader or self._loader[0] is not dataloader:
+            self._loader = dataloader, _rows(dataloader)
+        buffer, rows = self._buffer, self._loader[1]
+        exhausted = False
+        started = time.monotonic()
         self._change(buffer.catch_up)
         while True:
-            # In the caller's thread, where a data loader expects to be; and so many only, since rows may fail at once.
+            # Read in the caller's thread, as data loaders expect. Read a bounded number, since rows may fail at once.
             fed = list(itertools.islice(rows, wanted := room()))
             for row in fed:
                 self.submit(row, workflow)
-            if (dry := len(fed) < wanted) and len(buffer.waiting) + len(buffer.leases) < buffer.batch_size:
+            exhausted = len(fed) < wanted
+            if exhausted and len(buffer.waiting) + len(buffer.leases) < buffer.batch_size:
                 raise RolloutFailed("the data loader has no more rows")
             left = None if timeout is None else max(0, timeout - (time.monotonic() - started))
-            if groups := self._background.run(self._take(buffer.batch_size, left, should_accept, hungry)):
+            if groups := self._background.run(self._take(buffer.batch_size, left, should_accept, needs_rows)):
                 return padded(groups, self._options.pad_token_id)
 
     def update_weights(self, meta: Any, version: int | None = None) -> Future[int]:
-        """`meta` is a folder; or a module or tensors by name, which are copied now and sent over a process group."""
+        """`meta` is a folder, a module, or tensors by name. Tensors are copied now, and sent over a process group."""
         send: Any = self._client.aupdate_weights_from_disk
         if not isinstance(meta, str | os.PathLike):
             send = self._client.aupdate_weights_from_distributed
@@ -160,7 +167,7 @@ class RolloutEngine(WorkflowEngine):
         return self._background.submit(update())
 
     def pause(self) -> None:
-        """No new group starts. Those that run go on."""
+        """Start no new groups. Running groups continue."""
         self._change(lambda: setattr(self, "_paused", True))
 
     def resume(self) -> None:
@@ -173,11 +180,11 @@ class RolloutEngine(WorkflowEngine):
         return self._buffer.version
 
     def set_version(self, version: int) -> None:
-        """Give the weights that the servers hold this number, after the updates that are under way."""
+        """Renumber the weights that the servers hold, once the updates in progress have finished."""
 
         async def relabel() -> None:
             async with self._updating:
-                await self._client._background.hop(self._client._relabel(version, tell=self._rank == 0))
+                await self._client._background.hop(self._client._relabel(version, notify_servers=self._rank == 0))
                 self._buffer.version = version
             self._dispatch()
 
@@ -203,7 +210,7 @@ class RolloutEngine(WorkflowEngine):
         self._background.run(run())
 
     def _dispatch(self) -> None:
-        self._news.set()
+        self._changed.set()
         self._start()
 
     def _start(self) -> None:
@@ -215,7 +222,9 @@ class RolloutEngine(WorkflowEngine):
                 self._buffer.put_back(entry)
             self._dispatch()
 
-        for entry in [] if self._paused or self._outage or self._background.closed else self._buffer.admit():
+        if self._paused or self._outage or self._background.closed:
+            return
+        for entry in self._buffer.admit():
             self._tasks.add(task := asyncio.create_task(run(entry)))
             task.add_done_callback(self._tasks.discard)
 
@@ -230,24 +239,25 @@ class RolloutEngine(WorkflowEngine):
             _log.warning("the servers hold version %d and this engine is at %d: are they another run's?", oldest, own)
         for problem in group.problems:
             self._problems += 1
-            if self._problems == 1 or (self._problems >= 16 and self._problems.bit_count() == 1):  # ever fewer
+            # Log the first failure, and then the 16th, 32nd, 64th and so on.
+            if self._problems == 1 or (self._problems >= 16 and self._problems.bit_count() == 1):
                 _log.warning("an episode failed and is left out (%d so far): %s", self._problems, problem)
         return group
 
     async def _take(
-        self, count: int, timeout: float | None, should_accept: Filter | None, hungry: Callable[[], bool]
+        self, count: int, timeout: float | None, should_accept: Filter | None, needs_rows: Callable[[], bool]
     ) -> list[list[Episode]]:
-        """Returns no groups as soon as `hungry` says that more rows are wanted."""
+        """Wait for `count` groups. Returns an empty list as soon as `needs_rows()` is true."""
         buffer, loop = self._buffer, asyncio.get_running_loop()
         deadline = None if timeout is None else loop.time() + timeout
         while True:
-            self._news.clear()
+            self._changed.clear()
             if outage := self._outage:
                 self._outage = None
                 raise RolloutFailed(str(outage))
             groups = buffer.take(count, should_accept)
             self._start()
-            if groups or (hungry() and (deadline is None or loop.time() < deadline)):
+            if groups or (needs_rows() and (deadline is None or loop.time() < deadline)):
                 return groups or []
             idle = not buffer.running and not self._updates
             if idle and buffer.given_up and not buffer.waiting:
@@ -255,14 +265,14 @@ class RolloutEngine(WorkflowEngine):
                 last = buffer.streaks.last_error
                 raise RolloutFailed(f"{failed} rows failed {MAX_ATTEMPTS} times. The last:\n{last}")
             if idle and timeout is None:
-                raise RolloutTimeout(f"waiting for {count} groups would never end: {self._shortage()}")
+                raise RolloutTimeout(f"waiting for {count} groups would never end: {self._describe_wait()}")
             if deadline is not None and loop.time() >= deadline:
-                raise RolloutTimeout(f"{count} groups were not ready in time: {self._shortage()}")
+                raise RolloutTimeout(f"{count} groups were not ready in time: {self._describe_wait()}")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
-                    await self._news.wait()
+                    await self._changed.wait()
 
-    def _shortage(self) -> str:
+    def _describe_wait(self) -> str:
         buffer = self._buffer
         finished = len(buffer.leases) - buffer.running
         state = f"{finished} are finished, {buffer.running} run and {len(buffer.waiting)} wait"
@@ -305,7 +315,7 @@ def _check_workflow(workflow: Any) -> None:
 
 
 def _rows(dataloader: Iterable[Any]) -> Iterator[Any]:
-    """Epoch after epoch, until one is empty. An item that is a list is so many rows."""
+    """Yield rows epoch after epoch, until an epoch is empty. An item that is a list is a batch of rows."""
     collates = isinstance(dataloader, torch.utils.data.DataLoader) and dataloader.batch_sampler is not None
     empty = False
     while not empty:

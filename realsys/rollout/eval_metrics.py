@@ -9,16 +9,16 @@ from realsys.config import EvalConfig
 
 EvalAnswer = dict[str, Any]
 
-_ROUNDING = 1e-9  # weights that are meant to add up to 1 may fall just short
+_ROUNDING = 1e-9  # reward weights that are meant to add up to 1 may fall just short
 
 
 def missed(row: int, samples: int, error: str) -> list[EvalAnswer]:
-    """The lines of a row that gave no answer."""
+    """The result lines of a row that failed: one miss for each sample."""
     return [{"row": row, "prompt": None, "reward": None, "error": error} for _ in range(samples)]
 
 
 def eval_rows(settings: EvalConfig, rows: int, skipped: list[int], limit: int) -> tuple[list[int], list[EvalAnswer]]:
-    """The rows to ask, and the lines of the `skipped` ones, whose prompts are over `limit` tokens and so are misses."""
+    """Returns the rows to run, and misses for the `skipped` rows, whose prompts are over `limit` tokens."""
     chosen, too_long = range(min(rows, settings.limit or rows)), set(skipped)
     error = f"the prompt is over {limit} tokens"
     misses = [answer for row in skipped if row in chosen for answer in missed(row, settings.samples, error)]
@@ -50,7 +50,7 @@ def evaluation_metrics(answers: list[EvalAnswer], settings: EvalConfig) -> dict[
     for answer in failed:
         passes[answer["row"]].append(False)
     for k in settings.reported_k:
-        for row in passes.values():  # one has fewer than k only where rewards gave None
+        for row in passes.values():  # a row has fewer than k results only where rewards gave None
             values[f"pass@{k}"].append(pass_at(min(k, len(row)), len(row), sum(row)))
     metrics = {f"eval/{name}": statistics.fmean(each) for name, each in values.items()}
     return metrics | {"eval/failed": len(failed), "eval/unscored": len(answers) - len(scored) - len(failed)}

@@ -1,7 +1,7 @@
-"""The process in which `realsys eval` runs episodes, so that a tool which kills it costs only its row.
+"""The process in which `realsys eval` runs episodes, so that a tool that crashes it fails only its row.
 
-`python -m realsys.rollout.eval_process FD` is sent its settings on that socket, and answers with the rows that are too
-long. Then it answers each row's number with that row's lines. A message with an `error` is its last.
+`python -m realsys.rollout.eval_process FD` reads its settings from socket FD, and replies with the rows whose prompts
+are too long. It then receives row numbers, and replies with each row's results. A message with `error` is fatal.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ async def _serve(channel: socket.socket) -> None:
 
     async def route(failed: ServerClient | None) -> ServerClient:
         if failed:
-            await server.check()  # there is no other, so waiting would not help
+            await server.check()  # raises if the only server is down, since waiting would not help
         return server
 
     async def answer(row: int) -> None:
@@ -64,7 +64,7 @@ async def _serve(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, lambda *_: None)  # its owner hears Ctrl-C too, and closes the socket
+    signal.signal(signal.SIGINT, lambda *_: None)  # the parent gets Ctrl-C too, and closes the socket
     _channel = socket.socket(fileno=int(sys.argv[1]))
     _channel.set_inheritable(False)
     asyncio.run(_serve(_channel))

@@ -22,7 +22,7 @@ from realsys.rollout.episode import Episode, Sample, Workflow, WorkflowContext, 
 from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.shaping import shaped_spans
 
-_THE_RUNS_OWN = (
+_FIXED_BY_THE_RUN = (
     "temperature",
     "top_p",
     "top_k",
@@ -34,15 +34,16 @@ _THE_RUNS_OWN = (
 
 
 class EpisodeEngine(WorkflowEngine):
-    """What one episode generates through. Its seeds follow from `key`, so a run's samples don't depend on timing."""
+    """The engine of one episode in a run. Its seeds derive from `key`, so the samples don't depend on timing."""
 
     def __init__(
         self, run: RunConfig, workflow_context: WorkflowContext, route: Router, gconfig: Sampling, key: str
     ) -> None:
         super().__init__(gconfig.model_copy(deep=True), workflow_context)
-        self._run, self._route, self._sampling, self._key, self._turns = run, route, gconfig, key, 0
+        self._run, self._route, self._sampling, self._key = run, route, gconfig, key
+        self._turns = 0
         self._seconds = 0.0  # spent generating
-        self._answers: list[tuple[Sampling, LLMResponse]] = []  # copies, since a workflow may change its own
+        self._answers: list[tuple[Sampling, LLMResponse]] = []  # copies, since a workflow may edit the originals
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         self._check(request.gconfig)
@@ -62,8 +63,8 @@ class EpisodeEngine(WorkflowEngine):
         sample.shaping = list(shaped_spans(sample.output_ids, sample.logprobs, sample.loss_mask, self._answers))
 
     def _check(self, asked: Sampling) -> None:
-        """The trainer would take the tokens for samples of the run's distribution."""
-        for name in _THE_RUNS_OWN:
+        """Refuse other sampling settings than the run's, since the loss assumes the run's distribution."""
+        for name in _FIXED_BY_THE_RUN:
             if getattr(asked, name) != getattr(self._sampling, name):
                 raise ConfigError(
                     f"a request has {name}={getattr(asked, name)}, where the run has {getattr(self._sampling, name)}. "
@@ -77,12 +78,11 @@ class EpisodeEngine(WorkflowEngine):
 
 @dataclass
 class Group:
-    episodes: list[Episode]  # those with a reward
-    problems: list[str]  # one for each that failed
-    rejected: bool = False  # by a filter, whatever became of its episodes
-    times: tuple[
-        float, ...
-    ] = ()  # its start as a Unix time, and its seconds in generation, the workflow and the reward
+    episodes: list[Episode]  # the episodes that have a reward
+    problems: list[str]  # an error for each failed episode
+    rejected: bool = False  # a filter rejected the group
+    # The start as a Unix time, then the seconds spent in generation, in the workflow and in the rewards.
+    times: tuple[float, ...] = ()
     # For each engine, in order: its scored episode, why it failed, or None if the workflow rejected it.
     results: list[Episode | str | None] = dataclasses.field(default_factory=list)
 
@@ -91,7 +91,7 @@ class Group:
         return bool(self.problems) and not self.episodes and not self.rejected
 
     def tokens(self, trainer: TrainerConfig) -> int:
-        """About how many the trainer will pass over."""
+        """About how many tokens the trainer will process. It may skip a group whose rewards are all equal."""
         if not trainer.passes_all and len({episode.reward for episode in self.episodes}) < 2:
             return 0
         samples = [sample for episode in self.episodes for sample in episode.samples]
@@ -115,12 +115,12 @@ async def run_group(
     engines: Sequence[WorkflowEngine],
     on_scoring: Callable[[], None] = lambda: None,
 ) -> Group:
-    """An episode for each engine. One that fails is left out: a failure is never a score."""
+    """Run an episode on each engine. A failed episode is left out of the group, and is never scored 0."""
 
     async def run(engine: WorkflowEngine) -> Episode | None:
         try:
             episode = await workflow.arun_episode(engine, row)
-        except SystemExit as error:  # as from code that the model wrote; it would end the event loop
+        except SystemExit as error:  # model-written code may call exit(), which would end the event loop
             raise RuntimeError(f"the workflow called exit({error.code!r})") from error
         if episode is not None:
             for sample in _checked(episode, needs_reward=rewards is None).samples:
@@ -142,7 +142,7 @@ async def run_group(
 
 
 def problem_of(error: BaseException) -> str:
-    """Its traceback begins in the user's code, if it passes through any."""
+    """Format an error. The traceback starts at the user's first frame, if there is one."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__", "").partition(".")[0] in (
         "realsys",
@@ -171,7 +171,7 @@ def _checked(episode: Episode, needs_reward: bool) -> Episode:
 
 
 def _check_sample(sample: Sample) -> None:
-    """It also makes the values plain, since they may be numpy's or torch's."""
+    """Validate a sample, and convert numpy or torch values to Python's in place."""
     if len({len(each) for each in (sample.output_ids, sample.loss_mask, sample.logprobs, sample.versions)}) > 1:
         raise ConfigError("a sample's output_ids, loss_mask, logprobs and versions should be equally long")
     sample.prompt_ids, sample.output_ids = list(map(int, sample.prompt_ids)), list(map(int, sample.output_ids))

@@ -1,4 +1,4 @@
-"""A run's episodes, from its rows to scored groups: what a rollout worker and `realsys eval` both do."""
+"""Runs a dataset's rows and scores the groups. Rollout workers and `realsys eval` both use it."""
 
 import asyncio
 import functools
@@ -41,8 +41,9 @@ class Runner:
         self._phases: dict[object, dict[str, Any]] = {}
         self._guard = OutageGuard(run.rollout.outage_timeout, "rollout.outage_timeout", _warn)
         self._problems = self._ended = self._outage_polls = 0
-        self._told_good_row, self._control_numbers = False, itertools.count()
-        self._shown: set[str] = set()
+        self._has_good_row = False
+        self._control_numbers = itertools.count()
+        self._logged: set[str] = set()
 
     async def start(self) -> None:
         if self._rewards:
@@ -58,17 +59,17 @@ class Runner:
         return await asyncio.to_thread(self._workflow_context.prompts.too_long, self.data[data], limit)
 
     def trust(self, row: int, route: Router) -> None:
-        """This training row has worked on some worker, so even a new worker can tell an outage from a bad row."""
-        if not self._told_good_row:
-            self._told_good_row = True
+        """Use a row that worked on any worker as a control, so that a new worker can tell an outage from a bad row."""
+        if not self._has_good_row:
+            self._has_good_row = True
             self._guard.remember(self._kind("train", row), self._control("train", row, route))
 
     async def train_group(
         self, row: int, route: Router, key: str, lease: str, attempts: int = 0, any_server: Router | None = None
     ) -> Group:
-        """`key` tells this attempt's samples from those of every other at the row. Raises Outage.
+        """Run one training group. `key` seeds the samples, and differs for each attempt at the row. Raises Outage.
 
-        `any_server` routes the row when it is run as a control, long after its lease.
+        `any_server` routes the row when it is run as a control, after its lease has ended.
         """
         attempt = functools.partial(self._group, "train", row, range(self._run.rollout.group_size), route, key, lease)
         control = self._control("train", row, any_server or route)
@@ -77,14 +78,14 @@ class Runner:
             accepted = not group.episodes or await self._accepts(group.episodes)
         except Exception as error:
             problem = f"rollout.should_accept failed: {problem_of(error)}"
-            self._show(self.data["train"].where(row), problem)
+            self._log_failure(self.data["train"].where(row), problem)
             return Group([], [*group.problems, problem])
         return group if accepted else Group([], group.problems, rejected=True)
 
     async def answers(self, data: str, row: int, route: Router) -> list[dict[str, Any]]:
-        """A line for each of `eval.samples`. Raises Outage.
+        """Evaluate a row, and return a result line for each of `eval.samples`. Raises Outage.
 
-        A failed episode is tried again with its own seed, so a retry is no second chance at a better answer.
+        A failed episode is retried with the same seed, so a retry is not a second chance at a better answer.
         """
         results: dict[int, Episode | str | None] = {}
         numbers, control = list(range(self._run.eval.samples)), self._control(data, row, route)
@@ -95,12 +96,13 @@ class Runner:
             if not (numbers := [n for n in numbers if isinstance(results[n], str) and results[n] != NO_REWARD]):
                 break
         line = {"row": row, "prompt": self._workflow_context.prompts.prompt(self.data[data][row])}
-        return [line | _shown(result) for result in results.values()]
+        return [line | _result_line(result) for result in results.values()]
 
     def doing(self) -> dict[str, Any]:
+        """For the stall watchdog: a progress counter, the running groups, and the seconds of any outage."""
         now, down = time.monotonic(), self._guard.down_since.values()
         groups = [each | {"seconds": now - each["since"]} for each in self._phases.values()]
-        if down:  # the wait has its own deadline, so the stall watchdog is told that it is progress
+        if down:  # an outage has its own timeout, so waiting counts as progress for the watchdog
             self._outage_polls += 1
         progress = self._ended + self._workflow_context.prompts.surveyed + self._outage_polls
         return {"progress": progress, "groups": groups, "outage": now - min(down) if down else None}
@@ -110,12 +112,12 @@ class Runner:
             self._rewards.dump_stacks()
 
     def _kind(self, data: str, row: int) -> tuple[str, ...]:
-        """Rows that agree in this are likely to call the same services."""
+        """Rows with the same dataset, workflow and data source are likely to call the same services."""
         columns = self.data[data][row]
         return data, *(str(columns.get(name))[:200] for name in (self._run.rollout.workflow_key, "data_source"))
 
     def _control(self, data: str, row: int, route: Router) -> Attempt:
-        """Each call samples anew, so that one answer which trips a reward up does not pass for an outage."""
+        """Each call uses a new seed, so that one answer that breaks a reward is not mistaken for an outage."""
         return lambda: self._group(data, row, [next(self._control_numbers)], route, "control", quiet=True)
 
     async def _group(
@@ -145,11 +147,13 @@ class Runner:
             del self._phases[id(phase)]
         self._ended += 1
         scored = time.monotonic()
-        played = phase["since"] if phase["phase"] == "reward" else scored
-        generation = min(played - started, max(engine._seconds for engine in engines))  # an agent's calls may overlap
-        group.times = began, generation, played - started - generation, scored - played
+        generated = phase["since"] if phase["phase"] == "reward" else scored
+        generation = min(
+            generated - started, max(engine._seconds for engine in engines)
+        )  # an agent's calls may overlap
+        group.times = began, generation, generated - started - generation, scored - generated
         for problem in [] if quiet else group.problems:
-            self._show(f"{self.data[data].where(row)}: an episode failed", problem)
+            self._log_failure(f"{self.data[data].where(row)}: an episode failed", problem)
         return group
 
     async def _accepts(self, episodes: list[Episode]) -> bool:
@@ -165,12 +169,12 @@ class Runner:
             raise ConfigError("it should return True or False, not None")
         return bool(verdict)
 
-    def _show(self, heading: str, problem: str) -> None:
-        """The first few kinds of failure, and then ever fewer; the metrics count them all."""
+    def _log_failure(self, heading: str, problem: str) -> None:
+        """Log the first 10 distinct failures, then the 128th failure, the 256th and so on. Metrics count them all."""
         self._problems += 1
-        new = problem not in self._shown and len(self._shown) < 10
+        new = problem not in self._logged and len(self._logged) < 10
         if new or (self._problems >= 128 and self._problems.bit_count() == 1):
-            self._shown.add(problem)
+            self._logged.add(problem)
             _warn(f"{heading} ({self._problems} so far): {problem}")
 
 
@@ -178,8 +182,8 @@ def _warn(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def _shown(episode: Episode | str | None) -> dict[str, Any]:
-    """A line with an `error` is a miss. One with neither that nor a reward is left out of the metrics."""
+def _result_line(episode: Episode | str | None) -> dict[str, Any]:
+    """An evaluation's line. With an `error` it is a miss; with neither error nor reward, the metrics skip it."""
     if episode == NO_REWARD:
         return {"reward": None}
     if not isinstance(episode, Episode):

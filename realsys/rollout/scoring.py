@@ -14,7 +14,7 @@ from realsys.rewards.adapters import Completion
 from realsys.rewards.notes import Notes
 from realsys.rewards.outcome import RewardOutcome
 from realsys.rewards.pool import RewardProcessPool
-from realsys.rewards.process import Found, RewardSpecs, inspect_rewards
+from realsys.rewards.process import RewardInfo, RewardSpecs, inspect_rewards
 from realsys.rollout.episode import Episode
 
 NO_REWARD = "every reward gave None"
@@ -29,7 +29,7 @@ def needed_columns(rewards: list[RewardConfig]) -> Needs:
 
 class GroupScorer:
     def __init__(self, run: RunConfig, rows: int | None = None, tokenizer: Any = None) -> None:
-        """`rows`, of the training data, tells the rewards how far a run of so many epochs has come."""
+        """`rows` is the size of the training data, from which `trainer_state` gets its epoch and last step."""
         self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
         settings = _settings(run.reward)
         has_builtin = any(":" not in reward.path for reward in run.reward)
@@ -37,12 +37,12 @@ class GroupScorer:
         self._names = [each["name"] for each in settings]
         self._means = {f"rewards/{name}/mean" for name in self._names}
         self._processes = RewardProcessPool(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
-        self._found: Found = []
+        self._reward_info: RewardInfo = []
         self._starting = asyncio.Lock()
 
     async def start(self) -> None:
         async with self._starting:
-            self._found = self._found or await self._processes.start()
+            self._reward_info = self._reward_info or await self._processes.start()
 
     def close(self) -> None:
         self._processes.close()
@@ -51,18 +51,18 @@ class GroupScorer:
         self._processes.dump_stacks()
 
     async def score(self, row: Row, episodes: list[Episode]) -> list[str]:
-        """Set each episode's reward. One that gets no number keeps None, and the list says why."""
-        state, answers = self._state(episodes), [vars(_answer(episode, self._thoughts)) for episode in episodes]
+        """Set each episode's reward. Returns an error for each episode whose reward stays None."""
+        state, answers = self._state(episodes), [vars(_completion(episode, self._thoughts)) for episode in episodes]
         try:
             group = pack({"row": row, "prompt": own_prompt(row, self._run.data), "answers": answers, "state": state})
         except (TypeError, ValueError) as error:
             return [f"the row and its episodes can't be given to the rewards: {error}"] * len(episodes)
-        results = await self._ask(group)
+        results = await self._run_rewards(group)
         if isinstance(results, str):
             return [results] * len(episodes)
         problems, lines = [], []
         for episode, outcomes in zip(episodes, zip(*results, strict=True), strict=True):
-            if problem := self._settle(episode, outcomes):
+            if problem := self._set_reward(episode, outcomes):
                 problems.append(problem)
             if notes := {name: text for outcome in outcomes for name, text in outcome.notes.items()}:
                 text = episode.samples[-1].text
@@ -70,20 +70,20 @@ class GroupScorer:
         self._notes.write(lines)
         return problems
 
-    async def _ask(self, group: bytes) -> list[list[RewardOutcome]] | str:
+    async def _run_rewards(self, group: bytes) -> list[list[RewardOutcome]] | str:
         await self.start()
-        shares = collections.defaultdict(list)
-        for index, reward in enumerate(self._found):
-            shares[self._processes.together if reward["async"] else self._processes.alone].append(index)
-        results = await asyncio.gather(*(ask(indices, group) for ask, indices in shares.items()))
+        by_method = collections.defaultdict(list)
+        for index, reward in enumerate(self._reward_info):
+            by_method[self._processes.score_shared if reward["async"] else self._processes.score_alone].append(index)
+        results = await asyncio.gather(*(ask(indices, group) for ask, indices in by_method.items()))
         found: dict[int, list[dict[str, Any]]] = {}
-        for indices, result in zip(shares.values(), results, strict=True):
+        for indices, result in zip(by_method.values(), results, strict=True):
             if isinstance(result, str):
                 return result
             found.update(zip(indices, result, strict=True))
         return [[RewardOutcome(**each) for each in found[index]] for index in sorted(found)]
 
-    def _settle(self, episode: Episode, outcomes: tuple[RewardOutcome, ...]) -> str | None:
+    def _set_reward(self, episode: Episode, outcomes: tuple[RewardOutcome, ...]) -> str | None:
         if problems := [outcome.problem for outcome in outcomes if outcome.problem]:
             return problems[0]
         if all(outcome.value is None for outcome in outcomes):
@@ -101,7 +101,7 @@ class GroupScorer:
         return None
 
     def _state(self, episodes: list[Episode]) -> dict[str, Any]:
-        """TRL's `trainer_state`. Its step is that of the weights which sampled, however far training is by now."""
+        """TRL's `trainer_state`. Its step is the version of the weights that sampled, not the trainer's step."""
         trainer, rows = self._run.trainer, self._rows
         step = max((version for each in episodes for sample in each.samples for version in sample.versions), default=0)
         return {
@@ -112,7 +112,7 @@ class GroupScorer:
         }
 
 
-def _answer(episode: Episode, thoughts: ThoughtReader | None) -> Completion:
+def _completion(episode: Episode, thoughts: ThoughtReader | None) -> Completion:
     last = episode.samples[-1]
     tags = thoughts.read(last) if thoughts else ("", None)
     return Completion(last.text, episode.messages, last.prompt_ids, last.output_ids, last.stop_reason, *tags)

@@ -1,4 +1,4 @@
-"""What changed a sampled token's distribution besides the temperature, so that the loss can use that distribution."""
+"""Records the truncation, penalties and guidance that each token was sampled with, so that the loss can apply them."""
 
 import collections
 from collections.abc import Iterator
@@ -14,19 +14,19 @@ class ShapedSpan(TypedDict):
 
     start: int  # in the sample's output
     length: int
-    earlier: list[int]  # the request's answer before this span
-    sampling: dict[str, Any]  # the request's settings, but for those at their defaults
+    earlier: list[int]  # the tokens that the request had sampled before this span
+    sampling: dict[str, Any]  # the request's settings, except those at their defaults
     # For each token, the ids that top-k, top-p and min-p kept, or None where they were too many to list.
-    # An outside server lists none, and its log-probabilities are from before truncation: then this is empty.
+    # Empty with an external server, which lists none and gives log-probabilities from before truncation.
     masks: list[list[int] | None]
 
 
 def shaped_spans(
     ids: list[int], logprobs: list[float], loss_mask: list[int], answers: list[tuple[Sampling, LLMResponse]]
 ) -> Iterator[ShapedSpan]:
-    """The spans of one sample. `answers` are all that its episode has generated.
+    """The spans of one sample. `answers` are all the responses of its episode.
 
-    A workflow may have joined, cut or masked them in any way, so each is found again by its ids and log-probabilities.
+    A workflow may have joined, cut or masked the responses, so they are matched by ids and log-probabilities.
     """
     if not any(sampling.is_shaped for sampling, _ in answers):
         return
@@ -38,7 +38,7 @@ def shaped_spans(
         same.sort()
 
     def match(start: int, offset: int, response: LLMResponse) -> int:
-        """How many tokens from `start` on are those of `response` from `offset` on."""
+        """How many tokens of the sample, from `start`, match those of `response`, from `offset`."""
         length, most = 0, min(len(ids) - start, len(response.output_tokens) - offset)
         while length < most and loss_mask[start + length]:
             theirs = response.output_tokens[offset + length], response.output_logprobs[offset + length]
@@ -59,9 +59,9 @@ def shaped_spans(
                 "how each token was sampled: keep the response's values, or set its loss_mask to 0"
             )
         length = 0
-        for place, number in candidates:  # of equally long matches, the one nearest to an answer's start
+        for place, number in candidates:  # ties go to the match nearest to a response's start
             if len(answers[number][1].output_tokens) - place <= length:
-                continue  # too little is left of it. In an answer that repeats itself, every token is a candidate
+                continue  # it can't beat the best match. Skipping keeps this linear for repetitive responses
             if (found := match(start, place, answers[number][1])) > length:
                 length, offset, (sampling, response) = found, place, answers[number]
             if start + length == len(ids) or not loss_mask[start + length]:

@@ -1,4 +1,4 @@
-"""Calling users' tools, environments, agents and filters, away from the loop that their episodes generate on."""
+"""Calling users' tools, environments, agents and filters, off the event loop that generation uses."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ class TooSlow(RealsysError):
 
 
 class _Abandoned(BaseException):
-    """Raised in a thread whose result nobody waits for any longer."""
+    """Raised in a thread whose call has been cancelled or has timed out."""
 
 
 def load_callable(spec: str) -> Callable[..., Any]:
@@ -37,14 +37,14 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 class Caller:
-    """Plain functions share one thread, to which a database connection may be tied.
+    """Runs one episode's user code. Its sync functions share one thread, as a database connection may require.
 
-    The coroutines of all callers share one loop, where one that blocks holds up only the others.
+    The coroutines of all callers share a separate event loop, so one that blocks does not stall generation.
     """
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
-        self._orders = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
+        self._calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
 
     async def call(self, function: Callable[[], Any]) -> Any:
         try:
@@ -56,7 +56,7 @@ class Caller:
     async def within(
         self, seconds: float, setting: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """It has this deadline in place of its episode's."""
+        """Call `function` with a timeout of its own. The episode's timeout is suspended meanwhile."""
         try:
             with clock_stopped():
                 async with asyncio.timeout(seconds) as limit:
@@ -70,35 +70,35 @@ class Caller:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._dismiss()
+        self._release_thread()
 
-    def _dismiss(self) -> None:
-        self._orders.put(None)
-        self._thread, self._orders = None, queue.SimpleQueue()
+    def _release_thread(self) -> None:
+        self._calls.put(None)
+        self._thread, self._calls = None, queue.SimpleQueue()
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         if not (thread := self._thread):
-            thread = self._thread = threading.Thread(target=_obey, args=[self._orders], daemon=True)
+            thread = self._thread = threading.Thread(target=_run_calls, args=[self._calls], daemon=True)
             thread.start()
-        self._orders.put((function, result := Future[Any]()))
+        self._calls.put((function, result := Future[Any]()))
         try:
             return await asyncio.wrap_future(result)
         except asyncio.CancelledError:
-            # A thread can't be killed, but one that spins in Python would take the interpreter from everyone for ever.
+            # A thread can't be killed, and one that spins in Python would hog the GIL. So raise an exception in it.
             if not result.cancel() and thread.ident and thread.is_alive():
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(_Abandoned))
-            self._dismiss()
+            self._release_thread()
             raise
 
 
-def _obey(orders: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
+def _run_calls(calls: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
     with contextlib.suppress(_Abandoned):
-        for function, result in iter(orders.get, None):
+        for function, result in iter(calls.get, None):
             if not result.set_running_or_notify_cancel():
                 continue
             try:
                 result.set_result(function())
-            except StopIteration:  # asyncio refuses to carry it, and would wait for ever
+            except StopIteration:  # an asyncio future refuses this exception, and would never complete
                 result.set_exception(RuntimeError(traceback.format_exc()))
             except (Exception, SystemExit) as error:
                 result.set_exception(error)

@@ -72,7 +72,7 @@ def test_dead_and_frozen_servers_are_passed_over(server):
                 client.wait_until_servers_ready(0.3)
 
 
-def test_load_is_spread_and_later_turns_stay():
+def test_load_is_balanced_and_later_turns_stay_on_their_server():
     async def turns(client, rid):
         for _ in range(3):
             await client.agenerate(realsys.LLMRequest(rid, [5, 6], request(1 + len(rid)).gconfig))
@@ -87,7 +87,7 @@ def test_load_is_spread_and_later_turns_stay():
 
 
 @pytest.mark.parametrize("fault", ["stalled", "refusing"])
-def test_a_request_that_gets_nowhere_ends_by_its_deadline(server, fault):
+def test_a_request_without_progress_times_out(server, fault):
     with make_client("builtin", server.url, timeout=0.5) as client:
         server.allow(0)
         if fault == "refusing":
@@ -96,7 +96,7 @@ def test_a_request_that_gets_nowhere_ends_by_its_deadline(server, fault):
             ask(client)
 
 
-def test_the_deadline_stands_still_during_a_pause(server):
+def test_the_timeout_is_suspended_during_a_pause(server):
     server.call("/pause_generation", {})
     with make_client("builtin", server.url, timeout=2.5) as client:
         asked = beside(ask, client)
@@ -106,7 +106,7 @@ def test_the_deadline_stands_still_during_a_pause(server):
         assert len(asked.result().output_tokens) == 32
 
 
-def test_a_cancelled_request_frees_its_place(server):
+def test_a_cancelled_request_frees_its_slot(server):
     server.allow(3)
     with make_client("builtin", server.url) as client:
         with pytest.raises(TimeoutError):
@@ -114,7 +114,7 @@ def test_a_cancelled_request_frees_its_place(server):
         until(lambda: server.engine.generated == 3 and not server.engine.running)
 
 
-def test_what_can_t_help_is_not_tried_again(server):
+def test_a_refused_request_is_not_retried(server):
     with MockSGLang("0.5.10", server.url) as mock, make_client("sglang", mock.url) as client:
         mock.script = [{"type": "abort", "status_code": 400, "message": "a bad image"}]
         with pytest.raises(RealsysError, match="a bad image"):
@@ -183,6 +183,6 @@ def test_an_sglang_that_a_dead_trainer_left_paused_takes_the_next_one_s_weights(
         (lambda: realsys.LLMRequest("r", [1], {"max_tokens": 3}), "max_new_tokens"),
     ],
 )
-def test_a_mistake_is_named(call, word):
+def test_a_mistake_gives_a_clear_error(call, word):
     with pytest.raises(ValueError, match=word):
         call()

@@ -144,7 +144,7 @@ asyncio.run(realsys.make_client(backend, url).aupdate_weights_from_distributed(m
 
 
 @pytest.mark.parametrize("transport", ["builtin group", "trl"])
-def test_half_a_version_never_serves_and_the_next_trainer_attaches(server, transport):
+def test_a_partial_update_is_never_served_and_the_next_trainer_attaches(server, transport):
     argv = [sys.executable, "-c", DYING_TRAINER, transport.split()[0], server.url]
     assert subprocess.run(argv, cwd=Path(__file__).parents[1], timeout=100).returncode == -9
     assert server.serves(make_model())
@@ -169,7 +169,7 @@ def test_a_server_that_misses_a_version_is_out_of_rotation_until_the_next():
             assert len(client.get_healthy_servers()) == 2
 
 
-def test_a_server_that_restarts_unnoticed_is_not_believed(tmp_path):
+def test_tokens_from_a_silently_restarted_server_are_refused(tmp_path):
     with Served() as server, make_client("builtin", server.url, timeout=1) as client:
         asyncio.run(client.aupdate_weights_from_distributed(make_model(seed=1)))
         server.close()

@@ -119,7 +119,7 @@ def test_parquet_keeps_its_types(saved):
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )
-def test_what_cannot_be_used_is_named(saved, name, content, words):
+def test_unusable_data_gives_clear_errors(saved, name, content, words):
     with pytest.raises(ConfigError, match=words):
         check_columns(saved(name, content), DataConfig(train=""), [], own_workflows=False)
 
@@ -181,7 +181,7 @@ def test_a_template_leaves_latex_and_json_alone():
         templated_prompt(row, DataConfig(train="", template="{qestion}"))
 
 
-def test_only_workflows_of_ones_own_do_without_prompt_and_reward(saved, tiny_model):
+def test_prompt_and_reward_are_optional_only_with_a_workflow(saved, tiny_model):
     dataset = saved("a.jsonl", lines([{"seed": 1}, {"prompt": "a " * 50}]))
     config = {"model": tiny_model, "data": {"train": dataset.path}}
     assert check_inputs(load_config(config | {"workflow": {"path": "agent", "args": {"command": "true"}}})).rows == {
@@ -193,7 +193,7 @@ def test_only_workflows_of_ones_own_do_without_prompt_and_reward(saved, tiny_mod
         check_inputs(load_config(config | {"reward": {"path": "regex", "args": {"pattern": "a"}}}))
 
 
-def test_a_hub_name_stays_one_and_a_mistyped_file_does_not_become_one(tmp_path, monkeypatch):
+def test_a_mistyped_file_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     (tmp_path / "cwd" / "openai").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "cwd")

@@ -152,7 +152,7 @@ def test_async_rewards_of_all_functions_answers_and_groups_run_at_once(scored, s
     ("mood", "word"),
     [("exits", "code 3"), ("hangs", "reward_timeout"), ("spins", "reward_timeout")],
 )
-def test_an_async_reward_that_goes_wrong_costs_no_other_group(scored, source, tmp_path, mood, word):
+def test_a_failing_async_reward_fails_no_other_group(scored, source, tmp_path, mood, word):
     def killed():
         until(lambda: not alive(int((tmp_path / "pid").read_text())))
 

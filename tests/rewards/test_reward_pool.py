@@ -81,7 +81,7 @@ def test_rewards_are_weighted_and_none_does_not_apply(with_pool):
     assert with_pool({"length": 2, "sometimes": 0.5}, score) == ([2, 9], [])
 
 
-def test_a_failure_is_never_a_score(with_pool):
+def test_a_failure_is_left_out_and_not_scored(with_pool):
     cases = {
         "[None, 1]": ([None, 1], "None"),
         "[float('nan'), 1]": ([None, 1], "nan"),

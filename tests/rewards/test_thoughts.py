@@ -54,7 +54,7 @@ def test_a_pattern_about_the_thoughts_sees_them():
         ("<s>assistant<think>", ["a</think>b<|end|>", "<s>tool<|end|><s>assistant", "12"], 1),
     ],
 )
-def test_tags_that_only_the_ids_show(prompt, turns, reward):
+def test_thinking_tags_are_found_in_the_token_ids(prompt, turns, reward):
     core = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)

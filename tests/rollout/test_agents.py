@@ -94,7 +94,7 @@ def test_the_run_decides_how_to_sample_and_the_agent_where_to_stop():
     assert all(each.gconfig == engine.gconfig.model_copy(update={"stop": [";"]}) for each in engine.requests)
 
 
-def test_a_key_is_good_for_its_episode_alone():
+def test_an_api_key_works_only_for_its_own_episode():
     keys = []
 
     def act(client):
@@ -112,7 +112,7 @@ def test_a_key_is_good_for_its_episode_alone():
     ("second", "options", "message"),
     [(RealsysError("no token came"), {}, "no token came"), ("b", {"logprobs": True}, "logprobs is not supported")],
 )
-def test_a_failed_call_is_no_score_even_if_the_agent_shrugs(second, options, message):
+def test_a_failed_call_fails_the_episode_even_if_the_agent_catches_it(second, options, message):
     def act(client):
         ask(client)
         with contextlib.suppress(openai.OpenAIError):
@@ -123,7 +123,7 @@ def test_a_failed_call_is_no_score_even_if_the_agent_shrugs(second, options, mes
         run(Scripted("a", second), act)
 
 
-def test_an_agent_can_neither_talk_nor_sleep_for_ever():
+def test_max_turns_and_the_timeout_end_an_agent():
     def talk(client):
         while True:
             ask(client)
@@ -134,7 +134,7 @@ def test_an_agent_can_neither_talk_nor_sleep_for_ever():
         run(Scripted(), lambda client: time.sleep(2), seconds=0.3)
 
 
-def test_the_deadline_stands_still_during_a_call():
+def test_the_episode_timeout_is_suspended_during_a_call():
     class Slow(Scripted):
         async def agenerate(self, request):
             with clock_stopped():
@@ -143,7 +143,7 @@ def test_the_deadline_stands_still_during_a_call():
     assert run(Slow("a", delay=2.5), lambda client: len(ask(client).choices), seconds=2).reward == 1
 
 
-def test_an_agent_that_ignores_its_address_is_told_so():
+def test_an_agent_that_never_calls_the_proxy_is_an_error():
     with pytest.raises(ConfigError, match="give it as command"):
         Agent(agent=f"{__name__}:reads_the_environment")
     with pytest.raises(ConfigError, match="made no call"):
@@ -160,7 +160,7 @@ print(json.dumps({"reward": int(text), "left": left.pid}))
 """
 
 
-def test_a_program_finds_its_episode_in_the_environment(tmp_path):
+def test_an_agent_program_gets_its_url_and_key_from_the_environment(tmp_path):
     (tmp_path / "agent.py").write_text(PROGRAM)
     engine = Scripted("42")
     config = write_task(tmp_path, "m", workflow={"path": "agent", "args": {"command": "python agent.py"}})

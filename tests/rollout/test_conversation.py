@@ -31,7 +31,7 @@ def test_three_turns_keep_the_sampled_ids_under_a_template_that_rewrites_them():
     assert [message["content"][-3:] for message in episode.messages] == ["the", "b", ">42", "c", "yes"]
 
 
-def test_a_turn_that_the_model_did_not_end_is_ended_for_it():
+def test_an_unfinished_turn_gets_the_templates_end_token():
     engine = Scripted("too long", "x;", "y", max_new_tokens=3, stop=";")
     episode = asyncio.run(chat(engine, "a", "b", "c"))
     assert_exact(engine, episode)

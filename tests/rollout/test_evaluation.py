@@ -48,7 +48,7 @@ def test_a_failed_episode_is_a_miss_and_only_none_is_left_out():
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_no_failure_makes_a_figure_better(seed):
+def test_a_failure_never_improves_a_metric(seed):
     rng = random.Random(seed)
     answers = [
         {"row": n // 4, "reward": rng.choice([0, 0.5, 1, 2]), "stop_reason": "stop", "tokens": 1} for n in range(24)

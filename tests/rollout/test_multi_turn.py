@@ -103,7 +103,7 @@ def test_the_last_turn_cuts_the_episode_off():
     assert (episode.reward, episode.samples[-1].stop_reason) == (1, "length")
 
 
-def test_an_environment_opens_answers_scores_and_is_closed():
+def test_an_environment_is_reset_stepped_scored_and_closed():
     engine = Scripted("1", "2", "7")
     episode = play(engine, {"prompt": "Play.", "secret": 7}, environment="Guessing")
     assert_exact(engine, episode)
@@ -129,6 +129,6 @@ def test_an_episode_that_fills_the_context_is_scored():
         ({"tools": ["divide"], "max_turn": 1}, "did you mean 'max_turns'"),
     ],
 )
-def test_mistakes_are_named(args, message):
+def test_bad_workflow_settings_give_clear_errors(args, message):
     with pytest.raises(ConfigError, match=message):
         play(Scripted(), **args)

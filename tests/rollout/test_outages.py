@@ -78,7 +78,7 @@ def test_only_bad_rows_are_given_up_whatever_the_outage(monkeypatch, seed):
     assert took < seconds + 60 + 200 / width
 
 
-def test_what_never_worked_is_not_waited_for(monkeypatch):
+def test_no_outage_is_assumed_before_any_row_has_worked(monkeypatch):
     given_up, _, took = play(monkeypatch, lambda row, now: "ConnectionError: no", 4, 4, random.Random(0))
     assert len(given_up) == 4 and took < 5
 

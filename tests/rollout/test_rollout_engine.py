@@ -109,7 +109,7 @@ def test_prepare_batch_keeps_the_bound_with_stragglers_and_a_filter(engine):
         ({"sleep": 60}, "neither generated nor ended"),
     ],
 )
-def test_a_failure_is_never_a_score(client, row, word):
+def test_a_failure_is_left_out_and_not_scored(client, row, word):
     with RolloutEngine(client, 2, gconfig=SAMPLING, timeout=0.2) as engine:
         for data in ({"n": 1} | row, {"n": 2}):
             engine.submit(data, Echo())
@@ -118,7 +118,7 @@ def test_a_failure_is_never_a_score(client, row, word):
         assert engine.wait(1)["rewards"].tolist() == [2]
 
 
-def test_an_episode_s_deadline_stands_still_while_it_generates(client, server):
+def test_the_episode_timeout_is_suspended_during_generation(client, server):
     with RolloutEngine(client, 1, gconfig=SAMPLING, timeout=0.1) as engine:
         server.allow(0)
         engine.submit({"n": 1}, Echo())
@@ -128,7 +128,7 @@ def test_an_episode_s_deadline_stands_still_while_it_generates(client, server):
         assert (len(engine.wait(1)["rewards"]), server.engine.generated) == (1, 5)
 
 
-def test_mistakes_and_hopeless_waits_are_named(engine):
+def test_bad_arguments_and_endless_waits_give_clear_errors(engine):
     with pytest.raises(ValueError, match="arun_episode"):
         engine.submit({}, Echo)
     with pytest.raises(ValueError, match="collate_fn"):
@@ -164,7 +164,7 @@ def test_a_workflow_that_fails_at_once_ends_the_wait(engine, action, word, aside
         engine.prepare_batch([{"aside": aside}] * 20, Does(action))
 
 
-def test_what_stands_under_a_mask_of_0_does_not_matter(engine):
+def test_values_of_masked_tokens_are_ignored(engine):
     sample = Sample([5], [6, 7], [1, 0], [-0.5, None], [0, None], "stop")
     batch = engine.rollout_batch([{"aside": False}], Does(lambda: Episode([sample], 1)))
     assert (batch["logprobs"][0].tolist(), batch["versions"][0].tolist()) == ([0, -0.5, 0], [-1, 0, -1])

@@ -1,1 +1,1 @@
-"""OpenAI's API for agents in training. A key names an episode, whose calls become its samples."""
+"""OpenAI's API for agents in training. The API key identifies an episode, whose calls become its samples."""

@@ -1,4 +1,4 @@
-"""Chat completions, for an agent. A stream is sent once its answer is whole."""
+"""Chat completions, for an agent. A streamed response is sent only once generation has finished."""
 
 import asyncio
 import json
@@ -25,13 +25,21 @@ async def complete(request: web.Request, session: Session) -> Any:
     body = await read_body(request, _Call)
     replies = await ask(body, session)
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model or ""}
-    given, made = len(replies[0].response.input_tokens), sum(len(each.response.output_tokens) for each in replies)
-    usage = {"usage": {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}}
+    prompt_tokens = len(replies[0].response.input_tokens)
+    output_tokens = sum(len(each.response.output_tokens) for each in replies)
+    usage = {
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+        }
+    }
     choices = [_choice(index, reply) for index, reply in enumerate(replies)]
     if not body.stream:
         return head | {"object": "chat.completion", "choices": choices} | usage
     chunks: list[dict[str, Any]] = [{"choices": [part]} for choice in choices for part in _deltas(choice)]
-    chunks += [{"choices": []} | usage] * body.stream_options.include_usage
+    if body.stream_options.include_usage:
+        chunks.append({"choices": []} | usage)
     lines = [*(json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks), "[DONE]"]
     return web.Response(text="".join(f"data: {line}\n\n" for line in lines), content_type="text/event-stream")
 
@@ -42,8 +50,8 @@ async def ask(body: ChatBody, session: Session) -> list[Reply]:
     messages = [message.model_dump(exclude_defaults=True) for message in body.messages]
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools if body.tool_choice != "none"]
     schema = json.loads(body.json_schema) if isinstance(body.json_schema, str) else body.json_schema
-    form = {"stop": body.stop, "regex": body.regex, "json_schema": schema}
-    return await asyncio.gather(*(session.ask(messages, tools, body.max_tokens, **form) for _ in range(body.n)))
+    constraints = {"stop": body.stop, "regex": body.regex, "json_schema": schema}
+    return await asyncio.gather(*(session.ask(messages, tools, body.max_tokens, **constraints) for _ in range(body.n)))
 
 
 def _choice(index: int, reply: Reply) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The Responses API, for an agent, as a chat completion in another shape."""
+"""The Responses API, for an agent, translated to and from a chat completion."""
 
 import json
 import time
@@ -81,7 +81,7 @@ async def respond(request: web.Request, session: Session) -> Any:
 def _messages(items: list[_Item]) -> list[Message]:
     messages: list[Message] = []
     for item in items:
-        if item.type == "function_call":  # an item of its own here, and a part of the assistant's message there
+        if item.type == "function_call":  # a separate item in this API, but part of the assistant's chat message
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant"})
             call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
@@ -108,13 +108,17 @@ def _as_chat(body: _Call, history: list[Message]) -> ChatBody:
     def tool(function: _Function) -> dict[str, Any]:
         return {"type": "function", "function": function.model_dump()}
 
-    form = body.text.format
+    text_format = body.text.format
+    system: list[Message] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     fields = {
-        "messages": [{"role": "system", "content": body.instructions}] * bool(body.instructions) + history,
+        "messages": system + history,
         "max_tokens": body.max_output_tokens,
         "tools": [tool(each) for each in body.tools],
         "tool_choice": body.tool_choice if isinstance(body.tool_choice, str) else tool(body.tool_choice),
-        "response_format": {"type": form.get("type"), "json_schema": form if "schema" in form else None},
+        "response_format": {
+            "type": text_format.get("type"),
+            "json_schema": text_format if "schema" in text_format else None,
+        },
     }
     return validate(ChatBody, fields)
 
@@ -129,8 +133,8 @@ def _response(body: _Call, reply: Reply) -> dict[str, Any]:
         content = [{"type": "output_text", "text": reply.text, "annotations": []}]
         message = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "role": "assistant", "content": content}
         output.insert(0, message | {"status": status})
-    given, made = len(reply.response.input_tokens), len(reply.response.output_tokens)
-    usage = {"input_tokens": given, "output_tokens": made, "total_tokens": given + made}
+    input_tokens, output_tokens = len(reply.response.input_tokens), len(reply.response.output_tokens)
+    usage = {"input_tokens": input_tokens, "output_tokens": output_tokens, "total_tokens": input_tokens + output_tokens}
     details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
     return {
         "id": f"resp_{uuid.uuid4().hex}",

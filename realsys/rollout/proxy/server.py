@@ -19,7 +19,7 @@ MODEL = "policy"
 
 class Proxy:
     def __init__(self, host: str) -> None:
-        self._sessions: dict[bytes, Session] = {}  # by the key's hash, so that a look-up's time tells nothing
+        self._sessions: dict[bytes, Session] = {}  # by the key's hash, so that timing can't leak a key
         self._http = HttpServer(bind(host, 0, "each episode has its own"), None, own_keys=True)
         self.url = f"{self._http.url}/v1"
         routes = {
@@ -32,7 +32,7 @@ class Proxy:
 
     @contextlib.contextmanager
     def session(self, engine: WorkflowEngine, max_turns: int) -> Iterator[tuple[str, Session]]:
-        """A call that we have failed fails the episode, even if the agent shrugs it off and gives a reward of 0."""
+        """Yield an episode's API key and session. A failed call fails the episode, even if the agent catches it."""
         key, session = f"sk-{secrets.token_hex(24)}", Session(engine, max_turns)
         self._sessions[_hashed(f"Bearer {key}")] = session
         try:

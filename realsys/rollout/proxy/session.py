@@ -1,4 +1,4 @@
-"""One episode, as an agent's calls reach it."""
+"""The proxy's state for one episode."""
 
 import asyncio
 import contextvars
@@ -11,7 +11,7 @@ from realsys.rollout.episode import WorkflowEngine
 
 
 class Session:
-    """Made in its episode's task. `ask` is for the server's thread."""
+    """Created in the episode's task. `ask` is called from the proxy's thread."""
 
     def __init__(self, engine: WorkflowEngine, max_turns: int) -> None:
         self.conversation, self.calls = Conversation(engine), 0
@@ -23,7 +23,7 @@ class Session:
         self._ended = False
 
     async def ask(self, messages: list[Message], tools: list[Tool], max_tokens: int | None, **asked: Any) -> Reply:
-        """The agent says where an answer ends and what form it has. How it is sampled is the run's to say."""
+        """The agent may set the length, stop strings and output format. All other sampling settings are the run's."""
         self.calls += 1
         if self.calls > self._max_turns:
             raise ConfigError(f"the agent has made over {self._max_turns} calls (the workflow's max_turns)")
@@ -32,7 +32,7 @@ class Session:
         changes = {"max_new_tokens": budget, "min_new_tokens": min(own.min_new_tokens, budget)}
         changes |= {name: value for name, value in asked.items() if value is not None}
         gconfig = own.model_dump() | changes | {"stop": [*own.stop, *(asked.get("stop") or ())]}
-        # In the episode's context, so that its deadline stands still meanwhile.
+        # Run with the episode's context variables, so that generation suspends the episode's timeout.
         work = self._context.copy().run(
             asyncio.run_coroutine_threadsafe, self._reply(messages, tools, gconfig), self._loop
         )

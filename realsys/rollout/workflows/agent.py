@@ -60,9 +60,9 @@ class Agent:
         async with contextlib.AsyncExitStack() as stack:
             with engine.timeout_paused():  # waiting for a free slot is not a stall
                 await stack.enter_async_context(self._slots)
-            return await self._play(engine, data)
+            return await self._run_agent(engine, data)
 
-    async def _play(self, engine: WorkflowEngine, data: Row) -> Episode:
+    async def _run_agent(self, engine: WorkflowEngine, data: Row) -> Episode:
         self._proxy = proxy = self._proxy or Proxy(engine.host)
         with proxy.session(engine, self._settings.max_turns) as (key, session), Caller() as caller:
             if self._function:
@@ -85,7 +85,7 @@ class Agent:
             self._proxy.close()
 
     async def _run_program(self, data: Row, env: dict[str, str]) -> Any:
-        """Files, since a pipe stays open for as long as any process that the agent has left behind."""
+        """Uses files for I/O, since a pipe would stay open while any process that the agent left behind lives."""
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
             given.write(json.dumps(data, default=str).encode() + b"\n")
             given.seek(0)

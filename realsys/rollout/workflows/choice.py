@@ -25,27 +25,27 @@ _BUILT_IN = {
 
 
 class Workflows:
-    """Itself a workflow, which hands each row to its own."""
+    """A workflow that passes each row to the workflow that the row names."""
 
     def __init__(self, run: config.RunConfig) -> None:
-        self._run, self._made = run, {name: _make(*each) for name, each in _all(run).items()}
+        self._run, self._instances = run, {name: _make(*each) for name, each in _configured(run).items()}
 
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode | None:
-        workflow = self._made[_name_for(data, self._run)]
-        # A copy, since a workflow may well append to the prompt that the whole group has.
+        workflow = self._instances[_name_for(data, self._run)]
+        # Copy the row, since the whole group shares it and a workflow may append to its prompt.
         episode = await workflow.arun_episode(engine, data if isinstance(workflow, SingleTurn) else copy.deepcopy(data))
         if isinstance(episode, Episode):
-            _fit_for_run(episode)
+            _check_episode(episode)
         return episode
 
     async def close(self) -> None:
-        for workflow in self._made.values():
+        for workflow in self._instances.values():
             if hasattr(workflow, "close") and inspect.isawaitable(closing := workflow.close()):
                 await closing
 
 
-def _fit_for_run(episode: Episode) -> None:
-    """What would trip the trainer up, or the run's history, fails the episode here, where the cause can be named."""
+def _check_episode(episode: Episode) -> None:
+    """Fail an episode that would break the trainer or metrics.jsonl, and prefix metrics that clash with ours."""
     for name, value in episode.metrics.items():
         if not isinstance(name, str) or not isinstance(value, SupportsFloat):
             raise ConfigError(f"an episode's metrics should be numbers by name, not {name!r:.40}: {value!r:.40}")
@@ -57,7 +57,7 @@ def _fit_for_run(episode: Episode) -> None:
 
 
 def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
-    """A user's class is imported but not made, since that may start whatever it likes."""
+    """Check the workflows before a run. A user's class is imported but not instantiated, as that has side effects."""
 
     def check(index: int, row: Row) -> None:
         if workflows[_name_for(row, run)][1].path == "single_turn":
@@ -66,9 +66,9 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
             if not run.reward:
                 raise BadRow("is a single turn, so reward must be given")
 
-    workflows = _all(run)
+    workflows = _configured(run)
     for key, settings in workflows.values():
-        _make(key, settings, really=settings.path in _BUILT_IN)
+        _make(key, settings, instantiate=settings.path in _BUILT_IN)
     if run.rollout.should_accept:
         with naming("rollout.should_accept", run.rollout.should_accept):
             signature = inspect.signature(load_callable(run.rollout.should_accept))
@@ -80,8 +80,8 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
         check_rows(dataset, check)
 
 
-def _all(run: config.RunConfig) -> dict[str | None, tuple[str, config.WorkflowConfig]]:
-    """By the name that a row gives: the key in the config, and the settings."""
+def _configured(run: config.RunConfig) -> dict[str | None, tuple[str, config.WorkflowConfig]]:
+    """Maps each workflow's name, or None for the default, to its key in the config and its settings."""
     named: dict[Any, Any] = {name: (f"workflows.{name}", settings) for name, settings in run.workflows.items()}
     return {None: ("workflow", run.workflow or config.WorkflowConfig(path="single_turn")), **named}
 
@@ -96,7 +96,7 @@ def _name_for(row: Row, run: config.RunConfig) -> str | None:
     return str(name)
 
 
-def _make(key: str, settings: config.WorkflowConfig, really: bool = True) -> Any:
+def _make(key: str, settings: config.WorkflowConfig, instantiate: bool = True) -> Any:
     if ":" not in settings.path and settings.path not in _BUILT_IN:
         hint = suggestion(settings.path, _BUILT_IN)
         raise ConfigError(f"{key}: {settings.path!r} is neither file.py:Class, module:Class nor built in{hint}")
@@ -108,4 +108,4 @@ def _make(key: str, settings: config.WorkflowConfig, really: bool = True) -> Any
             inspect.signature(kind).bind(**settings.args)
         except TypeError as error:
             raise ConfigError(f"its args don't fit {kind.__name__}: {error}") from None
-        return kind(**settings.args) if really else None
+        return kind(**settings.args) if instantiate else None

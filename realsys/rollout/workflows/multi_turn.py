@@ -34,15 +34,15 @@ class _Settings(Section):
     tool_timeouts: Literal["tell", "fail"] = "fail"
 
     @model_validator(mode="after")
-    def _someone_answers(self) -> Self:
+    def _has_tools_or_environment(self) -> Self:
         if not self.tools and not self.environment:
             raise ValueError("give tools, an environment or both")
         return self
 
 
 @dataclass
-class _Play:
-    call: Callable[..., Awaitable[Any]]  # under the workflow's timeout
+class _EpisodeState:
+    call: Callable[..., Awaitable[Any]]  # calls user code under the workflow's timeout
     environment: Any
     tools: dict[str, Callable[..., Any]]
     rewards: list[Any] = field(default_factory=list)
@@ -61,70 +61,74 @@ class MultiTurn:
 
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
         chat, messages = Conversation(engine), engine.messages(data)
-        async with self._playing(data, messages) as play:
-            schemas = [self._schema(tool) for tool in play.tools.values()]
+        async with self._open_environment(data, messages) as state:
+            schemas = [self._schema(tool) for tool in state.tools.values()]
             for turns_left in reversed(range(self._settings.max_turns)):
                 reply = await chat.reply(messages, schemas)
-                if not (answers := await self._answer(play, reply, turns_left)):
+                if not (answers := await self._next_messages(state, reply, turns_left)):
                     break
                 messages += [reply.message, *answers]
-            if hasattr(play.environment, "get_reward"):
-                play.rewards.append(await play.call(play.environment.get_reward))
-        given = [reward for reward in play.rewards if reward is not None]
+            if hasattr(state.environment, "get_reward"):
+                state.rewards.append(await state.call(state.environment.get_reward))
+        given = [reward for reward in state.rewards if reward is not None]
         episode = chat.episode(sum(given) if given else None)
-        if answers is not None:  # there was more to say
+        if answers is not None:  # cut off by max_turns or a full context
             episode.samples[-1].stop_reason = "length"
-        if play.tools:
-            episode.metrics["tools/call_frequency"] = play.calls
-        if play.calls:
-            episode.metrics["tools/failure_frequency"] = play.failed_calls / play.calls
+        if state.tools:
+            episode.metrics["tools/call_frequency"] = state.calls
+        if state.calls:
+            episode.metrics["tools/failure_frequency"] = state.failed_calls / state.calls
         return episode
 
     @contextlib.asynccontextmanager
-    async def _playing(self, data: Row, messages: list[Message]) -> AsyncIterator[_Play]:
-        """An episode has an environment to itself. What its `reset` says is added to `messages`."""
+    async def _open_environment(self, data: Row, messages: list[Message]) -> AsyncIterator[_EpisodeState]:
+        """Make an environment for one episode, and add the observation from its `reset` to `messages`."""
         with Caller() as caller:
             call = functools.partial(caller.within, self._settings.timeout, "the workflow's timeout")
             environment: Any = await call(self._make_environment) if self._make_environment else None
             try:
                 if hasattr(environment, "reset"):
-                    _add_opening(messages, await call(environment.reset, **_columns_for(environment.reset, data)))
+                    _add_first_observation(
+                        messages, await call(environment.reset, **_columns_for(environment.reset, data))
+                    )
                 if not messages:
                     raise ConfigError("the row has no prompt, and the environment's reset gave none")
-                yield _Play(call, environment, {name_of(tool): tool for tool in (*self._tools, *_methods(environment))})
+                yield _EpisodeState(
+                    call, environment, {name_of(tool): tool for tool in (*self._tools, *_methods(environment))}
+                )
             finally:
                 if hasattr(environment, "close"):
                     await call(environment.close)
 
-    async def _answer(self, play: _Play, reply: Reply, turns_left: int) -> list[Message] | None:
-        """What the model is told next. None at the episode's own end, and nothing where it has to be cut off."""
+    async def _next_messages(self, state: _EpisodeState, reply: Reply, turns_left: int) -> list[Message] | None:
+        """The tool results or observation for a reply. None if the episode is done, and empty if it is cut off."""
         if not reply.response.output_tokens:
             return []
         if calls := reply.message.get("tool_calls"):
-            return [await self._use_tool(play, call) for call in calls] if turns_left else []
-        if not hasattr(play.environment, "step"):
+            return [await self._use_tool(state, call) for call in calls] if turns_left else []
+        if not hasattr(state.environment, "step"):
             return None
-        match await play.call(play.environment.step, reply.text):
+        match await state.call(state.environment.step, reply.text):
             case (observation, reward, done):
                 pass
             case (observation, reward, terminated, truncated, _):  # Gymnasium's
                 done = terminated or truncated
             case other:
                 raise ConfigError(f"an environment's step should return (observation, reward, done), not {other!r:.80}")
-        play.rewards.append(reward)
+        state.rewards.append(reward)
         return None if done else _as_messages(observation)
 
-    async def _use_tool(self, play: _Play, call: dict[str, Any]) -> Message:
+    async def _use_tool(self, state: _EpisodeState, call: dict[str, Any]) -> Message:
         name, settings = call["function"]["name"], self._settings
-        play.calls += 1
+        state.calls += 1
         try:
-            result = await play.call(play.tools[name], **json.loads(call["function"]["arguments"]))
+            result = await state.call(state.tools[name], **json.loads(call["function"]["arguments"]))
         except Exception as error:
             if (settings.tool_timeouts if isinstance(error, TooSlow) else settings.tool_errors) == "fail":
                 raise
-            if is_service_error("".join(traceback.format_exception(error))):  # an outage is not the model's doing
+            if is_service_error("".join(traceback.format_exception(error))):  # an outage is not the model's fault
                 raise
-            play.failed_calls += 1
+            state.failed_calls += 1
             result = f"{type(error).__name__}: {error}"
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": _as_text(result)}
 
@@ -134,7 +138,7 @@ class MultiTurn:
         if (key := getattr(tool, "__func__", tool)) not in self._schemas:
             try:
                 self._schemas[key] = get_json_schema(tool)
-            except Exception as error:  # its two error types have no common base
+            except Exception as error:  # get_json_schema's two error types have no common base
                 raise ConfigError(
                     f"the tool {name_of(tool)} needs type hints, and a docstring with `Args:` ({error})"
                 ) from None
@@ -142,7 +146,7 @@ class MultiTurn:
 
 
 def _methods(environment: Any) -> list[Callable[..., Any]]:
-    """As in TRL, an environment's public methods are tools; but one that has `step` speaks for itself."""
+    """As in TRL, an environment's public methods are tools, unless it has `step`."""
     if environment is None or hasattr(environment, "step"):
         return []
     functions = inspect.getmembers(type(environment), inspect.isfunction)
@@ -157,7 +161,7 @@ def _columns_for(reset: Callable[..., Any], row: Row) -> dict[str, Any]:
     return columns
 
 
-def _add_opening(messages: list[Message], observation: Any) -> None:
+def _add_first_observation(messages: list[Message], observation: Any) -> None:
     observation = observation[0] if isinstance(observation, tuple) else observation  # Gymnasium adds an `info`
     if isinstance(observation, str) and messages and messages[-1]["role"] == "user":
         content = messages[-1]["content"]
@@ -175,4 +179,4 @@ def _as_messages(observation: Any) -> list[Message]:
 
 def _as_text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return text.encode(errors="replace").decode()  # a program's output may hold bytes that were no text
+    return text.encode(errors="replace").decode()  # a program's output may hold undecodable bytes
