@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from realsys.config import RewardConfig, RunConfig
+from realsys.config import RewardConfig, RunConfig, Sampling
 from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 from realsys.rollout.group import run_group
 from realsys.rollout.scoring import GroupScorer
@@ -119,7 +119,7 @@ def test_an_episode_that_raises_is_left_out_of_its_group(with_pool):
         async def arun_episode(self, engine, data):
             return episode(6 // engine.divisor) if engine.divisor is not None else None
 
-    engines = [WorkflowEngine() for _ in range(4)]
+    engines = [WorkflowEngine(Sampling(), None) for _ in range(4)]
     for engine, divisor in zip(engines, [1, 0, None, 2], strict=True):
         engine.divisor = divisor
     group = with_pool({"length": 1}, lambda pool: run_group(Workflow(), pool, {"q": "hi"}, engines))
