@@ -1,4 +1,4 @@
-"""What SGLang and vLLM can't tell or do is never passed off as right."""
+"""Where SGLang or vLLM lacks a feature, the client works around it or raises, and never returns wrong data."""
 
 import asyncio
 import contextlib
@@ -78,7 +78,7 @@ def test_a_restart_of_vllm_is_noticed_and_its_second_api_process_is_no_restart(u
 
 @contextlib.contextmanager
 def relayed(backend, url, tokenizer):
-    """A client as a run's rollout worker has it."""
+    """A client that is set up like a rollout worker's."""
     http, connections = HttpServer(bind("127.0.0.1", 0, None), None), Connections(None)
     try:
         relay = GenerateProxy(BACKENDS[backend](url, connections, 60), tokenizer, pytest.fail)

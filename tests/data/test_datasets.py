@@ -240,7 +240,7 @@ def test_a_folder_loads_through_datasets_with_subset_and_splits(tmp_path, monkey
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # or it would report the load to its makers
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # or datasets would report the load to Hugging Face
     folder = hub_layout(tmp_path / "sums")
     found = open_datasets(DataConfig(train=folder, eval=folder, subset="main"))
     assert [found[name][0]["question"] for name in ("train", "eval")] == ["train", "test"]

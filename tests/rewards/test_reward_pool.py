@@ -13,7 +13,7 @@ import asyncio, os, signal, subprocess, numpy
 
 def echo(prompts, completions, completion_ids, expected, **columns):
     print("a reward may print")
-    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # only a main thread may
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # this works only in the main thread
     return [[prompts[0], completions[0], completion_ids[0]] == expected[0]] * 2
 
 async def length(completion_ids):
