@@ -175,11 +175,13 @@ def _apply(settings: dict[str, Any], override: str) -> None:
         parent = parent[place]
     # A path is taken as it is typed: as YAML, `runs/a #2` would lose its end and `007` its zeros.
     is_path = key in ("model", "run_dir", "data.train", "data.eval") and text not in ("", "null")
-    # So is prompt text: YAML would parse `{question}` or `Solve: this` as a mapping.
-    is_prompt_text = (
-        key in ("data.system_prompt", "data.template") and text not in ("", "null") and text[0] not in "'\""
+    # So are prompt text and a regex: YAML would parse `{question}` as a mapping, and `[a-f]+` as a list.
+    is_text = (
+        key in ("data.system_prompt", "data.template", "sampling.regex")
+        and text not in ("", "null")
+        and text[0] not in "'\""
     )
-    parent[_place_in(parent, last, key)] = text if is_path or is_prompt_text else _parse(text, f"the value of {key}")
+    parent[_place_in(parent, last, key)] = text if is_path or is_text else _parse(text, f"the value of {key}")
 
 
 def _place_in(section: Any, name: str, key: str) -> str | int:

@@ -10,6 +10,10 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()\[\], ]|\\q?quad|\\text|[{}]|and|or
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHES = re.compile(r"####[ \t]*(\\?\$?-?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)  # GSM8K's, not Markdown's
 _STATED = re.compile(r"\banswer(?:\**:| is\b:?)[\s*]*", re.IGNORECASE)
+# What follows a stated answer without changing it: a reason, or after a unit the circumstances ("72 clips in 2 days").
+_AFTERTHOUGHT = re.compile(
+    r"[,;]?\s+\(?(?:since|because|as|which|given)\b|(?<=[a-z]{2}),?\s+(?:after|during|for|from|in|on|over|with)\b"
+)
 _SCALE = re.compile(r"\$? ?(%|percent\b|thousand\b|[mb]illion\b)")
 _NOT_PROSE = re.compile(
     r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+|\b(?:and|or|sin|cos|tan|log|pi)\b"
@@ -41,7 +45,8 @@ def final_answer(text: str) -> str:
         sentence = re.split(r"\n|(?<![ap]\.m)\.\s", text[stated[-1].end() :], maxsplit=1)[0].strip("* .")
         if re.match(r"not\b", sentence):
             return ""
-        if answer := _answer_in(sentence):
+        shortened = _AFTERTHOUGHT.split(sentence.replace("** ", " "), maxsplit=1)[0].strip("* ")
+        if answer := _answer_in(shortened if re.search(r"\d", shortened) else sentence):
             return answer
     return _answer_in(text)
 

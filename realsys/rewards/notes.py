@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from realsys.masking import mask_values
+
 MAX_BYTES = 256 << 20
 
 
@@ -19,7 +21,7 @@ class Notes:
             with open(self._path, "ab", buffering=0) as file:  # in one write, since other workers add to it too
                 if file.tell() >= MAX_BYTES:
                     raise OSError(f"it has {MAX_BYTES >> 20} MiB")
-                file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+                file.write("".join(json.dumps(mask_values(line)) + "\n" for line in lines).encode())
         except OSError as error:
             self._stopped = True
             print(f"nothing more is written to {self._path}: {error}", file=sys.stderr)

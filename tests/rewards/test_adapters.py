@@ -7,8 +7,10 @@ import pytest
 
 from realsys.config import RewardConfig, RunConfig
 from realsys.errors import ConfigError
+from realsys.masking import MASK, add_secrets
 from realsys.rewards.builtin import ExactMatch, Math, Regex
 from realsys.rewards.loader import load_reward
+from realsys.rewards.notes import Notes
 from realsys.rollout.episode import Episode, Sample
 from realsys.rollout.scoring import GroupScorer, needed_columns
 from support.control import alive, until
@@ -93,6 +95,13 @@ def rewards(group):
 
 def extras(tmp_path):
     return [json.loads(line) for line in (tmp_path / "logs" / "reward_extras.jsonl").read_text().splitlines()]
+
+
+def test_a_secret_that_a_reward_logs_as_an_extra_is_masked(tmp_path):
+    (tmp_path / "logs").mkdir()
+    add_secrets(["sk-Q7zLk29xPw4"])
+    Notes(str(tmp_path)).write([{"judge/request": "key=sk-Q7zLk29xPw4"}])
+    assert extras(tmp_path) == [{"judge/request": f"key={MASK}"}]
 
 
 def test_a_reward_gets_its_columns_untouched_the_conversation_and_trls_helpers(scored, source, tmp_path):
