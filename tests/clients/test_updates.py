@@ -130,12 +130,12 @@ import asyncio, os, sys
 import realsys, realsys.weights.transports.process_group as group
 from support import tiny
 
-def send(self, tensors, rank, sent=[], send=group.Group.send):
+def send(self, tensors, rank, sent=[], send=group.WeightUpdateGroup.send):
     if len(sent) == 3:
         os.kill(os.getpid(), 9)
     sent.append(send(self, tensors, rank))
 
-group.Group.send, (_, backend, url), model = send, sys.argv, tiny.make_model(seed=9)
+group.WeightUpdateGroup.send, (_, backend, url), model = send, sys.argv, tiny.make_model(seed=9)
 if backend == "trl":
     (client := realsys.TRLClient(url)).init_communicator()
     client.update_model_params(model)

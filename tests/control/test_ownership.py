@@ -75,7 +75,7 @@ def test_workers_that_are_frozen_or_ignore_sigterm_die_with_a_killed_controller(
 
 def test_a_script_that_never_closes_its_controller_still_exits_cleanly(python, journal):
     script = "import realsys, sys; c = realsys.make_controller('zmq', 'e', 't')\n"
-    script += f"c.start([realsys.WorkerGroup('w', 'control_workers:Probe', config={journal.config()})])"
+    script += f"c.start([realsys.WorkerGroup('w', 'support.control_workers:Probe', config={journal.config()})])"
     assert finished(python("-c", script)) == (0, "", "")
     assert journal.lines("teardown") == ["w/0 teardown"]
 

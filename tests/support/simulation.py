@@ -1,6 +1,6 @@
 """The real dispatch code, in a seeded world of late, lost and repeated messages, crashes and stragglers.
 
-python tests/simulation.py 10000
+python tests/support/simulation.py 10000
 """
 
 import functools
