@@ -281,7 +281,7 @@ def active() -> CodeSnapshot | None:
         _active = CodeSnapshot(folder) if folder else None
         if _finder_for not in sys.path_hooks:
             sys.path_hooks.insert(0, _finder_for)
-        for entry in [entry for entry in sys.path_importer_cache if is_users(entry)]:
+        for entry in filter(is_users, list(sys.path_importer_cache)):  # a copy, since other threads import too
             sys.path_importer_cache.pop(entry, None)
     return _active
 
