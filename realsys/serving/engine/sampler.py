@@ -122,7 +122,8 @@ class Sampler:
         syncs = features.truncation and self._thresholds is thresholds_by_sorting
         self._graphs.run(None if syncs else features, functools.partial(self._draw, features, head), *inputs)
         masks = Download(self._masks[:count]) if features.mask else None
-        return functools.partial(self._read, Download(self._results[:count]), masks, features)
+        wanted = max(each.top_logprobs for each in sequences) if features.top_logprobs else 0
+        return functools.partial(self._read, Download(self._results[:count]), masks, wanted)
 
     def capture_largest(self, state: Tensor, head: Callable[[Tensor], Tensor]) -> None:
         """Capture the largest graph before any sequence runs, so that later graphs fit in its memory pool."""
@@ -191,13 +192,14 @@ class Sampler:
             places = slots * self._vocabulary + tokens[:, 0]
             self._history.view(-1).index_add_(0, places, torch.full_like(places, IN_ANSWER, dtype=torch.int32))
 
-    def _read(self, download: Download, masks: Download | None, features: Features) -> Drawn:
+    def _read(self, download: Download, masks: Download | None, wanted: int) -> Drawn:
+        """`wanted` is the most top log-probabilities that a sequence has asked for."""
         results = download.wait().numpy()
-        top = results[:, 2:] if features.top_logprobs else results[:0, 2:]
+        top = results[:, 2:] if wanted else results[:0, 2:]
         return Drawn(
             tokens=results[:, 0].astype(int).tolist(),
             logprobs=results[:, 1].tolist(),
-            top_tokens=top[:, : self._top_count].astype(int).tolist(),
-            top_logprobs=top[:, self._top_count :].tolist(),
+            top_tokens=top[:, : self._top_count][:, :wanted].astype(int).tolist(),
+            top_logprobs=top[:, self._top_count :][:, :wanted].tolist(),
             masks=masks.wait().numpy() if masks else None,
         )

@@ -27,7 +27,7 @@ def enable_graphs(
         return runner.probe(model_version, [(seed + 13 * i) % vocabulary for i in range(24)])
 
     def top_logprobs(states: Tensor) -> Tensor:
-        sequence = Sequence([0], 1, temperature=0.7, repetition_penalty=1.2, top_logprobs=1, seed=0, slot=0)
+        sequence = Sequence([0], 1, temperature=0.7, repetition_penalty=1.2, top_logprobs=8, seed=0, slot=0)
         sampler.add(sequence)
         return torch.tensor(sampler.sample(states[-1:], model_version.logits, [sequence])().top_logprobs)
 
