@@ -25,7 +25,8 @@ from realsys.serving.engine.sequence import Sequence
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.simulated_cuda import CUDA, Card, simulate
 
-SEQUENCES, LONGEST, STEPS = 256, 4096, 64
+SEQUENCES, LONGEST = 256, 4096
+ROUNDS, STEPS = 10, 32  # the quietest round counts, since a shared core can double the time of any one
 SAMPLING: dict[str, dict[str, Any]] = {
     "plain": {},
     "top-p at a temperature": {"top_p": 0.95, "temperature": 0.6},
@@ -44,7 +45,7 @@ def decode_costs() -> dict[str, dict[str, float]]:
 
 def _steady_steps(engine: Engine, card: Card, settings: dict[str, Any]) -> dict[str, float]:
     rng = random.Random(0)
-    prompts = [[1 + number] * rng.randint(200, LONGEST - STEPS) for number in range(SEQUENCES)]
+    prompts = [[1 + number] * rng.randint(200, LONGEST - ROUNDS * STEPS) for number in range(SEQUENCES)]
     sequences = [Sequence(prompt, 512, **settings) for prompt in prompts]
     for sequence in sequences:
         engine.submit(sequence)
@@ -52,7 +53,7 @@ def _steady_steps(engine: Engine, card: Card, settings: dict[str, Any]) -> dict[
         engine.step()
     gc.freeze()  # as a server does after loading. Here it also hides the simulator's records of the graphs
     launches, blocking, seconds = [], [], []
-    for _ in range(STEPS):
+    for _ in range(ROUNDS * STEPS):
         card.reset_counts()
         started = time.thread_time()
         grown = engine.step()
@@ -64,7 +65,7 @@ def _steady_steps(engine: Engine, card: Card, settings: dict[str, Any]) -> dict[
         sequence.cancelled = True
     engine.step()
     engine.forget_prompts()
-    host_ms = 1e3 * statistics.fmean(seconds)
+    host_ms = 1e3 * min(statistics.fmean(seconds[start : start + STEPS]) for start in range(0, len(seconds), STEPS))
     return {"decode_launches": max(launches), "decode_blocking_copies": max(blocking), "decode_host_ms": host_ms}
 
 

@@ -63,7 +63,7 @@ def assert_same(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.output, ours.finish) == (theirs.output, theirs.finish)
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
-        assert [[token for token, _ in best] for best in ours.best] == [list(dict(best)) for best in theirs.best]
+        assert [best["token"].tolist() for best in ours.best] == [best["token"].tolist() for best in theirs.best]
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "partly-sliding"])

@@ -81,8 +81,8 @@ def test_each_row_of_a_mixed_batch_gets_what_its_own_settings_give(where):
             for row, sequence in enumerate(batch):
                 token, logprobs = reference(logits[sequence.slot], sequence)
                 assert drawn.tokens[row] == token and abs(drawn.logprobs[row] - logprobs[token]) < 1e-4
-                assert drawn.top_tokens[row] == logprobs.topk(3).indices.tolist()
-                assert drawn.top_logprobs[row] == pytest.approx(logprobs.topk(3).values.tolist(), abs=1e-4)
+                assert drawn.top["token"][row].tolist() == logprobs.topk(3).indices.tolist()
+                assert drawn.top["logprob"][row].tolist() == pytest.approx(logprobs.topk(3).values.tolist(), abs=1e-4)
                 sequence.output.append(token)
 
 

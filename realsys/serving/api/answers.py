@@ -82,7 +82,7 @@ class Answer:
     def ranked(self, position: int) -> list[tuple[int, float]]:
         """The top tokens at a position with their log-probabilities, plus the sampled token if it is not among them."""
         sequence = self.sequence
-        best = dict(sequence.best[position] if sequence.top_logprobs else ())
+        best = dict(sequence.best[position].tolist() if sequence.top_logprobs else ())
         return list((best | {sequence.output[position]: sequence.logprobs[position]}).items())
 
 

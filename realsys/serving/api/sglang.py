@@ -169,6 +169,6 @@ def _report(frontend: Frontend, body: _Body, answer: Answer) -> dict[str, Any]:
         if sequence.wants_mask:
             meta["sampling_mask"] = sequence.masks[start:end]
         if sequence.top_logprobs:
-            meta["output_top_logprobs"] = [triples(best) for best in sequence.best[start:end]]
+            meta["output_top_logprobs"] = [triples(best.tolist()) for best in sequence.best[start:end]]
     text = answer.text() if answer.finish or not body.incremental else ""
     return {"text": text, "output_ids": ids, "meta_info": meta}

@@ -60,8 +60,8 @@ class Drawn(NamedTuple):
 
     tokens: list[int]
     logprobs: list[float]
-    top_tokens: list[list[int]]  # these two are empty unless a sequence has asked for them
-    top_logprobs: list[list[float]]
+    # [sequences, the most that one asked for] of (token, logprob). Python objects would cost too much host time.
+    top: np.ndarray
     masks: np.ndarray | None  # a row of `Sampler._masks` for each
 
     def mask(self, row: int) -> tuple[float, list[int] | None]:
@@ -195,11 +195,8 @@ class Sampler:
     def _read(self, download: Download, masks: Download | None, wanted: int) -> Drawn:
         """`wanted` is the most top log-probabilities that a sequence has asked for."""
         results = download.wait().numpy()
-        top = results[:, 2:] if wanted else results[:0, 2:]
-        return Drawn(
-            tokens=results[:, 0].astype(int).tolist(),
-            logprobs=results[:, 1].tolist(),
-            top_tokens=top[:, : self._top_count][:, :wanted].astype(int).tolist(),
-            top_logprobs=top[:, self._top_count :][:, :wanted].tolist(),
-            masks=masks.wait().numpy() if masks else None,
-        )
+        wanted = min(wanted, self._top_count)
+        top = np.empty((len(results), wanted), dtype=[("token", np.int64), ("logprob", np.float64)])
+        top["token"], top["logprob"] = results[:, 2:][:, :wanted], results[:, 2 + self._top_count :][:, :wanted]
+        tokens, logprobs = results[:, 0].astype(int).tolist(), results[:, 1].tolist()
+        return Drawn(tokens, logprobs, top, masks.wait().numpy() if masks else None)

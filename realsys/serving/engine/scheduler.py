@@ -314,7 +314,7 @@ class Engine:
         sequence.output.append(token)
         sequence.logprobs.append(logprob)
         if count := sequence.top_logprobs:
-            sequence.best.append(list(zip(drawn.top_tokens[row][:count], drawn.top_logprobs[row], strict=False)))
+            sequence.best.append(drawn.top[row, :count])
         if token in sequence.stop_ids:
             sequence.matched = token
         elif sequence.stops and not sequence.too_short:

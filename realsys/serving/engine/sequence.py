@@ -4,6 +4,8 @@ import random
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from realsys.models.vision import Images
 from realsys.serving.guidance import Guide
 from realsys.serving.text import StopStrings
@@ -40,7 +42,7 @@ class Sequence:
 
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    best: list[list[tuple[int, float]]] = field(default_factory=list)  # only with `top_logprobs`
+    best: list[np.ndarray] = field(default_factory=list)  # with `top_logprobs`: each token's (token, logprob) records
     masks: list[list[int] | None] = field(default_factory=list)  # only with `wants_mask`
     versions: list[int | str] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)

@@ -29,7 +29,7 @@ def enable_graphs(
     def top_logprobs(states: Tensor) -> Tensor:
         sequence = Sequence([0], 1, temperature=0.7, repetition_penalty=1.2, top_logprobs=8, seed=0, slot=0)
         sampler.add(sequence)
-        return torch.tensor(sampler.sample(states[-1:], model_version.logits, [sequence])().top_logprobs)
+        return torch.tensor(sampler.sample(states[-1:], model_version.logits, [sequence])().top["logprob"].tolist())
 
     def trial() -> None:
         top_logprobs(hidden_states(1))  # the first call runs other trials, which sync with the host
