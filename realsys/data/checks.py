@@ -14,7 +14,7 @@ from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
 from realsys.data.templates import as_messages, parts_of, template_columns, templated_prompt
 from realsys.errors import ConfigError, suggestion
 from realsys.limits import TOO_LARGE, is_too_large
-from realsys.models.source import is_vlm
+from realsys.models.source import why_no_images
 
 Needs = list[tuple[str, list[str]]]  # each reward, and columns of which a row must have at least one
 
@@ -88,18 +88,18 @@ def check_columns(
 
 
 def check_images(dataset: Dataset, settings: DataConfig, model_folder: str, group_size: int = 1) -> None:
-    reads_images = is_vlm(model_folder)
+    obstacle = why_no_images(model_folder)
 
     def check(index: int, row: PlacedRow) -> None:
         if (prompt := templated_prompt(row, settings)) is None:  # the row's workflow handles its images
             return
         messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
-        if reads_images:
+        if not obstacle:
             images.check_prompt(images.place_images(messages, given, row.folder)[1], group_size)
         elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
-            raise BadRow("has an image, and the model reads none")
+            raise BadRow(f"has an image, and {obstacle}")
         elif any(map(images.looks_like_image, given)):
-            raise BadRow("has an image, and the model reads none; if only rewards need it, set data.image_key: false")
+            raise BadRow(f"has an image, and {obstacle}; if only rewards need it, set data.image_key: false")
 
     check_rows(dataset, check)
 

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from realsys.errors import ConfigError, needs
-from realsys.models.source import find_model, is_vlm
+from realsys.models.decoder import is_multimodal, text_stack, with_current_names
+from realsys.models.source import find_model
 
 
 def choose_device(index: int) -> torch.device:
@@ -30,14 +31,26 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def model_class(config: Any) -> Any:
+    """The auto class that builds the architecture which `config` names, with its vision and audio towers."""
+    causal, wrapped = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if type(config) not in wrapped or getattr(config, "is_encoder_decoder", False):
+        return transformers.AutoModelForCausalLM
+    if type(config) in causal and causal[type(config)].__name__ in (config.architectures or ()):
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
         return _load_adapted(folder, dtype, device)
+    options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        kind = transformers.AutoModelForImageTextToText if is_vlm(config) else transformers.AutoModelForCausalLM
-        model, report = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+        model, report = model_class(config).from_pretrained(folder, **options)
+        if report["missing_keys"] and _has_text_class(model):  # some fine-tunes drop the tower but keep its config
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     except Exception as error:  # safetensors and the config classes raise types of their own
         raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
@@ -47,13 +60,35 @@ def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     return model.to(device).eval()
 
 
+def load_checkpoint(saved: str, original: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """The weights in `saved`, as the architecture of `original`. A checkpoint of format 1 may lack its towers."""
+    model = load_model(saved, dtype, torch.device("cpu"))
+    if not is_multimodal(model) and is_multimodal(transformers.AutoConfig.from_pretrained(original)):
+        text, model = model, load_model(original, dtype, torch.device("cpu"))
+        text_stack(model).load_state_dict(text_stack(text).state_dict())
+        model.get_output_embeddings().load_state_dict(text.get_output_embeddings().state_dict())
+    return model.to(device)
+
+
+def _has_text_class(model: Any) -> bool:
+    causal, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, type(model.config)
+    return kind in causal and causal[kind] is not type(model)
+
+
 def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     """Load a LoRA checkpoint's base model with the adapter unmerged. Merging would round small changes away."""
     with needs("lora"):
         import peft
 
-    model = load_model(find_model(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path), dtype, device)
-    return peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
+    settings = peft.PeftConfig.from_pretrained(folder)
+    model = load_model(find_model(settings.base_model_name_or_path), dtype, device)
+    saved = peft.load_peft_weights(folder, device="cpu")
+    if (tensors := with_current_names(saved, model)).keys() == saved.keys():
+        return peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
+    settings.target_modules = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in tensors}
+    settings.task_type = None
+    peft.set_peft_model_state_dict(wrapped := peft.get_peft_model(model, settings), tensors)
+    return wrapped.get_base_model().eval()
 
 
 def context_length(model: Any) -> int:

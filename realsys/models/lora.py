@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, needs, suggestion
-from realsys.models.vision import is_vlm, text_stack
+from realsys.models.decoder import is_multimodal, text_stack, with_current_names
 
 ADAPTER = "adapter"  # the adapter's subfolder, in a checkpoint that also has a merged model
 WEIGHTS = "adapter_model.safetensors"
@@ -33,7 +33,7 @@ class Adapter:
             lora_alpha=settings.alpha,
             target_modules=list(layers),
             fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
-            task_type=None if is_vlm(model) else "CAUSAL_LM",
+            task_type=None if is_multimodal(model) else "CAUSAL_LM",
         )
         self._base_weights = dict(model.named_parameters())  # by the names that they have without an adapter
         self._wrapped = peft.get_peft_model(model, self._config).eval()
@@ -81,6 +81,7 @@ class Adapter:
             tensors = load_file(folder / WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"{folder / WEIGHTS} can't be read: {error}") from None
+        tensors = with_current_names(tensors, self._wrapped.get_base_model())
         missing = peft.set_peft_model_state_dict(self._wrapped, tensors).missing_keys
         if lacking := self.weights.keys() & {name.removeprefix("base_model.model.") for name in missing}:
             raise ConfigError(f"{folder / WEIGHTS} lacks {min(lacking)}")

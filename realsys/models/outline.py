@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError
-from realsys.models.source import is_vlm
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
 _ALIASES = {
@@ -22,7 +21,8 @@ _ALIASES = {
     "vocabulary": ("vocab_size",),
     "context": ("max_position_embeddings", "n_positions"),
 }
-_VISION = re.compile(r"(^|\.)(vision_model|vision_tower|connector|multi_modal_projector)\.")
+_TOWERS = "visual|vision_model|(vision|audio)_tower|embed_(vision|audio)|connector|multi_modal_projector"
+_VISION = re.compile(rf"(^|\.)({_TOWERS})\.")
 _NOT_LINEAR = re.compile(r"embed|lm_head|\bw[tp]e\.|\.experts\.|\.(gate|router)\.")
 
 Tensors = dict[str, list[int]]  # each parameter's shape
@@ -58,11 +58,12 @@ def meta_model(folder: str) -> Any:
     import torch
     import transformers
 
+    from realsys.models.loading import model_class
+
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        kind = transformers.AutoModelForImageTextToText if is_vlm(config) else transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            return kind.from_config(config, trust_remote_code=False)
+            return model_class(config).from_config(config, trust_remote_code=False)
     except Exception as error:  # the config classes raise types of their own
         raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None
 
@@ -81,6 +82,8 @@ def _from_files(folder: Path) -> Shape | None:
         config = json.loads((folder / "config.json").read_bytes())
         text = config.get("text_config") or config
         tensors = {name: shape for path in folder.glob("model*.safetensors") for name, shape in _header(path).items()}
+        # transformers does not load the layers for multi-token prediction.
+        tensors = {name: shape for name, shape in tensors.items() if not name.startswith("mtp.")}
         if config.get("tie_word_embeddings", text.get("tie_word_embeddings")):  # some files store the head anyway
             tensors = {name: shape for name, shape in tensors.items() if not name.endswith("lm_head.weight")}
         shape = _shape(text, tensors)

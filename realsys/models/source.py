@@ -12,6 +12,7 @@ from realsys.errors import ConfigError
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _TEMPLATES = "additional_chat_templates/*.jinja"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SAMPLE_BYTES = 1 << 20
 # In these, an image only replaces some embeddings. Other VLMs also change positions or masks, which we don't support.
 _VLM_TYPES = ("idefics3", "llava", "smolvlm")
@@ -52,13 +53,21 @@ def model_digest(folder: str) -> str:
 
 
 def is_vlm(model: Any) -> bool:
-    """Whether a model reads images. `model` is its folder, its transformers config, or the loaded model."""
-    if isinstance(model, str | Path):
-        config = json.loads(Path(model, "config.json").read_bytes())
-        model_type = config.get("model_type") if isinstance(config, dict) else None
-    else:
-        model_type = getattr(model, "config", model).model_type
-    return model_type in _VLM_TYPES
+    """Whether a model can be given images. `model` is its folder, or the loaded model."""
+    return why_no_images(model if isinstance(model, str | Path) else model.name_or_path) is None
+
+
+def why_no_images(folder: str | Path) -> str | None:
+    """Why the model in `folder` can't be given images, as the end of a sentence. None if it can."""
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_bytes()) if folder and path.is_file() else None
+    if not isinstance(config, dict) or not (config.get("vision_config") or config.get("model_type") in _VLM_TYPES):
+        return "the model reads none"
+    if config.get("model_type") not in _VLM_TYPES:
+        return f"{config.get('model_type')} models train only on text; images work with {', '.join(_VLM_TYPES)}"
+    if not any(Path(folder, name).is_file() for name in _PROCESSOR_FILES):
+        return f"the model's folder has no processor; copy its {' or '.join(_PROCESSOR_FILES)} there"
+    return None
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from realsys.errors import ConfigError, needs
 from realsys.limits import MAX_IMAGES, MAX_PIXELS
+from realsys.models.decoder import text_stack as text_stack
 from realsys.models.source import is_vlm as is_vlm
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -33,11 +34,6 @@ class Images:
             name: value.to(model.device, model.dtype if value.is_floating_point() else None)
             for name, value in self.tensors.items()
         }
-
-
-def text_stack(model: Any) -> Any:
-    """The layers between the embeddings and the output head."""
-    return model.get_decoder() if is_vlm(model) else model.base_model
 
 
 class _Embedded(Exception):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from realsys.errors import ConfigError
 from realsys.models import lora
+from realsys.models.decoder import with_current_names, without_frozen_towers
 from realsys.models.loading import load_model
 from realsys.training.policy import Policy
 from realsys.training.sharding import Sharded
@@ -86,15 +87,19 @@ def load_state(trainer: Trainer, folder: Path) -> None:
     """Load all but the policy's weights. If the checkpoint has no critic, the run keeps its fresh one."""
     tensors = _read(folder / OPTIMIZER)
     torch.set_rng_state(tensors.pop(RANDOM).clone())
-    trainer.optimizer.load(tensors)
+    trainer.optimizer.load(_migrated(tensors, trainer.policy.model))
     if trainer.critic and trainer.critic_optimizer and any((folder / x).exists() for x in (CRITIC, CRITIC_OPTIMIZER)):
-        tensors = _read(folder / CRITIC)
+        tensors = _migrated(_read(folder / CRITIC), trainer.critic.model)
         if missing := trainer.critic.trained.keys() - tensors.keys():
             raise ConfigError(f"{folder / CRITIC} lacks {min(missing)}")
         for name, parameter in trainer.critic.trained.items():
             parameter.detach().copy_(trainer.critic.shards.local_shard(name, tensors[name]))
         trainer.critic.refresh()
-        trainer.critic_optimizer.load(_read(folder / CRITIC_OPTIMIZER))
+        trainer.critic_optimizer.load(_migrated(_read(folder / CRITIC_OPTIMIZER), trainer.critic.model))
+
+
+def _migrated(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    return without_frozen_towers(with_current_names(tensors, model), model)
 
 
 def _save_model(model: Any, source: str, folder: Path) -> None:

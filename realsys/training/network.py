@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
 from realsys.models.attention import hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
+from realsys.models.decoder import is_multimodal, text_stack
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.head import use_float32_logits
-from realsys.models.loading import load_model
+from realsys.models.loading import load_checkpoint, load_model
 from realsys.models.lora import Adapter
-from realsys.models.vision import is_vlm, text_stack
 from realsys.training.images import prompt_embeddings
 from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import MicroBatch, masked
@@ -40,16 +41,19 @@ class Network:
         device: torch.device,
         settings: config.TrainerConfig | None,
         process_group: ProcessGroup,
+        saved: Path | None = None,
     ) -> None:
+        """`saved` is a checkpoint, whose weights replace those in `folder`."""
+        load = functools.partial(load_checkpoint, str(saved)) if saved else load_model
         self.dtype, self.device, self.process_group = dtype, device, process_group
         self.adapter: Adapter | None = None
         trains_all = bool(settings and not settings.lora)
         if process_group.size > 1:  # FSDP casts to the compute dtype a layer at a time, so no device holds it all
-            self.master = self.model = load_model(folder, torch.float32 if trains_all else dtype, torch.device("cpu"))
+            self.master = self.model = load(folder, torch.float32 if trains_all else dtype, torch.device("cpu"))
         else:
-            self.master = self.model = load_model(folder, dtype, device)
+            self.master = self.model = load(folder, dtype, device)
             if trains_all and dtype is not torch.float32:
-                self.master = load_model(folder, torch.float32, device)
+                self.master = load(folder, torch.float32, device)
         self._choose_trained(settings)
         if device.type == "cuda" or process_group.size == 1:
             use_fewer_passes(self.model, device)
@@ -72,12 +76,12 @@ class Network:
     def _choose_trained(self, settings: config.TrainerConfig | None) -> None:
         if settings is None:
             self.model.requires_grad_(False)
-        elif not settings.freeze_vision and not is_vlm(self.model):
+        elif not settings.freeze_vision and not is_multimodal(self.model):
             raise ConfigError("trainer.freeze_vision does not apply to a model that reads no images")
         elif settings.lora:
             self.adapter = Adapter(self.model, settings.lora, settings.freeze_vision)
         else:
-            if is_vlm(self.model) and settings.freeze_vision:
+            if is_multimodal(self.model) and settings.freeze_vision:
                 self.model.requires_grad_(False)
                 text_stack(self.model).requires_grad_(True)
             self.model.get_output_embeddings().requires_grad_(self.uses_head)

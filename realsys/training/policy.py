@@ -32,8 +32,9 @@ class LanguageModel(Network):
         device: torch.device,
         settings: config.TrainerConfig | None,
         process_group: ProcessGroup,
+        saved: Path | None = None,
     ) -> None:
-        super().__init__(folder, dtype, device, settings, process_group)
+        super().__init__(folder, dtype, device, settings, process_group, saved)
         if device.type == "cuda" and self.packs_prompts:  # run the kernel's trial now, not in the first step
             has_fused_softmax(device, dtype, len(self.model.get_output_embeddings().weight))
 
@@ -81,7 +82,7 @@ class Policy(LanguageModel):
         process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         settings = settings or config.TrainerConfig()
-        super().__init__(str(saved) if saved and not settings.lora else folder, dtype, device, settings, process_group)
+        super().__init__(folder, dtype, device, settings, process_group, None if settings.lora else saved)
         self.source, self._freeze_vision = folder, settings.freeze_vision
         self._sampler_rules = SamplerRules(folder, self.model, device)
         if saved and self.adapter:
@@ -98,7 +99,7 @@ class Policy(LanguageModel):
 
     @functools.cached_property
     def reader(self) -> ImageReader | None:
-        return ImageReader(self.source) if is_vlm(self.model) else None
+        return ImageReader(self.source) if is_vlm(self.source) else None
 
     def encode_images(self, items: list[Item]) -> Iterator[None]:
         if any(self.process_group.all_gather(any(item.sample.images for item in items))):
