@@ -11,12 +11,15 @@ from device_checks import engines
 from device_checks.ceilings import copy_bandwidth
 from device_checks.figures import record_speed
 from device_checks.workload import DTYPE, ON_CARD, SMALL, Skipped, run_all, seconds
+from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda import paged_attention
 from realsys.models.cuda.graphs import Graphs
 from realsys.models.trial import check_close
 from realsys.serving.engine.kv_cache import BLOCK, blocks_for
 
 SETTINGS = {"KEYS": (32, 64, 128), "num_warps": (2, 4, 8), "num_stages": (2, 3, 4), "PROGRAMS_PER_SM": (4, 8, 16, 32)}
+SIZE = SMALL["hidden_size"] // SMALL["num_attention_heads"]
+SHAPE = AttentionShape(SMALL["num_attention_heads"], SMALL["num_key_value_heads"], SIZE, SIZE)
 CALLS = 50 if ON_CARD else 2  # in one graph: launching a call takes the host about as long as the kernel runs
 
 
@@ -24,14 +27,14 @@ def main(scratch: Path, device: torch.device) -> None:
     bandwidth, lengths = copy_bandwidth(), engines.spread_lengths(engines.CONTEXT)
     q, pages, *places = inputs = _batch(lengths, device)
     floor = sum(lengths) * pages[0].nbytes / BLOCK / bandwidth
-    expected = paged_attention.paged_attention(q, pages, *places, None, None)
-    options = paged_attention.attention_options(pages, q.shape[1] // pages.shape[1], 1)
+    expected = paged_attention.paged_attention(q, pages, *places, SHAPE, AttentionOptions())
+    options = paged_attention.kernel_constants(SHAPE, BLOCK, DTYPE, prefill=False)
     defaults = options | {"PROGRAMS_PER_SM": paged_attention.PROGRAMS_PER_SM}
 
     def measure(label: str, changed: dict[str, int]) -> None:
         chosen = defaults | changed
         programs = chosen.pop("PROGRAMS_PER_SM")
-        with mock.patch.multiple(paged_attention, attention_options=lambda *_: chosen, PROGRAMS_PER_SM=programs):
+        with mock.patch.multiple(paged_attention, kernel_constants=lambda *_: chosen, PROGRAMS_PER_SM=programs):
             record_speed(f"{label}, as a share of the copy bandwidth", 100 * floor / _time(inputs, expected), "%")
 
     cases: dict[str, dict[str, int]] = {"the defaults, " + ", ".join(f"{key}={defaults[key]}" for key in SETTINGS): {}}
@@ -41,10 +44,9 @@ def main(scratch: Path, device: torch.device) -> None:
 
 def _batch(lengths: list[int], device: torch.device) -> list[Tensor]:
     """Queries, pages, block tables, slots and positions. The pages are scattered, as after a long run."""
-    heads, count, blocks = SMALL["num_attention_heads"], len(lengths), blocks_for(max(lengths))
-    size = SMALL["hidden_size"] // heads
-    q = torch.randn(count, heads, size, dtype=DTYPE, device=device)
-    pages = torch.randn(count * blocks, SMALL["num_key_value_heads"], 2, BLOCK, size, dtype=DTYPE, device=device)
+    count, blocks = len(lengths), blocks_for(max(lengths))
+    q = torch.randn(count, SHAPE.query_heads, SIZE, dtype=DTYPE, device=device)
+    pages = torch.randn(count * blocks, SHAPE.kv_heads, BLOCK, SHAPE.width, dtype=DTYPE, device=device)
     places = torch.randperm(count * blocks).view(count, blocks), torch.arange(count), torch.tensor(lengths) - 1
     return [q, pages, *(each.to(device, torch.int32) for each in places)]
 
@@ -54,7 +56,7 @@ def _time(inputs: list[Tensor], expected: Tensor) -> float:
 
     def attend() -> None:
         for _ in range(CALLS):
-            result = paged_attention.paged_attention(*inputs, None, None)
+            result = paged_attention.paged_attention(*inputs, SHAPE, AttentionOptions())
         found.copy_(result)
 
     found, graphs = torch.zeros_like(expected), Graphs(expected.device)

@@ -3,18 +3,23 @@
 The model's code stays transformers' own. Only its attention function is replaced, and only where that is exact.
 """
 
+import contextlib
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from realsys.models import latent_attention
+from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda.transfer import upload
 from realsys.models.loading import vocabulary_size
 from realsys.models.packed_attention import PackedAttention, Segment
+from realsys.models.trial import TrialFailed, check_close
 from realsys.models.vision import text_stack
 
 _NAME = "realsys"
+_ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 # What a model may pass to its attention function without changing the result.
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
 
@@ -22,18 +27,27 @@ Indices = list[int] | Tensor
 
 
 class Layout(Protocol):
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """Each tensor, and the result, is [tokens, heads, head size]."""
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        """Each tensor is [tokens, heads, head size]. The result has the heads of `q` and the head size of `v`."""
 
 
 class KVShape(NamedTuple):
-    layers: int
-    heads: int
-    size: int
+    """The layers that call attention, by their index in the model."""
+
+    layers: dict[int, AttentionShape]
+    shared: dict[int, int]  # for a layer that has no keys and values of its own, the layer whose it reads
 
 
-class _Unsupported(Exception):
-    pass
+class FastPath(NamedTuple):
+    kv: KVShape
+
+
+class PlainPath(NamedTuple):
+    reason: str  # completes "the model takes the plain path because"
+
+
+class Unsupported(Exception):
+    """The fast path can't run this model exactly. The message is a `PlainPath`'s reason."""
 
 
 def hidden_states(
@@ -52,82 +66,116 @@ def hidden_states(
     return text_stack(model)(**inputs, position_ids=places, use_cache=False, layout=layout)[0][0]
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
     """Attention within one sequence, of which `q` holds the last tokens and `k` and `v` all."""
-    return PackedAttention([Segment(len(q), range(len(k)))])(q, k, v, scale, window)
+    return PackedAttention([Segment(len(q), range(len(k)))])(q, k, v, options)
 
 
-def use_fast_path(model: Any) -> KVShape | None:
-    """Switch the model's attention to `Layout`s and return its KV cache's shape, or None if it is unsupported."""
+def use_fast_path(model: Any, decoding: bool = False) -> FastPath | PlainPath:
+    """Switch the model's attention to `Layout`s, if a trial shows that the results stay the same.
+
+    With `decoding`, latent attention gives a layout its latent, in place of the far larger keys and values.
+    """
     # On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly every sample has a new length.
     torch.backends.cuda.enable_cudnn_sdp(False)
     stack = text_stack(model)
-    if stack is model:
-        return None
-    config, original = stack.config, stack.config._attn_implementation
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    rope = str(getattr(config, "rope_parameters", None))
-    if (
-        not model._supports_attention_backend
-        or layer_types - {"full_attention", "sliding_attention"}
-        or "dynamic" in rope  # these two depend on the longest sequence of the batch
-        or "longrope" in rope
-    ):
-        return None
-    ids = [(7 + 13 * i) % vocabulary_size(model) for i in range(8)]
-    with torch.no_grad():
-        expected = _plain_hidden_states(model, ids)
-        if expected is None:
-            return None
-        stack.set_attn_implementation(_NAME)
-        trial = _Trial(5)
-        try:
-            found = hidden_states(model, ids[:2:-1] + ids, [*range(5), *range(8)], trial)[5:]
-        except (_Unsupported, TypeError):
-            found = None
-    slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
-    tolerance = 1e-4 if model.dtype is torch.float32 else 0.1
-    if (
-        found is not None
-        and float((found - expected).norm()) <= tolerance * float(expected.norm())
-        and trial.layers == list(range(config.num_hidden_layers))
-        and len(trial.shapes) == 1
-        and trial.saw_window == slides  # some models apply their window only through a mask
-    ):
-        return KVShape(len(trial.layers), *trial.shapes.pop())
-    stack.set_attn_implementation(original)
-    return None
+    # transformers' SDPA ignores a soft cap on the scores. Only its eager attention computes such a model.
+    plain = "eager" if getattr(stack.config, "attn_logit_softcapping", None) else stack.config._attn_implementation
+    try:
+        with contextlib.ExitStack() as undo, torch.no_grad():
+            _set_attention(stack, plain)
+            _check_config(model)
+            ids = [(7 + 13 * i) % vocabulary_size(model) for i in range(8)]
+            expected = _plain_hidden_states(model, ids)
+            undo.callback(_set_attention, stack, plain)
+            _set_attention(stack, _NAME)
+            for module in latent_attention.latent_layers(stack) if decoding else ():
+                undo.callback(latent_attention.expand_latent, module)
+                latent_attention.keep_latent(module)
+            trial = _run_trial(model, ids, expected)
+            undo.pop_all()
+    except Unsupported as error:
+        return PlainPath(str(error))
+    return FastPath(trial.kv)
 
 
 def is_on_layouts(model: Any) -> bool:
     return text_stack(model).config._attn_implementation == _NAME
 
 
-def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor | None:
-    """The last hidden states, if the logits are just a linear layer over them: not scaled, not capped."""
+def _set_attention(stack: Any, name: str) -> None:
+    if stack.config._attn_implementation != name:
+        stack.set_attn_implementation(name)
+
+
+def _layer_types(config: Any) -> list[str]:
+    usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+
+
+def _check_config(model: Any) -> None:
+    stack = text_stack(model)
+    if stack is model or not model._supports_attention_backend:
+        raise Unsupported("its code does not use transformers' attention interface")
+    if others := set(_layer_types(stack.config)) - _ATTENTION_TYPES:
+        raise Unsupported(f"it has layers of the type {', '.join(sorted(others))}")
+    rope = str(getattr(stack.config, "rope_parameters", None))
+    if "dynamic" in rope or "longrope" in rope:
+        raise Unsupported("its rotary embedding depends on the longest sequence of a batch")
+
+
+def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor:
     head, row = model.get_output_embeddings(), torch.tensor([ids], device=model.device)
-    if not isinstance(head, torch.nn.Linear) or head.bias is not None:
-        return None
     hidden = text_stack(model)(input_ids=row, use_cache=False)[0]
-    linear = torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float())
-    return hidden[0] if linear else None
+    linear = isinstance(head, torch.nn.Linear) and head.bias is None
+    if not linear or not torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float()):
+        raise Unsupported("its logits are not a linear layer's")
+    return hidden[0]
+
+
+def _run_trial(model: Any, ids: list[int], expected: Tensor) -> "_Trial":
+    """Run `ids` behind another sequence in one row. Their hidden states must be the `expected` ones."""
+    other = ids[:2:-1]
+    trial = _Trial(len(other))
+    try:
+        found = hidden_states(model, other + ids, [*range(len(other)), *range(len(ids))], trial)[len(other) :]
+        check_close(found, expected, 1e-4 if model.dtype is torch.float32 else 0.1)
+    except (TypeError, TrialFailed) as error:
+        raise Unsupported(f"it fails a trial with two sequences in one row ({error})") from None
+    types = _layer_types(text_stack(model).config)
+    if list(trial.kv.layers) != [index for index, kind in enumerate(types) if kind in _ATTENTION_TYPES]:
+        raise Unsupported("some of its layers compute attention in their own way")
+    if trial.windowed != {index for index, kind in enumerate(types) if kind == "sliding_attention"}:
+        raise Unsupported("it applies its sliding window only through a mask")
+    return trial
 
 
 class _Trial:
     """A layout of two packed sequences, which records how the model calls attention."""
 
     def __init__(self, first: int) -> None:
-        self._first = first
-        self.layers: list[int] = []
-        self.shapes: set[tuple[int, ...]] = set()
-        self.saw_window = False
+        self._parts = slice(first), slice(first, None)
+        self._inputs: dict[int, tuple[Tensor, Tensor]] = {}
+        self.kv = KVShape({}, {})
+        self.windowed: set[int] = set()
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self.layers.append(layer)
-        self.shapes |= {tuple(k.shape[1:]), tuple(v.shape[1:])}
-        self.saw_window |= window is not None
-        parts = (slice(self._first), slice(self._first, None))
-        return torch.cat([causal_attention(q[part], k[part], v[part], scale, window) for part in parts])
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        if layer in self.kv.layers:
+            raise Unsupported("one of its layers calls attention more than once")
+        latent = v.shape[2] < k.shape[2] and _same_view(v, k[..., : v.shape[2]])
+        sizes = q.shape[1], k.shape[1], k.shape[2], v.shape[2]
+        self.kv.layers[layer] = AttentionShape(*sizes, latent, bool(options.softcap), options.sinks is not None)
+        for earlier, (keys, values) in self._inputs.items():
+            if _same_view(k, keys) and _same_view(v, values):
+                self.kv.shared.setdefault(layer, earlier)
+        self._inputs[layer] = k, v
+        if options.window:
+            self.windowed.add(layer)
+        return torch.cat([causal_attention(q[part], k[part], v[part], options) for part in self._parts])
+
+
+def _same_view(a: Tensor, b: Tensor) -> bool:
+    return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
 
 
 def _attention(
@@ -140,14 +188,24 @@ def _attention(
     layout: Layout | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    changes = [name for name, value in others.items() if value is not None and name not in _HARMLESS]
-    if layout is None or attention_mask is not None or changes or getattr(module, "layer_idx", None) is None:
-        raise _Unsupported(f"this model's attention needs {changes or 'a mask, or gets no layout'}")
+    if changes := [name for name, value in others.items() if value is not None and name not in _HARMLESS]:
+        raise Unsupported(f"its attention takes {', '.join(changes)}")
+    if attention_mask is not None:
+        raise Unsupported("its attention takes a mask of its own")
+    if layout is None or getattr(module, "layer_idx", None) is None:
+        raise Unsupported("its layers don't pass their arguments or their index on to attention")
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-    return layout.attend(module.layer_idx, q, k, v, scaling, sliding_window)[None], None
+    options = AttentionOptions(scaling, sliding_window, softcap, s_aux)
+    if not latent_attention.keeps_latent(module):
+        return layout.attend(module.layer_idx, q, k, v, options)[None], None
+    options = options._replace(scale=options.scale_for(q))
+    out = layout.attend(module.layer_idx, latent_attention.latent_queries(module, q), k, v, options)
+    return latent_attention.expanded_values(module, out)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -4,35 +4,37 @@ import math
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from realsys.models.attention_options import AttentionOptions
 
 QUERIES_AT_ONCE = 256
 
 
 class Blockwise:
-    """The fallback kernel, for any device and dtype: torch's SDPA. The backward pass recomputes each block."""
+    """The fallback kernel, for any device and dtype, and the only one with a soft cap. It computes in float32 or wider.
+
+    The backward pass recomputes each block's scores.
+    """
 
     name = "blockwise attention"
     pads_queries = False
-    _splits_all = True  # SDPA may fall back on its math kernel, which materialises all scores even with no mask
+    _splits_all = True  # a block's scores are held in memory
 
     def __init__(
-        self,
-        query_lengths: list[int],
-        key_lengths: list[int],
-        device: torch.device,
-        scale: float | None,
-        window: int | None,
+        self, query_lengths: list[int], key_lengths: list[int], device: torch.device, options: AttentionOptions
     ) -> None:
         self._lengths = list(zip(query_lengths, key_lengths, strict=True))
-        self._scale, self._window = scale, window
+        self._options, self._scale, self._window = options, options.scale, options.window
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         q, k, v = map(_heads_first, (q, k, v))
         blocks = [self._block(q[:, :, queries], k[:, :, keys], v[:, :, keys]) for queries, keys in self._blocks()]
         results = ([_tokens_first(part) for part in parts] for parts in zip(*blocks, strict=True))
         return [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in results]
+
+    def logsumexp(self, saved: list[Tensor]) -> Tensor:
+        return saved[1]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]
@@ -65,32 +67,50 @@ class Blockwise:
             key_start += keys
 
     def _block(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        """Tensors are [1, heads, tokens, head size]."""
-        mask = _mask(q, k, self._window)
-        # CUDA's only fused kernel that takes a mask needs as many key heads as query heads.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        return (F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=self._scale),)
+        """The output and the logsumexp. Tensors are [1, heads, tokens, head size]."""
+        scores = self._masked(self._scores(q, k), k)
+        top = scores.amax(-1, keepdim=True)
+        weights = scores.sub_(top).exp_()
+        total = weights.sum(-1, keepdim=True)
+        out = (_by_kv_head(weights, k) @ v.to(weights.dtype)).view(q.shape) / total
+        return out.to(q.dtype), (top + total.log()).squeeze(-1)
 
     def _block_backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> tuple[Tensor, ...]:
-        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-        with torch.enable_grad():
-            return torch.autograd.grad(self._block(q, k, v), (q, k, v), grad)
+        out, logsumexp = saved
+        grad, q, k, v = (x.to(logsumexp.dtype) for x in (grad, q, k, v))
+        scores, cap = self._scores(q, k), self._options.softcap
+        slopes = (_by_kv_head(grad, k) @ v.mT).view(scores.shape).sub_((grad * out).sum(-1, keepdim=True))
+        if cap:
+            slopes.mul_((scores / cap).square_().neg_().add_(1))
+        weights = self._masked(scores, k).sub_(logsumexp[..., None]).exp_()
+        slopes, scale = _by_kv_head(slopes.mul_(weights), k), self._options.scale_for(q)
+        v_grad = _by_kv_head(weights, k).mT @ _by_kv_head(grad, k)
+        return (slopes @ k).view(q.shape) * scale, slopes.mT @ _by_kv_head(q, k) * scale, v_grad
+
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        wide, cap = torch.promote_types(q.dtype, torch.float32), self._options.softcap
+        scaled = q.to(wide) * (self._options.scale_for(q) / (cap or 1))
+        scores = (_by_kv_head(scaled, k) @ k.to(wide).mT).view(*q.shape[:3], -1)
+        return scores.tanh_().mul_(cap) if cap else scores
+
+    def _masked(self, scores: Tensor, k: Tensor) -> Tensor:
+        return scores.add_(_mask(scores, k, self._window))
 
 
 class CpuFlash(Blockwise):
-    """The kernel behind SDPA on a CPU. Called directly, it returns its logsumexp, so no block is recomputed."""
+    """The kernel behind SDPA on a CPU. Called directly, it returns its logsumexp."""
 
     name = "the CPU's flash attention"
     _splits_all = False
 
     def _block(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
-        mask = _mask(q, k, self._window)
+        mask = _mask(q, k, self._window) if _needs_mask(q.shape[2], k.shape[2], self._window) else None
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             q, k, v, is_causal=mask is None, attn_mask=mask, scale=self._scale
         )
 
     def _block_backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]) -> tuple[Tensor, ...]:
-        mask = _mask(q, k, self._window)
+        mask = _mask(q, k, self._window) if _needs_mask(q.shape[2], k.shape[2], self._window) else None
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             grad, q, k, v, *saved, 0.0, mask is None, attn_mask=mask, scale=self._scale
         )
@@ -99,6 +119,11 @@ class CpuFlash(Blockwise):
 def _heads_first(x: Tensor) -> Tensor:
     """The kernels ignore the last dimension's stride, so it must be 1."""
     return (x if x.stride(-1) == 1 else x.contiguous()).transpose(0, 1)[None]
+
+
+def _by_kv_head(x: Tensor, k: Tensor) -> Tensor:
+    """Stack the rows of the query heads that share a KV head, so that no key is copied for each of them."""
+    return x.reshape(1, k.shape[1], -1, x.shape[-1])
 
 
 def _tokens_first(x: Tensor) -> Tensor:
@@ -110,11 +135,9 @@ def _needs_mask(queries: int, keys: int, window: int | None) -> bool:
     return queries != keys or bool(window and window < keys)
 
 
-def _mask(q: Tensor, k: Tensor, window: int | None) -> Tensor | None:
+def _mask(q: Tensor, k: Tensor, window: int | None) -> Tensor:
     """A block's additive causal mask, in which the last query is aligned with the last key."""
     queries, keys = q.shape[2], k.shape[2]
-    if not _needs_mask(queries, keys, window):
-        return None
     mask = q.new_full((queries, keys), -math.inf).triu_(keys - queries + 1)
     if window and window < keys:
         mask += q.new_full((queries, keys), -math.inf).tril_(keys - queries - window)

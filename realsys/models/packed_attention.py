@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from realsys.models.attention_options import AttentionOptions, with_one_head_size
 from realsys.models.blockwise import Blockwise, CpuFlash
 from realsys.models.cuda.transfer import upload
 from realsys.models.cuda.varlen import Flash, MemoryEfficient
@@ -40,22 +41,20 @@ class Segment(NamedTuple):
 
 
 class Kernel(Protocol):
-    """Attention within each of several sequences. Tensors are [tokens, heads, head size]."""
+    """Attention within each of several sequences, without sinks. Tensors are [tokens, heads, head size]."""
 
     name: str
     pads_queries: bool  # whether its workspace pads every sequence to the longest
 
     def __init__(
-        self,
-        query_lengths: list[int],
-        key_lengths: list[int],
-        device: torch.device,
-        scale: float | None,
-        window: int | None,
+        self, query_lengths: list[int], key_lengths: list[int], device: torch.device, options: AttentionOptions
     ) -> None: ...
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """The output, and then whatever else `backward` needs in `saved`."""
+
+    def logsumexp(self, saved: list[Tensor]) -> Tensor:
+        """[tokens, heads]: the log of each softmax's denominator, from what `forward` returned."""
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]
@@ -69,18 +68,23 @@ class PackedAttention:
         self._segments, self._kernel = [segment for segment in segments if segment.queries], kernel
         self._calls: dict[tuple[object, ...], list[_Call]] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        kernel = self._kernel or choose_kernel(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2])
-        if (key := (kernel, q.device, scale, window)) not in self._calls:
-            segments = [segment.within(window) for segment in self._segments]
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        return with_one_head_size(self._attend, q, k, v, options)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        sinks, options = options.sinks, options._replace(sinks=None)
+        kernel = Blockwise if options.softcap else self._kernel  # none of torch's kernels caps its scores
+        kernel = kernel or choose_kernel(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2])
+        if (key := (kernel, q.device, options)) not in self._calls:
+            segments = [segment.within(options.window) for segment in self._segments]
             self._calls[key], first_query = [], 0
             for group in _groups(segments, KEYS_PER_TOKEN * len(k), kernel.pads_queries):
                 lengths = [each.queries for each in group], [each.length for each in group]
-                self._calls[key].append(_Call(kernel(*lengths, q.device, scale, window), group, first_query, q.device))
+                self._calls[key].append(_Call(kernel(*lengths, q.device, options), group, first_query, q.device))
                 first_query += sum(lengths[0])
         if torch.is_grad_enabled():
-            return _Attention.apply(q, k, v, self._calls[key])
-        return _forward(q, k, v, self._calls[key])[0]
+            return _Attention.apply(q, k, v, sinks, self._calls[key])
+        return _forward(q, k, v, sinks, self._calls[key])[0]
 
 
 class _Call:
@@ -119,24 +123,44 @@ def _groups(segments: list[Segment], limit: int, pads_queries: bool) -> Iterator
     yield group
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, calls: list[_Call]) -> tuple[Tensor, list[list[Tensor]]]:
-    """The output, and the rest of what each call's kernel returned."""
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, calls: list[_Call]
+) -> tuple[Tensor, Tensor | None, list[list[Tensor]]]:
+    """The output; with sinks, the log-odds of a softmax's keys against its sink; and the kernels' other results."""
     results = [call.kernel.forward(q[call.queries], call.gather(k), call.gather(v)) for call in calls]
-    outs = [result.pop(0) for result in results]
-    return torch.cat(outs) if len(outs) > 1 else outs[0], results
+    out, odds = _joined([result[0] for result in results]), None
+    if sinks is not None:
+        odds = _joined([call.kernel.logsumexp(result) for call, result in zip(calls, results, strict=True)]) - sinks
+        out = (out * odds.sigmoid()[..., None]).to(out.dtype)
+    return out, odds, [result[1:] for result in results]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def sinks_gradient(sink_weights: Tensor, out: Tensor, grad: Tensor) -> Tensor:
+    """`sink_weights` is [tokens, heads]: the share of each softmax that went to its sink."""
+    return -(sink_weights * (out.to(sink_weights.dtype) * grad).sum(-1)).sum(0)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[_Call]) -> Tensor:
-        out, states = _forward(q, k, v, calls)
-        ctx.save_for_backward(q, k, v, out, *(tensor for state in states for tensor in state))
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, calls: list[_Call]) -> Tensor:
+        out, odds, states = _forward(q, k, v, sinks, calls)
+        ctx.save_for_backward(q, k, v, out, odds, *(tensor for state in states for tensor in state))
         ctx.calls = calls
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, *states = ctx.saved_tensors
+        q, k, v, out, odds, *states = ctx.saved_tensors
+        sinks_grad = None
+        if odds is not None:
+            # A sink scales all of a softmax's weights by one factor. A kernel that gets the gradient times that
+            # factor, and the output with the sink, computes the gradients with the sink.
+            sinks_grad = sinks_gradient((-odds).sigmoid(), out, grad)
+            grad = (grad * odds.sigmoid()[..., None]).to(grad.dtype)
         size, q_grads = len(states) // len(ctx.calls), []
         # A prefix's gradient is a sum over many sequences, which 16 bits would round at each step.
         k_total, v_total = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
@@ -149,7 +173,7 @@ class _Attention(torch.autograd.Function):
             call.scatter_add(k_total, k_grad)
             call.scatter_add(v_total, v_grad)
             del k_grad, v_grad  # free these before the next call allocates its own
-        return torch.cat(q_grads) if len(q_grads) > 1 else q_grads[0], k_total, v_total, None
+        return _joined(q_grads), k_total, v_total, sinks_grad, None
 
 
 @functools.cache
@@ -177,11 +201,12 @@ def check_kernel(
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
         shapes = [(172, count, size) for count in (heads, kv_heads, kv_heads, heads)]
         *inputs, grad = (upload(torch.randn(shape, generator=generator), device, dtype) for shape in shapes)
-        for window in (None, 9):
+        sinks = upload(torch.randn(heads, generator=generator) + 4, device)
+        for options in (AttentionOptions(1.3 * size**-0.5), AttentionOptions(None, 9, sinks=sinks)):
             sides = []
             for each, precision in ((kernel, dtype), (Blockwise, torch.float32)):
                 q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs)
-                out = PackedAttention(segments, each)(q, k, v, 1.3 * size**-0.5, window)
+                out = PackedAttention(segments, each)(q, k, v, options)
                 sides.append([out, *torch.autograd.grad(out, (q, k, v), grad.to(precision))])
             for found, expected in zip(*sides, strict=True):
                 check_close(found, expected, 2e-2 if dtype.itemsize == 2 else 1e-4)

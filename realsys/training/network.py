@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from realsys import config
 from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
-from realsys.models.attention import hidden_states, use_fast_path
+from realsys.models.attention import FastPath, hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import is_multimodal, text_stack
 from realsys.models.elementwise import use_fewer_passes
@@ -59,7 +59,7 @@ class Network:
             use_fewer_passes(self.model, device)
         if dtype is not torch.float32:
             use_float32_logits(self.model)
-        self.packs_prompts = use_fast_path(self.model) is not None
+        self.packs_prompts = isinstance(use_fast_path(self.model), FastPath)
         self.trained: dict[str, Tensor] = {}  # what the optimiser steps
         self._sums: Sums = {}
         self._master_and_compute: list[tuple[Tensor, Tensor]] = []

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from realsys.models import cpu
-from realsys.models.packed_attention import PackedAttention, Segment
+from realsys.models.attention_options import AttentionOptions, with_one_head_size
+from realsys.models.packed_attention import PackedAttention, Segment, sinks_gradient
 
 
 class TreeLayout:
@@ -16,7 +17,10 @@ class TreeLayout:
         """For each tree in the row: the length of its prompt, and then of each completion."""
         self._lengths = lengths
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        return with_one_head_size(self._attend, q, k, v, options)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         _, heads, size = k.shape
         if (
             size % cpu.LANES == 0
@@ -24,9 +28,11 @@ class TreeLayout:
             and (run := cpu.kernels_for("trees", q, HEADS=heads, GROUP=q.shape[1] // heads, SIZE=size))
         ):
             spans, starts = self._bounds
-            plan = spans, starts, len(spans), min(window or len(q), len(q)), float(scale or size**-0.5)
-            return _Trees.apply(q.contiguous(), k.contiguous(), v.contiguous(), run, plan)
-        return self._packed(q, k, v, scale, window)
+            window = min(options.window or len(q), len(q))
+            plan = spans, starts, len(spans), window, options.scale_for(q), float(options.softcap or 0)
+            sinks = None if options.sinks is None else options.sinks.float()
+            return _Trees.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, run, plan)
+        return self._packed(q, k, v, options)
 
     @functools.cached_property
     def _packed(self) -> PackedAttention:
@@ -56,20 +62,25 @@ class TreeLayout:
 
 class _Trees(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, run: cpu.Kernels, plan: tuple[Any, ...]) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, run: cpu.Kernels, plan: tuple[Any, ...]
+    ) -> Tensor:
         out, logsumexp = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
-        run("trees", q, k.float(), v.float(), out, logsumexp, None, None, None, None, *plan, torch.get_num_threads())
-        ctx.save_for_backward(q, k, v, out, logsumexp)
+        inputs = q, k.float(), v.float(), sinks
+        run("trees", *inputs, out, logsumexp, None, None, None, None, *plan, torch.get_num_threads())
+        ctx.save_for_backward(q, k, v, sinks, out, logsumexp)
         ctx.run, ctx.plan = run, plan
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        q, k, v, out, logsumexp = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, logsumexp = ctx.saved_tensors
         heads, threads = k.shape[1], torch.get_num_threads()
         # Split each head's work to keep all threads busy. Each share needs its own copy of the k and v gradients.
         shares = 1 if heads % threads == 0 else 2 * math.ceil(threads / heads)
         q_grad, copies = torch.empty_like(q), torch.zeros(2, shares, *k.shape, dtype=torch.float32)
-        ctx.run("trees", q, k.float(), v.float(), out, logsumexp, grad.contiguous(), q_grad, *copies, *ctx.plan, shares)
+        inputs = q, k.float(), v.float(), sinks
+        ctx.run("trees", *inputs, out, logsumexp, grad.contiguous(), q_grad, *copies, *ctx.plan, shares)
         k_grad, v_grad = copies.sum(1) if shares > 1 else copies[:, 0]
-        return q_grad, k_grad, v_grad, None, None
+        sinks_grad = None if sinks is None else sinks_gradient((sinks - logsumexp).exp(), out, grad)
+        return q_grad, k_grad, v_grad, sinks_grad, None, None

@@ -165,8 +165,8 @@ def test_the_probe_sees_a_fault_in_what_samples(fault, monkeypatch):
     version = {"number": 1, "probe_logprobs": plain_logprobs(new, PROBE[:1], PROBE[1:]).tolist()}
 
     def forgetful(*args):
-        *given, window, tile, splits = args
-        attend(*given, 2 if (tile == 1) == (fault == "decode kernel") else window, tile, splits)
+        *given, window, prefill, splits = args
+        attend(*given, 2 if prefill == (fault == "prefill kernel") else window, prefill, splits)
 
     with simulate():
         engine = make_engine()

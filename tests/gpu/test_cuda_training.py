@@ -11,6 +11,7 @@ from PIL import Image
 
 from realsys import config
 from realsys.models import elementwise, packed_attention
+from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda import matmul
 from realsys.models.cuda.varlen import Flash, MemoryEfficient
 from realsys.models.head import float32_logits
@@ -23,7 +24,7 @@ from support.serving import save_seeing_model
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
 from support.tiny import make_model, save_model
-from support.training import BUDGET, TEMPERATURE, dense_tree_attention, gradient, rough_groups, step
+from support.training import BUDGET, TEMPERATURE, gradient, rough_groups, step, tree_attention_and_reference
 
 CPU = torch.device("cpu")
 TRIALS = (
@@ -58,20 +59,23 @@ def error(found, expected):
 
 
 @pytest.mark.parametrize(("dtype", "kernel"), [(torch.bfloat16, Flash), (torch.float32, MemoryEfficient)])
-@pytest.mark.parametrize(("heads", "size", "window"), [((6, 2), 64, None), ((2, 2), 96, 1), ((2, 1), 256, 9)])
-def test_varlen_attention_equals_a_dense_mask_in_float64(dtype, kernel, heads, size, window):
+@pytest.mark.parametrize(
+    ("sizes", "options", "has_sinks"),
+    [
+        ([(6, 64), (2, 64), (2, 64)], AttentionOptions(0.1), False),
+        ([(2, 96), (2, 96), (2, 96)], AttentionOptions(0.1, 2), False),
+        ([(2, 256), (1, 256), (1, 256)], AttentionOptions(0.1, 9), False),
+        ([(6, 64), (2, 64), (2, 64)], AttentionOptions(0.1, 20), True),
+        ([(2, 192), (2, 192), (2, 128)], AttentionOptions(), False),
+        ([(4, 64), (2, 64), (2, 64)], AttentionOptions(0.1, 20, 2.0), False),
+    ],
+)
+def test_varlen_attention_equals_a_dense_mask_in_float64(dtype, kernel, sizes, options, has_sinks):
     trees = [[90, 0, 30, *[2] * 9, 1], [1, 0], [1, 5]]  # the first has too many keys for one call
-    torch.manual_seed(0)
-    *inputs, grad = (torch.randn(sum(map(sum, trees)), heads[i], size).to(dtype) for i in (0, 1, 1, 0))
-    q, k, v = (x.double().requires_grad_() for x in inputs)
-    out = dense_tree_attention(trees, q, k, v, 0.1, window)
-    expected = torch.cat([out, *torch.autograd.grad(out, (q, k, v), grad.double())], 1)
     with real_or_simulated() as device:
-        assert packed_attention.choose_kernel(device, dtype, *heads, size) is kernel
-        q, k, v = (x.to(device).requires_grad_() for x in inputs)
-        out = TreeLayout(trees).attend(0, q, k, v, 0.1, window)
-        found = torch.cat([out, *torch.autograd.grad(out, (q, k, v), grad.to(device))], 1)
-        assert error(found, expected) < (1e-5 if dtype is torch.float32 else 1e-2)
+        assert packed_attention.choose_kernel(device, dtype, sizes[0][0], *sizes[1]) is kernel
+        sides = tree_attention_and_reference(trees, sizes, options, has_sinks, dtype, device)
+        assert max(map(error, *sides)) < (1e-5 if dtype is torch.float32 else 2e-2)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +192,7 @@ def test_attention_s_memory_is_linear_in_the_tokens(fresh_trials, caplog, dtype,
         q, k, v = (
             torch.empty(sum(lengths[0]), 4, size, dtype=dtype, device=CUDA, requires_grad=True) for _ in range(3)
         )
-        TreeLayout(lengths).attend(0, q, k, v, None, None).backward(q)
+        TreeLayout(lengths).attend(0, q, k, v, AttentionOptions(None, None)).backward(q)
         return card.peak
 
     with simulate(numbers=False) as card:

@@ -1,5 +1,6 @@
 """Our Triton kernels: their numbers under Triton's interpreter, and the code that they compile to."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from realsys.models.cuda import paged_attention, thresholds
-from support.kernel_checks import HEADS
+from support.kernel_checks import HEADS, SPECIAL_HEADS
 
 triton = pytest.importorskip("triton")
 
@@ -45,13 +46,9 @@ def resources(kernel, types, options, architecture, folder):
 def attention_resources(shape, dtype, prefill, architecture, folder):
     from realsys.models.cuda.attention_kernels import attend
 
-    heads, kv_heads, size = shape
-    tile = paged_attention.prefill_tile(heads // kv_heads, size, dtype) if prefill else 1
-    options = paged_attention.attention_options(
-        torch.empty(1, kv_heads, 2, 16, size, dtype=dtype), heads // kv_heads, tile
-    )
-    out = TYPES[dtype] if prefill else "*fp32"
-    types = [TYPES[dtype], TYPES[dtype], "*i32", "*i32", "*i32", out, "*fp32", "fp32", "i32", "i32"]
+    options = paged_attention.kernel_constants(shape, 16, dtype, bool(prefill))
+    numbers, out = TYPES[dtype], TYPES[dtype] if prefill else "*fp32"
+    types = [numbers, numbers, "*i32", "*i32", "*i32", numbers, out, "*fp32", "fp32", "fp32", "i32", "i32"]
     return resources(attend, types, options, architecture, folder)
 
 
@@ -59,7 +56,9 @@ def compiled_cases():
     """Each takes a second or two, so the quick tests have a sample that covers each value of each setting."""
     quick = [(80, HEADS[0], torch.float32, False), (90, HEADS[1], torch.bfloat16, True)]
     quick += [(90, HEADS[2], torch.bfloat16, False), (80, HEADS[3], torch.bfloat16, True)]
-    cases = [(a, shape, dtype, prefill) for a in (80, 90) for shape in HEADS for dtype in TYPES for prefill in (0, 1)]
+    quick += [(90, SPECIAL_HEADS["latent"], torch.bfloat16, False)]
+    cases = list(itertools.product((80, 90), HEADS, TYPES, (False, True)))
+    cases += itertools.product((80, 90), SPECIAL_HEADS.values(), [torch.bfloat16], (False, True))
     return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow, id=str(case)) for case in cases]
 
 

@@ -10,11 +10,13 @@ import transformers
 
 from realsys.models import cpu
 from realsys.models.attention import KVShape
+from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cpu.linear import fast_linear, prepacked
 from realsys.serving.engine import Engine
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.sequence import Sequence
+from support.attention import masked_attention_reference
 from support.tiny import plain_logprobs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="the kernels need gcc")
@@ -35,25 +37,38 @@ def test_linear_layers_of_awkward_sizes(make, dtype):
             assert torch.allclose(forward(x).double(), expected, atol=2e-5 if dtype is torch.float32 else 0.05)
 
 
-@pytest.mark.parametrize(("dtype", "size", "tolerance"), [(torch.float32, 32, 1e-5), (torch.bfloat16, 80, 0.02)])
-def test_attention_reads_scattered_pages_and_nothing_beyond_a_sequence(dtype, size, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "shape", "compiled"),
+    [
+        (torch.float32, AttentionShape(6, 2, 32, 32), True),
+        (torch.bfloat16, AttentionShape(6, 2, 80, 80), True),
+        (torch.float32, AttentionShape(6, 2, 32, 16), True),
+        (torch.float32, AttentionShape(3, 1, 48, 32, latent=True), True),
+        (torch.float32, AttentionShape(6, 2, 12, 20), False),
+        (torch.bfloat16, AttentionShape(3, 1, 20, 12, latent=True), False),
+    ],
+)
+def test_attention_reads_scattered_pages_and_nothing_beyond_a_sequence(dtype, shape, compiled):
     torch.manual_seed(0)
     lengths, tables = [1, 15, 16, 17, 40, 64], torch.randperm(24).view(6, 4)
-    cache = KVCache(KVShape(1, 2, size), 6, 24, dtype, torch.device("cpu"))
-    pages = cache.layers[0].fill_(torch.nan)
-    histories = [torch.randn(length, 2, 2, size).to(dtype) for length in lengths]  # token, head, key or value
+    cache = KVCache(KVShape({3: shape}, {}), 24, dtype, torch.device("cpu"))
+    assert bool(cache.cpu_kernels) == compiled
+    pages = cache.layers[3].pages.fill_(torch.nan)
+    cache.allocate(24)
+    histories = [torch.randn(length, shape.kv_heads, shape.width).to(dtype) for length in lengths]
     for table, history in zip(tables, histories, strict=True):
         for position, token in enumerate(history[:-1]):
-            pages[table[position // 16], :, :, position % 16] = token
-    q, (k, v) = 8 * torch.randn(6, 6, size).to(dtype), torch.stack([each[-1] for each in histories]).unbind(2)
+            pages[table[position // 16], :, position % 16] = token
+    q, sinks = 8 * torch.randn(6, shape.query_heads, shape.key_size).to(dtype), 4 + torch.randn(shape.query_heads)
+    k, v = shape.split(torch.stack([each[-1] for each in histories]))
     layout = PagedLayout(cache, list(zip(tables.tolist(), lengths, strict=True)), [])
-    for window in (0, 1, 7, 16, 30):
-        found = layout.attend(0, q, k, v, 0.2, window)
-        for query, history, out in zip(q.double(), histories, found, strict=True):
-            keys, values = history[-window:].double().repeat_interleave(3, 1).unbind(2)
-            weights = (0.2 * torch.einsum("hd,thd->ht", query, keys)).softmax(-1)
-            assert torch.allclose(out.double(), torch.einsum("ht,thd->hd", weights, values), atol=tolerance)
-    assert layout.attend(0, q, k * torch.nan, v, 0.2, None).isnan().all()
+    for settings in [(0,), (1, None, sinks), (7, 5.0), (16,), (30, 5.0, sinks.to(dtype))]:
+        options = AttentionOptions(0.2, *settings)
+        for query, history, out in zip(q, histories, layout.attend(3, q, k, v, options), strict=True):
+            keys, values = shape.split(history[-options.window :])
+            (expected,) = masked_attention_reference(query[None], keys, values, torch.tensor(False), options)
+            assert torch.allclose(out.double(), expected, atol=1e-5 if dtype is torch.float32 else 0.02)
+    assert layout.attend(3, q, k * torch.nan, v, AttentionOptions(0.2)).isnan().all()
 
 
 def wide_model(seed):

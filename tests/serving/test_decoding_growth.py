@@ -1,6 +1,7 @@
 import torch
 
 from realsys.models.attention import KVShape
+from realsys.models.attention_options import AttentionShape
 from realsys.serving.engine.kv_cache import BLOCK, KVCache
 from realsys.serving.engine.paged_layout import PagedLayout
 
@@ -13,7 +14,7 @@ def test_each_block_of_a_growing_table_is_converted_once():
             read.append(self)
             return 0
 
-    cache, table = KVCache(KVShape(1, 1, 8), 1, 1, torch.float32, torch.device("cpu")), []
+    cache, table = KVCache(KVShape({0: AttentionShape(1, 1, 8, 8)}, {}), 1, torch.float32, torch.device("cpu")), []
     for blocks in range(1, 101):
         table.append(Block())
         PagedLayout(cache, [(table, blocks * BLOCK)], [])

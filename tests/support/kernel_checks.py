@@ -4,40 +4,55 @@ import itertools
 
 import torch
 
+from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda import paged_attention, thresholds
 from support.simulated_cuda.kernels import paged_attention_reference, thresholds_reference
 
-HEADS = [(4, 4, 64), (6, 2, 96), (14, 2, 128), (2, 1, 256)]  # of queries, of keys, and their size
+HEADS = [
+    AttentionShape(heads, kv, size, size) for heads, kv, size in [(4, 4, 64), (6, 2, 96), (14, 2, 128), (2, 1, 256)]
+]
+SPECIAL_HEADS = {
+    "gpt-oss": AttentionShape(16, 2, 64, 64, has_sinks=True),
+    "Gemma 2": AttentionShape(4, 2, 256, 256, capped=True),
+    "Gemma 4": AttentionShape(8, 1, 512, 512),
+    "latent": AttentionShape(20, 1, 576, 512, latent=True),
+    "smaller values": AttentionShape(4, 2, 192, 128, capped=True, has_sinks=True),
+}
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 NO_WINDOW = 1 << 30
 
 
-def attention_error(heads, kv_heads, size, dtype, window, prefill, device):
+def attention_error(shape, dtype, window, prefill, device):
     """Sequences in scattered pages, with NaN wherever they have not written."""
     generator = torch.Generator().manual_seed(0)
-    tile = paged_attention.prefill_tile(heads // kv_heads, size, dtype) if prefill else 1
+    tile = paged_attention.prefill_tile(shape, dtype) if prefill else 1
     lengths = [tile + 70, tile] if prefill else [1, 17, 150]
     tables = torch.randperm(30, generator=generator).view(3, 10).int()
-    pages = torch.full((30, kv_heads, 2, 16, size), torch.nan, dtype=dtype)
+    pages = torch.full((30, shape.kv_heads, 16, shape.width), torch.nan, dtype=dtype)
     for table, places in zip(tables.long(), map(torch.arange, lengths), strict=False):
-        history = torch.randn(len(places), kv_heads, 2, size, generator=generator)
-        pages[table[places // 16], :, :, places % 16] = history.to(dtype)
+        history = torch.randn(len(places), shape.kv_heads, shape.width, generator=generator)
+        pages[table[places // 16], :, places % 16] = history.to(dtype)
     slots = torch.arange(len(lengths)).repeat_interleave(tile).int()
     positions = torch.cat([torch.arange(length - tile, length) for length in lengths]).int()
-    q = (2 * torch.randn(len(slots), heads, size, generator=generator)).to(dtype)
-    expected = paged_attention_reference(q, pages, tables, slots, positions, 0.1, window)
-    splits = 2 if tile == 1 else 1
-    out, scratch = torch.empty_like(q, device=device), torch.empty(2 * splits * q.numel(), device=device)
-    given = (each.to(device) for each in (q, pages, tables, slots, positions))
-    paged_attention.launch(out, scratch, *given, 0.1, window, tile, splits)
+    q = (2 * torch.randn(len(slots), shape.query_heads, shape.key_size, generator=generator)).to(dtype)
+    sinks = (2 + torch.randn(shape.query_heads, generator=generator)).to(dtype) if shape.has_sinks else None
+    options = AttentionOptions(min(0.1, shape.key_size**-0.5), window, 3.0 if shape.capped else 0.0, sinks)
+    expected = paged_attention_reference(q, pages, tables, slots, positions, shape.value_size, options)
+    splits, out = 1 if prefill else 2, torch.empty(expected.shape, dtype=dtype, device=device)
+    scratch = torch.empty(2 * splits * out.numel(), device=device)
+    given = (each if each is None else each.to(device) for each in (q, pages, tables, slots, positions, sinks))
+    paged_attention.launch(out, scratch, *given, options.scale, options.softcap, window, prefill, splits)
     return float(((out.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
 def check_attention(device, dtypes=tuple(TOLERANCE)):
     """Returns the largest error in each dtype."""
     largest = dict.fromkeys(dtypes, 0.0)
-    for shape, dtype, window, prefill in itertools.product(HEADS, dtypes, (NO_WINDOW, 21), (False, True)):
-        error = attention_error(*shape, dtype, window, prefill, device)
+    cases = list(itertools.product(HEADS, dtypes, (NO_WINDOW, 21), (False, True)))
+    for shape in SPECIAL_HEADS.values():
+        cases += [(shape, dtypes[0], 21, False), (shape, dtypes[-1], 40, True)]
+    for shape, dtype, window, prefill in cases:
+        error = attention_error(shape, dtype, window, prefill, device)
         assert error < TOLERANCE[dtype], (shape, dtype, window, prefill, error)
         largest[dtype] = max(largest[dtype], error)
     return largest

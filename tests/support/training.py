@@ -1,5 +1,6 @@
 """A trainer and an engine in this process, and batches that are hard to get right."""
 
+import functools
 import random
 
 import torch
@@ -12,6 +13,8 @@ from realsys.rollout.episode import Episode, Sample
 from realsys.serving.engine import Engine
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
+from realsys.training.tree_attention import TreeLayout
+from support.attention import masked_attention_reference
 from support.tiny import WORDS, plain_logprobs
 
 DEVICE = choose_device(0)
@@ -80,7 +83,7 @@ def rough_groups(model, turns=2):
     return groups
 
 
-def dense_tree_attention(trees, q, k, v, scale, window):
+def dense_tree_attention(trees, q, k, v, options):
     """The reference for a TreeLayout: every score, under one mask that is built a token at a time."""
     mask, row = torch.zeros(len(q), len(q), dtype=torch.bool), 0
     for lengths in trees:
@@ -89,8 +92,22 @@ def dense_tree_attention(trees, q, k, v, scale, window):
             seen = list(prompt) if index else []
             for _ in range(length):
                 seen.append(row)
-                mask[row, seen[-(window or len(seen)) :]] = True
+                mask[row, seen[-(options.window or len(seen)) :]] = True
                 row += 1
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~mask, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v)
+    return masked_attention_reference(q, k, v, ~mask, options)
+
+
+def tree_attention_and_reference(trees, sizes, options, has_sinks, dtype, device="cpu"):
+    """The output and every gradient, from a TreeLayout and in float64. `sizes` has the heads of q, k and v."""
+    torch.manual_seed(0)
+    tokens, heads = sum(map(sum, trees)), sizes[0][0]
+    *inputs, grad = ((1.5 * torch.randn(tokens, *size)).to(dtype) for size in (*sizes, (heads, sizes[2][1])))
+    inputs += [(2 + torch.randn(heads)).to(dtype)] if has_sinks else []
+
+    def side(attend, *place):
+        leaves = [x.to(*place, copy=True).requires_grad_() for x in inputs]
+        out = attend(*leaves[:3], options._replace(sinks=leaves[3] if has_sinks else None))
+        return [out, *torch.autograd.grad(out, leaves, grad.to(*place))]
+
+    found = side(functools.partial(TreeLayout(trees).attend, 0), device, dtype)
+    return found, side(functools.partial(dense_tree_attention, trees), torch.float64)

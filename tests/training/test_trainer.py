@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from realsys import config
 from realsys.models import blockwise, cpu, packed_attention
 from realsys.models.attention import causal_attention
+from realsys.models.attention_options import AttentionOptions
 from realsys.models.head import float32_logits
 from realsys.protocol import ProbeMismatch, WeightsRefused
 from realsys.rollout.episode import Episode, Sample
@@ -28,7 +29,7 @@ from realsys.weights.probe import check_probe
 from realsys.weights.transports.file import read_file, write_file
 from realsys.weights.version import refusing
 from support.tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
-from support.training import TEMPERATURE, dense_tree_attention, make_trainer, step
+from support.training import TEMPERATURE, dense_tree_attention, make_trainer, step, tree_attention_and_reference
 
 CPU = torch.device("cpu")
 needs_kernels = pytest.mark.skipif(not shutil.which("gcc") or torch.cuda.is_available(), reason="needs gcc, and no GPU")
@@ -121,31 +122,34 @@ def test_fused_kernels_replace_only_modules_with_the_same_output(tmp_path, kind,
 
 
 @needs_kernels
-@pytest.mark.parametrize(("window", "threads"), [(None, 1), (1, 1), (37, 3)])
-def test_compiled_attention_equals_torchs(request, window, threads):
+@pytest.mark.parametrize(
+    ("window", "threads", "softcap", "value_size"), [(None, 1, None, 32), (1, 1, None, 32), (37, 3, 4.0, 24)]
+)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_compiled_attention_equals_a_dense_mask(request, window, threads, softcap, value_size, has_sinks):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    trees, sides = [[70, 101, 0, 1, 33], [1, 0], [1, 5]], []
-    *inputs, slope = (2 * torch.randn(sum(map(sum, trees)), heads, 32) for heads in (4, 2, 2, 4))
-    for dtype, count in ((torch.float64, 1), (torch.float32, threads)):
-        torch.set_num_threads(count)
-        q, k, v = (x.to(dtype).requires_grad_() for x in inputs)
-        out = TreeLayout(trees).attend(0, q, k, v, None, window)
-        sides.append([out, *torch.autograd.grad(out, (q, k, v), slope.to(dtype))])
-    assert "Trees" in out.grad_fn.name()
-    torch.testing.assert_close(*sides, atol=1e-4, rtol=1e-4, check_dtype=False)
+    torch.set_num_threads(threads)
+    trees = [[70, 101, 0, 1, 33], [1, 0], [1, 5]]
+    sizes, options = [(4, 32), (2, 32), (2, value_size)], AttentionOptions(None, window, softcap)
+    found, expected = tree_attention_and_reference(trees, sizes, options, has_sinks, torch.float32)
+    assert value_size < 32 or "Trees" in found[0].grad_fn.name()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4, check_dtype=False)
 
 
 @pytest.mark.parametrize("kernel", [blockwise.Blockwise, blockwise.CpuFlash])
-@pytest.mark.parametrize("window", [None, 1, 11])
-def test_attention_by_blocks_equals_a_dense_mask(monkeypatch, kernel, window):
+@pytest.mark.parametrize(
+    ("window", "softcap", "has_sinks", "value_size"),
+    [(None, None, False, 8), (1, None, True, 8), (11, None, False, 12), (None, None, True, 5), (11, 2.0, True, 8)],
+)
+def test_attention_by_blocks_equals_a_dense_mask(monkeypatch, kernel, window, softcap, has_sinks, value_size):
     monkeypatch.setattr(blockwise, "QUERIES_AT_ONCE", 8)
     monkeypatch.setattr(packed_attention, "choose_kernel", lambda *shape: kernel)
-    trees = [[40, 3, 20, 0, *[1] * 8], [1, 0], [1, 5]]
-    *inputs, grad = (torch.randn(sum(map(sum, trees)), heads, 8, dtype=torch.float64) for heads in (4, 2, 2, 4))
-    q, k, v = (x.requires_grad_() for x in inputs)
-    outs = TreeLayout(trees).attend(0, q, k, v, 0.3, window), dense_tree_attention(trees, q, k, v, 0.3, window)
-    torch.testing.assert_close(*([out, *torch.autograd.grad(out, inputs, grad)] for out in outs))
-    torch.testing.assert_close(causal_attention(q[21:43], k[:43], v[:43], 0.3, window), outs[1][21:43])
+    trees, options = [[40, 3, 20, 0, *[1] * 8], [1, 0], [1, 5]], AttentionOptions(0.3, window, softcap)
+    sizes = [(4, 8), (2, 8), (2, value_size)]
+    torch.testing.assert_close(*tree_attention_and_reference(trees, sizes, options, has_sinks, torch.float64))
+    q, k, v = (torch.randn(43, *size, dtype=torch.float64) for size in sizes)
+    expected = dense_tree_attention([[43]], q, k, v, options)[21:]
+    torch.testing.assert_close(causal_attention(q[21:], k, v, options), expected)
 
 
 class PeakMemory(TorchDispatchMode):
@@ -163,9 +167,11 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize(
+    "options", [AttentionOptions(), AttentionOptions(None, 100), AttentionOptions(None, None, 5.0, torch.ones(1))]
+)
 @pytest.mark.parametrize("case", ["long answers", "many answers", "prefill"])
-def test_without_the_c_kernels_attention_s_memory_is_linear_in_the_tokens(monkeypatch, case, window):
+def test_without_the_c_kernels_attention_s_memory_is_linear_in_the_tokens(monkeypatch, case, options):
     monkeypatch.setenv("REALSYS_KERNELS", "0")
 
     def peak(n):
@@ -173,9 +179,9 @@ def test_without_the_c_kernels_attention_s_memory_is_linear_in_the_tokens(monkey
         tree = [n, n, n] if case == "long answers" else [2 * n, *[32] * (n // 32)]
         with PeakMemory() as meter:
             if case == "prefill":
-                causal_attention(x[n:], x, x, None, window)
+                causal_attention(x[n:], x, x, options)
             else:
-                TreeLayout([tree]).attend(0, x, x, x, None, window).sum().backward()
+                TreeLayout([tree]).attend(0, x, x, x, options).sum().backward()
         return meter.peak
 
     packed_attention.choose_kernel(CPU, torch.float32, 1, 1, 16)  # its trial is not to be metered

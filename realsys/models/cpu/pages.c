@@ -1,16 +1,17 @@
 // Attention for one new token of each sequence, straight from the pages of the KV cache. torch would gather them
 // into a padded copy first, repeating a group's shared prompt for each of its samples.
 //
-// Compile-time constants: BLOCK (tokens per page), HEADS (KV heads), GROUP (query heads per KV head), SIZE (head size).
-// BLOCK and SIZE are multiples of 16.
+// Compile-time constants: BLOCK (tokens per page), HEADS (KV heads), GROUP (query heads per KV head), KEY_SIZE,
+// VALUE_SIZE and WIDTH. A token's row of WIDTH numbers starts with its value and ends with its key. With latent
+// attention, the two overlap. BLOCK and the sizes are multiples of 16.
 
 #include <string.h>
 
 #include "vectors.h"
 
-enum { PARTS = SIZE / LANES };
+enum { KEY_PARTS = KEY_SIZE / LANES, PARTS = VALUE_SIZE / LANES, KEY_START = (WIDTH - KEY_SIZE) / LANES };
 
-typedef struct { Numbers keys[BLOCK][PARTS], values[BLOCK][PARTS]; } Page;
+typedef struct { Numbers rows[BLOCK][WIDTH / LANES]; } Page;
 
 // Lane i of the result is the sum of rows[i], which are overwritten.
 INLINE Floats sums_of(Floats *rows) {
@@ -23,16 +24,17 @@ INLINE Floats sums_of(Floats *rows) {
     return rows[0];
 }
 
-INLINE void prefetch(const Numbers *row) {
-    EACH(line, sizeof(Numbers[PARTS]) / 64) __builtin_prefetch((char *)row + 64 * line);
+INLINE void prefetch(const Numbers *start, int vectors) {
+    EACH(line, (int)sizeof(Numbers) * vectors / 64) __builtin_prefetch((char *)start + 64 * line);
 }
 
-// Online softmax over the pages: the running sums are rescaled whenever a higher score appears.
-static void attend(const Numbers *q, const Page *pages, const long *table, long start, long end, float scale,
-                   Numbers *out) {
+// Online softmax over the pages: the running sums are rescaled whenever a higher score appears. A sink is the first
+// score.
+static void attend(const Numbers *q, const float *sinks, const Page *pages, const long *table, long start, long end,
+                   float scale, float cap, Numbers *out) {
     Floats sums[GROUP][PARTS] = {0}, totals[GROUP] = {0};
     float highest[GROUP];
-    EACH(g, GROUP) highest[g] = -INFINITY;
+    EACH(g, GROUP) highest[g] = sinks ? sinks[g] : -INFINITY, totals[g][0] = sinks ? 1 : 0;
     for (long at = start / BLOCK * BLOCK; at < end; at += BLOCK) {
         const Page *page = pages + table[at / BLOCK] * HEADS;
         const Page *next = at + BLOCK < end ? pages + table[at / BLOCK + 1] * HEADS : page;
@@ -41,10 +43,11 @@ static void attend(const Numbers *q, const Page *pages, const long *table, long 
             Floats products[BLOCK] = {0}, sum[PARTS];
             union { Floats vectors[BLOCK / LANES]; float of[BLOCK]; } weight;
             EACH(t, BLOCK) {
-                if (!g) prefetch(next->keys[t]);
-                EACH(p, PARTS) products[t] += widen(q[g * PARTS + p]) * widen(page->keys[t][p]);
+                if (!g) prefetch(next->rows[t] + KEY_START, KEY_PARTS);
+                EACH(p, KEY_PARTS) products[t] += widen(q[g * KEY_PARTS + p]) * widen(page->rows[t][KEY_START + p]);
             }
             EACH(i, BLOCK / LANES) weight.vectors[i] = sums_of(products + i * LANES) * scale;
+            if (cap) EACH(i, BLOCK / LANES) weight.vectors[i] = hyperbolic_tangent(weight.vectors[i] / cap) * cap;
             for (int t = 0; t < first; t++) weight.of[t] = -INFINITY;
             for (int t = last; t < BLOCK; t++) weight.of[t] = -INFINITY;
             float top = highest[g];
@@ -54,8 +57,8 @@ static void attend(const Numbers *q, const Page *pages, const long *table, long 
             EACH(i, BLOCK / LANES) totals[g] += weight.vectors[i] = exponential(weight.vectors[i] - top);
             EACH(p, PARTS) sum[p] = sums[g][p] * rescale;
             for (int t = first; t < last; t++) {
-                if (g == GROUP / 2) prefetch(next->values[t]);
-                EACH(p, PARTS) sum[p] += weight.of[t] * widen(page->values[t][p]);
+                if (g == GROUP / 2) prefetch(next->rows[t], KEY_START);
+                EACH(p, PARTS) sum[p] += weight.of[t] * widen(page->rows[t][p]);
             }
             EACH(p, PARTS) sums[g][p] = sum[p];
         }
@@ -67,21 +70,23 @@ static void attend(const Numbers *q, const Page *pages, const long *table, long 
     }
 }
 
-// q, k, v and out are contiguous [count, heads, SIZE]. `lengths` count the new token, whose key and value are stored
+// q, k, v and out are contiguous [count, heads, size]. `lengths` count the new token, whose key and value are stored
 // here first, so that one sequence may have several new tokens.
-// Sequence i's pages are tables[i * width:], and a `window` of 0 means no sliding window.
-void attention(const Numbers *q, const Numbers *k, const Numbers *v, Numbers *out, Page *pages, const long *tables,
-               const long *lengths, long count, long width, long window, float scale, long threads) {
+// Sequence i's pages are tables[i * width:]. `sinks` may be null, and a `window` or `cap` of 0 means none.
+void attention(const Numbers *q, const Numbers *k, const Numbers *v, const float *sinks, Numbers *out, Page *pages,
+               const long *tables, const long *lengths, long count, long width, long window, float scale, float cap,
+               long threads) {
     for (long task = 0; task < count * HEADS; task++) {
         const long last = lengths[task / HEADS] - 1;
         Page *newest = pages + tables[task / HEADS * width + last / BLOCK] * HEADS + task % HEADS;
-        memcpy(newest->keys[last % BLOCK], k + task * PARTS, sizeof(Numbers[PARTS]));
-        memcpy(newest->values[last % BLOCK], v + task * PARTS, sizeof(Numbers[PARTS]));
+        memcpy(newest->rows[last % BLOCK], v + task * PARTS, sizeof(Numbers[PARTS]));
+        memcpy(newest->rows[last % BLOCK] + KEY_START, k + task * KEY_PARTS, sizeof(Numbers[KEY_PARTS]));
     }
 #pragma omp parallel for schedule(guided) num_threads(threads)
     for (long task = 0; task < count * HEADS; task++) {
         const long *table = tables + task / HEADS * width, head = task % HEADS, end = lengths[task / HEADS];
         long start = window && window < end ? end - window : 0;
-        attend(q + task * GROUP * PARTS, pages + head, table, start, end, scale, out + task * GROUP * PARTS);
+        attend(q + task * GROUP * KEY_PARTS, sinks ? sinks + head * GROUP : NULL, pages + head, table, start, end, scale,
+               cap, out + task * GROUP * PARTS);
     }
 }

@@ -66,6 +66,10 @@ NOINLINE void dots(Line *out, const float *keys, long count, Line *queries) {
     multiply(*out, WIDE, 0, count, keys, STEP, 1, *queries, SIZE, WIDE);
 }
 
+NOINLINE void soft_cap(Line *scores, long count, float cap) {
+    for (long j = 0; j < count; j++) EACH(w, WIDE) scores[j][w] = hyperbolic_tangent(scores[j][w] * (1 / cap)) * cap;
+}
+
 NOINLINE void add_to_queries(Line *out, const float *keys, long count, Line *weights) {
     multiply(*out, WIDE, 1, SIZE, keys, 1, STEP, *weights, count, WIDE);
 }
@@ -102,17 +106,20 @@ NOINLINE void store(const Tile *tile, Line *lines, float scale, Floats *rows, Nu
         EACH(p, PARTS) to[tile->place[r] * PARTS + p] = narrow(rows[r * PARTS + p] * scale);
 }
 
-// Online softmax: the running sums are rescaled whenever a higher score appears.
-static void tile_forward(const Tile *tile, const Numbers *q, const float *k, const float *v, Numbers *out, float *norms,
-                         float scale) {
+// Online softmax: the running sums are rescaled whenever a higher score appears. A sink is the first score.
+static void tile_forward(const Tile *tile, const Numbers *q, const float *k, const float *v, const float *sinks,
+                         Numbers *out, float *norms, float scale, float cap) {
     _Alignas(64) Floats rows[ROWS * PARTS];
     _Alignas(64) Line queries[SIZE], sums[SIZE] = {0}, scores[KEYS], highest, total = {0};
     load(tile, q, scale, rows, queries);
     EACH(w, WIDE) highest[w] = all(-1e30f);
+    for (long r = 0; sinks && r < ROWS; r++)
+        ((float *)highest)[r] = sinks[tile->place[r] % (HEADS * GROUP)], ((float *)total)[r] = 1;
     for (int part = 0; part < 2; part++)
         for (long at = tile->from[part]; at < tile->to[part]; at += KEYS) {
             long count = least(KEYS, tile->to[part] - at);
             dots(scores, k + at * STEP, count, queries);
+            if (cap) soft_cap(scores, count, cap);
             for (int w = 0; w < WIDE; w++) {
                 Floats top = highest[w];
                 for (long j = 0; j < count; j++) {
@@ -133,7 +140,7 @@ static void tile_forward(const Tile *tile, const Numbers *q, const float *k, con
 
 static void tile_backward(const Tile *tile, const Numbers *q, const float *k, const float *v, const Numbers *out,
                           const float *norms, const Numbers *grad, Numbers *q_grad, float *k_grad, float *v_grad,
-                          float scale) {
+                          float scale, float cap) {
     _Alignas(64) Floats q_rows[ROWS * PARTS], grad_rows[ROWS * PARTS];
     _Alignas(64) Line queries[SIZE], grads[SIZE], sums[SIZE], weights[KEYS], d_scores[KEYS], norm, mean = {0};
     load(tile, out, 1, q_rows, sums);
@@ -146,9 +153,12 @@ static void tile_backward(const Tile *tile, const Numbers *q, const float *k, co
             long count = least(KEYS, tile->to[part] - at);
             dots(weights, k + at * STEP, count, queries);
             dots(d_scores, v + at * STEP, count, grads);
+            if (cap) soft_cap(weights, count, cap);
             for (long j = 0; j < count; j++) EACH(w, WIDE) {
-                weights[j][w] = choose(sees(tile, part, at + j, w), exponential(weights[j][w] - norm[w]), all(0));
+                Floats score = weights[j][w];
+                weights[j][w] = choose(sees(tile, part, at + j, w), exponential(score - norm[w]), all(0));
                 d_scores[j][w] = weights[j][w] * (d_scores[j][w] - mean[w]);
+                if (cap) d_scores[j][w] *= 1 - score * score * (1 / (cap * cap));
             }
             add_to_keys(v_grad + at * STEP, count, weights, grad_rows, tile->rows);
             add_to_keys(k_grad + at * STEP, count, d_scores, q_rows, tile->rows);
@@ -160,9 +170,10 @@ static void tile_backward(const Tile *tile, const Numbers *q, const float *k, co
 // Without `grad`, the forward pass: writes `out`, and each query's log-sum-exp to `norms`. With it, the backward pass.
 // `starts` has the first token of each token's prompt or completion. A head's tiles are split round-robin into
 // `shares`. Each share accumulates into its own copy of k_grad and v_grad, so that no two threads write to one address.
-void trees(const Numbers *q, const float *k, const float *v, Numbers *out, float *norms, const Numbers *grad,
-           Numbers *q_grad, float *k_grad, float *v_grad, const Span *spans, const long *starts, long span_count,
-           long window, float scale, long shares, long threads) {
+// `sinks` may be null, and a `cap` of 0 means no soft cap.
+void trees(const Numbers *q, const float *k, const float *v, const float *sinks, Numbers *out, float *norms,
+           const Numbers *grad, Numbers *q_grad, float *k_grad, float *v_grad, const Span *spans, const long *starts,
+           long span_count, long window, float scale, float cap, long shares, long threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (long task = 0; task < HEADS * shares; task++) {
         long head = task / shares, share = task % shares, tiles = 0, at = head * SIZE;
@@ -172,8 +183,10 @@ void trees(const Numbers *q, const float *k, const float *v, Numbers *out, float
                 if (tiles++ % shares != share) continue;
                 Tile tile = tile_at(*span, row, head, starts, window);
                 const float *keys = k + at, *values = v + at;
-                if (!grad) tile_forward(&tile, q, keys, values, out, norms, scale);
-                else tile_backward(&tile, q, keys, values, out, norms, grad, q_grad, k_grad + own, v_grad + own, scale);
+                if (!grad) tile_forward(&tile, q, keys, values, sinks, out, norms, scale, cap);
+                else
+                    tile_backward(&tile, q, keys, values, out, norms, grad, q_grad, k_grad + own, v_grad + own, scale,
+                                  cap);
             }
     }
 }

@@ -41,3 +41,9 @@ INLINE Floats exponential(Floats x) {
     Floats series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
     return choose(x < -50, all(0), series * (Floats)(((Bits)shifted + 127) << 23));
 }
+
+// tanh(x), to about 1e-7.
+INLINE Floats hyperbolic_tangent(Floats x) {
+    Floats power = exponential(choose(x < 0, x, -x) * 2), size = (1 - power) / (1 + power);
+    return choose(x < 0, -size, size);
+}

@@ -6,20 +6,28 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["table_width", "window"])
 def attend(
-    queries: tl.tensor,  # [tokens, KV_HEADS * GROUP, SIZE]
-    pages: tl.tensor,  # [blocks, KV_HEADS, 2, BLOCK, SIZE], where the 2 is keys and values
+    queries: tl.tensor,  # [tokens, query heads, key size]
+    pages: tl.tensor,  # [blocks, KV_HEADS, BLOCK, SIZE + REST]: a row is a value, and then the rest of its key
     tables: tl.tensor,  # [slots, table_width] of block numbers
     slots: tl.tensor,  # [tokens]: each token's row of `tables`
     positions: tl.tensor,  # [tokens]
-    out: tl.tensor,  # [tokens, KV_HEADS * GROUP, splits, SIZE]
-    log_totals: tl.tensor,  # [tokens, KV_HEADS * GROUP, splits]: the log of each split's softmax denominator
+    sinks: tl.tensor,  # [query heads], read only with SINKS
+    out: tl.tensor,  # [tokens, query heads, splits, SIZE]
+    log_totals: tl.tensor,  # [tokens, query heads, splits]: the log of each split's softmax denominator
     scale: tl.tensor,
+    softcap: tl.tensor,  # read only with CAPPED
     table_width: tl.tensor,
     window: tl.tensor,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,  # query heads for each key head
-    SIZE: tl.constexpr,
+    SHARES: tl.constexpr,  # programs among which a KV head's query heads are divided
+    GROUP: tl.constexpr,  # query heads for each program
+    SIZE: tl.constexpr,  # of a value
     PADDED_SIZE: tl.constexpr,  # the next power of two
+    REST: tl.constexpr,
+    PADDED_REST: tl.constexpr,
+    LATENT: tl.constexpr,  # whether a key is its whole row, and not only the rest
+    CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,  # query tokens per program, all of one sequence
     ROWS: tl.constexpr,  # rows of the matrix products: at least TOKENS * GROUP
@@ -28,13 +36,20 @@ def attend(
     WIDEN: tl.constexpr,  # for Triton's interpreter, whose bfloat16 arithmetic is wrong
 ) -> None:
     """One program reads one key head's pages once, for all the query heads and tokens that use them."""
-    first_token, kv_head, split = tl.program_id(0) * TOKENS, tl.program_id(1), tl.program_id(2)
-    splits = tl.num_programs(2)
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_SIZE)
+    first_token, group, split = tl.program_id(0) * TOKENS, tl.program_id(1), tl.program_id(2)
+    kv_head, splits = group // SHARES, tl.num_programs(2)
+    rows, dims, rest_dims = tl.arange(0, ROWS), tl.arange(0, PADDED_SIZE), tl.arange(0, PADDED_REST)
     tokens = first_token + tl.minimum(rows // GROUP, TOKENS - 1)
-    heads = (tokens * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    real_dims = dims[None, :] < SIZE
-    q = tl.load(queries + heads[:, None] * SIZE + dims[None, :], real_dims, 0.0)
+    heads = (tokens * KV_HEADS * SHARES + group) * GROUP + rows % GROUP
+    real_dims, real_rest = dims[None, :] < SIZE, rest_dims[None, :] < REST
+    if LATENT:
+        starts = queries + heads[:, None] * (SIZE + REST)
+        latent_q = tl.load(starts + dims[None, :], real_dims, 0.0)
+        q = tl.load(starts + SIZE + rest_dims[None, :], real_rest, 0.0)
+        if WIDEN:
+            latent_q = latent_q.to(tl.float32)
+    else:
+        q = tl.load(queries + heads[:, None] * REST + rest_dims[None, :], real_rest, 0.0)
     if WIDEN:
         q = q.to(tl.float32)
     row_positions = tl.load(positions + tokens)
@@ -49,18 +64,27 @@ def attend(
 
     highest = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if SINKS:  # a sink is the first score of the first split
+        highest = tl.where(split == 0, tl.load(sinks + group * GROUP + rows % GROUP).to(tl.float32), highest)
+        total = tl.where(split == 0, 1.0, total)
     summed = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
     for at in range(start, end, KEYS):
         places = at + tl.arange(0, KEYS)
         written = places < end  # the rest of a page may hold anything, NaN included
         blocks = tl.load(table + places // BLOCK, written, 0).to(tl.int64)  # a layer can have over 2**31 numbers
-        keys = pages + (((blocks * KV_HEADS + kv_head) * 2 * BLOCK + places % BLOCK) * SIZE)[:, None] + dims[None, :]
-        k = tl.load(keys, written[:, None] & real_dims, 0.0)
-        v = tl.load(keys + BLOCK * SIZE, written[:, None] & real_dims, 0.0)
+        cached = pages + (((blocks * KV_HEADS + kv_head) * BLOCK + places % BLOCK) * (SIZE + REST))[:, None]
+        k = tl.load(cached + SIZE + rest_dims[None, :], written[:, None] & real_rest, 0.0)
+        v = tl.load(cached + dims[None, :], written[:, None] & real_dims, 0.0)
         if WIDEN:
             k, v = k.to(tl.float32), v.to(tl.float32)
         ages = row_positions[:, None] - places[None, :]
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if LATENT:
+            scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
+        scores *= scale
+        if CAPPED:  # softcap * tanh(scores / softcap)
+            power = tl.exp(tl.abs(scores) * (-2 / softcap))
+            scores = tl.where(scores < 0, -softcap, softcap) * (1 - power) / (1 + power)
         scores = tl.where(written[None, :] & (ages >= 0) & (ages < window), scores, float("-inf"))
         # Online softmax: what has been summed is scaled down whenever a higher score appears.
         new_highest = tl.maximum(highest, tl.max(scores, 1))

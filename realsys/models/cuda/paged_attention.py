@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import causal_attention
+from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.trial import check_close, passes_trial
 
 MAX_SPLITS = 32
@@ -14,24 +15,27 @@ PROGRAMS_PER_SM = 8  # sequences differ in length, so many short programs keep t
 _NO_WINDOW = 1 << 30
 
 
-def prefill_tile(group: int, size: int, dtype: torch.dtype) -> int:
-    """How many prompt tokens one Triton program handles. A prompt's chunk is padded to a multiple of this."""
-    rows = 32 if size * dtype.itemsize > 256 else 64
-    return max(1, rows // _power_of_two(group))
+def prefill_tile(shape: AttentionShape, dtype: torch.dtype) -> int:
+    """How many prompt tokens one Triton program handles, a power of two. A chunk is padded to a multiple of this."""
+    return max(1, _most_rows(shape, dtype) // _power_of_two(shape.group))
 
 
-def attention_options(pages: Tensor, group: int, tile: int) -> dict[str, Any]:
+def kernel_constants(shape: AttentionShape, block: int, dtype: torch.dtype, prefill: bool) -> dict[str, Any]:
     """The compile-time arguments of `attend`. Tests check for register spills and a 24 GB card's shared memory."""
-    _, kv_heads, _, block, size = pages.shape
-    padded, rows = max(16, _power_of_two(size)), max(16, _power_of_two(tile * group))
-    if pages.dtype is torch.float32:  # without tensor cores, the products need far more registers
+    size, rest = shape.value_size, shape.width - shape.value_size
+    tile = prefill_tile(shape, dtype) if prefill else 1
+    group = max(count for count in range(1, _most_rows(shape, dtype) + 1) if shape.group % count == 0)
+    largest = max(size, rest)
+    if dtype is torch.float32:  # without tensor cores, the products need far more registers
+        tuning = {"KEYS": 16, "num_warps": 8, "num_stages": 2 if largest <= 256 else 1}
+    elif largest > 256:
         tuning = {"KEYS": 16, "num_warps": 8, "num_stages": 2}
-    elif tile == 1:
-        tuning = {"KEYS": 64 if padded <= 128 else 32, "num_warps": 4, "num_stages": 3}
     else:
-        tuning = {"KEYS": 32, "num_warps": 4, "num_stages": 3}
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "SIZE": size, "PADDED_SIZE": padded, "BLOCK": block}
-    return shape | tuning | {"TOKENS": tile, "ROWS": rows, "SPLIT": tile == 1, "WIDEN": False}
+        tuning = {"KEYS": 64 if largest <= 128 and not prefill else 32, "num_warps": 4, "num_stages": 3}
+    heads = {"KV_HEADS": shape.kv_heads, "SHARES": shape.group // group, "GROUP": group, "BLOCK": block}
+    sizes = {"SIZE": size, "PADDED_SIZE": _padded(size), "REST": rest, "PADDED_REST": _padded(rest)}
+    features = {"LATENT": shape.latent, "CAPPED": shape.capped, "SINKS": shape.has_sinks, "WIDEN": False}
+    return heads | sizes | features | tuning | {"TOKENS": tile, "ROWS": _padded(tile * group), "SPLIT": not prefill}
 
 
 def paged_attention(
@@ -40,25 +44,23 @@ def paged_attention(
     tables: Tensor,
     slots: Tensor,
     positions: Tensor,
-    scale: float | None,
-    window: int | None,
-    tile: int = 1,
+    shape: AttentionShape,
+    options: AttentionOptions,
+    prefill: bool = False,
 ) -> Tensor:
     """Token i attends to its sequence's keys up to `positions[i]`, which are in the blocks `tables[slots[i]]`.
 
-    `q` is [tokens, heads, size], and the indices are int32. The tokens' own keys must be in `pages` already.
-    Each run of `tile` tokens belongs to one sequence, in the order of their positions.
+    `q` is [tokens, heads, key size], and the indices are int32. The tokens' own keys must be in `pages` already.
+    With `prefill`, each run of `prefill_tile` tokens belongs to one sequence, in the order of their positions.
     """
-    tokens, heads, size = q.shape
-    splits = 1
-    if tile == 1:
-        programs = PROGRAMS_PER_SM * _multiprocessors(q.device)
-        splits = min(MAX_SPLITS, -(-programs // (tokens * pages.shape[1])))
-    out = q.new_empty(q.shape)
-    scratch = q.new_empty(tokens * heads * splits * (size + 1) if tile == 1 else 1, dtype=torch.float32)
-    scale = size**-0.5 if scale is None else scale
+    tokens, heads, _ = q.shape
+    programs = PROGRAMS_PER_SM * _multiprocessors(q.device)
+    splits = 1 if prefill else min(MAX_SPLITS, -(-programs // (tokens * shape.kv_heads)))
+    out = q.new_empty(tokens, heads, shape.value_size)
+    scratch = q.new_empty(1 if prefill else tokens * heads * splits * (shape.value_size + 1), dtype=torch.float32)
+    numbers = options.scale_for(q), float(options.softcap or 0), options.window or _NO_WINDOW
     torch.ops.realsys.paged_attention(
-        out, scratch, q.contiguous(), pages, tables, slots, positions, scale, window or _NO_WINDOW, tile, splits
+        out, scratch, q.contiguous(), pages, tables, slots, positions, options.sinks, *numbers, prefill, splits
     )
     return out
 
@@ -71,49 +73,62 @@ def launch(
     tables: Tensor,
     slots: Tensor,
     positions: Tensor,
+    sinks: Tensor | None,
     scale: float,
+    softcap: float,
     window: int,
-    tile: int,
+    prefill: bool,
     splits: int,
 ) -> None:
     import triton
 
     from realsys.models.cuda.attention_kernels import attend, merge_splits
 
-    (tokens, heads, size), kv_heads = q.shape, pages.shape[1]
-    options = attention_options(pages, heads // kv_heads, tile) | {"WIDEN": triton.knobs.runtime.interpret}
-    parts, log_totals = (scratch, scratch[q.numel() * splits :]) if options["SPLIT"] else (out, scratch)
-    attend[tokens // tile, kv_heads, splits](
-        q, pages, tables, slots, positions, parts, log_totals, scale, tables.stride(0), window, **options
-    )
-    if options["SPLIT"]:
-        merge_splits[(tokens * heads,)](parts, log_totals, out, splits, size, options["PADDED_SIZE"], MAX_SPLITS)
+    (tokens, heads, key_size), (_, kv_heads, block, width), size = q.shape, pages.shape, out.shape[2]
+    shape = AttentionShape(heads, kv_heads, key_size, size, key_size == width, bool(softcap), sinks is not None)
+    constants = kernel_constants(shape, block, q.dtype, prefill) | {"WIDEN": triton.knobs.runtime.interpret}
+    parts, log_totals = (out, scratch) if prefill else (scratch, scratch[out.numel() * splits :])
+    tensors = q, pages, tables, slots, positions, q if sinks is None else sinks, parts, log_totals
+    grid = tokens // constants["TOKENS"], heads // constants["GROUP"], splits
+    attend[grid](*tensors, scale, softcap, tables.stride(0), window, **constants)
+    if not prefill:
+        merge_splits[(tokens * heads,)](parts, log_totals, out, splits, size, constants["PADDED_SIZE"], MAX_SPLITS)
 
 
 torch.library.custom_op("realsys::paged_attention", launch, mutates_args=("out", "scratch"))
 
 
-def kernel_works(heads: int, page_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
-    """The start-up trial, at the model's own head sizes. `page_shape` is that of one block of one layer."""
-    kv_heads, _, block, size = page_shape
-    tile = prefill_tile(heads // kv_heads, size, dtype)
+def kernel_works(shape: AttentionShape, block: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """The start-up trial, for one kind of the model's layers."""
 
     def trial() -> None:
         length, generator = 192, torch.Generator().manual_seed(0)
-        noise = torch.randn(length, heads + 2 * kv_heads, size, generator=generator).to(device, dtype)
-        q, k, v = noise.split([heads, kv_heads, kv_heads], 1)
+        sizes = (length, shape.query_heads, shape.key_size), (length, shape.kv_heads, shape.width), (shape.query_heads,)
+        q, rows, sinks = (torch.randn(size, generator=generator).to(device, dtype) for size in sizes)
         table = torch.randperm(length // block, generator=generator).to(device)
-        pages = q.new_empty(len(table), *page_shape)
-        pages[table] = torch.stack((k, v), 2).unflatten(0, (-1, block)).permute(0, 2, 3, 1, 4)
+        pages = q.new_empty(len(table), shape.kv_heads, block, shape.width)
+        pages[table] = rows.unflatten(0, (-1, block)).transpose(1, 2)
         positions = torch.arange(length, dtype=torch.int32, device=device)
         places = table.int()[None], torch.zeros_like(positions), positions
         for window in (None, 37):
-            expected = causal_attention(q.float(), k.float(), v.float(), None, window)
-            for tokens in (1, tile):
-                found = paged_attention(q, pages, *places, None, window, tokens)
+            options = AttentionOptions(None, window, 1.5 if shape.capped else None, sinks if shape.has_sinks else None)
+            expected = causal_attention(q.float(), *shape.split(rows.float()), options)
+            for prefill in (False, True):
+                found = paged_attention(q, pages, *places, shape, options, prefill)
                 check_close(found, expected, 1e-4 if dtype is torch.float32 else 2e-2)
 
     return passes_trial("the paged-attention kernel", "decoding gathers the cache and uses no CUDA graphs", trial)
+
+
+def _most_rows(shape: AttentionShape, dtype: torch.dtype) -> int:
+    """How many queries' sums fit in a program's registers."""
+    size = max(shape.value_size, shape.width - shape.value_size)
+    return 16 if size > 256 else 32 if size * dtype.itemsize > 256 else 64
+
+
+def _padded(size: int) -> int:
+    """Triton's matrix products need powers of two, from 16 up."""
+    return max(16, _power_of_two(size))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda.transfer import upload
 
 _CAUSAL_FROM_BOTTOM_RIGHT = 2  # the memory-efficient kernel's `custom_mask_type`
@@ -17,17 +18,12 @@ _CAUSAL_FROM_BOTTOM_RIGHT = 2  # the memory-efficient kernel's `custom_mask_type
 
 class _Varlen:
     def __init__(
-        self,
-        query_lengths: list[int],
-        key_lengths: list[int],
-        device: torch.device,
-        scale: float | None,
-        window: int | None,
+        self, query_lengths: list[int], key_lengths: list[int], device: torch.device, options: AttentionOptions
     ) -> None:
         sums = [[0, *itertools.accumulate(lengths)] for lengths in (query_lengths, key_lengths)]
         # Both kernels take these four in this order: cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k.
         self._bounds = (*upload(sums, device, torch.int32), max(query_lengths), max(key_lengths))
-        self._scale, self._window = scale, window
+        self._query_lengths, self._scale, self._window = query_lengths, options.scale, options.window
 
 
 class Flash(_Varlen):
@@ -46,6 +42,9 @@ class Flash(_Varlen):
             *inputs, *self._bounds, 0.0, not self._window, False, **self._options
         )
         return [out, logsumexp, rng_state, unused]
+
+    def logsumexp(self, saved: list[Tensor]) -> Tensor:
+        return saved[1].T
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]
@@ -80,6 +79,10 @@ class MemoryEfficient(_Varlen):
             scale=self._scale, window_size=self._window,
         )  # fmt: skip
         return [out[0], logsumexp, seed, offset]
+
+    def logsumexp(self, saved: list[Tensor]) -> Tensor:
+        """The kernel's own is [sequences, heads, padded queries]."""
+        return torch.cat([padded[:, :length].T for padded, length in zip(saved[1], self._query_lengths, strict=True)])
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor]

@@ -13,7 +13,7 @@ import torch
 
 from realsys.config.training import LoraConfig
 from realsys.distributed import Follower, init_process_groups
-from realsys.models.attention import KVShape, use_fast_path
+from realsys.models.attention import FastPath, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
@@ -42,8 +42,8 @@ class TensorParallelFollower:
         if lora:
             Adapter(model, LoraConfig.model_validate(lora), **options)
         use_fewer_passes(model, self._device)
-        use_fast_path(model.requires_grad_(False))
-        split = Split(model, size)
+        self._path = use_fast_path(model.requires_grad_(False), decoding=True)
+        self._split = split = Split(model, size)
         weights = dict(model.named_parameters())
         self._shard_templates = {name: split.shard(name, weights[name].to("meta"), rank) for name in split.shared}
         for parameter in weights.values():  # free these: rank 0 sends every version, including the first
@@ -68,8 +68,9 @@ class TensorParallelFollower:
         for number in numbers:
             del self._versions[number]
 
-    def allocate_cache(self, shape: list[int], query_heads: int, blocks: int) -> None:
-        self._cache = KVCache(KVShape(*shape), query_heads, blocks, self._dtype, self._device)
+    def allocate_cache(self, blocks: int) -> None:
+        assert isinstance(self._path, FastPath), self._path
+        self._cache = KVCache(self._split.kv_shape(self._path.kv), blocks, self._dtype, self._device)
         release_memory()
 
     def offload_cache(self) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
 from realsys.models.cuda.transfer import upload
-from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
+from realsys.serving.engine.kv_cache import BLOCK, KVCache, Targets, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, DecodeRow
 
@@ -41,8 +42,7 @@ class GraphPasses:
         max_prefill: int,
     ) -> None:
         self._cache, self._graphs, self._last_tokens = cache, graphs, last_tokens
-        _, kv_heads, _, _, size = cache.layers[0].shape
-        self._tile = prefill_tile(cache.query_heads // kv_heads, size, cache.layers[0].dtype)
+        self._tile = max((prefill_tile(layer, cache.dtype) for layer in cache.shape.layers.values()), default=1)
         # Padding is a sequence of one token, in a slot and a block of its own.
         self._padding = np.array([[slots], [0], cache.allocate(1), [0]], dtype=np.int32)
         shape = slots + 2, blocks_for(max(context, MAX_PROBE_TOKENS)) + 1
@@ -120,22 +120,23 @@ class GraphPasses:
         self._tables.view(-1).index_copy_(0, (slots * self._tables.shape[1] + positions // BLOCK).long(), blocks)
         sampled = self._last_tokens.index_select(0, slots.clamp(max=len(self._last_tokens) - 1))
         ids = torch.where(tokens == ON_DEVICE, sampled, tokens)
-        layout = _KernelLayout(self._cache, self._tables, inputs, tile=1)
+        layout = _KernelLayout(self._cache, self._tables, inputs, prefill=False)
         self._decoded[: len(ids)] = model_version.hidden(ids, positions, layout, {})
 
     def _prefill_on_device(
         self, model_version: ModelVersion, inputs: Tensor, given: dict[int, Tensor] | None = None
     ) -> None:
-        layout = _KernelLayout(self._cache, self._tables, inputs, self._tile)
+        layout = _KernelLayout(self._cache, self._tables, inputs, prefill=True)
         self._prefilled[: inputs.shape[1]] = model_version.hidden(inputs[TOKEN], inputs[POSITION], layout, given or {})
 
 
 class _KernelLayout:
-    def __init__(self, cache: KVCache, tables: Tensor, inputs: Tensor, tile: int) -> None:
-        self._cache, self._places, self._tile = cache, (tables, inputs[SLOT], inputs[POSITION]), tile
-        self._targets = cache.targets(inputs[TARGET_BLOCK].long(), inputs[POSITION])
+    def __init__(self, cache: KVCache, tables: Tensor, inputs: Tensor, prefill: bool) -> None:
+        self._cache, self._places, self._prefill = cache, (tables, inputs[SLOT], inputs[POSITION]), prefill
+        self._targets = Targets(inputs[TARGET_BLOCK].long(), inputs[POSITION])
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        pages = self._cache.layers[layer]
-        self._cache.write(pages, self._targets, k, v)
-        return paged_attention(q, pages, *self._places, scale, window, self._tile)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        cached = self._cache.layers[layer]
+        if layer not in self._cache.shape.shared:
+            cached.write(self._targets, k, v)
+        return paged_attention(q, cached.pages, *self._places, cached.shape, options, self._prefill)

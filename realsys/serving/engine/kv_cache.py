@@ -1,15 +1,17 @@
-"""Keys and values of all sequences, in one preallocated tensor of blocks."""
+"""Keys and values of all sequences, in one preallocated buffer of blocks."""
 
-import math
+import collections
 from array import array
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from realsys.models.attention import KVShape
-from realsys.models.cpu import LANES, kernels_for
+from realsys.models.attention_options import AttentionShape
+from realsys.models.cpu import LANES, Kernels, kernels_for
 from realsys.models.cuda.paged_attention import kernel_works
 from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.buffers import Buffer
@@ -22,39 +24,76 @@ def blocks_for(tokens: int) -> int:
 
 
 def bytes_per_token(shape: KVShape, dtype: torch.dtype) -> int:
-    return 2 * math.prod(shape) * dtype.itemsize
+    own = (layer for index, layer in shape.layers.items() if index not in shape.shared)
+    return sum(layer.kv_heads * layer.width for layer in own) * dtype.itemsize
+
+
+class CachedLayer(NamedTuple):
+    shape: AttentionShape
+    pages: Tensor  # [blocks, KV heads, BLOCK, width]
+
+    def write(self, targets: "Targets", k: Tensor, v: Tensor) -> None:
+        rows = self.shape.join(k, v).flatten(0, 1)
+        self.pages.flatten(0, 2).index_copy_(0, targets.rows(self.shape.kv_heads), rows)
+
+    def read(self, sources: "Sources") -> tuple[Tensor, Tensor]:
+        """Copies of the keys and of the values, as [tables, heads, tokens, head size]."""
+        pages = sources.pages(self.shape.kv_heads)
+        rows = self.pages.flatten(0, 1).index_select(0, pages.flatten())
+        return self.shape.split(rows.view(*pages.shape[:2], -1, self.shape.width))
+
+
+class Targets:
+    """Where a pass writes, from each token's block and its position in its sequence. All layers share the indices."""
+
+    def __init__(self, blocks: Tensor, positions: Tensor) -> None:
+        self._blocks, self._offsets = blocks, positions % BLOCK
+        self._rows: dict[int, Tensor] = {}
+
+    def rows(self, heads: int) -> Tensor:
+        if heads not in self._rows:
+            pages = self._blocks[:, None] * heads + torch.arange(heads, device=self._blocks.device)
+            self._rows[heads] = (pages * BLOCK + self._offsets[:, None]).flatten()
+        return self._rows[heads]
+
+
+class Sources:
+    """What a pass reads, from block tables of equal length. All layers share the indices."""
+
+    def __init__(self, tables: list[list[int]] | np.ndarray, device: torch.device) -> None:
+        self._tables = upload(tables, device)
+        self._pages: dict[int, Tensor] = {}
+
+    def pages(self, heads: int) -> Tensor:
+        """[tables, heads, blocks]"""
+        if heads not in self._pages:
+            each_head = torch.arange(heads, device=self._tables.device)[:, None]
+            self._pages[heads] = self._tables[:, None] * heads + each_head
+        return self._pages[heads]
 
 
 class KVCache:
-    """Blocks are reference-counted, so that sequences can share a prompt's blocks.
+    """Blocks are reference-counted, so that sequences can share a prompt's blocks. A block has a page in each layer.
 
     With `fixed_address`, the cache keeps its address across `offload` and `reload`.
     """
 
     def __init__(
-        self,
-        shape: KVShape,
-        query_heads: int,
-        blocks: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        fixed_address: bool = False,
+        self, shape: KVShape, blocks: int, dtype: torch.dtype, device: torch.device, fixed_address: bool = False
     ) -> None:
-        self.query_heads, self.device, self._dtype = query_heads, device, dtype
-        self._shape = shape.layers, blocks, shape.heads, 2, BLOCK, shape.size
-        self.cuda_kernel = device.type == "cuda" and kernel_works(query_heads, self._shape[2:], dtype, device)
+        self.shape, self.device, self.dtype, self._blocks = shape, device, dtype, blocks
+        kinds = list(dict.fromkeys(shape.layers.values()))
+        self.cuda_kernel = device.type == "cuda" and all(kernel_works(each, BLOCK, dtype, device) for each in kinds)
         self._buffer = Buffer(blocks * BLOCK * bytes_per_token(shape, dtype), device, fixed_address)
         self._view_buffer()
-        sizes = {"BLOCK": BLOCK, "HEADS": shape.heads, "GROUP": query_heads // shape.heads, "SIZE": shape.size}
-        self.cpu_kernel = None if shape.size % LANES else kernels_for("pages", self._data, **sizes)
-        self._parts = torch.arange(2 * shape.heads, device=device)  # a block has keys and values for each head
+        self.cpu_kernels = _cpu_kernels(kinds, self._buffer.data.view(dtype))
         self._free = list(reversed(range(blocks)))  # a stack: on a CPU, blocks never used take no memory
         self._ref_counts = [0] * blocks
         self._arrays: dict[int, tuple[list[int], array[int]]] = {}  # by the id of a table, which the entry keeps alive
 
     def offload(self) -> None:
         """Free the memory. Blocks stay allocated to their sequences, but their contents are lost."""
-        del self._data, self.layers
+        del self._stacks, self.layers
         self._buffer.offload()
 
     def reload(self) -> None:
@@ -62,8 +101,22 @@ class KVCache:
         self._view_buffer()
 
     def _view_buffer(self) -> None:
-        self._data: Tensor = self._buffer.data.view(self._dtype).view(self._shape)
-        self.layers: tuple[Tensor, ...] = self._data.unbind()
+        """Layers with pages of one shape are stacked, so that one operation copies or clears a block in all."""
+        alike = collections.defaultdict(list)
+        for index, layer in self.shape.layers.items():
+            if index not in self.shape.shared:
+                alike[layer.kv_heads, BLOCK, layer.width].append(index)
+        self._stacks: list[Tensor] = []
+        data, pages = self._buffer.data.view(self.dtype), dict[int, Tensor]()
+        for page, indices in alike.items():
+            size = torch.Size((len(indices), self._blocks, *page))
+            self._stacks.append(data[: size.numel()].view(size))
+            pages.update(zip(indices, self._stacks[-1].unbind(), strict=True))
+            data = data[size.numel() :]
+        self.layers: dict[int, CachedLayer] = {
+            index: CachedLayer(layer, pages[self.shape.shared.get(index, index)])
+            for index, layer in self.shape.layers.items()
+        }
 
     @property
     def free(self) -> int:
@@ -76,8 +129,9 @@ class KVCache:
 
     def clear(self, blocks: list[int]) -> None:
         """Zero blocks if there is no kernel: torch's attention reads whole blocks, and a mask does not hide a NaN."""
-        if not self.cpu_kernel and not self.cuda_kernel:
-            self._data.index_fill_(1, upload(blocks, self.device, torch.long), 0)
+        if not self.cpu_kernels and not self.cuda_kernel:
+            for stack in self._stacks:
+                stack.index_fill_(1, upload(blocks, self.device, torch.long), 0)
 
     def share(self, blocks: list[int]) -> list[int]:
         for block in blocks:
@@ -92,15 +146,8 @@ class KVCache:
                 free.append(block)
 
     def copy(self, source: int, target: int) -> None:
-        self._data[:, target] = self._data[:, source]
-
-    def targets(self, blocks: Tensor, positions: Tensor) -> Tensor:
-        """The flat cache indices for `write`, from each token's block and its position in its sequence."""
-        firsts = blocks * (len(self._parts) * BLOCK) + positions % BLOCK
-        return (firsts[:, None] + self._parts * BLOCK).flatten()
-
-    def write(self, layer: Tensor, targets: Tensor, k: Tensor, v: Tensor) -> None:
-        layer.flatten(0, 3).index_copy_(0, targets, torch.stack((k, v), 2).flatten(0, 2))
+        for stack in self._stacks:
+            stack[:, target] = stack[:, source]
 
     def as_arrays(self, tables: list[list[int]]) -> "list[array[int]]":
         """A pass's block tables as int64. A table only grows, so only the blocks since the last pass are converted."""
@@ -109,11 +156,15 @@ class KVCache:
             converted.extend(table[len(converted) :])
         return [self._arrays[id(table)][1] for table in tables]
 
-    def pages(self, tables: list[list[int]] | np.ndarray) -> Tensor:
-        """The page indices for `read`, from block tables of equal length."""
-        firsts = upload(tables, self.device) * len(self._parts)
-        return (firsts[None, :, None, :] + self._parts.view(-1, 2).T[:, None, :, None]).contiguous()
 
-    def read(self, layer: Tensor, pages: Tensor) -> Tensor:
-        """A copy, as [keys and values, tables, heads, tokens, head size]."""
-        return layer.flatten(0, 2).index_select(0, pages.flatten()).view(*pages.shape[:3], -1, layer.shape[-1])
+def _cpu_kernels(kinds: list[AttentionShape], like: Tensor) -> dict[AttentionShape, Kernels]:
+    """pages.c for every kind of layer, or for none."""
+    if any(each.key_size % LANES or each.value_size % LANES for each in kinds):
+        return {}
+    kernels = {}
+    for each in kinds:
+        sizes = {"KEY_SIZE": each.key_size, "VALUE_SIZE": each.value_size, "WIDTH": each.width}
+        if not (kernel := kernels_for("pages", like, BLOCK=BLOCK, HEADS=each.kv_heads, GROUP=each.group, **sizes)):
+            return {}
+        kernels[each] = kernel
+    return kernels

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.attention import Indices, Layout, causal_attention, hidden_states, is_on_layouts
+from realsys.models.attention_options import AttentionOptions
 from realsys.models.cpu.linear import fast_linear
 from realsys.models.cuda.transfer import upload
 from realsys.models.head import use_float32_logits
@@ -119,8 +120,8 @@ class PooledVersion(ModelVersion):
 class UncachedLayout:
     """The layout of one sequence that needs no cache."""
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        return causal_attention(q, k, v, scale, window)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        return causal_attention(q, k, v, options)
 
 
 def chosen_logprobs(logits: Iterable[Tensor], targets: list[int]) -> list[float]:

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from realsys.models.attention import causal_attention
+from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda.paged_attention import paged_attention
 from realsys.models.cuda.transfer import upload
-from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
+from realsys.serving.engine.kv_cache import BLOCK, CachedLayer, KVCache, Sources, Targets, blocks_for
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
 _DecodingRow = tuple["array[int]", int]  # the same, with the table as int64
@@ -30,21 +31,21 @@ class PagedLayout:
         self._decodes: list[_CpuKernel | _CudaKernel | _Gathered]
         tables = cache.as_arrays([table for table, _ in decoding])
         sequences = [(table, length) for table, (_, length) in zip(tables, decoding, strict=True)]
-        if cache.cpu_kernel and sequences:
+        if cache.cpu_kernels and sequences:
             self._decodes = [_CpuKernel(cache, sequences)]
         elif cache.cuda_kernel and sequences:
             self._decodes = [_CudaKernel(cache, sequences)]
         else:
             self._decodes = [_Gathered(cache, similar) for similar in _of_similar_length(sequences)]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        pages, parts = self._cache.layers[layer], [*self._decodes, *self._prefills]
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        cached, parts = self._cache.layers[layer], [*self._decodes, *self._prefills]
         if len(parts) == 1:
-            return parts[0].attend(pages, q, k, v, scale, window)
+            return parts[0].attend(cached, q, k, v, options)
         sizes = [part.size for part in parts]
         inputs = dict(zip(parts, zip(q.split(sizes), k.split(sizes), v.split(sizes), strict=True), strict=True))
         # Prefills run first, then decodes by length: the probe's tokens read keys that this same pass writes.
-        results = {part: part.attend(pages, *inputs[part], scale, window) for part in (*self._prefills, *self._decodes)}
+        results = {part: part.attend(cached, *inputs[part], options) for part in (*self._prefills, *self._decodes)}
         return torch.cat([results[part] for part in parts])
 
 
@@ -52,16 +53,23 @@ class _CpuKernel:
     """Decoding sequences, through the C kernel."""
 
     def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
-        assert cache.cpu_kernel
-        self.size, self._kernel, self._heads = len(sequences), cache.cpu_kernel, cache.query_heads
+        self.size, self._kernels = len(sequences), cache.cpu_kernels
         self._tables = torch.from_numpy(_padded(sequences))
         self._lengths = torch.tensor([length for _, length in sequences])
 
-    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        assert q.shape == (self.size, self._heads, pages.shape[-1]) and q.dtype is k.dtype is v.dtype is pages.dtype
-        q, k, v, tables = q.contiguous(), k.contiguous(), v.contiguous(), self._tables
-        out, scale = torch.empty_like(q), q.shape[2] ** -0.5 if scale is None else float(scale)
-        self._kernel("attention", q, k, v, out, pages, tables, self._lengths, *tables.shape, window or 0, scale)
+    def attend(self, layer: CachedLayer, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        shape, pages = layer
+        assert q.shape == (self.size, shape.query_heads, shape.key_size)
+        assert q.dtype is k.dtype is v.dtype is pages.dtype
+        inputs = (
+            q.contiguous(),
+            k.contiguous(),
+            v.contiguous(),
+            None if options.sinks is None else options.sinks.float(),
+        )
+        out, places = q.new_empty(*q.shape[:2], shape.value_size), (self._tables, self._lengths, *self._tables.shape)
+        numbers = options.window or 0, options.scale_for(q), float(options.softcap or 0)
+        self._kernels[shape]("attention", *inputs, out, pages, *places, *numbers)
         return out
 
 
@@ -69,55 +77,71 @@ class _CudaKernel:
     """Decoding sequences, through the Triton kernel."""
 
     def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
-        self.size, self._cache = len(sequences), cache
+        self.size = len(sequences)
         self._targets = _targets(cache, [(table, length - 1) for table, length in sequences])
         places = _padded(sequences), range(len(sequences)), [length - 1 for _, length in sequences]
         self._tables, self._slots, self._positions = (upload(np.array(each, np.int32), cache.device) for each in places)
 
-    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self._cache.write(pages, self._targets, k, v)
-        return paged_attention(q, pages, self._tables, self._slots, self._positions, scale, window)
+    def attend(self, layer: CachedLayer, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        layer.write(self._targets, k, v)
+        return paged_attention(q, layer.pages, self._tables, self._slots, self._positions, layer.shape, options)
 
 
 class _Gathered:
     """Decoding sequences, whose pages are copied side by side and padded to one length."""
 
     def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
-        self.size, self._cache, tables = len(sequences), cache, _padded(sequences)
+        self.size, tables = len(sequences), _padded(sequences)
         self._targets = _targets(cache, [(table, length - 1) for table, length in sequences])
-        self._pages = cache.pages(tables)
+        self._sources = Sources(tables, cache.device)
         lengths = upload([length for _, length in sequences], cache.device)
         self._age = lengths[:, None, None, None] - 1 - torch.arange(len(tables[0]) * BLOCK, device=cache.device)
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        if window not in self._masks:
+    def attend(self, layer: CachedLayer, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        if (window := options.window) not in self._masks:
             masked = (self._age < 0) | (self._age >= window) if window else self._age < 0
-            self._masks[window] = torch.zeros_like(masked, dtype=pages.dtype).masked_fill_(masked, -math.inf)
-        self._cache.write(pages, self._targets, k, v)
-        k, v = self._cache.read(pages, self._pages)
+            self._masks[window] = torch.zeros_like(masked, dtype=q.dtype).masked_fill_(masked, -math.inf)
+        layer.write(self._targets, k, v)
+        k, v = layer.read(self._sources)
         # The query heads that share a key head stand in for query positions, so keys are read once for all of them.
         folded = q.reshape(self.size, k.shape[1], -1, q.shape[2])
-        return F.scaled_dot_product_attention(folded, k, v, self._masks[window], scale=scale).reshape(q.shape)
+        if options.softcap or options.sinks is not None:
+            out = _attend_without_sdpa(folded, k, v, self._masks[window], options)
+        else:
+            out = F.scaled_dot_product_attention(folded, k, v, self._masks[window], scale=options.scale)
+        return out.reshape(*q.shape[:2], -1)
+
+
+def _attend_without_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    """`q` is [sequences, KV heads, query heads for each, key size]."""
+    scores = q.float() @ k.float().mT * options.scale_for(q)
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    scores += mask
+    out = scores.softmax(-1) @ v.float()
+    if options.sinks is not None:
+        out *= (scores.logsumexp(-1) - options.sinks.view(q.shape[1:3])).sigmoid()[..., None]
+    return out.to(q.dtype)
 
 
 class _Prefill:
     def __init__(self, cache: KVCache, table: list[int], start: int, end: int) -> None:
-        self.size, self._cache, self._end = end - start, cache, end
+        self.size, self._end = end - start, end
         self._targets = _targets(cache, [(table, position) for position in range(start, end)])
-        self._pages = cache.pages([table[: blocks_for(end)]]) if start else None
+        self._sources = Sources([table[: blocks_for(end)]], cache.device) if start else None
 
-    def attend(self, pages: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self._cache.write(pages, self._targets, k, v)
-        if self._pages is not None:
-            k, v = self._cache.read(pages, self._pages)[:, 0, :, : self._end].transpose(1, 2)
-        return causal_attention(q, k, v, scale, window)
+    def attend(self, layer: CachedLayer, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        layer.write(self._targets, k, v)
+        if self._sources:
+            k, v = (x[0, :, : self._end].transpose(0, 1) for x in layer.read(self._sources))
+        return causal_attention(q, k, v, options)
 
 
-def _targets(cache: KVCache, places: list[tuple[Sequence[int], int]]) -> Tensor:
-    """The flat cache indices of tokens, each given as a block table and a position."""
+def _targets(cache: KVCache, places: list[tuple[Sequence[int], int]]) -> Targets:
+    """Each token is given as a block table and a position."""
     blocks, positions = upload([(table[at // BLOCK], at) for table, at in places], cache.device).T
-    return cache.targets(blocks, positions)
+    return Targets(blocks, positions)
 
 
 def _padded(sequences: list[_DecodingRow]) -> np.ndarray:

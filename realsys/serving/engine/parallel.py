@@ -22,7 +22,7 @@ from realsys.distributed import Leader, init_process_groups
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.resources import thread_budget
-from realsys.models.attention import Indices, KVShape, Layout
+from realsys.models.attention import FastPath, Indices, KVShape, Layout, PlainPath
 from realsys.serving.engine.follower import HOST, PASS_SECONDS, READY, TensorParallelFollower
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.model_version import PooledVersion, SkeletonPool
@@ -56,12 +56,14 @@ class TensorParallelRanks:
             argv = [sys.executable, "-P", "-c", _FOLLOWER_MAIN, arguments]
             self._children.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env))
 
-    def start(self, model: Any, shape: KVShape | None) -> KVShape:
-        """Call this after `use_fast_path`. Waits for the followers, and returns the shape of one rank's KV cache."""
-        if shape is None:
-            raise ConfigError(f"tensor_parallel: {type(model).__name__} takes the plain path, which uses one device")
-        if shape.heads % self.size:
-            raise ConfigError(f"tensor_parallel: {self.size} does not divide the model's {shape.heads} key heads")
+    def start(self, model: Any, path: FastPath | PlainPath) -> FastPath:
+        """Call this with what `use_fast_path` returned. Waits for the followers, and returns one rank's shapes."""
+        if isinstance(path, PlainPath):
+            raise ConfigError(
+                f"tensor_parallel: {type(model).__name__} takes the plain path, which uses one device, "
+                f"because {path.reason}"
+            )
+        path = path._replace(kv=self.split.kv_shape(path.kv))
         for rank, child in enumerate(self._children, 1):
             assert child.stdout
             with child.stdout:
@@ -70,7 +72,7 @@ class TensorParallelRanks:
         calls, self._weight_group = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
         self._leader = Leader(calls)
         self.skeletons = SkeletonPool(model, self.device, self.split.add_all_reduce_hooks)
-        return shape._replace(heads=shape.heads // self.size)
+        return path
 
     def watch(self, wake: Callable[[], None]) -> None:
         """Call `wake` when a follower exits. An idle server would otherwise not notice."""
@@ -101,9 +103,9 @@ class TensorParallelRanks:
                 raise _lost(error) from None
         return _LeaderVersion(self, number, full)
 
-    def cache(self, shape: KVShape, query_heads: int, blocks: int, dtype: torch.dtype) -> KVCache:
-        self.call_followers(TensorParallelFollower.allocate_cache, shape, query_heads // self.size, blocks)
-        return _MirroredCache(self, shape, query_heads // self.size, blocks, dtype, self.device)
+    def cache(self, shape: KVShape, blocks: int, dtype: torch.dtype) -> KVCache:
+        self.call_followers(TensorParallelFollower.allocate_cache, blocks)
+        return _MirroredCache(self, shape, blocks, dtype, self.device)
 
     def call_followers(self, method: Callable[..., None], *args: Any) -> None:
         """`method` is one of `TensorParallelFollower`'s."""

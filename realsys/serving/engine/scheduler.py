@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from realsys.models.attention import KVShape, use_fast_path
+from realsys.models.attention import FastPath, KVShape, PlainPath, use_fast_path
 from realsys.models.cpu.cores import Cores
 from realsys.models.cuda.graphs import Graphs
 from realsys.models.cuda.virtual_memory import remapping_works
@@ -78,12 +78,12 @@ class Engine:
         self._sampler = Sampler(max_running, self.vocabulary, self.graphs)
         self._fixed_address = self.device.type == "cuda" and not ranks and remapping_works(self.device)
         self._skeletons: SkeletonPool | None = None
-        self._weights, shape = self._hold_weights()
+        self._weights, self.path = self._hold_weights()
         self._runner: PagedRunner | PlainRunner = PlainRunner()
-        if shape:
+        if isinstance(self.path, FastPath):
             cache_tokens = kv_cache_tokens or max_running * self.context
             self.context = min(self.context, cache_tokens)
-            self._runner = self._paged_runner(shape, cache_tokens)
+            self._runner = self._paged_runner(self.path.kv, cache_tokens)
 
     @property
     def batched(self) -> bool:
@@ -208,32 +208,32 @@ class Engine:
         assert self._weights.model_version, "the weights are offloaded"
         return self._weights.model_version
 
-    def _hold_weights(self) -> tuple[WeightStore, KVShape | None]:
-        """Returns the weight store, and this device's KV shape, which is None if the model takes the plain path."""
+    def _hold_weights(self) -> tuple[WeightStore, FastPath | PlainPath]:
+        """Returns the weight store, and the model's path, with the shapes that this device holds."""
         model, ranks = self.model, self.ranks
         on_gpu = self.device.type == "cuda" and not ranks
         in_place = InPlaceWeights(model, self.device, self._fixed_address) if on_gpu else None
         use_fewer_passes(model, self.device)
-        shape = use_fast_path(model)
+        path = use_fast_path(model, decoding=True)
         if in_place:
-            return in_place, shape
+            return in_place, path
         if ranks:
-            shape, self._skeletons = ranks.start(model, shape), ranks.skeletons
-            return SwappedWeights(model, ranks.model_version({}), ranks.model_version), shape
+            path, self._skeletons = ranks.start(model, path), ranks.skeletons
+            return SwappedWeights(model, ranks.model_version({}), ranks.model_version), path
         # The first version has a pool of its own. The other skeletons are copied later, so they get the hooks that a
         # subclass of the worker adds to `model` after this call.
         self._skeletons, first = SkeletonPool(model), PooledVersion(SkeletonPool(model), {})
-        return SwappedWeights(model, first, functools.partial(PooledVersion, self._skeletons)), shape
+        return SwappedWeights(model, first, functools.partial(PooledVersion, self._skeletons)), path
 
     def _paged_runner(self, shape: KVShape, tokens: int) -> PagedRunner:
-        heads, dtype = self.model.config.get_text_config().num_attention_heads, self.model.dtype
+        dtype = self.model.dtype
         # A prompt's last block is held twice, and the probe has blocks of its own.
         blocks, probe_slot = blocks_for(tokens) + 1 + blocks_for(MAX_PROBE_TOKENS), self.max_running + 1
         if self.ranks:
-            cache = self.ranks.cache(shape, heads, blocks, dtype)
+            cache = self.ranks.cache(shape, blocks, dtype)
         else:  # on a GPU, padding takes one more block
             blocks += 1 if self.device.type == "cuda" else 0
-            cache = KVCache(shape, heads, blocks, dtype, self.device, self._fixed_address)
+            cache = KVCache(shape, blocks, dtype, self.device, self._fixed_address)
         if self.ranks or not cache.cuda_kernel:
             return PagedRunner(cache, EagerPasses(cache), probe_slot)
         limits = {"slots": self.max_running, "context": self.context, "max_prefill": min(self.prefill_tokens, tokens)}

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from realsys.errors import ConfigError
+from realsys.models.attention import KVShape
 from realsys.models.vision import text_stack
 
 _SHARDED_STYLES = ("colwise", "rowwise")
@@ -43,6 +44,19 @@ class Split:
         for name, parameter in model.named_parameters():
             if (axis := self._axis(name)) is not None and parameter.shape[axis] % size:
                 raise ConfigError(f"tensor_parallel: {size} does not divide the {parameter.shape[axis]} of {name}")
+
+    def kv_shape(self, whole: KVShape) -> KVShape:
+        """The heads of one rank."""
+        layers = {}
+        for index, layer in whole.layers.items():
+            if layer.kv_heads % self.size:
+                raise ConfigError(
+                    f"tensor_parallel: {self.size} does not divide the model's {layer.kv_heads} key heads"
+                )
+            layers[index] = layer._replace(
+                query_heads=layer.query_heads // self.size, kv_heads=layer.kv_heads // self.size
+            )
+        return whole._replace(layers=layers)
 
     def shard(self, name: str, full: Tensor, rank: int) -> Tensor:
         if (axis := self._axis(name)) is not None:

@@ -2,21 +2,22 @@
 
 import torch
 
+from realsys.models.attention_options import AttentionOptions, AttentionShape
+from realsys.models.cuda.paged_attention import prefill_tile
+from support.attention import masked_attention_reference
 from support.simulated_cuda.operators import stand_in
 
 
-def paged_attention_reference(q, pages, tables, slots, positions, scale, window):
-    """In float64, one sequence at a time."""
-    out, block = torch.empty(q.shape, dtype=torch.float64), pages.shape[3]
+def paged_attention_reference(q, pages, tables, slots, positions, value_size, options):
+    """One sequence at a time."""
+    out, block = torch.empty(*q.shape[:2], value_size, dtype=torch.float64), pages.shape[2]
     for slot in slots.unique().tolist():
         (rows,) = (slots == slot).nonzero(as_tuple=True)
         places = torch.arange(int(positions[rows].max()) + 1)
-        history = pages[tables[slot, places // block].long(), :, :, places % block].double()
-        k, v = history.repeat_interleave(q.shape[1] // pages.shape[1], 1).unbind(2)
+        history = pages[tables[slot, places // block].long(), :, places % block]
         ages = positions[rows, None] - places
-        scores = scale * torch.einsum("qhd,khd->hqk", q[rows].double(), k)
-        weights = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf).softmax(-1)
-        out[rows] = torch.einsum("hqk,khd->qhd", weights, v)
+        k, v = history[..., -q.shape[2] :], history[..., :value_size]
+        out[rows] = masked_attention_reference(q[rows], k, v, (ages < 0) | (ages >= options.window), options)
     return out
 
 
@@ -30,11 +31,14 @@ def thresholds_reference(probabilities, top_k, top_p):
 
 
 @stand_in("realsys::paged_attention")
-def _paged_attention(out, scratch, q, pages, tables, slots, positions, scale, window, tile, splits):
+def _paged_attention(out, scratch, q, pages, tables, slots, positions, sinks, scale, softcap, window, prefill, splits):
+    shape = AttentionShape(q.shape[1], pages.shape[1], q.shape[2], out.shape[2], q.shape[2] == pages.shape[3])
+    tile, options = prefill_tile(shape, q.dtype) if prefill else 1, AttentionOptions(scale, window, softcap, sinks)
+    assert pages.shape[3] == shape.width and (sinks is None or sinks.shape == (shape.query_heads,))
     assert q.is_contiguous() and pages.is_contiguous() and q.dtype is pages.dtype and len(q) % tile == 0
     assert all(each.dtype is torch.int32 and each.is_contiguous() for each in (tables, slots, positions))
     assert not slots.view(-1, tile).diff().any() and (positions.view(-1, tile).diff() >= 0).all()
-    out.copy_(paged_attention_reference(q, pages, tables, slots, positions, scale, window))
+    out.copy_(paged_attention_reference(q, pages, tables, slots, positions, shape.value_size, options))
 
 
 @stand_in("realsys::thresholds")
