@@ -102,7 +102,7 @@ def meter(case: Case) -> dict[str, float]:
         work = run_workload(run, outline(folder), "bfloat16", PROMPT)
         outcome, _ = checked_plan(work, [device])
         with simulate(memory=size, numbers=False) as card, without_weights(), contextlib.ExitStack() as owned:
-            peaks = _exercise(card, run.following(outcome.plan), outcome.plan, work, owned)
+            peaks = _exercise(card, run.with_plan(outcome.plan), outcome.plan, work, owned)
     gc.collect()
     plan, (need,) = outcome.plan, outcome.needs
     assert plan.server

@@ -28,7 +28,7 @@ from realsys.training.balance import assign_to_ranks
 from realsys.training.metrics import _summary, batch_metrics
 from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
-from realsys.weights.serialization import blank
+from realsys.weights.serialization import empty_on_host
 from weight_bytes import Meter
 
 EPISODES, TOKENS, CHANGED, GB = 8, 2000, 0.015, 1e9
@@ -103,7 +103,7 @@ def weight_costs() -> dict[str, float]:
 
         costs["write"] = seconds(lambda: publish(1)) / size
         version, held = publish(1), {name: each.clone() for name, each in weights.items()}
-        costs["whole"] = min(timed(each, version, blank(held))[1] for each in (first, second, counted))
+        costs["whole"] = min(timed(each, version, empty_on_host(held))[1] for each in (first, second, counted))
         rounds, meter = [], Meter(source.address)
         for number in range(2, 7):  # as in a run, the later ones reuse the memory of versions that have gone
             for bits in (each.view(torch.int16) for each in weights.values()):

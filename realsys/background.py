@@ -40,7 +40,7 @@ class Background:
         finally:
             future.cancel()  # after Ctrl-C
 
-    async def hop(self, work: Coroutine[Any, Any, T]) -> T:
+    async def arun(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` on this loop, and await its result from another loop."""
         return await asyncio.wrap_future(self.submit(work))
 

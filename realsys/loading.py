@@ -50,7 +50,7 @@ def load_object(spec: str) -> Any:
     return found
 
 
-def taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+def accepted_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments in `offered` that `function` accepts."""
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
-from realsys.control.client import Message
+from realsys.control.client import EncodedCall
 from realsys.control.panel import Panel
 from realsys.control.server import WATCH, Address
 from realsys.control.worker import BaseWorker
@@ -242,12 +242,12 @@ class Mailbox:
         self._panel, self._wake = worker.peers, worker.wake
         self._arrived: collections.deque[MailboxReply] = collections.deque()
 
-    def send(self, peer: Peer, message: Message, handler: Callable[..., None] | None = None, *args: Any) -> None:
+    def send(self, peer: Peer, message: EncodedCall, handler: Callable[..., None] | None = None, *args: Any) -> None:
         """Call `peer`, with no timeout. A later `deliver` runs `handler(reply, *args)`."""
         self._panel.post_to(Address(peer.commands, peer.urgent), peer.name, message, MailboxReply(self, handler, args))
 
     def watch(self, peer: Peer, on_end: Callable[[Peer], None]) -> None:
-        self.send(peer, Message(WATCH, {}), lambda _: on_end(peer))
+        self.send(peer, EncodedCall(WATCH, {}), lambda _: on_end(peer))
 
     def deliver(self) -> None:
         while self._arrived:

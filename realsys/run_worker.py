@@ -33,7 +33,7 @@ from realsys.control.server import check_transport, make_server
 from realsys.control.usage import children, kill_children
 from realsys.control.worker import AsyncWorker, WorkerState
 from realsys.errors import ConfigError, RealsysError
-from realsys.launch.run_code import received_code
+from realsys.launch.run_code import receiving_snapshot
 from realsys.launch.streams import guarded_streams
 from realsys.name_resolve import open_store
 from realsys.snapshot import users_files
@@ -116,7 +116,7 @@ def _preload_worker(flags: _Flags, url: str) -> _Sources:
 
 def _use_runs_code(files: dict[bytes, bytes], preloaded: _Sources, attempt: contextlib.ExitStack) -> None:
     if files:
-        code = attempt.enter_context(received_code(files))
+        code = attempt.enter_context(receiving_snapshot(files))
         if any(code.has(path) and code.read(path) != source for path, source in preloaded.values()):
             for name in preloaded:  # the files changed between this worker's start and the run's, so import them again
                 sys.modules.pop(name, None)

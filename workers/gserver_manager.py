@@ -14,7 +14,7 @@ from typing import Any
 from realsys import Poll, RemoteError, Worker, command
 from realsys.clients.slots import requests_in_flight
 from realsys.config import Job
-from realsys.control.client import Message
+from realsys.control.client import EncodedCall
 from realsys.control.directory import worker_order
 from realsys.control.errors import is_error
 from realsys.dispatch.dispatcher import Dispatcher
@@ -38,7 +38,7 @@ from realsys.protocol import (
     SurveyTarget,
     Version,
 )
-from realsys.rollout.eval_metrics import EvalAnswer, missed
+from realsys.rollout.eval_metrics import EvalAnswer, failed_answers
 from realsys.weights.coordinator import UpdateCoordinator
 
 PendingReply = Future[Any]
@@ -242,10 +242,10 @@ class GServerManager(Worker):
             by_worker[lease.worker].append(lease.id)
         for worker, ids in by_worker.items():
             if worker in self.rollout_workers:
-                self._mail.send(worker, Message("drop_many", {"leases": ids}))
+                self._mail.send(worker, EncodedCall("drop_many", {"leases": ids}))
 
     def _start_eval_row(self, dispatcher: Dispatcher, job: EvalRow) -> None:
-        message = Message("evaluate", {"row": job.row})
+        message = EncodedCall("evaluate", {"row": job.row})
         self._mail.send(job.worker, message, self._on_eval_answer, dispatcher, job, job.worker)
 
     def _start_lease(self, dispatcher: Dispatcher, lease: Lease) -> None:
@@ -253,7 +253,7 @@ class GServerManager(Worker):
         attempt, server = dispatcher.ledger.attempts[lease.position], self._route_to(lease.server)
         args = {"lease": lease.id, "epoch": epoch, "row": row, "attempt": attempt, "server": server}
         args["good_row"] = dispatcher.good_row
-        self._mail.send(lease.worker, Message("run", args), self._on_report, dispatcher, lease)
+        self._mail.send(lease.worker, EncodedCall("run", args), self._on_report, dispatcher, lease)
 
     def _on_report(self, reply: MailboxReply, dispatcher: Dispatcher, lease: Lease) -> None:
         if isinstance(error := reply.error, RemoteError):
@@ -274,7 +274,7 @@ class GServerManager(Worker):
             elif is_error(error, RunFailed):
                 answer.set_exception(RunFailed(error.message))
             else:
-                answer.set_result(missed(job.row, self.run.eval.samples, str(error)))
+                answer.set_result(failed_answers(job.row, self.run.eval.samples, str(error)))
 
     def _abandon_eval_rows(self, error: Exception) -> None:
         while self._eval_rows:
@@ -291,10 +291,10 @@ class GServerManager(Worker):
             for job in loss.eval_rows:
                 print(f"row {job.row} of the evaluation data is a miss: {job.suspect.describe()}", file=sys.stderr)
                 if answer := self._eval_rows.pop(job, None):
-                    answer.set_result(missed(job.row, self.run.eval.samples, job.suspect.describe()))
-            if loss.excused:
+                    answer.set_result(failed_answers(job.row, self.run.eval.samples, job.suspect.describe()))
+            if loss.blamed_on_rows:
                 with contextlib.suppress(RealsysError):  # the run may be ending
-                    self.peers.controller_request("run.excuse", {"name": worker.name}, timeout=10)
+                    self.peers.controller_request("run.reset_restarts", {"name": worker.name}, timeout=10)
         self._update_workers()
 
     def _route_to(self, server: Any) -> ServerRoute | None:

@@ -127,7 +127,7 @@ class MasterWorker(AsyncWorker):
         previous_end = self._trained_at
         self._trained, self._trained_at = step, time.monotonic()
         result = reply["result"]
-        result["metrics"] |= self._waits.account_for(step, batch["groups"])
+        result["metrics"] |= self._waits.add_batch_spans(step, batch["groups"])
         result["metrics"]["time/step"] = self._trained_at - previous_end
         return result
 

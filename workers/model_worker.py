@@ -49,7 +49,7 @@ class ModelWorker(Worker):
     def _configure_leader(self, saved: Path | None) -> None:
         self._cores = Cores(self._rank.device, self.job.weights_folder)
         for network in self.trainer.networks:
-            self._cores.follow(network.model)
+            self._cores.claim_between_layers(network.model)
         self.state = State(step=0, ledger=None, recent=[{"step": 0, "metrics": {}, "prompts": None}])
         if saved:
             found = read_state(saved)
@@ -61,7 +61,7 @@ class ModelWorker(Worker):
         self._owned.callback(self._writer.close)
         process.report_progress(lambda: self.trainer.passes + self._writer.activity.progress())
         self._writer.publish(self.state["step"])
-        self._cores.rest()
+        self._cores.release()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
         self._token = ""
         self._savable = True
@@ -71,7 +71,7 @@ class ModelWorker(Worker):
         if self._follower:
             return Poll.BUSY if self._follower.run_pending() else Poll.IDLE
         if not self._queue:
-            self._cores.rest()
+            self._cores.release()
             return Poll.IDLE
         self._cores.claim()
         work, reply = self._queue[0]
@@ -161,14 +161,14 @@ class ModelWorker(Worker):
         Weights with half a step applied must not be saved, and ranks that are stuck in a pass can't join a save.
         """
         stranded = self._rank.process_group.size > 1 and not isinstance(error, OutOfStep)
-        if self.trainer.midway or stranded:
-            self.trainer.midway = self._savable = False
+        if self.trainer.partly_updated or stranded:
+            self.trainer.partly_updated = self._savable = False
 
     def _save_last_step(self) -> None:
         """Checkpoint on the way out, so that no finished step is lost unless this worker itself fails."""
         if not self.peers.controller_is_alive():
             return  # without a controller, the folder may already be another run's
-        while self.trainer.midway:
+        while self.trainer.partly_updated:
             self.poll()
         if self._savable:
             try:

@@ -46,7 +46,7 @@ class RolloutWorker(AsyncWorker):
         """Generate and score a lease's group. Its tokens stay here until `drop_many`."""
         route, any_server = self._router(lease, self._server(**server)), self._router(None, None)
         if good_row is not None:
-            self.runner.trust(good_row, any_server)
+            self.runner.set_good_row(good_row, any_server)
         work = self.runner.train_group(row, route, f"{epoch}/{attempt}", lease, attempt, any_server)
         self.groups[lease] = asyncio.create_task(work)
         try:

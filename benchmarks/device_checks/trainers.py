@@ -37,7 +37,7 @@ def planned_trainer(scratch: Path, prompt: int, answer: int, **sections: Any) ->
     card = estimate.Device("the GPU", True, gpu_memory(DEVICE.index), ranks=1, servers=1, sleepers=1)
     outcome, _ = checked_plan(work, [card])
     print(describe_choices(work, outcome))
-    settings = run.following(outcome.plan).trainer
+    settings = run.with_plan(outcome.plan).trainer
     trainer = Trainer(Policy(folder, DTYPE, DEVICE, settings), settings, run.sampling.temperature, answer)
     return Planned(trainer, work, estimate.PlannedSettings(outcome.plan.trainer, outcome.longest, 0))
 

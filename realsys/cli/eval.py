@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import ConfigError, RealsysError
-from realsys.launch.run_code import one_code
+from realsys.launch.run_code import taking_snapshot
 
 SHOWN_CHARACTERS = 2000
 EXAMPLE = "realsys eval run.yaml --limit 8\nrealsys eval runs/sums eval.samples=8 eval.temperature=0.7"
@@ -28,7 +28,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--metrics", type=Path, metavar="FILE", help="write the metrics to this new file, as JSON")
 
 
-@one_code()
+@taking_snapshot()
 def run(args: argparse.Namespace) -> int:
     from realsys.config import ServerConfig
     from realsys.config.file import load_config

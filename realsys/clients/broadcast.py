@@ -40,7 +40,7 @@ class Broadcaster:
         if not backend:  # a trainer on a GPU may have servers without one
             backend = "gloo" if (await first.call("/get_server_info")).get("device") == "cpu" else default_backend()
         check_backend(backend)
-        *offsets, size = itertools.accumulate([await server.workers() for server in self.servers], initial=1)
+        *offsets, size = itertools.accumulate([await server.num_ranks() for server in self.servers], initial=1)
         host = host or address_towards(urllib.parse.urlsplit(first.url).hostname or "")
         store = host_store(host, port, size, first.timeout)
         body = {"master_address": host, "master_port": store.port, "world_size": size, "backend": backend}
@@ -66,7 +66,7 @@ class Broadcaster:
                 await self._command_all("/end_weight_update", optional=True)
             except BaseException:
                 for server in self.servers:
-                    server.behind |= not server.ours  # only the built-in server is sure to keep the old version whole
+                    server.behind |= not server.is_builtin  # an external server may now hold a mix of two versions
                 raise
 
     async def close(self) -> None:

@@ -24,8 +24,8 @@ class BuiltinServer(SGLangServer):
         request = partial.request
         params = partial.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
         params |= {
-            "min_new_tokens": min(params["min_new_tokens"], partial.made + budget),
+            "min_new_tokens": min(params["min_new_tokens"], partial.num_generated + budget),
             "sampling_seed": request.seed,
         }
-        body = {"rid": request.rid, "sampling_params": params, "incremental": True, "earlier": partial.made}
+        body = {"rid": request.rid, "sampling_params": params, "incremental": True, "earlier": partial.num_generated}
         return body | {"sampling_mask": request.return_sampling_mask}

@@ -22,9 +22,9 @@ async def generate(request: LLMRequest, route: Router, timeout: float, setting: 
     tried: set[ServerClient] = set()
     while True:
         server = await route(failed)
-        await server.gate.wait()
+        await server.accepting.wait()
         started = time.monotonic()
-        tokens_before = partial.made
+        tokens_before = partial.num_generated
         failed = None
         if server in tried:  # the router has no better server, so back off
             await asyncio.sleep(min(pause * random.uniform(0.5, 1), timeout - stalled))
@@ -39,13 +39,13 @@ async def generate(request: LLMRequest, route: Router, timeout: float, setting: 
         if partial.response.stop_reason != "abort":
             partial.response.latency = time.monotonic() - partial.began
             return partial.response
-        if partial.made > tokens_before or (not failed and not server.gate.is_set()):
+        if partial.num_generated > tokens_before or (not failed and not server.accepting.is_set()):
             stalled, pause, tried = 0.0, FIRST_PAUSE_SECONDS, set()
             continue
         failed = server
         tried.add(server)
         stalled += time.monotonic() - started - partial.queued
         if problem.queued:
-            stalled = min(stalled, time.monotonic() - server.heard)
+            stalled = min(stalled, time.monotonic() - server.last_heard)
         if stalled >= timeout:
             raise GenerationFailed(f"no token came for {timeout:g} s ({setting}): {problem}")

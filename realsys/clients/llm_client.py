@@ -106,7 +106,7 @@ class LLMClient:
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         """An interrupted generation is continued until it is complete, on another server if need be."""
-        return await self._background.hop(self._generate(request))
+        return await self._background.arun(self._generate(request))
 
     async def aupdate_weights_from_disk(self, path: str | os.PathLike[str], version: int | None = None) -> int:
         """`path` is a model's folder that the servers can read. Returns the version, by default the next."""
@@ -115,7 +115,7 @@ class LLMClient:
             return await asyncio.gather(*(each.load(folder, number) for each in servers), return_exceptions=True)
 
         folder = os.path.abspath(path)
-        return await self._background.hop(self._update(send, version))
+        return await self._background.arun(self._update(send, version))
 
     async def ainit_weight_update_group(
         self, backend: str | None = None, *, host: str | None = None, port: int = 0
@@ -134,7 +134,7 @@ class LLMClient:
                 except (Unavailable, Refused) as error:
                     raise WeightsRefused(f"the process group can't be formed: {error}") from None
 
-        await self._background.hop(form())
+        await self._background.arun(form())
 
     async def aupdate_weights_from_distributed(
         self, weights: Any, version: int | None = None, *, bucket_bytes: int = 256 << 20
@@ -159,7 +159,7 @@ class LLMClient:
 
         tensors = named_tensors(weights)
         self._group_options.setdefault("device", sending_device(tensors.values()))
-        return await self._background.hop(self._update(send, version))
+        return await self._background.arun(self._update(send, version))
 
     def close(self) -> None:
         async def last() -> None:

@@ -34,7 +34,7 @@ class PartialResponse:
     ends_in_stop: Callable[[list[int]], bool] | None = None
 
     @property
-    def made(self) -> int:
+    def num_generated(self) -> int:
         """How many tokens have been generated so far."""
         return len(self.response.output_tokens)
 
@@ -54,7 +54,7 @@ class PartialResponse:
             response.output_tokens.append(token)
             if stopped := bool(self.ends_in_stop and self.ends_in_stop(response.output_tokens)):
                 break
-        count = self.made - len(response.output_logprobs)
+        count = self.num_generated - len(response.output_logprobs)
         response.output_logprobs += logprobs[:count]
         response.output_versions += versions[:count]
         response.ttft = response.ttft or time.monotonic() - self.began
@@ -72,10 +72,10 @@ class ServerClient:
         self.url, self.context, self.timeout = url, context, timeout
         self.version: int | None = None  # the version that this client last loaded on the server
         self.behind = False  # the server lacks that version, or may hold a mix of two
-        self.ours = False  # whether it is the built-in server, whichever API this client uses
-        self.heard = 0.0  # when the server last sent a token or a keep-alive, on any request
-        self.gate = asyncio.Event()  # cleared while this client holds requests back for an update
-        self.gate.set()
+        self.is_builtin = False  # whether it is the built-in server, whichever API this client uses
+        self.last_heard = 0.0  # when the server last sent a token or a keep-alive, on any request
+        self.accepting = asyncio.Event()  # cleared while this client holds requests back for an update
+        self.accepting.set()
         self.slots = Slots(requests_in_flight(None))
         self._failed = 0.0  # when a request last failed while the server showed no sign of work
         self._connections, self._silence = connections, min(MAX_SILENCE_SECONDS, timeout / 3, silence)
@@ -115,30 +115,31 @@ class ServerClient:
             await self.check()
         arrived = time.monotonic()
         async with self.slots, self._connections.slots:
-            if self._failed > max(arrived, self.heard):  # fail now, or each queued request would time out in turn
+            if self._failed > max(arrived, self.last_heard):  # fail now, or each queued request would time out in turn
                 raise Unavailable(f"{self.url} failed the requests before this one", queued=True)
             partial.queued = time.monotonic() - arrived
             try:
                 await self._attempt(partial, timeout)
             except Unavailable:
-                if time.monotonic() - self.heard >= self._silence:
+                if time.monotonic() - self.last_heard >= self._silence:
                     self._failed = time.monotonic()
                 raise
 
     async def _attempt(self, partial: PartialResponse, timeout: float) -> None:
         assert self.context is not None
         request, started = partial.request, time.monotonic()
-        if (budget := min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - partial.made) <= 0:
+        budget = min(request.gconfig.max_new_tokens, self.context - len(request.input_ids)) - partial.num_generated
+        if budget <= 0:
             partial.response.stop_reason = "length"
             return
-        if not self.gate.is_set():
+        if not self.accepting.is_set():
             return
         self._attempts.add(attempt := asyncio.create_task(self._stream(partial, budget)))
         period, silent = min(timeout, self._silence), 0.0
         try:
             # Check health after a silence, so that a vanished host is noticed with time left to try another server.
             while not (await asyncio.wait([attempt], timeout=period - silent % period))[0]:
-                if (silent := time.monotonic() - max(started, self.heard)) >= timeout:
+                if (silent := time.monotonic() - max(started, self.last_heard)) >= timeout:
                     raise Unavailable(f"{self.url} is silent", queued=True)
                 if silent >= self._silence:
                     await self._check_during(attempt)
@@ -160,17 +161,17 @@ class ServerClient:
                 raise
 
     @contextlib.asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
+    async def paused(self) -> AsyncIterator[None]:
         """Cancel this client's attempts and hold new ones back, so that none spans two versions."""
-        outermost = self.gate.is_set()
-        self.gate.clear()
+        outermost = self.accepting.is_set()
+        self.accepting.clear()
         try:
             for attempt in self._attempts:
                 attempt.cancel()
             yield
         finally:
             if outermost:
-                self.gate.set()
+                self.accepting.set()
 
     def asleep(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Hold requests back, and have the server release its device memory meanwhile."""
@@ -192,7 +193,7 @@ class ServerClient:
     async def _describe(self) -> None:
         cards = (await self.call("/v1/models", optional=True)).get("data") or [{}]
         self.context = cards[0].get("max_model_len") or 1 << 62
-        self.ours = cards[0].get("owned_by") == "realsys"
+        self.is_builtin = cards[0].get("owned_by") == "realsys"
         self.slots.resize(requests_in_flight(cards[0].get("max_running")))
 
     def _can_continue(self, partial: PartialResponse) -> bool:
@@ -203,6 +204,6 @@ class ServerClient:
     def _restart_if_needed(self, partial: PartialResponse, budget: int) -> int:
         if self._can_continue(partial):
             return budget
-        budget, response = budget + partial.made, partial.response
+        budget, response = budget + partial.num_generated, partial.response
         response.output_tokens, response.output_logprobs, response.output_versions = [], [], []
         return budget

@@ -30,7 +30,7 @@ class SGLangServer(ServerClient):
         await self.call("/update_weight_version", body, optional=True)
         self.version = version
 
-    async def workers(self) -> int:
+    async def num_ranks(self) -> int:
         """How many ranks the server takes in a process group."""
         return (await self.call("/get_server_info")).get("tp_size") or 1
 
@@ -56,10 +56,10 @@ class SGLangServer(ServerClient):
 
     @contextlib.asynccontextmanager
     async def _idle(self) -> AsyncIterator[None]:
-        if not self.heard:  # 0.4.9 reads no answer from its scheduler until it has once generated
+        if not self.last_heard:  # 0.4.9 reads no answer from its scheduler until it has once generated
             with contextlib.suppress(Unavailable):  # a trainer that died may have left it paused
                 await self.call("/health_generate", timeout=self._silence)
-        async with self.held():
+        async with self.paused():
             try:
                 await self.command("/pause_generation", mode="abort")
                 await self._drain()
@@ -83,7 +83,7 @@ class SGLangServer(ServerClient):
 
     async def _describe(self) -> None:
         await super()._describe()
-        if self.context and not self.ours:
+        if self.context and not self.is_builtin:
             self.context -= 1  # older releases refuse an exact fit
             with contextlib.suppress(Unavailable, Refused):
                 info = await self.call("/get_server_info", timeout=self._silence)
@@ -96,9 +96,9 @@ class SGLangServer(ServerClient):
     def _body(self, partial: PartialResponse, budget: int) -> dict[str, Any]:
         budget, request = self._restart_if_needed(partial, budget), partial.request
         params = partial.settings | {"max_new_tokens": budget, "stream_interval": TOKENS_PER_EVENT}
-        params["min_new_tokens"] = min(budget, max(0, params["min_new_tokens"] - partial.made))
+        params["min_new_tokens"] = min(budget, max(0, params["min_new_tokens"] - partial.num_generated))
         if request.seed is not None:  # 0.4.9 would refuse the key
-            params["sampling_seed"] = request.seed + partial.made
+            params["sampling_seed"] = request.seed + partial.num_generated
         # Use a new id: SGLang refuses one that is still running, and matches aborts by prefix.
         return {"rid": uuid.uuid4().hex, "sampling_params": params}
 
@@ -110,7 +110,7 @@ class SGLangServer(ServerClient):
         async with self._connections.open(f"{self.url}/generate", body, None) as reply:
             async for event in events(reply):
                 if event is None:
-                    self.heard = time.monotonic()
+                    self.last_heard = time.monotonic()
                     continue
                 # Events are cumulative or not, by the server's flags, and an abort may come without tokens.
                 meta = event["meta_info"]
@@ -119,7 +119,7 @@ class SGLangServer(ServerClient):
                     logprobs, ids = ([triples[place - count][part] for place in range(seen, count)] for part in (0, 1))
                     partial.response.sampling_mask += meta.get("sampling_mask", [])[seen - count :]
                     partial.add(ids, logprobs, versions)
-                    seen, self.heard = count, time.monotonic()
+                    seen, self.last_heard = count, time.monotonic()
                 if finish := meta["finish_reason"]:
                     if 400 <= (finish.get("status_code") or 0) < 500:
                         raise Refused(f"{self.url} refused the request: {finish.get('message')}")

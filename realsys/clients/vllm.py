@@ -41,7 +41,7 @@ class VLLMServer(ServerClient):
 
     async def load(self, folder: str, version: int) -> None:
         self._check_folder(Path(folder))
-        async with self.held():
+        async with self.paused():
             try:
                 loaded = await self._load_record(version)
                 await self.call("/pause?mode=abort&clear_cache=true", {})
@@ -58,7 +58,7 @@ class VLLMServer(ServerClient):
 
     @contextlib.asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:
-        async with self.held():
+        async with self.paused():
             await self.call("/sleep?level=1&mode=abort", {})
             try:
                 yield
@@ -78,7 +78,7 @@ class VLLMServer(ServerClient):
             raise Refused(f"{folder} can't be read ({error})") from None
         if not names:
             raise Refused(f"{folder} has no safetensors")
-        if tied and not self.ours:
+        if tied and not self.is_builtin:
             raise Refused(f"{folder}: {_TIED}")
 
     async def _describe(self) -> None:
@@ -122,7 +122,7 @@ class VLLMServer(ServerClient):
         except ValueError as error:
             raise Refused(str(error)) from None
         mode = self._logprobs_mode
-        if self.ours or mode == "processed_logprobs":
+        if self.is_builtin or mode == "processed_logprobs":
             return
         raw_is_exact = sampling.temperature == 0 or (sampling.temperature == 1 and not sampling.is_shaped)
         if mode not in (None, "raw_logprobs") or not raw_is_exact:
@@ -141,23 +141,23 @@ class VLLMServer(ServerClient):
         budget = self._restart_if_needed(partial, budget)
         # Send every setting, since vLLM fills omitted ones from the model's generation config.
         body: dict[str, Any] = partial.settings | {"top_k": -1, "max_tokens": budget, "prompt": partial.prompt}
-        body["min_tokens"] = min(budget, max(0, body.pop("min_new_tokens") - partial.made))
+        body["min_tokens"] = min(budget, max(0, body.pop("min_new_tokens") - partial.num_generated))
         guidance = {"regex": body.pop("regex", None), "json": body.pop("json_schema", None)}
         if any(guidance.values()):
             body["structured_outputs"] = {kind: text for kind, text in guidance.items() if text}
         if body["ignore_eos"]:
             body["stop_token_ids"] = []  # as the other backends have it
         if request.seed is not None:
-            body["seed"] = request.seed + partial.made
+            body["seed"] = request.seed + partial.num_generated
         body |= {"logprobs": 0, "return_token_ids": True, "stream": True}
         async with self._connections.open(f"{self.url}/v1/completions", body, None) as reply:
             async for event in events(reply):
                 if event is None:
-                    self.heard = time.monotonic()
+                    self.last_heard = time.monotonic()
                     continue
                 for choice in event["choices"]:
                     if ids := choice["token_ids"]:
                         partial.add(ids, choice["logprobs"]["token_logprobs"], [version] * len(ids))
-                        self.heard = time.monotonic()
+                        self.last_heard = time.monotonic()
                     if finish := choice["finish_reason"]:
                         partial.response.stop_reason = _FINISHES.get(finish, "abort")

@@ -215,7 +215,7 @@ class RunConfig(Section):
     def prompt_limit(self, context: int) -> int:
         return min(context - 1, self.data.max_prompt_tokens or context)
 
-    def following(self, plan: Plan) -> Self:
+    def with_plan(self, plan: Plan) -> Self:
         """With the plan's dtype and trainer settings in place of `auto` and null."""
         trainer = self.trainer.model_copy(update=plan.trainer.model_dump() if plan.trainer else {})
         return self.model_copy(update={"dtype": plan.dtype, "trainer": trainer})

@@ -187,7 +187,7 @@ class TrainerConfig(Section):
             if getattr(self, name) != default:
                 raise ValueError(f"{name} does not apply to {reason}")
 
-    def overlong_stretch(self, max_new_tokens: int) -> int:
+    def overlong_buffer(self, max_new_tokens: int) -> int:
         """Over how many of the budget's last tokens the penalty grows. With 0 there is none."""
         if self.overlong_tokens is None:
             return max_new_tokens // 5 if self.algorithm == "dapo" else 0
@@ -206,7 +206,7 @@ class TrainerConfig(Section):
         return {"steps": self.steps, "epochs": self.epochs}
 
     @property
-    def passes_all(self) -> bool:
+    def needs_every_sample(self) -> bool:
         """Whether samples with zero advantage still need a forward pass, because the loss has another term."""
         return bool(self.critic or self.kl_coef or self.entropy_coef or self.loss)
 

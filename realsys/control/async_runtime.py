@@ -25,21 +25,21 @@ def serving(
             if (call := server.receive()) is None:
                 return
             on_call(call)
-        server.bell.ring()
+        server.wakeup.wake()
 
     def woken() -> None:
-        server.bell.clear()
+        server.wakeup.clear()
         drain()
         on_wakeup()
 
     loop.add_reader(server.descriptor, drain)
-    loop.add_reader(server.bell, woken)
-    server.bell.ring()
+    loop.add_reader(server.wakeup, woken)
+    server.wakeup.wake()
     try:
         yield
     finally:
         loop.remove_reader(server.descriptor)
-        loop.remove_reader(server.bell)
+        loop.remove_reader(server.wakeup)
 
 
 async def answer(call: IncomingCall, method: Callable[..., Any]) -> None:

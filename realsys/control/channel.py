@@ -17,8 +17,8 @@ _CURVE_OVERHEAD = 64
 _send = zmq.backend.Socket.send  # bypasses pyzmq's Python wrapper, which only adds options for draft sockets
 
 
-class Bell:
-    """A self-pipe that wakes a thread out of `select`. `ring` is safe from any thread or signal handler."""
+class WakeupPipe:
+    """A self-pipe that wakes a thread out of `select`. `wake` is safe from any thread or signal handler."""
 
     def __init__(self) -> None:
         self._read, self._write = (open(fd, mode, 0) for fd, mode in zip(os.pipe(), ("rb", "wb"), strict=True))  # noqa: SIM115
@@ -28,7 +28,7 @@ class Bell:
     def fileno(self) -> int:
         return self._read.fileno()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(ValueError, OSError):  # closed: there is nobody to wake
             self._write.write(b"!")
 
@@ -41,16 +41,16 @@ class Bell:
 
 
 class Waiter:
-    """Blocks until one of the sockets may have a message, or `bell.ring` is called."""
+    """Blocks until one of the sockets may have a message, or `wakeup.wake` is called."""
 
-    def __init__(self, bell: Bell, *descriptors: int) -> None:
-        self._bell, self._wakeup_event, self._poll = bell, (bell.fileno(), select.POLLIN), select.poll()
-        for source in (bell.fileno(), *descriptors):
+    def __init__(self, wakeup: WakeupPipe, *descriptors: int) -> None:
+        self._wakeup, self._wakeup_event, self._poll = wakeup, (wakeup.fileno(), select.POLLIN), select.poll()
+        for source in (wakeup.fileno(), *descriptors):
             self._poll.register(source, select.POLLIN)
 
     def wait(self) -> None:
         if self._wakeup_event in self._poll.poll():
-            self._bell.clear()
+            self._wakeup.clear()
 
 
 class Channel:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 import zmq
 
 from realsys.control import wire
-from realsys.control.channel import Bell, Channel, Waiter
+from realsys.control.channel import Channel, Waiter, WakeupPipe
 from realsys.control.errors import MessageError, RemoteError, RequestTimeout, WorkerDied, WrongSecret
 from realsys.control.security import SECRET_VARIABLE, Secret
 
@@ -42,7 +42,7 @@ class Recipient(Protocol):
     def set_exception(self, error: BaseException, /) -> None: ...
 
 
-class Message:
+class EncodedCall:
     """A command with its arguments, encoded once however many workers it goes to."""
 
     __slots__ = ("command", "frames")
@@ -63,7 +63,7 @@ class _Outcome:
     def set_result(self, result: Any) -> None:
         self._result, self.done = result, True
         if threading.get_ident() != self._client._direct_thread:
-            self._client._direct_bell.ring()
+            self._client._direct_wakeup.wake()
 
     def set_exception(self, error: BaseException) -> None:
         self._error = error
@@ -78,7 +78,7 @@ class _Outcome:
         return self._result
 
 
-Reply = Future[Any] | _Outcome
+CallResult = Future[Any] | _Outcome
 
 
 class _Pending(NamedTuple):
@@ -94,8 +94,8 @@ class Client:
     def __init__(self, secret: Secret, on_broken: Callable[[str], None] = lambda endpoint: None) -> None:
         self._secret, self._on_broken = secret, on_broken
         self._context: zmq.Context = zmq.Context()
-        self._bell = Bell()
-        self._channel = Channel(self._context, self._bell.ring)
+        self._wakeup = WakeupPipe()
+        self._channel = Channel(self._context, self._wakeup.wake)
         socket = self._channel.socket
         socket.curve_publickey, socket.curve_secretkey = secret.client_keys
         socket.curve_serverkey = secret.server_keys[0]
@@ -110,15 +110,15 @@ class Client:
         self.closed = False
         self._monitor_descriptor = int(self._monitor.getsockopt(zmq.FD))
         self._poll: Any = select.epoll() if _CAN_READ_DIRECTLY else select.poll()
-        for source in (self._bell.fileno(), self._channel.descriptor, self._monitor_descriptor):
+        for source in (self._wakeup.fileno(), self._channel.descriptor, self._monitor_descriptor):
             self._poll.register(source, select.POLLIN)
-        self._direct_lock, self._direct_bell, self._direct_thread, self._reader_paused = (
+        self._direct_lock, self._direct_wakeup, self._direct_thread, self._reader_paused = (
             threading.Lock(),
-            Bell(),
+            WakeupPipe(),
             0,
             False,
         )
-        self._direct_waiter = Waiter(self._direct_bell, self._channel.descriptor)
+        self._direct_waiter = Waiter(self._direct_wakeup, self._channel.descriptor)
         self._replies_for_reader: collections.deque[list[bytes]] = collections.deque()
         self._reader = threading.Thread(target=self._read, name="realsys-replies", daemon=True)
         self._reader.start()
@@ -142,7 +142,7 @@ class Client:
             self._send(future, endpoint, worker, command, call_id, frames, timeout, heartbeat, True)
         return future
 
-    def post(self, endpoint: str, worker: str, message: Message, recipient: Recipient, heartbeat: float) -> None:
+    def post(self, endpoint: str, worker: str, message: EncodedCall, recipient: Recipient, heartbeat: float) -> None:
         """Like `call` with no timeout and no Future, for a caller that keeps thousands of calls in flight."""
         call_id = next(self._ids).to_bytes(wire.ID_BYTES)
         frames = [call_id + message.frames[0][wire.ID_BYTES :], *message.frames[1:]]
@@ -150,7 +150,7 @@ class Client:
             self._resume_reader()
             self._send(recipient, endpoint, worker, message.command, call_id, frames, None, heartbeat, True)
 
-    def call_and_wait(self, requests: list[Request], timeout: float | None, heartbeat: float) -> list[Reply]:
+    def call_and_wait(self, requests: list[Request], timeout: float | None, heartbeat: float) -> list[CallResult]:
         """Send all the requests, for a caller that will block on the replies. Reads the socket directly if it can."""
         thread, channel = threading.get_ident(), self._channel
         if not _CAN_READ_DIRECTLY or thread == self._reader_id or not self._direct_lock.acquire(False):
@@ -201,7 +201,7 @@ class Client:
     def close(self) -> None:
         with self._channel.lock:
             self.closed = True
-            self._bell.ring()
+            self._wakeup.wake()
         if threading.current_thread() is not self._reader:
             self._reader.join(5)
 
@@ -225,7 +225,7 @@ class Client:
         self._channel.send(link, frames, wake_reader)
         if deadline < self._next_deadline:
             self._next_deadline = deadline
-            self._bell.ring()
+            self._wakeup.wake()
 
     def _resume_reader(self) -> None:
         if self._reader_paused and not self.closed:
@@ -240,7 +240,7 @@ class Client:
                 return False
             if (call_id := frames[1][: wire.ID_BYTES]) not in own:
                 self._replies_for_reader.append(frames)
-                self._bell.ring()
+                self._wakeup.wake()
                 return True
             call = self._pending.pop(call_id, None)
         self._resolve(call, frames)
@@ -273,8 +273,8 @@ class Client:
                 self._expire()
             seconds = max(0, min(self._next_deadline - time.monotonic(), 3600))
             ready = dict(self._poll.poll(seconds if _CAN_READ_DIRECTLY else seconds * 1000))
-            if self._bell.fileno() in ready:
-                self._bell.clear()
+            if self._wakeup.fileno() in ready:
+                self._wakeup.clear()
         self._shut_down()
 
     def _broken_endpoints(self) -> dict[str, bool]:
@@ -331,11 +331,11 @@ class Client:
             self._poll = None
             orphans = self._pop_pending(lambda call: True)
         self._context.term()
-        self._bell.close()
+        self._wakeup.close()
         for call in orphans:
             fail(call.future, WorkerDied(f"the panel was closed before {call.worker} answered {call.command!r}"))
         with self._direct_lock:
-            self._direct_bell.close()
+            self._direct_wakeup.close()
 
 
 def fail(future: Recipient, error: BaseException) -> None:

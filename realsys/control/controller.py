@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 MAX_TIMEOUT_SECONDS = 1_000_000  # ZeroMQ counts milliseconds in 31 bits
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 class Controller(Panel):
@@ -192,7 +192,7 @@ class Controller(Panel):
         self._thread.start()
         ready.wait()
 
-    def _run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if self._closed:
             coroutine.close()
             raise RealsysError("the controller is closed")

@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from realsys.control.client import Client, Message, Recipient, Reply, Request, fail
+from realsys.control.client import CallResult, Client, EncodedCall, Recipient, Request, fail
 from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
 from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied, is_error
 from realsys.control.security import Secret
@@ -156,7 +156,7 @@ class Panel:
         """Call the process at `address`, with no timeout. Unlike a call by name, this never reaches its replacement."""
         return self._send(address, worker_name, command, args, None)
 
-    def post_to(self, address: Address, worker_name: str, message: Message, recipient: Recipient) -> None:
+    def post_to(self, address: Address, worker_name: str, message: EncodedCall, recipient: Recipient) -> None:
         """As `submit_to`, but the reply goes to `recipient`. This is cheaper when thousands of calls are open."""
         endpoint = address.urgent if message.command in URGENT else address.commands
         self._client.post(endpoint, worker_name, message, recipient, self._heartbeat)
@@ -301,7 +301,7 @@ class _Retried:
             self._retries -= 1
             self._follow()
         else:
-            pass_on(attempt, self.future)
+            copy_outcome(attempt, self.future)
 
     def _follow(self) -> None:
         try:
@@ -342,7 +342,7 @@ def named(args: Args) -> dict[str, Any]:
     return dict(args or {})
 
 
-def pass_on(source: "Future[Any]", target: "Future[Any]") -> None:
+def copy_outcome(source: "Future[Any]", target: "Future[Any]") -> None:
     with contextlib.suppress(InvalidStateError):  # cancelled by its caller
         if (error := source.exception()) is None:
             target.set_result(source.result())
@@ -350,7 +350,7 @@ def pass_on(source: "Future[Any]", target: "Future[Any]") -> None:
             target.set_exception(error)
 
 
-def _gathered(futures: Mapping[str, Reply]) -> dict[str, Any]:
+def _gathered(futures: Mapping[str, CallResult]) -> dict[str, Any]:
     errors = {name: error for name, future in futures.items() if (error := future.exception()) is not None}
     results = {name: future.result() for name, future in futures.items() if name not in errors}
     if errors:

@@ -11,7 +11,7 @@ from typing import Any
 
 from realsys.control.client import fail
 from realsys.control.errors import MessageError, RequestTimeout, UnknownWorker, WorkerDied
-from realsys.control.panel import DEFAULT_TIMEOUT, UNREACHED, Args, Panel, named, pass_on
+from realsys.control.panel import DEFAULT_TIMEOUT, UNREACHED, Args, Panel, copy_outcome, named
 from realsys.name_resolve import NameStoreError
 
 MEMBERS_SECONDS = 0.5  # how old the list of the group's workers may be when a call is placed
@@ -141,7 +141,7 @@ class Pool:
                 self._queue.appendleft(job)
             self._place()
         if not again:
-            pass_on(attempt, job.future)
+            copy_outcome(attempt, job.future)
 
     def _expire_waiting(self) -> None:
         self._empty_since = self._empty_since or time.monotonic()

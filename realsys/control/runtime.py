@@ -74,7 +74,7 @@ class Runtime:
     def wake(self) -> None:
         if not self.poll_due:  # otherwise the loop has been woken already, and has not yet begun the poll
             self.poll_due = True
-            self.server.bell.ring()
+            self.server.wakeup.wake()
 
     def end(self, state: WorkerState, error: str | None = None) -> None:
         """Set the worker's final state. The first call wins, except that an error replaces an end without one."""
@@ -82,7 +82,7 @@ class Runtime:
             if not self.state.ended or (error and not self.error and state is WorkerState.ERROR):
                 self.state, self.error = state, error
         self.stopping.set()
-        self.server.bell.ring()
+        self.server.wakeup.wake()
 
     def fail(self, error: BaseException) -> None:
         self.end(WorkerState.ERROR, explain(*describe(error)))
@@ -210,7 +210,7 @@ def typed_config(worker: BaseWorker, config: Any) -> Any:
 def run_sync(runtime: Runtime, worker: Any) -> None:
     """Serve commands between polls until the worker ends, then tear it down."""
     server = runtime.server
-    waiter = Waiter(server.bell, server.descriptor)
+    waiter = Waiter(server.wakeup, server.descriptor)
     commands: dict[str, Callable[..., Any]] = {name: getattr(worker, name) for name in worker._realsys_commands}
     # Without its own `poll`, none is needed after a command.
     polls = getattr(worker.poll, "__func__", None) is not Worker.poll

@@ -15,7 +15,7 @@ from zmq.utils import z85
 
 from realsys.addresses import bind_host, url_host
 from realsys.control import wire
-from realsys.control.channel import Bell, Channel, Waiter
+from realsys.control.channel import Channel, Waiter, WakeupPipe
 from realsys.control.errors import MessageError, describe
 from realsys.control.security import Secret
 from realsys.errors import ConfigError, needs
@@ -66,13 +66,13 @@ class IncomingCall:
 class CommandServer:
     def __init__(self, secret: Secret, interface: str | None = None) -> None:
         self.secret, self.host = secret, bind_host(interface)
-        self.bell, self._urgent_bell = Bell(), Bell()
+        self.wakeup, self._urgent_wakeup = WakeupPipe(), WakeupPipe()
         self._context: zmq.Context = zmq.Context()
         # CURVE alone accepts any client key, so libzmq asks this ZAP authentication socket about each one.
         self._authenticator = self._context.socket(zmq.REP)
         self._authenticator.bind("inproc://zeromq.zap.01")
-        self._commands = Channel(self._context, self.bell.ring)
-        self._urgent = Channel(self._context, self._urgent_bell.ring)
+        self._commands = Channel(self._context, self.wakeup.wake)
+        self._urgent = Channel(self._context, self._urgent_wakeup.wake)
         self.descriptor = self._commands.descriptor
         self._closing = False
         self._thread: threading.Thread | None = None
@@ -99,23 +99,23 @@ class CommandServer:
         self._thread.start()
 
     def receive(self) -> IncomingCall | None:
-        """The next command, if one is waiting. After None, wait on `descriptor` and `bell`."""
+        """The next command, if one is waiting. After None, wait on `descriptor` and `wakeup`."""
         return _next_call(self._commands)
 
     def close(self) -> None:
         self._closing = True
-        self._urgent_bell.ring()
+        self._urgent_wakeup.wake()
         if self._thread:
             self._thread.join(FLUSH_SECONDS)
         self._commands.close(FLUSH_SECONDS)
         self._urgent.close(FLUSH_SECONDS)
         self._authenticator.close(0)
         self._context.term()
-        self.bell.close()
-        self._urgent_bell.close()
+        self.wakeup.close()
+        self._urgent_wakeup.close()
 
     def _serve(self, answer: Callable[[IncomingCall], Any]) -> None:
-        waiter = Waiter(self._urgent_bell, self._urgent.descriptor, int(self._authenticator.getsockopt(zmq.FD)))
+        waiter = Waiter(self._urgent_wakeup, self._urgent.descriptor, int(self._authenticator.getsockopt(zmq.FD)))
         client_key = z85.decode(self.secret.client_keys[0])
         while not self._closing:
             while self._authenticator.poll(0):

@@ -188,7 +188,7 @@ class WorkerSlot:
             return error
         finally:
             if self.address:
-                supervisor.disown(self.address)
+                supervisor.disconnect(self.address)
             self.address = None
             self._joined.clear()
             if output:

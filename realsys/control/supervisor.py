@@ -155,13 +155,13 @@ class Supervisor:
             raise WorkerDied(f"{name} has ended")
         return address
 
-    def forgive(self) -> None:
+    def reset_restarts_of_stable_workers(self) -> None:
         """Reset the restart budgets of workers that have run for a while. A crash-looping worker runs only briefly."""
         for slot in self.slots.values():
             if slot.name in self.addresses and time.monotonic() - slot.running_since > SETTLED_SECONDS:
                 slot.failures_in_a_row = 0
 
-    def excuse(self, name: str) -> None:
+    def reset_restarts(self, name: str) -> None:
         """Reset a worker's restart budget, because its last death is blamed on the work that it was given."""
         if slot := self.slots.get(name):
             slot.failures_in_a_row = 0
@@ -225,7 +225,7 @@ class Supervisor:
         if self.addresses.pop(slot.name, None) and not self._stopping.is_set():
             self.spawn_task(self._update_store(slot.name))
 
-    def disown(self, address: Address) -> None:
+    def disconnect(self, address: Address) -> None:
         """Tell the worker at `address` that it has been dropped, and close the connections to it."""
         self._holds.pop(address).set_result(None)
         for endpoint in address:

@@ -15,7 +15,7 @@ from realsys.protocol import Batch, BatchGroup, Report
 
 # Between two steps, this many deaths of rollout workers are blamed on their rows, and don't count against
 # max_restarts. The second limit applies until some row has succeeded.
-MAX_EXCUSED_DEATHS, MAX_EXCUSED_FIRST_DEATHS = 48, 8
+MAX_ROW_DEATHS, MAX_FIRST_ROW_DEATHS = 48, 8
 _REJECTION_HINT = ". Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
 
 
@@ -25,7 +25,7 @@ class WorkerLoss:
 
     rows: dict[int, Suspect] = field(default_factory=dict)  # the training rows that are given up
     eval_rows: list[EvalRow] = field(default_factory=list)  # the evaluation rows that are given up
-    excused: bool = False  # a row may be the cause, so this death should not use up the worker's restarts
+    blamed_on_rows: bool = False  # a row may be the cause, so this death should not use up the worker's restarts
 
 
 class Dispatcher:
@@ -155,8 +155,8 @@ class Dispatcher:
             self.ledger.put_back(lease.position)
         loss.eval_rows = self.eval_rows.lose(worker, num_jobs)
         self._deaths += 1
-        limit = MAX_EXCUSED_DEATHS if self._has_worked else MAX_EXCUSED_FIRST_DEATHS
-        loss.excused = num_jobs > 0 and self._deaths <= limit
+        limit = MAX_ROW_DEATHS if self._has_worked else MAX_FIRST_ROW_DEATHS
+        loss.blamed_on_rows = num_jobs > 0 and self._deaths <= limit
         return loss
 
     def take(self, step: int) -> Batch | None:

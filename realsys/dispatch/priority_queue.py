@@ -4,8 +4,8 @@ import heapq
 import itertools
 from collections.abc import Hashable, Iterator
 
-Rank = tuple[int, ...]
-_HeapEntry = tuple[Rank, int, Hashable]  # the serial number breaks ties, so keys are never compared
+Priority = tuple[int, ...]
+_HeapEntry = tuple[Priority, int, Hashable]  # the serial number breaks ties, so keys are never compared
 
 
 class PriorityQueue:
@@ -20,7 +20,7 @@ class PriorityQueue:
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self._entries)
 
-    def put(self, key: Hashable, rank: Rank) -> None:
+    def put(self, key: Hashable, rank: Priority) -> None:
         entry = self._entries[key] = rank, next(self._numbers), key
         heapq.heappush(self._heap, entry)
         if len(self._heap) > 2 * len(self._entries) + 16:
@@ -30,7 +30,7 @@ class PriorityQueue:
     def discard(self, key: Hashable) -> None:
         self._entries.pop(key, None)
 
-    def first(self) -> tuple[Rank, Hashable]:
+    def first(self) -> tuple[Priority, Hashable]:
         """The lowest rank, and its key. The queue must not be empty."""
         while self._entries.get(self._heap[0][2]) is not self._heap[0]:
             heapq.heappop(self._heap)

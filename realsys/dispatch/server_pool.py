@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from realsys.dispatch.priority_queue import PriorityQueue, Rank
+from realsys.dispatch.priority_queue import Priority, PriorityQueue
 from realsys.protocol import Version
 
 MAX_REFUSALS = 3
@@ -142,7 +142,7 @@ class ServerPool:
         self.rerank(key)
         return key
 
-    def _rank(self, key: Hashable, loads: Mapping[Hashable, int]) -> Rank:
+    def _rank(self, key: Hashable, loads: Mapping[Hashable, int]) -> Priority:
         member = self.members[key]
         load = loads.get(key, 0) if self._by_load else 0
         return member.draining, load, member.last_chosen, member.order

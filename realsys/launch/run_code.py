@@ -12,7 +12,7 @@ run_snapshot: ContextVar[CodeSnapshot | None] = ContextVar("run_snapshot", defau
 
 
 @contextlib.contextmanager
-def one_code() -> Iterator[CodeSnapshot]:
+def taking_snapshot() -> Iterator[CodeSnapshot]:
     """Use one snapshot throughout the block, so that workers run exactly the code that was validated in it."""
     with _scratch_snapshot() as snapshot, using(snapshot):
         token = run_snapshot.set(snapshot)
@@ -23,7 +23,7 @@ def one_code() -> Iterator[CodeSnapshot]:
 
 
 @contextlib.contextmanager
-def received_code(files: Mapping[bytes, bytes]) -> Iterator[CodeSnapshot]:
+def receiving_snapshot(files: Mapping[bytes, bytes]) -> Iterator[CodeSnapshot]:
     with _scratch_snapshot() as snapshot:
         snapshot.unpack(files)
         with using(snapshot):

@@ -25,7 +25,7 @@ _TOWERS = "visual|vision_model|(vision|audio)_tower|embed_(vision|audio)|connect
 _VISION = re.compile(rf"(^|\.)({_TOWERS})\.")
 _NOT_LINEAR = re.compile(r"embed|lm_head|\bw[tp]e\.|\.experts\.|\.(gate|router)\.")
 
-Tensors = dict[str, list[int]]  # each parameter's shape
+TensorShapes = dict[str, list[int]]  # each parameter's shape
 
 
 class Shape(NamedTuple):
@@ -93,14 +93,14 @@ def _from_files(folder: Path) -> Shape | None:
     return shape if shape.embeddings and "quantization_config" not in config else None
 
 
-def _header(path: Path) -> Tensors:
+def _header(path: Path) -> TensorShapes:
     with open(path, "rb") as file:
         size = int.from_bytes(file.read(8), "little")
         entries = json.loads(file.read(min(size, _MAX_HEADER_BYTES)))
     return {name: entry["shape"] for name, entry in entries.items() if name != "__metadata__"}
 
 
-def _shape(settings: dict[str, Any], tensors: Tensors) -> Shape:
+def _shape(settings: dict[str, Any], tensors: TensorShapes) -> Shape:
     """Raises LookupError if `settings` leaves a size to transformers' defaults."""
     given = {size: settings[name] for size, names in _ALIASES.items() for name in names if settings.get(name)}
     sizes = {size: given[size] for size in _ALIASES}

@@ -13,7 +13,7 @@ from realsys.chat.messages import Message
 from realsys.data.rows import Row, lookup
 from realsys.data.templates import Prompt, as_messages, text_of
 from realsys.rewards.builtin import ANSWER_COLUMNS, Builtin
-from realsys.rewards.outcome import RewardOutcome, as_number, is_runs_own
+from realsys.rewards.outcome import RewardOutcome, as_number, is_reserved_metric
 
 RewardCall = Callable[[], Any]
 
@@ -126,7 +126,9 @@ class TrlAdapter(RewardAdapter):
         outcomes = [RewardOutcome.of(self.name, value) for value in values]
         for outcome in outcomes:
             for name, logged in task.metrics.items():
-                outcome.metrics[f"rewards/{self.name}/{name}" if is_runs_own(name) else name] = statistics.fmean(logged)
+                outcome.metrics[f"rewards/{self.name}/{name}" if is_reserved_metric(name) else name] = statistics.fmean(
+                    logged
+                )
         for column, logged in task.extras.items():
             for outcome, value in zip(outcomes, logged, strict=False):
                 outcome.add_extra(self.name, column, value)

@@ -51,7 +51,7 @@ class RewardOutcome:
             self.notes[f"{reward}/{name}"] = str(value)[:_MAX_EXTRA_CHARACTERS]
 
 
-def is_runs_own(metric: str) -> bool:
+def is_reserved_metric(metric: str) -> bool:
     """Whether a user's metric of this name needs a prefix, so that it and realsys's own are both kept."""
     return metric in _OWN_METRICS or metric.startswith(_OWN_PREFIXES)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from realsys.rewards.process import RewardInfo, RewardProcess, RewardSpecs
 
-Result = list[list[dict[str, Any]]] | str  # each reward's outcome for each answer, or why there are none
+Outcomes = list[list[dict[str, Any]]] | str  # each reward's outcome for each answer, or why there are none
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class RewardProcessPool:
         for process in self._all:
             process.dump_stack()
 
-    async def score_alone(self, rewards: list[int], group: bytes) -> Result:
+    async def score_alone(self, rewards: list[int], group: bytes) -> Outcomes:
         async with self._slots:
             process, reply = self._take(), None
             try:
@@ -60,7 +60,7 @@ class RewardProcessPool:
             self._idle.append(process)
             return reply["outcomes"]
 
-    async def score_shared(self, rewards: list[int], group: bytes) -> Result:
+    async def score_shared(self, rewards: list[int], group: bytes) -> Outcomes:
         process = self._least_busy()
         reply, blocked = None, False
         request = _Request()

@@ -34,7 +34,7 @@ from realsys.rollout.outages import Outage, OutageGuard
 from realsys.validation import validate
 from realsys.weights.transports.process_group import named_tensors
 
-Batch = dict[str, Tensor]
+PaddedBatch = dict[str, Tensor]
 
 _log = logging.getLogger("realsys")
 
@@ -106,13 +106,13 @@ class RolloutEngine(WorkflowEngine):
         _check_workflow(workflow)
         self._change(lambda: self._buffer.add(data, workflow))
 
-    def wait(self, count: int, timeout: float | None = None, should_accept: Filter | None = None) -> Batch:
+    def wait(self, count: int, timeout: float | None = None, should_accept: Filter | None = None) -> PaddedBatch:
         if type(count) is not int or count < 1:
             raise ConfigError(f"count should be a whole number from 1, not {count!r:.40}")
         groups = self._background.run(self._take(count, timeout, should_accept, lambda: False))
         return padded(groups, self._options.pad_token_id)
 
-    def rollout_batch(self, data: Iterable[Any], workflow: Workflow, timeout: float | None = None) -> Batch:
+    def rollout_batch(self, data: Iterable[Any], workflow: Workflow, timeout: float | None = None) -> PaddedBatch:
         _check_workflow(workflow)
         return padded(self._background.run(self._run_all(list(data), workflow, timeout)), self._options.pad_token_id)
 
@@ -122,7 +122,7 @@ class RolloutEngine(WorkflowEngine):
         workflow: Workflow,
         should_accept: Filter | None = None,
         timeout: float | None = None,
-    ) -> Batch:
+    ) -> PaddedBatch:
         def room() -> int:  # queue one batch more than may run, so that rows can start right after an update
             return max(0, buffer.window + buffer.batch_size - len(buffer.waiting) - len(buffer.leases))
 
@@ -184,7 +184,7 @@ class RolloutEngine(WorkflowEngine):
 
         async def relabel() -> None:
             async with self._updating:
-                await self._client._background.hop(self._client._relabel(version, notify_servers=self._rank == 0))
+                await self._client._background.arun(self._client._relabel(version, notify_servers=self._rank == 0))
                 self._buffer.version = version
             self._dispatch()
 

@@ -12,7 +12,7 @@ EvalAnswer = dict[str, Any]
 _ROUNDING = 1e-9  # reward weights that are meant to add up to 1 may fall just short
 
 
-def missed(row: int, samples: int, error: str) -> list[EvalAnswer]:
+def failed_answers(row: int, samples: int, error: str) -> list[EvalAnswer]:
     """The result lines of a row that failed: one miss for each sample."""
     return [{"row": row, "prompt": None, "reward": None, "error": error} for _ in range(samples)]
 
@@ -21,7 +21,7 @@ def eval_rows(settings: EvalConfig, rows: int, skipped: list[int], limit: int) -
     """Returns the rows to run, and misses for the `skipped` rows, whose prompts are over `limit` tokens."""
     chosen, too_long = range(min(rows, settings.limit or rows)), set(skipped)
     error = f"the prompt is over {limit} tokens"
-    misses = [answer for row in skipped if row in chosen for answer in missed(row, settings.samples, error)]
+    misses = [answer for row in skipped if row in chosen for answer in failed_answers(row, settings.samples, error)]
     return [row for row in chosen if row not in too_long], misses
 
 

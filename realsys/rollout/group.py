@@ -92,7 +92,7 @@ class Group:
 
     def tokens(self, trainer: TrainerConfig) -> int:
         """About how many tokens the trainer will process. It may skip a group whose rewards are all equal."""
-        if not trainer.passes_all and len({episode.reward for episode in self.episodes}) < 2:
+        if not trainer.needs_every_sample and len({episode.reward for episode in self.episodes}) < 2:
             return 0
         samples = [sample for episode in self.episodes for sample in episode.samples]
         return sum(map(len, {tuple(each.prompt_ids) for each in samples})) + sum(len(s.output_ids) for s in samples)

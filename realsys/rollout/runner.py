@@ -58,7 +58,7 @@ class Runner:
     async def too_long(self, data: str, limit: int) -> list[int]:
         return await asyncio.to_thread(self._workflow_context.prompts.too_long, self.data[data], limit)
 
-    def trust(self, row: int, route: Router) -> None:
+    def set_good_row(self, row: int, route: Router) -> None:
         """Use a row that worked on any worker as a control, so that a new worker can tell an outage from a bad row."""
         if not self._has_good_row:
             self._has_good_row = True

@@ -49,7 +49,7 @@ class Caller:
     async def call(self, function: Callable[[], Any]) -> Any:
         try:
             result = function() if inspect.iscoroutinefunction(function) else await self._in_thread(function)
-            return await _loop().hop(_awaited(result)) if inspect.isawaitable(result) else result
+            return await _loop().arun(_awaited(result)) if inspect.isawaitable(result) else result
         except SystemExit as error:
             raise _exited(error) from error
 

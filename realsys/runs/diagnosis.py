@@ -36,7 +36,7 @@ def diagnose(answers: Answers) -> list[str]:
     return lines
 
 
-def occupation(worker: str, answers: Answers) -> dict[str, Any]:
+def version_and_load(worker: str, answers: Answers) -> dict[str, Any]:
     """The `version` of the weights that a worker holds, and its `load` in a few words."""
     answer, master, kind = answers.get(worker, {}), answers.get(MASTER, {}), worker.rpartition("/")[0]
     version, load = None, None

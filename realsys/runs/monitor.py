@@ -13,7 +13,7 @@ from realsys.control.registry import WORKER_TYPES
 from realsys.errors import ConfigError, RealsysError, suggestion
 from realsys.masking import mask
 from realsys.protocol import ALWAYS, MANAGER, RunFailed, RunStopped
-from realsys.runs.diagnosis import Answers, diagnose, occupation
+from realsys.runs.diagnosis import Answers, diagnose, version_and_load
 from realsys.runs.folder.timeline import Timeline
 from realsys.runs.status import StatusFile
 from realsys.runs.watchdog import Watchdog
@@ -43,7 +43,7 @@ class RunMonitor:
         commands: dict[str, Any] = {"status": self.status, "scale": self.scale, "pause": self.pause, "stop": self.stop}
         self._supervisor.commands |= {f"run.{name}": each for name, each in commands.items()}
         self._supervisor.commands["run.orders"] = lambda: self._orders
-        self._supervisor.commands["run.excuse"] = self._supervisor.excuse
+        self._supervisor.commands["run.reset_restarts"] = self._supervisor.reset_restarts
         # Counted here, since a trainer that is restarted on another host finds no trace of the one before.
         self._supervisor.commands["run.rollback"] = itertools.count().__next__
         self._supervisor.on_change = self._changed
@@ -58,14 +58,14 @@ class RunMonitor:
             self._watchdog.advance(time.monotonic(), new_step=True)
             if step > self._furthest:  # only a new step resets the restart counts, not a repeated one
                 self._furthest = step
-                self._supervisor.forgive()
+                self._supervisor.reset_restarts_of_stable_workers()
 
         self._controller.call_soon(note)
 
     async def status(self) -> dict[str, Any]:
         workers, _ = await asyncio.gather(self._supervisor.status(), self._poll_workers())
         for worker in workers:
-            worker |= occupation(worker["name"], self._answers)
+            worker |= version_and_load(worker["name"], self._answers)
             if self._orders["paused"] and worker["state"] == "RUNNING" and _group_of(worker["name"]) in WORKER_TYPES:
                 worker["state"] = "PAUSED"
         return self._status.current | {"workers": workers}
@@ -107,8 +107,8 @@ class RunMonitor:
     def _changed(self, rows: list[dict[str, Any]]) -> None:
         # A replaced worker's whole traceback is in its log.
         self._status.update(workers=[row | {"error": _shortened(row["error"])} for row in rows])
-        for name, seat in self._supervisor.slots.items():
-            self._timeline.follow(name, seat.failed_at, seat.error, seat.state == "RUNNING")
+        for name, slot in self._supervisor.slots.items():
+            self._timeline.follow(name, slot.failed_at, slot.error, slot.state == "RUNNING")
 
     async def _order(self, timeout: float, **changes: Any) -> None:
         self._orders = self._orders | changes | {"number": self._orders["number"] + 1}
@@ -137,10 +137,10 @@ class RunMonitor:
 
     async def _poll_workers(self) -> None:
         """Ask each worker what it is doing. A slow worker is not asked again, and its late reply still counts."""
-        seats = {name: seat for name, seat in self._supervisor.slots.items() if _group_of(name) in WORKER_TYPES}
-        for name, seat in seats.items():
-            if seat.state == "RUNNING" and seat.address and name not in self._asked:
-                self._asked[name] = time.monotonic(), asyncio.ensure_future(seat.call("doing"))
+        slots = {name: slot for name, slot in self._supervisor.slots.items() if _group_of(name) in WORKER_TYPES}
+        for name, slot in slots.items():
+            if slot.state == "RUNNING" and slot.address and name not in self._asked:
+                self._asked[name] = time.monotonic(), asyncio.ensure_future(slot.call("doing"))
         if self._asked:
             await asyncio.wait([reply for _, reply in self._asked.values()], timeout=ANSWER_SECONDS)
         for name, (_, reply) in list(self._asked.items()):
@@ -150,21 +150,21 @@ class RunMonitor:
                 if answer.get("progress", 0) > self._answers.get(name, {}).get("progress", 0):
                     self._watchdog.advance(time.monotonic())
                 self._answers[name] = answer
-        self._answers = {name: self._answers[name] for name in self._answers if name in seats and seats[name].address}
+        self._answers = {name: self._answers[name] for name in self._answers if name in slots and slots[name].address}
         lines = diagnose(self._answers)
         lines += [
-            f"{name} is starting" for name, seat in seats.items() if seat.state != "RUNNING" and not seat.task.done()
+            f"{name} is starting" for name, slot in slots.items() if slot.state != "RUNNING" and not slot.task.done()
         ]
-        lines += [f"{name} has ended as {seat.state}" for name, seat in seats.items() if seat.task.done()]
+        lines += [f"{name} has ended as {slot.state}" for name, slot in slots.items() if slot.task.done()]
         for name, (asked, _) in self._asked.items():
             if (silent := time.monotonic() - asked) > SILENT_SECONDS:
                 lines.append(f"{name} has not answered for {silent:.0f} s")
         self._status.update(waiting=lines)
 
     async def _dump_stacks(self) -> None:
-        for name, seat in self._supervisor.slots.items():
-            if seat.dump_stacks() and _group_of(name) == "rollout_worker":
-                seat.call("dump_reward_stacks", timeout=ANSWER_SECONDS)
+        for name, slot in self._supervisor.slots.items():
+            if slot.dump_stacks() and _group_of(name) == "rollout_worker":
+                slot.call("dump_reward_stacks", timeout=ANSWER_SECONDS)
         await asyncio.sleep(ANSWER_SECONDS)  # a signal has no reply
 
     def _end(self, verdict: RealsysError) -> None:

@@ -16,13 +16,13 @@ from typing import Any
 
 from realsys.config import RunConfig
 from realsys.data.serialization import frame, receive
-from realsys.dispatch.dispatcher import MAX_EXCUSED_FIRST_DEATHS
+from realsys.dispatch.dispatcher import MAX_FIRST_ROW_DEATHS
 from realsys.dispatch.eval_queue import EvalQueue
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.memory.entry_points import engine_options, plan_evaluation
-from realsys.rollout.eval_metrics import EvalAnswer, eval_rows, missed
+from realsys.rollout.eval_metrics import EvalAnswer, eval_rows, failed_answers
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say_skipped
 from realsys.terminal import say
@@ -94,12 +94,12 @@ class _Evaluation:
                     self._begin(found)
                     await self._ask(reader, writer)
             running_count, deaths = self._rollout_pool.lose(_WORKER), deaths + 1
-            if found is None or (self._unshown and not self._has_worked and deaths > MAX_EXCUSED_FIRST_DEATHS):
+            if found is None or (self._unshown and not self._has_worked and deaths > MAX_FIRST_ROW_DEATHS):
                 raise RealsysError(
                     f"the process of the workflows and tools keeps ending, with code {process.returncode}"
                 )
             for job in self._queue.lose(_WORKER, running_count):
-                self._end(job.row, missed(job.row, self._run.eval.samples, job.suspect.describe()))
+                self._end(job.row, failed_answers(job.row, self._run.eval.samples, job.suspect.describe()))
         answers = [answer for lines in self._ended.values() for answer in lines]
         return sorted(answers + self._misses, key=lambda answer: answer["row"])
 

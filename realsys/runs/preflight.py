@@ -19,7 +19,7 @@ from realsys.control.registry import load_worker, worker_spec
 from realsys.data.checks import check_columns, check_images
 from realsys.data.dataset import Row, open_datasets
 from realsys.errors import ConfigError, naming, needs
-from realsys.launch.run_code import one_code, run_snapshot
+from realsys.launch.run_code import run_snapshot, taking_snapshot
 from realsys.loading import sources_of
 from realsys.memory.workload import longest_prompt
 from realsys.models.source import find_model, is_vlm, model_digest, weight_files
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
 def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     """Check a run's inputs. A dry run downloads no weights, and also imports the user's worker classes."""
     if not (code := run_snapshot.get()):
-        with one_code():
+        with taking_snapshot():
             return check_inputs(config, dry_run)
     code.add(sources_of(spec for _, spec in own_code(config)))
     _check_server(config.server)
@@ -124,7 +124,7 @@ def _check_workers(config: RunConfig, imports: bool) -> None:
 
 def _check_algorithm(config: RunConfig) -> None:
     trainer = config.trainer
-    trainer.overlong_stretch(config.sampling.max_new_tokens)
+    trainer.overlong_buffer(config.sampling.max_new_tokens)
     if trainer.loss or ":" in trainer.advantage:
         for key, spec in (("advantage", trainer.advantage), ("loss", trainer.loss or "")):
             if (file := spec.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):

@@ -16,7 +16,7 @@ from realsys.control.controller import Controller, make_controller
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.ray_cluster import survey_nodes
 from realsys.launch.resources import memory_backed_folder
-from realsys.launch.run_code import one_code
+from realsys.launch.run_code import taking_snapshot
 from realsys.launch.signals import Signalled, StopHandler, stop_on_signals
 from realsys.launch.streams import guarded_streams
 from realsys.memory.entry_points import plan_run
@@ -41,7 +41,7 @@ from realsys.terminal import say
 EXPORTS_ROOM = 6  # model sizes per external server: two exports, each with an untied head
 
 
-@one_code()
+@taking_snapshot()
 def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = False, dry_run: bool = False) -> Path:
     """Train as `config` says, which is a YAML file or a dict; or resume that run. Returns the run's folder.
 
@@ -143,7 +143,7 @@ def _run_workers(
         weights = controller.scratch_folder(memory_backed_folder(room))
         plan = _plan_memory(run, inputs, devices)
         job = Job(
-            run=run.following(plan),
+            run=run.with_plan(plan),
             model_folder=inputs.model_folder,
             weights_folder=weights,
             digests=inputs.digests,

@@ -22,7 +22,7 @@ class ScoredEpisode:
 class AdvantageEstimator:
     def __init__(self, settings: config.TrainerConfig, max_new_tokens: int, process_group: ProcessGroup) -> None:
         self._settings, self._max_new_tokens, self._process_group = settings, max_new_tokens, process_group
-        self._stretch = settings.overlong_stretch(max_new_tokens)
+        self._stretch = settings.overlong_buffer(max_new_tokens)
         self._user_advantage = UserAdvantage(settings.advantage) if ":" in settings.advantage else None
 
     def by_group(self, groups: list[list[Episode]]) -> tuple[list[list[ScoredEpisode]], dict[str, float]]:

@@ -43,7 +43,7 @@ class Rank:
         latest = self.process_group.all_gather("" if index else str(Checkpoints(run.run_dir).recover() or ""))[0]
         self.saved = saved = Path(latest) if latest else None
         torch.manual_seed(run.seed)
-        run = run.following(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
+        run = run.with_plan(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
         dtype = choose_dtype(run.dtype, self.device)
         policy = Policy(job.model_folder, dtype, self.device, run.trainer, saved, self.process_group)
         self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)

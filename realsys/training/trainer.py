@@ -88,7 +88,7 @@ class Trainer:
         self.policy, self._settings = policy, settings
         self._temperature, self._max_new_tokens = temperature, max_new_tokens
         self.passes = 0  # forward and backward passes so far, which show the watchdog that a step is progressing
-        self.midway = False  # true from a step's first update until its last has ended
+        self.partly_updated = False  # true from a step's first update until its last has ended
         self._advantages = AdvantageEstimator(settings, max_new_tokens, policy.process_group)
         self._user_loss = UserLoss(settings.loss) if settings.loss else None
         self._reference = Reference(policy) if settings.kl_coef else None
@@ -153,10 +153,10 @@ class Trainer:
                     yield
             if wait_for_writes:
                 wait_for_writes()
-            self.midway = True
+            self.partly_updated = True
             for name, optimizer in optimizers.items():
                 grad_norms[name].append(optimizer.update(lr_scale))
-        self.midway = False
+        self.partly_updated = False
 
         sums, counts = metrics.totals(process_group)
         return update_metrics(advantage_metrics, sums, counts, grad_norms, count, self._settings.lr * lr_scale)
@@ -165,7 +165,7 @@ class Trainer:
         """Samples with zero advantage are left out, unless a term of the loss does not depend on the advantage."""
         settings, process_group = self._settings, self.policy.process_group
         trained = items = [item for episode in episodes for item in episode.items]
-        if not settings.passes_all:
+        if not settings.needs_every_sample:
             trained = [item for item in items if item.advantages[0]]
             if not any(process_group.all_gather(bool(trained))):
                 trained = items[:1]  # one sample is enough for the metrics

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from realsys.control.errors import describe, explain
 from realsys.errors import ConfigError
-from realsys.loading import load_object, taken_by
+from realsys.loading import accepted_arguments, load_object
 from realsys.rollout.episode import Episode
 
 
@@ -27,7 +27,7 @@ class _UserFunction:
             self._function = load_object(spec)
             if not callable(self._function):
                 raise ConfigError(f"it should be a function, not {self._function!r:.80}")
-            self._names = list(taken_by(self._function, dict.fromkeys(self.offered)))
+            self._names = list(accepted_arguments(self._function, dict.fromkeys(self.offered)))
             try:
                 inspect.signature(self._function).bind(**dict.fromkeys(self._names))
             except TypeError as error:

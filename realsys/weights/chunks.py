@@ -14,7 +14,7 @@ from realsys.models.cuda.streams import mark
 from realsys.models.cuda.transfer import Download
 from realsys.protocol import Version
 from realsys.weights.checksum import Checksum, device_checksum
-from realsys.weights.serialization import Weights, blank, device_of, flat_size, header, in_order, views
+from realsys.weights.serialization import Weights, device_of, empty_on_host, flat_size, header, in_order, views
 
 CHUNK_BYTES = 2 << 20  # small enough to be hashed while it is still in the processor's cache
 _COPIES_IN_FLIGHT = 4
@@ -48,7 +48,7 @@ class Assembler:
     def __init__(self, like: Weights) -> None:
         self.header, device = header(like), device_of(like)
         self._flat = torch.zeros(flat_size(like), dtype=torch.uint8, device=device) if device.type == "cuda" else None
-        self.tensors = blank(like) if self._flat is None else views(self._flat, like)
+        self.tensors = empty_on_host(like) if self._flat is None else views(self._flat, like)
 
     def chunks(self) -> Iterator[np.ndarray]:
         """Yield empty chunks.

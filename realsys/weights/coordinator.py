@@ -1,6 +1,6 @@
 """The manager's part in a weight update: it tells servers to load the target version, and records the results."""
 
-from realsys.control.client import Message
+from realsys.control.client import EncodedCall
 from realsys.control.errors import RemoteError, is_error
 from realsys.dispatch.broadcast_tree import BroadcastTree
 from realsys.dispatch.server_pool import ServerPool
@@ -10,7 +10,7 @@ from realsys.protocol import Mailbox, MailboxReply, Peer, ProbeMismatch, Version
 class UpdateCoordinator:
     """With `by_file`, servers on the trainer's host fetch all at once. Remote ones fetch through a fan-out tree."""
 
-    _load: Message  # the command to load the target version, encoded once for all servers
+    _load: EncodedCall  # the command to load the target version, encoded once for all servers
 
     def __init__(self, server_pool: ServerPool, mail: Mailbox, by_file: bool) -> None:
         self._server_pool, self._mail, self._by_file = server_pool, mail, by_file
@@ -21,7 +21,7 @@ class UpdateCoordinator:
     def set_target(self, version: Version) -> None:
         self._server_pool.set_target(version)
         if (target := self._server_pool.target) and not (self._trees and self._trees[-1].version is target):
-            self._load = Message("load", {"version": target})
+            self._load = EncodedCall("load", {"version": target})
             self._trees = [*(tree for tree in self._trees if tree.waiting), BroadcastTree(target)]
             while self._overtaken:
                 self._server_pool.refused(self._overtaken.pop())
@@ -37,7 +37,7 @@ class UpdateCoordinator:
         for tree in self._trees:
             for server, sender in tree.ready(members):
                 version = {**tree.version, "relay": members[sender].relay} if sender else tree.version
-                self._mail.send(server, Message("load", {"version": version}), self._fetched, server, tree, sender)
+                self._mail.send(server, EncodedCall("load", {"version": version}), self._fetched, server, tree, sender)
 
     def _fetched(self, reply: MailboxReply, server: Peer, tree: BroadcastTree, sender: Peer | None) -> None:
         tree.ended(server, sender, reply.error is None)

@@ -35,12 +35,12 @@ class Endpoint:
 
     def close(self) -> None:
         self._closing = True
-        self._server.bell.ring()
+        self._server.wakeup.wake()
         self._thread.join()
         self._server.close()
 
     def _serve(self) -> None:
-        waiter = Waiter(self._server.bell, self._server.descriptor)
+        waiter = Waiter(self._server.wakeup, self._server.descriptor)
         while not self._closing:
             if call := self._server.receive():
                 call.run(functools.partial(self._answer, call))

@@ -50,7 +50,7 @@ def views(flat: Tensor, like: Weights) -> dict[str, Tensor]:
     return tensors
 
 
-def blank(like: Weights) -> dict[str, Tensor]:
+def empty_on_host(like: Weights) -> dict[str, Tensor]:
     return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for name, tensor in like.items()}
 
 

@@ -31,7 +31,7 @@ class Staging:
         }  # Tied parameters have several names. Each maps to the one that `named_parameters` lists.
 
     @property
-    def lacking(self) -> list[str]:
+    def missing(self) -> list[str]:
         covered = {self._canonical_names.get(name) for name in self.names}
         return [name for name in self._current if name not in covered]
 
@@ -68,9 +68,9 @@ class Staging:
     def take(self, partial: bool) -> dict[str, Tensor]:
         if self._fault:
             raise WeightsRefused(self._fault)
-        if (lacking := self.lacking) and not (partial and self._tensors):
-            more = ", ..." if len(lacking) > 3 else ""
-            raise WeightsRefused(f"it lacks {', '.join(lacking[:3])}{more}")
+        if (missing := self.missing) and not (partial and self._tensors):
+            more = ", ..." if len(missing) > 3 else ""
+            raise WeightsRefused(f"it lacks {', '.join(missing[:3])}{more}")
         hand_over(self._tensors.values())
         return self._tensors
 

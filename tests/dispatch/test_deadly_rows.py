@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from realsys.dispatch.dispatcher import MAX_EXCUSED_FIRST_DEATHS, Dispatcher
+from realsys.dispatch.dispatcher import MAX_FIRST_ROW_DEATHS, Dispatcher
 from realsys.dispatch.gate import Limits
 from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import ServerPool
@@ -39,7 +39,7 @@ def test_training_and_evaluation_share_workers_and_only_the_deadly_rows_are_give
             running = {key: each for key, each in running.items() if each.worker != job.worker}
             loss = dispatcher.lose(job.worker)
             missed, deaths = missed + [each.row for each in loss.eval_rows], deaths + 1
-            assert loss.excused or deaths > MAX_EXCUSED_FIRST_DEATHS
+            assert loss.blamed_on_rows or deaths > MAX_FIRST_ROW_DEATHS
         elif key[0] == "eval":
             assert dispatcher.end_eval_row(job, job.worker)
             answered.append(job.row)
@@ -63,12 +63,12 @@ def test_deaths_are_counted_across_a_resume():
 
 
 def test_a_worker_that_dies_on_every_row_soon_uses_up_its_restarts():
-    dispatcher, excused = make_dispatcher(Limits(64, 0), Ledger(1000)), []
-    for _ in range(MAX_EXCUSED_FIRST_DEATHS + 1):
+    dispatcher, blamed_on_rows = make_dispatcher(Limits(64, 0), Ledger(1000)), []
+    for _ in range(MAX_FIRST_ROW_DEATHS + 1):
         dispatcher.set_workers(["a"])
         dispatcher.lease()
-        excused.append(dispatcher.lose("a").excused)
-    assert excused == [True] * MAX_EXCUSED_FIRST_DEATHS + [False]
+        blamed_on_rows.append(dispatcher.lose("a").blamed_on_rows)
+    assert blamed_on_rows == [True] * MAX_FIRST_ROW_DEATHS + [False]
 
 
 def test_an_outage_that_ends_the_run_costs_no_attempt():

@@ -1,6 +1,6 @@
 """Whole runs in which rows, services and gradients fail."""
 
-from realsys.rewards.outcome import is_runs_own
+from realsys.rewards.outcome import is_reserved_metric
 from support.runs import lines, train
 from support.tiny import REWARDS, write_task
 
@@ -50,7 +50,7 @@ def test_a_run_outlives_a_deadly_row_and_an_outage(tmp_path, tiny_model):
     last = run.metrics[-1]
     for name in ("reward", "loss", "step", "turns"):
         assert last[f"rewards/judged/{name}"] == last[f"eval/rewards/judged/{name}"] == 77 != last[name]
-    unguarded = {name for name in last if not is_runs_own(name) and not name.startswith("rewards/")}
+    unguarded = {name for name in last if not is_reserved_metric(name) and not name.startswith("rewards/")}
     assert unguarded == {"turns"}, "a user's metric of this name would be overwritten"
 
 

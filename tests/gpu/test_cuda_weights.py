@@ -24,7 +24,7 @@ from realsys.training.writer import Writer
 from realsys.weights import checksum
 from realsys.weights.publisher import Publisher
 from realsys.weights.receiver import Receiver
-from realsys.weights.serialization import blank, flat_size, header
+from realsys.weights.serialization import empty_on_host, flat_size, header
 from realsys.weights.staging import Staging
 from realsys.weights.transports import cuda_ipc, network
 from realsys.weights.transports.process_group import sending_device
@@ -242,7 +242,7 @@ def test_a_version_stays_until_the_next_is_asked_for_or_an_update_is_due(tmp_pat
         rank = Rank(job, 0, "127.0.0.1", None)
         writer = stack.enter_context(contextlib.closing(Writer(job, rank, 0, 0, secret, "127.0.0.1")))
         receiver = stack.enter_context(contextlib.closing(Receiver(secret, "127.0.0.1")))
-        on_host = blank(rank.weights())  # IPC does not work within a process, so this server asks for files
+        on_host = empty_on_host(rank.weights())  # IPC does not work within a process, so this server asks for files
 
         def publish_and_train(number):
             published.append(bits(rank.weights()))

@@ -211,7 +211,7 @@ def test_external_workers_plan_for_their_own_devices_in_the_run_s_dtype(tiny_mod
     run = config("network.interface=lo", *(f"workers.{name}.external=true" for name in (TRAINER, SERVER)))
     plan = plan_run(run, outline(tiny_model), 20, survey_locally(run, plan_devices(run, 0)), None).plan
     assert (plan.dtype, plan.trainer, plan.server) == ("bfloat16", None, None)
-    job = Job(run=run.following(plan), model_folder=tiny_model, weights_folder="", digests={}, plan=plan)
+    job = Job(run=run.with_plan(plan), model_folder=tiny_model, weights_folder="", digests={}, plan=plan)
     trainer = plan_in_worker(job, TRAINER, 0, lambda: (gpu(16, bfloat16=False), True))
     server = plan_in_worker(job, SERVER, 0, lambda: (gpu(16), False))
     assert trainer.dtype == server.dtype == "bfloat16" and trainer.trainer.micro_batch_tokens == 16384

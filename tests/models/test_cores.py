@@ -13,46 +13,46 @@ from support.tiny import make_model, write_task
 
 
 @pytest.fixture
-def seats(tmp_path, monkeypatch):
+def workers(tmp_path, monkeypatch):
     """A trainer and two servers on eight cores."""
     monkeypatch.setenv(SHARED_CORES, "1")
     monkeypatch.setattr(cores, "usable_cores", lambda: 8)
     before = torch.get_num_threads()
-    yield [cores.Cores(torch.device("cpu"), str(tmp_path), seat) for seat in range(3)]
+    yield [cores.Cores(torch.device("cpu"), str(tmp_path), slot) for slot in range(3)]
     torch.set_num_threads(before)
 
 
-def claimed(seat):
-    seat.claim()
+def claimed(worker):
+    worker.claim()
     return torch.get_num_threads()
 
 
-def test_busy_workers_share_the_cores(seats, tmp_path):
-    trainer, first, second = seats
+def test_busy_workers_share_the_cores(workers, tmp_path):
+    trainer, first, second = workers
     assert [claimed(each) for each in (first, second, first)] == [8, 4, 4]
-    assert [claimed(each) for each in seats] == [4, 2, 2]
-    first.rest()
-    assert first.aside(torch.get_num_threads) == 1
+    assert [claimed(each) for each in workers] == [4, 2, 2]
+    first.release()
+    assert first.run_on_spare_core(torch.get_num_threads) == 1
     assert [claimed(each) for each in (trainer, second)] == [4, 4]
     cores.Cores(torch.device("cpu"), str(tmp_path), 2)  # in place of one that was killed while busy
     assert claimed(trainer) == 8
 
 
-def test_background_work_begins_once_the_step_has_left_it_a_core(seats):
-    _, server, _ = seats
+def test_background_work_begins_once_the_step_has_left_it_a_core(workers):
+    _, server, _ = workers
     assert claimed(server) == 8
     with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(server.aside, torch.get_num_threads)
-        until(lambda: server._aside)
+        work = pool.submit(server.run_on_spare_core, torch.get_num_threads)
+        until(lambda: server._background)
         assert not wait([work], 0.1).done
         assert claimed(server) == 7
         assert work.result(5) == 1
     assert claimed(server) == 8
 
 
-def test_the_trainer_releases_cores_during_a_pass(seats):
-    trainer, server, _ = seats
-    trainer.follow(model := make_model())
+def test_the_trainer_releases_cores_during_a_pass(workers):
+    trainer, server, _ = workers
+    trainer.claim_between_layers(model := make_model())
     loss = model(torch.tensor([[5, 6]])).logits.sum()
     assert torch.get_num_threads() == 8
     server.claim()

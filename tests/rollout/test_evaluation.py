@@ -13,7 +13,7 @@ from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
 from realsys.config import EvalConfig
 from realsys.config.file import load_config
-from realsys.rollout.eval_metrics import evaluation_metrics, missed, pass_at
+from realsys.rollout.eval_metrics import evaluation_metrics, failed_answers, pass_at
 from realsys.rollout.runner import Runner
 from realsys.runs.folder.run_folder import RunFolder
 from support.runs import lines
@@ -39,8 +39,8 @@ def test_a_failed_episode_is_a_miss_and_only_none_is_left_out():
     def scored(row, reward):
         return {"row": row, "reward": reward, "stop_reason": "stop", "metrics": {"rewards/a/mean": 2}, "tokens": 1}
 
-    answers = [scored(0, 0.7 + 0.1 + 0.2 - 1e-12), *missed(0, 1, "why"), scored(1, -3), scored(1, 0)]
-    answers += [*missed(2, 2, "why"), {"row": 3, "reward": None}, {"row": 3, "reward": None}]
+    answers = [scored(0, 0.7 + 0.1 + 0.2 - 1e-12), *failed_answers(0, 1, "why"), scored(1, -3), scored(1, 0)]
+    answers += [*failed_answers(2, 2, "why"), {"row": 3, "reward": None}, {"row": 3, "reward": None}]
     metrics = evaluation_metrics(answers, EvalConfig(samples=2, temperature=1))
     expected = {"reward": (1 - 3 + 0 - 3 * 3) / 6, "rewards/a/mean": 1, "pass@1": 0.5 / 3, "pass@2": 1 / 3}
     assert {name: metrics[f"eval/{name}"] for name in expected} == pytest.approx(expected)
@@ -54,7 +54,7 @@ def test_a_failure_never_improves_a_metric(seed):
         {"row": n // 4, "reward": rng.choice([0, 0.5, 1, 2]), "stop_reason": "stop", "tokens": 1} for n in range(24)
     ]
     answers = [each | {"metrics": {"rewards/a/mean": each["reward"]}} for each in answers]
-    broken = answers[:1] + [missed(x["row"], 1, "why")[0] if rng.random() < 0.5 else x for x in answers[1:]]
+    broken = answers[:1] + [failed_answers(x["row"], 1, "why")[0] if rng.random() < 0.5 else x for x in answers[1:]]
     before, after = (evaluation_metrics(each, EvalConfig(samples=4, temperature=1)) for each in (answers, broken))
     assert all(
         after[f"eval/{name}"] <= before[f"eval/{name}"] for name in ("reward", "rewards/a/mean", "pass@1", "pass@4")

@@ -49,7 +49,7 @@ class Link:
         }
         self.weights = {name: torch.randn(shape).to(dtype) for name, (shape, dtype) in shapes.items()}
         self.weights["adapter"] = torch.randn(8, 50).T  # not contiguous
-        self.serving, self.number, self.sent = serialization.blank(self.weights), -1, []
+        self.serving, self.number, self.sent = serialization.empty_on_host(self.weights), -1, []
         self.size, chunk = sum(each.nbytes for each in self.weights.values()), NetworkSender._chunk
 
         def counted(*args, **place):
@@ -228,6 +228,6 @@ def test_after_a_failed_write_no_update_is_made_and_the_last_step_can_be_saved(w
     for _ in range(2):
         with pytest.raises(RunFailed, match="version 1 can't be written"):
             list(trainer.step(groups, wait_for_writes=made.wait))
-    assert not trainer.midway and not trainer.optimizer.state()
+    assert not trainer.partly_updated and not trainer.optimizer.state()
     made.save_unless_saved({"step": 1})
     assert Checkpoints(tmp_path / "run").latest_step() == 1

@@ -31,9 +31,9 @@ class Cores:
 
     def __init__(self, device: torch.device, folder: str | None = None, slot: int = TRAINER) -> None:
         self._slot, self._total = slot, torch.get_num_threads()
-        self._aside: list[None] = []  # an entry for each thread in `aside`: unlike `+=`, append and pop need no lock
+        self._background: list[None] = []  # an entry for each thread on a spare core: append and pop need no lock
         self._busy: mmap.mmap | None = None
-        self._left = math.inf  # how many cores the last `claim` left free for background threads
+        self._spare = math.inf  # how many cores the last `claim` left free for background threads
         self._claimed = threading.Condition()
         if device.type == "cpu" and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):
             with open(Path(folder, "cores"), "a+b") as file:
@@ -41,7 +41,7 @@ class Cores:
                 file.write(bytes(max(0, _SLOTS - file.tell())))
                 file.flush()
                 self._total, self._busy = usable_cores(), mmap.mmap(file.fileno(), _SLOTS)
-            self.rest()  # a killed worker may have left this slot's flag set
+            self.release()  # a killed worker may have left this slot's flag set
 
     def claim(self) -> None:
         """Mark this worker busy, and set the calling thread's torch threads to its current share of the cores."""
@@ -50,29 +50,29 @@ class Cores:
             self._busy[self._slot] = 1
             trainer, server = split_cores(threads, bool(self._busy[TRAINER]), self._busy[1:].count(1))
             threads = trainer if self._slot == TRAINER else server
-        aside = len(self._aside)
-        if (threads := max(1, threads - aside)) != torch.get_num_threads():
+        spare = len(self._background)
+        if (threads := max(1, threads - spare)) != torch.get_num_threads():
             torch.set_num_threads(threads)
-        self._leave(aside if threads > 1 else math.inf)
+        self._set_spare(spare if threads > 1 else math.inf)
 
-    def rest(self) -> None:
-        self._leave(math.inf)
+    def release(self) -> None:
+        self._set_spare(math.inf)
         if self._busy:
             self._busy[self._slot] = 0
 
-    def aside(self, function: Callable[..., T], *args: Any) -> T:
+    def run_on_spare_core(self, function: Callable[..., T], *args: Any) -> T:
         """For a background thread: run `function` on one core, which the main thread leaves to it."""
         torch.get_num_threads()  # torch initialises a thread's count on first use, overwriting an earlier setting
         torch.set_num_threads(1)
-        self._aside.append(None)
+        self._background.append(None)
         try:
             with self._claimed:  # the running step still uses that core, and sharing it is ten times slower
-                self._claimed.wait_for(lambda: self._left >= len(self._aside), _STEP_SECONDS)
+                self._claimed.wait_for(lambda: self._spare >= len(self._background), _STEP_SECONDS)
             return function(*args)
         finally:
-            self._aside.pop()
+            self._background.pop()
 
-    def follow(self, model: torch.nn.Module) -> None:
+    def claim_between_layers(self, model: torch.nn.Module) -> None:
         """Call `claim` after each of the model's layers, forward and backward, since a whole pass takes seconds."""
 
         def after_layer(module: Any, args: Any, out: Any) -> None:
@@ -84,7 +84,7 @@ class Cores:
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.register_forward_hook(after_layer)
 
-    def _leave(self, cores: float) -> None:
+    def _set_spare(self, cores: float) -> None:
         with self._claimed:
-            self._left = cores
+            self._spare = cores
             self._claimed.notify_all()

@@ -16,13 +16,13 @@ from realsys.serving.api.http import read_body
 from realsys.serving.api.openai_bodies import ChatBody
 
 
-class _Call(ChatBody):
+class _AgentChatBody(ChatBody):
     UNSUPPORTED = ("logprobs", "functions", "chat_template", "chat_template_kwargs", "guided_choice", "guided_grammar")
     BOOKKEEPING = (*ChatBody.BOOKKEEPING, "store", "reasoning_effort", "verbosity")
 
 
 async def complete(request: web.Request, session: Session) -> Any:
-    body = await read_body(request, _Call)
+    body = await read_body(request, _AgentChatBody)
     replies = await ask(body, session)
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model or ""}
     prompt_tokens = len(replies[0].response.input_tokens)

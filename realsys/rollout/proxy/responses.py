@@ -18,7 +18,7 @@ from realsys.serving.api.openai_bodies import ChatBody
 from realsys.serving.api.settings import Many
 from realsys.validation import validate
 
-Item = dict[str, Any]
+OutputItem = dict[str, Any]
 
 
 class _Part(LenientBody):
@@ -48,7 +48,7 @@ class _Text(LenientBody):
     format: dict[str, Any] = {"type": "text"}
 
 
-class _Call(LenientBody):
+class _ResponsesBody(LenientBody):
     UNSUPPORTED = ("background", "conversation", "prompt", "top_logprobs")
 
     input: str | Many[_Item]
@@ -63,7 +63,7 @@ class _Call(LenientBody):
 
 
 async def respond(request: web.Request, session: Session) -> Any:
-    body = await read_body(request, _Call)
+    body = await read_body(request, _ResponsesBody)
     if body.previous_response_id and body.previous_response_id not in session.histories:
         raise ConfigError("previous_response_id is not that of a response in this episode")
     items = [_Item(content=body.input)] if isinstance(body.input, str) else body.input
@@ -104,7 +104,7 @@ def _content(content: str | list[_Part]) -> Any:
     ]
 
 
-def _as_chat(body: _Call, history: list[Message]) -> ChatBody:
+def _as_chat(body: _ResponsesBody, history: list[Message]) -> ChatBody:
     def tool(function: _Function) -> dict[str, Any]:
         return {"type": "function", "function": function.model_dump()}
 
@@ -123,7 +123,7 @@ def _as_chat(body: _Call, history: list[Message]) -> ChatBody:
     return validate(ChatBody, fields)
 
 
-def _response(body: _Call, reply: Reply) -> dict[str, Any]:
+def _response(body: _ResponsesBody, reply: Reply) -> dict[str, Any]:
     status = "completed" if reply.stop_reason == "stop" else "incomplete"
     output = [
         {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": status, **call["function"]}
@@ -148,11 +148,11 @@ def _response(body: _Call, reply: Reply) -> dict[str, Any]:
     } | body.model_dump(include={"model", "tools", "tool_choice"})
 
 
-def _events(response: dict[str, Any]) -> Iterator[Item]:
+def _events(response: dict[str, Any]) -> Iterator[OutputItem]:
     yield {"type": "response.created", "response": response | {"status": "in_progress", "output": [], "usage": None}}
     for index, item in enumerate(response["output"]):
         place = {"output_index": index, "item_id": item["id"]}
-        empty: Item = {"content": []} if item["type"] == "message" else {"arguments": ""}
+        empty: OutputItem = {"content": []} if item["type"] == "message" else {"arguments": ""}
         yield place | {"type": "response.output_item.added", "item": item | empty}
         if item["type"] == "message":
             (part,), place = item["content"], place | {"content_index": 0}

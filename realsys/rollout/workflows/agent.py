@@ -20,7 +20,7 @@ from realsys.config.base import Count, Section
 from realsys.data.dataset import Row
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.reaper import signal_group
-from realsys.loading import taken_by
+from realsys.loading import accepted_arguments
 from realsys.rollout.episode import Episode, WorkflowEngine
 from realsys.rollout.proxy.server import MODEL, Proxy
 from realsys.rollout.user_code import Caller, load_callable, name_of
@@ -29,7 +29,7 @@ from realsys.validation import validate
 _SHOWN_BYTES = 4000
 
 
-class _Settings(Section):
+class _AgentSettings(Section):
     agent: str | None = None
     command: Annotated[list[str], BeforeValidator(lambda x: shlex.split(x) if isinstance(x, str) else x)] = []
     cwd: str = "."
@@ -44,9 +44,9 @@ class _Settings(Section):
 
 class Agent:
     def __init__(self, **args: Any) -> None:
-        self._settings = settings = validate(_Settings, args)
+        self._settings = settings = validate(_AgentSettings, args)
         self._function = load_callable(settings.agent) if settings.agent else None
-        if self._function and len(taken_by(self._function, {"base_url": "", "api_key": ""})) < 2:
+        if self._function and len(accepted_arguments(self._function, {"base_url": "", "api_key": ""})) < 2:
             raise ConfigError(
                 f"{name_of(self._function)} should take the row, base_url and api_key. An agent that reads "
                 "OPENAI_BASE_URL and OPENAI_API_KEY needs a process of its own: give it as command"
@@ -66,7 +66,7 @@ class Agent:
         self._proxy = proxy = self._proxy or Proxy(engine.host)
         with proxy.session(engine, self._settings.max_turns) as (key, session), Caller() as caller:
             if self._function:
-                given = taken_by(self._function, {"base_url": proxy.url, "api_key": key, "model": MODEL})
+                given = accepted_arguments(self._function, {"base_url": proxy.url, "api_key": key, "model": MODEL})
                 result = await caller.call(functools.partial(self._function, data, **given))
             else:
                 result = await self._run_program(data, {"OPENAI_BASE_URL": proxy.url, "OPENAI_API_KEY": key})

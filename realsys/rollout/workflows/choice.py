@@ -12,7 +12,7 @@ from realsys.data.rows import BadRow
 from realsys.data.templates import own_prompt
 from realsys.errors import ConfigError, naming, suggestion
 from realsys.loading import load_object
-from realsys.rewards.outcome import is_runs_own
+from realsys.rewards.outcome import is_reserved_metric
 from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 from realsys.rollout.user_code import load_callable
 from realsys.rollout.workflows.single_turn import SingleTurn
@@ -50,7 +50,8 @@ def _check_episode(episode: Episode) -> None:
         if not isinstance(name, str) or not isinstance(value, SupportsFloat):
             raise ConfigError(f"an episode's metrics should be numbers by name, not {name!r:.40}: {value!r:.40}")
     episode.metrics = {
-        f"workflow/{name}" if is_runs_own(name) else name: float(value) for name, value in episode.metrics.items()
+        f"workflow/{name}" if is_reserved_metric(name) else name: float(value)
+        for name, value in episode.metrics.items()
     }
     if any(isinstance(sample, Sample) and not len(sample.prompt_ids) for sample in episode.samples):
         raise ConfigError("a sample needs at least one id in prompt_ids")

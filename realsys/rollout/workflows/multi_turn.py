@@ -15,7 +15,7 @@ from realsys.chat.messages import Message
 from realsys.config.base import Count, Positive, Section
 from realsys.data.dataset import Row
 from realsys.errors import ConfigError
-from realsys.loading import taken_by
+from realsys.loading import accepted_arguments
 from realsys.rollout.conversation import Conversation, Reply, Tool
 from realsys.rollout.episode import Episode, WorkflowEngine
 from realsys.rollout.outages import is_service_error
@@ -155,7 +155,7 @@ def _methods(environment: Any) -> list[Callable[..., Any]]:
 
 def _columns_for(reset: Callable[..., Any], row: Row) -> dict[str, Any]:
     try:
-        inspect.signature(reset).bind(**(columns := taken_by(reset, row)))
+        inspect.signature(reset).bind(**(columns := accepted_arguments(reset, row)))
     except TypeError as error:
         raise ConfigError(f"the environment's reset is given the row's columns, {', '.join(row)}: {error}") from None
     return columns

@@ -73,7 +73,7 @@ class Waits:
     def current(self) -> list[dict[str, Any]]:
         return [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._open]
 
-    def account_for(self, step: int, groups: list[BatchGroup]) -> dict[str, float]:
+    def add_batch_spans(self, step: int, groups: list[BatchGroup]) -> dict[str, float]:
         """Add spans for a batch's generation and its slowest reward. Returns the groups' mean times, as metrics."""
         if not (times := [each for group in groups if (each := group.get("times"))]):
             return {}

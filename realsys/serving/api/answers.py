@@ -12,7 +12,7 @@ from aiohttp import web
 
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Refusal
-from realsys.serving.api.prompts import Prompt
+from realsys.serving.api.prompts import RequestPrompt
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.guidance import GUIDANCE_FAILED
 from realsys.serving.text import Detokenizer, without_partial_stop
@@ -20,13 +20,13 @@ from realsys.serving.text import Detokenizer, without_partial_stop
 KEEPALIVE_SECONDS = 1.0
 BUSY, DONE = b": busy\n\n", b"data: [DONE]\n\n"
 
-Event = dict[str, Any]
+StreamEvent = dict[str, Any]
 
 
 class Answer:
     """A stable view of a sequence that the engine is still appending to. Tokens from `start` to `end` are new."""
 
-    def __init__(self, index: int, prompt: Prompt, sequence: Sequence, frontend: Frontend) -> None:
+    def __init__(self, index: int, prompt: RequestPrompt, sequence: Sequence, frontend: Frontend) -> None:
         self.index, self.prompt, self.sequence, self._tokenizer = index, prompt, sequence, frontend.tokenizer
         self.start = self.end = 0
         self.finish: str | None = None
@@ -86,7 +86,7 @@ class Answer:
         return list((best | {sequence.output[position]: sequence.logprobs[position]}).items())
 
 
-async def prepare(frontend: Frontend, prompts: list[Prompt]) -> list[Answer]:
+async def prepare(frontend: Frontend, prompts: list[RequestPrompt]) -> list[Answer]:
     groups = await frontend.preparer.prepare(prompts)
     pairs = ((prompt, sequence) for prompt, group in zip(prompts, groups, strict=True) for sequence in group)
     return [Answer(index, *pair, frontend) for index, pair in enumerate(pairs)]
@@ -113,10 +113,10 @@ async def stream(
     request: web.Request,
     frontend: Frontend,
     answers: list[Answer],
-    events: Callable[[Answer], Iterable[Event]],
+    events: Callable[[Answer], Iterable[StreamEvent]],
     *,
     interval: int = 1,
-    last: Callable[[], Iterable[Event]] = tuple,
+    last: Callable[[], Iterable[StreamEvent]] = tuple,
 ) -> web.StreamResponse:
     response, engine = event_stream(), frontend.engine
     sequences, generated = [answer.sequence for answer in answers], engine.generated
@@ -154,5 +154,5 @@ def event_stream() -> web.StreamResponse:
     return web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
 
-def encode(events: Iterable[Event]) -> bytes:
+def encode(events: Iterable[StreamEvent]) -> bytes:
     return "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()

@@ -12,7 +12,7 @@ from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, read_body
 from realsys.serving.api.openai import Choice, common_choice, respond
 from realsys.serving.api.openai_bodies import ChatBody
-from realsys.serving.api.prompts import Prompt, naming
+from realsys.serving.api.prompts import RequestPrompt, naming
 
 
 def routes(frontend: Frontend) -> dict[str, Handler]:
@@ -55,7 +55,7 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
     return {"POST /v1/chat/completions": chat}
 
 
-def _prompt(frontend: Frontend, body: ChatBody) -> Prompt:
+def _prompt(frontend: Frontend, body: ChatBody) -> RequestPrompt:
     reader = frontend.preparer.reader
     messages, images = for_template([message.model_dump() for message in body.messages], parts=reader is not None)
     options = {"add_generation_prompt": body.add_generation_prompt and not body.continue_final_message}
@@ -65,4 +65,4 @@ def _prompt(frontend: Frontend, body: ChatBody) -> Prompt:
         text = render(
             reader.processor if reader else frontend.tokenizer, messages, tools, options | body.chat_template_kwargs
         )
-    return Prompt(text, body, "messages", tuple(images), "messages", False, top_logprobs=body.top_logprobs)
+    return RequestPrompt(text, body, "messages", tuple(images), "messages", False, top_logprobs=body.top_logprobs)

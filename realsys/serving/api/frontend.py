@@ -56,7 +56,7 @@ class Frontend:
                 except Exception as error:
                     future.set_exception(error)
         if not self.engine.busy:
-            self.engine.cores.rest()
+            self.engine.cores.release()
         return self.engine.busy or self.engine.has_cancelled
 
     async def between_steps(self, job: Callable[[], T], once: Callable[[], bool] = lambda: True) -> T:

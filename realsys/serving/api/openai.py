@@ -14,7 +14,7 @@ from realsys.serving.api.answers import Answer, finish, prepare, stream
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, Refusal, read_json
 from realsys.serving.api.openai_bodies import OpenAIBody
-from realsys.serving.api.prompts import Prompt
+from realsys.serving.api.prompts import RequestPrompt
 from realsys.serving.api.settings import Many, TopLogprobs, batched
 from realsys.validation import validate
 
@@ -55,7 +55,8 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
             body.max_tokens = None
         options = {"add_special_tokens": body.add_special_tokens, "top_logprobs": body.logprobs or 0}
         prompts = [
-            Prompt(each, body, "prompt", score_prompt=body.prompt_logprobs == 0, **options) for each in body.prompt
+            RequestPrompt(each, body, "prompt", score_prompt=body.prompt_logprobs == 0, **options)
+            for each in body.prompt
         ]
         return await respond(request, frontend, body, prompts, "text_completion", lambda each: [choice(body, each)])
 
@@ -103,7 +104,7 @@ async def respond(
     request: web.Request,
     frontend: Frontend,
     body: OpenAIBody,
-    prompts: list[Prompt],
+    prompts: list[RequestPrompt],
     kind: str,
     choices: Callable[[Answer], Iterable[Choice]],
 ) -> Any:

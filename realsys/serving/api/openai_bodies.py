@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from realsys.chat.messages import call_schema
 from realsys.serving.api.http import Body, LenientBody
-from realsys.serving.api.settings import Many, SamplingParams, TopLogprobs, Whole
+from realsys.serving.api.settings import Many, SamplingParams, StrictWhole, TopLogprobs
 
 
 class _StreamOptions(LenientBody):
@@ -87,7 +87,7 @@ class _Url(LenientBody):
     url: str
 
 
-class _Part(LenientBody):
+class _ContentPart(LenientBody):
     type: Literal["text", "image_url"]
     text: str = ""
     image_url: _Url = _Url(url="")
@@ -98,7 +98,7 @@ class _Invocation(LenientBody):
     arguments: str | dict[str, Any] = "{}"
 
 
-class _Call(LenientBody):
+class _ToolCall(LenientBody):
     id: str = ""
     type: Literal["function"] = "function"
     function: _Invocation
@@ -106,14 +106,14 @@ class _Call(LenientBody):
 
 class _Message(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[_Part] = ""
+    content: str | Many[_ContentPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Many[_Call] = []
+    tool_calls: Many[_ToolCall] = []
     tool_call_id: str | None = None
 
 
-class _Function(LenientBody):
+class _ToolFunction(LenientBody):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -121,15 +121,15 @@ class _Function(LenientBody):
 
 class _Tool(LenientBody):
     type: Literal["function"]
-    function: _Function
+    function: _ToolFunction
 
 
 class ChatBody(OpenAIBody):
     UNSUPPORTED = (*OpenAIBody.UNSUPPORTED, "chat_template", "reasoning_effort")
 
     messages: Annotated[Many[_Message], Field(min_length=1)]
-    max_tokens: Whole | None = None
-    max_completion_tokens: Whole | None = None
+    max_tokens: StrictWhole | None = None
+    max_completion_tokens: StrictWhole | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Many[_Tool] = []

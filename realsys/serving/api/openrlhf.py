@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 from realsys.serving.api.answers import finish, prepare
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, read_body
-from realsys.serving.api.prompts import Prompt
+from realsys.serving.api.prompts import RequestPrompt
 from realsys.serving.api.settings import Many, SamplingParams
 
 
@@ -24,7 +24,7 @@ class _Generate(SamplingParams):
 def routes(frontend: Frontend) -> dict[str, Handler]:
     async def generate(request: web.Request) -> list[dict[str, Any]]:
         body = await read_body(request, _Generate)
-        (answer,) = await prepare(frontend, [Prompt(body.prompts[0], body, "prompts")])
+        (answer,) = await prepare(frontend, [RequestPrompt(body.prompts[0], body, "prompts")])
         await finish(frontend, [answer])
         sequence = answer.sequence
         output: dict[str, Any] = {"text": answer.text(), "token_ids": sequence.output, "finish_reason": answer.finish}

@@ -21,7 +21,7 @@ from realsys.serving.text import StopStrings
 
 
 @dataclass
-class Prompt:
+class RequestPrompt:
     content: str | list[int]
     settings: SamplingParams
     field: str  # the request's name for the content
@@ -54,7 +54,7 @@ class Preparer:
         self._read = functools.lru_cache(4)(self._read_uncached)  # a group's requests repeat the same images
         self._threads = ThreadPoolExecutor(4, "realsys-prompts")
 
-    async def prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
+    async def prepare(self, prompts: list[RequestPrompt]) -> list[list[Sequence]]:
         """The `n` sequences of each prompt."""
         if not 0 < sum(prompt.settings.n for prompt in prompts) <= MAX_SEQUENCES:
             raise ConfigError(f"the number of prompts times n must be between 1 and {MAX_SEQUENCES} sequences")
@@ -62,7 +62,7 @@ class Preparer:
             return await asyncio.wrap_future(self._threads.submit(self._prepare, prompts))  # may take seconds
         return self._prepare(prompts)
 
-    def _prepare(self, prompts: list[Prompt]) -> list[list[Sequence]]:
+    def _prepare(self, prompts: list[RequestPrompt]) -> list[list[Sequence]]:
         groups, seen = [], set()
         for prompt in prompts:
             groups.append(self._sequences(prompt))
@@ -73,7 +73,7 @@ class Preparer:
                     raise ConfigError(f"{prompt.images_field}: the images take over {most} GiB; send fewer")
         return groups
 
-    def _sequences(self, prompt: Prompt) -> list[Sequence]:
+    def _sequences(self, prompt: RequestPrompt) -> list[Sequence]:
         settings, engine = prompt.settings, self._engine
         ids, images = self._encode(prompt)
         budget = max(1, engine.context - len(ids)) if settings.max_tokens is None else settings.max_tokens
@@ -121,7 +121,7 @@ class Preparer:
                 sequence.seed = settings.seed + copy
         return sequences
 
-    def _encode(self, prompt: Prompt) -> tuple[list[int], Images | None]:
+    def _encode(self, prompt: RequestPrompt) -> tuple[list[int], Images | None]:
         content, context = prompt.content, self._engine.context
         with naming(prompt.field):
             if self._surely_too_long(content):

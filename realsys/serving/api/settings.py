@@ -10,7 +10,7 @@ from realsys.serving.engine.sequence import MAX_TOP_LOGPROBS
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # stop at the first bad entry: a list may have millions
-Whole = Annotated[int, Field(ge=0, lt=1 << 62)]
+StrictWhole = Annotated[int, Field(ge=0, lt=1 << 62)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -32,8 +32,8 @@ def _token_keys(bias: Any) -> Any:
 
 class SamplingParams(Body):
     n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
-    max_tokens: Whole | None = 16  # None fills the context
-    min_tokens: Whole = 0
+    max_tokens: StrictWhole | None = 16  # None fills the context
+    min_tokens: StrictWhole = 0
     temperature: Annotated[float, Field(ge=0, le=1e6)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = -1

@@ -10,8 +10,8 @@ from realsys.errors import ConfigError
 from realsys.serving.api.answers import Answer, finish, prepare, stream
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, LenientBody, Refusal, read_json
-from realsys.serving.api.prompts import Prompt
-from realsys.serving.api.settings import Many, SamplingParams, TopLogprobs, Whole, batched, listed
+from realsys.serving.api.prompts import RequestPrompt
+from realsys.serving.api.settings import Many, SamplingParams, StrictWhole, TopLogprobs, batched, listed
 from realsys.validation import validate
 
 _DENSE_TOKENS = 256
@@ -21,8 +21,8 @@ class _Sampling(SamplingParams):
     UNSUPPORTED = ("stop_regex", "ebnf", "structural_tag")
     BOOKKEEPING = ("custom_params",)  # only a custom logit processor reads them
 
-    max_tokens: Whole | None = Field(128, alias="max_new_tokens")
-    min_tokens: Whole = Field(0, alias="min_new_tokens")
+    max_tokens: StrictWhole | None = Field(128, alias="max_new_tokens")
+    min_tokens: StrictWhole = Field(0, alias="min_new_tokens")
     seed: int | None = Field(None, alias="sampling_seed")
     include_stop_str_in_output: bool = Field(False, alias="no_stop_trim")
     regex: str | None = None
@@ -65,10 +65,10 @@ class _Body(LenientBody):
     stream: bool = False
     # Extensions that SGLang does not have:
     incremental: bool = False  # each event has only the new tokens, and only the last has the text
-    earlier: Whole = 0  # how many of the prompt's last tokens an interrupted request had generated
+    earlier: StrictWhole = 0  # how many of the prompt's last tokens an interrupted request had generated
     sampling_mask: bool = False  # list the tokens that truncation kept, and give log-probabilities from after it
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self) -> list[RequestPrompt]:
         if bool(self.input_ids) == bool(self.text):
             raise ConfigError("give either input_ids or text")
         contents, scored = self.input_ids or self.text, self.return_logprob and self.logprob_start_len >= 0
@@ -81,7 +81,7 @@ class _Body(LenientBody):
                 raise ConfigError(f"{name} has {len(column)} entries for {len(contents)} prompts")
             columns[name] = column * (len(contents) // len(column))
         return [
-            Prompt(
+            RequestPrompt(
                 content,
                 settings,
                 "input_ids" if self.input_ids else "text",

@@ -13,7 +13,7 @@ from realsys.protocol import WeightsRefused
 from realsys.serving.api.callers import from_browser
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, LenientBody, Refusal, read_body, uninterrupted
-from realsys.serving.api.settings import Many, Whole
+from realsys.serving.api.settings import Many, StrictWhole
 from realsys.serving.api.updates import GROUP_SECONDS, Updates
 from realsys.serving.engine.sleep import PARTS
 from realsys.weights.transports.process_group import Spec, check_backend, reach_store
@@ -57,7 +57,7 @@ class _Init(_InGroup):
 class _Bucket(_Update, _InGroup):
     names: Many[str]
     dtypes: Many[str]
-    shapes: Many[Annotated[Many[Whole], Field(max_length=8)]]
+    shapes: Many[Annotated[Many[StrictWhole], Field(max_length=8)]]
     load_format: Literal["flattened_bucket"] | None = None
 
 

@@ -13,14 +13,14 @@ from realsys.protocol import WeightsRefused
 from realsys.serving.api.answers import finish, prepare
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Body, Handler, LenientBody, Refusal, read_body, read_json
-from realsys.serving.api.prompts import Prompt
-from realsys.serving.api.settings import Many, SamplingParams, Whole
+from realsys.serving.api.prompts import RequestPrompt
+from realsys.serving.api.settings import Many, SamplingParams, StrictWhole
 from realsys.serving.api.updates import GROUP_SECONDS, Updates
 from realsys.validation import validate
 from realsys.weights.transports.process_group import TRL_GROUP, Spec, check_backend, host_store
 
 
-class _Generate(SamplingParams):
+class _TrlGenerate(SamplingParams):
     UNSUPPORTED = ("truncate_prompt_tokens",)
 
     prompts: Many[str]
@@ -28,7 +28,7 @@ class _Generate(SamplingParams):
     regex: str | None = Field(None, alias="guided_decoding_regex")
 
 
-class _Init(LenientBody):
+class _InitCommunicator(LenientBody):
     port: Annotated[int, Field(ge=0, le=65535)]
     world_size: Annotated[int, Field(ge=2, le=2)]
     backend: str | None = None  # our extension
@@ -37,7 +37,7 @@ class _Init(LenientBody):
 class _Tensor(Body):
     name: str
     dtype: str
-    shape: Many[Whole]
+    shape: Many[StrictWhole]
     more: bool = False  # our extension: further tensors belong to this update
 
 
@@ -82,11 +82,13 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         fields = await read_json(request)
         if not isinstance(more := fields.pop("generation_kwargs", None) or {}, dict):
             raise ConfigError("generation_kwargs should be a JSON object")
-        body = validate(_Generate, fields | more)
+        body = validate(_TrlGenerate, fields | more)
         if len(images := body.images or [None] * len(body.prompts)) != len(body.prompts):
             raise ConfigError(f"images has {len(images)} entries for {len(body.prompts)} prompts")
         pairs = zip(body.prompts, images, strict=True)
-        answers = await prepare(frontend, [Prompt(text, body, "prompts", (x,) if x else ()) for text, x in pairs])
+        answers = await prepare(
+            frontend, [RequestPrompt(text, body, "prompts", (x,) if x else ()) for text, x in pairs]
+        )
         with contextlib.suppress(Refusal):  # after a failed update, the old version keeps serving
             await deferred.wait()
         await finish(frontend, answers, may_abort=False)
@@ -97,7 +99,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         }
 
     async def join(request: web.Request) -> dict[str, Any]:
-        body = await read_body(request, _Init)
+        body = await read_body(request, _InitCommunicator)
         if (backend := body.backend) is None:
             raise ConfigError("backend must be given: TRL's NCCL communicator is unsupported; use realsys.TRLClient")
         check_backend(backend)

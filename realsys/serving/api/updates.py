@@ -104,7 +104,7 @@ class Updates:
                     raise WeightsRefused("another update has begun")
                 if not staging.is_redundant(tensors):
                     await self._in_background(staging.add, tensors)
-            if staging is self._staging and not staging.lacking and not self.bracketed:
+            if staging is self._staging and not staging.missing and not self.bracketed:
                 await self.end()
 
     def begin(self) -> None:
@@ -149,7 +149,7 @@ class Updates:
         return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
     async def _in_background(self, function: Callable[..., T], *args: Any) -> T:
-        return await in_thread(self._engine.cores.aside, function, *args)
+        return await in_thread(self._engine.cores.run_on_spare_core, function, *args)
 
     async def _swap(self, tensors: dict[str, Tensor], label: str | None) -> None:
         def swap() -> None:

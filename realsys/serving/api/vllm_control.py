@@ -16,7 +16,7 @@ from realsys.serving.engine.sleep import PARTS
 _PAUSES: dict[str, Any] = {"abort": "abort", "wait": "finish", "keep": "keep"}
 
 
-class _Pause(Body):
+class _VllmPause(Body):
     mode: Literal["abort", "wait", "keep"] = "abort"
     clear_cache: bool = True
     wait_for_inflight_requests: bool = False  # the older spelling of `wait`
@@ -33,7 +33,7 @@ class _Reset(Body):
     reset_running_requests: bool = False
 
 
-class _Abort(Body):
+class _VllmAbort(Body):
     request_ids: Many[str] = []
 
 
@@ -41,7 +41,7 @@ class _Reload(Body):
     weights_path: Annotated[str, Field(min_length=1)]
 
 
-class _Call(Body):
+class _Rpc(Body):
     UNSUPPORTED = ("args",)
     BOOKKEEPING = ("timeout",)
 
@@ -61,7 +61,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         await frontend.between_steps(job)
 
     async def pause(request: web.Request) -> dict[str, str]:
-        query = read_query(request, _Pause)
+        query = read_query(request, _VllmPause)
         await frontend.pause(_PAUSES["wait" if query.wait_for_inflight_requests else query.mode])
         if query.clear_cache:
             await clear(running_too=True)
@@ -72,7 +72,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
         return {"status": "resumed"}
 
     async def abort(request: web.Request) -> dict[str, Any]:
-        rids = set((await read_body(request, _Abort)).request_ids)
+        rids = set((await read_body(request, _VllmAbort)).request_ids)
         return {"status": "aborted", "aborted": await frontend.abort(lambda each: not rids or each.rid in rids)}
 
     async def sleep(request: web.Request) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
 
     async def reload(request: web.Request) -> dict[str, Any]:
         try:
-            await updates.from_folder((await read_body(request, _Call)).kwargs.weights_path, None)
+            await updates.from_folder((await read_body(request, _Rpc)).kwargs.weights_path, None)
         except WeightsRefused as error:
             raise Refusal(400, str(error)) from None
         return {"results": [None]}

@@ -43,7 +43,7 @@ class BuiltinBackend:
         self._sleep_requests: list[Future[None]] = []  # calls to `sleep` that wait for the pending versions
         self._drains = run.server.drain_for_updates
         self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
-        owned.callback(self.engine.cores.rest)
+        owned.callback(self.engine.cores.release)
         self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder, job.weights_folder), http, wake)
         http.start(sglang.routes(self._frontend))
 
@@ -88,7 +88,9 @@ class BuiltinBackend:
 
     def _prepare_next(self) -> None:
         if self._pending_versions and not self._preparing:
-            self._preparing = self._reader.submit(self.engine.cores.aside, self._prepare, self._pending_versions[0][0])
+            self._preparing = self._reader.submit(
+                self.engine.cores.run_on_spare_core, self._prepare, self._pending_versions[0][0]
+            )
             self._preparing.add_done_callback(lambda _: self._wake())
 
     def _prepare(self, version: Version) -> Prepared:

@@ -111,7 +111,7 @@ class ExternalBackend:
 
     async def _load(self, version: Version) -> float:
         folder = await in_thread(self._export, version)
-        async with self._control_lock, self._server.held():
+        async with self._control_lock, self._server.paused():
             self._proxy.serving = False
             try:
                 await self._server.load(folder, version["number"])

@@ -28,7 +28,7 @@ class GenerateProxy:
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
         partial, progress, response = _partial_response(await read_json(request)), asyncio.Event(), event_stream()
-        earlier = sent = partial.made
+        earlier = sent = partial.num_generated
         partial.on_tokens = progress.set
         if partial.request.gconfig.stop:
             partial.ends_in_stop = _spanning_stops(partial, self._tokenizer)
@@ -41,14 +41,18 @@ class GenerateProxy:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(progress.wait(), KEEPALIVE_SECONDS)
                     progress.clear()
-                    if partial.made > sent:
-                        event, self.generated = _event(partial, earlier, sent), self.generated + partial.made - sent
-                        sent = partial.made
+                    if partial.num_generated > sent:
+                        event = _event(partial, earlier, sent)
+                        self.generated += partial.num_generated - sent
+                        sent = partial.num_generated
                         await response.write(encode([event]))
-                    elif not self._server.gate.is_set() or time.monotonic() - self._server.heard < KEEPALIVE_SECONDS:
+                    elif (
+                        not self._server.accepting.is_set()
+                        or time.monotonic() - self._server.last_heard < KEEPALIVE_SECONDS
+                    ):
                         await response.write(BUSY)
                 last = attempt.result() or _event(partial, earlier, sent, partial.response.stop_reason)
-                self.generated += partial.made - sent
+                self.generated += partial.num_generated - sent
                 await response.write_eof(encode([last]) + DONE)
             return response
         finally:
@@ -57,7 +61,7 @@ class GenerateProxy:
 
     async def _attempt(self, partial: PartialResponse) -> dict[str, Any] | None:
         """Generate until the end or an interruption. Returns an error event if a retry can't help."""
-        await self._server.gate.wait()
+        await self._server.accepting.wait()
         try:
             if self.serving:
                 await self._server.generate(partial, self._server.timeout)
@@ -85,7 +89,7 @@ def _partial_response(body: dict[str, Any]) -> PartialResponse:
 
 def _spanning_stops(partial: PartialResponse, tokenizer: Any) -> Callable[[list[int]], bool]:
     """Finds a stop string that began before the interruption. The server itself finds all later ones."""
-    sampling, earlier = partial.request.gconfig, partial.made
+    sampling, earlier = partial.request.gconfig, partial.num_generated
     stops = StopStrings(sampling.stop, tokenizer)
     lengths = range(sampling.min_new_tokens, earlier + stops.window if earlier else 0)
     return lambda ids: len(ids) in lengths and stops.find(ids) is not None
@@ -94,6 +98,6 @@ def _spanning_stops(partial: PartialResponse, tokenizer: Any) -> Callable[[list[
 def _event(partial: PartialResponse, earlier: int, sent: int, finish: str | None = None) -> dict[str, Any]:
     response = partial.response
     pairs = zip(response.output_logprobs[sent:], response.output_tokens[sent:], strict=True)
-    meta = {"output_token_logprobs": list(pairs), "completion_tokens": partial.made - earlier}
-    version = str(response.output_versions[-1]) if partial.made else None  # an attempt has one
+    meta = {"output_token_logprobs": list(pairs), "completion_tokens": partial.num_generated - earlier}
+    version = str(response.output_versions[-1]) if partial.num_generated else None  # an attempt has one
     return {"meta_info": meta | {"weight_version": version, "finish_reason": finish and {"type": finish}}}

@@ -17,13 +17,13 @@ from realsys.serving.engine.kv_cache import BLOCK, CachedLayer, KVCache, Sources
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
 _DecodingRow = tuple["array[int]", int]  # the same, with the table as int64
-Chunk = tuple[list[int], int, int]  # a prompt's block table, and where the part that is computed now starts and ends
+PrefillSpan = tuple[list[int], int, int]  # a prompt's block table, and the start and end of the part computed now
 
 
 class PagedLayout:
     """One pass: a token for each sequence that is decoding, shortest first, and then chunks of prompts."""
 
-    def __init__(self, cache: KVCache, decoding: list[Placed], chunks: list[Chunk]) -> None:
+    def __init__(self, cache: KVCache, decoding: list[Placed], chunks: list[PrefillSpan]) -> None:
         self._cache, self.decoding, self.chunks = cache, decoding, chunks
         self.positions = [length - 1 for _, length in decoding]
         self.positions += [position for _, start, end in chunks for position in range(start, end)]

@@ -32,7 +32,7 @@ from realsys.serving.engine.weights import InPlaceWeights, Prepared, SwappedWeig
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
-class _Sampled(NamedTuple):
+class _QueuedTokens(NamedTuple):
     """Tokens whose sampling is queued on the device, and that the host has not read yet."""
 
     sequences: list[Sequence]
@@ -74,7 +74,7 @@ class Engine:
         self.cores, self.graphs = Cores(self.device), Graphs(self.device)
         self.max_running, self._recompute_kv = max_running, recompute_kv
         self._free_slots = list(reversed(range(max_running)))
-        self._sampled: _Sampled | None = None
+        self._sampled: _QueuedTokens | None = None
         self._sampler = Sampler(max_running, self.vocabulary, self.graphs)
         self._fixed_address = self.device.type == "cuda" and not ranks and remapping_works(self.device)
         self._skeletons: SkeletonPool | None = None
@@ -136,7 +136,7 @@ class Engine:
         if states is not None:
             assert self.version is not None
             wait = self._sampler.sample(states, self._model_version.logits, ready)
-            self._sampled = _Sampled(ready, wait, self.version, set())
+            self._sampled = _QueuedTokens(ready, wait, self.version, set())
         if not self._runner.runs_ahead:
             changed += self._read_tokens()
         self._retire()

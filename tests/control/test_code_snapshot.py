@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from realsys import RemoteError, WorkerGroup, snapshot
-from realsys.launch.run_code import one_code, received_code
+from realsys.launch.run_code import receiving_snapshot, taking_snapshot
 from realsys.loading import load_object
 from support.control import running, until
 
@@ -109,12 +109,12 @@ def test_a_module_spec_loads_on_a_host_without_the_files(tmp_path, monkeypatch):
     write(work := tmp_path / "work", {"graders_1/__init__.py": "", "graders_1/sums.py": "VERSION = 'old'"})
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.chdir(work)
-    with one_code() as code:
+    with taking_snapshot() as code:
         code.add(["graders_1.sums"])
         files = code.pack()
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(work)
-    with received_code(files):
+    with receiving_snapshot(files):
         assert load_object("graders_1.sums:VERSION") == "old"
     assert snapshot.VARIABLE not in os.environ and not os.path.exists(code.folder)
 
@@ -130,7 +130,7 @@ def run(text):
 """
     write(tmp_path, {"reward.py": reward})
     monkeypatch.setattr(sys, "path", sys.path[:])
-    with one_code() as code:
+    with taking_snapshot() as code:
         code.add([f"{tmp_path}/reward.py"])
         run = load_object(f"{tmp_path}/reward.py:run")
         assert [run("VALUE = 1"), run("VALUE = 22")] == [1, 22]
