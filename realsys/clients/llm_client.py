@@ -161,6 +161,27 @@ class LLMClient:
         self._group_options.setdefault("device", sending_device(tensors.values()))
         return await self._background.arun(self._update(send, version))
 
+    def get_version(self) -> int:
+        """The version that this client last gave the servers, or 0."""
+        return self._version
+
+    async def aset_version(self, version: int, *, notify_servers: bool = True) -> None:
+        """Renumber the servers' weights. Without `notify_servers`, another rank has told the servers already."""
+
+        async def relabel() -> None:
+            async with self._updating:
+                if version == self._version:
+                    return
+                self._version = version
+                for server in await self._known_servers.reachable():
+                    if not notify_servers:  # the server's next tokens will show whether it is behind
+                        server.version, server.behind = version, False
+                    elif not server.behind:
+                        await server.relabel(version)
+
+        checked_version(version)
+        await self._background.arun(relabel())
+
     def close(self) -> None:
         async def last() -> None:
             await self._close_group()
@@ -235,18 +256,6 @@ class LLMClient:
                 if error and not was_behind:
                     _log.warning("%s is out of rotation, since it missed version %d: %s", server.url, number, error)
             return number
-
-    async def _relabel(self, version: int, notify_servers: bool) -> None:
-        """Renumber the servers' weights. Without `notify_servers`, another rank has told the servers already."""
-        async with self._updating:
-            if version == self._version:
-                return
-            self._version = version
-            for server in await self._known_servers.reachable():
-                if not notify_servers:  # the server's next tokens will show whether it is behind
-                    server.version, server.behind = version, False
-                elif not server.behind:
-                    await server.relabel(version)
 
     async def _reachable(self) -> list[ServerClient]:
         if not (servers := await self._known_servers.reachable()):

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from realsys.dispatch.eval_queue import EvalQueue, EvalRow
-from realsys.dispatch.failures import FEW_GROUPS, MAX_ATTEMPTS, Streaks, Suspect
-from realsys.dispatch.gate import Lease, Limits, add_count, capacity, due_soonest, may_take
+from realsys.dispatch.failures import Streaks, Suspect
+from realsys.dispatch.gate import Gate, Lease, Limits, add_count, due_soonest
 from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.dispatch.server_pool import ServerPool
@@ -50,11 +50,10 @@ class Dispatcher:
         self._deaths = 0  # of rollout workers, since the last step or evaluated row
         self._has_worked = step > 0  # whether any row has succeeded
         # `_count` keeps these equal to what a pass over `leases` would find.
-        self._running, self._finished = Counter[int](), Counter[int]()  # by the step at which they are due
+        self._gate = Gate(limits)
         self._loads = Counter[Hashable]()  # running leases, by server
-        self._kept = Counter[
-            Hashable
-        ]()  # by worker: the leases whose tokens it must keep, the current batch's included
+        # By worker: the leases whose tokens it must keep, the current batch's included.
+        self._kept = Counter[Hashable]()
         server_pool.set_loads(self._loads)
         self._closed: dict[str, list[list[int]]] = {"rejected": [], "failed": []}
         self._failed_episodes = 0
@@ -67,9 +66,8 @@ class Dispatcher:
         """Start as many groups as the gate admits, each on the least busy worker. An evaluation's rows go first."""
         if (version := self.server_pool.version) is None or self.fatal_error or self.eval_rows.waiting:
             return []
-        accepted = self.step * self.limits.batch_size + self._finished.total()
         started = []
-        for _ in range(capacity(self.limits, version, accepted, self._running.total())):
+        for _ in range(self._gate.capacity(version, taken=self.step * self.limits.batch_size)):
             if (position := self.ledger.next_waiting()) is None:
                 break
             max_jobs = self.ledger.suspects[position].max_jobs if position in self.ledger.suspects else 0
@@ -78,7 +76,7 @@ class Dispatcher:
             if (server := self.server_pool.choose(version)) is None:
                 break
             self.ledger.draw()
-            lease = Lease(next(self._ids), position, version, version + 1 + self.limits.max_staleness, worker, server)
+            lease = Lease(next(self._ids), position, version, self.limits.due(version), worker, server)
             self._rollout_pool.start(worker, lease.id, max_jobs)
             add_count(self._kept, worker, 1)
             self._add(lease)
@@ -172,12 +170,12 @@ class Dispatcher:
         if self.limits.steps is not None and step > self.limits.steps:
             return self._make_batch(step, [])
         size, chosen = self.limits.batch_size, None
-        if may_take(step, size, self._running, self._finished):
+        if self._gate.may_take(step, size):
             chosen = due_soonest(size, self.leases.values())
-        elif self.ledger.next_waiting() is None and not self._running:
+        elif self.ledger.next_waiting() is None and not self._gate.running:
             chosen = list(self.leases.values())  # the end of the last epoch
-            if self._streaks.failures >= (MAX_ATTEMPTS * FEW_GROUPS if chosen or self.step else 1):
-                self.fatal_error = self.fatal_error or self._streaks.describe_failures()
+            if verdict := self._streaks.verdict_at_end_of_data(any_trained=bool(chosen or self.step)):
+                self.fatal_error = self.fatal_error or verdict
             elif not chosen and not self.step:
                 self.fatal_error = f"every group was rejected, so nothing is trained{_REJECTION_HINT}"
         if chosen is None or self.fatal_error:
@@ -230,11 +228,10 @@ class Dispatcher:
         add_count(self._kept, lease.worker, -1)
 
     def _count(self, lease: Lease, change: int) -> None:
-        if lease.finished:
-            return add_count(self._finished, lease.due, change)
-        add_count(self._running, lease.due, change)
-        add_count(self._loads, lease.server, change)
-        self.server_pool.rerank(lease.server)
+        self._gate.count(lease, change)
+        if not lease.finished:
+            add_count(self._loads, lease.server, change)
+            self.server_pool.rerank(lease.server)
 
     def _fail(self, error: str | None) -> None:
         self._streaks.fail(error)

@@ -6,8 +6,13 @@
 from dataclasses import dataclass
 
 MAX_ATTEMPTS = 3
-FEW_GROUPS = 4
+_FEW_GROUPS = 4
 _SPLIT = 8  # rows that were in two workers' deaths are run again in this many smaller sets
+
+
+def may_retry(attempts: int) -> bool:
+    """Whether a row runs again, after that many failed attempts."""
+    return attempts < MAX_ATTEMPTS
 
 
 def retry_pause(attempts: int) -> float:
@@ -30,13 +35,18 @@ class Streaks:
     def verdict(self) -> str | None:
         """Why the run should stop, if it should."""
         # A failed row is retried first, so a window of bad rows could fail this often between two good ones.
-        if self.failures >= MAX_ATTEMPTS * max(FEW_GROUPS, self._window):
-            return self.describe_failures()
+        if self.failures >= MAX_ATTEMPTS * max(_FEW_GROUPS, self._window):
+            return self._describe_failures()
         if self.rejections >= max(200, 10 * self._window):
             return f"the last {self.rejections} groups were all rejected, so nothing is trained"
         return None
 
-    def describe_failures(self) -> str:
+    def verdict_at_end_of_data(self, any_trained: bool) -> str | None:
+        """The same when no row is left to run, so that a streak of failures can't grow to its usual limit."""
+        limit = MAX_ATTEMPTS * _FEW_GROUPS if any_trained else 1
+        return self._describe_failures() if self.failures >= limit else None
+
+    def _describe_failures(self) -> str:
         return f"every episode of the last {self.failures} groups failed. The last:\n{self.last_error}"
 
 

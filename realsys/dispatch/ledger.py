@@ -11,7 +11,7 @@ import heapq
 from collections.abc import Collection, Iterable
 from typing import Literal
 
-from realsys.dispatch.failures import MAX_ATTEMPTS, Suspect
+from realsys.dispatch.failures import Suspect, may_retry
 from realsys.protocol import LedgerSnapshot
 
 Outcome = Literal["trained", "rejected", "failed"]
@@ -71,7 +71,7 @@ class Ledger:
     def fail(self, position: int) -> bool:
         """Count a failed attempt. Returns whether it was the last."""
         self.attempts[position] += 1
-        if last := self.attempts[position] >= MAX_ATTEMPTS:
+        if last := not may_retry(self.attempts[position]):
             self.close(position, "failed")
         else:
             self.put_back(position)

@@ -24,6 +24,7 @@ from realsys.config import DataConfig, Sampling
 from realsys.config.base import Count, Positive, Section, Whole
 from realsys.data.prompts import Prompts
 from realsys.dispatch.failures import MAX_ATTEMPTS
+from realsys.dispatch.gate import Limits
 from realsys.errors import ConfigError, RealsysError
 from realsys.rollout.batch import padded
 from realsys.rollout.buffer import BufferedRow, Filter, RolloutBuffer, RolloutFailed
@@ -81,9 +82,9 @@ class RolloutEngine(WorkflowEngine):
         context = None if tokenizer is None else WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train="")))
         super().__init__(options.gconfig, context)
         self._client = client
-        concurrent = max(1, (options.max_concurrent or 1 << 62) // ranks)
-        self._buffer = RolloutBuffer(options.batch_size // ranks, options.max_staleness, concurrent)
-        self._buffer.version = client._version
+        concurrent = options.max_concurrent and max(1, options.max_concurrent // ranks)
+        self._buffer = RolloutBuffer(Limits(options.batch_size // ranks, options.max_staleness, concurrent))
+        self._buffer.version = client.get_version()
         self._buffer.catch_up()
         self._paused = False
         self._warned = False  # about servers that are ahead of this engine
@@ -124,14 +125,14 @@ class RolloutEngine(WorkflowEngine):
         timeout: float | None = None,
     ) -> PaddedBatch:
         def room() -> int:  # queue one batch more than may run, so that rows can start right after an update
-            return max(0, buffer.window + buffer.batch_size - len(buffer.waiting) - len(buffer.leases))
+            return max(0, limits.horizon + limits.batch_size - len(buffer.waiting) - len(buffer.leases))
 
         def needs_rows() -> bool:
             return not exhausted and room() > 0
 
         if not self._loader or self._loader[0] is not dataloader:
             self._loader = dataloader, _rows(dataloader)
-        buffer, rows = self._buffer, self._loader[1]
+        buffer, limits, rows = self._buffer, self._buffer.limits, self._loader[1]
         exhausted = False
         started = time.monotonic()
         self._change(buffer.catch_up)
@@ -141,10 +142,10 @@ class RolloutEngine(WorkflowEngine):
             for row in fed:
                 self.submit(row, workflow)
             exhausted = len(fed) < wanted
-            if exhausted and len(buffer.waiting) + len(buffer.leases) < buffer.batch_size:
+            if exhausted and len(buffer.waiting) + len(buffer.leases) < limits.batch_size:
                 raise RolloutFailed("the data loader has no more rows")
             left = None if timeout is None else max(0, timeout - (time.monotonic() - started))
-            if groups := self._background.run(self._take(buffer.batch_size, left, should_accept, needs_rows)):
+            if groups := self._background.run(self._take(limits.batch_size, left, should_accept, needs_rows)):
                 return padded(groups, self._options.pad_token_id)
 
     def update_weights(self, meta: Any, version: int | None = None) -> Future[int]:
@@ -184,7 +185,7 @@ class RolloutEngine(WorkflowEngine):
 
         async def relabel() -> None:
             async with self._updating:
-                await self._client._background.arun(self._client._relabel(version, notify_servers=self._rank == 0))
+                await self._client.aset_version(version, notify_servers=self._rank == 0)
                 self._buffer.version = version
             self._dispatch()
 
@@ -285,7 +286,7 @@ class RolloutEngine(WorkflowEngine):
         return f"{state}, since max_staleness admits no more at version {buffer.version}; call update_weights"
 
     async def _run_all(self, rows: list[Any], workflow: Workflow, timeout: float | None) -> list[list[Episode]]:
-        slots = asyncio.Semaphore(self._buffer.max_concurrent)
+        slots = asyncio.Semaphore(self._buffer.limits.max_concurrent or len(rows))
 
         async def run(data: Any) -> Group:
             async with slots:

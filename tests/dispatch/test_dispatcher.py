@@ -4,7 +4,7 @@ import random
 import pytest
 
 from realsys.dispatch.dispatcher import Dispatcher
-from realsys.dispatch.gate import Limits, capacity
+from realsys.dispatch.gate import Limits
 from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import MAX_REFUSALS, ServerPool
 
@@ -331,7 +331,9 @@ class Comparison:
         accepted = self.dispatcher.step * self.limits.batch_size + len(leases) - running
         can = version is not None and self.rollout_pool and self.plain.serving(version)
         made = self.dispatcher.lease()
-        assert len(made) == (capacity(self.limits, version, accepted, running) if can else 0)
+        limits = self.limits
+        room = (limits.max_staleness + version + 1) * limits.batch_size - accepted - running if can else 0
+        assert len(made) == max(0, min(room, limits.window - running))
         for lease in made:
             busy = collections.Counter(each.worker for each in leases if not each.finished)
             last_turn = {worker: turn for turn, worker in enumerate(self.turns)}

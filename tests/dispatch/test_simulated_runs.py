@@ -1,6 +1,6 @@
 import pytest
 
-from realsys.dispatch import dispatcher, failures, gate, ledger, server_pool
+from realsys.dispatch import failures, gate, ledger, server_pool
 from support.simulation import simulate
 
 
@@ -9,14 +9,19 @@ def test_the_invariants_hold(seeds):
     simulate(seeds)
 
 
-def wait_only_for_those_due_now(step, size, running, finished):
+def wait_only_for_those_due_now(self, step, size):
+    running, finished = self._running, self._finished
     return finished.total() >= size >= finished[step] and not running[step]
 
 
-snapshot = ledger.Ledger.snapshot
+capacity, snapshot = gate.Gate.capacity, ledger.Ledger.snapshot
 FAULTS = {
-    "the gate admits one more": (dispatcher, "capacity", lambda *args: gate.capacity(*args[:2], args[2] - 1, args[3])),
-    "a step waits only for groups that are due now": (dispatcher, "may_take", wait_only_for_those_due_now),
+    "the gate admits one more": (
+        gate.Gate,
+        "capacity",
+        lambda self, version, taken: capacity(self, version, taken - 1),
+    ),
+    "a step waits only for groups that are due now": (gate.Gate, "may_take", wait_only_for_those_due_now),
     "a returned row is forgotten": (ledger.Ledger, "put_back", lambda self, position: None),
     "a snapshot forgets what is open": (ledger.Ledger, "snapshot", lambda *args: snapshot(*args) | {"waiting": []}),
     "a snapshot keeps what is trained": (ledger.Ledger, "snapshot", lambda self, trained: snapshot(self)),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from realsys import Episode, LLMRequest, RealsysError, RolloutEngine, Sample, make_client
+from realsys.dispatch.gate import Limits
 from realsys.rollout.buffer import RolloutBuffer
 from realsys.rollout.group import Group
 from support.control import until
@@ -184,12 +185,12 @@ def test_destroy_ends_the_requests(engine, server):
 def test_however_groups_are_taken_none_is_too_old_lost_or_taken_twice(seed):
     rng = random.Random(seed)
     size, staleness, regular = rng.randint(1, 4), rng.randint(0, 3), seed % 2
-    buffer, running, taken, starts = RolloutBuffer(size, staleness, rng.randint(1, 12)), [], [], 0
+    buffer, running, taken, starts = RolloutBuffer(Limits(size, staleness, rng.randint(1, 12))), [], [], 0
     for number in range(24 * size):
         buffer.add(number, None)
     while len(taken) < 24 * size:
         running += [(entry, buffer.version) for entry in buffer.admit()]
-        assert len(running) <= buffer.max_concurrent
+        assert len(running) <= buffer.limits.max_concurrent
         if running and rng.random() < 0.7:
             entry, version = running.pop(rng.randrange(len(running)))
             buffer.hand_in(entry, Group([Episode([Sample([1], [1], [1], [0.0], [version], "stop")], entry.data)], []))

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from realsys import Conversation, Episode, LLMResponse, Sample, Sampling
+from realsys.dispatch.gate import Limits
 from realsys.rollout.buffer import RolloutBuffer
 from realsys.rollout.group import Group
 from realsys.rollout.shaping import shaped_spans
@@ -64,14 +65,14 @@ def test_waiting_for_a_batch_costs_the_same_for_each_group(max_staleness):
         group = Group([Episode([Sample([1], [1], [1], [0.0], [0], "stop")], 1.0)], [])
         for entry in reversed(buffer.admit()):
             buffer.hand_in(entry, group)
-            if batch := buffer.take(buffer.batch_size, bool):
-                assert len(batch) == buffer.batch_size
+            if batch := buffer.take(buffer.limits.batch_size, bool):
+                assert len(batch) == buffer.limits.batch_size
                 return
         raise AssertionError("no batch was taken")
 
     def work(size):
-        buffer = RolloutBuffer(size, max_staleness, 10_000)
-        for row in range(buffer.window):
+        buffer = RolloutBuffer(Limits(size, max_staleness))
+        for row in range(buffer.limits.horizon):
             buffer.add(row, None)
         return lines_run(fill, buffer)
 
