@@ -9,7 +9,7 @@ from typing import Any
 
 from realsys.errors import ConfigError
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -25,7 +25,7 @@ def find_model(name: str, weights: bool = True) -> str:
         if not folder.is_dir():
             raise ConfigError(f"model: there is no folder {name}")
     else:
-        folder = _download(name, SMALL_FILES, quiet=True)
+        folder = _download(name, _SMALL_FILES, quiet=True)
         _download(name, [_TEMPLATES, "config.json"], quiet=True, ignore=None)  # the hub warns if nothing matches
         quiet = bool(weight_files(folder)) or not sys.stderr.isatty()
         for pattern in _WEIGHTS if weights else ():

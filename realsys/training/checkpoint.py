@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -13,7 +12,8 @@ from torch import Tensor
 from realsys.errors import ConfigError
 from realsys.models import lora
 from realsys.models.decoder import with_current_names, without_frozen_towers
-from realsys.models.loading import load_model
+from realsys.models.loading import end_tokens, load_model
+from realsys.models.saving import copy_files, save_model
 from realsys.training.policy import Policy
 from realsys.training.sharding import Sharded
 from realsys.training.trainer import Trainer
@@ -50,18 +50,17 @@ def save_tensors(
 ) -> None:
     """`name` is the base model's name, as the user gave it. `random` is torch's RNG state at the step's end."""
     policy, (files, weights) = trainer.policy, gathered or gather_tensors(trainer)
+    source = Path(policy.source)
     if policy.adapter:
         policy.adapter.save(folder, name)
     elif weights:
         model = load_model(policy.source, torch.float32, torch.device("cpu"))
         for key, parameter in model.named_parameters():
             parameter.data = weights[key]
-        _save_model(model, policy.source, folder)
+        save_model(model, source, folder)
     else:
-        _save_model(policy.master, policy.source, folder)
-    tokenizer.save_pretrained(folder)
-    if policy.reader:
-        policy.reader.processor.save_pretrained(folder)
+        save_model(policy.master, source, folder)
+    copy_files(source, folder, end_tokens(policy.model.generation_config, tokenizer))
     (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
     files[OPTIMIZER][RANDOM] = torch.get_rng_state() if random is None else random
     for path, tensors in files.items():
@@ -79,7 +78,7 @@ def add_merged(policy: Policy, folder: Path) -> None:
         (folder / name).rename(folder / lora.ADAPTER / name)
     model = load_model(policy.source, torch.float32, torch.device("cpu"))
     policy.adapter.merge_into(dict(model.named_parameters()))
-    _save_model(model, policy.source, folder)
+    save_model(model, Path(policy.source), folder)
     _fix_permissions(folder)
 
 
@@ -102,17 +101,10 @@ def _migrated(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     return without_frozen_towers(with_current_names(tensors, model), model)
 
 
-def _save_model(model: Any, source: str, folder: Path) -> None:
-    # transformers refuses to save some generation configs that it loads, so the model's own file is copied instead.
-    model.generation_config = transformers.GenerationConfig.from_model_config(model.config)
-    model.save_pretrained(folder)
-    if (original := Path(source, "generation_config.json")).exists():
-        shutil.copyfile(original, folder / original.name)
-
-
 def _fix_permissions(folder: Path) -> None:
+    ordinary = next(folder.glob("*config.json"))
     for path in folder.rglob("*.safetensors"):  # safetensors writes files with mode 600, whatever the umask
-        shutil.copymode(folder / "tokenizer_config.json", path)
+        shutil.copymode(ordinary, path)
 
 
 def _read(path: Path) -> dict[str, Tensor]:

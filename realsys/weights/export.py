@@ -1,7 +1,6 @@
 """Exports a version as a model folder that SGLang and vLLM can load."""
 
 import contextlib
-import json
 import os
 import shutil
 from collections.abc import Mapping
@@ -12,21 +11,16 @@ import torch
 from torch import Tensor
 
 from realsys.manifest import Checksums, additions, differences, read_manifest, write_manifest
-from realsys.models.source import SMALL_FILES
+from realsys.models.saving import copy_files, save_model
 
 
 class Exporter:
-    """Exports always untie the output head, because vLLM keeps the old tied head at a reload."""
+    """With `untie`, a tied output head is exported as a tensor of its own."""
 
-    def __init__(self, model: Any, source: Path, parent: Path) -> None:
+    def __init__(self, model: Any, source: Path, parent: Path, untie: bool = False) -> None:
         self.weights = dict(model.requires_grad_(False).named_parameters())  # under the trainer's names
-        self._model, self._source, self._parent, self._count = model, source, parent, 0
-        self._draft, self._written = parent / ".draft", list[Path]()
-        self._embeddings, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._tied = self._head.weight is self._embeddings.weight
-        if self._tied:
-            self._head.weight = torch.nn.Parameter(self._head.weight.clone(), requires_grad=False)
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        self._model, self._source, self._parent, self._untie = model, source, parent, untie
+        self._draft, self._written, self._count = parent / ".draft", list[Path](), 0
         self.close()  # remove the exports that a killed worker left
 
     def write(self, tensors: Mapping[str, Tensor]) -> str:
@@ -36,20 +30,11 @@ class Exporter:
         """
         for name, tensor in tensors.items():
             self.weights[name].data = tensor
-        if self._tied:
-            self._head.weight.data = self._embeddings.weight.clone()
         if len(self._written) > 1:
             _remove_if_ours(self._written.pop(0))
-        self._model.save_pretrained(folder := self._draft)
-        # Copy the model's original config and tokenizer files: the server may have an older transformers, which would
-        # misread those that our release writes.
-        for path in (path for pattern in SMALL_FILES for path in self._source.glob(pattern)):
-            if not self._written and not path.name.endswith(".index.json"):  # only the first export needs them
-                shutil.copyfile(path, folder / path.name)
-        config = json.loads((self._source / "config.json").read_bytes())
-        for section in (config, config.get("text_config", {})):
-            section["tie_word_embeddings"] = False
-        (folder / "config.json").write_text(json.dumps(config))
+        save_model(self._model, self._source, folder := self._draft, self._untie)
+        if not self._written:  # a server reads the tokenizer and the processor only when it starts
+            copy_files(self._source, folder)
         write_manifest(folder, None)
         self._count += 1
         while os.path.lexists(path := self._parent / str(self._count)):
@@ -59,10 +44,11 @@ class Exporter:
 
     def write_uniform(self) -> str:
         """Export weights that give every token the same probability. The next `write` must replace all weights."""
-        for layer in (self._embeddings, self._head):
+        head = self._model.get_output_embeddings()
+        for layer in (self._model.get_input_embeddings(), head):
             layer.weight.data = torch.full_like(layer.weight, 0.01)
-        if getattr(self._head, "bias", None) is not None:
-            self._head.bias.data = torch.zeros_like(self._head.bias)
+        if getattr(head, "bias", None) is not None:
+            head.bias.data = torch.zeros_like(head.bias)
         return self.write({})
 
     def close(self) -> None:

@@ -64,7 +64,9 @@ class ExternalBackend:
             base = load_model(job.model_folder, self._dtype, torch.device("cpu"))
             self._adapter = Adapter(base, lora, job.run.trainer.freeze_vision)
         exports = _export_folder(job, sum(each.nbytes for each in model.parameters()), owned)
-        self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"))
+        # On a CPU, vLLM keeps a packed copy of a tied head, which a reload does not replace.
+        untie = job.run.server.backend == "vllm" and not gpu
+        self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"), untie)
         owned.callback(self._exporter.close)
         process, unix_socket = None, None
         deadline = time.monotonic() + (ADOPTION_SECONDS if urls else OUTSIDE_START_SECONDS - 60)
