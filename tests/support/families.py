@@ -63,7 +63,6 @@ FAMILIES = {
         "gpt_oss",
         "attention sinks, experts",
         _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
-        batched=False,
     ),
     "deepseek_v3": Family(
         "DeepSeek-V3",
@@ -72,7 +71,6 @@ FAMILIES = {
         _SIGMOID_EXPERTS
         | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 24}
         | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
-        batched=False,
     ),
     "gemma2": Family(
         "Gemma 2",
