@@ -163,9 +163,14 @@ def _with_our_rotation(kind: Any, dtype: torch.dtype) -> Callable[..., Any] | No
         return None
     if not _agrees(lambda: torch.cat(rotate(q, k, cos[0], sin[0])), expected):
         return None
-    names = forward.__globals__ | {_ROTATE: rotate}
-    copy = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
-    copy.__kwdefaults__ = forward.__kwdefaults__
+    return with_globals(forward, {_ROTATE: rotate})
+
+
+def with_globals(function: types.FunctionType, replaced: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of `function` in which some of its file's names mean something else."""
+    names = function.__globals__ | replaced
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
