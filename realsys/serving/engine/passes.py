@@ -4,9 +4,11 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.paged_layout import PagedLayout
+from realsys.serving.engine.state_pool import PooledRecurrence, Run, StatePool
 
 MAX_PROBE_TOKENS = 32
 ON_DEVICE = -1  # stands for a token id that was sampled on the device, and that the host has not read yet
@@ -29,11 +31,12 @@ class Passes(Protocol):
     queued: bool  # whether a pass can be queued before the host has read the tokens of the one before
 
     def run(
-        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk]
+        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk], states: list[int]
     ) -> tuple[Tensor, list[Tensor]]:
         """The hidden states of the rows, and of each chunk. They are valid until the next pass.
 
         A row sees the keys of all rows and chunks of this pass that come before it in its sequence.
+        `states` has the recurrent state of each row, and then of each chunk. A hybrid's must all differ.
         """
 
 
@@ -45,15 +48,17 @@ class EagerPasses:
 
     queued = False
 
-    def __init__(self, cache: KVCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: KVCache, pool: StatePool) -> None:
+        self._cache, self._pool = cache, pool
 
     def run(
-        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk]
+        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk], states: list[int]
     ) -> tuple[Tensor, list[Tensor]]:
         """`rows` must be ordered by position."""
         ids, given = [token for *_, token in rows], {}
-        for chunk in chunks:
+        runs = []
+        for chunk, state in zip(chunks, states[len(rows) :], strict=True):
+            runs.append(Run(slice(len(ids), len(ids) + len(chunk.ids)), state))
             if chunk.embeddings is not None:
                 given[len(ids)] = chunk.embeddings
             ids += chunk.ids
@@ -62,6 +67,9 @@ class EagerPasses:
             [(table, position + 1) for _, table, position, _ in rows],
             [(chunk.table, chunk.start, chunk.start + len(chunk.ids)) for chunk in chunks],
         )
+        if self._pool.shapes:
+            decoding = upload(states[: len(rows)], self._pool.device) if rows else None
+            layout.recurrence = PooledRecurrence(self._pool, decoding, runs)
         hidden = model_version.hidden(ids, layout.positions, layout, given)
         decoded, *prefilled = hidden.split([len(rows), *(len(chunk.ids) for chunk in chunks)])
         return decoded, prefilled

@@ -10,10 +10,12 @@ from realsys.models.vision import embed
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Passes
-from realsys.serving.engine.prefix_cache import PrefixCache
+from realsys.serving.engine.prefix_cache import Match, PrefixCache, SnapshotCache
 from realsys.serving.engine.sequence import Sequence
+from realsys.serving.engine.state_pool import PROBE_STATE, StatePool
 
 CACHED_PROMPTS = 64
+_STEPPED_PROBE_TOKENS = 4  # a hybrid decodes this many of a probe's tokens, each in a pass of its own
 
 
 @dataclass(eq=False)
@@ -25,6 +27,8 @@ class _Prefix:
     blocks: list[int]
     done: int  # how many of `tokens` are in the KV cache
     cache_generation: int
+    recurrent: int  # its state after `done` tokens, held like `blocks`
+    branch: int  # where other prompts have parted from it, so that a chunk ends there and leaves a snapshot; or 0
     embeddings: Tensor | None = None  # from `done` on, for a prompt with images
     last_hidden: Tensor | None = None
 
@@ -33,6 +37,8 @@ class _Prefix:
         return len(self.tokens) - self.done
 
     def next_chunk(self, slot: int, size: int) -> Chunk:
+        if self.done < self.branch:
+            size = min(size, self.branch - self.done)
         embeddings = None if self.embeddings is None else self.embeddings[:size]
         return Chunk(slot, self.blocks, self.done, self.tokens[self.done : self.done + size], embeddings)
 
@@ -46,14 +52,18 @@ class _SequenceState:
     held: list[int]  # every block that it holds a reference to
     position: int  # of the token that the next pass computes. The host may not have read that token yet
     end: int  # the position of the answer's last token, which predicts nothing and so is never computed
-    started: bool = False  # whether its prefill is complete
+    recurrent: int  # its own state, which begins as a copy of the prefix's
+    started: bool = False  # whether its prefill is complete; until then it also holds the prefix's state
 
 
 class PagedRunner:
     """`probe_slot` is a slot that no sequence has."""
 
-    def __init__(self, cache: KVCache, passes: Passes, probe_slot: int) -> None:
-        self.cache, self._passes, self._prefix_cache = cache, passes, PrefixCache(cache)
+    def __init__(self, cache: KVCache, pool: StatePool, passes: Passes, probe_slot: int) -> None:
+        self.cache, self.pool, self._passes = cache, pool, passes
+        self._prefix_cache = SnapshotCache(cache, pool) if pool.shapes else PrefixCache(cache)
+        # Finished prompts must leave most of a hybrid's states to its sequences and their snapshots.
+        self._cached_prompts = min(CACHED_PROMPTS, 1 + pool.size // 4) if pool.shapes else CACHED_PROMPTS
         self.runs_ahead = passes.queued
         self._prefixes: dict[tuple[str, tuple[int, ...]], _Prefix] = {}  # least recently used first
         self._states: dict[Sequence, _SequenceState] = {}
@@ -67,7 +77,7 @@ class PagedRunner:
         return sum(prefix.left for prefix in {state.prefix for state in self._states.values() if not state.started})
 
     def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
-        """Allocate blocks for the prompt and one token.
+        """Allocate blocks and states for the prompt and one token.
 
         Returns the number of tokens to prefill, or None if out of room.
         """
@@ -75,29 +85,37 @@ class PagedRunner:
         key = (f"{sequence.images.digest if sequence.images else ''}/{sequence.salt}", tokens)
         prefix, shared = self._prefixes.pop(key, None), len(tokens) // BLOCK
         # The last token is always computed, since its hidden state is not cached.
-        known = [] if prefix else self.cache.share(self._prefix_cache.match(key[0], tokens[:-1]))
-        fresh = 0 if prefix else blocks_for(len(tokens)) - len(known)
+        known = Match(0, []) if prefix else self._prefix_cache.match(key[0], tokens[:-1])
+        self._hold(known.blocks, known.state)
+        while len(self._prefixes) >= self._cached_prompts:
+            self._evict_prompt()
+        whole = known.length // BLOCK
+        fresh = 0 if prefix else blocks_for(len(tokens)) - whole
         # Keep one block spare for each running sequence, or their next tokens would preempt this one at once.
-        fits = self._make_room(fresh + 1 + len(self._states))
+        fits = self._make_room(fresh + 1 + len(self._states), 1 if prefix else 2)
         if prefix:
             self._prefixes[key] = prefix
         try:
             if not fits:
                 return None
-            cached = len(tokens) if prefix else len(known) * BLOCK
+            cached = len(tokens) if prefix else known.length
             if prefix is None:
                 embeddings = _embed(model_version.model, sequence, cached)
-                blocks = self.cache.share(known) + self.cache.allocate(fresh)
+                blocks, recurrent = self.cache.share(known.blocks[:whole]) + self.cache.allocate(fresh), self.pool.allocate()
+                if cached % BLOCK:
+                    self.cache.copy(known.blocks[whole], blocks[whole])
+                self.pool.fill(recurrent, known.state)
                 prefix = self._prefixes[key] = _Prefix(
-                    tokens, key[0], blocks, cached, self._cache_generation, embeddings
+                    tokens, key[0], blocks, cached, self._cache_generation, recurrent, known.branch, embeddings
                 )
         finally:
-            self.cache.release(known)
+            self._let_go(known.blocks, known.state)
         if not sequence.admitted:
             sequence.cached_tokens = min(cached, len(sequence.prompt))
         own = self.cache.allocate(1)
-        held, end = self.cache.share(prefix.blocks) + own, len(sequence.prompt) + sequence.max_new_tokens - 1
-        self._states[sequence] = _SequenceState(prefix, prefix.blocks[:shared] + own, held, len(tokens), end)
+        self._hold(prefix.blocks, prefix.recurrent)
+        table, end = prefix.blocks[:shared] + own, len(sequence.prompt) + sequence.max_new_tokens - 1
+        self._states[sequence] = _SequenceState(prefix, table, prefix.blocks + own, len(tokens), end, self.pool.allocate())
         return len(tokens) - cached
 
     def outgrown(self) -> list[Sequence]:
@@ -119,15 +137,18 @@ class PagedRunner:
 
     def release(self, sequence: Sequence) -> None:
         state = self._states.pop(sequence)
-        if state.started and state.prefix.cache_generation == self._cache_generation:
+        if not state.started:
+            self.pool.release(state.prefix.recurrent)
+        elif state.position <= sequence.length:  # a sequence that failed may have computed a token that it lacks
             # The conversation's next turn, or this sequence after a preemption, will begin with these tokens.
-            self._prefix_cache.add(state.prefix.salt, (*sequence.prompt, *sequence.output)[:-1], state.table)
-        self.cache.release(state.held)
+            computed = (*sequence.prompt, *sequence.output)[: state.position]
+            self._remember(state.prefix, computed, state.table, state.recurrent)
+        self._let_go(state.held, state.recurrent)
 
     def forget_prompts(self) -> None:
         self._cache_generation += 1
-        while self._prefixes:
-            self.cache.release(self._prefixes.popitem()[1].blocks)
+        while self._evict_prompt():
+            pass
         self._prefix_cache.clear()
 
     def advance(
@@ -147,7 +168,8 @@ class PagedRunner:
         chunks: dict[_Prefix, Chunk] = {}
         for sequence, prefix in waiting:
             if prefix not in chunks and (size := min(prefix.left, prefill)):
-                chunks[prefix], prefill = prefix.next_chunk(sequence.slot, size), prefill - size
+                chunks[prefix] = prefix.next_chunk(sequence.slot, size)
+                prefill -= len(chunks[prefix].ids)
         hidden = [self._pass(model_version, decoding, chunks)] if decoding or chunks else []
         starting = [sequence for sequence, prefix in waiting if not prefix.left]
         hidden += [self._start(sequence) for sequence in starting]
@@ -155,14 +177,21 @@ class PagedRunner:
         return ready, torch.cat(hidden) if ready else None
 
     def probe(self, model_version: ModelVersion, ids: list[int]) -> Tensor:
-        """The hidden state after each token. The first half is a prompt, and the second half is decoded."""
+        """The hidden state after each token. The first are a prompt, and the last are decoded."""
         if not 2 <= len(ids) <= MAX_PROBE_TOKENS:
             raise ValueError(f"a probe has 2 to {MAX_PROBE_TOKENS} tokens, not {len(ids)}")
-        slot, table, half = self._probe_slot, self._probe_table, len(ids) // 2
+        slot, table, prompt = self._probe_slot, self._probe_table, len(ids) // 2
+        if self.pool.shapes:
+            prompt = max(prompt, len(ids) - _STEPPED_PROBE_TOKENS)
         self.cache.clear(table)
-        rows = [(slot, table, position, ids[position]) for position in range(half, len(ids))]
-        decoded, (prefilled,) = self._passes.run(model_version, rows, [Chunk(slot, table, 0, tuple(ids[:half]))])
-        return torch.cat([prefilled, decoded])
+        self.pool.fill(PROBE_STATE, None)
+        rows = [(slot, table, position, ids[position]) for position in range(prompt, len(ids))]
+        together, stepped = ([], rows) if self.pool.shapes else (rows, [])
+        chunk, states = Chunk(slot, table, 0, tuple(ids[:prompt])), [PROBE_STATE] * (len(together) + 1)
+        decoded, (prefilled,) = self._passes.run(model_version, together, [chunk], states)
+        hidden = [prefilled, decoded]
+        hidden += [self._passes.run(model_version, [row], [], [PROBE_STATE])[0].clone() for row in stepped]
+        return torch.cat(hidden)
 
     def _pass(
         self, model_version: ModelVersion, decoding: list[tuple[Sequence, _SequenceState]], chunks: dict[_Prefix, Chunk]
@@ -173,30 +202,60 @@ class PagedRunner:
             token = sequence.output[-1] if state.position < sequence.length else ON_DEVICE
             rows.append((sequence.slot, state.table, state.position, token))
             state.position += 1
-        decoded, prefilled = self._passes.run(model_version, rows, list(chunks.values()))
+        states = [state.recurrent for _, state in decoding] + [prefix.recurrent for prefix in chunks]
+        decoded, prefilled = self._passes.run(model_version, rows, list(chunks.values()), states)
         for prefix, hidden in zip(chunks, prefilled, strict=True):
             prefix.done += (size := len(hidden))
             prefix.embeddings = prefix.embeddings[size:] if prefix.left and prefix.embeddings is not None else None
             if not prefix.left:
                 prefix.last_hidden = hidden[-1:].clone()
-                if prefix.cache_generation == self._cache_generation:
-                    self._prefix_cache.add(prefix.salt, prefix.tokens, prefix.blocks)
+                self._remember(prefix, prefix.tokens, prefix.blocks, prefix.recurrent)
+            elif prefix.done == prefix.branch and self._make_room(0, 1):
+                self.pool.fill(snapshot := self.pool.allocate(), prefix.recurrent)
+                self._remember(prefix, prefix.tokens[: prefix.done], prefix.blocks, snapshot)
+                self.pool.release(snapshot)
         return decoded
 
     def _start(self, sequence: Sequence) -> Tensor:
         state, (last, rest) = self._states[sequence], divmod(sequence.length, BLOCK)
         if rest:  # the prompt's last block is about to be written, so each sequence takes its own copy
             self.cache.copy(state.prefix.blocks[last], state.table[last])
+        self.pool.fill(state.recurrent, state.prefix.recurrent)
+        self.pool.release(state.prefix.recurrent)
         state.started = True
         assert state.prefix.last_hidden is not None
         return state.prefix.last_hidden
 
-    def _make_room(self, blocks: int) -> bool:
-        while self._prefixes and (self.cache.free < blocks or len(self._prefixes) >= CACHED_PROMPTS):
-            self.cache.release(self._prefixes.pop(next(iter(self._prefixes))).blocks)
-        while self.cache.free < blocks and self._prefix_cache.evict():
-            pass
-        return self.cache.free >= blocks
+    def _remember(self, prefix: _Prefix, tokens: tuple[int, ...], table: list[int], recurrent: int) -> None:
+        """Cache `tokens`, which were computed on `prefix`, unless older weights had a part in that."""
+        if prefix.cache_generation == self._cache_generation:
+            self._prefix_cache.add(prefix.salt, tokens, table, recurrent)
+
+    def _hold(self, blocks: list[int], recurrent: int | None) -> None:
+        self.cache.share(blocks)
+        self.pool.share(recurrent)
+
+    def _let_go(self, blocks: list[int], recurrent: int | None) -> None:
+        self.cache.release(blocks)
+        self.pool.release(recurrent)
+
+    def _evict_prompt(self) -> bool:
+        if not self._prefixes:
+            return False
+        prefix = self._prefixes.pop(next(iter(self._prefixes)))
+        self._let_go(prefix.blocks, prefix.recurrent)
+        return True
+
+    def _make_room(self, blocks: int, states: int = 0) -> bool:
+        def fits() -> bool:
+            return self.cache.free >= blocks and self.pool.free >= states
+
+        # Without its entry, a prompt's last block is computed again, or for a hybrid all of it.
+        evictions = self._evict_prompt, self._prefix_cache.evict
+        for evict in reversed(evictions) if self.pool.shapes else evictions:
+            while not fits() and evict():
+                pass
+        return fits()
 
 
 class PlainRunner:
