@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from realsys.models import latent_attention
+from realsys.models import latent_attention, recurrent
 from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda.transfer import upload
 from realsys.models.loading import vocabulary_size
 from realsys.models.packed_attention import PackedAttention, Segment
+from realsys.models.packed_recurrence import TrialRecurrence
 from realsys.models.trial import TrialFailed, check_close
 from realsys.models.vision import text_stack
 
 _NAME = "realsys"
-_ATTENTION_TYPES = {"full_attention", "sliding_attention"}
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "hybrid"}  # the last has a mixer beside its attention
 # What a model may pass to its attention function without changing the result.
 _HARMLESS = {"position_ids", "cache_position", "use_cache", "output_attentions", "output_router_logits"}
 
@@ -27,6 +28,10 @@ Indices = list[int] | Tensor
 
 
 class Layout(Protocol):
+    @property
+    def recurrence(self) -> recurrent.Recurrence:
+        """What computes a hybrid's convolutions and scans."""
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """Each tensor is [tokens, heads, head size]. The result has the heads of `q` and the head size of `v`."""
 
@@ -40,6 +45,7 @@ class KVShape(NamedTuple):
 
 class FastPath(NamedTuple):
     kv: KVShape
+    states: recurrent.StateShapes  # empty unless the model is a hybrid
 
 
 class PlainPath(NamedTuple):
@@ -87,16 +93,20 @@ def use_fast_path(model: Any, decoding: bool = False) -> FastPath | PlainPath:
             _check_config(model)
             ids = [(7 + 13 * i) % vocabulary_size(model) for i in range(8)]
             expected = _plain_hidden_states(model, ids)
+            states = recurrent.count_states(stack, ids) if _is_hybrid(stack.config) else 0
             undo.callback(_set_attention, stack, plain)
             _set_attention(stack, _NAME)
             for module in latent_attention.latent_layers(stack) if decoding else ():
                 undo.callback(latent_attention.expand_latent, module)
                 latent_attention.keep_latent(module)
+            recurrent.route_mixers(stack)
             trial = _run_trial(model, ids, expected)
+            if len(trial.recurrence.shapes) != states:
+                raise Unsupported("it has recurrent layers of an unknown kind")
             undo.pop_all()
     except Unsupported as error:
         return PlainPath(str(error))
-    return FastPath(trial.kv)
+    return FastPath(trial.kv, trial.recurrence.shapes)
 
 
 def is_on_layouts(model: Any) -> bool:
@@ -113,11 +123,17 @@ def _layer_types(config: Any) -> list[str]:
     return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
 
 
+def _is_hybrid(config: Any) -> bool:
+    types = set(_layer_types(config))
+    return bool(types & recurrent.LAYER_TYPES and types & _ATTENTION_TYPES)
+
+
 def _check_config(model: Any) -> None:
     stack = text_stack(model)
-    if stack is model or not model._supports_attention_backend:
+    # Most hybrids use the interface without declaring it. The trial shows whether they do.
+    if stack is model or not (model._supports_attention_backend or _is_hybrid(stack.config)):
         raise Unsupported("its code does not use transformers' attention interface")
-    if others := set(_layer_types(stack.config)) - _ATTENTION_TYPES:
+    if others := set(_layer_types(stack.config)) - _ATTENTION_TYPES - recurrent.LAYER_TYPES:
         raise Unsupported(f"it has layers of the type {', '.join(sorted(others))}")
     rope = str(getattr(stack.config, "rope_parameters", None))
     if "dynamic" in rope or "longrope" in rope:
@@ -136,7 +152,7 @@ def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor:
 def _run_trial(model: Any, ids: list[int], expected: Tensor) -> "_Trial":
     """Run `ids` behind another sequence in one row. Their hidden states must be the `expected` ones."""
     other = ids[:2:-1]
-    trial = _Trial(len(other))
+    trial = _Trial(len(other), len(ids))
     try:
         found = hidden_states(model, other + ids, [*range(len(other)), *range(len(ids))], trial)[len(other) :]
         check_close(found, expected, 1e-4 if model.dtype is torch.float32 else 0.1)
@@ -153,7 +169,9 @@ def _run_trial(model: Any, ids: list[int], expected: Tensor) -> "_Trial":
 class _Trial:
     """A layout of two packed sequences, which records how the model calls attention."""
 
-    def __init__(self, first: int) -> None:
+    def __init__(self, first: int, second: int) -> None:
+        # The second is a prompt and a completion, so that a state is also handed on.
+        self.recurrence = TrialRecurrence([[first], [second // 2, second - second // 2]])
         self._parts = slice(first), slice(first, None)
         self._inputs: dict[int, tuple[Tensor, Tensor]] = {}
         self.kv = KVShape({}, {})

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from realsys.models.cuda.transfer import upload
-from realsys.models.recurrent import Convolution, Scan, StateKey
+from realsys.models.recurrent import Convolution, Scan, StateKey, StateShapes
+from realsys.models.trial import TrialFailed
 
 _CHUNK = 64  # scans work in chunks of this many tokens, so padding up to a multiple of it is free
 
@@ -82,6 +83,27 @@ class PackedRecurrence:
         sources = np.concatenate(rows)
         outputs = sources.argsort()[: self._tokens]
         return batches[: len(prompts)], batches[len(prompts) :], upload(sources, device), upload(outputs, device)
+
+
+class TrialRecurrence(PackedRecurrence):
+    """Records the states that a model has."""
+
+    def __init__(self, lengths: list[list[int]]) -> None:
+        super().__init__(lengths)
+        self.shapes: StateShapes = {}
+
+    def convolve(self, key: StateKey, convolution: Convolution) -> Tensor:
+        self._record(key, convolution.state_shape)
+        return super().convolve(key, convolution)
+
+    def scan(self, key: StateKey, scan: Scan) -> Tensor:
+        self._record(key, scan.state_shape)
+        return super().scan(key, scan)
+
+    def _record(self, key: StateKey, shape: tuple[int, ...]) -> None:
+        if key in self.shapes:
+            raise TrialFailed(f"layer {key[0]} uses its {key[1]} more than once")
+        self.shapes[key] = shape
 
 
 class SingleRecurrence:

@@ -10,14 +10,14 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
 from realsys.models.elementwise import with_globals
 
-# The `layer_types` of hybrids' layers that call no attention, or call it beside a mixer.
+# The `layer_types` of hybrids' layers.
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
 _TORCH_CHUNK = 64  # torch's Mamba-2 scan is quadratic in its chunk, which configs size for the CUDA kernel
 
@@ -74,17 +74,17 @@ class Recurrence(Protocol):
         """Returns [tokens, heads, value size]."""
 
 
-def route_mixers(stack: Any) -> bool:
-    """Send each mixer to the layout of the passes that have one. Returns whether the stack has any mixer."""
-    mixers = [module for module in stack.modules() if _routed_forward(module.__class__)]
-    for module in mixers:
-        module.forward = functools.partial(_forward, module)
-    return bool(mixers)
+def route_mixers(stack: Any) -> None:
+    """Send each mixer to the layout of the passes that have one. In other passes it runs as before."""
+    for module in stack.modules():
+        if _routed_forward(module.__class__):
+            module.forward = functools.partial(_forward, module)
 
 
-def count_states(stack: Any, ids: Tensor) -> int:
+def count_states(stack: Any, ids: list[int]) -> int:
     """How many states transformers' own cache holds. One that bypassed the layout would leak between sequences."""
-    caches = [each for each in stack(input_ids=ids, use_cache=True).values() if hasattr(each, "layers")]
+    out = stack(input_ids=torch.tensor([ids], device=stack.device), use_cache=True)
+    caches = [each for each in out.values() if hasattr(each, "layers")]
     layers = [layer for cache in caches for layer in cache.layers]
     held = [getattr(layer, name, {}) for layer in layers for name in ("conv_states", "recurrent_states")]
     return sum(state is not None for states in held for state in states.values())
@@ -133,7 +133,9 @@ def _delta_rule(
         return names[function](q, k, v, g=g, beta=beta, **settings)
 
     mixer = options["mixer"]
-    return mixer.recurrence.scan((mixer.layer, "scan"), Scan(q[0], k[0], v[0], g[0], beta[0], True, chunked))[None], None
+    return mixer.recurrence.scan((mixer.layer, "scan"), Scan(q[0], k[0], v[0], g[0], beta[0], True, chunked))[
+        None
+    ], None
 
 
 def _mamba2(

@@ -10,12 +10,17 @@ from torch import Tensor
 from realsys.models import cpu
 from realsys.models.attention_options import AttentionOptions, with_one_head_size
 from realsys.models.packed_attention import PackedAttention, Segment, sinks_gradient
+from realsys.models.packed_recurrence import PackedRecurrence
 
 
 class TreeLayout:
     def __init__(self, lengths: list[list[int]]) -> None:
         """For each tree in the row: the length of its prompt, and then of each completion."""
         self._lengths = lengths
+
+    @functools.cached_property
+    def recurrence(self) -> PackedRecurrence:
+        return PackedRecurrence(self._lengths)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         return with_one_head_size(self._attend, q, k, v, options)

@@ -1,6 +1,7 @@
 """Forward passes on a GPU. Block tables stay on the device, and a pass is a CUDA graph over fixed buffers.
 
-For each token the host sends four numbers: its slot, its position, the KV block to write to, and its id.
+For each token the host sends five numbers: its slot, its position, the KV block to write to, its id, and its
+recurrent state. A hybrid's prefill is no graph, since the kernels that it launches depend on the chunks' lengths.
 """
 
 import functools
@@ -14,11 +15,13 @@ from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
 from realsys.models.cuda.transfer import upload
+from realsys.models.recurrent import Recurrence
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, Targets, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, DecodeRow
+from realsys.serving.engine.state_pool import PADDING_STATE, PooledRecurrence, Run, StatePool
 
-SLOT, POSITION, TARGET_BLOCK, TOKEN = range(4)
+SLOT, POSITION, TARGET_BLOCK, TOKEN, STATE = range(5)
 _PREFILL_STEP = 64  # tokens between the smallest prefill graphs' sizes; a multiple of every tile size
 
 
@@ -33,6 +36,7 @@ class GraphPasses:
     def __init__(
         self,
         cache: KVCache,
+        pool: StatePool,
         graphs: Graphs,
         model_version: ModelVersion,
         last_tokens: Tensor,
@@ -41,10 +45,10 @@ class GraphPasses:
         context: int,
         max_prefill: int,
     ) -> None:
-        self._cache, self._graphs, self._last_tokens = cache, graphs, last_tokens
+        self._cache, self._pool, self._graphs, self._last_tokens = cache, pool, graphs, last_tokens
         self._tile = max((prefill_tile(layer, cache.dtype) for layer in cache.shape.layers.values()), default=1)
         # Padding is a sequence of one token, in a slot and a block of its own.
-        self._padding = np.array([[slots], [0], cache.allocate(1), [0]], dtype=np.int32)
+        self._padding = np.array([[slots], [0], cache.allocate(1), [0], [PADDING_STATE]], dtype=np.int32)
         shape = slots + 2, blocks_for(max(context, MAX_PROBE_TOKENS)) + 1
         self._tables = torch.full(shape, self._padding[TARGET_BLOCK, 0], dtype=torch.int32, device=cache.device)
         self._uploaded: list[list[int] | None] = [None] * (slots + 2)  # the block table in each row of `_tables`
@@ -53,9 +57,11 @@ class GraphPasses:
         self._prefilled = head.new_zeros(bucket(max_prefill, _PREFILL_STEP), head.shape[1])
 
     def run(
-        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk]
+        self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk], states: list[int]
     ) -> tuple[Tensor, list[Tensor]]:
-        prefilled = [hidden for batch in self._batches(chunks) for hidden in self._prefill(model_version, batch)]
+        prefilled: list[Tensor] = []
+        for batch in self._batches(chunks):
+            prefilled += self._prefill(model_version, batch, states[len(rows) + len(prefilled) :])
         if rows:
             for slot, table, _, _ in rows:
                 if self._uploaded[slot] is not table:
@@ -63,7 +69,7 @@ class GraphPasses:
             inputs = self._padding.repeat(bucket(len(rows)), 1)
             slots, _, positions, tokens = zip(*rows, strict=True)
             blocks = [table[position // BLOCK] for _, table, position, _ in rows]
-            inputs[:, : len(rows)] = slots, positions, blocks, tokens
+            inputs[:, : len(rows)] = slots, positions, blocks, tokens, states[: len(rows)]
             self._graphs.run("decode", functools.partial(self._decode_on_device, model_version), inputs)
         return self._decoded[: len(rows)], prefilled
 
@@ -73,7 +79,8 @@ class GraphPasses:
             ("prefill", self._prefill_on_device, self._prefilled),
             ("decode", self._decode_on_device, self._decoded),
         ):
-            self._graphs.run(name, functools.partial(function, model_version), self._padding.repeat(len(buffer), 1))
+            if name == "decode" or not self._pool.shapes:
+                self._graphs.run(name, functools.partial(function, model_version), self._padding.repeat(len(buffer), 1))
 
     def _upload_table(self, slot: int, table: list[int]) -> None:
         """Upload a sequence's block table, once. Each later block is entered by the pass that first writes to it."""
@@ -96,7 +103,7 @@ class GraphPasses:
         if batch:
             yield batch
 
-    def _prefill(self, model_version: ModelVersion, chunks: list[Chunk]) -> list[Tensor]:
+    def _prefill(self, model_version: ModelVersion, chunks: list[Chunk], states: list[int]) -> list[Tensor]:
         inputs = self._padding.repeat(bucket(sum(map(self._padded_length, chunks)), _PREFILL_STEP), 1)
         spans, given, first = [], {}, 0
         for chunk in chunks:
@@ -108,29 +115,40 @@ class GraphPasses:
                 given[first] = chunk.embeddings
             # The padding that fills the chunk's last tile attends like its last token, and writes elsewhere.
             inputs[:TARGET_BLOCK, first : first + self._padded_length(chunk)] = [[chunk.slot], [positions[-1]]]
-            inputs[POSITION:, span] = positions, np.array(chunk.table)[positions // BLOCK], chunk.ids
+            inputs[POSITION:STATE, span] = positions, np.array(chunk.table)[positions // BLOCK], chunk.ids
             first += self._padded_length(chunk)
-        function = functools.partial(self._prefill_on_device, model_version, given=given)
-        self._graphs.run(None if given else "prefill", function, inputs)
+        function = functools.partial(
+            self._prefill_on_device, model_version, given=given, runs=list(map(Run, spans, states))
+        )
+        self._graphs.run(None if given or self._pool.shapes else "prefill", function, inputs)
         hidden = self._prefilled[:first].clone()  # the step may have another batch of chunks
         return [hidden[span] for span in spans]
 
     def _decode_on_device(self, model_version: ModelVersion, inputs: Tensor) -> None:
-        slots, positions, blocks, tokens = inputs
+        slots, positions, blocks, tokens, states = inputs
         self._tables.view(-1).index_copy_(0, (slots * self._tables.shape[1] + positions // BLOCK).long(), blocks)
         sampled = self._last_tokens.index_select(0, slots.clamp(max=len(self._last_tokens) - 1))
         ids = torch.where(tokens == ON_DEVICE, sampled, tokens)
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=False)
+        if self._pool.shapes:
+            layout.recurrence = PooledRecurrence(self._pool, states.long(), [])
         self._decoded[: len(ids)] = model_version.hidden(ids, positions, layout, {})
 
     def _prefill_on_device(
-        self, model_version: ModelVersion, inputs: Tensor, given: dict[int, Tensor] | None = None
+        self,
+        model_version: ModelVersion,
+        inputs: Tensor,
+        given: dict[int, Tensor] | None = None,
+        runs: list[Run] | None = None,
     ) -> None:
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=True)
+        layout.recurrence = PooledRecurrence(self._pool, None, runs or [])
         self._prefilled[: inputs.shape[1]] = model_version.hidden(inputs[TOKEN], inputs[POSITION], layout, given or {})
 
 
 class _KernelLayout:
+    recurrence: Recurrence
+
     def __init__(self, cache: KVCache, tables: Tensor, inputs: Tensor, prefill: bool) -> None:
         self._cache, self._places, self._prefill = cache, (tables, inputs[SLOT], inputs[POSITION]), prefill
         self._targets = Targets(inputs[TARGET_BLOCK].long(), inputs[POSITION])

@@ -15,6 +15,7 @@ from realsys.models.attention_options import AttentionOptions
 from realsys.models.cpu.linear import fast_linear
 from realsys.models.cuda.transfer import upload
 from realsys.models.head import use_float32_logits
+from realsys.models.packed_recurrence import SingleRecurrence
 from realsys.models.vision import Images, embed, text_stack
 
 _SCORE_CHUNK_TOKENS = 256
@@ -119,6 +120,8 @@ class PooledVersion(ModelVersion):
 
 class UncachedLayout:
     """The layout of one sequence that needs no cache."""
+
+    recurrence = SingleRecurrence()
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         return causal_attention(q, k, v, options)

@@ -13,6 +13,7 @@ from realsys.models.attention import causal_attention
 from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda.paged_attention import paged_attention
 from realsys.models.cuda.transfer import upload
+from realsys.models.recurrent import Recurrence
 from realsys.serving.engine.kv_cache import BLOCK, CachedLayer, KVCache, Sources, Targets, blocks_for
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
@@ -22,6 +23,8 @@ PrefillSpan = tuple[list[int], int, int]  # a prompt's block table, and the star
 
 class PagedLayout:
     """One pass: a token for each sequence that is decoding, shortest first, and then chunks of prompts."""
+
+    recurrence: Recurrence  # set by the pass of a hybrid
 
     def __init__(self, cache: KVCache, decoding: list[Placed], chunks: list[PrefillSpan]) -> None:
         self._cache, self.decoding, self.chunks = cache, decoding, chunks

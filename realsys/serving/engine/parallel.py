@@ -63,6 +63,11 @@ class TensorParallelRanks:
                 f"tensor_parallel: {type(model).__name__} takes the plain path, which uses one device, "
                 f"because {path.reason}"
             )
+        if path.states:
+            raise ConfigError(
+                f"tensor_parallel: {type(model).__name__} has recurrent layers, which this server can't divide. "
+                "Set it to 1 and use more servers, or use the backend vllm or sglang"
+            )
         path = path._replace(kv=self.split.kv_shape(path.kv))
         for rank, child in enumerate(self._children, 1):
             assert child.stdout

@@ -101,7 +101,10 @@ class PagedRunner:
             cached = len(tokens) if prefix else known.length
             if prefix is None:
                 embeddings = _embed(model_version.model, sequence, cached)
-                blocks, recurrent = self.cache.share(known.blocks[:whole]) + self.cache.allocate(fresh), self.pool.allocate()
+                blocks, recurrent = (
+                    self.cache.share(known.blocks[:whole]) + self.cache.allocate(fresh),
+                    self.pool.allocate(),
+                )
                 if cached % BLOCK:
                     self.cache.copy(known.blocks[whole], blocks[whole])
                 self.pool.fill(recurrent, known.state)
@@ -115,7 +118,9 @@ class PagedRunner:
         own = self.cache.allocate(1)
         self._hold(prefix.blocks, prefix.recurrent)
         table, end = prefix.blocks[:shared] + own, len(sequence.prompt) + sequence.max_new_tokens - 1
-        self._states[sequence] = _SequenceState(prefix, table, prefix.blocks + own, len(tokens), end, self.pool.allocate())
+        self._states[sequence] = _SequenceState(
+            prefix, table, prefix.blocks + own, len(tokens), end, self.pool.allocate()
+        )
         return len(tokens) - cached
 
     def outgrown(self) -> list[Sequence]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from realsys.models.attention import FastPath, KVShape, PlainPath, use_fast_path
+from realsys.models.attention import FastPath, PlainPath, use_fast_path
 from realsys.models.cpu.cores import Cores
 from realsys.models.cuda.graphs import Graphs
 from realsys.models.cuda.virtual_memory import remapping_works
@@ -21,10 +21,11 @@ from realsys.serving.engine.kv_cache import KVCache, blocks_for
 from realsys.serving.engine.model_version import ModelVersion, PooledVersion, SkeletonPool, chosen_logprobs
 from realsys.serving.engine.parallel import TensorParallelRanks
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, EagerPasses
-from realsys.serving.engine.runners import PagedRunner, PlainRunner
+from realsys.serving.engine.runners import CACHED_PROMPTS, PagedRunner, PlainRunner
 from realsys.serving.engine.sampler import Drawn, Sampler
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import release_memory
+from realsys.serving.engine.state_pool import StatePool
 from realsys.serving.engine.trial import enable_graphs
 from realsys.serving.engine.weights import InPlaceWeights, Prepared, SwappedWeights, WeightStore
 
@@ -46,6 +47,7 @@ class Engine:
 
     `model` has the weights that serve, and is moved to `device`. Without `kv_cache_tokens`, the cache has room for
     `max_running` whole contexts. With `ranks`, the model stays on the CPU, and is sharded across their devices.
+    A hybrid has room for `recurrent_states`: one for each running sequence, and the rest for prompts and snapshots.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Engine:
         max_running: int = 256,
         max_context: int | None = None,
         kv_cache_tokens: int | None = None,
+        recurrent_states: int | None = None,
         recompute_kv: bool = False,
         ranks: TensorParallelRanks | None = None,
     ) -> None:
@@ -83,7 +86,7 @@ class Engine:
         if isinstance(self.path, FastPath):
             cache_tokens = kv_cache_tokens or max_running * self.context
             self.context = min(self.context, cache_tokens)
-            self._runner = self._paged_runner(self.path.kv, cache_tokens)
+            self._runner = self._paged_runner(self.path, cache_tokens, recurrent_states)
 
     @property
     def batched(self) -> bool:
@@ -190,6 +193,7 @@ class Engine:
                 self.forget_prompts()
                 if isinstance(self._runner, PagedRunner):
                     self._runner.cache.offload()
+                    self._runner.pool.offload()
             self.asleep.add(part)
         if self.ranks:
             self.ranks.release_memory()
@@ -201,6 +205,7 @@ class Engine:
                 self._weights.reload()
             elif isinstance(self._runner, PagedRunner):
                 self._runner.cache.reload()
+                self._runner.pool.reload()
             self.asleep.remove(part)
 
     @property
@@ -225,8 +230,10 @@ class Engine:
         self._skeletons, first = SkeletonPool(model), PooledVersion(SkeletonPool(model), {})
         return SwappedWeights(model, first, functools.partial(PooledVersion, self._skeletons)), path
 
-    def _paged_runner(self, shape: KVShape, tokens: int) -> PagedRunner:
-        dtype = self.model.dtype
+    def _paged_runner(self, path: FastPath, tokens: int, states: int | None) -> PagedRunner:
+        shape, dtype = path.kv, self.model.dtype
+        states = max(2, states) if states and path.states else 2 * self.max_running + CACHED_PROMPTS
+        pool = StatePool(path.states, states, self.device, self._fixed_address)
         # A prompt's last block is held twice, and the probe has blocks of its own.
         blocks, probe_slot = blocks_for(tokens) + 1 + blocks_for(MAX_PROBE_TOKENS), self.max_running + 1
         if self.ranks:
@@ -235,10 +242,10 @@ class Engine:
             blocks += 1 if self.device.type == "cuda" else 0
             cache = KVCache(shape, blocks, dtype, self.device, self._fixed_address)
         if self.ranks or not cache.cuda_kernel:
-            return PagedRunner(cache, EagerPasses(cache), probe_slot)
+            return PagedRunner(cache, pool, EagerPasses(cache, pool), probe_slot)
         limits = {"slots": self.max_running, "context": self.context, "max_prefill": min(self.prefill_tokens, tokens)}
-        passes = GraphPasses(cache, self.graphs, self._model_version, self._sampler.last_tokens, **limits)
-        runner = PagedRunner(cache, passes, probe_slot)
+        passes = GraphPasses(cache, pool, self.graphs, self._model_version, self._sampler.last_tokens, **limits)
+        runner = PagedRunner(cache, pool, passes, probe_slot)
         with torch.inference_mode():
             enable_graphs(self.graphs, passes, runner, self._sampler, self._model_version)
         return runner

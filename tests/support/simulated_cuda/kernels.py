@@ -30,6 +30,41 @@ def thresholds_reference(probabilities, top_k, top_p):
     return out
 
 
+def convolve_step_reference(states, slots, x, weight):
+    """In float64, one row at a time. It updates `states`, like the next one."""
+    out = torch.empty(x.shape, dtype=torch.float64)
+    for row, slot in enumerate(slots.tolist()):
+        window = torch.cat([states[slot].double(), x[row, None].double()])
+        out[row], states[slot] = torch.einsum("wc,cw->c", window, weight.double()), window[1:]
+    return out
+
+
+def scan_step_reference(states, slots, q, k, v, log_decay, rate, delta_rule):
+    out = torch.empty(v.shape, dtype=torch.float64)
+    q, k = (each.double().repeat_interleave(v.shape[1] // k.shape[1], 1) for each in (q, k))
+    if delta_rule:
+        q, k = (each / (each.norm(dim=2, keepdim=True) ** 2 + 1e-6).sqrt() for each in (q, k))
+        q = q / q.shape[2] ** 0.5
+    for row, slot in enumerate(slots.tolist()):
+        state = states[slot].double() * log_decay[row].double().exp().view(v.shape[1], -1, 1)
+        update = v[row] - torch.einsum("hk,hkv->hv", k[row], state) if delta_rule else v[row].double()
+        state = state + torch.einsum("hk,h,hv->hkv", k[row], rate[row].double(), update)
+        out[row], states[slot] = torch.einsum("hk,hkv->hv", q[row], state), state
+    return out
+
+
+@stand_in("realsys::convolve_step")
+def _convolve_step(out, states, slots, x, weight):
+    assert all(each.is_contiguous() for each in (out, states[0], slots, x, weight)) and len(slots) == len(x)
+    out.copy_(convolve_step_reference(states, slots, x, weight))
+
+
+@stand_in("realsys::scan_step")
+def _scan_step(out, states, slots, q, k, v, log_decay, rate, delta_rule):
+    assert all(each.is_contiguous() for each in (out, states[0], slots, q, k, v, log_decay, rate))
+    out.copy_(scan_step_reference(states, slots, q, k, v, log_decay, rate, delta_rule))
+
+
 @stand_in("realsys::paged_attention")
 def _paged_attention(out, scratch, q, pages, tables, slots, positions, sinks, scale, softcap, window, prefill, splits):
     shape = AttentionShape(q.shape[1], pages.shape[1], q.shape[2], out.shape[2], q.shape[2] == pages.shape[3])
