@@ -100,9 +100,7 @@ def use_fast_path(model: Any, decoding: bool = False) -> FastPath | PlainPath:
                 undo.callback(latent_attention.expand_latent, module)
                 latent_attention.keep_latent(module)
             recurrent.route_mixers(stack)
-            trial = _run_trial(model, ids, expected)
-            if len(trial.recurrence.shapes) != states:
-                raise Unsupported("it has recurrent layers of an unknown kind")
+            trial = _run_trial(model, ids, expected, states)
             undo.pop_all()
     except Unsupported as error:
         return PlainPath(str(error))
@@ -149,12 +147,17 @@ def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor:
     return hidden[0]
 
 
-def _run_trial(model: Any, ids: list[int], expected: Tensor) -> "_Trial":
-    """Run `ids` behind another sequence in one row. Their hidden states must be the `expected` ones."""
+def _run_trial(model: Any, ids: list[int], expected: Tensor, states: int) -> "_Trial":
+    """Run `ids` behind another sequence in one row. Their hidden states must be the `expected` ones.
+
+    All of the model's recurrent `states` must go through the layout.
+    """
     other = ids[:2:-1]
     trial = _Trial(len(other), len(ids))
     try:
         found = hidden_states(model, other + ids, [*range(len(other)), *range(len(ids))], trial)[len(other) :]
+        if len(trial.recurrence.shapes) != states:
+            raise Unsupported("it has recurrent layers of an unknown kind")
         check_close(found, expected, 1e-4 if model.dtype is torch.float32 else 0.1)
     except (TypeError, TrialFailed) as error:
         raise Unsupported(f"it fails a trial with two sequences in one row ({error})") from None

@@ -90,14 +90,44 @@ FAMILIES = {
         | {"final_logit_softcapping": 4.0},
         batched=False,
     ),
-    "qwen3_5_text": Family("Qwen3.5, text only", "qwen3_5_text", "linear attention", _DELTA_NET, batched=False),
+    "qwen3_5_text": Family("Qwen3.5, text only", "qwen3_5_text", "linear attention", _DELTA_NET),
     "qwen3_5_moe_text": Family(
-        "Qwen3.5 MoE", "qwen3_5_moe_text", "linear attention, experts", _DELTA_NET | _SHARED_EXPERT, batched=False
+        "Qwen3.5 MoE", "qwen3_5_moe_text", "linear attention, experts", _DELTA_NET | _SHARED_EXPERT
     ),
-    "qwen3_next": Family(
-        "Qwen3-Next", "qwen3_next", "linear attention, experts", _DELTA_NET | _SHARED_EXPERT, batched=False
+    "qwen3_next": Family("Qwen3-Next", "qwen3_next", "linear attention, experts", _DELTA_NET | _SHARED_EXPERT),
+    "lfm2": Family("LFM2", "lfm2", "convolutions", _CONVOLUTION | {"block_multiple_of": 16}),
+    "lfm2_moe": Family(
+        "LFM2 MoE", "lfm2_moe", "convolutions, experts", _CONVOLUTION | _QWEN_EXPERTS | {"num_dense_layers": 1}
     ),
-    "lfm2": Family("LFM2", "lfm2", "convolutions", _CONVOLUTION | {"block_multiple_of": 16}, batched=False),
+    "olmo_hybrid": Family("OLMo Hybrid", "olmo_hybrid", "linear attention", _DELTA_NET | {"head_dim": 8}),
+    "kimi_linear": Family(
+        "Kimi Linear",
+        "kimi_linear",
+        "linear and latent attention, experts",
+        {"layer_types": _DELTA_NET["layer_types"], "linear_head_dim": 16, "linear_num_heads": 2}
+        | {"num_key_value_heads": 4, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+        | {"v_head_dim": 16, **_QWEN_EXPERTS},
+    ),
+    "nemotron_h": Family(
+        "Nemotron-H, Nemotron 3",
+        "nemotron_h",
+        "Mamba-2, experts",
+        _HEAD
+        | {"layers_block_type": ["mamba", "attention", "mlp", "moe"], "num_hidden_layers": 4, "chunk_size": 8}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2}
+        | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 16, **_TOP_2},
+    ),
+    "falcon_h1": Family(
+        "Falcon-H1", "falcon_h1", "Mamba-2 beside attention", _MAMBA | {"mamba_d_ssm": 64, "head_dim": 8}
+    ),
+    "bamba": Family("Bamba", "bamba", "Mamba-2", _MAMBA | {"attn_layer_indices": [1], "mamba_n_groups": 2}),
+    "jamba": Family(
+        "Jamba",
+        "jamba",
+        "Mamba-1, experts",
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
+        batched=False,
+    ),
     "granitemoehybrid": Family(
         "Granite 4",
         "granitemoehybrid",
