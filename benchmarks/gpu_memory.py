@@ -35,7 +35,7 @@ from realsys.serving.engine.sleep import PARTS
 from realsys.training import network
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
-from realsys.weights.publisher import Publisher
+from realsys.weights.sync import Publisher
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.simulated_cuda import CUDA, Card, simulate

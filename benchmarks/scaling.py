@@ -26,9 +26,8 @@ from realsys.rollout.episode import Episode, Sample, from_plain, to_plain
 from realsys.runs.folder.files import json_line
 from realsys.training.balance import assign_to_ranks
 from realsys.training.metrics import _summary, batch_metrics
-from realsys.weights.publisher import Publisher
-from realsys.weights.receiver import Receiver
 from realsys.weights.serialization import empty_on_host
+from realsys.weights.sync import Publisher, Receiver
 from weight_bytes import Meter
 
 EPISODES, TOKENS, CHANGED, GB = 8, 2000, 0.015, 1e9

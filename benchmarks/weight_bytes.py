@@ -25,8 +25,7 @@ from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
-from realsys.weights.publisher import Publisher
-from realsys.weights.receiver import Receiver
+from realsys.weights.sync import Publisher, Receiver
 
 SUMS = Path(__file__).parent.parent / "examples" / "sums"
 CPU, NEW_TOKENS = torch.device("cpu"), 16

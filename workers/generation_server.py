@@ -14,7 +14,7 @@ from realsys.protocol import Version, register_with_manager
 from realsys.serving.api.http import HttpServer, bind
 from realsys.serving.backends.builtin import BuiltinBackend
 from realsys.serving.backends.external import ExternalBackend
-from realsys.weights.receiver import Receiver
+from realsys.weights.sync import Receiver
 from realsys.weights.transports.relay import Relay
 
 

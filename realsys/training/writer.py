@@ -23,7 +23,7 @@ from realsys.runs.folder.history import History
 from realsys.training.checkpoint import Tensors, add_merged, save_tensors
 from realsys.training.rank import Rank
 from realsys.weights.probe import probe_ids
-from realsys.weights.publisher import Publisher
+from realsys.weights.sync import Publisher
 
 
 class Writer:

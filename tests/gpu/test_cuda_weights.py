@@ -22,10 +22,9 @@ from realsys.protocol import VersionReplaced, WeightsRefused
 from realsys.training.rank import Rank
 from realsys.training.writer import Writer
 from realsys.weights import checksum
-from realsys.weights.publisher import Publisher
-from realsys.weights.receiver import Receiver
 from realsys.weights.serialization import empty_on_host, flat_size, header
 from realsys.weights.staging import Staging
+from realsys.weights.sync import Publisher, Receiver
 from realsys.weights.transports import cuda_ipc, network
 from realsys.weights.transports.process_group import sending_device
 from realsys.weights.transports.relay import Relay

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from realsys.control.security import Secret
-from realsys.weights.publisher import Publisher
+from realsys.weights.sync import Publisher
 from support.simulated_cuda.card import current
 
 PATIENCE = 120

@@ -20,7 +20,7 @@ from realsys.protocol import Peer, RunFailed, WeightsRefused
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
 from realsys.training import writer
 from realsys.training.rank import Rank
-from realsys.weights import endpoint, publisher, receiver, serialization
+from realsys.weights import endpoint, serialization, sync
 from realsys.weights.chunks import read_chunks
 from realsys.weights.coordinator import UpdateCoordinator
 from realsys.weights.transports import file as files
@@ -58,11 +58,11 @@ class Link:
             return reply
 
         monkeypatch.setattr(NetworkSender, "_chunk", counted)
-        self.source = stack.enter_context(contextlib.closing(publisher.Publisher(self.folder, self.secret)))
+        self.source = stack.enter_context(contextlib.closing(sync.Publisher(self.folder, self.secret)))
         _, self.files, self.network = self.source._senders
 
     def join(self, host, secret=None):
-        return self._stack.enter_context(contextlib.closing(receiver.Receiver(secret or self.secret, host)))
+        return self._stack.enter_context(contextlib.closing(sync.Receiver(secret or self.secret, host)))
 
     def step(self, rollback=0):
         self.number += 1
@@ -168,7 +168,7 @@ def test_any_transport_failure_raises_weights_refused(link, tmp_path, monkeypatc
             monkeypatch.setattr(endpoint, "REQUEST_SECONDS", 0.05)
             stack.enter_context(link.files.lock)
         else:
-            with contextlib.closing(publisher.Publisher(link.folder, link.secret)) as gone:
+            with contextlib.closing(sync.Publisher(link.folder, link.secret)) as gone:
                 version["source"] = gone.address
         with pytest.raises(WeightsRefused, match=f"version 0 is refused: .*{words}"):
             link.fetch(version)

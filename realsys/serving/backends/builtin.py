@@ -19,7 +19,7 @@ from realsys.serving.engine import Prepared
 from realsys.serving.engine.opening import open_engine
 from realsys.serving.engine.sleep import PARTS
 from realsys.weights.probe import check_probe
-from realsys.weights.receiver import Receive
+from realsys.weights.sync import Receive
 
 
 class BuiltinBackend:

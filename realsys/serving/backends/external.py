@@ -32,7 +32,7 @@ from realsys.serving.backends.external_process import ServerProcess, server_gpus
 from realsys.serving.backends.proxy import GenerateProxy
 from realsys.weights.export import Exporter
 from realsys.weights.probe import check_probe, probe_ids
-from realsys.weights.receiver import Receive
+from realsys.weights.sync import Receive
 
 ADOPTION_SECONDS = 120.0
 _RETRY_SECONDS = 0.25

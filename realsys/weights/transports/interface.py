@@ -1,6 +1,7 @@
 """What a transport implements: a `Sender` in the trainer, and a `Fetcher` in each server.
 
-A new transport is a file in this folder, and a line each in the lists of `Publisher` and `Receiver`.
+A new transport is a file in this folder, an entry in each of the two lists of `weights/sync.py`, and any fields of its
+own in `protocol.Version`.
 """
 
 import contextlib
