@@ -22,15 +22,9 @@ from realsys.rollout.episode import Episode, Sample, Workflow, WorkflowContext, 
 from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.shaping import shaped_spans
 
-_FIXED_BY_THE_RUN = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-)
+# A workflow may change the settings that say where an answer ends, and which form it has.
+_FREE = {"max_new_tokens", "min_new_tokens", "stop", "stop_token_ids", "ignore_eos", "regex", "json_schema"}
+_FIXED_BY_THE_RUN = [name for name in Sampling.model_fields if name not in _FREE]
 
 
 class EpisodeEngine(WorkflowEngine):

@@ -16,7 +16,15 @@ from realsys.models.loading import end_tokens, vocabulary_size
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.episode import Sample
 from realsys.rollout.shaping import ShapedSpan
-from realsys.serving.engine.penalties import IN_ANSWER, penalise, token_history
+from realsys.serving.engine.logit_rules import (
+    CUTOFFS,
+    IN_ANSWER,
+    PENALTIES,
+    Cutoffs,
+    Penalties,
+    token_history,
+    values_in,
+)
 from realsys.serving.engine.truncation import choose_thresholds
 from realsys.serving.guidance import Guides, forbid
 
@@ -91,8 +99,8 @@ class _Span:
         """Shape the logits of the span's tokens from `first` on."""
         sampling, positions = self._sampling, range(first, first + len(logits))
         if sampling.penalises:
-            penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-            penalise(logits := logits.clone(), self._history(positions), *penalties)
+            logits = logits.clone()
+            Penalties(**values_in(sampling, PENALTIES)).penalise(logits, self._history(positions))
         logits = logits / temperature
         with torch.no_grad():
             dropped = self._dropped(logits.detach(), positions)
@@ -143,7 +151,7 @@ class _Span:
         dropped = logits.isneginf()
         if sampling.truncates:
             probabilities = logits.softmax(-1)
-            lowest = sampling.min_p * probabilities.amax(-1, keepdim=True)
+            lowest = Cutoffs(**values_in(sampling, CUTOFFS)).lowest_kept(probabilities)
             top_k = torch.full_like(lowest, min(sampling.top_k or rules.vocabulary, rules.vocabulary))
             lowest = lowest.maximum(rules.thresholds(probabilities, top_k, torch.full_like(lowest, sampling.top_p)))
             dropped |= probabilities < lowest

@@ -15,6 +15,7 @@ from realsys.models.loading import end_tokens
 from realsys.models.vision import ImageReader, Images, is_vlm
 from realsys.serving.api.settings import SamplingParams
 from realsys.serving.engine import Engine
+from realsys.serving.engine.logit_rules import CUTOFFS, PENALTIES, values_in
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.guidance import Guide, Guides
 from realsys.serving.text import StopStrings
@@ -90,6 +91,7 @@ class Preparer:
         guide = self._guide(settings, ids[len(ids) - prompt.earlier :]) if _guided(settings) else None
         stops = StopStrings(settings.stop, self._tokenizer) if settings.stop else None
         stop_ids, rid = frozenset(settings.stop_token_ids), prompt.rid or uuid.uuid4().hex
+        rules = values_in(settings, PENALTIES | CUTOFFS)
         sequences = [
             Sequence(
                 ids,
@@ -98,11 +100,7 @@ class Preparer:
                 settings.top_p,
                 settings.top_k if 0 < settings.top_k < engine.vocabulary else None,
                 stop_ids if settings.ignore_eos else stop_ids | self.end_tokens,
-                min_p=settings.min_p,
                 min_new_tokens=settings.min_tokens,
-                frequency_penalty=settings.frequency_penalty,
-                presence_penalty=settings.presence_penalty,
-                repetition_penalty=settings.repetition_penalty,
                 logit_bias=settings.logit_bias,
                 stops=stops,
                 guide=guide and guide.copy(),
@@ -113,6 +111,7 @@ class Preparer:
                 top_logprobs=prompt.top_logprobs,
                 wants_mask=prompt.wants_mask,
                 rid=rid,
+                **rules,
             )
             for _ in range(settings.n)
         ]

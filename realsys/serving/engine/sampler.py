@@ -7,7 +7,7 @@ and min-p. A sequence that asks for its sampling mask gets the one after them, w
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +17,23 @@ from torch import Tensor
 from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.transfer import Download, upload
 from realsys.serving.engine.draws import invert, mixed_seed, uniform
-from realsys.serving.engine.penalties import IN_ANSWER, penalise, token_history
+from realsys.serving.engine.logit_rules import (
+    CUTOFFS,
+    IN_ANSWER,
+    PENALTIES,
+    Cutoffs,
+    Penalties,
+    token_history,
+    values_in,
+)
 from realsys.serving.engine.sequence import MAX_TOP_LOGPROBS, Sequence
 from realsys.serving.engine.truncation import choose_thresholds, thresholds_by_sorting
 from realsys.serving.guidance import forbid
 
 # The columns of a row of settings. The draw comes last, since it is new at each step.
-SLOT, TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE, DRAW = range(9)
+SLOT, TEMPERATURE, TOP_K, TOP_P, FIRST_RULE = range(5)
+RULES = PENALTIES | CUTOFFS
+DRAW = FIRST_RULE + len(RULES)
 MAX_MASK_TOKENS = 256  # a larger sampling mask is not listed, and the trainer truncates its own logits instead
 
 
@@ -36,20 +46,20 @@ class Features(NamedTuple):
     temperature: bool = False
     greedy: bool = False
     truncation: bool = False  # top-k or top-p
-    min_p: bool = False
+    cutoffs: bool = False
     top_logprobs: bool = False
     mask: bool = False
 
     @classmethod
     def of(cls, sequence: Sequence) -> "Features":
         return cls(
-            penalties=bool(sequence.repetition_penalty != 1 or sequence.frequency_penalty or sequence.presence_penalty),
+            penalties=values_in(sequence, PENALTIES) != PENALTIES,
             edits=bool(sequence.logit_bias or (sequence.too_short and sequence.stop_ids)),
             guidance=sequence.guide is not None,
             temperature=sequence.temperature not in (0, 1),
             greedy=sequence.temperature == 0,
             truncation=bool(sequence.top_k or sequence.top_p < 1),
-            min_p=bool(sequence.min_p),
+            cutoffs=values_in(sequence, CUTOFFS) != CUTOFFS,
             top_logprobs=bool(sequence.top_logprobs),
             mask=sequence.wants_mask,
         )
@@ -77,7 +87,7 @@ class Sampler:
     def __init__(self, slots: int, vocabulary: int, graphs: Graphs) -> None:
         self._graphs, self._vocabulary, self._padding_slot, device = graphs, vocabulary, slots, graphs.device
         self._settings = np.zeros((slots + 1, DRAW + 1))
-        self._settings[slots, :DRAW] = slots, 1, vocabulary, 1, 0, 1, 0, 0
+        self._settings[slots, :DRAW] = slots, 1, vocabulary, 1, *RULES.values()
         self._features = np.zeros((slots + 1, len(Features._fields)), dtype=bool)
         self._seeds = np.zeros(slots + 1, dtype=np.uint64)
         self._top_count = min(MAX_TOP_LOGPROBS, vocabulary)
@@ -93,9 +103,8 @@ class Sampler:
     def add(self, sequence: Sequence) -> None:
         slot, features = sequence.slot, Features.of(sequence)
         top_k = min(sequence.top_k or self._vocabulary, self._vocabulary)
-        self._settings[slot, :REPETITION] = slot, sequence.temperature, top_k, sequence.top_p, sequence.min_p
-        penalties = sequence.repetition_penalty, sequence.frequency_penalty, sequence.presence_penalty
-        self._settings[slot, REPETITION:DRAW] = penalties
+        rules = values_in(sequence, RULES).values()
+        self._settings[slot, :DRAW] = slot, sequence.temperature, top_k, sequence.top_p, *rules
         self._features[slot], self._seeds[slot] = features, mixed_seed(sequence.seed)
         if features.penalties:
             history = token_history(sequence.prompt, sequence.answer, self._vocabulary)
@@ -158,8 +167,9 @@ class Sampler:
         """All of the sampler's work on the device. Nothing here syncs with the host, so a CUDA graph can capture it."""
         slots, columns = settings[:, SLOT].long(), settings.float().split(1, 1)
         logits, results = head(states), self._results[: len(states)]
+        rules: dict[str, Any] = dict(zip(RULES, columns[FIRST_RULE:DRAW], strict=True))
         if features.penalties:
-            penalise(logits, self._history[slots], *columns[REPETITION:DRAW])
+            Penalties(**{name: rules[name] for name in PENALTIES}).penalise(logits, self._history[slots])
         if features.edits:
             logits.view(-1).index_add_(0, extras[0][0].long(), extras[0][1].float())
         if features.guidance:
@@ -177,8 +187,9 @@ class Sampler:
         if features.truncation:
             lowest = self._thresholds(probabilities, columns[TOP_K], columns[TOP_P])
             probabilities.masked_fill_(probabilities < lowest, 0)
-        if features.min_p:
-            probabilities.masked_fill_(probabilities < columns[MIN_P] * probabilities.amax(-1, keepdim=True), 0)
+        if features.cutoffs:
+            lowest = Cutoffs(**{name: rules[name] for name in CUTOFFS}).lowest_kept(probabilities)
+            probabilities.masked_fill_(probabilities < lowest, 0)
         if features.mask:
             likeliest = probabilities.topk(self._masks.shape[1] - 2).indices
             log_mass, count = probabilities.sum(-1, keepdim=True).log(), probabilities.count_nonzero(-1)[:, None]

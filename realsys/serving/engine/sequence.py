@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from realsys.models.vision import Images
+from realsys.serving.engine.logit_rules import Cutoffs, Penalties
 from realsys.serving.guidance import Guide
 from realsys.serving.text import StopStrings
 
@@ -14,7 +15,7 @@ MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(eq=False)
-class Sequence:
+class Sequence(Penalties, Cutoffs):
     """Readers need no lock: the engine's thread only appends, to `versions` last, and sets `finish` after that."""
 
     prompt: list[int]
@@ -24,11 +25,7 @@ class Sequence:
     top_k: int | None = None
     stop_ids: frozenset[int] = frozenset()
     seed: int = field(default_factory=lambda: random.getrandbits(62))
-    min_p: float = 0.0
     min_new_tokens: int = 0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     stops: StopStrings | None = None
     guide: Guide | None = None
