@@ -48,7 +48,7 @@ class ProbeMismatch(RealsysError):
     """Server and trainer compute different log-probabilities from the same weights."""
 
 
-# Rollouts: between the manager and the rollout workers
+# Rollouts: between the rollout workers and the others
 
 
 class ServerRoute(TypedDict):
@@ -68,6 +68,55 @@ class Report(TypedDict):
     error: str | None
     tokens: NotRequired[int]  # how many the trainer will process; it balances its ranks by this
     times: NotRequired[Sequence[float]]  # for the timeline
+
+
+class ShapedSpan(TypedDict):
+    """Consecutive tokens of a sample that one request sampled."""
+
+    start: int  # in the sample's output
+    length: int
+    earlier: list[int]  # the tokens that the request had sampled before this span
+    sampling: dict[str, Any]  # the request's settings, except those at their defaults
+    # For each token, the ids that top-k, top-p and min-p kept, or None where they were too many to list.
+    # Empty with an external server, which lists none and gives log-probabilities from before truncation.
+    masks: list[list[int] | None]
+
+
+class PlainSample(TypedDict):
+    """The fields of a `Sample`."""
+
+    prompt_ids: list[int]
+    output_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    stop_reason: str
+    text: str
+    images: list[str]
+    shaping: list[ShapedSpan]
+
+
+class PlainEpisode(TypedDict):
+    """The parts of an `Episode` that the trainer fetches from a rollout worker."""
+
+    samples: list[PlainSample]
+    reward: float | None
+    metrics: dict[str, float]
+
+
+class EvalAnswer(TypedDict):
+    """An evaluation's episode. With an `error` it is a miss. With neither error nor reward, the metrics skip it."""
+
+    row: int
+    prompt: str | list[dict[str, Any]] | None  # text or chat messages; None if the row never ran
+    reward: float | None
+    error: NotRequired[str]
+    # Only with a reward:
+    text: NotRequired[str]  # this and `stop_reason` are the last sample's
+    stop_reason: NotRequired[str]
+    metrics: NotRequired[dict[str, float]]
+    tokens: NotRequired[int]  # those with a loss
+    messages: NotRequired[list[dict[str, Any]]]  # those after the prompt, if the workflow gave any
 
 
 class SurveyTarget(TypedDict):
@@ -176,25 +225,96 @@ class Orders(TypedDict):
     counts: dict[str, int]  # by worker type, how many workers are to stay
 
 
-NewsKind = Literal["survey", "place", "step", "evaluation", "finished", "failed"]
+class SurveyNews(TypedDict):
+    kind: Literal["survey"]
+    data: dict[str, DataSurvey]
 
 
-class NewsDetails(TypedDict, total=False):
-    """The comments name the kinds of news that have each key."""
+class PositionNews(TypedDict):
+    """The run starts, resumes or has rolled back, with `step` as its last step."""
 
-    data: dict[str, DataSurvey]  # survey
-    step: int  # place (where the run starts or resumes), evaluation, finished
-    metrics: dict[str, Any]  # step, evaluation
-    answers: list[dict[str, Any]]  # evaluation: a few to show
-    rows: int  # evaluation
-    reason: str  # failed
+    kind: Literal["position"]
+    step: int
 
 
-class News(NewsDetails):
-    """An event that the master reports to the controller, which shows it and passes it to the trackers."""
+class StepNews(TypedDict):
+    kind: Literal["step"]
+    metrics: dict[str, Any]  # the step's line of `metrics.jsonl`
 
-    kind: NewsKind
-    spans: list[dict[str, Any]]  # for the timeline, since the previous news
+
+class EvaluationNews(TypedDict):
+    kind: Literal["evaluation"]
+    step: int
+    metrics: dict[str, float]
+    answers: list[EvalAnswer]  # a few to show
+    rows: int
+
+
+class FinishedNews(TypedDict):
+    kind: Literal["finished"]
+    step: int
+
+
+class FailedNews(TypedDict):
+    kind: Literal["failed"]
+    reason: str
+
+
+# An event that the master reports to the controller, which shows it and passes it to the trackers.
+News = SurveyNews | PositionNews | StepNews | EvaluationNews | FinishedNews | FailedNews
+
+
+class NewsReply(TypedDict):
+    news: News
+    spans: list[dict[str, Any]]  # lines for `timeline.jsonl`, since the previous news
+
+
+# The answers to `doing`, for `realsys status` and the watchdog. A run is not stalled while some `progress` grows.
+
+
+class MasterWait(TypedDict):
+    what: str  # "batch", "train", "publish", "update", "evaluation", "checkpoint", or in words whom it waits for
+    step: int | None
+    seconds: float
+
+
+class MasterActivity(TypedDict):
+    waits: list[MasterWait]
+    trained: int  # the last step
+
+
+class TrainerActivity(TypedDict):
+    progress: int  # passes of micro-batches
+
+
+class RunningGroup(TypedDict):
+    lease: str | None  # None in an evaluation
+    row: int
+    phase: Literal["generation", "reward"]
+    seconds: float  # in this phase
+
+
+class RolloutActivity(TypedDict):
+    progress: int
+    groups: list[RunningGroup]
+    outage: float | None  # the seconds for which a service has been down
+
+
+class ServerInfo(TypedDict):
+    """A generation server's state. The counts are of sequences, except `generated`, which is of tokens."""
+
+    context: int | None
+    version: int | str | None  # None while it does not serve
+    running: int
+    waiting: int
+    generated: int
+    preempted: NotRequired[int]  # this and `asleep` are known only of the built-in engine
+    asleep: NotRequired[bool]
+    url: NotRequired[str]  # in the answer to `info`
+
+
+class ServerActivity(ServerInfo):
+    progress: int
 
 
 class RunningLease(TypedDict):
@@ -204,7 +324,7 @@ class RunningLease(TypedDict):
     server: str
 
 
-# The manager's answer to `doing`, for `realsys status` and the watchdog. It is empty until the master opens the run.
+# Empty until the master opens the run.
 ManagerActivity = TypedDict(
     "ManagerActivity",
     {

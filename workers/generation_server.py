@@ -10,7 +10,7 @@ import torch
 from realsys import Poll, Worker, command
 from realsys.config import Job
 from realsys.models.host_files import with_model
-from realsys.protocol import Version, register_with_manager
+from realsys.protocol import ServerActivity, ServerInfo, Version, register_with_manager
 from realsys.serving.api.http import HttpServer, bind
 from realsys.serving.backends.builtin import BuiltinBackend
 from realsys.serving.backends.external import ExternalBackend
@@ -45,6 +45,7 @@ class GenerationServer(Worker):
         )
 
     def poll(self) -> Poll:
+        """The built-in backend swaps in a version that has arrived, and runs one step of the engine."""
         return Poll.BUSY if self._backend.poll() else Poll.IDLE
 
     @command
@@ -62,13 +63,13 @@ class GenerationServer(Worker):
         self._backend.wake_up()
 
     @command
-    def info(self) -> dict[str, object]:
-        return {"url": self.url, **self._backend.info()}
+    def info(self) -> ServerInfo:
+        return {**self._backend.info(), "url": self.url}
 
     @command
-    def doing(self) -> dict[str, object]:
+    def doing(self) -> ServerActivity:
         info = self._backend.info()
-        return info | {"progress": info["generated"]}
+        return {**info, "progress": info["generated"]}
 
     def teardown(self) -> None:
         self._owned.close()

@@ -25,6 +25,7 @@ from realsys.dispatch.server_pool import ServerPool
 from realsys.errors import RealsysError
 from realsys.protocol import (
     Batch,
+    EvalAnswer,
     LedgerSnapshot,
     Mailbox,
     MailboxReply,
@@ -38,7 +39,7 @@ from realsys.protocol import (
     SurveyTarget,
     Version,
 )
-from realsys.rollout.eval_metrics import EvalAnswer, failed_answers
+from realsys.rollout.eval_metrics import failed_answers
 from realsys.weights.coordinator import UpdateCoordinator
 
 PendingReply = Future[Any]

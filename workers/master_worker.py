@@ -3,7 +3,7 @@
 import asyncio
 import time
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
 from realsys.config import Job
@@ -16,9 +16,9 @@ from realsys.protocol import (
     TRAINER,
     Batch,
     DataSurvey,
+    MasterActivity,
     News,
-    NewsDetails,
-    NewsKind,
+    NewsReply,
     OutOfStep,
     RunFailed,
     StepRecord,
@@ -41,12 +41,13 @@ class MasterWorker(AsyncWorker):
         check_run_folder(job)
         self.run, self.history = job.run, History(job.run.run_dir)
         self._colocated_servers = [f"generation_server/{index}" for index in range(job.sleepers)]
-        self._news: asyncio.Queue[News] = asyncio.Queue()
+        self._news: asyncio.Queue[NewsReply] = asyncio.Queue()
         self._data: dict[str, DataSurvey] = {}
         self._waits = Waits()
         self._over = False
         self._token = ""  # from the trainer's `attach`
         self._trained, self._trained_at = 0, 0.0  # the last step, and when it ended
+        self._skipped = 0  # steps in a row, up to the last, that made no optimizer update
 
     async def poll(self) -> Poll:
         """Train to the end. Whenever the trainer or the manager is restarted, resync and carry on."""
@@ -54,18 +55,18 @@ class MasterWorker(AsyncWorker):
             try:
                 async with asyncio.TaskGroup() as tasks:
                     await self._train(tasks)
-                self._end("finished", step=self.history.last["step"])
+                self._end({"kind": "finished", "step": self.history.last["step"]})
             except ExceptionGroup as group:
                 await self._handle_failure(group)
         return Poll.IDLE
 
     @command
-    async def news(self) -> News:
+    async def news(self) -> NewsReply:
         """The next event for the controller to show. The last is of the kind `finished` or `failed`."""
         return await self._news.get()
 
     @command
-    async def doing(self) -> dict[str, Any]:
+    async def doing(self) -> MasterActivity:
         return {"waits": self._waits.current(), "trained": self._trained}
 
     async def _train(self, tasks: asyncio.TaskGroup) -> None:
@@ -75,7 +76,6 @@ class MasterWorker(AsyncWorker):
         recording = tasks.create_task(self._catch_up(position))
         if self.history.last["step"] < self._trained - 1:  # the trainer remembers only two steps' results
             await recording
-        skipped = position["recent"][-1].get("skipped_steps", 0)
         while True:
             batch, waited = await self._take_batch()
             if not batch["groups"]:
@@ -88,24 +88,26 @@ class MasterWorker(AsyncWorker):
             await recording
             # These two tasks call the trainer while the next batch is taken, so it hears them before that step starts.
             recording = tasks.create_task(self._record(result))
-            skipped = result.get("skipped_steps", 0)
-            if skipped >= (MAX_SKIPPED_FIRST_STEPS if skipped == self._trained else MAX_SKIPPED_STEPS):
+            if self._skipped_too_many():
                 await recording
-                raise _not_learning(skipped, self._trained)
+                raise _not_learning(self._skipped, self._trained)
             tasks.create_task(self._checkpoint(self._trained))
         await recording
-        await self._finish(batch, skipped)
+        await self._finish(batch)
         for watch in watches:
             watch.cancel()
 
-    async def _finish(self, empty_batch: Batch, skipped: int) -> None:
-        if skipped > 0 and skipped == self._trained:
-            raise _not_learning(skipped, self._trained)
+    async def _finish(self, empty_batch: Batch) -> None:
+        if self._skipped > 0 and self._skipped == self._trained:
+            raise _not_learning(self._skipped, self._trained)
         # When the epochs run out, the last step is known only afterwards, so it may not have been evaluated.
         if self.run.data.eval and "eval/reward" not in self.history.last:
             self.history.amend(await self._evaluate(self._trained))
         await self._checkpoint(self._trained, final=True)
         self.history.close_ledger(empty_batch["closed"])
+
+    def _skipped_too_many(self) -> bool:
+        return self._skipped >= (MAX_SKIPPED_FIRST_STEPS if self._skipped == self._trained else MAX_SKIPPED_STEPS)
 
     async def _take_batch(self) -> tuple[Batch, float]:
         """The next step's batch, and the seconds spent waiting for it. It has no groups once the run is complete."""
@@ -127,6 +129,7 @@ class MasterWorker(AsyncWorker):
         previous_end = self._trained_at
         self._trained, self._trained_at = step, time.monotonic()
         result = reply["result"]
+        self._skipped = result.get("skipped_steps", 0)
         result["metrics"] |= self._waits.add_batch_spans(step, batch["groups"])
         result["metrics"]["time/step"] = self._trained_at - previous_end
         return result
@@ -142,7 +145,7 @@ class MasterWorker(AsyncWorker):
         if not self._data:
             with self._waits.on("a rollout worker to check the prompts"):
                 self._data = await survey(self.peers, self.run)
-            self._emit("survey", data=self._data)
+            self._emit({"kind": "survey", "data": self._data})
         rows, skipped = self._data["train"]["rows"], self._data["train"]["skipped"]
         with self._waits.on(TRAINER):
             position: TrainerPosition = await self._call(TRAINER, "attach", prompts=rows - len(skipped))
@@ -152,7 +155,8 @@ class MasterWorker(AsyncWorker):
         self.history.rewind(step)
         await self._call(MANAGER, "open", rollback=rollback, step=step, ledger=ledger, rows=rows, skipped=skipped)
         self._trained, self._trained_at = step, time.monotonic()
-        self._emit("place", step=step)
+        self._skipped = position["recent"][-1].get("skipped_steps", 0)
+        self._emit({"kind": "position", "step": step})
         return position
 
     async def _catch_up(self, position: TrainerPosition) -> None:
@@ -171,7 +175,7 @@ class MasterWorker(AsyncWorker):
             line |= await self._deploy(step)
         if step or "eval/reward" in line:
             self.history.append(line, result["prompts"])
-            self._emit("step", metrics=line)
+            self._emit({"kind": "step", "metrics": line})
 
     async def _deploy(self, step: int) -> dict[str, float]:
         """Have the servers load a step's version, and evaluate it if that is due. Returns the metrics of both."""
@@ -200,7 +204,8 @@ class MasterWorker(AsyncWorker):
         self.history.save_answers(step, answers)
         metrics = evaluation_metrics(answers, self.run.eval)
         firsts = answers[:: self.run.eval.samples]
-        self._emit("evaluation", step=step, metrics=metrics, answers=firsts[:SHOWN_ANSWERS], rows=len(firsts))
+        shown = firsts[:SHOWN_ANSWERS]
+        self._emit({"kind": "evaluation", "step": step, "metrics": metrics, "answers": shown, "rows": len(firsts)})
         return metrics | {"time/eval": wait["seconds"]}
 
     async def _call_colocated_servers(self, command: str) -> None:
@@ -223,7 +228,7 @@ class MasterWorker(AsyncWorker):
         if is_error(error, RunFailed) and await self._trainer_is_lost():
             return  # the real cause: servers on other hosts refuse a version whose trainer has died
         if is_error(error, RunFailed, ConfigError, OSError):
-            self._end("failed", reason=getattr(error, "message", str(error)))
+            self._end({"kind": "failed", "reason": getattr(error, "message", str(error))})
         elif not is_error(error, WorkerDied, UnknownWorker, OutOfStep):
             raise error
 
@@ -237,12 +242,12 @@ class MasterWorker(AsyncWorker):
             return True
         return False
 
-    def _end(self, kind: NewsKind, **details: Unpack[NewsDetails]) -> None:
+    def _end(self, news: News) -> None:
         self._over = True
-        self._emit(kind, **details)
+        self._emit(news)
 
-    def _emit(self, kind: NewsKind, **details: Unpack[NewsDetails]) -> None:
-        self._news.put_nowait({"kind": kind, "spans": self._waits.take_spans(), **details})
+    def _emit(self, news: News) -> None:
+        self._news.put_nowait({"news": news, "spans": self._waits.take_spans()})
 
 
 def _not_learning(skipped: int, step: int) -> RunFailed:

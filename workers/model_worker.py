@@ -17,7 +17,7 @@ from realsys.distributed import Follower
 from realsys.errors import ConfigError
 from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
-from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerPosition, TrainReply, Version
+from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerActivity, TrainerPosition, TrainReply, Version
 from realsys.runs.folder.checkpoints import State, read_state
 from realsys.training.metrics import step_record
 from realsys.training.rank import Rank
@@ -141,7 +141,7 @@ class ModelWorker(Worker):
             raise OutOfStep("the trainer has been replaced, or has another master")
 
     @command
-    def doing(self) -> dict[str, int]:
+    def doing(self) -> TrainerActivity:
         return {"progress": self.trainer.passes}
 
     def teardown(self) -> None:

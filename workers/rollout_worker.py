@@ -2,7 +2,6 @@
 
 import asyncio
 import weakref
-from typing import Any
 
 from realsys import AsyncWorker, command
 from realsys.clients.builtin import BuiltinServer
@@ -12,9 +11,19 @@ from realsys.clients.server import ServerClient
 from realsys.config import Job
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_data, with_model
-from realsys.protocol import ALWAYS, MANAGER, DataSurvey, Report, RunFailed, ServerRoute, register_with_manager
+from realsys.protocol import (
+    ALWAYS,
+    MANAGER,
+    DataSurvey,
+    EvalAnswer,
+    PlainEpisode,
+    Report,
+    RolloutActivity,
+    RunFailed,
+    ServerRoute,
+    register_with_manager,
+)
 from realsys.rollout.episode import to_plain
-from realsys.rollout.eval_metrics import EvalAnswer
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner
@@ -56,7 +65,7 @@ class RolloutWorker(AsyncWorker):
         return {**group.report(), "tokens": group.tokens(self.settings.trainer), "times": group.times}
 
     @command
-    async def episodes(self, lease: str) -> list[dict[str, Any]] | None:
+    async def episodes(self, lease: str) -> list[PlainEpisode] | None:
         """A finished group's episodes, for the trainer. None if this worker does not have the lease."""
         task = self.groups.get(lease)
         return [to_plain(episode) for episode in task.result().episodes] if task else None
@@ -91,7 +100,7 @@ class RolloutWorker(AsyncWorker):
             raise RunFailed(str(outage)) from None
 
     @command
-    async def doing(self) -> dict[str, Any]:
+    async def doing(self) -> RolloutActivity:
         return self.runner.doing()
 
     @command

@@ -5,10 +5,13 @@ import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.run_code import taking_snapshot
+
+if TYPE_CHECKING:
+    from realsys.protocol import EvalAnswer
 
 SHOWN_CHARACTERS = 2000
 EXAMPLE = "realsys eval run.yaml --limit 8\nrealsys eval runs/sums eval.samples=8 eval.temperature=0.7"
@@ -58,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     inputs = check_inputs(config)
     say(f"evaluating {checkpoint or config.model}")
 
-    def show(answer: dict[str, Any]) -> None:
+    def show(answer: "EvalAnswer") -> None:
         if (number := next(shown)) < args.show:
             say(_described(answer, whole_prompt=not number))
 
@@ -106,7 +109,7 @@ def _locate(given: Path) -> tuple[Path, Path | None]:
     return given / "config.yaml", checkpoint
 
 
-def _described(answer: dict[str, Any], whole_prompt: bool) -> str:
+def _described(answer: "EvalAnswer", whole_prompt: bool) -> str:
     from realsys.chat.messages import spoken
     from realsys.runs.progress import question
 

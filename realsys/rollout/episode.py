@@ -5,7 +5,7 @@ import contextlib
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from realsys.chat.messages import Message, for_template, render
 from realsys.clients.messages import LLMRequest, LLMResponse
@@ -14,8 +14,8 @@ from realsys.data.dataset import Row
 from realsys.data.prompts import Prompts
 from realsys.data.templates import as_messages
 from realsys.errors import ConfigError
+from realsys.protocol import PlainEpisode, PlainSample, ShapedSpan
 from realsys.rollout.deadline import clock_stopped, episode_timeout
-from realsys.rollout.shaping import ShapedSpan
 
 
 @dataclass
@@ -49,13 +49,13 @@ class Episode:
     prompt_messages: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
 
-def to_plain(episode: Episode) -> dict[str, Any]:
+def to_plain(episode: Episode) -> PlainEpisode:
     """The parts of an episode that the trainer needs, in a form that can be sent."""
-    samples = [vars(sample) for sample in episode.samples]
+    samples = [cast(PlainSample, vars(sample)) for sample in episode.samples]
     return {"samples": samples, "reward": episode.reward, "metrics": episode.metrics}
 
 
-def from_plain(plain: dict[str, Any]) -> Episode:
+def from_plain(plain: PlainEpisode) -> Episode:
     return Episode([Sample(**sample) for sample in plain["samples"]], plain["reward"], plain["metrics"])
 
 

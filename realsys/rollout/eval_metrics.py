@@ -3,11 +3,9 @@
 import collections
 import math
 import statistics
-from typing import Any
 
 from realsys.config import EvalConfig
-
-EvalAnswer = dict[str, Any]
+from realsys.protocol import EvalAnswer
 
 _ROUNDING = 1e-9  # reward weights that are meant to add up to 1 may fall just short
 
@@ -39,11 +37,13 @@ def evaluation_metrics(answers: list[EvalAnswer], settings: EvalConfig) -> dict[
     scored = [answer for answer in answers if answer["reward"] is not None]
     failed = [answer for answer in answers if "error" in answer]
     values, passes = collections.defaultdict(list), collections.defaultdict(list)
-    for answer in scored:
-        own = {"reward": answer["reward"], "completions/clipped_ratio": answer["stop_reason"] == "length"}
+    for answer in answers:
+        if (reward := answer["reward"]) is None:
+            continue
+        own = {"reward": reward, "completions/clipped_ratio": answer["stop_reason"] == "length"}
         for name, value in (answer["metrics"] | own | {"completions/mean_length": answer["tokens"]}).items():
             values[name].append(value)
-        passes[answer["row"]].append(answer["reward"] >= settings.pass_reward - _ROUNDING)
+        passes[answer["row"]].append(reward >= settings.pass_reward - _ROUNDING)
     for name, each in values.items():
         if name == "reward" or (name.startswith("rewards/") and name.endswith("/mean")):
             each += [min(0.0, min(each))] * len(failed)

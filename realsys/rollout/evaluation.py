@@ -6,8 +6,8 @@ import contextlib
 from realsys.config import RunConfig
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
-from realsys.protocol import ALWAYS, MANAGER, DataSurvey, Peer, RunFailed, SurveyTarget
-from realsys.rollout.eval_metrics import EvalAnswer, eval_rows, nothing_scored
+from realsys.protocol import ALWAYS, MANAGER, DataSurvey, EvalAnswer, Peer, RunFailed, SurveyTarget
+from realsys.rollout.eval_metrics import eval_rows, nothing_scored
 
 
 async def survey(panel: Panel, run: RunConfig) -> dict[str, DataSurvey]:

@@ -14,9 +14,11 @@ from realsys.clients.slots import requests_in_flight
 from realsys.config import RunConfig
 from realsys.data.dataset import open_datasets
 from realsys.data.prompts import Prompts
+from realsys.data.templates import Prompt
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
 from realsys.models.tokenizer import load_tokenizer
+from realsys.protocol import EvalAnswer, RolloutActivity, RunningGroup
 from realsys.rollout.episode import Episode, Timed, WorkflowContext
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.outages import Attempt, OutageGuard
@@ -82,7 +84,7 @@ class Runner:
             return Group([], [*group.problems, problem])
         return group if accepted else Group([], group.problems, rejected=True)
 
-    async def answers(self, data: str, row: int, route: Router) -> list[dict[str, Any]]:
+    async def answers(self, data: str, row: int, route: Router) -> list[EvalAnswer]:
         """Evaluate a row, and return a result line for each of `eval.samples`. Raises Outage.
 
         A failed episode is retried with the same seed, so a retry is not a second chance at a better answer.
@@ -95,13 +97,16 @@ class Runner:
             results.update(zip(numbers, group.results, strict=True))
             if not (numbers := [n for n in numbers if isinstance(results[n], str) and results[n] != NO_REWARD]):
                 break
-        line = {"row": row, "prompt": self._workflow_context.prompts.prompt(self.data[data][row])}
-        return [line | _result_line(result) for result in results.values()]
+        prompt = self._workflow_context.prompts.prompt(self.data[data][row])
+        return [_eval_answer(row, prompt, result) for result in results.values()]
 
-    def doing(self) -> dict[str, Any]:
+    def doing(self) -> RolloutActivity:
         """For the stall watchdog: a progress counter, the running groups, and the seconds of any outage."""
         now, down = time.monotonic(), self._guard.down_since.values()
-        groups = [each | {"seconds": now - each["since"]} for each in self._phases.values()]
+        groups = [
+            RunningGroup(lease=each["lease"], row=each["row"], phase=each["phase"], seconds=now - each["since"])
+            for each in self._phases.values()
+        ]
         if down:  # an outage has its own timeout, so waiting counts as progress for the watchdog
             self._outage_polls += 1
         progress = self._ended + self._workflow_context.prompts.surveyed + self._outage_polls
@@ -182,16 +187,17 @@ def _warn(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def _result_line(episode: Episode | str | None) -> dict[str, Any]:
-    """An evaluation's line. With an `error` it is a miss; with neither error nor reward, the metrics skip it."""
+def _eval_answer(row: int, prompt: Prompt | None, episode: Episode | str | None) -> EvalAnswer:
+    answer = EvalAnswer(row=row, prompt=prompt, reward=None)
     if episode == NO_REWARD:
-        return {"reward": None}
+        return answer
     if not isinstance(episode, Episode):
-        return {"reward": None, "error": episode or "the workflow rejected it"}
-    last = episode.samples[-1]
-    line: dict[str, Any] = {"reward": episode.reward, "text": last.text, "stop_reason": last.stop_reason}
-    line["metrics"] = episode.metrics
-    line["tokens"] = sum(sum(sample.loss_mask) for sample in episode.samples)
+        return {**answer, "error": episode or "the workflow rejected it"}
+    last, tokens = episode.samples[-1], sum(sum(sample.loss_mask) for sample in episode.samples)
+    answer |= {"reward": episode.reward, "text": last.text, "stop_reason": last.stop_reason}
+    answer |= {"metrics": episode.metrics, "tokens": tokens}
     if episode.prompt_messages:  # an environment may have added to the row's prompt
-        line["prompt"] = for_template(episode.prompt_messages, parts=False)[0]
-    return line | ({"messages": for_template(episode.messages, parts=False)[0]} if episode.messages else {})
+        answer["prompt"] = for_template(episode.prompt_messages, parts=False)[0]
+    if episode.messages:
+        answer["messages"] = for_template(episode.messages, parts=False)[0]
+    return answer

@@ -2,23 +2,11 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any, TypedDict
 
 from realsys.clients.messages import LLMResponse
 from realsys.config import Sampling
 from realsys.errors import ConfigError
-
-
-class ShapedSpan(TypedDict):
-    """Consecutive tokens of a sample that one request sampled."""
-
-    start: int  # in the sample's output
-    length: int
-    earlier: list[int]  # the tokens that the request had sampled before this span
-    sampling: dict[str, Any]  # the request's settings, except those at their defaults
-    # For each token, the ids that top-k, top-p and min-p kept, or None where they were too many to list.
-    # Empty with an external server, which lists none and gives log-probabilities from before truncation.
-    masks: list[list[int] | None]
+from realsys.protocol import ShapedSpan
 
 
 def shaped_spans(

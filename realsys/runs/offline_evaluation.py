@@ -22,7 +22,8 @@ from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import python_path
 from realsys.memory.entry_points import engine_options, plan_evaluation
-from realsys.rollout.eval_metrics import EvalAnswer, eval_rows, failed_answers
+from realsys.protocol import EvalAnswer
+from realsys.rollout.eval_metrics import eval_rows, failed_answers
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say_skipped
 from realsys.terminal import say

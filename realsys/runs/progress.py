@@ -11,7 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from realsys.chat.messages import spoken
 from realsys.config import RunConfig
-from realsys.rollout.eval_metrics import EvalAnswer, summary
+from realsys.protocol import DataSurvey, EvalAnswer, EvaluationNews, News
+from realsys.rollout.eval_metrics import summary
 from realsys.terminal import say
 
 FLAT_STEPS = 3  # warn after this many steps in a row in which no group's rewards differ
@@ -32,13 +33,13 @@ def question(answer: EvalAnswer) -> str:
 
 
 class Display:
-    """Shows the master's events. `show` calls the method `_<kind>` for each."""
+    """Shows the master's news."""
 
     def __init__(self, run: RunConfig) -> None:
         self._run, self._started = run, time.monotonic()
         self.step, self.steps = 0, run.trainer.steps
         self._surveyed = False
-        self._evaluations: list[dict[str, Any]] = []
+        self._evaluations: list[EvaluationNews] = []
         self._flat_steps, self._said_flat = 0, False
         self._bar = Progress(
             BarColumn(),
@@ -63,10 +64,19 @@ class Display:
         if not self._bar.disable:
             self._bar.stop()
 
-    def show(self, kind: str, **details: Any) -> None:
-        getattr(self, f"_{kind}")(**details)
+    def show(self, news: News) -> None:
+        if news["kind"] == "survey":
+            self._survey(news["data"])
+        elif news["kind"] == "position":
+            self._position(news["step"])
+        elif news["kind"] == "step":
+            self._step(news["metrics"])
+        elif news["kind"] == "evaluation":
+            self._evaluation(news)
+        elif news["kind"] == "finished":
+            self._finished(news["step"])
 
-    def _survey(self, data: dict[str, Any]) -> None:
+    def _survey(self, data: dict[str, DataSurvey]) -> None:
         if self._surveyed:  # a restarted master sends this again
             return
         self._surveyed = True
@@ -74,7 +84,7 @@ class Display:
             say_skipped(getattr(self._run.data, name), **found)
         self.steps = self._run.trainer.last_step(data["train"]["rows"] - len(data["train"]["skipped"]))
 
-    def _place(self, step: int) -> None:
+    def _position(self, step: int) -> None:
         self._bar.reset(self._task, total=self.steps, completed=step, description="generating")
         if step < self.step or (step and not self.step):
             say(
@@ -102,7 +112,7 @@ class Display:
             self._said_flat = True
             say("warning: there is no learning signal. It comes from comparing answers, and no group's rewards differ")
 
-    def _evaluation(self, **evaluation: Any) -> None:
+    def _evaluation(self, evaluation: EvaluationNews) -> None:
         self._evaluations[1:] = [evaluation]
         say(f"evaluation at step {evaluation['step']}: {summary(evaluation['metrics'], evaluation['rows'])}")
 

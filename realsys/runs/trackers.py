@@ -13,6 +13,7 @@ from typing import Any, Protocol, Self
 from realsys.config import RunConfig
 from realsys.config.recorded import shown_settings
 from realsys.errors import ConfigError, needs
+from realsys.protocol import News
 from realsys.runs.folder.files import write_whole
 from realsys.terminal import say
 
@@ -80,18 +81,19 @@ class Trackers:
         for thread in self._threads:
             thread.finish(deadline)
 
-    def show(self, kind: str, step: int = 0, metrics: dict[str, Any] | None = None, **details: Any) -> None:
-        """Handle one of the master's events. `eval/` metrics have their own event, so a step's are left out."""
-        if kind == "place":
+    def show(self, news: News) -> None:
+        if news["kind"] == "position":
+            step = news["step"]
             self._each(lambda tracker: tracker.rewind(step))
-        elif metrics:
-            values = {
-                name: float(value)
-                for name, value in metrics.items()
-                if name != "step" and value is not None and math.isfinite(value)
-                if kind == "evaluation" or not name.startswith("eval/")
-            }
-            self._each(lambda tracker: tracker.log(metrics.get("step", step), values))
+        elif news["kind"] == "evaluation":
+            self._log(news["step"], news["metrics"])
+        elif news["kind"] == "step":  # its `eval/` metrics have had their own news
+            metrics = {name: value for name, value in news["metrics"].items() if not name.startswith("eval/")}
+            self._log(metrics.pop("step"), metrics)
+
+    def _log(self, step: int, metrics: dict[str, Any]) -> None:
+        values = {name: float(value) for name, value in metrics.items() if value is not None and math.isfinite(value)}
+        self._each(lambda tracker: tracker.log(step, values))
 
     def _each(self, call: Callable[[Tracker], None]) -> None:
         for thread in self._threads:

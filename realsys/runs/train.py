@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from realsys.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.config.devices import Devices, plan_devices
@@ -22,7 +21,7 @@ from realsys.launch.streams import guarded_streams
 from realsys.memory.entry_points import plan_run
 from realsys.models.host_files import WEIGHTS_ROOM, model_bytes
 from realsys.models.outline import outline
-from realsys.protocol import ALWAYS, MASTER, RunFailed, RunStopped
+from realsys.protocol import ALWAYS, MASTER, News, NewsReply, RunFailed, RunStopped
 from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.dry_run import print_dry_run
 from realsys.runs.folder.checkpoints import read_state
@@ -121,7 +120,7 @@ def _recording_last_steps(folder: RunFolder, trackers: Trackers) -> Iterator[Non
         with contextlib.suppress(OSError, ConfigError):  # as on a full disk; a resume then records them
             if latest := folder.checkpoints.latest():
                 for line in History(folder.path).complete(read_state(latest)["recent"]):
-                    trackers.show("step", metrics=line)
+                    trackers.show({"kind": "step", "metrics": line})
         raise
 
 
@@ -155,8 +154,8 @@ def _run_workers(
             monitor.watch()
             status.update(state="running")
             for news in _news(controller, timeline):
-                display.show(**news)
-                trackers.show(**news)
+                display.show(news)
+                trackers.show(news)
                 if news["kind"] == "step":
                     monitor.stepped(display.step)
                 status.update(step=display.step, steps=display.steps)
@@ -201,19 +200,21 @@ def _make_controller(run: RunConfig) -> Controller:
     return make_controller("ray" if ray else "zmq", "train", trial, heartbeat_timeout=timeout, **options, **ray)
 
 
-def _news(controller: Controller, timeline: Timeline) -> Iterator[dict[str, Any]]:
+def _news(controller: Controller, timeline: Timeline) -> Iterator[News]:
     """Yield the master's events until the run has finished, and add their spans to the timeline."""
-    news: dict[str, Any] = {"kind": None}
     reached = 0
-    while news["kind"] != "finished":
-        news = controller.request(MASTER, "news", timeout=None, retries=ALWAYS)
-        timeline.add(spans := news.pop("spans"))
+    while True:
+        reply: NewsReply = controller.request(MASTER, "news", timeout=None, retries=ALWAYS)
+        news, spans = reply["news"], reply["spans"]
+        timeline.add(spans)
         reached = max([reached, *(span["step"] for span in spans if span["kind"] == "train")])
-        if news["kind"] == "place" and news["step"] < reached:
+        if news["kind"] == "position" and news["step"] < reached:
             timeline.note("rollback", step=(reached := news["step"]))
         if news["kind"] == "failed":
             raise RunFailed(news["reason"])
         yield news
+        if news["kind"] == "finished":
+            return
 
 
 @contextlib.contextmanager

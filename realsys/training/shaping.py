@@ -14,8 +14,8 @@ from realsys.config import Sampling
 from realsys.models.cuda.transfer import upload
 from realsys.models.loading import end_tokens, vocabulary_size
 from realsys.models.tokenizer import load_tokenizer
+from realsys.protocol import ShapedSpan
 from realsys.rollout.episode import Sample
-from realsys.rollout.shaping import ShapedSpan
 from realsys.serving.engine.logit_rules import (
     CUTOFFS,
     IN_ANSWER,

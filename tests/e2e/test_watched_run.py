@@ -91,9 +91,9 @@ def test_tensorboard_forgets_the_steps_that_a_resumed_run_makes_again(tmp_path):
     run = load_config(write_task(tmp_path, "model", report_to="tensorboard"))
     for start, steps in ((0, (1, 2, 3, 4)), (2, (3,))):
         with Trackers(run) as trackers:
-            trackers.show("place", step=start)
+            trackers.show({"kind": "position", "step": start})
             for step in steps:
-                trackers.show("step", metrics={"step": step, "reward": start, "loss": None})
+                trackers.show({"kind": "step", "metrics": {"step": step, "reward": start, "loss": None}})
     assert scalars(tmp_path / "run", "reward") == [(1, 0), (2, 0), (3, 2)]
 
 
@@ -105,7 +105,7 @@ from realsys.runs.trackers import Trackers
 
 for step in (1, 2):
     with Trackers(load_config(sys.argv[1])) as trackers:
-        trackers.show("step", metrics={"step": step, "my/reward": 0.125 * step})
+        trackers.show({"kind": "step", "metrics": {"step": step, "my/reward": 0.125 * step}})
 """
     config = write_task(tmp_path, "model", report_to="wandb", workers={"rollout_worker": {"env": {"K": "hunter2"}}})
     env = os.environ | OFFLINE | {"HOME": str(tmp_path)}

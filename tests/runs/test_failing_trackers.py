@@ -15,7 +15,7 @@ from support.tiny import write_task
 def track(tmp_path, name):
     with trackers.Trackers(load_config(write_task(tmp_path, "model", report_to=name))) as tracking:
         for step in (1, 2):
-            tracking.show("step", metrics={"step": step, "reward": 1})
+            tracking.show({"kind": "step", "metrics": {"step": step, "reward": 1}})
 
 
 @pytest.mark.parametrize("when", ["start", "log", "close"])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from realsys.protocol import StepRecord
+from realsys.protocol import EvalAnswer, StepRecord
 from realsys.runs.folder.files import append_whole, by_step, free_name, json_line, sync, write_whole
 from realsys.terminal import say
 
@@ -70,7 +70,7 @@ class History:
         lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True)
         write_whole(self._metrics.resolve(), [*lines[:-1], json_line(self.last)], durable=True)
 
-    def save_answers(self, step: int, answers: list[dict[str, Any]]) -> None:
+    def save_answers(self, step: int, answers: list[EvalAnswer]) -> None:
         self._save("eval", step, map(json_line, answers))
 
     def save_rollouts(self, step: int, lines: Iterable[str]) -> None:

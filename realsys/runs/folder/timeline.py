@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from realsys.protocol import BatchGroup
+from realsys.protocol import BatchGroup, MasterWait
 from realsys.runs.folder.files import append_whole, json_line
 
 FORMAT_VERSION = 1
@@ -70,8 +70,9 @@ class Waits:
         if step is not None and not wait.get("idle"):
             self._span(what, step, began, wait["seconds"])
 
-    def current(self) -> list[dict[str, Any]]:
-        return [wait | {"seconds": time.monotonic() - wait["since"]} for wait in self._open]
+    def current(self) -> list[MasterWait]:
+        now = time.monotonic()
+        return [MasterWait(what=wait["what"], step=wait["step"], seconds=now - wait["since"]) for wait in self._open]
 
     def add_batch_spans(self, step: int, groups: list[BatchGroup]) -> dict[str, float]:
         """Add spans for a batch's generation and its slowest reward. Returns the groups' mean times, as metrics."""

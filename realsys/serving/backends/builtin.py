@@ -4,14 +4,13 @@ import collections
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
 
 from realsys.config import Job
 from realsys.config.devices import SERVER
 from realsys.memory.entry_points import engine_options, own_memory, plan_in_worker
 from realsys.models.cpu.cores import Cores
 from realsys.models.tokenizer import load_tokenizer
-from realsys.protocol import ProbeMismatch, Version, WeightsRefused
+from realsys.protocol import ProbeMismatch, ServerInfo, Version, WeightsRefused
 from realsys.serving.api import sglang
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import HttpServer
@@ -80,11 +79,17 @@ class BuiltinBackend:
             self._sleep_requests.pop().set_result(None)
         self.engine.wake(PARTS)
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> ServerInfo:
         engine = self.engine
-        counts = {"running": len(engine.running), "waiting": len(engine.waiting), "generated": engine.generated}
-        counts["preempted"] = engine.preempted
-        return {"context": engine.context, "version": engine.version, "asleep": bool(engine.asleep), **counts}
+        return ServerInfo(
+            context=engine.context,
+            version=engine.version,
+            asleep=bool(engine.asleep),
+            running=len(engine.running),
+            waiting=len(engine.waiting),
+            generated=engine.generated,
+            preempted=engine.preempted,
+        )
 
     def _prepare_next(self) -> None:
         if self._pending_versions and not self._preparing:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -26,7 +25,7 @@ from realsys.memory.entry_points import plan_in_worker
 from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
 from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
-from realsys.protocol import Version
+from realsys.protocol import ServerInfo, Version
 from realsys.serving.api.http import HttpServer
 from realsys.serving.backends.external_process import ServerProcess, server_gpus
 from realsys.serving.backends.proxy import GenerateProxy
@@ -106,10 +105,12 @@ class ExternalBackend:
         if not self._wake_signal.done():
             self._wake_signal.set_result(None)
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> ServerInfo:
         proxy, server = self._proxy, self._server
-        counts = {"running": proxy.running, "waiting": 0, "generated": proxy.generated}
-        return {"context": server.context, "version": server.version if proxy.serving else None, **counts}
+        version = server.version if proxy.serving else None
+        return ServerInfo(
+            context=server.context, version=version, running=proxy.running, waiting=0, generated=proxy.generated
+        )
 
     async def _load(self, version: Version) -> float:
         folder = await in_thread(self._export, version)

@@ -5,7 +5,7 @@ A new one is a field of `Penalties` or `Cutoffs`, with a default that has no eff
 In a formula, a field is a number, or a column with a value for each row. It must not sync with the host.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -53,8 +53,7 @@ class Cutoffs:
         return self.min_p * probabilities.amax(-1, keepdim=True)
 
 
-# Each field's name and default.
-PENALTIES, CUTOFFS = ({each.name: each.default for each in fields(rules)} for rules in (Penalties, Cutoffs))
+PENALTIES, CUTOFFS = asdict(Penalties()), asdict(Cutoffs())  # each field's default, by name
 
 
 def values_in(settings: Any, defaults: dict[str, Any]) -> dict[str, Any]:
