@@ -9,11 +9,10 @@ if TYPE_CHECKING:
     from realsys.clients.messages import LLMRequest, LLMResponse
     from realsys.clients.trl import TRLClient
     from realsys.config import Sampling
-    from realsys.control.controller import Controller, make_controller
+    from realsys.control.controller import Controller, RayController, make_controller
     from realsys.control.errors import GroupError, RemoteError, RequestTimeout, WorkerDied, WorkerFailed
     from realsys.control.group import WorkerGroup
     from realsys.control.panel import make_control
-    from realsys.control.ray_controller import RayController
     from realsys.control.registry import WORKER_TYPES, load_worker
     from realsys.control.server import make_server
     from realsys.control.worker import AsyncWorker, Poll, Worker, WorkerState, command
@@ -62,11 +61,10 @@ _HOMES = {
     "clients.llm_client": ["LLMClient", "make_client"],
     "clients.messages": ["LLMRequest", "LLMResponse"],
     "clients.trl": ["TRLClient"],
-    "control.controller": ["Controller", "make_controller"],
+    "control.controller": ["Controller", "RayController", "make_controller"],
     "control.errors": ["GroupError", "RemoteError", "RequestTimeout", "WorkerDied", "WorkerFailed"],
     "control.group": ["WorkerGroup"],
     "control.panel": ["make_control"],
-    "control.ray_controller": ["RayController"],
     "control.registry": ["WORKER_TYPES", "load_worker"],
     "control.server": ["make_server"],
     "control.worker": ["AsyncWorker", "Poll", "Worker", "WorkerState", "command"],

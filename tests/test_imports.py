@@ -1,7 +1,10 @@
 """Which way imports point, and what is public. The source is read and not run."""
 
 import ast
+import collections
 import functools
+import graphlib
+import re
 from pathlib import Path
 
 import realsys
@@ -86,6 +89,7 @@ def sources():
     return found
 
 
+@functools.cache
 def tree_of(module):
     path = sources().get(module) or sources().get(f"{module}.__init__")
     return path and ast.parse(path.read_bytes())
@@ -147,6 +151,90 @@ def test_imports_point_down():
         if part_of(name) not in (None, part_of(module)) and HEIGHT[part_of(name)] >= HEIGHT[part_of(module)]
     ]
     assert not wrong
+
+
+def module_of(name):
+    """The module that a dotted name is in, or None if it is not ours."""
+    while name:
+        for module in (name, f"{name}.__init__"):
+            if module in sources():
+                return module
+        name = name.rpartition(".")[0]
+    return None
+
+
+def annotation_imports(module):
+    blocks = [x for x in tree_of(module).body if isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING"]
+    nodes = [node for block in blocks for node in block.body if isinstance(node, ast.ImportFrom)]
+    return collections.Counter(f"{node.module}.{alias.name}" for node in nodes for alias in node.names)
+
+
+def test_no_import_goes_in_a_circle():
+    """Imports inside functions count too. Only an annotation may point back, as from a part to its owner."""
+    executed = {module: collections.Counter(imports(module)) - annotation_imports(module) for module in sources()}
+    graph = {module: set(map(module_of, names)) - {None, module} for module, names in executed.items()}
+    assert "realsys.dispatch.gate" in graph["realsys.dispatch.dispatcher"]
+    graphlib.TopologicalSorter(graph).prepare()  # its CycleError lists the circle
+
+
+def type_names(module):
+    """The classes and aliases that a module defines. An alias is an assignment to a name in CamelCase."""
+    for node in tree_of(module).body:
+        match node:
+            case ast.ClassDef(name=name):
+                yield name
+            case ast.Assign(targets=[ast.Name(name)]) if re.match("_?[A-Z].*[a-z]", name):
+                yield name
+
+
+def test_no_type_name_has_two_meanings():
+    homes = collections.defaultdict(list)
+    for module in sources():
+        for name in type_names(module):
+            homes[name].append(module)
+    assert homes["Lease"] == ["realsys.dispatch.gate"] and homes["News"] == ["realsys.protocol"]
+    assert not {name: modules for name, modules in homes.items() if len(modules) > 1}
+
+
+@functools.cache
+def global_names(module):
+    names, nodes = set(), list(tree_of(module).body)
+    while nodes:
+        match node := nodes.pop():
+            case ast.ClassDef() | ast.FunctionDef() | ast.AsyncFunctionDef():
+                names.add(node.name)
+            case ast.alias():
+                names.add(node.asname or node.name.partition(".")[0])
+            case ast.Name(ctx=ast.Store()):
+                names.add(node.id)
+            case _:
+                nodes += ast.iter_child_nodes(node)
+    return names
+
+
+def exists(name):
+    """Whether a dotted name is a module of ours, or starts with one of a module's global names."""
+    module = module_of(name)
+    member = name.removeprefix(module.removesuffix(".__init__")).lstrip(".").partition(".")[0]
+    return not member or member.startswith("__") or member in global_names(module) or name.split(".")[1] in DATA
+
+
+def dotted_names(text):
+    for module, names in re.findall(r"from (realsys[\w.]*) import (\([^)]*\)|[\w, ]+)", text):
+        yield from (f"{module}.{each.split()[0]}" for each in names.strip("()").split(",") if each.strip())
+    for name in re.findall(r"(?<![\w./-])realsys(?:_workers)?(?:\.\w+)+(?::\w+)?", text):
+        yield name.replace(":", ".")
+
+
+def test_the_names_in_scripts_and_strings_exist():
+    """Benchmarks and slow tests seldom run, and no linter reads an inline script, so a rename could break them."""
+    assert exists("realsys.dispatch.gate.Gate.may_take") and not exists("realsys.dispatch.gate" + ".Missing")
+    folders = ("benchmarks", "docs", "examples", "realsys", "tests", "workers")
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".md")]
+    found = {(name, path) for path in paths for name in dotted_names(path.read_text())}
+    found = {(name, path) for name, path in found if name != "realsys.workers"}  # a group of entry points
+    assert len(found) > 1000
+    assert not sorted(f"{path.relative_to(ROOT)}: {name}" for name, path in found if not exists(name))
 
 
 def test_the_framework_uses_no_library_of_rl():

@@ -14,7 +14,7 @@ import math
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple, Protocol
 
@@ -22,8 +22,9 @@ import zmq
 
 from realsys.control import wire
 from realsys.control.channel import Channel, Waiter, WakeupPipe
-from realsys.control.errors import MessageError, RemoteError, RequestTimeout, WorkerDied, WrongSecret
+from realsys.control.errors import MessageError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied, WrongSecret
 from realsys.control.security import SECRET_VARIABLE, Secret
+from realsys.name_resolve import NameStoreError
 
 _REFUSED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _REFUSED
@@ -31,7 +32,10 @@ _DEADLINE_GRAIN = 0.01
 # Only with epoll can the set of descriptors be changed while the reader thread waits on it.
 _CAN_READ_DIRECTLY = hasattr(select, "epoll")
 
+DEFAULT_TIMEOUT = 60.0
+UNREACHED = (UnknownWorker, WorkerDied, NameStoreError)  # how looking up a worker's address can fail
 
+Args = Mapping[str, Any] | None
 Request = tuple[str, str, str, dict[str, Any]]  # endpoint, worker, command and arguments
 
 
@@ -341,3 +345,17 @@ class Client:
 def fail(future: Recipient, error: BaseException) -> None:
     with contextlib.suppress(InvalidStateError):  # cancelled by its caller
         future.set_exception(error)
+
+
+def named(args: Args) -> dict[str, Any]:
+    if args is not None and not isinstance(args, (dict, Mapping)):
+        raise TypeError(f"args is a dict of the command's arguments by name, not {type(args).__name__}")
+    return dict(args or {})
+
+
+def copy_outcome(source: "Future[Any]", target: "Future[Any]") -> None:
+    with contextlib.suppress(InvalidStateError):  # cancelled by its caller
+        if (error := source.exception()) is None:
+            target.set_result(source.result())
+        else:
+            target.set_exception(error)

@@ -5,26 +5,33 @@ import re
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from realsys.control.client import CallResult, Client, EncodedCall, Recipient, Request, fail
+from realsys.control.client import (
+    DEFAULT_TIMEOUT,
+    UNREACHED,
+    Args,
+    CallResult,
+    Client,
+    EncodedCall,
+    Recipient,
+    Request,
+    copy_outcome,
+    fail,
+    named,
+)
 from realsys.control.directory import Directory, RunRecord, controller_key, shared_store_url, worker_order
 from realsys.control.errors import GroupError, RemoteError, RequestTimeout, UnknownWorker, WorkerDied, is_error
+from realsys.control.pool import Pool
 from realsys.control.security import Secret
 from realsys.control.server import URGENT, WATCH, Address, check_transport
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, suggestion
 from realsys.name_resolve import NameNotFoundError, NameStoreError, open_store
 
-if TYPE_CHECKING:
-    from realsys.control.pool import Pool
-
-DEFAULT_TIMEOUT = 60.0
 LOOKUP_SECONDS = 5.0
-UNREACHED = (UnknownWorker, WorkerDied, NameStoreError)  # how looking up a worker's address can fail
-Args = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -138,10 +145,8 @@ class Panel:
         await asyncio.gather(*map(asyncio.wrap_future, futures.values()), return_exceptions=True)
         return _gathered(futures)
 
-    def pool(self, group: str, max_in_flight: int = 1) -> "Pool":
+    def pool(self, group: str, max_in_flight: int = 1) -> Pool:
         """Calls to whichever worker of `group` is least busy, at most `max_in_flight` to each at a time."""
-        from realsys.control.pool import Pool
-
         return Pool(self, group, max_in_flight)
 
     def worker_names(self, group: str | None = None) -> list[str]:
@@ -334,20 +339,6 @@ def _failed(error: Exception) -> "Future[Any]":
 
 def _not_found(error: RemoteError) -> Exception:
     return (UnknownWorker if is_error(error, UnknownWorker) else WorkerDied)(error.message)
-
-
-def named(args: Args) -> dict[str, Any]:
-    if args is not None and not isinstance(args, (dict, Mapping)):
-        raise TypeError(f"args is a dict of the command's arguments by name, not {type(args).__name__}")
-    return dict(args or {})
-
-
-def copy_outcome(source: "Future[Any]", target: "Future[Any]") -> None:
-    with contextlib.suppress(InvalidStateError):  # cancelled by its caller
-        if (error := source.exception()) is None:
-            target.set_result(source.result())
-        else:
-            target.set_exception(error)
 
 
 def _gathered(futures: Mapping[str, CallResult]) -> dict[str, Any]:

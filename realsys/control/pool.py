@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from realsys.control.client import fail
+from realsys.control.client import DEFAULT_TIMEOUT, UNREACHED, Args, copy_outcome, fail, named
 from realsys.control.errors import MessageError, RequestTimeout, UnknownWorker, WorkerDied
-from realsys.control.panel import DEFAULT_TIMEOUT, UNREACHED, Args, Panel, copy_outcome, named
 from realsys.name_resolve import NameStoreError
+
+if TYPE_CHECKING:
+    from realsys.control.panel import Panel
 
 MEMBERS_SECONDS = 0.5  # how old the list of the group's workers may be when a call is placed
 
@@ -33,7 +35,7 @@ class Pool:
     too.
     """
 
-    def __init__(self, panel: Panel, group: str, max_in_flight: int) -> None:
+    def __init__(self, panel: "Panel", group: str, max_in_flight: int) -> None:
         if max_in_flight < 1:
             raise ValueError(f"max_in_flight must be at least 1, not {max_in_flight}")
         self._panel, self._group, self._limit = panel, group, max_in_flight

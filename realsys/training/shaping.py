@@ -57,11 +57,13 @@ class Shaping:
     """The shaping of one micro-batch. Its rows are the tokens that have a loss, in the order of `samples`."""
 
     def __init__(self, samples: list[Sample], rules: SamplerRules) -> None:
-        self._spans: list[tuple[int, _Span]] = []  # each with its first row
+        self._spans: list[tuple[int, _SpanShaper]] = []  # each with its first row
         first = 0
         for sample in samples:
             rows_before = np.cumsum([0, *map(bool, sample.loss_mask)]).tolist()
-            self._spans += [(first + rows_before[each["start"]], _Span(sample, each, rules)) for each in sample.shaping]
+            self._spans += [
+                (first + rows_before[each["start"]], _SpanShaper(sample, each, rules)) for each in sample.shaping
+            ]
             first += rows_before[-1]
         # The rows whose recorded log-probability is from before truncation.
         self.recorded_untruncated = np.zeros(first, dtype=bool)
@@ -87,7 +89,7 @@ class Shaping:
         )
 
 
-class _Span:
+class _SpanShaper:
     def __init__(self, sample: Sample, span: ShapedSpan, rules: SamplerRules) -> None:
         self._sample, self._start, self._earlier, self._rules = sample, span["start"], span["earlier"], rules
         self._sampling = Sampling.model_validate(span["sampling"])
