@@ -16,6 +16,7 @@ import transformers
 from gpu_memory import CUDA, QWEN25_7B, QWEN25_15B, simulate, without_weights
 from harness import print_table
 from realsys import config
+from realsys.models.head import Head
 from realsys.rollout.episode import Sample
 from realsys.training.logprobs import chosen_logprobs
 from realsys.training.packing import Item, pack
@@ -63,11 +64,11 @@ def head(tokens: int) -> dict[str, float]:
         options = {"dtype": torch.bfloat16, "device": CUDA, "requires_grad": True}
         hidden, weight = torch.empty(tokens, width, **options), torch.empty(vocabulary, width, **options)
         targets, total = torch.empty(tokens, dtype=torch.long, device=CUDA), torch.empty(weight.shape, device=CUDA)
-        chosen_logprobs(hidden[:1], weight, targets[:1], 0.7, total=total)[0].sum().backward()  # the trials
+        chosen_logprobs(hidden[:1], Head(weight), targets[:1], 0.7, total=total)[0].sum().backward()  # the trials
         card.reset_counts()
         before = card.used
         with counted() as costs:
-            chosen_logprobs(hidden, weight, targets, 0.7, total=total)[0].sum().backward()
+            chosen_logprobs(hidden, Head(weight), targets, 0.7, total=total)[0].sum().backward()
         return _row(costs["all"] / (6 * tokens * width * vocabulary / FLOPS), card, before)
 
 

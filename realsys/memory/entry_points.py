@@ -82,7 +82,8 @@ def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapte
 def plan_server(folder: str, dtype: str, server: ServerConfig, spell: Spelling) -> Decision:
     """For `realsys serve`, whose requests may be of any length."""
     memory, is_gpu = own_memory(0)
-    shape, decided = outline(folder), decide_dtype(dtype, memory.bfloat16)
+    shape = outline(folder).with_context(server.max_context, "--max-context")
+    decided = decide_dtype(dtype, memory.bfloat16)
     work = Workload(shape, decided, server, TrainerConfig(), sequences=server.max_running, open_ended=True)
     devices = [_server_device(memory, is_gpu, server.tensor_parallel)]
     if make_plan(work, devices).fits or not is_gpu:

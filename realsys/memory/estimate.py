@@ -167,10 +167,11 @@ def _largest_pass(work: Workload, settings: PlannedSettings) -> tuple[int, int]:
 def _logits(work: Workload, on_gpu: bool, tokens: int) -> int:
     """Peak bytes of the output head: one chunk's float32 logits and gradient, plus the gradients saved for backward."""
     size, rows = work.itemsize, logit_rows(work.shape.vocabulary, work.itemsize, on_gpu)
+    slopes = size if work.shape.caps_logits else 0  # the soft cap's derivative
     if work.trainer.entropy_coef:  # no gradients are saved, and backward needs the probabilities too
-        return min(tokens, rows) * 8 * work.shape.vocabulary
+        return min(tokens, rows) * (8 + slopes) * work.shape.vocabulary
     starts = range(0, min(tokens, (LOGIT_CHUNKS_KEPT + 1) * rows), rows)
-    largest = max((start * size + min(rows, tokens - start) * (4 + size) for start in starts), default=0)
+    largest = max((start * size + min(rows, tokens - start) * (4 + size + slopes) for start in starts), default=0)
     return largest * work.shape.vocabulary
 
 
@@ -203,7 +204,8 @@ def server_working(work: Workload) -> tuple[float, float]:
 
 def cache_bytes_per_token(work: Workload) -> float:
     """On each of a server's devices."""
-    return 2 * work.shape.layers * work.shape.kv * work.itemsize / work.server.tensor_parallel
+    shares = 1 if work.shape.caches_latent else work.server.tensor_parallel
+    return max(1, work.shape.cached) * work.itemsize / shares
 
 
 def usable_cache(work: Workload, longest: int) -> int:

@@ -90,7 +90,7 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
     has_turns = any(each.path != "single_turn" for each in workflows)
     has_images = bool(shape.vision) and not run.data.max_prompt_tokens  # only the model's processor can count those
     return Workload(
-        shape,
+        shape.with_context(run.server.max_context),
         dtype,
         run.server,
         run.trainer,

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from realsys.models import latent_attention, recurrent
 from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda.transfer import upload
+from realsys.models.head import measure_logit_transform
 from realsys.models.loading import vocabulary_size
 from realsys.models.packed_attention import PackedAttention, Segment
 from realsys.models.packed_recurrence import TrialRecurrence
@@ -104,6 +105,7 @@ def use_fast_path(model: Any, decoding: bool = False) -> FastPath | PlainPath:
             undo.pop_all()
     except Unsupported as error:
         return PlainPath(str(error))
+    _fix_rotary_frequencies(stack)
     return FastPath(trial.kv, trial.recurrence.shapes)
 
 
@@ -114,6 +116,22 @@ def is_on_layouts(model: Any) -> bool:
 def _set_attention(stack: Any, name: str) -> None:
     if stack.config._attn_implementation != name:
         stack.set_attn_implementation(name)
+
+
+def _fix_rotary_frequencies(stack: Any) -> None:
+    """LongRoPE and dynamic RoPE choose their frequencies by a row's highest position, which a CUDA graph can't read.
+
+    The context ends before they would change (see `context_range`), so those of the trial's short row stay.
+    """
+
+    def fixed(kind: str) -> str:
+        return "default" if kind == "longrope" or "dynamic" in kind else kind
+
+    for module in stack.modules():
+        if isinstance(kinds := getattr(module, "rope_type", None), str):
+            module.rope_type = fixed(kinds)
+        elif isinstance(kinds, dict):
+            module.rope_type = {layer_type: fixed(kind) for layer_type, kind in kinds.items()}
 
 
 def _layer_types(config: Any) -> list[str]:
@@ -133,17 +151,13 @@ def _check_config(model: Any) -> None:
         raise Unsupported("its code does not use transformers' attention interface")
     if others := set(_layer_types(stack.config)) - _ATTENTION_TYPES - recurrent.LAYER_TYPES:
         raise Unsupported(f"it has layers of the type {', '.join(sorted(others))}")
-    rope = str(getattr(stack.config, "rope_parameters", None))
-    if "dynamic" in rope or "longrope" in rope:
-        raise Unsupported("its rotary embedding depends on the longest sequence of a batch")
 
 
 def _plain_hidden_states(model: Any, ids: list[int]) -> Tensor:
-    head, row = model.get_output_embeddings(), torch.tensor([ids], device=model.device)
+    row = torch.tensor([ids], device=model.device)
     hidden = text_stack(model)(input_ids=row, use_cache=False)[0]
-    linear = isinstance(head, torch.nn.Linear) and head.bias is None
-    if not linear or not torch.equal(head(hidden).float(), model(input_ids=row, use_cache=False).logits.float()):
-        raise Unsupported("its logits are not a linear layer's")
+    if not measure_logit_transform(model, row, hidden):
+        raise Unsupported("its logits are more than a linear layer with a scale and a soft cap")
     return hidden[0]
 
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from realsys.errors import ConfigError, needs
+from realsys.models.context import ContextRange, context_range
 from realsys.models.decoder import is_multimodal, text_stack, with_current_names
 from realsys.models.source import find_model
 
@@ -91,8 +92,15 @@ def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     return wrapped.get_base_model().eval()
 
 
-def context_length(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 4096
+def context_range_of(model: Any) -> ContextRange:
+    text = model.config.get_text_config()
+    # Some configs have this under another name, which `to_dict` keeps.
+    return context_range(text.to_dict() | {"max_position_embeddings": getattr(text, "max_position_embeddings", None)})
+
+
+def context_length(model: Any, max_context: int | None = None) -> int:
+    """Raises ConfigError if the model can't take `max_context` tokens."""
+    return context_range_of(model).choose(max_context)
 
 
 def vocabulary_size(model: Any) -> int:

@@ -4,6 +4,7 @@ They come from config.json and the headers of the safetensors files, which takes
 those don't suffice, the model is built on torch's meta device, on which weights take no memory.
 """
 
+import collections
 import json
 import math
 import re
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError
+from realsys.models.context import ContextRange, context_range
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
 _ALIASES = {
@@ -19,11 +21,12 @@ _ALIASES = {
     "hidden": ("hidden_size", "n_embd"),
     "heads": ("num_attention_heads", "n_head"),
     "vocabulary": ("vocab_size",),
-    "context": ("max_position_embeddings", "n_positions"),
 }
 _TOWERS = "visual|vision_model|(vision|audio)_tower|embed_(vision|audio)|connector|multi_modal_projector"
 _VISION = re.compile(rf"(^|\.)({_TOWERS})\.")
 _NOT_LINEAR = re.compile(r"embed|lm_head|\bw[tp]e\.|\.experts\.|\.(gate|router)\.")
+_KV_PROJECTION = re.compile(r"\.(?P<layer>\d+)\.\w+\.(?P<part>k_proj|v_proj|kv_a_proj_with_mqa)\.weight$")
+_WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
 TensorShapes = dict[str, list[int]]  # each parameter's shape
 
@@ -42,6 +45,15 @@ class Shape(NamedTuple):
     has_swiglu: bool  # with three linear layers
     vocabulary: int
     context: int
+    context_limit: int | None  # the most that `max_context` may ask for
+    cached: int  # the numbers in the KV cache for one token
+    caches_latent: bool  # which each tensor-parallel rank holds whole
+    caps_logits: bool
+
+    def with_context(self, max_context: int | None, key: str = "server.max_context") -> "Shape":
+        """With a context that reaches `max_context`. Raises ConfigError if the model can't take so many tokens."""
+        chosen = ContextRange(self.context, self.context_limit).choose(max_context, key)
+        return self._replace(context=max(self.context, chosen))
 
     def adapted(self, lora: LoraConfig, freeze_vision: bool) -> dict[str, list[int]]:
         """Those of `linears` that get an adapter."""
@@ -69,12 +81,13 @@ def meta_model(folder: str) -> Any:
 
 
 def outline_of(model: Any) -> Shape:
-    from realsys.models.loading import context_length
+    from realsys.models.loading import context_range_of
 
     text = model.config.get_text_config()
     settings = text.to_dict() | {names[0]: getattr(text, names[0], None) or 1 for names in _ALIASES.values()}
-    settings["max_position_embeddings"] = context_length(model)
-    return _shape(settings, {name: list(each.shape) for name, each in model.named_parameters()})
+    return _shape(
+        settings, {name: list(each.shape) for name, each in model.named_parameters()}, context_range_of(model)
+    )
 
 
 def _from_files(folder: Path) -> Shape | None:
@@ -86,11 +99,12 @@ def _from_files(folder: Path) -> Shape | None:
         tensors = {name: shape for name, shape in tensors.items() if not name.startswith("mtp.")}
         if config.get("tie_word_embeddings", text.get("tie_word_embeddings")):  # some files store the head anyway
             tensors = {name: shape for name, shape in tensors.items() if not name.endswith("lm_head.weight")}
-        shape = _shape(text, tensors)
+        shape = _shape(text, tensors, context_range(text))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # transformers will name what is wrong
         return None
     # The files may be missing, or not match the config. Quantised tensors change shape as they load.
-    return shape if shape.embeddings and "quantization_config" not in config else None
+    # transformers may have a default for a context that the config leaves out.
+    return shape if shape.embeddings and shape.context_limit and "quantization_config" not in config else None
 
 
 def _header(path: Path) -> TensorShapes:
@@ -100,7 +114,7 @@ def _header(path: Path) -> TensorShapes:
     return {name: entry["shape"] for name, entry in entries.items() if name != "__metadata__"}
 
 
-def _shape(settings: dict[str, Any], tensors: TensorShapes) -> Shape:
+def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRange) -> Shape:
     """Raises LookupError if `settings` leaves a size to transformers' defaults."""
     given = {size: settings[name] for size, names in _ALIASES.items() for name in names if settings.get(name)}
     sizes = {size: given[size] for size in _ALIASES}
@@ -110,6 +124,7 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes) -> Shape:
     table = [sizes["vocabulary"], sizes["hidden"]]
     is_moe = bool(settings.get("num_experts_per_tok"))
     matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and not _NOT_LINEAR.search(name)}
+    kv = (settings.get("num_key_value_heads") or heads) * head_size
     return Shape(
         parameters=sum(map(math.prod, tensors.values())),
         vision=sum(math.prod(shape) for name, shape in tensors.items() if _VISION.search(name)),
@@ -117,10 +132,32 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes) -> Shape:
         linears={name.removesuffix(".weight"): shape for name, shape in matrices.items()},
         feed_forward=(settings.get("num_experts_per_tok") or 1) * width,
         queries=heads * head_size,
-        kv=(settings.get("num_key_value_heads") or heads) * head_size,
+        kv=kv,
         normalizes_heads=any(".q_norm." in name for name in tensors),
         has_swiglu=settings.get("hidden_act") == "silu"
         and any(".gate_proj." in name for name in matrices)
         and not is_moe,
+        context=context.default,
+        context_limit=context.limit,
+        cached=_cached(settings, tensors, sizes["layers"], kv),
+        caches_latent=bool(settings.get("kv_lora_rank")),
+        caps_logits=bool(settings.get("final_logit_softcapping")),
         **sizes,
     )
+
+
+def _cached(settings: dict[str, Any], tensors: TensorShapes, layers: int, kv: int) -> int:
+    """The cache holds what the key and value projections give. If they are fused, that is `kv` numbers each."""
+    outputs = collections.defaultdict[int, dict[str, int]](dict)
+    for name, shape in tensors.items():
+        if (found := _KV_PROJECTION.search(name)) and not _VISION.search(name):
+            outputs[int(found["layer"])][found["part"]] = shape[0]
+    types, total = settings.get("layer_types") or settings.get("layers_block_type") or (), 0
+    for layer in range(layers - (settings.get("num_kv_shared_layers") or 0)):
+        if layer < len(types) and types[layer] in _WITHOUT_CACHE:
+            continue
+        if parts := outputs.get(layer):  # without `v_proj`, Gemma 4 makes its values from the key projection
+            total += parts.get("kv_a_proj_with_mqa") or parts["k_proj"] + parts.get("v_proj", parts["k_proj"])
+        elif not outputs:
+            total += 2 * kv
+    return total

@@ -10,7 +10,7 @@ from realsys.models.cpu import LANES
 from realsys.models.cuda.training_ops import softmax_gradient
 from realsys.models.cuda.transfer import upload
 from realsys.models.elementwise import layer_kernels
-from realsys.models.head import float32_logits
+from realsys.models.head import Head, LogitTransform
 from realsys.models.trial import check_close, passes_trial
 from realsys.training.linear import add_product
 
@@ -30,18 +30,18 @@ def chunk_rows(vocabulary: int, dtype: torch.dtype, device: torch.device) -> int
 
 def chosen_logprobs(
     hidden: Tensor,
-    head: Tensor,
+    head: Head,
     targets: Tensor,
     temperature: float,
     entropy_grad: bool = False,
     total: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability under `hidden @ head.T / temperature`, and the entropy.
+    """Each target's log-probability under `head.logits(hidden) / temperature`, and the entropy.
 
-    With `total`, the head's gradient is added to that and not given to autograd.
+    With `total`, the gradient of the head's weight is added to that and not given to autograd.
     """
     kept = CHUNKS_KEPT if torch.is_grad_enabled() and not entropy_grad else 0
-    logprobs, entropy = _ChunkedHead.apply(hidden, head, targets, temperature, kept, total)
+    logprobs, entropy = _ChunkedHead.apply(hidden, *head, targets, temperature, kept, total)
     return logprobs, entropy if entropy_grad else entropy.detach()
 
 
@@ -63,11 +63,18 @@ class _Softmax(NamedTuple):
     total: Tensor
 
 
-def _head_softmax(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> _Softmax:
-    logits = float32_logits(hidden, head)
-    if head.is_cuda and has_fused_softmax(head.device, head.dtype, len(head)):
-        return _triton_softmax(logits, targets, temperature, head.dtype)
-    return _softmax(logits, targets, temperature, head.dtype, compiled=len(head) % LANES == 0 and layer_kernels(head))
+def _head_softmax(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> _Softmax:
+    """Its `gradient` has been taken back through the head's soft cap."""
+    logits, weight = head.logits(hidden), head.weight
+    slopes = head.cap_slopes(logits)
+    if weight.is_cuda and has_fused_softmax(weight.device, weight.dtype, len(weight)):
+        softmax = _triton_softmax(logits, targets, temperature, weight.dtype)
+    else:
+        compiled = len(weight) % LANES == 0 and layer_kernels(weight)
+        softmax = _softmax(logits, targets, temperature, weight.dtype, compiled)
+    if slopes is not None:
+        softmax.gradient.mul_(slopes)
+    return softmax
 
 
 def _softmax(logits: Tensor, targets: Tensor, temperature: float, dtype: torch.dtype, compiled: Any = None) -> _Softmax:
@@ -131,14 +138,45 @@ def _chunks(count: int, rows: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, count, rows)]
 
 
+class HeadGradients:
+    """Sums the gradients of a head's weight and bias over chunks. The weight's goes to `total`, if there is one."""
+
+    def __init__(self, head: Head, needed: tuple[bool, bool], total: Tensor | None) -> None:
+        self._head, self._returns_weight = head, total is None and needed[0]
+        self._weight = torch.zeros_like(head.weight, dtype=torch.float32) if self._returns_weight else total
+        self._bias = head.weight.new_zeros(len(head.weight), 1, dtype=torch.float32) if needed[1] else None
+
+    def add(self, hidden: Tensor, gradient: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        """Returns the gradient of `hidden`. That of the logits before the soft cap is `gradient` times `scale`."""
+        # Scale the [tokens, hidden] operands, not the [tokens, vocabulary] one, which saves a pass over it.
+        scale, weight = scale * self._head.transform.scale, self._head.weight
+        if self._weight is not None:
+            add_product(self._weight, gradient.T, (hidden * scale).to(weight.dtype))
+        if self._bias is not None:
+            self._bias += gradient.T @ (hidden.new_ones(len(hidden), 1) * scale).to(weight.dtype)
+        return (gradient @ weight) * scale
+
+    def for_autograd(self) -> tuple[Tensor | None, Tensor | None]:
+        return self._weight if self._returns_weight else None, None if self._bias is None else self._bias.flatten()
+
+
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, kept: int, total: Tensor | None
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transform: LogitTransform,
+        targets: Tensor,
+        temperature: float,
+        kept: int,
+        total: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)  # so that an entropy that is only logged costs nothing in backward
-        ctx.temperature, ctx.total, ctx.kept = temperature, total, []
-        ctx.chunks = _chunks(len(hidden), chunk_rows(len(head), head.dtype, head.device))
+        ctx.transform, ctx.temperature, ctx.total, ctx.kept = transform, temperature, total, []
+        ctx.chunks = _chunks(len(hidden), chunk_rows(len(weight), weight.dtype, weight.device))
+        head = Head(weight, bias, transform)
         logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for rows in ctx.chunks:
             softmax = _head_softmax(hidden[rows], head, targets[rows], temperature)
@@ -146,32 +184,32 @@ class _ChunkedHead(torch.autograd.Function):
             if len(ctx.kept) < kept:
                 ctx.kept.append(softmax)
             del softmax  # free it before the next chunk's logits are allocated
-        ctx.save_for_backward(hidden, head, targets, entropy)
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, head, targets, entropy = ctx.saved_tensors
-        returned = ctx.total is None and ctx.needs_input_grad[1]
-        head_grad = torch.zeros_like(head, dtype=torch.float32) if returned else ctx.total
+        hidden, weight, bias, targets, entropy = ctx.saved_tensors
+        head = Head(weight, bias, ctx.transform)
+        head_grads = HeadGradients(head, ctx.needs_input_grad[1:3], ctx.total)
         hidden_grad = torch.empty_like(hidden)
         for rows in ctx.chunks:
             states = hidden[rows]
             scale: Tensor | float = 1.0
             if entropy_grad is not None:
                 given = targets[rows], ctx.temperature, grad[rows], entropy[rows], entropy_grad[rows]
-                gradient = _logit_gradient(float32_logits(states, head), *given).to(head.dtype)
+                slopes = head.cap_slopes(gradient := head.logits(states))
+                gradient = _logit_gradient(gradient, *given)
+                gradient = (gradient if slopes is None else gradient.mul_(slopes)).to(weight.dtype)
+                del slopes
             else:
                 gradient, _, _, total = (
                     ctx.kept.pop(0) if ctx.kept else _head_softmax(states, head, targets[rows], ctx.temperature)
                 )
                 scale = (grad[rows] / total / -ctx.temperature)[:, None]
-            # Scale the [tokens, hidden] operands, not the [tokens, vocabulary] one, which saves a pass over it.
-            torch.mul(gradient @ head, scale, out=hidden_grad[rows])
-            if head_grad is not None:
-                add_product(head_grad, gradient.T, (states * scale).to(head.dtype))
+            hidden_grad[rows] = head_grads.add(states, gradient, scale)
             del gradient
-        return hidden_grad, head_grad if returned else None, None, None, None, None
+        return hidden_grad, *head_grads.for_autograd(), None, None, None, None, None
 
 
 class _FromLogits(torch.autograd.Function):

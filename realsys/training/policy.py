@@ -13,6 +13,7 @@ from torch import Tensor
 from realsys import config
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
 from realsys.models.cuda.transfer import upload
+from realsys.models.head import head_of
 from realsys.models.vision import ImageReader, is_vlm
 from realsys.rollout.episode import Sample
 from realsys.training.images import encode_images
@@ -49,11 +50,11 @@ class LanguageModel(Network):
     ) -> tuple[Tensor, Tensor, Tensor]:
         targets, head = upload(batch.targets, self.device, torch.long), None
         if self.packs_prompts:
-            states, head = self._packed_states(batch), self.model.get_output_embeddings().weight
+            states, head = self._packed_states(batch), head_of(self.model)
         else:
             logits = [self._plain_logits(inputs, places) for inputs, places in self._plain_inputs(batch)]
             states = torch.cat(logits) if len(logits) > 1 else logits[0]
-        total = None if head is None else self._sums.get(head)
+        total = None if head is None else self._sums.get(head.weight)
         if shaping:
             logprobs, entropy, unshaped = shaped_logprobs(states, head, targets, temperature, shaping, total)
             return logprobs, entropy if entropy_grad else entropy.detach(), unshaped

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from realsys.models.head import float32_logits
-from realsys.training.linear import add_product
-from realsys.training.logprobs import chunk_rows
+from realsys.models.head import Head, LogitTransform
+from realsys.training.logprobs import HeadGradients, chunk_rows
 from realsys.training.shaping import Shaping
 
 # Shaping and its gradient make about 25 copies of the logits that they are given. Cutting a chunk into this many slices
@@ -17,7 +16,7 @@ _SLICES = 32
 
 def shaped_logprobs(
     states: Tensor,
-    head: Tensor | None,
+    head: Head | None,
     targets: Tensor,
     temperature: float,
     shaping: Shaping,
@@ -25,10 +24,10 @@ def shaped_logprobs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each target's shaped log-probability, and the entropy and log-probability under the full softmax.
 
-    The logits are `states @ head.T`, or without `head` the `states` themselves. With `total`, the head's gradient is
-    added to that and not given to autograd.
+    The logits are `head.logits(states)`, or without `head` the `states` themselves. With `total`, the gradient of
+    the head's weight is added to that and not given to autograd.
     """
-    return _ShapedHead.apply(states, head, targets, temperature, shaping, total)
+    return _ShapedHead.apply(states, *(head or (None, None, None)), targets, temperature, shaping, total)
 
 
 def _scores(logits: Tensor, targets: Tensor, temperature: float, shaping: Shaping, first: int) -> list[Tensor]:
@@ -42,8 +41,8 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def _logits(states: Tensor, head: Tensor | None) -> Tensor:
-    return states.float() if head is None else float32_logits(states, head)
+def _logits(states: Tensor, head: Head | None) -> Tensor:
+    return states.float() if head is None else head.logits(states)
 
 
 class _ShapedHead(torch.autograd.Function):
@@ -53,17 +52,20 @@ class _ShapedHead(torch.autograd.Function):
     def forward(
         ctx: Any,
         states: Tensor,
-        head: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        transform: LogitTransform,
         targets: Tensor,
         temperature: float,
         shaping: Shaping,
         total: Tensor | None,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(states, head, targets)
-        vocabulary = states.shape[1] if head is None else len(head)
+        ctx.save_for_backward(states, weight, bias, targets)
+        head = None if weight is None else Head(weight, bias, transform)
+        vocabulary = states.shape[1] if weight is None else len(weight)
         ctx.chunks = _slices(len(states), chunk_rows(vocabulary, states.dtype, states.device))
-        ctx.temperature, ctx.shaping, ctx.total = temperature, shaping, total
+        ctx.transform, ctx.temperature, ctx.shaping, ctx.total = transform, temperature, shaping, total
         parts = []
         for rows in ctx.chunks:
             logits = _logits(states[rows], head)
@@ -73,9 +75,9 @@ class _ShapedHead(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        states, head, targets = ctx.saved_tensors
-        returned = ctx.total is None and ctx.needs_input_grad[1]
-        head_grad = torch.zeros_like(head, dtype=torch.float32) if returned else ctx.total
+        states, weight, bias, targets = ctx.saved_tensors
+        head = None if weight is None else Head(weight, bias, ctx.transform)
+        head_grads = HeadGradients(head, ctx.needs_input_grad[1:3], ctx.total) if head else None
         states_grad = torch.empty_like(states)
         for rows in ctx.chunks:
             logits = _logits(states[rows], head)
@@ -87,7 +89,8 @@ class _ShapedHead(torch.autograd.Function):
                     used = [(score, grad) for score, grad in zip(scores, grads, strict=True) if grad is not None]
                     weighted = torch.stack([(score * grad[rows][part]).sum() for score, grad in used]).sum()
                 gradient[part] = torch.autograd.grad(weighted, leaf)[0]
-            states_grad[rows] = gradient if head is None else gradient @ head
-            add_product(head_grad, gradient.T, states[rows])
+                if head and (slopes := head.cap_slopes(logits[part])) is not None:
+                    gradient[part] *= slopes
+            states_grad[rows] = head_grads.add(states[rows], gradient) if head_grads else gradient
             del logits, leaf, gradient  # free these before the next chunk's are allocated
-        return states_grad, head_grad if returned else None, None, None, None, None
+        return states_grad, *(head_grads.for_autograd() if head_grads else (None, None)), None, None, None, None, None

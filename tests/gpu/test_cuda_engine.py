@@ -77,9 +77,9 @@ def test_a_crowd_gets_the_tokens_that_it_gets_on_a_cpu(architecture, caplog):
 
 
 def test_the_plain_path_takes_an_update_in_place():
-    new = make_model("capped", seed=1)
+    new = make_model("plain", seed=1)
     with real_or_simulated():
-        engine = make_engine(make_model("capped"))
+        engine = make_engine(make_model("plain"))
         engine.swap(weights_of(new), 1)
         (sequence,) = run(engine, Sequence([5] * 9, 3))
         assert not engine.batched and engine.model.device == CUDA

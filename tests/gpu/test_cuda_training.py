@@ -14,7 +14,7 @@ from realsys.models import elementwise, packed_attention
 from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda import matmul
 from realsys.models.cuda.varlen import Flash, MemoryEfficient
-from realsys.models.head import float32_logits
+from realsys.models.head import Head, float32_logits
 from realsys.rollout.episode import Episode, Sample
 from realsys.training import linear, logprobs
 from realsys.training.policy import Policy
@@ -85,7 +85,8 @@ def test_varlen_attention_equals_a_dense_mask_in_float64(dtype, kernel, sizes, o
         ("partly-sliding", torch.float32, {"algorithm": "ppo", "kl_coef": 0.1}),
         ("qwen2", torch.bfloat16, {"kl_coef": 0.1}),
         ("qwen2", torch.bfloat16, {"lora": {"rank": 2}, "activation_checkpointing": True}),
-        ("capped", torch.bfloat16, {}),  # on the plain path
+        ("capped", torch.bfloat16, {}),
+        ("plain", torch.bfloat16, {}),
     ],
 )
 def test_a_step_gives_the_cpu_s_numbers(tmp_path, caplog, architecture, dtype, settings):
@@ -136,7 +137,7 @@ def test_the_chunked_head_equals_float64(monkeypatch, dtype, bonus):
     with real_or_simulated() as device:
         states, weight = (x.detach().to(device, dtype).requires_grad_() for x in (hidden, head))
         total = torch.ones(70, 32, device=device)
-        found, entropy = logprobs.chosen_logprobs(states, weight, targets.to(device), 0.7, bool(bonus), total)
+        found, entropy = logprobs.chosen_logprobs(states, Head(weight), targets.to(device), 0.7, bool(bonus), total)
         (found * scale.to(device) + bonus * entropy).sum().backward()
         assert error(found, whole.log_prob(targets)) < 1e-5 and error(entropy, whole.entropy()) < 1e-4
         tolerance = 1e-4 if dtype is torch.float32 else 1e-2

@@ -47,9 +47,8 @@ def dense(layers, hidden, inner, kv, vocabulary=151936, context=32768):
     layer |= {"gate_proj": [inner, hidden], "up_proj": [inner, hidden], "down_proj": [hidden, inner]}
     linears = {f"{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
     parameters = vocabulary * hidden + sum(outputs * inputs for outputs, inputs in linears.values())
-    return Shape(
-        parameters, 0, vocabulary * hidden, linears, layers, hidden, inner, hidden, kv, False, True, vocabulary, context
-    )
+    sizes = parameters, 0, vocabulary * hidden, linears, layers, hidden, inner, hidden, kv, False, True, vocabulary
+    return Shape(*sizes, context, context, cached=2 * layers * kv, caches_latent=False, caps_logits=False)
 
 
 SMALL, MEDIUM, LARGE = dense(24, 896, 4864, 128), dense(28, 1536, 8960, 256), dense(28, 3584, 18944, 512)
@@ -142,7 +141,7 @@ def test_every_remedy_that_a_refusal_names_makes_the_run_fit():
 
 
 def test_a_workflow_gets_the_context_that_the_trainer_has_room_for_and_is_told():
-    run, shape = config("workflow=multi_turn"), SMALL._replace(context=1 << 20)
+    run, shape = config("workflow=multi_turn"), SMALL._replace(context=1 << 20, context_limit=None)
     decision = plan_run(run, shape, 300, Survey(colocated(24), True), None)
     context = decision.plan.server.context
     assert 16384 < context < shape.context and not decision.warning

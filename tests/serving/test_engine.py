@@ -30,7 +30,7 @@ def gap(model, sequence, part=slice(None)):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_logprobs_equal_plain_transformers_whatever_else_is_in_the_batch(architecture):
     engine, rng = Engine(make_model(architecture), kv_cache_tokens=512), random.Random(0)
-    assert engine.batched == (architecture != "capped")
+    assert engine.batched == (architecture != "plain")
     prompts = [rng.choices(range(len(WORDS)), k=length) for length in (1, 3, 15, 16, 17, 32, 70)]
     sequences = [
         Sequence(rng.choice(prompts), rng.randint(1, 40), rng.choice([0, 0.6, 1]), rng.choice([0.8, 1]), seed=seed)

@@ -55,6 +55,11 @@ FAMILIES = {
     "qwen3": Family("Qwen3", "qwen3", "", _HEAD),
     "phi3": Family("Phi-3, Phi-4", "phi3", ""),
     "olmo3": Family("OLMo 3", "olmo3", "sliding window", _SLIDING | {"head_dim": 8}),
+    "granite": Family("Granite 3", "granite", "scaled logits", {"logits_scaling": 2.0, "attention_multiplier": 0.3}),
+    "cohere2": Family(
+        "Command R7B, Command A", "cohere2", "scaled logits", _SLIDING | {"head_dim": 8, "logit_scale": 0.5}
+    ),
+    "phi": Family("Phi-2", "phi", "logits with a bias"),
     "qwen3_moe": Family("Qwen3 MoE", "qwen3_moe", "experts", _HEAD | _QWEN_EXPERTS),
     "mixtral": Family("Mixtral", "mixtral", "experts", {"num_local_experts": 4}),
     "glm4_moe": Family("GLM-4.5", "glm4_moe", "experts", _HEAD | _SIGMOID_EXPERTS),
@@ -72,12 +77,19 @@ FAMILIES = {
         | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 24}
         | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
     ),
+    "glm4_moe_lite": Family(
+        "GLM-4.7-Flash",
+        "glm4_moe_lite",
+        "latent attention, experts",
+        _SIGMOID_EXPERTS
+        | {"num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": 24}
+        | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 24},
+    ),
     "gemma2": Family(
         "Gemma 2",
         "gemma2",
         "soft caps",
         _SLIDING | {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
-        batched=False,
     ),
     "gemma3_text": Family("Gemma 3 (1B)", "gemma3_text", "sliding window", _SLIDING | {"query_pre_attn_scalar": 16}),
     "gemma4_text": Family(
@@ -88,7 +100,6 @@ FAMILIES = {
         | {"num_hidden_layers": 4, "layer_types": _SLIDING["layer_types"] * 2, "num_kv_shared_layers": 2}
         | {"global_head_dim": 32, "vocab_size_per_layer_input": len(WORDS), "hidden_size_per_layer_input": 8}
         | {"final_logit_softcapping": 4.0},
-        batched=False,
     ),
     "qwen3_5_text": Family("Qwen3.5, text only", "qwen3_5_text", "linear attention", _DELTA_NET),
     "qwen3_5_moe_text": Family(
@@ -135,7 +146,6 @@ FAMILIES = {
         _MAMBA
         | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 16}
         | {"logits_scaling": 2.0, "attention_multiplier": 0.3, "position_embedding_type": "nope"},
-        batched=False,
     ),
 }
 

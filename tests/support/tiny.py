@@ -24,6 +24,7 @@ ARCHITECTURES = {
     "sliding": ("mistral", {**_GROUPED, "sliding_window": 7}),
     "partly-sliding": ("qwen3", {**_GROUPED, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "capped": ("gemma2", {**_GROUPED, "head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0}),
+    "plain": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4, "max_position_embeddings": 128}),
 }
 
 

@@ -38,7 +38,7 @@ KL = {"k1": lambda d: d.detach() * (1 + d - d.detach()), "k2": lambda d: d * d /
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: save_model(tmp_path_factory.mktemp(name), name) for name in ("llama", "capped")}
+    return {name: save_model(tmp_path_factory.mktemp(name), name) for name in ("llama", "plain")}
 
 
 def forward(model, sample):
@@ -158,7 +158,7 @@ class Formulas:
         *(("llama", name, {}) for name in ALGORITHMS),
         ("llama", "grpo", {"dual_clip": 1.5, "kl_coef": 0.3, "decoupled": False}),
         ("llama", "gspo", {"normalize_advantages": True, "entropy_coef": 0.1, "kl_coef": 0.3, "kl_estimator": "k2"}),
-        ("capped", "ppo", {"kl_coef": 0.3, "entropy_coef": 0.1, "normalize_advantages": False}),
+        ("plain", "ppo", {"kl_coef": 0.3, "entropy_coef": 0.1, "normalize_advantages": False}),
         pytest.param("llama", "rloo", {"kl_coef": 0.3, "kl_estimator": "k1"}, marks=pytest.mark.slow),
         pytest.param("llama", "ppo", {"kl_coef": 0.3, "decoupled": False}, marks=pytest.mark.slow),
     ],

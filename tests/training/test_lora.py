@@ -35,14 +35,14 @@ def scores(model):
     return pytest.approx(plain_logprobs(model.cpu(), IDS[:1], IDS[1:]).tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "capped"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "plain"])
 def test_the_server_and_the_checkpoints_reflect_the_trained_adapter(tmp_path, architecture):
     source, base = save_model(tmp_path / "base", architecture), make_model(architecture)
     trainer, engine = make_trainer(source, lora=LORA), make_engine(source, lora=LORA)
     step(trainer, rough_groups(base)[:1])
     policy, trained = trainer.policy, trainer.policy.score(IDS)
     assert all("lora_" in name for name in policy.weights) and trained != scores(base)
-    assert engine.batched == policy.packs_prompts == (architecture != "capped")
+    assert engine.batched == policy.packs_prompts == (architecture != "plain")
     (sample,) = generate(engine, policy, [Sequence([5, 6], 8)])
     assert sample.logprobs == pytest.approx(policy.score([5, 6, *sample.output_ids])[1:], abs=1e-4)
 

@@ -16,6 +16,7 @@ from realsys import Episode, LLMRequest, LLMResponse, Sample, Sampling, config
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
 from realsys.errors import ConfigError
+from realsys.models.head import Head
 from realsys.rewards.rounding import without_rounding
 from realsys.rollout.group import EpisodeEngine, run_group
 from realsys.rollout.shaping import shaped_spans
@@ -71,7 +72,7 @@ def serving(folder):
 def served(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         found = {}
-        for architecture in ("llama", "capped"):
+        for architecture in ("llama", "plain"):
             folder = save(tmp_path_factory.mktemp(architecture), architecture)
             run = config.RunConfig(model=folder, dtype="float32", data={"train": "-"}, reward="math")
             found[architecture] = run, stack.enter_context(serving(folder))
@@ -156,7 +157,7 @@ def train(folder, episodes, device=CPU, **settings):
     return step(trainer, [episodes]), gradient(trainer.policy)
 
 
-@pytest.mark.parametrize(("architecture", "name"), [*(("llama", name) for name in SETTINGS), ("capped", "all at once")])
+@pytest.mark.parametrize(("architecture", "name"), [*(("llama", name) for name in SETTINGS), ("plain", "all at once")])
 def test_server_and_trainer_use_the_distribution_that_sampled(served, architecture, name, monkeypatch):
     monkeypatch.setattr("realsys.training.shaped_logprobs.chunk_rows", lambda *_: 17)  # chunks end inside turns
     monkeypatch.setattr("realsys.training.shaped_logprobs._SLICES", 4)
@@ -195,11 +196,11 @@ def test_shaping_takes_no_more_memory_than_the_plain_head():
     with simulate(numbers=False) as card:
         head = torch.zeros(vocabulary, 64, dtype=torch.bfloat16, device="cuda")
         states, targets = head[:tokens].clone().requires_grad_(), torch.zeros(tokens, dtype=torch.long, device="cuda")
-        chosen_logprobs(states, head, targets, 1.0)[0].sum().backward()
+        chosen_logprobs(states, Head(head), targets, 1.0)[0].sum().backward()
         plain = card.peak
         card.reset_counts()
         shaping = Shaping([sample], types.SimpleNamespace(vocabulary=vocabulary, device=head.device))
-        shaped_logprobs(states, head, targets, 1.0, shaping)[0].sum().backward()
+        shaped_logprobs(states, Head(head), targets, 1.0, shaping)[0].sum().backward()
         assert plain / 4 < card.peak <= plain
 
 

@@ -26,7 +26,7 @@ CASES = {
     "reference": ("gpt2", {"kl_coef": 0.1, "entropy_coef": 0.1, "minibatches": 2}),
     "critic": ("qwen2", {"algorithm": "ppo", "kl_coef": 0.1, "minibatches": 3}),
     "adapter": ("llama", {"lora": {"rank": 3}, "kl_coef": 0.1}),
-    "plain path": ("capped", {}),
+    "plain path": ("plain", {}),
     "frozen tower": ("seeing", {}),
     "trained tower": ("seeing", {"freeze_vision": False}),
     "bfloat16": ("llama", {"dtype": torch.bfloat16}),

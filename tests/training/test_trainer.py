@@ -15,7 +15,7 @@ from realsys import config
 from realsys.models import blockwise, cpu, packed_attention
 from realsys.models.attention import causal_attention
 from realsys.models.attention_options import AttentionOptions
-from realsys.models.head import float32_logits
+from realsys.models.head import Head, float32_logits
 from realsys.protocol import ProbeMismatch, WeightsRefused
 from realsys.rollout.episode import Episode, Sample
 from realsys.training import logprobs
@@ -205,10 +205,10 @@ def test_a_bfloat16_head_gives_unrounded_logits_without_a_float32_copy_of_itself
     assert meter.peak < weight.nbytes
 
 
-@pytest.mark.parametrize("architecture", ["llama", "capped"], ids=["fast", "plain"])
+@pytest.mark.parametrize("architecture", ["llama", "capped", "plain"])
 def test_a_bfloat16_policy_does_not_round_its_logits(tmp_path, architecture):
     policy, states = Policy(save_model(tmp_path, architecture), torch.bfloat16, CPU), []
-    policy.model.model.norm.register_forward_hook(lambda module, args, out: states.append(out[0]))
+    policy.model.base_model.register_forward_hook(lambda module, args, out: states.append(out[0][0]))
     found = torch.tensor(policy.score(ids := list(range(1, 20))))
     logits = states[0].double() @ policy.model.lm_head.weight.double().T
     logits = 2 * (logits / 2).tanh() if architecture == "capped" else logits
@@ -304,7 +304,7 @@ def test_chunked_logprobs_equal_unchunked_ones(monkeypatch, width, words):
     hidden, head = ((torch.randn(rows, width) * (8 / width) ** 0.25).requires_grad_() for rows in (700, words))
     targets, scale = torch.randint(words, (700,)), torch.randn(700)
     whole = torch.distributions.Categorical(logits=hidden @ head.T / 0.7)
-    found, entropy = logprobs.chosen_logprobs(hidden, head, targets, 0.7)
+    found, entropy = logprobs.chosen_logprobs(hidden, Head(head), targets, 0.7)
     grads = [torch.autograd.grad(values @ scale, (hidden, head)) for values in (found, whole.log_prob(targets))]
     expected = (whole.log_prob(targets), whole.entropy(), grads[1])
     torch.testing.assert_close((found, entropy, grads[0]), expected, atol=1e-4, rtol=1e-4)

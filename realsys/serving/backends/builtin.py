@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from realsys.config import Job
 from realsys.config.devices import SERVER
 from realsys.memory.entry_points import engine_options, own_memory, plan_in_worker
+from realsys.models.attention import PlainPath
 from realsys.models.cpu.cores import Cores
 from realsys.models.tokenizer import load_tokenizer
 from realsys.protocol import ProbeMismatch, ServerInfo, Version, WeightsRefused
@@ -33,8 +34,8 @@ class BuiltinBackend:
             job.model_folder, plan.dtype, owned, first_device=first, trainer=run.trainer, **options
         )
         self.engine.version = None  # serve nothing yet: a resumed run is ahead of the weights in the folder
-        if not self.engine.batched:
-            print("this architecture takes the plain path, which generates one sequence at a time")
+        if isinstance(path := self.engine.path, PlainPath):
+            print(f"the model takes the plain path, which generates one sequence at a time, because {path.reason}")
         self._wake, self._reader = wake, ThreadPoolExecutor(1, "realsys-weights")
         self._pending_versions = collections.deque[tuple[Version, Future[float]]]()
         # Only the first pending version is prepared, since the memory plan has room for one staged copy.

@@ -82,7 +82,7 @@ class ExternalBackend:
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
         self._proxy = GenerateProxy(self._server, tokenizer, self._fail)
         self._background.run(self._connect_and_verify(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
-        self._server.context = min(self._server.context or 1 << 62, context_length(model))
+        self._server.context = min(self._server.context or 1 << 62, context_length(model, job.run.server.max_context))
         http.start({"POST /generate": self._proxy.generate})
 
     def poll(self) -> bool:

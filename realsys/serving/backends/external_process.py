@@ -23,6 +23,7 @@ from realsys.launch.reaper import GRACE_SECONDS, end_processes
 from realsys.launch.resources import thread_budget
 from realsys.masking import StreamMask, add_secrets
 from realsys.models.host_files import check_run_folder
+from realsys.models.outline import outline
 
 _SHOWN_LINES = 25
 _LARGEST_SHARE = 0.92  # vLLM's own default
@@ -122,7 +123,8 @@ def command_line(
     """
     assert plan.server
     server, gpus, planned = job.run.server, server_gpus(job, index), plan.server
-    context = planned.context if gpu else server.max_context  # on a CPU, both size their own cache
+    # On a CPU, both size their own cache. With a longer context than ours, they would use LongRoPE's other angles.
+    context = planned.context if gpu else server.max_context or outline(job.model_folder).context
     width = server.tensor_parallel if server.tensor_parallel > 1 else None
     flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": plan.dtype}
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}

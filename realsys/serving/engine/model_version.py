@@ -91,7 +91,10 @@ class ModelVersion:
 
         On the plain path, `states` are already the model's logits.
         """
-        return (self.model.get_output_embeddings()(states) if self.batched else states).float()
+        if not self.batched:
+            return states.float()
+        head = self.model.get_output_embeddings()
+        return head.logit_transform.apply_(head(states).float())
 
     def pixels(self, images: Images | None) -> dict[str, Tensor]:
         return images.inputs_for(self.model) if images else {}

@@ -65,7 +65,7 @@ class Engine:
         self.model, self.ranks = model.requires_grad_(False), ranks
         self.device: torch.device = ranks.device if ranks else device or model.device
         self.vocabulary = vocabulary_size(model)
-        self.context = min(context_length(model), max_context or 1 << 62)
+        self.context = context_length(model, max_context)
         self.version: int | str | None = 0  # None while the weights are not to be served
         self.paused: Literal["draining", "frozen"] | None = None  # either way, no new sequence is admitted
         self.asleep: set[str] = set()  # the offloaded parts: "weights", "kv_cache" or both

@@ -15,6 +15,7 @@ from realsys.models.attention import KVShape
 from realsys.models.vision import text_stack
 
 _SHARDED_STYLES = ("colwise", "rowwise")
+_WHOLE_STYLES = ("replicated", "mla_kv_a_proj")  # how the names of the styles of undivided layers begin
 
 
 class Split:
@@ -32,10 +33,11 @@ class Split:
                 blocks.setdefault(name.rpartition(".")[0], {})[name] = style
         self._styles: dict[str, str] = {}
         for styles in blocks.values():
-            if {style for style in styles.values() if not style.startswith("replicated")} == set(_SHARDED_STYLES):
+            if {style for style in styles.values() if not style.startswith(_WHOLE_STYLES)} == set(_SHARDED_STYLES):
                 self._styles |= {name: style for name, style in styles.items() if style in _SHARDED_STYLES}
         sharded = [model.get_submodule(name.rpartition(".")[0]) for name in self._styles]
-        if len({block.layer_idx for block in sharded if hasattr(block, "head_dim")}) < stack.config.num_hidden_layers:
+        attention = [block for block in sharded if hasattr(block, "head_dim") or hasattr(block, "qk_head_dim")]
+        if len({block.layer_idx for block in attention}) < stack.config.num_hidden_layers:
             raise ConfigError(
                 f"tensor_parallel: transformers has no plan that divides the attention heads of {type(model).__name__}"
             )
@@ -46,16 +48,14 @@ class Split:
                 raise ConfigError(f"tensor_parallel: {size} does not divide the {parameter.shape[axis]} of {name}")
 
     def kv_shape(self, whole: KVShape) -> KVShape:
-        """The heads of one rank."""
+        """The heads of one rank. All of a layer's heads read its latent, so each rank holds that whole."""
         layers = {}
         for index, layer in whole.layers.items():
-            if layer.kv_heads % self.size:
-                raise ConfigError(
-                    f"tensor_parallel: {self.size} does not divide the model's {layer.kv_heads} key heads"
-                )
-            layers[index] = layer._replace(
-                query_heads=layer.query_heads // self.size, kv_heads=layer.kv_heads // self.size
-            )
+            heads, kind = (layer.query_heads, "heads") if layer.latent else (layer.kv_heads, "key heads")
+            if heads % self.size:
+                raise ConfigError(f"tensor_parallel: {self.size} does not divide the model's {heads} {kind}")
+            kv_heads = 1 if layer.latent else heads // self.size
+            layers[index] = layer._replace(query_heads=layer.query_heads // self.size, kv_heads=kv_heads)
         return whole._replace(layers=layers)
 
     def shard(self, name: str, full: Tensor, rank: int) -> Tensor:
@@ -77,6 +77,9 @@ class Split:
 
         Of a LoRA adapter, only the matrix on the layer's sharded side is sharded.
         """
+        block, _, own_name = name.rpartition(".")
+        if own_name == "sinks" and f"{block}.q_proj" in self._styles:  # one for each query head
+            return 0
         if (style := self._style(name)) == "colwise" and ".lora_A." not in name:
             return 0
         return 1 if style == "rowwise" and ".lora_B." not in name and name.endswith("weight") else None
