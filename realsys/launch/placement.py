@@ -111,7 +111,7 @@ class LocalPlacer:
         return self._launcher.spawn([sys.executable, *RUN_WORKER, *flags], {"PYTHONPATH": python_path()} | given | env)
 
     def release(self, process: Any) -> None:
-        self._launcher.release(process)
+        """A local process leaves nothing to free."""
 
     def vacate(self, place: Place) -> None:
         for device in self._assigned.pop((place[0].group, place[1]), ()):

@@ -54,7 +54,6 @@ class PrivateStore:
                 lines.append(process.stderr.read())
             settled.set()
             process.exited.result()
-            self._launcher.release(process)
             if ready.is_set() and not self._closing:
                 logger.warning("the private name store ended; starting it again")
                 self._start()  # the new server is empty; each name's owner restores it

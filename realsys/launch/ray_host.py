@@ -14,7 +14,7 @@ import threading
 from typing import IO, Any, TypedDict
 
 from realsys.errors import ConfigError
-from realsys.launch.local import LocalLauncher, Process
+from realsys.launch.local import Process, shared_launcher
 from realsys.launch.placement import RUN_WORKER
 from realsys.snapshot import CodeSnapshot
 
@@ -35,7 +35,7 @@ class RayHostActor:
     """`ray_placer.py` calls these methods by their names, as strings."""
 
     def __init__(self) -> None:
-        self._launcher = LocalLauncher(detached=True)
+        self._launcher = shared_launcher()
         self._processes: dict[int, tuple[Process, queue.Queue[OutputEvent]]] = {}
 
     def describe_node(self, controller_folder: str) -> Node:
@@ -84,7 +84,7 @@ class RayHostActor:
             getattr(found[0], method)(*args)
 
     def release(self, pid: int) -> None:
-        self._launcher.release(self._processes.pop(pid)[0])
+        del self._processes[pid]
 
 
 host_actor = functools.cache(RayHostActor)  # one instance for each actor process

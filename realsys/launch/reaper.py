@@ -86,8 +86,9 @@ def main(mark: str) -> None:
     for line in sys.stdin:
         kind, item, keep = json.loads(line)
         (owned[kind].add if keep else owned[kind].discard)(item)
-    end_processes(find_processes(mark, owned["group"]), GRACE_SECONDS)
-    end_processes(find_processes(mark), 0)  # whatever they started while they were ending
+    if left := find_processes(mark, owned["group"]):
+        end_processes(left, GRACE_SECONDS)
+        end_processes(find_processes(mark), 0)  # whatever they started while they were ending
     for folder in owned["folder"]:
         shutil.rmtree(folder, ignore_errors=True)
 

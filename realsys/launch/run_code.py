@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 
-from realsys.launch.local import LocalLauncher
+from realsys.launch.local import shared_launcher
 from realsys.snapshot import CodeSnapshot, using
 
 # Not read from the environment, because a run that is started inside a worker needs its own snapshot.
@@ -14,7 +14,7 @@ run_snapshot: ContextVar[CodeSnapshot | None] = ContextVar("run_snapshot", defau
 @contextlib.contextmanager
 def taking_snapshot() -> Iterator[CodeSnapshot]:
     """Use one snapshot throughout the block, so that workers run exactly the code that was validated in it."""
-    with _scratch_snapshot() as snapshot, using(snapshot):
+    with shared_launcher().temporary_folder() as folder, using(snapshot := CodeSnapshot(folder)):
         token = run_snapshot.set(snapshot)
         try:
             yield snapshot
@@ -24,13 +24,8 @@ def taking_snapshot() -> Iterator[CodeSnapshot]:
 
 @contextlib.contextmanager
 def receiving_snapshot(files: Mapping[bytes, bytes]) -> Iterator[CodeSnapshot]:
-    with _scratch_snapshot() as snapshot:
+    with shared_launcher().temporary_folder() as folder:
+        snapshot = CodeSnapshot(folder)
         snapshot.unpack(files)
         with using(snapshot):
             yield snapshot
-
-
-@contextlib.contextmanager
-def _scratch_snapshot() -> Iterator[CodeSnapshot]:
-    with contextlib.closing(LocalLauncher()) as launcher:
-        yield CodeSnapshot(launcher.scratch_folder())

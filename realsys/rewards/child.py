@@ -16,6 +16,7 @@ from typing import Any
 
 from realsys.data.serialization import frame, receive, receive_blocking, unpack
 from realsys.errors import ConfigError
+from realsys.launch.local import parent_channel
 from realsys.rewards.adapters import Completion, RewardAdapter, RewardCall, Task
 from realsys.rewards.loader import load_reward
 from realsys.rewards.outcome import RewardOutcome, users_trace
@@ -106,5 +107,5 @@ if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
     with contextlib.suppress(FileNotFoundError):  # the working directory may have been deleted
         sys.path.append(os.getcwd())  # a reward may import from there
-    with contextlib.suppress(ConnectionError), socket.socket(fileno=int(sys.argv[1])) as ours:
+    with contextlib.suppress(ConnectionError), parent_channel() as ours:
         _serve(ours)

@@ -2,19 +2,15 @@
 
 import asyncio
 import itertools
-import os
 import signal
-import socket
-import subprocess
-import sys
 from typing import Any
 
 from realsys.data.serialization import frame, receive, receive_blocking
 from realsys.errors import ConfigError
-from realsys.launch.local import python_path
-from realsys.launch.reaper import signal_group
+from realsys.launch.local import spawn_module
 
 IMPORT_SECONDS = 600.0
+_MODULE = "realsys.rewards.child"
 _TOO_SLOW = {"error": f"importing it took over {IMPORT_SECONDS:g} s"}
 
 RewardSpecs = list[dict[str, Any]]  # the arguments of `load_reward`, for each reward
@@ -23,7 +19,7 @@ RewardInfo = list[dict[str, Any]]  # for each reward: the columns that it "needs
 
 def inspect_rewards(settings: RewardSpecs) -> RewardInfo:
     """Import the rewards, in a process that ends at once."""
-    popen, channel = _spawn()
+    process, channel = spawn_module(_MODULE)
     try:
         with channel:
             channel.settimeout(IMPORT_SECONDS)
@@ -32,12 +28,12 @@ def inspect_rewards(settings: RewardSpecs) -> RewardInfo:
     except TimeoutError:
         return _reward_info(_TOO_SLOW)
     finally:
-        _kill(popen)
+        process.kill()
 
 
 class RewardProcess:
     def __init__(self, settings: RewardSpecs) -> None:
-        self._popen, self._channel = _spawn()
+        self._process, self._channel = spawn_module(_MODULE)
         self._writer: asyncio.StreamWriter | None = None
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count()
@@ -47,7 +43,7 @@ class RewardProcess:
 
     @property
     def alive(self) -> bool:
-        return self.code is None and self._popen.poll() is None
+        return self.code is None and not self._process.exited.done()
 
     async def ready(self) -> RewardInfo:
         return _reward_info(await asyncio.shield(self._handshake))
@@ -69,11 +65,11 @@ class RewardProcess:
 
     def dump_stack(self) -> None:
         if self._waiting:
-            self._popen.send_signal(signal.SIGUSR1)
+            self._process.send(signal.SIGUSR1)
 
     def end(self) -> None:
         if self.code is None:
-            self.code = _kill(self._popen)
+            self.code = self._process.kill()
             self._listener.cancel()
             if self._writer:
                 self._writer.transport.abort()
@@ -94,25 +90,6 @@ class RewardProcess:
             self._handshake.set_result(_TOO_SLOW)
         finally:
             self.end()
-
-
-def _spawn() -> "tuple[subprocess.Popen[bytes], socket.socket]":
-    ours, theirs = socket.socketpair()
-    with theirs:
-        popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", "realsys.rewards.child", str(theirs.fileno())],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            env={**os.environ, "PYTHONPATH": python_path()},
-            process_group=0,
-        )
-    return popen, ours
-
-
-def _kill(popen: "subprocess.Popen[bytes]") -> int:
-    """End the process and whatever its rewards started. Returns its exit code."""
-    signal_group(popen.pid, signal.SIGKILL)
-    return popen.wait()
 
 
 def _reward_info(handshake: dict[str, Any] | None) -> RewardInfo:

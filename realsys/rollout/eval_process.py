@@ -6,9 +6,7 @@ are too long. It then receives row numbers, and replies with each row's results.
 
 import asyncio
 import contextlib
-import signal
 import socket
-import sys
 from typing import Any
 
 from realsys.clients.builtin import BuiltinServer
@@ -19,6 +17,7 @@ from realsys.config import RunConfig
 from realsys.config.redaction import mask_from_now_on
 from realsys.data.serialization import frame, receive
 from realsys.errors import ConfigError
+from realsys.launch.local import parent_channel
 from realsys.rollout.group import problem_of
 from realsys.rollout.runner import Runner
 
@@ -64,7 +63,4 @@ async def _serve(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, lambda *_: None)  # the parent gets Ctrl-C too, and closes the socket
-    _channel = socket.socket(fileno=int(sys.argv[1]))
-    _channel.set_inheritable(False)
-    asyncio.run(_serve(_channel))
+    asyncio.run(_serve(parent_channel()))

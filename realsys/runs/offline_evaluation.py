@@ -6,9 +6,6 @@ import contextlib
 import os
 import secrets
 import socket
-import subprocess
-import sys
-import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -20,7 +17,7 @@ from realsys.dispatch.dispatcher import MAX_FIRST_ROW_DEATHS
 from realsys.dispatch.eval_queue import EvalQueue
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.errors import ConfigError, RealsysError
-from realsys.launch.local import python_path
+from realsys.launch.local import Process, shared_launcher, spawn_module
 from realsys.memory.entry_points import engine_options, plan_evaluation
 from realsys.protocol import EvalAnswer
 from realsys.rollout.eval_metrics import eval_rows, failed_answers
@@ -38,7 +35,10 @@ def evaluate_offline(
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run = run.model_copy(update={"run_dir": os.devnull})  # or rewards would write to an existing run's logs
-    with tempfile.TemporaryDirectory() as scratch, _server(run, inputs, checkpoint, scratch) as (url, key, context):
+    with (
+        shared_launcher().temporary_folder() as scratch,
+        _server(run, inputs, checkpoint, scratch) as (url, key, context),
+    ):
         data = "eval" if run.data.eval else "train"
         settings: dict[str, Any] = {
             "run": run.model_dump(mode="json", by_alias=True),
@@ -96,9 +96,8 @@ class _Evaluation:
                     await self._ask(reader, writer)
             running_count, deaths = self._rollout_pool.lose(_WORKER), deaths + 1
             if found is None or (self._unshown and not self._has_worked and deaths > MAX_FIRST_ROW_DEATHS):
-                raise RealsysError(
-                    f"the process of the workflows and tools keeps ending, with code {process.returncode}"
-                )
+                code = process.exited.result(_EXIT_SECONDS)
+                raise RealsysError(f"the process of the workflows and tools keeps ending, with code {code}")
             for job in self._queue.lose(_WORKER, running_count):
                 self._end(job.row, failed_answers(job.row, self._run.eval.samples, job.suspect.describe()))
         answers = [answer for lines in self._ended.values() for answer in lines]
@@ -142,18 +141,9 @@ class _Evaluation:
 
 
 @contextlib.asynccontextmanager
-async def _process() -> AsyncIterator[tuple["subprocess.Popen[bytes]", asyncio.StreamReader, asyncio.StreamWriter]]:
-    """Start the evaluation process.
-
-    It inherits the terminal, so a tool can use a debugger, and exits when its socket closes.
-    """
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "realsys.rollout.eval_process", str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            env={**os.environ, "PYTHONPATH": python_path()},
-        )
+async def _process() -> AsyncIterator[tuple[Process, asyncio.StreamReader, asyncio.StreamWriter]]:
+    """Start the evaluation process, which exits when its socket closes. It has our stdin, for a tool's debugger."""
+    process, ours = spawn_module("realsys.rollout.eval_process", stdin=None)
     reader, writer = await asyncio.open_connection(sock=ours)
     try:
         yield process, reader, writer
@@ -161,10 +151,9 @@ async def _process() -> AsyncIterator[tuple["subprocess.Popen[bytes]", asyncio.S
         with contextlib.suppress(OSError):
             ours.shutdown(socket.SHUT_RDWR)
         writer.transport.abort()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_EXIT_SECONDS)
-        process.kill()
-        process.wait()
+        with contextlib.suppress(TimeoutError):
+            process.exited.result(_EXIT_SECONDS)
+        process.kill_tree()
 
 
 def _checked(message: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
 """The worker groups of a run, and each one's share of the machine."""
 
-import contextlib
 import math
 import os
 
@@ -8,7 +7,7 @@ from realsys.config import Job, RunConfig
 from realsys.config.devices import Devices
 from realsys.control.group import WorkerGroup, demand_of
 from realsys.control.registry import WORKER_TYPES
-from realsys.launch.local import LocalLauncher
+from realsys.launch.local import shared_launcher
 from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, gpu_ids
 from realsys.launch.resources import (
     KEEP_MEMORY,
@@ -80,20 +79,17 @@ def assign_gpus(run: RunConfig, devices: Devices) -> dict[str, list[list[str] | 
     Raises ConfigError if there are too few.
     """
     groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices)
-    if not any(group.gpus for group in groups):  # a launcher takes a tenth of a second to start
-        return {group.name: [_pinned_gpus(group)] * group.count for group in groups}
     demands: dict[str, Demand] = {}
     for group in groups:
         demands[group.name] = demand_of(group, demands)
-    with contextlib.closing(LocalLauncher()) as launcher:
-        placer = LocalPlacer(launcher)
-        placer.check([(each, index) for each in demands.values() for index in range(each.workers)], growing=False)
+    placer = LocalPlacer(shared_launcher())
+    placer.check([(each, index) for each in demands.values() for index in range(each.workers)], growing=False)
 
-        def assign(group: WorkerGroup, index: int) -> list[str] | None:
-            given = placer.assign_gpus(demands[group.name], index) if demands[group.name].gpus else None
-            return _pinned_gpus(group) if VISIBLE in group.env else given
+    def assign(group: WorkerGroup, index: int) -> list[str] | None:
+        given = placer.assign_gpus(demands[group.name], index) if demands[group.name].gpus else None
+        return _pinned_gpus(group) if VISIBLE in group.env else given
 
-        return {group.name: [assign(group, index) for index in range(group.count)] for group in groups}
+    return {group.name: [assign(group, index) for index in range(group.count)] for group in groups}
 
 
 def _pinned_gpus(group: WorkerGroup) -> list[str] | None:

@@ -16,6 +16,7 @@ from realsys.config.file import load_config
 from realsys.rollout.eval_metrics import evaluation_metrics, failed_answers, pass_at
 from realsys.rollout.runner import Runner
 from realsys.runs.folder.run_folder import RunFolder
+from support.control import alive
 from support.runs import lines
 from support.serving import Served
 from support.tiny import make_model, make_tokenizer, write_task
@@ -113,10 +114,13 @@ def test_eval_fails_with_the_traceback_if_every_episode_does(tmp_path, tiny_mode
 
 
 DEADLY = """
-import os
+import os, pathlib, subprocess
 
 class Environment:
     def reset(self, n):
+        with open(pathlib.Path(__file__).with_name("pids"), "a") as pids:
+            for daemon in (False, True):
+                print(subprocess.Popen(["sleep", "300"], start_new_session=daemon).pid, file=pids)
         if n == 1:
             os._exit(0)
 
@@ -125,12 +129,14 @@ class Environment:
 """
 
 
-def test_a_row_that_kills_the_process_is_a_miss(tmp_path, tiny_model, capsys):
+def test_a_row_that_kills_the_process_is_a_miss_and_no_tools_child_is_left(tmp_path, tiny_model, capsys):
     workflow = {"path": "multi_turn", "args": {"environment": "rewards.py:Environment"}}
     config = write_task(tmp_path, tiny_model, rewards=DEADLY, workflow=workflow, reward=None)
     assert main(["eval", str(config), "--limit", "4"]) == 0
     shown = capsys.readouterr().out
     assert "row 1: failed" in shown and "reward 0.750 on 4 prompts" in shown
+    children = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+    assert len(children) >= 8 and not any(map(alive, children))
 
 
 class Greeter:

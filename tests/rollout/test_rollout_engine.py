@@ -13,7 +13,7 @@ from realsys import Episode, LLMRequest, RealsysError, RolloutEngine, Sample, ma
 from realsys.dispatch.gate import Limits
 from realsys.rollout.buffer import RolloutBuffer
 from realsys.rollout.group import Group
-from support.control import until
+from support.control import Pythons, alive, until
 from support.serving import agree
 from support.tiny import make_model, save_model
 
@@ -259,3 +259,25 @@ def test_an_outage_is_waited_for_and_costs_no_row(client):
             engine.wait(4)
         workflow.back = 1
         assert engine.wait(4)["rewards"].tolist() == [0, 1, 2, 3]
+
+
+OWNER = """
+import sys, realsys
+from realsys.rollout.workflows.agent import Agent
+from support.tiny import make_tokenizer
+
+agent = Agent(command=["sh", "-c", "sleep 300 & echo $$ $! > pids.tmp; mv pids.tmp pids; wait"], cwd=sys.argv[2])
+engine = realsys.RolloutEngine(realsys.make_client("builtin", sys.argv[1]), 1, tokenizer=make_tokenizer())
+engine.rollout_batch([{}], agent)
+"""
+
+
+def test_an_agent_program_and_its_child_end_when_the_engines_process_is_killed(server, tmp_path):
+    with Pythons() as python:
+        owner = python("-c", OWNER, server.url, tmp_path)
+        until(lambda: (tmp_path / "pids").exists() or owner.poll() is not None)
+        assert owner.poll() is None, owner.stderr.read()
+        pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
+        assert len(pids) == 2 and all(map(alive, pids))
+        owner.kill()
+        until(lambda: not any(map(alive, pids)))

@@ -19,7 +19,7 @@ from realsys.clients.slots import Slots
 from realsys.config.base import Count, Section
 from realsys.data.dataset import Row
 from realsys.errors import ConfigError, RealsysError
-from realsys.launch.reaper import signal_group
+from realsys.launch.local import shared_launcher
 from realsys.loading import accepted_arguments
 from realsys.rollout.episode import Episode, WorkflowEngine
 from realsys.rollout.proxy.server import MODEL, Proxy
@@ -89,19 +89,13 @@ class Agent:
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
             given.write(json.dumps(data, default=str).encode() + b"\n")
             given.seek(0)
-            process = await asyncio.create_subprocess_exec(
-                *self._argv,
-                stdin=given,
-                stdout=out,
-                stderr=errors,
-                cwd=self._settings.cwd,
-                env=os.environ | env,
-                process_group=0,
+            process = shared_launcher().spawn(
+                self._argv, env, stdin=given, stdout=out, stderr=errors, cwd=self._settings.cwd
             )
             try:
-                code = await process.wait()
+                code = await asyncio.wrap_future(process.exited)
             finally:
-                signal_group(process.pid, signal.SIGKILL)
+                process.send(signal.SIGKILL)
             if code:
                 raise RealsysError(f"the agent ended with code {code}:\n{_tail(errors)}")
             last = _tail(out).rpartition("\n")[2]

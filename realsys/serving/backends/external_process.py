@@ -17,9 +17,9 @@ from realsys.config.plan import Plan
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.capped_log import CappedLog
 from realsys.launch.hardware import Memory
-from realsys.launch.local import LocalLauncher
+from realsys.launch.local import shared_launcher
 from realsys.launch.private_store import MAX_SOCKET_PATH
-from realsys.launch.reaper import GRACE_SECONDS, end_processes
+from realsys.launch.reaper import GRACE_SECONDS
 from realsys.launch.resources import thread_budget
 from realsys.masking import StreamMask, add_secrets
 from realsys.models.host_files import check_run_folder
@@ -45,17 +45,14 @@ class ServerProcess:
         self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
         self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
         add_secrets([key])  # SGLang logs its arguments
-        self._port, self._launcher = port, LocalLauncher()
-        self._socket = os.path.join(self._launcher.scratch_folder(), "http")
+        self._port, launcher = port, shared_launcher()
+        self._socket = os.path.join(launcher.scratch_folder(), "http")
         if len(os.fsencode(self._socket)) > MAX_SOCKET_PATH:
-            self._socket = os.path.join(self._launcher.scratch_folder("/tmp"), "http")
+            self._socket = os.path.join(launcher.scratch_folder("/tmp"), "http")
         argv, env = command_line(job, index, folder, plan, gpu, port, key, self._socket)
         try:
-            self._popen = subprocess.Popen(
-                argv, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, bufsize=0
-            )
+            self._process = launcher.spawn(argv, env, inherit_env=False, stderr=subprocess.STDOUT, bufsize=0)
         except OSError as error:
-            self._launcher.close()
             raise ConfigError(f"server.python: {argv[0]} can't be run: {error.strerror}") from None
         self._last_output = b""
         self._logging = threading.Thread(target=self._keep_log, name="realsys-server-log", daemon=True)
@@ -67,12 +64,12 @@ class ServerProcess:
         Returns the path of its Unix socket, or None if it listens at `url`.
         """
         while not os.path.exists(self._socket):
-            if self._popen.poll() is not None:
+            if self._process.exited.done():
                 raise RealsysError(self.wait())
             if time.monotonic() > deadline:
                 raise RealsysError(f"{self._backend} did not come up; see {self._log}")
             with contextlib.suppress(psutil.Error):
-                process = psutil.Process(self._popen.pid)
+                process = psutil.Process(self._process.pid)
                 for each in (process, *process.children(recursive=True)):
                     if any(found.laddr.port == self._port for found in each.net_connections("tcp")):
                         return None
@@ -81,7 +78,7 @@ class ServerProcess:
 
     def wait(self) -> str:
         """Wait for the process to exit. Returns a message with its exit code and the end of its log."""
-        code = self._popen.wait()
+        code = self._process.exited.result()
         self._logging.join(1.0)  # a child that outlives the server keeps the pipe open
         last = "\n".join(self._last_output.decode(errors="replace").splitlines()[-_SHOWN_LINES:])
         hint = ""
@@ -90,16 +87,11 @@ class ServerProcess:
         return f"{self._backend} ended with code {code}. The end of {self._log}:\n{last}{hint}"
 
     def close(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if self._popen.returncode is None:
-                process = psutil.Process(self._popen.pid)
-                end_processes([process, *process.children(recursive=True)], GRACE_SECONDS)
-        self._launcher.close()
+        self._process.kill_tree(GRACE_SECONDS)
 
     def _keep_log(self) -> None:
-        assert self._popen.stdout
         log, masking = CappedLog(self._log), StreamMask()
-        with self._popen.stdout as pipe:
+        with self._process.stdout as pipe:
             while data := pipe.read(1 << 16):
                 log.write(masking.feed(data))
                 self._last_output = (self._last_output + data)[-8000:]

@@ -1,18 +1,13 @@
-"""The process of a tensor-parallel rank other than the first. `TensorParallelRanks` starts and commands it."""
+"""A tensor-parallel rank other than the first. `TensorParallelRanks` starts and commands it."""
 
-import json
-import os
-import signal
-import sys
-import threading
-import traceback
-from collections.abc import Callable
+import socket
 from typing import Any
 
 import torch
 
 from realsys.config.training import LoraConfig
-from realsys.distributed import Follower, init_process_groups
+from realsys.data.serialization import frame
+from realsys.distributed import init_process_groups
 from realsys.models.attention import FastPath, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.loading import choose_device, load_model
@@ -26,7 +21,6 @@ from realsys.weights.transports.process_group import reach_store
 
 HOST = "127.0.0.1"
 PASS_SECONDS = 300.0
-READY = b"ready\n"  # a follower prints this once it has loaded the model
 
 
 class TensorParallelFollower:
@@ -35,7 +29,16 @@ class TensorParallelFollower:
     _cache: KVCache
 
     def __init__(
-        self, folder: str, dtype: str, rank: int, size: int, port: int, device: int, lora: Any = None, **options: Any
+        self,
+        channel: socket.socket,
+        folder: str,
+        dtype: str,
+        rank: int,
+        size: int,
+        port: int,
+        device: int,
+        lora: Any = None,
+        **options: Any,
     ) -> None:
         self._device, self._dtype = choose_device(device), getattr(torch, dtype)
         model = load_model(folder, self._dtype, torch.device("cpu"))
@@ -51,8 +54,7 @@ class TensorParallelFollower:
         self._skeletons = SkeletonPool(model, self._device, split.add_all_reduce_hooks)
         self._versions: dict[int, ModelVersion] = {}
         release_memory()
-        os.write(1, READY)
-        os.dup2(2, 1)
+        channel.sendall(frame(True))  # the model is loaded
         store = reach_store(HOST, port, size, PASS_SECONDS)
         self.call_group, self.weight_group = init_process_groups(store, rank, size, HOST, self._device, PASS_SECONDS)
 
@@ -100,22 +102,3 @@ class TensorParallelFollower:
             (self._cache.copy if edit == "copy" else self._cache.clear)(*args)
         layout = PagedLayout(self._cache, decoding, chunks)
         model_version.hidden(ids, layout.positions, layout, given)
-
-
-def _then_exit(function: Callable[[], Any]) -> None:
-    """Exit without clean-up: the other thread is blocked in gloo, and rank 0 notices the closed connection."""
-    try:
-        function()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0
-    threading.Thread(target=_then_exit, args=(lambda: os.read(0, 1),), daemon=True).start()  # stdin closes with rank 0
-    rank = TensorParallelFollower(**json.loads(sys.argv[1]))
-    # Weights arrive in a thread of their own, so that an update does not hold up the forward passes.
-    threading.Thread(target=_then_exit, args=(Follower(rank.weight_group, rank).run,), daemon=True).start()
-    _then_exit(Follower(rank.call_group, rank).run)

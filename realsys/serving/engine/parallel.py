@@ -5,10 +5,7 @@ The followers are its child processes. They repeat each forward pass on their sh
 
 import collections
 import itertools
-import json
-import os
-import subprocess
-import sys
+import socket
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -18,19 +15,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from realsys.data.serialization import frame, receive_blocking
 from realsys.distributed import Leader, init_process_groups
 from realsys.errors import ConfigError, RealsysError
-from realsys.launch.local import python_path
+from realsys.launch.local import Process, spawn_module
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import FastPath, Indices, KVShape, Layout, PlainPath
-from realsys.serving.engine.follower import HOST, PASS_SECONDS, READY, TensorParallelFollower
+from realsys.serving.engine.follower import HOST, PASS_SECONDS, TensorParallelFollower
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.model_version import PooledVersion, SkeletonPool
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import host_store
-
-_FOLLOWER_MAIN = "from realsys.serving.engine.follower import main; main()"
 
 
 class TensorParallelRanks:
@@ -48,13 +44,16 @@ class TensorParallelRanks:
         self.unused_versions = collections.deque[int]()  # model versions that the followers can free
         self._sending, self._numbers = threading.Lock(), itertools.count()
         self._store = host_store(HOST, 0, size, PASS_SECONDS)
-        env = os.environ | {"PYTHONPATH": python_path()} | thread_budget(torch.get_num_threads())
-        self._children = []
+        self._children: list[Process] = []
+        self._channels: list[socket.socket] = []
+        env = thread_budget(torch.get_num_threads())
         for rank in range(1, size):
+            # A follower prints to stderr, since `realsys serve` keeps stdout for its URL.
+            child, channel = spawn_module("realsys.serving.engine.follower_process", env, stdout=2)
+            self._children.append(child)
+            self._channels.append(channel)
             own = {"rank": rank, "size": size, "port": self._store.port, "device": first + rank}
-            arguments = json.dumps(recipe | own)
-            argv = [sys.executable, "-P", "-c", _FOLLOWER_MAIN, arguments]
-            self._children.append(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env))
+            channel.sendall(frame(recipe | own))
 
     def start(self, model: Any, path: FastPath | PlainPath) -> FastPath:
         """Call this with what `use_fast_path` returned. Waits for the followers, and returns one rank's shapes."""
@@ -69,11 +68,9 @@ class TensorParallelRanks:
                 "Set it to 1 and use more servers, or use the backend vllm or sglang"
             )
         path = path._replace(kv=self.split.kv_shape(path.kv))
-        for rank, child in enumerate(self._children, 1):
-            assert child.stdout
-            with child.stdout:
-                if READY not in child.stdout:
-                    raise RealsysError(f"tensor-parallel rank {rank} ended with code {child.wait()} as it started")
+        for rank, (child, channel) in enumerate(zip(self._children, self._channels, strict=True), 1):
+            if not receive_blocking(channel):
+                raise RealsysError(f"tensor-parallel rank {rank} ended with code {child.kill()} as it started")
         calls, self._weight_group = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
         self._leader = Leader(calls)
         self.skeletons = SkeletonPool(model, self.device, self.split.add_all_reduce_hooks)
@@ -81,17 +78,13 @@ class TensorParallelRanks:
 
     def watch(self, wake: Callable[[], None]) -> None:
         """Call `wake` when a follower exits. An idle server would otherwise not notice."""
-
-        def wait(child: "subprocess.Popen[bytes]") -> None:
-            child.wait()
-            wake()
-
         for child in self._children:
-            threading.Thread(target=wait, args=(child,), name="realsys-rank-watch", daemon=True).start()
+            child.exited.add_done_callback(lambda _: wake())
 
     def check(self) -> None:
         for rank, child in enumerate(self._children, 1):
-            if (code := child.returncode) is not None:
+            if child.exited.done():
+                code = child.exited.result()
                 raise _lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
 
     def model_version(self, weights: Mapping[str, Tensor]) -> PooledVersion:
@@ -125,10 +118,9 @@ class TensorParallelRanks:
         self.call_followers(TensorParallelFollower.release_memory)
 
     def close(self) -> None:
-        for child in self._children:
+        for child, channel in zip(self._children, self._channels, strict=True):
             child.kill()
-            with child:  # which closes its pipes, and waits for it
-                pass
+            channel.close()
         if hasattr(self, "_leader"):
             dist.destroy_process_group()
 
