@@ -107,6 +107,7 @@ class TensorParallelRanks:
 
     def call_followers(self, method: Callable[..., None], *args: Any) -> None:
         """`method` is one of `TensorParallelFollower`'s."""
+        self.check()  # gloo sometimes waits for its whole timeout on a send to a rank that has just died
         try:
             if unused := [self.unused_versions.popleft() for _ in range(len(self.unused_versions))]:
                 self._leader.send(TensorParallelFollower.drop_versions, unused)
