@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from realsys.errors import ConfigError, needs
+from realsys.models.architecture import model_class, read_config, refuse_loading
 from realsys.models.context import ContextRange, context_range
 from realsys.models.decoder import is_multimodal, text_stack, with_current_names
 from realsys.models.source import find_model
@@ -32,28 +33,18 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def model_class(config: Any) -> Any:
-    """The auto class that builds the architecture which `config` names, with its vision and audio towers."""
-    causal, wrapped = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if type(config) not in wrapped or getattr(config, "is_encoder_decoder", False):
-        return transformers.AutoModelForCausalLM
-    if type(config) in causal and causal[type(config)].__name__ in (config.architectures or ()):
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModelForImageTextToText
-
-
 def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
         return _load_adapted(folder, dtype, device)
-    options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
+    config = read_config(folder)
+    options = {"config": config, "dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         model, report = model_class(config).from_pretrained(folder, **options)
         if report["missing_keys"] and _has_text_class(model):  # some fine-tunes drop the tower but keep its config
             model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     except Exception as error:  # safetensors and the config classes raise types of their own
-        raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None
+        refuse_loading(folder, error)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         shown = missing if len(missing) <= 3 else [*missing[:3], "..."]
         raise ConfigError(f"model: the weights in {folder} lack {', '.join(shown)}")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from realsys.config.training import LoraConfig
-from realsys.errors import ConfigError
 from realsys.models.context import ContextRange, context_range
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
@@ -68,16 +67,15 @@ def outline(folder: str) -> Shape:
 
 def meta_model(folder: str) -> Any:
     import torch
-    import transformers
 
-    from realsys.models.loading import model_class
+    from realsys.models.architecture import model_class, read_config, refuse_loading
 
+    config = read_config(folder)
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             return model_class(config).from_config(config, trust_remote_code=False)
     except Exception as error:  # the config classes raise types of their own
-        raise ConfigError(f"model: {folder} can't be loaded as a causal language model: {error}") from None
+        refuse_loading(folder, error)
 
 
 def outline_of(model: Any) -> Shape:

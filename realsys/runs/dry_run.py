@@ -30,6 +30,7 @@ SHOWN_CHARACTERS = 4000
 
 
 def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -> None:
+    _check_architecture(run, inputs.model_folder)
     say(config_text(run))
     gpus = len(visible_gpus())
     if gpus and run.launcher == "ray":  # the cluster's GPUs are unknown before the run joins it
@@ -38,7 +39,6 @@ def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -
     devices = plan_devices(run, gpus)
     _comment(_workers(run, devices))
 
-    _check_architecture(run, inputs.model_folder)
     shape = outline(inputs.model_folder)
     tokenizer = load_tokenizer(inputs.model_folder)
     workflow_context = WorkflowContext(
