@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from device_checks.figures import MODE
-from device_checks.workload import Skipped, run_all
+from device_checks.workload import run_all
 from realsys.models.loading import load_model
 from realsys.rollout.episode import Sample
 from realsys.serving.engine import Engine
@@ -41,8 +41,6 @@ def check(scratch: Path, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _check(scratch: Path, device: torch.device, dtype: torch.dtype, name: str) -> None:
-    if name == "experts" and device.type == "cuda" and dtype is torch.float32:
-        raise Skipped("graphs need torch's grouped product, which takes only bfloat16")
     old, new = (tiny.save_model(scratch / f"{name}-{seed}", name, seed) for seed in (1, 0))
     engine = Engine(load_model(old, dtype, _CPU), device=device, kv_cache_tokens=1024, max_running=32)
     sequences = _generate(engine, load_model(new, dtype, _CPU))

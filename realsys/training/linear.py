@@ -14,6 +14,7 @@ from realsys.models.cuda import training_ops
 from realsys.models.cuda.matmul import add_float32_product, can_add_float32_product
 from realsys.models.cuda.transfer import upload
 from realsys.models.elementwise import layer_kernels, replace_forward
+from realsys.models.experts import is_experts, sum_gradients_in
 from realsys.models.trial import check_close, passes_trial
 
 Sums = dict[Tensor, Tensor]  # for each weight that is trained, its float32 gradient
@@ -30,6 +31,8 @@ def sum_in_place(stack: Any, sums: Sums) -> None:
             vars(module)["forward"] = functools.partial(_embedding, module, sums[module.weight])
         elif type(module) is nn.Linear and module.weight in sums:
             vars(module)["forward"] = functools.partial(_linear, module, sums[module.weight])
+        elif is_experts(module):
+            sum_gradients_in(module, sums)
         elif _is_gated(module) and (swiglu := _swiglu_for(module.gate_proj.weight)):
             replace_forward(module, functools.partial(_gated, swiglu, sums), module.gate_proj.weight)
 

@@ -17,6 +17,7 @@ from realsys.models.attention import FastPath, hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import is_multimodal, text_stack
 from realsys.models.elementwise import use_fewer_passes
+from realsys.models.experts import use_grouped_experts
 from realsys.models.head import use_float32_logits
 from realsys.models.loading import load_checkpoint, load_model
 from realsys.models.lora import Adapter
@@ -55,6 +56,7 @@ class Network:
             if trains_all and dtype is not torch.float32:
                 self.master = load(folder, torch.float32, device)
         self._choose_trained(settings)
+        use_grouped_experts(self.model, device)
         if device.type == "cuda" or process_group.size == 1:
             use_fewer_passes(self.model, device)
         if dtype is not torch.float32:

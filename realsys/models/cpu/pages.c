@@ -13,17 +13,6 @@ enum { KEY_PARTS = KEY_SIZE / LANES, PARTS = VALUE_SIZE / LANES, KEY_START = (WI
 
 typedef struct { Numbers rows[BLOCK][WIDTH / LANES]; } Page;
 
-// Lane i of the result is the sum of rows[i], which are overwritten.
-INLINE Floats sums_of(Floats *rows) {
-    Bits even;
-    EACH(i, LANES) even[i] = 2 * i;
-    EACH(round, __builtin_ctz(LANES)) EACH(i, LANES / 2 >> round) {
-        Floats a = rows[2 * i], b = rows[2 * i + 1];
-        rows[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
-    }
-    return rows[0];
-}
-
 INLINE void prefetch(const Numbers *start, int vectors) {
     EACH(line, (int)sizeof(Numbers) * vectors / 64) __builtin_prefetch((char *)start + 64 * line);
 }

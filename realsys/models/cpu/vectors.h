@@ -34,6 +34,17 @@ typedef Floats Numbers;
 INLINE Floats all(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints which, Floats a, Floats b) { return (Floats)((Ints)a & which | (Ints)b & ~which); }
 
+// Lane i of the result is the sum of rows[i], which are overwritten.
+INLINE Floats sums_of(Floats *rows) {
+    Bits even;
+    EACH(i, LANES) even[i] = 2 * i;
+    EACH(round, __builtin_ctz(LANES)) EACH(i, LANES / 2 >> round) {
+        Floats a = rows[2 * i], b = rows[2 * i + 1];
+        rows[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+    }
+    return rows[0];
+}
+
 // e^x for x <= 0, to float32's precision. NaN stays NaN. Returns 0 below -50, to avoid slow subnormal numbers.
 INLINE Floats exponential(Floats x) {
     Floats shifted = x * 1.44269504f + 12582912, power = shifted - 12582912;  // adding 1.5 * 2^23 rounds to an integer

@@ -10,6 +10,7 @@ from realsys.data.serialization import frame
 from realsys.distributed import init_process_groups
 from realsys.models.attention import FastPath, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
+from realsys.models.experts import use_grouped_experts
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
 from realsys.serving.engine.kv_cache import KVCache
@@ -44,6 +45,7 @@ class TensorParallelFollower:
         model = load_model(folder, self._dtype, torch.device("cpu"))
         if lora:
             Adapter(model, LoraConfig.model_validate(lora), **options)
+        use_grouped_experts(model, self._device)
         use_fewer_passes(model, self._device)
         self._path = use_fast_path(model.requires_grad_(False), decoding=True)
         self._split = split = Split(model, size)

@@ -15,6 +15,7 @@ from realsys.models.cpu.cores import Cores
 from realsys.models.cuda.graphs import Graphs
 from realsys.models.cuda.virtual_memory import remapping_works
 from realsys.models.elementwise import use_fewer_passes
+from realsys.models.experts import use_grouped_experts
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.serving.engine.graph_passes import GraphPasses
 from realsys.serving.engine.kv_cache import KVCache, blocks_for
@@ -218,6 +219,7 @@ class Engine:
         model, ranks = self.model, self.ranks
         on_gpu = self.device.type == "cuda" and not ranks
         in_place = InPlaceWeights(model, self.device, self._fixed_address) if on_gpu else None
+        use_grouped_experts(model, self.device)
         use_fewer_passes(model, self.device)
         path = use_fast_path(model, decoding=True)
         if in_place:

@@ -45,15 +45,9 @@ def enable_graphs(
         check_close(hidden_states(2), expected, tolerance)
         check_close(top_logprobs(expected), expected_logprobs, tolerance)
 
-    # Under "auto", transformers picks a path inside a capture that copies an expert's weights for each token.
-    chooses_experts = model_version.model.config._experts_implementation == "auto"
-    if chooses_experts:
-        model_version.model.set_experts_implementation("grouped_mm")
     if not passes_trial("decoding with CUDA graphs", "each kernel is launched by itself", trial):
         graphs.enabled = False
         graphs.clear()
-        if chooses_experts:
-            model_version.model.set_experts_implementation("auto")
 
 
 @contextlib.contextmanager

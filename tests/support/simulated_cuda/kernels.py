@@ -1,4 +1,4 @@
-"""References for the decoding kernels, which stand in for them on the simulated card."""
+"""References for the decoding and expert kernels, which stand in for them on the simulated card."""
 
 import torch
 
@@ -80,3 +80,30 @@ def _paged_attention(out, scratch, q, pages, tables, slots, positions, sinks, sc
 def _thresholds(out, probabilities, top_k, top_p):
     assert all(each.dtype is torch.float32 and each.is_contiguous() for each in (probabilities, top_k, top_p))
     out.copy_(thresholds_reference(probabilities, top_k, top_p))
+
+
+def _owners(rows, ends):
+    """Each row's expert, as [rows, experts] of 0 and 1."""
+    assert rows.is_contiguous() and ends.dtype is torch.int32 and ends[-1] == len(rows)
+    counts = ends.diff(prepend=ends.new_zeros(1)).long()
+    return torch.eye(len(ends), dtype=torch.float64).repeat_interleave(counts, 0)
+
+
+def grouped_product_reference(rows, weight, ends):
+    return torch.einsum("ri,eoi,re->ro", rows.double(), weight.double(), _owners(rows, ends))
+
+
+def weight_gradient_reference(grad, rows, ends):
+    return torch.einsum("re,ro,ri->eoi", _owners(rows, ends), grad.double(), rows.double())
+
+
+@stand_in("realsys::grouped_product")
+def _grouped_product(out, rows, weight, ends):
+    assert out.dtype is rows.dtype is weight.dtype and (weight.is_contiguous() or weight.mT.is_contiguous())
+    out.copy_(grouped_product_reference(rows, weight, ends))
+
+
+@stand_in("realsys::add_weight_gradient")
+def _add_weight_gradient(total, grad, rows, ends):
+    assert grad.dtype is rows.dtype and grad.is_contiguous() and (total.is_contiguous() or total.mT.is_contiguous())
+    total.add_(weight_gradient_reference(grad, rows, ends))

@@ -1,0 +1,38 @@
+"""Grouped products on a CPU: a C kernel while each expert has few rows, and otherwise a product for each expert."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from realsys.models.cpu import kernels_for
+
+SMALLEST = 1 << 16  # elements in all experts' weights; below this, the kernel saves less than compiling it takes
+_MAX_ROWS = 64  # of the mean expert. With more, repacking the weights pays off
+
+
+def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    experts, outputs, inputs = weight.shape
+    out = rows.new_empty(len(rows), outputs)
+    fits = weight.is_contiguous() and outputs % 4 == 0 and inputs % 32 == 0 and weight.numel() >= SMALLEST
+    if fits and len(rows) <= _MAX_ROWS * experts and (run := kernels_for("experts", weight)):
+        run("product", rows, weight, out, ends, experts, outputs, inputs)
+        return out
+    for expert, span in _spans(ends):
+        torch.mm(rows[span], weight[expert].T, out=out[span])
+    return out
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+    for expert, span in _spans(ends):
+        if total.dtype is grad.dtype:
+            total[expert].addmm_(grad[span].T, rows[span])
+        else:
+            total[expert].add_(grad[span].T @ rows[span])
+
+
+def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """The experts that have rows, and those rows."""
+    bounds = enumerate(itertools.pairwise([0, *ends.tolist()]))
+    return ((expert, slice(start, end)) for expert, (start, end) in bounds if end > start)
