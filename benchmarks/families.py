@@ -55,6 +55,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "mamba_d_state": 128,
         "layer_types": (["mamba"] * 3 + ["attention"] + ["mamba"] * 3) * 2,
     },
+    "qwen3_moe": {  # 32 experts, of which a token has 4
+        "num_hidden_layers": 8,
+        "head_dim": 64,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 192,
+    },
 }
 
 System = Callable[[list[list[int]], int], list[float]]  # from prompts and an answer's length to all log-probabilities

@@ -124,12 +124,16 @@ def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> floa
     if shape.normalizes_heads:
         attention += shape.queries + shape.kv
     fused = shape.has_swiglu and work.fuses_mlp
-    layer = attention + (2 if fused else 4) * shape.feed_forward
+    # Experts also save a copy of the token for each of them, and what each made of it.
+    layer = attention + (2 if fused else 4) * shape.feed_forward + 2 * shape.routed
     kept, backward = shape.layers * layer, (1 if fused else 2) * shape.feed_forward + 2 * shape.hidden
+    backward += shape.routed
     if settings.trainer.activation_checkpointing:
         kept, backward = shape.layers * shape.hidden, layer + backward
     head = 3 * size * tokens * shape.hidden + _logits(work, on_gpu, scored)
     during, at_the_end = _unsharded(work) if work.ranks > 1 else (0, 0)
+    if shape.experts:  # a layer saves its experts' adapters in the compute dtype and in the experts' order
+        during += size * work.adapter / (shape.layers if settings.trainer.activation_checkpointing else 1)
     if on_gpu:
         return max(size * tokens * kept + max(head, size * tokens * backward) + during, at_the_end)
     # A worker's malloc keeps what is freed, and can't always use it again.
@@ -195,7 +199,8 @@ def server_working(work: Workload) -> tuple[float, float]:
     CUDA graphs keep a step's temporaries, and a step runs once outside the graphs before it is captured.
     """
     shape, logits = work.shape, work.server.max_running * work.shape.vocabulary
-    prefill = PREFILL_TOKENS * work.itemsize * (4 * shape.hidden + 3 * shape.feed_forward / work.server.tensor_parallel)
+    per_token = 4 * shape.hidden + 3 * shape.routed + 3 * shape.feed_forward / work.server.tensor_parallel
+    prefill = PREFILL_TOKENS * work.itemsize * per_token
     step = max(_SAMPLER_BYTES * logits, prefill)
     penalty_counts, buffers = 4 * logits, 2 * PREFILL_TOKENS * work.itemsize * shape.hidden
     resident = step + penalty_counts + buffers + (0 if work.server.backend == "builtin" else _EXTERNAL_OVERHEAD)

@@ -47,12 +47,14 @@ class Workload:
     @functools.cached_property
     def adapter(self) -> int:
         """The number of LoRA parameters. They are float32."""
-        return self.trainer.lora.rank * sum(map(sum, self.adapted.values())) if self.trainer.lora else 0
+        lora = self.trainer.lora
+        return self.shape.adapter_parameters(lora, self.trainer.freeze_vision) if lora else 0
 
     @functools.cached_property
     def layer_matrices(self) -> int:
         """The parameters of the language model's linear layers."""
-        return sum(map(math.prod, self.shape.adapted(LoraConfig(), freeze_vision=True).values()))
+        adapted = self.shape.adapted(LoraConfig(), freeze_vision=True)
+        return sum(math.prod(shape) for name, shape in adapted.items() if name in self.shape.linears)
 
     @functools.cached_property
     def fuses_mlp(self) -> bool:

@@ -1,5 +1,7 @@
 """Loading a transformers model, on the device and in the dtype that suit this machine."""
 
+import copy
+import re
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +83,18 @@ def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     settings.task_type = None
     peft.set_peft_model_state_dict(wrapped := peft.get_peft_model(model, settings), tensors)
     return wrapped.get_base_model().eval()
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The parameters of a float32 `model` that transformers would not round if it loaded it in `dtype`, such as routers."""
+    with torch.device("meta"):
+        rounded = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    patterns = [each.replace("*", ".*") for each in model._keep_in_fp32_modules_strict or ()]
+    return {
+        name
+        for name, parameter in rounded.named_parameters()
+        if parameter.dtype is torch.float32 or any(re.search(pattern, name) for pattern in patterns)
+    }
 
 
 def context_range_of(model: Any) -> ContextRange:

@@ -1,7 +1,9 @@
-"""A LoRA adapter, which peft puts into a model's linear layers. The model's own weights are frozen."""
+"""A LoRA adapter, which peft puts into a model's linear layers and experts. The model's own weights are frozen."""
 
 import contextlib
 import functools
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,14 @@ from transformers.pytorch_utils import Conv1D
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, needs, suggestion
 from realsys.models.decoder import is_multimodal, text_stack, with_current_names
+from realsys.models.experts import is_experts, lora_factors
+from realsys.models.lora_targets import rank_multiple, selected
 
 ADAPTER = "adapter"  # the adapter's subfolder, in a checkpoint that also has a merged model
 WEIGHTS = "adapter_model.safetensors"
 FILES = (WEIGHTS, "adapter_config.json")
+# peft refuses to adapt `out_proj` in these families, since Mamba's kernels read its weight and never call the layer.
+_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 class Adapter:
@@ -27,17 +33,25 @@ class Adapter:
         with needs("lora"):
             import peft
 
-        layers = _targets(model, settings.target_modules, freeze_vision)
+        layers, parameters = _targets(model, settings.target_modules, freeze_vision)
+        multiples = {re.escape(name): rank_multiple(name) for name in parameters if rank_multiple(name) > 1}
         self._config = peft.LoraConfig(
             r=settings.rank,
             lora_alpha=settings.alpha,
             target_modules=list(layers),
-            fan_in_fan_out=all(isinstance(layer, Conv1D) for layer in layers.values()),
+            target_parameters=parameters or None,
+            rank_pattern={pattern: multiple * settings.rank for pattern, multiple in multiples.items()},
+            alpha_pattern={pattern: multiple * settings.alpha for pattern, multiple in multiples.items()},
+            fan_in_fan_out=bool(layers) and all(isinstance(layer, Conv1D) for layer in layers.values()),
             task_type=None if is_multimodal(model) else "CAUSAL_LM",
         )
         self._base_weights = dict(model.named_parameters())  # by the names that they have without an adapter
         self._wrapped = peft.get_peft_model(model, self._config).eval()
+        if any(map(is_experts, model.modules())):
+            # peft shortens a long list to ends such as `up_proj`, which it would take for experts when it loads them.
+            self._config.target_modules = set(layers)
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in layers}
+        self._parameters = {name: _wrapper_of(model, name) for name in parameters}
         self.weights: dict[str, Tensor] = {name: each for name, each in model.named_parameters() if each.requires_grad}
         for layer in self._layers.values():
             if type(layer.base_layer) is torch.nn.Linear and layer.base_layer.weight.dtype.itemsize == 2:
@@ -51,15 +65,18 @@ class Adapter:
         """Add the adapter's changes to the weights of a model that has none."""
         for name, layer in self._layers.items():
             weights[name] += layer.get_delta_weight("default").to(weights[name].device)
+        for name, wrapper in self._parameters.items():  # peft's own change would be rounded to the model's dtype
+            lora, weight = lora_factors(wrapper, torch.float32), weights[name]
+            change = lora.scale * lora.up.to(weight.device) @ lora.down.to(weight.device)
+            weight += change.mT if getattr(wrapper.get_base_layer(), "is_transposed", False) else change.view_as(weight)
 
     @torch.no_grad()
     def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Load `weights` into the adapter, and return the base model's weights with the adapter merged in."""
         for name, tensor in weights.items():
             self.weights[name].copy_(tensor)
-        merged = {
-            name: each.clone() if name in self._layers else each.data for name, each in self._base_weights.items()
-        }
+        changed = self._layers | self._parameters
+        merged = {name: each.clone() if name in changed else each.data for name, each in self._base_weights.items()}
         self.merge_into(merged)
         return merged
 
@@ -83,7 +100,13 @@ class Adapter:
             raise ConfigError(f"{folder / WEIGHTS} can't be read: {error}") from None
         tensors = with_current_names(tensors, self._wrapped.get_base_model())
         missing = peft.set_peft_model_state_dict(self._wrapped, tensors).missing_keys
-        if lacking := self.weights.keys() & {name.removeprefix("base_model.model.") for name in missing}:
+        lacking = self.weights.keys() & {name.removeprefix("base_model.model.") for name in missing}
+        if self._parameters and not peft.PeftConfig.from_pretrained(str(folder)).target_parameters:
+            # The first release adapted no experts. Their new adapters start at 0, so the model is still the saved one.
+            fresh = {each for wrapper in self._parameters.values() for each in wrapper.parameters()}
+            lacking = {name for name in lacking if self.weights[name] not in fresh}
+            logging.getLogger("realsys").warning("%s has no adapters for the experts, so those start from 0", folder)
+        if lacking:
             raise ConfigError(f"{folder / WEIGHTS} lacks {min(lacking)}")
 
 
@@ -100,18 +123,42 @@ def _forward_in_16_bits(layer: Any, x: Tensor) -> Tensor:
     return out.view(*x.shape[:-1], len(up))
 
 
-def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> dict[str, torch.nn.Module]:
-    """The layers to adapt. Never the output head, which is often tied, and which the fast path reads directly."""
+def _wrapper_of(model: Any, parameter: str) -> Any:
+    """peft wraps a module once for each of its adapted parameters."""
+    path, _, name = parameter.rpartition(".")
+    return next(each for each in model.get_submodule(path).modules() if getattr(each, "parameter_name", "") == name)
+
+
+def adaptable_parameters(model: Any) -> dict[str, Tensor]:
+    """The experts' projections, and the weights of routers that are named `gate`, which are those that peft adapts."""
+    found = {}
+    for path, module in model.named_modules():
+        own = dict(module.named_parameters(path, recurse=False))
+        if is_experts(module):
+            found |= {name: each for name, each in own.items() if name.endswith("_proj") and each.ndim == 3}
+        elif path.endswith(".gate") and f"{path}.weight" in own and not isinstance(module, torch.nn.Linear):
+            siblings = model.get_submodule(path.removesuffix(".gate")).children()
+            if module.weight.ndim == 2 and any(map(is_experts, siblings)):
+                found[f"{path}.weight"] = module.weight
+    return found
+
+
+def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> tuple[dict[str, torch.nn.Module], list[str]]:
+    """The layers and parameters to adapt. Never the output head, which is often tied, and is read directly."""
     allowed = set((text_stack(model) if freeze_vision else model).modules()) - {model.get_output_embeddings()}
+    refused = (".out_proj",) if model.config.model_type in _MAMBA else ()
     linear = {
         name: layer
         for name, layer in model.named_modules()
-        if layer in allowed and isinstance(layer, torch.nn.Linear | Conv1D)
+        if layer in allowed and isinstance(layer, torch.nn.Linear | Conv1D) and not name.endswith(refused)
     }
+    parameters = [
+        name for name in adaptable_parameters(model) if model.get_submodule(name.rpartition(".")[0]) in allowed
+    ]
     chosen: set[str] = set()
-    for suffix in wanted:
-        if not (found := {name for name in linear if suffix == "all-linear" or f".{name}".endswith(f".{suffix}")}):
-            hint = suggestion(suffix, {name.rpartition(".")[2] for name in linear})
-            raise ConfigError(f"trainer.lora.target_modules: {suffix!r} is no linear layer that can be adapted{hint}")
-        chosen |= found
-    return {name: layer for name, layer in linear.items() if name in chosen}
+    for end, found in selected(linear, parameters, wanted).items():
+        if not found:
+            hint = suggestion(end, {name.removesuffix(".weight").rpartition(".")[2] for name in (*linear, *parameters)})
+            raise ConfigError(f"trainer.lora.target_modules: {end!r} is no linear layer that can be adapted{hint}")
+        chosen.update(found)
+    return {name: linear[name] for name in linear if name in chosen}, [name for name in parameters if name in chosen]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from realsys.config.training import LoraConfig
 from realsys.models.context import ContextRange, context_range
+from realsys.models.lora_targets import rank_multiple, selected
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
 _ALIASES = {
@@ -48,6 +49,8 @@ class Shape(NamedTuple):
     cached: int  # the numbers in the KV cache for one token
     caches_latent: bool  # which each tensor-parallel rank holds whole
     caps_logits: bool
+    experts: Tensors = {}  # noqa: RUF012 - the experts' and routers' parameters that LoRA can adapt
+    routed: int = 0  # the hidden size times the number of experts that a token passes through
 
     def with_context(self, max_context: int | None, key: str = "server.max_context") -> "Shape":
         """With a context that reaches `max_context`. Raises ConfigError if the model can't take so many tokens."""
@@ -55,10 +58,19 @@ class Shape(NamedTuple):
         return self._replace(context=max(self.context, chosen))
 
     def adapted(self, lora: LoraConfig, freeze_vision: bool) -> dict[str, list[int]]:
-        """Those of `linears` that get an adapter."""
-        ends = tuple("" if end == "all-linear" else f".{end}" for end in lora.target_modules)
-        chosen = (name for name in self.linears if f".{name}".endswith(ends))
-        return {name: self.linears[name] for name in chosen if not (freeze_vision and _VISION.search(name))}
+        """Those of `linears` and `experts` that get an adapter."""
+        shapes = self.linears | self.experts
+        chosen = (
+            name for found in selected(self.linears, self.experts, lora.target_modules).values() for name in found
+        )
+        return {name: shapes[name] for name in chosen if not (freeze_vision and _VISION.search(name))}
+
+    def adapter_parameters(self, lora: LoraConfig, freeze_vision: bool) -> int:
+        """Each expert has a pair of factors of its own."""
+        return lora.rank * sum(
+            math.prod(shape[:-2]) * sum(shape[-2:]) * (rank_multiple(name) if name in self.experts else 1)
+            for name, shape in self.adapted(lora, freeze_vision).items()
+        )
 
 
 def outline(folder: str) -> Shape:
@@ -80,11 +92,24 @@ def meta_model(folder: str) -> Any:
 
 def outline_of(model: Any) -> Shape:
     from realsys.models.loading import context_range_of
+    from realsys.models.lora import adaptable_parameters
 
     text = model.config.get_text_config()
     settings = text.to_dict() | {names[0]: getattr(text, names[0], None) or 1 for names in _ALIASES.values()}
-    return _shape(
+    shape = _shape(
         settings, {name: list(each.shape) for name, each in model.named_parameters()}, context_range_of(model)
+    )
+    if not (experts := {name: list(each.shape) for name, each in adaptable_parameters(model).items()}):
+        return shape
+    chosen = settings.get("num_experts_per_tok") or settings.get("top_k_experts") or 1
+    width = settings.get("moe_intermediate_size") or settings.get("intermediate_size") or shape.hidden
+    # Shared experts and dense layers add to the width, averaged over the layers.
+    dense = sum(each[1] for name, each in shape.linears.items() if name.endswith(("down_proj", "output_linear")))
+    return shape._replace(
+        experts=experts,
+        routed=chosen * shape.hidden,
+        feed_forward=chosen * width + dense // shape.layers,
+        has_swiglu=False,
     )
 
 
@@ -92,6 +117,8 @@ def _from_files(folder: Path) -> Shape | None:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         text = config.get("text_config") or config
+        if any(value for key, value in text.items() if key.endswith("experts")):
+            return None  # transformers fuses and renames the experts' tensors as it loads them
         tensors = {name: shape for path in folder.glob("model*.safetensors") for name, shape in _header(path).items()}
         # transformers does not load the layers for multi-token prediction.
         tensors = {name: shape for name, shape in tensors.items() if not name.startswith("mtp.")}
@@ -118,9 +145,7 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRang
     sizes = {size: given[size] for size in _ALIASES}
     heads = sizes.pop("heads")
     head_size = settings.get("head_dim") or sizes["hidden"] // heads
-    width = settings.get("moe_intermediate_size") or settings.get("intermediate_size") or 4 * sizes["hidden"]
     table = [sizes["vocabulary"], sizes["hidden"]]
-    is_moe = bool(settings.get("num_experts_per_tok"))
     matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and not _NOT_LINEAR.search(name)}
     kv = (settings.get("num_key_value_heads") or heads) * head_size
     return Shape(
@@ -128,13 +153,12 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRang
         vision=sum(math.prod(shape) for name, shape in tensors.items() if _VISION.search(name)),
         embeddings=math.prod(table) * list(tensors.values()).count(table),
         linears={name.removesuffix(".weight"): shape for name, shape in matrices.items()},
-        feed_forward=(settings.get("num_experts_per_tok") or 1) * width,
+        feed_forward=settings.get("intermediate_size") or 4 * sizes["hidden"],
         queries=heads * head_size,
         kv=kv,
         normalizes_heads=any(".q_norm." in name for name in tensors),
         has_swiglu=settings.get("hidden_act") == "silu"
-        and any(".gate_proj." in name for name in matrices)
-        and not is_moe,
+        and any(".gate_proj." in name for name in matrices),
         context=context.default,
         context_limit=context.limit,
         cached=_cached(settings, tensors, sizes["layers"], kv),

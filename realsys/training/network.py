@@ -19,7 +19,7 @@ from realsys.models.decoder import is_multimodal, text_stack
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.experts import use_grouped_experts
 from realsys.models.head import use_float32_logits
-from realsys.models.loading import load_checkpoint, load_model
+from realsys.models.loading import kept_in_float32, load_checkpoint, load_model
 from realsys.models.lora import Adapter
 from realsys.training.images import prompt_embeddings
 from realsys.training.linear import Sums, sum_in_place
@@ -67,8 +67,7 @@ class Network:
         self._master_and_compute: list[tuple[Tensor, Tensor]] = []
         self.shards = Unsharded()
         if process_group.size > 1:
-            replicated = self.adapter.weights.values() if self.adapter else ()
-            self.shards = Sharded(self.model, process_group, dtype, device, replicated)
+            self.shards = Sharded(self.model, process_group, dtype, device, self._replicated())
             self.trained = {name: each for name, each in self.shards.local.items() if each.grad is not None}
         else:
             self._link_master_weights()
@@ -88,6 +87,13 @@ class Network:
                 text_stack(self.model).requires_grad_(True)
             self.model.get_output_embeddings().requires_grad_(self.uses_head)
             self.model.get_input_embeddings().requires_grad_(True)  # last, since the two may be tied
+
+    def _replicated(self) -> set[Tensor]:
+        """FSDP casts all that it shards to one dtype. So adapters, and routers that stay in float32, are not sharded."""
+        if self.model.dtype is not self.dtype:
+            return set(map(self.model.get_parameter, kept_in_float32(self.model, self.dtype)))
+        others = {each for each in self.model.parameters() if each.dtype is not self.dtype}
+        return others | set(self.adapter.weights.values() if self.adapter else ())
 
     def _link_master_weights(self) -> None:
         for (name, master), compute in zip(self.master.named_parameters(), self.model.parameters(), strict=True):

@@ -93,9 +93,7 @@ class Policy(LanguageModel):
     def weights(self) -> dict[str, Tensor]:
         """The weights to publish, in the servers' dtype. If sharded, this gathers a copy, so all ranks must call it."""
         if isinstance(self.shards, Sharded) and not self.adapter:
-            return {
-                name: self.shards.full_tensor(name, shard.to(self.dtype)) for name, shard in self.shards.local.items()
-            }
+            return self.shards.compute_weights()
         return self.adapter.weights if self.adapter else dict(self.model.named_parameters())
 
     @functools.cached_property

@@ -52,7 +52,7 @@ class Sharded(Unsharded):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-        self._model, self._process_group = model, process_group
+        self._model, self._process_group, self._dtype = model, process_group, dtype
         for parameter in replicated:
             parameter.data = parameter.data.to(device)
         options: dict[str, Any] = {"ignored_params": set(replicated)} if replicated else {}
@@ -123,6 +123,13 @@ class Sharded(Unsharded):
         if name not in self._shapes or not full.ndim:
             return full
         return full[self._process_group.rank * self._shard_rows(name) :][: self._shard_rows(name)]
+
+    def compute_weights(self) -> dict[str, Tensor]:
+        """Gather all parameters to rank 0's CPU, each in the dtype in which it is computed with."""
+        return {
+            name: self.full_tensor(name, shard.to(self._dtype) if name in self._shapes else shard)
+            for name, shard in self.local.items()
+        }
 
     def _shard_rows(self, name: str) -> int:
         return -(-self._shapes[name][0] // self._process_group.size)
