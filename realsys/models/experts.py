@@ -60,6 +60,7 @@ def _grouped_experts(
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
+    *,
     adapters: Mapping[str, _Factors] | None = None,
 ) -> Tensor:
     tokens, device = len(hidden_states), hidden_states.device

@@ -86,7 +86,7 @@ def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The parameters of a float32 `model` that transformers would not round if it loaded it in `dtype`, such as routers."""
+    """The parameters, such as routers, that transformers would leave in float32 if it loaded `model` in `dtype`."""
     with torch.device("meta"):
         rounded = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
     patterns = [each.replace("*", ".*") for each in model._keep_in_fp32_modules_strict or ()]

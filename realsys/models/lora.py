@@ -131,7 +131,7 @@ def _wrapper_of(model: Any, parameter: str) -> Any:
 
 def adaptable_parameters(model: Any) -> dict[str, Tensor]:
     """The experts' projections, and the weights of routers that are named `gate`, which are those that peft adapts."""
-    found = {}
+    found: dict[str, Tensor] = {}
     for path, module in model.named_modules():
         own = dict(module.named_parameters(path, recurse=False))
         if is_experts(module):

@@ -1,4 +1,4 @@
-"""What `trainer.lora.target_modules` selects. The adapter and the memory plan both ask here, so no torch is imported."""
+"""What `trainer.lora.target_modules` selects. The memory plan asks here too, so this file imports no torch."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ _FUSED = ".gate_up_proj"
 
 
 def selected(layers: Collection[str], parameters: Collection[str], wanted: list[str]) -> dict[str, list[str]]:
-    """For each entry of `wanted`, the names that it selects among linear `layers` and experts' or routers' `parameters`.
+    """For each entry of `wanted`, what it selects among linear `layers` and experts' or routers' `parameters`.
 
     As in peft, `gate_proj` and `up_proj` together select the experts' `gate_up_proj`, and `gate` the router's weight.
     """

@@ -49,7 +49,7 @@ class Shape(NamedTuple):
     cached: int  # the numbers in the KV cache for one token
     caches_latent: bool  # which each tensor-parallel rank holds whole
     caps_logits: bool
-    experts: Tensors = {}  # noqa: RUF012 - the experts' and routers' parameters that LoRA can adapt
+    experts: TensorShapes = {}  # the experts' and routers' parameters that LoRA can adapt
     routed: int = 0  # the hidden size times the number of experts that a token passes through
 
     def with_context(self, max_context: int | None, key: str = "server.max_context") -> "Shape":

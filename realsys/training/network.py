@@ -89,7 +89,7 @@ class Network:
             self.model.get_input_embeddings().requires_grad_(True)  # last, since the two may be tied
 
     def _replicated(self) -> set[Tensor]:
-        """FSDP casts all that it shards to one dtype. So adapters, and routers that stay in float32, are not sharded."""
+        """FSDP casts all that it shards to one dtype. So adapters and float32 routers are not sharded."""
         if self.model.dtype is not self.dtype:
             return set(map(self.model.get_parameter, kept_in_float32(self.model, self.dtype)))
         others = {each for each in self.model.parameters() if each.dtype is not self.dtype}

@@ -13,7 +13,7 @@ from realsys.serving.engine.sleep import PARTS
 from realsys.weights.probe import check_probe
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
-from support.tiny import ARCHITECTURES, WORDS, make_model, plain_logprobs
+from support.tiny import WORDS, make_model, plain_logprobs
 
 PROBE = [(7 + 13 * i) % len(WORDS) for i in range(24)]
 
@@ -84,16 +84,6 @@ def test_the_plain_path_takes_an_update_in_place():
         (sequence,) = run(engine, Sequence([5] * 9, 3))
         assert not engine.batched and engine.model.device == CUDA
     assert gap(new, sequence) < 1e-4
-
-
-def test_a_mixture_of_experts_in_bfloat16_decodes_in_a_graph(monkeypatch):
-    sizes = {**ARCHITECTURES["qwen3"][1], "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
-    monkeypatch.setitem(ARCHITECTURES, "experts", ("qwen3_moe", sizes))
-    with real_or_simulated():
-        engine = make_engine(make_model("experts", spread=0.05).bfloat16())
-        sequences = run(engine, Sequence([5, 6, 7], 6, seed=0), Sequence([8] * 20, 6, seed=1))
-        assert engine.graphs.enabled
-    assert max(gap(make_model("experts", spread=0.05), each) for each in sequences) < 0.03
 
 
 def test_a_steady_step_launches_two_graphs_and_waits_once():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from realsys.models.cuda import paged_attention, thresholds
+from realsys.models.cuda import experts, paged_attention, thresholds
 from support.kernel_checks import HEADS, SPECIAL_HEADS
 
 triton = pytest.importorskip("triton")
@@ -23,6 +23,7 @@ def test_the_kernels_agree_with_float64_under_the_interpreter():
     """In a process of its own, since Triton chooses between interpreter and compiler when it is imported."""
     script = "from support.kernel_checks import *; check_thresholds('cpu'); print(len(check_attention('cpu')))"
     script += "; from support.training_kernel_checks import *; check_softmax('cpu'); check_swiglu('cpu')"
+    script += "; check_grouped_products('cpu')"
     path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=200)
@@ -86,3 +87,21 @@ def test_the_trainer_s_kernels_compile_without_spills(architecture, dtype, tmp_p
     assert resources(kernels.softmax, types, options, architecture, tmp_path)[0] == 0
     for kernel in (kernels.swiglu, kernels.swiglu_backward):
         assert resources(kernel, [dtype] * 3 + ["i32"], kernels.SWIGLU_OPTIONS, architecture, tmp_path)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "rows"),
+    [(80, torch.bfloat16, 1 << 15)]
+    + [pytest.param(a, d, r, marks=pytest.mark.slow) for a in (80, 90) for d in TYPES for r in (64, 1 << 16)],
+)
+def test_the_grouped_products_compile_without_spills(architecture, dtype, rows, tmp_path):
+    from realsys.models.cuda import expert_kernels as kernels
+
+    weight, kind = torch.empty(128, 1536, 2048, dtype=dtype, device="meta"), TYPES[dtype]
+    for kernel, types, options in (
+        (kernels.product, [kind, kind, "*i32", kind], experts.product_options(weight, rows)),
+        (kernels.product, [kind, kind, "*i32", kind], experts.product_options(weight.mT, rows)),
+        (kernels.add_weight_gradient, [kind, kind, "*i32", "*fp32"], experts.gradient_options(weight, dtype)),
+    ):
+        spilled, shared = resources(kernel, types, options, architecture, tmp_path)
+        assert spilled == 0 and shared <= SHARED_MEMORY

@@ -22,13 +22,13 @@ TEMPERATURE = 0.7
 BUDGET = 10
 
 
-def make_trainer(folder, dtype=torch.float32, saved=None, process_group=SINGLE_PROCESS, **settings):
+def make_trainer(folder, dtype=torch.float32, saved=None, process_group=SINGLE_PROCESS, device=DEVICE, **settings):
     settings = config.TrainerConfig(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
-    return Trainer(Policy(str(folder), dtype, DEVICE, settings, saved, process_group), settings, TEMPERATURE, BUDGET)
+    return Trainer(Policy(str(folder), dtype, device, settings, saved, process_group), settings, TEMPERATURE, BUDGET)
 
 
-def make_engine(folder, dtype=torch.float32, lora=None, freeze_vision=True):
-    model = load_model(str(folder), dtype, DEVICE)
+def make_engine(folder, dtype=torch.float32, lora=None, freeze_vision=True, device=DEVICE):
+    model = load_model(str(folder), dtype, device)
     if lora is not None:
         Adapter(model, config.training.LoraConfig(**lora), freeze_vision)
     return Engine(model, kv_cache_tokens=2048)

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from realsys.models.cuda import training_ops
+from realsys.models.cuda import experts, training_ops
+from support.simulated_cuda.kernels import grouped_product_reference, weight_gradient_reference
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
@@ -38,3 +39,24 @@ def check_swiglu(device):
         training_ops.swiglu_backward(gates, ups, grad)
         for found, exact in zip([out, gates, ups, grad], expected, strict=True):
             torch.testing.assert_close(found.cpu().double(), exact, atol=tolerance, rtol=2 * tolerance)
+
+
+def check_grouped_products(device, backend=experts):
+    """Idle experts first, last and between, sizes that fill no tile, both layouts of the weights, few rows and many."""
+    generator = torch.Generator().manual_seed(0)
+    for dtype, counts, outputs, inputs, transposed in (
+        (torch.float32, [0, 1, 2, 3, 0, 21, 0], 132, 96, False),
+        (torch.bfloat16, [0, 1, 2, 3, 0, 21, 0], 132, 96, False),
+        (torch.bfloat16, [70, 0, 130], 20, 70, True),
+        (torch.float32, [5], 3, 1, False),
+    ):
+        shapes = (sum(counts), inputs), (sum(counts), outputs), (len(counts), outputs, inputs)
+        rows, grad, weight = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
+        weight = weight.mT.contiguous().mT if transposed else weight
+        ends, total = torch.tensor(counts).cumsum(0).int(), torch.ones_like(weight, dtype=torch.float32, device=device)
+        out = backend.product(rows.to(device), weight.to(device), ends.to(device))
+        backend.add_weight_gradient(total, grad.to(device), rows.to(device), ends.to(device))
+        expected = grouped_product_reference(rows, weight, ends), 1 + weight_gradient_reference(grad, rows, ends)
+        for found, exact in zip((out, total), expected, strict=True):
+            errors = (found.cpu() - exact).norm(dim=-1) / exact.norm(dim=-1)
+            assert errors.max() < (1e-5 if dtype is torch.float32 else 1e-2), (dtype, counts)

@@ -11,6 +11,7 @@ from realsys.models.vision import ImageReader
 from realsys.rollout.episode import Episode, Sample
 from realsys.weights.transports.process_group import host_store
 from support.control import Pythons
+from support.families import make_family, save_family
 from support.serving import save_seeing_model
 from support.sharded_step import train
 from support.tiny import make_model, save_model
@@ -30,6 +31,10 @@ CASES = {
     "frozen tower": ("seeing", {}),
     "trained tower": ("seeing", {"freeze_vision": False}),
     "bfloat16": ("llama", {"dtype": torch.bfloat16}),
+    # Short passes leave many experts without a token.
+    "experts": ("glm4_moe", {"micro_batch_tokens": 20}),
+    "float32 routers in bfloat16": ("glm4_moe", {"dtype": torch.bfloat16, "kl_coef": 0.1}),
+    "adapted experts in bfloat16": ("glm4_moe", {"dtype": torch.bfloat16, "lora": {"rank": 2}}),
 }
 RESUMED = ("one micro-batch", "critic", "adapter")
 
@@ -50,8 +55,11 @@ def outcomes(request, tmp_path_factory):
     folder, size, cases, alone = tmp_path_factory.mktemp("ranks"), request.param, {}, {}
     for name, (kind, settings) in CASES.items():
         (home := folder / name).mkdir()
-        model = save_seeing_model(home) if kind == "seeing" else save_model(home, kind)
-        groups = illustrated_groups(model) if kind == "seeing" else rough_groups(make_model(kind))[::-1]
+        if kind == "seeing":
+            groups = illustrated_groups(model := save_seeing_model(home))
+        else:
+            save, make = (save_family, make_family) if kind == "glm4_moe" else (save_model, make_model)
+            model, groups = save(home, kind), rough_groups(make(kind))[::-1]
         case = {"model": model, "groups": groups, "settings": BASE | settings}
         alone[name] = train(**case, save=folder / f"{name} by one")
         cases[name] = case | {"save": folder / f"{name} by all"}
@@ -71,7 +79,7 @@ def outcomes(request, tmp_path_factory):
 @pytest.mark.parametrize("name", [*CASES, *(f"{name}, resumed" for name in RESUMED)])
 def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes, name):
     alone, together = (each[name] for each in outcomes)
-    tolerance = 5e-2 if name == "bfloat16" else 1e-5
+    tolerance = 5e-2 if "bfloat16" in name else 1e-5
     assert alone["metrics"]["grad_norm"] > 1e-2
     for part in ("gradients", "weights"):
         torch.testing.assert_close(together[part], alone[part], atol=tolerance, rtol=0)

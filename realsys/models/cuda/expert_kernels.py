@@ -80,6 +80,6 @@ def add_weight_gradient(
             if WIDEN:
                 a, b = a.to(tl.float32), b.to(tl.float32)
             sums = tl.dot(a, b, sums, input_precision="ieee")
-        total += expert.to(tl.int64) * (OUTPUTS * INPUTS) + outputs * OUTPUT_STRIDE + inputs * INPUT_STRIDE
+        at = total + expert.to(tl.int64) * (OUTPUTS * INPUTS) + outputs * OUTPUT_STRIDE + inputs * INPUT_STRIDE
         inside = (outputs < OUTPUTS) & (inputs < INPUTS)
-        tl.store(total, tl.load(total, inside).to(tl.float32) + sums, inside)
+        tl.store(at, tl.load(at, inside).to(tl.float32) + sums, inside)
