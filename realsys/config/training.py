@@ -42,8 +42,8 @@ class LoraConfig(Section):
     alpha: Positive = 32.0
     """The adapter's output is scaled by `alpha / rank`."""
     target_modules: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
-    """`all-linear`, or the ends of linear layers' names, such as `[q_proj, v_proj]`. The embeddings and the output head
-    can't be adapted."""
+    """`all-linear`, which includes [experts](algorithms.md#mixtures-of-experts), or the ends of linear layers' names,
+    such as `[q_proj, v_proj]`. The embeddings and the output head can't be adapted."""
     merge: Literal["final", "always", "never"] = "final"
     """Which folders also get a merged model: only `final/`, every checkpoint too, or none."""
 

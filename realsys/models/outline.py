@@ -157,8 +157,7 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRang
         queries=heads * head_size,
         kv=kv,
         normalizes_heads=any(".q_norm." in name for name in tensors),
-        has_swiglu=settings.get("hidden_act") == "silu"
-        and any(".gate_proj." in name for name in matrices),
+        has_swiglu=settings.get("hidden_act") == "silu" and any(".gate_proj." in name for name in matrices),
         context=context.default,
         context_limit=context.limit,
         cached=_cached(settings, tensors, sizes["layers"], kv),

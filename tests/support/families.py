@@ -147,6 +147,15 @@ FAMILIES = {
         | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 16}
         | {"logits_scaling": 2.0, "attention_multiplier": 0.3, "position_embedding_type": "nope"},
     ),
+    "olmoe": Family("OLMoE", "olmoe", "experts", {"num_experts": 4, "num_experts_per_tok": 2}),
+    "gemma4_moe": Family(
+        "Gemma 4 MoE",
+        "gemma4_text",
+        "sliding window, experts",
+        _SLIDING
+        | {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    ),
 }
 
 

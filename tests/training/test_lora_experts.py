@@ -3,7 +3,6 @@
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from realsys.config.training import LoraConfig
@@ -88,9 +87,7 @@ def test_the_targets_are_those_that_peft_would_choose(name, targets):
 
 
 def test_mamba_s_output_projection_is_left_out_where_peft_refuses_it():
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_hidden_layers": 1}
-    config = transformers.AutoConfig.for_model("falcon_h1", mamba_d_ssm=32, mamba_n_heads=4, mamba_d_state=8, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = make_family("falcon_h1")
     with pytest.raises(ConfigError, match="'out_proj' is no linear layer that can be adapted"):
         Adapter(model, LoraConfig(target_modules="out_proj"), True)
     names = " ".join(Adapter(model, LoraConfig(), True).weights)
