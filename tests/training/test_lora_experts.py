@@ -58,7 +58,9 @@ def test_the_default_adapter_trains_the_experts_and_is_peft_s(tmp_path, name):
     policy.logprobs(pack([Item(sample)], 0)[0], 1.0).logprobs.sum().backward()
     assert adapter_shapes(theirs).keys() == policy.weights.keys()
     for key, each in policy.weights.items():
-        torch.testing.assert_close(each.grad.cpu(), theirs.get_parameter(key).grad, atol=1e-4, rtol=1e-3, msg=key)
+        if (grad := theirs.get_parameter(key).grad) is None:  # Jamba reads one layer's weight, and never calls it
+            grad = torch.zeros(each.shape)
+        torch.testing.assert_close(each.grad.cpu(), grad, atol=1e-4, rtol=1e-3, msg=key)
 
     assert make_trainer(source, saved=saved, lora=LORA).policy.score(IDS) == trained
     add_merged(policy, saved)
