@@ -79,7 +79,9 @@ def models_table() -> str:
 
     lines = ["| Family | `model_type` | What it has | Path |", "|---|---|---|---|"]
     for each in FAMILIES.values():
-        lines.append(f"| {each.title} | `{each.model_type}` | {each.traits} | {'batched' if each.batched else 'plain'} |")
+        lines.append(
+            f"| {each.title} | `{each.model_type}` | {each.traits} | {'batched' if each.batched else 'plain'} |"
+        )
     return "\n".join(lines)
 
 
