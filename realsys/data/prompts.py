@@ -134,7 +134,7 @@ class Prompts:
 
     def _expand(self, text: str, encoded: tuple[str, ...]) -> list[int]:
         assert self.reader
-        return self.reader.read(text, list(encoded))[0]
+        return self.reader.expand(text, encoded)
 
 
 def _image_reader(model_folder: str) -> "ImageReader":

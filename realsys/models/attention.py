@@ -4,6 +4,7 @@ The model's code stays transformers' own. Only its attention function is replace
 """
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from realsys.models import latent_attention, recurrent
 from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda.transfer import upload
 from realsys.models.head import measure_logit_transform
+from realsys.models.image_inputs import ImageRows, stack_inputs, with_image_attention
 from realsys.models.loading import vocabulary_size
 from realsys.models.packed_attention import PackedAttention, Segment
 from realsys.models.packed_recurrence import TrialRecurrence
@@ -58,19 +60,12 @@ class Unsupported(Exception):
 
 
 def hidden_states(
-    model: Any, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor] | None = None
+    model: Any, ids: Indices, positions: Indices, layout: Layout, images: Sequence[ImageRows] = ()
 ) -> Tensor:
-    """[tokens, hidden size]. The model's output embedding turns these into logits.
-
-    `given` maps a start index in the row to embeddings that replace the tokens' own, such as a prompt with images.
-    """
+    """[tokens, hidden size]. The model's output embedding turns these into logits. `positions` are for RoPE."""
     row, places = (upload(values, model.device, torch.long)[None] for values in (ids, positions))
-    inputs = {"input_ids": row}
-    if given:
-        inputs = {"inputs_embeds": model.get_input_embeddings()(row)}
-        for start, embeddings in given.items():
-            inputs["inputs_embeds"][0, start : start + len(embeddings)] = embeddings
-    return text_stack(model)(**inputs, position_ids=places, use_cache=False, layout=layout)[0][0]
+    inputs, layout = stack_inputs(model, row, places, images), with_image_attention(model, layout, images)
+    return text_stack(model)(**inputs, use_cache=False, layout=layout)[0][0]
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:

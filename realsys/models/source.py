@@ -2,20 +2,25 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from realsys.errors import ConfigError
+from realsys.models.decoder import is_multimodal
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*"]
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SAMPLE_BYTES = 1 << 20
-# In these, an image only replaces some embeddings. Other VLMs also change positions or masks, which we don't support.
-_VLM_TYPES = ("idefics3", "llava", "smolvlm")
+# Their chat templates take only lists of parts, so even prompts without images need the processor.
+_PARTS_ONLY_TYPES = ("idefics3", "llava", "smolvlm")
+_QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+# In other models an image may change more than models/image_inputs.py carries over.
+_VLM_TYPES = ("gemma3", "gemma4", *_PARTS_ONLY_TYPES, *_QWEN_TYPES)
 
 
 def find_model(name: str, weights: bool = True) -> str:
@@ -54,17 +59,24 @@ def model_digest(folder: str) -> str:
 
 def is_vlm(model: Any) -> bool:
     """Whether a model can be given images. `model` is its folder, or the loaded model."""
-    return why_no_images(model if isinstance(model, str | Path) else model.name_or_path) is None
+    if isinstance(model, str | Path):
+        return why_no_images(model) is None
+    return is_multimodal(model) and is_vlm(model.name_or_path)
 
 
 def why_no_images(folder: str | Path) -> str | None:
     """Why the model in `folder` can't be given images, as the end of a sentence. None if it can."""
     path = Path(folder, "config.json")
     config = json.loads(path.read_bytes()) if folder and path.is_file() else None
-    if not isinstance(config, dict) or not (config.get("vision_config") or config.get("model_type") in _VLM_TYPES):
+    config = config if isinstance(config, dict) else {}
+    if (kind := config.get("model_type")) not in _PARTS_ONLY_TYPES and not config.get("vision_config"):
         return "the model reads none"
-    if config.get("model_type") not in _VLM_TYPES:
-        return f"{config.get('model_type')} models train only on text; images work with {', '.join(_VLM_TYPES)}"
+    if kind not in _VLM_TYPES:
+        return f"{kind} models train only on text; images work with {', '.join(_VLM_TYPES)}"
+    if kind not in _PARTS_ONLY_TYPES and not importlib.util.find_spec("PIL"):
+        return "reading it needs realsys's [vision] extra"
+    if any(name.endswith("ForCausalLM") for name in config.get("architectures") or ()):
+        return "the model was saved without its vision tower"
     if not any(Path(folder, name).is_file() for name in _PROCESSOR_FILES):
         return f"the model's folder has no processor; copy its {' or '.join(_PROCESSOR_FILES)} there"
     return None

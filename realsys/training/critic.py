@@ -28,4 +28,4 @@ class Critic(Network):
         if self.packs_prompts:
             return self._packed_states(batch)
         body = self.model.base_model
-        return torch.cat([body(**inputs)[0][0, places] for inputs, places in self._plain_inputs(batch)])
+        return torch.cat(self._plain_passes(batch, lambda inputs, places: body(**inputs)[0][0, places]))

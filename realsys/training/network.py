@@ -1,7 +1,7 @@
 """A model in the trainer: float32 master weights, and compute weights in the servers' dtype."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,9 @@ from realsys.models.decoder import is_multimodal, text_stack
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.experts import use_grouped_experts
 from realsys.models.head import use_float32_logits
+from realsys.models.image_inputs import images_inserted
 from realsys.models.loading import kept_in_float32, load_checkpoint, load_model
 from realsys.models.lora import Adapter
-from realsys.training.images import prompt_embeddings
 from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import MicroBatch, masked
 from realsys.training.sharding import Sharded, Unsharded
@@ -113,29 +113,20 @@ class Network:
 
     def _packed_states(self, batch: MicroBatch) -> Tensor:
         """The fast path: the hidden state that predicts each token with a loss."""
-        given = {
-            start: prompt_embeddings(self.model, ids, image_features)
-            for start, ids, image_features in batch.image_spans
-        }
-        hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout, given)
+        images = [each for spans, *place in batch.image_parts for each in spans.rows(self.model, *place)]
+        hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout, images)
         return hidden.index_select(0, upload(batch.sources, self.device, torch.long))
 
-    def _plain_inputs(self, batch: MicroBatch) -> Iterator[tuple[dict[str, Any], Tensor]]:
-        """The plain path: for each sample, the model's arguments, and the positions that predict a trained token."""
+    def _plain_passes(self, batch: MicroBatch, run: Callable[[dict[str, Any], Tensor], Tensor]) -> list[Tensor]:
+        """The plain path. `run` gets a sample's model arguments, and the positions that predict a trained token."""
+        results = []
         for item in batch.items:
-            prompt = item.sample.prompt_ids
-            row = upload([prompt + item.sample.output_ids[:-1]], self.device)
-            inputs = {"input_ids": row}
-            if item.image_features:
-                # Pass embeddings. Given pixels, the model would treat a sampled image token as a placeholder.
-                answer = self.model.get_input_embeddings()(row[0, len(prompt) :])
-                inputs = {
-                    "inputs_embeds": torch.cat([prompt_embeddings(self.model, prompt, item.image_features), answer])[
-                        None
-                    ]
-                }
-            places = masked(list(range(len(prompt) - 1, row.shape[1])), item.sample)
-            yield {**inputs, "use_cache": False}, upload(places, self.device, torch.long)
+            ids = item.sample.prompt_ids + item.sample.output_ids[:-1]
+            places = masked(list(range(len(item.sample.prompt_ids) - 1, len(ids))), item.sample)
+            inputs = {"input_ids": upload([ids], self.device), "use_cache": False}
+            with images_inserted(self.model, item.images, len(ids)):
+                results.append(run(inputs, upload(places, self.device, torch.long)))
+        return results
 
 
 def _checkpoint_layers(model: Any) -> None:

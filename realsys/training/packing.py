@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.cuda.transfer import upload
-from realsys.models.vision import Images
+from realsys.models.image_inputs import NO_IMAGES, ImageSpans
 from realsys.rollout.episode import Sample
 from realsys.training.shaping import Shaping
 from realsys.training.tree_attention import TreeLayout
@@ -23,19 +23,12 @@ class Scores(NamedTuple):
     unshaped_logprobs: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class ImageFeatures:
-    """A prompt's images: their pixels, or the features that a frozen vision tower has made of them."""
-
-    content: Images | Tensor
-
-
 @dataclass
 class Item:
     """A sample in a step. Each list has an entry for every token with a loss, or is empty while it is not needed."""
 
     sample: Sample
-    image_features: ImageFeatures | None = None
+    images: ImageSpans = NO_IMAGES
     advantages: list[float] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)  # each token's weight in its episode's mean loss
     rewards: list[float] = field(default_factory=list)  # for PPO: the KL term
@@ -74,8 +67,8 @@ class MicroBatch:
         # Log-probabilities from the step's no-grad passes, where it needs them.
         self.proximal: Scores | None = None
         self.reference: Tensor | None = None
-        # For each prompt with images: its start in the row, its ids, and its images.
-        self.image_spans: list[tuple[int, list[int], ImageFeatures]] = []
+        # For each prompt or completion with images: those, its start and end in its sequence, and its start in the row.
+        self.image_parts: list[tuple[ImageSpans, int, int, int]] = []
         self.ids: list[int] = []
         self.positions: list[int] = []
         # For each token with a loss: the index in the row that predicts it, and its id.
@@ -83,18 +76,20 @@ class MicroBatch:
         self.targets: list[int] = []
         self.layout = TreeLayout([tree.lengths for tree in trees])
         for tree in trees:
-            if image_features := tree.items[0].image_features:
-                self.image_spans.append((len(self.ids), tree.prompt, image_features))
-            self.ids += tree.prompt
-            self.positions += range(len(tree.prompt))
+            self._append(tree.prompt, 0, tree.items[0].images)
             prompt_end = len(self.ids) - 1
-            for sample in (item.sample for item in tree.items):
-                inputs = sample.output_ids[:-1]
+            for item in tree.items:
+                sample, inputs = item.sample, item.sample.output_ids[:-1]
                 places = [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
                 self.sources += masked(places, sample)
                 self.targets += masked(sample.output_ids, sample)
-                self.ids += inputs
-                self.positions += range(len(tree.prompt), len(tree.prompt) + len(inputs))
+                self._append(inputs, len(tree.prompt), item.images)
+
+    def _append(self, ids: list[int], start: int, images: ImageSpans) -> None:
+        if images.spans:
+            self.image_parts.append((images, start, start + len(ids), len(self.ids)))
+        self.ids += ids
+        self.positions += images.positions(start, start + len(ids))
 
     def gather(self, name: PerToken, device: torch.device) -> Tensor:
         return upload([value for item in self.items for value in getattr(item, name)], device)
@@ -116,9 +111,10 @@ def pack(items: list[Item], budget: int) -> list[MicroBatch]:
     """First-fit-decreasing bin packing. A sample that alone exceeds the budget gets a micro-batch of its own."""
     trees: list[Tree] = []
     sizes: list[int] = []
-    growing: dict[tuple[tuple[int, ...], ImageFeatures | None], int] = {}  # a prompt's newest tree
+    growing: dict[tuple[tuple[int, ...], tuple[str, ...]], int] = {}  # a prompt's newest tree
     for item in items:
-        prompt = tuple(item.sample.prompt_ids), item.image_features
+        ids = item.sample.prompt_ids
+        prompt = tuple(ids), tuple(span.digest for span in item.images.spans if span.start < len(ids))
         added, index = len(item.sample.output_ids) - 1, growing.get(prompt)
         if index is None or sizes[index] + added > budget:
             index = growing[prompt] = len(trees)

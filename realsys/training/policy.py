@@ -13,6 +13,7 @@ from torch import Tensor
 from realsys import config
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
 from realsys.models.cuda.transfer import upload
+from realsys.models.decoder import is_multimodal
 from realsys.models.head import head_of
 from realsys.models.vision import ImageReader, is_vlm
 from realsys.rollout.episode import Sample
@@ -52,7 +53,7 @@ class LanguageModel(Network):
         if self.packs_prompts:
             states, head = self._packed_states(batch), head_of(self.model)
         else:
-            logits = [self._plain_logits(inputs, places) for inputs, places in self._plain_inputs(batch)]
+            logits = self._plain_passes(batch, self._plain_logits)
             states = torch.cat(logits) if len(logits) > 1 else logits[0]
         total = None if head is None else self._sums.get(head.weight)
         if shaping:
@@ -98,12 +99,12 @@ class Policy(LanguageModel):
 
     @functools.cached_property
     def reader(self) -> ImageReader | None:
-        return ImageReader(self.source) if is_vlm(self.source) else None
+        return ImageReader(self.source) if is_multimodal(self.model) and is_vlm(self.source) else None
 
     def encode_images(self, items: list[Item]) -> Iterator[None]:
         if any(self.process_group.all_gather(any(item.sample.images for item in items))):
             with self.shards.outer_weights():
-                for _ in encode_images(items, self.reader, self.model if self._freeze_vision else None):
+                for _ in encode_images(items, self.reader, self.model, self._freeze_vision):
                     if self.process_group.size == 1:  # ranks must yield equally often
                         yield
 

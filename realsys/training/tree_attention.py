@@ -25,6 +25,16 @@ class TreeLayout:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         return with_one_head_size(self._attend, q, k, v, options)
 
+    def sequence_kv(self, layer: int, k: Tensor, v: Tensor, row: int, length: int) -> tuple[Tensor, Tensor]:
+        first = 0
+        for lengths in self._lengths:
+            if row < first + sum(lengths):
+                break
+            first += sum(lengths)
+        shared = min(lengths[0], length)  # the rest is the completion that `row` is in
+        parts = slice(first, first + shared), slice(row + 1 - (length - shared), row + 1)
+        return torch.cat([k[part] for part in parts]), torch.cat([v[part] for part in parts])
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         _, heads, size = k.shape
         if (

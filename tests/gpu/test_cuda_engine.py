@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from realsys.models.cuda import driver, paged_attention
+from realsys.models.vision import ImageReader
 from realsys.protocol import ProbeMismatch
 from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
@@ -14,6 +15,7 @@ from realsys.weights.probe import check_probe
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
 from support.tiny import WORDS, make_model, plain_logprobs
+from support.vlms import VLMS, in_base64, make_vlm, picture, reference_logprobs, save_vlm
 
 PROBE = [(7 + 13 * i) % len(WORDS) for i in range(24)]
 
@@ -74,6 +76,20 @@ def test_a_crowd_gets_the_tokens_that_it_gets_on_a_cpu(architecture, caplog):
         assert_same(crowd(engine), expected)
         assert engine.graphs.enabled and engine.preempted
     assert {each.finish for each in expected} == {"stop", "length"} and not caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_images_and_their_shifted_positions_pass_through_the_graphs(tmp_path, name):
+    reader, model, shown = ImageReader(save_vlm(tmp_path, name)), make_vlm(name), [picture(48, 24)]
+    ids, images = reader.read(f"Look: {VLMS[name].mark} and now say what it is.", [in_base64(shown[0])])
+    with real_or_simulated():
+        engine = make_engine(make_vlm(name))
+        engine.prefill_tokens = 16
+        seeing, blind = run(engine, Sequence(ids, 3, seed=0, images=images), Sequence([20, 21], 5, seed=0))
+        assert engine.graphs.enabled
+    sampled = range(len(ids), len(ids) + 3)
+    expected = reference_logprobs(model, reader.processor, ids + seeing.output, shown, len(ids), sampled)
+    assert seeing.logprobs == pytest.approx(expected.tolist(), abs=1e-4) and gap(model, blind) < 1e-4
 
 
 def test_the_plain_path_takes_an_update_in_place():

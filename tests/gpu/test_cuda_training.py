@@ -1,13 +1,10 @@
 """The trainer on CUDA: on the machine's GPU if it has one, and otherwise on the simulated device."""
 
-import base64
-import io
 import logging
 
 import pytest
 import torch
 import transformers
-from PIL import Image
 
 from realsys import config
 from realsys.models import elementwise, packed_attention
@@ -20,11 +17,11 @@ from realsys.training import linear, logprobs
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
 from realsys.training.tree_attention import TreeLayout
-from support.serving import save_seeing_model
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
 from support.tiny import make_model, save_model
 from support.training import BUDGET, TEMPERATURE, gradient, rough_groups, step, tree_attention_and_reference
+from support.vlms import VLMS, in_base64, picture, save_vlm
 
 CPU = torch.device("cpu")
 TRIALS = (
@@ -106,15 +103,13 @@ def test_a_step_gives_the_cpu_s_numbers(tmp_path, caplog, architecture, dtype, s
     assert "trial" not in caplog.text
 
 
-@pytest.mark.parametrize("freeze", [True, False], ids=["frozen", "trained"])
-def test_a_step_with_images_gives_the_cpu_s_gradient(tmp_path, freeze):
-    folder, file = save_seeing_model(tmp_path), io.BytesIO()
-    Image.new("RGB", (40, 30), "red").save(file, "PNG")
-    pictures = [base64.b64encode(file.getvalue()).decode()]
+@pytest.mark.parametrize(("name", "freeze"), [("qwen3_vl", True), ("gemma3", False)])
+def test_a_step_with_images_gives_the_cpu_s_gradient(tmp_path, name, freeze):
+    folder, pictures = save_vlm(tmp_path, name), [in_base64(picture(40, 30))]
 
     def run(device):
         trainer = make_trainer(folder, torch.float32, device, freeze_vision=freeze, micro_batch_tokens=2048)
-        ids = trainer.policy.reader.read("<image>What is it?", pictures)[0]
+        ids = trainer.policy.reader.read(f"{VLMS[name].mark}What is it?", pictures)[0]
         samples = [Sample(ids, [n, 7, 8], [1] * 3, [-4] * 3, [0] * 3, "stop", "", pictures) for n in (5, 6)]
         step(trainer, [[Episode([each], reward) for reward, each in enumerate(samples)]])
         return gradient(trainer.policy)

@@ -16,7 +16,7 @@ from realsys.serving.engine.sequence import Sequence
 from realsys.training.checkpoint import OPTIMIZER, load_state, save_tensors
 from support.tiny import plain_logprobs
 from support.training import DEVICE, TEMPERATURE, flat, generate, make_engine, make_trainer, step
-from support.vlms import make_vlm, save_vlm
+from support.vlms import save_vlm
 
 IDS = [20, 31, 42, 53, 64]
 
@@ -27,19 +27,13 @@ def sample_group(folder, policy, lora=None):
     return [[Episode([sample], reward) for reward, sample in enumerate(samples)]]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_5", "gemma3", "gemma4", "mistral3"])
-def test_a_folder_without_a_processor_trains_on_text_as_its_own_architecture(tmp_path, name):
-    folder, original = save_vlm(tmp_path, name, processor=False), make_vlm(name)
-    trainer = make_trainer(folder)
-    assert type(trainer.policy.model) is type(original) and why_no_images(folder)
-    groups = sample_group(folder, trainer.policy)
-    sample = groups[0][0].samples[0]
-    expected = plain_logprobs(original, IDS, sample.output_ids, TEMPERATURE)
-    assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-    assert step(trainer, groups)["sampling/sampling_logp_difference/mean"] < 1e-5
-    shape = outline_of(meta_model(folder))
-    assert shape.parameters - shape.vision == len(flat(trainer.policy.trained.values()))
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
+def test_the_outline_counts_as_vision_what_the_trainer_freezes(tmp_path, name):
+    folder = save_vlm(tmp_path, name, processor=False)
+    shape, policy = outline_of(meta_model(folder)), make_trainer(folder).policy
+    assert shape.parameters - shape.vision == len(flat(policy.trained.values()))
     assert outline(folder).vision == shape.vision
+    assert policy.reader is None and "has no processor" in why_no_images(folder)
 
 
 def test_a_fine_tune_that_dropped_its_tower_loads_as_a_text_model(tmp_path):

@@ -1,15 +1,12 @@
 """An engine over two processes answers as one does."""
 
-import base64
 import contextlib
-import io
 import random
 import threading
 
 import psutil
 import pytest
 import torch
-from PIL import Image
 
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, RealsysError
@@ -21,8 +18,8 @@ from realsys.serving.engine.parallel import TensorParallelRanks
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import PARTS
 from realsys.serving.engine.split import Split
-from support.serving import save_seeing_model
 from support.tiny import WORDS, make_model, save_model
+from support.vlms import VLMS, in_base64, picture, save_vlm
 
 CPU, slow = torch.device("cpu"), pytest.mark.slow
 
@@ -57,16 +54,15 @@ def eventful(engine, prompts, versions):
     ("kind", "lora"),
     [
         ("qwen2", {"rank": 3}),
-        *(pytest.param(kind, None, marks=slow) for kind in ("llama", "qwen3", "sliding", "seeing")),
+        *(pytest.param(kind, None, marks=slow) for kind in ("llama", "qwen3", "sliding", "qwen3_vl", "gemma3")),
     ],
 )
 def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
     rng = random.Random(0)
-    folder = save_seeing_model(tmp_path) if kind == "seeing" else save_model(tmp_path, kind)
+    folder = save_vlm(tmp_path, kind) if kind in VLMS else save_model(tmp_path, kind)
     prompts = [(rng.choices(range(len(WORDS)), k=length), None) for length in (1, 15, 16, 33, 70)]
-    if kind == "seeing":
-        Image.new("RGB", (40, 30), "red").save(file := io.BytesIO(), "PNG")
-        prompts[1] = ImageReader(folder).read("<image>What?", [base64.b64encode(file.getvalue()).decode()])
+    if kind in VLMS:
+        prompts[1] = ImageReader(folder).read(f"Look: {VLMS[kind].mark} what?", [in_base64(picture(48, 24))])
     with engines(folder, lora) as (alone, parallel, ranks):
         noisy = [{name: x + 0.05 * torch.randn_like(x) for name, x in alone.weights.items()} for _ in range(2)]
         (tokens, logprobs), (our_tokens, ours) = (eventful(each, prompts, noisy) for each in (alone, parallel))

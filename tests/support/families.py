@@ -1,11 +1,13 @@
 """A tiny random model of each family that realsys trains. The table in docs/models.md is made from `FAMILIES`."""
 
+import copy
 from dataclasses import dataclass, field
 
 import torch
 import transformers
 
 from support.tiny import EOS, WORDS, make_tokenizer
+from support.vlms import VLMS
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,18 @@ FAMILIES = {
     ),
 }
 
+# tests/models/test_image_inputs.py gives images to those that read them.
+_WITH_TOWERS = {
+    "qwen2_5_vl": ("Qwen2.5-VL", "images, multimodal RoPE"),
+    "qwen3_vl": ("Qwen3-VL", "images, multimodal RoPE, deepstack"),
+    "qwen3_5": ("Qwen3.5", "images, multimodal RoPE, linear attention"),
+    "gemma3": ("Gemma 3", "images with bidirectional attention, sliding window"),
+    "gemma4": ("Gemma 4 with its tower", "images with bidirectional attention, per-layer embeddings"),
+    "mistral3": ("Mistral 3", "trains only on text, and keeps its vision tower"),
+}
+for _name, (_title, _traits) in _WITH_TOWERS.items():
+    FAMILIES[_name] = Family(_title, _name, _traits, VLMS[_name].text, outer=VLMS[_name].outer)
+
 
 def make_family(name, seed=0):
     """With transformers' plain attention and experts, so that it can serve as the reference."""
@@ -167,7 +181,7 @@ def make_family(name, seed=0):
     if family.outer is not None:
         settings, kind = {"text_config": settings, **family.outer}, transformers.AutoModelForImageTextToText
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family.model_type, **settings)
+    config = transformers.AutoConfig.for_model(family.model_type, **copy.deepcopy(settings))
     model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     with torch.no_grad():
         # Norms, biases and routers often start as constants, which would hide their being ignored or lost.

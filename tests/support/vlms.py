@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-SPECIAL = ["<eos>", "<pad>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<|video|>", "<a>"]
+SPECIAL = ["<eos>", "<pad>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<|video|>"]
 EOS, PAD, START, END, IMAGE, VIDEO = range(6)
 VOCABULARY = len(SPECIAL) + 256
 
@@ -25,16 +25,17 @@ class Vlm(NamedTuple):
     processor_settings: dict | None = None  # processor_config.json
 
 
-_TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
+_TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TEXT |= {"num_key_value_heads": 2, "vocab_size": VOCABULARY, "max_position_embeddings": 512, "initializer_range": 0.2}
 _TEXT |= {"bos_token_id": None, "eos_token_id": EOS, "pad_token_id": PAD}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4, "initializer_range": 0.2}
 _LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2}
-_SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_SLIDING = {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 _DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 _DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _GEMMA_4 = {"global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+_GEMMA_4 |= {"pad_token_id": PAD}
 
 
 def _qwen(processor, text, tower, sections=(4, 2, 2)):
@@ -42,7 +43,7 @@ def _qwen(processor, text, tower, sections=(4, 2, 2)):
     tokens = {"image_token_id": IMAGE, "video_token_id": VIDEO}
     tokens |= {"vision_start_token_id": START, "vision_end_token_id": END}
     return Vlm(
-        text | {"rope_parameters": rope},
+        {"head_dim": 16} | text | {"rope_parameters": rope},
         {"vision_config": _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 32} | tower, **tokens},
         {"processor_class": processor, "image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4}
         | {"min_pixels": 64, "max_pixels": 4096},
@@ -57,7 +58,7 @@ VLMS = {
     "qwen2_5_vl": _qwen(
         "Qwen2_5_VLProcessor", {"head_dim": 8}, {"window_size": 16, "fullatt_block_indexes": [1]}, (2, 1, 1)
     ),
-    "qwen3_vl": _qwen("Qwen3VLProcessor", {}, _DEEPSTACK),
+    "qwen3_vl": _qwen("Qwen3VLProcessor", {"num_hidden_layers": 3}, _DEEPSTACK),
     "qwen3_vl_moe": _qwen("Qwen3VLProcessor", _EXPERTS, _DEEPSTACK),
     "qwen3_5": _qwen("Qwen3VLProcessor", _DELTA_NET, _GRID),
     "qwen3_5_moe": _qwen("Qwen3VLProcessor", _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}, _GRID),
@@ -74,13 +75,13 @@ VLMS = {
         _SLIDING | _GEMMA_4 | {"use_bidirectional_attention": "vision"},
         {"vision_config": _TOWER | _LAYER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 256}}
         | {"boi_token_id": START, "eoi_token_id": END, "image_token_id": IMAGE, "video_token_id": 6}
-        | {"audio_token_id": 7},
+        | {"audio_token_id": VIDEO},
         {"processor_class": "Gemma4Processor", "image_processor_type": "Gemma4ImageProcessor"}
         | {"patch_size": 4, "max_soft_tokens": 70},
         "<|image_pad|>",
     ),
     "mistral3": Vlm(
-        {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
         {"vision_config": _TOWER | _LAYER | {"head_dim": 8, "image_size": 64}, "image_token_index": IMAGE},
         {"processor_class": "PixtralProcessor", "image_processor_type": "PixtralImageProcessor"}
         | {"patch_size": 4, "size": {"longest_edge": 64}},
@@ -123,7 +124,7 @@ def save_vlm(folder, name, processor=True):
         tokenizer_object=inner,
         eos_token="<eos>",
         pad_token="<pad>",
-        extra_special_tokens=named | dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<a>"),
+        extra_special_tokens=named | dict.fromkeys(["audio_token", "boa_token", "eoa_token"], SPECIAL[VIDEO]),
         chat_template=_TEMPLATE.replace("MARK", vlm.mark),
     ).save_pretrained(folder)
     if processor:
@@ -141,3 +142,21 @@ def picture(width, height, seed=0):
 def in_base64(image):
     image.save(file := io.BytesIO(), "PNG")
     return base64.b64encode(file.getvalue()).decode()
+
+
+def reference_logprobs(model, processor, ids, pictures, first, sampled=(), temperature=1.0):
+    """The log-probabilities of `ids[first:]`, from one pass of transformers with all pictures at once.
+
+    transformers refuses an image token that has no image. So those at the indices `sampled` go in under another id.
+    """
+    inputs, row = {}, torch.tensor([ids])
+    stand_in = PAD if model.config.model_type == "gemma4" else VOCABULARY  # Gemma 4 embeds an image token as padding
+    row[0, [index for index in sampled if ids[index] == IMAGE]] = stand_in
+    if pictures:
+        inputs = processor(text=[str(processor.image_token) * len(pictures)], images=[pictures], return_tensors="pt")
+        inputs = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
+        inputs |= {name: (row == IMAGE).long() for name in inputs if name.endswith("token_type_ids")}
+    embeddings = model.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, args: args[0].masked_fill(args[0] == VOCABULARY, IMAGE)):
+        logits = model(input_ids=row, use_cache=False, **inputs).logits[0, first - 1 : -1] / temperature
+    return logits.log_softmax(-1)[range(len(logits)), ids[first:]]

@@ -59,7 +59,8 @@ def test_the_gradient_is_that_of_transformers_own_forward(folder, monkeypatch, f
     for group in groups:
         for (sample,), advantage in zip((each.samples for each in group), (-2, -0.5, 2.5), strict=True):
             ids, images = reader.read(TEXT, sample.images)
-            logits = model(torch.tensor([ids + sample.output_ids]), **images.tensors).logits[0, -5:-1] / TEMPERATURE
+            ((_, image),) = images.placed
+            logits = model(torch.tensor([ids + sample.output_ids]), **image.tensors).logits[0, -5:-1] / TEMPERATURE
             (-advantage * logits.log_softmax(-1)[range(4), sample.output_ids].sum() / 36).backward()
     looks = []
     trainer.policy.model.model.vision_model.register_forward_hook(lambda *_: looks.append(1))
@@ -79,7 +80,8 @@ def test_sampler_and_trainer_agree_after_an_update_and_a_checkpoint_has_the_proc
         assert metrics["sampling/sampling_logp_difference/mean"] < 1e-5
     assert abs(metrics["kl"]) > 1e-3 and not any("vision_model" in name for name in policy.trained)
     save_tensors(trainer, transformers.AutoTokenizer.from_pretrained(folder), folder, tmp_path)
-    assert ImageReader(str(tmp_path)).read(TEXT, [encoded("red")])[0] == groups[0][0].samples[0].prompt_ids
+    processed = transformers.AutoProcessor.from_pretrained(tmp_path)(text=TEXT, images=[Image.new("RGB", (40, 30))])
+    assert list(processed["input_ids"][0]) == groups[0][0].samples[0].prompt_ids
     resumed = make_trainer(folder, saved=tmp_path, lora=lora).policy
     assert resumed.score([4, 5, 6, 7]) == pytest.approx(policy.score([4, 5, 6, 7]), abs=1e-6)
     line, *_ = rollout_lines([{"row": 0, "epoch": 0}], groups[:1], 1 << 20)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, TypeVar
 
 from realsys.limits import MAX_QUEUED_PIXEL_BYTES
+from realsys.models.vision import pixel_bytes
 from realsys.serving.api.http import HttpServer, Refusal
 from realsys.serving.api.prompts import Preparer
 from realsys.serving.engine import Engine
@@ -118,10 +119,9 @@ class Frontend:
             raise Refusal(400, f"the number of prompts times n is over the queue's {self._max_queued} places")
         if len(self.engine.waiting) + len(sequences) > self._max_queued:
             raise Refusal(503, f"the queue of {self._max_queued} requests is full; try again")
-        if any(sequence.images for sequence in sequences):
-            held = {sequence.images for sequence in self._listeners if sequence.images}
-            if sum(images.size for images in held) > MAX_QUEUED_PIXEL_BYTES:
-                raise Refusal(503, "the queue is full of images; try again")
+        has_images = any(sequence.images for sequence in sequences)
+        if has_images and pixel_bytes(sequence.images for sequence in self._listeners) > MAX_QUEUED_PIXEL_BYTES:
+            raise Refusal(503, "the queue is full of images; try again")
 
     def _notify_listeners(self, sequences: list[Sequence]) -> None:
         due = set()

@@ -12,7 +12,7 @@ from typing import Any
 from realsys.errors import ConfigError
 from realsys.limits import MAX_REQUEST_PIXEL_BYTES, MAX_SEQUENCES, TOO_LARGE, is_too_large, surely_over
 from realsys.models.loading import end_tokens
-from realsys.models.vision import ImageReader, Images, is_vlm
+from realsys.models.vision import ImageReader, Images, is_vlm, pixel_bytes
 from realsys.serving.api.settings import SamplingParams
 from realsys.serving.engine import Engine
 from realsys.serving.engine.logit_rules import CUTOFFS, PENALTIES, values_in
@@ -64,14 +64,12 @@ class Preparer:
         return self._prepare(prompts)
 
     def _prepare(self, prompts: list[RequestPrompt]) -> list[list[Sequence]]:
-        groups, seen = [], set()
+        groups = []
         for prompt in prompts:
             groups.append(self._sequences(prompt))
-            if images := groups[-1][0].images:
-                seen.add(images)
-                if sum(each.size for each in seen) > MAX_REQUEST_PIXEL_BYTES:
-                    most = MAX_REQUEST_PIXEL_BYTES >> 30
-                    raise ConfigError(f"{prompt.images_field}: the images take over {most} GiB; send fewer")
+            if prompt.images and pixel_bytes(group[0].images for group in groups) > MAX_REQUEST_PIXEL_BYTES:
+                most = MAX_REQUEST_PIXEL_BYTES >> 30
+                raise ConfigError(f"{prompt.images_field}: the images take over {most} GiB; send fewer")
         return groups
 
     def _sequences(self, prompt: RequestPrompt) -> list[Sequence]:
@@ -133,7 +131,11 @@ class Preparer:
         if not prompt.images:
             return list(content), None  # type: ignore[arg-type]
         with naming(prompt.images_field):
-            return self._read(content if isinstance(content, str) else tuple(content), prompt.images)
+            if isinstance(content, str):
+                return self._read(content, prompt.images)
+            given = max(1, len(content) - prompt.earlier)  # an image token that the model sampled is no placeholder
+            ids, images = self._read(tuple(content[:given]), prompt.images)
+            return ids + content[given:], images
 
     def _surely_too_long(self, content: str | list[int]) -> bool:
         if not isinstance(content, str):
@@ -146,7 +148,7 @@ class Preparer:
     def _read_uncached(self, content: str | tuple[int, ...], images: tuple[str, ...]) -> tuple[list[int], Images]:
         if not self.reader:
             raise ValueError("this model does not read images")
-        return self.reader.read(content if isinstance(content, str) else list(content), list(images))
+        return self.reader.read(content, images)
 
     def _guide(self, settings: SamplingParams, earlier: list[int]) -> Guide:
         with naming(settings.spelling("json_schema" if settings.regex is None else "regex")):

@@ -11,6 +11,7 @@ from realsys.distributed import init_process_groups
 from realsys.models.attention import FastPath, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.experts import use_grouped_experts
+from realsys.models.image_inputs import from_message
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
 from realsys.serving.engine.kv_cache import KVCache
@@ -89,18 +90,14 @@ class TensorParallelFollower:
         release_memory()
 
     @torch.inference_mode()
-    def forward(self, number: int, ids: list[int], embeddings: dict[int, bytes], paged: Any) -> None:
+    def forward(self, number: int, ids: list[int], positions: list[int], message: list[Any], paged: Any) -> None:
         model_version = self._versions[number]
-        width = model_version.model.get_input_embeddings().weight.shape[1]
-        given = {
-            start: torch.frombuffer(bytearray(data), dtype=torch.float32).view(-1, width).to(self._device, self._dtype)
-            for start, data in embeddings.items()
-        }
+        images = from_message(message, self._device)
         if paged is None:
-            model_version.hidden(ids, list(range(len(ids))), UncachedLayout(), given)
+            model_version.hidden(ids, positions, UncachedLayout(), images)
             return
         cache_edits, decoding, chunks = paged
         for edit, args in cache_edits:
             (self._cache.copy if edit == "copy" else self._cache.clear)(*args)
         layout = PagedLayout(self._cache, decoding, chunks)
-        model_version.hidden(ids, layout.positions, layout, given)
+        model_version.hidden(ids, positions, layout, images)

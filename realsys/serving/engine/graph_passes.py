@@ -1,7 +1,8 @@
 """Forward passes on a GPU. Block tables stay on the device, and a pass is a CUDA graph over fixed buffers.
 
-For each token the host sends five numbers: its slot, its position, the KV block to write to, its id, and its
-recurrent state. A hybrid's prefill is no graph, since the kernels that it launches depend on the chunks' lengths.
+For each token the host sends six numbers: its slot, its position, the KV block to write to, its id, its position for
+RoPE, and its recurrent state.
+A hybrid's prefill is no graph, since the kernels that it launches depend on the chunks' lengths.
 """
 
 import functools
@@ -15,13 +16,14 @@ from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
 from realsys.models.cuda.transfer import upload
+from realsys.models.image_inputs import ImageRows
 from realsys.models.recurrent import Recurrence
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, Targets, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, DecodeRow
 from realsys.serving.engine.state_pool import PADDING_STATE, PooledRecurrence, Run, StatePool
 
-SLOT, POSITION, TARGET_BLOCK, TOKEN, STATE = range(5)
+SLOT, POSITION, TARGET_BLOCK, TOKEN, ROPE, STATE = range(6)
 _PREFILL_STEP = 64  # tokens between the smallest prefill graphs' sizes; a multiple of every tile size
 
 
@@ -48,7 +50,7 @@ class GraphPasses:
         self._cache, self._pool, self._graphs, self._last_tokens = cache, pool, graphs, last_tokens
         self._tile = max((prefill_tile(layer, cache.dtype) for layer in cache.shape.layers.values()), default=1)
         # Padding is a sequence of one token, in a slot and a block of its own.
-        self._padding = np.array([[slots], [0], cache.allocate(1), [0], [PADDING_STATE]], dtype=np.int32)
+        self._padding = np.array([[slots], [0], cache.allocate(1), [0], [0], [PADDING_STATE]], dtype=np.int32)
         shape = slots + 2, blocks_for(max(context, MAX_PROBE_TOKENS)) + 1
         self._tables = torch.full(shape, self._padding[TARGET_BLOCK, 0], dtype=torch.int32, device=cache.device)
         self._uploaded: list[list[int] | None] = [None] * (slots + 2)  # the block table in each row of `_tables`
@@ -63,13 +65,13 @@ class GraphPasses:
         for batch in self._batches(chunks):
             prefilled += self._prefill(model_version, batch, states[len(rows) + len(prefilled) :])
         if rows:
-            for slot, table, _, _ in rows:
+            for slot, table, *_ in rows:
                 if self._uploaded[slot] is not table:
                     self._upload_table(slot, table)
             inputs = self._padding.repeat(bucket(len(rows)), 1)
-            slots, _, positions, tokens = zip(*rows, strict=True)
-            blocks = [table[position // BLOCK] for _, table, position, _ in rows]
-            inputs[:, : len(rows)] = slots, positions, blocks, tokens, states[: len(rows)]
+            slots, _, positions, tokens, rope = zip(*rows, strict=True)
+            blocks = [table[position // BLOCK] for _, table, position, _, _ in rows]
+            inputs[:, : len(rows)] = slots, positions, blocks, tokens, rope, states[: len(rows)]
             self._graphs.run("decode", functools.partial(self._decode_on_device, model_version), inputs)
         return self._decoded[: len(rows)], prefilled
 
@@ -95,7 +97,7 @@ class GraphPasses:
         batch: list[Chunk] = []
         size = 0
         for chunk in chunks:
-            if size + self._padded_length(chunk) > len(self._prefilled):
+            if batch and size + self._padded_length(chunk) > len(self._prefilled):
                 yield batch
                 batch, size = [], 0
             batch.append(chunk)
@@ -105,45 +107,43 @@ class GraphPasses:
 
     def _prefill(self, model_version: ModelVersion, chunks: list[Chunk], states: list[int]) -> list[Tensor]:
         inputs = self._padding.repeat(bucket(sum(map(self._padded_length, chunks)), _PREFILL_STEP), 1)
-        spans, given, first = [], {}, 0
+        spans, images, first = [], list[ImageRows](), 0
         for chunk in chunks:
             if self._uploaded[chunk.slot] is not chunk.table:
                 self._upload_table(chunk.slot, chunk.table)
             positions = np.arange(chunk.start, chunk.start + len(chunk.ids))
             spans.append(span := slice(first, first + len(chunk.ids)))
-            if chunk.embeddings is not None:
-                given[first] = chunk.embeddings
+            images += chunk.images.rows(model_version.model, chunk.start, chunk.end, first)
             # The padding that fills the chunk's last tile attends like its last token, and writes elsewhere.
             inputs[:TARGET_BLOCK, first : first + self._padded_length(chunk)] = [[chunk.slot], [positions[-1]]]
-            inputs[POSITION:STATE, span] = positions, np.array(chunk.table)[positions // BLOCK], chunk.ids
+            inputs[POSITION:ROPE, span] = positions, np.array(chunk.table)[positions // BLOCK], chunk.ids
+            inputs[ROPE, span] = chunk.images.positions(chunk.start, chunk.end)
             first += self._padded_length(chunk)
-        function = functools.partial(
-            self._prefill_on_device, model_version, given=given, runs=list(map(Run, spans, states))
-        )
-        self._graphs.run(None if given or self._pool.shapes else "prefill", function, inputs)
-        hidden = self._prefilled[:first].clone()  # the step may have another batch of chunks
+        runs = list(map(Run, spans, states))
+        if images or self._pool.shapes:  # no graph and no buffer: an image that must stay in one chunk may exceed it
+            hidden = self._hidden(model_version, upload(inputs, self._cache.device), images, runs)
+        else:
+            self._graphs.run("prefill", functools.partial(self._prefill_on_device, model_version), inputs)
+            hidden = self._prefilled[:first].clone()  # the step may have another batch of chunks
         return [hidden[span] for span in spans]
 
     def _decode_on_device(self, model_version: ModelVersion, inputs: Tensor) -> None:
-        slots, positions, blocks, tokens, states = inputs
+        slots, positions, blocks, tokens, rope, states = inputs
         self._tables.view(-1).index_copy_(0, (slots * self._tables.shape[1] + positions // BLOCK).long(), blocks)
         sampled = self._last_tokens.index_select(0, slots.clamp(max=len(self._last_tokens) - 1))
         ids = torch.where(tokens == ON_DEVICE, sampled, tokens)
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=False)
         if self._pool.shapes:
             layout.recurrence = PooledRecurrence(self._pool, states.long(), [])
-        self._decoded[: len(ids)] = model_version.hidden(ids, positions, layout, {})
+        self._decoded[: len(ids)] = model_version.hidden(ids, rope, layout, [])
 
-    def _prefill_on_device(
-        self,
-        model_version: ModelVersion,
-        inputs: Tensor,
-        given: dict[int, Tensor] | None = None,
-        runs: list[Run] | None = None,
-    ) -> None:
+    def _prefill_on_device(self, model_version: ModelVersion, inputs: Tensor) -> None:
+        self._prefilled[: inputs.shape[1]] = self._hidden(model_version, inputs, [], [])
+
+    def _hidden(self, model_version: ModelVersion, inputs: Tensor, images: list[ImageRows], runs: list[Run]) -> Tensor:
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=True)
-        layout.recurrence = PooledRecurrence(self._pool, None, runs or [])
-        self._prefilled[: inputs.shape[1]] = model_version.hidden(inputs[TOKEN], inputs[POSITION], layout, given or {})
+        layout.recurrence = PooledRecurrence(self._pool, None, runs)
+        return model_version.hidden(inputs[TOKEN], inputs[ROPE], layout, images)
 
 
 class _KernelLayout:
@@ -158,3 +158,7 @@ class _KernelLayout:
         if layer not in self._cache.shape.shared:
             cached.write(self._targets, k, v)
         return paged_attention(q, cached.pages, *self._places, cached.shape, options, self._prefill)
+
+    def sequence_kv(self, layer: int, k: Tensor, v: Tensor, row: int, length: int) -> tuple[Tensor, Tensor]:
+        tables, slots, _ = self._places
+        return self._cache.layers[layer].read_sequence(tables.index_select(0, slots[row : row + 1])[0], length)

@@ -42,6 +42,11 @@ class CachedLayer(NamedTuple):
         rows = self.pages.flatten(0, 1).index_select(0, pages.flatten())
         return self.shape.split(rows.view(*pages.shape[:2], -1, self.shape.width))
 
+    def read_sequence(self, table: list[int] | Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Copies of a sequence's first keys and values, as [tokens, heads, head size]."""
+        blocks = upload(table[: blocks_for(length)], self.pages.device, torch.long)
+        return self.shape.split(self.pages.index_select(0, blocks).transpose(1, 2).flatten(0, 1)[:length])
+
 
 class Targets:
     """Where a pass writes, from each token's block and its position in its sequence. All layers share the indices."""

@@ -14,9 +14,11 @@ from realsys.models.attention import Indices, Layout, causal_attention, hidden_s
 from realsys.models.attention_options import AttentionOptions
 from realsys.models.cpu.linear import fast_linear
 from realsys.models.cuda.transfer import upload
+from realsys.models.decoder import text_stack
 from realsys.models.head import use_float32_logits
+from realsys.models.image_inputs import ImageRows, ImageSpans, images_inserted
 from realsys.models.packed_recurrence import SingleRecurrence
-from realsys.models.vision import Images, embed, text_stack
+from realsys.models.vision import Images
 
 _SCORE_CHUNK_TOKENS = 256
 
@@ -75,16 +77,17 @@ class ModelVersion:
     @torch.inference_mode()
     def score(self, ids: list[int], images: Images | None = None) -> list[float]:
         """The log-probability of each token after the first. It needs no room in the cache, so it never waits."""
+        spans = ImageSpans.encoded(self.model, images)
         if not self.batched:
             row = torch.tensor([ids], device=self.model.device)
-            logits = self.model(input_ids=row, use_cache=False, **self.pixels(images)).logits[0]
+            with images_inserted(self.model, spans, len(ids)):
+                logits = self.model(input_ids=row, use_cache=False).logits[0]
             return chosen_logprobs(logits[:-1].split(_SCORE_CHUNK_TOKENS), ids[1:])
-        given = {0: embed(self.model, ids, images)} if images else {}
-        hidden = self.hidden(ids, list(range(len(ids))), UncachedLayout(), given)
+        hidden = self.hidden(ids, spans.positions(0, len(ids)), UncachedLayout(), spans.rows(self.model, 0, len(ids)))
         return chosen_logprobs(map(self.logits, hidden[:-1].split(_SCORE_CHUNK_TOKENS)), ids[1:])
 
-    def hidden(self, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor]) -> Tensor:
-        return hidden_states(self.model, ids, positions, layout, given)
+    def hidden(self, ids: Indices, positions: Indices, layout: Layout, images: list[ImageRows]) -> Tensor:
+        return hidden_states(self.model, ids, positions, layout, images)
 
     def logits(self, states: Tensor) -> Tensor:
         """Float32 logits from a runner's hidden `states`.
@@ -95,9 +98,6 @@ class ModelVersion:
             return states.float()
         head = self.model.get_output_embeddings()
         return head.logit_transform.apply_(head(states).float())
-
-    def pixels(self, images: Images | None) -> dict[str, Tensor]:
-        return images.inputs_for(self.model) if images else {}
 
 
 class PooledVersion(ModelVersion):
@@ -128,6 +128,9 @@ class UncachedLayout:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         return causal_attention(q, k, v, options)
+
+    def sequence_kv(self, layer: int, k: Tensor, v: Tensor, row: int, length: int) -> tuple[Tensor, Tensor]:
+        return k[:length], v[:length]
 
 
 def chosen_logprobs(logits: Iterable[Tensor], targets: list[int]) -> list[float]:

@@ -1,5 +1,7 @@
 """Attention in one pass of the engine, over the paged cache."""
 
+import bisect
+import itertools
 import math
 from array import array
 from collections.abc import Sequence
@@ -28,8 +30,6 @@ class PagedLayout:
 
     def __init__(self, cache: KVCache, decoding: list[Placed], chunks: list[PrefillSpan]) -> None:
         self._cache, self.decoding, self.chunks = cache, decoding, chunks
-        self.positions = [length - 1 for _, length in decoding]
-        self.positions += [position for _, start, end in chunks for position in range(start, end)]
         self._prefills = [_Prefill(cache, *chunk) for chunk in chunks]
         self._decodes: list[_CpuKernel | _CudaKernel | _Gathered]
         tables = cache.as_arrays([table for table, _ in decoding])
@@ -50,6 +50,11 @@ class PagedLayout:
         # Prefills run first, then decodes by length: the probe's tokens read keys that this same pass writes.
         results = {part: part.attend(cached, *inputs[part], options) for part in (*self._prefills, *self._decodes)}
         return torch.cat([results[part] for part in parts])
+
+    def sequence_kv(self, layer: int, k: Tensor, v: Tensor, row: int, length: int) -> tuple[Tensor, Tensor]:
+        stops = itertools.accumulate(end - start for _, start, end in self.chunks)
+        table, _, _ = self.chunks[bisect.bisect(list(stops), row - len(self.decoding))]
+        return self._cache.layers[layer].read_sequence(table, length)
 
 
 class _CpuKernel:

@@ -21,6 +21,7 @@ from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import Process, spawn_module
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import FastPath, Indices, KVShape, Layout, PlainPath
+from realsys.models.image_inputs import ImageRows, to_message
 from realsys.serving.engine.follower import HOST, PASS_SECONDS, TensorParallelFollower
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.model_version import PooledVersion, SkeletonPool
@@ -132,15 +133,14 @@ class _LeaderVersion(PooledVersion):
         self.weights, self._ranks, self._number = full, ranks, number
         weakref.finalize(self, ranks.unused_versions.append, number)
 
-    def hidden(self, ids: Indices, positions: Indices, layout: Layout, given: dict[int, Tensor]) -> Tensor:
+    def hidden(self, ids: Indices, positions: Indices, layout: Layout, images: list[ImageRows]) -> Tensor:
         ranks, paged = self._ranks, None
-        embeddings = {start: each.float().cpu().numpy().tobytes() for start, each in given.items() if len(each)}
         if isinstance(layout, PagedLayout):
             paged = [ranks.edits.copy(), layout.decoding, layout.chunks]
             ranks.edits.clear()
-        ranks.call_followers(TensorParallelFollower.forward, self._number, ids, embeddings, paged)
+        ranks.call_followers(TensorParallelFollower.forward, self._number, ids, positions, to_message(images), paged)
         try:
-            return super().hidden(ids, positions, layout, given)
+            return super().hidden(ids, positions, layout, images)
         except RuntimeError as error:
             raise _lost(error) from None
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from realsys.models.cuda.transfer import upload
+from realsys.models.image_inputs import NO_IMAGES, ImageRows, ImageSpans
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.paged_layout import PagedLayout
@@ -13,8 +14,8 @@ from realsys.serving.engine.state_pool import PooledRecurrence, Run, StatePool
 MAX_PROBE_TOKENS = 32
 ON_DEVICE = -1  # stands for a token id that was sampled on the device, and that the host has not read yet
 
-# A decoding sequence's slot, its block table, and the position and id of the token that is computed now.
-DecodeRow = tuple[int, list[int], int, int]
+# A decoding sequence's slot, its block table, and the position, id and RoPE position of the token computed now.
+DecodeRow = tuple[int, list[int], int, int, int]
 
 
 class Chunk(NamedTuple):
@@ -24,7 +25,11 @@ class Chunk(NamedTuple):
     table: list[int]
     start: int
     ids: tuple[int, ...]
-    embeddings: Tensor | None = None  # with images: these replace the first tokens' embeddings
+    images: ImageSpans = NO_IMAGES  # of the whole prompt
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.ids)
 
 
 class Passes(Protocol):
@@ -55,21 +60,22 @@ class EagerPasses:
         self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk], states: list[int]
     ) -> tuple[Tensor, list[Tensor]]:
         """`rows` must be ordered by position."""
-        ids, given = [token for *_, token in rows], {}
+        ids, rope = [token for *_, token, _ in rows], [position for *_, position in rows]
+        images: list[ImageRows] = []
         runs = []
         for chunk, state in zip(chunks, states[len(rows) :], strict=True):
             runs.append(Run(slice(len(ids), len(ids) + len(chunk.ids)), state))
-            if chunk.embeddings is not None:
-                given[len(ids)] = chunk.embeddings
+            images += chunk.images.rows(model_version.model, chunk.start, chunk.end, len(ids))
+            rope += chunk.images.positions(chunk.start, chunk.end)
             ids += chunk.ids
         layout = PagedLayout(
             self._cache,
-            [(table, position + 1) for _, table, position, _ in rows],
-            [(chunk.table, chunk.start, chunk.start + len(chunk.ids)) for chunk in chunks],
+            [(table, position + 1) for _, table, position, _, _ in rows],
+            [(chunk.table, chunk.start, chunk.end) for chunk in chunks],
         )
         if self._pool.shapes:
             decoding = upload(states[: len(rows)], self._pool.device) if rows else None
             layout.recurrence = PooledRecurrence(self._pool, decoding, runs)
-        hidden = model_version.hidden(ids, layout.positions, layout, given)
+        hidden = model_version.hidden(ids, rope, layout, images)
         decoded, *prefilled = hidden.split([len(rows), *(len(chunk.ids) for chunk in chunks)])
         return decoded, prefilled

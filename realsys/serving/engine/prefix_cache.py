@@ -123,6 +123,6 @@ def _root(salt: str) -> bytes:
 
 
 def _keys(salt: str, tokens: tuple[int, ...]) -> Iterator[bytes]:
-    key, ids = _root(salt), array("i", tokens)
+    key, ids = _root(salt), array("q", tokens)
     for end in range(BLOCK, len(ids) + 1, BLOCK):
         yield (key := hashlib.blake2b(key + ids[end - BLOCK : end].tobytes(), digest_size=16).digest())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from realsys.models.vision import embed
+from realsys.models.image_inputs import ImageSpans, images_inserted
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Passes
@@ -22,14 +22,15 @@ _STEPPED_PROBE_TOKENS = 4  # a hybrid decodes this many of a probe's tokens, eac
 class _Prefix:
     """A prompt that is prefilled and stored once, for all sequences that have exactly these tokens."""
 
-    tokens: tuple[int, ...]
+    ids: tuple[int, ...]
+    tokens: tuple[int, ...]  # as the caches know them: see `Images.cache_key`
     salt: str
     blocks: list[int]
     done: int  # how many of `tokens` are in the KV cache
     cache_generation: int
     recurrent: int  # its state after `done` tokens, held like `blocks`
     branch: int  # where other prompts have parted from it, so that a chunk ends there and leaves a snapshot; or 0
-    embeddings: Tensor | None = None  # from `done` on, for a prompt with images
+    images: ImageSpans
     last_hidden: Tensor | None = None
 
     @property
@@ -39,8 +40,8 @@ class _Prefix:
     def next_chunk(self, slot: int, size: int) -> Chunk:
         if self.done < self.branch:
             size = min(size, self.branch - self.done)
-        embeddings = None if self.embeddings is None else self.embeddings[:size]
-        return Chunk(slot, self.blocks, self.done, self.tokens[self.done : self.done + size], embeddings)
+        end = self.images.chunk_end(self.done, self.done + size)
+        return Chunk(slot, self.blocks, self.done, self.ids[self.done : end], self.images)
 
 
 @dataclass
@@ -81,8 +82,9 @@ class PagedRunner:
 
         Returns the number of tokens to prefill, or None if out of room.
         """
-        tokens = (*sequence.prompt, *sequence.output)
-        key = (f"{sequence.images.digest if sequence.images else ''}/{sequence.salt}", tokens)
+        ids = (*sequence.prompt, *sequence.output)
+        tokens = sequence.images.cache_key(ids) if sequence.images else ids
+        key = sequence.salt, tokens
         prefix, shared = self._prefixes.pop(key, None), len(tokens) // BLOCK
         # The last token is always computed, since its hidden state is not cached.
         known = Match(0, []) if prefix else self._prefix_cache.match(key[0], tokens[:-1])
@@ -100,7 +102,7 @@ class PagedRunner:
                 return None
             cached = len(tokens) if prefix else known.length
             if prefix is None:
-                embeddings = _embed(model_version.model, sequence, cached)
+                images = ImageSpans.encoded(model_version.model, sequence.images, cached)
                 blocks, recurrent = (
                     self.cache.share(known.blocks[:whole]) + self.cache.allocate(fresh),
                     self.pool.allocate(),
@@ -109,7 +111,7 @@ class PagedRunner:
                     self.cache.copy(known.blocks[whole], blocks[whole])
                 self.pool.fill(recurrent, known.state)
                 prefix = self._prefixes[key] = _Prefix(
-                    tokens, key[0], blocks, cached, self._cache_generation, recurrent, known.branch, embeddings
+                    ids, tokens, key[0], blocks, cached, self._cache_generation, recurrent, known.branch, images
                 )
         finally:
             self._let_go(known.blocks, known.state)
@@ -146,7 +148,7 @@ class PagedRunner:
             self.pool.release(state.prefix.recurrent)
         elif state.position <= sequence.length:  # a sequence that failed may have computed a token that it lacks
             # The conversation's next turn, or this sequence after a preemption, will begin with these tokens.
-            computed = (*sequence.prompt, *sequence.output)[: state.position]
+            computed = (*state.prefix.tokens[: len(sequence.prompt)], *sequence.output)[: state.position]
             self._remember(state.prefix, computed, state.table, state.recurrent)
         self._let_go(state.held, state.recurrent)
 
@@ -172,7 +174,7 @@ class PagedRunner:
         decoding.sort(key=lambda pair: pair[1].position)
         chunks: dict[_Prefix, Chunk] = {}
         for sequence, prefix in waiting:
-            if prefix not in chunks and (size := min(prefix.left, prefill)):
+            if prefix not in chunks and (size := min(prefix.left, prefill)) > 0:
                 chunks[prefix] = prefix.next_chunk(sequence.slot, size)
                 prefill -= len(chunks[prefix].ids)
         hidden = [self._pass(model_version, decoding, chunks)] if decoding or chunks else []
@@ -190,7 +192,7 @@ class PagedRunner:
             prompt = max(prompt, len(ids) - _STEPPED_PROBE_TOKENS)
         self.cache.clear(table)
         self.pool.fill(PROBE_STATE, None)
-        rows = [(slot, table, position, ids[position]) for position in range(prompt, len(ids))]
+        rows = [(slot, table, position, ids[position], position) for position in range(prompt, len(ids))]
         together, stepped = ([], rows) if self.pool.shapes else (rows, [])
         chunk, states = Chunk(slot, table, 0, tuple(ids[:prompt])), [PROBE_STATE] * (len(together) + 1)
         decoded, (prefilled,) = self._passes.run(model_version, together, [chunk], states)
@@ -205,15 +207,14 @@ class PagedRunner:
         rows = []
         for sequence, state in decoding:
             token = sequence.output[-1] if state.position < sequence.length else ON_DEVICE
-            rows.append((sequence.slot, state.table, state.position, token))
+            rows.append((sequence.slot, state.table, state.position, token, state.position + state.prefix.images.shift))
             state.position += 1
         states = [state.recurrent for _, state in decoding] + [prefix.recurrent for prefix in chunks]
         decoded, prefilled = self._passes.run(model_version, rows, list(chunks.values()), states)
         for prefix, hidden in zip(chunks, prefilled, strict=True):
-            prefix.done += (size := len(hidden))
-            prefix.embeddings = prefix.embeddings[size:] if prefix.left and prefix.embeddings is not None else None
+            prefix.done += len(hidden)
             if not prefix.left:
-                prefix.last_hidden = hidden[-1:].clone()
+                prefix.last_hidden, prefix.images = hidden[-1:].clone(), ImageSpans(shift=prefix.images.shift)
                 self._remember(prefix, prefix.tokens, prefix.blocks, prefix.recurrent)
             elif prefix.done == prefix.branch and self._make_room(0, 1):
                 self.pool.fill(snapshot := self.pool.allocate(), prefix.recurrent)
@@ -270,8 +271,10 @@ class PlainRunner:
 
     def __init__(self) -> None:
         self.caches: dict[Sequence, dict[str, Any]] = {}
+        self._images: dict[Sequence, ImageSpans] = {}
 
     def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
+        self._images[sequence] = ImageSpans.encoded(model_version.model, sequence.images)
         self.caches[sequence] = {}
         return sequence.length
 
@@ -279,7 +282,7 @@ class PlainRunner:
         return bool(self.caches[sequence])
 
     def release(self, sequence: Sequence) -> None:
-        del self.caches[sequence]
+        del self.caches[sequence], self._images[sequence]
 
     def forget_prompts(self) -> None:
         """This runner caches no prompts."""
@@ -291,15 +294,13 @@ class PlainRunner:
         for sequence in sequences:
             cache = self.caches[sequence]
             ids = sequence.output[-1:] if cache else sequence.prompt + sequence.output
-            extra = cache or model_version.pixels(sequence.images)
-            out = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True, **extra)
+            images, extra = self._images[sequence], dict(cache)
+            self._images[sequence] = ImageSpans(shift=images.shift)  # only the prompt's pass needs the features
+            if cache and images.shift:
+                extra["position_ids"] = torch.tensor([[sequence.length - 1 + images.shift]], device=model.device)
+            with images_inserted(model, images, len(ids)):
+                out = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True, **extra)
             # The name of the cache in the output depends on the model and on the release of transformers.
             cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))
             rows.append(out.logits[0, -1])
         return sequences, torch.stack(rows) if rows else None
-
-
-def _embed(model: Any, sequence: Sequence, start: int) -> Tensor | None:
-    if not sequence.images or model.config.image_token_id not in sequence.prompt[start:]:
-        return None
-    return embed(model, sequence.prompt, sequence.images)[start:]

@@ -60,6 +60,8 @@ def map_leaves(function, value):
 
 
 def storage_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers makes some masks under vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     with torch._C.DisableTorchFunction():
         return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
 
