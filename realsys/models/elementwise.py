@@ -143,7 +143,11 @@ class _Norm(torch.autograd.Function):
 
 @functools.cache
 def _with_our_rotation(kind: Any, dtype: torch.dtype) -> Callable[..., Any] | None:
-    """A copy of an attention class's `forward` that calls our rotary kernel. The class itself is not patched."""
+    """A copy of an attention class's `forward` that calls our rotary kernel. The class itself is not patched.
+
+    The supported hook, `kernels.kernelize`, is optional in transformers 5.18 and missing from families such as OLMo.
+    benchmarks/rotary.py times both.
+    """
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, types.FunctionType) or _ROTATE not in forward.__code__.co_names:
         return None
