@@ -98,7 +98,9 @@ def meter(case: Case) -> dict[str, float]:
         transformers.AutoConfig.for_model(**case.model).save_pretrained(folder)
         run = RunConfig.model_validate({"model": folder, "data": {"train": "-"}, "reward": "math"} | case.settings)
         size, trains = int(case.gb * 1e9), int(case.trains)
-        device = estimate.Device("the GPU", True, Memory(size, size, True), ranks=trains, servers=1, sleepers=trains)
+        device = estimate.Device(
+            "the GPU", True, Memory(size, size, True), ranks=trains, servers=1, colocated_servers=trains
+        )
         work = run_workload(run, outline(folder), "bfloat16", PROMPT)
         outcome, _ = checked_plan(work, [device])
         with simulate(memory=size, numbers=False) as card, without_weights(), contextlib.ExitStack() as owned:

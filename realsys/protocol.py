@@ -188,7 +188,7 @@ class TrainReply(TypedDict, total=False):
 class TrainerPosition(TypedDict):
     """Where the run stands, as the trainer tells a master that attaches to it."""
 
-    token: str  # for the master's further calls; a restarted trainer answers an old token with OutOfStep
+    attachment: str  # for the master's further calls; a restarted trainer answers an old one with OutOfStep
     step: int
     ledger: LedgerSnapshot | None
     recent: list[StepRecord]
@@ -332,7 +332,7 @@ ManagerActivity = TypedDict(
         "paused": bool,
         "needs": int,  # groups that the next batch still lacks
         "servers": int,  # that hold a version
-        "behind": list[str],  # the servers that are loading a version
+        "loading_servers": list[str],  # the servers that are loading a version
         "rollout workers": int,
         "running": list[RunningLease],  # those that are due soonest
     },

@@ -26,7 +26,7 @@ class GenerationServer(Worker):
         key = process.secret.http_token
         http = HttpServer(bind(process.host, 0, key), key)
         self._owned.callback(http.close)
-        host = process.host if job.run.network.weights == "auto" else None
+        host = process.host if job.run.network.local_transports else None  # None leaves only the network transport
         relay = None
         # On a GPU, relaying needs a copy of the weights in host memory. A run's only server has nobody to relay to.
         if job.run.workers["generation_server"].count > 1 or not torch.cuda.is_available():

@@ -54,7 +54,7 @@ class GServerManager(Worker):
         self.dispatcher: Dispatcher | None = None
         self._rollback = -1
         self._mail = Mailbox(self)
-        self._coordinator = UpdateCoordinator(self.server_pool, self._mail, by_file=job.run.network.weights == "auto")
+        self._coordinator = UpdateCoordinator(self.server_pool, self._mail, by_file=job.run.network.local_transports)
         self._pending: list[PendingCall] = []
         # Kept apart and not polled while no server is in rotation, since every running group then waits here.
         self._routes: list[PendingCall] = []
@@ -69,7 +69,7 @@ class GServerManager(Worker):
         self._coordinator.send_loads()
         self._answer_pending_calls()
         if dispatcher := self.dispatcher:
-            self._drop_tokens(dispatcher.spent())
+            self._free_episodes(dispatcher.leases_to_free())
             for job in dispatcher.eval_rows.start():
                 self._start_eval_row(dispatcher, job)
             if not self._orders["paused"]:
@@ -207,7 +207,7 @@ class GServerManager(Worker):
             "paused": self._orders["paused"],
             "needs": max(0, dispatcher.limits.batch_size - finished),
             "servers": sum(member.holds is not None for member in members.values()),
-            "behind": [server.name for server, member in members.items() if member.loading],
+            "loading_servers": [server.name for server, member in members.items() if member.loading],
             "rollout workers": len(self.rollout_workers),
             "running": [
                 {
@@ -237,7 +237,7 @@ class GServerManager(Worker):
         if self.dispatcher:
             self.dispatcher.set_workers(self._staying())
 
-    def _drop_tokens(self, leases: list[Lease]) -> None:
+    def _free_episodes(self, leases: list[Lease]) -> None:
         by_worker = collections.defaultdict(list)
         for lease in leases:
             by_worker[lease.worker].append(lease.id)

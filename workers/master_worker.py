@@ -40,12 +40,12 @@ class MasterWorker(AsyncWorker):
     async def configure(self, job: Job) -> None:
         check_run_folder(job)
         self.run, self.history = job.run, History(job.run.run_dir)
-        self._colocated_servers = [f"generation_server/{index}" for index in range(job.sleepers)]
+        self._colocated_servers = [f"generation_server/{index}" for index in range(job.colocated_servers)]
         self._news: asyncio.Queue[NewsReply] = asyncio.Queue()
         self._data: dict[str, DataSurvey] = {}
         self._waits = Waits()
         self._over = False
-        self._token = ""  # from the trainer's `attach`
+        self._attachment = ""  # from the trainer's `attach`
         self._trained, self._trained_at = 0, 0.0  # the last step, and when it ended
         self._skipped = 0  # steps in a row, up to the last, that made no optimizer update
 
@@ -73,26 +73,26 @@ class MasterWorker(AsyncWorker):
         """The training loop. While step N trains, step N-1 is deployed, evaluated, recorded and checkpointed."""
         watches = [await self._wait_for_worker(worker, tasks) for worker in (TRAINER, MANAGER)]
         position = await self._resync()
-        recording = tasks.create_task(self._catch_up(position))
+        deploying = tasks.create_task(self._catch_up(position))
         if self.history.last["step"] < self._trained - 1:  # the trainer remembers only two steps' results
-            await recording
+            await deploying
         while True:
             batch, waited = await self._take_batch()
             if not batch["groups"]:
                 break
             if self._colocated_servers:  # colocated servers must load and evaluate the last version before they sleep
-                await recording
+                await deploying
             result = await self._step(batch, waited)
             if result is None:
                 continue
-            await recording
-            # These two tasks call the trainer while the next batch is taken, so it hears them before that step starts.
-            recording = tasks.create_task(self._record(result))
+            await deploying
+            # These two tasks call the trainer while the next batch is taken, so they reach it before the next step.
+            deploying = tasks.create_task(self._record(result))
             if self._skipped_too_many():
-                await recording
+                await deploying
                 raise _not_learning(self._skipped, self._trained)
             tasks.create_task(self._checkpoint(self._trained))
-        await recording
+        await deploying
         await self._finish(batch)
         for watch in watches:
             watch.cancel()
@@ -121,7 +121,9 @@ class MasterWorker(AsyncWorker):
         step = batch["step"]
         await self._call_colocated_servers("sleep")
         with self._waits.on("train", step):
-            reply: TrainReply = await self._call(TRAINER, "train", token=self._token, batch=batch, waited=waited)
+            reply: TrainReply = await self._call(
+                TRAINER, "train", attachment=self._attachment, batch=batch, waited=waited
+            )
         await self._call_colocated_servers("wake_up")
         if "missing" in reply:
             await self._call(MANAGER, "give_back", step=step, missing=reply["missing"])
@@ -149,7 +151,7 @@ class MasterWorker(AsyncWorker):
         rows, skipped = self._data["train"]["rows"], self._data["train"]["skipped"]
         with self._waits.on(TRAINER):
             position: TrainerPosition = await self._call(TRAINER, "attach", prompts=rows - len(skipped))
-        self._token = position["token"]
+        self._attachment = position["attachment"]
         await self._call_colocated_servers("wake_up")
         step, rollback, ledger = position["step"], position["rollback"], position["ledger"]
         self.history.rewind(step)
@@ -164,8 +166,10 @@ class MasterWorker(AsyncWorker):
         for result in position["recent"]:
             if result["step"] > self.history.last["step"]:
                 await self._record(result, result["step"] in position["versions"])
-        if self.history.last["step"] == position["step"] and self.history.last.get("logprob_gap", 0) is None:
-            self.history.amend(await self._deploy(position["step"]))  # the line was written as the run stopped
+        last = self.history.last
+        lacks_update_metrics = "logprob_gap" in last and last["logprob_gap"] is None  # written as the run stopped
+        if last["step"] == position["step"] and lacks_update_metrics:
+            self.history.amend(await self._deploy(position["step"]))
         else:
             await self._update_weights(position["step"])
 
@@ -187,15 +191,15 @@ class MasterWorker(AsyncWorker):
 
     async def _update_weights(self, number: int) -> float:
         with self._waits.on("publish", number):
-            version: Version = await self._call(TRAINER, "version", token=self._token, number=number)
+            version: Version = await self._call(TRAINER, "version", attachment=self._attachment, number=number)
         with self._waits.on("update", number):
             gap = await self._call(MANAGER, "update", version=version)
-        self.peers.submit(TRAINER, "release", {"token": self._token, "number": number}, timeout=None)
+        self.peers.submit(TRAINER, "release", {"attachment": self._attachment, "number": number}, timeout=None)
         return gap
 
     async def _checkpoint(self, step: int, final: bool = False) -> None:
         with self._waits.on("checkpoint", step) as wait:
-            await self._call(TRAINER, "checkpoint", token=self._token, final=final)
+            await self._call(TRAINER, "checkpoint", attachment=self._attachment, final=final)
             wait["idle"] = not Path(self.run.run_dir, "checkpoints", f"step_{step}").exists()  # none was due
 
     async def _evaluate(self, step: int) -> dict[str, float]:
@@ -234,11 +238,11 @@ class MasterWorker(AsyncWorker):
 
     async def _trainer_is_lost(self) -> bool:
         try:
-            if self._token:
+            if self._attachment:
                 with self._waits.on(TRAINER):
-                    await self._call(TRAINER, "confirm", token=self._token)
+                    await self._call(TRAINER, "confirm", attachment=self._attachment)
         except (WorkerDied, UnknownWorker, RemoteError):
-            self._token = ""  # if the failure recurs before the next `attach`, it has another cause
+            self._attachment = ""  # if the failure recurs before the next `attach`, it has another cause
             return True
         return False
 

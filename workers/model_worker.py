@@ -31,7 +31,7 @@ Work = Callable[[], Any] | Generator[None, None, Any]
 class ModelWorker(Worker):
     """One rank of the trainer. The master calls only rank 0, the leader, and the other ranks follow that."""
 
-    _savable = False  # the weights are those of a finished step, or of one that can still be finished
+    _savable = False  # whether teardown may checkpoint, after it has finished any half-applied step
     _follower: Follower | None = None
 
     def configure(self, job: Job) -> None:
@@ -41,7 +41,8 @@ class ModelWorker(Worker):
         self.trainer = self._rank.trainer
         if self.worker_index:
             self._follower = self._rank.follow(self.wake)
-            self._follower.run(until=self._rank.score)  # the leader's `configure` needs all ranks to publish
+            # Rank 0 publishes the first version in its `configure`. That needs all ranks, and ends with the probe.
+            self._follower.run(until=self._rank.score)
         else:
             self._configure_leader(self._rank.saved)
         self.worker_process.defer_signals()  # a signal must leave weights that `teardown` can save
@@ -63,7 +64,7 @@ class ModelWorker(Worker):
         self._writer.publish(self.state["step"])
         self._cores.release()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
-        self._token = ""
+        self._attachment = ""
         self._savable = True
 
     def poll(self) -> Poll:
@@ -89,16 +90,16 @@ class ModelWorker(Worker):
 
     @command
     def attach(self, prompts: int = 0) -> "Future[TrainerPosition]":
-        """Where the run stands, once the step that is under way has ended. It invalidates every earlier token.
+        """Where the run stands, once the step that is under way has ended. It invalidates every earlier attachment.
 
         `prompts` is the number in an epoch, from which the learning-rate schedule works out the last step.
         """
 
         def position() -> TrainerPosition:
-            self._token = os.urandom(8).hex()
+            self._attachment = os.urandom(8).hex()
             self._prompts = prompts
             return TrainerPosition(
-                token=self._token,
+                attachment=self._attachment,
                 step=self.state["step"],
                 ledger=self.state["ledger"],
                 recent=self.state["recent"],
@@ -109,35 +110,35 @@ class ModelWorker(Worker):
         return self._enqueue(position)
 
     @command
-    def train(self, token: str, batch: Batch, waited: float) -> "Future[TrainReply]":
+    def train(self, attachment: str, batch: Batch, waited: float) -> "Future[TrainReply]":
         """`waited` is the seconds for which the master waited for the batch."""
-        return self._enqueue(self._train(token, batch, waited))
+        return self._enqueue(self._train(attachment, batch, waited))
 
     @command
-    def version(self, token: str, number: int) -> "Future[Version]":
+    def version(self, attachment: str, number: int) -> "Future[Version]":
         """Answers once that version is published, even if the next step is under way by then."""
-        self.confirm(token)
+        self.confirm(attachment)
         return self._writer.version(number)
 
     @command
-    def release(self, token: str, number: int) -> None:
+    def release(self, attachment: str, number: int) -> None:
         """The servers hold this version, so earlier ones can be freed."""
-        self.confirm(token)
+        self.confirm(attachment)
         self._writer.release(number)
 
     @command
-    def checkpoint(self, token: str, final: bool = False) -> "Future[None]":
+    def checkpoint(self, attachment: str, final: bool = False) -> "Future[None]":
         """Write a checkpoint if one is due, by steps or by time. The next step need not wait for the answer."""
 
         def save() -> "Future[None] | None":
-            self.confirm(token)
+            self.confirm(attachment)
             return self._writer.save(self.state, final) if final or self._writer.is_due(self.state["step"]) else None
 
         return self._enqueue(save)
 
     @command
-    def confirm(self, token: str) -> None:
-        if token != self._token:
+    def confirm(self, attachment: str) -> None:
+        if attachment != self._attachment:
             raise OutOfStep("the trainer has been replaced, or has another master")
 
     @command
@@ -176,8 +177,8 @@ class ModelWorker(Worker):
             except RunFailed as error:
                 print(error, file=sys.stderr)
 
-    def _train(self, token: str, batch: Batch, waited: float) -> Generator[None, None, TrainReply]:
-        self.confirm(token)
+    def _train(self, attachment: str, batch: Batch, waited: float) -> Generator[None, None, TrainReply]:
+        self.confirm(attachment)
         settings, step, counts = self.job.run.trainer, batch["step"], batch["ledger"]["counts"]
         scale = lr_scale(settings, step, settings.last_step(self._prompts, counts["rejected"] + counts["failed"]))
         started, waited_before = time.monotonic(), self._writer.waited

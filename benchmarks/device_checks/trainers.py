@@ -34,7 +34,7 @@ def planned_trainer(scratch: Path, prompt: int, answer: int, **sections: Any) ->
     given = {"model": folder, "data": {"train": "-"}, "reward": "math", "sampling": {"max_new_tokens": answer}}
     run = RunConfig.model_validate(given | sections)
     work = run_workload(run, outline(folder), DTYPE_NAME, prompt)
-    card = estimate.Device("the GPU", True, gpu_memory(DEVICE.index), ranks=1, servers=1, sleepers=1)
+    card = estimate.Device("the GPU", True, gpu_memory(DEVICE.index), ranks=1, servers=1, colocated_servers=1)
     outcome, _ = checked_plan(work, [card])
     print(describe_choices(work, outcome))
     settings = run.with_plan(outcome.plan).trainer

@@ -231,7 +231,7 @@ class Job(Section):
     model_folder: str
     weights_folder: str
     digests: dict[str, str]  # of the inputs, at the run's start
-    sleepers: int = 0  # how many servers, from index 0, sleep during a training step
+    colocated_servers: int = 0  # how many servers, from index 0, sleep during a training step
     plan: Plan | None = None
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one
 

@@ -13,7 +13,7 @@ TRAINER, SERVER = "model_worker", "generation_server"
 class Devices(NamedTuple):
     gpus: dict[str, float] = {}  # for each worker of a type
     colocated: bool = False
-    sleepers: int = 0  # how many servers, from index 0, sleep during a training step
+    colocated_servers: int = 0  # how many servers, from index 0, sleep during a training step
     unused: int = 0
 
     @property
@@ -41,8 +41,8 @@ def plan_devices(run: RunConfig, available: int) -> Devices:
     if colocated and 0 < gpus[SERVER] < 1 and ranks > (1 if run.launcher == "ray" else free):
         raise ConfigError(f"{servers} servers share {free} GPUs, so {ranks} ranks would not each have one of their own")
     hosts = math.ceil(ranks / gpus[SERVER]) if gpus[SERVER] >= 1 else servers
-    sleepers = min(servers, hosts) if colocated and not run.server.urls else 0
+    colocated_servers = min(servers, hosts) if colocated and not run.server.urls else 0
     trainer_gpus, server_gpus = ranks * gpus[TRAINER], servers * gpus[SERVER]
     used = max(trainer_gpus, server_gpus) if colocated else trainer_gpus + server_gpus
     unused = 0 if chosen & {TRAINER, SERVER} else max(0, free - math.ceil(used))
-    return Devices(gpus, colocated and can_share, sleepers, unused)
+    return Devices(gpus, colocated and can_share, colocated_servers, unused)

@@ -129,3 +129,8 @@ class NetworkConfig(Section):
     weights: Literal["auto", "network"] = "auto"
     """With `auto`, a server on the trainer's host copies each version from the trainer's GPU by CUDA IPC, or else reads
     it from a file. With `network`, it too [fetches them over the network](weights.md)."""
+
+    @property
+    def local_transports(self) -> bool:
+        """Whether servers on the trainer's host may use the transports that need no network."""
+        return self.weights != "network"

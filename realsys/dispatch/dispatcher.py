@@ -202,7 +202,7 @@ class Dispatcher:
         """Whether the loss of this server or rollout worker would cost work."""
         return key in self._kept or key in self._loads
 
-    def spent(self) -> list[Lease]:
+    def leases_to_free(self) -> list[Lease]:
         """The leases whose tokens their workers may now drop. Each is returned only once."""
         spent, self._spent = self._spent, []
         return spent

@@ -52,9 +52,9 @@ def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tup
     memory, is_gpu = ask()
     width = 1 if is_gpu else run.server.tensor_parallel
     device = Device("this worker's device", is_gpu, memory, ranks=int(trains), servers=0 if trains else width)
-    if is_gpu and index < job.sleepers * (run.server.tensor_parallel if trains else 1):
+    if is_gpu and index < job.colocated_servers * (run.server.tensor_parallel if trains else 1):
         # Colocated trainer and server must reach the same plan, so ignore memory that the other has already taken.
-        device = device._replace(memory=memory._replace(free=memory.total), ranks=1, servers=1, sleepers=1)
+        device = device._replace(memory=memory._replace(free=memory.total), ranks=1, servers=1, colocated_servers=1)
     dtype = plan.dtype if plan else decide_dtype(run.dtype, memory.bfloat16)
     work = run_workload(run, outline(job.model_folder), dtype, plan.prompt_tokens if plan else 0)
     if plan and plan.server:  # keep the run's context limit, which the trainer's memory may have set

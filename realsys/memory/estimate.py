@@ -35,7 +35,7 @@ class Device(NamedTuple):
     memory: Memory
     ranks: int = 0
     servers: int = 0  # each rank of a tensor-parallel server counts as one
-    sleepers: int = 0  # how many of the servers offload weights and cache during a step
+    colocated_servers: int = 0  # how many of the servers offload weights and cache during a step
     hosts_run: bool = False  # whether all of the run's processes are on this host
 
 
@@ -83,12 +83,12 @@ def need(work: Workload, device: Device, settings: PlannedSettings) -> Need:
     if not device.is_gpu:
         server["KV cache"] = min(settings.cache, usable_cache(work, work.needed_context)) * cache_bytes_per_token(work)
         parts = state | step | _times(device.servers, server) | (_host_parts(work, device) if device.hosts_run else {})
-        least = sum(state.values()) + (device.servers - device.sleepers) * server["server's weights"]
+        least = sum(state.values()) + (device.servers - device.colocated_servers) * server["server's weights"]
         return Need(device, parts, _CPU_HEADROOM * device.memory.free, least)
     awake, asleep = server_working(work)
     generating = state | _times(device.servers, server | {_WORKING: awake})
-    training = state | step | _times(device.servers - device.sleepers, server | {_WORKING: awake})
-    training[_WORKING] += device.sleepers * asleep
+    training = state | step | _times(device.servers - device.colocated_servers, server | {_WORKING: awake})
+    training[_WORKING] += device.colocated_servers * asleep
     parts = max(generating, training, key=lambda parts: sum(parts.values()))
     contexts = _CUDA_CONTEXT * (device.ranks + device.servers)
     nccl = _NCCL_BUFFERS * (device.ranks * (work.ranks > 1) + device.servers * (work.server.tensor_parallel > 1))

@@ -106,7 +106,7 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
         group_size=rollout.group_size,
         ranks=run.workers[TRAINER].count,
         servers=0 if run.server.urls else servers,
-        local_transports=run.network.weights == "auto",
+        local_transports=run.network.local_transports,
         light_workers=3 + sum(each.count for name, each in run.workers.items() if name not in (TRAINER, SERVER)),
     )
 

@@ -29,7 +29,7 @@ def survey_locally(run: RunConfig, layout: Devices) -> Survey:
             for position in range(first, first + width):  # as `choose_device` counts
                 here = processes[visible[position % len(visible)] if visible else None]
                 here["ranks" if name == TRAINER else "servers"] += 1
-                here["sleepers"] += name == SERVER and index < layout.sleepers
+                here["colocated_servers"] += name == SERVER and index < layout.colocated_servers
     on_cpu = processes.pop(None, collections.Counter())
     devices = [Device(f"GPU {name}", True, gpus[name], *_counts(processes[name])) for name in gpus if name in processes]
     devices.append(Device("this machine", False, host_memory(), *_counts(on_cpu), not run.has_external_workers))
@@ -55,13 +55,15 @@ def survey_cluster(run: RunConfig, layout: Devices, nodes: list[Host]) -> Survey
         count = min(count, workers.count) * (1 if rooms or name == TRAINER else run.server.tensor_parallel)
         found[name] = device._replace(ranks=count) if name == TRAINER else device._replace(servers=count)
     if layout.colocated and len(found) == 2 and found[SERVER].is_gpu:
-        found[SERVER] = found[SERVER]._replace(ranks=1, sleepers=found[SERVER].servers)
+        found[SERVER] = found[SERVER]._replace(ranks=1, colocated_servers=found[SERVER].servers)
     return _with_unseen(run, list(found), list(found.values()))
 
 
 def _planned_types(run: RunConfig, layout: Devices) -> list[str]:
     types = [name for name in _computing_types(run) if not run.workers[name].external]
-    return [] if layout.sleepers and len(types) == 1 else types  # colocated workers can only be planned together
+    return (
+        [] if layout.colocated_servers and len(types) == 1 else types
+    )  # colocated workers can only be planned together
 
 
 def _computing_types(run: RunConfig) -> list[str]:
@@ -69,7 +71,7 @@ def _computing_types(run: RunConfig) -> list[str]:
 
 
 def _counts(processes: collections.Counter[str]) -> tuple[int, int, int]:
-    return processes["ranks"], processes["servers"], processes["sleepers"]
+    return processes["ranks"], processes["servers"], processes["colocated_servers"]
 
 
 def _with_unseen(run: RunConfig, seen: list[str], devices: list[Device]) -> Survey:

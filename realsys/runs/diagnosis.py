@@ -34,7 +34,7 @@ def diagnose(answers: Answers) -> list[str]:
         elif wait["what"] == "publish":
             lines.append(f"{TRAINER} has been writing version {step} for {seconds}")
         elif wait["what"] == "update":
-            behind = ", ".join(manager.get("behind", [])) or "a generation server"
+            behind = ", ".join(manager.get("loading_servers", [])) or "a generation server"
             lines.append(f"version {step} has waited {seconds} for {behind} to load it")
         elif wait["what"] == "evaluation":
             groups = [_group(group["row"], worker, group) for worker, group in _groups(answers) if not group["lease"]]

@@ -135,7 +135,7 @@ def _run_workers(
         if devices.unused:
             say(devices.warning)
         if devices.colocated:
-            sleeping = ", which sleep during a step" if devices.sleepers else ""
+            sleeping = ", which sleep during a step" if devices.colocated_servers else ""
             say(f"the trainer shares its GPUs with the servers{sleeping}")
         outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count
         room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * model_bytes(inputs.model_folder)
@@ -146,7 +146,7 @@ def _run_workers(
             model_folder=inputs.model_folder,
             weights_folder=weights,
             digests=inputs.digests,
-            sleepers=devices.sleepers,
+            colocated_servers=devices.colocated_servers,
             plan=plan,
         )
         try:

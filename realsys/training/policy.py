@@ -55,14 +55,14 @@ class LanguageModel(Network):
         else:
             logits = self._plain_passes(batch, self._plain_logits)
             states = torch.cat(logits) if len(logits) > 1 else logits[0]
-        total = None if head is None else self._sums.get(head.weight)
+        head_grad = None if head is None else self._sums.get(head.weight)
         if shaping:
-            logprobs, entropy, unshaped = shaped_logprobs(states, head, targets, temperature, shaping, total)
+            logprobs, entropy, unshaped = shaped_logprobs(states, head, targets, temperature, shaping, head_grad)
             return logprobs, entropy if entropy_grad else entropy.detach(), unshaped
         if head is None:
             logprobs, entropy = from_logits(states, targets, temperature, entropy_grad)
         else:
-            logprobs, entropy = chosen_logprobs(states, head, targets, temperature, entropy_grad, total)
+            logprobs, entropy = chosen_logprobs(states, head, targets, temperature, entropy_grad, head_grad)
         return logprobs, entropy, logprobs
 
     def _plain_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:

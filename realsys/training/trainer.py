@@ -60,7 +60,7 @@ def train_step(
     of_updates = yield from trainer.step(groups, lr_scale, indices, wait_for_writes)
 
     lines = rollout_lines(own_leases, groups, run.rollout.max_saved_bytes, process_group, indices)
-    if job.sleepers:  # servers on the same GPUs wake up next, so every rank must have freed its memory
+    if job.colocated_servers:  # servers on the same GPUs wake up next, so every rank must have freed its memory
         torch.cuda.empty_cache()
         process_group.all_gather(None)
     if process_group.rank == 0:

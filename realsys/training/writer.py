@@ -43,7 +43,7 @@ class Writer:
         self._saved_step, self._saved_at = step, time.monotonic()
         # Other servers take their weights from the host's memory, so a copy on the GPU would be of no use to them.
         on_gpu = job.run.server.backend == "builtin" and job.run.server.tensor_parallel == 1
-        self._publisher = Publisher(self._folder, secret, host, ipc=on_gpu and job.run.network.weights == "auto")
+        self._publisher = Publisher(self._folder, secret, host, ipc=on_gpu and job.run.network.local_transports)
         self._deferred: tuple[int, Callable[[], None]] | None = None  # a version's number, and what publishes it
         self._thread, self._writes = ThreadPoolExecutor(1, "realsys-writer"), list[Future[Any]]()
 

@@ -75,7 +75,7 @@ def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     run = load_config(write_task(tmp_path, "model"), [f"server.backend={backend}", "server.tensor_parallel=2"])
-    job = Job(run=run, model_folder="", weights_folder="", digests={}, sleepers=1)
+    job = Job(run=run, model_folder="", weights_folder="", digests={}, colocated_servers=1)
     server = ServerPlan(kv_cache_tokens=4096, context=2048, static_bytes=6e9, working_bytes=3e9)
     plan, gpu = Plan(dtype="bfloat16", prompt_tokens=9, server=server), Memory(20e9, 24e9, True)
     (first, env), (second, _) = (command_line(job, index, "model", plan, gpu, 1, "key", "socket") for index in (0, 1))

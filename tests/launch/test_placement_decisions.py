@@ -47,7 +47,7 @@ def plan(gpus, ranks=1, servers=1, width=1, **settings):
     workers = {"model_worker": ranks, "generation_server": servers}
     settings = {"model": "m", "data": {"train": "t"}, "reward": "r:r", "workers": workers} | settings
     found = plan_devices(RunConfig.model_validate({"server": {"tensor_parallel": width}} | settings), gpus)
-    return found.gpus["model_worker"], found.gpus["generation_server"], found.sleepers, found.unused
+    return found.gpus["model_worker"], found.gpus["generation_server"], found.colocated_servers, found.unused
 
 
 def test_trainer_and_servers_are_colocated_only_when_needed_or_requested():

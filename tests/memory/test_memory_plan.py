@@ -63,7 +63,7 @@ def gpu(gb, free=None, bfloat16=True):
 
 
 def colocated(gb, **options):
-    return [Device("GPU 0", True, gpu(gb, **options), ranks=1, servers=1, sleepers=1)]
+    return [Device("GPU 0", True, gpu(gb, **options), ranks=1, servers=1, colocated_servers=1)]
 
 
 def workload(shape, *overrides, prompt=300):
@@ -87,7 +87,7 @@ def random_case(rng):
     overrides += ["data.eval=e", "eval.max_new_tokens=20000"] if rng.random() < 0.2 else []
     memory, servers = gpu(rng.choice([16, 24, 48, 80, 141])), rng.choice([1, 1, 3])
     layouts = [
-        [Device("GPU 0", True, memory, ranks=1, servers=servers, sleepers=servers)],
+        [Device("GPU 0", True, memory, ranks=1, servers=servers, colocated_servers=servers)],
         [Device("GPU 0", True, memory, ranks=1, servers=1)],
         [Device("GPU 0", True, memory, servers=servers), Device("GPU 1", True, memory, ranks=1)],
     ]
@@ -170,7 +170,7 @@ def test_a_cpu_keeps_its_defaults_while_they_fit_and_refuses_only_what_surely_do
 
 
 def tenants(found):
-    return {each.name: (each.ranks, each.servers, each.sleepers) for each in found.devices if each.is_gpu}
+    return {each.name: (each.ranks, each.servers, each.colocated_servers) for each in found.devices if each.is_gpu}
 
 
 def test_the_survey_knows_who_shares_which_gpu(monkeypatch):

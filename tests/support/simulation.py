@@ -95,7 +95,7 @@ class World:
         if not self.training and (batch := dispatcher.take(len(self.history) + 1)):
             self.training = True
             self.later(self.train, dispatcher, batch)
-        for lease in dispatcher.spent():
+        for lease in dispatcher.leases_to_free():
             self.workers.get(lease.worker, {}).pop(lease.id, None)
         dispatcher.set_workers(self.known)
         for lease in dispatcher.lease():

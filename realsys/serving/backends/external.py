@@ -178,7 +178,7 @@ class ExternalBackend:
 def _export_folder(job: Job, size: int, owned: contextlib.ExitStack) -> str:
     if job.run.server.urls:
         return job.run.run_dir  # another machine can share the run's folder, but not this one's memory
-    if job.run.network.weights == "auto" and os.path.isdir(job.weights_folder):
+    if job.run.network.local_transports and os.path.isdir(job.weights_folder):
         return job.weights_folder
     room = 3 * size * job.run.workers["generation_server"].count  # two exports, each with an untied head
     return scratch_in_memory(room, owned)

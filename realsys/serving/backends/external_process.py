@@ -141,7 +141,7 @@ def command_line(
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not server.python}
     options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
-    if gpus and index < job.sleepers:
+    if gpus and index < job.colocated_servers:
         options.append("--enable-sleep-mode" if server.backend == "vllm" else "--enable-memory-saver")
     env |= thread_budget(torch.get_num_threads(), os.environ, server.env)
     return [server.python or sys.executable, *program, *options, *server.args], inherited | env | server.env

@@ -49,7 +49,10 @@ class Cutoffs:
     min_p: float = 0.0
 
     def lowest_kept(self, probabilities: Tensor) -> Tensor:
-        """For each row, the least probability that may be sampled. It must not be over the row's highest."""
+        """For each row, the least probability that may be sampled. It must not be over the row's highest.
+
+        `probabilities` are those from before top-k and top-p.
+        """
         return self.min_p * probabilities.amax(-1, keepdim=True)
 
 

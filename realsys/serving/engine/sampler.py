@@ -184,11 +184,12 @@ class Sampler:
             # JSON has no infinity.
             top_logprobs = values - values[:, :1] + probabilities.gather(1, top_tokens[:, :1]).log()
             results[:, 2:] = torch.cat([top_tokens.double(), top_logprobs.clamp(min=-9999).double()], 1)
+        limits = []  # all from the untruncated probabilities, as in the trainer
         if features.truncation:
-            lowest = self._thresholds(probabilities, columns[TOP_K], columns[TOP_P])
-            probabilities.masked_fill_(probabilities < lowest, 0)
+            limits.append(self._thresholds(probabilities, columns[TOP_K], columns[TOP_P]))
         if features.cutoffs:
-            lowest = Cutoffs(**{name: rules[name] for name in CUTOFFS}).lowest_kept(probabilities)
+            limits.append(Cutoffs(**{name: rules[name] for name in CUTOFFS}).lowest_kept(probabilities))
+        for lowest in limits:
             probabilities.masked_fill_(probabilities < lowest, 0)
         if features.mask:
             likeliest = probabilities.topk(self._masks.shape[1] - 2).indices
