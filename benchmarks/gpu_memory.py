@@ -58,6 +58,10 @@ QWEN25_3B = _config("qwen2", 36, 2048, 11008, 16, 2)
 QWEN25_7B = _config("qwen2", 28, 3584, 18944, 28, 4, vocab_size=152064, tie_word_embeddings=False)
 LLAMA32_1B = _config("llama", 16, 2048, 8192, 32, 8, vocab_size=128256, max_position_embeddings=131072)
 PHI3_MINI = _config("phi3", 32, 3072, 8192, 32, 32, vocab_size=32064, tie_word_embeddings=False, pad_token_id=0)
+QWEN35_2B = _config("qwen3_5_text", 24, 2048, 6144, 8, 2, vocab_size=248320, linear_num_value_heads=16)
+GRANITE4_1B = _config(
+    "granitemoehybrid", 40, 1536, 4096, 12, 4, vocab_size=100352, num_local_experts=0, shared_intermediate_size=4096
+) | {"mamba_n_heads": 48, "mamba_d_state": 128, "layer_types": (["mamba"] * 9 + ["attention"]) * 4}
 
 
 class Case(NamedTuple):
@@ -73,9 +77,11 @@ CASES = {
     "1.5B colocated with 16k-token samples": Case(QWEN25_15B, 80, _16K),
     "3B colocated with 16k-token samples": Case(QWEN25_3B, 80, _16K),
     "7B colocated with LoRA": Case(QWEN25_7B, 80, {"trainer": {"lora": True}}),
+    "Qwen3.5-2B colocated": Case(QWEN35_2B, 80),
     "7B server": Case(QWEN25_7B, 80, _16K, trains=False),  # with answers so long that the cache takes all the room
 }
 HELD_OUT = {  # no constant of the estimate was fitted to these
+    "Granite 4 1B on 40 GB": Case(GRANITE4_1B, 40),
     "Llama 1B with PPO and a KL on 80 GB": Case(
         LLAMA32_1B, 80, {"trainer": {"algorithm": "ppo", "kl_coef": 0.01}, "sampling": {"max_new_tokens": 2048}}
     ),
@@ -123,7 +129,7 @@ def _exercise(card: Card, run: RunConfig, plan: Plan, work: Workload, owned: con
     engine, adapter = opening.open_engine(run.model, plan.dtype, owned, trainer=run.trainer, **options)
     _generate(engine, run)
     engine.probe(PROBE)
-    cache = options["kv_cache_tokens"] * estimate.cache_bytes_per_token(work)
+    cache = sum(estimate.server_cache(work, options["kv_cache_tokens"]).values())
     peaks = {"working": card.peak - sum(each.nbytes for each in engine.model.parameters()) - cache, "whole": card.peak}
     if plan.trainer:
         policy = Policy(run.model, torch.bfloat16, CUDA, run.trainer)

@@ -24,6 +24,7 @@ def main(scratch: Path, device: torch.device) -> None:
         "top-k and top-p": lambda: kernel_checks.check_thresholds(device),
         "softmax and its gradient": lambda: training_kernel_checks.check_softmax(device, vocabulary),
         "SwiGLU and its gradient": lambda: training_kernel_checks.check_swiglu(device),
+        "steps of recurrent layers": lambda: kernel_checks.check_recurrent_steps(device),
         "paged attention": attention,
     }
     run_all(checks)

@@ -14,9 +14,10 @@ class TrainerPlan(Section):
 
 class ServerPlan(Section):
     kv_cache_tokens: int
+    recurrent_states: int = 0  # how many a hybrid's server holds
     context: int  # the longest sequence that the cache, and the trainer, have room for
     # On each of a server's GPUs, for the memory flag of vLLM or SGLang:
-    static_bytes: int  # the weights and the cache
+    static_bytes: int  # the weights, the cache and the states
     working_bytes: int
 
 

@@ -109,7 +109,8 @@ def engine_options(plan: Plan, server: ServerConfig) -> dict[str, Any]:
     """The keyword arguments of `open_engine`."""
     assert plan.server
     options = server.model_dump(include={"tensor_parallel", "max_running", "recompute_kv"})
-    return options | {"max_context": plan.server.context, "kv_cache_tokens": plan.server.kv_cache_tokens}
+    options |= plan.server.model_dump(include={"kv_cache_tokens", "recurrent_states"})
+    return options | {"max_context": plan.server.context}
 
 
 def _server_device(memory: Memory, is_gpu: bool, width: int) -> Device:

@@ -1,5 +1,6 @@
 """The bytes that a workload takes on a device. docs/memory.md compares the estimate with metered peaks."""
 
+import math
 from typing import NamedTuple
 
 from realsys.config.plan import TrainerPlan
@@ -20,10 +21,14 @@ _CPU_ALLOCATOR = 1.5  # times the activations' own size
 # Copies of the trainer's and the engine's constants. A test keeps them equal.
 LOGIT_CHUNKS_KEPT = 4
 PREFILL_TOKENS = 4096  # in one of the engine's steps on a GPU
+SCAN_PIECE_TOKENS = 2048
+RESERVED_STATES = 2  # for padding and for the probe
 
 _SAMPLER_BYTES = 16  # for each logit of a decode step: four 4-byte temporaries
+_SCAN_BYTES = 120  # for each value of a token, in a scan's forward and backward pass without its maker's kernel
 _EXTERNAL_OVERHEAD = 2e9  # what vLLM and SGLang take for compilation and graphs, beyond our engine's working memory
 
+_LEAST_STATES = 4
 _WORKING = "server's working memory"
 
 
@@ -79,7 +84,7 @@ class Need(NamedTuple):
 def need(work: Workload, device: Device, settings: PlannedSettings) -> Need:
     state = _times(device.ranks, trainer_state(work, device.is_gpu))
     step = {"activations": device.ranks * activations(work, device.is_gpu, settings)}
-    server = server_weights(work) | {"KV cache": settings.cache * cache_bytes_per_token(work)}
+    server = server_weights(work) | server_cache(work, settings.cache)
     if not device.is_gpu:
         server["KV cache"] = min(settings.cache, usable_cache(work, work.needed_context)) * cache_bytes_per_token(work)
         parts = state | step | _times(device.servers, server) | (_host_parts(work, device) if device.hosts_run else {})
@@ -125,11 +130,15 @@ def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> floa
         attention += shape.queries + shape.kv
     fused = shape.has_swiglu and work.fuses_mlp
     # Experts also save a copy of the token for each of them, and what each made of it.
-    layer = attention + (2 if fused else 4) * shape.feed_forward + 2 * shape.routed
-    kept, backward = shape.layers * layer, (1 if fused else 2) * shape.feed_forward + 2 * shape.hidden
-    backward += shape.routed
+    mlp = (2 if fused else 4) * shape.feed_forward + 2 * shape.routed
+    mixers = shape.mixers.layers
+    mixer, scan_bytes = _mixer(work, tokens) if mixers else (0, 0)
+    attending = shape.layers - mixers or shape.layers  # Falcon-H1's layers have both
+    kept = attending * attention + mixers * mixer + shape.layers * mlp
+    backward: float = (1 if fused else 2) * shape.feed_forward + 2 * shape.hidden + shape.routed
+    backward = max(backward, scan_bytes / (size * max(1, tokens)))
     if settings.trainer.activation_checkpointing:
-        kept, backward = shape.layers * shape.hidden, layer + backward
+        kept, backward = shape.layers * shape.hidden, max(attention, mixer) + mlp + backward
     head = 3 * size * tokens * shape.hidden + _logits(work, on_gpu, scored)
     during, at_the_end = _unsharded(work) if work.ranks > 1 else (0, 0)
     if shape.experts:  # a layer saves its experts' adapters in the compute dtype and in the experts' order
@@ -138,6 +147,16 @@ def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> floa
         return max(size * tokens * kept + max(head, size * tokens * backward) + during, at_the_end)
     # A worker's malloc keeps what is freed, and can't always use it again.
     return _CPU_ALLOCATOR * (size * tokens * (kept + backward) + head) + max(during, at_the_end)
+
+
+def _mixer(work: Workload, tokens: int) -> tuple[float, float]:
+    """The elements that a recurrent layer saves for each token, and the bytes that torch's scan takes for a piece."""
+    shape, mixers = work.shape, work.shape.mixers
+    if not mixers.heads:
+        return 4 * shape.hidden + 6 * mixers.channels, 0
+    saved = 4 * shape.hidden + 3 * mixers.channels + (3 if mixers.delta_rule else 4) * mixers.values
+    in_float32 = 13 * mixers.values / work.itemsize  # the gated norm's
+    return saved + in_float32, _SCAN_BYTES * mixers.values * min(tokens, SCAN_PIECE_TOKENS)
 
 
 def _unsharded(work: Workload) -> tuple[float, float]:
@@ -204,13 +223,37 @@ def server_working(work: Workload) -> tuple[float, float]:
     step = max(_SAMPLER_BYTES * logits, prefill)
     penalty_counts, buffers = 4 * logits, 2 * PREFILL_TOKENS * work.itemsize * shape.hidden
     resident = step + penalty_counts + buffers + (0 if work.server.backend == "builtin" else _EXTERNAL_OVERHEAD)
-    return resident + step, resident
+    # A hybrid's prefill is no graph, so it comes on top of the graphs' memory.
+    mixer, scan_bytes = _mixer(work, PREFILL_TOKENS) if shape.mixers.layers else (0, 0)
+    return resident + max(step, PREFILL_TOKENS * work.itemsize * mixer / 2 + scan_bytes / 2), resident
 
 
 def cache_bytes_per_token(work: Workload) -> float:
     """On each of a server's devices."""
     shares = 1 if work.shape.caches_latent else work.server.tensor_parallel
     return max(1, work.shape.cached) * work.itemsize / shares
+
+
+def server_cache(work: Workload, tokens: int) -> Parts:
+    parts = {"KV cache": tokens * cache_bytes_per_token(work)}
+    if states := recurrent_states(work, tokens):
+        each = work.shape.mixers.state_bytes / work.server.tensor_parallel
+        parts["recurrent states"] = (states + RESERVED_STATES) * each
+    return parts
+
+
+def recurrent_states(work: Workload, tokens: int) -> int:
+    """How many states a hybrid's server holds beside a KV cache of `tokens`.
+
+    A running sequence has one, and so has a group's prompt. A conversation leaves two for its next turn.
+    With less cache than the run can use, the states shrink in proportion, though not below the cache's own bytes.
+    """
+    if not (size := work.shape.mixers.state_bytes):
+        return 0
+    running = min(work.server.max_running, max(work.sequences, work.eval_sequences if work.eval_answer else 0))
+    wanted = running + -(-running // work.group_size) + (2 * running if work.open_ended else 0)
+    room = max(wanted * tokens / usable_cache(work, work.context), tokens * cache_bytes_per_token(work) / size)
+    return max(_LEAST_STATES, min(wanted, math.ceil(room)))
 
 
 def usable_cache(work: Workload, longest: int) -> int:

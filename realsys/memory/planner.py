@@ -12,6 +12,8 @@ from realsys.memory.estimate import (
     PlannedSettings,
     cache_bytes_per_token,
     need,
+    recurrent_states,
+    server_cache,
     server_weights,
     server_working,
     usable_cache,
@@ -82,8 +84,9 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
 
     server = ServerPlan(
         kv_cache_tokens=settings.cache,
+        recurrent_states=recurrent_states(work, settings.cache),
         context=min(context if context < reach else work.context, settings.cache),
-        static_bytes=round(sum(server_weights(work).values()) + settings.cache * cache_bytes_per_token(work)),
+        static_bytes=round(sum((server_weights(work) | server_cache(work, settings.cache)).values())),
         working_bytes=round(server_working(work)[0]),
     )
     plan = Plan(

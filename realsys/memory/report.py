@@ -33,9 +33,10 @@ def checked_plan(work: Workload, devices: list[Device], spell: Spelling = as_ove
     else:
         lines.append("No setting makes it fit on these devices. It takes a smaller model, or more memory.")
     short = [each.device for each in outcome.needs if each.spare < 0 and each.device.is_gpu]
+    divisible = work.server.backend != "builtin" or not work.shape.mixers.layers
     if any(device.ranks for device in short):
         lines.append("With more GPUs, workers.model_worker shards the trainer, and servers can have their own.")
-    elif short and (wider := spell("server.tensor_parallel", 2 * work.server.tensor_parallel)):
+    elif short and divisible and (wider := spell("server.tensor_parallel", 2 * work.server.tensor_parallel)):
         lines.append(f"With more GPUs, {wider} shards a server further.")
     size = f"{work.shape.parameters / 1e6:,.0f} million parameters in {work.dtype}"
     sequences = f", with sequences of up to {work.needed_context:,} tokens" if work.needed_context else ""
@@ -51,6 +52,8 @@ def describe_choices(work: Workload, outcome: PlanResult) -> str:
         chosen.append(f"micro-batches of {plan.trainer.micro_batch_tokens:,} tokens {checkpointing} checkpointing")
     if plan.server:
         chosen.append(f"a KV cache of {plan.server.kv_cache_tokens:,} tokens")
+        if plan.server.recurrent_states:
+            chosen.append(f"{plan.server.recurrent_states:,} recurrent states")
         limited = plan.server.context < min(work.shape.context, work.server.max_context or 1 << 62)
         if limited and (work.open_ended or plan.server.context < 2 * work.needed_context):  # else not worth a mention
             chosen.append(f"room for a context of only {plan.server.context:,} tokens")

@@ -26,9 +26,28 @@ _TOWERS = "visual|vision_model|(vision|audio)_tower|embed_(vision|audio)|connect
 _VISION = re.compile(rf"(^|\.)({_TOWERS})\.")
 _NOT_LINEAR = re.compile(r"embed|lm_head|\bw[tp]e\.|\.experts\.|\.(gate|router)\.")
 _KV_PROJECTION = re.compile(r"\.(?P<layer>\d+)\.\w+\.(?P<part>k_proj|v_proj|kv_a_proj_with_mqa)\.weight$")
+_CONVOLUTION = re.compile(r"^(?P<mixer>.*\.\d+\.\w+)\.(\w_)?conv(1d)?\.weight$")
+_KEY_SIZES = ("linear_key_head_dim", "linear_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
 _WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
 TensorShapes = dict[str, list[int]]  # each parameter's shape
+
+
+class Mixers(NamedTuple):
+    """A hybrid's recurrent layers, which are all alike."""
+
+    layers: int = 0
+    channels: int = 0  # of a layer's convolution
+    width: int = 1  # the tokens that the convolution covers
+    heads: int = 0  # of a layer's scan, or 0 if it has none
+    key_size: int = 0
+    values: int = 0  # heads times value size
+    delta_rule: bool = False
+
+    @property
+    def state_bytes(self) -> int:
+        """What one sequence carries through all layers, in float32."""
+        return 4 * self.layers * ((self.width - 1) * self.channels + self.key_size * self.values)
 
 
 class Shape(NamedTuple):
@@ -51,6 +70,7 @@ class Shape(NamedTuple):
     caps_logits: bool
     experts: TensorShapes = {}  # the experts' and routers' parameters that LoRA can adapt
     routed: int = 0  # the hidden size times the number of experts that a token passes through
+    mixers: Mixers = Mixers()
 
     def with_context(self, max_context: int | None, key: str = "server.max_context") -> "Shape":
         """With a context that reaches `max_context`. Raises ConfigError if the model can't take so many tokens."""
@@ -163,6 +183,7 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRang
         cached=_cached(settings, tensors, sizes["layers"], kv),
         caches_latent=bool(settings.get("kv_lora_rank")),
         caps_logits=bool(settings.get("final_logit_softcapping")),
+        mixers=_mixers(settings, tensors),
         **sizes,
     )
 
@@ -182,3 +203,22 @@ def _cached(settings: dict[str, Any], tensors: TensorShapes, layers: int, kv: in
         elif not outputs:
             total += 2 * kv
     return total
+
+
+def _mixers(settings: dict[str, Any], tensors: TensorShapes) -> Mixers:
+    """A mixer is a module with depthwise convolutions. If it also scans, it has an `A_log` for each head."""
+    convolutions = collections.defaultdict[str, list[list[int]]](list)
+    for name, shape in tensors.items():
+        if (found := _CONVOLUTION.match(name)) and len(shape) == 3 and shape[1] == 1 and not _VISION.search(name):
+            convolutions[found["mixer"]].append(shape)
+    if not convolutions:
+        return Mixers()
+    mixer, shapes = next(iter(convolutions.items()))
+    mixers = Mixers(len(convolutions), sum(shape[0] for shape in shapes), shapes[0][2])
+    own = {name.removeprefix(f"{mixer}."): shape for name, shape in tensors.items() if name.startswith(f"{mixer}.")}
+    if not (decays := next((shape for name, shape in own.items() if name.endswith("A_log")), None)):
+        return mixers
+    values = (own.get("out_proj.weight") or own["o_proj.weight"])[1]
+    heads = math.prod(decays)
+    key_size = next((settings[name] for name in _KEY_SIZES if settings.get(name)), values // heads)
+    return mixers._replace(heads=heads, key_size=key_size, values=values, delta_rule="D" not in own)

@@ -6,6 +6,7 @@ cross tokens are replaced. They go to the layout's `Recurrence`, which knows the
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -13,17 +14,20 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from realsys.models.elementwise import with_globals
 
 # The `layer_types` of hybrids' layers.
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
-_TORCH_CHUNK = 64  # torch's Mamba-2 scan is quadratic in its chunk, which configs size for the CUDA kernel
+_TORCH_CHUNK = 64  # torch's Mamba-2 scan is quadratic in its chunk, which configs size for mamba-ssm's kernel
+PIECE_TOKENS = 2048  # that torch's scans take at a time
 
 StateKey = tuple[int, str]  # a layer's index, and which of its states is meant
 # One sequence's states: [width - 1, channels] for a convolution, and [heads, key size, value size] for a scan.
 StateShapes = dict[StateKey, tuple[int, ...]]
+_Chunked = Callable[..., tuple[Tensor, Tensor]]
 
 
 class Convolution(NamedTuple):
@@ -55,7 +59,7 @@ class Scan(NamedTuple):
     delta_rule: bool
     # transformers' function, or its maker's kernel. It takes the five inputs with a batch dimension, and the first
     # states or None, and returns the outputs and the last states.
-    chunked: Callable[..., tuple[Tensor, Tensor]]
+    chunked: _Chunked
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -96,6 +100,9 @@ class _Mixer(NamedTuple):
     layer: int
     recurrence: Recurrence
 
+    def scan(self, scan: Scan) -> Tensor:
+        return self.recurrence.scan((self.layer, "scan"), scan)
+
 
 def _forward(module: Any, *args: Any, layout: Any = None, **options: Any) -> Any:
     forward = _routed_forward(module.__class__)
@@ -132,16 +139,15 @@ def _delta_rule(
         settings = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
         return names[function](q, k, v, g=g, beta=beta, **settings)
 
-    mixer = options["mixer"]
-    return mixer.recurrence.scan((mixer.layer, "scan"), Scan(q[0], k[0], v[0], g[0], beta[0], True, chunked))[
-        None
-    ], None
+    scan = Scan(q[0], k[0], v[0], g[0], beta[0], True, chunked if _has_kernel("fla", q) else _in_pieces(chunked))
+    return options["mixer"].scan(scan)[None], None
 
 
 def _mamba2(
     names: dict[str, Any], module: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **options: Any
 ) -> Tensor:
-    a, chunk = -module.A_log.float().exp(), module.chunk_size if x.is_cuda else min(module.chunk_size, _TORCH_CHUNK)
+    a, has_kernel = -module.A_log.float().exp(), _has_kernel("mamba_ssm", x)
+    chunk = module.chunk_size if has_kernel else min(module.chunk_size, _TORCH_CHUNK)
 
     def chunked(c: Tensor, b: Tensor, x: Tensor, _: Tensor, dt: Tensor, state: Tensor | None) -> Any:
         first = None if state is None else state.mT.contiguous()  # Mamba-2 keeps [value size, key size]
@@ -152,9 +158,34 @@ def _mamba2(
 
     x, groups = x[0].unflatten(1, (module.num_heads, -1)), (module.n_groups, -1)
     dt = F.softplus(dt[0].float() + module.dt_bias).clamp(*module.time_step_limit)
-    scan = Scan(c[0].unflatten(1, groups), b[0].unflatten(1, groups), x, dt * a, dt, False, chunked)
-    mixer = options["mixer"]
-    return mixer.recurrence.scan((mixer.layer, "scan"), scan).addcmul(module.D[:, None], x).flatten(1)[None]
+    q, k = c[0].unflatten(1, groups), b[0].unflatten(1, groups)
+    scan = Scan(q, k, x, dt * a, dt, False, chunked if has_kernel else _in_pieces(chunked))
+    return options["mixer"].scan(scan).addcmul(module.D[:, None], x).flatten(1)[None]
+
+
+def _has_kernel(package: str, x: Tensor) -> bool:
+    """transformers imports a maker's package with the model's file, and uses it for tensors on a GPU."""
+    return x.is_cuda and package in sys.modules
+
+
+def _in_pieces(chunked: _Chunked) -> _Chunked:
+    """Run one of transformers' torch scans on a few tokens at a time, and compute each piece again for its gradient.
+
+    Whole, such a scan keeps several times the rest of its layer's activations, and its backward pass is quadratic.
+    """
+
+    def scan(*arguments: Any) -> tuple[Tensor, Tensor]:
+        (*inputs, state), outputs = arguments, []
+        length = max(1, PIECE_TOKENS // (len(inputs[0]) * _TORCH_CHUNK)) * _TORCH_CHUNK
+        for piece in zip(*(each.split(length, 1) for each in inputs), strict=True):
+            if torch.is_grad_enabled():
+                out, state = checkpoint(chunked, *piece, state, use_reentrant=False, preserve_rng_state=False)
+            else:
+                out, state = chunked(*piece, state)
+            outputs.append(out)
+        return torch.cat(outputs, 1), state
+
+    return scan
 
 
 # By the names that transformers gives these functions in each model's file. Each gets that file's names first.

@@ -22,6 +22,7 @@ from realsys.errors import ConfigError, naming, needs
 from realsys.launch.run_code import run_snapshot, taking_snapshot
 from realsys.loading import sources_of
 from realsys.memory.workload import longest_prompt
+from realsys.models.outline import outline
 from realsys.models.source import find_model, is_vlm, model_digest, weight_files
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.scoring import needed_columns
@@ -152,6 +153,11 @@ def _check_heads(folder: str, server: ServerConfig) -> None:
         shape = shape.get("text_config", shape)
         if (heads := shape.get("num_key_value_heads") or shape.get("num_attention_heads", 0)) % server.tensor_parallel:
             raise ConfigError(f"server.tensor_parallel: {server.tensor_parallel} does not divide {heads} key heads")
+        if outline(folder).mixers.layers:
+            raise ConfigError(
+                "server.tensor_parallel: the built-in server can't divide this model's recurrent layers. "
+                "Set it to 1 and use more servers, or use the backend vllm or sglang"
+            )
 
 
 def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:

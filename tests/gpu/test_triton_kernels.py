@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from realsys.models.cuda import experts, paged_attention, thresholds
+from realsys.models.cuda import experts, paged_attention, recurrent_steps, thresholds
 from support.kernel_checks import HEADS, SPECIAL_HEADS
 
 triton = pytest.importorskip("triton")
@@ -22,6 +22,7 @@ TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 def test_the_kernels_agree_with_float64_under_the_interpreter():
     """In a process of its own, since Triton chooses between interpreter and compiler when it is imported."""
     script = "from support.kernel_checks import *; check_thresholds('cpu'); print(len(check_attention('cpu')))"
+    script += "; check_recurrent_steps('cpu')"
     script += "; from support.training_kernel_checks import *; check_softmax('cpu'); check_swiglu('cpu')"
     script += "; check_grouped_products('cpu')"
     path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
@@ -105,3 +106,15 @@ def test_the_grouped_products_compile_without_spills(architecture, dtype, rows, 
     ):
         spilled, shared = resources(kernel, types, options, architecture, tmp_path)
         assert spilled == 0 and shared <= SHARED_MEMORY
+
+
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
+def test_the_recurrent_kernels_compile_without_spills(architecture, tmp_path):
+    from realsys.models.cuda.recurrent_kernels import convolve_step, scan_step
+
+    places = ["*fp32", "*i64", "i32"]
+    options = recurrent_steps.convolve_options(8192, 4)
+    assert resources(convolve_step, ["*bf16"] * 3 + places, options, architecture, tmp_path)[0] == 0
+    types = ["*bf16"] * 3 + ["*fp32", "*bf16", "*bf16", *places]
+    options = recurrent_steps.scan_options((32, 128, 128), 16, 1, True)  # Qwen3.5-9B's
+    assert resources(scan_step, types, options, architecture, tmp_path)[0] == 0

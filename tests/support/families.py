@@ -131,7 +131,10 @@ FAMILIES = {
         | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 16, **_TOP_2},
     ),
     "falcon_h1": Family(
-        "Falcon-H1", "falcon_h1", "Mamba-2 beside attention", _MAMBA | {"mamba_d_ssm": 64, "head_dim": 8}
+        "Falcon-H1",
+        "falcon_h1",
+        "Mamba-2 beside attention",
+        _MAMBA | {"mamba_d_ssm": 64, "head_dim": 8, "lm_head_multiplier": 0.5},
     ),
     "bamba": Family("Bamba", "bamba", "Mamba-2", _MAMBA | {"attn_layer_indices": [1], "mamba_n_groups": 2}),
     "jamba": Family(

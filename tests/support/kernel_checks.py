@@ -5,8 +5,14 @@ import itertools
 import torch
 
 from realsys.models.attention_options import AttentionOptions, AttentionShape
-from realsys.models.cuda import paged_attention, thresholds
-from support.simulated_cuda.kernels import paged_attention_reference, thresholds_reference
+from realsys.models.cuda import paged_attention, recurrent_steps, thresholds
+from realsys.models.recurrent import Convolution, Scan
+from support.simulated_cuda.kernels import (
+    convolve_step_reference,
+    paged_attention_reference,
+    scan_step_reference,
+    thresholds_reference,
+)
 
 HEADS = [
     AttentionShape(heads, kv, size, size) for heads, kv, size in [(4, 4, 64), (6, 2, 96), (14, 2, 128), (2, 1, 256)]
@@ -67,3 +73,39 @@ def check_thresholds(device, size=3000):
     given, out = (logits.softmax(-1), top_k, top_p), torch.empty(7, 1, device=device)
     thresholds.launch(out, *(each.to(device) for each in given))
     assert torch.equal(out.cpu(), thresholds_reference(*given)), (out, thresholds_reference(*given))
+
+
+def launched_step(operation, states, slots):
+    """Launches the Triton kernel itself: its operator has a stand-in on the simulated card."""
+    if isinstance(operation, Convolution):
+        recurrent_steps.launch_convolve(out := torch.empty_like(operation.x), states, slots, *operation[:2])
+    else:
+        recurrent_steps.launch_scan(out := torch.empty_like(operation.v), states, slots, *operation[:6])
+    return out
+
+
+def check_recurrent_steps(device, step=launched_step, values=(16, 72)):
+    """The states are rows of a wider tensor, of which nothing else may change."""
+    generator, slots = torch.Generator().manual_seed(0), torch.tensor([2, 0])
+
+    def noise(*shape):
+        return torch.randn(2, *shape, generator=generator)
+
+    def check(kind, reference, inputs, shape, *options):
+        size = torch.Size(shape).numel()
+        pool = torch.randn(3, size + 32, generator=generator)
+        expected_pool, pool = pool.clone(), pool.to(device)
+        expected = reference(expected_pool[:, 16:-16].unflatten(1, shape), slots, *inputs, *options)
+        operation = kind(*(each.to(device) for each in inputs), *(options or [None]), None)
+        found = step(operation, pool[:, 16:-16].unflatten(1, shape), slots.to(device)).cpu()
+        assert (found - expected).norm() <= TOLERANCE[inputs[0].dtype] * expected.norm(), (shape, options)
+        torch.testing.assert_close(pool.cpu(), expected_pool, atol=1e-4, rtol=1e-4)
+
+    for size, dtype in zip(itertools.cycle(values), (torch.float32, torch.bfloat16)):
+        channels, width, keys = 8 * size, 3 if size == 16 else 4, size + 8
+        inputs = [noise(channels).to(dtype), noise(channels, width)[0].to(dtype)]
+        check(Convolution, convolve_step_reference, inputs, (width - 1, channels))
+        for delta_rule, decays in ((True, ()), (True, (keys,)), (False, ())):
+            inputs = [noise(*shape).to(dtype) for shape in ((2, keys), (2, keys), (4, size))]
+            inputs += [-noise(4, *decays).abs(), noise(4).sigmoid()]
+            check(Scan, scan_step_reference, inputs, (4, keys, size), delta_rule)

@@ -14,7 +14,7 @@ from support.control import Pythons
 from support.families import make_family, save_family
 from support.serving import save_seeing_model
 from support.sharded_step import train
-from support.tiny import make_model, save_model
+from support.tiny import ARCHITECTURES, make_model, save_model
 from support.training import rough_groups
 
 # Adam would make a whole step of the rounding in a gradient that is 0.
@@ -28,6 +28,7 @@ CASES = {
     "critic": ("qwen2", {"algorithm": "ppo", "kl_coef": 0.1, "minibatches": 3}),
     "adapter": ("llama", {"lora": {"rank": 3}, "kl_coef": 0.1}),
     "plain path": ("plain", {}),
+    "hybrid": ("qwen3_5_text", {"micro_batch_tokens": 40, "activation_checkpointing": True}),
     "frozen tower": ("seeing", {}),
     "trained tower": ("seeing", {"freeze_vision": False}),
     "bfloat16": ("llama", {"dtype": torch.bfloat16}),
@@ -58,7 +59,7 @@ def outcomes(request, tmp_path_factory):
         if kind == "seeing":
             groups = illustrated_groups(model := save_seeing_model(home))
         else:
-            save, make = (save_family, make_family) if kind == "glm4_moe" else (save_model, make_model)
+            save, make = (save_model, make_model) if kind in ARCHITECTURES else (save_family, make_family)
             model, groups = save(home, kind), rough_groups(make(kind))[::-1]
         case = {"model": model, "groups": groups, "settings": BASE | settings}
         alone[name] = train(**case, save=folder / f"{name} by one")

@@ -10,7 +10,7 @@ from realsys.models import stateful
 from realsys.models.recurrent import Convolution, Scan, StateKey, StateShapes
 from realsys.serving.engine.buffers import Buffer
 
-PADDING_STATE, PROBE_STATE = _RESERVED = range(2)
+PADDING_STATE, PROBE_STATE = RESERVED = range(2)
 _ALIGNMENT = 16  # numbers; kernels load whole vectors
 
 
@@ -24,8 +24,8 @@ class StatePool:
     def __init__(self, shapes: StateShapes, size: int, device: torch.device, fixed_address: bool = False) -> None:
         self.shapes, self.size, self.device = shapes, size, device
         self._widths = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in shapes.values()]
-        self._ref_counts = [0] * (len(_RESERVED) + size)
-        self._free = list(reversed(range(len(_RESERVED), len(self._ref_counts))))  # a stack, like the KV cache's
+        self._ref_counts = [0] * (len(RESERVED) + size)
+        self._free = list(reversed(range(len(RESERVED), len(self._ref_counts))))  # a stack, like the KV cache's
         self._buffer = Buffer(4 * len(self._ref_counts) * sum(self._widths), device, fixed_address and bool(shapes))
         self._view_buffer()
 
