@@ -50,9 +50,9 @@ def gap(model, sequence):
 def converse(engine, count):
     """Groups, next turns and prompts with a common start. Some are cancelled, and the engine sleeps once."""
     rng, engine.prefill_tokens = random.Random(1), 40
-    sequences = list(run(engine, *(Sequence(TEXT[:46], 20, seed=n) for n in range(3))))
+    sequences = list(run(engine, *(Sequence(TEXT[:110], 20, seed=n) for n in range(4))))
     while len(sequences) < count:
-        turns = [each.prompt + each.output for each in sequences if each.finish and each.length < 100]
+        turns = [each.prompt + each.output for each in sequences if each.finish and each.length < 140]
         start = rng.choice(turns[-2:] if turns and rng.random() < 0.6 else [[], TEXT[:15], TEXT[:70]])
         prompt = start + rng.choices(range(len(WORDS)), k=rng.randint(1, 3))
         for _ in range(rng.choice([1, 1, 3])):
@@ -79,7 +79,7 @@ def converse(engine, count):
 )
 def test_conversations_in_a_tight_cache_match_transformers_and_leak_nothing(family, on_gpu, states, count, caplog):
     with real_or_simulated() if on_gpu else contextlib.nullcontext(torch.device("cpu")) as device:
-        engine = Engine(make_family(family), device=device, kv_cache_tokens=128, max_running=8, recurrent_states=states)
+        engine = Engine(make_family(family), device=device, kv_cache_tokens=240, max_running=8, recurrent_states=states)
         runner, blocks = engine._runner, engine._runner.cache.free
         sequences = converse(engine, count)
         engine.forget_prompts()
