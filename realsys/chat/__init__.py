@@ -1,1 +1,1 @@
-"""From chat messages to a prompt, and from an answer to its thoughts and tool calls."""
+"""The only renderer and the only parser: from chat messages to a prompt, and from a reply to thoughts and calls."""

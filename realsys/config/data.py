@@ -35,6 +35,8 @@ class DataConfig(Section):
     image_key: str | Literal[False] | None = None
     """The column with the [images](data.md#images). With `false`, the model gets none from any column.
     Default: `images`, or else `image`"""
+    tools_key: str | Literal[False] = "tools"
+    """The column with the schemas of the [tools that the model is shown](data.md#tools). With `false`, no column is."""
     system_prompt: str | None = None
     """A system message for each prompt that has none of its own."""
     template: str | None = None
@@ -43,6 +45,9 @@ class DataConfig(Section):
     """Put text prompts through the model's chat template, if it has one."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Arguments for the chat template, such as `{enable_thinking: false}`."""
+    tool_format: str | dict[str, JsonValue] | None = None
+    """[How the model writes tool calls](workflows.md#tool-formats): a format's name, a response template, or `text`.
+    Default: the tokenizer's own response template, or else the format that reads the chat template's calls"""
     max_prompt_tokens: Count | None = None
     """A longer prompt is skipped, counted and named. The tokens of its images count. Default: the context, less 1"""
     shuffle: bool = True

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,12 +14,14 @@ from realsys.errors import ConfigError, needs, suggestion
 from realsys.limits import MAX_DATASET_BYTES
 
 _BATCH_ROWS = 64  # few, since rows may hold images
+_CALLS_OR_SCHEMAS = re.compile(r"\b(tool_calls|function): |\bparameters: struct<.*\bproperties: ")
 
 
 class ArrowRows:
     def __init__(self, table: Any) -> None:
         self._table = table
         self._with_json = [field for field in table.schema if "arrow.json" in str(field.type)]
+        self._with_tools = [field.name for field in table.schema if _CALLS_OR_SCHEMAS.search(str(field.type))]
 
     @classmethod
     def from_parquet(cls, path: str) -> "ArrowRows":
@@ -62,6 +65,7 @@ class ArrowRows:
     def row(self, index: int) -> Row:
         try:
             (row,) = self._table.slice(range(len(self))[index], 1).to_pylist()
+            row |= {name: _without_filler(row[name]) for name in self._with_tools}
             return row | {field.name: _parse_json(row[field.name], field.type) for field in self._with_json}
         except (ValueError, OverflowError) as error:
             raise BadRow(f"has a value that can't be read ({error})") from None
@@ -75,12 +79,19 @@ class ArrowRows:
                 yield from map(pack, batch.to_pylist())
 
 
+def _without_filler(value: Any) -> Any:
+    """Arrow gives each call the arguments of all the others, as nulls, and each tool's schema their properties."""
+    if isinstance(value, dict):
+        return {key: _without_filler(item) for key, item in value.items() if item is not None}
+    return [*map(_without_filler, value)] if isinstance(value, list) else value
+
+
 def _parse_json(value: Any, kind: Any) -> Any:
     """`datasets` stores fields of mixed types as JSON text, at any depth."""
     if isinstance(value, str) and "arrow.json" in str(kind):
         return json.loads(value)
     if isinstance(value, dict) and kind.num_fields:
-        return {field.name: _parse_json(value[field.name], field.type) for field in kind}
+        return {field.name: _parse_json(value[field.name], field.type) for field in kind if field.name in value}
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_parse_json(item, kind.value_type) for item in value]
     return value

@@ -11,7 +11,7 @@ from realsys.data import images
 from realsys.data.csv_rows import CsvRows
 from realsys.data.dataset import Dataset, PlacedRow
 from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
-from realsys.data.templates import as_messages, parts_of, template_columns, templated_prompt
+from realsys.data.templates import as_messages, parts_of, row_tools, template_columns, templated_prompt
 from realsys.errors import ConfigError, suggestion
 from realsys.limits import TOO_LARGE, is_too_large
 from realsys.models.source import why_no_images
@@ -72,6 +72,7 @@ def check_columns(
             if message["role"] not in _ROLES and (fault := role_fault(message["role"])):
                 raise BadRow(fault)
         text = "".join(f"<{each['role']}>\n{part.get('text', '')}\n" for each in messages for part in parts_of(each))
+        text += "".join(f"{tool}\n" for tool in row_tools(row, settings))
         if is_too_large(text):
             raise BadRow(f"has a prompt that {TOO_LARGE}; shorten or remove it")
         heapq.heappushpop(longest, (len(text.encode(errors="replace")), text))

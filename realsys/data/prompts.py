@@ -5,20 +5,24 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from realsys.chat.messages import Tool
+from realsys.chat.template import ChatTemplate
 from realsys.config import DataConfig
 from realsys.data import images
 from realsys.data.checks import check_rows
 from realsys.data.dataset import Dataset, Row
 from realsys.data.images import Picture
 from realsys.data.rows import BadRow
-from realsys.data.templates import Prompt, as_messages, parts_of, templated_prompt, text_of
+from realsys.data.templates import Prompt, as_messages, parts_of, row_tools, templated_prompt, text_of
 from realsys.limits import TOO_LARGE, is_too_large, surely_over
 from realsys.models.source import is_vlm
+from realsys.models.tokenizer import declared_end_tokens
 
 if TYPE_CHECKING:
     from realsys.models.vision import ImageReader
 
 _SLACK_TOKENS = 16  # for the special tokens that a tokenizer adds
+_TOOL_GROWTH = 4  # a template may write a schema with indentation or tags
 _CACHED_ROWS = 32  # a group's episodes start together, so a small cache is enough
 
 
@@ -26,10 +30,11 @@ class Prompts:
     def __init__(self, tokenizer: Any, settings: DataConfig, model_folder: str | None = None) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self.reader = _image_reader(model_folder) if model_folder and is_vlm(model_folder) else None
-        # A processor's template takes contents in parts, and a tokenizer's takes text.
-        self._in_parts = bool(self.reader and self.reader.processor.chat_template)
-        self.templater = self.reader.processor if self.reader and self._in_parts else tokenizer
-        self._chat = settings.chat and bool(self.templater.chat_template)
+        processor, ends = self.reader and self.reader.processor, declared_end_tokens(model_folder or "", tokenizer)
+        self.template = ChatTemplate(tokenizer, processor, settings.chat_template_kwargs, settings.tool_format, ends)
+        # A processor's template places the images itself. Otherwise a mark in the text stands for each.
+        self._in_parts = bool(processor and processor.chat_template)
+        self._chat = settings.chat and self.template.exists
         self._encoded = functools.lru_cache(_CACHED_ROWS)(lambda pictures: [*map(images.encoded, pictures)])
         self._expanded = functools.lru_cache(_CACHED_ROWS)(self._expand)
         self.surveyed = 0  # rows measured by `too_long`; this shows the stall watchdog progress on a large dataset
@@ -42,16 +47,19 @@ class Prompts:
         """The row's images in base64, in prompt order."""
         return self._encoded(self._prepare(row)[1])[:] if self.reader else []
 
+    def tools(self, row: Row) -> list[Tool]:
+        """The schemas that the row shows to the model."""
+        return row_tools(row, self._settings)
+
     def encode(self, row: Row) -> list[int]:
         prompt, pictures = self._prepare(row)
         if prompt is None:
             raise ValueError(f"the row has no {self._settings.prompt_key!r} (data.prompt_key)")
-        return self._encode(prompt, pictures)
+        return self._encode(prompt, pictures, self.tools(row))
 
     def encode_rendered(self, text: str, encoded: Sequence[str]) -> list[int]:
         """Encode a chat template's output. `encoded` has its images in base64."""
-        first = self._tokenizer.bos_token  # a processor adds BOS, unless its template already has
-        return self._ids(text, tuple(encoded), special=self._in_parts and not (first and text.startswith(first)))
+        return self._ids(text, tuple(encoded), templated=True)
 
     def too_long(self, dataset: Dataset, limit: int) -> list[int]:
         """The rows whose prompts have more than `limit` tokens. Raises for those that the chat template refuses."""
@@ -64,15 +72,17 @@ class Prompts:
             if prompt is None:
                 return
             roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
-            kind = (roles, *map(images.shape, pictures))
+            tools = self.tools(row)
+            kind = (roles, len(tools), *map(images.shape, pictures))
+            size = len(f"{prompt}{tools}".encode(errors="replace")) * (_TOOL_GROWTH if tools else 1)
             try:
                 if self._surely_over(prompt, limit):
                     return found.append(index)
                 # Avoid encoding most prompts. A token is at least a byte, so the byte count plus the overhead of the
                 # template and of images of these sizes is an upper bound.
                 if kind not in overheads:
-                    overheads[kind] = len(self._encode(prompt, pictures)) + _SLACK_TOKENS
-                if overheads[kind] + len(str(prompt).encode()) > limit and len(self._encode(prompt, pictures)) > limit:
+                    overheads[kind] = len(self._encode(prompt, pictures, tools)) + _SLACK_TOKENS
+                if overheads[kind] + size > limit and len(self._encode(prompt, pictures, tools)) > limit:
                     found.append(index)
             except Exception as error:  # a template may raise any type
                 raise BadRow(f"has a prompt that can't be encoded: {error}") from None
@@ -95,6 +105,13 @@ class Prompts:
         if (prompt := templated_prompt(row, settings, self._chat)) is None:
             return None, ()
         messages = as_messages(prompt)
+        if self._chat and (settings.system_prompt or settings.template):
+            own = row.get(settings.prompt_key)
+            if isinstance(own, str) and self.template.is_rendered(own):
+                raise BadRow(
+                    "has a prompt that has been through the chat template, so data.system_prompt and data.template "
+                    "can't apply; remove them, or give the prompt as messages"
+                )
         if self.reader:
             folder = getattr(row, "folder", os.path.dirname(settings.train))
             messages, pictures = images.place_images(messages, images.column_images(row, settings.image_key), folder)
@@ -111,26 +128,21 @@ class Prompts:
         mark = str(self.reader.processor.image_token) if self.reader else ""
         return "".join(part["text"] if part["type"] == "text" else mark for part in parts)
 
-    def _encode(self, prompt: Prompt, pictures: tuple[Picture, ...]) -> list[int]:
+    def _encode(self, prompt: Prompt, pictures: tuple[Picture, ...], tools: list[Tool]) -> list[int]:
         encoded = tuple(self._encoded(pictures))
         if isinstance(prompt, str) and not self._chat:
-            return self._ids(prompt, encoded, special=True)
-        if not self.templater.chat_template:
+            return self._ids(prompt, encoded, templated=False)
+        if not self.template.exists:
             raise ValueError("it is a list of messages, and the model has no chat template")
-        messages = as_messages(prompt)
-        prefilled = messages[-1]["role"] == "assistant"
-        options: dict[str, Any] = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        options |= self._settings.chat_template_kwargs
-        return self.encode_rendered(self.templater.apply_chat_template(messages, tokenize=False, **options), encoded)
+        return self.encode_rendered(self.template.render_row(as_messages(prompt), tools).text, encoded)
 
-    def _ids(self, text: str, encoded: tuple[str, ...], special: bool) -> list[int]:
+    def _ids(self, text: str, encoded: tuple[str, ...], templated: bool) -> list[int]:
         if is_too_large(text):
             raise ValueError(f"it {TOO_LARGE}")
-        tokenizer = self._tokenizer
-        if not encoded:
-            return tokenizer.encode(text, add_special_tokens=special, verbose=False)
-        first = [token for token in tokenizer.encode("")[:1] if special and token == tokenizer.bos_token_id]
-        return first + self._expanded(text, encoded)
+        first = self.template.begin_ids(text, templated)
+        if encoded:
+            return first + self._expanded(text, encoded)
+        return first + self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _expand(self, text: str, encoded: tuple[str, ...]) -> list[int]:
         assert self.reader

@@ -1,10 +1,11 @@
 """From a row to its prompt, with the run's template and system prompt. This needs no tokenizer."""
 
+import contextlib
 import json
 import re
 from typing import TYPE_CHECKING, Any
 
-from realsys.chat.messages import Message
+from realsys.chat.messages import Message, Tool, function_of
 from realsys.data.rows import COLUMN_LIKENESS, BadRow, Row, lookup
 from realsys.errors import suggestion
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:  # reward processes import this, and start sooner without pyda
 Prompt = str | list[Message]
 
 IMAGE_PARTS = ("image", "image_url")
+_NOT_TOOLS = "if the column is not for the model, set data.tools_key: false"
 _PLACEHOLDER = re.compile(
     r"""\{(?P<escaped>\{[^{}]*\})\}                # {{a}} is {a}, as in Python
       | (?:\\[A-Za-z]{2,}|\^|(?<=\w)_)(?:\{[^{}]*\})+  # the arguments in \boxed{answer}, x^{n} and x_{i} are LaTeX's
@@ -56,6 +58,27 @@ def templated_prompt(row: Row, settings: "DataConfig", chat: bool = True) -> Pro
     return messages if has_one else [{"role": "system", "content": settings.system_prompt}, *messages]
 
 
+def row_tools(row: Row, settings: "DataConfig") -> list[Tool]:
+    """The schemas in the row's tools column, as a list or as JSON text. A column of other things is not tools."""
+    given = row.get(settings.tools_key) if settings.tools_key else None
+    try:
+        tools = _from_json(given)
+        tools = [*map(_from_json, tools)] if isinstance(tools, list) else []
+    except (ValueError, RecursionError) as error:
+        raise BadRow(f"has a {settings.tools_key!r} that is not JSON ({error}); {_NOT_TOOLS}") from None
+    if not any(isinstance(tool, dict) for tool in tools):
+        return []
+    for tool in tools:
+        function = function_of(tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadRow(f"has a tool in {settings.tools_key!r} that is not a schema with a 'name'; {_NOT_TOOLS}")
+    return tools
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) and re.match(r"\s*(\[\s*)?\{", value) else value
+
+
 def template_columns(template: str) -> list[str]:
     return [found["column"] for found in _PLACEHOLDER.finditer(template) if found["column"]]
 
@@ -87,6 +110,7 @@ def _checked_message(message: Any, column: str) -> Message:
     message = _without_nulls(message)
     if message.get("tool_calls"):
         message.setdefault("content", "")
+        message["tool_calls"] = _checked_calls(message["tool_calls"], column)
     if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str | list):
         raise BadRow(f"has a message in {column!r} that is not an object with a 'role' and a 'content'")
     if isinstance(message["content"], list):
@@ -100,6 +124,15 @@ def _checked_message(message: Any, column: str) -> Message:
     except UnicodeEncodeError:
         raise BadRow(f"has half of a surrogate pair in {column!r}, which is not text") from None
     return message
+
+
+def _checked_calls(calls: Any, column: str) -> list[dict[str, Any]]:
+    with contextlib.suppress(ValueError, RecursionError):
+        calls = _from_json(calls)
+    calls = [*map(_without_nulls, calls)] if isinstance(calls, list) else [{}]
+    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in map(function_of, calls)):
+        raise BadRow(f"has 'tool_calls' in {column!r} that are not a list of calls, each with a function's 'name'")
+    return calls
 
 
 def _without_nulls(value: Any) -> dict[str, Any]:

@@ -110,10 +110,3 @@ def context_length(model: Any, max_context: int | None = None) -> int:
 
 def vocabulary_size(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
-
-
-def end_tokens(generation_config: Any, tokenizer: Any) -> frozenset[int]:
-    """The ids that end an answer. Nothing else is taken from the model's generation config."""
-    declared = generation_config.eos_token_id
-    ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
-    return frozenset(token for token in ids if token is not None)

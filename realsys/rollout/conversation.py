@@ -1,40 +1,41 @@
 """Multi-turn chat that keeps the sampled token ids. A call that continues an earlier one extends its sample."""
 
-import json
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from realsys.chat.messages import Message, for_template, split_calls
+from realsys.chat.messages import Message, Tool, arguments_of, calls_of, for_template, function_of
+from realsys.chat.parser import Call
+from realsys.chat.template import Options
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import Sampling
 from realsys.errors import ConfigError
 from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 from realsys.validation import validate
 
-Tool = dict[str, Any]
-
 
 @dataclass
 class Reply:
-    message: Message  # the assistant's message, with `tool_calls` in OpenAI's format
+    # In OpenAI's form: thoughts are in `reasoning_content`, calls in `tool_calls`, and a stop string is left out.
+    message: Message
     response: LLMResponse
-
-    @property
-    def text(self) -> str:
-        return self.message["content"]
+    text: str  # what the model wrote besides its well-formed calls: thoughts, tags and a stop string included
+    calls: list[Call]  # with typed arguments; one that can't run has an `error`
 
     @property
     def stop_reason(self) -> str:
         return self.response.stop_reason
 
 
-@dataclass
+@dataclass(eq=False)
 class _Turn:
     place: int  # the reply's index in the messages
     sample: Sample
     end: int  # where the reply ends in the sample's `output_ids`
+    ended_by: int | None  # the end token, if the model sampled one
+    written: Message  # the reply as rewards get it
+    previous: "_Turn | None"
 
     @property
     def ids(self) -> list[int]:
@@ -49,20 +50,27 @@ class _Turn:
 class _History:
     """A trie of the calls so far, so that each message is kept once and compared once per call.
 
-    A path is a call's tools, then the `_message_key` of each message, then that of the reply.
+    A path is a call's tools and template arguments, then the `_message_key` of each message, then that of the reply.
     """
 
     key: Any = None
     children: list["_History"] = field(default_factory=list)
     turns: list[_Turn] = field(default_factory=list)  # the turns whose reply is this node's message
 
-    def add(self, path: list[Any], turn: _Turn) -> None:
+    def add(self, path: list[Any], turn: _Turn, forms: list[Any]) -> None:
+        """`forms` are the keys of the forms in which the reply may be sent back."""
+        node = self.descend(path)
+        for form in forms:
+            if turn not in (turns := node.descend([form]).turns):
+                turns.append(turn)
+
+    def descend(self, path: list[Any]) -> "_History":
         node = self
         for key in path:
             if not (child := node.child(key)):
                 node.children.append(child := _History(key))
             node = child
-        node.turns.append(turn)
+        return node
 
     def deepest(self, path: list[Any]) -> _Turn | None:
         """The last turn along `path`. Among equal turns, prefer the newest whose sample can still be extended."""
@@ -85,82 +93,109 @@ class Conversation:
     """
 
     def __init__(self, engine: WorkflowEngine) -> None:
-        self._engine, self._tokenizer = engine, engine.tokenizer
+        self._engine, self._tokenizer, self._template = engine, engine.tokenizer, engine.chat_template
         self._rid = uuid.uuid4().hex
         self._history = _History()
         self._turns = 0
+        self._bad_calls: list[Call] = []
+        self._had_tools = False
         self._samples: list[Sample] = []  # the most recently extended comes last
-        self._first_messages: list[Message] | None = None
-        self._last_messages: list[Message] = []
+        self._first_messages: list[Message] = []
+        self._last: tuple[list[Message], _Turn] | None = None
 
     async def reply(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), gconfig: Sampling | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        gconfig: Sampling | None = None,
+        chat_template_kwargs: Options | None = None,
     ) -> Reply:
         """`tools` are JSON schemas. An empty reply with the stop reason `length` means that the context is full."""
-        messages, tools = _checked(messages), list(tools)
+        messages, tools, options = _checked(messages), list(tools), dict(chat_template_kwargs or {})
         gconfig = validate(Sampling, gconfig or self._engine.gconfig)
-        path = [tools, *map(_message_key, messages)]
-        parent = self._history.deepest(path[:-1])
-        if parent and (bridge := self._bridge(parent, messages, tools)) is not None:
-            ids, images = parent.ids + bridge, parent.sample.images
+        if tools:
+            self._template.check_tools()
+            self._had_tools = True
+        path = [(tools, options), *map(_message_key, messages)]
+        previous = self._history.deepest(path[:-1])
+        if previous and (continued := self._continue(previous, messages, tools, options)):
+            parent, (ids, images, opening) = previous, continued
         else:
-            parent = None
-            text, images = self._engine.render(messages, tools)
+            parent, (text, images, opening) = None, self._template.render_row(messages, tools, options)
             ids = await self._engine.aencode(text, images)
         response = await self._engine.agenerate(LLMRequest(self._rid, ids, gconfig, images or None))
-        message = self._message(response, tools, gconfig)
+        reply, ended_by = self._read(response, tools, gconfig, opening)
         if response.output_tokens:
             sample = self._record(parent, response)
-            self._history.add([*path, _message_key(message)], _Turn(len(messages), sample, len(sample.output_ids)))
+            written = {key: value for key, value in reply.message.items() if key != "reasoning_content"}
+            written["content"] = reply.text
+            turn = _Turn(len(messages), sample, len(sample.output_ids), ended_by, written, previous)
+            first_call = reply.message | {"tool_calls": calls_of(reply.message)[:1]}  # without parallel calls
+            self._history.add(path, turn, [*map(_message_key, (reply.message, written, first_call))])
             self._turns += 1
-            self._first_messages, self._last_messages = self._first_messages or messages, [*messages, dict(message)]
+            self._bad_calls += [call for call in reply.calls if call.error]
+            self._first_messages, self._last = self._first_messages or messages, (messages, turn)
         elif self._samples:
             self._samples[-1].stop_reason = "length"
-        return Reply(message, response)
+        return reply
 
     def episode(self, reward: float | None = None, metrics: Mapping[str, float] | None = None) -> Episode:
-        if self._first_messages is None:
+        if self._last is None:
             raise ConfigError(
                 "the episode has no sampled token: it asked for no reply, or its prompt fills the context"
             )
         for sample in self._samples:
-            sample.text = self._tokenizer.decode(sample.output_ids, skip_special_tokens=True)
-        followed = self._last_messages[: len(self._first_messages)] == self._first_messages
-        messages = self._last_messages[len(self._first_messages) if followed else -1 :]
-        metrics = {"workflow/turns" if name == "turns" else name: value for name, value in (metrics or {}).items()}
-        metrics["turns"] = self._turns
-        return Episode(list(self._samples), reward, metrics, messages, prompt_messages=self._first_messages)
+            sample.text = self._text(sample)
+        messages = [*self._last[0], {}]
+        followed = messages[: len(self._first_messages)] == self._first_messages
+        turn: _Turn | None = self._last[1]
+        while turn:
+            messages[turn.place], turn = turn.written, turn.previous
+        messages = messages[len(self._first_messages) if followed else -1 :]
+        ours = {"turns": self._turns}
+        if self._had_tools:
+            ours["tools/malformed_calls"] = sum(not call.name for call in self._bad_calls)
+            ours["tools/unknown_calls"] = sum(bool(call.name) for call in self._bad_calls)
+        metrics = {f"workflow/{name}" if name in ours else name: value for name, value in (metrics or {}).items()}
+        return Episode(list(self._samples), reward, metrics | ours, messages, prompt_messages=self._first_messages)
 
-    def _bridge(self, parent: _Turn, messages: list[Message], tools: list[Tool]) -> list[int] | None:
-        """The ids between the parent's reply and the next reply, or None if the template hides that boundary.
-
-        The whole conversation is rendered, with a marker in place of the parent's reply, since a template may number
-        its turns or treat a tool's first result differently. Only the text after the marker is encoded.
-        """
-        place, mark = parent.place, uuid.uuid4().hex
-        marked = [*messages[:place], {"role": "assistant", "content": mark}, *messages[place + 1 :]]
-        try:
-            text, images = self._engine.render(marked, tools)
-        except ConfigError:  # such as for a tool's result without its call
+    def _continue(
+        self, parent: _Turn, messages: list[Message], tools: list[Tool], options: Options
+    ) -> tuple[list[int], list[str], str] | None:
+        """The ids, images and opening of a prompt that goes on from the parent's ids. None if it can't."""
+        bridge = self._template.bridge(messages, parent.place, parent.ended_by, tools, options)
+        if bridge is None or bridge.images:  # images belong to a sample's prompt
             return None
-        if text.count(mark) != 1 or len(images) != len(parent.sample.images):  # images belong to a sample's prompt
-            return None
-        after, last = text.partition(mark)[2], parent.sample.output_ids[parent.end - 1]
-        ending = self._tokenizer.added_tokens_decoder.get(last)
-        closed = ending is not None and after.lstrip().startswith(ending.content)  # the model ended its turn itself
-        ids = self._tokenizer.encode(after.lstrip() if closed else after, add_special_tokens=False, verbose=False)
-        return ids[ids.index(last) + 1 :] if closed else ids
+        ids = self._tokenizer.encode(bridge.text, add_special_tokens=False, verbose=False)
+        if bridge.replaced is not None:
+            ids = ids[ids.index(bridge.replaced) + 1 :]
+        return parent.ids + ids, parent.sample.images, bridge.opening
 
-    def _message(self, response: LLMResponse, tools: list[Tool], gconfig: Sampling) -> Message:
-        ids = response.output_tokens
-        text = self._tokenizer.decode(
-            ids[:-1] if ids and ids[-1] in gconfig.stop_token_ids else ids, skip_special_tokens=True
-        )
-        if response.stop_reason == "stop":
-            text = text[: min((text.rfind(stop) for stop in gconfig.stop if stop in text), default=None)]
-        content, calls = split_calls(text, {tool["function"]["name"] for tool in tools})
-        tool_calls = [{"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()} for call in calls]
-        return {"role": "assistant", "content": content} | ({"tool_calls": tool_calls} if tool_calls else {})
+    def _read(
+        self, response: LLMResponse, tools: list[Tool], gconfig: Sampling, opening: str
+    ) -> tuple[Reply, int | None]:
+        """Parse a response. Also returns the end token that the model sampled, if it did."""
+        ids, stopped = response.output_tokens, response.stop_reason == "stop"
+        text, ended_by = self._template.written(ids), None
+        stops = [(text.rfind(stop), stop) for stop in gconfig.stop if stopped and stop in text]
+        if ids and (ids[-1] in self._template.end_ids or (stopped and not stops and self._is_end(ids[-1], gconfig))):
+            text, ended_by, stops = self._template.written(ids[:-1]), ids[-1], []
+        start, stop = min(stops, default=(len(text), ""))
+        parsed = self._template.parse(text[:start] + stop, tools, opening, cut_off=not stopped)
+        message = parsed.message()
+        if stopped and ids and not stop and ended_by is None and ids[-1] in gconfig.stop_token_ids:
+            stop = self._tokenizer.decode(ids[-1:])
+        message["content"] = message["content"].removesuffix(stop)
+        return Reply(message, response, parsed.prose, parsed.calls), ended_by
+
+    def _is_end(self, last: int, gconfig: Sampling) -> bool:
+        """Whether the server stopped at an end token of its own. A RolloutEngine can't read the model's configs."""
+        return last not in gconfig.stop_token_ids and last in self._template.special_ids
+
+    def _text(self, sample: Sample) -> str:
+        """All that follows the prompt. Special tokens are kept only where the model wrote them."""
+        ids = zip(sample.output_ids, sample.loss_mask, strict=True)
+        return self._template.written(token for token, own in ids if own or token not in self._template.special_ids)
 
     def _record(self, parent: _Turn | None, response: LLMResponse) -> Sample:
         """Extend the parent's sample. A second branch from one reply starts a new sample, with that reply as prompt."""
@@ -188,12 +223,5 @@ def _checked(messages: Any) -> list[Message]:
 def _message_key(message: Message) -> Any:
     """A key for comparing messages. An agent that sends one back may have stripped it, or reformatted its JSON."""
     (plain,), images = for_template([message], parts=False)
-    calls = [each["function"] for each in plain.get("tool_calls", ())]
-    return plain["role"], plain["content"].strip(), images, [(x["name"], _parsed(x["arguments"])) for x in calls]
-
-
-def _parsed(arguments: Any) -> Any:
-    try:
-        return json.loads(arguments)
-    except (ValueError, TypeError, RecursionError):
-        return arguments
+    calls = [(function_of(call)["name"], arguments_of(call)) for call in calls_of(plain)]
+    return plain["role"], plain["content"].strip(), images, calls

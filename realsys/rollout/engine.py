@@ -104,7 +104,7 @@ class RolloutEngine(WorkflowEngine):
             return await self._client.agenerate(request)
 
     def submit(self, data: Any, workflow: Workflow) -> None:
-        _check_workflow(workflow)
+        self._check(workflow)
         self._change(lambda: self._buffer.add(data, workflow))
 
     def wait(self, count: int, timeout: float | None = None, should_accept: Filter | None = None) -> PaddedBatch:
@@ -114,7 +114,7 @@ class RolloutEngine(WorkflowEngine):
         return padded(groups, self._options.pad_token_id)
 
     def rollout_batch(self, data: Iterable[Any], workflow: Workflow, timeout: float | None = None) -> PaddedBatch:
-        _check_workflow(workflow)
+        self._check(workflow)
         return padded(self._background.run(self._run_all(list(data), workflow, timeout)), self._options.pad_token_id)
 
     def prepare_batch(
@@ -202,6 +202,11 @@ class RolloutEngine(WorkflowEngine):
 
     def __exit__(self, *exc_info: object) -> None:
         self.destroy()
+
+    def _check(self, workflow: Workflow) -> None:
+        _check_workflow(workflow)
+        if getattr(workflow, "has_tools", False):
+            self.chat_template.check_tools()
 
     def _change(self, change: Callable[[], None]) -> None:
         async def run() -> None:

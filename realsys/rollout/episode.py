@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
-from realsys.chat.messages import Message, for_template, render
+from realsys.chat.messages import Message, Tool
+from realsys.chat.template import ChatTemplate
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import Sampling
 from realsys.data.dataset import Row
@@ -65,7 +66,6 @@ class WorkflowContext:
 
     tokenizer: Any
     prompts: Prompts
-    template_options: dict[str, Any] = field(default_factory=dict)
     host: str = "127.0.0.1"  # the address on which the agents' proxy listens
     max_agents: int = 1024  # running at once; each takes a thread or a process, and a connection to the proxy
 
@@ -86,6 +86,11 @@ class WorkflowEngine:
     @property
     def tokenizer(self) -> Any:
         return self._workflow_context.tokenizer
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        """The model's renderer and parser, with the run's `chat_template_kwargs` and `tool_format`."""
+        return self._workflow_context.prompts.template
 
     @property
     def host(self) -> str:
@@ -109,17 +114,13 @@ class WorkflowEngine:
         """The row's images in base64, for `LLMRequest.image_data`."""
         return self._workflow_context.prompts.images(row)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = ()) -> tuple[str, list[str]]:
+    def tools(self, row: Row) -> list[Tool]:
+        """The schemas in the row's tools column."""
+        return self._workflow_context.prompts.tools(row)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> tuple[str, list[str]]:
         """Apply the chat template, with the run's `chat_template_kwargs`. Returns the text and its images."""
-        context = self._workflow_context
-        templater = context.prompts.templater
-        prefilled = messages[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        try:
-            plain, images = for_template(list(messages), parts=templater is not context.tokenizer)
-            return render(templater, plain, list(tools), options | context.template_options), images
-        except ValueError as error:
-            raise ConfigError(f"the messages can't be encoded: {error}") from None
+        return self.chat_template.render_row(messages, tools)[:2]
 
     async def aencode(self, text: str, images: Sequence[str] = ()) -> list[int]:
         """The token ids of what `render` returned, with each image's placeholder expanded."""

@@ -33,9 +33,7 @@ class Runner:
         self._workflows = Workflows(run)
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
         tokenizer = load_tokenizer(model_folder, scratch)
-        self._workflow_context = WorkflowContext(
-            tokenizer, Prompts(tokenizer, run.data, model_folder), run.data.chat_template_kwargs, host
-        )
+        self._workflow_context = WorkflowContext(tokenizer, Prompts(tokenizer, run.data, model_folder), host)
         servers, workers = (run.workers[name].count for name in ("generation_server", "rollout_worker"))
         # Twice the requests that may be in flight, since agents spend part of their time in tools.
         self._workflow_context.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)

@@ -41,9 +41,7 @@ def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -
 
     shape = outline(inputs.model_folder)
     tokenizer = load_tokenizer(inputs.model_folder)
-    workflow_context = WorkflowContext(
-        tokenizer, Prompts(tokenizer, run.data, inputs.model_folder), run.data.chat_template_kwargs
-    )
+    workflow_context = WorkflowContext(tokenizer, Prompts(tokenizer, run.data, inputs.model_folder))
     limit = run.prompt_limit(run.server.max_context or shape.context)
     try:
         prompts = [

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from realsys.addresses import bind_host
-from realsys.chat.messages import drops_role
+from realsys.chat.template import ChatTemplate
 from realsys.clients.address import server_url
 from realsys.config import RunConfig, ServerConfig
 from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
 from realsys.data.checks import check_columns, check_images
 from realsys.data.dataset import Row, open_datasets
+from realsys.data.prompts import Prompts
 from realsys.errors import ConfigError, naming, needs
 from realsys.launch.run_code import run_snapshot, taking_snapshot
 from realsys.loading import sources_of
@@ -58,13 +59,17 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     def model_folder() -> str:
         return find_model(config.model, not dry_run or os.path.isabs(config.model))
 
-    tokenizer = functools.cache(lambda: load_tokenizer(model_folder()))  # only for rows with an unusual role
+    @functools.cache
+    def template() -> ChatTemplate:  # loaded only for tools, and for rows with an unusual role
+        return Prompts(load_tokenizer(folder := model_folder()), config.data, folder).template
+
     longest_prompts = []
     for dataset in datasets.values():
         longest_prompts += check_columns(
-            dataset, config.data, columns, config.own_workflows, lambda role: drops_role(tokenizer(), role)
+            dataset, config.data, columns, config.own_workflows, lambda role: template().traits.drops_role(role)
         )
-    check_workflows(config, datasets.values())
+    if check_workflows(config, datasets.values()) or config.data.tool_format:
+        template().check_tools()
     _check_algorithm(config)
     _check_workers(config, imports=dry_run)
     folder = model_folder()  # late, since it may take long

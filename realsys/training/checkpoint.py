@@ -12,8 +12,9 @@ from torch import Tensor
 from realsys.errors import ConfigError
 from realsys.models import lora
 from realsys.models.decoder import with_current_names, without_frozen_towers
-from realsys.models.loading import end_tokens, load_model
+from realsys.models.loading import load_model
 from realsys.models.saving import copy_files, save_model
+from realsys.models.tokenizer import end_tokens
 from realsys.training.policy import Policy
 from realsys.training.sharding import Sharded
 from realsys.training.trainer import Trainer
@@ -60,7 +61,7 @@ def save_tensors(
         save_model(model, source, folder)
     else:
         save_model(policy.master, source, folder)
-    copy_files(source, folder, end_tokens(policy.model.generation_config, tokenizer))
+    copy_files(source, folder, end_tokens(str(source), tokenizer, policy.model.generation_config))
     (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
     files[OPTIMIZER][RANDOM] = torch.get_rng_state() if random is None else random
     for path, tensors in files.items():

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from realsys.config import Sampling
 from realsys.models.cuda.transfer import upload
-from realsys.models.loading import end_tokens, vocabulary_size
-from realsys.models.tokenizer import load_tokenizer
+from realsys.models.loading import vocabulary_size
+from realsys.models.tokenizer import end_tokens, load_tokenizer
 from realsys.protocol import ShapedSpan
 from realsys.rollout.episode import Sample
 from realsys.serving.engine.logit_rules import (
@@ -42,7 +42,7 @@ class SamplerRules:
 
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
-        return end_tokens(self._generation_config, self._tokenizer)
+        return end_tokens(self._folder, self._tokenizer, self._generation_config)
 
     @functools.cached_property
     def guides(self) -> Guides:

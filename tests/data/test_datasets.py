@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from realsys.chat.messages import drops_role
+from realsys.chat.template import ChatTemplate
 from realsys.config import DataConfig
 from realsys.config.file import load_config
 from realsys.data.checks import check_columns
@@ -146,7 +146,7 @@ def test_a_role_is_refused_if_it_is_misspelt_or_the_template_drops_it(saved, rol
     tokenizer.chat_template = "{% for m in messages if m.role in ['user', 'ipython'] %}{{ m.content }}{% endfor %}"
     dataset = saved("a", lines([{"prompt": [{"role": role, "content": "a"}]}]))
     with pytest.raises(ConfigError, match=f"line 1.*{fault}") if fault else contextlib.nullcontext():
-        assert check_columns(dataset, DataConfig(train=""), [], False, lambda role: drops_role(tokenizer, role))
+        assert check_columns(dataset, DataConfig(train=""), [], False, ChatTemplate(tokenizer).traits.drops_role)
 
 
 def words(row, **settings):

@@ -63,7 +63,11 @@ def test_a_loop_with_tools_is_one_sample(streamed):
     engine = Scripted("the " + call("add", a=42), "these")
     episode = run(engine, act)
     assert_exact(engine, episode)
-    assert (len(episode.samples), episode.reward, episode.metrics) == (1, 1, {"turns": 2, "extra": 2})
+    assert (len(episode.samples), episode.reward, episode.metrics) == (
+        1,
+        1,
+        {"turns": 2, "extra": 2, "tools/malformed_calls": 0, "tools/unknown_calls": 0},
+    )
 
 
 def test_the_responses_api_joins_by_items_and_by_id():

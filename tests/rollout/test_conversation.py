@@ -36,7 +36,7 @@ def test_an_unfinished_turn_gets_the_templates_end_token():
     episode = asyncio.run(chat(engine, "a", "b", "c"))
     assert_exact(engine, episode)
     assert whole_text(engine, episode.samples[0]).count("<end>\n") == 5
-    assert [message["content"] for message in episode.messages[::2]] == ["too", "x", "y"]
+    assert [message["content"] for message in episode.messages[::2]] == ["too", "x;", "y"]
 
 
 def test_a_full_context_ends_the_episode_as_length():

@@ -80,7 +80,8 @@ def test_tools_answer_and_their_output_is_masked():
     (sample,) = episode.samples
     assert all(text in whole_text(engine, sample) for text in [*told, "Below."])
     assert (episode.reward, sample.stop_reason) == (None, "stop")
-    assert episode.metrics == {"turns": 3, "tools/call_frequency": 3, "tools/failure_frequency": 2 / 3}
+    counts = {"call_frequency": 3, "failure_frequency": 2 / 3, "malformed_calls": 0, "unknown_calls": 0}
+    assert episode.metrics == {"turns": 3} | {f"tools/{name}": value for name, value in counts.items()}
 
 
 def test_a_tools_error_can_fail_the_episode_instead():

@@ -8,7 +8,6 @@ import openai
 import pytest
 
 import realsys
-from realsys.chat.messages import settled_content, split_calls
 from support.control import until
 from support.serving import agree, ask, beside, byte_model, byte_tokenizer
 from support.tiny import make_model
@@ -61,14 +60,6 @@ def test_a_tool_is_called_and_its_result_goes_back(api):
     options["messages"] = [*USER, choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "forty"}]
     prompt = api.chat.completions.create(**options, extra_body={"return_token_ids": True}).prompt_token_ids
     assert re.search('"wait".*<tool_call>.*<tool_response>\nforty', byte_tokenizer().decode(prompt), re.DOTALL)
-
-
-def test_tagged_calls_are_parsed_and_broken_ones_stay_text():
-    good, bad = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>', "<tool_call>{oops</tool_call>"
-    assert split_calls(f"So: {good}{good}", {"add"}) == ("So:", [("add", '{"a": 1}')] * 2)
-    assert split_calls(bad, {"add"}) == (bad, [])
-    assert split_calls(good, {"other"}) == (good, [])
-    assert all("So:".startswith(settled_content(f"So: {good}"[:end])) for end in range(60))
 
 
 def test_a_response_format_is_kept(api):

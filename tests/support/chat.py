@@ -1,8 +1,13 @@
 """A model that says what the test wants, in ids that its tokenizer would not choose."""
 
 import asyncio
+import copy
+import functools
+import importlib.util
 import json
 import random
+import re
+from pathlib import Path
 
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -28,12 +33,36 @@ def merging_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>", chat_template=REWRITING)
 
 
-class Scripted(WorkflowEngine):
-    """Each answer is spelt a letter a token. One that is an exception is raised."""
+@functools.cache
+def trl_templates():
+    """The chat templates that TRL ships, by name. Importing TRL would import torch."""
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    return {path.stem: path.read_text() for path in sorted(folder.glob("*.jinja"))}
 
-    def __init__(self, *answers, context=10_000, delay=0, **sampling):
-        tokenizer = merging_tokenizer()
-        super().__init__(Sampling(**sampling), WorkflowContext(tokenizer, Prompts(tokenizer, DataConfig(train=""))))
+
+@functools.cache
+def _tagging_tokenizer():
+    tag = r"<[|｜][\w▁/]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|assistant)>|<\w+_of_\w+>"  # noqa: RUF001
+    tags = sorted(set(re.findall(tag, "".join(trl_templates().values()))) | {"<|user|>", "<|tool_call|>"})
+    tokenizer = merging_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<bos>", "eos_token": "<eos>", "additional_special_tokens": tags})
+    return tokenizer
+
+
+def tagging_tokenizer(template, **attributes):
+    """Has the tags of all TRL's templates as special tokens. `template` is one's name, or a template's source."""
+    tokenizer = copy.copy(_tagging_tokenizer())
+    vars(tokenizer).update(chat_template=trl_templates().get(template, template), **attributes)
+    return tokenizer
+
+
+class Scripted(WorkflowEngine):
+    """Each answer is spelt a letter a token, and ended. A list is the very ids, and an exception is raised."""
+
+    def __init__(self, *answers, context=10_000, delay=0, tokenizer=None, data=None, **sampling):
+        tokenizer = tokenizer or merging_tokenizer()
+        prompts = Prompts(tokenizer, DataConfig(train="", **data or {}))
+        super().__init__(Sampling(**sampling), WorkflowContext(tokenizer, prompts))
         self._answers, self._context, self._delay = list(answers), context, delay
         self.requests, self.responses = [], []
 
@@ -43,8 +72,10 @@ class Scripted(WorkflowEngine):
         await asyncio.sleep(self._delay)
         if isinstance(answer, Exception):
             raise answer
-        ids = [token for letter in answer for token in self.tokenizer.encode(letter)]
-        ids += [] if answer.endswith(tuple(request.gconfig.stop)) else [END]
+        ids = answer
+        if isinstance(answer, str):
+            ids = [token for letter in answer for token in self.tokenizer.encode(letter)]
+            ids += [] if answer.endswith(tuple(request.gconfig.stop)) else [self.tokenizer.eos_token_id]
         kept = ids[: max(0, min(request.gconfig.max_new_tokens, self._context - len(request.input_ids)))]
         logprobs, reason = [-random.random() for _ in kept], "stop" if kept == ids else "length"
         self.responses.append(LLMResponse(request.input_ids, kept, logprobs, [version] * len(kept), reason))

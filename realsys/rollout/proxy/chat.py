@@ -58,7 +58,7 @@ def _choice(index: int, reply: Reply) -> dict[str, Any]:
     calls = "tool_calls" in reply.message
     return {
         "index": index,
-        "message": reply.message | {"content": reply.text or (None if calls else "")},
+        "message": reply.message | {"content": reply.message["content"] or (None if calls else "")},
         "logprobs": None,
         "finish_reason": "tool_calls" if calls and reply.stop_reason == "stop" else reply.stop_reason,
     }

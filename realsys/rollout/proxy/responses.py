@@ -129,8 +129,8 @@ def _response(body: _ResponsesBody, reply: Reply) -> dict[str, Any]:
         {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": status, **call["function"]}
         for call in reply.message.get("tool_calls", ())
     ]
-    if reply.text or not output:
-        content = [{"type": "output_text", "text": reply.text, "annotations": []}]
+    if reply.message["content"] or not output:
+        content = [{"type": "output_text", "text": reply.message["content"], "annotations": []}]
         message = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "role": "assistant", "content": content}
         output.insert(0, message | {"status": status})
     input_tokens, output_tokens = len(reply.response.input_tokens), len(reply.response.output_tokens)

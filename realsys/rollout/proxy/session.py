@@ -4,9 +4,9 @@ import asyncio
 import contextvars
 from typing import Any
 
-from realsys.chat.messages import Message
+from realsys.chat.messages import Message, Tool
 from realsys.errors import ConfigError
-from realsys.rollout.conversation import Conversation, Reply, Tool
+from realsys.rollout.conversation import Conversation, Reply
 from realsys.rollout.episode import WorkflowEngine
 
 

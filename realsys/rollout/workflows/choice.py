@@ -57,8 +57,11 @@ def _check_episode(episode: Episode) -> None:
         raise ConfigError("a sample needs at least one id in prompt_ids")
 
 
-def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
-    """Check the workflows before a run. A user's class is imported but not instantiated, as that has side effects."""
+def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> bool:
+    """Check the workflows before a run, and return whether one is known to have tools.
+
+    A user's class is imported but not instantiated, as that has side effects.
+    """
 
     def check(index: int, row: Row) -> None:
         if workflows[_name_for(row, run)][1].path == "single_turn":
@@ -68,8 +71,7 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
                 raise BadRow("is a single turn, so reward must be given")
 
     workflows = _configured(run)
-    for key, settings in workflows.values():
-        _make(key, settings, instantiate=settings.path in _BUILT_IN)
+    made = [_make(key, settings, instantiate=settings.path in _BUILT_IN) for key, settings in workflows.values()]
     if run.rollout.should_accept:
         with naming("rollout.should_accept", run.rollout.should_accept):
             signature = inspect.signature(load_callable(run.rollout.should_accept))
@@ -79,6 +81,7 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> None:
                 raise ConfigError(f"it should take one argument, a group's episodes ({error})") from None
     for dataset in datasets if run.own_workflows else ():
         check_rows(dataset, check)
+    return any(getattr(workflow, "has_tools", False) for workflow in made)
 
 
 def _configured(run: config.RunConfig) -> dict[str | None, tuple[str, config.WorkflowConfig]]:

@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from realsys.chat.messages import Message
+from realsys.chat.messages import Message, Tool, calls_of, function_of, new_call_id
+from realsys.chat.parser import Call
 from realsys.config.base import Count, Positive, Section
 from realsys.data.dataset import Row
 from realsys.errors import ConfigError
 from realsys.loading import accepted_arguments
-from realsys.rollout.conversation import Conversation, Reply, Tool
+from realsys.rollout.conversation import Conversation, Reply
 from realsys.rollout.episode import Episode, WorkflowEngine
 from realsys.rollout.outages import is_service_error
 from realsys.rollout.user_code import Caller, TooSlow, load_callable, name_of
@@ -59,10 +60,17 @@ class MultiTurn:
         if len({self._schema(tool)["function"]["name"] for tool in self._tools}) < len(self._tools):
             raise ConfigError("two tools have the same name")
 
+    @property
+    def has_tools(self) -> bool:
+        """Whether the model is known to get tools, before any environment is made."""
+        return bool(self._tools or (isinstance(self._make_environment, type) and _tool_names(self._make_environment)))
+
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
         chat, messages = Conversation(engine), engine.messages(data)
         async with self._open_environment(data, messages) as state:
-            schemas = [self._schema(tool) for tool in state.tools.values()]
+            schemas = [*engine.tools(data)]
+            listed = {function_of(schema)["name"] for schema in schemas}
+            schemas += [self._schema(tool) for name, tool in state.tools.items() if name not in listed]
             for turns_left in reversed(range(self._settings.max_turns)):
                 reply = await chat.reply(messages, schemas)
                 if not (answers := await self._next_messages(state, reply, turns_left)):
@@ -104,11 +112,19 @@ class MultiTurn:
         """The tool results or observation for a reply. None if the episode is done, and empty if it is cut off."""
         if not reply.response.output_tokens:
             return []
-        if calls := reply.message.get("tool_calls"):
-            return [await self._use_tool(state, call) for call in calls] if turns_left else []
-        if not hasattr(state.environment, "step"):
+        steps = hasattr(state.environment, "step")
+        if reply.calls and (state.tools or not steps):
+            if not turns_left:
+                return []
+            ids = iter(call["id"] for call in calls_of(reply.message))
+            return [
+                await self._use_tool(state, call, next(ids) if call.name else new_call_id()) for call in reply.calls
+            ]
+        if not steps:
             return None
-        match await state.call(state.environment.step, reply.text):
+        # Calls to the row's tools are the environment's to run.
+        text = "\n".join(filter(None, [reply.text, *dict.fromkeys(call.text for call in reply.calls if call.name)]))
+        match await state.call(state.environment.step, text):
             case (observation, reward, done):
                 pass
             case (observation, reward, terminated, truncated, _):  # Gymnasium's
@@ -118,19 +134,31 @@ class MultiTurn:
         state.rewards.append(reward)
         return None if done else _as_messages(observation)
 
-    async def _use_tool(self, state: _EpisodeState, call: dict[str, Any]) -> Message:
-        name, settings = call["function"]["name"], self._settings
+    async def _use_tool(self, state: _EpisodeState, call: Call, call_id: str) -> Message:
         state.calls += 1
+        if call.error or call.name not in state.tools:
+            state.failed_calls += 1
+            result = f"Error: {call.error or f'the tool {call.name!r} is not available'}"
+        else:
+            result = await self._run_tool(state, call)
+        return {
+            "role": "tool",
+            "name": call.name or "invalid_call",
+            "tool_call_id": call_id,
+            "content": _as_text(result),
+        }
+
+    async def _run_tool(self, state: _EpisodeState, call: Call) -> Any:
+        settings = self._settings
         try:
-            result = await state.call(state.tools[name], **json.loads(call["function"]["arguments"]))
+            return await state.call(state.tools[call.name], **call.arguments)
         except Exception as error:
             if (settings.tool_timeouts if isinstance(error, TooSlow) else settings.tool_errors) == "fail":
                 raise
             if is_service_error("".join(traceback.format_exception(error))):  # an outage is not the model's fault
                 raise
             state.failed_calls += 1
-            result = f"{type(error).__name__}: {error}"
-        return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": _as_text(result)}
+            return f"{type(error).__name__}: {error}"
 
     def _schema(self, tool: Callable[..., Any]) -> Tool:
         from transformers.utils import get_json_schema
@@ -145,12 +173,14 @@ class MultiTurn:
         return self._schemas[key]
 
 
-def _methods(environment: Any) -> list[Callable[..., Any]]:
+def _tool_names(kind: type) -> list[str]:
     """As in TRL, an environment's public methods are tools, unless it has `step`."""
-    if environment is None or hasattr(environment, "step"):
-        return []
-    functions = inspect.getmembers(type(environment), inspect.isfunction)
-    return [getattr(environment, name) for name, _ in functions if not name.startswith("_") and name not in _HOOKS]
+    functions = [] if hasattr(kind, "step") else inspect.getmembers(kind, inspect.isfunction)
+    return [name for name, _ in functions if not name.startswith("_") and name not in _HOOKS]
+
+
+def _methods(environment: Any) -> list[Callable[..., Any]]:
+    return [] if hasattr(environment, "step") else [getattr(environment, x) for x in _tool_names(type(environment))]
 
 
 def _columns_for(reset: Callable[..., Any], row: Row) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """OpenAI's chat completions, with tools and inline images."""
 
 import asyncio
+import collections
 import uuid
 from typing import Any
 
 from aiohttp import web
 
-from realsys.chat.messages import ToolCall, for_template, render, settled_content, split_calls
+from realsys.chat.parser import Parser
 from realsys.serving.api.answers import Answer
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, read_body
@@ -18,21 +19,27 @@ from realsys.serving.api.prompts import RequestPrompt, naming
 def routes(frontend: Frontend) -> dict[str, Handler]:
     async def chat(request: web.Request) -> Any:
         body = await read_body(request, ChatBody)
-        prompt = await asyncio.to_thread(_prompt, frontend, body)
-        names = {function["name"] for function in body.callable}
-        return await respond(request, frontend, body, [prompt], "chat.completion", lambda x: choices(body, names, x))
+        prompt, opening = await asyncio.to_thread(_prompt, frontend, body)
+        parsers = collections.defaultdict[int, Parser](
+            lambda: frontend.preparer.template.parser(body.callable, opening)
+        )
+        return await respond(request, frontend, body, [prompt], "chat.completion", lambda x: choices(body, parsers, x))
 
-    def choices(body: ChatBody, names: set[str], answer: Answer) -> list[Choice]:
-        choice, content, calls = common_choice(frontend, body, answer), answer.text(), list[ToolCall]()
-        if names and answer.finish:
-            content, calls = split_calls(content, names)
-        elif names:
-            content = settled_content(content)
-        message: dict[str, Any] = {"content": answer.unsent(content) or (None if calls else "")}
+    def choices(body: ChatBody, parsers: dict[int, Parser], answer: Answer) -> list[Choice]:
+        choice, content = common_choice(frontend, body, answer), answer.unsent(answer.text())
+        thoughts, calls = "", []
+        if body.callable and answer.finish:
+            parsed = parsers[answer.index].finish(content)
+            thoughts, content = parsers[answer.index].unstreamed()
+            calls = parsed.message().get("tool_calls", [])
+        elif body.callable:
+            thoughts, content = parsers[answer.index].feed(content)
+        message: dict[str, Any] = {"content": content or (None if calls else "")}
+        if thoughts:
+            message["reasoning_content"] = thoughts
         if calls:
             message["tool_calls"] = [
-                {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
-                | ({"index": index} if body.stream else {})
+                call | {"id": f"call_{uuid.uuid4().hex[:24]}"} | ({"index": index} if body.stream else {})
                 for index, call in enumerate(calls if body.parallel_tool_calls else calls[:1])
             ]
             choice["finish_reason"] = "tool_calls" if answer.finish == "stop" else answer.finish
@@ -55,14 +62,15 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
     return {"POST /v1/chat/completions": chat}
 
 
-def _prompt(frontend: Frontend, body: ChatBody) -> RequestPrompt:
-    reader = frontend.preparer.reader
-    messages, images = for_template([message.model_dump() for message in body.messages], parts=reader is not None)
+def _prompt(frontend: Frontend, body: ChatBody) -> tuple[RequestPrompt, str]:
+    """The prompt, and what it has of the assistant's turn."""
     options = {"add_generation_prompt": body.add_generation_prompt and not body.continue_final_message}
     options |= {"continue_final_message": body.continue_final_message}
+    messages = [message.model_dump() for message in body.messages]
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
     with naming("messages"):
-        text = render(
-            reader.processor if reader else frontend.tokenizer, messages, tools, options | body.chat_template_kwargs
-        )
-    return RequestPrompt(text, body, "messages", tuple(images), "messages", False, top_logprobs=body.top_logprobs)
+        text, images, opening = frontend.preparer.template.render(messages, tools, options | body.chat_template_kwargs)
+    if body.callable:
+        body.skip_special_tokens = False  # a call's tags may be special tokens
+    prompt = RequestPrompt(text, body, "messages", tuple(images), "messages", False, top_logprobs=body.top_logprobs)
+    return prompt, opening

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from realsys.chat.template import ChatTemplate
 from realsys.errors import ConfigError
 from realsys.limits import MAX_REQUEST_PIXEL_BYTES, MAX_SEQUENCES, TOO_LARGE, is_too_large, surely_over
-from realsys.models.loading import end_tokens
+from realsys.models.tokenizer import end_tokens
 from realsys.models.vision import ImageReader, Images, is_vlm, pixel_bytes
 from realsys.serving.api.settings import SamplingParams
 from realsys.serving.engine import Engine
@@ -49,9 +50,10 @@ def naming(field: str) -> Iterator[None]:
 class Preparer:
     def __init__(self, engine: Engine, tokenizer: Any) -> None:
         self._engine, self._tokenizer = engine, tokenizer
-        self.end_tokens = end_tokens(engine.model.generation_config, tokenizer)
+        self.end_tokens = end_tokens(engine.model.name_or_path, tokenizer, engine.model.generation_config)
         self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
         self.reader = ImageReader(engine.model.name_or_path) if is_vlm(engine.model) else None
+        self.template = ChatTemplate(tokenizer, self.reader and self.reader.processor, declared_ends=self.end_tokens)
         self._read = functools.lru_cache(4)(self._read_uncached)  # a group's requests repeat the same images
         self._threads = ThreadPoolExecutor(4, "realsys-prompts")
 
