@@ -98,8 +98,8 @@ def test_every_way_to_give_an_image_gives_the_processors_ids(prompts, saved, row
 
 
 def test_images_keep_their_places_and_are_processed_once_a_group(prompts, monkeypatch):
-    calls, read = [], prompts.reader.read
-    monkeypatch.setattr(prompts.reader, "read", lambda *args: calls.append(args) or read(*args))
+    calls, read = [], prompts.reader.expand
+    monkeypatch.setattr(prompts.reader, "expand", lambda *args: calls.append(args) or read(*args))
     row = {"prompt": "Is <image> like <image>?", "images": [BLUE, RED]}
     for _ in range(3):
         ids = prompts.encode(dict(row))
