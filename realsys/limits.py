@@ -21,7 +21,6 @@ MAX_PROMPT_BYTES = 16 * MIB  # of text; a context of a million tokens holds abou
 MAX_IMAGES = 16
 MAX_PIXELS = 32_000_000
 MAX_IMAGE_BYTES = 24 * MIB  # the files of one prompt, together
-MAX_GROUP_IMAGE_BYTES = 184 * MIB  # each sample has a copy, in base64, and a message between workers holds 256 MiB
 
 MAX_BODY_BYTES = 40 * MIB  # holds MAX_IMAGE_BYTES in base64, beside the ids of a long prompt
 MAX_SEQUENCES = 4096  # of one request

@@ -92,7 +92,7 @@ class PlainSample(TypedDict):
     versions: list[int]
     stop_reason: str
     text: str
-    images: list[str]
+    images: list[int]  # numbers for the rollout worker's `image`, since a group's images may not fit in one message
     shaping: list[ShapedSpan]
 
 

@@ -23,7 +23,7 @@ from realsys.protocol import (
     ServerRoute,
     register_with_manager,
 )
-from realsys.rollout.episode import to_plain
+from realsys.rollout.episode import distinct_images, to_plain
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner
@@ -67,8 +67,16 @@ class RolloutWorker(AsyncWorker):
     @command
     async def episodes(self, lease: str) -> list[PlainEpisode] | None:
         """A finished group's episodes, for the trainer. None if this worker does not have the lease."""
+        if not (task := self.groups.get(lease)):
+            return None
+        images = distinct_images(episodes := task.result().episodes)
+        return [to_plain(episode, images) for episode in episodes]
+
+    @command
+    async def image(self, lease: str, number: int) -> str | None:
+        """An image that `episodes` refers to. None if this worker does not have the lease."""
         task = self.groups.get(lease)
-        return [to_plain(episode) for episode in task.result().episodes] if task else None
+        return distinct_images(task.result().episodes)[number] if task else None
 
     @command
     async def drop_many(self, leases: list[str]) -> None:

@@ -28,6 +28,6 @@ class Plan(Section):
     """
 
     dtype: DType
-    prompt_tokens: int  # of the longest prompt
+    prompt_tokens: int  # of the longest prompt; 0 if images leave that unknown
     trainer: TrainerPlan | None = None
     server: ServerPlan | None = None

@@ -88,21 +88,25 @@ def check_columns(
     return [text for _, text in longest if text]
 
 
-def check_images(dataset: Dataset, settings: DataConfig, model_folder: str, group_size: int = 1) -> None:
-    obstacle = why_no_images(model_folder)
+def check_images(dataset: Dataset, settings: DataConfig, model_folder: str) -> bool:
+    """Returns whether any row has an image."""
+    obstacle, found = why_no_images(model_folder), False
 
     def check(index: int, row: PlacedRow) -> None:
+        nonlocal found
         if (prompt := templated_prompt(row, settings)) is None:  # the row's workflow handles its images
             return
         messages, given = as_messages(prompt), images.column_images(row, settings.image_key)
         if not obstacle:
-            images.check_prompt(images.place_images(messages, given, row.folder)[1], group_size)
+            images.check_prompt(pictures := images.place_images(messages, row, settings.image_key, row.folder)[1])
+            found |= bool(pictures)
         elif (given and settings.image_key) or any(p["type"] != "text" for each in messages for p in parts_of(each)):
             raise BadRow(f"has an image, and {obstacle}")
         elif any(map(images.looks_like_image, given)):
             raise BadRow(f"has an image, and {obstacle}; if only rewards need it, set data.image_key: false")
 
     check_rows(dataset, check)
+    return found
 
 
 def _role_fault(role: str, drops_role: Callable[[str], bool]) -> str | None:

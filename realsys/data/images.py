@@ -11,20 +11,26 @@ from realsys.chat.messages import Message
 from realsys.data.rows import BadRow, Row
 from realsys.data.templates import IMAGE_PARTS, parts_of
 from realsys.errors import needs
-from realsys.limits import MAX_GROUP_IMAGE_BYTES, MAX_IMAGE_BYTES, MAX_IMAGES, MAX_PIXELS, MIB
+from realsys.limits import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_PIXELS, MIB
 
 Picture = bytes | str  # a file's bytes, or its absolute path
 
 MARK = "<image>"
+_CONTAINER = re.compile(r"\w[\w.-]*(:\d+)?(/[\w.-]+)*(:[\w.-]+|@sha256:\w+)")  # a name, with a tag or a digest
 
 
 def column_images(row: Row, image_key: str | Literal[False] | None) -> list[Any]:
     if image_key is False:
         return []
     for column in [image_key] if image_key else ["images", "image"]:
-        if value := row.get(column):
+        if (value := row.get(column)) and (image_key or not _names_container(value)):
             return value if isinstance(value, list) else [value]
     return []
+
+
+def _names_container(value: Any) -> bool:
+    """Tasks for coding agents often have a column called `image`, with a value such as python:3.11-slim."""
+    return isinstance(value, str) and bool(_CONTAINER.fullmatch(value)) and not looks_like_image(value)
 
 
 def looks_like_image(value: Any) -> bool:
@@ -34,9 +40,13 @@ def looks_like_image(value: Any) -> bool:
     return isinstance(value, bytes) or (isinstance(value, dict) and bool(value.keys() & {"bytes", "path", "image"}))
 
 
-def place_images(messages: list[Message], given: list[Any], folder: str) -> tuple[list[Message], list[Picture]]:
+def place_images(
+    messages: list[Message], row: Row, image_key: str | Literal[False] | None, folder: str
+) -> tuple[list[Message], list[Picture]]:
     """Returns the messages as parts, with `{"type": "image"}` for each image, and the images in the same order."""
-    contents = [[each for part in parts_of(message) for each in _split(part)] for message in messages]
+    given, contents = column_images(row, image_key), list(map(parts_of, messages))
+    split = (lambda part: [part]) if image_key is False else _split  # with no column, a mark is only text
+    contents = [[each for part in content for each in split(part)] for content in contents]
     places = [part for content in contents for part in content if part["type"] in IMAGE_PARTS]
     values = [next(filter(None, map(part.get, ("image", "image_url", "path", "url"))), None) for part in places]
     if given and not places:
@@ -47,7 +57,8 @@ def place_images(messages: list[Message], given: list[Any], folder: str) -> tupl
         remaining = iter(given)
         values = [value or next(remaining) for value in values]
     else:
-        raise BadRow(f"has {len(given)} images for the {values.count(None)} that its prompt marks (data.image_key)")
+        hint = "data.image_key" if given else f"name their column in data.image_key, or set it false if {MARK} is text"
+        raise BadRow(f"has {len(given)} images for the {values.count(None)} that its prompt marks ({hint})")
     placed = [
         message | {"content": [part if part["type"] == "text" else {"type": "image"} for part in content]}
         for message, content in zip(messages, contents, strict=True)
@@ -77,19 +88,23 @@ def shape(picture: Picture) -> tuple[Any, ...]:
     raise BadRow(f"has {named} of over {MAX_PIXELS:,} pixels")
 
 
-def check_prompt(pictures: list[Picture], group_size: int) -> None:
-    """Raises BadRow if the images exceed the limits of one request, or of one group sent to the trainer."""
-    if len(pictures) > MAX_IMAGES:
-        raise BadRow(f"has {len(pictures)} images, and a prompt may have {MAX_IMAGES}")
-    for picture in pictures:
+def check_prompt(pictures: list[Picture]) -> None:
+    """Raises BadRow if the images exceed the limits of one request."""
+    for picture in pictures[:MAX_IMAGES]:
         shape(picture)
-    size = sum(len(each) if isinstance(each, bytes) else os.path.getsize(each) for each in pictures)
-    if size > (most := min(MAX_IMAGE_BYTES, MAX_GROUP_IMAGE_BYTES // group_size)):
-        reason = f" with a rollout.group_size of {group_size}" if most < MAX_IMAGE_BYTES else ""
-        raise BadRow(
-            f"has {size / MIB:.1f} MiB of images, and a prompt may have {most / MIB:.3g} MiB{reason}; "
-            "scale them down, or save them as JPEG"
-        )
+    sizes = [len(each) if isinstance(each, bytes) else os.path.getsize(each) for each in pictures[:MAX_IMAGES]]
+    if problem := excess(len(pictures), sum(sizes)):
+        raise BadRow(problem)
+
+
+def excess(count: int, size: int) -> str | None:
+    """Which limit of one request `count` images with files of `size` bytes exceed, if any."""
+    if count > MAX_IMAGES:
+        return f"has {count} images, and a prompt may have {MAX_IMAGES}"
+    if size > MAX_IMAGE_BYTES:
+        most = f"a prompt may have {MAX_IMAGE_BYTES // MIB} MiB"
+        return f"has {size / MIB:.1f} MiB of images, and {most}; scale them down, or save them as JPEG"
+    return None
 
 
 def _split(part: dict[str, Any]) -> list[dict[str, Any]]:

@@ -114,7 +114,7 @@ class Prompts:
                 )
         if self.reader:
             folder = getattr(row, "folder", os.path.dirname(settings.train))
-            messages, pictures = images.place_images(messages, images.column_images(row, settings.image_key), folder)
+            messages, pictures = images.place_images(messages, row, settings.image_key, folder)
         if isinstance(prompt, str) and not (self._in_parts and self._chat):
             return self._flat(messages[0]), tuple(pictures)
         if not self._in_parts:

@@ -90,14 +90,14 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
     groups = min(rollout.max_concurrent or 1 << 62, (rollout.max_staleness + 1) * run.trainer.batch_size)
     workflows = filter(None, (run.workflow, *run.workflows.values()))
     has_turns = any(each.path != "single_turn" for each in workflows)
-    has_images = bool(shape.vision) and not run.data.max_prompt_tokens  # only the model's processor can count those
+    has_images = bool(shape.vision) and not prompt  # see `longest_prompt`
     return Workload(
         shape.with_context(run.server.max_context),
         dtype,
         run.server,
         run.trainer,
         sequences=min(run.server.max_running, math.ceil(groups / servers) * rollout.group_size),
-        prompt=run.data.max_prompt_tokens if shape.vision and run.data.max_prompt_tokens else prompt,
+        prompt=prompt,
         answer=run.sampling.max_new_tokens,
         eval_answer=run.eval_sampling.max_new_tokens if run.data.eval else 0,
         eval_follows=bool(run.data.eval and not run.eval.max_new_tokens),
@@ -111,8 +111,13 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
     )
 
 
-def longest_prompt(run: RunConfig, texts: list[str], model_folder: str) -> int:
-    """An upper estimate of the longest prompt's tokens, from the longest `texts`. A token is at least a byte."""
+def longest_prompt(run: RunConfig, texts: list[str], model_folder: str, has_images: bool = False) -> int:
+    """An upper estimate of the longest prompt's tokens, from the longest `texts`. A token is at least a byte.
+
+    Only the model's processor can count an image's tokens. So with images this is the run's limit, or 0 for unknown.
+    """
+    if has_images:
+        return run.data.max_prompt_tokens or 0
     tokens = max((len(text.encode(errors="replace")) for text in texts), default=0)
     if tokens > _SHORT_PROMPT_BYTES:
         limit = tokens if tokens <= PIECE_CHARACTERS else run.server.max_context or outline(model_folder).context

@@ -50,14 +50,22 @@ class Episode:
     prompt_messages: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
 
 
-def to_plain(episode: Episode) -> PlainEpisode:
-    """The parts of an episode that the trainer needs, in a form that can be sent."""
-    samples = [cast(PlainSample, vars(sample)) for sample in episode.samples]
-    return {"samples": samples, "reward": episode.reward, "metrics": episode.metrics}
+def distinct_images(episodes: Sequence[Episode]) -> list[str]:
+    return list(dict.fromkeys(image for episode in episodes for sample in episode.samples for image in sample.images))
 
 
-def from_plain(plain: PlainEpisode) -> Episode:
-    return Episode([Sample(**sample) for sample in plain["samples"]], plain["reward"], plain["metrics"])
+def to_plain(episode: Episode, images: Sequence[str] = ()) -> PlainEpisode:
+    """The parts of an episode that the trainer needs, in a form that can be sent. `images` go separately."""
+    numbers = {image: number for number, image in enumerate(images)}
+    samples = [vars(each) | {"images": [numbers[image] for image in each.images]} for each in episode.samples]
+    return {"samples": cast(list[PlainSample], samples), "reward": episode.reward, "metrics": episode.metrics}
+
+
+def from_plain(plain: PlainEpisode, images: Sequence[str] = ()) -> Episode:
+    fields: list[dict[str, Any]] = [
+        {**each, "images": [images[number] for number in each["images"]]} for each in plain["samples"]
+    ]
+    return Episode([Sample(**each) for each in fields], plain["reward"], plain["metrics"])
 
 
 @dataclass

@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
     rows: dict[str, int]
     digests: dict[str, str]
     first_rows: list[Row]  # of the training data
-    prompt_tokens: int  # roughly, of the longest prompt
+    prompt_tokens: int  # roughly, of the longest prompt; 0 if images leave that unknown
 
 
 def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
@@ -79,14 +79,13 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     if is_vlm(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):
             importlib.import_module("PIL")
-    for name, dataset in datasets.items():
-        check_images(dataset, config.data, folder, config.rollout.group_size if name == "train" else 1)
+    with_images = [check_images(dataset, config.data, folder) for dataset in datasets.values()]
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
     digests |= {f"data.{name}": data.digest for name, data in datasets.items()}
     digests |= _code_digests(config, code)
     first_rows = [datasets["train"][index] for index in range(min(FIRST_ROWS, len(datasets["train"])))]
     rows = {name: len(data) for name, data in datasets.items()}
-    return Inputs(folder, rows, digests, first_rows, longest_prompt(config, longest_prompts, folder))
+    return Inputs(folder, rows, digests, first_rows, longest_prompt(config, longest_prompts, folder, any(with_images)))
 
 
 def _check_extras(config: RunConfig) -> None:

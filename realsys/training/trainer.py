@@ -12,16 +12,16 @@ from torch import Tensor
 
 from realsys import config
 from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
-from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
 from realsys.models.cuda.transfer import upload
-from realsys.protocol import BatchGroup, Peer
-from realsys.rollout.episode import Episode, from_plain
+from realsys.protocol import BatchGroup
+from realsys.rollout.episode import Episode
 from realsys.runs.folder.history import History
 from realsys.training.accumulator import MetricAccumulator
 from realsys.training.advantage_estimator import AdvantageEstimator, ScoredEpisode
 from realsys.training.balance import assign_to_ranks
 from realsys.training.critic import Critic
+from realsys.training.fetch import fetch_groups
 from realsys.training.losses import decoupled_loss, kl_estimate, value_loss
 from realsys.training.metrics import StepResult, batch_metrics, rollout_lines, update_metrics
 from realsys.training.network import Network
@@ -47,12 +47,11 @@ def train_step(
     owners = assign_to_ranks([lease["tokens"] for lease in leases], run.trainer.minibatches, process_group.size)
     indices = [index for index, owner in enumerate(owners) if owner == process_group.rank]
     own_leases = [leases[index] for index in indices]
-    replies = [Peer(*lease["worker"]).call(panel, "episodes", lease=lease["id"]) for lease in own_leases]
-    fetched = [None if isinstance(reply.exception(), WorkerDied) else reply.result() for reply in replies]
+    fetched = fetch_groups(panel, own_leases)
     lost = [lease["id"] for lease, group in zip(own_leases, fetched, strict=True) if group is None]
     if missing := [lease for of_rank in process_group.all_gather(lost) for lease in of_rank]:
         return StepResult(missing=missing)
-    groups = [[from_plain(episode) for episode in group or ()] for group in fetched]
+    groups = [group or [] for group in fetched]
     of_batch = batch_metrics(step, groups, process_group)
     if process_group.rank == 0:
         assert of_batch["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"

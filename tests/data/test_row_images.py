@@ -98,8 +98,8 @@ def test_every_way_to_give_an_image_gives_the_processors_ids(prompts, saved, row
 
 
 def test_images_keep_their_places_and_are_processed_once_a_group(prompts, monkeypatch):
-    calls, read = [], prompts.reader.expand
-    monkeypatch.setattr(prompts.reader, "expand", lambda *args: calls.append(args) or read(*args))
+    calls, expand = [], prompts.reader.expand
+    monkeypatch.setattr(prompts.reader, "expand", lambda *args: calls.append(args) or expand(*args))
     row = {"prompt": "Is <image> like <image>?", "images": [BLUE, RED]}
     for _ in range(3):
         ids = prompts.encode(dict(row))
@@ -135,6 +135,15 @@ def test_a_model_that_reads_no_images_does_not_drop_them_silently(tiny_model, sa
     with pytest.raises(ConfigError, match="the model reads none"):
         check_images(dataset, DataConfig(train="", image_key="image"), tiny_model)
     check_images(saved({"prompt": "a", "image": "python:3.11-slim"}), DataConfig(train=""), tiny_model)
+
+
+def test_text_rows_for_a_model_that_reads_images(folder, saved):
+    assert check_images(saved({"prompt": "a", "image": "red.png"}), DataConfig(train=""), folder)
+    assert not check_images(saved({"prompt": "a", "image": "docker.io/python:3.11-slim"}), DataConfig(train=""), folder)
+    markup = saved({"prompt": "What does <image> do in SVG?"})
+    with pytest.raises(ConfigError, match="set it false if <image> is text"):
+        check_images(markup, DataConfig(train=""), folder)
+    assert not check_images(markup, DataConfig(train="", image_key=False), folder)
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ from realsys.memory.entry_points import plan_in_worker, plan_run, plan_server
 from realsys.memory.estimate import Device, PlannedSettings, Survey, need, usable_cache
 from realsys.memory.planner import make_plan
 from realsys.memory.report import as_override, checked_plan
-from realsys.memory.workload import run_workload
+from realsys.memory.workload import longest_prompt, run_workload
 from realsys.models import recurrent
 from realsys.models.loading import choose_dtype
 from realsys.models.outline import Shape, _from_files, meta_model, outline, outline_of
@@ -94,6 +94,13 @@ def random_case(rng):
         [Device("GPU 0", True, memory, servers=servers), Device("GPU 1", True, memory, ranks=1)],
     ]
     return rng.choice([SMALL, MEDIUM, LARGE]), overrides, rng.choice(layouts)
+
+
+def test_a_vision_model_is_planned_for_its_whole_context_only_if_rows_have_images():
+    run = config()
+    for has_images in (False, True):
+        work = run_workload(run, LARGE._replace(vision=1), "bfloat16", longest_prompt(run, ["a"], "", has_images))
+        assert work.open_ended == has_images
 
 
 def test_a_plan_obeys_the_user_keeps_the_context_and_wastes_neither_time_nor_memory():

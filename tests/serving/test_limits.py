@@ -76,11 +76,10 @@ def test_images_too_large_to_send_are_refused_by_name(tmp_path):
 
     Image.new("RGB", (2200, 2000)).save(path := str(tmp_path / "half.bmp"))  # 12.6 MiB
     Image.new("RGB", (3000, 3000)).save(large := str(tmp_path / "large.bmp"))  # 25.7 MiB
-    images.check_prompt([path], 8)
-    cases = [([large], 1, "large.bmp"), ([path] * 2, 1, "24 MiB"), ([path], 16, "group_size"), ([path] * 17, 1, "17")]
-    for pictures, group_size, reason in cases:
+    images.check_prompt([path])
+    for pictures, reason in [([large], "large.bmp"), ([path] * 2, "24 MiB"), ([path] * 17, "17")]:
         with pytest.raises(BadRow, match=reason):
-            images.check_prompt(pictures, group_size)
+            images.check_prompt(pictures)
     assert limits.MAX_IMAGE_BYTES * 4 / 3 + 4 * limits.MIB < limits.MAX_BODY_BYTES
 
 

@@ -1,0 +1,28 @@
+"""Fetching a step's groups from the rollout workers that hold them."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from realsys.control.errors import WorkerDied
+from realsys.control.panel import Panel
+from realsys.protocol import BatchGroup, Peer
+from realsys.rollout.episode import Episode, from_plain
+
+
+def fetch_groups(panel: Panel, leases: list[BatchGroup]) -> list[list[Episode] | None]:
+    """None for a group that its worker has lost. Each image of a group comes once, in a message of its own."""
+
+    def ask(lease: BatchGroup, command: str, **arguments: Any) -> Future[Any]:
+        return Peer(*lease["worker"]).call(panel, command, lease=lease["id"], **arguments)
+
+    groups: list[list[Episode] | None] = []
+    for lease, reply in [(lease, ask(lease, "episodes")) for lease in leases]:
+        plain = _unless_died(reply)
+        numbers = {number for episode in plain or () for sample in episode["samples"] for number in sample["images"]}
+        images = list(map(_unless_died, [ask(lease, "image", number=number) for number in sorted(numbers)]))
+        groups.append(None if plain is None or None in images else [from_plain(each, images) for each in plain])
+    return groups
+
+
+def _unless_died(reply: Future[Any]) -> Any:
+    return None if isinstance(reply.exception(), WorkerDied) else reply.result()
