@@ -38,6 +38,10 @@ class ProcessGroup:
         """Returns every rank's value, on every rank."""
         return [value]
 
+    def all_to_all(self, values: list[Any]) -> list[Any]:
+        """Send each rank its entry of `values`. Returns what each rank has sent to this one."""
+        return values
+
 
 SINGLE_PROCESS = ProcessGroup()
 
@@ -76,6 +80,15 @@ class GlooGroup(ProcessGroup):
         if values := self.gather(value):
             self.broadcast(values)
         return values or self.receive_broadcast(idle=False)
+
+    def all_to_all(self, values: list[Any]) -> list[Any]:
+        lengths, parts = zip(*map(_encode, values), strict=True)
+        sent_sizes, sizes = torch.cat(lengths), torch.empty(self.size, dtype=torch.int64)
+        dist.all_to_all_single(sizes, sent_sizes, group=self._group, async_op=True).wait(self._limit)
+        data = torch.empty(int(sizes.sum()), dtype=torch.uint8)
+        work = dist.all_to_all_single(data, torch.cat(parts), sizes.tolist(), sent_sizes.tolist(), self._group, True)
+        work.wait(self._limit)
+        return [_decode(part) for part in data.split(sizes.tolist())]
 
     def send(self, tensor: Tensor, rank: int) -> None:
         work: Any = dist.isend(tensor, rank, self._group)

@@ -19,7 +19,7 @@ from realsys.rollout.episode import Episode
 from realsys.runs.folder.history import History
 from realsys.training.accumulator import MetricAccumulator
 from realsys.training.advantage_estimator import AdvantageEstimator, ScoredEpisode
-from realsys.training.balance import assign_to_ranks
+from realsys.training.balance import assign_to_ranks, rebalance
 from realsys.training.critic import Critic
 from realsys.training.fetch import fetch_groups
 from realsys.training.losses import decoupled_loss, kl_estimate, value_loss
@@ -122,11 +122,13 @@ class Trainer:
         # Advantages from the rewards.
         scored, advantage_metrics = self._advantages.by_group(groups)
 
-        # Split the groups into minibatches, and pack each into micro-batches.
-        minibatches = []
+        # Split the groups into minibatches, even out the ranks' tokens in each, and pack it into micro-batches.
+        minibatches, own_episodes = [], []
         for number in range(count):
-            chosen = (group for index, group in zip(indices, scored, strict=True) if index % count == number)
-            minibatches.append((yield from self._pack([episode for group in chosen for episode in group])))
+            chosen = {index: group for index, group in zip(indices, scored, strict=True) if index % count == number}
+            episodes = rebalance(chosen, process_group, self._settings.needs_every_sample)
+            minibatches.append((yield from self._pack(episodes)))
+            own_episodes += episodes
 
         # The passes that need the weights from before any update: proximal and reference log-probabilities, values.
         for number, minibatch in enumerate(minibatches):
@@ -135,7 +137,7 @@ class Trainer:
         optimizers = {"grad_norm": self.optimizer}
         if self.critic_optimizer:
             optimizers["critic/grad_norm"] = self.critic_optimizer
-            advantage_metrics |= self._advantages.by_critic([episode for group in scored for episode in group])
+            advantage_metrics |= self._advantages.by_critic(own_episodes)
 
         # For each minibatch: accumulate the gradients of its micro-batches, then update.
         grad_norms = collections.defaultdict(list)

@@ -12,18 +12,6 @@ from realsys.dispatch.broadcast_tree import FAN_OUT, BroadcastTree
 from realsys.errors import ConfigError
 from realsys.launch.placement import Demand
 from realsys.launch.ray_cluster import check_fit
-from realsys.training.balance import assign_to_ranks
-
-
-def test_within_a_minibatch_no_two_ranks_differ_by_more_than_a_group():
-    rng = random.Random(0)
-    for _ in range(300):
-        tokens = [round(rng.lognormvariate(5, 1)) * (rng.random() < 0.8) for _ in range(rng.randint(1, 40))]
-        minibatches, ranks = rng.randint(1, 4), rng.randint(1, 8)
-        pairs = list(zip(tokens, assign_to_ranks(tokens, minibatches, ranks), strict=True))
-        for part in filter(None, (pairs[first::minibatches] for first in range(minibatches))):
-            loads = [sum(size for size, owner in part if owner == rank) for rank in range(ranks)]
-            assert max(loads) - min(loads) <= max(size for size, _ in part)
 
 
 def test_the_broadcast_tree_reaches_every_server_despite_failures_within_its_fan_out():

@@ -23,6 +23,10 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
     owners = assign_to_ranks([len(group) ** 3 for group in groups], settings.get("minibatches", 1), process_group.size)
     numbers = [number for number, owner in enumerate(owners) if owner == process_group.rank]
     mine, places = [groups[number] for number in numbers], [{"row": number, "epoch": 0} for number in numbers]
+    trained_tokens, pack = [], trainer.policy.micro_batches
+    trainer.policy.micro_batches = lambda items, *args: (
+        trained_tokens.extend(item.length for item in items) or pack(items, *args)
+    )
     for _ in range(2):
         metrics = step(trainer, mine, 1.0, numbers) | batch_metrics(2, mine, process_group)
         trainer.policy.score([4, 5, 6])
@@ -34,8 +38,9 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
     weights = {name: each.detach().cpu() for name, each in trainer.policy.weights.items()}
     if save and (gathered := gather_tensors(trainer)) and not process_group.rank:
         save_tensors(trainer, make_tokenizer(), str(model), save, None, gathered)
+    tokens = process_group.all_gather(sum(trained_tokens))
     lines = rollout_lines(places, mine, 4000, process_group, numbers)
-    return {"gradients": gradients, "weights": weights, "metrics": metrics, "lines": lines}
+    return {"gradients": gradients, "weights": weights, "metrics": metrics, "lines": lines, "tokens": tokens}
 
 
 if __name__ == "__main__":

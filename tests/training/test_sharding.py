@@ -80,9 +80,14 @@ def outcomes(request, tmp_path_factory):
 @pytest.mark.parametrize("name", [*CASES, *(f"{name}, resumed" for name in RESUMED)])
 def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes, name):
     alone, together = (each[name] for each in outcomes)
-    tolerance = 5e-2 if "bfloat16" in name else 1e-5
+    tolerance, relative = (5e-2, 2e-2) if "bfloat16" in name else (1e-5, 0)  # bfloat16 rounds in proportion to size
     assert alone["metrics"]["grad_norm"] > 1e-2
     for part in ("gradients", "weights"):
-        torch.testing.assert_close(together[part], alone[part], atol=tolerance, rtol=0)
+        torch.testing.assert_close(together[part], alone[part], atol=tolerance, rtol=relative)
     assert together["metrics"] == pytest.approx(alone["metrics"], rel=10 * tolerance, abs=tolerance)
     assert together["lines"] == alone["lines"] != []
+
+
+def test_a_rank_that_fetched_no_group_is_passed_episodes(outcomes):
+    alone, together = (each["a rank without a group"]["tokens"] for each in outcomes)
+    assert sum(together) == sum(alone) and min(together) > 0
