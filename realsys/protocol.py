@@ -94,6 +94,7 @@ class PlainSample(TypedDict):
     text: str
     images: list[int]  # numbers for the rollout worker's `image`, since a group's images may not fit in one message
     shaping: list[ShapedSpan]
+    routing: list[bytes]
 
 
 class PlainEpisode(TypedDict):

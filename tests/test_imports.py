@@ -51,9 +51,9 @@ PUBLIC = {
     "LLMClient": """agenerate ainit_weight_update_group aset_version aupdate_weights_from_disk
         aupdate_weights_from_distributed close get_healthy_servers get_version select_server
         wait_until_servers_ready""",
-    "LLMRequest": "gconfig image_data input_ids return_sampling_mask rid seed",
-    "LLMResponse": """input_images input_tokens latency output_logprobs output_tokens output_versions sampling_mask
-        stop_reason ttft""",
+    "LLMRequest": "gconfig image_data input_ids return_sampling_mask rid routing_from seed",
+    "LLMResponse": """input_images input_tokens latency output_logprobs output_tokens output_versions routing
+        sampling_mask stop_reason ttft""",
     "Poll": "BUSY DONE IDLE",
     "RayController": _CONTROLLER,
     "RealsysError": "",

@@ -79,6 +79,12 @@ class RolloutWorker(AsyncWorker):
         return distinct_images(task.result().episodes)[number] if task else None
 
     @command
+    async def routing(self, lease: str, episode: int, sample: int) -> list[bytes] | None:
+        """One sample's routing: that of a whole group can be too large for one message."""
+        task = self.groups.get(lease)
+        return task.result().episodes[episode].samples[sample].routing if task else None
+
+    @command
     async def drop_many(self, leases: list[str]) -> None:
         for lease in self.groups.keys() & leases:
             self.groups.pop(lease).cancel()

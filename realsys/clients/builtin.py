@@ -28,4 +28,6 @@ class BuiltinServer(SGLangServer):
             "sampling_seed": request.seed,
         }
         body = {"rid": request.rid, "sampling_params": params, "incremental": True, "earlier": partial.num_generated}
+        if request.routing_from is not None:  # tokens from before an interruption keep the routing that they had
+            body["routing_from"] = request.routing_from + len(partial.response.routing)
         return body | {"sampling_mask": request.return_sampling_mask}

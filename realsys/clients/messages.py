@@ -25,6 +25,7 @@ class LLMRequest:
     image_data: Any = None
     seed: int | None = None
     return_sampling_mask: bool = False  # the built-in server then also gives log-probabilities from after truncation
+    routing_from: int | None = None  # the built-in server then gives the experts of the tokens from this position on
 
     def __post_init__(self) -> None:
         self.rid, self.gconfig = str(self.rid), validate(Sampling, self.gconfig)
@@ -48,6 +49,8 @@ class LLMResponse:
     input_images: list[str] = field(default_factory=list)
     # For each token, the ids that top-k, top-p and min-p kept, or None if they are too many. Only if it was asked for.
     sampling_mask: list[list[int] | None] = field(default_factory=list)
+    # The experts of each token of prompt and output but the last, from the request's `routing_from` on.
+    routing: list[bytes] = field(default_factory=list, repr=False)
 
 
 def inline(image: Any) -> str:

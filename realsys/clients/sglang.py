@@ -1,6 +1,7 @@
 """An SGLang server, from release 0.4.9 on."""
 
 import asyncio
+import base64
 import contextlib
 import time
 import uuid
@@ -107,10 +108,16 @@ class SGLangServer(ServerClient):
         body |= {"input_ids": partial.prompt, "return_logprob": True, "stream": True}
         if partial.request.image_data:
             body["image_data"] = partial.request.image_data
+        routing: list[bytes] = []  # held back until the last event, since it covers that event's tokens too
         async with self._connections.open(f"{self.url}/generate", body, None) as reply:
             async for event in events(reply):
                 if event is None:
                     self.last_heard = time.monotonic()
+                    continue
+                if "routing" in event:
+                    data = base64.b64decode(event["routing"])
+                    size = len(data) // event["tokens"]
+                    routing += (data[start : start + size] for start in range(0, len(data), size))
                     continue
                 # Events are cumulative or not, by the server's flags, and an abort may come without tokens.
                 meta = event["meta_info"]
@@ -124,6 +131,7 @@ class SGLangServer(ServerClient):
                     if 400 <= (finish.get("status_code") or 0) < 500:
                         raise Refused(f"{self.url} refused the request: {finish.get('message')}")
                     partial.response.stop_reason = finish["type"]
+                    partial.response.routing += routing
 
     def _versions(self, meta: dict[str, Any], places: range, sent: int | None) -> list[int]:
         """Each token's version: the server's label if that is a number, and otherwise the version last `sent`."""

@@ -170,6 +170,8 @@ class RunConfig(Section):
         backend, servers = self.server.backend, self.workers["generation_server"]
         if backend != "builtin" and (names := answer_bound(self.sampling)):
             raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
+        if backend != "builtin" and self.trainer.routing_replay:
+            raise ValueError(f"trainer.routing_replay needs the built-in server: {backend}'s routing is not read")
         if backend == "sglang":
             check_for_training_on_sglang(self.sampling)
         if backend == "vllm":
@@ -200,6 +202,11 @@ class RunConfig(Section):
     @property
     def rejects_equal(self) -> bool:
         return self.trainer.algorithm == "dapo" if self.rollout.reject_equal is None else self.rollout.reject_equal
+
+    @property
+    def replays_routing(self) -> bool:
+        """Whether the servers are asked for their routing. For a model without experts, they give none."""
+        return self.server.backend == "builtin" and self.trainer.routing_replay is not False
 
     @property
     def eval_sampling(self) -> Sampling:

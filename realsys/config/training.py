@@ -129,6 +129,9 @@ class TrainerConfig(Section):
     entropy_coef: NonNegative = 0.0
     """The weight of a bonus for the mean entropy per token."""
 
+    routing_replay: bool | None = None
+    """Train each token through [the experts that sampled it](algorithms.md#mixtures-of-experts). Default: wherever the
+    model has experts and the server is the built-in one"""
     lora: LoraConfig | None = None
     """Train a [LoRA adapter](algorithms.md#lora) instead of the whole model. `true` takes the defaults. It needs the
     `lora` extra."""

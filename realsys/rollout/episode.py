@@ -32,6 +32,8 @@ class Sample:
     text: str = ""
     images: list[str] = field(default_factory=list)  # the prompt's images, as in `LLMRequest.image_data`
     shaping: list[ShapedSpan] = field(default_factory=list, repr=False, kw_only=True)  # set after the episode, in a run
+    # Likewise: the experts that the server chose for the first tokens of prompt and output, a row for each.
+    routing: list[bytes] = field(default_factory=list, repr=False, kw_only=True)
 
     @classmethod
     def from_response(cls, response: LLMResponse, text: str = "") -> "Sample":
@@ -55,9 +57,11 @@ def distinct_images(episodes: Sequence[Episode]) -> list[str]:
 
 
 def to_plain(episode: Episode, images: Sequence[str] = ()) -> PlainEpisode:
-    """The parts of an episode that the trainer needs, in a form that can be sent. `images` go separately."""
+    """What the trainer needs of an episode, in a form that can be sent. `images` and routing go separately."""
     numbers = {image: number for number, image in enumerate(images)}
-    samples = [vars(each) | {"images": [numbers[image] for image in each.images]} for each in episode.samples]
+    samples = [
+        vars(each) | {"images": [numbers[image] for image in each.images], "routing": []} for each in episode.samples
+    ]
     return {"samples": cast(list[PlainSample], samples), "reward": episode.reward, "metrics": episode.metrics}
 
 

@@ -135,7 +135,8 @@ class Runner:
     ) -> Group:
         run, keys = self._run, (f"{self._run.seed}/{key}/{row}/{number}" for number in numbers)
         sampling = run.eval_sampling if key == "eval" else run.sampling
-        engines = [EpisodeEngine(run, self._workflow_context, route, sampling, each) for each in keys]
+        routed = run.replays_routing and key != "eval"
+        engines = [EpisodeEngine(run, self._workflow_context, route, sampling, each, routed) for each in keys]
         phase: dict[str, Any] = {"lease": lease, "row": row, "phase": "generation", "since": time.monotonic()}
         self._phases[id(phase)] = phase
         began, started = time.time(), time.monotonic()

@@ -110,9 +110,12 @@ def _workers(run: RunConfig, devices: Devices) -> list[str]:
 
 
 def _check_architecture(run: RunConfig, folder: str) -> None:
+    from realsys.models.experts import is_experts
     from realsys.models.lora import _targets
 
     model = meta_model(folder)
+    if run.trainer.routing_replay and not any(map(is_experts, model.modules())):
+        raise ConfigError(f"trainer.routing_replay: {run.model} has no experts; leave the key out")
     if run.trainer.lora:
         _targets(model, run.trainer.lora.target_modules, run.trainer.freeze_vision)
 

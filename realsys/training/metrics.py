@@ -130,4 +130,4 @@ def rollout_lines(
 
 def _saved_fields(sample: Sample) -> dict[str, Any]:
     """Images are not saved again: the row's number finds them in the dataset."""
-    return {name: value for name, value in vars(sample).items() if name not in ("images", "shaping")}
+    return {name: value for name, value in vars(sample).items() if name not in ("images", "shaping", "routing")}

@@ -24,6 +24,7 @@ from realsys.models.loading import kept_in_float32, load_checkpoint, load_model
 from realsys.models.lora import Adapter
 from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import MicroBatch, masked
+from realsys.training.routing import Routers
 from realsys.training.sharding import Sharded, Unsharded
 
 
@@ -34,6 +35,7 @@ class Network:
     """
 
     uses_head = True
+    is_policy = False
 
     def __init__(
         self,
@@ -57,6 +59,9 @@ class Network:
                 self.master = load(folder, torch.float32, device)
         self._choose_trained(settings)
         use_grouped_experts(self.model, device)
+        self.routers = Routers(device)
+        if settings and self.is_policy:
+            self.routers.attach(self.model, settings.routing_replay)
         if device.type == "cuda" or process_group.size == 1:
             use_fewer_passes(self.model, device)
         if dtype is not torch.float32:

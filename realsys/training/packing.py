@@ -1,5 +1,6 @@
 """Packs samples into micro-batches under a token budget. A prompt that samples share is stored once."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -61,6 +62,7 @@ class MicroBatch:
 
     def __init__(self, trees: list[Tree], is_dummy: bool = False) -> None:
         self.is_dummy = is_dummy  # adds no gradient; keeps this rank in lockstep with ranks that have more batches
+        self.trees = trees
         self.items = [item for tree in trees for item in tree.items]
         self.lengths = [item.length for item in self.items]
         self.shaping: Shaping | None = None  # set if a sample was drawn with penalties, guidance or truncation
@@ -111,10 +113,11 @@ def pack(items: list[Item], budget: int) -> list[MicroBatch]:
     """First-fit-decreasing bin packing. A sample that alone exceeds the budget gets a micro-batch of its own."""
     trees: list[Tree] = []
     sizes: list[int] = []
-    growing: dict[tuple[tuple[int, ...], tuple[str, ...]], int] = {}  # a prompt's newest tree
+    growing: dict[Hashable, int] = {}  # a prompt's newest tree
     for item in items:
-        ids = item.sample.prompt_ids
-        prompt = tuple(ids), tuple(span.digest for span in item.images.spans if span.start < len(ids))
+        ids = item.sample.prompt_ids  # samples from different versions may have routed one prompt differently
+        images = tuple(span.digest for span in item.images.spans if span.start < len(ids))
+        prompt = tuple(ids), images, tuple(item.sample.routing[: len(ids)])
         added, index = len(item.sample.output_ids) - 1, growing.get(prompt)
         if index is None or sizes[index] + added > budget:
             index = growing[prompt] = len(trees)

@@ -44,6 +44,7 @@ class LanguageModel(Network):
         self, batch: MicroBatch, temperature: float, entropy_grad: bool = False, shaped: bool = True
     ) -> Scores:
         shaping = batch.shaping if shaped else None
+        self.routers.force(batch if shaped else None)  # the KL's reference is a model of its own, and routes for itself
         return Scores(*self.shards.run(lambda: self._logprobs(batch, temperature, entropy_grad, shaping)))
 
     def _logprobs(
@@ -73,6 +74,8 @@ class LanguageModel(Network):
 
 class Policy(LanguageModel):
     """`folder` has the run's original model, and `saved` a checkpoint to resume from."""
+
+    is_policy = True
 
     def __init__(
         self,

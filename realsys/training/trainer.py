@@ -47,7 +47,7 @@ def train_step(
     owners = assign_to_ranks([lease["tokens"] for lease in leases], run.trainer.minibatches, process_group.size)
     indices = [index for index, owner in enumerate(owners) if owner == process_group.rank]
     own_leases = [leases[index] for index in indices]
-    fetched = fetch_groups(panel, own_leases)
+    fetched = fetch_groups(panel, own_leases, routed=run.replays_routing and trainer.policy.routers.replay)
     lost = [lease["id"] for lease, group in zip(own_leases, fetched, strict=True) if group is None]
     if missing := [lease for of_rank in process_group.all_gather(lost) for lease in of_rank]:
         return StepResult(missing=missing)
@@ -160,6 +160,7 @@ class Trainer:
         self.partly_updated = False
 
         sums, counts = metrics.totals(process_group)
+        advantage_metrics |= self.policy.routers.take_load(process_group)
         return update_metrics(advantage_metrics, sums, counts, grad_norms, count, self._settings.lr * lr_scale)
 
     def _pack(self, episodes: list[ScoredEpisode]) -> Generator[None, None, _Minibatch]:
@@ -212,7 +213,8 @@ class Trainer:
             return
         advantage = batch.gather("advantages", device)
         shares = batch.gather("shares", device) if settings.average == "episodes" else None
-        scores = self.policy.logprobs(batch, self._temperature, entropy_grad=settings.entropy_coef > 0)
+        with self.policy.routers.measuring(batch, metrics):
+            scores = self.policy.logprobs(batch, self._temperature, entropy_grad=settings.entropy_coef > 0)
         before = batch.proximal or Scores(*(each.detach() for each in scores))
         current, entropy = scores.logprobs, scores.entropy
         proximal, behaviour = before.logprobs, self._behaviour(batch, before)

@@ -10,6 +10,7 @@ import pytest
 from realsys.launch.local import LocalLauncher
 from realsys.runs.folder.checkpoints import read_state
 from support.control import TESTS, Pythons
+from support.families import save_family
 from support.runs import Run, check_history, train
 from support.tiny import write_task
 
@@ -36,7 +37,9 @@ def test_a_lost_rank_restarts_both_and_their_last_checkpoint_resumes_on_one(tmp_
     check_history(train(config, f"trainer.steps={step + 3}", "workers.model_worker=1"), 64, 4, 2)
 
 
-def test_with_one_gpu_the_server_sleeps_during_each_step(tmp_path, tiny_model):
+def test_with_one_gpu_the_server_sleeps_during_each_step(tmp_path):
+    """The model has experts, whose routing must outlast each sleep and reach the trainer."""
+    model = save_family(tmp_path / "model", "qwen3_moe")
     (tmp_path / "watch.py").write_text(
         "import realsys\n"
         "class Trainer(realsys.load_worker('model_worker')):\n"
@@ -45,10 +48,21 @@ def test_with_one_gpu_the_server_sleeps_during_each_step(tmp_path, tiny_model):
         "        return (yield from super()._train(*args))\n"
     )
     workers = {"model_worker": {"class": "watch.py:Trainer"}}
-    config = write_task(tmp_path, tiny_model, trainer={"steps": 8}, data={"eval": "test.jsonl"}, workers=workers)
+    config = write_task(tmp_path, model, trainer={"steps": 8}, data={"eval": "test.jsonl"}, workers=workers)
     run = train(config, "eval.every=2", env=os.environ | {"CUDA_VISIBLE_DEVICES": "0"})
     assert run.output.count("asleep: True") == 8 and "shares its GPUs" in run.output
     check_history(run, 64, 4, 2)
+    rerouted = [line["experts/rerouted"] for line in run.metrics]
+    assert rerouted[0] == 0 < max(rerouted) < 0.5  # only stale tokens have other experts than the trainer's
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_two_ranks_train_float32_routers_in_bfloat16(tmp_path, lora):
+    model, trainer = save_family(tmp_path / "model", "deepseek_v3"), {"lora": lora, "activation_checkpointing": True}
+    run = train(write_task(tmp_path, model, dtype="bfloat16", trainer=trainer, workers={"model_worker": 2}))
+    check_history(run, 64, 4, 2)
+    assert all(line["experts/max_load"] >= 1 and line["experts/rerouted"] < 0.5 for line in run.metrics)
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ class RequestPrompt:
     top_logprobs: int = 0
     score_prompt: bool = False
     wants_mask: bool = False
+    routing_from: int | None = None
 
 
 @contextlib.contextmanager
@@ -110,6 +111,7 @@ class Preparer:
                 score_prompt=prompt.score_prompt,
                 top_logprobs=prompt.top_logprobs,
                 wants_mask=prompt.wants_mask,
+                routing_from=prompt.routing_from,
                 rid=rid,
                 **rules,
             )

@@ -1,5 +1,6 @@
 """SGLang's `/generate` and `/health`, which is all that a run's own servers offer."""
 
+import base64
 import time
 from typing import Annotated, Any, Self
 
@@ -15,6 +16,7 @@ from realsys.serving.api.settings import Many, SamplingParams, StrictWhole, TopL
 from realsys.validation import validate
 
 _DENSE_TOKENS = 256
+_ROUTING_TOKENS = 2048  # in one event, since clients limit an event's size
 
 
 class _Sampling(SamplingParams):
@@ -67,10 +69,13 @@ class _Body(LenientBody):
     incremental: bool = False  # each event has only the new tokens, and only the last has the text
     earlier: StrictWhole = 0  # how many of the prompt's last tokens an interrupted request had generated
     sampling_mask: bool = False  # list the tokens that truncation kept, and give log-probabilities from after it
+    routing_from: StrictWhole | None = None  # before the last event, send each token's experts from this position on
 
     def prompts(self) -> list[RequestPrompt]:
         if bool(self.input_ids) == bool(self.text):
             raise ConfigError("give either input_ids or text")
+        if self.routing_from is not None and not self.stream:
+            raise ConfigError("routing_from needs stream")
         contents, scored = self.input_ids or self.text, self.return_logprob and self.logprob_start_len >= 0
         if scored and self.top_logprobs_num:
             raise ConfigError("top_logprobs_num is not supported for the prompt; set logprob_start_len to -1")
@@ -93,6 +98,7 @@ class _Body(LenientBody):
                 top_logprobs=self.top_logprobs_num,
                 score_prompt=scored,
                 wants_mask=self.sampling_mask,
+                routing_from=self.routing_from,
             )
             for content, settings, rid, images in zip(contents, *columns.values(), strict=True)
         ]
@@ -118,7 +124,8 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
             if not (body.incremental or answer.finish) and answer.end - before < (before - _DENSE_TOKENS) // 16:
                 return []
             sent[answer.index] = answer.end
-            return [_report(frontend, body, answer) | ({"index": answer.index} if batch else {})]
+            reports = [*_routing(answer), _report(frontend, body, answer)]
+            return [report | ({"index": answer.index} if batch else {}) for report in reports]
 
         if body.stream:
             return await stream(request, frontend, answers, events, interval=body.sampling_params[0].stream_interval)
@@ -136,6 +143,13 @@ def _parse(fields: dict[str, Any]) -> tuple[_Body, bool]:
     if images:
         fields["image_data"] = [listed(each or []) for each in (listed(images) if batch else [images])]
     return validate(_Body, fields), batch
+
+
+def _routing(answer: Answer) -> list[dict[str, Any]]:
+    """A finished answer's routing, with a row of bytes for each token. A model without experts has none."""
+    parts = answer.sequence.routing if answer.finish else []
+    chunks = (chunk for part in parts for chunk in part.wait().split(_ROUTING_TOKENS))
+    return [{"routing": base64.b64encode(chunk.numpy().tobytes()).decode(), "tokens": len(chunk)} for chunk in chunks]
 
 
 def _report(frontend: Frontend, body: _Body, answer: Answer) -> dict[str, Any]:

@@ -135,7 +135,8 @@ class GraphPasses:
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=False)
         if self._pool.shapes:
             layout.recurrence = PooledRecurrence(self._pool, states.long(), [])
-        self._decoded[: len(ids)] = model_version.hidden(ids, rope, layout, [])
+        with self._cache.routing.recording(lambda: (blocks, positions)):
+            self._decoded[: len(ids)] = model_version.hidden(ids, rope, layout, [])
 
     def _prefill_on_device(self, model_version: ModelVersion, inputs: Tensor) -> None:
         self._prefilled[: inputs.shape[1]] = self._hidden(model_version, inputs, [], [])
@@ -143,7 +144,8 @@ class GraphPasses:
     def _hidden(self, model_version: ModelVersion, inputs: Tensor, images: list[ImageRows], runs: list[Run]) -> Tensor:
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=True)
         layout.recurrence = PooledRecurrence(self._pool, None, runs)
-        return model_version.hidden(inputs[TOKEN], inputs[ROPE], layout, images)
+        with self._cache.routing.recording(lambda: (inputs[TARGET_BLOCK], inputs[POSITION])):
+            return model_version.hidden(inputs[TOKEN], inputs[ROPE], layout, images)
 
 
 class _KernelLayout:

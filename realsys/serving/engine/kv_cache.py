@@ -15,6 +15,7 @@ from realsys.models.cpu import LANES, Kernels, kernels_for
 from realsys.models.cuda.paged_attention import kernel_works
 from realsys.models.cuda.transfer import upload
 from realsys.serving.engine.buffers import Buffer
+from realsys.serving.engine.routing_cache import RoutingCache
 
 BLOCK = 16  # tokens
 
@@ -91,6 +92,7 @@ class KVCache:
         self.cuda_kernel = device.type == "cuda" and all(kernel_works(each, BLOCK, dtype, device) for each in kinds)
         self._buffer = Buffer(blocks * BLOCK * bytes_per_token(shape, dtype), device, fixed_address)
         self._view_buffer()
+        self.routing = RoutingCache(blocks, BLOCK, device)
         self.cpu_kernels = _cpu_kernels(kinds, self._buffer.data.view(dtype))
         self._free = list(reversed(range(blocks)))  # a stack: on a CPU, blocks never used take no memory
         self._ref_counts = [0] * blocks
@@ -153,6 +155,7 @@ class KVCache:
     def copy(self, source: int, target: int) -> None:
         for stack in self._stacks:
             stack[:, target] = stack[:, source]
+        self.routing.copy(source, target)
 
     def as_arrays(self, tables: list[list[int]]) -> "list[array[int]]":
         """A pass's block tables as int64. A table only grows, so only the blocks since the last pass are converted."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from realsys.models.cuda.transfer import upload
 from realsys.models.image_inputs import NO_IMAGES, ImageRows, ImageSpans
-from realsys.serving.engine.kv_cache import KVCache
+from realsys.serving.engine.kv_cache import BLOCK, KVCache
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.paged_layout import PagedLayout
 from realsys.serving.engine.state_pool import PooledRecurrence, Run, StatePool
@@ -76,6 +76,12 @@ class EagerPasses:
         if self._pool.shapes:
             decoding = upload(states[: len(rows)], self._pool.device) if rows else None
             layout.recurrence = PooledRecurrence(self._pool, decoding, runs)
-        hidden = model_version.hidden(ids, rope, layout, images)
+
+        def places() -> tuple[list[int], list[int]]:
+            tables = [table for _, table, _, _ in rows] + [chunk.table for chunk in chunks for _ in chunk.ids]
+            return [table[at // BLOCK] for table, at in zip(tables, layout.positions, strict=True)], layout.positions
+
+        with self._cache.routing.recording(places):
+            hidden = model_version.hidden(ids, rope, layout, images)
         decoded, *prefilled = hidden.split([len(rows), *(len(chunk.ids) for chunk in chunks)])
         return decoded, prefilled

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.models.cuda.transfer import Download
 from realsys.models.image_inputs import ImageSpans, images_inserted
+from realsys.models.routing import RoutingShape, as_rows, recording
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, Passes
@@ -142,6 +144,11 @@ class PagedRunner:
     def started(self, sequence: Sequence) -> bool:
         return self._states[sequence].started
 
+    def keep_routing(self, sequence: Sequence) -> None:
+        """Call this before a sequence ends or is requeued: newer weights may route its tokens differently."""
+        if (state := self._states[sequence]).started:
+            sequence.routing += self.cache.routing.read(state.table, sequence.take_unrouted())
+
     def release(self, sequence: Sequence) -> None:
         state = self._states.pop(sequence)
         if not state.started:
@@ -269,9 +276,10 @@ class PlainRunner:
 
     backlog, runs_ahead = 0, False
 
-    def __init__(self) -> None:
+    def __init__(self, routing: RoutingShape | None) -> None:
         self.caches: dict[Sequence, dict[str, Any]] = {}
         self._images: dict[Sequence, ImageSpans] = {}
+        self._routing_shape, self._routing = routing, dict[Sequence, list[Tensor]]()
 
     def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
         self._images[sequence] = ImageSpans.encoded(model_version.model, sequence.images)
@@ -281,8 +289,13 @@ class PlainRunner:
     def started(self, sequence: Sequence) -> bool:
         return bool(self.caches[sequence])
 
+    def keep_routing(self, sequence: Sequence) -> None:
+        if sequence in self._routing and (positions := sequence.take_unrouted()):
+            sequence.routing.append(Download(torch.cat(self._routing[sequence])[positions.start : positions.stop]))
+
     def release(self, sequence: Sequence) -> None:
         del self.caches[sequence], self._images[sequence]
+        self._routing.pop(sequence, None)
 
     def forget_prompts(self) -> None:
         """This runner caches no prompts."""
@@ -298,8 +311,10 @@ class PlainRunner:
             self._images[sequence] = ImageSpans(shift=images.shift)  # only the prompt's pass needs the features
             if cache and images.shift:
                 extra["position_ids"] = torch.tensor([[sequence.length - 1 + images.shift]], device=model.device)
-            with images_inserted(model, images, len(ids)):
+            with images_inserted(model, images, len(ids)), recording() as choices:
                 out = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True, **extra)
+            if self._routing_shape and sequence.routing_from is not None:
+                self._routing.setdefault(sequence, []).append(as_rows(choices, self._routing_shape.dtype))
             # The name of the cache in the output depends on the model and on the release of transformers.
             cache.update(item for item in out.items() if item[0] in ("cache", "past_key_values", "cache_params"))
             rows.append(out.logits[0, -1])

@@ -17,6 +17,7 @@ from realsys.models.cuda.virtual_memory import remapping_works
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.experts import use_grouped_experts
 from realsys.models.loading import context_length, vocabulary_size
+from realsys.models.routing import RoutingShape, watch_routing
 from realsys.serving.engine.graph_passes import GraphPasses
 from realsys.serving.engine.kv_cache import KVCache, blocks_for
 from realsys.serving.engine.model_version import ModelVersion, PooledVersion, SkeletonPool, chosen_logprobs
@@ -82,8 +83,9 @@ class Engine:
         self._sampler = Sampler(max_running, self.vocabulary, self.graphs)
         self._fixed_address = self.device.type == "cuda" and not ranks and remapping_works(self.device)
         self._skeletons: SkeletonPool | None = None
+        self._routing: RoutingShape | None = None
         self._weights, self.path = self._hold_weights()
-        self._runner: PagedRunner | PlainRunner = PlainRunner()
+        self._runner: PagedRunner | PlainRunner = PlainRunner(self._routing)
         if isinstance(self.path, FastPath):
             cache_tokens = kv_cache_tokens or max_running * self.context
             self.context = min(self.context, cache_tokens)
@@ -220,6 +222,7 @@ class Engine:
         on_gpu = self.device.type == "cuda" and not ranks
         in_place = InPlaceWeights(model, self.device, self._fixed_address) if on_gpu else None
         use_grouped_experts(model, self.device)
+        self._routing = watch_routing(model)
         use_fewer_passes(model, self.device)
         path = use_fast_path(model, decoding=True)
         if in_place:
@@ -243,6 +246,8 @@ class Engine:
         else:  # on a GPU, padding takes one more block
             blocks += 1 if self.device.type == "cuda" else 0
             cache = KVCache(shape, blocks, dtype, self.device, self._fixed_address)
+        if self._routing:
+            cache.routing.enable(self._routing)
         if self.ranks or not cache.cuda_kernel:
             return PagedRunner(cache, pool, EagerPasses(cache, pool), probe_slot)
         limits = {"slots": self.max_running, "context": self.context, "max_prefill": min(self.prefill_tokens, tokens)}
@@ -262,6 +267,7 @@ class Engine:
 
     def _requeue(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
+            self._runner.keep_routing(sequence)
             self._release(sequence)
         self.waiting.extendleft(reversed(sequences))
         leaving = set(sequences)
@@ -329,13 +335,14 @@ class Engine:
         elif sequence.stops and not sequence.too_short:
             sequence.matched = sequence.stops.find(sequence.last_tokens(sequence.stops.window))
         sequence.versions.append(version)
-        if sequence.matched is not None:
-            sequence.finish = "stop"
-        elif len(sequence.output) == sequence.max_new_tokens:
-            sequence.finish = "length"
+        if sequence.matched is not None or len(sequence.output) == sequence.max_new_tokens:
+            self._runner.keep_routing(sequence)
+            sequence.finish = "length" if sequence.matched is None else "stop"
 
     def _drop_cancelled(self) -> list[Sequence]:
         ended = [sequence for sequence in self.running if sequence.cancelled]
+        for sequence in ended:
+            self._runner.keep_routing(sequence)
         if self.has_cancelled:
             self.has_cancelled = False
             queued = [self.waiting.popleft() for _ in range(len(self.waiting))]  # other threads may be appending

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from realsys.models.cuda.transfer import Download
 from realsys.models.vision import Images
 from realsys.serving.engine.logit_rules import Cutoffs, Penalties
 from realsys.serving.guidance import Guide
@@ -35,12 +36,15 @@ class Sequence(Penalties, Cutoffs):
     score_prompt: bool = False
     top_logprobs: int = 0
     wants_mask: bool = False  # also return the tokens that truncation kept, and renormalised log-probabilities
+    routing_from: int | None = None  # also return the experts that the tokens from this position on were routed to
     rid: str = ""
 
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     best: list[np.ndarray] = field(default_factory=list)  # with `top_logprobs`: each token's (token, logprob) records
     masks: list[list[int] | None] = field(default_factory=list)  # only with `wants_mask`
+    routing: list[Download] = field(default_factory=list)  # rows from `routing_from` on; complete once `finish` is set
+    routed: int = 0  # the position up to which `routing` has them
     versions: list[int | str] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     admitted: bool = False  # stays true when the sequence is requeued
@@ -55,6 +59,13 @@ class Sequence(Penalties, Cutoffs):
     def answer(self) -> list[int]:
         """All generated tokens, including those from before an interruption."""
         return self.prompt[-self.earlier :] + self.output if self.earlier else self.output
+
+    def take_unrouted(self) -> range:
+        """The computed positions whose routing is wanted and not yet kept. The caller must add it to `routing`."""
+        if self.routing_from is None:
+            return range(0)
+        positions, self.routed = range(max(self.routing_from, self.routed), self.length - 1), self.length - 1
+        return positions
 
     def last_tokens(self, count: int) -> list[int]:
         """The last `count` tokens of `answer`, without copying all of it."""
