@@ -34,10 +34,10 @@ def sigmoid(router, logits, chosen):
     return shares(logits.sigmoid().gather(1, chosen)) * router.routed_scaling_factor
 
 
-# From a router's first result and the chosen experts, to their weights.
+# The chosen experts' weights from a router's first result, for families that are not like DeepSeek-V3 or Qwen3.
 WEIGHTS = {
     **dict.fromkeys(["gpt_oss", "granitemoehybrid"], softmax_last),
-    **dict.fromkeys(["deepseek_v3", "glm4_moe", "kimi_linear", "lfm2_moe", "nemotron_h"], sigmoid),
+    "lfm2_moe": sigmoid,
     **dict.fromkeys(["jamba", "deepseek_v2"], lambda router, logits, chosen: logits.softmax(1).gather(1, chosen)),
     "gemma4_moe": lambda router, odds, chosen: shares(odds.gather(1, chosen)) * router.per_expert_scale[chosen],
 }
@@ -54,7 +54,8 @@ def forced_logprobs(name, model, sample):
             own.append(args[1])
             used.append(chosen := torch.cat([forced[:, layer], args[1][len(forced) :]]))
             logits = results[0][0] if isinstance(results[0], tuple) else results[0]
-            return args[0], chosen, WEIGHTS.get(name, softmax_first)(router, logits, chosen)
+            usual = sigmoid if hasattr(router, "e_score_correction_bias") else softmax_first
+            return args[0], chosen, WEIGHTS.get(name, usual)(router, logits, chosen)
 
         hooks.append(router.register_forward_hook(lambda _, args, out, results=results: results.append(out)))
         hooks.append(block.experts.register_forward_pre_hook(replace))
