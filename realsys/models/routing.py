@@ -22,7 +22,7 @@ from realsys.models.trial import TrialFailed, check_close, passes_trial
 _TRIAL_TOKENS = 6
 
 
-class Choice(NamedTuple):
+class ExpertsCall(NamedTuple):
     """What one expert layer was called with."""
 
     module: Any
@@ -39,20 +39,20 @@ class RoutingShape(NamedTuple):
         return torch.uint8 if self.experts <= 256 else torch.int16
 
 
-_recorded: ContextVar[list[Choice] | None] = ContextVar("recorded", default=None)
+_recorded: ContextVar[list[ExpertsCall] | None] = ContextVar("recorded", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Choice]]:
+def recording() -> Iterator[list[ExpertsCall]]:
     """Collects the choices of this thread's passes through models that `watch_routing` has prepared."""
-    token = _recorded.set(choices := list[Choice]())
+    token = _recorded.set(choices := list[ExpertsCall]())
     try:
         yield choices
     finally:
         _recorded.reset(token)
 
 
-def as_rows(choices: list[Choice], dtype: torch.dtype) -> Tensor:
+def as_rows(choices: list[ExpertsCall], dtype: torch.dtype) -> Tensor:
     return torch.cat([choice.experts for choice in choices], 1).to(dtype)
 
 
@@ -62,7 +62,7 @@ def watch_routing(model: Any) -> RoutingShape | None:
         return None
     for module in layers:
         module.register_forward_pre_hook(_record, with_kwargs=True)
-    choices = list[Choice]()
+    choices = list[ExpertsCall]()
 
     def trial() -> None:
         choices.extend(_trial_pass(model))
@@ -88,11 +88,11 @@ def _expert_layers(model: Any) -> dict[Any, Any]:
 def _record(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if (choices := _recorded.get()) is not None:
         _, experts, weights = *args, *kwargs.values()
-        choices.append(Choice(module, experts, weights))
+        choices.append(ExpertsCall(module, experts, weights))
 
 
 @torch.no_grad()
-def _trial_pass(model: Any) -> list[Choice]:
+def _trial_pass(model: Any) -> list[ExpertsCall]:
     ids = [(7 + 13 * i) % vocabulary_size(model) for i in range(_TRIAL_TOKENS)]
     with recording() as choices:
         text_stack(model)(input_ids=torch.tensor([ids], device=model.device), use_cache=False)

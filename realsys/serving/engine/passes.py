@@ -78,8 +78,9 @@ class EagerPasses:
             layout.recurrence = PooledRecurrence(self._pool, decoding, runs)
 
         def places() -> tuple[list[int], list[int]]:
-            tables = [table for _, table, _, _ in rows] + [chunk.table for chunk in chunks for _ in chunk.ids]
-            return [table[at // BLOCK] for table, at in zip(tables, layout.positions, strict=True)], layout.positions
+            tokens = [(table, position) for _, table, position, *_ in rows]
+            tokens += [(chunk.table, chunk.start + at) for chunk in chunks for at in range(len(chunk.ids))]
+            return [table[position // BLOCK] for table, position in tokens], [position for _, position in tokens]
 
         with self._cache.routing.recording(places):
             hidden = model_version.hidden(ids, rope, layout, images)
