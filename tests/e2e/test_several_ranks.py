@@ -52,7 +52,7 @@ def test_with_one_gpu_the_server_sleeps_during_each_step(tmp_path):
     run = train(config, "eval.every=2", env=os.environ | {"CUDA_VISIBLE_DEVICES": "0"})
     assert run.output.count("asleep: True") == 8 and "shares its GPUs" in run.output
     check_history(run, 64, 4, 2)
-    rerouted = [line["experts/rerouted"] for line in run.metrics]
+    rerouted = [line["experts/rerouted"] for line in run.metrics if line["step"]]
     assert rerouted[0] == 0 < max(rerouted) < 0.5  # only stale tokens have other experts than the trainer's
 
 
