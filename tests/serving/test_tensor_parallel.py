@@ -18,7 +18,8 @@ from realsys.serving.engine.parallel import TensorParallelRanks
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import PARTS
 from realsys.serving.engine.split import Split
-from support.tiny import WORDS, make_model, save_model
+from support.families import make_family, save_family
+from support.tiny import ARCHITECTURES, WORDS, make_model, save_model
 from support.vlms import VLMS, in_base64, picture, save_vlm
 
 CPU, slow = torch.device("cpu"), pytest.mark.slow
@@ -55,11 +56,14 @@ def eventful(engine, prompts, versions):
     [
         ("qwen2", {"rank": 3}),
         *(pytest.param(kind, None, marks=slow) for kind in ("llama", "qwen3", "sliding", "qwen3_vl", "gemma3")),
+        *(pytest.param(kind, None, marks=slow) for kind in ("gemma2", "gemma4_text")),
+        pytest.param("deepseek_v3", {"rank": 3, "target_modules": ["kv_b_proj", "q_b_proj"]}, marks=slow),
     ],
 )
 def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
     rng = random.Random(0)
-    folder = save_vlm(tmp_path, kind) if kind in VLMS else save_model(tmp_path, kind)
+    save = save_vlm if kind in VLMS else save_model if kind in ARCHITECTURES else save_family
+    folder = save(tmp_path, kind)
     prompts = [(rng.choices(range(len(WORDS)), k=length), None) for length in (1, 15, 16, 33, 70)]
     if kind in VLMS:
         prompts[1] = ImageReader(folder).read(f"Look: {VLMS[kind].mark} what?", [in_base64(picture(48, 24))])
@@ -83,5 +87,7 @@ def test_tokens_and_logprobs_equal_those_of_one_process(tmp_path, kind, lora):
 def test_a_model_that_cannot_be_divided_is_refused():
     with pytest.raises(ConfigError, match=r"no plan .* GPT2"):
         Split(make_model("gpt2"), 2)
+    with pytest.raises(ConfigError, match=r"no plan .* GptOss"):
+        Split(make_family("gpt_oss"), 2)
     with pytest.raises(ConfigError, match="3 does not divide"):
         Split(make_model(), 3)
