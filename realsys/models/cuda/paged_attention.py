@@ -24,7 +24,7 @@ def kernel_constants(shape: AttentionShape, block: int, dtype: torch.dtype, pref
     """The compile-time arguments of `attend`. Tests check for register spills and a 24 GB card's shared memory."""
     size, rest = shape.value_size, shape.width - shape.value_size
     tile = prefill_tile(shape, dtype) if prefill else 1
-    group = max(count for count in range(1, _most_rows(shape, dtype) + 1) if shape.group % count == 0)
+    group = _heads_per_program(shape, dtype)
     largest = max(size, rest)
     if dtype is torch.float32:  # without tensor cores, the products need far more registers
         tuning = {"KEYS": 16, "num_warps": 8, "num_stages": 2 if largest <= 256 else 1}
@@ -55,7 +55,7 @@ def paged_attention(
     """
     tokens, heads, _ = q.shape
     programs = PROGRAMS_PER_SM * _multiprocessors(q.device)
-    splits = 1 if prefill else min(MAX_SPLITS, -(-programs // (tokens * shape.kv_heads)))
+    splits = 1 if prefill else min(MAX_SPLITS, -(-programs // (tokens * heads // _heads_per_program(shape, q.dtype))))
     out = q.new_empty(tokens, heads, shape.value_size)
     scratch = q.new_empty(1 if prefill else tokens * heads * splits * (shape.value_size + 1), dtype=torch.float32)
     numbers = options.scale_for(q), float(options.softcap or 0), options.window or _NO_WINDOW
@@ -124,6 +124,12 @@ def _most_rows(shape: AttentionShape, dtype: torch.dtype) -> int:
     """How many queries' sums fit in a program's registers."""
     size = max(shape.value_size, shape.width - shape.value_size)
     return 16 if size > 256 else 32 if size * dtype.itemsize > 256 else 64
+
+
+@functools.cache
+def _heads_per_program(shape: AttentionShape, dtype: torch.dtype) -> int:
+    """All that read one KV head, or as many of them as fit."""
+    return max(count for count in range(1, _most_rows(shape, dtype) + 1) if shape.group % count == 0)
 
 
 def _padded(size: int) -> int:
