@@ -37,7 +37,8 @@ class ServerConfig(Section):
     max_running: Count = 256
     """Sequences that a server decodes at once."""
     max_context: Annotated[Count, Field(ge=32)] | None = None
-    """The most tokens in a sequence, prompt included. Default: the model's context"""
+    """The most tokens in a sequence, prompt included, [up to the model's limit](models.md#the-context).
+    Default: the model's context"""
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
     """The size of [the KV cache](how-it-works.md#the-engine), in tokens. Built-in server only. Default: by [the
     memory plan](memory.md)"""

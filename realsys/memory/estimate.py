@@ -125,7 +125,7 @@ def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> floa
     shape, size = work.shape, work.itemsize
     tokens, scored = _largest_pass(work, settings)
     # Elements per token. A layer saves the inputs and outputs of its two norms, and of attention.
-    attention = 4 * shape.hidden + 2 * shape.queries + 2 * shape.kv
+    attention = 4 * shape.hidden + 2 * shape.queries + 2 * shape.kv + shape.norms_save
     if shape.normalizes_heads:
         attention += shape.queries + shape.kv
     fused = shape.has_swiglu and work.fuses_mlp
@@ -137,6 +137,8 @@ def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> floa
     kept = attending * attention + mixers * mixer + shape.layers * mlp
     backward: float = (1 if fused else 2) * shape.feed_forward + 2 * shape.hidden + shape.routed
     backward = max(backward, scan_bytes / (size * max(1, tokens)))
+    if shape.latent_queries:  # with so many KV heads, attention's gradients and their float32 sums outweigh the MLP's
+        backward = max(backward, 9 * shape.queries)
     if settings.trainer.activation_checkpointing:
         kept, backward = shape.layers * shape.hidden, max(attention, mixer) + mlp + backward
     head = 3 * size * tokens * shape.hidden + _logits(work, on_gpu, scored)
@@ -218,7 +220,11 @@ def server_working(work: Workload) -> tuple[float, float]:
     CUDA graphs keep a step's temporaries, and a step runs once outside the graphs before it is captured.
     """
     shape, logits = work.shape, work.server.max_running * work.shape.vocabulary
-    per_token = 4 * shape.hidden + 3 * shape.routed + 3 * shape.feed_forward / work.server.tensor_parallel
+    per_token = (
+        4 * shape.hidden
+        + 3 * shape.routed
+        + max(3 * shape.feed_forward, 2.5 * shape.latent_queries) / work.server.tensor_parallel
+    )
     prefill = PREFILL_TOKENS * work.itemsize * per_token
     step = max(_SAMPLER_BYTES * logits, prefill)
     penalty_counts, buffers = 4 * logits, 2 * PREFILL_TOKENS * work.itemsize * shape.hidden
@@ -230,7 +236,7 @@ def server_working(work: Workload) -> tuple[float, float]:
 
 def cache_bytes_per_token(work: Workload) -> float:
     """On each of a server's devices."""
-    shares = 1 if work.shape.caches_latent else work.server.tensor_parallel
+    shares = 1 if work.shape.latent_queries else work.server.tensor_parallel  # each rank holds a latent whole
     return max(1, work.shape.cached) * work.itemsize / shares
 
 

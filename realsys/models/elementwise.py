@@ -17,6 +17,8 @@ from realsys.models.vision import text_stack
 
 _ROTATE = "apply_rotary_pos_emb"
 
+Norm = Callable[[Tensor, Tensor, float], Tensor]  # of an input, a weight and an epsilon
+
 
 def layer_kernels(weight: Tensor) -> cpu.Kernels | None:
     """The kernels of layers.c, if they suit the model. `weight`'s last dimension must be its hidden size."""
@@ -37,11 +39,30 @@ def use_fewer_passes(model: Any, device: torch.device | None = None) -> None:
         _replace_rotations(model, stack)
 
 
-def _replace_norms(stack: Any, forward: Callable[[Any, Tensor], Tensor]) -> None:
+def _replace_norms(stack: Any, norm: Norm) -> None:
     for module in stack.modules():
         weight = getattr(module, "weight", None)
         if type(module).__name__.endswith("RMSNorm") and weight is not None and weight.ndim == 1 and _eps(module):
-            replace_forward(module, forward, weight)
+            replace_forward(module, functools.partial(_norm_forward, norm, _adds_one(module)), weight)
+
+
+@torch.no_grad()
+def _adds_one(module: Any) -> bool:
+    """Whether a norm multiplies by 1 + weight, as Gemma's and Qwen3.5's do. A trial with large weights can't tell."""
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return False
+    zeros = torch.zeros_like(module.weight)
+    return bool(torch.func.functional_call(module, {"weight": zeros}, (zeros[None, None] + 1,)).any())
+
+
+def _norm_forward(norm: Norm, adds_one: bool, module: Any, x: Tensor) -> Tensor:
+    weight = module.weight
+    if x.dtype is not weight.dtype or x.shape[-1] != len(weight) or (x.is_cpu and len(weight) % cpu.LANES):
+        return type(module).forward(module, x)
+    if not adds_one:
+        return norm(x, weight, _eps(module))
+    normed = norm(x, torch.ones_like(weight), _eps(module))
+    return torch.addcmul(normed, normed, weight)  # in bfloat16, 1 + weight would round a small weight away
 
 
 def _replace_rotations(model: Any, stack: Any) -> None:
@@ -108,17 +129,12 @@ def has_fused_norm(device: torch.device, dtype: torch.dtype) -> bool:
         return passes_trial("the fused RMS norm", "transformers' own runs", trial)
 
 
-def _fused_norm(module: Any, x: Tensor) -> Tensor:
-    if x.dtype is not module.weight.dtype or x.shape[-1] != len(module.weight):
-        return type(module).forward(module, x)
-    return F.rms_norm(x, module.weight.shape, module.weight, _eps(module))
+def _fused_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
 
 
-def _norm(module: Any, x: Tensor) -> Tensor:
-    weight = module.weight
-    if x.dtype is not weight.dtype or x.shape[-1] != len(weight) or len(weight) % cpu.LANES:
-        return type(module).forward(module, x)
-    return (_Norm.apply if torch.is_grad_enabled() else _normed)(x.contiguous(), weight, _eps(module))
+def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (_Norm.apply if torch.is_grad_enabled() else _normed)(x.contiguous(), weight, eps)
 
 
 def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:

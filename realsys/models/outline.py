@@ -28,6 +28,7 @@ _NOT_LINEAR = re.compile(r"embed|lm_head|\bw[tp]e\.|\.experts\.|\.(gate|router)\
 _KV_PROJECTION = re.compile(r"\.(?P<layer>\d+)\.\w+\.(?P<part>k_proj|v_proj|kv_a_proj_with_mqa)\.weight$")
 _CONVOLUTION = re.compile(r"^(?P<mixer>.*\.\d+\.\w+)\.(\w_)?conv(1d)?\.weight$")
 _KEY_SIZES = ("linear_key_head_dim", "linear_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+_ADDS_ONE = re.compile(r"gemma[23]?(_text)?$|qwen3_(5|next)")  # the model types whose norms multiply by 1 + weight
 _WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
 TensorShapes = dict[str, list[int]]  # each parameter's shape
@@ -66,9 +67,10 @@ class Shape(NamedTuple):
     context: int
     context_limit: int | None  # the most that `max_context` may ask for
     cached: int  # the numbers in the KV cache for one token
-    caches_latent: bool  # which each tensor-parallel rank holds whole
+    latent_queries: int  # with latent attention, the query heads times the cached numbers of one layer; or else 0
     caps_logits: bool
     experts: TensorShapes = {}  # the experts' and routers' parameters that LoRA can adapt
+    norms_save: int = 0  # the numbers that a layer's norms save for each token, beyond those of a Llama's
     routed: int = 0  # the hidden size times the number of experts that a token passes through
     mixers: Mixers = Mixers()
 
@@ -165,6 +167,11 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRang
     sizes = {size: given[size] for size in _ALIASES}
     heads = sizes.pop("heads")
     head_size = settings.get("head_dim") or sizes["hidden"] // heads
+    latent, rotary = settings.get("kv_lora_rank"), settings.get("qk_rope_head_dim") or 0
+    if latent and settings.get(
+        "qk_nope_head_dim"
+    ):  # the trainer expands the latent, and pads keys and values to one size
+        head_size = max(settings["qk_nope_head_dim"] + rotary, settings.get("v_head_dim") or 0)
     table = [sizes["vocabulary"], sizes["hidden"]]
     matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and not _NOT_LINEAR.search(name)}
     kv = (settings.get("num_key_value_heads") or heads) * head_size
@@ -181,11 +188,20 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRang
         context=context.default,
         context_limit=context.limit,
         cached=_cached(settings, tensors, sizes["layers"], kv),
-        caches_latent=bool(settings.get("kv_lora_rank")),
+        latent_queries=heads * (latent + rotary) if latent else 0,
+        norms_save=_norms_save(settings, tensors, sizes["hidden"], heads * head_size + kv),
         caps_logits=bool(settings.get("final_logit_softcapping")),
         mixers=_mixers(settings, tensors),
         **sizes,
     )
+
+
+def _norms_save(settings: dict[str, Any], tensors: TensorShapes, hidden: int, heads: int) -> int:
+    """Gemma has two more norms in a layer. A norm that multiplies by 1 + weight also saves what it multiplies."""
+    more = 2 if any(".pre_feedforward_layernorm." in name for name in tensors) else 0
+    if not _ADDS_ONE.match(settings.get("model_type") or ""):
+        return more * hidden
+    return (2 + 2 * more) * hidden + (heads if any(".q_norm." in name for name in tensors) else 0)
 
 
 def _cached(settings: dict[str, Any], tensors: TensorShapes, layers: int, kv: int) -> int:

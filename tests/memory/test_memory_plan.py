@@ -50,7 +50,7 @@ def dense(layers, hidden, inner, kv, vocabulary=151936, context=32768):
     linears = {f"{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
     parameters = vocabulary * hidden + sum(outputs * inputs for outputs, inputs in linears.values())
     sizes = parameters, 0, vocabulary * hidden, linears, layers, hidden, inner, hidden, kv, False, True, vocabulary
-    return Shape(*sizes, context, context, cached=2 * layers * kv, caches_latent=False, caps_logits=False)
+    return Shape(*sizes, context, context, cached=2 * layers * kv, latent_queries=0, caps_logits=False)
 
 
 SMALL, MEDIUM, LARGE = dense(24, 896, 4864, 128), dense(28, 1536, 8960, 256), dense(28, 3584, 18944, 512)

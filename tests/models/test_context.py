@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from realsys.cli import main
+from realsys.config.file import load_config
 from realsys.errors import ConfigError
+from realsys.memory.workload import run_workload
 from realsys.models.context import context_range
 from realsys.models.loading import load_model
 from realsys.models.outline import meta_model, outline, outline_of
@@ -68,13 +70,13 @@ def test_sampler_and_trainer_agree_up_to_the_end_of_the_context(tmp_path, name, 
 
 def test_a_context_that_the_model_lacks_is_refused_by_its_key(tmp_path, capsys):
     save_case(model := tmp_path / "model", "yarn")
-    task = str(write_task(tmp_path, str(model)))
-    for command, key in [
-        (["train", task, "--dry-run", "server.max_context=65"], "server.max_context"),
-        (["serve", str(model), "--max-context", "65"], "--max-context"),
-    ]:
-        assert main(command) == 2
-        assert f"{key} is 65, but the model's context ends at 64 tokens" in capsys.readouterr().err
+    assert main(["serve", str(model), "--max-context", "65"]) == 2
+    assert "--max-context is 65, but the model's context ends at 64 tokens" in capsys.readouterr().err
+    run = load_config(write_task(tmp_path, str(model)), ["server.max_context=64"])
+    assert run_workload(run, outline(str(model)), "float32", 9).context == 64
+    run.server.max_context = 65
+    with pytest.raises(ConfigError, match=r"server\.max_context is 65"):
+        run_workload(run, outline(str(model)), "float32", 9)
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def wide_model(kind, **sizes):
     [
         ("qwen3", {"attention_bias": True}, torch.float32, {"input_layernorm", "self_attn", "mlp"}),
         ("llama", {"tie_word_embeddings": True}, torch.bfloat16, {"input_layernorm", "self_attn", "mlp"}),
-        ("gemma", {}, torch.float32, {"self_attn"}),  # its norm adds 1 to the weight, and its gate is a GELU
+        ("gemma", {}, torch.float32, {"input_layernorm", "self_attn"}),  # its norm adds 1, and its gate is a GELU
         ("helium", {"pad_token_id": None}, torch.float32, {"input_layernorm", "mlp"}),  # it rotates neighbours
     ],
 )
