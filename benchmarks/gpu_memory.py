@@ -58,10 +58,10 @@ QWEN25_3B = _config("qwen2", 36, 2048, 11008, 16, 2)
 QWEN25_7B = _config("qwen2", 28, 3584, 18944, 28, 4, vocab_size=152064, tie_word_embeddings=False)
 LLAMA32_1B = _config("llama", 16, 2048, 8192, 32, 8, vocab_size=128256, max_position_embeddings=131072)
 PHI3_MINI = _config("phi3", 32, 3072, 8192, 32, 32, vocab_size=32064, tie_word_embeddings=False, pad_token_id=0)
-QWEN35_2B = _config("qwen3_5_text", 24, 2048, 6144, 8, 2, vocab_size=248320, linear_num_value_heads=16)
-GRANITE4_1B = _config(
-    "granitemoehybrid", 40, 1536, 4096, 12, 4, vocab_size=100352, num_local_experts=0, shared_intermediate_size=4096
-) | {"mamba_n_heads": 48, "mamba_d_state": 128, "layer_types": (["mamba"] * 9 + ["attention"]) * 4}
+QWEN35_4B = _config("qwen3_5_text", 4, 2560, 9216, 16, 4, vocab_size=16384)
+GRANITE4_1B = _config("granitemoehybrid", 4, 1536, 4096, 12, 4, vocab_size=16384, shared_intermediate_size=4096)
+GRANITE4_1B |= {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 48, "mamba_d_state": 128}
+GRANITE4_1B |= {"layer_types": ["mamba"] * 3 + ["attention"]}
 
 
 class Case(NamedTuple):
@@ -77,17 +77,20 @@ CASES = {
     "1.5B colocated with 16k-token samples": Case(QWEN25_15B, 80, _16K),
     "3B colocated with 16k-token samples": Case(QWEN25_3B, 80, _16K),
     "7B colocated with LoRA": Case(QWEN25_7B, 80, {"trainer": {"lora": True}}),
-    "Qwen3.5-2B colocated": Case(QWEN35_2B, 80),
     "7B server": Case(QWEN25_7B, 80, _16K, trains=False),  # with answers so long that the cache takes all the room
 }
 HELD_OUT = {  # no constant of the estimate was fitted to these
-    "Granite 4 1B on 40 GB": Case(GRANITE4_1B, 40),
     "Llama 1B with PPO and a KL on 80 GB": Case(
         LLAMA32_1B, 80, {"trainer": {"algorithm": "ppo", "kl_coef": 0.01}, "sampling": {"max_new_tokens": 2048}}
     ),
     "Phi-3 mini with LoRA and 8k-token answers on 40 GB": Case(
         PHI3_MINI, 40, {"trainer": {"lora": True}, "sampling": {"max_new_tokens": 8192}}
     ),
+}
+_SHORT_PASSES = {"trainer": {"micro_batch_tokens": 4096}}
+HYBRIDS = {  # torch's scans launch so many kernels that the simulation of a whole model would take too long
+    "4 layers of Qwen3.5-4B": Case(QWEN35_4B, 80, _SHORT_PASSES),
+    "4 layers of Granite 4 1B": Case(GRANITE4_1B, 80, _SHORT_PASSES),
 }
 
 
@@ -210,7 +213,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="parts of their names (default: all)")
     wanted = parser.parse_args().cases or [""]
-    cases = {name: case for name, case in (CASES | HELD_OUT).items() if any(part in name for part in wanted)}
+    cases = {name: case for name, case in (CASES | HELD_OUT | HYBRIDS).items() if any(part in name for part in wanted)}
     print_table({name: meter(case) for name, case in cases.items()})
 
 

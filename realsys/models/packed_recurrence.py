@@ -15,23 +15,25 @@ from realsys.models.trial import TrialFailed
 _CHUNK = 64  # scans work in chunks of this many tokens, so padding up to a multiple of it is free
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, by their place in a row."""
+
     first: int
     length: int
-    tree: int
+    state: int  # which state the span continues
 
 
 class PackedRecurrence:
     """For each tree in the row, `lengths` has the length of its prompt, and then of each completion."""
 
     def __init__(self, lengths: list[list[int]]) -> None:
-        self._prompts: list[_Span] = []
-        self._completions: list[_Span] = []
+        self._prompts: list[Span] = []  # a span's state is the number of its tree
+        self._completions: list[Span] = []
         self._tokens = 0
         for tree, spans in enumerate(lengths):
             for index, length in enumerate(spans):
                 if length:
-                    (self._completions if index else self._prompts).append(_Span(self._tokens, length, tree))
+                    (self._completions if index else self._prompts).append(Span(self._tokens, length, tree))
                 self._tokens += length
         self._context_indices = functools.cache(self._with_context)
         self._scan_plan = functools.cache(self._plan_scans)
@@ -39,13 +41,13 @@ class PackedRecurrence:
     def convolve(self, key: StateKey, convolution: Convolution) -> Tensor:
         """One convolution over a longer row, in which each span follows the inputs that precede it in its sequence."""
         sources, outputs = self._context_indices(convolution.state_shape[0], convolution.x.device)
-        return convolution.whole(_with_zero(convolution.x).index_select(0, sources)).index_select(0, outputs)
+        return convolution.whole(with_zero(convolution.x).index_select(0, sources)).index_select(0, outputs)
 
     def scan(self, key: StateKey, scan: Scan) -> Tensor:
         """One scan for each batch of prompts of similar length, and then the same for completions."""
         prompts, completions, sources, outputs = self._scan_plan(scan.v.device)
         sizes = [count * length for count, length, _ in prompts + completions]
-        parts = zip(*(_with_zero(each).index_select(0, sources).split(sizes) for each in scan.inputs), strict=True)
+        parts = zip(*(with_zero(each).index_select(0, sources).split(sizes) for each in scan.inputs), strict=True)
         results, states = [], []
         for count, length, _ in prompts:
             out, last = scan.chunked(*(each.unflatten(0, (count, length)) for each in next(parts)), None)
@@ -61,7 +63,7 @@ class PackedRecurrence:
         """The token at each place of the longer row, and each token's place in it."""
         sources, zeros = [], np.full(context, self._tokens)
         for span in sorted(self._prompts + self._completions):
-            prompt = self._prompts[span.tree]
+            prompt = self._prompts[span.state]
             end = prompt.first + prompt.length
             before = np.arange(max(prompt.first, end - context), end) if span != prompt else zeros[:0]
             sources.append(np.concatenate([zeros[len(before) :], before, span.first + np.arange(span.length)]))
@@ -73,13 +75,12 @@ class PackedRecurrence:
 
         A batch is its number of spans, their padded length, and the index of each one's prompt among the states.
         """
-        prompts, completions = _of_similar_length(self._prompts), _of_similar_length(self._completions)
-        order = {span.tree: index for index, span in enumerate(span for batch in prompts for span in batch)}
+        prompts, completions = of_similar_length(self._prompts), of_similar_length(self._completions)
+        order = {span.state: index for index, span in enumerate(span for batch in prompts for span in batch)}
         batches, rows = [], []
         for batch in prompts + completions:
-            offsets = np.arange(batch[-1].length)
-            rows += [np.where(offsets < span.length, span.first + offsets, self._tokens) for span in batch]
-            batches.append((len(batch), len(offsets), upload([order[span.tree] for span in batch], device)))
+            rows.append(padded_places(batch, self._tokens).flatten())
+            batches.append((len(batch), batch[-1].length, upload([order[span.state] for span in batch], device)))
         sources = np.concatenate(rows)
         outputs = sources.argsort()[: self._tokens]
         return batches[: len(prompts)], batches[len(prompts) :], upload(sources, device), upload(outputs, device)
@@ -116,16 +117,23 @@ class SingleRecurrence:
         return scan.chunked(*(each[None] for each in scan.inputs), None)[0][0]
 
 
-def _with_zero(tokens: Tensor) -> Tensor:
+def with_zero(tokens: Tensor) -> Tensor:
     """`tokens`, followed by one whose values are zero. Padding points at it."""
     return F.pad(tokens, (0, 0) * (tokens.ndim - 1) + (0, 1))
 
 
-def _of_similar_length(spans: list[_Span]) -> list[list[_Span]]:
+def of_similar_length(spans: list[Span]) -> list[list[Span]]:
     """Batches, each ordered by length. Padding adds at most a quarter to a span's whole chunks."""
-    batches: list[list[_Span]] = []
+    batches: list[list[Span]] = []
     for span in sorted(spans, key=lambda span: span.length):
         if not batches or -(-span.length // _CHUNK) > 1.25 * -(-batches[-1][0].length // _CHUNK):
             batches.append([])
         batches[-1].append(span)
     return batches
+
+
+def padded_places(batch: list[Span], padding: int) -> np.ndarray:
+    """[spans, the longest's length]: each token's place in the row, and `padding` past a span's end."""
+    firsts, lengths, _ = np.array(batch).T[:, :, None]
+    offsets = np.arange(lengths.max())
+    return np.where(offsets < lengths, firsts + offsets, padding)

@@ -15,6 +15,7 @@ from torch import Tensor
 from realsys.models import cpu
 from realsys.models.cuda import recurrent_steps  # noqa: F401 - registers the operators
 from realsys.models.cuda.transfer import upload
+from realsys.models.packed_recurrence import Span, of_similar_length, padded_places, with_zero
 from realsys.models.recurrent import Convolution, Scan
 from realsys.models.trial import check_close, passes_trial
 
@@ -30,16 +31,49 @@ def step(operation: Operation, states: Tensor, slots: Tensor) -> Tensor:
     return (_kernel(operation, states) or _torch_step)(operation, states, slots)
 
 
-def run(operation: Operation, states: Tensor, slot: int) -> Tensor:
-    if states.is_cpu and (kernel := _kernel(operation, states)):
-        return kernel(operation, states, torch.tensor([slot]))
-    if isinstance(operation, Convolution):
-        x = torch.cat([states[slot].to(operation.x.dtype), operation.x])
-        states[slot] = x[len(operation.x) :]
-        return operation.whole(x)[states.shape[1] :]
-    out, last = operation.chunked(*(each[None] for each in operation.inputs), states[slot : slot + 1].contiguous())
-    states[slot] = last[0]
-    return out[0].to(operation.v.dtype)
+class Runs:
+    """The runs of one pass over a row of `tokens` tokens. A span's state is a slot, and no two have the same."""
+
+    def __init__(self, spans: list[Span], tokens: int, device: torch.device) -> None:
+        self._spans, self._tokens, self._device = spans, tokens, device
+
+    def __call__(self, operation: Operation, states: Tensor) -> Tensor:
+        """The output for the whole row. It is zero for tokens that are in no run."""
+        like = operation.x if isinstance(operation, Convolution) else operation.v
+        out = like.new_zeros(self._tokens + 1, *like.shape[1:])  # padding's outputs go to the last place
+        if states.is_cpu and (kernel := _kernel(operation, states)):
+            for first, length, slot in self._spans:
+                tokens = slice(first, first + length)
+                out[tokens] = kernel(select(operation, tokens), states, torch.tensor([slot]))
+            return out[:-1]
+        inputs = [with_zero(each) for each in ([like] if isinstance(operation, Convolution) else operation.inputs)]
+        for places, lengths, slots in self._batches:
+            batch = [each.index_select(0, places).unflatten(0, (len(slots), -1)) for each in inputs]
+            if isinstance(operation, Convolution):
+                found, last = _convolve_batch(operation, batch[0], states.index_select(0, slots), lengths)
+            else:
+                found, last = operation.chunked(*batch, states.index_select(0, slots))
+            states.index_copy_(0, slots, last.float())
+            out.index_copy_(0, places, found.flatten(0, 1).to(out.dtype))
+        return out[:-1]
+
+    @functools.cached_property
+    def _batches(self) -> list[list[Tensor]]:
+        """For each batch of runs of similar length: its tokens' places, and its runs' lengths and slots."""
+        batches = []
+        for batch in of_similar_length(self._spans):
+            _, lengths, slots = zip(*batch, strict=True)
+            places = padded_places(batch, self._tokens).flatten()
+            batches.append([upload(each, self._device) for each in (places, lengths, slots)])
+        return batches
+
+
+def _convolve_batch(convolution: Convolution, x: Tensor, first: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` is [runs, padded length, channels]. Returns the outputs, and the states after each run's own length."""
+    kept, x = first.shape[1], torch.cat([first.to(x.dtype), x], 1)
+    last = lengths[:, None, None] + torch.arange(kept, device=x.device)[:, None]
+    out = convolution.whole(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+    return out[:, kept:], x.gather(1, last.expand(first.shape))
 
 
 def select(operation: Operation, tokens: slice) -> Operation:

@@ -17,11 +17,13 @@ from realsys.models.cuda.graphs import Graphs, bucket
 from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
 from realsys.models.cuda.transfer import upload
 from realsys.models.image_inputs import ImageRows
+from realsys.models.packed_recurrence import Span
 from realsys.models.recurrent import Recurrence
+from realsys.models.stateful import Runs
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, Targets, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, DecodeRow
-from realsys.serving.engine.state_pool import PADDING_STATE, PooledRecurrence, Run, StatePool
+from realsys.serving.engine.state_pool import PADDING_STATE, PooledRecurrence, StatePool
 
 SLOT, POSITION, TARGET_BLOCK, TOKEN, ROPE, STATE = range(6)
 _PREFILL_STEP = 64  # tokens between the smallest prefill graphs' sizes; a multiple of every tile size
@@ -119,7 +121,7 @@ class GraphPasses:
             inputs[POSITION:ROPE, span] = positions, np.array(chunk.table)[positions // BLOCK], chunk.ids
             inputs[ROPE, span] = chunk.images.positions(chunk.start, chunk.end)
             first += self._padded_length(chunk)
-        runs = list(map(Run, spans, states))
+        runs = [Span(span.start, span.stop - span.start, state) for span, state in zip(spans, states, strict=False)]
         if images or self._pool.shapes:  # no graph and no buffer: an image that must stay in one chunk may exceed it
             hidden = self._hidden(model_version, upload(inputs, self._cache.device), images, runs)
         else:
@@ -134,16 +136,16 @@ class GraphPasses:
         ids = torch.where(tokens == ON_DEVICE, sampled, tokens)
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=False)
         if self._pool.shapes:
-            layout.recurrence = PooledRecurrence(self._pool, states.long(), [])
+            layout.recurrence = PooledRecurrence(self._pool, states.long(), None)
         with self._cache.routing.recording(lambda: (blocks, positions)):
             self._decoded[: len(ids)] = model_version.hidden(ids, rope, layout, [])
 
     def _prefill_on_device(self, model_version: ModelVersion, inputs: Tensor) -> None:
         self._prefilled[: inputs.shape[1]] = self._hidden(model_version, inputs, [], [])
 
-    def _hidden(self, model_version: ModelVersion, inputs: Tensor, images: list[ImageRows], runs: list[Run]) -> Tensor:
+    def _hidden(self, model_version: ModelVersion, inputs: Tensor, images: list[ImageRows], runs: list[Span]) -> Tensor:
         layout = _KernelLayout(self._cache, self._tables, inputs, prefill=True)
-        layout.recurrence = PooledRecurrence(self._pool, None, runs)
+        layout.recurrence = PooledRecurrence(self._pool, None, Runs(runs, inputs.shape[1], inputs.device))
         with self._cache.routing.recording(lambda: (inputs[TARGET_BLOCK], inputs[POSITION])):
             return model_version.hidden(inputs[TOKEN], inputs[ROPE], layout, images)
 

@@ -6,10 +6,12 @@ from torch import Tensor
 
 from realsys.models.cuda.transfer import upload
 from realsys.models.image_inputs import NO_IMAGES, ImageRows, ImageSpans
+from realsys.models.packed_recurrence import Span
+from realsys.models.stateful import Runs
 from realsys.serving.engine.kv_cache import BLOCK, KVCache
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.paged_layout import PagedLayout
-from realsys.serving.engine.state_pool import PooledRecurrence, Run, StatePool
+from realsys.serving.engine.state_pool import PooledRecurrence, StatePool
 
 MAX_PROBE_TOKENS = 32
 ON_DEVICE = -1  # stands for a token id that was sampled on the device, and that the host has not read yet
@@ -64,7 +66,7 @@ class EagerPasses:
         images: list[ImageRows] = []
         runs = []
         for chunk, state in zip(chunks, states[len(rows) :], strict=True):
-            runs.append(Run(slice(len(ids), len(ids) + len(chunk.ids)), state))
+            runs.append(Span(len(ids), len(chunk.ids), state))
             images += chunk.images.rows(model_version.model, chunk.start, chunk.end, len(ids))
             rope += chunk.images.positions(chunk.start, chunk.end)
             ids += chunk.ids
@@ -75,7 +77,9 @@ class EagerPasses:
         )
         if self._pool.shapes:
             decoding = upload(states[: len(rows)], self._pool.device) if rows else None
-            layout.recurrence = PooledRecurrence(self._pool, decoding, runs)
+            layout.recurrence = PooledRecurrence(
+                self._pool, decoding, Runs(runs, len(ids), self._pool.device) if runs else None
+            )
 
         def places() -> tuple[list[int], list[int]]:
             tokens = [(table, position) for _, table, position, *_ in rows]

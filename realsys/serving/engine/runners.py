@@ -105,13 +105,10 @@ class PagedRunner:
             cached = len(tokens) if prefix else known.length
             if prefix is None:
                 images = ImageSpans.encoded(model_version.model, sequence.images, cached)
-                blocks, recurrent = (
-                    self.cache.share(known.blocks[:whole]) + self.cache.allocate(fresh),
-                    self.pool.allocate(),
-                )
+                blocks = self.cache.share(known.blocks[:whole]) + self.cache.allocate(fresh)
                 if cached % BLOCK:
                     self.cache.copy(known.blocks[whole], blocks[whole])
-                self.pool.fill(recurrent, known.state)
+                self.pool.fill(recurrent := self.pool.allocate(), known.state)
                 prefix = self._prefixes[key] = _Prefix(
                     ids, tokens, key[0], blocks, cached, self._cache_generation, recurrent, known.branch, images
                 )

@@ -1,7 +1,6 @@
 """The recurrent states of a hybrid's sequences, in one preallocated tensor, and a pass's use of them."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,32 +73,24 @@ class StatePool:
             self._data[state] = self._data[source]
 
 
-class Run(NamedTuple):
-    """Consecutive tokens of one sequence, by their place in a pass's row."""
-
-    tokens: slice
-    state: int
-
-
 class PooledRecurrence:
-    """One pass: a token for each of the `decoding` states, and then `runs`. Tokens that are in neither give zeros."""
+    """One pass: a token for each of the `decoding` states, and then `runs`."""
 
-    def __init__(self, pool: StatePool, decoding: Tensor | None, runs: list[Run]) -> None:
+    def __init__(self, pool: StatePool, decoding: Tensor | None, runs: stateful.Runs | None) -> None:
         self._pool, self._decoding, self._runs = pool, decoding, runs
 
     def convolve(self, key: StateKey, convolution: Convolution) -> Tensor:
-        return self._apply(self._pool.layers[key], convolution, convolution.x)
+        return self._apply(convolution, self._pool.layers[key])
 
     def scan(self, key: StateKey, scan: Scan) -> Tensor:
-        return self._apply(self._pool.layers[key], scan, scan.v)
+        return self._apply(scan, self._pool.layers[key])
 
-    def _apply(self, states: Tensor, operation: stateful.Operation, like: Tensor) -> Tensor:
-        if self._decoding is not None and not self._runs:
+    def _apply(self, operation: stateful.Operation, states: Tensor) -> Tensor:
+        if self._runs is None:
+            assert self._decoding is not None
             return stateful.step(operation, states, self._decoding)
-        out = like.new_zeros(like.shape)
+        out = self._runs(operation, states)
         if self._decoding is not None:
             rows = slice(len(self._decoding))
             out[rows] = stateful.step(stateful.select(operation, rows), states, self._decoding)
-        for tokens, state in self._runs:
-            out[tokens] = stateful.run(stateful.select(operation, tokens), states, state)
         return out
