@@ -10,8 +10,10 @@ from realsys.chat.parser import Call
 from realsys.chat.template import Options
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import Sampling
+from realsys.data.images import excess
 from realsys.errors import ConfigError
 from realsys.rollout.episode import Episode, Sample, WorkflowEngine
+from realsys.rollout.observations import with_inline_images
 from realsys.validation import validate
 
 
@@ -33,6 +35,7 @@ class _Turn:
     place: int  # the reply's index in the messages
     sample: Sample
     end: int  # where the reply ends in the sample's `output_ids`
+    images: int  # how many of the sample's images come before the reply
     ended_by: int | None  # the end token, if the model sampled one
     written: Message  # the reply as rewards get it
     previous: "_Turn | None"
@@ -118,18 +121,18 @@ class Conversation:
             self._had_tools = True
         path = [(tools, options), *map(_message_key, messages)]
         previous = self._history.deepest(path[:-1])
-        if previous and (continued := self._continue(previous, messages, tools, options)):
+        if previous and (continued := await self._continue(previous, messages, tools, options)):
             parent, (ids, images, opening) = previous, continued
         else:
             parent, (text, images, opening) = None, self._template.render_row(messages, tools, options)
-            ids = await self._engine.aencode(text, images)
+            ids = await self._engine.aencode(text, _within_limits(images))
         response = await self._engine.agenerate(LLMRequest(self._rid, ids, gconfig, images or None))
         reply, ended_by = self._read(response, tools, gconfig, opening)
         if response.output_tokens:
             sample = self._record(parent, response)
             written = {key: value for key, value in reply.message.items() if key != "reasoning_content"}
             written["content"] = reply.text
-            turn = _Turn(len(messages), sample, len(sample.output_ids), ended_by, written, previous)
+            turn = _Turn(len(messages), sample, len(sample.output_ids), len(images), ended_by, written, previous)
             first_call = reply.message | {"tool_calls": calls_of(reply.message)[:1]}  # without parallel calls
             self._history.add(path, turn, [*map(_message_key, (reply.message, written, first_call))])
             self._turns += 1
@@ -159,17 +162,22 @@ class Conversation:
         metrics = {f"workflow/{name}" if name in ours else name: value for name, value in (metrics or {}).items()}
         return Episode(list(self._samples), reward, metrics | ours, messages, prompt_messages=self._first_messages)
 
-    def _continue(
+    async def _continue(
         self, parent: _Turn, messages: list[Message], tools: list[Tool], options: Options
     ) -> tuple[list[int], list[str], str] | None:
         """The ids, images and opening of a prompt that goes on from the parent's ids. None if it can't."""
         bridge = self._template.bridge(messages, parent.place, parent.ended_by, tools, options)
-        if bridge is None or bridge.images:  # images belong to a sample's prompt
+        if bridge is None:
             return None
-        ids = self._tokenizer.encode(bridge.text, add_special_tokens=False, verbose=False)
+        images = _within_limits(parent.sample.images[: parent.images] + bridge.images)
+        if bridge.images:
+            ids = await self._engine.aencode(bridge.text, bridge.images)
+            ids = ids[len(self._template.begin_ids(bridge.text, templated=True)) :]
+        else:
+            ids = self._tokenizer.encode(bridge.text, add_special_tokens=False, verbose=False)
         if bridge.replaced is not None:
             ids = ids[ids.index(bridge.replaced) + 1 :]
-        return parent.ids + ids, parent.sample.images, bridge.opening
+        return parent.ids + ids, images, bridge.opening
 
     def _read(
         self, response: LLMResponse, tools: list[Tool], gconfig: Sampling, opening: str
@@ -208,7 +216,7 @@ class Conversation:
         sample.loss_mask += [0] * len(bridge) + new.loss_mask
         sample.logprobs += [0.0] * len(bridge) + new.logprobs
         sample.versions += [-1] * len(bridge) + new.versions
-        sample.stop_reason = new.stop_reason
+        sample.stop_reason, sample.images = new.stop_reason, new.images
         self._samples.sort(key=lambda each: each is sample)  # move it to the end
         return sample
 
@@ -217,7 +225,13 @@ def _checked(messages: Any) -> list[Message]:
     listed = isinstance(messages, list | tuple) and messages
     if not listed or not all(isinstance(each, Mapping) and isinstance(each.get("role"), str) for each in messages):
         raise ConfigError(f"messages should be a list of dicts with a 'role' and a 'content', not {messages!r:.80}")
-    return [dict(message) for message in messages]
+    return [with_inline_images(dict(message)) for message in messages]
+
+
+def _within_limits(images: list[str]) -> list[str]:
+    if problem := excess(len(images), sum(map(len, images)) * 3 // 4):  # they are in base64
+        raise ConfigError(f"the conversation {problem}")
+    return images
 
 
 def _message_key(message: Message) -> Any:

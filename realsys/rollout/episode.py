@@ -30,7 +30,7 @@ class Sample:
     versions: list[int]
     stop_reason: str
     text: str = ""
-    images: list[str] = field(default_factory=list)  # the prompt's images, as in `LLMRequest.image_data`
+    images: list[str] = field(default_factory=list)  # as in `LLMRequest.image_data`; a tool's follow the prompt's
     shaping: list[ShapedSpan] = field(default_factory=list, repr=False, kw_only=True)  # set after the episode, in a run
     # Likewise: the experts that the server chose for the first tokens of prompt and output, a row for each.
     routing: list[bytes] = field(default_factory=list, repr=False, kw_only=True)

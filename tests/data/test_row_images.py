@@ -162,7 +162,7 @@ print(len(Prompts(tokenizer, DataConfig(train=""), {model!r}).encode({row!r})), 
     assert done.stdout == f"{len(prompts.encode(row)) if seeing else 3} {seeing}\n", done.stderr
 
 
-def test_a_conversation_keeps_its_images_and_a_new_one_begins_a_sample(prompts):
+def test_a_conversation_keeps_its_images_and_a_new_one_extends_its_sample(prompts):
     row, engine = {"prompt": "what?", "image": png("red")}, Scripted("a", "b", "c")
     engine._given_context = WorkflowContext(prompts.reader.processor.tokenizer, prompts)
     blue = {"type": "image_url", "image_url": {"url": base64.b64encode(png("blue")).decode()}}
@@ -173,8 +173,8 @@ def test_a_conversation_keeps_its_images_and_a_new_one_begins_a_sample(prompts):
             messages += [(await chat.reply(messages)).message, {"role": "user", "content": content}]
         return chat.episode()
 
-    first, second = (episode := asyncio.run(talk())).samples
+    (sample,) = (episode := asyncio.run(talk())).samples
     assert_exact(engine, episode)
-    assert (first.prompt_ids, first.images) == (prompts.encode(row), prompts.images(row))
+    assert sample.prompt_ids == prompts.encode(row)
     assert [len(request.image_data) for request in engine.requests] == [1, 1, 2]
-    assert second.images == [*first.images, blue["image_url"]["url"]]
+    assert sample.images == [*prompts.images(row), blue["image_url"]["url"]]

@@ -1,13 +1,13 @@
 """Turns between the model and tools or an environment."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
-import json
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, model_validator
 
@@ -15,13 +15,17 @@ from realsys.chat.messages import Message, Tool, calls_of, function_of, new_call
 from realsys.chat.parser import Call
 from realsys.config.base import Count, Positive, Section
 from realsys.data.dataset import Row
+from realsys.data.templates import parts_of
 from realsys.errors import ConfigError
 from realsys.loading import accepted_arguments
 from realsys.rollout.conversation import Conversation, Reply
 from realsys.rollout.episode import Episode, WorkflowEngine
+from realsys.rollout.observations import as_content, as_observed_messages, is_content
 from realsys.rollout.outages import is_service_error
 from realsys.rollout.user_code import Caller, TooSlow, load_callable, name_of
 from realsys.validation import validate
+
+T = TypeVar("T")
 
 _HOOKS = ("reset", "step", "get_reward", "close")
 
@@ -96,7 +100,7 @@ class MultiTurn:
             environment: Any = await call(self._make_environment) if self._make_environment else None
             try:
                 if hasattr(environment, "reset"):
-                    _add_first_observation(
+                    await _add_first_observation(
                         messages, await call(environment.reset, **_columns_for(environment.reset, data))
                     )
                 if not messages:
@@ -132,7 +136,7 @@ class MultiTurn:
             case other:
                 raise ConfigError(f"an environment's step should return (observation, reward, done), not {other!r:.80}")
         state.rewards.append(reward)
-        return None if done else _as_messages(observation)
+        return None if done else await _converted(as_observed_messages, observation)
 
     async def _use_tool(self, state: _EpisodeState, call: Call, call_id: str) -> Message:
         state.calls += 1
@@ -145,7 +149,7 @@ class MultiTurn:
             "role": "tool",
             "name": call.name or "invalid_call",
             "tool_call_id": call_id,
-            "content": _as_text(result),
+            "content": await _converted(as_content, result),
         }
 
     async def _run_tool(self, state: _EpisodeState, call: Call) -> Any:
@@ -191,22 +195,19 @@ def _columns_for(reset: Callable[..., Any], row: Row) -> dict[str, Any]:
     return columns
 
 
-def _add_first_observation(messages: list[Message], observation: Any) -> None:
+async def _add_first_observation(messages: list[Message], observation: Any) -> None:
     observation = observation[0] if isinstance(observation, tuple) else observation  # Gymnasium adds an `info`
-    if isinstance(observation, str) and messages and messages[-1]["role"] == "user":
-        content = messages[-1]["content"]
-        messages[-1]["content"] += observation if isinstance(content, str) else [{"type": "text", "text": observation}]
-    elif observation is not None:
-        messages += _as_messages(observation)
+    if observation is None:
+        return
+    new = await _converted(as_observed_messages, observation)
+    if not (is_content(observation) and messages and messages[-1]["role"] == "user"):
+        messages += new
+    elif isinstance(observation, str) and isinstance(messages[-1]["content"], str):
+        messages[-1]["content"] += observation
+    else:
+        messages[-1]["content"] = parts_of(messages[-1]) + parts_of(new[0])
 
 
-def _as_messages(observation: Any) -> list[Message]:
-    listed = isinstance(observation, list) and observation
-    if listed and all(isinstance(each, dict) and "role" in each for each in observation):
-        return observation
-    return [{"role": "user", "content": _as_text(observation)}]
-
-
-def _as_text(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return text.encode(errors="replace").decode()  # a program's output may hold undecodable bytes
+async def _converted(convert: Callable[[Any], T], value: Any) -> T:
+    """Compressing an image would hold up the other episodes on this event loop."""
+    return convert(value) if isinstance(value, str) else await asyncio.to_thread(convert, value)
