@@ -1,6 +1,7 @@
 """Choosing a model's tool format, and fitting tools, calls and results to what its template can render."""
 
 import dataclasses
+import itertools
 import json
 import re
 from functools import cached_property
@@ -153,6 +154,8 @@ class ToolUse:
     def _fit_results(self, messages: list[Message]) -> list[Message]:
         fitted: list[Message] = []
         after_call = spelt_out = False
+        if self._result_role and any(map(_result_images, messages)) and self._traits.drops_result_images:
+            messages = _with_images_after_results(messages)
         for message in messages:
             is_result = message["role"] == "tool"
             after_call = after_call if is_result else bool(calls_of(message))
@@ -167,6 +170,23 @@ class ToolUse:
             fitted.append(message)
             spelt_out = is_result
         return fitted
+
+
+def _result_images(message: Message) -> list[dict[str, Any]]:
+    return [part for part in message["content"] if part["type"] == "image"] if message["role"] == "tool" else []
+
+
+def _with_images_after_results(messages: list[Message]) -> list[Message]:
+    """Move the images of each run of results into a message of the user's, which follows that run."""
+    moved: list[Message] = []
+    for _, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        images = []
+        for message in run:
+            images += (own := _result_images(message))
+            moved.append(message | {"content": [part for part in message["content"] if part not in own]})
+        if images:
+            moved.append({"role": "user", "content": images})
+    return moved
 
 
 def _with_named_results(messages: list[Message]) -> list[Message]:

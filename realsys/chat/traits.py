@@ -112,6 +112,15 @@ class Traits:
         return self.in_parts and _RESULT not in self._render([*map(_in_parts, asked), _result(0)], [SAMPLE_TOOL])
 
     @cached_property
+    def drops_result_images(self) -> bool:
+        """Whether the template takes images in parts, but shows none that is in a tool's result."""
+        asked = _exchange(self.arguments, [ANSWER], results=0) if self.arguments else [_USER, _ASSISTANT]
+        result: Message = _in_parts(_result(0)) | {"role": self.result_role}
+        shown = result | {"content": [{"type": "image"}, {"type": "text", "text": _RESULT}]}
+        plain, with_image = (self._render([*map(_in_parts, asked), each], [SAMPLE_TOOL]) for each in (result, shown))
+        return self.in_parts and (with_image == plain or _RESULT not in with_image or "'image'" in with_image)
+
+    @cached_property
     def shows_lone_results(self) -> bool:
         """Whether a result is shown after a message that has no call."""
         return _RESULT in self._try([_USER, _ASSISTANT, _result(0) | {"role": self.result_role}], [SAMPLE_TOOL])

@@ -69,7 +69,9 @@ def pixels(encoded):
     return [Image.open(io.BytesIO(base64.b64decode(each))).tobytes() for each in encoded]
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize(
+    "template", [pytest.param(name, marks=[pytest.mark.slow] if "4_v" in name else []) for name in TEMPLATES]
+)
 def test_images_of_an_environment_and_a_tool_extend_one_sample(engine_for, template):
     closing = "</think>" if template.endswith("_think") else ""
     call = json.dumps({"name": "zoom", "arguments": {}})
