@@ -49,6 +49,7 @@ setup(
     install_requires=[
         "aiohttp>=3.10,<4",
         "huggingface_hub>=1.31",
+        "jsonschema>=4.18,<5",
         "msgpack>=1.0.5,<2",
         "numpy>=1.26",
         "psutil>=6.0",

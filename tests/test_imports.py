@@ -39,14 +39,14 @@ _CALLS = """agroup_request arequest controller_is_alive controller_request group
     request submit submit_to watch worker_names"""
 _CONTROLLER = f"{_CALLS} call_soon close gpus name_store scale scratch_folder start status stop supervisor wait"
 _WORKER = "configure peers poll reconfigure stopping teardown wake worker_index worker_name worker_process"
-_WORKFLOW_ENGINE = """aencode agenerate chat_template gconfig host images max_agents messages prompt_ids render
-    timeout_paused tokenizer tools"""
+_WORKFLOW_ENGINE = """aencode agenerate can_guide chat_template gconfig host images keep_for_rewards max_agents
+    messages prompt_ids render timeout_paused tokenizer tools"""
 # A name that is added here is a promise. None stands for what is not a class.
 PUBLIC = {
     "AsyncWorker": _WORKER,
     "Controller": _CONTROLLER,
     "Conversation": "episode reply",
-    "Episode": "messages metrics prompt_messages reward samples",
+    "Episode": "add_rewards environment messages metrics prompt_messages reward samples",
     "GroupError": "errors results",
     "LLMClient": """agenerate ainit_weight_update_group aset_version aupdate_weights_from_disk
         aupdate_weights_from_distributed close get_healthy_servers get_version select_server

@@ -34,6 +34,14 @@ class Parsed:
     calls: list[Call] = field(default_factory=list)  # those outside the thoughts, malformed ones included
     prose: str = ""  # the reply as written, thoughts and tags included, without its well-formed calls
     thinking: bool = False  # whether the reply ends inside a thought
+    answer_start: int = 0  # the index in `content` at which the last thought ended
+
+    @property
+    def answer(self) -> str | None:
+        """The content after the last thought, or None if a thought is unfinished."""
+        if self.thinking:
+            return None
+        return self.content[self.answer_start :].lstrip() if self.answer_start else self.content
 
     def message(self) -> Message:
         """The assistant's message in OpenAI's form, with a new id for each well-formed call."""
@@ -46,6 +54,13 @@ class Parsed:
                 entry = {"id": new_call_id(), "type": "function", "function": function}
                 message.setdefault("tool_calls", []).append(entry)
         return message
+
+
+def call_metrics(calls: Sequence[Call]) -> dict[str, float]:
+    return {
+        "tools/malformed_calls": sum(not call.name for call in calls),
+        "tools/unknown_calls": sum(bool(call.name and call.error) for call in calls),
+    }
 
 
 class Grammar:
@@ -69,6 +84,9 @@ class Grammar:
         else:
             fields |= {f"thought{start}": _region({"open": start, "close": stop}, "") for start, stop in TAGS.items()}
             fields["lone_close"] = {"open": list(TAGS.values()), "close_pattern": "", "transform": ""}
+        specs = (form.thoughts or {}, form.content or {})
+        delimiters = " ".join(_pattern(spec, side) for spec in specs for side in ("open", "close"))
+        self.own_tags = re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", delimiters.replace("\\", ""))  # around thoughts or text
         self.without_calls = _compile(fields)
         self.with_calls = _compile(fields | {name: _region(each.calls, end) for name, each in self.forms.items()})
 
@@ -77,15 +95,19 @@ class Parser:
     """Parses one reply, whole or as a stream. `opening` is the part of the turn that the prompt already has."""
 
     def __init__(self, grammar: Grammar, tools: Sequence[Tool] = (), opening: str = "") -> None:
-        from transformers.utils.chat_parsing import ResponseParser
-
         self._grammar, self._tools, self._opening = grammar, list(tools), opening
         self._schemas = {each["name"]: each for each in map(function_of, tools)}
-        template = grammar.with_calls if tools else grammar.without_calls
+        self._pieces, self._streamed = list[str](), (0, 0)
+        self._finished = False
+        self._begin()
+
+    def _begin(self) -> None:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        template, opening = self._grammar.with_calls if self._tools else self._grammar.without_calls, self._opening
         self._regions = ResponseParser(template, prefix=opening)
-        self._parsed, self._pieces, self._markup = Parsed(), list[str](), ""
-        self._in_call = self._had_thought = self._finished = False
-        self._streamed = (0, 0)
+        self._parsed, self._markup = Parsed(), ""
+        self._in_call = self._had_thought = False
         # The reply does not repeat what the prompt has of its thoughts and content.
         self._prefilled = {"thought": 0, "content": 0}
         if opening:
@@ -97,7 +119,9 @@ class Parser:
 
     def feed(self, text: str) -> tuple[str, str]:
         """Add text. Returns the new thoughts and the new content that are safe to stream."""
-        self._feed(text)
+        self._pieces.append(text)
+        if not self._in_call:
+            self._take(self._regions.feed(text))
         return self.unstreamed()
 
     def unstreamed(self) -> tuple[str, str]:
@@ -109,11 +133,16 @@ class Parser:
 
     def finish(self, text: str = "", cut_off: bool = False) -> Parsed:
         """Add the last text, without its end token. The result's thoughts and content begin with what was streamed."""
-        self._feed(text)
+        self._pieces.append(text)
+        self._finished = True
+        if self._in_call:  # the stream was held at a call, so parse the whole reply
+            self._begin()
+            text = "".join(self._pieces)
+        self._take(self._regions.feed(text))
         if self._in_call:
             self._take(self._regions.feed(self._grammar.end))
         self._take(self._regions.finalize()[1])
-        parsed, self._finished = self._parsed, True
+        parsed = self._parsed
         parsed.thoughts, parsed.prose = parsed.thoughts.strip(), "".join(self._pieces)
         if self._tools:
             self._add_unread_calls(cut_off)
@@ -123,10 +152,6 @@ class Parser:
         if any(call.name for call in parsed.calls):
             parsed.content, parsed.prose = parsed.content.rstrip(), parsed.prose.rstrip()
         return parsed
-
-    def _feed(self, text: str) -> None:
-        self._pieces.append(text)
-        self._take(self._regions.feed(text))
 
     def _take(self, events: list[dict[str, Any]]) -> None:
         parsed = self._parsed
@@ -145,10 +170,14 @@ class Parser:
                     parsed.thoughts += self._unprefilled("thought", event["text"])
                 case "thought", "region_close":
                     parsed.thinking = not event["value"]["closer"]
+                    parsed.answer_start = len(parsed.content)
                 case "lone_close", "region_close":
                     self._end_unopened_thought()
+                    parsed.answer_start = len(parsed.content)
                 case "call", "region_open":
                     self._in_call = True
+                    if not self._finished:  # in a stream, a closing delimiter's optional end may not have come yet
+                        return
                 case "call", "region_close":
                     self._in_call = False
                     self._add_calls(event["field"], **event["value"])

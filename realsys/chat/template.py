@@ -83,6 +83,9 @@ class ChatTemplate:
         prefilled = options.setdefault("continue_final_message", prefilled and not options.get("add_generation_prompt"))
         options.setdefault("add_generation_prompt", not prefilled)
         plain, images = for_template(messages, parts=True)
+        for message in plain:
+            if "reasoning_content" in message:  # gpt-oss's and LFM2's templates read another key
+                message.setdefault("thinking", message["reasoning_content"])
         fitted, tools = self._tool_use.fit(self._without_repeated_tokens(plain), list(tools))
         text = self._apply([self._with_final_content(each) for each in fitted], tools, options)
         return Rendered(text, images, self.opening(text, as_text(fitted[-1]["content"]) if prefilled else ""))
@@ -128,6 +131,11 @@ class ChatTemplate:
         ours = prompt[len(before) - len(tag) :] if tag else prefill
         theirs = self._tool_use.turn_so_far(prompt)
         return ours if theirs is None else theirs
+
+    @property
+    def own_tags(self) -> list[str]:
+        """The tags with which this model's format marks thoughts and content, if they are not the common ones."""
+        return self._tool_use.grammar.own_tags
 
     def parser(self, tools: Sequence[Tool] = (), opening: str = "") -> Parser:
         """A parser for a reply that arrives in pieces. Without `tools`, calls stay in the content."""

@@ -1,7 +1,8 @@
 """Where a thinking model's thoughts end and its answer begins."""
 
 import re
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 # Each opening tag, and its closing tag.
 TAGS = {
@@ -18,7 +19,7 @@ TAGS = {
 }
 _TAG = re.compile("|".join(map(re.escape, [*TAGS, *TAGS.values()])))
 _ANSWER_WRAPPER = re.compile(r"<\|(?:(?:begin|end)_of_solution|(?:START|END)_RESPONSE)\|>")
-_TAIL_TOKENS = 256  # how much of a prompt's end is searched for an open tag
+_ALL_TAGS = "".join([*TAGS, *TAGS.values()])
 
 
 def after_thoughts(reply: str) -> str | None:
@@ -31,53 +32,27 @@ def after_thoughts(reply: str) -> str | None:
             start, awaited = tag.end(), None
     if awaited:
         return None
-    return _ANSWER_WRAPPER.sub("", reply[start:]).lstrip() if start else reply
+    answer = _ANSWER_WRAPPER.sub("", reply[start:])
+    return answer.lstrip() if start else answer
 
 
-def names_a_tag(pattern: str) -> bool:
+def names_a_tag(pattern: str, own_tags: Iterable[str] = ()) -> bool:
     """Whether a regular expression is about the thoughts themselves, as a format reward's is."""
     plain = pattern.replace("\\", "")
+    if _ANSWER_WRAPPER.search(plain) or any(tag in plain for tag in own_tags):
+        return True
     return any(tag.lstrip("<[◁/") in plain for pair in TAGS.items() for tag in pair)
 
 
-class _Sampled(Protocol):
-    prompt_ids: list[int]
-    output_ids: list[int]
-    loss_mask: list[int]
-    text: str
+def tag_ids(tokenizer: Any, ids: Iterable[int]) -> set[int]:
+    """Those of the special `ids` that are a thought's tag, or a part of one."""
+    return {token for token in ids if len(text := tokenizer.decode([token])) > 4 and text in _ALL_TAGS}
 
 
-class ThoughtReader:
-    """Finds in a sample's ids what its text lacks: a tag that the prompt opened, and tags that are special tokens."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        tags = "".join([*TAGS, *TAGS.values()])
-        self._tag_ids = {index for index, text in special.items() if len(text) > 4 and text in tags}
-        self._other_ids = special.keys() - self._tag_ids
-
-    def read(self, sample: _Sampled) -> tuple[str, str | None]:
-        """Returns the tag that was open when the last turn began, and the turn's text if it has special-token tags."""
-        end = len(sample.loss_mask)
-        while end and not sample.loss_mask[end - 1]:
-            end -= 1
-        start = end
-        while start and sample.loss_mask[start - 1]:
-            start -= 1
-        turn = sample.output_ids[start:end]
-        tagged = None
-        if not self._tag_ids.isdisjoint(turn):
-            tagged = self._tokenizer.decode([token for token in turn if token not in self._other_ids])
-        before = sample.prompt_ids[-_TAIL_TOKENS:] + sample.output_ids[:start]
-        return self._open_tag(before[-_TAIL_TOKENS:]), tagged
-
-    def _open_tag(self, ids: list[int]) -> str:
-        # Look only after the template's last special token: a tag in the user's message opens no thought.
-        turn_start = max((place + 1 for place, token in enumerate(ids) if token in self._other_ids), default=0)
-        text = self._tokenizer.decode(ids[turn_start:])
-        if not (found := list(_TAG.finditer(text))) or (last := found[-1])[0] not in TAGS:
-            return ""
-        before, after = text[: last.start()], text[last.end() :]
-        prefilled = after.startswith("\n") and (not before or before.endswith("\n"))
-        return last[0] if prefilled or not after.strip() else ""
+def open_tag(turn: str) -> str:
+    """The tag of a thought that is open at the end of a prompt, or "". `turn` is the prompt's last stretch of text."""
+    if not (found := list(_TAG.finditer(turn))) or (last := found[-1])[0] not in TAGS:
+        return ""
+    before, after = turn[: last.start()], turn[last.end() :]
+    prefilled = after.startswith("\n") and (not before or before.endswith("\n"))
+    return last[0] if prefilled or not after.strip() else ""

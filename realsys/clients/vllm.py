@@ -149,6 +149,8 @@ class VLLMServer(ServerClient):
             body["stop_token_ids"] = []  # as the other backends have it
         if request.seed is not None:
             body["seed"] = request.seed + partial.num_generated
+        # vLLM looks for stop strings in its decoded text, which by default lacks special tokens.
+        body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         body |= {"logprobs": 0, "return_token_ids": True, "stream": True}
         async with self._connections.open(f"{self.url}/v1/completions", body, None) as reply:
             async for event in events(reply):

@@ -6,12 +6,14 @@ import inspect
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
-from realsys.chat.messages import Message
+from realsys.chat.messages import Message, arguments_of, calls_of, function_of
 from realsys.data.rows import Row, lookup
+from realsys.data.serialization import unpack
 from realsys.data.templates import Prompt, as_messages, text_of
+from realsys.errors import ConfigError
 from realsys.rewards.builtin import ANSWER_COLUMNS, Builtin
 from realsys.rewards.outcome import RewardOutcome, as_number, is_reserved_metric
 
@@ -25,8 +27,13 @@ class Completion:
     prompt_ids: list[int]
     output_ids: list[int]
     stop_reason: str
-    open_tag: str = ""  # the thinking tag that the prompt left open
-    tagged_reply: str | None = None  # the last turn, if its thought tags are special tokens, which `text` lacks
+    # For the built-in rewards:
+    last_turn: str = ""  # as written, after the thought's tag if the prompt had it
+    answer: str | None = None  # what follows its thoughts, or None if they are unfinished
+    own_tags: list[str] = field(default_factory=list)  # those of the model's format
+    # For verl's and TRL's:
+    turns: int = 1  # the model's replies
+    has_environment: bool = False
 
 
 @dataclass
@@ -37,8 +44,14 @@ class Task:
     prompt: Prompt | None
     answers: list[Completion]
     state: dict[str, Any]
+    environments: list[Any] | None = None  # given only in the rollout worker, where they live
     metrics: dict[str, list[float]] = field(default_factory=lambda: collections.defaultdict(list))
     extras: dict[str, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> "Task":
+        group = unpack(packed)
+        return cls(group["row"], group["prompt"], [Completion(**each) for each in group["answers"]], group["state"])
 
     def log_metric(self, name: str, value: float) -> None:
         if (number := as_number(value)) is not None:
@@ -62,6 +75,7 @@ class RewardAdapter:
     """Calls a reward in one calling convention. By default there is one call for each answer."""
 
     chat_only = False
+    takes_environments = False
     fixed: set[str] = set()  # parameters set by the reward's `args`, which a column must not override
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
@@ -89,8 +103,15 @@ class RewardAdapter:
 class TrlAdapter(RewardAdapter):
     GIVEN = ("prompts", "completions", "completion_ids", "stop_reason", "trainer_state", "log_metric", "log_extra")
 
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        super().__init__(name, function)
+        signature = self._signature
+        self.takes_environments = "environments" in signature.names or (
+            signature.takes_all and _has_literal(function, "environments")
+        )
+
     def needs(self) -> list[list[str]]:
-        return [[name] for name in self._signature.required if name not in self.GIVEN]
+        return [[name] for name in self._signature.required if name not in (*self.GIVEN, "environments")]
 
     def calls(self, task: Task) -> list[RewardCall]:
         answers, count = task.answers, len(task.answers)
@@ -104,9 +125,13 @@ class TrlAdapter(RewardAdapter):
             "log_extra": task.log_extra,
             **{column: [value] * count for column, value in task.row.items() if column != "prompt"},
             "prompts": [prompt] * count,
-            "completions": [_conversation(each) if chat else _last_reply(each) for each in answers],
+            "completions": [_trl_messages(each) if chat else last_reply(_conversation(each)) for each in answers],
             "completion_ids": [each.output_ids for each in answers],
         }
+        if any(each.has_environment for each in answers):
+            named["environments"] = task.environments or [_EnvironmentElsewhere()] * count
+        elif "environments" in self._signature.required:
+            named.setdefault("environments", [None] * count)
         return [self._call(named=named)]
 
     def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
@@ -115,6 +140,8 @@ class TrlAdapter(RewardAdapter):
             failed = RewardOutcome.of(self.name, result)
             if isinstance(task.prompt, str) and "string indices" in str(result):
                 failed.problem = f"{failed.problem}\nThe row's prompt is text, so each completion is text, not messages"
+            elif self.takes_environments and not any(each.has_environment for each in task.answers):
+                failed.problem = f"{failed.problem}\nIt takes `environments`, and this row's workflow has none"
             return [failed] * count
         listed = hasattr(result, "__iter__") and not isinstance(result, str | bytes | Mapping)
         values = list(result) if listed else None
@@ -152,9 +179,15 @@ class VerlAdapter(RewardAdapter):
             "ground_truth": next(
                 (each for column in self._GROUND_TRUTH_COLUMNS if (each := lookup(row, column)) is not None), None
             ),
-            "extra_info": row.get("extra_info") or {},
         }
-        return [self._call(named=named | {"solution_str": each.text}) for each in task.answers]
+        calls = []
+        for answer in task.answers:
+            extra_info = row.get("extra_info") or {}
+            if isinstance(extra_info, dict):
+                # verl counts the prompt, each reply, and what is said between two replies.
+                extra_info = extra_info | {"num_turns": 2 * answer.turns}
+            calls.append(self._call(named=named | {"solution_str": answer.text, "extra_info": extra_info}))
+        return calls
 
     def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
         return [self._outcome(result) for result in results]
@@ -188,14 +221,46 @@ class BuiltinAdapter(RewardAdapter):
         return [self._function.columns] if self._function.columns else []
 
     def calls(self, task: Task) -> list[RewardCall]:
-        replies = (each.open_tag + (each.tagged_reply or _last_reply(each)) for each in task.answers)
-        return [functools.partial(self._function, reply, task.row) for reply in replies]
+        reward = self._function
+        replies = (each.last_turn if reward.sees_thoughts(each.own_tags) else each.answer for each in task.answers)
+        return [functools.partial(reward.score, reply, task.row) for reply in replies]
+
+
+class _EnvironmentElsewhere:
+    """Stands in for an environment in a reward process, so that a reward that finds it in `**kwargs` fails clearly."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise ConfigError("to use the environments, give the reward a parameter that is called `environments`")
+
+
+def _has_literal(function: Callable[..., Any], text: str) -> bool:
+    """Whether the function's own code has this string, as it does if it reads `kwargs["environments"]`."""
+    inner = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    pending = [getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)]
+    for code in pending:
+        constants = code.co_consts if code else ()
+        if text in constants:
+            return True
+        pending += [each for each in constants if isinstance(each, CodeType)]
+    return False
+
+
+def _trl_messages(answer: Completion) -> list[Message]:
+    """The messages as TRL gives them: a call's arguments are a dict, and a tool's result has the tool's name."""
+    messages, names = _conversation(answer), {}
+    for message in messages:
+        for call in calls_of(message):
+            names[call.get("id")] = function_of(call).get("name")
+            function_of(call)["arguments"] = arguments_of(call)
+        if message["role"] == "tool" and message.get("tool_call_id") in names:
+            message.setdefault("name", names[message["tool_call_id"]])
+    return messages
 
 
 def _conversation(answer: Completion) -> list[Message]:
     return [{"role": "assistant", "content": answer.text}] if answer.messages is None else answer.messages
 
 
-def _last_reply(answer: Completion) -> str:
+def last_reply(messages: list[Message]) -> str:
     """The last assistant message, so that a tool's output is never scored as the answer."""
-    return next((text_of(each) for each in reversed(_conversation(answer)) if each["role"] == "assistant"), "")
+    return next((text_of(each) for each in reversed(messages) if each["role"] == "assistant"), "")

@@ -4,6 +4,7 @@ import decimal
 import importlib.util
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from realsys.chat.thoughts import after_thoughts, names_a_tag
@@ -19,17 +20,27 @@ _FINAL = re.compile(r"####[ \t]*(.+)\Z")  # how GSM8K's solutions end
 
 class Builtin:
     columns: list[str] = []  # a row must have one of them
+    _pattern: re.Pattern[str] | None = None
 
     def __call__(self, text: str, row: Row) -> float | None:
+        """Score a reply whose thoughts, if it has any, are between common tags."""
+        return self.score(text if self.sees_thoughts() else after_thoughts(text), row)
+
+    def sees_thoughts(self, own_tags: Iterable[str] = ()) -> bool:
+        return self._pattern is not None and names_a_tag(self._pattern.pattern, own_tags)
+
+    def score(self, reply: str | None, row: Row) -> float | None:
+        """`reply` is what follows the thoughts, or None if they are unfinished."""
         raise NotImplementedError
 
 
 class Regex(Builtin):
+    _pattern: re.Pattern[str]
+
     def __init__(self, pattern: str) -> None:
         self._pattern = _compile(pattern)
 
-    def __call__(self, text: str, row: Row) -> float:
-        reply = _text_to_score(text, self._pattern)
+    def score(self, reply: str | None, row: Row) -> float:
         return float(reply is not None and bool(self._pattern.search(reply)))
 
 
@@ -49,10 +60,10 @@ class ExactMatch(_AgainstAnswer):
         super().__init__(column)
         self._pattern, self._fold = _compile(pattern) if pattern else None, str.casefold if ignore_case else str
 
-    def __call__(self, text: str, row: Row) -> float | None:
+    def score(self, reply: str | None, row: Row) -> float | None:
         if not (answers := self._answers(row)):
             return None
-        if (reply := _text_to_score(text, self._pattern)) is None:
+        if reply is None:
             return 0.0
         if self._pattern:
             found = list(self._pattern.finditer(reply))
@@ -68,11 +79,11 @@ class Math(_AgainstAnswer):
             if not importlib.util.find_spec("math_verify"):  # importing it would take seconds
                 raise ImportError("No module named 'math_verify'")
 
-    def __call__(self, text: str, row: Row) -> float | None:
+    def score(self, reply: str | None, row: Row) -> float | None:
         solutions = (after_thoughts(answer) or answer for answer in self._answers(row))
         if not (expected := list(filter(None, map(final_answer, solutions)))):
             return None
-        if (reply := after_thoughts(text)) is None:
+        if reply is None:
             return 0.0
         given = [final_answer(reply)]
         if len(listed := boxes(reply)) > 1:  # the roots of an equation, say, in a box each
@@ -81,10 +92,6 @@ class Math(_AgainstAnswer):
 
 
 BUILTIN: dict[str, type[Builtin]] = {"exact_match": ExactMatch, "math": Math, "regex": Regex}
-
-
-def _text_to_score(text: str, pattern: re.Pattern[str] | None) -> str | None:
-    return text if pattern and names_a_tag(pattern.pattern) else after_thoughts(text)
 
 
 def _as_text(value: Any) -> str:

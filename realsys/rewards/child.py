@@ -14,10 +14,10 @@ import socket
 import sys
 from typing import Any
 
-from realsys.data.serialization import frame, receive, receive_blocking, unpack
+from realsys.data.serialization import frame, receive, receive_blocking
 from realsys.errors import ConfigError
 from realsys.launch.local import parent_channel
-from realsys.rewards.adapters import Completion, RewardAdapter, RewardCall, Task
+from realsys.rewards.adapters import RewardAdapter, RewardCall, Task
 from realsys.rewards.loader import load_reward
 from realsys.rewards.outcome import RewardOutcome, users_trace
 
@@ -30,10 +30,7 @@ class _Scoring:
     def __init__(self, rewards: list[RewardAdapter], request: dict[str, Any]) -> None:
         self._id, self._begun = request["id"], []
         for reward in (rewards[index] for index in request["rewards"]):
-            group = unpack(request["group"])  # a fresh copy, so that one reward can't change the next one's input
-            task = Task(
-                group["row"], group["prompt"], [Completion(**each) for each in group["answers"]], group["state"]
-            )
+            task = Task.unpacked(request["group"])  # a fresh copy, so that one reward can't change the next one's input
             self._begun.append((reward, task, [_attempt(call) for call in reward.calls(task)]))
 
     async def reply(self) -> dict[str, Any]:
@@ -95,7 +92,10 @@ def _serve(channel: socket.socket) -> None:
         rewards = _load(receive_blocking(channel) or [])
     except ConfigError as error:
         return channel.sendall(frame({"error": str(error)}))
-    channel.sendall(frame({"rewards": [{"needs": each.needs(), "async": each.is_async} for each in rewards]}))
+    info = [
+        {"needs": each.needs(), "async": each.is_async, "environments": each.takes_environments} for each in rewards
+    ]
+    channel.sendall(frame({"rewards": info}))
     with asyncio.Runner() as runner:
         while request := receive_blocking(channel):
             if request["seconds"]:

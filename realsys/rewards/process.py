@@ -14,7 +14,8 @@ _MODULE = "realsys.rewards.child"
 _TOO_SLOW = {"error": f"importing it took over {IMPORT_SECONDS:g} s"}
 
 RewardSpecs = list[dict[str, Any]]  # the arguments of `load_reward`, for each reward
-RewardInfo = list[dict[str, Any]]  # for each reward: the columns that it "needs", and whether it is "async"
+# For each reward: the columns that it "needs", whether it is "async", and whether it takes "environments".
+RewardInfo = list[dict[str, Any]]
 
 
 def inspect_rewards(settings: RewardSpecs) -> RewardInfo:

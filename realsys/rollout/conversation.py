@@ -1,12 +1,12 @@
 """Multi-turn chat that keeps the sampled token ids. A call that continues an earlier one extends its sample."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.chat.messages import Message, Tool, arguments_of, calls_of, for_template, function_of
-from realsys.chat.parser import Call
+from realsys.chat.parser import Call, call_metrics
 from realsys.chat.template import Options
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.config import Sampling
@@ -14,16 +14,20 @@ from realsys.data.images import excess
 from realsys.errors import ConfigError
 from realsys.rollout.episode import Episode, Sample, WorkflowEngine
 from realsys.rollout.observations import with_inline_images
+from realsys.rollout.replies import read_reply
 from realsys.validation import validate
 
 
 @dataclass
 class Reply:
-    # In OpenAI's form: thoughts are in `reasoning_content`, calls in `tool_calls`, and a stop string is left out.
+    # In OpenAI's form: thoughts are in `reasoning_content`, and calls in `tool_calls`.
     message: Message
     response: LLMResponse
     text: str  # what the model wrote besides its well-formed calls: thoughts, tags and a stop string included
     calls: list[Call]  # with typed arguments; one that can't run has an `error`
+    stop: str = ""  # the stop string that ended it
+    # Names one more form in which the reply may come back in later messages, and still continue its ids.
+    may_return_as: Callable[[Message], None] = field(default=lambda _: None, repr=False, compare=False)
 
     @property
     def stop_reason(self) -> str:
@@ -47,6 +51,11 @@ class _Turn:
     @property
     def is_last(self) -> bool:
         return self.end == len(self.sample.output_ids)
+
+    def has_thoughts_of(self, messages: list[Message]) -> bool:
+        """A reply may come back without its thoughts. With other thoughts it is another reply."""
+        given = str(messages[self.place].get("reasoning_content") or "").strip()
+        return given in ("", self.written.get("reasoning_content"))
 
 
 @dataclass
@@ -75,13 +84,13 @@ class _History:
             node = child
         return node
 
-    def deepest(self, path: list[Any]) -> _Turn | None:
+    def deepest(self, path: list[Any], messages: list[Message]) -> _Turn | None:
         """The last turn along `path`. Among equal turns, prefer the newest whose sample can still be extended."""
         node, turns = self, self.turns
         for key in path:
             if not (child := node.child(key)):
                 break
-            node, turns = child, child.turns or turns
+            node, turns = child, [turn for turn in child.turns if turn.has_thoughts_of(messages)] or turns
         return max(reversed(turns), key=lambda turn: turn.is_last, default=None)
 
     def child(self, key: Any) -> "_History | None":
@@ -102,6 +111,7 @@ class Conversation:
         self._turns = 0
         self._bad_calls: list[Call] = []
         self._had_tools = False
+        self._end_tokens: set[int | None] = set()  # those that have ended a reply
         self._samples: list[Sample] = []  # the most recently extended comes last
         self._first_messages: list[Message] = []
         self._last: tuple[list[Message], _Turn] | None = None
@@ -120,7 +130,7 @@ class Conversation:
             self._template.check_tools()
             self._had_tools = True
         path = [(tools, options), *map(_message_key, messages)]
-        previous = self._history.deepest(path[:-1])
+        previous = self._history.deepest(path[:-1], messages)
         if previous and (continued := await self._continue(previous, messages, tools, options)):
             parent, (ids, images, opening) = previous, continued
         else:
@@ -130,11 +140,10 @@ class Conversation:
         reply, ended_by = self._read(response, tools, gconfig, opening)
         if response.output_tokens:
             sample = self._record(parent, response)
-            written = {key: value for key, value in reply.message.items() if key != "reasoning_content"}
-            written["content"] = reply.text
+            written = reply.message | {"content": reply.text}
             turn = _Turn(len(messages), sample, len(sample.output_ids), len(images), ended_by, written, previous)
-            first_call = reply.message | {"tool_calls": calls_of(reply.message)[:1]}  # without parallel calls
-            self._history.add(path, turn, [*map(_message_key, (reply.message, written, first_call))])
+            self._history.add(path, turn, [*map(_message_key, (reply.message, written))])
+            reply.may_return_as = lambda message: self._history.add(path, turn, [_message_key(message)])
             self._turns += 1
             self._bad_calls += [call for call in reply.calls if call.error]
             self._first_messages, self._last = self._first_messages or messages, (messages, turn)
@@ -155,10 +164,7 @@ class Conversation:
         while turn:
             messages[turn.place], turn = turn.written, turn.previous
         messages = messages[len(self._first_messages) if followed else -1 :]
-        ours = {"turns": self._turns}
-        if self._had_tools:
-            ours["tools/malformed_calls"] = sum(not call.name for call in self._bad_calls)
-            ours["tools/unknown_calls"] = sum(bool(call.name) for call in self._bad_calls)
+        ours = {"turns": self._turns, **(call_metrics(self._bad_calls) if self._had_tools else {})}
         metrics = {f"workflow/{name}" if name in ours else name: value for name, value in (metrics or {}).items()}
         return Episode(list(self._samples), reward, metrics | ours, messages, prompt_messages=self._first_messages)
 
@@ -183,27 +189,20 @@ class Conversation:
         self, response: LLMResponse, tools: list[Tool], gconfig: Sampling, opening: str
     ) -> tuple[Reply, int | None]:
         """Parse a response. Also returns the end token that the model sampled, if it did."""
-        ids, stopped = response.output_tokens, response.stop_reason == "stop"
-        text, ended_by = self._template.written(ids), None
-        stops = [(text.rfind(stop), stop) for stop in gconfig.stop if stopped and stop in text]
-        if ids and (ids[-1] in self._template.end_ids or (stopped and not stops and self._is_end(ids[-1], gconfig))):
-            text, ended_by, stops = self._template.written(ids[:-1]), ids[-1], []
-        start, stop = min(stops, default=(len(text), ""))
-        parsed = self._template.parse(text[:start] + stop, tools, opening, cut_off=not stopped)
-        message = parsed.message()
-        if stopped and ids and not stop and ended_by is None and ids[-1] in gconfig.stop_token_ids:
-            stop = self._tokenizer.decode(ids[-1:])
-        message["content"] = message["content"].removesuffix(stop)
-        return Reply(message, response, parsed.prose, parsed.calls), ended_by
-
-    def _is_end(self, last: int, gconfig: Sampling) -> bool:
-        """Whether the server stopped at an end token of its own. A RolloutEngine can't read the model's configs."""
-        return last not in gconfig.stop_token_ids and last in self._template.special_ids
+        written = read_reply(self._template, response, gconfig)
+        # A guided reply is the answer itself, even where the prompt has opened a thought.
+        opening = opening if gconfig.regex is None and gconfig.json_schema is None else ""
+        text = written.text.removesuffix(written.after_stop)
+        parsed = self._template.parse(text, tools, opening, cut_off=response.stop_reason != "stop")
+        reply = Reply(parsed.message(), response, parsed.prose + written.after_stop, parsed.calls, written.stop)
+        self._end_tokens.add(written.end_token)
+        return reply, written.end_token
 
     def _text(self, sample: Sample) -> str:
         """All that follows the prompt. Special tokens are kept only where the model wrote them."""
         ids = zip(sample.output_ids, sample.loss_mask, strict=True)
-        return self._template.written(token for token, own in ids if own or token not in self._template.special_ids)
+        special, ends = self._template.special_ids, self._end_tokens
+        return self._template.written(token for token, own in ids if token not in (ends if own else special))
 
     def _record(self, parent: _Turn | None, response: LLMResponse) -> Sample:
         """Extend the parent's sample. A second branch from one reply starts a new sample, with that reply as prompt."""

@@ -50,6 +50,8 @@ class Episode:
     messages: list[Message] | None = None  # those after the prompt; if None, rewards get the last sample's text
     # The messages of the first request. An evaluation records them in place of the row's prompt.
     prompt_messages: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
+    add_rewards: bool = field(default=False, kw_only=True)  # the run's rewards are added to `reward`
+    environment: Any = field(default=None, repr=False, compare=False, kw_only=True)  # for TRL's `environments`
 
 
 def distinct_images(episodes: Sequence[Episode]) -> list[str]:
@@ -80,6 +82,7 @@ class WorkflowContext:
     prompts: Prompts
     host: str = "127.0.0.1"  # the address on which the agents' proxy listens
     max_agents: int = 1024  # running at once; each takes a thread or a process, and a connection to the proxy
+    can_guide: bool = False
 
 
 class WorkflowEngine:
@@ -88,6 +91,7 @@ class WorkflowEngine:
     def __init__(self, gconfig: Sampling, context: WorkflowContext | None) -> None:
         self.gconfig = gconfig
         self._given_context = context  # None for a RolloutEngine without a tokenizer
+        self._after_scoring: contextlib.AsyncExitStack | None = None  # set if a reward takes the environments
 
     async def agenerate(self, request: LLMRequest) -> LLMResponse:
         raise NotImplementedError
@@ -114,9 +118,19 @@ class WorkflowEngine:
         """How many agents need to run at once in this process to keep the servers busy."""
         return self._workflow_context.max_agents
 
+    @property
+    def can_guide(self) -> bool:
+        """Whether the servers are known to take a request's `regex` or `json_schema`."""
+        return self._workflow_context.can_guide
+
     def timeout_paused(self) -> contextlib.AbstractContextManager[None]:
         """Suspend the episode's timeout inside a `with` block. It restarts when the block ends."""
         return clock_stopped()
+
+    def keep_for_rewards(self, stack: contextlib.AsyncExitStack) -> None:
+        """If a reward takes `environments`, take over the clean-up in `stack`, and run it after the scoring."""
+        if self._after_scoring:
+            self._after_scoring.push_async_callback(stack.pop_all().aclose)
 
     def prompt_ids(self, row: Row) -> list[int]:
         """The token ids of the row's prompt, after the prompt template and the chat template."""

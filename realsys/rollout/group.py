@@ -1,6 +1,7 @@
 """Running and scoring the episodes of one row."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import math
@@ -142,14 +143,29 @@ async def run_group(
                 engine._annotate(sample)
         return episode
 
-    ended = await asyncio.gather(*map(run, engines), return_exceptions=True)
-    results = [problem_of(each) if isinstance(each, BaseException) else each for each in ended]
-    unscored = {at: each for at, each in enumerate(results) if isinstance(each, Episode) and each.reward is None}
-    if rewards and unscored:
-        on_scoring()
-        problems = await rewards.score(row, list(unscored.values()))
-        for at, problem in zip((at for at, each in unscored.items() if each.reward is None), problems, strict=True):
-            results[at] = problem
+    if rewards and await rewards.takes_environments():
+        for engine in engines:
+            engine._after_scoring = contextlib.AsyncExitStack()
+    try:
+        ended = await asyncio.gather(*map(run, engines), return_exceptions=True)
+        results = [problem_of(each) if isinstance(each, BaseException) else each for each in ended]
+        unscored = {
+            at: each
+            for at, each in enumerate(results)
+            if isinstance(each, Episode) and (each.reward is None or each.add_rewards)
+        }
+        if rewards and unscored:
+            on_scoring()
+            problems = await rewards.score(row, list(unscored.values()))
+            failed = (at for at, each in unscored.items() if each.reward is None)
+            for at, problem in zip(failed, problems, strict=True):
+                results[at] = problem
+    finally:
+        closing = (engine._after_scoring.aclose() for engine in engines if engine._after_scoring)
+        errors = await asyncio.gather(*closing, return_exceptions=True)
+    for at, error in enumerate(errors):
+        if error:
+            results[at] = problem_of(error)
     episodes = [each for each in results if isinstance(each, Episode)]
     for episode, reward in zip(episodes, without_rounding([each.reward or 0.0 for each in episodes]), strict=True):
         episode.reward = reward

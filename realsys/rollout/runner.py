@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import importlib.util
 import itertools
 import sys
 import time
@@ -37,7 +38,10 @@ class Runner:
         servers, workers = (run.workers[name].count for name in ("generation_server", "rollout_worker"))
         # Twice the requests that may be in flight, since agents spend part of their time in tools.
         self._workflow_context.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)
-        self._rewards = GroupScorer(run, len(self.data["train"]), tokenizer) if run.reward else None
+        has_guidance = importlib.util.find_spec("llguidance") is not None
+        self._workflow_context.can_guide = has_guidance and run.server.backend == "builtin"
+        template = self._workflow_context.prompts.template
+        self._rewards = GroupScorer(run, len(self.data["train"]), template) if run.reward else None
         self._phases: dict[object, dict[str, Any]] = {}
         self._guard = OutageGuard(run.rollout.outage_timeout, "rollout.outage_timeout", _warn)
         self._problems = self._ended = self._outage_polls = 0
@@ -197,6 +201,7 @@ def _eval_answer(row: int, prompt: Prompt | None, episode: Episode | str | None)
     answer |= {"metrics": episode.metrics, "tokens": tokens}
     if episode.prompt_messages:  # an environment may have added to the row's prompt
         answer["prompt"] = for_template(episode.prompt_messages, parts=False)[0]
-    if episode.messages:
-        answer["messages"] = for_template(episode.messages, parts=False)[0]
+    if episode.messages:  # a reply's content is as it was written, so it has the thoughts already
+        messages = [{k: v for k, v in each.items() if k != "reasoning_content"} for each in episode.messages]
+        answer["messages"] = for_template(messages, parts=False)[0]
     return answer

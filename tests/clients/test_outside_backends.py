@@ -27,6 +27,7 @@ def mock_vllm(config):
             return {"data": [{"max_model_len": 128, "created": int(time.time())}]}
         if request.path != "/v1/completions":
             return {"vllm_config": config} if config else {}
+        assert (await request.json())["skip_special_tokens"] is False  # or it would miss a special stop string
         await (response := event_stream()).prepare(request)
         choice = {"token_ids": [7], "logprobs": {"token_logprobs": [-1.0]}, "finish_reason": "stop"}
         await response.write_eof(encode([{"choices": [choice]}]) + DONE)

@@ -31,7 +31,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonu
 def areal(prompt, completions, prompt_ids, completion_ids, answer, **row):
     return [prompt, completions, prompt_ids, completion_ids, row] == ["hi", answer, [1], [7], {"n": 1}]
 
-async def meet(folder, count):
+async def meet(folder, count, num_turns=None):
     (pathlib.Path(folder) / os.urandom(8).hex()).touch()
     while len(os.listdir(folder)) < count:
         await asyncio.sleep(0.02)

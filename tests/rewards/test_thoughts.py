@@ -1,5 +1,6 @@
 """Built-in rewards judge what follows a model's thoughts."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from realsys.chat.thoughts import TAGS, ThoughtReader
-from realsys.rewards.adapters import BuiltinAdapter, Completion, Task
+from realsys.chat.template import ChatTemplate
+from realsys.chat.thoughts import TAGS
 from realsys.rewards.builtin import ExactMatch, Math, Regex
-from realsys.rollout.episode import Sample
+from realsys.rollout.episode import Episode, Sample
+from realsys.rollout.scoring import _last_turn
+from support.chat import tagging_tokenizer
 
 ROOT = Path(__file__).parents[2]
 SPECIAL = ["<s>", "<|end|>", "<|channel|>", "<|message|>", "[THINK]", "[/THINK]"]
@@ -58,14 +61,42 @@ def test_thinking_tags_are_found_in_the_token_ids(prompt, turns, reward):
     core = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>")
     pieces = [tokenizer.encode(turn) for turn in turns]
     ids = [token for piece in pieces for token in piece]
     mask = [1 - n % 2 for n, piece in enumerate(pieces) for _ in piece]
-    found = ThoughtReader(tokenizer).read(Sample(tokenizer.encode(prompt), ids, mask, [], [], "stop"))
-    answer = Completion(tokenizer.decode(pieces[-1], skip_special_tokens=True), None, [], ids, "stop", *found)
-    (call,) = BuiltinAdapter("math", Math()).calls(Task({"answer": 12}, prompt, [answer], {}))
-    assert call() == reward
+    text = tokenizer.decode(pieces[-1], skip_special_tokens=True)  # as a user's workflow may
+    episode = Episode([Sample(tokenizer.encode(prompt), ids, mask, [], [], "stop", text)])
+    assert Math().score(_last_turn(episode, ChatTemplate(tokenizer))[1], {"answer": 12}) == reward
+
+
+OWN = {"fields": {"thinking": {"open": "<plan>", "close": "</plan>"}}}
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "opens", "closes"),
+    [
+        ("gptoss", None, ANALYSIS, "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("gemma4", None, "<|channel>thought\n", "<channel|>"),
+        ("mistral_medium_3_5", None, "[THINK]", "[/THINK]"),
+        ("qwen3", None, "<think>", "</think>"),
+        ("inkling", None, "<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
+        ("muse_spark", None, " to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
+        ("qwen3", OWN, "<plan>", "</plan>"),
+    ],
+)
+def test_thoughts_are_ignored_in_each_models_own_format(name, setting, opens, closes):
+    template = ChatTemplate(tokenizer := tagging_tokenizer(name), tool_format=setting)
+
+    def score(reward, text):
+        ids = [*tokenizer.encode(text), tokenizer.eos_token_id]
+        episode = Episode([Sample([5], ids, [1] * len(ids), [], [], "stop", template.written(ids))])
+        whole, answer, tags = _last_turn(episode, template)
+        return reward.score(whole if reward.sees_thoughts(tags) else answer, {"answer": 12})
+
+    for reward in (ExactMatch(), Regex("12")):
+        assert [score(reward, x) for x in (f"{opens}13{closes}12", f"{opens}12{closes}13", f"{opens}12")] == [1, 0, 0]
+    assert score(Regex(f"{re.escape(opens)}.+{re.escape(closes)}12$"), f"{opens}13{closes}12") == 1
 
 
 def test_the_examples_and_the_starter_take_only_equal_numbers_after_the_thoughts():

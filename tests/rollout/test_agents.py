@@ -13,7 +13,7 @@ from realsys.errors import ConfigError, RealsysError
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Timed
 from realsys.rollout.workflows.agent import Agent
-from support.chat import Scripted, assert_exact, call
+from support.chat import Scripted, assert_exact, call, tagging_tokenizer
 from support.control import alive, until
 from support.tiny import write_task
 
@@ -84,6 +84,125 @@ def test_the_responses_api_joins_by_items_and_by_id():
     episode = run(engine, act)
     assert_exact(engine, episode)
     assert (len(episode.samples), episode.reward) == (1, 1)
+
+
+TOOLS = [{"type": "function", "function": ADD}]
+STRICT = [{"type": "function", "function": ADD | {"strict": True}}]
+QWEN_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n42\n</parameter>\n</function>\n</tool_call>"
+OSS_THOUGHT = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant<|channel|>"
+THINKERS = {
+    "qwen3_5_think": [f"Hmm.\n</think>\n\n{QWEN_CALL}<|im_end|>", "Hmm.\n</think>\n\n43<|im_end|>"],
+    "gptoss": [
+        OSS_THOUGHT + 'commentary to=functions.add <|constrain|>json<|message|>{"a": 42}<|call|>',
+        OSS_THOUGHT + "final<|message|>43<|return|>",
+    ],
+}
+
+
+def saying(template, *texts, **sampling):
+    tokenizer = tagging_tokenizer(template)
+    return Scripted(*map(tokenizer.encode, texts), tokenizer=tokenizer, **sampling)
+
+
+@pytest.mark.parametrize("template", THINKERS)
+@pytest.mark.parametrize("kept", [None, "reasoning", "reasoning_content"])
+def test_thoughts_come_apart_and_the_ids_continue_with_or_without_them(template, kept):
+    def act(client):
+        with client.chat.completions.stream(model="any", messages=HELLO, tools=STRICT) as stream:
+            first = stream.get_final_completion().choices[0].message
+        assert (first.reasoning_content, first.reasoning, bool(first.content)) == ("Hmm.", "Hmm.", False)
+        back = first.model_dump(include={"role", "tool_calls", kept})
+        history = [*HELLO, back, {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "43"}]
+        second = ask(client, history, tools=STRICT, prompt_cache_retention="24h").choices[0].message
+        assert (second.reasoning_content, second.content) == ("Hmm.", "43")
+        back.pop(kept, None)  # many agents drop the thoughts of earlier turns
+        ask(client, [*history, second, *HELLO], tools=STRICT)
+
+    engine = saying(template, *THINKERS[template], THINKERS[template][1])
+    episode = run(engine, act)
+    assert_exact(engine, episode)
+    assert len(episode.samples) == 1
+    assert episode.messages[2]["content"] == THINKERS[template][1].rpartition("<|")[0]
+
+
+@pytest.mark.parametrize("template", THINKERS)
+@pytest.mark.parametrize("first_kept", [0, 1])
+def test_reasoning_items_go_round(template, first_kept):
+    def act(client):
+        options = {"model": "any", "tools": [{"type": "function", "strict": True, **ADD}], "store": False}
+        with client.responses.stream(input="hello", **options) as stream:
+            deltas = [event.delta for event in stream if event.type == "response.reasoning_text.delta"]
+            thought, asked = stream.get_final_response().output
+        assert (deltas, thought.type, thought.content[0].text) == (["Hmm."], "reasoning", "Hmm.")
+        result = {"type": "function_call_output", "call_id": asked.call_id, "output": "43"}
+        second = client.responses.create(input=[*HELLO, *[thought, asked][first_kept:], result], **options)
+        assert ([item.type for item in second.output], second.output_text) == (["reasoning", "message"], "43")
+        client.responses.create(input=[*HELLO, asked, result, *second.output, *HELLO], **options)
+
+    engine = saying(template, *THINKERS[template], THINKERS[template][1])
+    episode = run(engine, act)
+    assert_exact(engine, episode)
+    assert len(episode.samples) == 1
+
+
+def test_of_equal_answers_the_one_whose_thoughts_come_back_is_continued():
+    def act(client):
+        first = ask(client, n=2).choices[0].message
+        ask(client, [*HELLO, first, *HELLO])
+
+    engine = Scripted("<think>one</think>a", "<think>two</think>a", "b")
+    assert_exact(engine, run(engine, act))
+    assert "<think>one</think>a" in engine.tokenizer.decode(engine.requests[-1].input_ids)
+
+
+def test_template_arguments_reach_the_template():
+    def act(client):
+        options = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+        reply = ask(client, **options).choices[0].message
+        assert client.responses.create(input=[*HELLO, reply, *HELLO], model="any", **options).output_text == "b"
+
+    engine = saying("qwen3_5_think", "a<|im_end|>", "b<|im_end|>")
+    assert len(run(engine, act).samples) == 1
+    assert all(engine.tokenizer.decode(each.input_ids).endswith("</think>\n\n") for each in engine.requests)
+    engine = saying("gptoss", THINKERS["gptoss"][1])
+    run(engine, lambda client: len(ask(client, reasoning_effort="high").choices))
+    assert "Reasoning: high" in engine.tokenizer.decode(engine.requests[0].input_ids)
+
+
+def test_without_parallel_calls_an_agent_gets_one():
+    def act(client):
+        options = {"tools": TOOLS, "parallel_tool_calls": False}
+        (asked,) = (message := ask(client, **options).choices[0].message).tool_calls
+        ask(client, [*HELLO, message, {"role": "tool", "tool_call_id": asked.id, "content": "2"}], **options)
+        options["tools"] = [{"type": "function", **ADD}]
+        return len(client.responses.create(model="any", input="hello", **options).output)
+
+    engine = Scripted(call("add", a=1) + call("add", a=2), "done", call("add", a=1) + call("add", a=2))
+    episode = run(engine, act)
+    assert (len(episode.samples), episode.reward) == (2, 1)
+
+
+@pytest.mark.parametrize("can_guide", [True, False])
+@pytest.mark.parametrize("wrong", [QWEN_CALL.replace("42", "many"), "<tool_call>\n<function=add>42</function>"])
+def test_an_agent_never_gets_a_call_that_breaks_a_strict_schema(can_guide, wrong):
+    def act(client):
+        message = ask(client, tools=STRICT).choices[0].message
+        calls = [each.function.arguments for each in message.tool_calls or ()]
+        assert (calls, message.content) == ((['{"a": 7}'], None) if can_guide else ([], wrong))
+
+    engine = saying("qwen3_5_think", f"</think>{wrong}<|im_end|>", '{"name": "add", "arguments": {"a": 7}}<|im_end|>')
+    engine._workflow_context.can_guide = can_guide
+    episode = run(engine, act)
+    assert_exact(engine, episode)
+    assert episode.metrics["tools/schema_violations"] + episode.metrics["tools/malformed_calls"] == 1
+    assert [each.gconfig.json_schema is not None for each in engine.requests] == [False, True][: 1 + can_guide]
+
+
+def test_a_guided_answer_is_content_even_where_the_template_opens_a_thought():
+    def act(client):
+        return ask(client, response_format={"type": "json_object"}).choices[0].message.content == "{}"
+
+    assert run(saying("qwen3_5_think", "{}<|im_end|>"), act).reward == 1
 
 
 def test_the_run_decides_how_to_sample_and_the_agent_where_to_stop():

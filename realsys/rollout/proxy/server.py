@@ -10,11 +10,18 @@ from aiohttp import web
 
 from realsys.errors import RealsysError
 from realsys.rollout.episode import WorkflowEngine
-from realsys.rollout.proxy import chat, responses
 from realsys.rollout.proxy.session import Session
-from realsys.serving.api.http import Handler, HttpServer, Refusal, bind
+from realsys.serving.api.http import Handler, HttpServer, Refusal, bind, read_body
+from realsys.serving.api.openai_bodies import ChatBody
+from realsys.serving.api.openai_chat import finished_completion
+from realsys.serving.api.openai_responses import respond
 
 MODEL = "policy"
+
+
+class _AgentChatBody(ChatBody):
+    UNSUPPORTED = ("logprobs", "functions", "chat_template", "guided_choice", "guided_grammar")
+    BOOKKEEPING = (*ChatBody.BOOKKEEPING, "store", "verbosity")
 
 
 class Proxy:
@@ -23,8 +30,8 @@ class Proxy:
         self._http = HttpServer(bind(host, 0, "each episode has its own"), None, own_keys=True)
         self.url = f"{self._http.url}/v1"
         routes = {
-            "POST /v1/chat/completions": chat.complete,
-            "POST /v1/responses": responses.respond,
+            "POST /v1/chat/completions": _complete,
+            "POST /v1/responses": _respond,
             "GET /v1/models": _models,
             "GET POST /{rest:.*}": _unknown,
         }
@@ -57,6 +64,15 @@ class Proxy:
                 raise Refusal(400, str(error)) from None  # the client would repeat a call after a 500
 
         return handle
+
+
+async def _complete(request: web.Request, session: Session) -> Any:
+    body = await read_body(request, _AgentChatBody)
+    return finished_completion(body, await session.ask(body))
+
+
+async def _respond(request: web.Request, session: Session) -> Any:
+    return await respond(request, session.ask, session.histories)
 
 
 async def _models(request: web.Request, session: Session) -> dict[str, Any]:

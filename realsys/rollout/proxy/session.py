@@ -1,13 +1,16 @@
-"""The proxy's state for one episode."""
+"""The proxy's state for one episode, and how an agent's request becomes a turn of its conversation."""
 
 import asyncio
 import contextvars
+import json
 from typing import Any
 
-from realsys.chat.messages import Message, Tool
+from realsys.chat.messages import Message, call_schema, calls_of
 from realsys.errors import ConfigError
-from realsys.rollout.conversation import Conversation, Reply
+from realsys.rollout.conversation import Conversation
 from realsys.rollout.episode import WorkflowEngine
+from realsys.serving.api.openai_bodies import ChatBody
+from realsys.serving.api.openai_chat import ChatTurn, with_allowed_calls
 
 
 class Session:
@@ -17,25 +20,20 @@ class Session:
         self.conversation, self.calls = Conversation(engine), 0
         self.failure: Exception | None = None
         self.histories: dict[str, list[Message]] = {}  # by the id of a response, for `previous_response_id`
-        self._gconfig, self._max_turns = engine.gconfig, max_turns
+        self.metrics: dict[str, float] = {}
+        self._gconfig, self._can_guide, self._max_turns = engine.gconfig, engine.can_guide, max_turns
         self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
         self._running: set[asyncio.Task[Any] | None] = set()
         self._ended = False
 
-    async def ask(self, messages: list[Message], tools: list[Tool], max_tokens: int | None, **asked: Any) -> Reply:
-        """The agent may set the length, stop strings and output format. All other sampling settings are the run's."""
-        self.calls += 1
+    async def ask(self, body: ChatBody) -> list[ChatTurn]:
+        if body.max_tokens == 0:
+            raise ConfigError("max_tokens should be at least 1")
+        self.calls += body.n
         if self.calls > self._max_turns:
             raise ConfigError(f"the agent has made over {self._max_turns} calls (the workflow's max_turns)")
-        own = self._gconfig
-        budget = min(own.max_new_tokens, max_tokens or own.max_new_tokens)
-        changes = {"max_new_tokens": budget, "min_new_tokens": min(own.min_new_tokens, budget)}
-        changes |= {name: value for name, value in asked.items() if value is not None}
-        gconfig = own.model_dump() | changes | {"stop": [*own.stop, *(asked.get("stop") or ())]}
         # Run with the episode's context variables, so that generation suspends the episode's timeout.
-        work = self._context.copy().run(
-            asyncio.run_coroutine_threadsafe, self._reply(messages, tools, gconfig), self._loop
-        )
+        work = self._context.copy().run(asyncio.run_coroutine_threadsafe, self._turns(body), self._loop)
         return await asyncio.wrap_future(work)
 
     def end(self) -> None:
@@ -43,11 +41,45 @@ class Session:
         for task in filter(None, self._running):
             task.cancel()
 
-    async def _reply(self, messages: list[Message], tools: list[Tool], gconfig: Any) -> Reply:
+    async def _turns(self, body: ChatBody) -> list[ChatTurn]:
         if self._ended:
             raise ConfigError("the episode has ended")
         self._running.add(task := asyncio.current_task())
         try:
-            return await self.conversation.reply(messages, tools, gconfig)
+            async with asyncio.TaskGroup() as group:
+                turns = [group.create_task(self._turn(body, self._sampling(body))) for _ in range(body.n)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
         finally:
             self._running.discard(task)
+        return [turn.result() for turn in turns]
+
+    def _sampling(self, body: ChatBody) -> dict[str, Any]:
+        """The agent may set the length, stop strings and output format. All other sampling settings are the run's."""
+        own = self._gconfig
+        budget = min(own.max_new_tokens, body.max_tokens or own.max_new_tokens)
+        changes: dict[str, Any] = {"max_new_tokens": budget, "min_new_tokens": min(own.min_new_tokens, budget)}
+        if body.is_guided:
+            schema = json.loads(body.json_schema) if isinstance(body.json_schema, str) else body.json_schema
+            changes |= {"regex": body.regex, "json_schema": schema}
+        return own.model_dump() | changes | {"stop": [*own.stop, *body.stop]}
+
+    async def _turn(self, body: ChatBody, gconfig: Any) -> ChatTurn:
+        tools = body.schemas if body.tool_choice != "none" else []
+        reply = await self.conversation.reply(body.chat_messages, tools, gconfig, body.template_options)
+        response = reply.response
+        message, broken = with_allowed_calls(body, reply.message, reply.calls)
+        if strict := [function for function in body.callable if function["strict"]]:
+            self.metrics["tools/schema_violations"] = self.metrics.get("tools/schema_violations", 0) + len(broken)
+            malformed = any(not call.name for call in reply.calls) and len(strict) == len(tools)
+            meant = [each for each in strict if malformed or any(call.name == each["name"] for call in broken)]
+            is_retry = gconfig["json_schema"] is not None
+            if meant and not calls_of(message) and response.stop_reason == "stop" and self._can_guide and not is_retry:
+                # `strict` promises valid arguments, so sample the call again under its schema.
+                guided = {"json_schema": call_schema(meant), "regex": None, "ignore_eos": False}
+                return await self._turn(body, gconfig | guided)
+        # OpenAI leaves out a stop string that the caller gave. The run's own are part of what the model wrote.
+        if reply.stop in body.stop and not body.include_stop_str_in_output:
+            message["content"] = message["content"].removesuffix(reply.stop)
+        reply.may_return_as(message)
+        return ChatTurn(message, response.stop_reason, len(response.input_tokens), len(response.output_tokens))

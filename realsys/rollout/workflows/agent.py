@@ -74,11 +74,11 @@ class Agent:
             raise ConfigError("the agent made no call with the base URL and the key that it was given")
         if isinstance(result, str):
             raise ConfigError(f"an agent returns its reward, or None to leave that to the run's, not {result!r:.80}")
-        if not isinstance(result, Mapping):
-            return session.conversation.episode(result)
+        result = result if isinstance(result, Mapping) else {"reward": result}
         if "reward" not in result:
             raise ConfigError(f"an agent's result should have a 'reward', and has only {list(result)!r:.80}")
-        return session.conversation.episode(result["reward"], {k: v for k, v in result.items() if k != "reward"})
+        metrics = {name: value for name, value in result.items() if name != "reward"}
+        return session.conversation.episode(result["reward"], session.metrics | metrics)
 
     def close(self) -> None:
         if self._proxy:

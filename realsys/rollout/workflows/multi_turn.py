@@ -71,7 +71,7 @@ class MultiTurn:
 
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
         chat, messages = Conversation(engine), engine.messages(data)
-        async with self._open_environment(data, messages) as state:
+        async with self._open_environment(engine, data, messages) as state:
             schemas = [*engine.tools(data)]
             listed = {function_of(schema)["name"] for schema in schemas}
             schemas += [self._schema(tool) for name, tool in state.tools.items() if name not in listed]
@@ -80,10 +80,13 @@ class MultiTurn:
                 if not (answers := await self._next_messages(state, reply, turns_left)):
                     break
                 messages += [reply.message, *answers]
-            if hasattr(state.environment, "get_reward"):
-                state.rewards.append(await state.call(state.environment.get_reward))
-        given = [reward for reward in state.rewards if reward is not None]
+            get_reward = getattr(state.environment, "get_reward", None)
+            own = await state.call(get_reward) if get_reward else None
+        given = [reward for reward in (*state.rewards, own) if reward is not None]
         episode = chat.episode(sum(given) if given else None)
+        episode.environment, episode.add_rewards = state.environment, get_reward is not None
+        if own is not None:
+            episode.metrics[f"rewards/{type(state.environment).__name__}/mean"] = own
         if answers is not None:  # cut off by max_turns or a full context
             episode.samples[-1].stop_reason = "length"
         if state.tools:
@@ -93,24 +96,24 @@ class MultiTurn:
         return episode
 
     @contextlib.asynccontextmanager
-    async def _open_environment(self, data: Row, messages: list[Message]) -> AsyncIterator[_EpisodeState]:
+    async def _open_environment(
+        self, engine: WorkflowEngine, data: Row, messages: list[Message]
+    ) -> AsyncIterator[_EpisodeState]:
         """Make an environment for one episode, and add the observation from its `reset` to `messages`."""
-        with Caller() as caller:
+        async with contextlib.AsyncExitStack() as stack:
+            caller = stack.enter_context(Caller())
             call = functools.partial(caller.within, self._settings.timeout, "the workflow's timeout")
             environment: Any = await call(self._make_environment) if self._make_environment else None
-            try:
-                if hasattr(environment, "reset"):
-                    await _add_first_observation(
-                        messages, await call(environment.reset, **_columns_for(environment.reset, data))
-                    )
-                if not messages:
-                    raise ConfigError("the row has no prompt, and the environment's reset gave none")
-                yield _EpisodeState(
-                    call, environment, {name_of(tool): tool for tool in (*self._tools, *_methods(environment))}
-                )
-            finally:
-                if hasattr(environment, "close"):
-                    await call(environment.close)
+            if hasattr(environment, "close"):
+                stack.push_async_callback(call, environment.close)
+            if hasattr(environment, "reset"):
+                observation = await call(environment.reset, **_columns_for(environment.reset, data))
+                await _add_first_observation(messages, observation)
+            if not messages:
+                raise ConfigError("the row has no prompt, and the environment's reset gave none")
+            tools = {name_of(tool): tool for tool in (*self._tools, *_methods(environment))}
+            yield _EpisodeState(call, environment, tools)
+            engine.keep_for_rewards(stack)
 
     async def _next_messages(self, state: _EpisodeState, reply: Reply, turns_left: int) -> list[Message] | None:
         """The tool results or observation for a reply. None if the episode is done, and empty if it is cut off."""

@@ -33,7 +33,8 @@ class Answer:
         self.began = time.monotonic()
         self._shown = 0
         skipped = frontend.special_ids if prompt.settings.skip_special_tokens else frozenset()
-        self._detokenizer, self._text, self._decoded = Detokenizer(frontend.tokenizer, skipped), "", 0
+        self._skipped = skipped if prompt.skipped_ids is None else prompt.skipped_ids
+        self._detokenizer, self._text, self._decoded = Detokenizer(frontend.tokenizer, self._skipped), "", 0
 
     def advance(self) -> bool:
         """Catch up with the engine's output.
@@ -56,7 +57,7 @@ class Answer:
         keep = settings.include_stop_str_in_output
         drop_stop_token = isinstance(matched, int) and not keep
         ids = self.sequence.output[: self.end - 1 if drop_stop_token else self.end]
-        text = self._tokenizer.decode(ids, skip_special_tokens=settings.skip_special_tokens)
+        text = self._tokenizer.decode([token for token in ids if token not in self._skipped])
         if isinstance(matched, str) and (place := text.rfind(matched)) >= 0:
             return text[: place + len(matched)] if keep else text[:place]
         return text

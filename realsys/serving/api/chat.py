@@ -1,55 +1,70 @@
-"""OpenAI's chat completions, with tools and inline images."""
+"""The server's chat routes: OpenAI's chat completions and responses, with thoughts, tools and inline images."""
 
 import asyncio
 import collections
-import uuid
+import functools
 from typing import Any
 
 from aiohttp import web
 
-from realsys.chat.parser import Parser
-from realsys.serving.api.answers import Answer
+from realsys.chat.messages import Message
+from realsys.serving.api import openai_responses
+from realsys.serving.api.answers import Answer, finish, prepare
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, read_body
-from realsys.serving.api.openai import Choice, common_choice, respond
+from realsys.serving.api.openai import check_model, common_choice, respond
 from realsys.serving.api.openai_bodies import ChatBody
+from realsys.serving.api.openai_chat import ChatTurn, Choice, chat_choices, with_allowed_calls
 from realsys.serving.api.prompts import RequestPrompt, naming
 
 
-def routes(frontend: Frontend) -> dict[str, Handler]:
-    async def chat(request: web.Request) -> Any:
-        body = await read_body(request, ChatBody)
-        prompt, opening = await asyncio.to_thread(_prompt, frontend, body)
-        parsers = collections.defaultdict[int, Parser](
-            lambda: frontend.preparer.template.parser(body.callable, opening)
-        )
-        return await respond(request, frontend, body, [prompt], "chat.completion", lambda x: choices(body, parsers, x))
+class _Chat:
+    """One request: its prompt, and a parser for each of its answers."""
 
-    def choices(body: ChatBody, parsers: dict[int, Parser], answer: Answer) -> list[Choice]:
-        choice, content = common_choice(frontend, body, answer), answer.unsent(answer.text())
-        thoughts, calls = "", []
-        if body.callable and answer.finish:
-            parsed = parsers[answer.index].finish(content)
-            thoughts, content = parsers[answer.index].unstreamed()
-            calls = parsed.message().get("tool_calls", [])
-        elif body.callable:
-            thoughts, content = parsers[answer.index].feed(content)
-        message: dict[str, Any] = {"content": content or (None if calls else "")}
-        if thoughts:
-            message["reasoning_content"] = thoughts
-        if calls:
-            message["tool_calls"] = [
-                call | {"id": f"call_{uuid.uuid4().hex[:24]}"} | ({"index": index} if body.stream else {})
-                for index, call in enumerate(calls if body.parallel_tool_calls else calls[:1])
-            ]
-            choice["finish_reason"] = "tool_calls" if answer.finish == "stop" else answer.finish
-        if body.logprobs:
-            choice["logprobs"] = {"content": [entry(body, answer, place) for place in range(answer.start, answer.end)]}
-        if not body.stream:
-            return [choice | {"message": {"role": "assistant", **message}}]
-        opening = {"index": answer.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        delta = choice | {"delta": message}
-        return [delta] if answer.start else [opening, delta]
+    def __init__(self, frontend: Frontend, body: ChatBody) -> None:
+        self._body, template = body, frontend.preparer.template
+        options = {"add_generation_prompt": not body.continue_final_message, "continue_final_message": False}
+        with naming("messages"):
+            if body.callable:
+                template.check_tools()
+            text, images, opening = template.render(body.chat_messages, body.schemas, options | body.template_options)
+        self.prompt = RequestPrompt(
+            text, body, "messages", tuple(images), "messages", False, top_logprobs=body.top_logprobs
+        )
+        self.prompt.skipped_ids = template.silent_ids  # the parser needs the tags that are special tokens
+        asks_to_skip = "skip_special_tokens" in body.model_fields_set and body.skip_special_tokens
+        self._hidden = frontend.tokenizer.convert_ids_to_tokens([*frontend.special_ids]) if asks_to_skip else []
+        make_parser = functools.partial(template.parser, body.callable, "" if body.is_guided else opening)
+        self._parsers = collections.defaultdict(make_parser, {0: make_parser()})
+
+    def new_part(self, answer: Answer) -> Message:
+        """What the answer has added to its message since the last call. Tool calls come at the end."""
+        parser, text = self._parsers[answer.index], answer.unsent(answer.text())
+        if answer.finish:
+            parsed = parser.finish(text, cut_off=answer.finish != "stop")
+            thoughts, content = parser.unstreamed()
+            message = parsed.message() | {"content": content, "reasoning_content": thoughts}
+            message, _ = with_allowed_calls(self._body, message, parsed.calls)
+        else:
+            thoughts, content = parser.feed(text)
+            message = {"content": content, "reasoning_content": thoughts}
+        for token in self._hidden:
+            message["content"] = message["content"].replace(token, "")
+        return message
+
+
+def routes(frontend: Frontend) -> dict[str, Handler]:
+    async def complete(request: web.Request) -> Any:
+        body = await read_body(request, ChatBody)
+        chat = await asyncio.to_thread(_Chat, frontend, body)
+
+        def choices(answer: Answer) -> list[Choice]:
+            choice = common_choice(frontend, body, answer)
+            if body.logprobs:
+                choice["logprobs"] = {"content": [entry(body, answer, at) for at in range(answer.start, answer.end)]}
+            return chat_choices(body, choice, chat.new_part(answer), is_first=not answer.start)
+
+        return await respond(request, frontend, body, [chat.prompt], "chat.completion", choices)
 
     def entry(body: ChatBody, answer: Answer, place: int) -> dict[str, Any]:
         def described(token: int, logprob: float) -> dict[str, Any]:
@@ -59,18 +74,14 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
         best = [described(*each) for each in answer.ranked(place)[: body.top_logprobs]]
         return described(answer.sequence.output[place], answer.sequence.logprobs[place]) | {"top_logprobs": best}
 
-    return {"POST /v1/chat/completions": chat}
+    async def turns(body: ChatBody) -> list[ChatTurn]:
+        check_model(frontend, body.model)
+        chat = await asyncio.to_thread(_Chat, frontend, body)
+        answers = await prepare(frontend, [chat.prompt])
+        await finish(frontend, answers, may_abort=False)
+        return [ChatTurn(chat.new_part(x), str(x.finish), len(x.sequence.prompt), x.end) for x in answers]
 
-
-def _prompt(frontend: Frontend, body: ChatBody) -> tuple[RequestPrompt, str]:
-    """The prompt, and what it has of the assistant's turn."""
-    options = {"add_generation_prompt": body.add_generation_prompt and not body.continue_final_message}
-    options |= {"continue_final_message": body.continue_final_message}
-    messages = [message.model_dump() for message in body.messages]
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-    with naming("messages"):
-        text, images, opening = frontend.preparer.template.render(messages, tools, options | body.chat_template_kwargs)
-    if body.callable:
-        body.skip_special_tokens = False  # a call's tags may be special tokens
-    prompt = RequestPrompt(text, body, "messages", tuple(images), "messages", False, top_logprobs=body.top_logprobs)
-    return prompt, opening
+    return {
+        "POST /v1/chat/completions": complete,
+        "POST /v1/responses": functools.partial(openai_responses.respond, ask=turns),
+    }

@@ -3,7 +3,6 @@
 import itertools
 import json
 import time
-import uuid
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
@@ -14,11 +13,10 @@ from realsys.serving.api.answers import Answer, finish, prepare, stream
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, Refusal, read_json
 from realsys.serving.api.openai_bodies import OpenAIBody
+from realsys.serving.api.openai_chat import Choice, envelope, token_usage
 from realsys.serving.api.prompts import RequestPrompt
 from realsys.serving.api.settings import Many, TopLogprobs, batched
 from realsys.validation import validate
-
-Choice = dict[str, Any]
 
 
 class _Completion(OpenAIBody):
@@ -40,7 +38,7 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
     started = int(time.time())
 
     async def model(request: web.Request) -> dict[str, Any]:
-        _check_model(frontend, request.match_info.get("name"))
+        check_model(frontend, request.match_info.get("name"))
         card = {"id": frontend.name, "object": "model", "created": started, "owned_by": "realsys"}
         limits = {"max_model_len": frontend.engine.context, "max_running": frontend.engine.max_running}
         return card | {"root": frontend.name} | limits
@@ -84,7 +82,7 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
     return {"GET /v1/models": models, "GET /v1/models/{name:.+}": model, "POST /v1/completions": completions}
 
 
-def _check_model(frontend: Frontend, name: str | None) -> None:
+def check_model(frontend: Frontend, name: str | None) -> None:
     if name and name != frontend.name:
         raise Refusal(404, f"model: this server has {frontend.name!r}, not {json.dumps(name):.200}")
 
@@ -108,22 +106,17 @@ async def respond(
     kind: str,
     choices: Callable[[Answer], Iterable[Choice]],
 ) -> Any:
-    _check_model(frontend, body.model)
-    chat = kind == "chat.completion"
-    id_prefix = "chatcmpl" if chat else "cmpl"
-    rid = body.request_id or f"{id_prefix}-{uuid.uuid4().hex}"
+    check_model(frontend, body.model)
+    head = envelope(kind, frontend.name, body.stream, body.request_id)
     for prompt in prompts:
-        prompt.rid, prompt.salt = rid, body.cache_salt
+        prompt.rid, prompt.salt = head["id"], body.cache_salt
     answers = await prepare(frontend, prompts)
-    object_name = f"{kind}.chunk" if chat and body.stream else kind
-    head: dict[str, Any] = {"id": rid, "object": object_name, "model": frontend.name}
-    head["created"] = int(time.time())
-    first = {"prompt_token_ids": answers[0].sequence.prompt} if chat and body.return_token_ids else {}
+    wants_prompt_ids = kind == "chat.completion" and body.return_token_ids
+    first = {"prompt_token_ids": answers[0].sequence.prompt} if wants_prompt_ids else {}
 
     def usage() -> dict[str, int]:
         given = sum(len(answer.sequence.prompt) for answer in answers[:: body.n])
-        made = sum(answer.end for answer in answers)
-        return {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
+        return token_usage(given, sum(answer.end for answer in answers))
 
     def events(answer: Answer) -> list[dict[str, Any]]:
         return [head | {"choices": [each]} | ({} if answer.start else first) for each in choices(answer)]

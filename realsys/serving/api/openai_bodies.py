@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
-from realsys.chat.messages import call_schema
+from realsys.chat.messages import Message, Tool, call_schema
 from realsys.serving.api.http import Body, LenientBody
 from realsys.serving.api.settings import Many, SamplingParams, StrictWhole, TopLogprobs
 
@@ -51,6 +51,8 @@ class OpenAIBody(SamplingParams):
         "service_tier",
         "safety_identifier",
         "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
     )
 
     model: str | None = None
@@ -108,7 +110,7 @@ class _Message(LenientBody):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[_ContentPart] = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Many[_ToolCall] = []
     tool_call_id: str | None = None
 
@@ -117,6 +119,7 @@ class _ToolFunction(LenientBody):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class _Tool(LenientBody):
@@ -125,7 +128,8 @@ class _Tool(LenientBody):
 
 
 class ChatBody(OpenAIBody):
-    UNSUPPORTED = (*OpenAIBody.UNSUPPORTED, "chat_template", "reasoning_effort")
+    UNSUPPORTED = (*OpenAIBody.UNSUPPORTED, "chat_template")
+    BOOKKEEPING = (*OpenAIBody.BOOKKEEPING, "prediction")  # a hint for speed
 
     messages: Annotated[Many[_Message], Field(min_length=1)]
     max_tokens: StrictWhole | None = None
@@ -138,6 +142,29 @@ class ChatBody(OpenAIBody):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+
+    @property
+    def chat_messages(self) -> list[Message]:
+        return [message.model_dump(exclude_defaults=True) for message in self.messages]
+
+    @property
+    def schemas(self) -> list[Tool]:
+        """The tools as the model is shown them. `strict` is for the server, so it changes no prompt."""
+        return [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in self.tools]
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        """The chat template's arguments that the request has set."""
+        given = self.model_fields_set & {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
+        options = self.model_dump(include=given)
+        if self.continue_final_message:
+            options["add_generation_prompt"] = False
+        return options | self.chat_template_kwargs
+
+    @property
+    def is_guided(self) -> bool:
+        return self.regex is not None or self.json_schema is not None
 
     @property
     def callable(self) -> list[dict[str, Any]]:
@@ -153,7 +180,7 @@ class ChatBody(OpenAIBody):
         if self.tool_choice not in ("none", "auto"):
             if not self.callable:
                 raise ValueError("tool_choice asks for a call, and no such function is in tools")
-            if self.regex is not None or self.json_schema is not None:
+            if self.is_guided:
                 raise ValueError("tool_choice asks for a call, so it can't go with other guidance")
             self.json_schema = call_schema(self.callable)
         return self

@@ -30,6 +30,7 @@ class RequestPrompt:
     images: tuple[str, ...] = ()
     images_field: str = "images"  # the request's name for the images
     add_special_tokens: bool = True
+    skipped_ids: frozenset[int] | None = None  # left out of the text, whatever `skip_special_tokens` says
     # As in `Sequence`:
     rid: str = ""
     salt: str = ""

@@ -1,0 +1,38 @@
+"""Rewards that take TRL's `environments`. They run in the rollout worker, since environments are live objects."""
+
+import asyncio
+from typing import Any
+
+from realsys.rewards.adapters import RewardAdapter, Task
+from realsys.rewards.loader import load_reward
+from realsys.rewards.process import RewardSpecs
+from realsys.rollout.user_code import Caller
+
+
+class EnvironmentRewards:
+    def __init__(self, settings: RewardSpecs, timeout: float) -> None:
+        self._settings, self._timeout = settings, timeout
+        self._loaded: dict[int, RewardAdapter] = {}
+        self._loading = asyncio.Lock()
+
+    async def score(self, environments: list[Any], rewards: list[int], group: bytes) -> list[list[dict[str, Any]]]:
+        """Each reward's outcome for each answer, as a reward process gives them."""
+        outcomes = []
+        with Caller() as caller:
+            for index in rewards:
+                reward, task = await self._load(index), Task.unpacked(group)
+                task.environments = list(environments)
+                (call,) = reward.calls(task)
+                try:
+                    result = await caller.within(self._timeout, "rollout.reward_timeout", call)
+                    found = reward.outcomes(task, [result])
+                except Exception as error:
+                    found = reward.outcomes(task, [error])
+                outcomes.append([vars(each) for each in found])
+        return outcomes
+
+    async def _load(self, index: int) -> RewardAdapter:
+        async with self._loading:
+            if index not in self._loaded:
+                self._loaded[index] = await asyncio.to_thread(load_reward, **self._settings[index])
+        return self._loaded[index]
