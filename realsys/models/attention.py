@@ -14,13 +14,13 @@ from transformers import AttentionInterface
 from realsys.models import latent_attention, recurrent
 from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda.transfer import upload
+from realsys.models.decoder import text_stack
 from realsys.models.head import measure_logit_transform
 from realsys.models.image_inputs import ImageRows, stack_inputs, with_image_attention
 from realsys.models.loading import vocabulary_size
 from realsys.models.packed_attention import PackedAttention, Segment
 from realsys.models.packed_recurrence import TrialRecurrence
 from realsys.models.trial import TrialFailed, check_close
-from realsys.models.vision import text_stack
 
 _NAME = "realsys"
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "hybrid"}  # the last has a mixer beside its attention

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from realsys.models import cpu
 from realsys.models.cuda.transfer import upload
+from realsys.models.decoder import text_stack
 from realsys.models.trial import check_close, passes_trial
-from realsys.models.vision import text_stack
 
 _ROTATE = "apply_rotary_pos_emb"
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from realsys.errors import ConfigError, needs
 from realsys.limits import MAX_IMAGES, MAX_PIXELS, MIB
-from realsys.models.decoder import text_stack as text_stack
 from realsys.models.source import is_vlm as is_vlm
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from realsys.distributed import ProcessGroup
-from realsys.models.vision import text_stack
+from realsys.models.decoder import text_stack
 
 T = TypeVar("T")
 

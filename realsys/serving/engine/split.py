@@ -12,7 +12,7 @@ from torch import Tensor
 
 from realsys.errors import ConfigError
 from realsys.models.attention import KVShape
-from realsys.models.vision import text_stack
+from realsys.models.decoder import text_stack
 
 _SHARDED_STYLES = ("colwise", "rowwise")
 _WHOLE_STYLES = ("replicated", "mla_kv_a_proj")  # how the names of the styles of undivided layers begin
