@@ -62,6 +62,8 @@ QWEN35_4B = _config("qwen3_5_text", 4, 2560, 9216, 16, 4, vocab_size=16384)
 GRANITE4_1B = _config("granitemoehybrid", 4, 1536, 4096, 12, 4, vocab_size=16384, shared_intermediate_size=4096)
 GRANITE4_1B |= {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 48, "mamba_d_state": 128}
 GRANITE4_1B |= {"layer_types": ["mamba"] * 3 + ["attention"]}
+OLMOE = _config("olmoe", 16, 2048, 1024, 16, 16, vocab_size=50304, tie_word_embeddings=False, num_experts=64)
+QWEN3_30B = _config("qwen3_moe", 4, 2048, 6144, 32, 4, head_dim=128, tie_word_embeddings=False, num_experts=128)
 
 
 class Case(NamedTuple):
@@ -80,6 +82,8 @@ CASES = {
     "7B server": Case(QWEN25_7B, 80, _16K, trains=False),  # with answers so long that the cache takes all the room
 }
 HELD_OUT = {  # no constant of the estimate was fitted to these
+    "OLMoE with LoRA on 80 GB": Case(OLMOE, 80, {"trainer": {"lora": True}}),
+    "Four layers of Qwen3-30B-A3B on 80 GB": Case(QWEN3_30B, 80),
     "Llama 1B with PPO and a KL on 80 GB": Case(
         LLAMA32_1B, 80, {"trainer": {"algorithm": "ppo", "kl_coef": 0.01}, "sampling": {"max_new_tokens": 2048}}
     ),

@@ -237,7 +237,8 @@ def server_working(work: Workload) -> tuple[float, float]:
 def cache_bytes_per_token(work: Workload) -> float:
     """On each of a server's devices."""
     shares = 1 if work.shape.latent_queries else work.server.tensor_parallel  # each rank holds a latent whole
-    return max(1, work.shape.cached) * work.itemsize / shares
+    routing = work.shape.routing_bytes if work.server.backend == "builtin" else 0
+    return max(1, work.shape.cached) * work.itemsize / shares + routing
 
 
 def server_cache(work: Workload, tokens: int) -> Parts:

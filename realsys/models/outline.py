@@ -72,6 +72,7 @@ class Shape(NamedTuple):
     experts: TensorShapes = {}  # the experts' and routers' parameters that LoRA can adapt
     norms_save: int = 0  # the numbers that a layer's norms save for each token, beyond those of a Llama's
     routed: int = 0  # the hidden size times the number of experts that a token passes through
+    routing_bytes: int = 0  # of the experts that one token chose, which the server keeps beside its keys and values
     mixers: Mixers = Mixers()
 
     def with_context(self, max_context: int | None, key: str = "server.max_context") -> "Shape":
@@ -127,8 +128,10 @@ def outline_of(model: Any) -> Shape:
     width = settings.get("moe_intermediate_size") or settings.get("intermediate_size") or shape.hidden
     # Shared experts and dense layers add to the width, averaged over the layers.
     dense = sum(each[1] for name, each in shape.linears.items() if name.endswith(("down_proj", "output_linear")))
+    counts = [each[0] for name, each in experts.items() if name.endswith(".down_proj")]
     return shape._replace(
         experts=experts,
+        routing_bytes=chosen * len(counts) * (1 if max(counts, default=0) <= 256 else 2),
         routed=chosen * shape.hidden,
         feed_forward=chosen * width + dense // shape.layers,
         has_swiglu=False,
