@@ -208,7 +208,7 @@ def server_weights(work: Workload) -> Parts:
     shape, width = work.shape, work.server.tensor_parallel
     if work.server.backend != "builtin":
         return {"server's weights": work.itemsize * shape.parameters / width}
-    # The built-in server divides only the layers' linear weights, and not embeddings or experts.
+    # The built-in server divides only the layers' linear weights and experts, and not embeddings.
     share = 1 - (1 - 1 / width) * work.layer_matrices / shape.parameters
     weights = work.itemsize * shape.parameters + 4 * work.adapter
     return {"server's weights": share * weights, "next version": share * _version(work) if work.updates else 0}

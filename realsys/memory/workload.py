@@ -52,9 +52,9 @@ class Workload:
 
     @functools.cached_property
     def layer_matrices(self) -> int:
-        """The parameters of the language model's linear layers."""
+        """The parameters of the language model's linear layers and experts."""
         adapted = self.shape.adapted(LoraConfig(), freeze_vision=True)
-        return sum(math.prod(shape) for name, shape in adapted.items() if name in self.shape.linears)
+        return sum(math.prod(shape) for name, shape in adapted.items() if not name.endswith("gate.weight"))
 
     @functools.cached_property
     def fuses_mlp(self) -> bool:

@@ -153,14 +153,20 @@ def _has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
 
 @torch.no_grad()
 def _check_layers(layers: list[Any]) -> None:
-    """Compare one layer of each class and shape with transformers' own."""
+    """Compare one layer of each class and shape with transformers' own, which makes a product for each token."""
     for experts in {(type(each), each.down_proj.shape): each for each in layers}.values():
         weight, generator = experts.down_proj, torch.Generator().manual_seed(0)
         x = torch.randn(5, weight.shape[2 if experts.is_transposed else 1], generator=generator).to(weight)
         shares, chosen = torch.rand(5, len(weight), generator=generator).topk(min(2, len(weight)))
         inputs = x, chosen.to(weight.device), shares.to(weight)
-        expected = type(experts).forward.__wrapped__(experts, *inputs)  # the plain loop, under the decorator
-        check_close(_grouped_experts(experts, *inputs), expected, 1e-4 if weight.dtype is torch.float32 else 3e-2)
+        own, results = experts.config._experts_implementation, []
+        try:
+            for name in (_NAME, "batched_mm"):
+                experts.config._experts_implementation_internal = name
+                results.append(experts(*inputs))
+        finally:
+            experts.config._experts_implementation_internal = own
+        check_close(results[0], results[1], 1e-4 if weight.dtype is torch.float32 else 3e-2)
 
 
 ALL_EXPERTS_FUNCTIONS.register(_NAME, _grouped_experts)

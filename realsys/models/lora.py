@@ -53,6 +53,8 @@ class Adapter:
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in layers}
         self._parameters = {name: _wrapper_of(model, name) for name in parameters}
         self.weights: dict[str, Tensor] = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        stacked = {each for wrapper in self._parameters.values() for each in wrapper.parameters()}
+        self.of_experts = {name for name, each in self.weights.items() if each in stacked}  # and of their routers
         for layer in self._layers.values():
             if type(layer.base_layer) is torch.nn.Linear and layer.base_layer.weight.dtype.itemsize == 2:
                 layer.forward = functools.partial(_forward_in_16_bits, layer)
@@ -103,8 +105,7 @@ class Adapter:
         lacking = self.weights.keys() & {name.removeprefix("base_model.model.") for name in missing}
         if self._parameters and not peft.PeftConfig.from_pretrained(str(folder)).target_parameters:
             # The first release adapted no experts. Their new adapters start at 0, so the model is still the saved one.
-            fresh = {each for wrapper in self._parameters.values() for each in wrapper.parameters()}
-            lacking = {name for name in lacking if self.weights[name] not in fresh}
+            lacking -= self.of_experts
             logging.getLogger("realsys").warning("%s has no adapters for the experts, so those start from 0", folder)
         if lacking:
             raise ConfigError(f"{folder / WEIGHTS} lacks {min(lacking)}")

@@ -90,6 +90,8 @@ def load_state(trainer: Trainer, folder: Path) -> None:
     trainer.optimizer.load(_migrated(tensors, trainer.policy.model))
     if trainer.critic and trainer.critic_optimizer and any((folder / x).exists() for x in (CRITIC, CRITIC_OPTIMIZER)):
         tensors = _migrated(_read(folder / CRITIC), trainer.critic.model)
+        if (adapter := trainer.critic.adapter) and adapter.of_experts.isdisjoint(tensors):  # as in `Adapter.load`
+            tensors |= {name: adapter.weights[name].detach().clone() for name in adapter.of_experts}
         if missing := trainer.critic.trained.keys() - tensors.keys():
             raise ConfigError(f"{folder / CRITIC} lacks {min(missing)}")
         for name, parameter in trainer.critic.trained.items():

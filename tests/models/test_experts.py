@@ -41,7 +41,7 @@ def test_grouped_experts_give_the_plain_gradients_and_an_idle_expert_gets_zero(n
 
 def test_experts_that_fail_their_trial_stay_transformers_own(monkeypatch, caplog):
     model, right = make_family("qwen3_moe"), experts._grouped_experts
-    monkeypatch.setattr(experts, "_grouped_experts", lambda *args: 1.1 * right(*args))
+    monkeypatch.setitem(experts.ALL_EXPERTS_FUNCTIONS._global_mapping, "realsys", lambda *args: 1.1 * right(*args))
     experts.use_grouped_experts(model)
     assert model.config._experts_implementation == "eager" and "the grouped experts failed its" in caplog.text
 

@@ -55,6 +55,8 @@ def eventful(engine, prompts, versions):
     ("kind", "lora"),
     [
         ("qwen2", {"rank": 3}),
+        pytest.param("qwen3_moe", {"rank": 3}, marks=slow),
+        pytest.param("glm4_moe", None, marks=slow),
         *(pytest.param(kind, None, marks=slow) for kind in ("llama", "qwen3", "sliding", "qwen3_vl", "gemma3")),
         *(pytest.param(kind, None, marks=slow) for kind in ("gemma2", "gemma4_text")),
         pytest.param("deepseek_v3", {"rank": 3, "target_modules": ["kv_b_proj", "q_b_proj"]}, marks=slow),

@@ -99,8 +99,10 @@ def test_mamba_s_output_projection_is_left_out_where_peft_refuses_it():
 def test_a_checkpoint_without_adapters_for_the_experts_resumes(tmp_path, caplog):
     """The first release wrote such checkpoints."""
     source, groups = save_family(tmp_path / "base", "qwen3_moe"), rough_groups(make_family("qwen3_moe"))[:1]
-    step(old := make_trainer(source, lora=LORA | {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}), groups)
-    load_state(resumed := make_trainer(source, saved=(saved := save(old, source, tmp_path / "old")), lora=LORA), saved)
+    attention = LORA | {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+    step(old := make_trainer(source, lora=attention, algorithm="ppo"), groups)
+    saved = save(old, source, tmp_path / "old")
+    load_state(resumed := make_trainer(source, saved=saved, lora=LORA, algorithm="ppo"), saved)
     assert resumed.policy.score(IDS) == pytest.approx(old.policy.score(IDS), abs=1e-5)
     assert "no adapters for the experts" in caplog.text
     step(resumed, groups)

@@ -4,7 +4,7 @@ The shards are plain tensors: DTensor's dispatch would cost more than a decode s
 """
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,15 +13,21 @@ from torch import Tensor
 from realsys.errors import ConfigError
 from realsys.models.attention import KVShape
 from realsys.models.decoder import text_stack
+from realsys.models.experts import is_experts
 
 _SHARDED_STYLES = ("colwise", "rowwise")
 _WHOLE_STYLES = ("replicated", "mla_kv_a_proj")  # how the names of the styles of undivided layers begin
 
 
+class _Cut(NamedTuple):
+    axis: int
+    fused: int  # how many projections lie one after the other along `axis`; each is sharded by itself
+
+
 class Split:
     """A block is sharded if the plan has it begin with `colwise` layers and end with a `rowwise` one.
 
-    Any other block, such as a mixture of experts, is replicated on every rank.
+    Experts are sharded likewise, each along its inner width. Any other block is replicated on every rank.
     """
 
     def __init__(self, model: Any, size: int) -> None:
@@ -41,6 +47,8 @@ class Split:
             raise ConfigError(
                 f"tensor_parallel: transformers has no plan that divides the attention heads of {type(model).__name__}"
             )
+        self._experts = _shardable_experts(stack, prefix, size)
+        self._cuts = {name: cut for cuts in self._experts.values() for name, cut in cuts.items()}
         # The parameters that followers receive. They compute only hidden states, so they need no head or vision tower.
         self.shared = [name for name, _ in stack.named_parameters(prefix=prefix)]
         for name, parameter in model.named_parameters():
@@ -59,15 +67,17 @@ class Split:
         return whole._replace(layers=layers)
 
     def shard(self, name: str, full: Tensor, rank: int) -> Tensor:
+        if cut := self._cuts.get(name):
+            parts = full.unflatten(cut.axis, (cut.fused, -1)).chunk(self.size, cut.axis + 1)
+            return parts[rank].flatten(cut.axis, cut.axis + 1).contiguous()
         if (axis := self._axis(name)) is not None:
             return full.chunk(self.size, axis)[rank].contiguous()
         # The ranks' outputs are all-reduced, so only rank 0 adds the bias.
         return torch.zeros_like(full) if rank and self._style(name) == "rowwise" and full.ndim == 1 else full
 
     def add_all_reduce_hooks(self, skeleton: Any) -> None:
-        for name, style in self._styles.items():
-            if style == "rowwise":
-                skeleton.get_submodule(name).register_forward_hook(_all_reduce)
+        for name in (*(name for name, style in self._styles.items() if style == "rowwise"), *self._experts):
+            skeleton.get_submodule(name).register_forward_hook(_all_reduce)
 
     def _style(self, name: str) -> str | None:
         return self._styles.get(re.sub(r"(\.base_layer|\.lora_[AB]\.default)?\.(weight|bias)$", "", name))
@@ -83,6 +93,28 @@ class Split:
         if (style := self._style(name)) == "colwise" and ".lora_A." not in name:
             return 0
         return 1 if style == "rowwise" and ".lora_B." not in name and name.endswith("weight") else None
+
+
+def _shardable_experts(stack: Any, prefix: str, size: int) -> dict[str, dict[str, _Cut]]:
+    """For each layer of experts, how its parameters are cut. Only plain MLPs, whose inner units don't interact."""
+    found: dict[str, dict[str, _Cut]] = {}
+    for path, outer in stack.named_modules(prefix=prefix):
+        experts = outer.get_base_layer() if hasattr(outer, "get_base_layer") else outer
+        if not is_experts(experts) or path.endswith(".base_layer"):
+            continue
+        special = experts.has_bias or experts.is_transposed or getattr(experts, "has_post_expert_norm", False)
+        if special or experts._apply_gate.__name__ != "_default_apply_gate" or experts.down_proj.shape[2] % size:
+            continue
+        cuts = found[path] = {}
+        for name, module in outer.named_modules(prefix=path):
+            if module is experts:
+                first = "gate_up_proj" if experts.has_gate else "up_proj"
+                cuts |= {f"{name}.{first}": _Cut(1, 1 + experts.has_gate), f"{name}.down_proj": _Cut(2, 1)}
+            elif getattr(module, "parameter_name", None) == "down_proj":
+                cuts[f"{name}.lora_A.default.weight"] = _Cut(1, 1)
+            elif hasattr(module, "parameter_name"):
+                cuts[f"{name}.lora_B.default.weight"] = _Cut(0, 1 + experts.has_gate)
+    return found
 
 
 def _all_reduce(module: Any, args: Any, result: Tensor) -> None:
