@@ -13,8 +13,10 @@ enum { KEY_PARTS = KEY_SIZE / LANES, PARTS = VALUE_SIZE / LANES, KEY_START = (WI
 
 typedef struct { Numbers rows[BLOCK][WIDTH / LANES]; } Page;
 
-INLINE void prefetch(const Numbers *start, int vectors) {
-    EACH(line, (int)sizeof(Numbers) * vectors / 64) __builtin_prefetch((char *)start + 64 * line);
+// One of the 2 * BLOCK pieces of a page. Prefetching into the L2 cache, not L1, makes the kernel a fifth faster.
+INLINE void prefetch(const Page *page, int piece) {
+    enum { BYTES = sizeof(Page) / (2 * BLOCK) };
+    EACH(line, (BYTES + 63) / 64) __builtin_prefetch((char *)page + piece * BYTES + 64 * line, 0, 2);
 }
 
 // Online softmax over the pages: the running sums are rescaled whenever a higher score appears. A sink is the first
@@ -32,7 +34,7 @@ static void attend(const Numbers *q, const float *sinks, const Page *pages, cons
             Floats products[BLOCK] = {0}, sum[PARTS];
             union { Floats vectors[BLOCK / LANES]; float of[BLOCK]; } weight;
             EACH(t, BLOCK) {
-                if (!g) prefetch(next->rows[t] + KEY_START, KEY_PARTS);
+                if (!g) prefetch(next, t);
                 EACH(p, KEY_PARTS) products[t] += widen(q[g * KEY_PARTS + p]) * widen(page->rows[t][KEY_START + p]);
             }
             EACH(i, BLOCK / LANES) weight.vectors[i] = sums_of(products + i * LANES) * scale;
@@ -46,7 +48,7 @@ static void attend(const Numbers *q, const float *sinks, const Page *pages, cons
             EACH(i, BLOCK / LANES) totals[g] += weight.vectors[i] = exponential(weight.vectors[i] - top);
             EACH(p, PARTS) sum[p] = sums[g][p] * rescale;
             for (int t = first; t < last; t++) {
-                if (g == GROUP / 2) prefetch(next->rows[t], KEY_START);
+                if (g == GROUP / 2) prefetch(next, BLOCK + t);
                 EACH(p, PARTS) sum[p] += weight.of[t] * widen(page->rows[t][p]);
             }
             EACH(p, PARTS) sums[g][p] = sum[p];
