@@ -62,6 +62,18 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 4,
         "moe_intermediate_size": 192,
     },
+    "deepseek_v3": {  # latent attention, without experts
+        "num_hidden_layers": 12,
+        "first_k_dense_replace": 12,
+        "intermediate_size": 3072,
+        "num_key_value_heads": 12,
+        "q_lora_rank": 384,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 64,
+    },
+    "gemma2": {"num_hidden_layers": 12, "intermediate_size": 3072, "head_dim": 64, "query_pre_attn_scalar": 64},
 }
 
 System = Callable[[list[list[int]], int], list[float]]  # from prompts and an answer's length to all log-probabilities
