@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from realsys.models.chunked_scans import CHUNK
 from realsys.models.cuda.transfer import upload
 from realsys.models.recurrent import Convolution, Scan, StateKey, StateShapes
 from realsys.models.trial import TrialFailed
-
-_CHUNK = 64  # scans work in chunks of this many tokens, so padding up to a multiple of it is free
 
 
 class Span(NamedTuple):
@@ -126,7 +125,7 @@ def of_similar_length(spans: list[Span]) -> list[list[Span]]:
     """Batches, each ordered by length. Padding adds at most a quarter to a span's whole chunks."""
     batches: list[list[Span]] = []
     for span in sorted(spans, key=lambda span: span.length):
-        if not batches or -(-span.length // _CHUNK) > 1.25 * -(-batches[-1][0].length // _CHUNK):
+        if not batches or -(-span.length // CHUNK) > 1.25 * -(-batches[-1][0].length // CHUNK):
             batches.append([])
         batches[-1].append(span)
     return batches

@@ -6,7 +6,6 @@ cross tokens are replaced. They go to the layout's `Recurrence`, which knows the
 
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -14,20 +13,17 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
+from realsys.models.chunked_scans import CHUNK, Chunked, choose_scan
 from realsys.models.elementwise import with_globals
 
 # The `layer_types` of hybrids' layers.
 LAYER_TYPES = {"linear_attention", "conv", "mamba", "hybrid", "mlp", "moe"}
-_TORCH_CHUNK = 64  # torch's Mamba-2 scan is quadratic in its chunk, which configs size for mamba-ssm's kernel
-PIECE_TOKENS = 2048  # that torch's scans take at a time
 
 StateKey = tuple[int, str]  # a layer's index, and which of its states is meant
 # One sequence's states: [width - 1, channels] for a convolution, and [heads, key size, value size] for a scan.
 StateShapes = dict[StateKey, tuple[int, ...]]
-_Chunked = Callable[..., tuple[Tensor, Tensor]]
 
 
 class Convolution(NamedTuple):
@@ -57,9 +53,7 @@ class Scan(NamedTuple):
     log_decay: Tensor  # [tokens, heads], or [tokens, heads, key size]
     rate: Tensor  # [tokens, heads]
     delta_rule: bool
-    # transformers' function, or its maker's kernel. It takes the five inputs with a batch dimension, and the first
-    # states or None, and returns the outputs and the last states.
-    chunked: _Chunked
+    chunked: Chunked
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -133,59 +127,35 @@ def _convolution(
 
 
 def _delta_rule(
-    function: str, names: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any
+    name: str, names: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
-    def chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> Any:
+    def call(function: Any, is_kernel: bool, *arguments: Any) -> Any:
+        q, k, v, g, beta, state = arguments
         settings = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        return names[function](q, k, v, g=g, beta=beta, **settings)
+        return function(q, k, v, g=g, beta=beta, **settings)
 
-    scan = Scan(q[0], k[0], v[0], g[0], beta[0], True, chunked if _has_kernel("fla", q) else _in_pieces(chunked))
-    return options["mixer"].scan(scan)[None], None
+    inputs = q[0], k[0], v[0], g[0], beta[0]
+    return options["mixer"].scan(Scan(*inputs, True, choose_scan("fla", names[name], call, inputs)))[None], None
 
 
 def _mamba2(
     names: dict[str, Any], module: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **options: Any
 ) -> Tensor:
-    a, has_kernel = -module.A_log.float().exp(), _has_kernel("mamba_ssm", x)
-    chunk = module.chunk_size if has_kernel else min(module.chunk_size, _TORCH_CHUNK)
+    a = -module.A_log.float().exp()
 
-    def chunked(c: Tensor, b: Tensor, x: Tensor, _: Tensor, dt: Tensor, state: Tensor | None) -> Any:
+    def call(function: Any, is_kernel: bool, *arguments: Any) -> Any:
+        c, b, x, _, dt, state = arguments
         first = None if state is None else state.mT.contiguous()  # Mamba-2 keeps [value size, key size]
-        out, last = names["mamba2_chunk_scan"](
-            x, dt, a, b, c, chunk_size=chunk, initial_states=first, return_final_states=True
-        )
+        # torch's code is quadratic in the chunk, which configs size for the kernel.
+        chunk = module.chunk_size if is_kernel else min(module.chunk_size, CHUNK)
+        out, last = function(x, dt, a, b, c, chunk_size=chunk, initial_states=first, return_final_states=True)
         return out, last.mT
 
     x, groups = x[0].unflatten(1, (module.num_heads, -1)), (module.n_groups, -1)
     dt = F.softplus(dt[0].float() + module.dt_bias).clamp(*module.time_step_limit)
-    q, k = c[0].unflatten(1, groups), b[0].unflatten(1, groups)
-    scan = Scan(q, k, x, dt * a, dt, False, chunked if has_kernel else _in_pieces(chunked))
+    inputs = c[0].unflatten(1, groups), b[0].unflatten(1, groups), x, dt * a, dt
+    scan = Scan(*inputs, False, choose_scan("mamba_ssm", names["mamba2_chunk_scan"], call, inputs))
     return options["mixer"].scan(scan).addcmul(module.D[:, None], x).flatten(1)[None]
-
-
-def _has_kernel(package: str, x: Tensor) -> bool:
-    """transformers imports a maker's package with the model's file, and uses it for tensors on a GPU."""
-    return x.is_cuda and package in sys.modules
-
-
-def _in_pieces(chunked: _Chunked) -> _Chunked:
-    """Run one of transformers' torch scans on a few tokens at a time, and compute each piece again for its gradient.
-
-    Whole, such a scan keeps several times the rest of its layer's activations, and its backward pass is quadratic.
-    """
-
-    def scan(*arguments: Any) -> tuple[Tensor, Tensor]:
-        (*inputs, state), outputs = arguments, []
-        length = max(1, PIECE_TOKENS // (len(inputs[0]) * _TORCH_CHUNK)) * _TORCH_CHUNK
-        for piece in zip(*(each.split(length, 1) for each in inputs), strict=True):
-            if torch.is_grad_enabled():
-                out, state = checkpoint(chunked, *piece, state, use_reentrant=False, preserve_rng_state=False)
-            else:
-                out, state = chunked(*piece, state)
-            outputs.append(out)
-        return torch.cat(outputs, 1), state
-
-    return scan
 
 
 # By the names that transformers gives these functions in each model's file. Each gets that file's names first.

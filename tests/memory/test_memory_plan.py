@@ -27,7 +27,7 @@ from realsys.memory.estimate import Device, PlannedSettings, Survey, need, usabl
 from realsys.memory.planner import make_plan
 from realsys.memory.report import as_override, checked_plan
 from realsys.memory.workload import longest_prompt, run_workload
-from realsys.models import recurrent
+from realsys.models import chunked_scans
 from realsys.models.loading import choose_dtype
 from realsys.models.outline import Shape, _from_files, meta_model, outline, outline_of
 from realsys.runs import device_survey
@@ -315,7 +315,7 @@ def test_a_server_stages_one_version_at_a_time(tmp_path, tiny_model):
 
 
 def test_the_estimate_has_the_trainer_s_and_the_engine_s_constants():
-    assert (recurrent.PIECE_TOKENS, len(RESERVED)) == (estimate.SCAN_PIECE_TOKENS, estimate.RESERVED_STATES)
+    assert (chunked_scans.PIECE_TOKENS, len(RESERVED)) == (estimate.SCAN_PIECE_TOKENS, estimate.RESERVED_STATES)
     assert (logprobs.CHUNKS_KEPT, PREFILL_TOKENS["cuda"]) == (estimate.LOGIT_CHUNKS_KEPT, estimate.PREFILL_TOKENS)
     for vocabulary, dtype, kind in itertools.product((512, 151936), (torch.float32, torch.bfloat16), ("cpu", "cuda")):
         rows = logprobs.chunk_rows(vocabulary, dtype, torch.device(kind))

@@ -1,12 +1,18 @@
 """Packed training of hybrids, against plain transformers on one sample at a time."""
 
+import contextlib
+import functools
+import inspect
 import random
+import sys
+import types
 
 import pytest
 import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from realsys import config
-from realsys.models import recurrent
+from realsys.models import chunked_scans
 from realsys.models.lora import Adapter
 from realsys.rollout.episode import Sample
 from realsys.training.packing import Item
@@ -27,45 +33,48 @@ def samples():
             yield Sample(prompt, rng.choices(range(len(WORDS)), k=size), [1] * size, [], [], "length")
 
 
-def packed_gradients(folder, device, settings, adapter=None):
-    policy = Policy(folder, torch.float32, device, config.TrainerConfig(**settings))
-    for name, weight in adapter.weights.items() if adapter else ():
-        policy.weights[name].detach().copy_(weight.detach())
-    (batch,) = policy.micro_batches([Item(each) for each in samples()], 1000)
+def check_gradients(folder, family, place, **settings):
+    """`place` is a context that gives the device."""
+    settings, model = config.TrainerConfig(**settings), make_family(family)
+    adapter = Adapter(model, settings.lora, True).weights if settings.lora else {}
+    with place as device:
+        policy = Policy(save_family(folder, family), torch.float32, device, settings)
+        for name, weight in adapter.items():
+            policy.weights[name].detach().copy_(weight.detach().normal_(std=0.05))
+        (batch,) = policy.micro_batches([Item(each) for each in samples()], 1000)
+        logprobs = policy.logprobs(batch, 1.0).logprobs
+        logprobs.sum().backward()
+        logprobs, gradients = logprobs.detach().cpu(), {name: each.grad.cpu() for name, each in policy.trained.items()}
     assert len(batch.ids) == sum(length + sum(answers) - len(answers) for length, answers in GROUPS)
-    logprobs = policy.logprobs(batch, 1.0).logprobs
-    logprobs.sum().backward()
-    return batch, logprobs.detach().cpu(), {name: each.grad.cpu() for name, each in policy.trained.items()}
-
-
-@pytest.mark.parametrize(
-    ("family", "on_gpu", "settings"),
-    [
-        ("qwen3_5_text", False, {"activation_checkpointing": True, "lora": {"rank": 2}}),
-        ("qwen3_5_text", True, {}),
-        ("bamba", False, {"activation_checkpointing": True}),
-    ],
-)
-def test_log_probabilities_and_gradients_are_those_of_each_sample_alone(
-    tmp_path, monkeypatch, family, on_gpu, settings
-):
-    monkeypatch.setattr(recurrent, "PIECE_TOKENS", 128)
-    folder, model, adapter = save_family(tmp_path, family), make_family(family), None
-    if "lora" in settings:
-        adapter = Adapter(model, config.TrainerConfig(**settings).lora, True)
-        for weight in adapter.weights.values():
-            torch.nn.init.normal_(weight, std=0.05)
-    if on_gpu:
-        with real_or_simulated() as device:
-            batch, logprobs, gradients = packed_gradients(folder, device, settings)
-    else:
-        batch, logprobs, gradients = packed_gradients(folder, torch.device("cpu"), settings, adapter)
-    expected = torch.cat(
-        [plain_logprobs(model, item.sample.prompt_ids, item.sample.output_ids) for item in batch.items]
-    )
+    alone = [item.sample for item in batch.items]
+    expected = torch.cat([plain_logprobs(model, each.prompt_ids, each.output_ids) for each in alone])
     expected.sum().backward()
     torch.testing.assert_close(logprobs, expected.detach(), atol=1e-4, rtol=0)
     trained = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
     assert trained.keys() == gradients.keys() and any("linear_attn" in name or "mamba" in name for name in trained)
     for name, gradient in trained.items():
         assert (gradients[name] - gradient).norm() <= 1e-3 * gradient.norm(), name
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen3_5_text", {"rank": 2}), ("bamba", None)])
+def test_log_probabilities_and_gradients_are_those_of_each_sample_alone(tmp_path, monkeypatch, family, lora):
+    monkeypatch.setattr(chunked_scans, "PIECE_TOKENS", 128)
+    cpu = contextlib.nullcontext(torch.device("cpu"))
+    check_gradients(tmp_path, family, cpu, activation_checkpointing=True, lora=lora)
+
+
+@pytest.mark.parametrize("sound", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_gpu_uses_the_maker_s_kernel_unless_it_loses_the_states_gradients(tmp_path, monkeypatch, caplog, sound):
+    """flash-linear-attention needs a card, so transformers' own function stands in for it."""
+    torch_scan, lengths = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule), []
+
+    @functools.wraps(torch_scan)
+    def kernel(q, k, v, initial_state=None, **options):
+        lengths.extend([q.shape[1]] if q.is_cuda else [])
+        first = initial_state if sound or initial_state is None else initial_state.detach()
+        return torch_scan(q, k, v, initial_state=first, **options)
+
+    monkeypatch.setitem(sys.modules, "fla", types.ModuleType("fla"))
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", kernel)
+    check_gradients(tmp_path, "qwen3_5_text", real_or_simulated(), activation_checkpointing=True)
+    assert (134 in lengths) == sound != ("the scan kernel of fla failed" in caplog.text)
