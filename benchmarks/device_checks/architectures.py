@@ -19,12 +19,15 @@ from realsys.serving.engine.sequence import Sequence
 from realsys.training.packing import Item
 from realsys.training.policy import Policy
 from support import tiny
+from support.families import FAMILIES
 
 COUNT, ANSWER = (17, 4) if MODE == "simulated" else (32, 40)  # sequences, and the most tokens of an answer
 _QWEN3, _CPU = tiny.ARCHITECTURES["qwen3"][1], torch.device("cpu")
 tiny.ARCHITECTURES |= {
     "odd-heads": ("qwen3", {**_QWEN3, "head_dim": 12}),
     "experts": ("qwen3_moe", {**_QWEN3, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "delta-rule": ("qwen3_5_text", _QWEN3 | FAMILIES["qwen3_5_text"].settings),
+    "mamba-2": ("bamba", _QWEN3 | FAMILIES["bamba"].settings),
 }
 
 

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from realsys.models.chunked_scans import CHUNK
+from realsys.models.chunked_scans import CHUNK, PIECE_TOKENS
 from realsys.models.cuda.transfer import upload
 from realsys.models.recurrent import Convolution, Scan, StateKey, StateShapes
 from realsys.models.trial import TrialFailed
+
+_MOST_SPANS = PIECE_TOKENS // CHUNK  # in a batch; a scan makes several copies of each one's state
 
 
 class Span(NamedTuple):
@@ -125,7 +127,8 @@ def of_similar_length(spans: list[Span]) -> list[list[Span]]:
     """Batches, each ordered by length. Padding adds at most a quarter to a span's whole chunks."""
     batches: list[list[Span]] = []
     for span in sorted(spans, key=lambda span: span.length):
-        if not batches or -(-span.length // CHUNK) > 1.25 * -(-batches[-1][0].length // CHUNK):
+        similar = batches and -(-span.length // CHUNK) <= 1.25 * -(-batches[-1][0].length // CHUNK)
+        if not similar or len(batches[-1]) == _MOST_SPANS:
             batches.append([])
         batches[-1].append(span)
     return batches
