@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import json
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--tensor-parallel", type=_between(1, 64), default=1, metavar="N", help="devices that share the model")
     add("--api-key", help="the bearer token that lets other users in; REALSYS_API_KEY keeps it out of `ps`")
     add("--served-model-name", metavar="NAME", help="for OpenAI's routes (default: MODEL)")
+    add("--tool-format", type=_name_or_json, metavar="FORMAT", help="as data.tool_format: a name, or JSON")
     add("--max-context", type=_between(32), metavar="TOKENS", help="default: the model's")
     add("--max-running", type=_between(1), default=256, metavar="N", help="sequences decoded at once (default: 256)")
     add("--max-queued", type=_between(1), default=16384, metavar="N", help="more are told to retry (default: 16384)")
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         print(*decision.lines, sep="\n", file=sys.stderr, flush=True)
         engine, _ = open_engine(folder, decision.plan.dtype, stack, **engine_options(decision.plan, config))
         name, options = args.served_model_name or args.model, {"partial_updates": args.partial_updates}
-        options["update_refusal"] = decision.update_refusal
+        options |= {"update_refusal": decision.update_refusal, "tool_format": args.tool_format}
         server = Standalone(engine, load_tokenizer(folder), http, name, max_queued=args.max_queued, **options)
         gc.freeze()  # a full collection over torch and transformers would hold a decode step up
         if store:
@@ -83,6 +85,13 @@ def run(args: argparse.Namespace) -> int:
 def _as_flag(key: str, value: object) -> str:
     flag = "--" + key.removeprefix("server.").replace("_", "-")
     return f"(without {flag})" if value is None else f"{flag} {value}"
+
+
+def _name_or_json(text: str) -> object:
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else text
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
 
 
 def _between(least: int, most: int = 1 << 62) -> Callable[[str], int]:

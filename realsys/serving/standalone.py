@@ -35,9 +35,10 @@ class Standalone:
         max_queued: int = MAX_QUEUED,
         partial_updates: bool = False,
         update_refusal: str | None = None,
+        tool_format: Any = None,
     ) -> None:
         self._wakeup, self._closing = threading.Event(), False
-        self.frontend = frontend = Frontend(engine, tokenizer, http, self._wakeup.set, name, max_queued)
+        self.frontend = frontend = Frontend(engine, tokenizer, http, self._wakeup.set, name, max_queued, tool_format)
         updates, routes = Updates(frontend, partial_updates, update_refusal), dict[str, Handler]()
         for generating in (sglang, openai, chat, openrlhf):
             routes |= generating.routes(frontend)

@@ -26,12 +26,15 @@ REPLIES = {
 
 
 @contextlib.contextmanager
-def serving(template):
+def serving(template, **options):
     """Yields the tokenizer, and a function that sets the model's reply and returns a client."""
     tokenizer, config, script = tagging_tokenizer(template), byte_model().config, []
     config.vocab_size, config.max_position_embeddings, config.eos_token_id = len(tokenizer), 4096, None
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with Served(model, tokenizer) as served, openai.OpenAI(base_url=f"{served.url}/v1", api_key="none") as client:
+    with (
+        Served(model, tokenizer, **options) as served,
+        openai.OpenAI(base_url=f"{served.url}/v1", api_key="none") as client,
+    ):
         extend = served.engine._extend
 
         def scripted(sequence, drawn, row, version):
@@ -100,3 +103,10 @@ def test_what_a_request_may_ask_of_calls_and_text():
         strict[0]["function"]["parameters"] = {"$ref": "urn:nowhere"}
         with pytest.raises(openai.BadRequestError, match="parameters of add"):
             saying(f"</think>{good}<|im_end|>").chat.completions.create(model="m", messages=USER, tools=strict)
+
+
+def test_tools_are_refused_if_the_format_does_not_read_the_templates_calls():
+    with serving("qwen3", tool_format="gemma4") as (_, saying):
+        with pytest.raises(openai.BadRequestError, match="--tool-format does not read"):
+            saying("a<|im_end|>").chat.completions.create(model="m", messages=USER, tools=TOOLS)
+        assert both_ways(saying("a<|im_end|>")).content == "a"

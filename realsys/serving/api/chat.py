@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from realsys.chat.messages import Message
+from realsys.errors import ConfigError
 from realsys.serving.api import openai_responses
 from realsys.serving.api.answers import Answer, finish, prepare
 from realsys.serving.api.frontend import Frontend
@@ -24,9 +25,12 @@ class _Chat:
     def __init__(self, frontend: Frontend, body: ChatBody) -> None:
         self._body, template = body, frontend.preparer.template
         options = {"add_generation_prompt": not body.continue_final_message, "continue_final_message": False}
-        with naming("messages"):
-            if body.callable:
+        if body.callable:
+            try:
                 template.check_tools()
+            except ConfigError as error:
+                raise ConfigError(f"tools: {error}".replace("data.tool_format", "--tool-format")) from None
+        with naming("messages"):
             text, images, opening = template.render(body.chat_messages, body.schemas, options | body.template_options)
         self.prompt = RequestPrompt(
             text, body, "messages", tuple(images), "messages", False, top_logprobs=body.top_logprobs

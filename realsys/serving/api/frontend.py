@@ -30,9 +30,10 @@ class Frontend:
         wake: Callable[[], None],
         name: str = "",
         max_queued: int = MAX_QUEUED,
+        tool_format: Any = None,
     ) -> None:
         self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
-        self.preparer = Preparer(engine, tokenizer)
+        self.preparer = Preparer(engine, tokenizer, tool_format)
         self.special_ids = frozenset(token for token, word in tokenizer.added_tokens_decoder.items() if word.special)
         self._wake, self._max_queued = wake, max_queued
         self._listeners: dict[Sequence, tuple[asyncio.Event, int | None]] = {}

@@ -50,12 +50,14 @@ def naming(field: str) -> Iterator[None]:
 
 
 class Preparer:
-    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+    def __init__(self, engine: Engine, tokenizer: Any, tool_format: Any = None) -> None:
         self._engine, self._tokenizer = engine, tokenizer
         self.end_tokens = end_tokens(engine.model.name_or_path, tokenizer, engine.model.generation_config)
         self._guides = Guides(tokenizer, engine.vocabulary, self.end_tokens)
         self.reader = ImageReader(engine.model.name_or_path) if is_vlm(engine.model) else None
-        self.template = ChatTemplate(tokenizer, self.reader and self.reader.processor, declared_ends=self.end_tokens)
+        self.template = ChatTemplate(
+            tokenizer, self.reader and self.reader.processor, tool_format=tool_format, declared_ends=self.end_tokens
+        )
         self._read = functools.lru_cache(4)(self._read_uncached)  # a group's requests repeat the same images
         self._threads = ThreadPoolExecutor(4, "realsys-prompts")
 
