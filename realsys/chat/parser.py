@@ -301,9 +301,14 @@ def _region(spec: Field, end: str | None = None) -> Field:
     if end is None:
         return region | {"transform": "{content}"}
     closers = filter(None, [_pattern(spec, "close"), end and rf"{re.escape(end)}\Z"])
+    opener = _pattern(spec, "open")
+    if "open_pattern" in spec:
+        # A branch that never matches turns off `regex`'s search for a required string, which can make a partial
+        # search take quadratic time.
+        opener += "|(?!)"
     return {
         # The empty group is the closer of a region that the text ends in.
-        "open_pattern": f"(?P<opener>{_pattern(spec, 'open')})(?P<closer>)",
+        "open_pattern": f"(?P<opener>{opener})(?P<closer>)",
         "close_pattern": f"(?P<closer>{'|'.join(closers) or '(?!)'})",
         "content_args": {"strip": False},
         "transform": {"opener": "{opener}", "body": "{content}", "closer": "{closer}"},
