@@ -1,7 +1,8 @@
-"""Installs other projects' real clients and runs them against `realsys serve`; or trains the quickstart on a real vLLM.
+"""Installs other projects' real programs, and runs realsys against them.
 
-python benchmarks/real_peers.py clients
-python benchmarks/real_peers.py vllm [key=value ...]
+python benchmarks/real_peers.py clients                 their clients, against `realsys serve`
+python benchmarks/real_peers.py vllm [key=value ...]    the quickstart on vLLM, which is killed after step 10
+python benchmarks/real_peers.py vllm-checks [NAME ...]  updates, kept requests, LoRA and exports, on tiny models
 """
 
 import argparse
@@ -11,16 +12,22 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 
+import real_vllm
 from peer_env import OFFLINE, ROOT, go_offline, peer_python, vllm_python
 from realsys.models.source import find_model
 
 sys.path.append(str(ROOT / "tests"))
+from support.runs import lines
 from support.serving import agree, byte_model, byte_tokenizer
 
+KILL_AFTER_STEP = 10
 AREAL_NEEDS = """torch transformers numpy aiohttp ray requests uvloop pybase64 httpx colorlog tenacity flask lark
 omegaconf==2.4.0.dev2 hydra-core==1.4.0.dev1 numba orjson pydantic einops aiofiles openai psutil pillow"""
 
@@ -65,27 +72,41 @@ def check_clients(folder: Path) -> None:
         print(f"ok  {name}: {sum(len(row[1]) for row in rows)} tokens of versions {versions} agree with transformers")
 
 
-def train_on_vllm(folder: Path, overrides: list[str]) -> None:
+def vllm_settings() -> dict[str, Any]:
     python = vllm_python()
     env = {"LD_PRELOAD": str(Path(python).parents[1] / "lib/libiomp5.so"), "DO_NOT_TRACK": "1"}
-    env |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    server = {"backend": "vllm", "python": python, "args": "--enforce-eager", "max_context": 512, "env": env}
+    env |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return {"backend": "vllm", "python": python, "args": "--enforce-eager", "env": env}
+
+
+def train_on_vllm(folder: Path, overrides: list[str]) -> None:
+    server = vllm_settings() | {"max_context": 512}
     settings = [f"model={find_model('HuggingFaceTB/SmolLM2-135M-Instruct')}", f"server={json.dumps(server)}"]
     train = [sys.executable, "-m", "realsys", "train", ROOT / "examples/sums.yaml", f"run_dir={folder / 'run'}"]
-    subprocess.run([*OFFLINE, *train, *settings, *overrides], check=True)
+    with subprocess.Popen([*OFFLINE, *train, *settings, *overrides]) as run:
+        while not any(line["step"] >= KILL_AFTER_STEP for line in lines(folder / "run/metrics.jsonl")):
+            assert run.poll() is None, "the run ended before vLLM could be killed"
+            time.sleep(0.5)
+        children = psutil.Process(run.pid).children(recursive=True)
+        (vllm,) = (each for each in children if "--logprobs-mode" in each.cmdline())
+        vllm.kill()
+        print(f"sent SIGKILL to vLLM, process {vllm.pid}", flush=True)
+    assert run.returncode == 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["clients", "vllm"])
-    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("what", choices=["clients", "vllm", "vllm-checks"])
+    parser.add_argument("rest", nargs="*")
     args = parser.parse_args()
-    if args.what == "clients":
-        clients()  # installed while there is a network
+    if args.what != "vllm":
+        clients() if args.what == "clients" else vllm_python()  # installed while there is a network
         go_offline()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as scratch:
         if args.what == "clients":
             check_clients(Path(scratch))
+        elif args.what == "vllm":
+            train_on_vllm(Path(scratch), args.rest)
         else:
-            train_on_vllm(Path(scratch), args.overrides)
+            real_vllm.check(Path(scratch), vllm_settings(), args.rest)

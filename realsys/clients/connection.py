@@ -59,9 +59,7 @@ class Connections:
                     message = f"{url} answered {status}: {_reason(await reply.text(errors='replace'))}"
                     if status == 401:
                         message += "; set REALSYS_API_KEY to the server's key"
-                    if status < 500 and status not in (408, 429):
-                        raise Refused(message, status)
-                    raise Unavailable(message, queued=status in (429, 503))
+                    raise _failure(message, status)
                 yield reply
         except TimeoutError:
             raise Unavailable(f"{url} did not answer in time") from None
@@ -82,8 +80,22 @@ async def events(reply: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any] 
         elif line.startswith(b"data: {") and line.endswith(b"\n"):
             event = _parse(str(reply.url), line[6:])
             if "error" in event or event.get("object") == "error":
-                raise Refused(f"{reply.url}: {_reason(line[6:].decode(errors='replace'))}")
+                raise _failure(f"{reply.url}: {_reason(line[6:].decode(errors='replace'))}", _status_of(event))
             yield event
+
+
+def _failure(message: str, status: int) -> Unavailable | Refused:
+    if status < 500 and status not in (408, 429):
+        return Refused(message, status)
+    return Unavailable(message, queued=status in (429, 503))
+
+
+def _status_of(event: dict[str, Any]) -> int:
+    """The status of an error that came after a stream's 200. vLLM reports a dead engine this way, with 500."""
+    match event:
+        case {"error": {"code": int(status)}} | {"code": int(status)}:
+            return status
+    return 400
 
 
 def _parse(url: str, content: bytes) -> Any:

@@ -5,9 +5,10 @@ import contextlib
 import json
 import math
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.messages import LLMRequest, LLMResponse
@@ -15,6 +16,9 @@ from realsys.clients.slots import Slots, requests_in_flight
 from realsys.config import answer_bound
 
 MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as long again to answer
+
+# How running requests outlast an update: with their KV cache, or by computing that again under the new weights.
+Keep = Literal["cache", "recompute"]
 
 
 class _StopStringFound(Exception):
@@ -72,6 +76,9 @@ class ServerClient:
         self.url, self.context, self.timeout = url, context, timeout
         self.version: int | None = None  # the version that this client last loaded on the server
         self.behind = False  # the server lacks that version, or may hold a mix of two
+        self.adapter: str | None = None  # the name of the LoRA adapter that holds that version, if one does
+        self.can_keep = False  # whether the server can hold its running requests through an update
+        self.keeping: Keep | None = None  # how it holds them during the current pause
         self.is_builtin = False  # whether it is the built-in server, whichever API this client uses
         self.last_heard = 0.0  # when the server last sent a token or a keep-alive, on any request
         self.accepting = asyncio.Event()  # cleared while this client holds requests back for an update
@@ -79,7 +86,9 @@ class ServerClient:
         self.slots = Slots(requests_in_flight(None))
         self._failed = 0.0  # when a request last failed while the server showed no sign of work
         self._connections, self._silence = connections, min(MAX_SILENCE_SECONDS, timeout / 3, silence)
-        self._attempts: set[asyncio.Task[None]] = set()
+        self._attempts: dict[asyncio.Task[None], str | None] = {}  # and the adapter that each began with
+        self._has_kept = False
+        self._cache_salt: str | None = None  # keeps requests from the prefixes that earlier versions left in the cache
         self._checking: asyncio.Task[Unavailable | Refused | None] | None = None
 
     async def call(self, path: str, body: Any = None, *, optional: bool = False, timeout: float | None = None) -> Any:
@@ -134,11 +143,14 @@ class ServerClient:
             return
         if not self.accepting.is_set():
             return
-        self._attempts.add(attempt := asyncio.create_task(self._stream(partial, budget)))
+        attempt, adapter = asyncio.create_task(self._stream(partial, budget)), self.adapter
+        self._attempts[attempt] = adapter
         period, silent = min(timeout, self._silence), 0.0
         try:
             # Check health after a silence, so that a vanished host is noticed with time left to try another server.
             while not (await asyncio.wait([attempt], timeout=period - silent % period))[0]:
+                if not self.accepting.is_set():  # a kept request is silent for as long as the update takes
+                    started = time.monotonic()
                 if (silent := time.monotonic() - max(started, self.last_heard)) >= timeout:
                     raise Unavailable(f"{self.url} is silent", queued=True)
                 if silent >= self._silence:
@@ -147,45 +159,80 @@ class ServerClient:
                 attempt.result()
         except _StopStringFound:
             partial.response.stop_reason = "stop"
+        except Refused as error:
+            if adapter and adapter in str(error):
+                self.behind = True
+                raise Unavailable(f"{self.url} has lost its adapter, as by a restart: {error}") from None
+            raise
         except (KeyError, TypeError, IndexError) as error:
             raise Refused(f"{self.url} does not speak this backend's protocol ({error!r} in its answer)") from None
         finally:
-            self._attempts.discard(attempt)
+            del self._attempts[attempt]
             attempt.cancel()
 
     async def _check_during(self, attempt: "asyncio.Task[None]") -> None:
         try:
             await self.check()
         except Unavailable:
-            if not attempt.done():
+            if not attempt.done() and self.accepting.is_set():  # a paused SGLang fails its health check
                 raise
 
     @contextlib.asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
-        """Cancel this client's attempts and hold new ones back, so that none spans two versions."""
-        outermost = self.accepting.is_set()
+    async def paused(self, keep: Keep | None = None) -> AsyncIterator[None]:
+        """Hold new attempts back, and cancel the running ones, so that none spans two versions.
+
+        With `keep`, running attempts stay, and an update within this block has the server hold them. All tokens of
+        such an attempt get the version that it began with, which is never newer than the one that sampled them.
+        """
+        if not self.accepting.is_set():  # the outermost block decides
+            yield
+            return
         self.accepting.clear()
+        self.keeping, self._has_kept = keep, self._has_kept or bool(keep)
         try:
-            for attempt in self._attempts:
-                attempt.cancel()
+            if not keep:
+                self.interrupt()
             yield
         finally:
-            if outermost:
-                self.accepting.set()
+            self.keeping = None
+            self.accepting.set()
+
+    def interrupt(self, adapter: str | None = None) -> None:
+        """End the running attempts, or only those that use `adapter`. Their callers continue them."""
+        for attempt, used in self._attempts.items():
+            if adapter in (None, used):
+                attempt.cancel()
 
     def asleep(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Hold requests back, and have the server release its device memory meanwhile."""
         raise NotImplementedError
 
-    async def score(self, ids: list[int]) -> list[float]:
+    async def score(self, ids: list[int], adapter: str | None = None) -> list[float]:
         """The log-probability of each token after the first."""
         raise NotImplementedError
 
     async def load(self, folder: str, version: int) -> None:
         raise NotImplementedError
 
+    async def add_adapter(self, name: str, folder: str) -> None:
+        """Load a peft adapter, for the requests that name it."""
+        raise NotImplementedError
+
+    async def remove_adapter(self, name: str) -> None:
+        raise NotImplementedError
+
     async def relabel(self, version: int) -> None:
         self.version = version
+
+    def _updated(self, version: int) -> None:
+        """Record that the server's weights have changed. A cache that running requests use could not be flushed."""
+        self.version = version
+        if self.keeping == "cache":
+            self._cache_salt = uuid.uuid4().hex
+
+    def _version_keys(self, adapter_key: str, adapter: str | None) -> dict[str, str]:
+        """The keys of a request that choose its adapter and its part of the prefix cache."""
+        return {key: value for key, value in ((adapter_key, adapter), ("cache_salt", self._cache_salt)) if value}
 
     async def _stream(self, partial: PartialResponse, budget: int) -> None:
         raise NotImplementedError

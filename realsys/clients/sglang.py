@@ -13,17 +13,26 @@ from realsys.clients.server import PartialResponse, ServerClient
 from realsys.clients.slots import requests_in_flight
 
 TOKENS_PER_EVENT = 16  # each event repeats all before it
+_PAUSES = {None: "abort", "cache": "in_place", "recompute": "retract"}
 
 
 class SGLangServer(ServerClient):
-    async def score(self, ids: list[int]) -> list[float]:
+    async def score(self, ids: list[int], adapter: str | None = None) -> list[float]:
         body = {"input_ids": ids, "return_logprob": True, "logprob_start_len": 0}
-        reply = await self.call("/generate", body | {"sampling_params": {"max_new_tokens": 1, "temperature": 1.0}})
+        body |= {"sampling_params": {"max_new_tokens": 1, "temperature": 1.0}}
+        reply = await self.call("/generate", body | self._version_keys("lora_path", adapter))
         return [triple[0] for triple in reply["meta_info"]["input_token_logprobs"][1:]]
 
     async def load(self, folder: str, version: int) -> None:
         async with self.updating(version):
-            await self.command("/update_weights_from_disk", model_path=folder, weight_version=str(version))
+            options = {"weight_version": str(version), "flush_cache": self.keeping != "cache"}
+            await self.command("/update_weights_from_disk", optional=False, model_path=folder, **options)
+
+    async def add_adapter(self, name: str, folder: str) -> None:
+        await self.command("/load_lora_adapter", lora_name=name, lora_path=folder)
+
+    async def remove_adapter(self, name: str) -> None:
+        await self.command("/unload_lora_adapter", lora_name=name)
 
     async def relabel(self, version: int) -> None:
         self.version = None
@@ -43,17 +52,17 @@ class SGLangServer(ServerClient):
     async def updating(self, version: int) -> AsyncIterator[None]:
         async with self._idle():
             yield
-            self.version = version
+            self._updated(version)
 
     @contextlib.asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:
-        """Release only the KV cache, since weights that SGLang has released come back as garbage."""
+        """The server must have `--enable-weights-cpu-backup`, or its weights come back as garbage."""
         async with self._idle():
-            await self.command("/release_memory_occupation", tags=["kv_cache"])
+            await self.command("/release_memory_occupation", tags=["kv_cache", "weights"])
             try:
                 yield
             finally:
-                await self.command("/resume_memory_occupation", tags=["kv_cache"])
+                await self.command("/resume_memory_occupation", tags=["kv_cache", "weights"])
 
     @contextlib.asynccontextmanager
     async def _idle(self) -> AsyncIterator[None]:
@@ -62,8 +71,9 @@ class SGLangServer(ServerClient):
                 await self.call("/health_generate", timeout=self._silence)
         async with self.paused():
             try:
-                await self.command("/pause_generation", mode="abort")
-                await self._drain()
+                await self.command("/pause_generation", mode=_PAUSES[self.keeping])
+                if self.keeping != "cache":
+                    await self._drain()
                 yield
             finally:
                 await self.command("/continue_generation")
@@ -84,11 +94,15 @@ class SGLangServer(ServerClient):
 
     async def _describe(self) -> None:
         await super()._describe()
+        self.can_keep = self.is_builtin
         if self.context and not self.is_builtin:
             self.context -= 1  # older releases refuse an exact fit
             with contextlib.suppress(Unavailable, Refused):
                 info = await self.call("/get_server_info", timeout=self._silence)
                 self.slots.resize(requests_in_flight(info.get("max_running_requests")))
+                # Earlier releases may ignore `cache_salt`, and would then reuse the prefixes of an old version.
+                major = str(info.get("version")).partition(".")[0]
+                self.can_keep = major.isdecimal() and int(major) >= 1
 
     def _can_continue(self, partial: PartialResponse) -> bool:
         """SGLang's repetition penalty counts only the tokens that this request has sampled."""
@@ -106,6 +120,7 @@ class SGLangServer(ServerClient):
     async def _stream(self, partial: PartialResponse, budget: int) -> None:
         body, sent, seen = self._body(partial, budget), self.version, 0
         body |= {"input_ids": partial.prompt, "return_logprob": True, "stream": True}
+        body |= self._version_keys("lora_path", self.adapter)
         if partial.request.image_data:
             body["image_data"] = partial.request.image_data
         routing: list[bytes] = []  # held back until the last event, since it covers that event's tokens too
@@ -135,6 +150,8 @@ class SGLangServer(ServerClient):
 
     def _versions(self, meta: dict[str, Any], places: range, sent: int | None) -> list[int]:
         """Each token's version: the server's label if that is a number, and otherwise the version last `sent`."""
+        if self.adapter:  # the label is the base model's
+            return [sent or 0] * len(places)
         labels: list[Any] = [meta.get("weight_version")] * len(places)
         for span in meta.get("weight_versions") or ():
             for place in range(max(span["start"], places.start), min(span["end"], places.stop)):
@@ -145,4 +162,6 @@ class SGLangServer(ServerClient):
         if older and sent and sent == self.version:
             self.behind = True
             raise Unavailable(f"{self.url} has lost version {sent}, as by a restart; send the weights again")
+        if self._has_kept:  # a label is of the time when its event was sent, so it may be too new for a kept request
+            return [sent or 0] * len(places)
         return [number if (number := numbers[label]) is not None else sent or 0 for label in labels]

@@ -15,11 +15,20 @@ from realsys.clients.server import PartialResponse, ServerClient
 from realsys.config import Sampling, check_for_vllm
 
 _TIED = (
-    "with tied embeddings, vLLM keeps the old output head at a reload. Save with `tie_word_embeddings: false` and a "
-    "copy of the embeddings as `lm_head.weight`, and start vLLM from such a folder too"
+    "with tied embeddings, vLLM on a CPU keeps the old output head at a reload. Save with `tie_word_embeddings: false` "
+    "and a copy of the embeddings as `lm_head.weight`, and start vLLM from such a folder too"
 )
+# `clear_cache` would make kept requests compute their KV cache again.
+_PAUSES = {None: "abort&clear_cache=true", "cache": "keep&clear_cache=false", "recompute": "keep&clear_cache=true"}
 _FINISHES = {"stop": "stop", "length": "length", "repetition": "length"}
 RESTART_SECONDS = 1.0  # no vLLM restarts faster, so an answer about its instance holds for this long
+# In vLLM these model types have no head of their own, and compute their logits from the embeddings.
+_WITHOUT_HEAD = ("gemma", "gemma2", "cohere", "cohere2")
+
+
+def needs_untied_head(model_type: str | None) -> bool:
+    """Whether vLLM on a CPU keeps a packed copy of this model's tied head, which a reload does not replace."""
+    return model_type not in _WITHOUT_HEAD
 
 
 class _Loaded(NamedTuple):
@@ -30,23 +39,33 @@ class _Loaded(NamedTuple):
 
 class VLLMServer(ServerClient):
     _logprobs_mode: str | None = None  # None if the server does not tell
+    _device: str | None = None
+    _adapter_slots = 0
     _instance: str | None = None  # vLLM's `instance_id`, which is new at each start
-    _identified = -math.inf  # when those two were last asked for
+    _identified = -math.inf  # when those were last asked for
     _loaded = _Loaded(None, None, 0)
 
-    async def score(self, ids: list[int]) -> list[float]:
-        reply = await self.call("/v1/completions", {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0})
+    async def score(self, ids: list[int], adapter: str | None = None) -> list[float]:
+        body = {"prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+        reply = await self.call("/v1/completions", body | self._version_keys("model", adapter))
         scored = zip(ids[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
         return [entry[str(token)]["logprob"] for token, entry in scored]
 
     async def load(self, folder: str, version: int) -> None:
         self._check_folder(Path(folder))
+        async with self.updating(version):
+            await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+
+    @contextlib.asynccontextmanager
+    async def updating(self, version: int) -> AsyncIterator[None]:
+        """Pause the server for a block that changes its weights to `version`."""
         async with self.paused():
             try:
                 loaded = await self._load_record(version)
-                await self.call("/pause?mode=abort&clear_cache=true", {})
-                await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
-                self.version, self._loaded = version, loaded
+                await self.call(f"/pause?mode={_PAUSES[self.keeping]}", {})
+                yield
+                self._loaded = loaded
+                self._updated(version)
             except Unavailable:
                 self.behind = True  # vLLM keeps answering 200, and dies at the next completion
                 raise
@@ -55,6 +74,14 @@ class VLLMServer(ServerClient):
                 raise Refused(f"{error}{hint}") from None
             finally:
                 await self.call("/resume", {}, optional=True)
+
+    async def add_adapter(self, name: str, folder: str) -> None:
+        if self._adapter_slots < 2:  # with one, a new version would wait for all requests on the last
+            raise Refused(f"{self.url} was started without --enable-lora and --max-loras 2")
+        await self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder})
+
+    async def remove_adapter(self, name: str) -> None:
+        await self.call("/v1/unload_lora_adapter", {"lora_name": name})
 
     @contextlib.asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:
@@ -70,7 +97,7 @@ class VLLMServer(ServerClient):
         from safetensors import SafetensorError, safe_open
 
         try:
-            tied, names = json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings"), set()
+            config, names = json.loads((folder / "config.json").read_bytes()), set()
             for path in folder.glob("*.safetensors"):
                 with safe_open(path, "numpy") as file:
                     names.update(file.keys())
@@ -78,18 +105,22 @@ class VLLMServer(ServerClient):
             raise Refused(f"{folder} can't be read ({error})") from None
         if not names:
             raise Refused(f"{folder} has no safetensors")
-        if tied and not self.is_builtin:
+        on_cpu = not self.is_builtin and self._device in (None, "cpu")
+        if on_cpu and config.get("tie_word_embeddings") and needs_untied_head(config.get("model_type")):
             raise Refused(f"{folder}: {_TIED}")
 
     async def _describe(self) -> None:
         await self._identify()
         await super()._describe()
+        self.can_keep = True  # a release that has no pause modes aborts its requests, which are then continued
 
     async def _identify(self) -> None:
         asked = time.monotonic()
         config = (await self.call("/server_info?config_format=json", optional=True)).get("vllm_config")
         config = config if isinstance(config, dict) else {}  # older releases give its repr
         self._logprobs_mode = config.get("model_config", {}).get("logprobs_mode")
+        self._device = config.get("device_config", {}).get("device_type")
+        self._adapter_slots = (config.get("lora_config") or {}).get("max_loras", 0)
         self._instance, self._identified = config.get("instance_id"), asked
 
     async def _load_record(self, version: int) -> _Loaded:
@@ -133,7 +164,8 @@ class VLLMServer(ServerClient):
             )
 
     async def _stream(self, partial: PartialResponse, budget: int) -> None:
-        request, version = partial.request, self.version or 0
+        # Read these together, before any wait: an update may come before the request is sent.
+        request, version, keys = partial.request, self.version or 0, self._version_keys("model", self.adapter)
         if request.image_data:
             raise Refused("vLLM's completions take no images; use the sglang or builtin backend")
         await self._check_for_restart()
@@ -151,7 +183,7 @@ class VLLMServer(ServerClient):
             body["seed"] = request.seed + partial.num_generated
         # vLLM looks for stop strings in its decoded text, which by default lacks special tokens.
         body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-        body |= {"logprobs": 0, "return_token_ids": True, "stream": True}
+        body |= keys | {"logprobs": 0, "return_token_ids": True, "stream": True}
         async with self._connections.open(f"{self.url}/v1/completions", body, None) as reply:
             async for event in events(reply):
                 if event is None:

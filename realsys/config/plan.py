@@ -18,6 +18,7 @@ class ServerPlan(Section):
     context: int  # the longest sequence that the cache, and the trainer, have room for
     # On each of a server's GPUs, for the memory flag of vLLM or SGLang:
     static_bytes: int  # the weights, the cache and the states
+    cache_bytes: int = 0  # the cache and the states alone
     working_bytes: int
 
 

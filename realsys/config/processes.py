@@ -43,7 +43,7 @@ class ServerConfig(Section):
     """The size of [the KV cache](how-it-works.md#the-engine), in tokens. Built-in server only. Default: by [the
     memory plan](memory.md)"""
     recompute_kv: bool = False
-    """At new weights, compute the KV cache of running requests again. Built-in server only."""
+    """At new weights, compute the KV cache of running requests again."""
     drain_for_updates: bool = False
     """Let running requests finish, and hold new ones, before new weights serve. Each request then has a single version.
     Built-in server only."""
@@ -73,11 +73,10 @@ class ServerConfig(Section):
         if self.backend == "builtin":
             inapplicable, owner = ("python", "args", "env", "urls"), "the built-in server; set server.backend"
         elif self.urls:
-            inapplicable = ("python", "args", "env", "max_running", "max_context", "kv_cache_tokens", "recompute_kv")
-            inapplicable += ("tensor_parallel",)
+            inapplicable = ("python", "args", "env", "max_running", "max_context", "kv_cache_tokens", "tensor_parallel")
             owner = "a server that runs already"
         else:
-            inapplicable, owner = ("kv_cache_tokens", "recompute_kv"), f"{self.backend}; use server.args"
+            inapplicable, owner = ("kv_cache_tokens",), f"{self.backend}; use server.args"
         if self.backend != "builtin":
             inapplicable += ("drain_for_updates",)
         for name in inapplicable:

@@ -80,7 +80,10 @@ def answer_bound(sampling: Sampling) -> list[str]:
 def check_for_training_on_sglang(sampling: Sampling) -> None:
     """The trainer must be able to work out the distribution from which SGLang sampled."""
     if sampling.repetition_penalty != 1:
-        raise ValueError("sampling.repetition_penalty needs the built-in server: sglang starts it anew at each update")
+        raise ValueError(
+            "sampling.repetition_penalty needs the built-in server or vllm: sglang's leaves out the prompt, and so "
+            "also the part of an answer from before an interruption"
+        )
     if sampling.min_new_tokens and sampling.truncates:
         raise ValueError("sampling.min_new_tokens with top_p, top_k or min_p needs the built-in server")
 

@@ -27,6 +27,7 @@ RESERVED_STATES = 2  # for padding and for the probe
 _SAMPLER_BYTES = 16  # for each logit of a decode step: four 4-byte temporaries
 _SCAN_BYTES = 120  # for each value of a token, in a scan's forward and backward pass without its maker's kernel
 _EXTERNAL_OVERHEAD = 2e9  # what vLLM and SGLang take for compilation and graphs, beyond our engine's working memory
+ADAPTER_SLOTS = 2  # LoRA adapters on vLLM or SGLang at once: the newest version, and the one before for its requests
 
 _LEAST_STATES = 4
 _WORKING = "server's working memory"
@@ -207,7 +208,7 @@ def server_weights(work: Workload) -> Parts:
     """
     shape, width = work.shape, work.server.tensor_parallel
     if work.server.backend != "builtin":
-        return {"server's weights": work.itemsize * shape.parameters / width}
+        return {"server's weights": work.itemsize * (shape.parameters / width + ADAPTER_SLOTS * work.adapter)}
     # The built-in server divides only the layers' linear weights and experts, and not embeddings.
     share = 1 - (1 - 1 / width) * work.layer_matrices / shape.parameters
     weights = work.itemsize * shape.parameters + 4 * work.adapter

@@ -87,6 +87,7 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
         recurrent_states=recurrent_states(work, settings.cache),
         context=min(context if context < reach else work.context, settings.cache),
         static_bytes=round(sum((server_weights(work) | server_cache(work, settings.cache)).values())),
+        cache_bytes=round(sum(server_cache(work, settings.cache).values())),
         working_bytes=round(server_working(work)[0]),
     )
     plan = Plan(

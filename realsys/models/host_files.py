@@ -5,7 +5,7 @@ import os
 import socket
 from pathlib import Path
 
-from realsys.config import Job
+from realsys.config import Job, RunConfig
 from realsys.errors import ConfigError
 from realsys.launch.local import scratch_in_memory
 from realsys.models.source import find_model, model_digest
@@ -44,6 +44,22 @@ def with_weights_folder(job: Job, owned: contextlib.ExitStack) -> Job:
         return job
     folder = scratch_in_memory(WEIGHTS_ROOM * model_bytes(job.model_folder), owned)
     return job.model_copy(update={"weights_folder": folder})
+
+
+def servers_on_this_host(run: RunConfig, on_gpus: bool) -> int:
+    """The most servers that the run can start on this host. On a cluster, the host's GPUs limit them."""
+    servers = run.workers["generation_server"]
+    if run.server.urls:
+        return 0
+    if not on_gpus or (run.launcher == "local" and not servers.external):
+        return servers.count
+    gpus_each = servers.gpus or run.server.tensor_parallel
+    return min(servers.count, int(_host_gpus() / gpus_each))
+
+
+def _host_gpus() -> int:
+    """All of them, whichever this process may use: NVIDIA's, or else AMD's."""
+    return len(list(Path("/dev").glob("nvidia[0-9]*")) or list(Path("/dev/dri").glob("renderD*")))
 
 
 def model_bytes(folder: str) -> int:

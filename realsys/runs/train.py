@@ -19,7 +19,7 @@ from realsys.launch.run_code import taking_snapshot
 from realsys.launch.signals import Signalled, StopHandler, stop_on_signals
 from realsys.launch.streams import guarded_streams
 from realsys.memory.entry_points import plan_run
-from realsys.models.host_files import WEIGHTS_ROOM, model_bytes
+from realsys.models.host_files import WEIGHTS_ROOM, model_bytes, servers_on_this_host
 from realsys.models.outline import outline
 from realsys.protocol import ALWAYS, MASTER, News, NewsReply, RunFailed, RunStopped
 from realsys.runs.device_survey import survey_cluster, survey_locally
@@ -137,8 +137,9 @@ def _run_workers(
         if devices.colocated:
             sleeping = ", which sleep during a step" if devices.colocated_servers else ""
             say(f"the trainer shares its GPUs with the servers{sleeping}")
-        outside = 0 if run.server.backend == "builtin" else run.workers["generation_server"].count
-        room = (WEIGHTS_ROOM + EXPORTS_ROOM * outside) * model_bytes(inputs.model_folder)
+        outside = run.server.backend != "builtin"
+        exporting = servers_on_this_host(run, on_gpus=bool(devices.gpus.get("generation_server"))) if outside else 0
+        room = (WEIGHTS_ROOM + EXPORTS_ROOM * exporting) * model_bytes(inputs.model_folder)
         weights = controller.scratch_folder(memory_backed_folder(room))
         plan = _plan_memory(run, inputs, devices)
         job = Job(

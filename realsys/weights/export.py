@@ -1,9 +1,9 @@
-"""Exports a version as a model folder that SGLang and vLLM can load."""
+"""Exports a version as a folder that SGLang and vLLM can load."""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +14,48 @@ from realsys.manifest import Checksums, additions, differences, read_manifest, w
 from realsys.models.saving import copy_files, save_model
 
 
+class ExportFolders:
+    """Numbered folders in `parent`, of which the last `keep` stay. Each appears whole, by a rename."""
+
+    def __init__(self, parent: Path, keep: int) -> None:
+        self._parent, self._keep = parent, keep
+        self._draft, self._written, self.count = parent / ".draft", list[Path](), 0
+        self.close()  # remove the exports that a killed worker left
+
+    def add(self, write: Callable[[Path], None]) -> str:
+        """Returns a new folder, which `write` has filled."""
+        if len(self._written) >= self._keep:
+            _remove_if_ours(self._written.pop(0))
+        write(self._draft)
+        write_manifest(self._draft, None)
+        self.count += 1
+        while os.path.lexists(path := self._parent / str(self.count)):
+            self.count += 1
+        self._written.append(self._draft.rename(path))
+        return str(path)
+
+    def close(self) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
+        for folder in self._parent.glob("[0-9]*"):
+            if folder.name.isdecimal():
+                _remove_if_ours(folder)
+        with contextlib.suppress(OSError):  # not empty: the user has put files there
+            self._parent.rmdir()
+
+
 class Exporter:
-    """With `untie`, a tied output head is exported as a tensor of its own."""
+    """Exports whole models. With `untie`, a tied output head is exported as a tensor of its own."""
 
     def __init__(self, model: Any, source: Path, parent: Path, untie: bool = False) -> None:
         self.weights = dict(model.requires_grad_(False).named_parameters())  # under the trainer's names
-        self._model, self._source, self._parent, self._untie = model, source, parent, untie
-        self._draft, self._written, self._count = parent / ".draft", list[Path](), 0
-        self.close()  # remove the exports that a killed worker left
+        self._model, self._source, self._untie = model, source, untie
+        self._folders = ExportFolders(parent, keep=2)  # SGLang goes back to the previous folder if a load fails
 
     def write(self, tensors: Mapping[str, Tensor]) -> str:
-        """Update the model with `tensors`, and export it. Returns the new folder.
-
-        The previous folder is kept, because SGLang goes back to it if a load fails.
-        """
+        """Update the model with `tensors`, and export it. Returns the new folder."""
         for name, tensor in tensors.items():
             self.weights[name].data = tensor
-        if len(self._written) > 1:
-            _remove_if_ours(self._written.pop(0))
-        save_model(self._model, self._source, folder := self._draft, self._untie)
-        if not self._written:  # a server reads the tokenizer and the processor only when it starts
-            copy_files(self._source, folder)
-        write_manifest(folder, None)
-        self._count += 1
-        while os.path.lexists(path := self._parent / str(self._count)):
-            self._count += 1
-        self._written.append(folder.rename(path))
-        return str(path)
+        return self._folders.add(self._save)
 
     def write_uniform(self) -> str:
         """Export weights that give every token the same probability. The next `write` must replace all weights."""
@@ -51,13 +66,17 @@ class Exporter:
             head.bias.data = torch.zeros_like(head.bias)
         return self.write({})
 
+    def free_weights(self) -> None:
+        """Free the model's memory, once no more exports are needed."""
+        self.weights, self._model = {}, None
+
     def close(self) -> None:
-        shutil.rmtree(self._draft, ignore_errors=True)
-        for folder in self._parent.glob("[0-9]*"):
-            if folder.name.isdecimal():
-                _remove_if_ours(folder)
-        with contextlib.suppress(OSError):  # not empty: the user has put files there
-            self._parent.rmdir()
+        self._folders.close()
+
+    def _save(self, folder: Path) -> None:
+        save_model(self._model, self._source, folder, self._untie)
+        if not self._folders.count:  # a server reads the tokenizer and the processor only when it starts
+            copy_files(self._source, folder)
 
 
 def _remove_if_ours(folder: Path) -> None:

@@ -19,8 +19,12 @@ from support.tiny import make_model, make_tokenizer, save_model
 
 
 @contextlib.contextmanager
-def mock_vllm(config):
-    """Answers one token. `config` is its `vllm_config`, which the test may change; None for no `/server_info`."""
+def mock_vllm(config, errors=()):
+    """Answers one token. `config` is its `vllm_config`, which the test may change; None for no `/server_info`.
+
+    Its first streams carry an error instead, one for each status in `errors`.
+    """
+    errors = list(errors)
 
     async def answer(request):
         if request.path == "/v1/models":
@@ -30,7 +34,8 @@ def mock_vllm(config):
         assert (await request.json())["skip_special_tokens"] is False  # or it would miss a special stop string
         await (response := event_stream()).prepare(request)
         choice = {"token_ids": [7], "logprobs": {"token_logprobs": [-1.0]}, "finish_reason": "stop"}
-        await response.write_eof(encode([{"choices": [choice]}]) + DONE)
+        event = {"error": {"message": "no engine", "code": errors.pop(0)}} if errors else {"choices": [choice]}
+        await response.write_eof(encode([event]) + DONE)
         return response
 
     with contextlib.closing(HttpServer(bind("127.0.0.1", 0, None), None)) as http:
@@ -62,6 +67,22 @@ def test_vllms_log_probabilities_are_taken_only_where_they_are_the_samplers(mode
     outcome = contextlib.nullcontext() if accepted else pytest.raises(RealsysError, match="processed_logprobs")
     with mock_vllm(mode and {"model_config": {"logprobs_mode": mode}}) as client, outcome:
         assert ask(client, **settings).output_tokens == [7]
+
+
+def test_an_error_within_a_stream_is_tried_again_only_if_it_is_the_servers():
+    with mock_vllm(None, errors=[500, 503]) as client:
+        assert ask(client).output_tokens == [7]
+    with mock_vllm(None, errors=[400]) as client, pytest.raises(RealsysError, match="no engine"):
+        ask(client)
+
+
+@pytest.mark.parametrize(
+    ("device", "architecture", "accepted"), [("cuda", "llama", True), ("cpu", "llama", False), ("cpu", "capped", True)]
+)
+def test_tied_weights_are_refused_only_where_vllm_would_keep_its_old_head(tmp_path, device, architecture, accepted):
+    outcome = contextlib.nullcontext() if accepted else pytest.raises(RealsysError, match="tied embeddings")
+    with mock_vllm({"device_config": {"device_type": device}}) as client, outcome:
+        assert asyncio.run(client.aupdate_weights_from_disk(save_model(tmp_path, architecture))) == 1
 
 
 def test_a_restart_of_vllm_is_noticed_and_its_second_api_process_is_no_restart(untied, monkeypatch):

@@ -22,7 +22,7 @@ import os, socket, sys
 from realsys.cli import main
 from realsys.serving.engine import Engine
 
-flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))  # vLLM's first pair is `serve` and the model
 assert flags["--host"] == "127.0.0.1" and flags["--mine"] == "a b"
 key = os.environ.get("VLLM_API_KEY") or flags["--api-key"]
 assert key not in open("/proc/self/cmdline").read()
@@ -37,18 +37,19 @@ if "VLLM_API_KEY" in os.environ:
     assert os.stat(os.path.dirname(flags["--uds"])).st_mode & 0o077 == 0
     (listener := Private(socket.AF_UNIX)).bind(flags["--uds"])
     http.bind = lambda *args: listener
-model = flags.get("--model") or flags["--model-path"]
+model = flags.get("serve") or flags["--model-path"]
 sleep = Engine.sleep
 Engine.sleep = lambda *args: print("falls asleep", flush=True) or sleep(*args)
 main(["serve", model, "--port", flags["--port"], "--dtype", flags["--dtype"], "--api-key", key])
 """
-MODULES = {"vllm": "vllm/entrypoints/openai/api_server.py", "sglang": "sglang/launch_server.py"}
+MODULES = {"vllm": "vllm/entrypoints/cli/main.py", "sglang": "sglang/launch_server.py"}
 
 
 @pytest.mark.parametrize("backend", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, tiny_model, backend):
     (path := tmp_path / "site" / MODULES[backend]).parent.mkdir(parents=True)
     path.write_text(STAND_IN)
+    (tmp_path / "site" / "vllm-1.dist-info").mkdir()
     server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
     network = {"weights": "network" if backend == "sglang" else "auto"}
     trainer = {"steps": 30 if backend == "vllm" else 6}  # enough to be going still when the server is killed
@@ -69,21 +70,24 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
 
 @pytest.mark.parametrize(
     ("backend", "width", "sleep"),
-    [("vllm", "--tensor-parallel-size", "--enable-sleep-mode"), ("sglang", "--tp-size", "--enable-memory-saver")],
+    [("vllm", "--tensor-parallel-size", "--enable-sleep-mode"), ("sglang", "--tp-size", "--enable-weights-cpu-backup")],
 )
 def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path, monkeypatch, backend, width, sleep):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     run = load_config(write_task(tmp_path, "model"), [f"server.backend={backend}", "server.tensor_parallel=2"])
     job = Job(run=run, model_folder="", weights_folder="", digests={}, colocated_servers=1)
-    server = ServerPlan(kv_cache_tokens=4096, context=2048, static_bytes=6e9, working_bytes=3e9)
+    server = ServerPlan(kv_cache_tokens=4096, context=2048, static_bytes=6e9, cache_bytes=2e9, working_bytes=3e9)
     plan, gpu = Plan(dtype="bfloat16", prompt_tokens=9, server=server), Memory(20e9, 24e9, True)
     (first, env), (second, _) = (command_line(job, index, "model", plan, gpu, 1, "key", "socket") for index in (0, 1))
     planned = {
         "vllm": {"--gpu-memory-utilization": str(9 / 24), "--max-model-len": "2048"},
         "sglang": {"--mem-fraction-static": str(6 / 20), "--context-length": "2048"},
     }[backend]
-    assert {flag: first[first.index(flag) + 1] for flag in planned} == planned
+    assert {flag: second[second.index(flag) + 1] for flag in planned} == planned
+    # Beside a trainer, a share of the GPU would depend on which of the two starts faster.
+    flag, least = {"vllm": ("--kv-cache-memory-bytes", 2e9), "sglang": ("--max-total-tokens", 4096)}[backend]
+    assert least < int(first[first.index(flag) + 1]) < 1.2 * least and flag not in second
     assert first[first.index(width) + 1] == "2" and sorted(env["CUDA_VISIBLE_DEVICES"].split(",")) == ["4", "5"]
     assert sleep in first and sleep not in second
 
@@ -115,7 +119,7 @@ def test_a_backend_that_is_not_installed_says_so(tmp_path, tiny_model):
         (["server.backend=vllm", "sampling.top_p=0.9"], "top_p"),
         (["server.backend=sglang", "sampling.regex=a+"], "sampling.regex"),
         (["server.urls=127.0.0.1:1"], "server.backend"),
-        (["server.backend=vllm", "server.recompute_kv=true"], "recompute_kv"),
+        (["server.backend=vllm", "server.kv_cache_tokens=999"], "kv_cache_tokens"),
         (["server.backend=vllm", "server.urls=127.0.0.1:1", "workers.generation_server=2"], "server.urls"),
     ],
 )

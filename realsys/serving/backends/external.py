@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import time
@@ -15,18 +16,21 @@ from realsys.background import in_thread
 from realsys.clients.address import server_url
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.llm_client import BACKENDS
-from realsys.clients.vllm import VLLMServer
+from realsys.clients.server import Keep
+from realsys.clients.vllm import VLLMServer, needs_untied_head
 from realsys.config import OUTSIDE_START_SECONDS, Job
 from realsys.config.devices import SERVER
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.hardware import host_memory, survey_gpus
 from realsys.launch.local import scratch_in_memory
 from realsys.memory.entry_points import plan_in_worker
+from realsys.models.host_files import servers_on_this_host
 from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
 from realsys.models.lora import Adapter
 from realsys.models.tokenizer import load_tokenizer
-from realsys.protocol import ServerInfo, Version
+from realsys.protocol import ProbeMismatch, ServerInfo, Version
 from realsys.serving.api.http import HttpServer
+from realsys.serving.backends.adapters import AdapterSender, why_merged
 from realsys.serving.backends.external_process import ServerProcess, server_gpus
 from realsys.serving.backends.proxy import GenerateProxy
 from realsys.weights.export import Exporter
@@ -58,15 +62,17 @@ class ExternalBackend:
         plan = job.plan if urls else plan_in_worker(job, SERVER, index, lambda: (gpu or host_memory(), bool(gpu)))
         self._dtype = choose_dtype(plan.dtype if plan else job.run.dtype, torch.device("cpu"))
         model = load_model(job.model_folder, self._dtype, torch.device("cpu"))
-        self._adapter = None
-        if lora := job.run.trainer.lora:
-            base = load_model(job.model_folder, self._dtype, torch.device("cpu"))
-            self._adapter = Adapter(base, lora, job.run.trainer.freeze_vision)
-        exports = _export_folder(job, sum(each.nbytes for each in model.parameters()), owned)
-        # On a CPU, vLLM keeps a packed copy of a tied head, which a reload does not replace.
-        untie = job.run.server.backend == "vllm" and not gpu
+        exports = _export_folder(job, sum(each.nbytes for each in model.parameters()), bool(gpu), owned)
+        # A vLLM at a URL may be on a CPU. If it is not, and has tied its head, it skips the exported one.
+        untie = job.run.server.backend == "vllm" and not gpu and needs_untied_head(model.config.model_type)
         self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"), untie)
         owned.callback(self._exporter.close)
+        self._adapter: Adapter | None = None  # to merge into the model, if the server can't apply it
+        self._adapter_sender: AdapterSender | None = None
+        self._why_merged = why_merged(job) if job.run.trainer.lora else None
+        if job.run.trainer.lora and not self._why_merged:
+            self._adapter_sender = AdapterSender(job, Path(exports, f"server_{index}_adapters"), receive)
+            owned.callback(self._adapter_sender.close)
         process, unix_socket = None, None
         deadline = time.monotonic() + (ADOPTION_SECONDS if urls else OUTSIDE_START_SECONDS - 60)
         if urls:
@@ -82,6 +88,10 @@ class ExternalBackend:
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
         self._proxy = GenerateProxy(self._server, tokenizer, self._fail)
         self._background.run(self._connect_and_verify(process, probe_ids(tokenizer, vocabulary_size(model)), deadline))
+        if self._why_merged and (lora := job.run.trainer.lora):
+            print(f"{job.run.server.backend} is sent merged weights, and not the adapter: {self._why_merged}")
+            base = load_model(job.model_folder, self._dtype, torch.device("cpu"))
+            self._adapter = Adapter(base, lora, job.run.trainer.freeze_vision)
         self._server.context = min(self._server.context or 1 << 62, context_length(model, job.run.server.max_context))
         http.start({"POST /generate": self._proxy.generate})
 
@@ -113,19 +123,38 @@ class ExternalBackend:
         )
 
     async def _load(self, version: Version) -> float:
+        check = functools.partial(check_probe, version, dtype=self._dtype)
+        try:
+            if self._adapter_sender:
+                async with self._control_lock:
+                    gap = await self._adapter_sender.send(self._server, version, check)
+                    self._proxy.serving = True
+                    return gap
+            return await self._load_whole(version, check)
+        except (Unavailable, Refused) as error:  # the server's weights are now unknown
+            self._fail(f"{self._run.server.backend} failed at version {version['number']}: {error}")
+            # Never reply. The manager would treat an error as a refusal of this version, and might end the run.
+            return await asyncio.Future()
+
+    async def _load_whole(self, version: Version, check: Callable[[list[float]], float]) -> float:
         folder = await in_thread(self._export, version)
-        async with self._control_lock, self._server.paused():
+        async with self._control_lock, self._server.paused(self._how_to_keep(version)):
             self._proxy.serving = False
             try:
                 await self._server.load(folder, version["number"])
-                logprobs = await self._server.score(version["probe_ids"])
-            except (Unavailable, Refused) as error:  # the server's weights are now unknown
-                self._fail(f"{self._run.server.backend} failed at version {version['number']}: {error}")
-                # Never reply. The manager would treat an error as a refusal of this version, and might end the run.
-                return await asyncio.Future()
-            gap = check_probe(version, logprobs, self._dtype)
+                gap = check(await self._server.score(version["probe_ids"]))
+            except (Unavailable, Refused, ProbeMismatch):
+                self._server.interrupt()
+                raise
             self._proxy.serving = True
         return gap
+
+    def _how_to_keep(self, version: Version) -> Keep | None:
+        """None if running requests must be interrupted: their stamps would be too new after a rollback."""
+        server = self._server
+        if not server.can_keep or not self._proxy.serving or version["number"] <= (server.version or 0):
+            return None
+        return "recompute" if self._run.server.recompute_kv else "cache"
 
     async def _sleep_until_woken(self, asleep: Future[None], wake_signal: Future[None]) -> None:
         try:
@@ -136,10 +165,7 @@ class ExternalBackend:
             self._fail(f"{self._run.server.backend} failed to sleep or to wake: {error}")
 
     def _export(self, version: Version) -> str:
-        """Receive a version and write it as a model folder.
-
-        LoRA is merged here, so the server needs no support for it.
-        """
+        """Receive a version and write it as a model folder."""
         if self._adapter:
             return self._exporter.write(self._adapter.merged(self._receive(version, self._adapter.weights)))
         return self._exporter.write(self._receive(version, self._exporter.weights))
@@ -161,6 +187,14 @@ class ExternalBackend:
             await asyncio.sleep(_RETRY_SECONDS)
         if isinstance(server, VLLMServer):
             server.check_sampling(self._run.sampling)
+        if self._adapter_sender:
+            self._why_merged = await self._adapter_sender.trial(server, ids)
+            if not self._why_merged:
+                if not process:  # an earlier run may have left other weights on it
+                    await server.load(await in_thread(self._exporter.write, {}), 0)
+                self._exporter.free_weights()
+                return
+            self._adapter_sender = None
         # One training step changes log-probabilities less than rounding does, so the probe could miss a server that
         # ignores reloads. Load weights with a uniform output first, and check that they take effect.
         await server.load(await in_thread(self._exporter.write_uniform), 0)
@@ -175,10 +209,10 @@ class ExternalBackend:
         self._wake()
 
 
-def _export_folder(job: Job, size: int, owned: contextlib.ExitStack) -> str:
+def _export_folder(job: Job, size: int, on_gpu: bool, owned: contextlib.ExitStack) -> str:
     if job.run.server.urls:
         return job.run.run_dir  # another machine can share the run's folder, but not this one's memory
     if job.run.network.local_transports and os.path.isdir(job.weights_folder):
         return job.weights_folder
-    room = 3 * size * job.run.workers["generation_server"].count  # two exports, each with an untied head
+    room = 3 * size * servers_on_this_host(job.run, on_gpu)  # two exports, each with an untied head
     return scratch_in_memory(room, owned)

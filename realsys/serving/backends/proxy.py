@@ -1,7 +1,7 @@
 """Puts an external server behind the `/generate` route that a run's rollout workers call.
 
-Every request passes through here, so an update can abort them all, and each token is tagged with the version that
-sampled it.
+Every request passes through here, so an update can hold or abort them all. A request that the server keeps through an
+update goes on before the new weights have passed the probe, so its tokens wait here until they have.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ class GenerateProxy:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(progress.wait(), KEEPALIVE_SECONDS)
                     progress.clear()
-                    if partial.num_generated > sent:
+                    if partial.num_generated > sent and self.serving:
                         event = _event(partial, earlier, sent)
                         self.generated += partial.num_generated - sent
                         sent = partial.num_generated
@@ -51,6 +51,9 @@ class GenerateProxy:
                         or time.monotonic() - self._server.last_heard < KEEPALIVE_SECONDS
                     ):
                         await response.write(BUSY)
+                if not self.serving:  # drop the tokens that are left, and the client continues from those it has
+                    await response.write_eof(DONE)
+                    return response
                 last = attempt.result() or _event(partial, earlier, sent, partial.response.stop_reason)
                 self.generated += partial.num_generated - sent
                 await response.write_eof(encode([last]) + DONE)
@@ -70,10 +73,13 @@ class GenerateProxy:
         except Unavailable as error:
             if self._server.behind:
                 self._on_failure(str(error))
+            await self._server.accepting.wait()  # a paused SGLang fails its health check
             try:
                 await self._server.check()
             except (Unavailable, Refused) as failure:
                 self._on_failure(str(failure))
+        if not self.serving:
+            await self._server.accepting.wait()  # for the probe's result
         return None
 
 
@@ -99,5 +105,5 @@ def _event(partial: PartialResponse, earlier: int, sent: int, finish: str | None
     response = partial.response
     pairs = zip(response.output_logprobs[sent:], response.output_tokens[sent:], strict=True)
     meta = {"output_token_logprobs": list(pairs), "completion_tokens": partial.num_generated - earlier}
-    version = str(response.output_versions[-1]) if partial.num_generated else None  # an attempt has one
+    version = str(response.output_versions[-1]) if partial.num_generated else None  # an attempt stamps one
     return {"meta_info": meta | {"weight_version": version, "finish_reason": finish and {"type": finish}}}
