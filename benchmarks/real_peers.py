@@ -76,6 +76,7 @@ def vllm_settings() -> dict[str, Any]:
     python = vllm_python()
     env = {"LD_PRELOAD": str(Path(python).parents[1] / "lib/libiomp5.so"), "DO_NOT_TRACK": "1"}
     env |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # the model runs in the engine's process, and not in a third
     return {"backend": "vllm", "python": python, "args": "--enforce-eager", "env": env}
 
 
