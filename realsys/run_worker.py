@@ -171,7 +171,7 @@ def _join(
         except RemoteError as refusal:
             raise ConfigError(refusal.message) from None
         # A local child sees its controller's death as a closed connection. Heartbeats would only make Ctrl-Z fatal.
-        child = spawned and kind != "ray"
+        child = spawned and kind == "zmq"
         hold = client.call(run.address.urgent, "the controller", "hold", who, None, None if child else lease)
         cleanup.push(attempt.pop_all())
     return runtime, hold

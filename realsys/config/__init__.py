@@ -112,8 +112,9 @@ class RunConfig(Section):
     colocate: bool | None = None
     """Whether trainer and servers [take turns on the same GPUs](clusters.md#devices). Default: where GPUs are too
     few"""
-    launcher: Literal["local", "ray"] = "local"
-    """Whether the workers start on this machine, or [on a Ray cluster](clusters.md#ray)."""
+    launcher: Literal["local", "ray", "slurm"] = "local"
+    """Whether the workers start on this machine, [on a Ray cluster](clusters.md#ray), or [on the nodes of a Slurm
+    job](clusters.md#slurm)."""
     ray: RayConfig = RayConfig()
     """The cluster of `launcher: ray`."""
     name_store: str | None = None

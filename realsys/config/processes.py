@@ -107,7 +107,7 @@ class WorkersConfig(Section):
     resources: dict[str, NonNegative] = {}
     """Custom resources that Ray reserves for each worker."""
     external: bool = False
-    """realsys does not start these workers: [a scheduler does](clusters.md#slurm)."""
+    """realsys does not start these workers: [someone else does](workers.md#workers-that-someone-else-starts)."""
 
     @model_validator(mode="before")
     @classmethod
@@ -124,8 +124,8 @@ class RayConfig(Section):
 
 class NetworkConfig(Section):
     interface: str | None = None
-    """The name or the address of the interface to listen on; under Ray also `auto`, for each node's address in the
-    cluster. See [security](security.md#the-network). Default: loopback"""
+    """The name or the address of the interface to listen on; under Ray or Slurm also `auto`, for each node's address
+    in the cluster. See [security](security.md#the-network). Default: loopback"""
     weights: Literal["auto", "network"] = "auto"
     """With `auto`, a server on the trainer's host copies each version from the trainer's GPU by CUDA IPC, or else reads
     it from a file. With `network`, it too [fetches them over the network](weights.md)."""

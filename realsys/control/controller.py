@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from realsys.addresses import is_listening
 from realsys.control import registry, wire
-from realsys.control.client import Args
+from realsys.control.client import Args, Client
 from realsys.control.directory import (
     LEASE_SECONDS,
     STORE_VARIABLE,
@@ -26,14 +26,17 @@ from realsys.control.group import WorkerGroup
 from realsys.control.panel import Panel
 from realsys.control.security import SECRET_VARIABLE, Secret
 from realsys.control.server import Address, CommandServer, check_transport
+from realsys.control.slurm_placer import SlurmPlacer
 from realsys.control.supervisor import Supervisor
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch import ray_cluster
+from realsys.launch.hardware import Host
 from realsys.launch.local import LocalLauncher
 from realsys.launch.placement import LocalPlacer, Placer
 from realsys.launch.private_store import PrivateStore
 from realsys.launch.resources import raise_descriptor_limit
 from realsys.launch.run_code import run_snapshot
+from realsys.launch.slurm import AgentStep
 from realsys.loading import sources_of
 from realsys.name_resolve import NameExistsError, NameStore, open_store
 from realsys.snapshot import CodeSnapshot
@@ -41,6 +44,7 @@ from realsys.snapshot import CodeSnapshot
 logger = logging.getLogger(__name__)
 
 MAX_TIMEOUT_SECONDS = 1_000_000  # ZeroMQ counts milliseconds in 31 bits
+SECRET_FOLDER_PREFIX = ".realsys-secret-"
 
 T = TypeVar("T")
 
@@ -74,9 +78,10 @@ class Controller(Panel):
         self._pid, self._closed, self._failure_seen = os.getpid(), False, False
         with contextlib.ExitStack() as cleanup:
             self._launcher = cleanup.enter_context(contextlib.closing(LocalLauncher()))
-            self._placer, own_interface = self._make_placer(interface, cleanup)
-            secret = Secret.for_new_run(self._launcher.scratch_folder())
+            secret = Secret.for_new_run(self._secret_folder())
             url = name_store or os.environ.get(STORE_VARIABLE)
+            self._shares_store = bool(url)
+            self._placer, own_interface = self._make_placer(interface, secret, cleanup)
             if url:
                 logger.info("name store: the given %s URL", url.partition(":")[0])
             self.name_store = url or cleanup.enter_context(contextlib.closing(PrivateStore(self._launcher))).url
@@ -177,7 +182,12 @@ class Controller(Panel):
         if kind is None and self.supervisor.failure and not self._failure_seen:
             raise self.supervisor.failure  # a failure that nobody looked at must not pass for success
 
-    def _make_placer(self, interface: str | None, cleanup: contextlib.ExitStack) -> tuple[Placer, str | None]:
+    def _secret_folder(self) -> str:
+        return self._launcher.scratch_folder()
+
+    def _make_placer(
+        self, interface: str | None, secret: Secret, cleanup: contextlib.ExitStack
+    ) -> tuple[Placer, str | None]:
         """The placer that starts the workers, and the interface on which the controller itself listens."""
         return LocalPlacer(self._launcher), interface
 
@@ -231,10 +241,11 @@ class RayController(Controller):
         **options: Any,
     ) -> None:
         self._ray_address, self._autoscaling = address, autoscaling
-        self._shares_store = bool(options.get("name_store") or os.environ.get(STORE_VARIABLE))
         super().__init__(experiment_name, trial_name, **options)
 
-    def _make_placer(self, interface: str | None, cleanup: contextlib.ExitStack) -> tuple[Placer, str | None]:
+    def _make_placer(
+        self, interface: str | None, secret: Secret, cleanup: contextlib.ExitStack
+    ) -> tuple[Placer, str | None]:
         ray = cleanup.enter_context(ray_cluster.connected(self._ray_address, self._launcher))
         from realsys.launch.ray_placer import RayPlacer
 
@@ -255,6 +266,34 @@ class RayController(Controller):
         return None if os.environ.get(SECRET_VARIABLE) else SECRET_VARIABLE  # a user's own secret file is never copied
 
 
+class SlurmController(Controller):
+    """A controller that runs its workers on the nodes of the Slurm job in which it runs.
+
+    All nodes must see `shared_folder`. The secret is kept in a private folder there, until the controller ends.
+    """
+
+    def __init__(
+        self, experiment_name: str, trial_name: str, *, shared_folder: str | os.PathLike[str] = ".", **options: Any
+    ) -> None:
+        self._shared_folder, self._heartbeat = os.path.abspath(shared_folder), options.get("heartbeat_timeout", 30.0)
+        super().__init__(experiment_name, trial_name, **options)
+
+    def survey(self) -> list[Host]:
+        """The memory and GPUs of the job's nodes."""
+        return self._slurm.survey()
+
+    def _secret_folder(self) -> str:
+        return self._launcher.scratch_folder(self._shared_folder, SECRET_FOLDER_PREFIX)
+
+    def _make_placer(
+        self, interface: str | None, secret: Secret, cleanup: contextlib.ExitStack
+    ) -> tuple[Placer, str | None]:
+        step = cleanup.enter_context(contextlib.closing(AgentStep(self._launcher)))
+        client = cleanup.enter_context(contextlib.closing(Client(secret)))
+        self._slurm = SlurmPlacer(step, client, self._heartbeat, self._shares_store)
+        return self._slurm, self._slurm.connect(interface, secret)
+
+
 def _claim(store: NameStore, run: RunRecord) -> None:
     """Take the run's name, unless a live controller has it."""
     key = controller_key(run.experiment, run.trial)
@@ -271,8 +310,12 @@ def _claim(store: NameStore, run: RunRecord) -> None:
 
 
 def make_controller(controller_type: str, experiment_name: str, trial_name: str, **options: Any) -> Controller:
-    """A controller for use in a `with` block. The options are those of `Controller`, or for "ray" `RayController`."""
+    """A controller for use in a `with` block. The options are those of `Controller`, `RayController` or
+    `SlurmController`.
+    """
     check_transport(controller_type)
+    if controller_type == "slurm":
+        return SlurmController(experiment_name, trial_name, **options)
     if controller_type == "ray":
         return RayController(experiment_name, trial_name, **options)
     return Controller(experiment_name, trial_name, **options)

@@ -142,14 +142,14 @@ def _next_call(channel: Channel) -> IncomingCall | None:
 
 
 def check_transport(kind: str) -> None:
-    if kind not in ("zmq", "ray"):
-        raise ConfigError(f"a controller or server is of the kind 'zmq' or 'ray', not {kind!r}")
+    if kind not in ("zmq", "ray", "slurm"):
+        raise ConfigError(f"a controller or server is of the kind 'zmq', 'ray' or 'slurm', not {kind!r}")
 
 
 def make_server(worker_server_type: str, secret_file: str | None = None, interface: str | None = None) -> CommandServer:
     """Bind a worker's sockets, for clients that hold the secret in REALSYS_SECRET_FILE or `secret_file`.
 
-    Calls travel over ZeroMQ under Ray too. There the interface may be "auto": this node's address in the cluster.
+    Calls travel over ZeroMQ under Ray and Slurm too. Under Ray the interface may be "auto": this node's address.
     """
     check_transport(worker_server_type)
     if worker_server_type == "ray" and interface == "auto":

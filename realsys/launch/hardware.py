@@ -8,12 +8,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 from realsys.errors import RealsysError
 from realsys.launch.local import python_path
 from realsys.launch.placement import VISIBLE
+from realsys.launch.resources import CGROUPS, memory_limits
 
 _QUERY_SECONDS = 300  # importing torch from a cold network file system can take minutes
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's, WSL's and AMD's
@@ -35,12 +35,10 @@ class Host(NamedTuple):
 
 
 def host_memory() -> Memory:
-    """This host's memory, capped by the container's limit if there is one."""
+    """This host's memory, capped by the limit of the container or the Slurm job if there is one."""
     import psutil
 
-    limit, flags = 1 << 62, set[str]()
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    limit, flags = min(memory_limits(*CGROUPS), default=1 << 62), set[str]()
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as info:
         flags = set(next((line for line in info if line.startswith("flags")), "").split())
     memory = psutil.virtual_memory()
@@ -89,7 +87,7 @@ def survey_by_id(ids: Sequence[str]) -> dict[str, Memory]:
 
 
 def survey_node(resources: dict[str, float]) -> Host:
-    """Runs in a Ray task. Ray may hide the node's GPUs from a task that has reserved none."""
+    """Runs in a Ray task or a Slurm agent. Ray may hide the node's GPUs from a task that has reserved none."""
     visible = os.environ[VISIBLE].split(",") if os.environ.get(VISIBLE) else None
     return Host(socket.gethostname(), host_memory(), survey_gpus(visible) if resources.get("GPU") else [], resources)
 

@@ -102,9 +102,9 @@ class LocalLauncher:
         if detached:
             self._reaper.wait()  # for the process that forks the reaper
 
-    def scratch_folder(self, parent: str | None = None) -> str:
+    def scratch_folder(self, parent: str | None = None, prefix: str = "realsys-") -> str:
         """A folder that only this user can enter, removed when the launcher ends."""
-        folder = tempfile.mkdtemp(prefix="realsys-", dir=parent)
+        folder = tempfile.mkdtemp(prefix=prefix, dir=parent)
         self._tell_reaper("folder", folder, True)
         return folder
 

@@ -1,15 +1,11 @@
 """Runs workers on a Ray cluster, each under a `RayHostActor`. Ray ends the actors when the controller ends."""
 
 import asyncio
-import contextlib
 import logging
 import os
-import signal
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -22,67 +18,30 @@ from realsys.launch import ray_cluster
 from realsys.launch.local import python_path
 from realsys.launch.placement import VISIBLE, Demand, Place, ProcessHandle
 from realsys.launch.ray_host import Node
+from realsys.launch.remote import NodeLost, RemoteProcess
 
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = 4  # a node may be lost while a worker is starting on it
 SLOW_SECONDS = 15.0
-KILL_SECONDS = 5.0
 # Ray sends an actor that needs nothing to a random node, whatever its strategy, and refuses an empty bundle.
 _MINIMAL_RESOURCES = {"memory": 1.0}
 
 
-class RemoteProcess:
-    """A worker's process on a Ray node. Its output is relayed into local pipes, so it looks like a local child."""
+class _ActorLink:
+    """The `NodeLink` to a host actor."""
 
-    def __init__(self, actor: Any, pid: int, host: str, abandon: Callable[[], None]) -> None:
-        self.actor, self.pid, self.host, self._abandon = actor, pid, host, abandon
-        readers, writers = zip(os.pipe(), os.pipe(), strict=True)
-        self.stdout: IO[bytes] = open(readers[0], "rb")  # noqa: SIM115
-        self.stderr: IO[bytes] = open(readers[1], "rb")  # noqa: SIM115
-        self.exited: Future[int] = Future()
-        self.exited.set_running_or_notify_cancel()
-        threading.Thread(target=self._relay, args=writers, name="realsys-ray", daemon=True).start()
+    def __init__(self, actor: Any, host: str) -> None:
+        self._actor, self._host = actor, host
 
-    def send(self, number: int) -> None:
-        self._call_process("send", int(number))
+    def submit(self, method: str, *args: Any) -> Any:
+        return self._actor.call.remote(method, *args)
 
-    def terminate(self) -> None:
-        self._call_process("terminate")
-
-    def kill_if_stopped(self) -> None:
-        self._call_process("kill_if_stopped")
-
-    def kill_tree(self) -> None:
+    def result(self, call: Any, timeout: float | None = None) -> Any:
         try:
-            ray.get(self._call_process("kill_tree"), timeout=KILL_SECONDS)
-        # The node is gone or unreachable; if it returns, the worker learns that the controller has dropped it.
-        except RayError:
-            self._end(-signal.SIGKILL)
-            self._abandon()
-
-    def _call_process(self, method: str, *args: Any) -> Any:
-        return self.actor.call.remote("call_process", self.pid, method, *args)
-
-    def _relay(self, stdout: int, stderr: int) -> None:
-        with open(stdout, "wb", 0) as out, open(stderr, "wb", 0) as errors:
-            while True:
-                try:
-                    event = ray.get(self.actor.call.remote("read", self.pid))
-                except RayError as error:
-                    with contextlib.suppress(OSError):
-                        if not self.exited.done():
-                            cause = _last_line(error)
-                            errors.write(f"Ray has lost {self.host}, or its actor there: {cause}\n".encode())
-                    event = 1
-                if isinstance(event, int):
-                    return self._end(event)
-                with contextlib.suppress(OSError):
-                    (out, errors)[event[0]].write(event[1])
-
-    def _end(self, code: int) -> None:
-        with contextlib.suppress(InvalidStateError):
-            self.exited.set_result(code)
+            return ray.get(call, timeout=timeout)
+        except RayError as error:
+            raise NodeLost(f"Ray has lost {self._host}, or its actor there: {_last_line(error)}") from None
 
 
 class RayPlacer:
@@ -144,7 +103,7 @@ class RayPlacer:
             self._mark_placed(place)
 
     def release(self, process: Any) -> None:
-        process.actor.call.remote("release", process.pid)
+        process.release()
 
     def vacate(self, place: Place) -> None:
         self._mark_placed(place)
@@ -190,7 +149,7 @@ class RayPlacer:
         if self._interface == "auto":
             flags.append(f"--interface={node['address']}")
         pid = await actor.call.remote("spawn", flags, env, search, os.getcwd())
-        return RemoteProcess(actor, pid, node["host"], lambda: self._drop(place, actor))
+        return RemoteProcess(_ActorLink(actor, node["host"]), pid, node["host"], lambda: self._drop(place, actor))
 
     async def _host_actor(self, place: Place, node_id: str | None = None) -> tuple[Any, Node]:
         demand, index = place

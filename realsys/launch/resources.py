@@ -12,6 +12,7 @@ from pathlib import Path
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
 SHARED_CORES = "REALSYS_SHARED_CORES"  # set when realsys, not the user, chooses a worker's thread count
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")  # this process's groups, and where their files are
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -26,20 +27,32 @@ def keep_memory() -> None:
 def usable_cores() -> int:
     """The cores that this process may use, within its affinity and its cgroups' quotas."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cpu_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    return min([cores, *cpu_quotas(*CGROUPS)])
 
 
 def cpu_quotas(membership: Path, root: Path) -> Iterator[int]:
-    """The CPU quota, in cores, of this process's cgroup and each ancestor. Slurm and systemd set theirs on those."""
+    """The CPU quota, in cores, of this process's cgroup and each ancestor."""
+    found = _cgroup_limits(membership, root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max")
+    return (math.ceil(quota / period) for quota, period in found if quota > 0)
+
+
+def memory_limits(membership: Path, root: Path) -> Iterator[int]:
+    """The memory limit, in bytes, of this process's cgroup and each ancestor."""
+    return (limit for (limit,) in _cgroup_limits(membership, root, "memory", ("memory.limit_in_bytes",), "memory.max"))
+
+
+def _cgroup_limits(
+    membership: Path, root: Path, controller: str, v1_files: tuple[str, ...], v2_file: str
+) -> Iterator[list[int]]:
+    """The numbers in those files, for each cgroup that has a limit. Slurm and systemd set theirs on an ancestor."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        if not controllers or controller in controllers.split(","):
+            names = v1_files if controllers else (v2_file,)
             for group in (own := Path(path.lstrip("/")), *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # not visible from here, or a quota of "max"
-                    words = " ".join((root / controllers / group / name).read_text() for name in names).split()
-                    if int(words[0]) > 0:
-                        yield math.ceil(int(words[0]) / int(words[1]))
+                with contextlib.suppress(OSError, ValueError):  # not visible from here, or a limit of "max"
+                    text = " ".join((root / controllers / group / name).read_text() for name in names)
+                    yield [int(word) for word in text.split()]
 
 
 def split_cores(cores: int, training: bool, servers: int) -> tuple[int, int]:

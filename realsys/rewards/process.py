@@ -83,7 +83,10 @@ class RewardProcess:
         try:
             reader, self._writer = await asyncio.open_connection(sock=self._channel)
             self._writer.write(frame(settings))
-            self._handshake.set_result(await asyncio.wait_for(receive(reader), IMPORT_SECONDS))
+            handshake = await asyncio.wait_for(receive(reader), IMPORT_SECONDS)
+            if self._handshake.done():  # `end` came first, and `wait_for` may swallow its cancellation
+                return
+            self._handshake.set_result(handshake)
             while reply := await receive(reader):
                 if (future := self._waiting.get(reply["id"])) and not future.done():
                     future.set_result(reply)

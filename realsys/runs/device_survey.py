@@ -37,7 +37,7 @@ def survey_locally(run: RunConfig, layout: Devices) -> Survey:
 
 
 def survey_cluster(run: RunConfig, layout: Devices, nodes: list[Host]) -> Survey:
-    """Ray may put a worker on any node that has its resources, so the plan is for the smallest device among those."""
+    """A worker may go to any node that has its resources, so the plan is for the smallest device among those."""
     found: dict[str, Device] = {}
     for name in _planned_types(run, layout):
         workers, gpus = run.workers[name], layout.gpus[name]

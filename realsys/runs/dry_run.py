@@ -33,7 +33,7 @@ def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -
     _check_architecture(run, inputs.model_folder)
     say(config_text(run))
     gpus = len(visible_gpus())
-    if gpus and run.launcher == "ray":  # the cluster's GPUs are unknown before the run joins it
+    if gpus and run.launcher != "local":  # the cluster's GPUs are unknown before the run joins it
         wanted = plan_devices(run, 1 << 30).gpus
         gpus = math.ceil(sum(each.count * wanted[name] for name, each in run.workers.items()))
     devices = plan_devices(run, gpus)
@@ -106,7 +106,8 @@ def _workers(run: RunConfig, devices: Devices) -> list[str]:
         lines.append("  The trainer takes turns with the servers on their GPUs.")
     if devices.unused:
         lines.append(f"  {devices.warning}")
-    return ["Workers:" if local else "Workers, which Ray places. This is for nodes like this machine:", *lines]
+    where = "which Ray places" if run.launcher == "ray" else "on the job's nodes"
+    return ["Workers:" if local else f"Workers, {where}. This is for nodes like this machine:", *lines]
 
 
 def _check_architecture(run: RunConfig, folder: str) -> None:

@@ -114,8 +114,10 @@ def _check_places(config: RunConfig) -> None:
         raise ConfigError(f"external workers find the run through a name store: set name_store or {STORE_VARIABLE}")
     if config.network.interface != "auto":
         bind_host(config.network.interface)
-    elif config.launcher != "ray":
-        raise ConfigError("network.interface: auto needs `launcher: ray`. Name an interface, or leave the key out")
+    elif config.launcher == "local":
+        raise ConfigError(
+            "network.interface: auto needs `launcher: ray` or `slurm`. Name an interface, or leave the key out"
+        )
 
 
 def _check_workers(config: RunConfig, imports: bool) -> None:

@@ -14,6 +14,7 @@ from realsys.control.client import Client
 from realsys.control.errors import RemoteError, is_error
 from realsys.control.security import Secret
 from realsys.errors import ConfigError, RealsysError
+from realsys.launch.slurm import JOB_VARIABLE
 from realsys.masking import mask_values
 from realsys.runs.folder.files import write_whole
 
@@ -31,6 +32,8 @@ class StatusFile:
             "pid": os.getpid(),
             "host": socket.gethostname(),
         }
+        if job := os.environ.get(JOB_VARIABLE):
+            self.current["slurm_job"] = job
         self.update(state="starting", paused=False, step=0, steps=None, error=None, waiting=[], workers=[])
 
     def update(self, **changes: Any) -> None:

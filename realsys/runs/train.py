@@ -3,20 +3,23 @@
 import contextlib
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from realsys.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.config.devices import Devices, plan_devices
 from realsys.config.file import ConfigSource, load_config
 from realsys.config.plan import Plan
-from realsys.control.controller import Controller, make_controller
+from realsys.control.controller import SECRET_FOLDER_PREFIX, Controller, SlurmController, make_controller
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.ray_cluster import survey_nodes
 from realsys.launch.resources import memory_backed_folder
 from realsys.launch.run_code import taking_snapshot
 from realsys.launch.signals import Signalled, StopHandler, stop_on_signals
+from realsys.launch.slurm import job_nodes
 from realsys.launch.streams import guarded_streams
 from realsys.memory.entry_points import plan_run
 from realsys.models.host_files import WEIGHTS_ROOM, model_bytes, servers_on_this_host
@@ -24,7 +27,7 @@ from realsys.models.outline import outline
 from realsys.protocol import ALWAYS, MASTER, News, NewsReply, RunFailed, RunStopped
 from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.dry_run import print_dry_run
-from realsys.runs.folder.checkpoints import read_state
+from realsys.runs.folder.checkpoints import Checkpoints, read_state
 from realsys.runs.folder.history import History
 from realsys.runs.folder.run_folder import RunFolder
 from realsys.runs.folder.timeline import Timeline
@@ -32,6 +35,7 @@ from realsys.runs.full_disk import explain_full_disk
 from realsys.runs.monitor import RunMonitor
 from realsys.runs.preflight import Inputs, check_inputs
 from realsys.runs.progress import Display
+from realsys.runs.requeue import began_in_this_job, requeuing
 from realsys.runs.status import StatusFile
 from realsys.runs.trackers import Trackers
 from realsys.runs.worker_groups import worker_groups
@@ -53,12 +57,23 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
 def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
     run = load_config(config, overrides)
     _check_for_training(run)
+    if run.launcher != "slurm" or dry_run:
+        return _train_run(run, fresh, dry_run, signals)
+    job_nodes()  # fail outside a job, before the folder is touched
+    with requeuing(Checkpoints(run.run_dir)):
+        return _train_run(run, fresh, dry_run, signals)
+
+
+def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
     inputs, folder = check_inputs(run, dry_run), RunFolder(run.run_dir)
     if dry_run:
         folder.check(run, inputs.digests, fresh)
         print_dry_run(run, inputs, None if fresh else folder.trained_dtype())
         return folder.path
     with folder.held():
+        if fresh and began_in_this_job(folder.path):
+            say("the job has been requeued, so the run resumes in spite of --fresh")
+            fresh = False
         folder.check(run, inputs.digests, fresh)
         if fresh and (aside := folder.set_aside()):
             say(f"the run before is now in {aside}")
@@ -105,6 +120,8 @@ def _check_for_training(run: RunConfig) -> None:
         )
     for_ray = [f"ray.{key}" for key, value in run.ray.model_dump().items() if value]
     for_ray += [f"workers.{name}.resources" for name, group in run.workers.items() if group.resources]
+    if for_ray and run.launcher == "slurm":
+        raise ConfigError(f"{for_ray[0]} is for Ray, and has no effect with `launcher: slurm`. Remove it")
     if for_ray and "launcher" not in run.model_fields_set:
         raise ConfigError(
             f"{for_ray[0]} is for Ray: add `launcher: ray`, or `launcher: local` to stay on this machine without it"
@@ -141,7 +158,7 @@ def _run_workers(
         exporting = servers_on_this_host(run, on_gpus=bool(devices.gpus.get("generation_server"))) if outside else 0
         room = (WEIGHTS_ROOM + EXPORTS_ROOM * exporting) * model_bytes(inputs.model_folder)
         weights = controller.scratch_folder(memory_backed_folder(room))
-        plan = _plan_memory(run, inputs, devices)
+        plan = _plan_memory(run, inputs, devices, controller)
         job = Job(
             run=run.with_plan(plan),
             model_folder=inputs.model_folder,
@@ -169,8 +186,10 @@ def _run_workers(
             raise cause from None
 
 
-def _plan_memory(run: RunConfig, inputs: Inputs, devices: Devices) -> Plan:
-    if run.launcher == "ray":
+def _plan_memory(run: RunConfig, inputs: Inputs, devices: Devices, controller: Controller) -> Plan:
+    if isinstance(controller, SlurmController):
+        survey = survey_cluster(run, devices, controller.survey())
+    elif run.launcher == "ray":
         import ray  # the controller has joined the cluster
 
         survey = survey_cluster(run, devices, survey_nodes(ray))
@@ -195,10 +214,16 @@ def _make_controller(run: RunConfig) -> Controller:
     if run.has_external_workers:  # a predictable name, since whoever starts them must pass it
         trial = re.sub(r"^\W|[^\w.-]", "_", Path(run.run_dir).name)
         say(f"external workers join with --experiment-name train --trial-name {trial}")
-    options = {"name_store": run.name_store, "interface": run.network.interface, "log_dir": Path(run.run_dir, "logs")}
-    ray = run.ray.model_dump() if run.launcher == "ray" else {}
-    timeout = run.watchdog.heartbeat_timeout
-    return make_controller("ray" if ray else "zmq", "train", trial, heartbeat_timeout=timeout, **options, **ray)
+    options: dict[str, Any] = {"name_store": run.name_store, "interface": run.network.interface}
+    options["log_dir"] = Path(run.run_dir, "logs")
+    options["heartbeat_timeout"] = run.watchdog.heartbeat_timeout
+    if run.launcher == "ray":
+        return make_controller("ray", "train", trial, **options, **run.ray.model_dump())
+    if run.launcher == "slurm":
+        for stale in Path(run.run_dir).glob(f"{SECRET_FOLDER_PREFIX}*"):  # of a job that Slurm has killed
+            shutil.rmtree(stale, ignore_errors=True)
+        return make_controller("slurm", "train", trial, shared_folder=run.run_dir, **options)
+    return make_controller("zmq", "train", trial, **options)
 
 
 def _news(controller: Controller, timeline: Timeline) -> Iterator[News]:

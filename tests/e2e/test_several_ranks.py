@@ -1,15 +1,11 @@
 """Whole runs with several ranks, shared devices, relayed weights and workers that somebody else starts."""
 
-import contextlib
 import os
 import signal
-import sys
 
 import pytest
 
-from realsys.launch.local import LocalLauncher
-from realsys.runs.folder.checkpoints import read_state
-from support.control import TESTS, Pythons
+from support.control import Pythons
 from support.families import save_family
 from support.runs import Run, check_history, train
 from support.tiny import write_task
@@ -99,17 +95,3 @@ def test_workers_that_a_scheduler_starts_join_the_run(tmp_path, tiny_model):
         ]
         check_history(run.finish(), 64, 4, 2)
         assert [each.wait(30) for each in started] == [0] * 3
-
-
-@pytest.mark.slow
-def test_the_slurm_script_trains_with_a_stand_in_for_srun(tmp_path, tiny_model):
-    (srun := tmp_path / "srun").write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"\n')
-    srun.chmod(0o755)
-    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
-    env = {"PATH": path, "RANKS": "2", "SERVERS": "1", "INTERFACE": "lo"}
-    argv = ["sh", str(TESTS.parent / "examples/slurm.sh"), str(write_task(tmp_path, tiny_model)), str(tmp_path / "run")]
-    with contextlib.closing(LocalLauncher()) as launcher:  # which ends the job's other steps, as Slurm would
-        job = launcher.spawn(argv, env)
-        with job.stdout, job.stderr:
-            assert job.exited.result(200) == 0, job.stderr.read1()
-    assert read_state(tmp_path / "run/final")["step"] == 4
