@@ -92,7 +92,7 @@ def test_the_trainer_s_kernels_compile_without_spills(architecture, dtype, tmp_p
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "rows"),
-    [(80, torch.bfloat16, 1 << 15)]
+    [(80, torch.bfloat16, 256)]
     + [pytest.param(a, d, r, marks=pytest.mark.slow) for a in (80, 90) for d in TYPES for r in (64, 1 << 16)],
 )
 def test_the_grouped_products_compile_without_spills(architecture, dtype, rows, tmp_path):

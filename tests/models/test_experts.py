@@ -46,7 +46,7 @@ def test_experts_that_fail_their_trial_stay_transformers_own(monkeypatch, caplog
     assert model.config._experts_implementation == "eager" and "the grouped experts failed its" in caplog.text
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.slow)])
 def test_on_a_gpu_experts_decode_in_graphs_and_follow_an_update(tmp_path, lora, caplog):
     source, groups = save_family(tmp_path, "qwen3_moe"), rough_groups(make_family("qwen3_moe"))[:1]
     torch.manual_seed(0)

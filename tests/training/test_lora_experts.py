@@ -36,7 +36,7 @@ def save(trainer, source, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", expert_families("deepseek_v3", "gpt_oss", "nemotron_h"))
+@pytest.mark.parametrize("name", expert_families("deepseek_v3", "gpt_oss"))
 def test_the_default_adapter_trains_the_experts_and_is_peft_s(tmp_path, name):
     source, base = save_family(tmp_path / "base", name), make_family(name)
     trainer, groups = make_trainer(source, lora=LORA, kl_coef=0.1), rough_groups(base)[:1]

@@ -10,6 +10,9 @@ from realsys.models.cpu import kernels_for
 
 SMALLEST = 1 << 16  # elements in all experts' weights; below this, the kernel saves less than compiling it takes
 _MAX_ROWS = 64  # of the mean expert. With more, repacking the weights pays off
+# Weights with a side as short as this, such as LoRA's, are multiplied in float32. In bfloat16, oneDNN builds a kernel
+# for each number of rows, which takes longer than such a product.
+_NARROW = 64
 
 
 def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -19,17 +22,27 @@ def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     if fits and len(rows) <= _MAX_ROWS * experts and (run := kernels_for("experts", weight)):
         run("product", rows, weight, out, ends, experts, outputs, inputs)
         return out
+    if _is_narrow(weight, rows):
+        return product(rows.float(), weight.float(), ends).to(rows.dtype)
     for expert, span in _spans(ends):
         torch.mm(rows[span], weight[expert].T, out=out[span])
     return out
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
+    if _is_narrow(total, rows):
+        add_weight_gradient(exact := torch.zeros_like(total, dtype=torch.float32), grad.float(), rows.float(), ends)
+        total += exact
+        return
     for expert, span in _spans(ends):
         if total.dtype is grad.dtype:
             total[expert].addmm_(grad[span].T, rows[span])
         else:
             total[expert].add_(grad[span].T @ rows[span])
+
+
+def _is_narrow(weight: Tensor, rows: Tensor) -> bool:
+    return rows.dtype is not torch.float32 and min(weight.shape[1:]) <= _NARROW
 
 
 def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
