@@ -19,6 +19,7 @@ from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
 from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerActivity, TrainerPosition, TrainReply, Version
 from realsys.runs.folder.checkpoints import State, read_state
+from realsys.training.checkpoint_writer import CheckpointWriter
 from realsys.training.metrics import step_record
 from realsys.training.rank import Rank
 from realsys.training.schedule import lr_scale
@@ -58,9 +59,12 @@ class ModelWorker(Worker):
         job = with_weights_folder(self.job, self._owned)
         process = self.worker_process
         rollback = self.peers.controller_request("run.rollback", timeout=600)
-        self._writer = Writer(job, self._rank, self.state["step"], rollback, process.secret, process.host)
+        self._writer = Writer(job, self._rank, rollback, process.secret, process.host)
         self._owned.callback(self._writer.close)
-        process.report_progress(lambda: self.trainer.passes + self._writer.activity.progress())
+        self._checkpoints = CheckpointWriter(job, self._rank, self.state["step"])
+        self._owned.callback(self._checkpoints.close)
+        writes = self._writer.activity, self._checkpoints.activity
+        process.report_progress(lambda: self.trainer.passes + sum(each.progress() for each in writes))
         self._writer.publish(self.state["step"])
         self._cores.release()
         self._queue: collections.deque[tuple[Work, Future[Any]]] = collections.deque()
@@ -132,7 +136,8 @@ class ModelWorker(Worker):
 
         def save() -> "Future[None] | None":
             self.confirm(attachment)
-            return self._writer.save(self.state, final) if final or self._writer.is_due(self.state["step"]) else None
+            is_due = final or self._checkpoints.is_due(self.state["step"])
+            return self._checkpoints.save(self.state, final) if is_due else None
 
         return self._enqueue(save)
 
@@ -173,7 +178,7 @@ class ModelWorker(Worker):
             self.poll()
         if self._savable:
             try:
-                self._writer.save_unless_saved(self.state)
+                self._checkpoints.save_unless_saved(self.state)
             except RunFailed as error:
                 print(error, file=sys.stderr)
 
@@ -181,19 +186,23 @@ class ModelWorker(Worker):
         self.confirm(attachment)
         settings, step, counts = self.job.run.trainer, batch["step"], batch["ledger"]["counts"]
         scale = lr_scale(settings, step, settings.last_step(self._prompts, counts["rejected"] + counts["failed"]))
-        started, waited_before = time.monotonic(), self._writer.waited
-        result = yield from self._rank.train(step, batch["groups"], scale, self._writer.wait)
+        started, waited_before = time.monotonic(), self._writer.waited + self._checkpoints.waited
+        result = yield from self._rank.train(step, batch["groups"], scale, self._wait_for_writes)
         if result.missing:
             return {"missing": result.missing}
         trained = time.monotonic()
         self.state["step"], self.state["ledger"] = step, batch["ledger"]
         self._writer.publish(step)
-        blocked = self._writer.waited - waited_before  # updates that waited for the last version to be written
+        blocked = self._writer.waited + self._checkpoints.waited - waited_before  # updates that waited for a write
         train, publish = trained - started - blocked, time.monotonic() - trained + blocked
         previous = self.state["recent"][-1]
         record = step_record(batch, result, previous, wait=waited, train=train, publish=publish)
         self.state["recent"] = [previous, record]
         return {"result": record}
+
+    def _wait_for_writes(self) -> None:
+        self._writer.wait()
+        self._checkpoints.wait()
 
     @cached_property
     def _owned(self) -> contextlib.ExitStack:

@@ -1,15 +1,11 @@
-"""Publishes weights and writes checkpoints in a background thread, while the next step's passes run."""
+"""Publishes weights in a background thread, while the next step's passes run."""
 
-import concurrent.futures
 import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from realsys.config import Job
@@ -18,29 +14,24 @@ from realsys.launch.activity import Activity
 from realsys.models.loading import vocabulary_size
 from realsys.models.tokenizer import load_tokenizer
 from realsys.protocol import RunFailed, Version
-from realsys.runs.folder.checkpoints import Checkpoints, State
-from realsys.runs.folder.history import History
-from realsys.training.checkpoint import Tensors, add_merged, save_tensors
 from realsys.training.rank import Rank
 from realsys.weights.probe import probe_ids
 from realsys.weights.sync import Publisher
 
 
 class Writer:
-    """The thread reads the live weights and Adam's state without a copy, so each optimiser update calls `wait` first.
+    """The thread reads the live weights without a copy, so each optimiser update calls `wait` first.
 
     With several ranks, the shards are first gathered in the caller's thread.
     """
 
-    def __init__(self, job: Job, rank: Rank, step: int, rollback: int, secret: Secret, host: str) -> None:
-        self._run, self._folder, self._rank, self._trainer = job.run, job.weights_folder, rank, rank.trainer
+    def __init__(self, job: Job, rank: Rank, rollback: int, secret: Secret, host: str) -> None:
+        self._folder, self._rank = job.weights_folder, rank
         self.rollback, self.activity = rollback, Activity()
         self.versions: dict[int, Future[Version]] = {}  # the last two by number, or one if publishing overwrites
         self.waited = 0.0  # the total seconds spent in `wait`
         self._tokenizer = load_tokenizer(job.model_folder)
         self._probe = probe_ids(self._tokenizer, vocabulary_size(rank.trainer.policy.model))
-        self._checkpoints = Checkpoints(job.run.run_dir)
-        self._saved_step, self._saved_at = step, time.monotonic()
         # Other servers take their weights from the host's memory, so a copy on the GPU would be of no use to them.
         on_gpu = job.run.server.backend == "builtin" and job.run.server.tensor_parallel == 1
         self._publisher = Publisher(self._folder, secret, host, ipc=on_gpu and job.run.network.local_transports)
@@ -72,23 +63,6 @@ class Writer:
 
     def release(self, number: int) -> None:
         self._start(self._publisher.release, (self.rollback, number))
-
-    def is_due(self, step: int) -> bool:
-        every, seconds = self._run.checkpoint.every, self._run.checkpoint.every_seconds
-        return bool((seconds and time.monotonic() - self._saved_at >= seconds) or (every and step % every == 0))
-
-    def save(self, state: State, final: bool = False) -> "Future[None]":
-        self._saved_at = time.monotonic()
-        with self.activity.watching():
-            gathered = None
-            if self._rank.process_group.size > 1:
-                gathered = self._rank.leader.call(self._rank.checkpoint_tensors)
-        return self._start(self._write_checkpoint, state.copy(), torch.get_rng_state(), gathered, final)
-
-    def save_unless_saved(self, state: State) -> None:
-        concurrent.futures.wait(self._writes)
-        if state["step"] > self._saved_step:
-            self.save(state).result()
 
     def wait(self) -> None:
         """Block until all writes have ended. After a failed write this always raises, so the weights never move on."""
@@ -124,22 +98,3 @@ class Writer:
         except Exception as error:
             version.set_exception(error)
         version.result()  # so that `wait` raises too
-
-    def _write_checkpoint(self, state: State, random: Tensor, gathered: Tensors | None, final: bool) -> None:
-        run, step, checkpoints = self._run, state["step"], self._checkpoints
-        merge = run.trainer.lora.merge if run.trainer.lora else "never"
-        merged = None if merge == "never" else functools.partial(add_merged, self._trainer.policy)
-
-        def tensors(folder: Path) -> None:
-            save_tensors(self._trainer, self._tokenizer, run.model, folder, random, gathered)
-            if merged and merge == "always":
-                merged(folder)
-
-        try:
-            History(run.run_dir).flush()
-            checkpoints.save({**state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep)
-            if final:
-                checkpoints.finish(step, run.trainer.goal, merged)
-        except (OSError, SafetensorError) as error:
-            raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
-        self._saved_step, self._saved_at = step, time.monotonic()

@@ -26,7 +26,7 @@ class SlowDisk(realsys.load_worker("model_worker")):
     '''Each checkpoint takes 7 s, and advances all the while.'''
 
     def configure(self, config):
-        from realsys.training import writer
+        from realsys.training import checkpoint_writer as writer
 
         def save(*args, save=writer.save_tensors):
             with open(os.devnull, "wb", 0) as file:

@@ -239,7 +239,7 @@ def test_a_version_stays_until_the_next_is_asked_for_or_an_update_is_due(tmp_pat
     secret, published = Secret.for_new_run(tmp_path), []
     with real_or_simulated(), contextlib.ExitStack() as stack:
         rank = Rank(job, 0, "127.0.0.1", None)
-        writer = stack.enter_context(contextlib.closing(Writer(job, rank, 0, 0, secret, "127.0.0.1")))
+        writer = stack.enter_context(contextlib.closing(Writer(job, rank, 0, secret, "127.0.0.1")))
         receiver = stack.enter_context(contextlib.closing(Receiver(secret, "127.0.0.1")))
         on_host = empty_on_host(rank.weights())  # IPC does not work within a process, so this server asks for files
 

@@ -18,7 +18,7 @@ from realsys.control.security import Secret
 from realsys.dispatch.server_pool import ServerPool
 from realsys.protocol import Peer, RunFailed, WeightsRefused
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
-from realsys.training import writer
+from realsys.training import checkpoint_writer, writer
 from realsys.training.rank import Rank
 from realsys.weights import endpoint, serialization, sync
 from realsys.weights.chunks import read_chunks
@@ -200,17 +200,20 @@ def writing(tmp_path, tiny_model):
     run = load_config(write_task(tmp_path, tiny_model))
     job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(folder), digests={})
     rank = Rank(job, 0, "127.0.0.1", None)
-    with contextlib.closing(writer.Writer(job, rank, 0, 0, Secret.for_new_run(tmp_path), "127.0.0.1")) as made:
-        yield rank.trainer, made, rough_groups(make_model())[:1]
+    with (
+        contextlib.closing(writer.Writer(job, rank, 0, Secret.for_new_run(tmp_path), "127.0.0.1")) as made,
+        contextlib.closing(checkpoint_writer.CheckpointWriter(job, rank, 0)) as checkpoints,
+    ):
+        yield rank.trainer, made, checkpoints, rough_groups(make_model())[:1]
 
 
 def test_passes_go_on_beside_a_checkpoint_and_the_update_waits_for_it(writing, tmp_path, monkeypatch):
-    (trainer, made, groups), passed, save = writing, threading.Event(), writer.save_tensors
-    monkeypatch.setattr(writer, "save_tensors", lambda *args: passed.wait(60) and save(*args))
+    (trainer, made, checkpoints, groups), passed, save = writing, threading.Event(), checkpoint_writer.save_tensors
+    monkeypatch.setattr(checkpoint_writer, "save_tensors", lambda *args: passed.wait(60) and save(*args))
     step(trainer, groups)
     weights, state = {name: each.clone() for name, each in trainer.policy.weights.items()}, {"step": 1}
     made.publish(1)
-    saved, work = made.save(state), trainer.step(groups, wait_for_writes=made.wait)
+    saved, work = checkpoints.save(state), trainer.step(groups, wait_for_writes=checkpoints.wait)
     next(work)
     state["step"] = 2
     assert same(files.read_file(made.version(1).result(60), weights), weights) and not saved.done()
@@ -222,12 +225,12 @@ def test_passes_go_on_beside_a_checkpoint_and_the_update_waits_for_it(writing, t
 
 
 def test_after_a_failed_write_no_update_is_made_and_the_last_step_can_be_saved(writing, tmp_path):
-    trainer, made, groups = writing
+    trainer, made, checkpoints, groups = writing
     shutil.rmtree(tmp_path / "weights")
     made.publish(1)
     for _ in range(2):
         with pytest.raises(RunFailed, match="version 1 can't be written"):
             list(trainer.step(groups, wait_for_writes=made.wait))
     assert not trainer.partly_updated and not trainer.optimizer.state()
-    made.save_unless_saved({"step": 1})
+    checkpoints.save_unless_saved({"step": 1})
     assert Checkpoints(tmp_path / "run").latest_step() == 1
