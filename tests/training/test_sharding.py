@@ -34,8 +34,12 @@ CASES = {
     "bfloat16": ("llama", {"dtype": torch.bfloat16}),
     # Short passes leave many experts without a token.
     "experts": ("glm4_moe", {"micro_batch_tokens": 20}),
-    "float32 routers in bfloat16": ("glm4_moe", {"dtype": torch.bfloat16, "kl_coef": 0.1}),
-    "adapted experts in bfloat16": ("glm4_moe", {"dtype": torch.bfloat16, "lora": {"rank": 2}}),
+    # With the same passes on any number of ranks, bfloat16 rounds alike, and no router changes its choice.
+    "float32 routers in bfloat16": ("glm4_moe", {"dtype": torch.bfloat16, "micro_batch_tokens": 1, "kl_coef": 0.1}),
+    "adapted experts in bfloat16": (
+        "glm4_moe",
+        {"dtype": torch.bfloat16, "micro_batch_tokens": 1, "lora": {"rank": 2}},
+    ),
 }
 RESUMED = ("one micro-batch", "critic", "adapter")
 
