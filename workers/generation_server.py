@@ -9,6 +9,7 @@ import torch
 
 from realsys import Poll, Worker, command
 from realsys.config import Job
+from realsys.launch.activity import loading_progress
 from realsys.models.host_files import with_model
 from realsys.protocol import ServerActivity, ServerInfo, Version, register_with_manager
 from realsys.serving.api.http import HttpServer, bind
@@ -22,6 +23,7 @@ class GenerationServer(Worker):
     _backend: BuiltinBackend | ExternalBackend
 
     def configure(self, job: Job) -> None:
+        self.worker_process.report_progress(loading_progress)
         job, process = with_model(job), self.worker_process
         key = process.secret.http_token
         http = HttpServer(bind(process.host, 0, key), key)

@@ -15,6 +15,7 @@ from realsys import Poll, Worker, WorkerState, command
 from realsys.config import Job
 from realsys.distributed import Follower
 from realsys.errors import ConfigError
+from realsys.launch.activity import loading_progress
 from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
 from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerActivity, TrainerPosition, TrainReply, Version
@@ -36,6 +37,7 @@ class ModelWorker(Worker):
     _follower: Follower | None = None
 
     def configure(self, job: Job) -> None:
+        self.worker_process.report_progress(loading_progress)
         check_run_folder(job)
         self.job = with_model(job)
         self._rank = Rank(self.job, self.worker_index, self.worker_process.host, self.peers)

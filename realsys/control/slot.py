@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from realsys.control.errors import RemoteError, WorkerDied, WrongSecret, explain
 from realsys.control.group import WorkerGroup
 from realsys.control.output import Output
-from realsys.control.server import URGENT, WATCH, Address
+from realsys.control.server import PROGRESS, URGENT, WATCH, Address
 from realsys.control.worker import WorkerState
 from realsys.errors import ConfigError, RealsysError, no_space
 from realsys.launch.placement import ProcessHandle
@@ -254,7 +254,7 @@ class WorkerSlot:
             self.phase = "wait its turn"
             await self.may_configure.wait()
             self.phase = "configure"
-            await self.call("configure", {"config": self.group._config_of(self.index)}, self._timeout)
+            await self._configure()
             self.configured.set()
             self.phase = "wait its turn"
             await self.may_start.wait()
@@ -272,6 +272,27 @@ class WorkerSlot:
         self.started.set()
         self._supervisor.changed()
         return None
+
+    async def _configure(self) -> None:
+        """The timeout starts again while this worker reports progress, or another rank for which it may be waiting."""
+        reply: Any = self.call("configure", {"config": self.group._config_of(self.index)})
+        counts: dict[str, int] = {}
+        try:
+            while True:
+                await first_of(reply, timeout=self._timeout)
+                if reply.done():
+                    return reply.result()
+                before, counts = counts, counts | await self._group_progress()
+                if not reply.done() and not any(count != before.get(name, 0) for name, count in counts.items()):
+                    raise RealsysError(f"{self.name} did not answer 'configure' within {self._timeout:g} s")
+        finally:
+            reply.cancel()
+
+    async def _group_progress(self) -> dict[str, int]:
+        slots = [slot for slot in (self._group_slots() if self._ranks else [self]) if slot.address]
+        replies = (slot.call(PROGRESS, timeout=self._timeout) for slot in slots)
+        counts = zip(slots, await asyncio.gather(*replies, return_exceptions=True), strict=True)
+        return {slot.name: count for slot, count in counts if isinstance(count, int)}
 
     async def _escalate(self, watch: Any, exited: Any, stop_command: str) -> None:
         """Send `stop_command`, then SIGTERM. A group's own `stop_timeout` applies once the worker has started."""

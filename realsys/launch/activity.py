@@ -1,12 +1,21 @@
-"""Detects whether threads that write large files make progress.
+"""Detects whether threads that write large files, or a process that loads a model, make progress.
 
 On Linux this reads each thread's I/O counters. On other systems only finished work counts.
 """
 
 import contextlib
+import resource
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+
+_PAGES_A_COUNT = 1024  # an idle process touches fewer new pages than this in many minutes
+
+
+def loading_progress() -> int:
+    """A counter that grows while this process fills memory, reads files or downloads them. A hung one does none."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return (usage.ru_minflt + usage.ru_majflt + (usage.ru_inblock + usage.ru_oublock) // 8) // _PAGES_A_COUNT
 
 
 class Activity:

@@ -283,10 +283,6 @@ def _host_parts(work: Workload, host: Device) -> Parts:
         parts["published versions"] = 2 * _version(work)
     if width > 1 or not builtin or not host.servers:  # a host copy to shard, to export, or to offload into
         parts["servers' copies of the model"] = work.servers * model
-    if work.ranks > 1:
-        checkpoint = 0 if work.trainer.lora else 12 * shape.parameters
-        loading = 0 if host.ranks else work.ranks * (model if work.trainer.lora else 4 * shape.parameters)
-        parts["unsharded state"] = max(checkpoint, loading)
     return parts
 
 

@@ -86,14 +86,14 @@ def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The parameters, such as routers, that transformers would leave in float32 if it loaded `model` in `dtype`."""
+    """The tensors, such as routers', that transformers would leave in float32 if it loaded `model` in `dtype`."""
     with torch.device("meta"):
         rounded = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
     patterns = [each.replace("*", ".*") for each in model._keep_in_fp32_modules_strict or ()]
     return {
         name
-        for name, parameter in rounded.named_parameters()
-        if parameter.dtype is torch.float32 or any(re.search(pattern, name) for pattern in patterns)
+        for name, tensor in (*rounded.named_parameters(), *rounded.named_buffers())
+        if tensor.dtype is torch.float32 or any(re.search(pattern, name) for pattern in patterns)
     }
 
 

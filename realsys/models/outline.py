@@ -100,7 +100,7 @@ def outline(folder: str) -> Shape:
     return _from_files(Path(folder)) or outline_of(meta_model(folder))
 
 
-def meta_model(folder: str) -> Any:
+def meta_model(folder: str, dtype: Any = None) -> Any:
     import torch
 
     from realsys.models.architecture import model_class, read_config, refuse_loading
@@ -108,7 +108,7 @@ def meta_model(folder: str) -> Any:
     config = read_config(folder)
     try:
         with torch.device("meta"):
-            return model_class(config).from_config(config, trust_remote_code=False)
+            return model_class(config).from_config(config, dtype=dtype or config.dtype, trust_remote_code=False)
     except Exception as error:  # the config classes raise types of their own
         refuse_loading(folder, error)
 

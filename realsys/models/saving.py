@@ -7,25 +7,22 @@ SGLang use, and it rewrites configs and tokenizers in forms that older releases 
 import json
 import logging
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from realsys.models.source import weight_files
+from realsys.models.stored import StoredTensors
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 # Weights in any format. A copy would hold the untrained values, and some loaders would prefer it to ours.
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack"}
 _WEIGHT_SUFFIXES |= {".ot", ".tflite", ".mlmodel", ".npz", ".nemo"}
 _NOT_COPIED = {CONFIG, "adapter_config.json"}
-_QUANTIZED_PARTS = ("_scale_inv", "_blocks", "_scales")  # FP8 and MXFP4 add these to a weight's name
 
 
 def save_model(model: Any, source: Path, folder: Path, untie: bool = False) -> None:
@@ -35,7 +32,7 @@ def save_model(model: Any, source: Path, folder: Path, untie: bool = False) -> N
     """
     folder.mkdir(parents=True, exist_ok=True)
     config = json.loads((source / CONFIG).read_bytes())
-    quantization = config.pop("quantization_config", None) or {}  # the tensors were dequantised as they loaded
+    config.pop("quantization_config", None)  # the tensors were dequantised as they loaded
     config.setdefault("dtype", None)
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section |= {key: str(model.dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section}
@@ -44,14 +41,15 @@ def save_model(model: Any, source: Path, folder: Path, untie: bool = False) -> N
             section["tie_word_embeddings"] = False
     _write_json(folder / CONFIG, config)
 
-    original = _OriginalTensors(source)
-    tensors, unmatched = _under_original_names(model, original.names, untie)
+    original = StoredTensors(source)
+    tensors, unmatched = _under_original_names(model, original.shapes, untie)
     if unmatched:
         logging.getLogger("realsys").warning(
             "%s has no tensor named %s, so only the tensors that transformers loads are saved", source, unmatched[0]
         )
     else:
-        tensors |= dict(original.others(tensors, quantization.get("weight_block_size"), model.dtype))
+        for name in sorted(original.shapes.keys() - tensors.keys()):  # those that transformers does not load
+            tensors[name] = original.read(name).to(model.dtype) if original.is_quantized(name) else original.read(name)
     _write_tensors(tensors, folder)
 
 
@@ -77,46 +75,8 @@ def copy_files(source: Path, folder: Path, end_ids: Collection[int] = ()) -> Non
         _write_json(folder / GENERATION_CONFIG, settings | {"eos_token_id": declared + lacking})
 
 
-class _OriginalTensors:
-    def __init__(self, source: Path) -> None:
-        files = weight_files(source)
-        if (index := source / "model.safetensors.index.json").exists() and not (source / "model.safetensors").exists():
-            files = [source / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-        self._paths: dict[str, Path] = {}
-        for path in files:
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    self._paths |= dict.fromkeys(file.keys(), path)
-        self.names = self._paths.keys()  # empty if the original has only pickled weights
-
-    def others(
-        self, ours: Collection[str], block: list[int] | None, dtype: torch.dtype
-    ) -> Iterator[tuple[str, Tensor]]:
-        """The tensors that transformers did not load. FP8 ones, whose blocks have the size `block`, are dequantised."""
-        for name in sorted(self.names - set(ours)):
-            if _weight_of(name) in ours or _weight_of(name) in self.names - {name}:
-                continue
-            tensor = self._read(name)
-            if (scale_name := f"{name}_scale_inv") in self.names:
-                scales = self._read(scale_name).float()
-                for dim, size in enumerate(block or ()):
-                    scales = scales.repeat_interleave(size, dim).narrow(dim, 0, tensor.shape[dim])
-                tensor = (tensor.float() * scales).to(dtype)
-            yield name, tensor
-
-    def _read(self, name: str) -> Tensor:
-        with safe_open(self._paths[name], "pt") as file:
-            return file.get_tensor(name)
-
-
-def _weight_of(name: str) -> str:
-    """The name of the weight of which this is a quantised part, or else `name` itself."""
-    return next((name.removesuffix(part) for part in _QUANTIZED_PARTS if name.endswith(part)), name)
-
-
-def _under_original_names(model: Any, names: Collection[str], untie: bool) -> tuple[dict[str, Tensor], list[str]]:
+def _under_original_names(model: Any, known: Collection[str], untie: bool) -> tuple[dict[str, Tensor], list[str]]:
     """The model's tensors as its original stores them, and the names of any that the original does not have."""
-    known = {*names, *map(_weight_of, names)}
     prefix = f"{model.base_model_prefix}."  # GPT-2 and others were saved from the base model, without this prefix
     state = model.state_dict()
     tied = state.keys() & dict(model.named_parameters(remove_duplicate=False)) - dict(model.named_parameters()).keys()

@@ -25,6 +25,7 @@ from realsys.models.lora import Adapter
 from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import MicroBatch, masked
 from realsys.training.routing import Routers
+from realsys.training.sharded_loading import defer_weights
 from realsys.training.sharding import Sharded, Unsharded
 
 
@@ -51,8 +52,11 @@ class Network:
         self.dtype, self.device, self.process_group = dtype, device, process_group
         self.adapter: Adapter | None = None
         trains_all = bool(settings and not settings.lora)
+        deferred = None
         if process_group.size > 1:  # FSDP casts to the compute dtype a layer at a time, so no device holds it all
-            self.master = self.model = load(folder, torch.float32 if trains_all else dtype, torch.device("cpu"))
+            stored_dtype = torch.float32 if trains_all else dtype
+            deferred = defer_weights(folder, str(saved or folder), stored_dtype, device)
+            self.master = self.model = deferred.model if deferred else load(folder, stored_dtype, torch.device("cpu"))
         else:
             self.master = self.model = load(folder, dtype, device)
             if trains_all and dtype is not torch.float32:
@@ -73,6 +77,8 @@ class Network:
         self.shards = Unsharded()
         if process_group.size > 1:
             self.shards = Sharded(self.model, process_group, dtype, device, self._replicated())
+            if deferred:
+                deferred.read_shards(self.shards)
             self.trained = {name: each for name, each in self.shards.local.items() if each.grad is not None}
         else:
             self._link_master_weights()
@@ -96,7 +102,8 @@ class Network:
     def _replicated(self) -> set[Tensor]:
         """FSDP casts all that it shards to one dtype. So adapters and float32 routers are not sharded."""
         if self.model.dtype is not self.dtype:
-            return set(map(self.model.get_parameter, kept_in_float32(self.model, self.dtype)))
+            names = kept_in_float32(self.model, self.dtype)
+            return {each for name, each in self.model.named_parameters() if name in names}
         others = {each for each in self.model.parameters() if each.dtype is not self.dtype}
         return others | set(self.adapter.weights.values() if self.adapter else ())
 

@@ -54,7 +54,7 @@ class Sharded(Unsharded):
 
         self._model, self._process_group, self._dtype = model, process_group, dtype
         for parameter in replicated:
-            parameter.data = parameter.data.to(device)
+            parameter.data = parameter.data.to(device, copy=True)  # until now it may be a stand-in that others share
         options: dict[str, Any] = {"ignored_params": set(replicated)} if replicated else {}
         options["mesh"] = init_device_mesh(device.type, (process_group.size,))
         options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
@@ -122,7 +122,11 @@ class Sharded(Unsharded):
     def local_shard(self, name: str, full: Tensor) -> Tensor:
         if name not in self._shapes or not full.ndim:
             return full
-        return full[self._process_group.rank * self._shard_rows(name) :][: self._shard_rows(name)]
+        return full[self.first_row(name) :][: self._shard_rows(name)]
+
+    def first_row(self, name: str) -> int:
+        """Where this rank's shard of the parameter `name` begins."""
+        return self._process_group.rank * self._shard_rows(name) if name in self._shapes else 0
 
     def compute_weights(self) -> dict[str, Tensor]:
         """Gather all parameters to rank 0's CPU, each in the dtype in which it is computed with."""

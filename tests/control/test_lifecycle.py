@@ -140,6 +140,17 @@ def test_a_configure_that_never_returns_is_named(control, journal):
     assert not alive(controller.status()["w/0"].pid)
 
 
+def test_a_configure_that_makes_progress_outlasts_the_timeout(control, journal, tmp_path):
+    config = journal.config(progress_in="configure", hang_in="configure", until=str(tmp_path / "loaded"))
+    controller = control()
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(controller.start, [probes(config=config)], timeout=2)
+        until(lambda: starting.done() or journal.lines("asked"))  # it is asked only once the timeout has passed
+        (tmp_path / "loaded").touch()
+        starting.result()
+    assert controller.status()["w/0"].state == "RUNNING"
+
+
 @either
 def test_a_call_that_comes_before_configure_waits_for_it(control, journal, gate, kind):
     controller = control()

@@ -12,7 +12,8 @@ from realsys.errors import ConfigError
 from realsys.models.loading import load_model
 from realsys.training.checkpoint import add_merged, save_tensors
 from realsys.weights.export import Exporter
-from support.families import make_family, save_family
+from support.families import save_family
+from support.quantized import save_fp8, save_mxfp4
 from support.tiny import EOS, make_model, make_tokenizer, save_model, write_task
 from support.training import make_trainer, rough_groups, step
 
@@ -94,16 +95,7 @@ def test_the_saved_model_stops_where_training_did(tmp_path, has_generation_confi
 
 
 def test_an_fp8_model_is_dequantised_to_train_and_to_export(tmp_path):
-    save_model(source := tmp_path / "source", "qwen2")
-    exact = load_file(source / WEIGHTS) | {"mtp.up_proj.weight": torch.randn(32, 16)}
-    stored = dict(exact)
-    for name in [name for name in exact if name.endswith("_proj.weight")]:
-        scales = torch.rand(exact[name].shape[0] // 16, exact[name].shape[1] // 16) + 0.5
-        stored[name], stored[f"{name}_scale_inv"] = exact[name].to(torch.float8_e4m3fn), scales
-        exact[name] = stored[name].float() * torch.kron(scales, torch.ones(16, 16))
-    edit_tensors(source, lambda _: stored)
-    edit_json(source / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
-
+    exact = save_fp8(source := tmp_path / "source")
     export = Exporter(load_model(str(source), torch.float32, CPU), source, tmp_path / "exports").write({})
     torch.testing.assert_close(load_file(f"{export}/{WEIGHTS}"), exact, rtol=1e-2, atol=0)
     assert not hasattr(transformers.AutoConfig.from_pretrained(export), "quantization_config")
@@ -111,20 +103,9 @@ def test_an_fp8_model_is_dequantised_to_train_and_to_export(tmp_path):
 
 
 def test_gpt_oss_in_mxfp4_is_dequantised_and_its_experts_train(tmp_path):
-    source, model = tmp_path / "source", make_family("gpt_oss")
-    model.config.intermediate_size = 32  # a block has 32 values
-    type(model)(model.config).save_pretrained(source)
-    make_tokenizer().save_pretrained(source)
-    stored = load_file(source / WEIGHTS)
-    names = set(stored)
-    for name in [name for name in stored if name.endswith("_proj")]:
-        experts, inputs, outputs = stored.pop(name).shape
-        stored[f"{name}_blocks"] = torch.full((experts, outputs, inputs // 32, 16), 0x22, dtype=torch.uint8)  # ones
-        stored[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 127 - 3, dtype=torch.uint8)
-    edit_tensors(source, lambda _: stored)
-    edit_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})
+    names, experts = save_mxfp4(source := tmp_path / "source"), "model.layers.0.mlp.experts.down_proj"
     after = train_and_save(source, tmp_path / "saved", lr=1e-3)
-    moved = (after["model.layers.0.mlp.experts.down_proj"] - 2**-3).abs().max()
+    moved = (after[experts] - load_model(str(source), torch.float32, CPU).get_parameter(experts)).abs().max()
     assert after.keys() == names and 0 < moved < 2e-3
 
 

@@ -4,6 +4,7 @@ A worker notes what happens to it in the file `config["journal"]`. It is held at
 """
 
 import ctypes
+import itertools
 import os
 import signal
 import subprocess
@@ -57,6 +58,9 @@ class Tricks:
 
     def reach(self, hook):
         self.note(hook)
+        if self.config.get("progress_in") == hook:
+            counter = itertools.count(1)
+            self.worker_process.report_progress(lambda: self.note("asked") or next(counter))
         if self.config.get("hang_in") == hook:
             hold_until(self.config.get("until", ""))
         if self.config.get("crash_in") == hook:

@@ -1,0 +1,79 @@
+"""Starts a model that will be sharded, without any rank holding or reading all of it.
+
+The model is built on the meta device. Until it is sharded, its matrices are random stand-ins, one for each shape, which
+all layers share. So LoRA and the fast paths' trials can run as usual, in the memory of one layer and the embeddings.
+Each rank then reads its own rows.
+"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from realsys.models.loading import kept_in_float32
+from realsys.models.outline import meta_model
+from realsys.models.stored import StoredPart, StoredTensors, read_rows, stored_parts
+from realsys.training.sharding import Sharded
+
+_STAND_IN_SPREAD = 0.02  # the usual initialisation
+
+
+class DeferredWeights:
+    """`model` has stand-ins until `read_shards` is called. Make one with `defer_weights`."""
+
+    def __init__(self, model: Any, stored: StoredTensors, parts: dict[str, list[StoredPart]]) -> None:
+        self.model, self._stored, self._parts = model, stored, parts
+        self._owners: dict[str, tuple[torch.nn.Module, str]] = {}  # of the stand-ins. An adapter changes their paths
+        self._stand_ins: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
+
+    def materialise(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Read the vectors and buffers, which are small, and give each matrix its stand-in."""
+        model, stand_ins, in_float32 = self.model, self._stand_ins, kept_in_float32(self.model, dtype)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.empty_like(buffer, device="cpu"))
+        model.initialize_weights()  # computes the buffers that are not stored, such as RoPE's frequencies
+        generator = torch.Generator(device).manual_seed(0)  # all ranks' trials must have the same outcome
+        for name, parts in self._parts.items():
+            path, _, attribute = name.rpartition(".")
+            meta = getattr(module := model.get_submodule(path), attribute)
+            key = meta.shape, torch.float32 if name in in_float32 else meta.dtype
+            is_parameter = isinstance(meta, torch.nn.Parameter)
+            if is_parameter and meta.ndim > 1:
+                if key not in stand_ins:
+                    empty = torch.empty(key[0], dtype=key[1], device=device)
+                    stand_ins[key] = empty.normal_(0, _STAND_IN_SPREAD, generator=generator)
+                value, self._owners[name] = stand_ins[key], (module, attribute)
+            else:
+                read_rows(self._stored, parts, 0, value := torch.empty(key[0], dtype=key[1], device=device))
+            if is_parameter:  # swapped in place, so that tied weights stay tied
+                torch.utils.swap_tensors(meta, torch.nn.Parameter(value))
+            else:
+                setattr(module, attribute, value)
+        model.to(device).eval()
+
+    def read_shards(self, shards: Sharded) -> None:
+        for stand_in in self._stand_ins.values():  # an adapter still refers to the parameters that FSDP has replaced
+            stand_in.untyped_storage().resize_(0)
+        paths = {module: path for path, module in self.model.named_modules()}
+        for name, (module, attribute) in self._owners.items():
+            current = f"{paths[module]}.{attribute}".removeprefix(".")
+            read_rows(self._stored, self._parts[name], shards.first_row(current), shards.local[current])
+
+
+def defer_weights(folder: str, files: str, dtype: torch.dtype, device: torch.device) -> DeferredWeights | None:
+    """The architecture in `folder`, for the weights in `files`. None if only transformers itself can load those."""
+    model, stored = meta_model(folder, dtype), StoredTensors(Path(files))
+    persistent, parts = model.state_dict().keys(), {}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name in persistent:
+            if (found := stored_parts(model, name, tensor, stored)) is None:
+                logging.getLogger("realsys").warning(
+                    "%s has no safetensors from which to slice %s, so each rank loads the whole model", files, name
+                )
+                return None
+            parts[name] = found
+    (deferred := DeferredWeights(model, stored, parts)).materialise(dtype, device)
+    return deferred
