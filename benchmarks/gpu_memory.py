@@ -141,9 +141,9 @@ def _exercise(card: Card, run: RunConfig, plan: Plan, work: Workload, owned: con
     if plan.trainer:
         policy = Policy(run.model, torch.bfloat16, CUDA, run.trainer)
         trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
-        publisher = Publisher(run.model, Secret.for_new_run(Path(run.model)), "127.0.0.1", ipc=True)
+        publisher = Publisher(run.model, Secret.for_new_run(Path(run.model)), "127.0.0.1", on_gpu=True)
         owned.callback(publisher.close)
-        publisher.publish((0, 0), policy.weights)
+        publisher.publish((0, 0), policy.shard)
     for version in (1, 2):
         if plan.trainer:
             engine.sleep(PARTS)
@@ -152,7 +152,7 @@ def _exercise(card: Card, run: RunConfig, plan: Plan, work: Workload, owned: con
             for _ in trainer.step(_largest_pass(run)):
                 pass
             peaks["step"] = card.peak - before
-            publisher.publish((0, version), policy.weights)
+            publisher.publish((0, version), policy.shard)
             policy.score(PROBE)
             engine.wake(PARTS)
         # As every transport does, the receiver makes one copy of the version on the server's GPU.

@@ -25,13 +25,13 @@ STALENESS, ROWS, SERVERS_PER_WORKER = 2, 100_000, 10
 ORDERS = {"number": 0, "paused": False, "counts": {}}
 
 
-def weights() -> dict[str, object]:
+def weights(ranks: int = 1) -> dict[str, object]:
     """The rest of a `Version`, at its real size."""
     rng = random.Random(0)
+    shard = {"path": "/dev/shm/realsys-12345678/shard-0/000000-000000000001.safetensors", "source": "tcp://127.0.0.1:1"}
+    shard["checksum"] = rng.randbytes(16).hex()
     return {
-        "path": "/weights/version.safetensors",
-        "source": "tcp://127.0.0.1:1",
-        "checksums": rng.randbytes(32).hex(),
+        "shards": [shard] * ranks,
         "probe_ids": [rng.randrange(50_000) for _ in range(24)],
         "probe_logprobs": [-rng.random() for _ in range(23)],
     }

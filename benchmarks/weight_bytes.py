@@ -26,6 +26,7 @@ from realsys.serving.engine.sequence import Sequence
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
 from realsys.weights.sync import Publisher, Receiver
+from realsys.weights.version import version_of
 
 SUMS = Path(__file__).parent.parent / "examples" / "sums"
 CPU, NEW_TOKENS = torch.device("cpu"), 16
@@ -115,7 +116,9 @@ def main() -> None:
                     norm = end.value["grad_norm"]
             if number % args.every:
                 continue
-            version = source.publish((0, number), trainer.policy.weights) | {"source": meter.endpoint}
+            version = version_of(
+                (0, number), [source.publish((0, number), trainer.policy.shard) | {"source": meter.endpoint}]
+            )
             before, started = meter.bytes, time.process_time()
             arrived = receiver.receive(version, held)
             count, seconds, changed = meter.bytes - before, time.process_time() - started, differing(arrived, held)

@@ -200,16 +200,23 @@ class TrainerPosition(TypedDict):
 # Weight updates: from the trainer, through the master and the manager, to the generation servers
 
 
+class Shard(TypedDict):
+    """Where a server can fetch one rank's rows of the weights, and how it checks them."""
+
+    source: str  # the endpoint of that rank's publisher
+    path: str  # where its file is, or would be, on that rank's host
+    checksum: NotRequired[str]  # of that file, once it is written
+    device_checksum: NotRequired[str]  # of its copy on that rank's GPU, if there is one
+
+
 class Version(TypedDict):
-    """Where a server can fetch a version of the weights, and how it checks them."""
+    """A version of the weights."""
 
     number: int
     rollback: int  # how often the run has rolled back; version numbers are reused after a rollback
-    source: str  # the publisher's endpoint
-    relay: NotRequired[str]  # the endpoint of a server that has the version, to be tried before `source`
-    path: str  # where its file is, or would be, on the trainer's host
-    checksums: NotRequired[str]  # of that file, once it is written
-    device_checksum: NotRequired[str]  # of its copy on the trainer's GPU, if there is one
+    shards: list[Shard]  # by rank
+    # The endpoints of the servers through which to fetch it, nearest first. Absent if no server will ask this one.
+    relays: NotRequired[list[str]]
     # A short fixed sequence, and the trainer's log-probability of each token after the first.
     probe_ids: list[int]
     probe_logprobs: list[float]

@@ -5,8 +5,6 @@ import gc
 from concurrent.futures import Future
 from functools import cached_property
 
-import torch
-
 from realsys import Poll, Worker, command
 from realsys.config import Job
 from realsys.launch.activity import loading_progress
@@ -16,7 +14,6 @@ from realsys.serving.api.http import HttpServer, bind
 from realsys.serving.backends.builtin import BuiltinBackend
 from realsys.serving.backends.external import ExternalBackend
 from realsys.weights.sync import Receiver
-from realsys.weights.transports.relay import Relay
 
 
 class GenerationServer(Worker):
@@ -29,11 +26,7 @@ class GenerationServer(Worker):
         http = HttpServer(bind(process.host, 0, key), key)
         self._owned.callback(http.close)
         host = process.host if job.run.network.local_transports else None  # None leaves only the network transport
-        relay = None
-        # On a GPU, relaying needs a copy of the weights in host memory. A run's only server has nobody to relay to.
-        if job.run.workers["generation_server"].count > 1 or not torch.cuda.is_available():
-            relay = self._owned.enter_context(contextlib.closing(Relay(process.secret, process.host)))
-        receiver = Receiver(process.secret, host, job.run.watchdog.heartbeat_timeout, relay)
+        receiver = Receiver(process.secret, host, job.run.watchdog.heartbeat_timeout, relay_on=process.host)
         self._owned.callback(receiver.close)
         if job.run.server.backend == "builtin":
             self._backend = BuiltinBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
@@ -41,7 +34,7 @@ class GenerationServer(Worker):
         else:
             self._backend = ExternalBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
         gc.freeze()  # a full collection over the objects made at start-up would stall a decode step
-        self.url = http.url
+        self.url, relay = http.url, receiver.relay
         register_with_manager(
             self, "add_server", url=self.url, context=self._backend.info()["context"], relay=relay and relay.address
         )

@@ -17,7 +17,7 @@ from realsys.distributed import Follower
 from realsys.errors import ConfigError
 from realsys.launch.activity import loading_progress
 from realsys.models.cpu.cores import Cores
-from realsys.models.host_files import check_run_folder, with_model, with_weights_folder
+from realsys.models.host_files import check_run_folder, with_model
 from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerActivity, TrainerPosition, TrainReply, Version
 from realsys.runs.folder.checkpoints import State, read_state
 from realsys.training.checkpoint_writer import CheckpointWriter
@@ -42,15 +42,16 @@ class ModelWorker(Worker):
         self.job = with_model(job)
         self._rank = Rank(self.job, self.worker_index, self.worker_process.host, self.peers)
         self.trainer = self._rank.trainer
+        sources = self._rank.open_publisher(self.worker_process.secret, self.worker_process.host, self._owned)
         if self.worker_index:
             self._follower = self._rank.follow(self.wake)
             # Rank 0 publishes the first version in its `configure`. That needs all ranks, and ends with the probe.
             self._follower.run(until=self._rank.score)
         else:
-            self._configure_leader(self._rank.saved)
+            self._configure_leader(self._rank.saved, sources)
         self.worker_process.defer_signals()  # a signal must leave weights that `teardown` can save
 
-    def _configure_leader(self, saved: Path | None) -> None:
+    def _configure_leader(self, saved: Path | None, sources: list[str]) -> None:
         self._cores = Cores(self._rank.device, self.job.weights_folder)
         for network in self.trainer.networks:
             self._cores.claim_between_layers(network.model)
@@ -58,14 +59,13 @@ class ModelWorker(Worker):
         if saved:
             found = read_state(saved)
             self.state = State(step=found["step"], ledger=found["ledger"], recent=found["recent"])
-        job = with_weights_folder(self.job, self._owned)
-        process = self.worker_process
+        job, process = self.job, self.worker_process
         rollback = self.peers.controller_request("run.rollback", timeout=600)
-        self._writer = Writer(job, self._rank, rollback, process.secret, process.host)
+        self._writer = Writer(job, self._rank, rollback, process.secret, sources)
         self._owned.callback(self._writer.close)
         self._checkpoints = CheckpointWriter(job, self._rank, self.state["step"])
         self._owned.callback(self._checkpoints.close)
-        writes = self._writer.activity, self._checkpoints.activity
+        writes = self._rank.publisher.activity, self._checkpoints.activity
         process.report_progress(lambda: self.trainer.passes + sum(each.progress() for each in writes))
         self._writer.publish(self.state["step"])
         self._cores.release()
@@ -123,13 +123,13 @@ class ModelWorker(Worker):
     @command
     def version(self, attachment: str, number: int) -> "Future[Version]":
         """Answers once that version is published, even if the next step is under way by then."""
-        self.confirm(attachment)
+        self._check(attachment)
         return self._writer.version(number)
 
     @command
     def release(self, attachment: str, number: int) -> None:
         """The servers hold this version, so earlier ones can be freed."""
-        self.confirm(attachment)
+        self._check(attachment)
         self._writer.release(number)
 
     @command
@@ -137,14 +137,19 @@ class ModelWorker(Worker):
         """Write a checkpoint if one is due, by steps or by time. The next step need not wait for the answer."""
 
         def save() -> "Future[None] | None":
-            self.confirm(attachment)
+            self._check(attachment)
             is_due = final or self._checkpoints.is_due(self.state["step"])
             return self._checkpoints.save(self.state, final) if is_due else None
 
         return self._enqueue(save)
 
     @command
-    def confirm(self, attachment: str) -> None:
+    def confirm(self, attachment: str) -> "Future[Any]":
+        """Fails unless this is the trainer that the master attached to, and all its ranks are alive."""
+        self._check(attachment)
+        return self._writer.ping_ranks()
+
+    def _check(self, attachment: str) -> None:
         if attachment != self._attachment:
             raise OutOfStep("the trainer has been replaced, or has another master")
 
@@ -185,7 +190,7 @@ class ModelWorker(Worker):
                 print(error, file=sys.stderr)
 
     def _train(self, attachment: str, batch: Batch, waited: float) -> Generator[None, None, TrainReply]:
-        self.confirm(attachment)
+        self._check(attachment)
         settings, step, counts = self.job.run.trainer, batch["step"], batch["ledger"]["counts"]
         scale = lr_scale(settings, step, settings.last_step(self._prompts, counts["rejected"] + counts["failed"]))
         started, waited_before = time.monotonic(), self._writer.waited + self._checkpoints.waited

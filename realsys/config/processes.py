@@ -67,6 +67,11 @@ class ServerConfig(Section):
     def _one_url(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @property
+    def takes_device_copies(self) -> bool:
+        """Whether trainer ranks on GPUs keep a copy of a version there. Other servers assemble one on the host."""
+        return self.backend == "builtin" and self.tensor_parallel == 1
+
     @model_validator(mode="after")
     def _reject_inapplicable_keys(self) -> Self:
         inapplicable: tuple[str, ...]

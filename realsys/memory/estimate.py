@@ -116,8 +116,8 @@ def trainer_state(work: Workload, on_gpu: bool) -> Parts:
     parts = {"trainer's weights": networks * weights, "gradients and Adam": networks * optimiser}
     if settings.kl_coef and not settings.lora:
         parts["reference model"] = size * shape.parameters / ranks
-    if on_gpu and work.uses_cuda_ipc:
-        parts["published version"] = _version(work)
+    if on_gpu and work.server.takes_device_copies:
+        parts["published version"] = _version(work) / ranks
     return parts
 
 
@@ -279,7 +279,7 @@ def _host_parts(work: Workload, host: Device) -> Parts:
     shape, width = work.shape, work.server.tensor_parallel
     model, builtin = work.itemsize * shape.parameters, work.server.backend == "builtin"
     parts = {"processes": _WITH_TORCH * (work.ranks + work.servers * width) + _WITHOUT_TORCH * work.light_workers}
-    if host.ranks or host.servers or not work.uses_cuda_ipc:
+    if host.ranks or host.servers or not work.server.takes_device_copies:
         parts["published versions"] = 2 * _version(work)
     if width > 1 or not builtin or not host.servers:  # a host copy to shard, to export, or to offload into
         parts["servers' copies of the model"] = work.servers * model

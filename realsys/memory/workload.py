@@ -34,7 +34,6 @@ class Workload:
     servers: int = 1
     light_workers: int = 0  # processes that don't import torch
     updates: bool = True  # whether the servers receive new versions
-    local_transports: bool = True  # whether a version may go by other means than the network
 
     @property
     def itemsize(self) -> int:
@@ -61,12 +60,6 @@ class Workload:
         """Whether the trainer can use its SwiGLU kernel, which keeps half as many activations."""
         mlp = "gate_proj", "up_proj", "down_proj"
         return self.ranks == 1 and not any(name.endswith(mlp) for name in self.adapted)
-
-    @property
-    def uses_cuda_ipc(self) -> bool:
-        """Whether a trainer on a GPU publishes through CUDA IPC, which keeps one more copy of the weights there."""
-        server_supports_ipc = self.server.backend == "builtin" and self.server.tensor_parallel == 1
-        return server_supports_ipc and self.local_transports and (self.ranks == 1 or bool(self.trainer.lora))
 
     @property
     def context(self) -> int:
@@ -106,7 +99,6 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
         group_size=rollout.group_size,
         ranks=run.workers[TRAINER].count,
         servers=0 if run.server.urls else servers,
-        local_transports=run.network.local_transports,
         light_workers=3 + sum(each.count for name, each in run.workers.items() if name not in (TRAINER, SERVER)),
     )
 

@@ -39,11 +39,24 @@ def check_data(job: Job) -> None:
             raise ConfigError(_unshared(f"data.{name}", path))
 
 
-def with_weights_folder(job: Job, owned: contextlib.ExitStack) -> Job:
-    if os.path.isdir(job.weights_folder):
-        return job
-    folder = scratch_in_memory(WEIGHTS_ROOM * model_bytes(job.model_folder), owned)
-    return job.model_copy(update={"weights_folder": folder})
+def shard_folder(job: Job, rank: int, share: float, owned: contextlib.ExitStack) -> str:
+    """A folder for one rank's shards of versions. `share` is the fraction of the ranks that are on its host."""
+    if not os.path.isdir(folder := job.weights_folder):
+        folder = scratch_in_memory(weights_room(job.model_folder, share), owned)
+    os.makedirs(folder := os.path.join(folder, f"shard-{rank}"), exist_ok=True)
+    return folder
+
+
+def weights_room(model_folder: str, share: float) -> int:
+    return int(WEIGHTS_ROOM * share * model_bytes(model_folder))
+
+
+def share_of_ranks_on_this_host(run: RunConfig, on_gpus: bool) -> float:
+    """The largest that the run can start here. On a cluster, the host's GPUs limit it."""
+    ranks = run.workers["model_worker"]
+    if not on_gpus or (run.launcher == "local" and not ranks.external):
+        return 1
+    return min(1, _host_gpus() / (ranks.gpus or 1) / ranks.count)
 
 
 def servers_on_this_host(run: RunConfig, on_gpus: bool) -> int:

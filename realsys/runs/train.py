@@ -22,7 +22,7 @@ from realsys.launch.signals import Signalled, StopHandler, stop_on_signals
 from realsys.launch.slurm import job_nodes
 from realsys.launch.streams import guarded_streams
 from realsys.memory.entry_points import plan_run
-from realsys.models.host_files import WEIGHTS_ROOM, model_bytes, servers_on_this_host
+from realsys.models.host_files import model_bytes, servers_on_this_host, share_of_ranks_on_this_host, weights_room
 from realsys.models.outline import outline
 from realsys.protocol import ALWAYS, MASTER, News, NewsReply, RunFailed, RunStopped
 from realsys.runs.device_survey import survey_cluster, survey_locally
@@ -156,7 +156,8 @@ def _run_workers(
             say(f"the trainer shares its GPUs with the servers{sleeping}")
         outside = run.server.backend != "builtin"
         exporting = servers_on_this_host(run, on_gpus=bool(devices.gpus.get("generation_server"))) if outside else 0
-        room = (WEIGHTS_ROOM + EXPORTS_ROOM * exporting) * model_bytes(inputs.model_folder)
+        share = share_of_ranks_on_this_host(run, on_gpus=bool(devices.gpus.get("model_worker")))
+        room = weights_room(inputs.model_folder, share) + EXPORTS_ROOM * exporting * model_bytes(inputs.model_folder)
         weights = controller.scratch_folder(memory_backed_folder(room))
         plan = _plan_memory(run, inputs, devices, controller)
         job = Job(

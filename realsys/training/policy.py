@@ -24,6 +24,7 @@ from realsys.training.packing import Item, MicroBatch, Scores, dummy_batch, pack
 from realsys.training.shaped_logprobs import shaped_logprobs
 from realsys.training.shaping import SamplerRules, Shaping
 from realsys.training.sharding import Sharded
+from realsys.weights.shards import LocalShard
 
 
 class LanguageModel(Network):
@@ -95,10 +96,16 @@ class Policy(LanguageModel):
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """The weights to publish, in the servers' dtype. If sharded, this gathers a copy, so all ranks must call it."""
+        """The weights that a version consists of. Of those that are sharded, this rank's rows."""
         if isinstance(self.shards, Sharded) and not self.adapter:
-            return self.shards.compute_weights()
+            return self.shards.local
         return self.adapter.weights if self.adapter else dict(self.model.named_parameters())
+
+    @property
+    def shard(self) -> LocalShard:
+        """This rank's shard of a version. It reads the live weights, and casts them to the servers' dtypes."""
+        like = self.shards.computed_like() if isinstance(self.shards, Sharded) and not self.adapter else None
+        return LocalShard(self.weights, like, self.process_group.rank, self.process_group.size)
 
     @functools.cached_property
     def reader(self) -> ImageReader | None:

@@ -1,5 +1,6 @@
 """One rank of the trainer: it joins the process group and loads the model. Rank 0 leads, and the others follow."""
 
+import contextlib
 import os
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -11,9 +12,11 @@ from realsys.addresses import interface_of
 from realsys.config import Job
 from realsys.config.devices import TRAINER
 from realsys.control.panel import Panel
+from realsys.control.security import Secret
 from realsys.distributed import SINGLE_PROCESS, Follower, Leader, ProcessGroup, init_process_groups
 from realsys.launch.hardware import Memory
 from realsys.memory.entry_points import own_memory, plan_in_worker
+from realsys.models.host_files import shard_folder
 from realsys.models.loading import choose_device, choose_dtype
 from realsys.protocol import BatchGroup
 from realsys.runs.folder.checkpoints import Checkpoints
@@ -21,6 +24,7 @@ from realsys.training.checkpoint import Tensors, gather_tensors, load_state
 from realsys.training.metrics import StepResult
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer, train_step
+from realsys.weights.sync import BackgroundPublisher
 from realsys.weights.transports.process_group import host_store, reach_store
 
 # How long a rank may wait for another, such as for rank 0 to write a slow checkpoint.
@@ -55,6 +59,13 @@ class Rank:
         memory, is_gpu = own_memory(index)
         return Memory(*min(self.process_group.all_gather(list(memory)))), is_gpu
 
+    def open_publisher(self, secret: Secret, host: str, owned: contextlib.ExitStack) -> list[str]:
+        """All ranks call this once. Returns the endpoints of their publishers."""
+        group, on_gpu = self.process_group, self._job.run.server.takes_device_copies
+        folder = shard_folder(self._job, group.rank, group.all_gather(host).count(host) / group.size, owned)
+        self.publisher = owned.enter_context(contextlib.closing(BackgroundPublisher(folder, secret, host, on_gpu)))
+        return group.all_gather(self.publisher.address)
+
     def follow(self, wake: Callable[[], None]) -> Follower:
         """For the ranks other than 0: start to receive the leader's calls."""
         return Follower(self._calls, self, wake)
@@ -69,10 +80,10 @@ class Rank:
             yield
         return result
 
-    # The methods below use collectives, so rank 0 calls them through `leader`.
+    # All ranks must run the methods below, so rank 0 calls them through `leader`.
 
-    def weights(self) -> dict[str, torch.Tensor]:
-        return self.trainer.policy.weights
+    def publish(self, rollback: int, number: int) -> None:
+        self.publisher.publish((rollback, number), self.trainer.policy.shard)
 
     def score(self, ids: list[int]) -> list[float]:
         return self.trainer.policy.score(ids)
@@ -87,6 +98,7 @@ class Rank:
         lr_scale: float,
         wait_for_writes: Callable[[], None] | None = None,
     ) -> None:
+        wait_for_writes = wait_for_writes or self.publisher.wait
         self._step = train_step(self.trainer, self._job, self._panel, step, leases, lr_scale, wait_for_writes)
 
     def _advance_step(self) -> StepResult | None:

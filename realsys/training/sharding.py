@@ -128,12 +128,10 @@ class Sharded(Unsharded):
         """Where this rank's shard of the parameter `name` begins."""
         return self._process_group.rank * self._shard_rows(name) if name in self._shapes else 0
 
-    def compute_weights(self) -> dict[str, Tensor]:
-        """Gather all parameters to rank 0's CPU, each in the dtype in which it is computed with."""
-        return {
-            name: self.full_tensor(name, shard.to(self._dtype) if name in self._shapes else shard)
-            for name, shard in self.local.items()
-        }
+    def computed_like(self) -> dict[str, Tensor]:
+        """Tensors with each parameter's whole shape, and the dtype in which it is computed with."""
+        whole = {name: torch.empty(shape, dtype=self._dtype, device="meta") for name, shape in self._shapes.items()}
+        return self.local | whole
 
     def _shard_rows(self, name: str) -> int:
         return -(-self._shapes[name][0] // self._process_group.size)

@@ -13,8 +13,7 @@ from realsys.control.client import Client
 from realsys.control.errors import UnknownCommand
 from realsys.control.security import Secret
 from realsys.control.server import CommandServer, IncomingCall
-from realsys.protocol import Version
-from realsys.weights.version import Key, key_of
+from realsys.weights.version import Key
 
 REQUEST_SECONDS = 120.0
 
@@ -60,17 +59,16 @@ class Connection:
     def __init__(self, secret: Secret, host: str | None, heartbeat: float | None) -> None:
         self._client, self._host, self._heartbeat, self._name = Client(secret), host, heartbeat, os.urandom(8).hex()
 
-    def is_local(self, version: Version) -> bool:
-        """Whether the version's trainer is on this host."""
-        return self._host is not None and version["source"].startswith(f"tcp://{url_host(self._host)}:")
+    def is_local(self, source: str) -> bool:
+        """Whether that endpoint is on this host."""
+        return self._host is not None and source.startswith(f"tcp://{url_host(self._host)}:")
 
     def ask(
-        self, version: Version, command: str, base: Key | None = None, extra_seconds: float = 0, **args: Any
+        self, source: str, command: str, key: Key, base: Key | None = None, extra_seconds: float = 0, **args: Any
     ) -> "Future[Any]":
-        args |= {"receiver": self._name, "versions": [key_of(version), base] if base else [key_of(version)]}
-        name = "that server" if version["source"] == version.get("relay") else "the trainer"
-        timeout = REQUEST_SECONDS + extra_seconds
-        return self._client.call(version["source"], name, command, args, timeout, self._heartbeat)
+        args |= {"receiver": self._name, "versions": [key, base] if base else [key]}
+        name = "that server" if command == "forward" else "the trainer"
+        return self._client.call(source, name, command, args, REQUEST_SECONDS + extra_seconds, self._heartbeat)
 
     def close(self) -> None:
         self._client.close()

@@ -1,4 +1,4 @@
-"""A version as bytes: a safetensors header, and then the tensors. Equal weights give equal bytes."""
+"""Tensors as bytes: a safetensors header, and then the tensors. Equal weights give equal bytes."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from realsys.protocol import WeightsRefused
-from realsys.weights.checksum import ROW_BYTES
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _DTYPES = {
@@ -36,9 +35,7 @@ def device_of(weights: Weights) -> torch.device:
 
 
 def flat_size(weights: Weights) -> int:
-    """The size in bytes of one buffer for all the tensors, padded to a whole row of the device checksum."""
-    size = sum(tensor.nbytes for tensor in weights.values())
-    return size + -size % ROW_BYTES
+    return sum(tensor.nbytes for tensor in weights.values())
 
 
 def views(flat: Tensor, like: Weights) -> dict[str, Tensor]:

@@ -3,15 +3,21 @@
 import contextlib
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 from realsys.control.errors import RemoteError, is_error
-from realsys.protocol import Version, VersionReplaced, WeightsRefused
+from realsys.protocol import Shard, Version, VersionReplaced, WeightsRefused
 
 Key = tuple[int, int]  # a version's rollback and number
 
 
 def key_of(version: Version) -> Key:
     return version["rollback"], version["number"]
+
+
+def version_of(key: Key, shards: list[Shard]) -> dict[str, Any]:
+    """The fields of `Version`, except the probe's."""
+    return {"rollback": key[0], "number": key[1], "shards": shards}
 
 
 @contextlib.contextmanager

@@ -70,15 +70,15 @@ def test_servers_pass_weights_on_and_unused_gpus_are_named(tmp_path, tiny_model)
         "    realsys.dispatch.broadcast_tree.FAN_OUT = 1\n"
         "class Server(realsys.load_worker('generation_server')):\n"
         "    def load(self, version):\n"
-        "        print('relayed' if 'relay' in version else 'direct')\n"
+        "        print('relayed' if version.get('relays') else 'direct')\n"
         "        return super().load(version)\n"
         "    load = realsys.command(load)\n"
     )
     workers = {"generation_server": {"count": 4, "class": "watch.py:Server"}}
-    workers["gserver_manager"] = {"class": "watch.py:Manager"}
+    workers |= {"gserver_manager": {"class": "watch.py:Manager"}, "model_worker": 2}
     config = write_task(tmp_path, tiny_model, dtype="bfloat16", network={"weights": "network"}, workers=workers)
-    run = train(config, env=os.environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6"})
-    assert run.output.count("relayed") >= 5 and "the trainer is asked instead" not in run.output
+    run = train(config, env=os.environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"})
+    assert run.output.count("relayed") >= 5 and "is passed over" not in run.output
     assert "2 GPUs are left unused" in run.output
     check_history(run, 64, 4, 2)
 

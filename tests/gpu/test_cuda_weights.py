@@ -6,6 +6,7 @@ Tests that take `link` run on the machine's GPU if it has one. Those that take `
 import contextlib
 import gc
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -22,18 +23,19 @@ from realsys.protocol import VersionReplaced, WeightsRefused
 from realsys.training.rank import Rank
 from realsys.training.writer import Writer
 from realsys.weights import checksum
-from realsys.weights.serialization import empty_on_host, flat_size, header
+from realsys.weights.serialization import empty_on_host, flat_size
+from realsys.weights.shards import LocalShard
 from realsys.weights.staging import Staging
 from realsys.weights.sync import Publisher, Receiver
-from realsys.weights.transports import cuda_ipc, network
+from realsys.weights.transports import cuda_ipc
 from realsys.weights.transports.process_group import sending_device
-from realsys.weights.transports.relay import Relay
 from support.publishing import PATIENCE, TrainerProcess, weights_of
 from support.simulated_cuda import CUDA, environment, real_or_simulated, simulate
 from support.tiny import write_task
+from support.versions import read_version
 
 SIZE = flat_size(weights_of(0))
-CHECKSUM_ROOM = 2 * SIZE + (1 << 20)  # its products, for a model that is smaller than one of its slices
+CHECKSUM_ROOM = 3 * SIZE + (1 << 20)  # a block and its products, for a model that is smaller than a block
 
 
 def bits(weights):
@@ -53,8 +55,8 @@ class Link:
         self.serving, self.receiver = weights_of(100, CUDA), self.join("127.0.0.1")
         self._thread = stack.enter_context(ThreadPoolExecutor(1))
 
-    def join(self, host, relay=None):
-        return self._stack.enter_context(contextlib.closing(Receiver(self.secret, host, relay=relay)))
+    def join(self, host):
+        return self._stack.enter_context(contextlib.closing(Receiver(self.secret, host, relay_on="127.0.0.1")))
 
     def swap(self, version, receiver=None):
         staged = self._thread.submit((receiver or self.receiver).receive, version, self.serving).result(PATIENCE)
@@ -71,7 +73,7 @@ class Link:
 
     @property
     def files(self):
-        return sorted(int(path.stem.partition("-")[2]) for path in self.folder.iterdir())
+        return sorted(int(path.stem.partition("-")[2]) for path in self.folder.glob("0/*"))
 
 
 @pytest.fixture(scope="module")
@@ -116,8 +118,12 @@ def in_mid_copy(monkeypatch, event):
     monkeypatch.setattr(ipc, "call", interrupted)
 
 
-def test_the_device_checksum_is_the_cpu_s_and_tells_bits_places_and_headers_apart(monkeypatch):
-    monkeypatch.setattr(checksum, "_ROWS_AT_ONCE", 2)
+def test_the_device_digest_is_the_cpu_s_and_tells_bits_and_places_apart():
+    def digest(data):
+        room = checksum.DeviceBlock(data.nbytes, data.device)
+        room.data[: data.nbytes] = data.view(torch.uint8).view(-1)
+        return int(room.digest(data.nbytes))
+
     data = torch.randint(256, (3 * checksum.ROW_BYTES,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     words = data.view(torch.int32).view(3, -1)
     others = [words.flip(0), words.roll(1, 1)]
@@ -126,17 +132,14 @@ def test_the_device_checksum_is_the_cpu_s_and_tells_bits_places_and_headers_apar
             others.append(words.clone())
             for place in places:
                 others[-1][place] ^= bit
-    found = {checksum.device_checksum(b"", each.view(torch.uint8).view(-1)) for each in others}
-    like = data.view(torch.float16)
-    for weights in ({"a": like}, {"b": like}, {"a": like.view(2, -1)}, {"a": like.view(torch.bfloat16)}):
-        found.add(checksum.device_checksum(header(weights), data))
-    found.add(expected := checksum.device_checksum(b"", data))
-    assert len(found) == len(others) + 5
+    assert len({digest(each) for each in (data, *others)}) == len(others) + 1
+    expected = digest(data[:-3])
     with real_or_simulated():
-        assert checksum.device_checksum(b"", data.to(CUDA)) == expected
+        assert digest(data[:-3].to(CUDA)) == expected
 
 
 def test_versions_arrive_bit_for_bit_without_a_file_also_at_a_server_that_joins_in_mid_step(link, caplog):
+    link.trainer("start", str(link.folder), str(link.secret.path), 4)  # more ranks than a tensor has rows
     link.update(0)
     assert link.serves(0)
     link.update(1, link.join("127.0.0.1"))
@@ -151,7 +154,7 @@ def test_only_checksums_pass_through_the_host_and_each_side_holds_one_more_copy(
     for number in range(5):
         link.update(number)
     counts = link.trainer("counts")
-    assert card.copied == {"to host": 5 * 8} and counts["to host"] == 5 * 8
+    assert card.copied == {"to host": 5 * 16} and counts["to host"] == 5 * 16  # a block for each dtype
     assert card.used == server_s and card.peak - server_s < SIZE + CHECKSUM_ROOM and not card.driver.imported
     assert 0 <= counts["used"] - trainer_s - SIZE < 2 << 20 and counts["peak"] - counts["used"] < CHECKSUM_ROOM
 
@@ -182,13 +185,13 @@ def test_a_version_that_is_overwritten_in_mid_copy_is_refused_and_is_no_failed_t
 
 @pytest.mark.parametrize("fault", ["no peer access", "wrong bytes"])
 def test_a_failed_trial_is_one_line_and_files_take_over(metered, monkeypatch, caplog, fault):
-    def copy(handle, target):
+    def open_handle(handle):
         if fault == "no peer access":
             raise DriverError("cuIpcOpenMemHandle_v2 failed with CUDA_ERROR_PEER_ACCESS_UNSUPPORTED")
-        target.fill_(1)
+        return contextlib.nullcontext(lambda target, offset: target.fill_(1))
 
     link, card = metered
-    monkeypatch.setattr(cuda_ipc, "copy_from_handle", copy)
+    monkeypatch.setattr(cuda_ipc, "open_handle", open_handle)
     trainer_s, server_s = link.trainer("counts")["used"], card.used
     for number in range(2):
         card.reset_counts()
@@ -203,9 +206,11 @@ def test_a_failed_trial_is_one_line_and_files_take_over(metered, monkeypatch, ca
 
 def test_a_trainer_without_room_for_its_buffer_says_so_once_and_writes_files(tmp_path, caplog):
     with simulate(memory=SIZE + (4 << 20)):
-        weights = weights_of(0, CUDA)
-        with contextlib.closing(Publisher(str(tmp_path), Secret.for_new_run(tmp_path), ipc=True)) as publisher:
-            assert all(os.path.exists(publisher.publish((0, number), weights)["path"]) for number in range(2))
+        shard, secret = LocalShard(weights_of(0, CUDA)), Secret.for_new_run(tmp_path)
+        with contextlib.closing(Publisher(str(tmp_path), secret, on_gpu=True)) as publisher:
+            published = [publisher.publish((0, number), shard) for number in range(2)]
+    with simulate():  # a server's GPU then has only the file's checksum to go by
+        assert bits(read_version({"shards": published[1:]}, weights_of(5, CUDA))) == bits(weights_of(0))
     (line,) = caplog.messages
     assert "versions go through files" in line and "OUT_OF_MEMORY" in line
 
@@ -216,20 +221,40 @@ def test_a_server_on_the_trainer_s_host_that_needs_host_tensors_gets_a_file(link
     assert bits(link.receiver.receive(version, weights_of(0))) == bits(weights_of(3)) and link.files == [3]
 
 
-def test_remote_servers_get_deltas_and_relay_them_after_their_weights_have_changed(link, monkeypatch, capsys):
-    deltas, apply = [], network.apply_delta
-    monkeypatch.setattr(network, "apply_delta", lambda chunk, delta: deltas.append(chunk.nbytes) or apply(chunk, delta))
-    with contextlib.closing(Relay(link.secret, "127.0.0.1")) as relay:
-        remote = link.join(None, relay)
-        for number in range(2):
-            link.swap(version := link.trainer("publish", number), remote)
-            assert link.serves(number)
-            link.swap(version)  # a local server, for which the trainer keeps its buffer
-            link.trainer("release", number)
-        assert sum(deltas) >= link.serving["large"].nbytes
-        link.serving["large"].zero_()
-        link.swap(version | {"relay": relay.address}, link.join(None))
-    assert link.serves(1) and not capsys.readouterr().out  # neither a whole copy nor the trainer was needed
+def test_between_remote_gpus_only_the_changes_pass_through_the_hosts(metered, capsys):
+    link, card = metered
+    link.trainer("start", str(link.folder), str(link.secret.path), 3)
+    link.serving, first, second = weights_of(0, CUDA), link.join(None), link.join(None)
+    for number in range(3):
+        link.trainer("counts"), card.reset_counts()
+        version, old = link.trainer("publish", number), weights_of(max(0, number - 1), CUDA)
+        torch.cuda.set_sync_debug_mode("error")
+        uploaded = card.copied["to device"]
+        link.swap(version | {"relays": [first.relay.address]}, second)
+        torch.cuda.set_sync_debug_mode("default")
+        # One bfloat16 element in 50 changes, for 6 bytes at each end. The small float32 block goes whole.
+        assert card.copied["to device"] - uploaded < SIZE / 15 and card.copied["to host"] == 6 * 8
+        assert link.trainer("counts")["to host"] < SIZE / 15 and link.serves(number)
+        assert bits(first.receive(version | {"relays": []}, old)) == bits(weights_of(number))
+        link.trainer("release", number)
+    assert not link.files and not capsys.readouterr().out
+
+
+def test_a_remote_server_that_joins_late_and_skips_a_version_is_served_from_files(link, capsys):
+    late = link.join(None)
+    link.swap(link.trainer("publish", 1), late)
+    link.trainer("publish", 2)
+    link.swap(link.trainer("publish", 3), late)
+    assert link.serves(3) and link.files == [1, 3] and not capsys.readouterr().out
+
+
+def test_a_server_that_dies_in_mid_copy_holds_nobody_up(link, monkeypatch):
+    version = link.trainer("publish", 0)
+    in_mid_copy(monkeypatch, sys.exit)
+    with pytest.raises(SystemExit):
+        link.swap(version)
+    link.update(1, link.join("127.0.0.1"))
+    assert link.serves(1) and not link.files
 
 
 @pytest.mark.parametrize("trainer", [{}, {"lora": {}}])
@@ -239,22 +264,23 @@ def test_a_version_stays_until_the_next_is_asked_for_or_an_update_is_due(tmp_pat
     secret, published = Secret.for_new_run(tmp_path), []
     with real_or_simulated(), contextlib.ExitStack() as stack:
         rank = Rank(job, 0, "127.0.0.1", None)
-        writer = stack.enter_context(contextlib.closing(Writer(job, rank, 0, secret, "127.0.0.1")))
+        sources, weights = rank.open_publisher(secret, "127.0.0.1", stack), rank.trainer.policy.weights
+        writer = stack.enter_context(contextlib.closing(Writer(job, rank, 0, secret, sources)))
         receiver = stack.enter_context(contextlib.closing(Receiver(secret, "127.0.0.1")))
-        on_host = empty_on_host(rank.weights())  # IPC does not work within a process, so this server asks for files
+        on_host = empty_on_host(weights)  # IPC does not work within a process, so this server asks for files
 
         def publish_and_train(number):
-            published.append(bits(rank.weights()))
+            published.append(bits(weights))
             writer.publish(number)
             for _minibatch in range(2):
                 writer.wait()
-                for tensor in rank.weights().values():
+                for tensor in weights.values():
                     tensor.detach().add_(0.01)
 
         publish_and_train(0)
         overwritten = writer.version(0).result(PATIENCE)
         publish_and_train(1)  # nobody has asked for this version, so the update publishes it first
-        published.append(bits(rank.weights()))
+        published.append(bits(weights))
         writer.publish(2)
         assert list(writer.versions) == [1, 2] and published[0] != published[1] != published[2]
         with pytest.raises(VersionReplaced):
@@ -278,11 +304,10 @@ def test_another_trainer_s_tensors_are_checked_on_the_side_stream_and_sent_from_
 
 def test_the_simulated_driver_refuses_handles_as_cuda_does():
     with simulate():
-        memory, target = ipc.ExportedMemory(8, CUDA), torch.empty(8, dtype=torch.uint8, device=CUDA)
-        with pytest.raises(DriverError, match="INVALID_CONTEXT"):  # in the exporter's own process
-            ipc.copy_from_handle(memory.handle, target)
-        with pytest.raises(DriverError, match="INVALID_HANDLE"):
-            ipc.copy_from_handle(bytes(64), target)
+        memory = ipc.ExportedMemory(8, CUDA)
+        for handle, error in ((memory.handle, "INVALID_CONTEXT"), (bytes(64), "INVALID_HANDLE")):  # its own, and none
+            with pytest.raises(DriverError, match=error), ipc.open_handle(handle):
+                pass
         memory.free()
 
 

@@ -14,21 +14,13 @@ from realsys.launch.placement import Demand
 from realsys.launch.ray_cluster import check_fit
 
 
-def test_the_broadcast_tree_reaches_every_server_despite_failures_within_its_fan_out():
-    for seed in range(100):
-        rng, feed, count = random.Random(seed), BroadcastTree({}), random.Random(seed).choice([1, 5, 1000])
-        members, holders, sent, rounds, trouble = set(range(1, count + 1)), {None}, 0, 0, 0.1 * (seed % 2)
-        feed.waiting.extend(members)
-        while loads := list(feed.ready(members)):
-            feeders = collections.Counter(feeder for _, feeder in loads)
-            assert feeders.keys() <= holders & {None, *members} and max(feeders.values()) <= FAN_OUT
-            sent, rounds = sent + feeders[None], rounds + 1
-            for server, feeder in loads:
-                feed.ended(server, feeder, holds := rng.random() >= trouble)
-                (holders.add if holds else feed.waiting.append)(server)
-            members -= {each for each in members if rng.random() < trouble / 5}
-        assert members <= holders and sent <= FAN_OUT * rounds
-        assert trouble or rounds == math.ceil(math.log(count + 1, FAN_OUT + 1))
+def test_the_broadcast_tree_is_shallow_and_a_retry_keeps_its_route():
+    tree, servers = BroadcastTree(), random.Random(0).sample(range(1000), 1000)
+    routes = {server: tree.route(server) for server in servers}
+    assert max(collections.Counter(tuple(route) for route in routes.values()).values()) == FAN_OUT
+    assert max(map(len, routes.values())) < math.log(1000, FAN_OUT)
+    for server, route in routes.items():
+        assert tree.route(server) == route and (not route or routes[route[0]] == route[1:])
 
 
 def plan(gpus, ranks=1, servers=1, width=1, **settings):

@@ -8,13 +8,13 @@ from realsys.models.cpu import experts as cpu
 from realsys.models.loading import kept_in_float32, load_model
 from realsys.serving.engine.sequence import Sequence
 from realsys.training.checkpoint import save_tensors
-from realsys.weights.transports.file import read_file, write_file
 from support.experts import expert_families
 from support.families import make_family, save_family
 from support.simulated_cuda import CUDA, real_or_simulated
 from support.tiny import make_tokenizer, plain_logprobs
 from support.training import generate, make_engine, make_trainer, rough_groups, step
 from support.training_kernel_checks import check_grouped_products
+from support.versions import read_version, write_shard
 
 CPU = torch.device("cpu")
 IDS = list(range(2, 9))
@@ -68,8 +68,8 @@ def test_float32_routers_and_their_biases_are_never_rounded(tmp_path, name):
     assert kept == kept_in_float32(original, torch.bfloat16) and (kept or name != "glm4_moe")
 
     step(trainer, rough_groups(original)[:1])
-    version = {"checksums": write_file(trainer.policy.weights, path := tmp_path / "version"), "path": path}
-    engine.swap(read_file(version, engine.weights), 1)
+    version = {"shards": [write_shard(trainer.policy.shard, tmp_path / "version")]}
+    engine.swap(read_version(version, engine.weights), 1)
     (saved := tmp_path / "saved").mkdir()
     save_tensors(trainer, make_tokenizer(), source, saved)
     final = load_model(str(saved), torch.float32, CPU)

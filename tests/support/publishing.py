@@ -1,6 +1,7 @@
 """A trainer's publisher in a process of its own, on a real or a simulated GPU. It obeys lines of JSON."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,9 @@ from pathlib import Path
 import torch
 
 from realsys.control.security import Secret
+from realsys.weights.shards import LocalShard
 from realsys.weights.sync import Publisher
+from realsys.weights.version import version_of
 from support.simulated_cuda.card import current
 
 PATIENCE = 120
@@ -21,7 +24,7 @@ def weights_of(number, device="cpu"):
     large = torch.randn(2200, 2500, generator=generator).bfloat16()  # more chunks than are in flight at once
     large.view(torch.int16).view(-1)[::50] += number
     small = {"odd": large[0, :3].clone(), "scalar": torch.tensor(float(number))}
-    small["transposed"] = torch.randn(8, 50, generator=generator).T
+    small["transposed"] = torch.randn(8, 50, generator=generator).T + number
     return {name: tensor.to(device) for name, tensor in {"large": large, **small}.items()}
 
 
@@ -44,28 +47,32 @@ class TrainerProcess:
 
 
 class _Trainer:
-    publisher = None
+    publishers = ()
 
-    def start(self, folder, secret_file):
-        if self.publisher:
-            self.publisher.close()
-        self.weights = weights_of(0, "cuda")
-        self.publisher = Publisher(folder, Secret(Path(secret_file)), "127.0.0.1", ipc=True)
+    def start(self, folder, secret_file, ranks=1):
+        for publisher in self.publishers:
+            publisher.close()
+        self.weights, self.publishers = weights_of(0, "cuda"), []
+        for rank in range(ranks):
+            os.makedirs(own := f"{folder}/{rank}", exist_ok=True)
+            self.publishers.append(Publisher(own, Secret(Path(secret_file)), "127.0.0.1", on_gpu=True))
         self.counts()
 
     def publish(self, number):
         for name, tensor in weights_of(number).items():
             self.weights[name].copy_(tensor)
-        version = self.publisher.publish((0, number), self.weights)
+        shards = [LocalShard(self.weights, None, rank, len(self.publishers)) for rank in range(len(self.publishers))]
+        version = version_of((0, number), [each.publish((0, number), shards.pop(0)) for each in self.publishers])
         for tensor in self.weights.values():
             tensor.zero_()  # the next step is under way
         return version
 
     def release(self, number):
-        self.publisher.release((0, number))
+        for publisher in self.publishers:
+            publisher.release((0, number))
 
     def corrupt(self):
-        self.publisher._snapshot.weights["large"].view(torch.int16)[7, 7] ^= 1
+        self.publishers[0]._copy.buffer.tensor[70_000] ^= 1
         torch.cuda.synchronize()
 
     def counts(self):

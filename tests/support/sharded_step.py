@@ -1,6 +1,7 @@
 """One rank of the trainer, through the steps of some cases: FOLDER PORT RANK SIZE."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -12,6 +13,16 @@ from realsys.training.metrics import batch_metrics, rollout_lines
 from realsys.weights.transports.process_group import reach_store
 from support.tiny import make_tokenizer
 from support.training import DEVICE, make_trainer, step
+from support.versions import read_version, write_shard
+
+
+def published(policy):
+    """The weights that a server would put together from the ranks' shards."""
+    with tempfile.TemporaryDirectory() as folder:
+        shards = policy.process_group.all_gather(write_shard(policy.shard, Path(folder, "shard")))
+        weights = read_version({"shards": shards}, policy.shard.layout.like)
+        policy.process_group.all_gather(None)  # the others have read this rank's file
+    return weights
 
 
 def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_PROCESS):
@@ -35,7 +46,7 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         for network in filter(None, (trainer.policy, trainer.critic))
         for name, each in network.trained.items()
     }
-    weights = {name: each.detach().cpu() for name, each in trainer.policy.weights.items()}
+    weights = published(trainer.policy)
     if save and (gathered := gather_tensors(trainer)) and not process_group.rank:
         save_tensors(trainer, make_tokenizer(), str(model), save, None, gathered)
     tokens = process_group.all_gather(sum(trained_tokens))

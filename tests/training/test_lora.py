@@ -20,12 +20,12 @@ from realsys.serving.backends.builtin import BuiltinBackend
 from realsys.serving.engine.sequence import Sequence
 from realsys.training.checkpoint import add_merged, save_tensors
 from realsys.training.policy import Policy
-from realsys.weights.transports.file import read_file, write_file
 from support.control import until
 from support.runs import check_history, train
 from support.serving import Served
 from support.tiny import make_model, make_tokenizer, plain_logprobs, save_model, write_task
 from support.training import DEVICE, flat, generate, make_engine, make_trainer, rough_groups, step
+from support.versions import read_version, write_shard
 
 IDS = list(range(1, 20))
 LORA = {"rank": 4}
@@ -76,18 +76,18 @@ def test_the_base_stays_in_bfloat16_and_is_the_reference(tiny_model):
 def test_a_run_s_built_in_server_takes_the_adapter_alone(tmp_path, tiny_model):
     run = load_config(write_task(tmp_path, tiny_model, trainer={"lora": LORA}, server={"kv_cache_tokens": 128}))
     step(trainer := make_trainer(tiny_model, lora=LORA), rough_groups(make_model())[:1])
-    checksums = write_file(trainer.policy.weights, path := tmp_path / "version")
+    shard = write_shard(trainer.policy.shard, path := tmp_path / "version")
     probe = {"probe_ids": IDS, "probe_logprobs": trainer.policy.score(IDS)}
     with contextlib.closing(HttpServer(bind("127.0.0.1", 0, "key"), "key")) as http:
         job = config.Job(run=run, model_folder=tiny_model, weights_folder=str(tmp_path), digests={})
         server = BuiltinBackend(
-            job, -1, http, lambda: None, read_file, contextlib.ExitStack()
+            job, -1, http, lambda: None, read_version, contextlib.ExitStack()
         )  # on the trainer's device
         assert server.engine._model_version.score(IDS) == scores(
             transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
         )
         assert server.engine._model_version.score(IDS) != pytest.approx(probe["probe_logprobs"], abs=0.01)
-        gap = server.load({"number": 1, "path": path, "checksums": checksums, **probe})
+        gap = server.load({"number": 1, "shards": [shard], **probe})
         until(lambda: server.poll() or gap.done())
     assert gap.result(0) < 1e-4 and all("lora_" in name for name in load_file(path))
 

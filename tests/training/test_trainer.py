@@ -26,10 +26,11 @@ from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
 from realsys.training.tree_attention import TreeLayout
 from realsys.weights.probe import check_probe
-from realsys.weights.transports.file import read_file, write_file
+from realsys.weights.shards import LocalShard
 from realsys.weights.version import refusing
 from support.tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
 from support.training import TEMPERATURE, dense_tree_attention, make_trainer, step, tree_attention_and_reference
+from support.versions import read_version, write_shard
 
 CPU = torch.device("cpu")
 needs_kernels = pytest.mark.skipif(not shutil.which("gcc") or torch.cuda.is_available(), reason="needs gcc, and no GPU")
@@ -352,18 +353,18 @@ def test_a_saved_trainer_resumes_exactly(tmp_path, dtype):
 @pytest.mark.parametrize("fault", ["truncated", "missing", "altered", "gone"])
 def test_a_damaged_version_is_refused(tmp_path, fault):
     weights = dict(make_model().named_parameters())
-    checksums = write_file(weights, path := tmp_path / "version")
-    version = {"number": 1, "path": path, "checksums": checksums}
-    assert all(torch.equal(value, weights[name]) for name, value in read_file(version, weights).items())
+    shard = write_shard(LocalShard(weights), path := tmp_path / "version")
+    version = {"number": 1, "shards": [shard]}
+    assert all(torch.equal(value, weights[name]) for name, value in read_version(version, weights).items())
     if fault == "truncated":
         os.truncate(path, os.path.getsize(path) - 1)
     elif fault == "gone":
         os.unlink(path)
     else:
         others = dict(list(weights.items())[1:] if fault == "missing" else make_model(seed=1).named_parameters())
-        write_file(others, path)
+        write_shard(LocalShard(others), path)
     with pytest.raises(WeightsRefused, match="version 1"), refusing(version):
-        read_file(version, weights)
+        read_version(version, weights)
 
 
 def test_the_probe_tells_other_weights_from_rounding(tmp_path):

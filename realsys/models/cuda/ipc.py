@@ -1,6 +1,8 @@
 """Device memory that another process on this host can read. A handle is 64 plain bytes, so nothing is pickled."""
 
+import contextlib
 import ctypes
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -36,17 +38,24 @@ class ExportedMemory:
         call("cuMemFree_v2", self._address)
 
 
-def copy_from_handle(handle: bytes, target: Tensor) -> None:
-    """Fill the contiguous `target` from another process's memory, on the current stream, and wait for that.
+@contextlib.contextmanager
+def open_handle(handle: bytes) -> Iterator[Callable[[Tensor, int], None]]:
+    """Map another process's memory. Yields a function that fills a contiguous tensor from an offset in it.
 
-    The driver makes the copy, since torch has no tensor for memory on a GPU that CUDA_VISIBLE_DEVICES hides.
+    The copies are queued on the current stream, and the block's end waits for them. The driver makes them, since torch
+    has no tensor for memory on a GPU that CUDA_VISIBLE_DEVICES hides.
     """
     source, flags = ctypes.c_uint64(), ctypes.c_uint(_LAZY_ENABLE_PEER_ACCESS)
     call("cuIpcOpenMemHandle_v2", ctypes.pointer(source), _Handle.from_buffer_copy(handle), flags)
-    try:
+
+    def copy(target: Tensor, offset: int) -> None:
         stream = ctypes.c_void_p(torch.cuda.current_stream(target.device).cuda_stream)
-        call("cuMemcpyDtoDAsync_v2", ctypes.c_uint64(target.data_ptr()), source, ctypes.c_size_t(target.nbytes), stream)
-        mark().synchronize()
+        addresses = ctypes.c_uint64(target.data_ptr()), ctypes.c_uint64(source.value + offset)
+        call("cuMemcpyDtoDAsync_v2", *addresses, ctypes.c_size_t(target.nbytes), stream)
+
+    try:
+        yield copy
     finally:
         # An open mapping would keep a dead exporter's memory from the process that replaces it.
+        mark().synchronize()
         call("cuIpcCloseMemHandle", source)

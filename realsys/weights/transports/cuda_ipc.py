@@ -1,4 +1,4 @@
-"""The CUDA IPC transport: the trainer copies a version into one buffer on its GPU, and servers on its host copy that.
+"""The CUDA IPC transport: a server copies the shards that ranks on its host keep on their GPUs.
 
 No lock spans the two processes, so neither can block the other. A copy that the next version has overwritten in part
 fails its checksum.
@@ -6,101 +6,81 @@ fails its checksum.
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from realsys.models.cuda.driver import DriverError
-from realsys.models.cuda.ipc import ExportedMemory, copy_from_handle
-from realsys.models.trial import TrialFailed, log_failed_trial, passes_trial
+from realsys.models.cuda.ipc import open_handle
+from realsys.models.trial import TrialFailed, log_failed_trial
 from realsys.protocol import Version, WeightsRefused
-from realsys.weights.checksum import device_checksum
+from realsys.weights.assembler import Assembler, DeviceAssembler
+from realsys.weights.device_copy import DeviceCopy
 from realsys.weights.endpoint import Commands, Connection
-from realsys.weights.serialization import Weights, check_header, device_of, flat_size, header, views
-from realsys.weights.transports.interface import PublishedWeights
-from realsys.weights.version import Key
-
-_NAME = "CUDA IPC"
+from realsys.weights.serialization import check_header, header
+from realsys.weights.transports.interface import PublishedShard
+from realsys.weights.version import Key, key_of
 
 
 class IpcSender:
-    """Allocates its GPU buffer at the first version, and frees it if no server turns out to use it."""
-
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, copy: DeviceCopy) -> None:
         self.commands: Commands = {"ipc_handle": self._handle, "ipc_failed": self._forget}
-        self._enabled = enabled
-        self._buffer: ExportedMemory | None = None
-        self._export: tuple[PublishedWeights, bytes, bytes] | None = None  # the weights, header and IPC handle
-        self._readers: set[str] = set()  # the receivers that have asked for a handle, and not failed their trial
-        self._servers_known = False
+        self._copy = copy
+        self._export: tuple[PublishedShard, bytes, bytes] | None = None  # with its header and IPC handle
 
-    def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
-        weights = snapshot.weights
-        if self._servers_known and not self._readers:
-            self.close()
-        elif self._enabled and not self._buffer and device_of(weights).type == "cuda":
-            self._enabled = passes_trial(_NAME, "versions go through files", lambda: self._allocate(weights))
-        if not self._buffer:
-            return {}
-        copy, head = views(self._buffer.tensor, weights), header(weights)
-        for name, tensor in weights.items():
-            copy[name].copy_(tensor.detach())
-        checksum = device_checksum(head, self._buffer.tensor)  # which also waits for the copies
-        snapshot.move_to(copy)
-        self._export = snapshot, head, self._buffer.handle
-        return {"device_checksum": checksum}
+    def publish(self, snapshot: PublishedShard) -> dict[str, Any]:
+        with snapshot.reading() as shard:
+            self._export = (snapshot, header(shard.like), self._copy.buffer.handle) if self._copy.buffer else None
+        return {}
 
     def release(self, oldest: Key) -> None:
-        self._servers_known = True
+        pass
 
     def close(self) -> None:
-        buffer, self._buffer, self._export = self._buffer, None, None
-        if buffer:
-            buffer.free()
-
-    def _allocate(self, weights: Weights) -> None:
-        torch.cuda.empty_cache()  # the driver can't use what torch has cached
-        self._buffer = ExportedMemory(flat_size(weights), device_of(weights))
+        self._export = None
 
     def _handle(self, receiver: str, key: Key) -> list[bytes] | None:
         """The header and the handle, if the buffer holds that version."""
-        self._readers.add(receiver)  # first, so that `publish` never frees a buffer whose handle is given out
+        self._copy.ipc_readers.add(receiver)  # first, so that a buffer whose handle is given out is never freed
         if not (export := self._export):
             return None
         snapshot, head, handle = export
         return [head, handle] if snapshot.key == key and not snapshot.expired else None
 
     def _forget(self, receiver: str, key: Key) -> None:
-        self._readers.discard(receiver)
+        self._copy.ipc_readers.discard(receiver)
 
 
 class IpcFetcher:
-    """The first copy from each trainer is the trial, since only trying shows whether two GPUs can reach each other."""
+    """The first copy from each rank is the trial, since only trying shows whether two GPUs can reach each other."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._passed: dict[str, bool] = {}  # by the trainer's endpoint
+        self._passed: dict[str, bool] = {}  # by the rank's endpoint
 
-    def fetch(self, version: Version, current: Weights, held: Key | None) -> dict[str, Tensor] | None:
-        device, source, ask = device_of(current), version["source"], self._connection.ask
-        if device.type != "cuda" or not self._connection.is_local(version) or self._passed.get(source) is False:
-            return None
-        if not (export := ask(version, "ipc_handle").result()):
-            return None
+    def fetch(self, version: Version, shards: list[int], assembler: Assembler, held: Key | None) -> None:
+        for shard in shards:
+            source = version["shards"][shard]["source"]
+            reachable = self._connection.is_local(source) and self._passed.get(source, True)
+            if reachable and isinstance(assembler, DeviceAssembler):
+                self._copy(source, key_of(version), shard, assembler)
+
+    def _copy(self, source: str, key: Key, shard: int, assembler: DeviceAssembler) -> None:
+        ask = self._connection.ask
+        if not (export := ask(source, "ipc_handle", key).result()):
+            return
         head, handle = export
-        check_header(head, current)
-        flat = torch.empty(flat_size(current), dtype=torch.uint8, device=device)
+        check_header(head, assembler.layout.shard_like(shard))
         try:
-            copy_from_handle(handle, flat)
-            if device_checksum(head, flat) != version["device_checksum"]:
+            with open_handle(handle) as copy_from:
+                for block in assembler.layout.blocks(shard):
+                    assembler.copy(block, copy_from)
+            if assembler.verify([shard]):
                 raise TrialFailed("the copy does not have the trainer's checksum")
         except (DriverError, TrialFailed) as error:
-            if not ask(version, "ipc_handle").result():
-                return None  # the version was replaced during the copy, so IPC may be fine
+            if not ask(source, "ipc_handle", key).result():
+                return  # the version was replaced during the copy, so IPC may be fine
             if source in self._passed:
                 raise WeightsRefused(str(error)) from None
-            log_failed_trial(_NAME, "this server reads versions from files", error)
+            if all(self._passed.values()):
+                log_failed_trial("CUDA IPC", "this server reads versions from files", error)
             self._passed[source] = False
-            ask(version, "ipc_failed").result()
-            return None
-        self._passed[source] = True
-        return views(flat, current)
+            ask(source, "ipc_failed", key).result()
+        else:
+            self._passed[source] = True

@@ -1,39 +1,57 @@
-"""The network transport: a server fetches a version's file in chunks, as deltas from the version that it holds."""
+"""The network transport: a server fetches blocks from all ranks at once, as deltas from the version that it holds."""
 
 import collections
-from collections.abc import Iterator
-from concurrent.futures import Future
-from typing import Any
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import Any, BinaryIO
 
 import numpy as np
-from torch import Tensor
 
+from realsys.models.cuda.streams import side_stream
+from realsys.models.cuda.transfer import Download
 from realsys.protocol import Version, WeightsRefused
-from realsys.weights.checksum import Checksum
-from realsys.weights.chunks import CHUNK_BYTES, Assembler, chunk_sizes, read_chunks
+from realsys.weights.assembler import Assembler
+from realsys.weights.delta import NO_CHANGES, Delta, find_delta
+from realsys.weights.device_copy import Deltas, DeviceCopy
 from realsys.weights.endpoint import Commands, Connection
-from realsys.weights.serialization import Weights, check_header, header, read_header
-from realsys.weights.transports.delta import Delta, apply_delta, find_delta
-from realsys.weights.transports.file import FileSender, path_of, published, with_file
-from realsys.weights.transports.interface import PublishedWeights
-from realsys.weights.transports.relay import Fetched, Relay
-from realsys.weights.version import Key, key_of, refusing
+from realsys.weights.serialization import check_header, header, read_header
+from realsys.weights.shards import CHUNK_BYTES, Block
+from realsys.weights.transports.file import FileSender, ask_for_files, path_of, published
+from realsys.weights.transports.interface import PublishedShard
+from realsys.weights.transports.relay import Relay, Request
+from realsys.weights.version import Key, key_of
 
+DELTAS_IN_FLIGHT = 16
 CHUNKS_IN_FLIGHT = 4
+
+Ask = Callable[..., "Future[Any]"]  # takes a rank's endpoint, a command and its arguments
 
 
 class NetworkSender:
-    """Serves the file transport's files.
+    """Serves the deltas that the rank's GPU has found, and else the file transport's files.
 
-    Each delta is computed at the first request, and cached for other receivers.
+    Deltas between files are found at the first request, and kept for other receivers.
     """
 
-    def __init__(self, files: FileSender) -> None:
-        self.commands: Commands = {"header": self._header, "chunk": self._chunk, "hold": self._claim}
-        self._files = files
-        self._deltas: dict[tuple[Key, Key], dict[tuple[int, int, int], Delta | None]] = {}
+    def __init__(self, files: FileSender, copy: DeviceCopy, threads: Executor) -> None:
+        self.commands: Commands = {
+            "header": self._header,
+            "delta": self._delta,
+            "chunk": self._chunk,
+            "hold": self._claim,
+        }
+        self._files, self._copy, self._threads = files, copy, threads
+        self._deltas: Deltas = {}
+        self._snapshot: PublishedShard | None = None
+        self._head, self._blocks = b"", list[Block]()  # the same for every version
 
-    def publish(self, snapshot: PublishedWeights) -> dict[str, Any]:
+    def publish(self, snapshot: PublishedShard) -> dict[str, Any]:
+        with snapshot.reading() as shard:
+            self._snapshot, self._head, self._blocks = snapshot, header(shard.like), shard.blocks
         self._drop_obsolete_deltas()
         return {}
 
@@ -49,107 +67,156 @@ class NetworkSender:
             self._deltas = {pair: deltas for pair, deltas in self._deltas.items() if kept.issuperset(pair)}
 
     def _claim(self, receiver: str, key: Key, base: Key | None = None) -> None:
+        self._copy.has_remote_readers = True
         self._files.claim(receiver, [key, base] if base else [key])
-        if not path_of(self._files.folder, key).exists():
-            raise WeightsRefused("the trainer no longer has it")
 
-    def _header(self, receiver: str, key: Key, base: Key | None = None) -> bytes:
+    def _header(self, receiver: str, key: Key) -> bytes:
+        return self._head
+
+    def _delta(self, receiver: str, key: Key, base: Key, *, block: int) -> "Future[Delta | None] | None":
+        """The block's changes since `base`, or None if it must be fetched whole."""
         self._claim(receiver, key, base)
-        with open(path_of(self._files.folder, key), "rb") as file:
-            return read_header(file)
+        if found := self._copy.deltas.get((key, base)):
+            return found[block]
+        with self._files.lock:
+            if (key, base) not in self._deltas:
+                if not path_of(self._files.folder, base).exists():
+                    return None
+                written = self._files.write_on_request(receiver, key)
+                compare = functools.partial(self._compare, key, base, written)
+                self._deltas[key, base] = [self._threads.submit(compare, each) for each in self._blocks]
+            return self._deltas[key, base][block]
+
+    def _compare(self, key: Key, base: Key, written: "Future[str]", block: Block) -> Delta | None:
+        def chunks(file: BinaryIO) -> Iterator[np.ndarray]:
+            for _, size in _chunk_ranges(block):
+                yield np.frombuffer(file.read(size), f"u{block.width}", size // block.width)
+
+        concurrent.futures.wait([written])  # if that fails, so does the request for the whole block
+        with (
+            contextlib.suppress(WeightsRefused, ValueError),  # a file is gone, or cut short
+            self._open(base, block.offset) as old,
+            self._open(key, block.offset) as new,
+        ):
+            return find_delta(zip(chunks(old), chunks(new), strict=True), block.length)
+        return None
 
     def _chunk(
-        self, receiver: str, key: Key, base: Key | None = None, *, offset: int, size: int, width: int
-    ) -> Delta | bytes:
-        """The `size` bytes at `offset`, whose elements have `width` bytes: as a delta from `base` if possible, else
-        raw.
-        """
+        self, receiver: str, key: Key, base: Key | None = None, *, offset: int, size: int
+    ) -> "bytes | Future[bytes]":
         self._claim(receiver, key, base)
         if not 0 < size <= CHUNK_BYTES:
             raise ValueError(f"a chunk has 1 to {CHUNK_BYTES} bytes, not {size}")
+        snapshot = self._snapshot
+        if snapshot and snapshot.is_copy and snapshot.key == key and not path_of(self._files.folder, key).exists():
+            return self._threads.submit(self._download, snapshot, offset, size)
+        with self._open(key, offset) as file:
+            return file.read(size)
 
-        def read(version: Key) -> bytes:
-            with open(path_of(self._files.folder, version), "rb", buffering=0) as file:
-                file.seek(offset)
-                return file.read(size)
+    def _download(self, snapshot: PublishedShard, offset: int, size: int) -> bytes:
+        with snapshot.reading() as shard, side_stream(shard.device):
+            assert self._copy.buffer
+            return Download(self._copy.buffer.tensor[offset : offset + size]).wait().numpy().tobytes()
 
-        with self._files.lock:
-            if not base or not path_of(self._files.folder, base).exists():
-                return read(key)
-            deltas, place = self._deltas.setdefault((key, base), {}), (offset, size, width)
-            if place in deltas:
-                return deltas[place] or read(key)
-            old, new = read(base), read(key)
-        if len(old) != len(new):
-            return new
-        deltas[place] = find_delta(np.frombuffer(old, f"u{width}"), np.frombuffer(new, f"u{width}"))
-        return deltas[place] or new
+    def _open(self, key: Key, offset: int) -> BinaryIO:
+        try:
+            file = open(path_of(self._files.folder, key), "rb")  # noqa: SIM115
+        except FileNotFoundError:
+            raise WeightsRefused("the trainer no longer has it") from None
+        file.seek(len(read_header(file)) + offset)
+        return file
 
 
 class NetworkFetcher:
-    """With a `relay`, what it fetches is passed on to other servers."""
-
     def __init__(self, connection: Connection, relay: Relay | None) -> None:
         self._connection, self._relay = connection, relay
 
-    def fetch(self, version: Version, current: Weights, held: Key | None) -> dict[str, Tensor]:
-        version = with_file(version, current, self._connection)
-        if not held and not version["number"] and _checksum(current) == version["checksums"]:
-            return dict(current)  # version 0 is the model that the server has already loaded
-        if "relay" in version:
-            try:
-                with refusing(version):
-                    return self._fetch({**version, "source": version["relay"]}, current, held)
-            except WeightsRefused as error:
-                print(f"the trainer is asked instead of the server at {version['relay']}: {error}")
-        return self._fetch(version, current, held)
+    def fetch(self, version: Version, shards: list[int], assembler: Assembler, held: Key | None) -> None:
+        relays = version.get("relays") if self._relay else None
+        ask, ask_trainer = (functools.partial(self._ask, key_of(version), route) for route in (relays, None))
+        first, wrong = shards[0], shards
+        check_header(ask(version["shards"][first]["source"], "header").result(), assembler.layout.shard_like(first))
+        ask_for_files([shard for shard in shards if assembler.checksum_kind(shard) == "checksum"], assembler, ask)
+        if not held and not version["number"]:  # version 0 is usually the model that the server has loaded
+            for block in _in_turn(assembler, shards):
+                assembler.patch(block, NO_CHANGES)
+            wrong = assembler.verify(shards)
+        wrong = _fill(assembler, wrong, ask, held)
+        if wrong and (held or relays is not None):
+            print(f"version {version['number']} came with another checksum, so it is fetched whole from the trainer")
+            wrong = _fill(assembler, wrong, ask_trainer, None)
+        if wrong:
+            raise WeightsRefused("it does not have the trainer's checksum")
+        # This releases the claim on the previous version. If it fails, the weights are right all the same.
+        concurrent.futures.wait([ask(version["shards"][shard]["source"], "hold") for shard in shards])
 
-    def _fetch(self, version: Version, current: Weights, held: Key | None) -> dict[str, Tensor]:
-        check_header(self._connection.ask(version, "header", held).result(), current)
-        assembler = Assembler(current)
-        if not (held and self._fill(assembler, version, held, current)):
-            if held:
-                print(f"the delta up to version {version['number']} gave another checksum, so it is fetched whole")
-            if not self._fill(assembler, version, None, {}):
-                raise WeightsRefused("it does not have the trainer's checksum")
-        self._connection.ask(version, "hold").result()  # releases the claim on the previous version
-        return assembler.tensors
-
-    def _fill(self, assembler: Assembler, version: Version, base: Key | None, base_weights: Weights) -> bool:
-        """Fetch every chunk into the assembler. Returns whether the result has the version's checksum."""
-        fetched, old_chunks = Fetched(key_of(version), base, assembler.header, {}, {}), read_chunks(base_weights)
-        for chunk, (offset, reply) in zip(assembler.chunks(), self._replies(assembler, version, base), strict=True):
-            old = next(old_chunks, None)
-            try:
-                if isinstance(sent := reply.result(), bytes):
-                    chunk[:] = np.frombuffer(sent, chunk.dtype)
-                elif old is None:
-                    return False  # a delta, though the whole chunk was asked for
-                else:
-                    chunk[:] = old
-                    apply_delta(chunk, sent)
-                    fetched.deltas[offset] = sent
-            except ValueError:
-                return False
-            if self._relay:
-                fetched.chunks[offset] = assembler.keep(chunk)
-        if (whole := assembler.matches(version)) and self._relay:
-            self._relay.fetched = fetched
-        return whole
-
-    def _replies(self, assembler: Assembler, version: Version, base: Key | None) -> Iterator[tuple[int, "Future[Any]"]]:
-        """A few chunks are asked for ahead, so that the source, the network and this process work at once."""
-        asked, offset = collections.deque[tuple[int, Future[Any]]](), len(assembler.header)
-        for size, width in chunk_sizes(assembler.tensors):
-            asked.append((offset, self._connection.ask(version, "chunk", base, offset=offset, size=size, width=width)))
-            offset += size
-            if len(asked) == CHUNKS_IN_FLIGHT:
-                yield asked.popleft()
-        yield from asked
+    def _ask(
+        self,
+        key: Key,
+        relays: list[str] | None,
+        source: str,
+        command: str,
+        base: Key | None = None,
+        extra_seconds: float = 0,
+        **args: Any,
+    ) -> "Future[Any]":
+        request = Request(source, command, key, base, extra_seconds, args)
+        return (
+            self._relay.ask(request, relays) if self._relay and relays is not None else request.send(self._connection)
+        )
 
 
-def _checksum(weights: Weights) -> str:
-    checksum = Checksum(header(weights))
-    for chunk in read_chunks(weights):
-        checksum.update(chunk.data)
-    return checksum.hexdigest()
+def _fill(assembler: Assembler, shards: list[int], ask: Ask, base: Key | None) -> list[int]:
+    """Fetch the shards, as deltas from `base` where there are any. Returns those that have the wrong checksum."""
+    sources, whole = [shard["source"] for shard in assembler.shards], _in_turn(assembler, shards)
+    if base:
+        whole = _fetch_deltas(assembler, whole, ask, base)
+    # A few blocks, such as float32 routers, can come from a rank's GPU. A whole shard may outlast that copy.
+    counts = collections.Counter(block.shard for block in whole)
+    ask_for_files([each for each in counts if counts[each] == len(assembler.layout.blocks(each))], assembler, ask)
+    ranges = ((sources[block.shard], *each) for block in whole for each in _chunk_ranges(block))
+    requests = ((size, ask(source, "chunk", base, offset=offset, size=size)) for source, offset, size in ranges)
+    replies, left = _ahead(requests, CHUNKS_IN_FLIGHT), memoryview(b"")
+    for chunk in itertools.chain.from_iterable(map(assembler.chunks, whole)):
+        empty = chunk.data  # it may end within a reply, where a tensor does
+        while empty:
+            if not left:
+                size, reply = next(replies)
+                if len(left := memoryview(reply.result())) != size:
+                    raise WeightsRefused("the trainer's file is cut short")
+            count = min(len(empty), len(left))
+            empty[:count] = left[:count]
+            empty, left = empty[count:], left[count:]
+    return assembler.verify(shards)
+
+
+def _fetch_deltas(assembler: Assembler, blocks: list[Block], ask: Ask, base: Key) -> list[Block]:
+    """Returns the blocks that have no delta."""
+    whole = []
+    requests = ((b, ask(assembler.shards[b.shard]["source"], "delta", base, block=b.number)) for b in blocks)
+    for block, reply in _ahead(requests, DELTAS_IN_FLIGHT):
+        if (delta := reply.result()) is None:
+            whole.append(block)
+        else:
+            assembler.patch(block, delta)
+    return whole
+
+
+def _in_turn(assembler: Assembler, shards: list[int]) -> list[Block]:
+    """The shards' first blocks, then their second ones, and so on, so that all ranks send at once."""
+    return sorted((block for shard in shards for block in assembler.layout.blocks(shard)), key=lambda b: b.number)
+
+
+def _chunk_ranges(block: Block) -> Iterator[tuple[int, int]]:
+    for start in range(0, block.size, CHUNK_BYTES):
+        yield block.offset + start, min(CHUNK_BYTES, block.size - start)
+
+
+def _ahead(requests: Iterable[Any], count: int) -> Iterator[Any]:
+    """Keep `count` requests in flight, so that the source, the network and this process work at once."""
+    asked = collections.deque[Any]()
+    for request in requests:
+        asked.append(request)
+        if len(asked) == count:
+            yield asked.popleft()
+    yield from asked
