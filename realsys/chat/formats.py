@@ -34,17 +34,17 @@ class ToolFormat:
     thoughts: Field | None = None
     # The rest of the reply. Whatever its closing pattern matches is markup, and is dropped.
     content: Field | None = None
-    # Rewrites a body that transformers could not parse, for a second try.
-    repair: Callable[[str], str] | None = None
+    # Rewrites a call's body into a syntax that transformers parses.
+    rewrite: Callable[[str], str] = str
     # Only for a template that does not render `tool_calls`: text in its source that reveals the format, if the
     # marker does not, and how to write earlier calls into a message's text.
     hint: str = ""
     write: Callable[[Functions], str] = _write_hermes
 
 
-def _tagged(opening: str, closing: str, argument: str, **options: Any) -> Field:
+def _tagged(opening: str, closing: str, argument: str) -> Field:
     """Calls with one tag for each argument, whose pattern has the groups `key` and `value`."""
-    content_args = {"tag_pattern": argument, **options}
+    content_args = {"tag_pattern": argument}
     return {"open_pattern": opening, "close_pattern": closing, "content": "xml-inline", "content_args": content_args}
 
 
@@ -55,22 +55,33 @@ def _python_calls(calls: Functions, separator: str) -> str:
     return separator.join(f"{call['name']}({listed(call['arguments'])})" for call in calls)
 
 
-# A string ends at a quote that is followed by punctuation, since some templates escape nothing inside strings.
-_PYTHON_TEXT = re.compile(
-    r"""(?P<quote>['"])(?P<text>(?:\\.|[^\\])*?)(?P=quote)(?=\s*[,:)\]}])|\)\s*\n\s*(?=\w)""", re.S
+_PYTHON_TOKEN = re.compile(
+    r"""(?P<quote>'{3}|"{3}|['"])(?P<text>(?:\\.|[^\\])*?)(?P=quote)(?=\s*[,:)\]}])  # some templates escape no quotes
+      | (?P<word>[\w.-]+)(?:\s*(?P<then>[(=]))?
+      | (?P<close>\))(?P<next>\s*\n(?=\s*\w))?
+      | ,(?=\s*[)\]}])""",
+    re.DOTALL | re.VERBOSE,
 )
-_NEEDS_ESCAPE = re.compile(r"""(?P<valid>\\[\\'"bfnrtu])|[\\"\n\r]""")
+_ESCAPE = re.compile(r"""(?P<kept>\\(?:[\\"bfnrt]|u[0-9a-fA-F]{4}))|\\(?P<quote>')|[\\"\0-\x1f]""")
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
-def _repair_python(body: str) -> str:
-    """Make a strict list of Python calls from calls on separate lines, or with unescaped strings."""
+def _python_to_json(body: str) -> str:
+    """Turn Python calls with keyword arguments, in a list or a line each, into a JSON list.
 
-    def mend(found: re.Match[str]) -> str:
-        if not found["quote"]:
-            return "), "
-        return '"' + _NEEDS_ESCAPE.sub(lambda each: each["valid"] or json.dumps(each[0])[1:-1], found["text"]) + '"'
+    transformers' `python-call-list` refuses what LFM2's and OLMo's templates write: raw newlines, and no brackets.
+    """
 
-    body = _PYTHON_TEXT.sub(mend, body.strip())
+    def convert(token: re.Match[str]) -> str:
+        if token["quote"]:
+            return '"' + _ESCAPE.sub(lambda x: x["kept"] or x["quote"] or json.dumps(x[0])[1:-1], token["text"]) + '"'
+        if token["close"]:
+            return "}}," if token["next"] else "}}"
+        if token["then"]:
+            return f'{{"name": "{token["word"]}", "arguments": {{' if token["then"] == "(" else f'"{token["word"]}":'
+        return _CONSTANTS.get(token["word"], token["word"] or "")
+
+    body = _PYTHON_TOKEN.sub(convert, body.strip())
     return body if body.startswith("[") else f"[{body}]"
 
 
@@ -142,9 +153,8 @@ FORMATS: dict[str, ToolFormat] = {
         _tagged(
             r'(?:<｜DSML｜ ?\w*calls>\s*)?<｜DSML｜ ?invoke name="(?P<name>[^"]+)">',
             r"</｜DSML｜ ?invoke>(?:\s*</｜DSML｜ ?\w*calls>)?",
-            r'<｜DSML｜ ?parameter name="(?P<key>[^"]+)" string="(?P<string>true|false)">(?P<value>.*?)'
+            r'<｜DSML｜ ?parameter name="(?P<key>[^"]+)" string="(?:true|false)">(?P<value>.*?)'
             r"</｜DSML｜ ?parameter>",
-            value_parser_by={"group": "string", "parsers": {"false": {"name": "json"}}},
         ),
         "<｜DSML｜",
     ),
@@ -170,16 +180,16 @@ FORMATS: dict[str, ToolFormat] = {
         "<|tool_call>",
     ),
     "lfm2": ToolFormat(
-        {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"},
+        {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "json"},
         "<|tool_call_start|>",
-        repair=_repair_python,
+        rewrite=_python_to_json,
         hint="List of tools: ",
         write=lambda calls: f"<|tool_call_start|>[{_python_calls(calls, ', ')}]<|tool_call_end|>",
     ),
     "olmo3": ToolFormat(
-        {"open": "<function_calls>", "close": "</function_calls>", "content": "python-call-list"},
+        {"open": "<function_calls>", "close": "</function_calls>", "content": "json"},
         "<function_calls>",
-        repair=_repair_python,
+        rewrite=_python_to_json,
         write=lambda calls: "<function_calls>" + _python_calls(calls, "\n") + "</function_calls>",
     ),
     "phi4_mini": ToolFormat(  # also Granite 3

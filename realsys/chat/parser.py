@@ -79,11 +79,11 @@ class Grammar:
         fields = {"content": _region(form.content or {})}
         if _pattern(fields["content"], "open"):
             fields["markup"] = _region({})  # text outside every region, where a malformed call may hide
-        if form.thoughts:
+        fields |= {f"thought{start}": _region({"open": start, "close": stop}, "") for start, stop in TAGS.items()}
+        if form.thoughts:  # where two fields open alike, transformers takes the one whose name sorts first
             fields["thought"] = _region(form.thoughts, "")
         else:
-            fields |= {f"thought{start}": _region({"open": start, "close": stop}, "") for start, stop in TAGS.items()}
-            fields["lone_close"] = {"open": list(TAGS.values()), "close_pattern": "", "transform": ""}
+            fields["lone_close"] = _region({"open": list(TAGS.values()), "close_pattern": "(?:)"}, "")
         specs = (form.thoughts or {}, form.content or {})
         delimiters = " ".join(_pattern(spec, side) for spec in specs for side in ("open", "close"))
         self.own_tags = re.findall(r"<[^<>\s]+>|\[/?[A-Z_]+\]", delimiters.replace("\\", ""))  # around thoughts or text
@@ -172,7 +172,7 @@ class Parser:
                     parsed.thinking = not event["value"]["closer"]
                     parsed.answer_start = len(parsed.content)
                 case "lone_close", "region_close":
-                    self._end_unopened_thought()
+                    self._end_unopened_thought(event["value"]["opener"])
                     parsed.answer_start = len(parsed.content)
                 case "call", "region_open":
                     self._in_call = True
@@ -191,26 +191,23 @@ class Parser:
         parsed = self._parsed
         parsed.content += text.lstrip() if not parsed.content and (self._had_thought or parsed.calls) else text
 
-    def _end_unopened_thought(self) -> None:
+    def _end_unopened_thought(self, tag: str) -> None:
         """Some models close a thought that they never opened. What came before it is no answer, and no call."""
         if not self._had_thought:
             self._had_thought, self._parsed.calls = True, []
             if not self._streamed[1]:
-                self._parsed.thoughts, self._parsed.content = self._parsed.content, ""
+                self._parsed.thoughts, self._parsed.content = "".join(self._pieces).partition(tag)[0], ""
 
     def _add_calls(self, region: str, opener: str, body: str, closer: str) -> None:
         text = (opener + body + closer).removesuffix(self._grammar.end)
-        repair, problem = self._grammar.forms[region].repair, ""
-        for repaired in (False, True) if repair else (False,):
-            try:
-                calls = self._read(region, opener, repair(body) if repair and repaired else body)
-            except _UNREADABLE as error:
-                problem = problem or str(error.__cause__ or error).partition("\n")[0][:200]
-            else:
-                self._parsed.calls += [self._checked(name, arguments, text) for name, arguments in calls]
-                return
-        self._parsed.calls.append(_malformed(text, problem))
-        self._add_content(text)
+        try:
+            calls = self._read(region, opener, self._grammar.forms[region].rewrite(body))
+        except _UNREADABLE as error:
+            # transformers' message repeats the whole call, and the cause's says what is wrong with it.
+            self._parsed.calls.append(_malformed(text, str(error.__cause__ or error).partition("\n")[0][:200]))
+            self._add_content(text)
+        else:
+            self._parsed.calls += [self._checked(name, arguments, text) for name, arguments in calls]
 
     def _read(self, region: str, opener: str, body: str) -> list[tuple[str, dict[str, Any]]]:
         from transformers.utils.chat_parsing import parse_response

@@ -127,10 +127,9 @@ class ChatTemplate:
         """The part of the assistant's turn that is in `prompt`, whose last message may be the given `prefill`."""
         prefill = prefill if prompt.endswith(prefill) else prefill.strip()
         before = prompt.removesuffix(prefill).rstrip()
-        tag = next((tag for tag in TAGS if before.endswith(tag)), "")
-        ours = prompt[len(before) - len(tag) :] if tag else prefill
-        theirs = self._tool_use.turn_so_far(prompt)
-        return ours if theirs is None else theirs
+        if tag := next((tag for tag in TAGS if before.endswith(tag)), ""):
+            return prompt[len(before) - len(tag) :]
+        return self._tool_use.turn_so_far(prompt) or prefill
 
     @property
     def own_tags(self) -> list[str]:
@@ -149,7 +148,7 @@ class ChatTemplate:
     def silent_ids(self) -> frozenset[int]:
         """The begin, end and padding tokens, which are no part of a reply's text."""
         ids = {*self.end_ids, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
-        return frozenset(ids & self._added.keys())
+        return frozenset(ids & self._added.keys() | {self._added_ids[token] for token in self.traits.answer_closers})
 
     def written(self, ids: Iterable[int]) -> str:
         """What the model wrote, with tags that are special tokens."""
@@ -190,8 +189,8 @@ class ChatTemplate:
     def _outline(self) -> tuple[tuple[str, ...], str]:
         """The tokens with which a rendered prompt may start, and the text with which it ends."""
         before, after = self.traits.plain
-        headers = tuple(set(self._added_tokens(before)) - {self.tokenizer.bos_token})
-        return headers, after.strip() if self._added_tokens(after) else ""
+        tokens = [token for token in self._added_tokens(before) if token != self.tokenizer.bos_token]
+        return (*tokens[:1], *tokens[-1:]), after.strip() if self._added_tokens(after) else ""
 
     def _apply(self, messages: list[Message], tools: Sequence[Tool], options: Options) -> str:
         if not self.exists:

@@ -28,6 +28,7 @@ class ToolUse:
         self._traits, self._source, self._as_text = traits, source, setting == AS_TEXT
         self._origin = "data.tool_format" if setting else "the tokenizer's response_template"
         self._given: dict[str, Any] = {}  # the fields of a ToolFormat that are not left to detection
+        self._invalid = ""  # why the tokenizer's response template is not used
         self._anchor: Any = None  # where a given response template says that a turn starts
         if isinstance(setting, str) and not self._as_text:
             if setting not in FORMATS:
@@ -38,7 +39,9 @@ class ToolUse:
             try:
                 self._read_response_template(template)
             except (ValueError, TypeError, AttributeError) as error:
-                raise ConfigError(f"{self._origin} is not a valid response template: {error}") from None
+                self._given, self._invalid = {}, f"{self._origin} is not a valid response template ({error})"
+                if setting:
+                    raise ConfigError(self._invalid) from None
 
     @cached_property
     def native_calls(self) -> bool:
@@ -48,13 +51,15 @@ class ToolUse:
     def grammar(self) -> Grammar:
         return Grammar(self._format, self._traits.call_end.token if self.native_calls else "")
 
-    def turn_so_far(self, prompt: str) -> str | None:
+    def turn_so_far(self, prompt: str) -> str:
         """What a prompt has of the assistant's turn, if a given response template says where turns start."""
         starts = [found.end() for found in self._anchor.finditer(prompt)] if self._anchor else []
-        return prompt[starts[-1] :] if starts else None
+        return prompt[starts[-1] :] if starts else ""
 
     def check(self) -> None:
         """Raises ConfigError unless a call that the template renders is parsed back as it was made."""
+        if self._invalid:
+            raise ConfigError(f"{self._invalid}. Set data.tool_format to one of {', '.join(FORMATS)}, or to your own")
         if self.native_calls and not self._sample:
             reader = f"{self._origin} does not read" if "calls" in self._given else "no known format reads"
             raise ConfigError(
@@ -91,8 +96,8 @@ class ToolUse:
         given = {"calls": fields.get("tool_calls"), "thoughts": thoughts, "content": fields.get("content")}
         self._given = {key: value for key, value in given.items() if value}
         Grammar(dataclasses.replace(HERMES, **self._given))  # raises for a field that transformers refuses
-        if template.keys() & {"start_anchor", "start_anchor_pattern"}:
-            self._anchor = load_response_template(template).start_anchor_re
+        if anchor := {key: value for key, value in template.items() if key.startswith("start_anchor")}:
+            self._anchor = load_response_template(anchor | {"fields": {"content": {}}}).start_anchor_re
 
     @cached_property
     def _detected(self) -> tuple[ToolFormat, Call | None]:

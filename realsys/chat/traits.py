@@ -1,6 +1,7 @@
 """What a chat template can render, found by rendering sample conversations. Each trait is found on first use."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -128,6 +129,8 @@ class Traits:
     @cached_property
     def sample_call(self) -> str:
         """What the template renders from the question's end to the end of a call to `SAMPLE_TOOL`."""
+        if not self.arguments:
+            return ""
         before, mark, after = self._calls([ANSWER], results=1).partition(QUESTION)[2].partition(ANSWER)
         return before + mark + self.call_end.tail if after else self._calls([ANSWER], results=0).partition(QUESTION)[2]
 
@@ -143,7 +146,7 @@ class Traits:
         if between and followed.lstrip().startswith(token := between[0]):
             closes_questions = token in self._try([_USER], reply=False).partition(QUESTION)[2]
             return TurnEnd(followed.partition(token)[0], token, opens_next=not closes_questions)
-        return TurnEnd(_shared_start(last, followed).rstrip(), "")
+        return _without_token(_shared_start(last, followed))
 
     @cached_property
     def call_end(self) -> TurnEnd:
@@ -160,7 +163,7 @@ class Traits:
                 and (shared.rstrip().endswith(each) or followed[len(shared) :].lstrip().startswith(each))
             ]
         if not ends:
-            return TurnEnd(shared.rstrip(), "")
+            return _without_token(shared)
         token, two_results = ends[0], self._calls([_OTHER, ANSWER], results=2).partition(ANSWER)[2]
         opens_next = token != self.answer_end.token and (token not in last or two_results.count(token) > 1)
         return TurnEnd(followed.partition(token)[0], token, opens_next)
@@ -174,6 +177,11 @@ class Traits:
         thinking = self._try([_USER, _ASSISTANT | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}], reply=False)
         # gpt-oss's <|end|> closes earlier turns, but also each thought.
         return found - {"", *self._tokens(thinking.partition(_THOUGHT)[2].partition(ANSWER)[0])}
+
+    @cached_property
+    def answer_closers(self) -> list[str]:
+        """Tokens that only come between an answer and its end token, as Cohere's <|END_RESPONSE|> does."""
+        return [token for token in self._tokens(self.answer_end.tail) if token not in self.sample_call]
 
     @cached_property
     def _after_answer(self) -> tuple[str, str]:
@@ -203,6 +211,11 @@ class Traits:
 def _shared_start(one: _Items, two: _Items) -> _Items:
     differences = (index for index, (a, b) in enumerate(zip(one, two, strict=False)) if a != b)
     return one[: next(differences, len(two))]
+
+
+def _without_token(tail: str) -> TurnEnd:
+    """The end of a turn that is plain text. Two different tags that follow it may share their first letters."""
+    return TurnEnd(re.sub(r"<[^<>]*$", "", tail).rstrip(), "")
 
 
 def _exchange(kind: type | None, texts: list[str], results: int) -> list[Message]:

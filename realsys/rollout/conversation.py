@@ -194,6 +194,10 @@ class Conversation:
         opening = opening if gconfig.regex is None and gconfig.json_schema is None else ""
         text = written.text.removesuffix(written.after_stop)
         parsed = self._template.parse(text, tools, opening, cut_off=response.stop_reason != "stop")
+        if written.stop and not all(call.name for call in parsed.calls):
+            # The stop string may follow a call that has no closing tag.
+            shorter = self._template.parse(text.removesuffix(written.stop), tools, opening)
+            parsed = shorter if all(call.name for call in shorter.calls) else parsed
         reply = Reply(parsed.message(), response, parsed.prose + written.after_stop, parsed.calls, written.stop)
         self._end_tokens.add(written.end_token)
         return reply, written.end_token

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,8 @@ class ExportFolders:
 class Exporter:
     """Exports whole models. With `untie`, a tied output head is exported as a tensor of its own."""
 
-    def __init__(self, model: Any, source: Path, parent: Path, untie: bool = False) -> None:
+    def __init__(self, model: Any, source: Path, parent: Path, untie: bool = False, end_ids: Collection[int] = ()) -> None:
+        self._end_ids = end_ids  # at which a server must stop
         self.weights = dict(model.requires_grad_(False).named_parameters())  # under the trainer's names
         self._model, self._source, self._untie = model, source, untie
         self._folders = ExportFolders(parent, keep=2)  # SGLang goes back to the previous folder if a load fails
@@ -76,7 +77,7 @@ class Exporter:
     def _save(self, folder: Path) -> None:
         save_model(self._model, self._source, folder, self._untie)
         if not self._folders.count:  # a server reads the tokenizer and the processor only when it starts
-            copy_files(self._source, folder)
+            copy_files(self._source, folder, self._end_ids)
 
 
 def _remove_if_ours(folder: Path) -> None:

@@ -131,8 +131,8 @@ class Preparer:
             if self._surely_too_long(content):
                 raise ValueError(f"it does not fit the context of {context} tokens")
             if isinstance(content, str) and not prompt.images:
-                special = prompt.add_special_tokens
-                content = self._tokenizer.encode(content, add_special_tokens=special, verbose=False)
+                first = self.template.begin_ids(content, templated=False) if prompt.add_special_tokens else []
+                content = first + self._tokenizer.encode(content, add_special_tokens=False, verbose=False)
             if not content:
                 raise ValueError("the prompt is empty")
         if not prompt.images:

@@ -27,7 +27,7 @@ from realsys.memory.entry_points import plan_in_worker
 from realsys.models.host_files import servers_on_this_host
 from realsys.models.loading import choose_dtype, context_length, load_model, vocabulary_size
 from realsys.models.lora import Adapter
-from realsys.models.tokenizer import load_tokenizer
+from realsys.models.tokenizer import end_tokens, load_tokenizer
 from realsys.protocol import ProbeMismatch, ServerInfo, Version
 from realsys.serving.api.http import HttpServer
 from realsys.serving.backends.adapters import AdapterSender, why_merged
@@ -65,7 +65,8 @@ class ExternalBackend:
         exports = _export_folder(job, sum(each.nbytes for each in model.parameters()), bool(gpu), owned)
         # A vLLM at a URL may be on a CPU. If it is not, and has tied its head, it skips the exported one.
         untie = job.run.server.backend == "vllm" and not gpu and needs_untied_head(model.config.model_type)
-        self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"), untie)
+        ends = end_tokens(job.model_folder, tokenizer)
+        self._exporter = Exporter(model, Path(job.model_folder), Path(exports, f"server_{index}"), untie, ends)
         owned.callback(self._exporter.close)
         self._adapter: Adapter | None = None  # to merge into the model, if the server can't apply it
         self._adapter_sender: AdapterSender | None = None
