@@ -107,6 +107,7 @@ class Parser:
         template, opening = self._grammar.with_calls if self._tools else self._grammar.without_calls, self._opening
         self._regions = ResponseParser(template, prefix=opening)
         self._parsed, self._markup = Parsed(), ""
+        self._position = 0  # where the last thought or call ended, counted from the opening's start
         self._in_call = self._had_thought = False
         # The reply does not repeat what the prompt has of its thoughts and content.
         self._prefilled = {"thought": 0, "content": 0}
@@ -138,12 +139,10 @@ class Parser:
         if self._in_call:  # the stream was held at a call, so parse the whole reply
             self._begin()
             text = "".join(self._pieces)
-        self._take(self._regions.feed(text))
-        if self._in_call:
-            self._take(self._regions.feed(self._grammar.end))
-        self._take(self._regions.finalize()[1])
-        parsed = self._parsed
-        parsed.thoughts, parsed.prose = parsed.thoughts.strip(), "".join(self._pieces)
+        parsed, end = self._parsed, self._grammar.end
+        self._take([*self._regions.feed(text + end), *self._regions.finalize()[1]])
+        parsed.thoughts, parsed.content = parsed.thoughts.removesuffix(end).strip(), parsed.content.removesuffix(end)
+        parsed.prose = "".join(self._pieces)
         if self._tools:
             self._add_unread_calls(cut_off)
         for call in reversed([call for call in parsed.calls if call.name]):
@@ -169,7 +168,7 @@ class Parser:
                 case "thought", "region_chunk":
                     parsed.thoughts += self._unprefilled("thought", event["text"])
                 case "thought", "region_close":
-                    parsed.thinking = not event["value"]["closer"]
+                    parsed.thinking = not self._closer(event)
                     parsed.answer_start = len(parsed.content)
                 case "lone_close", "region_close":
                     self._end_unopened_thought(event["value"]["opener"])
@@ -179,8 +178,15 @@ class Parser:
                     if not self._finished:  # in a stream, a closing delimiter's optional end may not have come yet
                         return
                 case "call", "region_close":
-                    self._in_call = False
-                    self._add_calls(event["field"], **event["value"])
+                    self._add_calls(event["field"], closer=self._closer(event), **event["value"])
+
+    def _closer(self, event: dict[str, Any]) -> str:
+        """The delimiter that closed a region, or nothing if the text ended first. transformers 5.18 omits it."""
+        text = "".join([self._opening, *self._pieces, self._grammar.end])
+        region = event["value"]["opener"] + event["value"]["body"]
+        self._position = text.index(region, self._position) + len(region)
+        found = self._grammar.with_calls.fields[event["field"]].close_re.match(text, self._position)
+        return found[0] if found else ""
 
     def _unprefilled(self, kind: str, text: str) -> str:
         skipped = min(self._prefilled[kind], len(text))
@@ -293,7 +299,7 @@ def _pattern(spec: Field, side: str) -> str:
 
 
 def _region(spec: Field, end: str | None = None) -> Field:
-    """A field that keeps its text as it is. With `end`, its value is that text and the delimiters that were found."""
+    """A field that keeps its text as it is. With `end`, its value is that text and its opening delimiter."""
     region = {key: spec[key] for key in _DELIMITERS if key in spec} | {"content_args": {"strip": False}}
     if end is None:
         return region | {"transform": "{content}"}
@@ -304,11 +310,10 @@ def _region(spec: Field, end: str | None = None) -> Field:
         # search take quadratic time.
         opener += "|(?!)"
     return {
-        # The empty group is the closer of a region that the text ends in.
-        "open_pattern": f"(?P<opener>{opener})(?P<closer>)",
-        "close_pattern": f"(?P<closer>{'|'.join(closers) or '(?!)'})",
+        "open_pattern": f"(?P<opener>{opener})",
+        "close_pattern": "|".join(closers) or "(?!)",
         "content_args": {"strip": False},
-        "transform": {"opener": "{opener}", "body": "{content}", "closer": "{closer}"},
+        "transform": {"opener": "{opener}", "body": "{content}"},
     }
 
 

@@ -26,14 +26,18 @@ def load_tokenizer(folder: str, scratch: str = "") -> Any:
     if scratch and "torch" not in sys.modules and os.path.islink(link):
         kind = getattr(transformers, os.readlink(link), None)
     try:
-        if kind:
+        if (tekken := Path(folder, "tekken.json")).exists() and not Path(folder, "tokenizer_config.json").exists():
+            from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+            tokenizer = convert_tekken_tokenizer(str(tekken))  # unlike AutoTokenizer, with its template and BOS
+        elif kind:
             tokenizer = kind.from_pretrained(folder)
         else:
             # Where mistral_common is installed, a tekken.json would select a backend that ignores the chat template.
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, mistral_format=False
             )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise ConfigError(f"model: the tokenizer in {folder} can't be loaded: {error}") from None
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):

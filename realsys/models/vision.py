@@ -155,7 +155,7 @@ def _load_processor(folder: str, config: Any) -> Any:
         import PIL  # noqa: F401 - without it, transformers would raise a ValueError
 
         try:
-            return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
         except ImportError:  # the part for videos needs torchvision, and realsys never uses that part
             kind: Any = transformers.PROCESSOR_MAPPING[type(config)]
 

@@ -46,7 +46,9 @@ class ExportFolders:
 class Exporter:
     """Exports whole models. With `untie`, a tied output head is exported as a tensor of its own."""
 
-    def __init__(self, model: Any, source: Path, parent: Path, untie: bool = False, end_ids: Collection[int] = ()) -> None:
+    def __init__(
+        self, model: Any, source: Path, parent: Path, untie: bool = False, end_ids: Collection[int] = ()
+    ) -> None:
         self._end_ids = end_ids  # at which a server must stop
         self.weights = dict(model.requires_grad_(False).named_parameters())  # under the trainer's names
         self._model, self._source, self._untie = model, source, untie
