@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ sys.path.append(str(ROOT / "tests"))
 from support.control import until
 from support.external_backend import Driven, switch_point
 from support.families import FAMILIES, make_family
-from support.tiny import make_tokenizer
+from support.runs import Run, check_history
+from support.tiny import make_tokenizer, write_task
 from support.vlms import VLMS, save_vlm
 
 # vLLM's kernels for CPUs take only some head sizes.
@@ -123,6 +125,20 @@ def check_adapters(folder: Path, server: dict[str, Any], family: str) -> str:
     return f"seven adapters, and a request that went on through the versions {versions}"
 
 
+def check_lora_run(folder: Path, server: dict[str, Any]) -> str:
+    """A whole run, in which answers are rewarded for their vowels."""
+    save(folder / "model", "llama")
+    trainer = {"steps": 20, "batch_size": 4, "lr": 1e-2, "lora": {"rank": 4}}
+    with Run(write_task(folder, str(folder / "model"), 128, server=server, trainer=trainer)) as run:
+        run.process.wait()
+        run.finish()
+    check_history(run, 128, 4, 2)
+    rewards, gap = [line["reward"] for line in run.metrics], max(line["logprob_gap"] for line in run.metrics)
+    assert "merged weights" not in run.output and sum(rewards[-4:]) > 2 * sum(rewards[:4]), rewards
+    assert (folder / "run/logs/vllm_0.log").read_text().count("Loaded new LoRA adapter") > 20
+    return f"the reward went from {rewards[0]:.2f} to {rewards[-1]:.2f}, and the probe's gap was at most {gap:.1g}"
+
+
 CHECKS: dict[str, tuple[Any, ...]] = {
     "llama": (check_updates, "llama"),
     "fp8-recompute": (check_updates, "qwen3", True, True),
@@ -130,6 +146,7 @@ CHECKS: dict[str, tuple[Any, ...]] = {
     "gemma3": (check_updates, "gemma3"),
     "qwen3_5": (check_updates, "qwen3_5"),
     "lora-llama": (check_adapters, "llama"),
+    "lora-run": (check_lora_run,),
     "lora-gemma3": (check_adapters, "gemma3"),
     "lora-qwen3_5": (check_adapters, "qwen3_5"),
 }
@@ -142,6 +159,14 @@ def check(folder: Path, server: dict[str, Any], names: list[str]) -> None:
     (metadata := folder / "site/vllm-0.32.0+cpu.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n")
     server["env"]["PYTHONPATH"] = str(folder / "site")
+    failed = []
     for name in names or CHECKS:
         function, *arguments = CHECKS[name]
-        print(f"ok  {name}: {function(folder / name, server, *arguments)}", flush=True)
+        try:
+            print(f"ok  {name}: {function(folder / name, server, *arguments)}", flush=True)
+        except Exception:  # go on, since each check takes a minute
+            traceback.print_exc()
+            for log in (folder / name).glob("run/logs/vllm_*.log"):
+                print(*log.read_text().splitlines()[-40:], sep="\n", flush=True)
+            failed.append(name)
+    assert not failed, f"failed: {failed}"

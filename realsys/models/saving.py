@@ -22,7 +22,7 @@ CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 # Weights in any format. A copy would hold the untrained values, and some loaders would prefer it to ours.
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack"}
 _WEIGHT_SUFFIXES |= {".ot", ".tflite", ".mlmodel", ".npz", ".nemo"}
-_NOT_COPIED = {CONFIG, "adapter_config.json"}
+_NOT_COPIED = {CONFIG, "adapter_config.json", "hf_quant_config.json"}  # by the last, vLLM and SGLang would expect FP8
 
 
 def save_model(model: Any, source: Path, folder: Path, untie: bool = False) -> None:
@@ -32,9 +32,9 @@ def save_model(model: Any, source: Path, folder: Path, untie: bool = False) -> N
     """
     folder.mkdir(parents=True, exist_ok=True)
     config = json.loads((source / CONFIG).read_bytes())
-    config.pop("quantization_config", None)  # the tensors were dequantised as they loaded
     config.setdefault("dtype", None)
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section.pop("quantization_config", None)  # the tensors were dequantised as they loaded
         section |= {key: str(model.dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section}
     if untie:
         for section in (config, config.get("text_config", {})):

@@ -96,9 +96,11 @@ def test_the_saved_model_stops_where_training_did(tmp_path, has_generation_confi
 
 def test_an_fp8_model_is_dequantised_to_train_and_to_export(tmp_path):
     exact = save_fp8(source := tmp_path / "source")
+    (source / "hf_quant_config.json").write_text("{}")
     export = Exporter(load_model(str(source), torch.float32, CPU), source, tmp_path / "exports").write({})
     torch.testing.assert_close(load_file(f"{export}/{WEIGHTS}"), exact, rtol=1e-2, atol=0)
     assert not hasattr(transformers.AutoConfig.from_pretrained(export), "quantization_config")
+    assert not list((tmp_path / "exports").glob("*/hf_quant_config.json"))
     assert train_and_save(source, tmp_path / "saved").keys() == exact.keys()
 
 
