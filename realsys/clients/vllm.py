@@ -40,7 +40,7 @@ class _Loaded(NamedTuple):
 class VLLMServer(ServerClient):
     _logprobs_mode: str | None = None  # None if the server does not tell
     _device: str | None = None
-    _adapter_slots = 0
+    _lora: dict[str, Any] | None = None  # its `lora_config`
     _instance: str | None = None  # vLLM's `instance_id`, which is new at each start
     _identified = -math.inf  # when those were last asked for
     _loaded = _Loaded(None, None, 0)
@@ -76,8 +76,11 @@ class VLLMServer(ServerClient):
                 await self.call("/resume", {}, optional=True)
 
     async def add_adapter(self, name: str, folder: str) -> None:
-        if self._adapter_slots < 2:  # with one, a new version would wait for all requests on the last
+        if not self._lora or self._lora["max_loras"] < 2:  # with one, a version would wait for all earlier requests
             raise Refused(f"{self.url} was started without --enable-lora and --max-loras 2")
+        # Where its head can be adapted, scoring a prompt beside other requests may crash the engine.
+        if not self._lora.get("target_modules") and self._lora.get("enable_embedding_modules", True):
+            raise Refused(f"{self.url} was started without --lora-target-modules")
         await self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder})
 
     async def remove_adapter(self, name: str) -> None:
@@ -120,7 +123,7 @@ class VLLMServer(ServerClient):
         config = config if isinstance(config, dict) else {}  # older releases give its repr
         self._logprobs_mode = config.get("model_config", {}).get("logprobs_mode")
         self._device = config.get("device_config", {}).get("device_type")
-        self._adapter_slots = (config.get("lora_config") or {}).get("max_loras", 0)
+        self._lora = config.get("lora_config")
         self._instance, self._identified = config.get("instance_id"), asked
 
     async def _load_record(self, version: int) -> _Loaded:

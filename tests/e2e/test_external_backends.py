@@ -22,6 +22,8 @@ import os, socket, sys
 from realsys.cli import main
 from realsys.serving.engine import Engine
 
+if "--enable-lora" in sys.argv:
+    sys.exit(2)  # as a release does that lacks one of these arguments
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))  # vLLM's first pair is `serve` and the model
 assert flags["--host"] == "127.0.0.1" and flags["--mine"] == "a b"
 key = os.environ.get("VLLM_API_KEY") or flags["--api-key"]
@@ -52,7 +54,8 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
     (tmp_path / "site" / "vllm-1.dist-info").mkdir()
     server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
     network = {"weights": "network" if backend == "sglang" else "auto"}
-    trainer = {"steps": 30 if backend == "vllm" else 6}  # enough to be going still when the server is killed
+    # vLLM's steps are enough to be going still when it is killed.
+    trainer = {"steps": 30, "lora": True} if backend == "vllm" else {"steps": 6}
     config = write_task(tmp_path, tiny_model, server=server, network=network, colocate=True, trainer=trainer)
     with Run(config) as run:
         run.reach(2)
@@ -62,6 +65,7 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
             os.kill(child.pid, signal.SIGKILL)
         run.finish()
     assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
+    assert ("is sent merged weights" in run.output) == (backend == "vllm")
     check_history(run, 64, 4, 2)
     assert max(line["logprob_gap"] for line in run.metrics) < 1e-4
     log = (tmp_path / "run" / "logs" / f"{backend}_0.log").read_text()

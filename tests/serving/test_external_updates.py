@@ -64,7 +64,10 @@ class Front(contextlib.ExitStack):
         url = (self.adapters[name] if name else self.base).url + request.path_qs
         async with aiohttp.request(request.method, url, json=body if request.method == "POST" else None) as reply:
             if request.path == "/server_info":
-                (info := await reply.json())["vllm_config"]["lora_config"] = {"max_loras": 2}
+                (info := await reply.json())["vllm_config"]["lora_config"] = {
+                    "max_loras": 2,
+                    "target_modules": ["k_proj"],
+                }
                 return info
             response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.content_type})
             await response.prepare(request)
@@ -207,11 +210,12 @@ def test_a_server_is_launched_for_adapters_only_if_it_can_apply_them(tmp_path, b
     make_family(family).save_pretrained(tmp_path / "model")
     run = load_config(write_task(tmp_path, "model", server={"backend": backend}, trainer={"lora": lora or True}), [])
     job = Job(run=run, model_folder=str(tmp_path / "model"), weights_folder="", digests={})
-    options, _ = launch_options(job)
     if reason:
-        assert reason in why_merged(job) and not options
+        assert reason in why_merged(job)
     else:
+        options, _ = launch_options(job)
         assert options[options.index("--max-lora-rank") + 1] == {"vllm": "32", "sglang": "16"}[backend]
+        assert "q_proj" in options and ("down_proj" in options) == (backend == "vllm") and not why_merged(job)
 
 
 @pytest.mark.parametrize(

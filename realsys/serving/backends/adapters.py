@@ -56,17 +56,18 @@ def why_merged(job: Job) -> str | None:
 
 def launch_options(job: Job) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment variables with which a server takes this run's adapters."""
-    if not (lora := job.run.trainer.lora) or why_merged(job):
-        return [], {}
+    lora = job.run.trainer.lora
+    assert lora
+    # Naming the layers also keeps vLLM from adapting its head, with which the probe can crash its engine.
+    options = ["--enable-lora", "--lora-target-modules", *sorted(_adapted_layers(job))]
     if job.run.server.backend == "vllm":
-        rank = next(each for each in _VLLM_RANKS if each >= lora.rank)
+        options += ["--max-lora-rank", str(next(each for each in _VLLM_RANKS if each >= lora.rank))]
         # vLLM frees an unloaded adapter only by evicting the least recently used. The host's spare slots make sure
         # that it never evicts one that still serves.
-        slots = ["--max-loras", str(ADAPTER_SLOTS), "--max-cpu-loras", str(2 * ADAPTER_SLOTS)]
-        return ["--enable-lora", "--max-lora-rank", str(rank), *slots], {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-    layers = ["--lora-target-modules", *sorted(_adapted_layers(job))]
-    slots = ["--max-loras-per-batch", str(ADAPTER_SLOTS + 1)]  # health checks use the base model, which takes a slot
-    return ["--enable-lora", *layers, "--max-lora-rank", str(lora.rank), *slots], {}
+        options += ["--max-loras", str(ADAPTER_SLOTS), "--max-cpu-loras", str(2 * ADAPTER_SLOTS)]
+        return options, {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    # SGLang's health checks use the base model, which takes a slot.
+    return [*options, "--max-lora-rank", str(lora.rank), "--max-loras-per-batch", str(ADAPTER_SLOTS + 1)], {}
 
 
 def _adapted_layers(job: Job) -> set[str]:

@@ -31,7 +31,7 @@ from realsys.models.tokenizer import end_tokens, load_tokenizer
 from realsys.protocol import ProbeMismatch, ServerInfo, Version
 from realsys.serving.api.http import HttpServer
 from realsys.serving.backends.adapters import AdapterSender, why_merged
-from realsys.serving.backends.external_process import ServerProcess, server_gpus
+from realsys.serving.backends.external_process import ArgumentsRefused, ServerProcess, server_gpus
 from realsys.serving.backends.proxy import GenerateProxy
 from realsys.weights.export import Exporter
 from realsys.weights.probe import check_probe, probe_ids
@@ -80,10 +80,11 @@ class ExternalBackend:
             url, key = server_url(urls[index]), os.environ.get("REALSYS_API_KEY")
         else:
             assert plan
-            process = ServerProcess(job, index, self._exporter.write({}), plan, gpu, key := os.urandom(16).hex())
-            owned.callback(process.close)
-            print(f"starting {job.run.server.backend}", flush=True)
-            url, unix_socket = process.url, process.wait_for_socket(deadline)
+            launch = functools.partial(
+                ServerProcess, job, index, self._exporter.write({}), plan, gpu, key := os.urandom(16).hex()
+            )
+            process, unix_socket = self._start(launch, deadline, owned)
+            url = process.url
         connections = Connections(key, unix_socket)
         owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
@@ -122,6 +123,20 @@ class ExternalBackend:
         return ServerInfo(
             context=server.context, version=version, running=proxy.running, waiting=0, generated=proxy.generated
         )
+
+    def _start(
+        self, launch: Callable[[bool], ServerProcess], deadline: float, owned: contextlib.ExitStack
+    ) -> tuple[ServerProcess, str | None]:
+        """Returns the server's process, and its Unix socket if it listens on one."""
+        owned.callback((process := launch(bool(self._adapter_sender))).close)
+        print(f"starting {self._run.server.backend}", flush=True)
+        try:
+            return process, process.wait_for_socket(deadline)
+        except ArgumentsRefused:
+            if not self._adapter_sender:
+                raise
+        self._adapter_sender, self._why_merged = None, "this release refuses the arguments that enable LoRA"
+        return self._start(launch, deadline, owned)
 
     async def _load(self, version: Version) -> float:
         check = functools.partial(check_probe, version, dtype=self._dtype)

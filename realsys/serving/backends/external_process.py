@@ -50,8 +50,16 @@ runpy.run_module(module, run_name="__main__", alter_sys=True)
 """
 
 
+class ArgumentsRefused(RealsysError):
+    """The server does not know one of its arguments."""
+
+
 class ServerProcess:
-    def __init__(self, job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, key: str) -> None:
+    """With `adapters`, it is started to take the run's LoRA adapters."""
+
+    def __init__(
+        self, job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, key: str, adapters: bool = False
+    ) -> None:
         check_run_folder(job)
         run = job.run
         with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither server accepts a bound socket
@@ -63,7 +71,7 @@ class ServerProcess:
         self._socket = os.path.join(launcher.scratch_folder(), "http")
         if len(os.fsencode(self._socket)) > MAX_SOCKET_PATH:
             self._socket = os.path.join(launcher.scratch_folder("/tmp"), "http")
-        argv, env = command_line(job, index, folder, plan, gpu, port, key, self._socket)
+        argv, env = command_line(job, index, folder, plan, gpu, port, key, self._socket, adapters)
         try:
             self._process = launcher.spawn(argv, env, inherit_env=False, stderr=subprocess.STDOUT, bufsize=0)
         except OSError as error:
@@ -79,7 +87,7 @@ class ServerProcess:
         """
         while not os.path.exists(self._socket):
             if self._process.exited.done():
-                raise RealsysError(self.wait())
+                raise (ArgumentsRefused if self._process.exited.result() == 2 else RealsysError)(self.wait())
             if time.monotonic() > deadline:
                 raise RealsysError(f"{self._backend} did not come up; see {self._log}")
             with contextlib.suppress(psutil.Error):
@@ -121,7 +129,15 @@ def server_gpus(job: Job, index: int) -> list[str]:
 
 
 def command_line(
-    job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, port: int, key: str, unix_socket: str
+    job: Job,
+    index: int,
+    folder: str,
+    plan: Plan,
+    gpu: Memory | None,
+    port: int,
+    key: str,
+    unix_socket: str,
+    adapters: bool = False,
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the server's argv and environment.
 
@@ -163,7 +179,7 @@ def command_line(
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not server.python}
     options = [part for name, value in flags.items() if value is not None for part in (f"--{name}", str(value))]
-    lora_options, lora_env = launch_options(job)
+    lora_options, lora_env = launch_options(job) if adapters else ([], {})
     options += lora_options + (sleep_options if sleeps else [])
     env |= lora_env | thread_budget(torch.get_num_threads(), os.environ, server.env)
     return [server.python or sys.executable, *program, *options, *server.args], inherited | env | server.env
