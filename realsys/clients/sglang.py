@@ -143,7 +143,9 @@ class SGLangServer(ServerClient):
                     partial.add(ids, logprobs, versions)
                     seen, self.last_heard = count, time.monotonic()
                 if finish := meta["finish_reason"]:
-                    if 400 <= (finish.get("status_code") or 0) < 500:
+                    if (status := finish.get("status_code") or 0) >= 500:
+                        raise Unavailable(f"{self.url} failed the request: {finish.get('message')}", status == 503)
+                    if status >= 400:
                         raise Refused(f"{self.url} refused the request: {finish.get('message')}")
                     partial.response.stop_reason = finish["type"]
                     partial.response.routing += routing
