@@ -34,6 +34,15 @@ def vllm_python() -> str:
     )
 
 
+def vllm_torchvision() -> str:
+    """A folder with torchvision's Python part, which vLLM's vision models import. Its operators are built for CUDA."""
+    if not (folder := ROOT / ".peers/torchvision").exists():
+        pip = [vllm_python(), "-m", "pip", "install", "-q", "--no-deps"]
+        subprocess.run([*pip, "--target", folder, "torchvision==0.28.0"], check=True)
+        (folder / "torchvision/_meta_registrations.py").write_text("")  # fails on import without those operators
+    return str(folder)
+
+
 def go_offline() -> None:
     """Begin this command again under OFFLINE, unless it is there. Install and download first."""
     if "BENCHMARK_OFFLINE" not in os.environ:

@@ -20,7 +20,7 @@ import psutil
 import torch
 
 import real_vllm
-from peer_env import OFFLINE, ROOT, go_offline, peer_python, vllm_python
+from peer_env import OFFLINE, ROOT, go_offline, peer_python, vllm_python, vllm_torchvision
 from realsys.models.source import find_model
 
 sys.path.append(str(ROOT / "tests"))
@@ -101,7 +101,7 @@ if __name__ == "__main__":
     parser.add_argument("rest", nargs="*")
     args = parser.parse_args()
     if args.what != "vllm":
-        clients() if args.what == "clients" else vllm_python()  # installed while there is a network
+        clients() if args.what == "clients" else vllm_torchvision()  # installed while there is a network
         go_offline()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from peer_env import ROOT
+from peer_env import ROOT, vllm_torchvision
 from realsys.errors import RealsysError
 from realsys.models.loading import load_model
 
@@ -158,7 +158,7 @@ def check(folder: Path, server: dict[str, Any], names: list[str]) -> None:
     # With metadata under vLLM's own name, this build is started as an official one is, by `vllm serve`.
     (metadata := folder / "site/vllm-0.32.0+cpu.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n")
-    server["env"]["PYTHONPATH"] = str(folder / "site")
+    server["env"]["PYTHONPATH"] = f"{folder / 'site'}:{vllm_torchvision()}"
     failed = []
     for name in names or CHECKS:
         function, *arguments = CHECKS[name]

@@ -55,6 +55,7 @@ class ExternalBackend:
     ) -> None:
         self._run, self._wake, self._receive, self._background = job.run, wake, receive, http.background
         self._failure: str | None = None
+        self._log: Path | None = None  # of the server, if this worker has started it
         self._control_lock = asyncio.Lock()  # keeps a weight update and a sleep from overlapping
         self._wake_signal = Future[None]()
         urls, tokenizer = job.run.server.urls, load_tokenizer(job.model_folder, job.weights_folder)
@@ -84,7 +85,7 @@ class ExternalBackend:
                 ServerProcess, job, index, self._exporter.write({}), plan, gpu, key := os.urandom(16).hex()
             )
             process, unix_socket = self._start(launch, deadline, owned)
-            url = process.url
+            url, self._log = process.url, process.log
         connections = Connections(key, unix_socket)
         owned.callback(http.close, connections.close)
         self._server = BACKENDS[job.run.server.backend](url, connections, job.run.rollout.timeout)
@@ -221,6 +222,8 @@ class ExternalBackend:
             )
 
     def _fail(self, reason: str) -> None:
+        if self._log and str(self._log) not in reason:
+            reason += f"; see {self._log}"
         self._failure = self._failure or reason
         self._wake()
 

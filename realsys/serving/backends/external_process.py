@@ -65,7 +65,7 @@ class ServerProcess:
         with socket.create_server(("127.0.0.1", 0)) as placeholder:  # neither server accepts a bound socket
             port = placeholder.getsockname()[1]
         self.url, self._backend = f"http://127.0.0.1:{port}", run.server.backend
-        self._log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
+        self.log = Path(run.run_dir, "logs", f"{self._backend}_{index}.log")
         add_secrets([key])  # SGLang logs its arguments
         self._port, launcher = port, shared_launcher()
         self._socket = os.path.join(launcher.scratch_folder(), "http")
@@ -89,7 +89,7 @@ class ServerProcess:
             if self._process.exited.done():
                 raise (ArgumentsRefused if self._process.exited.result() == 2 else RealsysError)(self.wait())
             if time.monotonic() > deadline:
-                raise RealsysError(f"{self._backend} did not come up; see {self._log}")
+                raise RealsysError(f"{self._backend} did not come up; see {self.log}")
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(self._process.pid)
                 for each in (process, *process.children(recursive=True)):
@@ -106,13 +106,13 @@ class ServerProcess:
         hint = ""
         if "No module named" in last:
             hint = f"\nSet server.python to an interpreter that has {self._backend}"
-        return f"{self._backend} ended with code {code}. The end of {self._log}:\n{last}{hint}"
+        return f"{self._backend} ended with code {code}. The end of {self.log}:\n{last}{hint}"
 
     def close(self) -> None:
         self._process.kill_tree(GRACE_SECONDS)
 
     def _keep_log(self) -> None:
-        log, masking = CappedLog(self._log), StreamMask()
+        log, masking = CappedLog(self.log), StreamMask()
         with self._process.stdout as pipe:
             while data := pipe.read(1 << 16):
                 log.write(masking.feed(data))

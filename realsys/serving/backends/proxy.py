@@ -72,15 +72,20 @@ class GenerateProxy:
             return Refusal(400, str(error)).body
         except Unavailable as error:
             if self._server.behind:
-                self._on_failure(str(error))
+                await self._give_up(error)
             await self._server.accepting.wait()  # a paused SGLang fails its health check
             try:
                 await self._server.check()
             except (Unavailable, Refused) as failure:
-                self._on_failure(str(failure))
+                await self._give_up(failure)
         if not self.serving:
             await self._server.accepting.wait()  # for the probe's result
         return None
+
+    async def _give_up(self, error: Exception) -> None:
+        """Report that the server is lost, and hold the request until the worker ends. Its client would come back."""
+        self._on_failure(str(error))
+        await asyncio.Future()
 
 
 def _partial_response(body: dict[str, Any]) -> PartialResponse:
