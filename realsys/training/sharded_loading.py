@@ -18,6 +18,7 @@ from realsys.models.stored import StoredPart, StoredTensors, read_rows, stored_p
 from realsys.training.sharding import Sharded
 
 _STAND_IN_SPREAD = 0.02  # the usual initialisation
+_STAND_IN_PERIOD = 1_000_003  # a prime, so that rows don't repeat
 
 
 class DeferredWeights:
@@ -35,7 +36,6 @@ class DeferredWeights:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))
         model.initialize_weights()  # computes the buffers that are not stored, such as RoPE's frequencies
-        generator = torch.Generator(device).manual_seed(0)  # all ranks' trials must have the same outcome
         for name, parts in self._parts.items():
             path, _, attribute = name.rpartition(".")
             meta = getattr(module := model.get_submodule(path), attribute)
@@ -43,8 +43,7 @@ class DeferredWeights:
             is_parameter = isinstance(meta, torch.nn.Parameter)
             if is_parameter and meta.ndim > 1:
                 if key not in stand_ins:
-                    empty = torch.empty(key[0], dtype=key[1], device=device)
-                    stand_ins[key] = empty.normal_(0, _STAND_IN_SPREAD, generator=generator)
+                    stand_ins[key] = _stand_in(*key, device)
                 value, self._owners[name] = stand_ins[key], (module, attribute)
             else:
                 read_rows(self._stored, parts, 0, value := torch.empty(key[0], dtype=key[1], device=device))
@@ -61,6 +60,13 @@ class DeferredWeights:
         for name, (module, attribute) in self._owners.items():
             current = f"{paths[module]}.{attribute}".removeprefix(".")
             read_rows(self._stored, self._parts[name], shards.first_row(current), shards.local[current])
+
+
+def _stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The same on every rank, so that their trials have the same outcome. Repeating values is quicker than drawing."""
+    size, generator = shape.numel(), torch.Generator().manual_seed(shape.numel())
+    values = _STAND_IN_SPREAD * torch.randn(min(size, _STAND_IN_PERIOD), generator=generator)
+    return values.to(device, dtype).repeat(-(-size // len(values)))[:size].view(shape)
 
 
 def defer_weights(folder: str, files: str, dtype: torch.dtype, device: torch.device) -> DeferredWeights | None:

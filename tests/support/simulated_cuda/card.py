@@ -60,6 +60,7 @@ def map_leaves(function, value):
 
 
 def storage_of(tensor):
+    tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor is where its shard is
     while torch._C._functorch.is_batchedtensor(tensor):  # transformers makes some masks under vmap
         tensor = torch._C._functorch.get_unwrapped(tensor)
     with torch._C.DisableTorchFunction():
@@ -77,8 +78,14 @@ def is_pinned(tensor):
 class Allocation:
     """The device memory behind one storage. `mapped` is False while the driver has taken it away."""
 
-    def __init__(self, mapped=lambda: True):
-        self.mapped = mapped
+    def __init__(self, mapped=lambda: True, owner=None):
+        self.mapped, self._owner, self._size = mapped, owner, 0
+
+    def resize(self, size):
+        self._owner.give_back(self._size)
+        self._size = 0
+        self._owner.take(size := -(-size // 512) * 512)  # torch's allocator rounds up to this
+        self._size = size
 
 
 class Card:
@@ -115,10 +122,9 @@ class Card:
         for storage in map(storage_of, tensors_in(value)):
             if not hasattr(storage, "allocation"):
                 owner = thread.capture.pool_of_memory if thread.capture else self
-                size = -(-storage.nbytes() // 512) * 512  # torch's allocator rounds up to this
-                owner.take(size)
-                storage.allocation = Allocation()
-                weakref.finalize(storage, owner.give_back, size).atexit = False
+                (allocation := Allocation(owner=owner)).resize(storage.nbytes())
+                storage.allocation = allocation
+                weakref.finalize(storage, allocation.resize, 0).atexit = False
         return value
 
     def block(self, what, explicit=False):

@@ -31,6 +31,8 @@ def stand_in(name):
 
 class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it then calls the operator on its shard
         kwargs, card = kwargs or {}, current.card
         with torch._C.DisableTorchFunction():
             if card is None or thread.bypass:

@@ -38,6 +38,10 @@ class Stream:
     def synchronize(self):
         current.card.block("synchronize")
 
+    def record_event(self):
+        (event := Event()).record()
+        return event
+
     def query(self):
         return True
 
@@ -81,6 +85,7 @@ def _nothing(*args, **options):
 
 _CUDA_MODULE = {
     "is_available": lambda: True,
+    "is_initialized": lambda: True,
     "device_count": lambda: 1,
     "current_device": lambda: 0,
     "set_device": _nothing,
@@ -112,11 +117,16 @@ _CUDA_MODULE = {
 @contextlib.contextmanager
 def patched():
     run_thread, run_backward = threading.Thread._bootstrap_inner, torch.autograd._engine_run_backward
-    group_tensors = torch._C._group_tensors_by_device_and_dtype
+    group_tensors, resize_storage = torch._C._group_tensors_by_device_and_dtype, torch.UntypedStorage.resize_
 
     def group_by_simulated_device(*args):  # the optimisers move their scalars to a group's device
         groups = group_tensors(*args).items()
         return {(lists[0][0].device, dtype): (lists, indices) for (_, dtype), (lists, indices) in groups}
+
+    def metered_resize(storage, size):  # FSDP frees and reallocates its unsharded parameters in this way
+        if hasattr(storage, "allocation"):
+            storage.allocation.resize(size)
+        return resize_storage(storage, size)
 
     def thread_with_modes(self):
         with modes():
@@ -129,6 +139,7 @@ def patched():
     with (
         mock.patch.multiple(torch.cuda, **_CUDA_MODULE),
         mock.patch.object(torch.Tensor, "record_stream", _nothing),
+        mock.patch.object(torch.UntypedStorage, "resize_", metered_resize),
         mock.patch.object(threading.Thread, "_bootstrap_inner", thread_with_modes),
         mock.patch.object(torch.autograd, "_engine_run_backward", backward_with_modes),
         mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", group_by_simulated_device),
