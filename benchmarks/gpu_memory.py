@@ -56,6 +56,7 @@ QWEN3_06B = _config("qwen3", 28, 1024, 3072, 16, 8, head_dim=128, max_position_e
 QWEN25_15B = _config("qwen2", 28, 1536, 8960, 12, 2)
 QWEN25_3B = _config("qwen2", 36, 2048, 11008, 16, 2)
 QWEN25_7B = _config("qwen2", 28, 3584, 18944, 28, 4, vocab_size=152064, tie_word_embeddings=False)
+QWEN25_32B = _config("qwen2", 64, 5120, 27648, 40, 8, vocab_size=152064, tie_word_embeddings=False)
 LLAMA32_1B = _config("llama", 16, 2048, 8192, 32, 8, vocab_size=128256, max_position_embeddings=131072)
 PHI3_MINI = _config("phi3", 32, 3072, 8192, 32, 32, vocab_size=32064, tie_word_embeddings=False, pad_token_id=0)
 QWEN35_4B = _config("qwen3_5_text", 4, 2560, 9216, 16, 4, vocab_size=16384)
@@ -149,7 +150,7 @@ def _exercise(card: Card, run: RunConfig, plan: Plan, work: Workload, owned: con
             engine.sleep(PARTS)
             peaks["whole"], before = max(peaks["whole"], card.peak), card.used
             card.reset_counts()
-            for _ in trainer.step(_largest_pass(run)):
+            for _ in trainer.step(largest_pass(run)):
                 pass
             peaks["step"] = card.peak - before
             publisher.publish((0, version), policy.shard)
@@ -179,7 +180,7 @@ def _generate(engine: Engine, run: RunConfig) -> None:
     assert all(sequence.finish == "length" for sequence in (long, *full))
 
 
-def _largest_pass(run: RunConfig) -> list[list[Episode]]:
+def largest_pass(run: RunConfig) -> list[list[Episode]]:
     """As much of a batch as fills one micro-batch. Answers use their whole budget, but for the last."""
     budget = run.sampling.max_new_tokens
     room, groups = max(run.trainer.micro_batch_tokens or 0, PROMPT + budget), list[list[Episode]]()
