@@ -1,7 +1,7 @@
 """The two large examples: the plan's estimate for a trainer rank's GPU, against its metered peak. It needs no GPU.
 
-One rank runs the real trainer on the simulated card, in torch's fake process group, from a model file of the real size
-that is all holes. So nothing is computed or sent, and NCCL's buffers are left to the plan's reserve.
+One rank runs the real trainer on the simulated card, in torch's fake process group, from sparse model files of the real
+size. So nothing is computed or sent, and NCCL's buffers are left to the plan's reserve.
 """
 
 import argparse
@@ -54,22 +54,22 @@ class EqualRanks(ProcessGroup):
 
 def write_hollow_model(folder: str, settings: dict[str, Any]) -> None:
     transformers.AutoConfig.for_model(**settings).save_pretrained(folder)
-    header, size = {}, 0
-    for name, each in meta_model(folder, torch.bfloat16).named_parameters():
-        header[name] = {"dtype": "BF16", "shape": list(each.shape), "data_offsets": [size, size + each.nbytes]}
-        size += each.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with open(Path(folder, "model.safetensors"), "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(file.tell() + size)
+    for number, (name, each) in enumerate(meta_model(folder, torch.bfloat16).named_parameters()):
+        entry = {"dtype": "BF16", "shape": list(each.shape), "data_offsets": [0, each.nbytes]}
+        header = json.dumps({name: entry}).encode().ljust(256)
+        with open(Path(folder, f"model-{number}.safetensors"), "wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.truncate(file.tell() + each.nbytes)
 
 
 def meter(example: str, model: dict[str, Any], overrides: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         write_hollow_model(folder, model)
         run = load_config(EXAMPLES / example, [f"model={folder}", *overrides])
-        devices = [estimate.Device("a rank's GPU", True, CARD, ranks=1), estimate.Device("a server's", True, CARD, 0, 1)]
+        devices = [
+            estimate.Device("a rank's GPU", True, CARD, ranks=1),
+            estimate.Device("a server's", True, CARD, 0, 1),
+        ]
         outcome, warning = checked_plan(run_workload(run, outline(folder), "bfloat16", PROMPT), devices)
         assert not warning and outcome.longest >= 16384 and outcome.plan.trainer and outcome.plan.server, warning
         peaks = _train(run.with_plan(outcome.plan), run.workers["model_worker"].count)
