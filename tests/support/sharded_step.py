@@ -1,5 +1,6 @@
 """One rank of the trainer, through the steps of some cases: FOLDER PORT RANK SIZE."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -51,13 +52,21 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         save_tensors(trainer, make_tokenizer(), str(model), save, None, gathered)
     tokens = process_group.all_gather(sum(trained_tokens))
     lines = rollout_lines(places, mine, 4000, process_group, numbers)
-    return {"gradients": gradients, "weights": weights, "metrics": metrics, "lines": lines, "tokens": tokens}
+    return {
+        "gradients": gradients,
+        "weights": weights,
+        "metrics": metrics,
+        "lines": lines,
+        "tokens": tokens,
+        "device": DEVICE.type,
+    }
 
 
 if __name__ == "__main__":
     folder, (port, rank, size) = Path(sys.argv[1]), map(int, sys.argv[2:])
+    network_device = torch.device("cpu") if "SIMULATED_CUDA" in os.environ else DEVICE  # gloo stands in for NCCL
     process_group, _ = init_process_groups(
-        reach_store("127.0.0.1", port, size, 60), rank, size, "127.0.0.1", DEVICE, 60
+        reach_store("127.0.0.1", port, size, 60), rank, size, "127.0.0.1", network_device, 60
     )
     cases = torch.load(folder / "cases.pt", weights_only=False)
     results = {name: train(**case, process_group=process_group) for name, case in cases.items()}
