@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -30,11 +31,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--kv-cache-tokens", type=_between(128), metavar="TOKENS", help="default: by the memory plan")
     add("--recompute-kv", action="store_true", help="at new weights, compute the cache of running requests again")
     add("--partial-updates", action="store_true", help="take an update over a process group that lacks some tensors")
+    add("--trainer-vllm", type=_release, metavar="VERSION", help="the vLLM with which TRL packs weights, such as 0.35")
+    add("--return-sampling-mask", action="store_true", help="give TRL the tokens that top-k and top-p kept")
     add("--name-store", metavar="URL", help="a redis:// or file:// store in which clients find this server")
     add("--name", default="servers", help="under which it stands there (default: servers)")
 
 
 def run(args: argparse.Namespace) -> int:
+    from realsys.addresses import interface_of
     from realsys.launch.resources import keep_memory, raise_descriptor_limit, usable_cores
     from realsys.models.source import find_model
     from realsys.name_resolve import open_store
@@ -51,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
         store = args.name_store and stack.enter_context(contextlib.closing(open_store(args.name_store)))
         if store and http.host in ("0.0.0.0", "::"):
             raise ConfigError(f"others can't connect to {http.host}; with --name-store, give --host one address")
-        if args.tensor_parallel > 1 and not key:  # its ranks and its trainer are all on this host
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if http.host not in ("0.0.0.0", "::"):  # NCCL has no authentication, so it listens only where the server does
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(http.host))
         local = os.path.exists(args.model) or args.model.startswith(".")
         folder = find_model(os.path.abspath(args.model) if local else args.model)
 
@@ -73,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
         engine, _ = open_engine(folder, decision.plan.dtype, stack, **engine_options(decision.plan, config))
         name, options = args.served_model_name or args.model, {"partial_updates": args.partial_updates}
         options |= {"update_refusal": decision.update_refusal, "tool_format": args.tool_format}
+        options |= {"trainer_vllm": args.trainer_vllm, "sampling_masks": args.return_sampling_mask}
         server = Standalone(engine, load_tokenizer(folder), http, name, max_queued=args.max_queued, **options)
         gc.freeze()  # a full collection over torch and transformers would hold a decode step up
         if store:
@@ -92,6 +97,12 @@ def _name_or_json(text: str) -> object:
         return json.loads(text) if text.lstrip().startswith("{") else text
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"is not valid JSON: {error}") from None
+
+
+def _release(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"v?(\d{1,4})\.(\d{1,4})([.+a-z].*)?", text)):
+        raise argparse.ArgumentTypeError("should be a version such as 0.35, as `pip show vllm` gives it")
+    return int(found[1]), int(found[2])
 
 
 def _between(least: int, most: int = 1 << 62) -> Callable[[str], int]:

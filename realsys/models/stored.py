@@ -85,19 +85,29 @@ def stored_parts(model: Any, name: str, tensor: Tensor, stored: StoredTensors) -
     None if the files lack them, or if transformers does more to them than rename, stack and transpose.
     """
     whole = torch.empty(tensor.shape, device="meta")
-    try:
-        with _WithoutCopies():  # so that undoing transformers' conversion gives views of the parameter
-            converted = revert_weight_conversion(model, {name: whole})
-    except Exception:  # a conversion that needs several parameters at once fails in a way of its own
-        converted = {}
     # Files may also have the model's own names. GPT-2 and others were saved without the base model's prefix.
     unprefixed = name.removeprefix(f"{model.base_model_prefix}.")
-    for views in (converted, {name: whole}, {unprefixed: whole}):
-        are_views = all(view is whole or view._base is whole for view in views.values())
-        are_stored = all(stored.shapes.get(key) == list(view.shape) for key, view in views.items())
-        if views and are_views and are_stored and sum(view.numel() for view in views.values()) == whole.numel():
-            return [StoredPart(key, tuple(x.shape), x.stride(), int(x.storage_offset())) for key, x in views.items()]
+    for parts in (saved_parts(model, name, tensor), [_part(name, whole)], [_part(unprefixed, whole)]):
+        if parts and all(stored.shapes.get(part.name) == list(part.shape) for part in parts):
+            return parts
     return None
+
+
+def saved_parts(model: Any, name: str, tensor: Tensor) -> list[StoredPart]:
+    """The tensors as which transformers would save the parameter or buffer `name`, if all of them are views of it."""
+    whole = torch.empty(tensor.shape, device="meta")
+    try:
+        with _WithoutCopies():  # so that undoing transformers' conversion gives views of the parameter
+            views = revert_weight_conversion(model, {name: whole})
+    except Exception:  # a conversion that needs several parameters at once fails in a way of its own
+        return []
+    are_views = all(view is whole or view._base is whole for view in views.values())
+    covers_it = sum(view.numel() for view in views.values()) == whole.numel()
+    return [_part(key, view) for key, view in views.items()] if are_views and covers_it else []
+
+
+def _part(name: str, view: Tensor) -> StoredPart:
+    return StoredPart(name, tuple(view.shape), view.stride(), int(view.storage_offset()))
 
 
 @torch.no_grad()

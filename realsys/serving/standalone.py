@@ -6,7 +6,18 @@ from typing import Any
 
 from aiohttp import web
 
-from realsys.serving.api import chat, openai, openrlhf, sglang, sglang_control, trl, vllm_control
+from realsys.serving.api import (
+    chat,
+    openai,
+    openrlhf,
+    sglang,
+    sglang_control,
+    trl,
+    vllm_control,
+    vllm_metrics,
+    vllm_tokens,
+    vllm_weights,
+)
 from realsys.serving.api.frontend import MAX_QUEUED, Frontend
 from realsys.serving.api.http import Handler, HttpServer, Refusal
 from realsys.serving.api.updates import Updates
@@ -36,14 +47,19 @@ class Standalone:
         partial_updates: bool = False,
         update_refusal: str | None = None,
         tool_format: Any = None,
+        sampling_masks: bool = False,
+        trainer_vllm: tuple[int, int] | None = None,
     ) -> None:
         self._wakeup, self._closing = threading.Event(), False
-        self.frontend = frontend = Frontend(engine, tokenizer, http, self._wakeup.set, name, max_queued, tool_format)
+        self.frontend = frontend = Frontend(
+            engine, tokenizer, http, self._wakeup.set, name, max_queued, tool_format, sampling_masks
+        )
         updates, routes = Updates(frontend, partial_updates, update_refusal), dict[str, Handler]()
-        for generating in (sglang, openai, chat, openrlhf):
+        for generating in (sglang, openai, chat, openrlhf, vllm_tokens, vllm_metrics):
             routes |= generating.routes(frontend)
         for controlling in (sglang_control, vllm_control, trl):
             routes |= controlling.routes(frontend, updates)
+        routes |= vllm_weights.routes(frontend, updates, trainer_vllm)
         routes |= {
             route: _failing_while_asleep(engine, handler) for route, handler in routes.items() if " /health" in route
         }

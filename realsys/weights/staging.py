@@ -1,5 +1,6 @@
 """Validates and collects the tensors that an external trainer sends, until they make up a version."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,20 +11,44 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from realsys.models.cuda.streams import hand_over, side_stream
+from realsys.models.stored import StoredPart, saved_parts
 from realsys.protocol import WeightsRefused
 from realsys.weights.serialization import device_of, read_header
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class CheckpointNames:
+    """Where a checkpoint's tensors go in the model: each expert's matrices are rows of one parameter, for example."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def parts(self) -> dict[str, list[StoredPart]]:
+        """For each parameter and buffer. It is slow to make, and trainers that use the model's names never need it."""
+        tensors = (*self._model.named_parameters(remove_duplicate=False), *self._model.named_buffers())
+        return {name: saved_parts(self._model, name, tensor) for name, tensor in tensors}
+
+    @functools.cached_property
+    def places(self) -> dict[str, tuple[str, StoredPart]]:
+        """For each name in a checkpoint, the model's tensor and the part of it."""
+        return {part.name: (name, part) for name, parts in self.parts.items() for part in parts}
 
 
 class Staging:
     """One refused tensor invalidates the whole update, so that its other tensors can't mix with another update's.
 
+    A tensor may come under the model's name for it, or in the parts and under the names that a checkpoint has.
     On a GPU the checks run on the side stream. On the default stream, each would queue up between two decode steps.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, checkpoint_names: CheckpointNames | None = None) -> None:
         self.names: set[str] = set()  # all that have arrived, refused ones too
+        self.fault: str | None = None
         self._tensors: dict[str, Tensor] = {}
-        self._fault: str | None = None
+        self._checkpoint = checkpoint_names or CheckpointNames(model)
+        self._incomplete: dict[str, tuple[Tensor, set[str]]] = {}  # tensors that come in parts, and the parts to come
         self._current, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
         first = {parameter: name for name, parameter in self._current.items()}
         self._canonical_names = {
@@ -35,11 +60,18 @@ class Staging:
         covered = {self._canonical_names.get(name) for name in self.names}
         return [name for name in self._current if name not in covered]
 
-    def check(self, name: str, shape: list[int]) -> None:
-        if name not in self._canonical_names:
-            raise WeightsRefused(f"the model has no tensor named {name!r:.200}")
-        if shape != (wanted := list(self._current[self._canonical_names[name]].shape)):
-            raise WeightsRefused(f"the shape of {name} is {shape}, not {wanted}")
+    def check(self, name: str, shape: list[int]) -> tuple[str, StoredPart] | None:
+        """If the tensor is one of a checkpoint's, and not the model's own, returns its place."""
+        own = self._own(name)
+        if own is not None and list(own.shape) == shape:
+            return None
+        place = self._checkpoint.places.get(name)
+        if place and list(place[1].shape) == shape:
+            return place
+        if own is not None or place:
+            wanted = place[1].shape if place else own.shape  # type: ignore[union-attr]
+            raise WeightsRefused(f"the shape of {name} is {shape}, not {list(wanted)}")
+        raise WeightsRefused(f"the model has no tensor named {name!r:.200}")
 
     def is_redundant(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether `tensors` are only aliases of tied weights that already serve.
@@ -59,29 +91,56 @@ class Staging:
                     self._add(name, tensor)
         except WeightsRefused as error:
             self.invalidate(str(error))
-        if self._fault:
-            raise WeightsRefused(self._fault)
+        if self.fault:
+            raise WeightsRefused(self.fault)
 
     def invalidate(self, fault: str) -> None:
-        self._fault, self._tensors = self._fault or fault, {}
+        self.fault, self._tensors, self._incomplete = self.fault or fault, {}, {}
 
     def take(self, partial: bool) -> dict[str, Tensor]:
-        if self._fault:
-            raise WeightsRefused(self._fault)
-        if (missing := self.missing) and not (partial and self._tensors):
+        if self.fault:
+            raise WeightsRefused(self.fault)
+        missing = sorted(name for _, to_come in self._incomplete.values() for name in to_come)
+        if missing or ((missing := self.missing) and not (partial and self._tensors)):
             more = ", ..." if len(missing) > 3 else ""
             raise WeightsRefused(f"it lacks {', '.join(missing[:3])}{more}")
         hand_over(self._tensors.values())
         return self._tensors
 
+    def _own(self, name: str) -> Tensor | None:
+        return self._current[self._canonical_names[name]] if name in self._canonical_names else self._buffers.get(name)
+
     def _add(self, name: str, tensor: Tensor) -> None:
+        place = self.check(name, list(tensor.shape))
+        if tensor.dtype not in _FLOATS and (place[0] if place else name) not in self._buffers:
+            raise WeightsRefused(f"{name} is {tensor.dtype}, and quantised weights can't be sent")
+        if place is None:
+            self._add_whole(name, tensor)
+            return
+        whole_name, part = place
+        if whole_name not in self._incomplete:
+            own = self._own(whole_name)
+            assert own is not None
+            device = own.device if own.is_cuda else "cpu"
+            parts = {each.name for each in self._checkpoint.parts[whole_name]}
+            self._incomplete[whole_name] = torch.empty(own.shape, dtype=own.dtype, device=device), parts
+        whole, to_come = self._incomplete[whole_name]
+        whole.as_strided(part.shape, part.strides, part.offset).copy_(tensor)
+        to_come.discard(name)
+        if not to_come:
+            del self._incomplete[whole_name]
+            self.names.add(whole_name)
+            self._add_whole(whole_name, whole)
+
+    def _add_whole(self, name: str, tensor: Tensor) -> None:
         if name in self._buffers:
             if not _same(self._buffers[name], tensor):
                 raise WeightsRefused(f"{name} has changed, and only parameters can be updated")
             return
-        self.check(name, list(tensor.shape))
         canonical = self._canonical_names[name]
-        tensor = tensor.to(self._current[canonical].dtype)
+        own = self._current[canonical]
+        # A sleeping or tensor-parallel server has no room for the whole model on its GPU.
+        tensor = tensor.to(own.dtype) if own.is_cuda else tensor.to("cpu", own.dtype)
         if not torch.stack(tensor.aminmax()).isfinite().all():
             raise WeightsRefused(f"{name} is not finite")
         if canonical in self._tensors and not _same(self._tensors[canonical], tensor):

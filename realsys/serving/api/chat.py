@@ -17,6 +17,7 @@ from realsys.serving.api.openai import check_model, common_choice, respond
 from realsys.serving.api.openai_bodies import ChatBody
 from realsys.serving.api.openai_chat import ChatTurn, Choice, chat_choices, with_allowed_calls
 from realsys.serving.api.prompts import RequestPrompt, naming
+from realsys.serving.api.vllm_tokens import rendered
 
 
 class _Chat:
@@ -85,7 +86,14 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
         await finish(frontend, answers, may_abort=False)
         return [ChatTurn(chat.new_part(x), str(x.finish), len(x.sequence.prompt), x.end) for x in answers]
 
+    async def render(request: web.Request) -> dict[str, Any]:
+        body = await read_body(request, ChatBody)
+        check_model(frontend, body.model)
+        chat = await asyncio.to_thread(_Chat, frontend, body)
+        return rendered(frontend, (await prepare(frontend, [chat.prompt]))[0])
+
     return {
         "POST /v1/chat/completions": complete,
+        "POST /v1/chat/completions/render": render,
         "POST /v1/responses": functools.partial(openai_responses.respond, ask=turns),
     }

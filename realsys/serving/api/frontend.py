@@ -31,7 +31,9 @@ class Frontend:
         name: str = "",
         max_queued: int = MAX_QUEUED,
         tool_format: Any = None,
+        sampling_masks: bool = False,
     ) -> None:
+        self.sampling_masks = sampling_masks  # whether vLLM's route for token ids returns them
         self.engine, self.tokenizer, self.http, self.name = engine, tokenizer, http, name
         self.preparer = Preparer(engine, tokenizer, tool_format)
         self.special_ids = frozenset(token for token, word in tokenizer.added_tokens_decoder.items() if word.special)

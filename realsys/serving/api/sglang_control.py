@@ -205,6 +205,13 @@ def _information(frontend: Frontend) -> dict[str, Handler]:
 
     async def server(request: web.Request) -> dict[str, Any]:
         model_config = {"dtype": dtype, "max_model_len": engine.context, "logprobs_mode": "processed_logprobs"}
+        vllm_config = {
+            "model_config": model_config | {"return_sampling_mask": frontend.sampling_masks},
+            "parallel_config": {"data_parallel_size": 1},
+            "weight_transfer_config": {"backend": "nccl"},
+            "lora_config": None,
+            "instance_id": instance_id,
+        }
         return await model(request) | {
             **dict.fromkeys(("tp_size", "dp_size", "pp_size"), 1),
             "dtype": dtype.removeprefix("torch."),
@@ -213,7 +220,7 @@ def _information(frontend: Frontend) -> dict[str, Handler]:
             "version": f"realsys {importlib.metadata.version('realsys')}",
             "internal_states": (await loads(request))["loads"],
             # vLLM has this route too, and its reply shares no key with SGLang's.
-            "vllm_config": {"model_config": model_config, "weight_transfer_config": None, "instance_id": instance_id},
+            "vllm_config": vllm_config,
             "vllm_env": {},
             "system_env": {},
         }

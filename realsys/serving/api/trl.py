@@ -101,7 +101,9 @@ def routes(frontend: Frontend, updates: Updates) -> dict[str, Handler]:
     async def join(request: web.Request) -> dict[str, Any]:
         body = await read_body(request, _InitCommunicator)
         if (backend := body.backend) is None:
-            raise ConfigError("backend must be given: TRL's NCCL communicator is unsupported; use realsys.TRLClient")
+            raise ConfigError(
+                "backend must be given: TRL's own communicator is unsupported; use TRL 1.20, or realsys.TRLClient"
+            )
         check_backend(backend)
         updates.check_room()
         updates.leave(TRL_GROUP)  # the old group's store may still hold the port

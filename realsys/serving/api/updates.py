@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from realsys.errors import ConfigError
 from realsys.models.loading import load_model
 from realsys.protocol import WeightsRefused
 from realsys.serving.api.frontend import Frontend
-from realsys.weights.staging import Staging, read_folder
+from realsys.weights.staging import CheckpointNames, Staging, read_folder
 from realsys.weights.transports.process_group import Spec, WeightUpdateGroup
 
 GROUP_SECONDS = 300.0
@@ -46,16 +47,17 @@ class Updates:
         self._refusal = refusal  # set if this server accepts no updates: the reason
         self._frontend, self._engine, self._partial = frontend, frontend.engine, partial
         self._groups: dict[str, _JoinedGroup] = {}
-        self._staging = Staging(self._engine.model)
+        self._new_staging = functools.partial(Staging, self._engine.model, CheckpointNames(self._engine.model))
+        self._staging = self._new_staging()
         self._label: str | None = None
         self._swapping = asyncio.Lock()  # versions are swapped in the order of their completion
         self.bracketed = False  # true between `begin` and `end`, when only `end` swaps
 
     async def from_folder(self, folder: str, label: str | None) -> None:
         self.discard()
-        with _refusing():
+        with refusing():
             self.check_room()
-            staging, tensors = Staging(self._engine.model), await self._in_background(read_folder, folder)
+            staging, tensors = self._new_staging(), await self._in_background(read_folder, folder)
             if self._engine.weights.keys() - tensors.keys() and Path(folder, "config.json").is_file():
                 # Some models are stored under other names than they have in memory. Loading one changes torch's
                 # default dtype for a moment, so no step may run beside it.
@@ -66,7 +68,7 @@ class Updates:
     async def join(self, name: str, store: Any, rank: int, size: int, backend: str, sender: int) -> None:
         self.leave(name)
         self.discard()
-        with _refusing():
+        with refusing():
             group = await in_thread(
                 WeightUpdateGroup, store, name, rank, size, backend, GROUP_SECONDS, self._engine.device
             )
@@ -78,21 +80,20 @@ class Updates:
         return self._groups.pop(name, None) is not None
 
     def check(self, name: str, spec: Spec) -> None:
-        with _refusing():
+        with refusing():
             self._joined_group(name)
             self._staging.check(spec.name, spec.shape)
 
     async def receive(self, name: str, specs: list[Spec], label: str | None = None, flattened: bool = False) -> None:
         """Receive one bucket of tensors. It is checked only afterwards, or its sender would block until a timeout."""
         joined = self._joined_group(name)
-        if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
-            raise WeightsRefused("the bucket's shapes add up to far more than the whole model")
+        self.check_size(specs)
         async with joined.lock:
             relabelled = label and self._label and label != self._label
             if relabelled or self._staging.names & {spec.name for spec in specs}:
                 self._restart()
             staging, self._label = self._staging, label or self._label
-            with _refusing():
+            with refusing():
                 try:
                     tensors = await in_thread(joined.group.receive, specs, joined.sender, flattened)
                 except RuntimeError as error:
@@ -107,15 +108,41 @@ class Updates:
             if staging is self._staging and not staging.missing and not self.bracketed:
                 await self.end()
 
+    async def receive_all(self, batches: Iterator[dict[str, Tensor]]) -> None:
+        """Stage tensors as they arrive. Raises RuntimeError if they stop coming.
+
+        After a refused tensor the others are still received, or their sender would block.
+        """
+        staging = self._staging
+
+        def drain() -> None:
+            for tensors in batches:
+                if not staging.fault:
+                    with contextlib.suppress(WeightsRefused):
+                        self._engine.cores.run_on_spare_core(staging.add, tensors)
+
+        try:
+            await in_thread(drain)
+        except RuntimeError as error:
+            staging.invalidate(f"its transfer failed ({error})")
+            raise
+        if staging.fault or staging is not self._staging:
+            raise WeightsRefused(staging.fault or "another update has begun")
+
+    def invalidate(self, fault: str) -> None:
+        if self.bracketed:
+            self._staging.invalidate(fault)
+
     def begin(self) -> None:
         self.discard()
         self.bracketed = True
 
-    async def end(self, partial: bool = False) -> None:
-        staging, label, self.bracketed = self._staging, self._label, False
-        self._staging, self._label = Staging(self._engine.model), None
-        if staging.names:
-            with _refusing():
+    async def end(self, partial: bool = False, label: str | None = None, required: bool = False) -> None:
+        """Swap in what has arrived. If nothing has, that is an error only if an update is `required`."""
+        staging, label, self.bracketed = self._staging, label or self._label, False
+        self._staging, self._label = self._new_staging(), None
+        if staging.names or required:
+            with refusing():
                 await self._swap(staging.take(partial or self._partial), label)
 
     def discard(self) -> None:
@@ -134,6 +161,10 @@ class Updates:
         if self._refusal:
             raise WeightsRefused(self._refusal)
 
+    def check_size(self, specs: list[Spec]) -> None:
+        if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
+            raise WeightsRefused("the bucket's shapes add up to far more than the whole model")
+
     def _joined_group(self, name: str) -> _JoinedGroup:
         if name not in self._groups:
             raise WeightsRefused(f"there is no group named {name!r:.80}; set it up first")
@@ -142,7 +173,7 @@ class Updates:
     def _restart(self) -> None:
         if self._staging.names:
             _log.warning("an update that was never finished is dropped")
-        self._staging, self._label = Staging(self._engine.model), None
+        self._staging, self._label = self._new_staging(), None
 
     def _load(self, folder: str) -> dict[str, Tensor]:
         model = load_model(folder, self._engine.model.dtype, torch.device("cpu"))
@@ -169,7 +200,7 @@ def _after(version: int | str) -> int | str:
 
 
 @contextlib.contextmanager
-def _refusing() -> Iterator[None]:
+def refusing() -> Iterator[None]:
     """Turn errors into WeightsRefused, and log them: some senders retry, and never show the first error."""
     try:
         yield

@@ -79,6 +79,11 @@ class PagedRunner:
         """The tokens of admitted prompts that are still to be computed."""
         return sum(prefix.left for prefix in {state.prefix for state in self._states.values() if not state.started})
 
+    @property
+    def held_tokens(self) -> int:
+        """The size of the blocks that running sequences hold."""
+        return BLOCK * len(set().union(*(state.held for state in self._states.values())))
+
     def admit(self, model_version: ModelVersion, sequence: Sequence) -> int | None:
         """Allocate blocks and states for the prompt and one token.
 

@@ -86,10 +86,11 @@ class Engine:
         self._routing: RoutingShape | None = None
         self._weights, self.path = self._hold_weights()
         self._runner: PagedRunner | PlainRunner = PlainRunner(self._routing)
+        self.cache_tokens = max_running * self.context
         if isinstance(self.path, FastPath):
-            cache_tokens = kv_cache_tokens or max_running * self.context
-            self.context = min(self.context, cache_tokens)
-            self._runner = self._paged_runner(self.path, cache_tokens, recurrent_states)
+            self.cache_tokens = kv_cache_tokens or self.cache_tokens
+            self.context = min(self.context, self.cache_tokens)
+            self._runner = self._paged_runner(self.path, self.cache_tokens, recurrent_states)
 
     @property
     def batched(self) -> bool:
@@ -98,6 +99,13 @@ class Engine:
     @property
     def weights(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters())
+
+    @property
+    def cache_usage(self) -> float:
+        """The share of the KV cache that running sequences hold. Cached prompts can be evicted, and don't count."""
+        if isinstance(self._runner, PagedRunner):
+            return min(1.0, self._runner.held_tokens / self.cache_tokens)
+        return sum(sequence.length for sequence in self.running) / self.cache_tokens
 
     @property
     def busy(self) -> bool:
@@ -325,6 +333,7 @@ class Engine:
         if sequence.wants_mask:
             log_mass, mask = drawn.mask(row)
             logprob -= log_mass
+            drawn.top["logprob"][row] -= log_mass
             sequence.masks.append(mask)
         sequence.output.append(token)
         sequence.logprobs.append(logprob)
