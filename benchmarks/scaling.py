@@ -4,54 +4,39 @@ docs/scaling.md has the method and the assumptions.
 """
 
 import argparse
-import contextlib
-import math
 import random
-import statistics
-import tempfile
-import time
-from collections.abc import Callable
 
 import torch
 
 import realsys
 from harness import print_table
-from manager import Run
+from manager import Run, weights
 from realsys.control import wire
-from realsys.control.security import Secret
-from realsys.dispatch.broadcast_tree import FAN_OUT
 from realsys.distributed import SINGLE_PROCESS
 from realsys.launch.resources import keep_memory
 from realsys.rollout.episode import Episode, Sample, from_plain, to_plain
 from realsys.runs.folder.files import json_line
 from realsys.training.balance import assign_to_ranks
 from realsys.training.metrics import _summary, batch_metrics
-from realsys.weights.serialization import empty_on_host
-from realsys.weights.sync import Publisher, Receiver
-from weight_bytes import Meter
+from update_costs import delta_costs, host_costs, project_update, seconds
 
-EPISODES, TOKENS, CHANGED, GB = 8, 2000, 0.015, 1e9
-
-
-def seconds(work: Callable[[], object], rounds: int = 3) -> float:
-    """Of this process's CPU, in all its threads: the least of some rounds."""
-    times = []
-    for _ in range(rounds):
-        began = time.process_time()
-        work()
-        times.append(time.process_time() - began)
-    return min(times)
+EPISODES, TOKENS = 8, 2000
 
 
 def sent(value: object) -> object:
     return wire.decode(wire.encode(bytes(wire.ID_BYTES), value))
 
 
-def manager_costs() -> dict[str, float]:
+def manager_costs(rank_counts: list[int]) -> dict[str, float]:
+    """In microseconds. A version's message grows with the trainer's ranks."""
     with realsys.make_controller("zmq", "benchmark", "scaling") as controller:
         run = Run(controller, 1000, 4000, "network")
         run.dispatch(1)
-        return {"group": run.measure(run.dispatch, 20_000)[1], "server": run.measure(run.update, 5000)[1]}
+        costs = {"group": run.measure(run.dispatch, 12_000)[1]}
+        for ranks in rank_counts:
+            run.weights = weights(ranks)
+            costs[f"server, {ranks} ranks"] = run.measure(run.update, 3000)[1]
+        return costs
 
 
 def message_costs() -> dict[str, float]:
@@ -81,75 +66,31 @@ def message_costs() -> dict[str, float]:
     }
 
 
-def weight_costs() -> dict[str, float]:
-    """In seconds for a gigabyte of the model, with one changed element in 67, each by one representable value."""
-    weights = {f"layer{n}": torch.randn(1 << 24, dtype=torch.bfloat16) for n in range(8)}
-    size, costs = sum(each.nbytes for each in weights.values()) / GB, {}
-    with contextlib.ExitStack() as stack:
-        secret = Secret.for_new_run(folder := stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        source = stack.enter_context(contextlib.closing(Publisher(folder, secret)))
-        first, second, counted = (stack.enter_context(contextlib.closing(Receiver(secret, None))) for _ in range(3))
-
-        def publish(number: int) -> dict:
-            return source.publish((0, number), weights)
-
-        def timed(receiver: Receiver, version: dict, current: dict) -> tuple[float, float]:
-            """The receiving thread's CPU, and that of all others: the source's, and both ends' encryption."""
-            began = time.thread_time(), time.process_time()
-            receiver.receive(version, current)
-            own = time.thread_time() - began[0]
-            return own / size, (time.process_time() - began[1] - own) / size
-
-        costs["write"] = seconds(lambda: publish(1)) / size
-        version, held = publish(1), {name: each.clone() for name, each in weights.items()}
-        costs["whole"] = min(timed(each, version, empty_on_host(held))[1] for each in (first, second, counted))
-        rounds, meter = [], Meter(source.address)
-        for number in range(2, 7):  # as in a run, the later ones reuse the memory of versions that have gone
-            for bits in (each.view(torch.int16) for each in weights.values()):
-                bits[torch.rand(len(bits)) < CHANGED] += 1
-            version = publish(number)
-            (_, finding), (applying, sending) = (timed(each, version, held) for each in (first, second))
-            rounds.append((finding - sending, applying, sending))
-            held = counted.receive(version | {"source": meter.endpoint}, held)
-            source.release((0, number))
-    costs |= zip(("find", "apply", "send"), map(statistics.median, zip(*rounds, strict=True)), strict=True)
-    return costs | {"share": meter.bytes / len(rounds) / (size * GB)}
-
-
-def project(gpus: int, args: argparse.Namespace, manager: dict, messages: dict, weights: dict) -> dict[str, float]:
+def project(gpus: int, args: argparse.Namespace, manager: dict, messages: dict, updates: dict) -> dict[str, float]:
     ranks, servers = gpus // 4, gpus - gpus // 4
-    groups, size = servers * args.rate * args.step / (EPISODES * TOKENS), 2 * args.billions
-    # Half of the servers load at a time. The second half finds a holder each.
-    rounds = math.ceil(math.log(servers / 2 + 1, FAN_OUT + 1)) + 1
-    feeding = size * max(weights["apply"], FAN_OUT * weights["send"])
+    groups, telling = servers * args.rate * args.step / (EPISODES * TOKENS), manager[f"server, {ranks} ranks"]
     return {
         "Servers": servers,
         "Groups a step": groups,
-        "Manager, s": (groups * manager["group"] + servers * manager["server"]) / 1e6,
+        "Manager, s": (groups * manager["group"] + servers * telling) / 1e6,
         "Master, s": groups * messages["master"] / 1e6,
         "First rank, for the batch's metadata, s": groups * messages["leader"] / 1e6,
         "Each rank, for its samples, s": groups * EPISODES * TOKENS * messages["token"] / 1e6 / ranks,
         "  if one rank fetched them all, s": groups * EPISODES * TOKENS * messages["token"] / 1e6,
-        "First rank, writing a version and finding its changes, s": size * (weights["write"] + weights["find"]),
-        "Rounds from server to server": rounds,
-        "From a step's end until all servers hold it, s": size * (weights["write"] + weights["find"])
-        + rounds * feeding,
-        "Sent by the trainer at most, GB": min(servers, FAN_OUT * (rounds - 1)) * size * weights["share"],
-        "  if it fed every server, GB": servers * size * weights["share"],
-        "  and s": servers * size * weights["send"],
+        **project_update(2 * args.billions, ranks, servers, updates, telling / 1e6),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, nargs="+", default=[64, 1024], help="of which a quarter train")
-    parser.add_argument("--billions", type=float, default=7.5, help="of parameters")
+    parser.add_argument("--billions", type=float, default=32, help="of parameters")
     parser.add_argument("--rate", type=float, default=2500, help="tokens a second from each server")
     parser.add_argument("--step", type=float, default=60, help="seconds")
     args = parser.parse_args()
     torch.set_num_threads(1)
     keep_memory()  # as the trainer and the servers do
-    costs = manager_costs(), message_costs(), weight_costs()
+    costs = manager_costs([gpus // 4 for gpus in args.gpus]), message_costs(), delta_costs() | host_costs()
     for title, found in zip(("manager, us", "messages, us", "weights, s/GB"), costs, strict=True):
         print(f"measured, {title}: " + "; ".join(f"{name} {value:.3g}" for name, value in found.items()))
     print("\nProjected, for a step:")
