@@ -5,8 +5,10 @@
 
 import contextlib
 import math
+import socket
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,9 +28,11 @@ from realsys.weights.serialization import empty_on_host, flat_size
 from realsys.weights.shards import BLOCK_BYTES, Layout, LocalShard
 from realsys.weights.sync import Publisher, Receiver
 from realsys.weights.threads import MAX_THREADS
+from realsys.weights.transports.network import DELTAS_A_REQUEST
 from realsys.weights.version import version_of
 
 GB, CHANGED = 1e9, 0.02
+TENSOR_PARALLEL = 4
 WAVES = 2  # half of the servers load at a time
 
 # Stated, not measured: an H100 on PCIe 5, and a process's share of its host's Ethernet.
@@ -58,7 +62,7 @@ def changes(length: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
 
 def delta_costs() -> dict[str, float]:
     """The host's work for a GPU at either end, in seconds for a gigabyte of the model, unless named otherwise."""
-    length, size, count = BLOCK_BYTES // 2, BLOCK_BYTES / GB, 300
+    length, size, count = BLOCK_BYTES // 2, BLOCK_BYTES / GB, 100
     indices, steps = changes(length)
     delta = encode_delta(indices, steps, length)
     costs = {
@@ -71,7 +75,7 @@ def delta_costs() -> dict[str, float]:
     costs["pin"] = seconds(lambda: [(a.copy().size, b.copy().size) for a, b in cold]) / size / len(cold)
     with contextlib.ExitStack() as stack:
         secret = Secret.for_new_run(stack.enter_context(tempfile.TemporaryDirectory()))
-        commands = {"delta": lambda receiver, key: delta}
+        commands = {"delta": lambda receiver, key: [delta] * DELTAS_A_REQUEST}
         source = stack.enter_context(contextlib.closing(Endpoint(secret, None, commands))).address
         connection = stack.enter_context(contextlib.closing(Connection(secret, None, None)))
 
@@ -83,7 +87,10 @@ def delta_costs() -> dict[str, float]:
         total = seconds(fetch, 1)
         *_, receiving, sending = sorted(after - before.get(thread, 0) for thread, after in _thread_seconds().items())
     # The two busiest threads are ZeroMQ's, which encrypt and decrypt. The others run Python, and share the GIL.
-    return costs | {"send": sending / count / size, "request, s": (total - sending - receiving) / count}
+    return costs | {
+        "send": sending / count / size / DELTAS_A_REQUEST,
+        "request, s": (total - sending - receiving) / count,
+    }
 
 
 def _thread_seconds() -> dict[int, float]:
@@ -117,7 +124,7 @@ def dispatch_seconds(size: float, ranks: int) -> float:
 def host_costs() -> dict[str, float]:
     """Where the version passes through the hosts' memory, in seconds for a gigabyte of the model."""
     weights = {f"layer{n}": torch.randn(1 << 24).bfloat16() for n in range(8)}
-    size, costs = flat_size(weights) / GB, {}
+    size, costs = flat_size(weights) / GB, {"loopback": loopback_seconds()}
     with contextlib.ExitStack() as stack:
         secret = Secret.for_new_run(folder := stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         source = stack.enter_context(contextlib.closing(Publisher(folder, secret)))
@@ -143,6 +150,24 @@ def host_costs() -> dict[str, float]:
     return costs | dict(zip(("find", "apply"), map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
+def loopback_seconds() -> float:
+    """The sender's CPU for a gigabyte over TCP on one host, which is the least that gloo can take."""
+    data, count = bytes(BLOCK_BYTES), 10
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as near:
+
+        def drain() -> None:
+            with listener.accept()[0] as far:
+                buffer = bytearray(BLOCK_BYTES)
+                while far.recv_into(buffer):
+                    pass
+
+        threading.Thread(target=drain, daemon=True).start()
+        began = time.thread_time()
+        for _ in range(count):
+            near.sendall(data)
+        return (time.thread_time() - began) / (count * BLOCK_BYTES / GB)
+
+
 def project_update(size: float, ranks: int, servers: int, costs: dict[str, float], manager: float) -> dict[str, float]:
     """Seconds from a step's end until all servers hold a version of `size` GB, and its stages.
 
@@ -154,7 +179,7 @@ def project_update(size: float, ranks: int, servers: int, costs: dict[str, float
     on_rank = (RANK_PASSES * size * GB / DEVICE_BYTES_A_SECOND + crossing + launches) / ranks
     on_rank += LAUNCH_SECONDS * 2 * 12 * size  # a cast and a copy for each tensor
     publishing = on_rank + shard * costs["code"] / MAX_THREADS
-    requests = (blocks + ranks) * costs["request, s"] * (1 + FAN_OUT)
+    requests = ranks * (math.ceil(blocks / ranks / DELTAS_A_REQUEST) + 1) * costs["request, s"] * (1 + FAN_OUT)
     calls = dispatch_seconds(size, ranks) + launches + requests + size * costs["pin"]
     sending = size * FAN_OUT * max(costs["send"], GB * costs["wire share"] / LINK_BYTES_A_SECOND)
     stages = {
@@ -164,15 +189,19 @@ def project_update(size: float, ranks: int, servers: int, costs: dict[str, float
         "  its sending to other servers": sending,
     }
     depth = math.ceil(math.log(servers + 1, FAN_OUT))
-    filling = depth * (sending + requests) / blocks
+    filling = depth * (sending * DELTAS_A_REQUEST / blocks + costs["request, s"])
     wave = max(stages.values()) + filling
     on_hosts = shard * (costs["write"] + GB / PCIE_BYTES_A_SECOND + costs["find"] / MAX_THREADS)
-    host_wave = max(size * costs["apply"] / MAX_THREADS, sending) + filling + size * GB / PCIE_BYTES_A_SECOND
+    # Such a server's first rank assembles the version on its host, and then hands the other ranks their parts in turn.
+    assembling = max(size * costs["apply"] / MAX_THREADS, sending) + filling
+    host_wave = assembling + size * (1 - 1 / TENSOR_PARALLEL) * costs["loopback"] + size * GB / PCIE_BYTES_A_SECOND
     return {
         "Each rank finds and codes its changes": publishing,
         "The manager tells every server": servers * manager,
         "A wave of half the servers": wave,
         **stages,
         "Update of built-in servers on one GPU each": publishing + servers * manager + WAVES * wave,
-        "Update of tensor-parallel ones, at least": on_hosts + servers * manager + WAVES * host_wave,
+        f"Update of built-in servers on {TENSOR_PARALLEL} GPUs each, at least": on_hosts
+        + servers / TENSOR_PARALLEL * manager
+        + WAVES * host_wave,
     }

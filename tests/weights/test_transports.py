@@ -66,14 +66,15 @@ class Link:
             def call(*args, **place):
                 reply = command(*args, **place)
                 sent = reply.result(60) if hasattr(reply, "result") else reply
-                self.sent.append(delta_bytes(sent) if isinstance(sent, tuple) else len(sent or b""))
+                self.sent.append(len(sent) if isinstance(sent, bytes) else sum(map(delta_bytes, filter(None, sent))))
                 return reply
 
             return call
 
-        for name in ("_chunk", "_delta"):
+        for name in ("_chunk", "_find_deltas"):
             monkeypatch.setattr(NetworkSender, name, counted(getattr(NetworkSender, name)))
         monkeypatch.setattr(shards, "BLOCK_BYTES", 300_000)
+        monkeypatch.setattr(network, "DELTAS_A_REQUEST", 3)
         monkeypatch.setattr(shards, "CHUNK_BYTES", 70_000)
         self.ranks = [self.start(rank) for rank in range(RANKS)]
 
@@ -257,7 +258,7 @@ def test_any_transport_failure_raises_weights_refused(link, tmp_path, monkeypatc
 
 
 def test_a_rank_that_dies_while_it_sends_costs_one_refusal(link, monkeypatch):
-    monkeypatch.setattr(network, "DELTAS_IN_FLIGHT", 1)
+    monkeypatch.setattr(network, "REQUESTS_IN_FLIGHT", 1)
     link.fetch(link.step())
     in_mid_update(monkeypatch, link.ranks[1].close)
     with pytest.raises(WeightsRefused, match="version 1 is refused: the trainer died"):
@@ -289,7 +290,7 @@ def test_a_server_that_dies_in_mid_update_holds_nobody_up(link, monkeypatch, hos
 
 
 def test_relays_ask_the_trainer_once_and_a_dead_one_is_passed_over(link, monkeypatch, capsys):
-    monkeypatch.setattr(network, "DELTAS_IN_FLIGHT", 1)
+    monkeypatch.setattr(network, "REQUESTS_IN_FLIGHT", 1)
     servers = [link.join(None) for _ in range(3)]
     routes = [{"relays": [each.relay.address for each in servers[:depth]][::-1]} for depth in range(3)]
 

@@ -25,7 +25,8 @@ from realsys.weights.transports.interface import PublishedShard
 from realsys.weights.transports.relay import Relay, Request
 from realsys.weights.version import Key, key_of
 
-DELTAS_IN_FLIGHT = 16
+DELTAS_A_REQUEST = 8  # about 3 MB. With one, the requests' own cost would set the pace
+REQUESTS_IN_FLIGHT = 8
 CHUNKS_IN_FLIGHT = 4
 
 Ask = Callable[..., "Future[Any]"]  # takes a rank's endpoint, a command and its arguments
@@ -40,7 +41,7 @@ class NetworkSender:
     def __init__(self, files: FileSender, copy: DeviceCopy, threads: Executor) -> None:
         self.commands: Commands = {
             "header": self._header,
-            "delta": self._delta,
+            "deltas": self._find_deltas,
             "chunk": self._chunk,
             "hold": self._claim,
         }
@@ -73,19 +74,19 @@ class NetworkSender:
     def _header(self, receiver: str, key: Key) -> bytes:
         return self._head
 
-    def _delta(self, receiver: str, key: Key, base: Key, *, block: int) -> "Future[Delta | None] | None":
-        """The block's changes since `base`, or None if it must be fetched whole."""
+    def _find_deltas(self, receiver: str, key: Key, base: Key, *, start: int, stop: int) -> Any:
+        """For each of those blocks, its changes since `base`, or None if it must be fetched whole."""
         self._claim(receiver, key, base)
         if found := self._copy.deltas.get((key, base)):
-            return found[block]
+            return _gathered(found[start:stop])
         with self._files.lock:
             if (key, base) not in self._deltas:
                 if not path_of(self._files.folder, base).exists():
-                    return None
+                    return [None for _ in self._blocks[start:stop]]
                 written = self._files.write_on_request(receiver, key)
                 compare = functools.partial(self._compare, key, base, written)
                 self._deltas[key, base] = [self._threads.submit(compare, each) for each in self._blocks]
-            return self._deltas[key, base][block]
+            return _gathered(self._deltas[key, base][start:stop])
 
     def _compare(self, key: Key, base: Key, written: "Future[str]", block: Block) -> Delta | None:
         def chunks(file: BinaryIO) -> Iterator[np.ndarray]:
@@ -138,7 +139,7 @@ class NetworkFetcher:
         check_header(ask(version["shards"][first]["source"], "header").result(), assembler.layout.shard_like(first))
         ask_for_files([shard for shard in shards if assembler.checksum_kind(shard) == "checksum"], assembler, ask)
         if not held and not version["number"]:  # version 0 is usually the model that the server has loaded
-            for block in _in_turn(assembler, shards):
+            for block in itertools.chain.from_iterable(map(assembler.layout.blocks, shards)):
                 assembler.patch(block, NO_CHANGES)
             wrong = assembler.verify(shards)
         wrong = _fill(assembler, wrong, ask, held)
@@ -168,9 +169,10 @@ class NetworkFetcher:
 
 def _fill(assembler: Assembler, shards: list[int], ask: Ask, base: Key | None) -> list[int]:
     """Fetch the shards, as deltas from `base` where there are any. Returns those that have the wrong checksum."""
-    sources, whole = [shard["source"] for shard in assembler.shards], _in_turn(assembler, shards)
-    if base:
-        whole = _fetch_deltas(assembler, whole, ask, base)
+    sources = [shard["source"] for shard in assembler.shards]
+    whole = (
+        _fetch_deltas(assembler, shards, ask, base) if base else [each for (each,) in _in_turn(assembler, shards, 1)]
+    )
     # A few blocks, such as float32 routers, can come from a rank's GPU. A whole shard may outlast that copy.
     counts = collections.Counter(block.shard for block in whole)
     ask_for_files([each for each in counts if counts[each] == len(assembler.layout.blocks(each))], assembler, ask)
@@ -190,21 +192,47 @@ def _fill(assembler: Assembler, shards: list[int], ask: Ask, base: Key | None) -
     return assembler.verify(shards)
 
 
-def _fetch_deltas(assembler: Assembler, blocks: list[Block], ask: Ask, base: Key) -> list[Block]:
+def _fetch_deltas(assembler: Assembler, shards: list[int], ask: Ask, base: Key) -> list[Block]:
     """Returns the blocks that have no delta."""
+
+    def request(blocks: list[Block]) -> tuple[list[Block], "Future[Any]"]:
+        source = assembler.shards[blocks[0].shard]["source"]
+        return blocks, ask(source, "deltas", base, start=blocks[0].number, stop=blocks[-1].number + 1)
+
     whole = []
-    requests = ((b, ask(assembler.shards[b.shard]["source"], "delta", base, block=b.number)) for b in blocks)
-    for block, reply in _ahead(requests, DELTAS_IN_FLIGHT):
-        if (delta := reply.result()) is None:
-            whole.append(block)
-        else:
-            assembler.patch(block, delta)
+    for blocks, reply in _ahead(map(request, _in_turn(assembler, shards, DELTAS_A_REQUEST)), REQUESTS_IN_FLIGHT):
+        for block, delta in zip(blocks, reply.result(), strict=False):  # a block that is left out fails `verify`
+            if delta is None:
+                whole.append(block)
+            else:
+                assembler.patch(block, delta)
     return whole
 
 
-def _in_turn(assembler: Assembler, shards: list[int]) -> list[Block]:
-    """The shards' first blocks, then their second ones, and so on, so that all ranks send at once."""
-    return sorted((block for shard in shards for block in assembler.layout.blocks(shard)), key=lambda b: b.number)
+def _in_turn(assembler: Assembler, shards: list[int], count: int) -> list[list[Block]]:
+    """Each shard's first `count` blocks, then each one's next, and so on, so that all ranks send at once."""
+    lists = map(assembler.layout.blocks, shards)
+    runs = (blocks[start : start + count] for blocks in lists for start in range(0, len(blocks), count))
+    return sorted(runs, key=lambda blocks: blocks[0].number)
+
+
+def _gathered(futures: list["Future[Any]"]) -> "Future[list[Any]]":
+    """Their results, without a thread that waits for them."""
+    gathered, results = Future[list[Any]](), list[Any]()
+
+    def collect(done: "Future[Any] | None" = None) -> None:
+        try:
+            results.extend([done.result()] if done else [])
+        except Exception as error:
+            gathered.set_exception(error)
+        else:
+            if len(results) < len(futures):
+                futures[len(results)].add_done_callback(collect)
+            else:
+                gathered.set_result(results)
+
+    collect()
+    return gathered
 
 
 def _chunk_ranges(block: Block) -> Iterator[tuple[int, int]]:

@@ -15,11 +15,10 @@ from realsys.control.client import copy_outcome, fail
 from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
 from realsys.protocol import WeightsRefused
-from realsys.weights.delta import delta_bytes
 from realsys.weights.endpoint import Connection, Endpoint
 from realsys.weights.version import Key
 
-CACHE_BYTES = 1 << 30  # the deltas of about 100 GB of weights
+CACHE_BYTES = 1 << 30  # the deltas of about 90 GB of weights
 
 
 class Request(NamedTuple):
@@ -109,9 +108,13 @@ class Relay:
             if reply.exception():
                 del self._replies[name]  # a retry must ask again
                 return
-            result = reply.result() or b""
-            self._sizes.append((name, delta_bytes(reply.result()) if isinstance(result, list) else len(result)))
+            self._sizes.append((name, _size_of(reply.result())))
             self._size += self._sizes[-1][1]
             while self._size > CACHE_BYTES:
                 oldest, size = self._sizes.popleft()
                 self._replies[oldest], self._size = None, self._size - size
+
+
+def _size_of(reply: Any) -> int:
+    """Of the bytes in a reply, which may be within lists."""
+    return sum(map(_size_of, reply)) if isinstance(reply, list) else len(reply) if isinstance(reply, bytes) else 0
