@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
         say(warning)
     config.server = ServerConfig(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
     config.report_to, config.launcher = [], "local"
+    config.network.interface = None  # a cluster's may not exist here, and an evaluation stays on this machine
     inputs = check_inputs(config)
     say(f"evaluating {checkpoint or config.model}")
 

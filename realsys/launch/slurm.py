@@ -60,7 +60,10 @@ def job_nodes() -> int:
 
 def scontrol(*words: str) -> str:
     """Run scontrol on this job, and return its output."""
-    argv = ["scontrol", *words, os.environ[JOB_VARIABLE]]
+    job = os.environ[JOB_VARIABLE]
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # one job of an array has the array's own number, which stands for them all
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    argv = ["scontrol", *words, job]
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=SCONTROL_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -72,10 +75,8 @@ def scontrol(*words: str) -> str:
 
 def job_fields() -> dict[str, str]:
     """What slurmctld knows of this job, such as `JobState`."""
-    # The last job of an array has the array's own number, under which scontrol shows all of its jobs.
-    records = scontrol("--oneliner", "show", "job").splitlines()
-    own = next((line for line in records if line.startswith(f"JobId={os.environ[JOB_VARIABLE]} ")), "")
-    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", own)))  # the first wins: free text, such as paths, is last
+    fields = re.findall(r"(?<!\S)(\w+)=(\S*)", scontrol("show", "job"))
+    return dict(reversed(fields))  # the first of a name wins, since free text such as paths comes last
 
 
 def _gpu_options(nodes: int) -> list[str]:

@@ -1,8 +1,6 @@
 """examples/slurm.sh and `launcher: slurm` on a real Slurm, whose nodes are network namespaces with dummy GPUs."""
 
 import json
-import os
-import signal
 import sys
 import time
 
@@ -11,7 +9,7 @@ import pytest
 import yaml
 
 from realsys.runs.folder.checkpoints import Checkpoints
-from support.control import TESTS
+from support.control import TESTS, until
 from support.runs import Run, check_history
 from support.slurm import Slurm, needs_slurm
 from support.tiny import write_task
@@ -120,10 +118,11 @@ def test_eight_workers_train_to_the_end_through_a_time_limit_and_a_requeue_onto_
 
 
 def test_a_job_outlives_a_lost_worker_and_a_preemption_and_scancel_ends_it(slurm, tmp_path, tiny_model):
-    config = endless_task(tmp_path, tiny_model)
-    job = Job.of_the_example(slurm, config, options=[ONE_GPU_A_NODE, "--partition=graceful"], env=SMALL)
+    config = endless_task(tmp_path, tiny_model, server={"tensor_parallel": 2})
+    job = Job.of_the_example(slurm, config, options=["--gpus-per-node=2", "--partition=graceful"], env=SMALL)
     job.wait_for_training()
     job.replace("generation_server/0")
+    assert psutil.Process(job.workers()["generation_server/0"]["pid"]).environ()["CUDA_VISIBLE_DEVICES"] == "0,1"
     job.advance(2)
     # host2 is not in the job, as a login node is not.
     assert json.loads(slurm.run("realsys", "status", job.folder, "--json", node=2))["live"]
@@ -143,15 +142,15 @@ def test_a_job_outlives_a_lost_worker_and_a_preemption_and_scancel_ends_it(slurm
 def test_a_job_is_requeued_when_a_node_fails_and_realsys_stop_ends_it(slurm, tmp_path, tiny_model):
     job = Job.of_the_example(slurm, endless_task(tmp_path, tiny_model), options=[ONE_GPU_A_NODE], env=SMALL)
     job.wait_for_training()
-    lost = ({"host0", "host1"} - {job["BatchHost"]}).pop()
-    for each in job.workers().values():
-        if each["host"] == lost:
-            os.kill(each["pid"], signal.SIGKILL)
-    slurm.run("scontrol", "update", f"NodeName={lost}", "State=DOWN", "Reason=test")
+    assert job["NodeList"] == "host[0-1]" and job["BatchHost"] == "host0"
+    slurm.crash(1)
+    job.wait_until(lambda: "failed and is restarted" in job.output)  # Slurm takes minutes to notice
+    slurm.run("scontrol", "update", "NodeName=host1", "State=DOWN", "Reason=test")
+    (job.folder / ".realsys-secret-stale").mkdir()  # as a controller that is killed leaves it
     job.wait_for_requeue(1)
     job.update("StartTime=now")
     job.wait_for_training()
-    assert lost not in {each["host"] for each in job.workers().values()}
+    assert {each["host"] for each in job.workers().values()} == {"host0", "host2"}
     slurm.run("realsys", "stop", job.folder)
     job.finish("FAILED", 75, restarts=1).check_stopped_with_every_step_saved()
     print(job.output)
@@ -194,3 +193,32 @@ def test_workers_get_all_of_the_job_s_gpus_however_it_asks_for_them(slurm, tmp_p
     command = f"--wrap=PYTHONPATH='{TESTS}:{TESTS.parent}' '{sys.executable}' program.py"
     job = Job(slurm, tmp_path, "--nodes=2", *options.split(), command).finish("COMPLETED", 0)
     assert 'GPUs {"w/0": "0,1,2,3", "w/1": "0,1,2,3"}' in job.output, job.output
+
+
+def test_the_controller_may_run_on_a_login_node_under_salloc(slurm, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    argv = [
+        "env",
+        f"--chdir={tmp_path}",
+        "salloc",
+        "--nodelist=host0,host1",
+        "--gpus-per-node=2",
+        "python",
+        "program.py",
+    ]
+    output = slurm.run(*argv, env={"PYTHONPATH": f"{TESTS}:{TESTS.parent}"}, node=2)
+    assert 'GPUs {"w/0": "0,1", "w/1": "0,1"}' in output
+
+
+def test_the_last_job_of_an_array_requeues_only_itself(slurm, tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import os, time\n"
+        "from realsys.launch.slurm import job_fields, scontrol\n"
+        "if job_fields()['ArrayTaskId'] == '1' and job_fields()['JobState'] == 'RUNNING':\n"
+        "    scontrol('requeue', 'Incomplete')\n"
+        "time.sleep(600)\n"
+    )
+    array = slurm.submit("--array=0-1", "--mem=1G", "--requeue", "--wrap=exec python program.py", folder=tmp_path)
+    until(lambda: slurm.job(f"{array}_1")["Restarts"] == "1", 120)
+    assert slurm.job(f"{array}_1")["JobId"] == array
+    assert [slurm.job(f"{array}_0")[field] for field in ("JobState", "Restarts")] == ["RUNNING", "0"]

@@ -12,6 +12,7 @@ from realsys.launch.node_assignment import NodeAssigner
 from realsys.launch.placement import VISIBLE, Demand
 from realsys.launch.resources import memory_limits
 from realsys.launch.signals import Signalled
+from realsys.launch.slurm import scontrol
 from realsys.protocol import RunFailed
 from realsys.runs.requeue import began_in_this_job, requeuing
 from realsys.runs.status import StatusFile
@@ -109,12 +110,19 @@ class Saved:
     ],
 )
 def test_a_job_is_requeued_only_for_its_time_limit_or_a_preemption(stand_in, tmp_path, number, fields, trains, outcome):
-    records = f"JobId=8 JobState=PENDING\nJobId=7 {fields} JobState=RUNNING Requeue=1 BatchFlag=1 PreemptTime=None"
+    records = f"JobId=7 {fields} JobState=RUNNING Requeue=1 BatchFlag=1 PreemptTime=None"
     stand_in("scontrol", f'if [ "$1" = requeue ]; then touch {tmp_path}/requeued; else echo "{records}"; fi')
     with pytest.raises(RunFailed if outcome == "failed" else Signalled), requeuing(saved := Saved()):
         saved.path = tmp_path if trains else None
         raise Signalled(number)
     assert (tmp_path / "requeued").exists() == (outcome == "requeued")
+
+
+def test_a_job_of_an_array_requeues_only_itself(stand_in, monkeypatch):
+    stand_in("scontrol", 'echo "$@"')
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
+    assert scontrol("requeue") == "requeue 7_2\n"
 
 
 def test_only_a_later_attempt_of_the_same_job_overrules_fresh(stand_in, tmp_path, monkeypatch):

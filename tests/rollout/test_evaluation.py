@@ -132,7 +132,7 @@ class Environment:
 def test_a_row_that_kills_the_process_is_a_miss_and_no_tools_child_is_left(tmp_path, tiny_model, capsys):
     workflow = {"path": "multi_turn", "args": {"environment": "rewards.py:Environment"}}
     config = write_task(tmp_path, tiny_model, rewards=DEADLY, workflow=workflow, reward=None)
-    assert main(["eval", str(config), "--limit", "4"]) == 0
+    assert main(["eval", str(config), "--limit", "4", "launcher=slurm", "network.interface=auto"]) == 0
     shown = capsys.readouterr().out
     assert "row 1: failed" in shown and "reward 0.750 on 4 prompts" in shown
     children = [int(pid) for pid in (tmp_path / "pids").read_text().split()]

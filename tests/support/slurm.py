@@ -62,7 +62,7 @@ class Slurm(contextlib.ExitStack):
             self.folder = Path(self._launcher.scratch_folder("/tmp"))  # short, for the paths of sockets
             (scratch := self.folder / "tmp").mkdir()
             self.hosts = stack.enter_context(Hosts(nodes, [scratch]))
-            self._namespaces = {self._on(node, "readlink", "/proc/self/ns/net").strip() for node in range(nodes)}
+            self._namespaces = [self._on(node, "readlink", "/proc/self/ns/net").strip() for node in range(nodes)]
             stack.callback(self._end_processes)
             path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
             self._env = {"SLURM_CONF": str(self.folder / "slurm.conf"), "TMPDIR": str(scratch), "PATH": path}
@@ -80,12 +80,16 @@ class Slurm(contextlib.ExitStack):
     def job(self, number):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", number)))
 
-    def processes(self):
-        """All that run on the hosts."""
-        found = []
+    def crash(self, node):
+        self.hosts.connect(node, False)
+        self._end_processes(node)
+
+    def processes(self, node=None):
+        """All that run on that host, or on any."""
+        found, namespaces = [], self._namespaces if node is None else [self._namespaces[node]]
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{process.pid}/ns/net") in self._namespaces:
+                if os.readlink(f"/proc/{process.pid}/ns/net") in namespaces:
                     found.append(process)
         return found
 
@@ -126,8 +130,8 @@ class Slurm(contextlib.ExitStack):
             start(node, "slurmd", "-D")
         until(lambda: set(self.run("sinfo", "--noheader", "--format=%T").split()) == {"idle"})
 
-    def _end_processes(self):
+    def _end_processes(self, node=None):
         """slurmstepd detaches itself from slurmd, so jobs are found by their namespace."""
-        for process in self.processes():
+        for process in self.processes(node):
             with contextlib.suppress(psutil.Error):
                 process.kill()
