@@ -8,6 +8,10 @@ set -eu
 config=${1:?give CONFIG.yaml and RUN_DIR} run_dir=${2:?give RUN_DIR after CONFIG.yaml}
 shift 2
 
+# Defaults for a config that doesn't have these keys. RANKS, SERVERS and INTERFACE replace the config's too.
+grep -Eq '^[^#]*(model_worker|generation_server)"?:' "$config" || : "${RANKS:=4}" "${SERVERS:=4}"
+grep -Eq '^[^#]*interface"?:' "$config" || : "${INTERFACE:=auto}"
+
 # With `exec`, Slurm's signal reaches realsys, and the job's exit code is the run's.
-exec realsys train "$config" run_dir="$run_dir" launcher=slurm network.interface="${INTERFACE:-auto}" \
-    workers.model_worker.count="${RANKS:-4}" workers.generation_server.count="${SERVERS:-4}" "$@"
+exec realsys train "$config" run_dir="$run_dir" launcher=slurm ${INTERFACE:+"network.interface=$INTERFACE"} \
+    ${RANKS:+"workers.model_worker.count=$RANKS"} ${SERVERS:+"workers.generation_server.count=$SERVERS"} "$@"

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 
 import pytest
 
@@ -132,6 +133,30 @@ def test_only_a_later_attempt_of_the_same_job_overrules_fresh(stand_in, tmp_path
     assert began_in_this_job(tmp_path) and not began_in_this_job(tmp_path / "new")
     monkeypatch.setenv("SLURM_JOB_ID", "8")
     assert not began_in_this_job(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "env", "added"),
+    [
+        (
+            "# model_worker: 2",
+            {},
+            "network.interface=auto workers.model_worker.count=4 workers.generation_server.count=4",
+        ),
+        ("workers: {model_worker: 32}\nnetwork:\n  interface: ib0", {}, ""),
+        (
+            "workers: {model_worker: 32}",
+            {"RANKS": "2", "INTERFACE": "lo"},
+            "network.interface=lo workers.model_worker.count=2",
+        ),
+    ],
+)
+def test_the_example_script_keeps_what_the_config_says(stand_in, tmp_path, config, env, added):
+    stand_in("realsys", 'printf "%s\\n" "$@"')
+    (tmp_path / "a b.yaml").write_text(config)
+    argv = ["sh", TESTS.parent / "examples/slurm.sh", "a b.yaml", "my run", "--fresh"]
+    words = subprocess.check_output(argv, cwd=tmp_path, env=os.environ | env, text=True).splitlines()
+    assert words == ["train", "a b.yaml", "run_dir=my run", "launcher=slurm", *added.split(), "--fresh"]
 
 
 SRUN = """while [ "${1#--}" != "$1" ]; do shift; done
