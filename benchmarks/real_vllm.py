@@ -23,7 +23,7 @@ from support.external_backend import Driven, switch_point
 from support.families import FAMILIES, make_family
 from support.runs import Run, check_history
 from support.tiny import make_tokenizer, write_task
-from support.vlms import VLMS, save_vlm
+from support.vlms import VLMS, VOCABULARY, save_vlm
 
 # vLLM's kernels for CPUs take only some head sizes.
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "max_position_embeddings": 4096}
@@ -39,7 +39,8 @@ def save(folder: Path, family: str) -> Any:
         FAMILIES[family].settings.update(linear_key_head_dim=128, linear_value_head_dim=128)
         VLMS[family].outer["vision_config"]["out_hidden_size"] = SIZES["hidden_size"]
     if family in VLMS:
-        save_vlm(folder, family)  # for its processor
+        FAMILIES[family].settings["vocab_size"] = VOCABULARY
+        save_vlm(folder, family)  # for its tokenizer and processor
     make_family(family).save_pretrained(folder)
     if family not in VLMS:
         make_tokenizer().save_pretrained(folder)
