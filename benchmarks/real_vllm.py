@@ -22,7 +22,7 @@ from support.control import until
 from support.external_backend import Driven, switch_point
 from support.families import FAMILIES, make_family
 from support.runs import Run, check_history
-from support.tiny import make_tokenizer, write_task
+from support.tiny import make_tokenizer, plain_logprobs, write_task
 from support.vlms import VLMS, VOCABULARY, save_vlm
 
 # vLLM's kernels for CPUs take only some head sizes.
@@ -35,6 +35,7 @@ TOLERANCE = 2e-3
 def save(folder: Path, family: str) -> Any:
     FAMILIES[family].settings.update(SIZES)
     if family == "qwen3_5":
+        FAMILIES[family].settings["tie_word_embeddings"] = VLMS[family].outer["tie_word_embeddings"] = True
         FAMILIES[family].settings["rope_parameters"]["mrope_section"] = [8, 4, 4]
         FAMILIES[family].settings.update(linear_key_head_dim=128, linear_value_head_dim=128)
         VLMS[family].outer["vision_config"]["out_hidden_size"] = SIZES["hidden_size"]
@@ -126,6 +127,27 @@ def check_adapters(folder: Path, server: dict[str, Any], family: str) -> str:
     return f"seven adapters, and a request that went on through the versions {versions}"
 
 
+def check_in_bfloat16(folder: Path, server: dict[str, Any], family: str, lora: bool) -> str:
+    """For linear attention, which vLLM has on a CPU only in bfloat16. Rounding hides where a kept request switched."""
+    base = save(folder / "model", family)
+    trainer = {"lora": {"rank": 4}} if lora else {}
+    with Driven(folder, folder / "model", server=server, trainer=trainer, dtype="bfloat16") as driven:
+        old, new = (driven.adapted(base, seed) if lora else make_family(family, seed) for seed in range(2))
+        driven.load(old, 0).result()
+        future = running(driven, 300)
+        driven.load(new, 1).result()
+        assert not future.done() and set(future.result().output_versions) == {0}
+        reply = driven.ask(32, PROMPT).result()
+        assert bool(list(folder.glob("weights/server_0_adapters/*"))) == lora
+        assert len(list(folder.glob("weights/server_0/*"))) == (1 if lora else 2)
+    got = torch.tensor(reply.output_logprobs)
+    far, near = (
+        float((plain_logprobs(each, PROMPT, reply.output_tokens).detach() - got).abs().mean()) for each in (old, new)
+    )
+    assert near < 0.1 and 5 * near < far, (near, far)
+    return f"log-probabilities are {near:.3f} from the new version's, and {far:.2f} from the old one's"
+
+
 def check_lora_run(folder: Path, server: dict[str, Any]) -> str:
     """A whole run, in which answers are rewarded for their vowels."""
     save(folder / "model", "llama")
@@ -145,11 +167,11 @@ CHECKS: dict[str, tuple[Any, ...]] = {
     "fp8-recompute": (check_updates, "qwen3", True, True),
     "gemma2": (check_updates, "gemma2"),
     "gemma3": (check_updates, "gemma3"),
-    "qwen3_5": (check_updates, "qwen3_5"),
+    "qwen3_5": (check_in_bfloat16, "qwen3_5", False),
     "lora-llama": (check_adapters, "llama"),
     "lora-run": (check_lora_run,),
     "lora-gemma3": (check_adapters, "gemma3"),
-    "lora-qwen3_5": (check_adapters, "qwen3_5"),
+    "lora-qwen3_5": (check_in_bfloat16, "qwen3_5", True),
 }
 
 

@@ -1,6 +1,7 @@
 """An SGLang or vLLM process that a worker owns. Other users can't call it, and it dies with the worker."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -163,6 +164,8 @@ def command_line(
         flags |= {"max-model-len": context, "max-num-seqs": server.max_running}
         flags |= {"gpu-memory-utilization": share, "tensor-parallel-size": width}
         flags |= {"kv-cache-memory-bytes": planned.cache_bytes + _CACHE_SLACK_BYTES if fixed_cache else None}
+        if _has_tower(folder):  # a run sends it no images, and it would set memory aside for the largest possible ones
+            flags |= {"limit-mm-per-prompt": json.dumps(dict.fromkeys(("image", "video", "audio"), 0))}
         sleep_options = ["--enable-sleep-mode"]
         env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
         env |= {"VLLM_NO_USAGE_STATS": "1"}
@@ -183,6 +186,11 @@ def command_line(
     options += lora_options + (sleep_options if sleeps else [])
     env |= lora_env | thread_budget(torch.get_num_threads(), os.environ, server.env)
     return [server.python or sys.executable, *program, *options, *server.args], inherited | env | server.env
+
+
+def _has_tower(folder: str) -> bool:
+    config = Path(folder, "config.json")
+    return config.exists() and "vision_config" in json.loads(config.read_bytes())
 
 
 def _share(size: int, whole: int) -> float:
