@@ -83,7 +83,10 @@ def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path,
     job = Job(run=run, model_folder="", weights_folder="", digests={}, colocated_servers=1)
     server = ServerPlan(kv_cache_tokens=4096, context=2048, static_bytes=6e9, cache_bytes=2e9, working_bytes=3e9)
     plan, gpu = Plan(dtype="bfloat16", prompt_tokens=9, server=server), Memory(20e9, 24e9, True)
-    (first, env), (second, _) = (command_line(job, index, "model", plan, gpu, 1, "key", "socket") for index in (0, 1))
+    (tmp_path / "config.json").write_text('{"vision_config": {}}')
+    (first, env), (second, _) = (
+        command_line(job, index, str(tmp_path), plan, gpu, 1, "key", "socket") for index in (0, 1)
+    )
     planned = {
         "vllm": {"--gpu-memory-utilization": str(9 / 24), "--max-model-len": "2048"},
         "sglang": {"--mem-fraction-static": str(6 / 20), "--context-length": "2048"},
@@ -93,7 +96,7 @@ def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path,
     flag, least = {"vllm": ("--kv-cache-memory-bytes", 2e9), "sglang": ("--max-total-tokens", 4096)}[backend]
     assert least < int(first[first.index(flag) + 1]) < 1.2 * least and flag not in second
     assert first[first.index(width) + 1] == "2" and sorted(env["CUDA_VISIBLE_DEVICES"].split(",")) == ["4", "5"]
-    assert sleep in first and sleep not in second
+    assert sleep in first and sleep not in second and ("--limit-mm-per-prompt" in first) == (backend == "vllm")
 
 
 def untied():
