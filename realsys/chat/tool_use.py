@@ -33,7 +33,7 @@ class ToolUse:
         if isinstance(setting, str) and not self._as_text:
             if setting not in FORMATS:
                 hint = suggestion(setting, [*FORMATS, AS_TEXT])
-                raise ConfigError(f"data.tool_format: {setting!r} is none of {', '.join(FORMATS)} or {AS_TEXT}{hint}")
+                raise ConfigError(f"data.tool_format: {setting!r} is not a known format{hint}")
             self._given = vars(FORMATS[setting])
         elif not self._as_text and (template := setting or own):
             try:
@@ -75,6 +75,7 @@ class ToolUse:
             if self.native_calls and not self._traits.parallel:
                 messages = _one_call_each(messages)
             messages = self._fit_results([self._fit_calls(each) if calls_of(each) else each for each in messages])
+        tools = [*map(self._fit_tool, tools)]
         if not tools or (self._traits.shows_tools and not self._as_text):
             return messages, tools
         has_system = messages[0]["role"] == "system"
@@ -143,6 +144,13 @@ class ToolUse:
         # A template that knows nothing of tools shows any role, but its model has never seen a `tool` message.
         knows_tools = self.native_calls or self._traits.shows_tools or self._detected[0] is not HERMES
         return self._traits.result_role if knows_tools and not self._as_text else None
+
+    def _fit_tool(self, tool: Tool) -> Tool:
+        """Templates are written for OpenAI's wrapper, which datasets often leave out."""
+        if not tool.get("function"):
+            tool = {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+        lacking = {key: value for key, value in self._traits.schema_defaults.items() if not tool["function"].get(key)}
+        return tool | {"function": tool["function"] | lacking}
 
     def _fit_calls(self, message: Message) -> Message:
         calls = calls_of(message)

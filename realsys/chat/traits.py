@@ -77,6 +77,17 @@ class Traits:
         return any(SAMPLE_TOOL["function"][key] in text for key in ("name", "description"))
 
     @cached_property
+    def schema_defaults(self) -> dict[str, Any]:
+        """Empty values for the keys of a schema that OpenAI makes optional, and that this template can't do without."""
+
+        def needs(key: str) -> bool:
+            function = {name: value for name, value in SAMPLE_TOOL["function"].items() if name != key}
+            return not self._try([_USER], [SAMPLE_TOOL | {"function": function}])
+
+        empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        return {key: value for key, value in empty.items() if self.shows_tools and needs(key)}
+
+    @cached_property
     def tools_key(self) -> str | None:
         """The key of the system message from which the template takes tools as JSON, as Phi-4-mini's does."""
         system = {"role": "system", "content": ""}

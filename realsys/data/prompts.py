@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from realsys.chat.messages import Tool
+from realsys.chat.messages import Tool, arguments_of, calls_of
 from realsys.chat.template import ChatTemplate
 from realsys.config import DataConfig
 from realsys.data import images
@@ -73,7 +73,9 @@ class Prompts:
                 return
             roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
             tools = self.tools(row)
-            kind = (roles, len(tools), *map(images.shape, pictures))
+            # Many templates refuse a call whose arguments are not an object, so such a row is a kind of its own.
+            calls = tuple(type(arguments_of(call)) for message in as_messages(prompt) for call in calls_of(message))
+            kind = (roles, len(tools), calls, *map(images.shape, pictures))
             size = len(f"{prompt}{tools}".encode(errors="replace")) * (_TOOL_GROWTH if tools else 1)
             try:
                 if self._surely_over(prompt, limit):

@@ -16,6 +16,7 @@ Prompt = str | list[Message]
 
 IMAGE_PARTS = ("image", "image_url")
 _NOT_TOOLS = "if the column is not for the model, set data.tools_key: false"
+_JSON_OBJECTS = re.compile(r'\s*(\[\s*"?)?\{|\s*\[\s*\]\s*$')  # an object, or a list of objects or of their texts
 _PLACEHOLDER = re.compile(
     r"""\{(?P<escaped>\{[^{}]*\})\}                # {{a}} is {a}, as in Python
       | (?:\\[A-Za-z]{2,}|\^|(?<=\w)_)(?:\{[^{}]*\})+  # the arguments in \boxed{answer}, x^{n} and x_{i} are LaTeX's
@@ -59,10 +60,12 @@ def templated_prompt(row: Row, settings: "DataConfig", chat: bool = True) -> Pro
 
 
 def row_tools(row: Row, settings: "DataConfig") -> list[Tool]:
-    """The schemas in the row's tools column, as a list or as JSON text. A column of other things is not tools."""
+    """The row's schemas: a list or a lone one, perhaps as JSON text. A column of other things is not tools."""
     given = row.get(settings.tools_key) if settings.tools_key else None
     try:
         tools = _from_json(given)
+        if isinstance(tools, dict) and tools.keys() & {"function", "parameters"}:
+            tools = [tools]
         tools = [*map(_from_json, tools)] if isinstance(tools, list) else []
     except (ValueError, RecursionError) as error:
         raise BadRow(f"has a {settings.tools_key!r} that is not JSON ({error}); {_NOT_TOOLS}") from None
@@ -76,7 +79,7 @@ def row_tools(row: Row, settings: "DataConfig") -> list[Tool]:
 
 
 def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) and re.match(r"\s*(\[\s*)?\{", value) else value
+    return json.loads(value) if isinstance(value, str) and _JSON_OBJECTS.match(value) else value
 
 
 def template_columns(template: str) -> list[str]:
@@ -129,6 +132,7 @@ def _checked_message(message: Any, column: str) -> Message:
 def _checked_calls(calls: Any, column: str) -> list[dict[str, Any]]:
     with contextlib.suppress(ValueError, RecursionError):
         calls = _from_json(calls)
+        calls = [*map(_from_json, calls)] if isinstance(calls, list) else calls
     calls = [*map(_without_nulls, calls)] if isinstance(calls, list) else [{}]
     if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in map(function_of, calls)):
         raise BadRow(f"has 'tool_calls' in {column!r} that are not a list of calls, each with a function's 'name'")

@@ -76,6 +76,37 @@ def test_a_row_with_tools_and_calls_gives_the_templates_ids_however_it_was_saved
         assert both_prompts(Dataset(str(path))[index], tokenizer) == expected
 
 
+@pytest.mark.parametrize("template", ["gptoss", "gemma4", "qwen3_5_think"])
+def test_schemas_and_calls_give_one_prompt_in_each_form_that_datasets_have(template):
+    tokenizer, schema, (asked, result) = tagging_tokenizer(template), tool("city"), exchange({"city": "Oslo"})
+    prompts, bare = Prompts(tokenizer, DataConfig(train="")), schema["function"]
+
+    def text(tools, calls=asked["tool_calls"]):
+        messages = [USER, asked | {"tool_calls": calls}, result]
+        return tokenizer.decode(prompts.encode({"prompt": messages, "tools": tools}))
+
+    assert "Finds a fact." in (expected := text([schema]))
+    for tools in ([bare], [{"type": "function"} | bare], schema, json.dumps(bare), json.dumps([json.dumps(schema)])):
+        assert text(tools) == expected
+    assert text([schema], [*map(json.dumps, asked["tool_calls"])]) == expected
+    assert text([schema], "[]") == text([schema], [])
+    assert text({"hammer": 2}) == text(None) != expected
+
+
+def test_a_tool_needs_only_a_name():
+    schema = {"type": "function", "function": {"name": "lookup"}}
+    for name in ("gptoss", "gemma4", "cohere2", "qwen3_coder"):
+        assert "lookup" in ChatTemplate(tagging_tokenizer(name)).render([USER], [schema]).text, name
+    assert json.dumps(schema) in ChatTemplate(tagging_tokenizer("qwen3")).render([USER], [schema]).text
+
+
+def test_a_later_row_whose_arguments_the_template_refuses_is_named_before_training(tmp_path):
+    rows = [{"prompt": [USER, *exchange(arguments)]} for arguments in ('{"a": 1}', '{"a": ')]
+    (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(ConfigError, match=r"(?s)1 of the 2.*line 2.*refuses the messages"):
+        Prompts(tagging_tokenizer("qwen3_5_think"), DataConfig(train="")).too_long(Dataset(str(path)), 99_999)
+
+
 def test_a_tools_column_is_checked_counted_and_can_be_turned_off(tmp_path):
     tokenizer, path = tagging_tokenizer("qwen2_5"), tmp_path / "rows.jsonl"
     columns = [["hammer"], [tool("a" * 999)], [{"weight": 1}], "[{oops"]
