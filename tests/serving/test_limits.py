@@ -45,7 +45,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenised(writer, monkeypatch):
         for path, body in (("/generate", {"text": "a" * size}), ("/v1/chat/completions", chat)):
             status, text = writer.refusal(path, body)
             assert status == 400 and reason in text
-    assert 0 < sum(sizes) <= 2 * limits.PIECE_CHARACTERS
+    assert 0 < sum(sizes) <= 2 * limits.PIECE_CHARACTERS + 100  # a piece of each, and the template's own markers
 
 
 def test_a_dataset_s_huge_and_deep_rows_are_named(tmp_path, tiny_model, monkeypatch):
