@@ -13,23 +13,9 @@ from realsys.weights.transports.vllm_group import VllmGroup
 from support.families import make_family
 from support.serving import Served, beside
 from support.tiny import make_model
+from support.vllm_sender import packed
 
 CPU, LIMIT = torch.device("cpu"), 1000
-
-
-def packed(tensors, release, limit=LIMIT):
-    """The buffers that this release of vLLM sends."""
-    data = [each.detach().contiguous().view(-1).view(torch.uint8) for each in tensors]
-    if release < (0, 35):
-        groups = [[]]
-        for each in data:
-            groups[-1].append(each)
-            groups += [[]] if sum(map(len, groups[-1])) > limit else []
-        return [torch.cat(group) for group in groups if group]
-    stream = torch.cat([torch.cat([each, each.new_zeros(-len(each) % 16)]) for each in data])
-    is_data = torch.cat([torch.arange(len(each) + -len(each) % 16) < len(each) for each in data])
-    parts = zip(stream.split(limit // 16 * 16), is_data.split(limit // 16 * 16), strict=True)
-    return [part[: marks.nonzero().max() + 1] for part, marks in parts]
 
 
 def described(tensors):
@@ -51,7 +37,7 @@ class Sender:
         """Returns a future of the reply."""
         body = {"update_info": described(tensors) if info is None else info}
         reply = beside(post or self.served.call, "/update_weights", body)
-        buffers = packed(tensors.values(), self.release) if self.release else list(tensors.values())
+        buffers = packed(tensors.values(), self.release, LIMIT) if self.release else list(tensors.values())
         for buffer in buffers[:most]:
             self.group.broadcast(buffer, 0)
         return reply

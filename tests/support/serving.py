@@ -37,10 +37,10 @@ class _Metered(Engine):
 
 
 class Served:
-    def __init__(self, model=None, tokenizer=None, key=None, port=0, engine=None, **options):
+    def __init__(self, model=None, tokenizer=None, key=None, port=0, engine=None, name="m", **options):
         self.engine, self.key = _Metered(model or make_model(), **engine or {}), key
         http = HttpServer(bind("127.0.0.1", port, key), key)
-        self.url, self._server = http.url, Standalone(self.engine, tokenizer or make_tokenizer(), http, "m", **options)
+        self.url, self._server = http.url, Standalone(self.engine, tokenizer or make_tokenizer(), http, name, **options)
         self._thread = threading.Thread(target=self._server.run)
         self._thread.start()
 
