@@ -24,9 +24,9 @@ def train(kind, model, served, folder):
         return process.communicate(timeout=900)[1], process.returncode
 
 
-@pytest.mark.parametrize("kind", ["grpo", "experts_top_k", "images", "async", "async_top_k"])
+@pytest.mark.parametrize("kind", ["grpo", "experts_top_k", "images_top_k", "async", "async_top_k"])
 def test_trl_trains_on_what_the_server_samples(tmp_path, kind):
-    save, name = {"experts_top_k": (save_family, "qwen3_moe"), "images": (save_vlm, "gemma3")}.get(
+    save, name = {"experts_top_k": (save_family, "qwen3_moe"), "images_top_k": (save_vlm, "gemma3")}.get(
         kind, (save_model, "llama")
     )
     folder = save(tmp_path / "model", name)

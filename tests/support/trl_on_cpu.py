@@ -3,7 +3,7 @@
 A CPU forces three changes, and there are no others:
 - The package `vllm` is a stand-in. TRL takes three functions from it, which here use gloo in place of NCCL.
 - `VLLMClient.init_communicator` refuses a CPU, so it is told that the device is "cuda".
-- `AsyncGRPOTrainer` needs FlashAttention, for which SDPA stands in.
+- `AsyncGRPOTrainer` needs FlashAttention, for which SDPA stands in, and asks for its GPU's peak rate.
 """
 
 import importlib.machinery
@@ -81,19 +81,19 @@ def main(kind, model, url, folder):
 
     rows = [{"prompt": [{"role": "user", "content": f"a {letter} ?"}]} for letter in "abcdefghijklmnop"]
     settings = {"output_dir": str(folder), "use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
-    settings |= {"max_steps": STEPS, "logging_steps": 1, "learning_rate": 0.01, "gradient_checkpointing": False}
+    settings |= {"max_steps": STEPS, "logging_steps": 1, "learning_rate": 0.01, "disable_tqdm": True}
     settings |= {"num_generations": 4, "max_completion_length": 8, "temperature": 0.8, "vllm_server_base_url": url}
-    if kind == "images":
+    settings["top_k"] = 5 if kind.endswith("top_k") else 0
+    if kind.startswith("images"):
         from support.vlms import picture
 
         rows = [row | {"image": picture(48, 24 + 8 * number)} for number, row in enumerate(rows[:6])]
-    else:
-        settings["top_k"] = 5 if kind.endswith("top_k") else 0
     data = datasets.Dataset.from_list(rows)
     if kind.startswith("async"):
         from trl.trainer import async_grpo_trainer
 
         async_grpo_trainer._flash_attn = lambda: types.SimpleNamespace(flash_attn_varlen_func=varlen_attention)
+        async_grpo_trainer.get_peak_flops_per_device = lambda *args: 1e12
         config = trl.AsyncGRPOConfig(**settings, max_staleness=1, max_concurrent_rollouts=8)
         trainer = trl.AsyncGRPOTrainer(model, odd_ids, args=config, train_dataset=data)
     else:
