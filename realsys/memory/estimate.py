@@ -281,7 +281,7 @@ def _host_parts(work: Workload, host: Device) -> Parts:
     parts = {"processes": _WITH_TORCH * (work.ranks + work.servers * width) + _WITHOUT_TORCH * work.light_workers}
     if host.ranks or host.servers or not work.server.takes_device_copies:
         parts["published versions"] = 2 * _version(work)
-    if width > 1 or not builtin or not host.servers:  # a host copy to shard, to export, or to offload into
+    if not builtin or not host.servers:  # a host copy to export, or to offload into
         parts["servers' copies of the model"] = work.servers * model
     return parts
 

@@ -87,15 +87,15 @@ def stored_parts(model: Any, name: str, tensor: Tensor, stored: StoredTensors) -
     whole = torch.empty(tensor.shape, device="meta")
     # Files may also have the model's own names. GPT-2 and others were saved without the base model's prefix.
     unprefixed = name.removeprefix(f"{model.base_model_prefix}.")
-    for parts in (saved_parts(model, name, tensor), [_part(name, whole)], [_part(unprefixed, whole)]):
+    for parts in (saved_parts(model, name, tensor.shape), [_part(name, whole)], [_part(unprefixed, whole)]):
         if parts and all(stored.shapes.get(part.name) == list(part.shape) for part in parts):
             return parts
     return None
 
 
-def saved_parts(model: Any, name: str, tensor: Tensor) -> list[StoredPart]:
+def saved_parts(model: Any, name: str, shape: torch.Size) -> list[StoredPart]:
     """The tensors as which transformers would save the parameter or buffer `name`, if all of them are views of it."""
-    whole = torch.empty(tensor.shape, device="meta")
+    whole = torch.empty(shape, device="meta")
     try:
         with _WithoutCopies():  # so that undoing transformers' conversion gives views of the parameter
             views = revert_weight_conversion(model, {name: whole})

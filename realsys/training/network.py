@@ -16,6 +16,7 @@ from realsys.errors import ConfigError
 from realsys.models.attention import FastPath, hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import is_multimodal, text_stack
+from realsys.models.deferred import defer_weights
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.experts import use_grouped_experts
 from realsys.models.head import use_float32_logits
@@ -25,7 +26,6 @@ from realsys.models.lora import Adapter
 from realsys.training.linear import Sums, sum_in_place
 from realsys.training.packing import MicroBatch, masked
 from realsys.training.routing import Routers
-from realsys.training.sharded_loading import defer_weights
 from realsys.training.sharding import Sharded, Unsharded
 
 
@@ -77,8 +77,8 @@ class Network:
         self.shards = Unsharded()
         if process_group.size > 1:
             self.shards = Sharded(self.model, process_group, dtype, device, self._replicated())
-            if deferred:
-                deferred.read_shards(self.shards)
+            for name, read in deferred.take_readers().items() if deferred else ():
+                read(self.shards.first_row(name), self.shards.local[name])
             self.trained = {name: each for name, each in self.shards.local.items() if each.grad is not None}
         else:
             self._link_master_weights()

@@ -21,14 +21,15 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 class CheckpointNames:
     """Where a checkpoint's tensors go in the model: each expert's matrices are rows of one parameter, for example."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, weights: Mapping[str, Tensor]) -> None:
+        """`weights` has the parameters' whole shapes."""
+        self._model, self._shapes = model, {name: each.shape for name, each in weights.items()}
 
     @functools.cached_property
     def parts(self) -> dict[str, list[StoredPart]]:
         """For each parameter and buffer. It is slow to make, and trainers that use the model's names never need it."""
         tensors = (*self._model.named_parameters(remove_duplicate=False), *self._model.named_buffers())
-        return {name: saved_parts(self._model, name, tensor) for name, tensor in tensors}
+        return {name: saved_parts(self._model, name, self._shapes.get(name, own.shape)) for name, own in tensors}
 
     @functools.cached_property
     def places(self) -> dict[str, tuple[str, StoredPart]]:
@@ -43,14 +44,21 @@ class Staging:
     On a GPU the checks run on the side stream. On the default stream, each would queue up between two decode steps.
     """
 
-    def __init__(self, model: Any, checkpoint_names: CheckpointNames | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        weights: dict[str, Tensor] | None = None,
+        checkpoint_names: CheckpointNames | None = None,
+        tensors: Any = None,
+    ) -> None:
+        """A tensor-parallel server gives its `weights` with their whole shapes, and a mapping to put `tensors` in."""
         self.names: set[str] = set()  # all that have arrived, refused ones too
         self.fault: str | None = None
-        self._tensors: dict[str, Tensor] = {}
-        self._checkpoint = checkpoint_names or CheckpointNames(model)
+        self._tensors: dict[str, Tensor] = {} if tensors is None else tensors
         self._incomplete: dict[str, tuple[Tensor, set[str]]] = {}  # tensors that come in parts, and the parts to come
-        self._current, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
-        first = {parameter: name for name, parameter in self._current.items()}
+        self._current, self._buffers = weights or dict(model.named_parameters()), dict(model.named_buffers())
+        self._checkpoint = checkpoint_names or CheckpointNames(model, self._current)
+        first = {parameter: name for name, parameter in model.named_parameters()}
         self._canonical_names = {
             name: first[each] for name, each in model.named_parameters(remove_duplicate=False)
         }  # Tied parameters have several names. Each maps to the one that `named_parameters` lists.
@@ -104,7 +112,8 @@ class Staging:
         if missing or ((missing := self.missing) and not (partial and self._tensors)):
             more = ", ..." if len(missing) > 3 else ""
             raise WeightsRefused(f"it lacks {', '.join(missing[:3])}{more}")
-        hand_over(self._tensors.values())
+        if isinstance(self._tensors, dict):
+            hand_over(self._tensors.values())
         return self._tensors
 
     def _own(self, name: str) -> Tensor | None:
@@ -121,7 +130,7 @@ class Staging:
         if whole_name not in self._incomplete:
             own = self._own(whole_name)
             assert own is not None
-            device = own.device if own.is_cuda else "cpu"
+            device = tensor.device if own.is_meta else own.device
             parts = {each.name for each in self._checkpoint.parts[whole_name]}
             self._incomplete[whole_name] = torch.empty(own.shape, dtype=own.dtype, device=device), parts
         whole, to_come = self._incomplete[whole_name]
@@ -139,8 +148,8 @@ class Staging:
             return
         canonical = self._canonical_names[name]
         own = self._current[canonical]
-        # A sleeping or tensor-parallel server has no room for the whole model on its GPU.
-        tensor = tensor.to(own.dtype) if own.is_cuda else tensor.to("cpu", own.dtype)
+        # A sleeping server has no room for the whole model on its GPU.
+        tensor = tensor.to("cpu", own.dtype) if own.device.type == "cpu" else tensor.to(own.dtype)
         if not torch.stack(tensor.aminmax()).isfinite().all():
             raise WeightsRefused(f"{name} is not finite")
         if canonical in self._tensors and not _same(self._tensors[canonical], tensor):

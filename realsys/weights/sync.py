@@ -18,7 +18,7 @@ from realsys.control.security import Secret
 from realsys.launch.activity import Activity
 from realsys.models.cuda.streams import hand_over, side_stream
 from realsys.protocol import RunFailed, Shard, Version, WeightsRefused
-from realsys.weights.assembler import DeviceAssembler, HostAssembler
+from realsys.weights.assembler import Assembler, DeviceAssembler, HostAssembler
 from realsys.weights.device_copy import DeviceCopy
 from realsys.weights.endpoint import Commands, Connection, Endpoint
 from realsys.weights.serialization import Weights, device_of, header
@@ -31,7 +31,8 @@ from realsys.weights.transports.network import NetworkFetcher, NetworkSender
 from realsys.weights.transports.relay import Relay
 from realsys.weights.version import Key, key_of, refusing
 
-Receive = Callable[[Version, Weights], dict[str, Tensor]]
+Receive = Callable[..., dict[str, Tensor]]  # `Receiver.receive`
+AssemblerKind = Callable[[Layout, list[Shard], Weights], Assembler]
 
 
 class Publisher:
@@ -158,13 +159,14 @@ class Receiver:
         self._held: Key | None = None
         self._layout: Layout | None = None
 
-    def receive(self, version: Version, current: Weights) -> dict[str, Tensor]:
+    def receive(self, version: Version, current: Weights, kind: AssemblerKind | None = None) -> dict[str, Tensor]:
         """Fetch and verify every shard. Returns new tensors on the device of `current`, which is not changed.
 
         If `current` is not the version that was received last, deltas fail their checksums and a whole copy is fetched.
+        `kind` makes an assembler of the caller's own, which may put the tensors elsewhere.
         """
         with refusing(version), side_stream(device_of(current)):
-            tensors = self._fetch(version, current)
+            tensors = self._fetch(version, current, kind)
         hand_over(tensors.values())
         self._held = key_of(version)
         return tensors
@@ -174,11 +176,11 @@ class Receiver:
             self.relay.close()
         self._connection.close()
 
-    def _fetch(self, version: Version, current: Weights) -> dict[str, Tensor]:
+    def _fetch(self, version: Version, current: Weights, kind: AssemblerKind | None) -> dict[str, Tensor]:
         count = len(version["shards"])
         if not self._layout or (self._layout.count, self._layout.header) != (count, header(current)):
             self._layout = Layout(current, count)
-        kind = DeviceAssembler if device_of(current).type == "cuda" else HostAssembler
+        kind = kind or (DeviceAssembler if device_of(current).type == "cuda" else HostAssembler)
         with contextlib.closing(kind(self._layout, version["shards"], current)) as assembler:
             for fetcher in self._fetchers:
                 fetcher.fetch(version, assembler.missing, assembler, self._held)

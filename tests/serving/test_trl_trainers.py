@@ -44,7 +44,6 @@ def test_trl_trains_on_what_the_server_samples(tmp_path, kind):
         assert all(torch.equal(each, trained[name]) for name, each in served.engine.weights.items())
         assert max((each - trained[name]).abs().max() for name, each in before.items()) > 0.01
     steps = [each for each in json.loads((tmp_path / "run/log.json").read_text()) if "loss" in each]
-    print(steps[0], steps[-1], errors[-3000:])
-    assert len(steps) == STEPS
-    if not kind.startswith("async"):
-        assert max(each["sampling/sampling_logp_difference/max"] for each in steps) < 1e-4
+    # The trainer's log-probabilities are the server's, in every step that has no stale samples.
+    gaps = [each["sampling/sampling_logp_difference/max"] for each in steps if not each.get("sample/staleness_max")]
+    assert len(steps) == STEPS and max(gaps) < 1e-4

@@ -8,44 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from realsys.weights import packing
-from realsys.weights.transports.process_group import host_store
-from realsys.weights.transports.vllm_group import VllmGroup
 from support.families import make_family
 from support.serving import Served, beside
 from support.tiny import make_model
-from support.vllm_sender import packed
-
-CPU, LIMIT = torch.device("cpu"), 1000
-
-
-def described(tensors):
-    dtypes = [str(each.dtype).removeprefix("torch.") for each in tensors.values()]
-    return {"names": list(tensors), "dtype_names": dtypes, "shapes": [list(each.shape) for each in tensors.values()]}
-
-
-class Sender:
-    def __init__(self, served, release=None, **info):
-        self.served, self.release, store = served, release, host_store("127.0.0.1", 0, 2, 60)
-        info = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1, "world_size": 2} | info
-        if release:
-            info |= {"packed": True, "packed_buffer_size_bytes": LIMIT}
-        self.joined = beside(served.call, "/init_weight_transfer_engine", {"init_info": info})
-        self.group = VllmGroup(store, 0, 2, 60, CPU)
-        self.joined.exception()
-
-    def send(self, tensors, info=None, post=None, most=None):
-        """Returns a future of the reply."""
-        body = {"update_info": described(tensors) if info is None else info}
-        reply = beside(post or self.served.call, "/update_weights", body)
-        buffers = packed(tensors.values(), self.release, LIMIT) if self.release else list(tensors.values())
-        for buffer in buffers[:most]:
-            self.group.broadcast(buffer, 0)
-        return reply
-
-    def update(self, tensors, info=None, **finish):
-        self.served.call("/start_weight_update", {"is_checkpoint_format": True})
-        self.send(tensors, info).result()
-        self.served.call("/finish_weight_update", finish)
+from support.vllm_sender import LIMIT, VllmSender, packed
 
 
 def weights(model):
@@ -73,7 +39,7 @@ def test_packed_tensors_come_out_as_they_went_in(release):
 def test_an_update_serves_only_once_it_is_finished(release):
     models = [make_model(seed=seed) for seed in range(3)]
     with Served(make_model(), trainer_vllm=release) as served:
-        sender, items = Sender(served, release), list(weights(models[1]).items())
+        sender, items = VllmSender(served, release), list(weights(models[1]).items())
         served.call("/start_weight_update", {})
         for half in (items[:5], items[5:]):
             sender.send(dict(half)).result()
@@ -89,7 +55,7 @@ def test_a_bad_or_cut_off_update_leaves_the_old_version_and_the_next_one_works()
     old, new = make_model(), make_model(seed=1)
     good, first = weights(new), next(iter(weights(new)))
     with Served(make_model(), trainer_vllm=(0, 35)) as served:
-        sender = Sender(served, (0, 35))
+        sender = VllmSender(served, (0, 35))
         for tensors, cause in [({first: good[first] * torch.nan}, "not finite"), ({"x": torch.ones(2)}, "no tensor")]:
             served.call("/start_weight_update", {})
             assert cause in sender.send(tensors | good | tensors, post=served.refusal).result()[1]
@@ -104,7 +70,7 @@ def test_a_bad_or_cut_off_update_leaves_the_old_version_and_the_next_one_works()
         assert reply.result()[0] == 400 and "transfer failed" in served.refusal("/finish_weight_update", {})[1]
         assert "init_weight_transfer_engine" in served.refusal("/start_weight_update", {})[1]
         assert served.serves(old) and served.engine.version == 0
-        Sender(served, (0, 35)).update(good)
+        VllmSender(served, (0, 35)).update(good)
         assert served.serves(new)
 
 
@@ -112,9 +78,9 @@ def test_ipc_and_a_packing_that_would_be_a_guess_are_refused(monkeypatch):
     with Served() as served:
         assert "pickle" in served.refusal("/init_weight_transfer_engine", {"init_info": {"packed": False}})[1]
         assert "pickle" in served.refusal("/update_weights", {"update_info": {"ipc_handles_pickled": "gAQu"}})[1]
-        Sender(served, packed=True).joined.result()  # all in one buffer, so the releases agree
+        VllmSender(served, packed=True).joined.result()  # all in one buffer, so the releases agree
         monkeypatch.setattr(packing, "BUFFER_BYTES", LIMIT)
-        with Sender(served, packed=True).joined.exception() as refusal:
+        with VllmSender(served, packed=True).joined.exception() as refusal:
             assert "--trainer-vllm" in refusal.read().decode()
 
 
@@ -130,7 +96,7 @@ def test_experts_come_fused_or_as_the_checkpoint_has_them(tmp_path, family):
     stored = load_file(tmp_path / "model.safetensors")
     assert len(stored) > len(models[2].state_dict())
     with Served(models[0]) as served:
-        sender = Sender(served)
+        sender = VllmSender(served)
         sender.update(models[1].state_dict())
         assert served.serves(models[1])
         with pytest.raises(OSError, match="400") as caught:

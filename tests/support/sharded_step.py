@@ -1,6 +1,5 @@
 """One rank of the trainer, through the steps of some cases: FOLDER PORT RANK SIZE."""
 
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -64,9 +63,8 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
 
 if __name__ == "__main__":
     folder, (port, rank, size) = Path(sys.argv[1]), map(int, sys.argv[2:])
-    network_device = torch.device("cpu") if "SIMULATED_CUDA" in os.environ else DEVICE  # gloo stands in for NCCL
     process_group, _ = init_process_groups(
-        reach_store("127.0.0.1", port, size, 60), rank, size, "127.0.0.1", network_device, 60
+        reach_store("127.0.0.1", port, size, 60), rank, size, "127.0.0.1", DEVICE, 60
     )
     cases = torch.load(folder / "cases.pt", weights_only=False)
     results = {name: train(**case, process_group=process_group) for name, case in cases.items()}

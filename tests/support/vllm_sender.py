@@ -10,6 +10,42 @@ from unittest import mock
 
 import torch
 
+from realsys.weights.transports.process_group import host_store
+from realsys.weights.transports.vllm_group import VllmGroup
+from support.serving import beside
+
+LIMIT = 1000  # bytes in a packed buffer
+
+
+def described(tensors):
+    dtypes = [str(each.dtype).removeprefix("torch.") for each in tensors.values()]
+    return {"names": list(tensors), "dtype_names": dtypes, "shapes": [list(each.shape) for each in tensors.values()]}
+
+
+class VllmSender:
+    def __init__(self, served, release=None, **info):
+        self.served, self.release, store = served, release, host_store("127.0.0.1", 0, 2, 60)
+        info = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1, "world_size": 2} | info
+        if release:
+            info |= {"packed": True, "packed_buffer_size_bytes": LIMIT}
+        self.joined = beside(served.call, "/init_weight_transfer_engine", {"init_info": info})
+        self.group = VllmGroup(store, 0, 2, 60, torch.device("cpu"))
+        self.joined.exception()
+
+    def send(self, tensors, info=None, post=None, most=None):
+        """Returns a future of the reply."""
+        body = {"update_info": described(tensors) if info is None else info}
+        reply = beside(post or self.served.call, "/update_weights", body)
+        buffers = packed(tensors.values(), self.release, LIMIT) if self.release else list(tensors.values())
+        for buffer in buffers[:most]:
+            self.group.broadcast(buffer, 0)
+        return reply
+
+    def update(self, tensors, info=None, **finish):
+        self.served.call("/start_weight_update", {"is_checkpoint_format": True})
+        self.send(tensors, info).result()
+        self.served.call("/finish_weight_update", finish)
+
 
 def packed(tensors, release, limit):
     """The buffers that this release of vLLM sends. Padding has any value."""

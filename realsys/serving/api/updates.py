@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -47,7 +46,7 @@ class Updates:
         self._refusal = refusal  # set if this server accepts no updates: the reason
         self._frontend, self._engine, self._partial = frontend, frontend.engine, partial
         self._groups: dict[str, _JoinedGroup] = {}
-        self._new_staging = functools.partial(Staging, self._engine.model, CheckpointNames(self._engine.model))
+        self._checkpoint_names = CheckpointNames(self._engine.model, self._engine.weights)
         self._staging = self._new_staging()
         self._label: str | None = None
         self._swapping = asyncio.Lock()  # versions are swapped in the order of their completion
@@ -162,13 +161,19 @@ class Updates:
             raise WeightsRefused(self._refusal)
 
     def check_size(self, specs: list[Spec]) -> None:
-        if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.model.parameters()):
+        if sum(spec.size for spec in specs) > 16 * sum(each.numel() for each in self._engine.weights.values()):
             raise WeightsRefused("the bucket's shapes add up to far more than the whole model")
 
     def _joined_group(self, name: str) -> _JoinedGroup:
         if name not in self._groups:
             raise WeightsRefused(f"there is no group named {name!r:.80}; set it up first")
         return self._groups[name]
+
+    def _new_staging(self) -> Staging:
+        engine = self._engine
+        return Staging(
+            engine.model, engine.weights, self._checkpoint_names, engine.ranks and engine.ranks.weights.stage()
+        )
 
     def _restart(self) -> None:
         if self._staging.names:

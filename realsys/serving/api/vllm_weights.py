@@ -140,7 +140,7 @@ class _Routes:
                 self._updates.check_room()
                 if info.packed and "packed_buffer_size_bytes" not in info.model_fields_set:
                     for itemsize in (2, 4):  # TRL sends the whole model at once, in a dtype that isn't known yet
-                        sizes = [itemsize * each.numel() for each in self._engine.model.parameters()]
+                        sizes = [itemsize * each.numel() for each in self._engine.weights.values()]
                         self._layout(sizes, packing.BUFFER_BYTES)
         except WeightsRefused:
             await in_thread(group.close)

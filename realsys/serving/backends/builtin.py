@@ -1,6 +1,7 @@
 """The built-in engine as a run's server."""
 
 import collections
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import HttpServer
 from realsys.serving.engine import Prepared
 from realsys.serving.engine.opening import open_engine
+from realsys.serving.engine.sharded_weights import ScatteringAssembler
 from realsys.serving.engine.sleep import PARTS
 from realsys.weights.probe import check_probe
 from realsys.weights.sync import Receive
@@ -100,7 +102,12 @@ class BuiltinBackend:
             self._preparing.add_done_callback(lambda _: self._wake())
 
     def _prepare(self, version: Version) -> Prepared:
-        return self.engine.prepare(self._receive(version, (self._adapter or self.engine).weights))
+        engine, weights = self.engine, self.engine.weights
+        current = {name: weights[name] for name in (self._adapter or engine).weights}
+        if not engine.ranks:
+            return engine.prepare(self._receive(version, current))
+        self._receive(version, current, functools.partial(ScatteringAssembler, new := engine.ranks.weights.stage()))
+        return engine.prepare(new)
 
     def _swap_and_probe(self, preparing: Future[Prepared], version: Version, reply: Future[float]) -> None:
         try:

@@ -12,11 +12,13 @@ from realsys.models.attention import FastPath, use_fast_path
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.experts import use_grouped_experts
 from realsys.models.image_inputs import from_message
-from realsys.models.loading import choose_device, load_model
+from realsys.models.loading import choose_device
 from realsys.models.lora import Adapter
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.model_version import ModelVersion, PooledVersion, SkeletonPool, UncachedLayout
+from realsys.serving.engine.model_version import UncachedLayout
 from realsys.serving.engine.paged_layout import PagedLayout
+from realsys.serving.engine.rank_weights import RankWeights, load_for_sharding, map_windows
+from realsys.serving.engine.sharded_weights import WeightCalls
 from realsys.serving.engine.sleep import release_memory
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import reach_store
@@ -43,35 +45,21 @@ class TensorParallelFollower:
         **options: Any,
     ) -> None:
         self._device, self._dtype = choose_device(device), getattr(torch, dtype)
-        model = load_model(folder, self._dtype, torch.device("cpu"))
+        model, deferred = load_for_sharding(folder, self._dtype, self._device)
         if lora:
             Adapter(model, LoraConfig.model_validate(lora), **options)
+        self._split = Split(model.requires_grad_(False), size)
         use_grouped_experts(model, self._device)
         use_fewer_passes(model, self._device)
-        self._path = use_fast_path(model.requires_grad_(False), decoding=True)
-        self._split = split = Split(model, size)
-        weights = dict(model.named_parameters())
-        self._shard_templates = {name: split.shard(name, weights[name].to("meta"), rank) for name in split.shared}
-        for parameter in weights.values():  # free these: rank 0 sends every version, including the first
-            parameter.data = parameter.new_empty(0)
-        self._skeletons = SkeletonPool(model, self._device, split.add_all_reduce_hooks)
-        self._versions: dict[int, ModelVersion] = {}
-        release_memory()
-        channel.sendall(frame(True))  # the model is loaded
+        self._path = use_fast_path(model, decoding=True)
+        self.weights = RankWeights(model, deferred, self._split, rank, self._device)
+        self._tables: dict[int, list[int]] = {}  # those of the last pass's decoding sequences, by rank 0's keys
+        channel.sendall(frame(True))  # the shards are loaded
+        _, (shared_memory,), _, _ = socket.recv_fds(channel, 1, 1)  # it comes when all ranks have loaded theirs
+        self.weights.windows = map_windows(shared_memory)
         store = reach_store(HOST, port, size, PASS_SECONDS)
         self.call_group, self.weight_group = init_process_groups(store, rank, size, HOST, self._device, PASS_SECONDS)
-
-    def receive_version(self, number: int) -> None:
-        shards = {
-            name: self.weight_group.receive(torch.empty_like(template, device="cpu"), 0)
-            for name, template in self._shard_templates.items()
-        }
-        self._versions[number] = PooledVersion(self._skeletons, shards)
-        self.weight_group.gather(None)
-
-    def drop_versions(self, numbers: list[int]) -> None:
-        for number in numbers:
-            del self._versions[number]
+        self.call_weights = WeightCalls(self.weights, self.call_group).call_weights
 
     def allocate_cache(self, blocks: int) -> None:
         assert isinstance(self._path, FastPath), self._path
@@ -90,14 +78,18 @@ class TensorParallelFollower:
         release_memory()
 
     @torch.inference_mode()
-    def forward(self, number: int, ids: list[int], positions: list[int], message: list[Any], paged: Any) -> None:
-        model_version = self._versions[number]
+    def forward(self, ids: list[int], positions: list[int], message: list[Any], paged: Any) -> None:
+        model_version = self.weights.store.model_version
+        assert model_version
         images = from_message(message, self._device)
         if paged is None:
             model_version.hidden(ids, positions, UncachedLayout(), images)
             return
-        cache_edits, decoding, chunks = paged
+        cache_edits, rows, chunks = paged
         for edit, args in cache_edits:
             (self._cache.copy if edit == "copy" else self._cache.clear)(*args)
-        layout = PagedLayout(self._cache, decoding, chunks)
+        self._tables = {key: self._tables.get(key, []) for key, _, _ in rows}
+        for key, new_blocks, _ in rows:
+            self._tables[key] += new_blocks
+        layout = PagedLayout(self._cache, [(self._tables[key], length) for key, _, length in rows], chunks)
         model_version.hidden(ids, positions, layout, images)

@@ -10,6 +10,7 @@ from realsys.data.serialization import receive_blocking
 from realsys.distributed import Follower
 from realsys.launch.local import parent_channel
 from realsys.serving.engine.follower import TensorParallelFollower
+from realsys.serving.engine.sharded_weights import WeightCalls
 
 
 def _then_exit(function: Callable[[], Any]) -> None:
@@ -26,7 +27,8 @@ def main() -> None:
     channel = parent_channel()
     rank = TensorParallelFollower(channel, **receive_blocking(channel))
     # Weights arrive in a thread of their own, so that an update does not hold up the forward passes.
-    threading.Thread(target=_then_exit, args=(Follower(rank.weight_group, rank).run,), daemon=True).start()
+    weights = Follower(rank.weight_group, WeightCalls(rank.weights, rank.weight_group))
+    threading.Thread(target=_then_exit, args=(weights.run,), daemon=True).start()
     Follower(rank.call_group, rank).run()
 
 

@@ -4,7 +4,7 @@ import collections
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,14 +26,11 @@ _SCORE_CHUNK_TOKENS = 256
 class SkeletonPool:
     """A pool of skeletons: copies of a model's modules, without weights.
 
-    Skeletons are reused, because a deep copy holds the GIL for as long as a decode step takes. They compute on
-    `device`, or else on the model's device. `adjust` is applied to each new one.
+    Skeletons are reused, because a deep copy holds the GIL for as long as a decode step takes.
     """
 
-    def __init__(
-        self, model: Any, device: torch.device | None = None, adjust: Callable[[Any], None] = lambda skeleton: None
-    ) -> None:
-        self.model, self.device, self._adjust = model, device, adjust
+    def __init__(self, model: Any) -> None:
+        self.model = model
         self._spare = collections.deque[Any]()
 
     def preallocate(self) -> None:
@@ -55,11 +52,10 @@ class SkeletonPool:
         self._spare.append(skeleton)
 
     def _copy(self) -> Any:
-        memo: dict[int, Any] = {id(own): own.to(self.device or own.device) for own in self.model.buffers()}
+        memo: dict[int, Any] = {id(own): own for own in self.model.buffers()}
         memo[id(self.model.config)] = self.model.config
         memo |= {id(own): torch.nn.Parameter(own.new_empty(0), requires_grad=False) for own in self.model.parameters()}
-        self._adjust(skeleton := copy.deepcopy(self.model, memo))
-        return skeleton
+        return copy.deepcopy(self.model, memo)
 
 
 class ModelVersion:
@@ -109,9 +105,7 @@ class PooledVersion(ModelVersion):
     def __init__(self, skeletons: SkeletonPool, weights: Mapping[str, Tensor]) -> None:
         model, parameters = skeletons.take(), skeletons.model.named_parameters()
         weakref.finalize(self, skeletons.release, model).atexit = False
-        self.weights = {
-            name: weights.get(name, own).detach().to(skeletons.device or own.device) for name, own in parameters
-        }
+        self.weights = {name: weights.get(name, own).detach().to(own.device) for name, own in parameters}
         for name, parameter in model.named_parameters():
             parameter.data = self.weights[name]
         super().__init__(model)

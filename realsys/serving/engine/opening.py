@@ -1,6 +1,6 @@
 """Loads a model's folder into an engine on its devices."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from realsys.models.loading import choose_device, choose_dtype, load_model
 from realsys.models.lora import Adapter
 from realsys.serving.engine import Engine
 from realsys.serving.engine.parallel import TensorParallelRanks
+from realsys.serving.engine.rank_weights import load_for_sharding
 
 
 def open_engine(
@@ -29,7 +30,10 @@ def open_engine(
     Closing `owned` ends the other tensor-parallel ranks. `options` are passed to `Engine`.
     """
     device, adapter, ranks = choose_device(first_device), None, None
-    model = load_model(folder, choose_dtype(dtype, device), torch.device("cpu"))  # the engine moves it
+    if tensor_parallel > 1:
+        model, deferred = load_for_sharding(folder, choose_dtype(dtype, device), device)
+    else:
+        model = load_model(folder, choose_dtype(dtype, device), torch.device("cpu"))  # the engine moves it
     recipe: dict[str, Any] = {"folder": folder}
     if trainer and trainer.lora:
         adapter = Adapter(model, trainer.lora, trainer.freeze_vision)
@@ -37,5 +41,6 @@ def open_engine(
         if adapter_from:
             adapter.load(adapter_from)
     if tensor_parallel > 1:
-        ranks = owned.enter_context(closing(TensorParallelRanks(model, tensor_parallel, device, first_device, recipe)))
+        ranks = TensorParallelRanks(model, deferred, tensor_parallel, device, first_device, recipe)
+        owned.callback(ranks.close)
     return Engine(model, device=device, ranks=ranks, **options), adapter

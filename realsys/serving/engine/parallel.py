@@ -3,13 +3,12 @@
 The followers are its child processes. They repeat each forward pass on their shards of the weights and the KV cache.
 """
 
-import collections
-import itertools
+import functools
+import os
 import socket
-import threading
-import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+import tempfile
+from collections.abc import Callable
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -21,29 +20,42 @@ from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import Process, spawn_module
 from realsys.launch.resources import thread_budget
 from realsys.models.attention import FastPath, Indices, KVShape, Layout, PlainPath
+from realsys.models.deferred import DeferredWeights
 from realsys.models.image_inputs import ImageRows, to_message
 from realsys.serving.engine.follower import HOST, PASS_SECONDS, TensorParallelFollower
 from realsys.serving.engine.kv_cache import KVCache
-from realsys.serving.engine.model_version import PooledVersion, SkeletonPool
-from realsys.serving.engine.paged_layout import PagedLayout
+from realsys.serving.engine.model_version import ModelVersion
+from realsys.serving.engine.paged_layout import PagedLayout, Placed
+from realsys.serving.engine.rank_weights import WINDOW_BYTES, WINDOWS, RankWeights, map_windows
+from realsys.serving.engine.sharded_weights import ShardedWeights, lost
 from realsys.serving.engine.split import Split
 from realsys.weights.transports.process_group import host_store
 
 
 class TensorParallelRanks:
-    """The full `model` stays on the CPU, where updates are checked. `first` is the index of the first device.
+    """`start` replaces the parameters of `model` by rank 0's shards. `first` is the index of the first device.
 
-    `recipe` is what `realsys.serving.engine.follower` needs to make the same model.
+    `model` and `deferred` are from `load_for_sharding`. `recipe` is what a follower needs to make the same model.
     """
 
-    def __init__(self, model: Any, size: int, device: torch.device, first: int, recipe: dict[str, Any]) -> None:
+    weights: ShardedWeights
+
+    def __init__(
+        self,
+        model: Any,
+        deferred: DeferredWeights | None,
+        size: int,
+        device: torch.device,
+        first: int,
+        recipe: dict[str, Any],
+    ) -> None:
         if device.type == "cuda" and torch.cuda.device_count() < size:
             raise ConfigError(f"tensor_parallel is {size}, and the server has {torch.cuda.device_count()} GPUs")
         recipe = recipe | {"dtype": str(model.dtype).removeprefix("torch.")}
         self.size, self.device, self.split = size, device, Split(model, size)
         self.edits: list[tuple[str, Any]] = []  # changes to the KV cache since the last forward pass
-        self.unused_versions = collections.deque[int]()  # model versions that the followers can free
-        self._sending, self._numbers = threading.Lock(), itertools.count()
+        self._deferred = deferred
+        self._sent_tables: dict[int, tuple[list[int], int]] = {}  # by their ids: each table, and its length then
         self._store = host_store(HOST, 0, size, PASS_SECONDS)
         self._children: list[Process] = []
         self._channels: list[socket.socket] = []
@@ -69,12 +81,22 @@ class TensorParallelRanks:
                 "Set it to 1 and use more servers, or use the backend vllm or sglang"
             )
         path = path._replace(kv=self.split.kv_shape(path.kv))
+        # Each rank has drawn its own initial values for an adapter.
+        adapter = {name: each.detach() for name, each in model.named_parameters() if ".lora_" in name}
+        own = RankWeights(model, self._deferred, self.split, 0, self.device)
         for rank, (child, channel) in enumerate(zip(self._children, self._channels, strict=True), 1):
             if not receive_blocking(channel):
                 raise RealsysError(f"tensor-parallel rank {rank} ended with code {child.kill()} as it started")
-        calls, self._weight_group = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
+        with _shared_memory(WINDOWS * WINDOW_BYTES) as file:
+            own.windows = map_windows(file.fileno())
+            for channel in self._channels:
+                socket.send_fds(channel, [b"."], [file.fileno()])
+        calls, weight_group = init_process_groups(self._store, 0, self.size, HOST, self.device, PASS_SECONDS)
         self._leader = Leader(calls)
-        self.skeletons = SkeletonPool(model, self.device, self.split.add_all_reduce_hooks)
+        lead = functools.partial(_LeaderVersion, self)
+        self.weights = ShardedWeights(own, self.split, calls, weight_group, lead, self.check)
+        if adapter:
+            self.weights.swap(self.weights.prepare(adapter))
         return path
 
     def watch(self, wake: Callable[[], None]) -> None:
@@ -86,21 +108,17 @@ class TensorParallelRanks:
         for rank, child in enumerate(self._children, 1):
             if child.exited.done():
                 code = child.exited.result()
-                raise _lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
+                raise lost(f"rank {rank} " + (f"was killed by signal {-code}" if code < 0 else f"exited with {code}"))
 
-    def model_version(self, weights: Mapping[str, Tensor]) -> PooledVersion:
-        """Send each follower its shards of `weights`. Safe in any thread, and forward passes go on meanwhile."""
-        full = {name: weights.get(name, own).detach().cpu() for name, own in self.skeletons.model.named_parameters()}
-        with self._sending:
-            try:
-                number = next(self._numbers)
-                Leader(self._weight_group).send(TensorParallelFollower.receive_version, number)
-                for name, rank in itertools.product(self.split.shared, range(1, self.size)):
-                    self._weight_group.send(self.split.shard(name, full[name], rank), rank)
-                self._weight_group.gather(None)
-            except RuntimeError as error:
-                raise _lost(error) from None
-        return _LeaderVersion(self, number, full)
+    def table_changes(self, decoding: list[Placed]) -> list[tuple[int, list[int], int]]:
+        """For each sequence: a key for its block table, the blocks that are new since the last pass, and its length."""
+        sent = {id(table): self._sent_tables.get(id(table), (table, 0)) for table, _ in decoding}
+        rows = []
+        for table, length in decoding:  # a table only grows, and the probe's rows share one
+            rows.append((id(table), table[sent[id(table)][1] :], length))
+            sent[id(table)] = table, len(table)
+        self._sent_tables = sent
+        return rows
 
     def cache(self, shape: KVShape, blocks: int, dtype: torch.dtype) -> KVCache:
         self.call_followers(TensorParallelFollower.allocate_cache, blocks)
@@ -110,11 +128,9 @@ class TensorParallelRanks:
         """`method` is one of `TensorParallelFollower`'s."""
         self.check()  # gloo sometimes waits for its whole timeout on a send to a rank that has just died
         try:
-            if unused := [self.unused_versions.popleft() for _ in range(len(self.unused_versions))]:
-                self._leader.send(TensorParallelFollower.drop_versions, unused)
             self._leader.send(method, *args)
         except RuntimeError as error:
-            raise _lost(error) from None
+            raise lost(error) from None
 
     def release_memory(self) -> None:
         self.call_followers(TensorParallelFollower.release_memory)
@@ -127,22 +143,24 @@ class TensorParallelRanks:
             dist.destroy_process_group()
 
 
-class _LeaderVersion(PooledVersion):
-    def __init__(self, ranks: TensorParallelRanks, number: int, full: dict[str, Tensor]) -> None:
-        super().__init__(ranks.skeletons, {name: ranks.split.shard(name, each, 0) for name, each in full.items()})
-        self.weights, self._ranks, self._number = full, ranks, number
-        weakref.finalize(self, ranks.unused_versions.append, number)
+class _LeaderVersion(ModelVersion):
+    """Rank 0's model, whose passes the other ranks repeat."""
+
+    batched = True
+
+    def __init__(self, ranks: TensorParallelRanks, own: ModelVersion) -> None:
+        self.model, self._ranks, self._own = own.model, ranks, own
 
     def hidden(self, ids: Indices, positions: Indices, layout: Layout, images: list[ImageRows]) -> Tensor:
         ranks, paged = self._ranks, None
         if isinstance(layout, PagedLayout):
-            paged = [ranks.edits.copy(), layout.decoding, layout.chunks]
+            paged = [ranks.edits.copy(), ranks.table_changes(layout.decoding), layout.chunks]
             ranks.edits.clear()
-        ranks.call_followers(TensorParallelFollower.forward, self._number, ids, positions, to_message(images), paged)
+        ranks.call_followers(TensorParallelFollower.forward, ids, positions, to_message(images), paged)
         try:
-            return super().hidden(ids, positions, layout, images)
+            return self._own.hidden(ids, positions, layout, images)
         except RuntimeError as error:
-            raise _lost(error) from None
+            raise lost(error) from None
 
 
 class _MirroredCache(KVCache):
@@ -169,6 +187,11 @@ class _MirroredCache(KVCache):
         super().copy(source, target)
 
 
-def _lost(error: RuntimeError | str) -> RealsysError:
-    """The ranks can't recover from this, so it is not a RuntimeError, which would fail only one request."""
-    return RealsysError(f"the server's tensor-parallel ranks can't go on together: {error}")
+def _shared_memory(size: int) -> IO[bytes]:
+    """A file without a name, so that nothing is left behind."""
+    if not hasattr(os, "memfd_create"):
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    else:
+        file = os.fdopen(os.memfd_create("realsys-weights"), "r+b")
+    file.truncate(size)
+    return file

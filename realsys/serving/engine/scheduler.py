@@ -48,7 +48,7 @@ class Engine:
     """Any thread may call `submit` and `prepare`. All other methods must be called from one thread.
 
     `model` has the weights that serve, and is moved to `device`. Without `kv_cache_tokens`, the cache has room for
-    `max_running` whole contexts. With `ranks`, the model stays on the CPU, and is sharded across their devices.
+    `max_running` whole contexts. With `ranks`, its parameters become the first rank's shards.
     A hybrid has room for `recurrent_states`: one for each running sequence, and the rest for prompts and snapshots.
     """
 
@@ -98,7 +98,9 @@ class Engine:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        return dict(self.model.named_parameters())
+        """The parameters. Of those that tensor parallelism shards, only the whole shapes, on the meta device."""
+        weights, split = dict(self.model.named_parameters()), self.ranks and self.ranks.split
+        return {name: split.whole[name] if split and split.is_sharded(name) else x for name, x in weights.items()}
 
     @property
     def cache_usage(self) -> float:
@@ -236,8 +238,9 @@ class Engine:
         if in_place:
             return in_place, path
         if ranks:
-            path, self._skeletons = ranks.start(model, path), ranks.skeletons
-            return SwappedWeights(model, ranks.model_version({}), ranks.model_version), path
+            path = ranks.start(model, path)
+            self._skeletons = ranks.weights.own.skeletons
+            return ranks.weights, path
         # The first version has a pool of its own. The other skeletons are copied later, so they get the hooks that a
         # subclass of the worker adds to `model` after this call.
         self._skeletons, first = SkeletonPool(model), PooledVersion(SkeletonPool(model), {})

@@ -3,7 +3,9 @@
 The shards are plain tensors: DTensor's dispatch would cost more than a decode step's arithmetic.
 """
 
+import math
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -49,11 +51,16 @@ class Split:
             )
         self._experts = _shardable_experts(stack, prefix, size)
         self._cuts = {name: cut for cuts in self._experts.values() for name, cut in cuts.items()}
-        # The parameters that followers receive. They compute only hidden states, so they need no head or vision tower.
-        self.shared = [name for name, _ in stack.named_parameters(prefix=prefix)]
-        for name, parameter in model.named_parameters():
-            if (axis := self._axis(name)) is not None and parameter.shape[axis] % size:
-                raise ConfigError(f"tensor_parallel: {size} does not divide the {parameter.shape[axis]} of {name}")
+        # Followers compute only hidden states, so they need no head or vision tower.
+        self._shared = {name for name, _ in stack.named_parameters(prefix=prefix)}
+        self.whole = {  # the parameters' shapes and dtypes
+            name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in model.named_parameters()
+        }
+        for name, parameter in self.whole.items():
+            if (axis := self._axis(name)) is not None:
+                if parameter.shape[axis] % size:
+                    raise ConfigError(f"tensor_parallel: {size} does not divide the {parameter.shape[axis]} of {name}")
+                self._cuts.setdefault(name, _Cut(axis, 1))
 
     def kv_shape(self, whole: KVShape) -> KVShape:
         """The heads of one rank. All of a layer's heads read its latent, so each rank holds that whole."""
@@ -66,18 +73,50 @@ class Split:
             layers[index] = layer._replace(query_heads=layer.query_heads // self.size, kv_heads=kv_heads)
         return whole._replace(layers=layers)
 
-    def shard(self, name: str, full: Tensor, rank: int) -> Tensor:
-        if cut := self._cuts.get(name):
-            parts = full.unflatten(cut.axis, (cut.fused, -1)).chunk(self.size, cut.axis + 1)
-            return parts[rank].flatten(cut.axis, cut.axis + 1).contiguous()
-        if (axis := self._axis(name)) is not None:
-            return full.chunk(self.size, axis)[rank].contiguous()
-        # The ranks' outputs are all-reduced, so only rank 0 adds the bias.
-        return torch.zeros_like(full) if rank and self._style(name) == "rowwise" and full.ndim == 1 else full
+    def is_sharded(self, name: str) -> bool:
+        return name in self._cuts
 
-    def add_all_reduce_hooks(self, skeleton: Any) -> None:
+    def holds(self, name: str, rank: int) -> bool:
+        """Whether the rank has the parameter's values. Outputs are all-reduced, so only rank 0 adds their bias."""
+        is_output_bias = self._style(name) == "rowwise" and self.whole[name].ndim == 1
+        return not rank or (name in self._shared and not is_output_bias)
+
+    def shard_shape(self, name: str, rank: int) -> list[int]:
+        shape = list(self.whole[name].shape)
+        if cut := self._cuts.get(name):
+            shape[cut.axis] //= self.size
+        return shape if not rank or name in self._shared else [0]
+
+    def overlaps(
+        self, name: str, rank: int, part: Tensor, start: int, shard: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of the same elements in `part` and in the rank's `shard`.
+
+        `part` has the flattened parameter's elements from `start` on. Those fall into periods, in each of which every
+        rank has one run of elements.
+        """
+        shard, stop = shard.view(-1), start + len(part)
+        if not (cut := self._cuts.get(name)):
+            yield part, shard[start:stop]
+            return
+        period = math.prod(self.whole[name].shape[cut.axis :]) // cut.fused
+        run, position = period // self.size, start
+        while position < stop:
+            index, within = divmod(position, period)
+            if not within and (count := (stop - position) // period):
+                periods = part[position - start :][: count * period].view(count, self.size, run)
+                yield periods[:, rank], shard[index * run :][: count * run].view(count, run)
+                position += count * period
+                continue
+            own = index * period + rank * run
+            first, last = max(position, own), min(stop, own + run)
+            if first < last:
+                yield part[first - start : last - start], shard[index * run + first - own :][: last - first]
+            position = (index + 1) * period
+
+    def add_all_reduce_hooks(self, model: Any) -> None:
         for name in (*(name for name, style in self._styles.items() if style == "rowwise"), *self._experts):
-            skeleton.get_submodule(name).register_forward_hook(_all_reduce)
+            model.get_submodule(name).register_forward_hook(_all_reduce)
 
     def _style(self, name: str) -> str | None:
         return self._styles.get(re.sub(r"(\.base_layer|\.lora_[AB]\.default)?\.(weight|bias)$", "", name))

@@ -42,7 +42,7 @@ class WeightStore(Protocol):
 
 
 class SwappedWeights:
-    """Each version has its own modules and tensors, so a swap copies nothing. For a CPU, and for tensor parallelism.
+    """Each version has its own modules and tensors, so a swap copies nothing. For a CPU.
 
     `model` is on the CPU. `first` serves until the first update, and `build_version` builds the later ones.
     """

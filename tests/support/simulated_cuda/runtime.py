@@ -118,6 +118,7 @@ _CUDA_MODULE = {
 def patched():
     run_thread, run_backward = threading.Thread._bootstrap_inner, torch.autograd._engine_run_backward
     group_tensors, resize_storage = torch._C._group_tensors_by_device_and_dtype, torch.UntypedStorage.resize_
+    init_process_group = torch.distributed.init_process_group
 
     def group_by_simulated_device(*args):  # the optimisers move their scalars to a group's device
         groups = group_tensors(*args).items()
@@ -127,6 +128,9 @@ def patched():
         if hasattr(storage, "allocation"):
             storage.allocation.resize(size)
         return resize_storage(storage, size)
+
+    def init_over_gloo(backend, **options):  # gloo stands in for NCCL
+        return init_process_group("gloo" if backend == "nccl" else backend, **options)
 
     def thread_with_modes(self):
         with modes():
@@ -138,6 +142,7 @@ def patched():
 
     with (
         mock.patch.multiple(torch.cuda, **_CUDA_MODULE),
+        mock.patch.object(torch.distributed, "init_process_group", init_over_gloo),
         mock.patch.object(torch.Tensor, "record_stream", _nothing),
         mock.patch.object(torch.UntypedStorage, "resize_", metered_resize),
         mock.patch.object(threading.Thread, "_bootstrap_inner", thread_with_modes),

@@ -1,15 +1,14 @@
 """A rank's rows, read straight from the files, are those of the model that transformers loads."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from realsys.models import stored
+from realsys.models.deferred import defer_weights
 from realsys.models.loading import load_model
-from realsys.training.sharded_loading import defer_weights
 from support.families import FAMILIES, make_family
 from support.quantized import save_fp8, save_mxfp4
 from support.tiny import save_model
@@ -26,7 +25,8 @@ def check_shards(folder, dtype, ranks=3):
         firsts = {name: rank * -(-len(each) // ranks) for name, each in whole.items() if each.ndim > 1}
         rows = {name: whole[name][first : first + -(-len(whole[name]) // ranks)] for name, first in firsts.items()}
         local = {name: torch.full_like(each, torch.nan) for name, each in rows.items()}
-        deferred.read_shards(SimpleNamespace(local=local, first_row=firsts.get))
+        for name, read in deferred.take_readers().items():
+            read(firsts[name], local[name])
         torch.testing.assert_close(local, rows, rtol=0, atol=0)
     vectors = {name: each for name, each in deferred.model.named_parameters() if each.ndim < 2}
     torch.testing.assert_close(vectors, {name: whole[name] for name in vectors}, rtol=0, atol=0)

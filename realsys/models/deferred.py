@@ -5,7 +5,9 @@ all layers share. So LoRA and the fast paths' trials can run as usual, in the me
 Each rank then reads its own rows.
 """
 
+import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,15 @@ from torch import Tensor
 from realsys.models.loading import kept_in_float32
 from realsys.models.outline import meta_model
 from realsys.models.stored import StoredPart, StoredTensors, read_rows, stored_parts
-from realsys.training.sharding import Sharded
 
 _STAND_IN_SPREAD = 0.02  # the usual initialisation
 _STAND_IN_PERIOD = 1_000_003  # a prime, so that rows don't repeat
 
+RowReader = Callable[[int, Tensor], None]  # fills a tensor with a parameter's rows, from the given one on
+
 
 class DeferredWeights:
-    """`model` has stand-ins until `read_shards` is called. Make one with `defer_weights`."""
+    """`model` has stand-ins until `take_readers` is called. Make one with `defer_weights`."""
 
     def __init__(self, model: Any, stored: StoredTensors, parts: dict[str, list[StoredPart]]) -> None:
         self.model, self._stored, self._parts = model, stored, parts
@@ -53,13 +56,17 @@ class DeferredWeights:
                 setattr(module, attribute, value)
         model.to(device).eval()
 
-    def read_shards(self, shards: Sharded) -> None:
+    def take_readers(self) -> dict[str, RowReader]:
+        """Free the stand-ins. Returns what reads each of those parameters, by the name that it has now."""
         for stand_in in self._stand_ins.values():  # an adapter still refers to the parameters that FSDP has replaced
             stand_in.untyped_storage().resize_(0)
         paths = {module: path for path, module in self.model.named_modules()}
-        for name, (module, attribute) in self._owners.items():
-            current = f"{paths[module]}.{attribute}".removeprefix(".")
-            read_rows(self._stored, self._parts[name], shards.first_row(current), shards.local[current])
+        return {
+            f"{paths[module]}.{attribute}".removeprefix("."): functools.partial(
+                read_rows, self._stored, self._parts[name]
+            )
+            for name, (module, attribute) in self._owners.items()
+        }
 
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
