@@ -17,7 +17,7 @@ ALIGNED_SINCE = (0, 35)
 _ALIGNMENT = 16
 
 
-class Piece(NamedTuple):
+class PackedPart(NamedTuple):
     """Bytes `start` to `end` of tensor number `tensor`, which lie at `offset` in their buffer."""
 
     tensor: int
@@ -26,36 +26,38 @@ class Piece(NamedTuple):
     offset: int
 
 
-Layout = list[list[Piece]]  # the pieces of each buffer. Empty tensors have none
+PackedLayout = list[list[PackedPart]]  # the pieces of each buffer. Empty tensors have none
 
 
-def aligned_layout(sizes: Sequence[int], limit: int) -> Layout:
+def aligned_layout(sizes: Sequence[int], limit: int) -> PackedLayout:
     """From 0.35 on: one stream in which each tensor starts at a multiple of 16 bytes, cut every `limit` bytes."""
-    capacity, position, buffers = limit - limit % _ALIGNMENT, 0, dict[int, list[Piece]]()
+    capacity, position, buffers = limit - limit % _ALIGNMENT, 0, dict[int, list[PackedPart]]()
     for tensor, size in enumerate(sizes):
         start = 0
         while start < size:
             number, offset = divmod(position + start, capacity)
             end = min(size, start + capacity - offset)
-            buffers.setdefault(number, []).append(Piece(tensor, start, end, offset))
+            buffers.setdefault(number, []).append(PackedPart(tensor, start, end, offset))
             start = end
         position += size + -size % _ALIGNMENT
     return list(buffers.values())
 
 
-def unaligned_layout(sizes: Sequence[int], limit: int) -> Layout:
+def unaligned_layout(sizes: Sequence[int], limit: int) -> PackedLayout:
     """Before 0.35: whole tensors without gaps. A buffer ends with the tensor that takes it over `limit`."""
-    buffers, used = Layout([[]]), 0
+    buffers, used = PackedLayout([[]]), 0
     for tensor, size in enumerate(sizes):
         if size:
-            buffers[-1].append(Piece(tensor, 0, size, used))
+            buffers[-1].append(PackedPart(tensor, 0, size, used))
         if (used := used + size) > limit:
             buffers.append([])
             used = 0
     return [pieces for pieces in buffers if pieces]
 
 
-def unpack(specs: Sequence[Spec], layout: Layout, receive: Callable[[int], Tensor]) -> Iterator[dict[str, Tensor]]:
+def unpack(
+    specs: Sequence[Spec], layout: PackedLayout, receive: Callable[[int], Tensor]
+) -> Iterator[dict[str, Tensor]]:
     """For each buffer, the tensors that it completes. `receive` returns the next buffer, given its size in bytes."""
     growing: dict[int, Tensor] = {}
     for pieces in layout:

@@ -17,7 +17,7 @@ from realsys.serving.api.settings import Many, TopLogprobs
 from realsys.serving.engine.sampler import MAX_MASK_TOKENS
 
 
-class _Sampling(OpenAIBody):
+class _TokenSampling(OpenAIBody):
     UNSUPPORTED = (*OpenAIBody.UNSUPPORTED, "stream")
     BOOKKEEPING = ("output_kind",)
 
@@ -28,7 +28,7 @@ class _Features(LenientBody):
     images: Many[str]  # as `rendered` gave them. vLLM's own features are tensors, which clients only pass along
 
 
-class _Generate(Body):
+class _FromTokens(Body):
     UNSUPPORTED = ("stream", "priority")
 
     model: str | None = None
@@ -36,7 +36,7 @@ class _Generate(Body):
     cache_salt: str = ""
     token_ids: Annotated[Many[int], Field(min_length=1)]
     features: _Features | None = None
-    sampling_params: _Sampling = _Sampling.model_validate({})
+    sampling_params: _TokenSampling = _TokenSampling.model_validate({})
 
 
 def rendered(frontend: Frontend, answer: Answer) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def rendered(frontend: Frontend, answer: Answer) -> dict[str, Any]:
 
 def routes(frontend: Frontend) -> dict[str, Handler]:
     async def generate(request: web.Request) -> dict[str, Any]:
-        body = await read_body(request, _Generate)
+        body = await read_body(request, _FromTokens)
         check_model(frontend, body.model)
         settings, rid = body.sampling_params, body.request_id or uuid.uuid4().hex
         if frontend.sampling_masks and not 0 < settings.top_k <= MAX_MASK_TOKENS:

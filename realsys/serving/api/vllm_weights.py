@@ -84,7 +84,7 @@ class _UpdateInfo(Body):
         ]
 
 
-class _Init(Body):
+class _InitTransfer(Body):
     init_info: _InitInfo
 
 
@@ -92,7 +92,7 @@ class _Start(Body):
     is_checkpoint_format: Literal[True] = True  # the other format is that of vLLM's own kernels
 
 
-class _Update(Body):
+class _UpdateWeights(Body):
     update_info: _UpdateInfo
 
 
@@ -119,7 +119,7 @@ class _Routes:
         self._attempts = 0
 
     async def init(self, request: web.Request) -> str:
-        info = (await read_body(request, _Init)).init_info
+        info = (await read_body(request, _InitTransfer)).init_info
         device = torch.device("cpu") if info.backend else self._engine.device
         unique_id = _unique_id(info.nccl_unique_id_b64, device) if info.nccl_unique_id_b64 is not None else None
         await self.shut_down(request)
@@ -163,7 +163,7 @@ class _Routes:
     async def update(self, request: web.Request) -> str:
         """The sender broadcasts without waiting for a reply. So if its tensors aren't taken, the group is dropped."""
         try:
-            info = (await read_body(request, _Update)).update_info
+            info = (await read_body(request, _UpdateWeights)).update_info
         except ConfigError:
             await self.shut_down(request)
             raise
@@ -194,7 +194,7 @@ class _Routes:
         """TRL chooses by this what to ask of a server."""
         return {"version": "{}.{}.0+realsys".format(*_FOLLOWED_RELEASE)}
 
-    def _expected(self, trainer: _Trainer, info: _UpdateInfo) -> tuple[list[Spec], packing.Layout | None]:
+    def _expected(self, trainer: _Trainer, info: _UpdateInfo) -> tuple[list[Spec], packing.PackedLayout | None]:
         self._check_started()
         if info.src >= trainer.info.rank_offset:
             raise ConfigError(f"update_info.src must be a sender's rank, which is below {trainer.info.rank_offset}")
@@ -207,7 +207,7 @@ class _Routes:
             return specs, packing.unaligned_layout(sizes, info.packed_buffer_size_bytes) if info.packed else None
         return specs, self._layout(sizes, limit) if trainer.info.packed else None
 
-    def _layout(self, sizes: list[int], limit: int) -> packing.Layout:
+    def _layout(self, sizes: list[int], limit: int) -> packing.PackedLayout:
         """A wrong guess would scramble the weights without an error, so there is none."""
         aligned, unaligned = packing.aligned_layout(sizes, limit), packing.unaligned_layout(sizes, limit)
         if self._trainer_vllm is None and aligned != unaligned:

@@ -4,6 +4,7 @@ Such a group stands apart from the default one. It is a TCPStore, three prefixes
 serve` and its clients. Their protocol pushes tensors and has no checksum, so it does not implement `interface.py`.
 """
 
+import contextlib
 import math
 import os
 import socket
@@ -20,6 +21,7 @@ from realsys.errors import ConfigError
 from realsys.models.cuda.streams import hand_over, side_stream
 
 TRL_GROUP = "trl"  # as in TRL's own layout, the server hosts its store and the trainer is the last rank
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
 
@@ -85,7 +87,8 @@ class WeightUpdateGroup:
             self.device = device
             nccl = dist.ProcessGroupNCCL.Options()
             nccl._timeout = limit
-            self._backend = dist.ProcessGroupNCCL(keys, rank, size, nccl)
+            with _without_watchdog():
+                self._backend = dist.ProcessGroupNCCL(keys, rank, size, nccl)
             return
         gloo: Any = dist.ProcessGroupGloo
         self.device, options = torch.device("cpu"), gloo._Options()
@@ -117,6 +120,18 @@ class WeightUpdateGroup:
     def _broadcast(self, tensors: list[Tensor], rank: int) -> None:
         for tensor in tensors:
             self._backend.broadcast(tensor, rank).wait(self._limit)
+
+
+@contextlib.contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """torch's watchdog ends the process when a peer is lost. A group made in this block has none: its waits raise."""
+    given = _BLOCKING_WAIT in os.environ
+    os.environ.setdefault(_BLOCKING_WAIT, "1")
+    try:
+        yield
+    finally:
+        if not given:
+            os.environ.pop(_BLOCKING_WAIT, None)
 
 
 def named_tensors(weights: Any) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from realsys.models.cuda import nccl
 from realsys.models.cuda.streams import side_stream
-from realsys.weights.packing import Layout, unpack
+from realsys.weights.packing import PackedLayout, unpack
 from realsys.weights.transports.process_group import Spec, WeightUpdateGroup
 
 _ID_KEY = "broadcast_from/0/0"
@@ -54,7 +54,7 @@ class VllmGroup:
                 self._gloo.send([tensor], root)
         return tensor
 
-    def receive(self, specs: Sequence[Spec], root: int, layout: Layout | None) -> Iterator[dict[str, Tensor]]:
+    def receive(self, specs: Sequence[Spec], root: int, layout: PackedLayout | None) -> Iterator[dict[str, Tensor]]:
         """Yields tensors as they arrive: packed as `layout` says, or else in a broadcast each."""
 
         def next_tensor(shape: int | list[int], dtype: torch.dtype = torch.uint8) -> Tensor:
