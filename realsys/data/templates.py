@@ -75,7 +75,20 @@ def row_tools(row: Row, settings: "DataConfig") -> list[Tool]:
         function = function_of(tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow(f"has a tool in {settings.tools_key!r} that is not a schema with a 'name'; {_NOT_TOOLS}")
-    return tools
+    return [_in_openai_form(tool, "parameters", ("input_schema",)) for tool in tools]
+
+
+def _in_openai_form(tool_or_call: dict[str, Any], key: str, other_names: tuple[str, ...]) -> dict[str, Any]:
+    """Templates read only `key`, and would drop what a dataset has under other libraries' names, or as JSON text."""
+    function = dict(function_of(tool_or_call))
+    if key not in function and (name := next((name for name in other_names if name in function), None)):
+        function[key] = function.pop(name)
+    if key == "parameters" and isinstance(function.get(key), str):
+        try:
+            function[key] = json.loads(function[key] or "{}")
+        except (ValueError, RecursionError) as error:
+            raise BadRow(f"has a tool, {function['name']!r:.40}, whose 'parameters' are not JSON ({error})") from None
+    return tool_or_call | {"function": function} if tool_or_call.get("function") else function
 
 
 def _from_json(value: Any) -> Any:
@@ -114,6 +127,8 @@ def _checked_message(message: Any, column: str) -> Message:
     if message.get("tool_calls"):
         message.setdefault("content", "")
         message["tool_calls"] = _checked_calls(message["tool_calls"], column)
+    if message.get("role") == "tool" and isinstance(message.get("content"), dict | int | float):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
     if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str | list):
         raise BadRow(f"has a message in {column!r} that is not an object with a 'role' and a 'content'")
     if isinstance(message["content"], list):
@@ -136,7 +151,7 @@ def _checked_calls(calls: Any, column: str) -> list[dict[str, Any]]:
     calls = [*map(_without_nulls, calls)] if isinstance(calls, list) else [{}]
     if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in map(function_of, calls)):
         raise BadRow(f"has 'tool_calls' in {column!r} that are not a list of calls, each with a function's 'name'")
-    return calls
+    return [_in_openai_form(call, "arguments", ("args", "parameters", "input")) for call in calls]
 
 
 def _without_nulls(value: Any) -> dict[str, Any]:

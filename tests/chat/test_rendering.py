@@ -90,6 +90,12 @@ def test_schemas_and_calls_give_one_prompt_in_each_form_that_datasets_have(templ
         assert text(tools) == expected
     assert text([schema], [*map(json.dumps, asked["tool_calls"])]) == expected
     assert text([schema], "[]") == text([schema], [])
+    renamed = {"input_schema" if key == "parameters" else key: value for key, value in bare.items()}
+    assert text([bare | {"parameters": json.dumps(bare["parameters"])}]) == text([renamed]) == expected
+    (call,) = asked["tool_calls"]
+    assert text([schema], [{"id": call["id"], "name": call["function"]["name"], "args": {"city": "Oslo"}}]) == expected
+    numbers = ({"prompt": [USER, asked, result | {"content": each}], "tools": [schema]} for each in (4.5, "4.5"))
+    assert prompts.encode(next(numbers)) == prompts.encode(next(numbers))
     assert text({"hammer": 2}) == text(None) != expected
 
 
