@@ -222,6 +222,28 @@ class Version(TypedDict):
     probe_logprobs: list[float]
 
 
+class Invitation(TypedDict):
+    """How vLLM's or SGLang's ranks join a trainer rank's group, in which that is rank 0."""
+
+    size: int
+    backend: str
+    unique_id: NotRequired[bytes]  # NCCL's
+    store: NotRequired[tuple[str, int, str]]  # or else a TCPStore's host and port, and the group's name
+
+
+class Announcement(TypedDict):
+    """The tensors of one broadcast, which lie end to end."""
+
+    names: list[str]
+    dtypes: list[str]
+    shapes: list[list[int]]
+
+
+class BroadcastOffer(TypedDict):
+    invitation: Invitation
+    announcements: list[Announcement]  # the same for every version
+
+
 # Between the controller and the workers
 
 

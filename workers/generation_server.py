@@ -11,6 +11,7 @@ from realsys.launch.activity import loading_progress
 from realsys.models.host_files import with_model
 from realsys.protocol import ServerActivity, ServerInfo, Version, register_with_manager
 from realsys.serving.api.http import HttpServer, bind
+from realsys.serving.backends.broadcasts import BroadcastReceiver
 from realsys.serving.backends.builtin import BuiltinBackend
 from realsys.serving.backends.external import ExternalBackend
 from realsys.weights.sync import Receiver
@@ -32,7 +33,11 @@ class GenerationServer(Worker):
             self._backend = BuiltinBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
             self.engine = self._backend.engine
         else:
-            self._backend = ExternalBackend(job, self.worker_index, http, self.wake, receiver.receive, self._owned)
+            index, broadcasts = self.worker_index, None
+            if job.may_broadcast:
+                broadcasts = BroadcastReceiver(job, index, process.secret, process.host)
+                self._owned.callback(broadcasts.close)
+            self._backend = ExternalBackend(job, index, http, self.wake, receiver.receive, self._owned, broadcasts)
         gc.freeze()  # a full collection over the objects made at start-up would stall a decode step
         self.url, relay = http.url, receiver.relay
         register_with_manager(

@@ -49,7 +49,7 @@ PendingCall = tuple[Callable[[], Any], PendingReply]  # answered once the functi
 class GServerManager(Worker):
     def configure(self, job: Job) -> None:
         self.run = job.run
-        self.server_pool = ServerPool(job.run.rollout.routing)
+        self.server_pool = ServerPool(job.run.rollout.routing, waves=not job.may_broadcast)
         self.rollout_workers: collections.OrderedDict[Peer, None] = collections.OrderedDict()
         self.dispatcher: Dispatcher | None = None
         self._rollback = -1

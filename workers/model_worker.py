@@ -42,7 +42,9 @@ class ModelWorker(Worker):
         self.job = with_model(job)
         self._rank = Rank(self.job, self.worker_index, self.worker_process.host, self.peers)
         self.trainer = self._rank.trainer
-        sources = self._rank.open_publisher(self.worker_process.secret, self.worker_process.host, self._owned)
+        sources = self._rank.open_publisher(
+            self.worker_process.secret, self.worker_process.host, self.wake, self._owned
+        )
         if self.worker_index:
             self._follower = self._rank.follow(self.wake)
             # Rank 0 publishes the first version in its `configure`. That needs all ranks, and ends with the probe.
@@ -77,6 +79,9 @@ class ModelWorker(Worker):
         """Run the queued commands in order, a micro-batch at a time, so that others are served during a long step."""
         if self._follower:
             return Poll.BUSY if self._follower.run_pending() else Poll.IDLE
+        return Poll.BUSY if self._rank.broadcast_if_asked() else self._advance_queue()
+
+    def _advance_queue(self) -> Poll:
         if not self._queue:
             self._cores.release()
             return Poll.IDLE
@@ -182,7 +187,7 @@ class ModelWorker(Worker):
         if not self.peers.controller_is_alive():
             return  # without a controller, the folder may already be another run's
         while self.trainer.partly_updated:
-            self.poll()
+            self._advance_queue()
         if self._savable:
             try:
                 self._checkpoints.save_unless_saved(self.state)

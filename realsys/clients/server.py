@@ -14,6 +14,7 @@ from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.clients.slots import Slots, requests_in_flight
 from realsys.config import answer_bound
+from realsys.protocol import Announcement, Invitation
 
 MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as long again to answer
 
@@ -212,6 +213,25 @@ class ServerClient:
         raise NotImplementedError
 
     async def load(self, folder: str, version: int) -> None:
+        raise NotImplementedError
+
+    def updating(self, version: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """Pause the server for a block that changes its weights to `version`."""
+        raise NotImplementedError
+
+    async def num_ranks(self) -> int:
+        """How many ranks the server takes in a process group."""
+        raise NotImplementedError
+
+    async def join_group(self, invitation: Invitation, seconds: float) -> None:
+        raise NotImplementedError
+
+    async def receive_buckets(self, announcements: list[Announcement], version: int, seconds: float) -> None:
+        """Within `updating`: take all weights from the group that was last joined. Each bucket has `seconds`."""
+        raise NotImplementedError
+
+    async def checksums(self) -> Any:
+        """Of the weights as the server holds them."""
         raise NotImplementedError
 
     async def add_adapter(self, name: str, folder: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from realsys.clients.connection import Refused, Unavailable, events
 from realsys.clients.server import PartialResponse, ServerClient
 from realsys.clients.slots import requests_in_flight
+from realsys.protocol import Announcement, Invitation
 
 TOKENS_PER_EVENT = 16  # each event repeats all before it
 _PAUSES = {None: "abort", "cache": "in_place", "recompute": "retract"}
@@ -41,11 +42,27 @@ class SGLangServer(ServerClient):
         self.version = version
 
     async def num_ranks(self) -> int:
-        """How many ranks the server takes in a process group."""
         return (await self.call("/get_server_info")).get("tp_size") or 1
 
-    async def command(self, path: str, *, optional: bool = False, **body: Any) -> None:
-        if (reply := await self.call(path, body, optional=optional) or {}).get("success") is False:
+    async def join_group(self, invitation: Invitation, seconds: float) -> None:
+        host, port, self._group_name = invitation["store"]
+        group: dict[str, Any] = {"master_address": host, "master_port": port, "group_name": self._group_name}
+        group |= {"rank_offset": 1, "world_size": invitation["size"], "backend": invitation["backend"]}
+        await self.command("/init_weights_update_group", timeout=seconds, **group)
+
+    async def receive_buckets(self, announcements: list[Announcement], version: int, seconds: float) -> None:
+        options: dict[str, Any] = {"group_name": self._group_name, "load_format": "flattened_bucket"}
+        options |= {"weight_version": str(version), "flush_cache": False}  # the pause has flushed it, or keeps it
+        await self.command("/begin_weight_update", optional=True)
+        for each in announcements:
+            await self.command("/update_weights_from_distributed", timeout=seconds, **(options | dict(each)))
+        await self.command("/end_weight_update", optional=True)
+
+    async def checksums(self) -> Any:
+        return (await self.call("/weights_checker", {"action": "checksum"})).get("per_engine_checksum")
+
+    async def command(self, path: str, *, optional: bool = False, timeout: float | None = None, **body: Any) -> None:
+        if (reply := await self.call(path, body, optional=optional, timeout=timeout) or {}).get("success") is False:
             raise Refused(f"{self.url}{path} failed: {reply.get('message')}")
 
     @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
 """vLLM's OpenAI server. Updates need its development routes."""
 
 import asyncio
+import base64
 import contextlib
 import functools
 import json
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from realsys.clients.connection import Refused, Unavailable, events
 from realsys.clients.server import PartialResponse, ServerClient
 from realsys.config import Sampling, check_for_vllm
+from realsys.protocol import Announcement, Invitation
 
 _TIED = (
     "with tied embeddings, vLLM on a CPU keeps the old output head at a reload. Save with `tie_word_embeddings: false` "
@@ -21,6 +23,7 @@ _TIED = (
 # `clear_cache` would make kept requests compute their KV cache again.
 _PAUSES = {None: "abort&clear_cache=true", "cache": "keep&clear_cache=false", "recompute": "keep&clear_cache=true"}
 _FINISHES = {"stop": "stop", "length": "length", "repetition": "length"}
+_PACKED_BYTES = 1 << 40  # vLLM cuts a request's tensors into broadcasts of this size, so each request is one
 RESTART_SECONDS = 1.0  # no vLLM restarts faster, so an answer about its instance holds for this long
 # In vLLM these model types have no head of their own, and compute their logits from the embeddings.
 _WITHOUT_HEAD = ("gemma", "gemma2", "cohere", "cohere2")
@@ -58,7 +61,6 @@ class VLLMServer(ServerClient):
 
     @contextlib.asynccontextmanager
     async def updating(self, version: int) -> AsyncIterator[None]:
-        """Pause the server for a block that changes its weights to `version`."""
         async with self.paused():
             try:
                 loaded = await self._load_record(version)
@@ -74,6 +76,30 @@ class VLLMServer(ServerClient):
                 raise Refused(f"{error}{hint}") from None
             finally:
                 await self.call("/resume", {}, optional=True)
+
+    async def num_ranks(self) -> int:
+        return (await self.call("/get_world_size"))["world_size"]
+
+    async def join_group(self, invitation: Invitation, seconds: float) -> None:
+        info: dict[str, Any] = {"rank_offset": 1, "world_size": invitation["size"]}
+        info |= {"packed": True, "packed_buffer_size_bytes": _PACKED_BYTES}
+        if "unique_id" in invitation:
+            info["nccl_unique_id_b64"] = base64.b64encode(invitation["unique_id"]).decode()
+        elif self.is_builtin:
+            info |= {"master_address": invitation["store"][0], "master_port": invitation["store"][1], "backend": "gloo"}
+        else:
+            raise Refused("vLLM's weight transfer needs a trainer on GPUs")
+        await self.call("/init_weight_transfer_engine", {"init_info": info}, timeout=seconds)
+
+    async def receive_buckets(self, announcements: list[Announcement], version: int, seconds: float) -> None:
+        await self.call("/start_weight_update", {})
+        for each in announcements:
+            info = {"names": each["names"], "dtype_names": each["dtypes"], "shapes": each["shapes"]}
+            await self.call("/update_weights", {"update_info": info}, timeout=seconds)
+        await self.call("/finish_weight_update", {"weight_version": str(version)})
+
+    async def checksums(self) -> Any:
+        return (await self.call("/weight_checker", {"action": "checksum"})).get("checksums")
 
     async def add_adapter(self, name: str, folder: str) -> None:
         if not self._lora or self._lora["max_loras"] < 2:  # with one, a version would wait for all earlier requests

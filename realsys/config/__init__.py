@@ -216,6 +216,13 @@ class RunConfig(Section):
         least = min(sampling.min_new_tokens, sampling.max_new_tokens)
         return sampling.model_copy(update={"top_k": sampling.top_k or None, "min_new_tokens": least})
 
+    @property
+    def may_broadcast(self) -> bool:
+        """Whether versions may go through SGLang's or vLLM's own weight transfer, unless servers are colocated."""
+        server = self.server
+        by_default = server.updates == "auto" and not server.urls and self.network.local_transports
+        return server.backend != "builtin" and not self.trainer.lora and (by_default or server.updates == "broadcast")
+
     def first_device(self, server: int) -> int:
         """A server's first device index. If a process sees all GPUs, the trainer's ranks have the lowest indices."""
         return self.workers["model_worker"].count + server * self.server.tensor_parallel
@@ -242,6 +249,16 @@ class Job(Section):
     colocated_servers: int = 0  # how many servers, from index 0, sleep during a training step
     plan: Plan | None = None
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one
+
+    @property
+    def may_broadcast(self) -> bool:
+        """NCCL refuses two ranks on one GPU."""
+        return self.run.may_broadcast and not self.colocated_servers
+
+    @property
+    def keeps_device_copy(self) -> bool:
+        """Whether each trainer rank that has a GPU keeps its shard of the last version there."""
+        return self.run.server.takes_device_copies or self.may_broadcast
 
     @model_validator(mode="after")
     def _worker_masks_secrets(self) -> Self:

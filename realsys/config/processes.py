@@ -56,6 +56,9 @@ class ServerConfig(Section):
     urls: list[str] = []
     """SGLang or vLLM servers that run already, to use instead of starting any: a list, or one `HOST:PORT` or URL. The
     run has a `generation_server` for each."""
+    updates: Literal["auto", "broadcast", "folder"] = "auto"
+    """[How versions reach SGLang or vLLM](other-programs.md#how-versions-reach-them). With `auto`, a server that the
+    run starts on GPUs of its own is broadcast to. `broadcast` also tries that for `urls` and on a CPU."""
 
     @field_validator("args", mode="before")
     @classmethod
@@ -76,7 +79,10 @@ class ServerConfig(Section):
     def _reject_inapplicable_keys(self) -> Self:
         inapplicable: tuple[str, ...]
         if self.backend == "builtin":
-            inapplicable, owner = ("python", "args", "env", "urls"), "the built-in server; set server.backend"
+            inapplicable, owner = (
+                ("python", "args", "env", "urls", "updates"),
+                "the built-in server; set server.backend",
+            )
         elif self.urls:
             inapplicable = ("python", "args", "env", "max_running", "max_context", "kv_cache_tokens", "tensor_parallel")
             owner = "a server that runs already"

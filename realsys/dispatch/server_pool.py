@@ -31,7 +31,9 @@ class ServerState:
 
 
 class ServerPool:
-    def __init__(self, routing: str = "least_load") -> None:
+    def __init__(self, routing: str = "least_load", waves: bool = True) -> None:
+        """Without `waves` all servers load at once, as suits a broadcast: each one holds the trainer up."""
+        self._waves = waves
         self.members: dict[Any, ServerState] = {}
         self.target: Version | None = None  # the version that all servers should load
         self.version: int | None = None  # the version at which new leases are made
@@ -85,7 +87,7 @@ class ServerPool:
         """The servers that should load `target` now. Of those that serve, at most half load at a time."""
         chosen, self._unused = list(self._unused), set()
         room = max(1, sum(map(len, self._at_least(self.version or 0))) // 2) - len(self._wave)
-        for _ in range(min(room, len(self._queued))):
+        for _ in range(min(room, len(self._queued)) if self._waves else len(self._queued)):
             chosen.append(key := self._queued.first()[1])
             self._queued.discard(key)
             self._wave.add(key)

@@ -25,6 +25,7 @@ from realsys.training.metrics import StepResult
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer, train_step
 from realsys.weights.sync import BackgroundPublisher
+from realsys.weights.transports.broadcast import BroadcastSender
 from realsys.weights.transports.process_group import host_store, reach_store
 
 # How long a rank may wait for another, such as for rank 0 to write a slow checkpoint.
@@ -59,11 +60,21 @@ class Rank:
         memory, is_gpu = own_memory(index)
         return Memory(*min(self.process_group.all_gather(list(memory)))), is_gpu
 
-    def open_publisher(self, secret: Secret, host: str, owned: contextlib.ExitStack) -> list[str]:
+    def open_publisher(
+        self, secret: Secret, host: str, wake: Callable[[], None], owned: contextlib.ExitStack
+    ) -> list[str]:
         """All ranks call this once. Returns the endpoints of their publishers."""
-        group, on_gpu = self.process_group, self._job.run.server.takes_device_copies
+        group, on_gpu = self.process_group, self._job.keeps_device_copy
         folder = shard_folder(self._job, group.rank, group.all_gather(host).count(host) / group.size, owned)
-        self.publisher = owned.enter_context(contextlib.closing(BackgroundPublisher(folder, secret, host, on_gpu)))
+        self._broadcasts: BroadcastSender | None = None
+        if self._job.may_broadcast:
+            policy = self.trainer.policy
+            self._broadcasts = BroadcastSender(self._job, policy.model, policy.shard, group, host, wake)
+            owned.callback(self._broadcasts.close)
+        publisher = BackgroundPublisher(
+            folder, secret, host, on_gpu, self._broadcasts.commands if self._broadcasts else None
+        )
+        self.publisher = owned.enter_context(contextlib.closing(publisher))
         return group.all_gather(self.publisher.address)
 
     def follow(self, wake: Callable[[], None]) -> Follower:
@@ -80,10 +91,21 @@ class Rank:
             yield
         return result
 
+    def broadcast_if_asked(self) -> bool:
+        """For rank 0, between two passes: send a version to the SGLang or vLLM servers that wait for it, if any do."""
+        if not self._broadcasts or not (wanted := self._broadcasts.requests.take()):
+            return False
+        self.leader.call(self._broadcast, *wanted)
+        return True
+
     # All ranks must run the methods below, so rank 0 calls them through `leader`.
 
     def publish(self, rollback: int, number: int) -> None:
         self.publisher.publish((rollback, number), self.trainer.policy.shard)
+
+    def _broadcast(self, rollback: int, number: int, uniform: bool, servers: list[int]) -> None:
+        assert self._broadcasts
+        self._broadcasts.send((rollback, number), uniform, servers, self.publisher.reading)
 
     def score(self, ids: list[int]) -> list[float]:
         return self.trainer.policy.score(ids)

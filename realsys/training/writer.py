@@ -30,7 +30,7 @@ class Writer:
         self.versions: dict[int, Callable[[], Future[Version]]] = {}
         self.waited = 0.0  # the total seconds spent in `wait`
         self._probe = probe_ids(load_tokenizer(job.model_folder), vocabulary_size(rank.trainer.policy.model))
-        self._overwrites = rank.device.type == "cuda" and job.run.server.takes_device_copies
+        self._overwrites = rank.device.type == "cuda" and job.keeps_device_copy
         self._connection, self._thread = Connection(secret, None, None), ThreadPoolExecutor(1, "realsys-writer")
 
     def publish(self, number: int) -> None:

@@ -27,14 +27,14 @@ class DeviceCopy:
     def __init__(self, enabled: bool, threads: Executor) -> None:
         self.buffer: ExportedMemory | None = None
         self.ipc_readers: set[str] = set()  # the receivers that have asked for its handle, and not failed their trial
-        self.has_remote_readers = False
+        self.has_remote_readers = self.is_broadcast = False
         self.deltas: Deltas = {}
         self._enabled, self._threads, self._servers_known = enabled, threads, False
         self._key: Key | None = None  # of the version in the buffer
 
     def update(self, key: Key, shard: LocalShard) -> tuple[LocalShard, str] | None:
         """Copy a version into the buffer, if there is one. Returns the copy and its device checksum."""
-        if self._servers_known and not self.ipc_readers and not self.has_remote_readers:
+        if self._servers_known and not (self.ipc_readers or self.has_remote_readers or self.is_broadcast):
             self.close()
         elif self._enabled and not self.buffer and shard.device.type == "cuda":
             self._enabled = passes_trial("CUDA IPC", "versions go through files", lambda: self._allocate(shard))

@@ -18,6 +18,11 @@ def probe_ids(tokenizer: Any, vocabulary: int) -> list[int]:
     return ids if len(set(ids)) > 4 else [(7 + 13 * i) % vocabulary for i in range(16)]
 
 
+def is_uniform(logprobs: list[float]) -> bool:
+    """Whether the probe's tokens are all equally likely, as they are under the weights of a start-up trial."""
+    return max(logprobs) - min(logprobs) < 0.1
+
+
 def check_probe(version: Version, logprobs: list[float], dtype: torch.dtype) -> float:
     """Returns the mean gap between the server's `logprobs` and the trainer's. Raises if rounding can't explain it."""
     gap = sum(abs(ours - theirs) for ours, theirs in zip(logprobs, version["probe_logprobs"], strict=True))

@@ -8,7 +8,7 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, cast
 
@@ -25,7 +25,7 @@ from realsys.weights.serialization import Weights, device_of, header
 from realsys.weights.shards import Layout, LocalShard
 from realsys.weights.threads import thread_count
 from realsys.weights.transports.cuda_ipc import IpcFetcher, IpcSender
-from realsys.weights.transports.file import FileFetcher, FileSender
+from realsys.weights.transports.file import FileFetcher, FileSender, map_file, path_of
 from realsys.weights.transports.interface import Fetcher, PublishedShard, Sender
 from realsys.weights.transports.network import NetworkFetcher, NetworkSender
 from realsys.weights.transports.relay import Relay
@@ -53,6 +53,7 @@ class Publisher:
         self._copy, files = DeviceCopy(on_gpu, self._threads), FileSender(folder)
         self._senders: list[Sender] = [IpcSender(self._copy), files, NetworkSender(files, self._copy, self._threads)]
         commands = {name: command for sender in self._senders for name, command in sender.commands.items()}
+        self._folder = folder
         self._snapshot: PublishedShard | None = None
         self._endpoint = Endpoint(secret, interface, {**commands, **(more or {})})
         self.address = self._endpoint.address
@@ -73,6 +74,16 @@ class Publisher:
             for sender in self._senders:
                 fields |= sender.publish(snapshot)
         return cast(Shard, fields)
+
+    @contextlib.contextmanager
+    def reading(self, key: Key, like: LocalShard) -> Iterator[LocalShard]:
+        """This rank's shard of a published version, to be broadcast. Any thread may call it. Raises VersionReplaced."""
+        if (snapshot := self._snapshot) and snapshot.is_copy and snapshot.key == key:
+            self._copy.is_broadcast = True
+            with snapshot.reading() as shard:
+                yield shard
+        else:
+            yield map_file(path_of(self._folder, key), like)
 
     def release(self, oldest: Key) -> None:
         """Free the versions before `oldest`. Every active server holds that version or a later one."""
@@ -99,7 +110,7 @@ class BackgroundPublisher:
     The first rank asks its endpoint for each version's "shard", and tells it which versions to "release".
     """
 
-    def __init__(self, folder: str, secret: Secret, interface: str, on_gpu: bool) -> None:
+    def __init__(self, folder: str, secret: Secret, interface: str, on_gpu: bool, more: Commands | None = None) -> None:
         self.activity, self._folder = Activity(), folder
         self._thread, self._lock = ThreadPoolExecutor(1, "realsys-publisher"), threading.Lock()
         self._latest: dict[Key, Callable[[], Future[Shard]]] = {}  # the first call starts the work
@@ -108,8 +119,8 @@ class BackgroundPublisher:
             "release": self._release,
             "ping": lambda receiver, key: None,
         }
-        self._publisher = Publisher(folder, secret, interface, on_gpu, commands)
-        self.address = self._publisher.address
+        self._publisher = Publisher(folder, secret, interface, on_gpu, {**commands, **(more or {})})
+        self.address, self.reading = self._publisher.address, self._publisher.reading
 
     def publish(self, key: Key, shard: LocalShard) -> None:
         """The shard's tensors must not change until `wait` has returned.

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from realsys.addresses import interface_of
 from realsys.config import Job
 from realsys.config.plan import Plan
 from realsys.errors import ConfigError, RealsysError
@@ -56,10 +57,18 @@ class ArgumentsRefused(RealsysError):
 
 
 class ServerProcess:
-    """With `adapters`, it is started to take the run's LoRA adapters."""
+    """It is started to take the run's LoRA `adapters`, or broadcasts at the address `broadcasts_on`, or neither."""
 
     def __init__(
-        self, job: Job, index: int, folder: str, plan: Plan, gpu: Memory | None, key: str, adapters: bool = False
+        self,
+        job: Job,
+        index: int,
+        folder: str,
+        plan: Plan,
+        gpu: Memory | None,
+        key: str,
+        adapters: bool = False,
+        broadcasts_on: str | None = None,
     ) -> None:
         check_run_folder(job)
         run = job.run
@@ -72,7 +81,7 @@ class ServerProcess:
         self._socket = os.path.join(launcher.scratch_folder(), "http")
         if len(os.fsencode(self._socket)) > MAX_SOCKET_PATH:
             self._socket = os.path.join(launcher.scratch_folder("/tmp"), "http")
-        argv, env = command_line(job, index, folder, plan, gpu, port, key, self._socket, adapters)
+        argv, env = command_line(job, index, folder, plan, gpu, port, key, self._socket, adapters, broadcasts_on)
         try:
             self._process = launcher.spawn(argv, env, inherit_env=False, stderr=subprocess.STDOUT, bufsize=0)
         except OSError as error:
@@ -139,6 +148,7 @@ def command_line(
     key: str,
     unix_socket: str,
     adapters: bool = False,
+    broadcasts_on: str | None = None,
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the server's argv and environment.
 
@@ -151,6 +161,8 @@ def command_line(
     width = server.tensor_parallel if server.tensor_parallel > 1 else None
     flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": plan.dtype}
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    if broadcasts_on:  # as the trainer's ranks do
+        env |= {name: os.environ.get(name) or interface_of(broadcasts_on) for name in env}
     # Both size their cache by how much of the GPU's memory went while they started. A colocated trainer, which starts
     # at the same time, would count as theirs, so they are told the cache's size. A hybrid's pages are theirs to size.
     sleeps = bool(gpus) and index < job.colocated_servers
@@ -166,6 +178,7 @@ def command_line(
         flags |= {"kv-cache-memory-bytes": planned.cache_bytes + _CACHE_SLACK_BYTES if fixed_cache else None}
         if _has_tower(folder):  # a run sends it no images, and it would set memory aside for the largest possible ones
             flags |= {"limit-mm-per-prompt": json.dumps(dict.fromkeys(("image", "video", "audio"), 0))}
+        flags |= {"weight-transfer-config": '{"backend": "nccl"}' if broadcasts_on and gpu else None}
         sleep_options = ["--enable-sleep-mode"]
         env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": key, "VLLM_HOST_IP": "127.0.0.1"}
         env |= {"VLLM_NO_USAGE_STATS": "1"}

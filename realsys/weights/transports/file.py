@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from realsys.models.cuda.streams import side_stream
 from realsys.models.cuda.transfer import Download
@@ -18,7 +19,7 @@ from realsys.protocol import Version, VersionReplaced, WeightsRefused
 from realsys.weights.assembler import Assembler
 from realsys.weights.checksum import Checksum
 from realsys.weights.endpoint import Commands, Connection
-from realsys.weights.serialization import check_header, header, read_header
+from realsys.weights.serialization import check_header, flat_size, header, read_header, views
 from realsys.weights.shards import Block, LocalShard, bits_of
 from realsys.weights.transports.interface import PublishedShard
 from realsys.weights.version import Key, key_of
@@ -77,6 +78,16 @@ def read_file(shard: int, assembler: Assembler) -> None:
                     raise WeightsRefused(f"{path} is cut short")
     if assembler.verify([shard]):
         raise WeightsRefused("it does not have the trainer's checksum")
+
+
+def map_file(path: Path, like: LocalShard) -> LocalShard:
+    """A rank's own file, as the same shard as `like`. It stays readable if the file is then removed."""
+    start = len(header(like.like))
+    try:
+        data = torch.from_file(str(path), size=start + flat_size(like.like), dtype=torch.uint8)
+    except RuntimeError:
+        raise VersionReplaced("the trainer has moved on to a later one") from None
+    return LocalShard(views(data[start:], like.like), like.layout.like, like.index, like.layout.count)
 
 
 def ask_for_files(shards: list[int], assembler: Assembler, ask: Callable[..., "Future[str]"]) -> None:

@@ -69,6 +69,13 @@ def reach_store(host: str, port: int, size: int, timeout: float) -> Any:
     return dist.TCPStore(host, port, size, False, timedelta(seconds=timeout))
 
 
+def group_keys(store: Any, name: str, backend: str) -> Any:
+    """The part of the store in which the group's ranks meet. SGLang adds the first prefix, and torch the others."""
+    for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
+        store = dist.PrefixStore(prefix, store)
+    return store
+
+
 class WeightUpdateGroup:
     """The constructor waits for all ranks. Every call ends within `timeout`, and raises RuntimeError if a rank is lost.
 
@@ -78,9 +85,7 @@ class WeightUpdateGroup:
     def __init__(
         self, store: Any, name: str, rank: int, size: int, backend: str, timeout: float, device: torch.device
     ) -> None:
-        limit, keys = timedelta(seconds=timeout), store
-        for prefix in (name, f"{name}/", "cuda/" if backend == "nccl" else "cpu/"):
-            keys = dist.PrefixStore(prefix, keys)
+        limit, keys = timedelta(seconds=timeout), group_keys(store, name, backend)
         self._store, self._limit = store, limit
         self._backend: Any
         if backend == "nccl":
