@@ -37,7 +37,9 @@ def plan_run(
 ) -> Decision:
     """`earlier` is the dtype in which a resumed run has trained, which `auto` keeps on any hardware."""
     dtype = decide_dtype(earlier if earlier and run.dtype == "auto" else run.dtype, survey.bfloat16)
-    return _decide(run_workload(run, shape, dtype, prompt_tokens, eval_rows), survey.devices)
+    broadcasts = run.may_broadcast and not any(device.colocated_servers for device in survey.devices)
+    work = run_workload(run, shape, dtype, prompt_tokens, eval_rows)
+    return _decide(dataclasses.replace(work, broadcasts=broadcasts), survey.devices)
 
 
 def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tuple[Memory, bool]]) -> Plan:
@@ -59,7 +61,7 @@ def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tup
     work = run_workload(run, outline(job.model_folder), dtype, plan.prompt_tokens if plan else 0)
     if plan and plan.server:  # keep the run's context limit, which the trainer's memory may have set
         work = dataclasses.replace(work, shape=work.shape._replace(context=plan.server.context))
-    decision = _decide(work, [device])
+    decision = _decide(dataclasses.replace(work, broadcasts=job.may_broadcast), [device])
     print(*decision.lines, sep="\n", flush=True)
     return decision.plan
 

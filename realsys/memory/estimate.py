@@ -116,7 +116,7 @@ def trainer_state(work: Workload, on_gpu: bool) -> Parts:
     parts = {"trainer's weights": networks * weights, "gradients and Adam": networks * optimiser}
     if settings.kl_coef and not settings.lora:
         parts["reference model"] = size * shape.parameters / ranks
-    if on_gpu and work.server.takes_device_copies:
+    if on_gpu and (work.server.takes_device_copies or work.broadcasts):
         parts["published version"] = _version(work) / ranks
     return parts
 
@@ -279,6 +279,8 @@ def _host_parts(work: Workload, host: Device) -> Parts:
     shape, width = work.shape, work.server.tensor_parallel
     model, builtin = work.itemsize * shape.parameters, work.server.backend == "builtin"
     parts = {"processes": _WITH_TORCH * (work.ranks + work.servers * width) + _WITHOUT_TORCH * work.light_workers}
+    if work.broadcasts and not (host.ranks or host.servers):
+        return parts
     if host.ranks or host.servers or not work.server.takes_device_copies:
         parts["published versions"] = 2 * _version(work)
     if not builtin or not host.servers:  # a host copy to export, or to offload into

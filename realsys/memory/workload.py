@@ -34,6 +34,7 @@ class Workload:
     servers: int = 1
     light_workers: int = 0  # processes that don't import torch
     updates: bool = True  # whether the servers receive new versions
+    broadcasts: bool = False  # whether those go from the trainer's GPUs to SGLang's or vLLM's
 
     @property
     def itemsize(self) -> int:

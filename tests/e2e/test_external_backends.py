@@ -13,6 +13,7 @@ from realsys.config.plan import Plan, ServerPlan
 from realsys.errors import ConfigError
 from realsys.launch.hardware import Memory
 from realsys.serving.backends.external_process import command_line
+from support.families import save_family
 from support.runs import Run, check_history, train
 from support.serving import Served
 from support.tiny import make_model, write_task
@@ -42,17 +43,78 @@ if "VLLM_API_KEY" in os.environ:
 model = flags.get("serve") or flags["--model-path"]
 sleep = Engine.sleep
 Engine.sleep = lambda *args: print("falls asleep", flush=True) or sleep(*args)
+exec(os.environ.get("MORE", ""))
 main(["serve", model, "--port", flags["--port"], "--dtype", flags["--dtype"], "--api-key", key])
 """
 MODULES = {"vllm": "vllm/entrypoints/cli/main.py", "sglang": "sglang/launch_server.py"}
+# Before an update's third bucket, it kills the process that the file `kill` names, or with 0 itself.
+KILLING = """
+import pathlib
+from realsys.serving.api.updates import Updates
+from realsys.weights.transports.process_group import WeightUpdateGroup
+
+begin, broadcast, buckets = Updates.begin, WeightUpdateGroup._broadcast, []
+
+def killing(*args):
+    buckets.append(None)
+    if len(buckets) == 3 and (order := pathlib.Path(os.environ["KILL"])).exists():
+        os.kill(int(order.rename(order.with_name("killed")).read_text()) or os.getpid(), 9)
+    broadcast(*args)
+
+Updates.begin, WeightUpdateGroup._broadcast = lambda self: buckets.clear() or begin(self), killing
+Updates.from_folder = None
+"""
+SMALL_BUCKETS = """
+from realsys.weights import buckets
+from realsys_workers.model_worker import ModelWorker
+
+buckets.BUCKET_BYTES = 20_000
+"""
+
+
+def stand_in(folder, backend, **env):
+    (path := folder / "site" / MODULES[backend]).parent.mkdir(parents=True)
+    path.write_text(STAND_IN)
+    (folder / "site" / "vllm-1.dist-info").mkdir()
+    return {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(folder / "site"), **env}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "servers"), [("sglang", 3), ("vllm", 1)])
+def test_two_ranks_broadcast_experts_through_a_kill_on_each_side(tmp_path, backend, servers):
+    server = stand_in(tmp_path, backend, MORE=KILLING, KILL=str(tmp_path / "kill")) | {"updates": "broadcast"}
+    (tmp_path / "ranks.py").write_text(SMALL_BUCKETS)
+    workers = {"model_worker": {"count": 2, "class": "ranks.py:ModelWorker"}, "generation_server": servers}
+    model, trainer = save_family(tmp_path / "model", "deepseek_v3"), {"steps": 1000}
+
+    def kill_in_mid_update(pid, lost):
+        """Returns the workers that were replaced."""
+        before = {name: each["pid"] for name, each in run.workers().items()}
+        (tmp_path / "order").write_text(str(pid))
+        (tmp_path / "order").rename(tmp_path / "kill")
+
+        def replaced():
+            now = run.workers().items()
+            return {name for name, each in now if each["pid"] != before[name] and each["state"] == "RUNNING"}
+
+        run.wait_until(lambda: any(name.startswith(lost) for name in replaced()))
+        run.advance(4)
+        return replaced()
+
+    config = write_task(tmp_path, model, server=server, workers=workers, trainer=trainer, checkpoint={"every": 2})
+    with Run(config) as run:
+        run.reach(3)
+        assert len(kill_in_mid_update(0, "generation_server")) == 1
+        assert "model_worker/1" in kill_in_mid_update(run.workers()["model_worker/0"]["pid"], "generation_server")
+        run.process.send_signal(signal.SIGINT)
+        run.process.wait(60)
+    assert "is sent folders" not in run.output
+    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4 and run.metrics[-2]["logprob_gap"] is not None
 
 
 @pytest.mark.parametrize("backend", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, tiny_model, backend):
-    (path := tmp_path / "site" / MODULES[backend]).parent.mkdir(parents=True)
-    path.write_text(STAND_IN)
-    (tmp_path / "site" / "vllm-1.dist-info").mkdir()
-    server = {"backend": backend, "args": "--mine 'a b'", "env": {"PYTHONPATH": str(tmp_path / "site")}}
+    server = stand_in(tmp_path, backend)
     network = {"weights": "network" if backend == "sglang" else "auto"}
     # vLLM's steps are enough to be going still when it is killed.
     trainer = {"steps": 30, "lora": True} if backend == "vllm" else {"steps": 6}
@@ -110,9 +172,11 @@ def test_an_adopted_server_that_keeps_its_old_head_is_found_out(tmp_path, tiny_m
         config = write_task(tmp_path, tiny_model, server={"backend": "vllm", "urls": [server.url]})
         prepare = server.engine.prepare
         server.engine.prepare = lambda new: prepare({k: v for k, v in new.items() if "head" not in k})
-        assert "goes on with the old" in train(config, code=1).output
+        output = train(config, "server.updates=broadcast", code=1).output
+        assert "is sent folders, and not broadcasts: it goes on" in output and "goes on with the old" in output
         server.engine.prepare = prepare
-        check_history(train(config), 64, 4, 2)
+        check_history(run := train(config, "server.updates=broadcast"), 64, 4, 2)
+        assert "is sent folders" not in run.output and server.engine.version == 4
     assert not list((tmp_path / "run").glob("server_*"))
 
 
