@@ -1,4 +1,4 @@
-"""What a broadcast to vLLM or SGLang costs this CPU, and from that what an update of Qwen2.5-32B would take on a cluster.
+"""What a broadcast to vLLM or SGLang costs this CPU, and so what updating Qwen2.5-32B would take on a cluster.
 
 Nothing is sent over NCCL: the links, the GPUs and the servers' own work are stated below.
 """
@@ -115,13 +115,13 @@ def project_broadcast(ranks: int, servers: int, costs: dict[str, float], manager
 
 def main() -> None:
     torch.set_num_threads(1)
-    columns = []
-    for gpus in (sizes := (64, 1024)):
+    columns = {}
+    for gpus in (64, 1024):
         costs = broadcast_costs(ranks := gpus // 4)
         print(f"measured, {ranks} ranks: " + "; ".join(f"{name} {value:.3g}" for name, value in costs.items()))
-        columns.append(project_broadcast(ranks, gpus - ranks, costs))
-    rows = [[name, *(f"{column[name]:.2f}" for column in columns)] for name in columns[0]]
-    print_table(["Projected seconds, with a quarter of the GPUs training", *(f"{gpus:,} GPUs" for gpus in sizes)], rows)
+        columns[f"{gpus:,} GPUs"] = project_broadcast(ranks, gpus - ranks, costs)
+    print("\nProjected seconds, with a quarter of the GPUs training:")
+    print_table(columns)
 
 
 if __name__ == "__main__":

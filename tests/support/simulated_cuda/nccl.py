@@ -1,4 +1,4 @@
-"""libnccl for threads of one process, with non-blocking communicators. As within a host, a lost peer is never noticed."""
+"""libnccl for threads of one process, with non-blocking communicators. A lost peer is never noticed."""
 
 import collections
 import contextlib
