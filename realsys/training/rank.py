@@ -27,6 +27,7 @@ from realsys.training.trainer import Trainer, train_step
 from realsys.weights.sync import BackgroundPublisher
 from realsys.weights.transports.broadcast import BroadcastSender
 from realsys.weights.transports.process_group import host_store, reach_store
+from realsys.weights.transports.server_group import NCCL_SETTINGS
 
 # How long a rank may wait for another, such as for rank 0 to write a slow checkpoint.
 # The limit is generous because heartbeats and the watchdog end a rank that is stuck.
@@ -37,6 +38,9 @@ class Rank:
     def __init__(self, job: Job, index: int, host: str, panel: Panel) -> None:
         self._job, self._panel, self.device = job, panel, choose_device(index)
         run = job.run
+        if job.may_broadcast:  # NCCL reads these once, for its first communicator
+            for name, value in NCCL_SETTINGS.items():
+                os.environ.setdefault(name, value)
         self._calls: ProcessGroup = SINGLE_PROCESS
         self.process_group: ProcessGroup = SINGLE_PROCESS
         if (size := run.workers["model_worker"].count) > 1:

@@ -1,6 +1,7 @@
 """Runs on SGLang and vLLM, for which `realsys serve` stands in. benchmarks/real_peers.py runs the real vLLM."""
 
 import os
+import shutil
 import signal
 
 import psutil
@@ -16,7 +17,7 @@ from realsys.serving.backends.external_process import command_line
 from support.families import save_family
 from support.runs import Run, check_history, train
 from support.serving import Served
-from support.tiny import make_model, write_task
+from support.tiny import make_model, make_tokenizer, write_task
 
 STAND_IN = """
 import os, socket, sys
@@ -49,7 +50,7 @@ main(["serve", model, "--port", flags["--port"], "--dtype", flags["--dtype"], "-
 MODULES = {"vllm": "vllm/entrypoints/cli/main.py", "sglang": "sglang/launch_server.py"}
 # Before an update's third bucket, it kills the process that the file `kill` names, or with 0 itself.
 KILLING = """
-import pathlib
+import contextlib, pathlib
 from realsys.serving.api.updates import Updates
 from realsys.weights.transports.process_group import WeightUpdateGroup
 
@@ -57,8 +58,10 @@ begin, broadcast, buckets = Updates.begin, WeightUpdateGroup._broadcast, []
 
 def killing(*args):
     buckets.append(None)
-    if len(buckets) == 3 and (order := pathlib.Path(os.environ["KILL"])).exists():
-        os.kill(int(order.rename(order.with_name("killed")).read_text()) or os.getpid(), 9)
+    if len(buckets) == 3:
+        with contextlib.suppress(FileNotFoundError):  # of several servers, the first to rename it
+            order = pathlib.Path(os.environ["KILL"])
+            os.kill(int(order.rename(order.with_name("killed")).read_text()) or os.getpid(), 9)
     broadcast(*args)
 
 Updates.begin, WeightUpdateGroup._broadcast = lambda self: buckets.clear() or begin(self), killing
@@ -109,7 +112,7 @@ def test_two_ranks_broadcast_experts_through_a_kill_on_each_side(tmp_path, backe
         run.process.send_signal(signal.SIGINT)
         run.process.wait(60)
     assert "is sent folders" not in run.output
-    assert max(line["logprob_gap"] or 0 for line in run.metrics) < 1e-4 and run.metrics[-2]["logprob_gap"] is not None
+    assert max(line["logprob_gap"] for line in run.metrics[:-1]) < 1e-4  # the last version may not have been sent
 
 
 @pytest.mark.parametrize("backend", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
@@ -159,6 +162,8 @@ def test_an_owned_server_is_told_its_devices_and_whether_it_will_sleep(tmp_path,
     assert least < int(first[first.index(flag) + 1]) < 1.2 * least and flag not in second
     assert first[first.index(width) + 1] == "2" and sorted(env["CUDA_VISIBLE_DEVICES"].split(",")) == ["4", "5"]
     assert sleep in first and sleep not in second and ("--limit-mm-per-prompt" in first) == (backend == "vllm")
+    argv, env = command_line(job, 1, str(tmp_path), plan, gpu, 1, "key", "socket", broadcasts_on="127.0.0.1")
+    assert ("--weight-transfer-config" in argv) == (backend == "vllm") and env["NCCL_CUMEM_ENABLE"] == "0"
 
 
 def untied():
@@ -172,12 +177,14 @@ def test_an_adopted_server_that_keeps_its_old_head_is_found_out(tmp_path, tiny_m
         config = write_task(tmp_path, tiny_model, server={"backend": "vllm", "urls": [server.url]})
         prepare = server.engine.prepare
         server.engine.prepare = lambda new: prepare({k: v for k, v in new.items() if "head" not in k})
-        output = train(config, "server.updates=broadcast", code=1).output
-        assert "is sent folders, and not broadcasts: it goes on" in output and "goes on with the old" in output
+        assert "goes on with the old" in train(config, code=1).output
+        assert not list((tmp_path / "run").glob("server_*"))
         server.engine.prepare = prepare
-        check_history(run := train(config, "server.updates=broadcast"), 64, 4, 2)
+        untied().save_pretrained(model := tmp_path / "untied")
+        make_tokenizer().save_pretrained(model)
+        shutil.rmtree(tmp_path / "run")
+        check_history(run := train(config, f"model={model}", "server.updates=broadcast"), 64, 4, 2)
         assert "is sent folders" not in run.output and server.engine.version == 4
-    assert not list((tmp_path / "run").glob("server_*"))
 
 
 def test_a_backend_that_is_not_installed_says_so(tmp_path, tiny_model):

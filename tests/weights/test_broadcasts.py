@@ -123,16 +123,27 @@ def test_vllm_is_broadcast_to_and_a_lost_peer_costs_only_its_own_group(library, 
         until(lambda: (frozen, 0, 2) not in library.ranks.values())
 
 
-def test_a_server_that_refuses_the_group_is_sent_folders(library, tmp_path, tiny_model, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "fault", ["404", *(pytest.param(each, marks=pytest.mark.slow) for each in ("old weights", "other checksums"))]
+)
+def test_a_server_that_fails_the_trial_is_sent_folders(library, tmp_path, tiny_model, monkeypatch, capsys, fault):
     async def refuse(server, *args):
         await server.call("/a_release_without_weight_transfer", {})
 
-    monkeypatch.setattr(VLLMServer, "join_group", refuse)
+    async def checksums(server):
+        return {"head": str(server.version)}
+
     with Cluster(tmp_path, tiny_model, 1) as cluster:
-        cluster.update(1)
-        assert cluster.servers[0].serves(make_model(seed=1))
-        until(lambda: not library.ranks)
-        assert "404" in cluster.sender.commands["open_group"]("its replacement", (0, 1), 0, 1)
+        if fault == "404":
+            monkeypatch.setattr(VLLMServer, "join_group", refuse)
+        elif fault == "old weights":
+            monkeypatch.setattr(cluster.sender._buckets, "_uniform", {})
+        else:
+            monkeypatch.setattr(VLLMServer, "checksums", checksums)
+            cluster.backends[0]._broadcasts._starts_from_model = True
+        cluster.update(0)
+        assert cluster.servers[0].serves(make_model(seed=0))
+        assert fault in cluster.sender.commands["open_group"]("its replacement", (0, 0), 0, 1)
     assert capsys.readouterr().out.count("vllm is sent folders, and not broadcasts") == 1
 
 

@@ -64,7 +64,7 @@ class BroadcastReceiver:
         self._source: str | None = None  # the endpoint of the rank that the server has a group with
         self._closed: asyncio.Task[str] | None = None  # ends with that group, or with that rank
         self._announcements: list[Announcement] = []
-        self._on_trial = True
+        self._on_trial, self._starts_from_model = True, not job.run.server.urls
 
     def attach(self, server: ServerClient, dtype: torch.dtype, lose: Callable[[Version, Exception], None]) -> None:
         """`lose` has the server replaced."""
@@ -90,7 +90,7 @@ class BroadcastReceiver:
     async def _trial(self, version: Version, swap: Swap) -> float:
         server = self._server
         # A server's checksums are of its own fused and sharded tensors, so they compare only with its earlier ones.
-        has_version = version["number"] == 0 and server.version is None and not self._job.run.server.urls
+        has_version = version["number"] == 0 and server.version is None and self._starts_from_model
         is_exact = has_version and _stored_dtypes(Path(self._job.model_folder)) == {_STORED_DTYPES[self._dtype]}
         from_disk = await self._checksums() if is_exact else None
         await self._wait_for_turn(version, uniform=True)

@@ -120,7 +120,18 @@ class ExternalBackend:
 
     def load(self, version: Version) -> Future[float]:
         self.wake_up()
-        return self._background.submit(self._load(version))
+        reply = Future[float]()
+
+        def answer(loading: Future[float]) -> None:
+            if loading.cancelled():  # this worker is ending, which the manager must not take for a refusal
+                return
+            if error := loading.exception():
+                reply.set_exception(error)
+            else:
+                reply.set_result(loading.result())
+
+        self._background.submit(self._load(version)).add_done_callback(answer)
+        return reply
 
     def sleep(self) -> Future[None]:
         self.wake_up()

@@ -27,6 +27,7 @@ from realsys.masking import StreamMask, add_secrets
 from realsys.models.host_files import check_run_folder
 from realsys.models.outline import outline
 from realsys.serving.backends.adapters import launch_options
+from realsys.weights.transports.server_group import NCCL_SETTINGS
 
 _SHOWN_LINES = 25
 _LARGEST_SHARE = 0.92  # vLLM's own default
@@ -162,7 +163,8 @@ def command_line(
     flags: dict[str, object] = {"host": "127.0.0.1", "port": port, "dtype": plan.dtype}
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     if broadcasts_on:  # as the trainer's ranks do
-        env |= {name: os.environ.get(name) or interface_of(broadcasts_on) for name in env}
+        settings = NCCL_SETTINGS | {"NCCL_SOCKET_IFNAME": interface_of(broadcasts_on)}
+        env |= {name: os.environ.get(name, value) for name, value in settings.items()}
     # Both size their cache by how much of the GPU's memory went while they started. A colocated trainer, which starts
     # at the same time, would count as theirs, so they are told the cache's size. A hybrid's pages are theirs to size.
     sleeps = bool(gpus) and index < job.colocated_servers

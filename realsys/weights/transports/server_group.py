@@ -11,6 +11,8 @@ from realsys.models.cuda import nccl
 from realsys.protocol import Invitation
 from realsys.weights.transports.process_group import WeightUpdateGroup, group_keys, host_store
 
+# Ranks of one host can't connect unless they agree on this. SGLang turns it off, and NCCL's default is on.
+NCCL_SETTINGS = {"NCCL_CUMEM_ENABLE": "0"}
 PEER_SECONDS = 60.0  # for a server to join, or to ask for the next bucket
 _SLOWEST_LINK = 100e6  # bytes a second
 _LAZY_JOIN_SECONDS = 86400.0  # SGLang may join only at its first bucket, whose own deadline then ends the wait
