@@ -26,8 +26,8 @@ class SGLangServer(ServerClient):
 
     async def load(self, folder: str, version: int) -> None:
         async with self.updating(version):
-            options = {"weight_version": str(version), "flush_cache": self.keeping != "cache"}
-            await self.command("/update_weights_from_disk", optional=False, model_path=folder, **options)
+            options: dict[str, Any] = {"weight_version": str(version), "flush_cache": self.keeping != "cache"}
+            await self.command("/update_weights_from_disk", model_path=folder, **options)
 
     async def add_adapter(self, name: str, folder: str) -> None:
         await self.command("/load_lora_adapter", lora_name=name, lora_path=folder)
@@ -55,7 +55,7 @@ class SGLangServer(ServerClient):
         options |= {"weight_version": str(version), "flush_cache": False}  # the pause has flushed it, or keeps it
         await self.command("/begin_weight_update", optional=True)
         for each in announcements:
-            await self.command("/update_weights_from_distributed", timeout=seconds, **(options | dict(each)))
+            await self.command("/update_weights_from_distributed", timeout=seconds, **options, **each)
         await self.command("/end_weight_update", optional=True)
 
     async def checksums(self) -> Any:

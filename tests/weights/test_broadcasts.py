@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from realsys.weights.transports.vllm_group import VllmGroup
 
 from realsys.clients.vllm import VLLMServer
 from realsys.config import Job
@@ -27,6 +26,7 @@ from realsys.weights.transports import server_group
 from realsys.weights.transports.broadcast import BroadcastSender
 from realsys.weights.transports.file import published
 from realsys.weights.transports.process_group import reach_store
+from realsys.weights.transports.vllm_group import VllmGroup
 from realsys.weights.version import version_of
 from support.control import until
 from support.external_backend import PROBE
