@@ -20,7 +20,7 @@ ALIGNMENT = 16
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
 
-class Entry(NamedTuple):
+class BucketEntry(NamedTuple):
     """One of the model's tensors in a bucket. The offsets and sizes are in bytes."""
 
     name: str
@@ -43,14 +43,14 @@ class Entry(NamedTuple):
 
 class Bucket:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[BucketEntry] = []
         self.rearranged: set[str] = set()  # the entries that are not stored as they are
         self.broadcasts: list[tuple[int, int, Announcement]] = []  # each one's range of the bucket
         self.size = self.share = 0
 
     def add(self, name: str, like: Tensor, parts: list[StoredPart], share: int) -> None:
         self.size = _aligned(self.size)
-        self.entries.append(entry := Entry(name, like, parts, self.size, self.share, share))
+        self.entries.append(entry := BucketEntry(name, like, parts, self.size, self.share, share))
         self.share += _aligned(share)
         if not entry.is_stored_as_is:
             self.rearranged.add(name)
