@@ -9,6 +9,7 @@ import random
 import torch
 
 import realsys
+from broadcast_costs import broadcast_costs, project_broadcast
 from harness import print_table
 from manager import Run, weights
 from realsys.control import wire
@@ -18,7 +19,7 @@ from realsys.rollout.episode import Episode, Sample, from_plain, to_plain
 from realsys.runs.folder.files import json_line
 from realsys.training.balance import assign_to_ranks
 from realsys.training.metrics import _summary, batch_metrics
-from update_costs import delta_costs, host_costs, project_update, seconds
+from update_costs import GB, delta_costs, host_costs, project_update, seconds
 
 EPISODES, TOKENS = 8, 2000
 
@@ -66,9 +67,15 @@ def message_costs() -> dict[str, float]:
     }
 
 
+def listed(costs: dict[str, float]) -> str:
+    return "; ".join(f"{name} {value:.3g}" for name, value in costs.items())
+
+
 def project(gpus: int, args: argparse.Namespace, manager: dict, messages: dict, updates: dict) -> dict[str, float]:
     ranks, servers = gpus // 4, gpus - gpus // 4
     groups, telling = servers * args.rate * args.step / (EPISODES * TOKENS), manager[f"server, {ranks} ranks"]
+    broadcast = broadcast_costs(ranks)
+    print(f"measured, a broadcast from {ranks} ranks: {listed(broadcast)}")
     return {
         "Servers": servers,
         "Groups a step": groups,
@@ -77,14 +84,14 @@ def project(gpus: int, args: argparse.Namespace, manager: dict, messages: dict, 
         "First rank, for the batch's metadata, s": groups * messages["leader"] / 1e6,
         "Each rank, for its samples, s": groups * EPISODES * TOKENS * messages["token"] / 1e6 / ranks,
         "  if one rank fetched them all, s": groups * EPISODES * TOKENS * messages["token"] / 1e6,
-        **project_update(2 * args.billions, ranks, servers, updates, telling / 1e6),
+        **project_update(broadcast["bytes"] / GB, ranks, servers, updates, telling / 1e6),
+        **project_broadcast(ranks, servers, broadcast),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, nargs="+", default=[64, 1024], help="of which a quarter train")
-    parser.add_argument("--billions", type=float, default=32, help="of parameters")
     parser.add_argument("--rate", type=float, default=2500, help="tokens a second from each server")
     parser.add_argument("--step", type=float, default=60, help="seconds")
     args = parser.parse_args()
@@ -92,9 +99,10 @@ def main() -> None:
     keep_memory()  # as the trainer and the servers do
     costs = manager_costs([gpus // 4 for gpus in args.gpus]), message_costs(), delta_costs() | host_costs()
     for title, found in zip(("manager, us", "messages, us", "weights, s/GB"), costs, strict=True):
-        print(f"measured, {title}: " + "; ".join(f"{name} {value:.3g}" for name, value in found.items()))
-    print("\nProjected, for a step:")
-    print_table({f"{gpus:,} GPUs": project(gpus, args, *costs) for gpus in args.gpus})
+        print(f"measured, {title}: {listed(found)}")
+    columns = {f"{gpus:,} GPUs": project(gpus, args, *costs) for gpus in args.gpus}
+    print("\nProjected, for a step of Qwen2.5-32B. Updates are in seconds:")
+    print_table(columns)
 
 
 if __name__ == "__main__":

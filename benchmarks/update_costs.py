@@ -75,16 +75,17 @@ def delta_costs() -> dict[str, float]:
     costs["pin"] = seconds(lambda: [(a.copy().size, b.copy().size) for a, b in cold]) / size / len(cold)
     with contextlib.ExitStack() as stack:
         secret = Secret.for_new_run(stack.enter_context(tempfile.TemporaryDirectory()))
-        commands = {"delta": lambda receiver, key: [delta] * DELTAS_A_REQUEST}
+        commands = {"delta": lambda receiver, key: [delta] * DELTAS_A_REQUEST, "hold": lambda receiver, key: None}
         source = stack.enter_context(contextlib.closing(Endpoint(secret, None, commands))).address
         connection = stack.enter_context(contextlib.closing(Connection(secret, None, None)))
 
-        def fetch() -> None:
+        def fetch(command: str) -> None:
             for _ in range(count):
-                connection.ask(source, "delta", (0, 0)).result()
+                connection.ask(source, command, (0, 0)).result()
 
+        costs["empty request, s"] = seconds(lambda: fetch("hold")) / count
         before = _thread_seconds()
-        total = seconds(fetch, 1)
+        total = seconds(lambda: fetch("delta"), 1)
         *_, receiving, sending = sorted(after - before.get(thread, 0) for thread, after in _thread_seconds().items())
     # The two busiest threads are ZeroMQ's, which encrypt and decrypt. The others run Python, and share the GIL.
     return costs | {
@@ -104,7 +105,7 @@ def dispatch_seconds(size: float, ranks: int) -> float:
     """
     layer = {"q": 5120, "k": 1024, "v": 1024, "o": 5120, "gate": 27648, "up": 27648, "down": (5120, 5)}
     layer |= {"q_bias": 5120, "k_bias": 1024, "v_bias": 1024, "norm1": 5120, "norm2": 5120}
-    sizes = {f"{number}.{name}": rows for number in range(round(size)) for name, rows in layer.items()}
+    sizes = {f"{number}.{name}": rows for number in range(64) for name, rows in layer.items()}
     sizes |= {"embedding": 152064, "head": 152064}
     weights = {name: torch.zeros(rows, dtype=torch.bfloat16) for name, rows in sizes.items()}
     with mock.patch.object(shards, "BLOCK_BYTES", int(flat_size(weights) * BLOCK_BYTES / (size * GB))):
@@ -177,9 +178,11 @@ def project_update(size: float, ranks: int, servers: int, costs: dict[str, float
     launches = LAUNCH_SECONDS * LAUNCHES_A_BLOCK * blocks
     crossing = size * GB * costs["upload share"] / PCIE_BYTES_A_SECOND
     on_rank = (RANK_PASSES * size * GB / DEVICE_BYTES_A_SECOND + crossing + launches) / ranks
-    on_rank += LAUNCH_SECONDS * 2 * 12 * size  # a cast and a copy for each tensor
+    on_rank += LAUNCH_SECONDS * 2 * 12 * 64  # a cast and a copy for each tensor
     publishing = on_rank + shard * costs["code"] / MAX_THREADS
-    requests = ranks * (math.ceil(blocks / ranks / DELTAS_A_REQUEST) + 1) * costs["request, s"] * (1 + FAN_OUT)
+    # A server sends each reply FAN_OUT times and receives it once. The measured costs are of both ends.
+    each_rank = math.ceil(blocks / ranks / DELTAS_A_REQUEST) * costs["request, s"] + costs["empty request, s"]
+    requests = FAN_OUT * ranks * each_rank
     calls = dispatch_seconds(size, ranks) + launches + requests + size * costs["pin"]
     sending = size * FAN_OUT * max(costs["send"], GB * costs["wire share"] / LINK_BYTES_A_SECOND)
     stages = {
