@@ -7,7 +7,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -41,6 +41,9 @@ class ProcessGroup:
     def all_to_all(self, values: list[Any]) -> list[Any]:
         """Send each rank its entry of `values`. Returns what each rank has sent to this one."""
         return values
+
+    def exchange(self, outgoing: Iterable[tuple[int, Tensor]], incoming: Iterable[tuple[int, Tensor]]) -> None:
+        """Send CPU tensors to other ranks, one at a time, and fill those that come from other ranks."""
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -89,6 +92,14 @@ class GlooGroup(ProcessGroup):
         work = dist.all_to_all_single(data, torch.cat(parts), sizes.tolist(), sent_sizes.tolist(), self._group, True)
         work.wait(self._limit)
         return [_decode(part) for part in data.split(sizes.tolist())]
+
+    def exchange(self, outgoing: Iterable[tuple[int, Tensor]], incoming: Iterable[tuple[int, Tensor]]) -> None:
+        # A send waits for its receiver, so all receives are posted first.
+        receives: list[Any] = [dist.irecv(into, rank, self._group) for rank, into in incoming]
+        for rank, tensor in outgoing:
+            self.send(tensor.contiguous(), rank)
+        for work in receives:
+            work.wait(self._limit)
 
     def send(self, tensor: Tensor, rank: int) -> None:
         work: Any = dist.isend(tensor, rank, self._group)
@@ -183,6 +194,12 @@ def init_process_groups(
         backend, limit = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         return GlooGroup(seconds), GlooGroup(seconds)
+
+
+def another_group(host: str, seconds: float) -> GlooGroup:
+    """A group for one more thread. All ranks call this, after `init_process_groups`."""
+    with _listening_on(host):
+        return GlooGroup(seconds)
 
 
 @contextlib.contextmanager

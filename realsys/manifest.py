@@ -41,18 +41,22 @@ class Checksums:
         return self._known[key]
 
 
-def write_manifest(folder: Path, checksums: Checksums | None, copied: Manifest | None = None) -> None:
-    """Write the manifest of a finished folder. Files whose size and mtime match `copied` reuse its checksums."""
+def describe(path: Path, checksums: Checksums | None, before: Written | None = None) -> Written:
+    """A file whose size and mtime match `before` is not read."""
+    found = path.stat()
+    if before and (before.size, before.mtime_ns) == (found.st_size, found.st_mtime_ns):
+        return before
+    return Written(found.st_size, found.st_mtime_ns, checksums.of(path) if checksums else None)
 
-    def describe(name: str) -> Written:
-        found, before = (folder / name).stat(), (copied or {}).get(name)
-        if before and (before.size, before.mtime_ns) == (found.st_size, found.st_mtime_ns):
-            return before
-        return Written(found.st_size, found.st_mtime_ns, checksums.of(folder / name) if checksums else None)
 
-    names = [name for name in entries(folder) if name != MANIFEST and (folder / name).is_file()]
+def write_manifest(folder: Path, checksums: Checksums | None, known: Manifest | None = None) -> None:
+    """Write the manifest of a finished folder. `known` has files that were copied, or that other ranks have hashed."""
+    known = known or {}
+    # On a network file system, a listing may still lack the files that other hosts have made.
+    names = sorted(name for name in {*entries(folder), *known} - {MANIFEST} if (folder / name).is_file())
     with ThreadPoolExecutor(_READERS) as readers:
-        files = {name: each._asdict() for name, each in zip(names, readers.map(describe, names), strict=True)}
+        found = readers.map(lambda name: describe(folder / name, checksums, known.get(name)), names)
+        files = {name: each._asdict() for name, each in zip(names, found, strict=True)}
     (folder / MANIFEST).parent.mkdir(exist_ok=True)
     (folder / MANIFEST).write_text(json.dumps({"files": files}, indent=1), encoding="utf-8")
 

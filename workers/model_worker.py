@@ -20,7 +20,7 @@ from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model
 from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerActivity, TrainerPosition, TrainReply, Version
 from realsys.runs.folder.checkpoints import State, read_state
-from realsys.training.checkpoint_writer import CheckpointWriter
+from realsys.training.checkpoint_writer import CheckpointFollower, CheckpointWriter
 from realsys.training.metrics import step_record
 from realsys.training.rank import Rank
 from realsys.training.schedule import lr_scale
@@ -46,9 +46,12 @@ class ModelWorker(Worker):
             self.worker_process.secret, self.worker_process.host, self.wake, self._owned
         )
         if self.worker_index:
+            checkpoints = CheckpointFollower(self.job, self._rank, self.worker_process.fail)
+            self._owned.callback(checkpoints.close)
             self._follower = self._rank.follow(self.wake)
             # Rank 0 publishes the first version in its `configure`. That needs all ranks, and ends with the probe.
             self._follower.run(until=self._rank.score)
+            self.worker_process.report_progress(checkpoints.activity.progress)
         else:
             self._configure_leader(self._rank.saved, sources)
         self.worker_process.defer_signals()  # a signal must leave weights that `teardown` can save
@@ -170,6 +173,7 @@ class ModelWorker(Worker):
                 self._follower.run()  # the leader may need its shards for a last checkpoint
             elif self._savable:
                 self._save_last_step()
+                self._checkpoints.stop_followers()
                 with contextlib.suppress(RuntimeError):  # the followers have already exited
                     self._rank.leader.stop_followers()
 
@@ -191,7 +195,7 @@ class ModelWorker(Worker):
         if self._savable:
             try:
                 self._checkpoints.save_unless_saved(self.state)
-            except RunFailed as error:
+            except (RunFailed, OutOfStep) as error:
                 print(error, file=sys.stderr)
 
     def _train(self, attachment: str, batch: Batch, waited: float) -> Generator[None, None, TrainReply]:

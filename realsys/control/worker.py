@@ -68,6 +68,11 @@ class WorkerProcess:
         """Let the controller read `counter`, from another thread. It should grow while slow work advances."""
         self._runtime.progress = counter
 
+    def fail(self, error: BaseException) -> None:
+        """Fail the worker from another thread. The controller hears of it even if the worker's own thread is blocked."""
+        self._runtime.fail(error)
+        self._runtime.report_failure()
+
 
 class BaseWorker:
     """What both kinds of worker share. The attributes are set before `configure` is called."""

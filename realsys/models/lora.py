@@ -63,14 +63,22 @@ class Adapter:
         return self._wrapped.disable_adapter()
 
     @torch.no_grad()
-    def merge_into(self, weights: dict[str, Tensor]) -> None:
-        """Add the adapter's changes to the weights of a model that has none."""
-        for name, layer in self._layers.items():
-            weights[name] += layer.get_delta_weight("default").to(weights[name].device)
-        for name, wrapper in self._parameters.items():  # peft's own change would be rounded to the model's dtype
-            lora, weight = lora_factors(wrapper, torch.float32), weights[name]
-            change = lora.scale * lora.up.to(weight.device) @ lora.down.to(weight.device)
-            weight += change.mT if getattr(wrapper.get_base_layer(), "is_transposed", False) else change.view_as(weight)
+    def merge_rows(self, name: str, first: int, rows: Tensor) -> None:
+        """Add the adapter's change to `rows`, which are those of the base model's tensor `name` from `first` on."""
+        if layer := self._layers.get(name):
+            down, up = (part["default"].weight for part in (layer.lora_A, layer.lora_B))
+            scale, is_transposed = layer.scaling["default"], layer.fan_in_fan_out
+        elif wrapper := self._parameters.get(name):  # peft's own change would be rounded to the model's dtype
+            down, up, scale = lora_factors(wrapper, torch.float32)
+            is_transposed = getattr(wrapper.get_base_layer(), "is_transposed", False)
+        else:
+            return
+        left, right = (down.mT, up.mT) if is_transposed else (up, down)
+        if rows.ndim == 3:  # each row is an expert, with factors of its own
+            left, right = left[first : first + len(rows)], right[first : first + len(rows)]
+        else:
+            left, right = left.flatten(0, -2)[first : first + len(rows)], right.flatten(0, -2)
+        rows += left.to(rows.device) @ right.to(rows.device) * scale
 
     @torch.no_grad()
     def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -79,7 +87,8 @@ class Adapter:
             self.weights[name].copy_(tensor)
         changed = self._layers | self._parameters
         merged = {name: each.clone() if name in changed else each.data for name, each in self._base_weights.items()}
-        self.merge_into(merged)
+        for name in changed:
+            self.merge_rows(name, 0, merged[name])
         return merged
 
     def save(self, folder: Path, base: str) -> None:

@@ -4,19 +4,16 @@
 SGLang use, and it rewrites configs and tokenizers in forms that older releases misread.
 """
 
+import functools
 import json
-import logging
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import save_file
-from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+import torch
 
-from realsys.models.stored import StoredTensors
+from realsys.models.saved_weights import SavedWeights, rows_of
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 # Weights in any format. A copy would hold the untrained values, and some loaders would prefer it to ours.
@@ -26,31 +23,24 @@ _NOT_COPIED = {CONFIG, "adapter_config.json", "hf_quant_config.json"}  # by the 
 
 
 def save_model(model: Any, source: Path, folder: Path, untie: bool = False) -> None:
-    """Write the weights and config.json. `source` is the original's folder.
+    """Write the weights and config.json of a model that is not sharded. `source` is the original's folder.
 
     With `untie`, a tied output head is stored as a tensor of its own, and the config says so.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    SavedWeights(model, source, untie=untie).write(folder, functools.partial(rows_of, model.state_dict()))
+    save_config(source, folder, model.dtype, untie)
+
+
+def save_config(source: Path, folder: Path, dtype: torch.dtype, untie: bool = False) -> None:
     config = json.loads((source / CONFIG).read_bytes())
     config.setdefault("dtype", None)
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section.pop("quantization_config", None)  # the tensors were dequantised as they loaded
-        section |= {key: str(model.dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section}
+        section |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in section}
     if untie:
         for section in (config, config.get("text_config", {})):
             section["tie_word_embeddings"] = False
     _write_json(folder / CONFIG, config)
-
-    original = StoredTensors(source)
-    tensors, unmatched = _under_original_names(model, original.shapes, untie)
-    if unmatched:
-        logging.getLogger("realsys").warning(
-            "%s has no tensor named %s, so only the tensors that transformers loads are saved", source, unmatched[0]
-        )
-    else:
-        for name in sorted(original.shapes.keys() - tensors.keys()):  # those that transformers does not load
-            tensors[name] = original.read(name).to(model.dtype) if original.is_quantized(name) else original.read(name)
-    _write_tensors(tensors, folder)
 
 
 def copy_files(source: Path, folder: Path, end_ids: Collection[int] = ()) -> None:
@@ -73,30 +63,6 @@ def copy_files(source: Path, folder: Path, end_ids: Collection[int] = ()) -> Non
     declared = [declared] if isinstance(declared, int) else declared or []
     if lacking := sorted(set(end_ids) - set(declared)):
         _write_json(folder / GENERATION_CONFIG, settings | {"eos_token_id": declared + lacking})
-
-
-def _under_original_names(model: Any, known: Collection[str], untie: bool) -> tuple[dict[str, Tensor], list[str]]:
-    """The model's tensors as its original stores them, and the names of any that the original does not have."""
-    prefix = f"{model.base_model_prefix}."  # GPT-2 and others were saved from the base model, without this prefix
-    state = model.state_dict()
-    tied = state.keys() & dict(model.named_parameters(remove_duplicate=False)) - dict(model.named_parameters()).keys()
-    copies = revert_weight_conversion(model, {name: state.pop(name) for name in tied})
-    tensors, unmatched = {}, []
-    for name, tensor in revert_weight_conversion(model, state).items():
-        name = name.removeprefix(prefix) if name not in known and name.removeprefix(prefix) in known else name
-        tensors[name] = tensor
-        if known and name not in known:
-            unmatched.append(name)
-    return tensors | {name: each.clone() for name, each in copies.items() if untie or name in known}, unmatched
-
-
-def _write_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    shards = split_torch_state_dict_into_shards(tensors, max_shard_size="5GB")
-    for filename, names in shards.filename_to_tensors.items():
-        save_file({name: tensors[name].contiguous() for name in names}, folder / filename, {"format": "pt"})
-    if shards.is_sharded:
-        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
-        _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

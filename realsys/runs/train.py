@@ -29,6 +29,7 @@ from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.dry_run import print_dry_run
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
 from realsys.runs.folder.history import History
+from realsys.runs.folder.integrity import by_checksums
 from realsys.runs.folder.run_folder import RunFolder
 from realsys.runs.folder.timeline import Timeline
 from realsys.runs.full_disk import explain_full_disk
@@ -77,7 +78,9 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
         folder.check(run, inputs.digests, fresh)
         if fresh and (aside := folder.set_aside()):
             say(f"the run before is now in {aside}")
-        folder.checkpoints.recover()
+        # Several ranks will read every file between them, which is much faster than this host alone.
+        by_ranks = run.workers["model_worker"].count > 1 and folder.checkpoints.finished_at(run.trainer.goal) is None
+        folder.checkpoints.recover(by_checksums(trust_mtime=by_ranks))
         if (step := folder.checkpoints.finished_at(run.trainer.goal)) is not None:
             say(f"this run has already finished, at step {step}. The model is in {folder.checkpoints.final}")
             say("To go on, raise trainer.steps or trainer.epochs; to start again, add --fresh")

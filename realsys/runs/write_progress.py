@@ -9,29 +9,29 @@ from pathlib import Path
 
 from realsys.control.server import PROGRESS
 from realsys.control.supervisor import Supervisor
-from realsys.errors import RealsysError
-from realsys.protocol import TRAINER
 
 ANSWER_SECONDS = 1.0
 
 
 class WriteProgress:
-    """Asks the trainer, and also measures its draft folders, since it can't answer while a library holds the GIL."""
+    """Asks each rank, and also measures the draft folders, since a rank can't answer while a library holds the GIL."""
 
     def __init__(self, supervisor: Supervisor, run_dir: str) -> None:
         self._supervisor, self._folder = supervisor, Path(run_dir)
-        self._reported, self._sizes, self._advanced = 0, self._draft_sizes(), -math.inf
+        self._reported, self._sizes, self._advanced = dict[str, int](), self._draft_sizes(), -math.inf
         self._looking = asyncio.Lock()
 
     async def last_advance(self) -> float:
         """The `time.monotonic` of the last progress."""
         async with self._looking:
-            before = self._reported, self._sizes
-            if (seat := self._supervisor.slots.get(TRAINER)) and seat.address:
-                with contextlib.suppress(RealsysError):
-                    self._reported = await seat.call(PROGRESS, timeout=ANSWER_SECONDS)
-            self._sizes = self._draft_sizes()
-            if self._reported > before[0] or self._sizes != before[1]:
+            slots = [slot for slot in self._supervisor.slots_of("model_worker") if slot.address]
+            calls = (slot.call(PROGRESS, timeout=ANSWER_SECONDS) for slot in slots)
+            replies = zip(slots, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+            counts = {slot.name: count for slot, count in replies if isinstance(count, int)}
+            has_grown = any(count > self._reported.get(name, 0) for name, count in counts.items())
+            self._reported |= counts
+            before, self._sizes = self._sizes, self._draft_sizes()
+            if has_grown or self._sizes != before:
                 self._advanced = time.monotonic()
             return self._advanced
 

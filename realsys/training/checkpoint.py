@@ -1,44 +1,48 @@
-"""A checkpoint's tensors: the model as transformers or peft saves it, and the rest by parameter name."""
+"""A checkpoint's tensors: the model as transformers or peft saves it, and the rest by parameter name.
 
+All ranks write and read at once, each its own part.
+"""
+
+import copy
+import functools
 import shutil
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
 from realsys.models import lora
 from realsys.models.decoder import with_current_names, without_frozen_towers
 from realsys.models.loading import load_model
-from realsys.models.saving import copy_files, save_model
+from realsys.models.saved_weights import Rows, SavedWeights, rows_of
+from realsys.models.saving import copy_files, save_config
+from realsys.models.stored import read_rows
 from realsys.models.tokenizer import end_tokens
+from realsys.training.network import Network
+from realsys.training.optimizer import Optimizer
 from realsys.training.policy import Policy
+from realsys.training.sharded_state import SavedShards, Shard, save_shards
 from realsys.training.sharding import Sharded
 from realsys.training.trainer import Trainer
 
-OPTIMIZER = "trainer/optimizer.safetensors"
-CRITIC = "trainer/critic.safetensors"
-CRITIC_OPTIMIZER = "trainer/critic_optimizer.safetensors"
+FOLDER = "trainer"
+OPTIMIZER, CRITIC, CRITIC_OPTIMIZER = "optimizer", "critic", "critic_optimizer"  # the stems of the files in FOLDER
 RANDOM = "random_state"
 
 
-class Tensors(NamedTuple):
-    files: dict[str, dict[str, Tensor]]
-    model: dict[str, Tensor] | None  # the full weights, if the model is sharded
-
-
-def gather_tensors(trainer: Trainer) -> Tensors:
-    """Gather full tensors, so that any number of ranks can resume. All ranks call this; rank 0 gets the result."""
-    files, shards, model = {OPTIMIZER: trainer.optimizer.state()}, trainer.policy.shards, None
-    if (critic := trainer.critic) and trainer.critic_optimizer:
-        files[CRITIC] = {name: critic.shards.full_tensor(name, each) for name, each in critic.trained.items()}
-        files[CRITIC_OPTIMIZER] = trainer.critic_optimizer.state()
-    if isinstance(shards, Sharded) and not trainer.policy.adapter:
-        model = {name: shards.full_tensor(name, shard) for name, shard in shards.local.items()}
-    return Tensors(files, model)
+def plan_weights(policy: Policy) -> SavedWeights:
+    """The files of the whole model, or with LoRA of the merged one. No pass may be running in another thread."""
+    model, source, ranks = policy.master, Path(policy.source), policy.process_group.size
+    if not policy.adapter:
+        return SavedWeights(model, source, ranks, policy.shards.rows_per_rank())
+    with torch.device("meta"):  # peft has renamed the live model's parameters
+        plain = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    plain._weight_conversions = getattr(model, "_weight_conversions", None)
+    return SavedWeights(plain, source, ranks)
 
 
 def save_tensors(
@@ -47,71 +51,110 @@ def save_tensors(
     name: str,
     folder: Path,
     random: Tensor | None = None,
-    gathered: Tensors | None = None,
-) -> None:
-    """`name` is the base model's name, as the user gave it. `random` is torch's RNG state at the step's end."""
-    policy, (files, weights) = trainer.policy, gathered or gather_tensors(trainer)
-    source = Path(policy.source)
-    if policy.adapter:
-        policy.adapter.save(folder, name)
-    elif weights:
-        model = load_model(policy.source, torch.float32, torch.device("cpu"))
-        for key, parameter in model.named_parameters():
-            parameter.data = weights[key]
-        save_model(model, source, folder)
-    else:
-        save_model(policy.master, source, folder)
-    copy_files(source, folder, end_tokens(str(source), tokenizer, policy.model.generation_config))
-    (folder / OPTIMIZER).parent.mkdir(exist_ok=True)
-    files[OPTIMIZER][RANDOM] = torch.get_rng_state() if random is None else random
-    for path, tensors in files.items():
-        save_file(tensors, folder / path)
-    _fix_permissions(folder)
+    weights: SavedWeights | None = None,
+    group: ProcessGroup | None = None,
+) -> list[str]:
+    """All ranks call this. Returns the large files that this rank has written.
+
+    `name` is the base model's name, as the user gave it. `random` is torch's RNG state at the step's end.
+    A thread beside the next step must bring the plan of the `weights`, and a `group` of its own.
+    """
+    policy, source, written = trainer.policy, Path(trainer.policy.source), []
+    group = group or policy.process_group
+    if not policy.adapter:  # first, since the other ranks would wait for one that had failed before it
+        written = (weights or plan_weights(policy)).write(folder, functools.partial(_live_rows, policy), group)
+    random = torch.get_rng_state() if random is None else random
+    files = {OPTIMIZER: _shards(policy, trainer.optimizer.state()) | {RANDOM: Shard(random)}}
+    if trainer.critic and trainer.critic_optimizer:
+        files[CRITIC] = _shards(trainer.critic, trainer.critic.trained)
+        files[CRITIC_OPTIMIZER] = _shards(trainer.critic, trainer.critic_optimizer.state())
+    written += [f"{FOLDER}/{save_shards(folder / FOLDER, stem, shards, group)}" for stem, shards in files.items()]
+    if not group.rank:
+        if policy.adapter:
+            policy.adapter.save(folder, name)
+            weights_file, config_file = (folder / each for each in lora.FILES)
+            shutil.copymode(config_file, weights_file)  # safetensors writes files with mode 600, whatever the umask
+        else:
+            save_config(source, folder, torch.float32)
+        copy_files(source, folder, end_tokens(str(source), tokenizer, policy.model.generation_config))
+    return written
 
 
-def add_merged(policy: Policy, folder: Path) -> None:
-    """Put a merged model at the top of a saved adapter's folder. It is float32: bfloat16 would lose small changes."""
-    assert policy.adapter
-    if (folder / lora.ADAPTER).exists():
-        return
-    (folder / lora.ADAPTER).mkdir()
-    for name in lora.FILES:  # transformers would apply an adapter that lay beside the merged model a second time
-        (folder / name).rename(folder / lora.ADAPTER / name)
-    model = load_model(policy.source, torch.float32, torch.device("cpu"))
-    policy.adapter.merge_into(dict(model.named_parameters()))
-    save_model(model, Path(policy.source), folder)
-    _fix_permissions(folder)
+def add_merged(
+    policy: Policy, folder: Path, weights: SavedWeights | None = None, group: ProcessGroup | None = None
+) -> list[str]:
+    """Put a merged model at the top of a saved adapter's folder. All ranks call this, like `save_tensors`.
+
+    Each rank reads its part of the original's files. The result is float32: bfloat16 would lose small changes.
+    """
+    adapter, plan, group = policy.adapter, weights or plan_weights(policy), group or policy.process_group
+    assert adapter
+    if group.all_gather((folder / lora.ADAPTER).exists())[0]:
+        return []
+    # For an original that can't be read in parts: one with pickled weights, for example.
+    whole = functools.cache(lambda: load_model(policy.source, torch.float32, torch.device("cpu")).state_dict())
+
+    def merged_rows(rows: Rows) -> Tensor:
+        if parts := plan.parts[rows.name]:
+            like = plan.like[rows.name]
+            tensor = like.new_empty((rows.stop - rows.start, *like.shape[1:]), device="cpu")
+            read_rows(plan.original, parts, rows.start, tensor)
+        else:
+            tensor = rows_of(whole(), rows).clone()
+        adapter.merge_rows(rows.name, rows.start, tensor)
+        return tensor
+
+    written = plan.write(folder, merged_rows, group)
+    if not group.rank:
+        (folder / lora.ADAPTER).mkdir()
+        for name in lora.FILES:  # transformers would apply an adapter that lay beside the merged model a second time
+            (folder / name).rename(folder / lora.ADAPTER / name)
+        save_config(Path(policy.source), folder, torch.float32)
+    return written
 
 
 def load_state(trainer: Trainer, folder: Path) -> None:
     """Load all but the policy's weights. If the checkpoint has no critic, the run keeps its fresh one."""
-    tensors = _read(folder / OPTIMIZER)
-    torch.set_rng_state(tensors.pop(RANDOM).clone())
-    trainer.optimizer.load(_migrated(tensors, trainer.policy.model))
-    if trainer.critic and trainer.critic_optimizer and any((folder / x).exists() for x in (CRITIC, CRITIC_OPTIMIZER)):
-        tensors = _migrated(_read(folder / CRITIC), trainer.critic.model)
-        if (adapter := trainer.critic.adapter) and adapter.of_experts.isdisjoint(tensors):  # as in `Adapter.load`
-            tensors |= {name: adapter.weights[name].detach().clone() for name in adapter.of_experts}
-        if missing := trainer.critic.trained.keys() - tensors.keys():
-            raise ConfigError(f"{folder / CRITIC} lacks {min(missing)}")
-        for name, parameter in trainer.critic.trained.items():
-            parameter.detach().copy_(trainer.critic.shards.local_shard(name, tensors[name]))
-        trainer.critic.refresh()
-        trainer.critic_optimizer.load(_migrated(_read(folder / CRITIC_OPTIMIZER), trainer.critic.model))
+    saved, random = SavedShards(folder / FOLDER, OPTIMIZER), torch.get_rng_state()
+    saved.load({RANDOM: Shard(random)})
+    torch.set_rng_state(random)
+    _load_optimizer(trainer.optimizer, trainer.policy, saved)
+    if not (critic := trainer.critic) or not trainer.critic_optimizer or not any((folder / FOLDER).glob(f"{CRITIC}*")):
+        return
+    saved = SavedShards(folder / FOLDER, CRITIC)
+    names, wanted = _migrated(saved.names, critic.model), _shards(critic, critic.trained)
+    if critic.adapter and critic.adapter.of_experts.isdisjoint(names):  # as in `Adapter.load`
+        wanted = {name: shard for name, shard in wanted.items() if name not in critic.adapter.of_experts}
+    saved.load({names.get(name, name): shard for name, shard in wanted.items()})
+    critic.refresh()
+    if not (saved := SavedShards(folder / FOLDER, CRITIC_OPTIMIZER)).paths:
+        raise ConfigError(f"{saved.name} is missing")
+    _load_optimizer(trainer.critic_optimizer, critic, saved)
 
 
-def _migrated(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    return without_frozen_towers(with_current_names(tensors, model), model)
+def _load_optimizer(optimizer: Optimizer, network: Network, saved: SavedShards) -> None:
+    names = _migrated(saved.names - {RANDOM}, network.model)
+    optimizer.allocate(names)
+    saved.load({names.get(label, label): shard for label, shard in _shards(network, optimizer.state()).items()})
 
 
-def _fix_permissions(folder: Path) -> None:
-    ordinary = next(folder.glob("*config.json"))
-    for path in folder.rglob("*.safetensors"):  # safetensors writes files with mode 600, whatever the umask
-        shutil.copymode(ordinary, path)
+def _migrated(names: Collection[str], model: Any) -> dict[str, str]:
+    """The saved names, by the names that they have now."""
+    return without_frozen_towers(with_current_names({name: name for name in names}, model), model)
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{path} can't be read: {error}") from None
+def _shards(network: Network, tensors: Mapping[str, Tensor]) -> dict[str, Shard]:
+    """`tensors` are named after the network's parameters, like "model.norm.weight/exp_avg", and sharded as those are."""
+    shards, found = network.shards, {}
+    for label, tensor in tensors.items():
+        name = label.partition("/")[0]
+        found[label] = Shard(tensor, shards.first_row(name), shards.all_rows(name) if tensor.ndim else None)
+    return found
+
+
+def _live_rows(policy: Policy, rows: Rows) -> Tensor:
+    """A sharded model's own parameters are swapped during a pass, so its shards are read instead."""
+    if isinstance(policy.shards, Sharded) and rows.name in policy.shards.local:
+        return rows_of(policy.shards.local, rows, policy.shards.first_row(rows.name))
+    owner, _, attribute = rows.name.rpartition(".")
+    return rows_of({rows.name: getattr(policy.master.get_submodule(owner), attribute)}, rows)

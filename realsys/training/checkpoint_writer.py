@@ -1,49 +1,116 @@
-"""Writes checkpoints in a background thread, while the next step's passes run."""
+"""Writes checkpoints in a background thread of each rank, while the next step's passes run.
+
+The threads talk over a gloo group of their own, and never use the training communicator. They read the live weights
+and Adam's state without a copy, so each update waits for them first.
+"""
 
 import concurrent.futures
-import functools
+import contextlib
+import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from realsys.config import Job
+from realsys.distributed import Follower, Leader
 from realsys.launch.activity import Activity
+from realsys.manifest import Checksums, Manifest, Written, describe
+from realsys.models.cuda.streams import side_stream
 from realsys.models.tokenizer import load_tokenizer
-from realsys.protocol import RunFailed
+from realsys.protocol import OutOfStep, RunFailed
 from realsys.runs.folder.checkpoints import Checkpoints, State
+from realsys.runs.folder.files import sync
 from realsys.runs.folder.history import History
-from realsys.training.checkpoint import Tensors, add_merged, save_tensors
+from realsys.training.checkpoint import add_merged, plan_weights, save_tensors
 from realsys.training.rank import Rank
+
+_EXIT_SECONDS = 5.0  # for a follower's thread to end, once rank 0 has gone or has told the followers to stop
+
+
+class RankFiles:
+    """One rank's part in a checkpoint. Rank 0 has all ranks call these methods, and gets their files' checksums."""
+
+    def __init__(self, job: Job, rank: Rank) -> None:
+        self._run, self._trainer, self._group = job.run, rank.trainer, rank.checkpoint_group
+        self.random = torch.get_rng_state()
+        self.merge = job.run.trainer.lora.merge if job.run.trainer.lora else None
+        self._tokenizer = None if self._group.rank else load_tokenizer(job.model_folder)
+        self._weights = None if self.merge == "never" else plan_weights(rank.trainer.policy)
+
+    def save(self, folder: str) -> Manifest:
+        arguments = self._run.model, Path(folder), self.random, self._weights, self._group
+        return self._written(Path(folder), lambda: save_tensors(self._trainer, self._tokenizer, *arguments))
+
+    def add_merged(self, folder: str) -> Manifest:
+        arguments = Path(folder), self._weights, self._group
+        return self._written(Path(folder), lambda: add_merged(self._trainer.policy, *arguments))
+
+    def _written(self, folder: Path, write: Callable[[], list[str]]) -> Manifest:
+        """On rank 0, this raises OSError if any rank's write has failed."""
+        outcome: dict[str, Any]
+        try:
+            with side_stream(self._trainer.policy.device):
+                names = write()
+            sync(*(folder / name for name in names))
+            outcome = {"files": {name: describe(folder / name, Checksums()) for name in names}}
+        except (OSError, SafetensorError) as error:
+            outcome = {"error": str(error)}
+        outcomes = self._group.gather(outcome)
+        for rank, each in enumerate(outcomes):
+            if "error" in each:
+                raise OSError(each["error"] + (f", on rank {rank}" if len(outcomes) > 1 else ""))
+        return {name: Written(*fields) for each in outcomes for name, fields in each["files"].items()}
+
+
+class CheckpointFollower:
+    """For the ranks other than 0: a thread that writes this rank's files whenever rank 0 says so.
+
+    It calls `fail` if it can't go on, since other ranks may be waiting for it.
+    """
+
+    def __init__(self, job: Job, rank: Rank, fail: Callable[[Exception], None]) -> None:
+        files, self.activity = RankFiles(job, rank), Activity()
+
+        def follow() -> None:
+            try:
+                with self.activity.watching():
+                    Follower(rank.checkpoint_group, files).run()
+            except Exception as error:
+                fail(error)
+
+        self._thread = threading.Thread(target=follow, name="realsys-checkpoints", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._thread.join(_EXIT_SECONDS)
 
 
 class CheckpointWriter:
-    """The thread reads the live weights and Adam's state without a copy, so each update calls `wait` first."""
+    """For rank 0: decides when a checkpoint is due, has all ranks write it, and gives it its name."""
 
     def __init__(self, job: Job, rank: Rank, step: int) -> None:
-        self._run, self._rank, self._trainer = job.run, rank, rank.trainer
+        self._run, self._files, self._group = job.run, RankFiles(job, rank), rank.checkpoint_group
+        self._leader, self._checkpoints = Leader(self._group), Checkpoints(job.run.run_dir)
         self.activity = Activity()
         self.waited = 0.0  # the total seconds spent in `wait`
-        self._tokenizer = load_tokenizer(job.model_folder)
-        self._checkpoints = Checkpoints(job.run.run_dir)
         self._saved_step, self._saved_at = step, time.monotonic()
         self._thread, self._writes = ThreadPoolExecutor(1, "realsys-checkpoints"), list[Future[None]]()
+        self._stranded: Exception | None = None  # what left the ranks' threads in the middle of a write
 
     def is_due(self, step: int) -> bool:
         every, seconds = self._run.checkpoint.every, self._run.checkpoint.every_seconds
         return bool((seconds and time.monotonic() - self._saved_at >= seconds) or (every and step % every == 0))
 
     def save(self, state: State, final: bool = False) -> "Future[None]":
+        self._check_ranks()
         self._saved_at = time.monotonic()
-        with self.activity.watching():
-            gathered = None
-            if self._rank.process_group.size > 1:
-                gathered = self._rank.leader.call(self._rank.checkpoint_tensors)
-        write = self.activity.watching()(self._write_checkpoint)
-        self._writes.append(self._thread.submit(write, state.copy(), torch.get_rng_state(), gathered, final))
+        self._writes.append(self._thread.submit(self._write, state.copy(), torch.get_rng_state(), final))
         return self._writes[-1]
 
     def save_unless_saved(self, state: State) -> None:
@@ -52,30 +119,55 @@ class CheckpointWriter:
             self.save(state).result()
 
     def wait(self) -> None:
-        """Block until all writes have ended. After a failed write this always raises, so the weights never move on."""
+        """Block until all ranks have written. After a failed write this always raises, so the weights never move on."""
         started = time.monotonic()
+        concurrent.futures.wait(self._writes)
+        self._check_ranks()
         for write in self._writes:
             write.result()
         self._writes, self.waited = [], self.waited + time.monotonic() - started
 
+    def stop_followers(self) -> None:
+        concurrent.futures.wait(self._writes)
+        with contextlib.suppress(RuntimeError):  # they have already exited
+            self._check_ranks()
+            self._leader.stop_followers()
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _write_checkpoint(self, state: State, random: Tensor, gathered: Tensors | None, final: bool) -> None:
-        run, step, checkpoints = self._run, state["step"], self._checkpoints
-        merge = run.trainer.lora.merge if run.trainer.lora else "never"
-        merged = None if merge == "never" else functools.partial(add_merged, self._trainer.policy)
+    def _check_ranks(self) -> None:
+        if self._stranded:
+            raise RuntimeError(f"a checkpoint was cut short: {self._stranded}") from self._stranded
 
-        def tensors(folder: Path) -> None:
-            save_tensors(self._trainer, self._tokenizer, run.model, folder, random, gathered)
-            if merged and merge == "always":
-                merged(folder)
+    def _write(self, state: State, random: Tensor, final: bool) -> None:
+        run, step, files = self._run, state["step"], self._files
+        files.random = random
+
+        def merged(folder: Path) -> Manifest:
+            return self._on_all_ranks(files.add_merged, folder)
+
+        def tensors(folder: Path) -> Manifest:
+            return self._on_all_ranks(files.save, folder) | (merged(folder) if files.merge == "always" else {})
 
         try:
-            History(run.run_dir).flush()
-            checkpoints.save({**state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep)
-            if final:
-                checkpoints.finish(step, run.trainer.goal, merged)
-        except (OSError, SafetensorError) as error:
+            with self.activity.watching():
+                History(run.run_dir).flush()
+                self._checkpoints.save(
+                    {**state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep
+                )
+                if final:
+                    self._checkpoints.finish(step, run.trainer.goal, None if files.merge in (None, "never") else merged)
+        except OSError as error:
             raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
         self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _on_all_ranks(self, write: Callable[[str], Manifest], folder: Path) -> Manifest:
+        try:
+            self._check_ranks()
+            return self._leader.call(write, str(folder))
+        except Exception as error:
+            if isinstance(error, OSError) or self._group.size == 1:
+                raise
+            self._stranded = error  # the worker fails at its next save or update, and all ranks are restarted
+            raise OutOfStep(f"a checkpoint was cut short: {error}") from error

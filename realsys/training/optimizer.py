@@ -1,6 +1,7 @@
 """AdamW over a network's master weights, with its state by parameter name."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -54,20 +55,15 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """Full tensors on the CPU, named like "model.norm.weight/exp_avg". All ranks must call this."""
-        return {
-            f"{name}/{key}": self._network.shards.full_tensor(name, value)
-            for name in self._network.trained
-            for key, value in self._state.get(name, {}).items()
-        }
+        """This rank's live tensors, named like "model.norm.weight/exp_avg"."""
+        return {f"{name}/{key}": value for name, state in self._state.items() for key, value in state.items()}
 
-    def load(self, state: dict[str, Tensor]) -> None:
-        for label, value in state.items():
-            name, _, key = label.rpartition("/")
+    def allocate(self, labels: Iterable[str]) -> None:
+        """Make the tensors of `state` that have these names, for a checkpoint to fill."""
+        for name in (label.rpartition("/")[0] for label in labels):
             if name not in self._network.trained:
                 raise ConfigError(f"the checkpoint has optimiser state for {name}, which this run does not train")
-            shard = self._network.shards.local_shard(name, value)
-            self._state.setdefault(name, {})[key] = shard.to(self._network.device, copy=True)
+            self._state_of(name)
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: each.grad for name, each in self._network.trained.items() if each.grad is not None}

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Generator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +12,16 @@ from realsys.config import Job
 from realsys.config.devices import TRAINER
 from realsys.control.panel import Panel
 from realsys.control.security import Secret
-from realsys.distributed import SINGLE_PROCESS, Follower, Leader, ProcessGroup, init_process_groups
+from realsys.distributed import SINGLE_PROCESS, Follower, Leader, ProcessGroup, another_group, init_process_groups
 from realsys.launch.hardware import Memory
 from realsys.memory.entry_points import own_memory, plan_in_worker
 from realsys.models.host_files import shard_folder
 from realsys.models.loading import choose_device, choose_dtype
 from realsys.protocol import BatchGroup
-from realsys.runs.folder.checkpoints import Checkpoints
-from realsys.training.checkpoint import Tensors, gather_tensors, load_state
+from realsys.training.checkpoint import load_state
 from realsys.training.metrics import StepResult
 from realsys.training.policy import Policy
+from realsys.training.shared_folder import check_shared, recover
 from realsys.training.trainer import Trainer, train_step
 from realsys.weights.sync import BackgroundPublisher
 from realsys.weights.transports.broadcast import BroadcastSender
@@ -43,14 +42,15 @@ class Rank:
                 os.environ.setdefault(name, value)
         self._calls: ProcessGroup = SINGLE_PROCESS
         self.process_group: ProcessGroup = SINGLE_PROCESS
+        self.checkpoint_group: ProcessGroup = SINGLE_PROCESS  # for the threads that write checkpoints
         if (size := run.workers["model_worker"].count) > 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))
             store = _meet(panel, index, size, host)
             self.process_group, self._calls = init_process_groups(store, index, size, host, self.device, RANK_SECONDS)
+            self.checkpoint_group = another_group(host, RANK_SECONDS)
         self.leader = Leader(self._calls)
-        # Rank 0 alone picks the checkpoint, since hosts on a network file system may disagree about the newest.
-        latest = self.process_group.all_gather("" if index else str(Checkpoints(run.run_dir).recover() or ""))[0]
-        self.saved = saved = Path(latest) if latest else None
+        check_shared(run.run_dir, self.process_group)
+        self.saved = saved = recover(run.run_dir, self.process_group)
         torch.manual_seed(run.seed)
         run = run.with_plan(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
         dtype = choose_dtype(run.dtype, self.device)
@@ -114,9 +114,6 @@ class Rank:
     def score(self, ids: list[int]) -> list[float]:
         return self.trainer.policy.score(ids)
 
-    def checkpoint_tensors(self) -> Tensors:
-        return gather_tensors(self.trainer)
-
     def _start_step(
         self,
         step: int,
@@ -124,8 +121,12 @@ class Rank:
         lr_scale: float,
         wait_for_writes: Callable[[], None] | None = None,
     ) -> None:
-        wait_for_writes = wait_for_writes or self.publisher.wait
-        self._step = train_step(self.trainer, self._job, self._panel, step, leases, lr_scale, wait_for_writes)
+        def wait_on_all_ranks() -> None:
+            """Only rank 0 knows when all ranks have written a checkpoint, so the others wait for it."""
+            (wait_for_writes or self.publisher.wait)()
+            self.process_group.all_gather(None)
+
+        self._step = train_step(self.trainer, self._job, self._panel, step, leases, lr_scale, wait_on_all_ranks)
 
     def _advance_step(self) -> StepResult | None:
         """Run the step's next pass. Returns the result once the step has ended."""

@@ -34,8 +34,16 @@ class Unsharded:
         """Gather a tensor that is sharded like the parameter `name` to rank 0's CPU."""
         return shard.detach().cpu()
 
-    def local_shard(self, name: str, full: Tensor) -> Tensor:
-        return full
+    def first_row(self, name: str) -> int:
+        return 0
+
+    def all_rows(self, name: str) -> int | None:
+        """The rows that the parameter `name` has on all ranks together, or None if it is not sharded."""
+        return None
+
+    def rows_per_rank(self) -> dict[str, int]:
+        """For each sharded parameter. The last ranks may have fewer, or none."""
+        return {}
 
 
 class Sharded(Unsharded):
@@ -119,11 +127,6 @@ class Sharded(Unsharded):
         dist.gather(padded, shards, 0)
         return torch.cat(shards)[: self._shapes[name][0]].cpu() if shards else shard.new_empty(0)
 
-    def local_shard(self, name: str, full: Tensor) -> Tensor:
-        if name not in self._shapes or not full.ndim:
-            return full
-        return full[self.first_row(name) :][: self._shard_rows(name)]
-
     def first_row(self, name: str) -> int:
         """Where this rank's shard of the parameter `name` begins."""
         return self._process_group.rank * self._shard_rows(name) if name in self._shapes else 0
@@ -132,6 +135,12 @@ class Sharded(Unsharded):
         """Tensors with each parameter's whole shape, and the dtype in which it is computed with."""
         whole = {name: torch.empty(shape, dtype=self._dtype, device="meta") for name, shape in self._shapes.items()}
         return self.local | whole
+
+    def all_rows(self, name: str) -> int | None:
+        return self._shapes[name][0] if name in self._shapes else None
+
+    def rows_per_rank(self) -> dict[str, int]:
+        return {name: self._shard_rows(name) for name in self._shapes}
 
     def _shard_rows(self, name: str) -> int:
         return -(-self._shapes[name][0] // self._process_group.size)

@@ -19,8 +19,8 @@ _DTYPES = {
 Weights = Mapping[str, Tensor]
 
 
-def header(weights: Weights) -> bytes:
-    entries: dict[str, Any] = {}
+def header(weights: Weights, metadata: Mapping[str, str] | None = None) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, tensor in in_order(weights):
         start, end = end, end + tensor.nbytes

@@ -13,7 +13,7 @@ from realsys.models.outline import meta_model, outline, outline_of
 from realsys.models.source import why_no_images
 from realsys.rollout.episode import Episode
 from realsys.serving.engine.sequence import Sequence
-from realsys.training.checkpoint import OPTIMIZER, load_state, save_tensors
+from realsys.training.checkpoint import load_state, save_tensors
 from support.tiny import plain_logprobs
 from support.training import DEVICE, TEMPERATURE, flat, generate, make_engine, make_trainer, step
 from support.vlms import save_vlm
@@ -51,7 +51,7 @@ def test_a_checkpoint_of_only_the_decoder_resumes(tmp_path, lora):
     old = make_trainer(text, lora=lora, algorithm="ppo")
     step(old, groups := sample_group(text, old.policy, lora))
     save_tensors(old, tokenizer, folder, saved)
-    assert not any("language_model" in name for name in load_file(saved / OPTIMIZER))
+    assert not any("language_model" in name for name in load_file(saved / "trainer/optimizer.safetensors"))
 
     new = make_trainer(folder, saved=saved, lora=lora, algorithm="ppo")
     load_state(new, saved)
@@ -69,7 +69,7 @@ def test_optimiser_state_for_a_tower_that_is_now_frozen_is_dropped(tmp_path):
     old = make_trainer(folder, freeze_vision=False)
     step(old, groups := sample_group(folder, old.policy))
     save_tensors(old, transformers.AutoTokenizer.from_pretrained(folder), folder, saved)
-    assert any("vision_tower" in name for name in load_file(saved / OPTIMIZER))
+    assert any("vision_tower" in name for name in load_file(saved / "trainer/optimizer.safetensors"))
     load_state(new := make_trainer(folder, saved=saved), saved)
     for trainer in (old, new):
         step(trainer, groups)

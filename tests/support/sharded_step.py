@@ -8,7 +8,7 @@ import torch
 
 from realsys.distributed import SINGLE_PROCESS, init_process_groups
 from realsys.training.balance import assign_to_ranks
-from realsys.training.checkpoint import gather_tensors, load_state, save_tensors
+from realsys.training.checkpoint import add_merged, load_state, save_tensors
 from realsys.training.metrics import batch_metrics, rollout_lines
 from realsys.weights.transports.process_group import reach_store
 from support.tiny import make_tokenizer
@@ -47,8 +47,10 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         for name, each in network.trained.items()
     }
     weights = published(trainer.policy)
-    if save and (gathered := gather_tensors(trainer)) and not process_group.rank:
-        save_tensors(trainer, make_tokenizer(), str(model), save, None, gathered)
+    if save:
+        save_tensors(trainer, make_tokenizer(), str(model), save)
+        if trainer.policy.adapter:
+            add_merged(trainer.policy, save)
     tokens = process_group.all_gather(sum(trained_tokens))
     lines = rollout_lines(places, mine, 4000, process_group, numbers)
     return {

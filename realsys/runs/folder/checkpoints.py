@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from realsys.errors import ConfigError
-from realsys.manifest import Checksums, write_manifest
+from realsys.manifest import Checksums, Manifest, write_manifest
 from realsys.protocol import LedgerSnapshot, StepRecord
 from realsys.runs.folder.files import by_step, remove_folder, set_aside, whole_folder, write_whole
-from realsys.runs.folder.integrity import FORMAT_VERSION, STATE, Inspection, find_state
+from realsys.runs.folder.integrity import FORMAT_VERSION, STATE, Compare, Inspection, by_checksums, find_state
 from realsys.terminal import say
+
+# Fills a folder. It may return the checksums of files that it has written, so that those are not read again.
+Write = Callable[[Path], Manifest | None]
 
 
 class State(TypedDict):
@@ -26,7 +29,7 @@ class State(TypedDict):
 class Checkpoints:
     def __init__(self, run_dir: str | Path) -> None:
         self._folder, self.final = Path(run_dir, "checkpoints"), Path(run_dir, "final")
-        self._checksums = Checksums()
+        self._checksums, self._compare_quickly = Checksums(), by_checksums(trust_mtime=True)
 
     def latest(self) -> Path | None:
         """The newest checkpoint, unverified. To resume training, call `recover` instead."""
@@ -47,14 +50,14 @@ class Checkpoints:
                         "another run_dir, or set the old run aside with --fresh"
                     )
 
-    def recover(self) -> Path | None:
+    def recover(self, compare: Compare | None = None) -> Path | None:
         """The newest checkpoint whose files all match their checksums. Newer, damaged ones are set aside.
 
         If all are damaged nothing is moved, so that the next attempt is refused too and does not start from step 0.
         """
-        checksums, damaged, intact = Checksums(), [], None
+        compare, damaged, intact = compare or by_checksums(), [], None
         for path in self._newest_first():
-            if not (found := self._inspect(path, checksums)).damage:
+            if not (found := self._inspect(path, compare)).damage:
                 intact = found
                 break
             damaged.append(found)
@@ -65,7 +68,7 @@ class Checkpoints:
             )
         final = find_state(self.final)
         if intact and intact.state and intact.folder != self.final and final and final["step"] == intact.state["step"]:
-            final_copy = self._inspect(self.final, checksums)  # not resumed from, but it is the run's result
+            final_copy = self._inspect(self.final, compare)  # not resumed from, but it is the run's result
             if not final_copy.is_only_edited:
                 damaged.append(final_copy)
             elif final_copy.damage:
@@ -74,7 +77,7 @@ class Checkpoints:
             self._set_aside_damaged(found)
         return intact.folder if intact else None
 
-    def save(self, state: State, save_tensors: Callable[[Path], None], keep: int) -> None:
+    def save(self, state: State, save_tensors: Write, keep: int) -> None:
         path = self._folder / f"step_{state['step']}"
         if os.path.lexists(path) and (found := self._inspect_quickly(path)).damage:
             self._set_aside_damaged(found)
@@ -83,12 +86,12 @@ class Checkpoints:
                 if re.fullmatch(r"\.step_\d+\.draft(-old)?", leftover.name):
                     shutil.rmtree(leftover)
             with whole_folder(path) as draft:
-                save_tensors(draft)
+                written = save_tensors(draft)
                 write_whole(draft / STATE, [json.dumps({"format_version": FORMAT_VERSION, **state})])
-                write_manifest(draft, self._checksums)
+                write_manifest(draft, self._checksums, written)
         self._prune(keep)
 
-    def finish(self, step: int, goal: dict[str, int | None], add: Callable[[Path], None] | None = None) -> None:
+    def finish(self, step: int, goal: dict[str, int | None], add: Write | None = None) -> None:
         """Build `final/` from a saved step, plus the files that `add` writes.
 
         `goal` is the configured steps and epochs.
@@ -97,11 +100,11 @@ class Checkpoints:
         with whole_folder(self.final, self._retire_final) as draft:
             for name in saved.names:
                 _link_or_copy(saved.folder / name, draft / name)
-            if add:
-                add(draft)
+            known = {name: each for name, each in saved.manifest.items() if name != STATE}
+            known |= (add and add(draft)) or {}
             state = read_state(draft) | {"format_version": FORMAT_VERSION, "goal": goal}
             write_whole(draft / STATE, [json.dumps(state)])
-            write_manifest(draft, self._checksums, {name: x for name, x in saved.manifest.items() if name != STATE})
+            write_manifest(draft, self._checksums, known)
 
     def finished_at(self, goal: dict[str, int | None]) -> int | None:
         """The run's last step if it has already reached `goal`, and otherwise None."""
@@ -117,14 +120,14 @@ class Checkpoints:
             steps[self.final] = state["step"] - 0.5 if (state := find_state(self.final)) else float("inf")
         return sorted(steps, key=steps.__getitem__, reverse=True)
 
-    def _inspect(self, path: Path, checksums: Checksums, trust_mtime: bool = False) -> Inspection:
-        found = Inspection(path, checksums, trust_mtime)
+    def _inspect(self, path: Path, compare: Compare) -> Inspection:
+        found = Inspection(path, compare)
         if found.state and path != self.final and path.name != f"step_{found.state['step']}":
             found.damage.setdefault(STATE, f"belongs to step {found.state['step']}")
         return found
 
     def _inspect_quickly(self, path: Path) -> Inspection:
-        return self._inspect(path, self._checksums, trust_mtime=True)
+        return self._inspect(path, self._compare_quickly)
 
     def _prune(self, keep: int) -> None:
         """Keep the newest `keep` checkpoints, and any to which the user has added files, since those describe its

@@ -1,8 +1,10 @@
 """Checks a checkpoint for damage, and for files that the user has added."""
 
+import functools
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,12 @@ FORMAT_VERSION = 2  # format 1 has no manifest
 STATE = "trainer/state.json"
 
 Damage = dict[str, str]  # what is wrong, by the path within the checkpoint
+Compare = Callable[[Path, Manifest], Damage]
+
+
+def by_checksums(trust_mtime: bool = False) -> Compare:
+    """`trust_mtime` skips files whose size and time are unchanged. Before training on a checkpoint, read them all."""
+    return functools.partial(differences, checksums=Checksums(), trust_mtime=trust_mtime)
 
 
 def find_state(folder: Path) -> dict[str, Any] | None:
@@ -37,15 +45,15 @@ def find_state(folder: Path) -> dict[str, Any] | None:
 class Inspection:
     """The result of checking one checkpoint.
 
-    `trust_mtime` skips reading files whose size and time are unchanged. It is for pruning; a resume reads every file.
+    `compare` finds the files that differ from a manifest.
     """
 
-    def __init__(self, folder: Path, checksums: Checksums, trust_mtime: bool = False) -> None:
+    def __init__(self, folder: Path, compare: Compare) -> None:
         self.folder, self.state = folder, find_state(folder)
         self.manifest: Manifest = read_manifest(folder) or {}
         self.damage: Damage
         if self.manifest:
-            self.damage = differences(folder, self.manifest, checksums, trust_mtime)
+            self.damage = compare(folder, self.manifest)
         elif not self.state:
             self.damage = {STATE: _unreadable(folder / STATE)}
         elif self.state["format_version"] == 1:
@@ -77,7 +85,7 @@ def check_model(folder: Path) -> str | None:
     """Refuse a damaged checkpoint whose model is about to be loaded. Returns a warning if the model itself is sound."""
     if not (folder / MANIFEST).exists() and not (folder / STATE).exists():
         return None
-    found = Inspection(folder, Checksums())
+    found = Inspection(folder, by_checksums())
     if any(not name.startswith("trainer/") and not _is_edit(folder, name) for name in found.damage):
         raise ConfigError(
             f"the checkpoint is damaged: {found}. Choose another checkpoint. If the change is yours, copy the model "
