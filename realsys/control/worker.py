@@ -69,7 +69,7 @@ class WorkerProcess:
         self._runtime.progress = counter
 
     def fail(self, error: BaseException) -> None:
-        """Fail the worker from another thread. The controller hears of it even if the worker's own thread is blocked."""
+        """Fail the worker from another thread. The controller hears of it even if the main thread is blocked."""
         self._runtime.fail(error)
         self._runtime.report_failure()
 

@@ -144,7 +144,7 @@ def _migrated(names: Collection[str], model: Any) -> dict[str, str]:
 
 
 def _shards(network: Network, tensors: Mapping[str, Tensor]) -> dict[str, Shard]:
-    """`tensors` are named after the network's parameters, like "model.norm.weight/exp_avg", and sharded as those are."""
+    """`tensors` are named after parameters, like "model.norm.weight/exp_avg", and sharded as those are."""
     shards, found = network.shards, {}
     for label, tensor in tensors.items():
         name = label.partition("/")[0]

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 
 from realsys.distributed import SINGLE_PROCESS, init_process_groups
+from realsys.models import saved_weights
 from realsys.training.balance import assign_to_ranks
 from realsys.training.checkpoint import add_merged, load_state, save_tensors
 from realsys.training.metrics import batch_metrics, rollout_lines
 from realsys.weights.transports.process_group import reach_store
+from support.sharded_checkpoints import use_run_folder
 from support.tiny import make_tokenizer
 from support.training import DEVICE, make_trainer, step
 from support.versions import read_version, write_shard
@@ -68,8 +70,10 @@ if __name__ == "__main__":
     process_group, _ = init_process_groups(
         reach_store("127.0.0.1", port, size, 60), rank, size, "127.0.0.1", DEVICE, 60
     )
+    saved_weights.PIECE_BYTES = 1500  # so that a tensor is several pieces, and a piece may have rows of two ranks
     cases = torch.load(folder / "cases.pt", weights_only=False)
     results = {name: train(**case, process_group=process_group) for name, case in cases.items()}
+    results["run folder"] = use_run_folder(folder / "task/task.yaml", cases["one micro-batch"]["groups"], process_group)
     if not rank:
         torch.save(results, folder / "results.pt")
     process_group.all_gather(None)

@@ -2,19 +2,24 @@
 
 import base64
 import io
+import os
+from itertools import chain
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from PIL import Image
+from safetensors.torch import load_file
 
 from realsys.models.vision import ImageReader
 from realsys.rollout.episode import Episode, Sample
 from realsys.weights.transports.process_group import host_store
 from support.control import Pythons
 from support.families import make_family, save_family
+from support.run_folders import unpack_format_1
 from support.serving import save_seeing_model
 from support.sharded_step import train
-from support.tiny import ARCHITECTURES, make_model, save_model
+from support.tiny import ARCHITECTURES, make_model, save_model, write_task
 from support.training import rough_groups
 
 # Adam would make a whole step of the rounding in a gradient that is 0.
@@ -70,6 +75,12 @@ def outcomes(request, tmp_path_factory):
         cases[name] = case | {"save": folder / f"{name} by all"}
         if name in RESUMED:
             cases[f"{name}, resumed"] = case | {"saved": folder / f"{name} by one"}
+    old = unpack_format_1(folder / "old")
+    cases["format 1"] = cases["one micro-batch"] | {"model": old.parent / "model", "save": None}
+    cases["format 1"]["saved"] = old / "checkpoints/step_4"
+    alone["format 1"] = train(**cases["format 1"])
+    (folder / "task/run").mkdir(parents=True)
+    write_task(folder / "task", cases["one micro-batch"]["model"])
     torch.save(cases, folder / "cases.pt")
     store = host_store("127.0.0.1", 0, size, 60)
     with Pythons() as python:
@@ -78,10 +89,10 @@ def outcomes(request, tmp_path_factory):
         assert not any(rank.returncode for rank in ranks), "\n".join(errors)
     for name in RESUMED:
         alone[f"{name}, resumed"] = train(**cases[f"{name}, resumed"] | {"saved": folder / f"{name} by all"})
-    return alone, torch.load(folder / "results.pt")
+    return alone, torch.load(folder / "results.pt") | {"folder": folder, "size": size}
 
 
-@pytest.mark.parametrize("name", [*CASES, *(f"{name}, resumed" for name in RESUMED)])
+@pytest.mark.parametrize("name", [*CASES, *(f"{name}, resumed" for name in RESUMED), "format 1"])
 def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes, name):
     alone, together = (each[name] for each in outcomes)
     tolerance, relative = (5e-2, 2e-2) if "bfloat16" in name else (1e-5, 0)  # bfloat16 rounds in proportion to size
@@ -95,3 +106,43 @@ def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes
 def test_a_rank_that_fetched_no_group_is_passed_episodes(outcomes):
     alone, together = (each["a rank without a group"]["tokens"] for each in outcomes)
     assert sum(together) == sum(alone) and min(together) > 0
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_rank_writes_a_file_of_the_model_that_one_rank_saves(outcomes, name):
+    one, several = (outcomes[1]["folder"] / f"{name} by {who}" for who in ("one", "all"))
+    files = [load_file(path) for path in several.glob("model*.safetensors")]
+    assert len(files) == outcomes[1]["size"] and sum(map(len, files)) == len(load_file(one / "model.safetensors"))
+    merged = {key: tensor for file in files for key, tensor in file.items()}
+    tolerance = 5e-3 if "bfloat16" in name else 1e-5
+    torch.testing.assert_close(merged, load_file(one / "model.safetensors"), atol=tolerance, rtol=0)
+
+
+def test_torch_s_own_reader_joins_the_optimiser_s_shards(outcomes):
+    one, several = (outcomes[1]["folder"] / f"one micro-batch by {who}/trainer" for who in ("one", "all"))
+    expected = load_file(one / "optimizer.safetensors")
+    del expected["random_state"]
+    found = {name: torch.full_like(tensor, 9) for name, tensor in expected.items()}
+    dcp.load(found, storage_reader=dcp.HuggingFaceStorageReader(str(several)), no_dist=True)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def test_each_rank_hashes_its_own_files_and_verifies_a_share(outcomes):
+    found, size = outcomes[1]["run folder"], outcomes[1]["size"]
+    own = [[f"{stem}-{n + 1:05}-of-{size:05}.safetensors" for stem in ("model", "optimizer")] for n in range(size)]
+    assert found["hashed by step 1"] == own
+    assert sorted(chain(*found["verified"])) == sorted(chain(*own)) and {*map(len, found["verified"])} == {2}
+
+
+def test_one_rank_s_failed_write_or_damaged_file_leaves_the_checkpoint_before(outcomes):
+    found, last = outcomes[1]["run folder"], outcomes[1]["size"] - 1
+    ends_the_run, reason = found["failure"]
+    assert ends_the_run and "step 3 can't be written" in reason and f"File too large, on rank {last}" in reason
+    assert found["recovered"] == ["step_2", "step_1"]
+    assert sorted(os.listdir(outcomes[1]["folder"] / "task/run/checkpoints")) == ["damaged_step_2", "step_1"]
+
+
+def test_ranks_that_do_not_share_the_run_folder_are_all_refused(outcomes):
+    (refusal,) = set(outcomes[1]["run folder"]["refusals"])
+    assert f"rank {outcomes[1]['size'] - 1}, on " in refusal and "storage that the hosts share" in refusal
+    assert not list(outcomes[1]["folder"].glob("task/*/.rank_*"))
