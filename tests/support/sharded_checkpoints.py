@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from realsys import manifest
-from realsys.config import load_config
+from realsys.config.file import load_config
 from realsys.distributed import another_group
 from realsys.errors import ConfigError
 from realsys.protocol import RunFailed
