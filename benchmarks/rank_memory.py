@@ -25,7 +25,7 @@ from realsys.config import Job
 from realsys.config.file import load_config
 from realsys.config.plan import Plan, TrainerPlan
 from realsys.control.security import Secret
-from realsys.launch.resources import KEEP_MEMORY
+from realsys.launch.resources import RETURN_MEMORY, usable_cores
 from realsys.models.stored import StoredTensors
 from realsys.rollout.episode import Episode, Sample
 from realsys.runs.folder.checkpoints import Checkpoints
@@ -181,7 +181,7 @@ def compare_weights(rank: Rank, scratch: Path) -> list[float]:
 
 
 def launch(scratch: Path, *commands: list[str]) -> list[dict]:
-    env = os.environ | KEEP_MEMORY | {"OMP_NUM_THREADS": str(max(1, os.cpu_count() // len(commands)))}  # as in a run
+    env = os.environ | RETURN_MEMORY | {"OMP_NUM_THREADS": str(max(1, usable_cores() // len(commands)))}
     start = [sys.executable, __file__, *sys.argv[1:], f"--scratch={scratch}"]
     processes = [subprocess.Popen([*start, *each], env=env, stdout=subprocess.PIPE, text=True) for each in commands]
     while None in (codes := [each.poll() for each in processes]) and not any(codes):
@@ -213,7 +213,7 @@ def main(args: argparse.Namespace, scratch: Path) -> bool:
     weights, moved = results[1]["2"]["weights"]
     print(f"weights after the resume differ from one rank's by {weights:.1e}; training moved them by {moved:.1e}")
     gaps = [weights]
-    for size, step in ((size, step) for size in (args.ranks, 2) for step in results[size]):
+    for size, step in ((args.ranks, "1"), (args.ranks, "2"), (2, "2")):
         found, expected = results[size][step], results[1][step]
         norm = abs(found["grad_norm"] / expected["grad_norm"] - 1)
         probe = max(abs(ours - theirs) for ours, theirs in zip(found["probe"], expected["probe"], strict=True))

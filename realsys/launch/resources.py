@@ -10,6 +10,8 @@ from pathlib import Path
 
 # glibc returns large blocks to the kernel as soon as they are freed, so each big tensor is page-faulted in anew.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36)}
+# For ranks on CPUs. FSDP's buffers come and go in many sizes, and kept memory would fragment to twice a rank's share.
+RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
 SHARED_CORES = "REALSYS_SHARED_CORES"  # set when realsys, not the user, chooses a worker's thread count
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")  # this process's groups, and where their files are

@@ -11,6 +11,7 @@ from realsys.launch.local import shared_launcher
 from realsys.launch.placement import VISIBLE, Demand, LocalPlacer, gpu_ids
 from realsys.launch.resources import (
     KEEP_MEMORY,
+    RETURN_MEMORY,
     SHARED_CORES,
     THREAD_VARIABLES,
     split_cores,
@@ -42,7 +43,8 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             tunes_allocator = "PYTORCH_ALLOC_CONF" in {*os.environ, *settings.env}  # our variable would override it
             env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
             width = job.run.server.tensor_parallel if name == "generation_server" else 1
-            env |= KEEP_MEMORY if name in threads else {}
+            sharded_on_cpus = name == "model_worker" and settings.count > 1 and not devices.gpus.get(name)
+            env |= RETURN_MEMORY if sharded_on_cpus else KEEP_MEMORY if name in threads else {}
             env |= _EXPANDABLE_SEGMENTS if name == "model_worker" and not tunes_allocator else {}
             if width > 1:  # its ranks share a host, and NCCL has no authentication
                 env["NCCL_SOCKET_IFNAME"] = "lo"

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from realsys.distributed import ProcessGroup
 from realsys.models.decoder import text_stack
+from realsys.training.gloo_collectives import save_memory_over_gloo
 
 T = TypeVar("T")
 
@@ -66,10 +67,13 @@ class Sharded(Unsharded):
         options: dict[str, Any] = {"ignored_params": set(replicated)} if replicated else {}
         options["mesh"] = init_device_mesh(device.type, (process_group.size,))
         options["mp_policy"] = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        for layer in text_stack(model).modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                fully_shard(layer, **options)
+        layers = [each for each in text_stack(model).modules() if isinstance(each, GradientCheckpointingLayer)]
+        for layer in layers:
+            fully_shard(layer, **options)
         fully_shard(model, **options, reshard_after_forward=True)
+        self._over_gloo = device.type == "cpu" and dist.get_backend() == "gloo"
+        if self._over_gloo:
+            save_memory_over_gloo(layers, model)
         # The fast path calls the model's submodules and not its `forward`, so FSDP needs another method to hook.
         model.realsys_pass = types.MethodType(lambda _, function: function(), model)
         register_fsdp_forward_method(model, "realsys_pass")
@@ -97,6 +101,8 @@ class Sharded(Unsharded):
             zero = sum(self._model.get_parameter(name).flatten()[0] * 0 for name in self._optional)
             return (found[0] + zero, *found[1:]) if isinstance(found, tuple) else found + zero
 
+        if self._over_gloo:  # within the pass, FSDP would keep the all-gather's buffer through the first layer's
+            self._model.unshard()
         return self._model.realsys_pass(with_all_parameters)
 
     @contextmanager
