@@ -1,7 +1,7 @@
 """Each trainer rank's peak memory against its share, through a start, steps, versions, a checkpoint and a resume.
 
-A random Llama is fully fine-tuned in float32, on the CPU. Several ranks take step 1, write its checkpoint beside
-step 2, and are gone. Two ranks resume and take step 2 again. One rank then takes both steps, for the reference.
+A random Llama is fully fine-tuned in float32, on the CPU, with activation checkpointing. Several ranks take step 1,
+and write its checkpoint beside step 2. Two ranks resume and take step 2 again. One rank takes both, for reference.
 A rank's share is its part of 16 bytes a parameter. Its peak is its resident memory's, less that after the imports.
 """
 
@@ -99,7 +99,7 @@ def resident(field: str) -> int:
 
 class MeteredRank(Rank):
     def __init__(self, *args) -> None:
-        self.idle, self.peaks = resident("VmRSS"), {}
+        self.idle, self.idle_code, self.peaks = resident("VmRSS"), resident("RssFile"), {}
         self.end_phase("imports")
         super().__init__(*args)
 
@@ -112,7 +112,7 @@ def run_rank(args: argparse.Namespace) -> None:
     """What `workers/model_worker.py` does, without a master."""
     size, index, scratch = args.ranks, args.rank, args.scratch
     run = load_config(scratch / "task.yaml", [f"workers.model_worker={size}", f"run_dir={scratch / args.run}"])
-    plan = TrainerPlan(micro_batch_tokens=1280, activation_checkpointing=False)
+    plan = TrainerPlan(micro_batch_tokens=1280, activation_checkpointing=True)
     job = Job(
         run=run,
         model_folder=run.model,
@@ -137,7 +137,7 @@ def run_rank(args: argparse.Namespace) -> None:
             steps = lead(rank, writer, checkpoints)
             if size == 1:
                 steps["2"]["weights"] = compare_weights(rank, scratch)
-    print(json.dumps({"peaks": rank.peaks, "steps": steps}))
+    print(json.dumps({"peaks": rank.peaks, "code": resident("RssFile") - rank.idle_code, "steps": steps}))
 
 
 def lead(rank: MeteredRank, writer: Writer, checkpoints: CheckpointWriter) -> dict:
@@ -205,7 +205,8 @@ def main(args: argparse.Namespace, scratch: Path) -> bool:
         run = "run" if size > 1 else "alone"
         ranks = launch(scratch, *([f"--ranks={size}", f"--rank={n}", f"--run={run}"] for n in range(size)))
         results[size], share = ranks[0]["steps"], 16 * parameters / size
-        print(f"{size} ranks, each with a share of {share / 1e9:.2f} GB. Each rank's peak, in shares:")
+        print(f"{size} ranks, each with a share of {share / 1e9:.2f} GB. Each rank's peak, in shares", end=" ")
+        print(f"({ranks[0]['code'] / share:.2f} is libraries' code that an idle process has not paged in):")
         for phase in list(ranks[0]["peaks"])[1:]:
             ratios = [each["peaks"][phase] / share for each in ranks]
             worst = max(worst, *ratios) if size > 1 else worst

@@ -270,7 +270,7 @@ def test_the_public_names_are_the_promised_ones():
 
 
 def test_a_worker_s_process_has_the_promised_names():
-    promised = "address defer_signals host report_progress secret state"
+    promised = "address defer_signals fail host report_progress secret state"
     assert members("realsys.control.worker", "WorkerProcess") == set(promised.split())
 
 

@@ -21,7 +21,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
 from realsys.models.stored import StoredPart, StoredTensors, stored_parts
-from realsys.weights.tensor_file import TensorFile, numbered_file
+from realsys.models.tensor_file import TensorFile, numbered_file
 
 INDEX = "model.safetensors.index.json"
 PIECE_BYTES = 16 << 20

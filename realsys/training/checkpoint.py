@@ -25,7 +25,7 @@ from realsys.models.tokenizer import end_tokens
 from realsys.training.network import Network
 from realsys.training.optimizer import Optimizer
 from realsys.training.policy import Policy
-from realsys.training.sharded_state import SavedShards, Shard, save_shards
+from realsys.training.sharded_state import SavedShards, StateShard, save_shards
 from realsys.training.sharding import Sharded
 from realsys.training.trainer import Trainer
 
@@ -64,7 +64,7 @@ def save_tensors(
     if not policy.adapter:  # first, since the other ranks would wait for one that had failed before it
         written = (weights or plan_weights(policy)).write(folder, functools.partial(_live_rows, policy), group)
     random = torch.get_rng_state() if random is None else random
-    files = {OPTIMIZER: _shards(policy, trainer.optimizer.state()) | {RANDOM: Shard(random)}}
+    files = {OPTIMIZER: _shards(policy, trainer.optimizer.state()) | {RANDOM: StateShard(random)}}
     if trainer.critic and trainer.critic_optimizer:
         files[CRITIC] = _shards(trainer.critic, trainer.critic.trained)
         files[CRITIC_OPTIMIZER] = _shards(trainer.critic, trainer.critic_optimizer.state())
@@ -116,7 +116,7 @@ def add_merged(
 def load_state(trainer: Trainer, folder: Path) -> None:
     """Load all but the policy's weights. If the checkpoint has no critic, the run keeps its fresh one."""
     saved, random = SavedShards(folder / FOLDER, OPTIMIZER), torch.get_rng_state()
-    saved.load({RANDOM: Shard(random)})
+    saved.load({RANDOM: StateShard(random)})
     torch.set_rng_state(random)
     _load_optimizer(trainer.optimizer, trainer.policy, saved)
     if not (critic := trainer.critic) or not trainer.critic_optimizer or not any((folder / FOLDER).glob(f"{CRITIC}*")):
@@ -143,12 +143,12 @@ def _migrated(names: Collection[str], model: Any) -> dict[str, str]:
     return without_frozen_towers(with_current_names({name: name for name in names}, model), model)
 
 
-def _shards(network: Network, tensors: Mapping[str, Tensor]) -> dict[str, Shard]:
+def _shards(network: Network, tensors: Mapping[str, Tensor]) -> dict[str, StateShard]:
     """`tensors` are named after parameters, like "model.norm.weight/exp_avg", and sharded as those are."""
     shards, found = network.shards, {}
     for label, tensor in tensors.items():
         name = label.partition("/")[0]
-        found[label] = Shard(tensor, shards.first_row(name), shards.all_rows(name) if tensor.ndim else None)
+        found[label] = StateShard(tensor, shards.first_row(name), shards.all_rows(name) if tensor.ndim else None)
     return found
 
 

@@ -25,13 +25,13 @@ from torch.futures import Future
 
 from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
-from realsys.weights.tensor_file import TensorFile, numbered_file
+from realsys.models.tensor_file import TensorFile, numbered_file
 
 _SHARDS, _OFFSETS = "DCP_SHARDING_INFO", "saved_offsets"
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")  # that is `no_dist`
 
 
-class Shard(NamedTuple):
+class StateShard(NamedTuple):
     """This rank's part of a tensor of `rows` rows. Without `rows`, every rank has the whole tensor."""
 
     tensor: Tensor
@@ -48,7 +48,7 @@ class Shard(NamedTuple):
         return self.tensor.shape if self.rows is None else torch.Size([self.rows, *self.tensor.shape[1:]])
 
 
-def save_shards(folder: Path, stem: str, shards: Mapping[str, Shard], group: ProcessGroup) -> str:
+def save_shards(folder: Path, stem: str, shards: Mapping[str, StateShard], group: ProcessGroup) -> str:
     """Write this rank's file, and return its name. Rank 0 writes the tensors that are not sharded."""
     own = {name: x for name, x in shards.items() if (not group.rank if x.rows is None else x.tensor.numel())}
     name = numbered_file(stem, group.rank, group.size)
@@ -75,7 +75,7 @@ class SavedShards:
                     self._places[MetadataIndex(name, offsets)] = path
         self.names = self._chunks.keys()
 
-    def load(self, shards: Mapping[str, Shard]) -> None:
+    def load(self, shards: Mapping[str, StateShard]) -> None:
         """Fill the shards in place, reading only their rows."""
         saved: dict[str, Any] = {}
         for name, shard in shards.items():
@@ -97,7 +97,7 @@ class SavedShards:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, shards: Mapping[str, Shard]) -> None:
+    def __init__(self, shards: Mapping[str, StateShard]) -> None:
         super().__init__()
         self._shards = shards
 
@@ -130,7 +130,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, shards: Mapping[str, Shard], saved: Mapping[str, dcp.TensorStorageMetadata]) -> None:
+    def __init__(self, shards: Mapping[str, StateShard], saved: Mapping[str, dcp.TensorStorageMetadata]) -> None:
         super().__init__()
         self._shards, self._saved = shards, saved
 

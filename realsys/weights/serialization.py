@@ -2,32 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
+from realsys.models.tensor_file import header, in_order
 from realsys.protocol import WeightsRefused
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
-    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.bool: "BOOL"},
-}
 
 Weights = Mapping[str, Tensor]
-
-
-def header(weights: Weights, metadata: Mapping[str, str] | None = None) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    end = 0
-    for name, tensor in in_order(weights):
-        start, end = end, end + tensor.nbytes
-        entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
 
 
 def device_of(weights: Weights) -> torch.device:
@@ -71,8 +56,3 @@ def check_header(found: bytes, weights: Weights) -> None:
         raise WeightsRefused(f"it {'lacks' if unmatched[0] in ours else 'has the unknown tensor'} {unmatched[0]}")
     mismatches = (f"its {name} is {theirs[name]}, not {ours[name]}" for name in ours if theirs[name] != ours[name])
     raise WeightsRefused(next(mismatches, "its header is damaged"))
-
-
-def in_order(weights: Weights) -> list[tuple[str, Tensor]]:
-    # Widest dtype first, so that every tensor is aligned.
-    return sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0]))

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from realsys.models.tensor_file import header, in_order
 from realsys.weights.checksum import Checksum
-from realsys.weights.serialization import Weights, device_of, header, in_order
+from realsys.weights.serialization import Weights, device_of
 
 BLOCK_BYTES = 32 << 20  # large, so that a request and some kernel launches cost little beside a block's bytes
 CHUNK_BYTES = 2 << 20  # the host works on this much at a time, which it can hash while it is in the processor's cache

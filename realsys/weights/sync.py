@@ -17,11 +17,12 @@ from torch import Tensor
 from realsys.control.security import Secret
 from realsys.launch.activity import Activity
 from realsys.models.cuda.streams import hand_over, side_stream
+from realsys.models.tensor_file import header
 from realsys.protocol import RunFailed, Shard, Version, WeightsRefused
 from realsys.weights.assembler import Assembler, DeviceAssembler, HostAssembler
 from realsys.weights.device_copy import DeviceCopy
 from realsys.weights.endpoint import Commands, Connection, Endpoint
-from realsys.weights.serialization import Weights, device_of, header
+from realsys.weights.serialization import Weights, device_of
 from realsys.weights.shards import Layout, LocalShard
 from realsys.weights.threads import thread_count
 from realsys.weights.transports.cuda_ipc import IpcFetcher, IpcSender

@@ -8,12 +8,13 @@ from typing import Any
 
 from realsys.models.cuda.driver import DriverError
 from realsys.models.cuda.ipc import open_handle
+from realsys.models.tensor_file import header
 from realsys.models.trial import TrialFailed, log_failed_trial
 from realsys.protocol import Version, WeightsRefused
 from realsys.weights.assembler import Assembler, DeviceAssembler
 from realsys.weights.device_copy import DeviceCopy
 from realsys.weights.endpoint import Commands, Connection
-from realsys.weights.serialization import check_header, header
+from realsys.weights.serialization import check_header
 from realsys.weights.transports.interface import PublishedShard
 from realsys.weights.version import Key, key_of
 

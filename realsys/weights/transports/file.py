@@ -15,11 +15,12 @@ import torch
 
 from realsys.models.cuda.streams import side_stream
 from realsys.models.cuda.transfer import Download
+from realsys.models.tensor_file import header
 from realsys.protocol import Version, VersionReplaced, WeightsRefused
 from realsys.weights.assembler import Assembler
 from realsys.weights.checksum import Checksum
 from realsys.weights.endpoint import Commands, Connection
-from realsys.weights.serialization import check_header, flat_size, header, read_header, views
+from realsys.weights.serialization import check_header, flat_size, read_header, views
 from realsys.weights.shards import Block, LocalShard, bits_of
 from realsys.weights.transports.interface import PublishedShard
 from realsys.weights.version import Key, key_of

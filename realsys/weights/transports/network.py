@@ -13,12 +13,13 @@ import numpy as np
 
 from realsys.models.cuda.streams import side_stream
 from realsys.models.cuda.transfer import Download
+from realsys.models.tensor_file import header
 from realsys.protocol import Version, WeightsRefused
 from realsys.weights.assembler import Assembler
 from realsys.weights.delta import NO_CHANGES, Delta, find_delta
 from realsys.weights.device_copy import Deltas, DeviceCopy
 from realsys.weights.endpoint import Commands, Connection
-from realsys.weights.serialization import check_header, header, read_header
+from realsys.weights.serialization import check_header, read_header
 from realsys.weights.shards import CHUNK_BYTES, Block
 from realsys.weights.transports.file import FileSender, ask_for_files, path_of, published
 from realsys.weights.transports.interface import PublishedShard

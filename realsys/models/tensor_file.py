@@ -1,15 +1,36 @@
 """Writes a safetensors file a few rows at a time. The library's own writer needs all tensors on the host at once."""
 
 import itertools
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from realsys.weights.serialization import header, in_order
-
 _COPIED_AT_ONCE = 16 << 20  # bytes, from a GPU to the host
+_DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.bool: "BOOL"},
+}
+
+
+def header(weights: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, tensor in in_order(weights):
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def in_order(weights: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    # Widest dtype first, so that every tensor is aligned.
+    return sorted(weights.items(), key=lambda item: (-item[1].itemsize, item[0]))
 
 
 class TensorFile:
