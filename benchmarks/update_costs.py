@@ -25,7 +25,7 @@ from realsys.weights.assembler import DeviceAssembler
 from realsys.weights.delta import decode_delta, delta_bytes, encode_delta
 from realsys.weights.endpoint import Connection, Endpoint
 from realsys.weights.serialization import empty_on_host, flat_size
-from realsys.weights.shards import BLOCK_BYTES, Layout, LocalShard
+from realsys.weights.shards import BLOCK_BYTES, LocalShard, ShardLayout
 from realsys.weights.sync import Publisher, Receiver
 from realsys.weights.threads import MAX_THREADS
 from realsys.weights.transports.network import DELTAS_A_REQUEST
@@ -109,7 +109,7 @@ def dispatch_seconds(size: float, ranks: int) -> float:
     sizes |= {"embedding": 152064, "head": 152064}
     weights = {name: torch.zeros(rows, dtype=torch.bfloat16) for name, rows in sizes.items()}
     with mock.patch.object(shards, "BLOCK_BYTES", int(flat_size(weights) * BLOCK_BYTES / (size * GB))):
-        layout = Layout(weights, ranks)
+        layout = ShardLayout(weights, ranks)
         blocks = [block for rank in range(ranks) for block in layout.blocks(rank)]
     delta = encode_delta(np.zeros(1, np.int32), np.ones(1, np.int16), 1 << 20)
 

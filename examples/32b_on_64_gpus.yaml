@@ -5,7 +5,8 @@
 #
 #   realsys train examples/32b_on_64_gpus.yaml --dry-run
 #
-# To sample with vLLM or SGLang, add server.backend=vllm or server.backend=sglang. For Slurm, see docs/clusters.md.
+# It samples with vLLM, which you install. server.backend=builtin needs nothing more and fits too, but at this size its
+# weight updates are much slower: see docs/scaling.md. For Slurm, see docs/clusters.md.
 model: Qwen/Qwen2.5-32B-Instruct
 run_dir: ../runs/32b_on_64_gpus
 data:
@@ -19,7 +20,7 @@ data:
 reward: math
 sampling: {max_new_tokens: 16000}
 trainer: {batch_size: 256}
-server: {tensor_parallel: 4}
+server: {backend: vllm, tensor_parallel: 4}
 workers: {model_worker: 32, generation_server: 8, rollout_worker: 8}
 launcher: ray
 network: {interface: auto}

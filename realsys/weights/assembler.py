@@ -17,7 +17,7 @@ from realsys.protocol import Shard
 from realsys.weights.checksum import Checksum, DeviceBlock, download_digests
 from realsys.weights.delta import Delta, decode_delta
 from realsys.weights.serialization import Weights, device_of, empty_on_host, flat_size, views
-from realsys.weights.shards import BLOCK_BYTES, CHUNK_BYTES, INTEGERS, Block, Layout, bits_of
+from realsys.weights.shards import BLOCK_BYTES, CHUNK_BYTES, INTEGERS, Block, ShardLayout, bits_of
 from realsys.weights.threads import thread_count
 
 _UPLOADS_IN_FLIGHT = 4
@@ -28,7 +28,7 @@ class Assembler(abc.ABC):
 
     tensors: dict[str, Tensor]
 
-    def __init__(self, layout: Layout, shards: list[Shard], current: Weights) -> None:
+    def __init__(self, layout: ShardLayout, shards: list[Shard], current: Weights) -> None:
         self.layout, self._current = layout, current
         self.shards = [shard.copy() for shard in shards]  # a fetcher adds the checksum of a file that it asks for
         self.missing = list(range(len(shards)))  # the shards that are not verified yet
@@ -85,7 +85,7 @@ class Assembler(abc.ABC):
 class HostAssembler(Assembler):
     """Writes straight into the new tensors' rows, a chunk at a time."""
 
-    def __init__(self, layout: Layout, shards: list[Shard], current: Weights) -> None:
+    def __init__(self, layout: ShardLayout, shards: list[Shard], current: Weights) -> None:
         super().__init__(layout, shards, current)
         self.tensors = empty_on_host(current)
         self._new = {name: bits_of(tensor).numpy() for name, tensor in self.tensors.items()}
@@ -123,7 +123,7 @@ class DeviceAssembler(Assembler):
     The host holds only a few chunks or decoded deltas at a time.
     """
 
-    def __init__(self, layout: Layout, shards: list[Shard], current: Weights) -> None:
+    def __init__(self, layout: ShardLayout, shards: list[Shard], current: Weights) -> None:
         super().__init__(layout, shards, current)
         self._device, size = device_of(current), flat_size(current)
         self.tensors = views(torch.empty(size, dtype=torch.uint8, device=self._device), current)

@@ -11,7 +11,7 @@ from torch import Tensor
 from realsys.errors import ConfigError
 from realsys.models.stored import StoredPart, StoredTensors, stored_parts
 from realsys.protocol import Announcement
-from realsys.weights.shards import Layout, LocalShard
+from realsys.weights.shards import LocalShard, ShardLayout
 
 BUCKET_BYTES = 512 << 20  # unless one tensor is larger
 # Newer releases of vLLM align the tensors of a broadcast to this, while SGLang and older ones put them end to end.
@@ -70,7 +70,7 @@ class Bucket:
 class Buckets:
     """Raises ConfigError if `stored` does not have the model's parameters. `layout` is that of its versions."""
 
-    def __init__(self, model: Any, layout: Layout, stored: StoredTensors) -> None:
+    def __init__(self, model: Any, layout: ShardLayout, stored: StoredTensors) -> None:
         self._count = layout.count
         self._buffers = dict(model.named_buffers())
         head = model.get_output_embeddings()

@@ -44,7 +44,7 @@ class Block(NamedTuple):
                 yield name, first, min(first + most, stop)
 
 
-class Layout:
+class ShardLayout:
     """The blocks of `count` shards of tensors with the names, shapes and dtypes of `like`."""
 
     def __init__(self, like: Weights, count: int) -> None:
@@ -101,7 +101,7 @@ class LocalShard:
     """
 
     def __init__(self, tensors: Weights, like: Weights | None = None, index: int = 0, count: int = 1) -> None:
-        self.layout, self.index, self.device = Layout(like or tensors, count), index, device_of(tensors)
+        self.layout, self.index, self.device = ShardLayout(like or tensors, count), index, device_of(tensors)
         self.like, self.blocks = self.layout.shard_like(index), self.layout.blocks(index)
         self._rows: dict[str, tuple[Tensor, int]] = {}  # flattened, with their position in the whole tensor
         for (name, start, stop), _ in self.layout.pieces(index):

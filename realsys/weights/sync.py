@@ -23,7 +23,7 @@ from realsys.weights.assembler import Assembler, DeviceAssembler, HostAssembler
 from realsys.weights.device_copy import DeviceCopy
 from realsys.weights.endpoint import Commands, Connection, Endpoint
 from realsys.weights.serialization import Weights, device_of
-from realsys.weights.shards import Layout, LocalShard
+from realsys.weights.shards import LocalShard, ShardLayout
 from realsys.weights.threads import thread_count
 from realsys.weights.transports.cuda_ipc import IpcFetcher, IpcSender
 from realsys.weights.transports.file import FileFetcher, FileSender, map_file, path_of
@@ -33,7 +33,7 @@ from realsys.weights.transports.relay import Relay
 from realsys.weights.version import Key, key_of, refusing
 
 Receive = Callable[..., dict[str, Tensor]]  # `Receiver.receive`
-AssemblerKind = Callable[[Layout, list[Shard], Weights], Assembler]
+AssemblerKind = Callable[[ShardLayout, list[Shard], Weights], Assembler]
 
 
 class Publisher:
@@ -169,7 +169,7 @@ class Receiver:
         self.relay = relay = Relay(trainer, secret, relay_on) if relay_on else None
         self._fetchers: list[Fetcher] = [IpcFetcher(trainer), FileFetcher(trainer), NetworkFetcher(trainer, relay)]
         self._held: Key | None = None
-        self._layout: Layout | None = None
+        self._layout: ShardLayout | None = None
 
     def receive(self, version: Version, current: Weights, kind: AssemblerKind | None = None) -> dict[str, Tensor]:
         """Fetch and verify every shard. Returns new tensors on the device of `current`, which is not changed.
@@ -191,7 +191,7 @@ class Receiver:
     def _fetch(self, version: Version, current: Weights, kind: AssemblerKind | None) -> dict[str, Tensor]:
         count = len(version["shards"])
         if not self._layout or (self._layout.count, self._layout.header) != (count, header(current)):
-            self._layout = Layout(current, count)
+            self._layout = ShardLayout(current, count)
         kind = kind or (DeviceAssembler if device_of(current).type == "cuda" else HostAssembler)
         with contextlib.closing(kind(self._layout, version["shards"], current)) as assembler:
             for fetcher in self._fetchers:

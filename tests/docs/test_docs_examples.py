@@ -50,7 +50,7 @@ def test_a_config_passes_the_dry_run(name, copy, tiny_model, tmp_path, capsys):
     config = load_config(copy / name)
     overrides = [f"model={tiny_model}"] if could_be_on_hub(config.model) else []
     if config.server.tensor_parallel > 1:
-        overrides.append("server.tensor_parallel=2")  # the tiny model has two key heads
+        overrides += ["server.tensor_parallel=2", "server.backend=builtin"]  # the tiny model has two key heads
     for key in ("train", "eval"):
         if could_be_on_hub(source := getattr(config.data, key) or ""):
             (tmp_path / "rows.jsonl").write_text(json.dumps(HUB_ROWS[source]))

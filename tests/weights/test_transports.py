@@ -27,7 +27,7 @@ from realsys.weights import endpoint, serialization, shards, sync
 from realsys.weights.assembler import HostAssembler
 from realsys.weights.coordinator import UpdateCoordinator
 from realsys.weights.delta import decode_delta, delta_bytes, find_delta
-from realsys.weights.shards import Layout, LocalShard, bits_of
+from realsys.weights.shards import LocalShard, ShardLayout, bits_of
 from realsys.weights.transports import file as files
 from realsys.weights.transports import network, relay
 from realsys.weights.transports.network import NetworkSender
@@ -145,7 +145,7 @@ def test_every_element_is_in_one_block_of_the_rank_that_fsdp_gives_it_to(monkeyp
         shapes = [[rng.randrange(12) for _ in range(rng.randrange(4))] for _ in range(20)]
         dtypes = torch.float32, torch.bfloat16, torch.uint8
         owners = {f"t{n}": torch.zeros(shape, dtype=rng.choice(dtypes)) for n, shape in enumerate(shapes)}
-        layout = Layout(owners, count)
+        layout = ShardLayout(owners, count)
         for rank in range(count):
             assert sum(block.size for block in layout.blocks(rank)) == serialization.flat_size(layout.shard_like(rank))
             for name, start, stop in (piece for block in layout.blocks(rank) for piece in block.pieces):

@@ -23,7 +23,7 @@ from realsys.serving.engine.weights import Prepared
 from realsys.weights.assembler import Assembler
 from realsys.weights.checksum import Checksum
 from realsys.weights.delta import Delta, decode_delta
-from realsys.weights.shards import CHUNK_BYTES, INTEGERS, Block, Layout, Piece
+from realsys.weights.shards import CHUNK_BYTES, INTEGERS, Block, Piece, ShardLayout
 
 
 def lost(error: RuntimeError | str) -> RealsysError:
@@ -177,7 +177,7 @@ class ScatteringAssembler(Assembler):
     """Puts each block together in a window, from which the ranks take it into `version`. `tensors` stays empty."""
 
     def __init__(
-        self, version: ShardedVersion, layout: Layout, shards: list[Shard], current: Mapping[str, Tensor]
+        self, version: ShardedVersion, layout: ShardLayout, shards: list[Shard], current: Mapping[str, Tensor]
     ) -> None:
         super().__init__(layout, shards, current)
         self.tensors, self._new, self._old = {}, version, version.weights.serving()

@@ -23,7 +23,7 @@ from realsys.weights.serialization import check_header, read_header
 from realsys.weights.shards import CHUNK_BYTES, Block
 from realsys.weights.transports.file import FileSender, ask_for_files, path_of, published
 from realsys.weights.transports.interface import PublishedShard
-from realsys.weights.transports.relay import Relay, Request
+from realsys.weights.transports.relay import Relay, RelayedRequest
 from realsys.weights.version import Key, key_of
 
 DELTAS_A_REQUEST = 8  # about 3 MB. With one, the requests' own cost would set the pace
@@ -162,7 +162,7 @@ class NetworkFetcher:
         extra_seconds: float = 0,
         **args: Any,
     ) -> "Future[Any]":
-        request = Request(source, command, key, base, extra_seconds, args)
+        request = RelayedRequest(source, command, key, base, extra_seconds, args)
         return (
             self._relay.ask(request, relays) if self._relay and relays is not None else request.send(self._connection)
         )

@@ -21,7 +21,7 @@ from realsys.weights.version import Key
 CACHE_BYTES = 1 << 30  # the deltas of about 90 GB of weights
 
 
-class Request(NamedTuple):
+class RelayedRequest(NamedTuple):
     """The arguments of `Connection.ask`, for a rank of the trainer."""
 
     source: str
@@ -46,7 +46,7 @@ class Relay:
         self._endpoint = Endpoint(secret, interface, {"forward": self._forward})
         self.address = self._endpoint.address
 
-    def ask(self, request: Request, relays: list[str]) -> "Future[Any]":
+    def ask(self, request: RelayedRequest, relays: list[str]) -> "Future[Any]":
         """For this relay's own server. `relays` lead from here to the trainer."""
         return self._shared(request, relays) or request.send(self._connection)
 
@@ -57,12 +57,12 @@ class Relay:
         self, receiver: str, key: Key, base: Key | None = None, *, request: list[Any], relays: list[str]
     ) -> "Future[Any]":
         source, command, seconds, args = request
-        if not (reply := self._shared(Request(source, command, key, base, seconds, args), relays)):
+        if not (reply := self._shared(RelayedRequest(source, command, key, base, seconds, args), relays)):
             # Fetching it again for each server below would make this relay a bottleneck.
             raise WeightsRefused("the relaying server no longer has it")
         return reply
 
-    def _shared(self, request: Request, relays: list[str]) -> "Future[Any] | None":
+    def _shared(self, request: RelayedRequest, relays: list[str]) -> "Future[Any] | None":
         name = (*request[:4], *request.args.values())
         with self._lock:
             if request.key > self._key:
@@ -75,7 +75,7 @@ class Relay:
         self._ask_upstream(request, relays, reply)
         return reply
 
-    def _ask_upstream(self, request: Request, relays: list[str], reply: "Future[Any]") -> None:
+    def _ask_upstream(self, request: RelayedRequest, relays: list[str], reply: "Future[Any]") -> None:
         """Ask the nearest relay. If it fails, ask the next one, and in the end the trainer."""
 
         def answered(answer: "Future[Any]") -> None:
