@@ -127,7 +127,7 @@ def run_rank(args: argparse.Namespace) -> None:
             MeteredRank(job, index, HOST, Meeting(scratch / f"address_{size}")),
             Secret(scratch / "ranks_secret"),
         )
-        sources, steps = rank.open_publisher(secret, HOST, owned), {}
+        sources, steps = rank.open_publisher(secret, HOST, lambda: None, owned), {}
         if index:
             owned.enter_context(contextlib.closing(CheckpointFollower(job, rank, lambda error: os.abort())))
             rank.follow(None).run()

@@ -31,10 +31,6 @@ class Unsharded:
         """Sum the gradients over all ranks, and return their norm."""
         return torch.nn.utils.get_total_norm([each.grad for each in trained.values() if each.grad is not None])
 
-    def full_tensor(self, name: str, shard: Tensor) -> Tensor:
-        """Gather a tensor that is sharded like the parameter `name` to rank 0's CPU."""
-        return shard.detach().cpu()
-
     def first_row(self, name: str) -> int:
         return 0
 
@@ -121,17 +117,6 @@ class Sharded(Unsharded):
                 squares.append(grad.norm().square() / self._process_group.size)
         dist.all_reduce(total := torch.stack(squares).sum())
         return total.sqrt()
-
-    def full_tensor(self, name: str, shard: Tensor) -> Tensor:
-        if name not in self._shapes or not shard.ndim:
-            return shard.detach().cpu()
-        padded = shard.new_zeros(self._shard_rows(name), *shard.shape[1:])
-        padded[: len(shard)] = shard
-        shards = (
-            None if self._process_group.rank else [torch.empty_like(padded) for _ in range(self._process_group.size)]
-        )
-        dist.gather(padded, shards, 0)
-        return torch.cat(shards)[: self._shapes[name][0]].cpu() if shards else shard.new_empty(0)
 
     def first_row(self, name: str) -> int:
         """Where this rank's shard of the parameter `name` begins."""

@@ -264,7 +264,7 @@ def test_a_version_stays_until_the_next_is_asked_for_or_an_update_is_due(tmp_pat
     secret, published = Secret.for_new_run(tmp_path), []
     with real_or_simulated(), contextlib.ExitStack() as stack:
         rank = Rank(job, 0, "127.0.0.1", None)
-        sources, weights = rank.open_publisher(secret, "127.0.0.1", stack), rank.trainer.policy.weights
+        sources, weights = rank.open_publisher(secret, "127.0.0.1", lambda: None, stack), rank.trainer.policy.weights
         writer = stack.enter_context(contextlib.closing(Writer(job, rank, 0, secret, sources)))
         receiver = stack.enter_context(contextlib.closing(Receiver(secret, "127.0.0.1")))
         on_host = empty_on_host(weights)  # IPC does not work within a process, so this server asks for files

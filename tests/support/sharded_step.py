@@ -27,6 +27,14 @@ def published(policy):
     return weights
 
 
+def whole(network, name, shard):
+    """A tensor that is sharded like the parameter `name`, from all ranks."""
+    parts = [shard.detach().cpu()]
+    if network.shards.all_rows(name) is not None:
+        parts = [torch.tensor(each, dtype=shard.dtype) for each in network.process_group.all_gather(parts[0].tolist())]
+    return torch.cat(parts)
+
+
 def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_PROCESS):
     """What two steps leave. The second has a gradient for every weight of an adapter or a critic."""
     torch.manual_seed(0)
@@ -44,7 +52,7 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         metrics = step(trainer, mine, 1.0, numbers) | batch_metrics(2, mine, process_group)
         trainer.policy.score([4, 5, 6])
     gradients = {
-        f"{type(network).__name__}/{name}": network.shards.full_tensor(name, each.grad)
+        f"{type(network).__name__}/{name}": whole(network, name, each.grad)
         for network in filter(None, (trainer.policy, trainer.critic))
         for name, each in network.trained.items()
     }

@@ -339,7 +339,7 @@ def writing(tmp_path, tiny_model):
     with (
         contextlib.ExitStack() as owned,
         contextlib.closing(
-            writer.Writer(job, rank, 0, secret, rank.open_publisher(secret, "127.0.0.1", owned))
+            writer.Writer(job, rank, 0, secret, rank.open_publisher(secret, "127.0.0.1", lambda: None, owned))
         ) as made,
         contextlib.closing(checkpoint_writer.CheckpointWriter(job, rank, 0)) as checkpoints,
     ):
