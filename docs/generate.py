@@ -21,6 +21,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from realsys.config import RunConfig
+from realsys.config.data import RowsConfig, SourceConfig
+from realsys.validation import section_in
 
 PAGE = Path(__file__).with_name("configuration.md")
 MODELS_PAGE = PAGE.with_name("models.md")
@@ -41,24 +43,30 @@ class Key(NamedTuple):
 
     @property
     def prefix(self) -> str:
-        return self.path + (".<name>." if typing.get_origin(self.field.annotation) is dict else ".")
+        by_name = typing.get_origin(self.field.annotation) is dict or self.section is SourceConfig
+        return self.path + (".<name>." if by_name else ".")
 
 
 def keys(model: type[BaseModel], prefix: str = "") -> Iterator[Key]:
-    for name, field in model.model_fields.items():
+    """A model's own keys, and then the inherited ones. A source's inherited keys are listed under `data` alone."""
+    inherited = RowsConfig.model_fields if issubclass(model, RowsConfig) else {}
+    for name, field in sorted(model.model_fields.items(), key=lambda each: each[0] in inherited):
+        if model is SourceConfig and name in inherited:
+            continue
         path = prefix + (field.alias or name)
-        meaning, _, default = _docstrings(model).get(name, "").partition("Default: ")
+        meaning, _, default = (
+            _docstrings(RowsConfig if name in inherited else model).get(name, "").partition("Default: ")
+        )
         if not meaning:
             raise ValueError(f"{path} has no description: put a docstring under {model.__name__}.{name}")
-        kinds = (field.annotation, *typing.get_args(field.annotation))
-        section = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+        section = section_in(field.annotation)
         yield Key(path, field, meaning.strip(), default or _default(field), section)
 
 
 def sections(model: type[BaseModel], prefix: str = "") -> Iterator[Key]:
     """The keys that have keys of their own, each before those below it."""
     for key in keys(model, prefix):
-        if key.section:
+        if key.section and model is not SourceConfig:  # a source's sections are the run's
             yield key
             yield from sections(key.section, key.prefix)
 
@@ -95,7 +103,7 @@ def _table(model: type[BaseModel], prefix: str) -> str:
     rows = [
         (f"`{key.path}`", _kind(key.field.annotation, key.field.metadata), key.default, key.meaning)
         for key in keys(model, prefix)
-        if not key.section
+        if not key.section or model is SourceConfig
     ]
     lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows]
     return "\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *lines])
@@ -125,7 +133,7 @@ def _kind(annotation: Any, metadata: list[Any]) -> str:
         return f"list{f' of up to {most}' if most else ''}: {_kind(args[0], [])}"
     if origin is tuple:
         return f"list of {len(args)}: {_kind(args[0], [])}"
-    if origin is dict:
+    if origin is dict or section_in(annotation):
         return "mapping"
     limits = _limits(metadata)
     if "max_length" in limits:

@@ -93,6 +93,7 @@ class PlainSample(TypedDict):
     stop_reason: str
     text: str
     images: list[int]  # numbers for the rollout worker's `image`, since a group's images may not fit in one message
+    per_token: dict[str, list[float]]
     shaping: list[ShapedSpan]
     routing: list[bytes]
 
@@ -153,8 +154,9 @@ class BatchGroup(TypedDict):
 
     id: str
     worker: Sequence[str]  # the fields of the Peer that has its samples
+    source: str  # the name of a training source
     epoch: int
-    row: int
+    row: int  # in that source
     tokens: int  # this and `times` are from its Report
     times: Sequence[float] | None
 

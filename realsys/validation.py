@@ -22,6 +22,8 @@ def validate(model: type[Model], data: Any) -> Model:
 
 
 def _explain(model: type[BaseModel], problem: Any) -> str:
+    # pydantic adds a union's tag to the location. Ours are written as <tag>.
+    problem["loc"] = tuple(part for part in problem["loc"] if not re.fullmatch(r"<\w+>", str(part)))
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden" and (glued := re.match(r"(.*?[:=])\S", key)):  # as in {api_key:VALUE}
         return f"unknown key {glued[1] + '...'!r}; a key is followed by a colon and a space"
@@ -74,13 +76,16 @@ def _keys(model: type[BaseModel]) -> list[str]:
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """The model that a field's type holds, at any depth: as in `dict[str, Model] | None`."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
+
+
 def _sections(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
-    return {
-        name: kind
-        for name, field in model.model_fields.items()
-        for kind in (field.annotation, *typing.get_args(field.annotation))
-        if isinstance(kind, type) and issubclass(kind, BaseModel) and kind is not model
-    }
+    found = {name: section_in(field.annotation) for name, field in model.model_fields.items()}
+    return {name: kind for name, kind in found.items() if kind and kind is not model}
 
 
 def _paths(model: type[BaseModel]) -> list[str]:

@@ -5,12 +5,13 @@ that begins with `Default:` is shown in place of the default's value.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_validator
 
 from realsys.config.base import Section, Whole
-from realsys.config.data import DataConfig, RewardConfig
+from realsys.config.data import DataConfig, RewardConfig, RowsConfig, SourceConfig, as_rewards
 from realsys.config.plan import Plan
 from realsys.config.processes import (
     CheckpointConfig,
@@ -32,7 +33,8 @@ from realsys.config.rollout import (
 )
 from realsys.config.training import TrainerConfig
 from realsys.control.registry import WORKER_TYPES
-from realsys.errors import suggestion
+from realsys.errors import ConfigError, suggestion
+from realsys.validation import validate
 
 FORMAT_VERSION = 1  # of the run folder
 OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
@@ -125,10 +127,7 @@ class RunConfig(Section):
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
-    @field_validator("reward", mode="before")
-    @classmethod
-    def _one_reward(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | dict) else [] if value is None else value
+    _one_reward = field_validator("reward", mode="before")(as_rewards)
 
     @field_validator("report_to", mode="before")
     @classmethod
@@ -138,10 +137,8 @@ class RunConfig(Section):
 
     @field_validator("sampling")
     @classmethod
-    def _check_temperature(cls, sampling: Sampling) -> Sampling:
-        if sampling.temperature < 1e-3:
-            raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
-        return sampling
+    def _samples_differ(cls, sampling: Sampling) -> Sampling:
+        return _check_temperature(sampling)
 
     @field_validator("workers", "workflows", mode="before")
     @classmethod
@@ -159,9 +156,31 @@ class RunConfig(Section):
         return {**{name: WorkersConfig.model_validate(1) for name in WORKER_TYPES}, **given}
 
     @model_validator(mode="after")
-    def _check_learning_signal(self) -> Self:
-        if not self.reward and not self.own_workflows:
-            raise ValueError("reward must be given")
+    def _check_sources(self) -> Self:
+        for source in self.sources:
+            run, where = source.run, f"data.{source.key}: " if source.is_named else ""
+            needs_reward = self.trainer.needs_reward or source.kind == "eval"
+            if needs_reward and not run.reward and not run.own_workflows:
+                purpose = "" if self.trainer.needs_reward else ", to score the evaluation"
+                raise ValueError(f"{where}reward must be given{purpose}")
+            try:
+                run._check_sampling_on_backend()
+            except ValueError as error:
+                raise ValueError(f"{where}{error}") from None
+        return self
+
+    def _check_sampling_on_backend(self) -> None:
+        backend = self.server.backend
+        if backend != "builtin" and (names := answer_bound(self.sampling)):
+            raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
+        if backend == "sglang":
+            check_for_training_on_sglang(self.sampling)
+        if backend == "vllm":
+            check_for_vllm(self.sampling)
+            check_for_vllm(self.eval_sampling)
+
+    @model_validator(mode="after")
+    def _check_rejection(self) -> Self:
         if self.rejects_equal and self.rollout.group_size == 1:
             raise ValueError("groups with equal rewards are rejected, and with a group_size of 1 that is all of them")
         return self
@@ -169,15 +188,8 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _fits_the_backend(self) -> Self:
         backend, servers = self.server.backend, self.workers["generation_server"]
-        if backend != "builtin" and (names := answer_bound(self.sampling)):
-            raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
         if backend != "builtin" and self.trainer.routing_replay:
             raise ValueError(f"trainer.routing_replay needs the built-in server: {backend}'s routing is not read")
-        if backend == "sglang":
-            check_for_training_on_sglang(self.sampling)
-        if backend == "vllm":
-            check_for_vllm(self.sampling)
-            check_for_vllm(self.eval_sampling)
         if urls := self.server.urls:
             if servers.count not in (1, len(urls)):
                 raise ValueError(f"there are {servers.count} of generation_server for {len(urls)} server.urls")
@@ -190,6 +202,54 @@ class RunConfig(Section):
             if (gpus := self.workers[name].gpus) and math.ceil(gpus) != least:
                 raise ValueError(f"workers.{name}.gpus is for each worker, which uses {least}, not {gpus:g}")
         return self
+
+    @property
+    def train_sources(self) -> "dict[str, DataSource]":
+        """By name. Data that is given as one path is the source `train`."""
+        return self._sources_of("train", self.data.train)
+
+    @property
+    def eval_sources(self) -> "dict[str, DataSource]":
+        """By name. Data that is given as one path is the source `eval`."""
+        return self._sources_of("eval", self.data.eval or {})
+
+    @property
+    def sources(self) -> "list[DataSource]":
+        return [*self.train_sources.values(), *self.eval_sources.values()]
+
+    def _sources_of(
+        self, kind: Literal["train", "eval"], given: str | dict[str, SourceConfig]
+    ) -> "dict[str, DataSource]":
+        """An evaluation set inherits from the training source of its name, and both inherit from the run."""
+        named = {kind: SourceConfig(path=given)} if isinstance(given, str) else given
+        trained = self.data.train if isinstance(self.data.train, dict) else {"": SourceConfig(path=self.data.train)}
+        found = {}
+        for name, own in named.items():
+            parent = trained.get(name) if kind == "eval" else None
+            if kind == "eval" and isinstance(given, str) and len(trained) == 1:
+                (parent,) = trained.values()
+            key = kind if isinstance(given, str) else f"{kind}.{name}"
+            run = self._with_source(parent, key)._with_source(own, key) if parent else self._with_source(own, key)
+            data, same_dataset = run.data, (parent or trained.get("", own)).path == own.path
+            subset, split = data.subset, own.split or (data.train_split if kind == "train" else data.eval_split)
+            if kind == "eval" and "subset" not in own.model_fields_set:
+                subset = data.eval_subset or (subset if same_dataset else None)
+            found[name] = DataSource(kind, name, key, run, own.path, own.args, subset, split, own.weight)
+        return found
+
+    def _with_source(self, source: SourceConfig, key: str) -> Self:
+        def given(names: Any) -> dict[str, Any]:
+            return {name: getattr(source, name) for name in source.model_fields_set.intersection(names)}
+
+        changes = given(("reward", "workflow")) | {"data": self.data.model_copy(update=given(RowsConfig.model_fields))}
+        if source.sampling:
+            try:
+                changes["sampling"] = _check_temperature(
+                    validate(Sampling, self.sampling.model_dump() | source.sampling)
+                )
+            except (ConfigError, ValueError) as error:
+                raise ValueError(f"data.{key}.sampling: {error}") from None
+        return self.model_copy(update=changes)
 
     @property
     def has_external_workers(self) -> bool:
@@ -237,6 +297,31 @@ class RunConfig(Section):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
+
+
+def _check_temperature(sampling: Sampling) -> Sampling:
+    if sampling.temperature < 1e-3:
+        raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
+    return sampling
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """A training source or an evaluation set, with all that it inherits filled in."""
+
+    kind: Literal["train", "eval"]
+    name: str
+    key: str  # its place under `data`, such as `train` or `eval.sums`
+    run: RunConfig  # the run's config with this source's own keys of `data`, its reward, workflow and sampling
+    path: str
+    args: dict[str, JsonValue]
+    subset: str | None
+    split: str
+    weight: float | None
+
+    @property
+    def is_named(self) -> bool:
+        return self.key != self.kind
 
 
 class Job(Section):

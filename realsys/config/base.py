@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 
 def _reject_bool(value: Any) -> Any:
@@ -25,3 +25,17 @@ class Section(BaseModel):
     @classmethod
     def _none_as_empty(cls, value: Any) -> Any:
         return {} if value is None else value  # a section whose keys are all commented out
+
+
+class FunctionConfig(Section):
+    """A user's function or class. A string stands for `{path: ...}`."""
+
+    path: str
+    """`file.py:name` or `module:name`."""
+    args: dict[str, JsonValue] = {}
+    """Its keyword arguments."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_alone(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value

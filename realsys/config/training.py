@@ -36,6 +36,13 @@ class CriticConfig(Section):
     """GAE's lambda."""
 
 
+class DistillConfig(Section):
+    teacher: str = "teacher"
+    """The teacher's name in `models`. It must have the trained model's tokenizer."""
+    coef: Positive = 1.0
+    """The factor of the teacher's term in each token's advantage."""
+
+
 class LoraConfig(Section):
     rank: Annotated[Count, Field(le=4096)] = 16
     """The adapter's rank."""
@@ -54,7 +61,7 @@ class LoraConfig(Section):
 
 
 class TrainerConfig(Section):
-    algorithm: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "ppo"] = "grpo"
+    algorithm: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "ppo", "cispo", "sft", "distill"] = "grpo"
     """[Sets the defaults](algorithms.md#the-algorithms) of other keys. Any key that you give overrides them."""
     steps: Count | None = None
     """End after this many steps. With `epochs` too, whichever ends first counts."""
@@ -100,6 +107,10 @@ class TrainerConfig(Section):
     else none"""
     critic: CriticConfig | None = None
     """The critic of [PPO](algorithms.md#ppo), which a run has if its advantage is `gae`."""
+
+    distill: DistillConfig | None = None
+    """[On-policy distillation](algorithms.md#distillation). With `algorithm: distill` it is the only signal; with
+    another algorithm it is added."""
 
     loss: str | None = None
     """[Your own loss](algorithms.md#your-own-advantage-or-loss), as `file.py:name` or `module:name`."""
@@ -203,6 +214,10 @@ class TrainerConfig(Section):
         if self.epochs is None:
             return self.steps or 1
         return min(self.steps or 1 << 62, math.ceil((self.epochs * prompts - closed) / self.batch_size))
+
+    @property
+    def needs_reward(self) -> bool:
+        return self.algorithm not in ("sft", "distill")
 
     @property
     def goal(self) -> dict[str, int | None]:

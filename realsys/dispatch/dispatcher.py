@@ -246,6 +246,7 @@ class Dispatcher:
                 {
                     "id": lease.id,
                     "worker": lease.worker,
+                    "source": "train",
                     "epoch": epoch,
                     "row": row,
                     "tokens": lease.tokens,

@@ -31,6 +31,8 @@ class Sample:
     stop_reason: str
     text: str = ""
     images: list[str] = field(default_factory=list)  # as in `LLMRequest.image_data`; a tool's follow the prompt's
+    # Named numbers for the advantage and the loss, one for each output token, such as `teacher_logprobs`.
+    per_token: dict[str, list[float]] = field(default_factory=dict, repr=False, kw_only=True)
     shaping: list[ShapedSpan] = field(default_factory=list, repr=False, kw_only=True)  # set after the episode, in a run
     # Likewise: the experts that the server chose for the first tokens of prompt and output, a row for each.
     routing: list[bytes] = field(default_factory=list, repr=False, kw_only=True)
@@ -52,6 +54,7 @@ class Episode:
     prompt_messages: list[Message] | None = field(default=None, repr=False, compare=False, kw_only=True)
     add_rewards: bool = field(default=False, kw_only=True)  # the run's rewards are added to `reward`
     environment: Any = field(default=None, repr=False, compare=False, kw_only=True)  # for TRL's `environments`
+    source: str = field(default="train", repr=False, compare=False, kw_only=True)  # of its row; the trainer sets it
 
 
 def distinct_images(episodes: Sequence[Episode]) -> list[str]:

@@ -24,6 +24,8 @@ def fetch_groups(panel: Panel, leases: list[BatchGroup], routed: bool = False) -
         numbers = {number for episode in plain or () for sample in episode["samples"] for number in sample["images"]}
         images = list(map(_unless_died, [ask(lease, "image", number=number) for number in sorted(numbers)]))
         groups.append(None if plain is None or None in images else [from_plain(each, images) for each in plain])
+        for episode in groups[-1] or ():
+            episode.source = lease["source"]
     if routed:
         pairs = zip(leases, groups, strict=True)
         return [group if group and _add_routing(panel, lease, group) else None for lease, group in pairs]
