@@ -3,14 +3,14 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
-from realsys.config.base import Count, NonNegative, Positive, Section, Whole
+from realsys.config.base import Count, FunctionConfig, NonNegative, Positive, Section, Whole
 from realsys.errors import ConfigError, suggestion
 from realsys.loading import split_spec
 
 DEFAULT_MICRO_BATCH_TOKENS = 1280  # suits a CPU
-ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gae")
+ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gae", "none")
 # Where each algorithm's defaults differ from GRPO's.
 ALGORITHMS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"advantage": "dr_grpo", "average": "constant"},
@@ -18,11 +18,18 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "dapo": {"clip_high": 0.28},
     "gspo": {"ratio": "sample", "average": "episodes", "clip": 3e-4},
     "ppo": {"advantage": "gae", "normalize_advantages": True},
+    "cispo": {"clip": 1.0, "clip_high": 4.0},
+    "distill": {"advantage": "none"},
+    "sft": {"advantage": "none", "lr": 2e-5},
 }
-_OF_THE_BUILT_IN_LOSS = ("clip", "clip_high", "dual_clip", "ratio", "importance_cap")
+_OF_THE_BUILT_IN_LOSS = ("clip", "clip_high", "dual_clip", "ratio", "importance")
 
 Share = Annotated[NonNegative, Field(le=1)]
 Beta = Annotated[NonNegative, Field(lt=1)]
+NameOrFunction = Annotated[
+    Annotated[str, Tag("<name>")] | Annotated[FunctionConfig, Tag("<function>")],
+    Discriminator(lambda value: "<function>" if isinstance(value, dict | FunctionConfig) else "<name>"),
+]
 
 
 class CriticConfig(Section):
@@ -41,6 +48,23 @@ class DistillConfig(Section):
     """The teacher's name in `models`. It must have the trained model's tokenizer."""
     coef: Positive = 1.0
     """The factor of the teacher's term in each token's advantage."""
+
+
+class ImportanceConfig(Section):
+    level: Literal["token", "sequence", "geometric"] = "token"
+    """Each token has its own weight, or all tokens of a sample share the product or the geometric mean of theirs."""
+    mode: Literal["mask", "truncate"] = "mask"
+    """A weight outside the bounds becomes 0, or the nearer bound. Either way its token still counts in the average."""
+    low: Share = 0.0
+    """The weight's lower bound."""
+    high: Positive = 5.0
+    """Its upper bound. `trainer.importance_cap` is another name for this key."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low > self.high:
+            raise ValueError("low is over high")
+        return self
 
 
 class LoraConfig(Section):
@@ -79,7 +103,7 @@ class TrainerConfig(Section):
     memory, and does not change the gradient. Default: only where [the memory plan](memory.md) needs it"""
 
     lr: NonNegative = 1e-6
-    """The learning rate."""
+    """The learning rate. Default: `1e-6`, or with `sft` `2e-5`"""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate [decays](algorithms.md#the-learning-rate) from the end of the warm-up to the end of the run."""
     warmup_steps: Whole = 0
@@ -95,12 +119,12 @@ class TrainerConfig(Section):
     max_grad_norm: Positive = 1.0
     """The norm to which the gradient is clipped."""
 
-    advantage: str = "grpo"
-    """How rewards become advantages: `grpo`, `dr_grpo`, `rloo`, `gae`, or [your
-    own](algorithms.md#your-own-advantage-or-loss) `file.py:name`."""
+    advantage: NameOrFunction = "grpo"
+    """How rewards become advantages: `grpo` (the default), `dr_grpo`, `rloo`, `gae`, `none` with `sft` and `distill`,
+    or [your own function](algorithms.md#your-own-advantage-or-loss): `file.py:name`, or `{path: ..., args: ...}`."""
     normalize_advantages: bool = False
-    """Also scale the batch's advantages to mean 0 and standard deviation 1: over episodes, or with `gae` over
-    tokens."""
+    """Also scale the batch's advantages to mean 0 and standard deviation 1: over episodes, or over tokens where
+    each has its own."""
     overlong_tokens: Whole | None = None
     """Over this many last tokens of `sampling.max_new_tokens`, a penalty grows from 0 to 1. It is taken from the reward
     after any filter, and is not in the metric `reward`. Default: with `dapo`, a fifth of `sampling.max_new_tokens`;
@@ -112,8 +136,11 @@ class TrainerConfig(Section):
     """[On-policy distillation](algorithms.md#distillation). With `algorithm: distill` it is the only signal; with
     another algorithm it is added."""
 
-    loss: str | None = None
-    """[Your own loss](algorithms.md#your-own-advantage-or-loss), as `file.py:name` or `module:name`."""
+    assistant_only: bool = False
+    """With [`sft`](algorithms.md#supervised-fine-tuning), train only the assistant's turns of a conversation."""
+
+    loss: NameOrFunction | None = None
+    """[Your own loss](algorithms.md#your-own-advantage-or-loss): `file.py:name`, or `{path: ..., args: ...}`."""
     clip: Positive = 0.2
     """The lower bound of [the loss's](algorithms.md#the-loss) ratio `r` is `1 - clip`."""
     clip_high: Positive | None = None
@@ -122,15 +149,18 @@ class TrainerConfig(Section):
     """Cap a token's loss at this many times the size of its advantage."""
     ratio: Literal["token", "sample"] = "token"
     """With `sample`, all tokens of a sample share one ratio `r`: the geometric mean of their own. The importance weight
-    stays per token."""
+    has its own `importance.level`."""
     average: Literal["tokens", "episodes", "constant"] = "tokens"
     """How the tokens' losses are combined. `tokens`: their mean over the minibatch. `episodes`: the mean of each
-    episode's mean. `constant`: their sum, divided by the number of episodes times `sampling.max_new_tokens`."""
+    episode's mean. `constant`: their sum, divided by the sum of each episode's `sampling.max_new_tokens`."""
+    mask_truncated: bool = False
+    """An episode that ended at the length limit leaves the loss and the average. Its reward still counts in its
+    group."""
     decoupled: bool = True
     """Clip against the trainer's weights before the step, and correct for the sampler's with an importance weight. With
     `false`, clip against the sampler's, as plain PPO does."""
-    importance_cap: Positive = 5.0
-    """A token whose importance weight is over this gets no loss, but still counts in the average."""
+    importance: ImportanceConfig = ImportanceConfig()
+    """The importance weight `w` of [the loss](algorithms.md#the-loss)."""
     kl_coef: NonNegative = 0.0
     """The weight of the KL divergence to the run's original model, which stays the reference after a resume. It costs a
     forward pass and, without LoRA, a frozen copy of the model."""
@@ -154,23 +184,33 @@ class TrainerConfig(Section):
     def _algorithms_defaults(cls, given: Any) -> Any:
         return ALGORITHMS.get(str(given.get("algorithm")), {}) | given if isinstance(given, dict) else given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _cap_is_the_upper_bound(cls, given: Any) -> Any:
+        """A saved config has every key, so of the two names the one whose value is not the default counts."""
+        if not isinstance(given, dict) or "importance_cap" not in given:
+            return given
+        given, default = dict(given), ImportanceConfig().high
+        cap, importance = given.pop("importance_cap"), given.get("importance") or {}
+        if cap == default or not isinstance(importance, dict):
+            return given
+        if importance.get("high", default) not in (default, cap):
+            raise ValueError("importance_cap is another name for importance.high, and they differ; give only that")
+        return given | {"importance": importance | {"high": cap}}
+
     @field_validator("lora", mode="before")
     @classmethod
     def _switch(cls, value: Any) -> Any:
         return ({} if value else None) if isinstance(value, bool) else value
 
-    @field_validator("advantage")
+    @field_validator("advantage", "loss")
     @classmethod
-    def _name_or_path(cls, value: str) -> str:
-        if ":" not in value and value not in ADVANTAGES:
-            raise ValueError(f"{value!r} is neither built in nor file.py:name{suggestion(value, ADVANTAGES)}")
-        return value
-
-    @field_validator("loss")
-    @classmethod
-    def _path(cls, value: str | None) -> str | None:
-        if value is not None:
-            split_spec(value)
+    def _name_or_path(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "advantage" and isinstance(value, str) and ":" not in value:
+            if value not in ADVANTAGES:
+                raise ValueError(f"{value!r} is neither built in nor file.py:name{suggestion(value, ADVANTAGES)}")
+        elif value is not None:
+            split_spec(value if isinstance(value, str) else value.path)
         return value
 
     @model_validator(mode="after")
@@ -185,11 +225,33 @@ class TrainerConfig(Section):
             self._refuse(["critic"], f"the advantage {self.advantage}; set algorithm to ppo")
         if self.loss:
             self._refuse(list(_OF_THE_BUILT_IN_LOSS), "a loss of your own, which does its own clipping")
+        self._check_algorithm()
+        if not self.decoupled and self.importance != ImportanceConfig(high=self.importance.high):
+            raise ValueError("importance does not apply to `decoupled: false`, under which the weight is always 1")
         if not self.kl_coef:
             self._refuse(["kl_estimator"], "a run whose kl_coef is 0")
         if self.lr_schedule == "constant":
             self._refuse(["min_lr_ratio"], "a constant rate; set lr_schedule")
         return self
+
+    def _check_algorithm(self) -> None:
+        name = self.algorithm
+        if self.needs_reward and self.advantage == "none":
+            raise ValueError(f"{name} learns from rewards, so its advantage can't be none")
+        if not self.needs_reward and "advantage" not in self.own_functions:
+            hint = "; to add a teacher to RL, give distill with another algorithm" if name == "distill" else ""
+            self._refuse(["advantage", "normalize_advantages"], f"{name}, which learns from no reward{hint}")
+            if self.overlong_tokens:
+                raise ValueError(f"overlong_tokens does not apply to {name}, which learns from no reward")
+        if name == "distill" and not self.distill:
+            self.distill = DistillConfig()
+        if name == "cispo":
+            self._refuse(["dual_clip"], "cispo, which clips only its ratio")
+        if self.is_supervised:
+            of_sampled_tokens = [*_OF_THE_BUILT_IN_LOSS, "decoupled", "distill", "mask_truncated", "overlong_tokens"]
+            self._refuse(of_sampled_tokens, "sft, which samples nothing")
+        else:
+            self._refuse(["assistant_only"], f"{name}, which trains only the tokens that the model sampled")
 
     def _refuse(self, names: list[str], reason: str) -> None:
         """Refuse keys whose value is not the default.
@@ -204,10 +266,14 @@ class TrainerConfig(Section):
     def overlong_buffer(self, max_new_tokens: int) -> int:
         """Over how many of the budget's last tokens the penalty grows. With 0 there is none."""
         if self.overlong_tokens is None:
-            return max_new_tokens // 5 if self.algorithm == "dapo" else 0
+            return max_new_tokens // 5 if self.penalises_length else 0
         if self.overlong_tokens > max_new_tokens:
             raise ConfigError(f"trainer.overlong_tokens is over sampling.max_new_tokens, which is {max_new_tokens}")
         return self.overlong_tokens
+
+    @property
+    def penalises_length(self) -> bool:
+        return self.algorithm == "dapo" if self.overlong_tokens is None else self.overlong_tokens > 0
 
     def last_step(self, prompts: int, closed: int = 0) -> int:
         """The run's last step, with `prompts` per epoch, if no more than `closed` prompts are rejected or given up."""
@@ -220,13 +286,24 @@ class TrainerConfig(Section):
         return self.algorithm not in ("sft", "distill")
 
     @property
+    def is_supervised(self) -> bool:
+        """Whether the trained tokens come from the rows, so that no version of the model has sampled them."""
+        return self.algorithm == "sft"
+
+    @property
+    def own_functions(self) -> dict[str, FunctionConfig]:
+        """The user's `advantage` and `loss`, where there are any."""
+        given = {"advantage": None if self.advantage in ADVANTAGES else self.advantage, "loss": self.loss}
+        return {key: FunctionConfig.model_validate(value) for key, value in given.items() if value}
+
+    @property
     def goal(self) -> dict[str, int | None]:
         return {"steps": self.steps, "epochs": self.epochs}
 
     @property
     def needs_every_sample(self) -> bool:
         """Whether samples with zero advantage still need a forward pass, because the loss has another term."""
-        return bool(self.critic or self.kl_coef or self.entropy_coef or self.loss)
+        return bool(self.critic or self.kl_coef or self.entropy_coef or self.loss or self.distill or self.is_supervised)
 
     @property
     def trained_part(self) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Sequence
+import itertools
+import json
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
@@ -43,6 +45,11 @@ class Sample:
         images = response.input_images[:]
         return cls(response.input_tokens, ids, [1] * len(ids), logprobs, versions, response.stop_reason, text, images)
 
+    @property
+    def turn_lengths(self) -> list[int]:
+        """The length of each run of tokens with a loss."""
+        return [len(list(run)) for has_loss, run in itertools.groupby(self.loss_mask, bool) if has_loss]
+
 
 @dataclass
 class Episode:
@@ -55,26 +62,52 @@ class Episode:
     add_rewards: bool = field(default=False, kw_only=True)  # the run's rewards are added to `reward`
     environment: Any = field(default=None, repr=False, compare=False, kw_only=True)  # for TRL's `environments`
     source: str = field(default="train", repr=False, compare=False, kw_only=True)  # of its row; the trainer sets it
+    row: Row | None = field(default=None, repr=False, compare=False, kw_only=True)  # set once the workflow has ended
+    # Set by the step that trains the episode. Where each token has its own advantage, this is their mean.
+    advantage: float | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.samples[-1].stop_reason == "length"
 
 
 def distinct_images(episodes: Sequence[Episode]) -> list[str]:
     return list(dict.fromkeys(image for episode in episodes for sample in episode.samples for image in sample.images))
 
 
-def to_plain(episode: Episode, images: Sequence[str] = ()) -> PlainEpisode:
-    """What the trainer needs of an episode, in a form that can be sent. `images` and routing go separately."""
+def to_plain(episode: Episode, images: Sequence[str] = (), extras: Collection[str] = ()) -> PlainEpisode:
+    """What the trainer needs of an episode, in a form that can be sent. `images` and routing go separately.
+
+    `extras` may have "row" and "messages", which are large, and which only a user's advantage or loss reads.
+    """
     numbers = {image: number for number, image in enumerate(images)}
     samples = [
         vars(each) | {"images": [numbers[image] for image in each.images], "routing": []} for each in episode.samples
     ]
-    return {"samples": cast(list[PlainSample], samples), "reward": episode.reward, "metrics": episode.metrics}
+    plain = PlainEpisode(samples=cast(list[PlainSample], samples), reward=episode.reward, metrics=episode.metrics)
+    if "row" in extras:
+        plain["row_json"] = as_json(episode.row)
+    if "messages" in extras:
+        replies = [{"role": "assistant", "content": sample.text} for sample in episode.samples]
+        plain["messages_json"] = as_json(replies if episode.messages is None else episode.messages)
+    return plain
 
 
 def from_plain(plain: PlainEpisode, images: Sequence[str] = ()) -> Episode:
     fields: list[dict[str, Any]] = [
         {**each, "images": [images[number] for number in each["images"]]} for each in plain["samples"]
     ]
-    return Episode([Sample(**each) for each in fields], plain["reward"], plain["metrics"])
+    row, messages = json.loads(plain.get("row_json", "null")), json.loads(plain.get("messages_json", "null"))
+    return Episode([Sample(**each) for each in fields], plain["reward"], plain["metrics"], messages, row=row)
+
+
+def as_json(value: Any) -> str:
+    """Bytes, such as an image's, become null. Other values that JSON lacks, such as dates, become text."""
+
+    def convert(other: Any) -> Any:
+        return None if isinstance(other, bytes) else other.tolist() if hasattr(other, "tolist") else str(other)
+
+    return json.dumps(value, default=convert)
 
 
 @dataclass

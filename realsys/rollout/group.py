@@ -6,9 +6,9 @@ import dataclasses
 import hashlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from realsys.clients.generation import Router, generate
 from realsys.clients.messages import LLMRequest, LLMResponse
@@ -21,7 +21,7 @@ from realsys.rewards.rounding import without_rounding
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Episode, Sample, Workflow, WorkflowContext, WorkflowEngine
 from realsys.rollout.routing import RoutingLog
-from realsys.rollout.scoring import GroupScorer
+from realsys.rollout.scoring import NO_REWARD, GroupScorer
 from realsys.rollout.shaping import shaped_spans
 
 # A workflow may change the settings that say where an answer ends, and which form it has.
@@ -94,7 +94,7 @@ class EpisodeEngine(WorkflowEngine):
 
 @dataclass
 class Group:
-    episodes: list[Episode]  # the episodes that have a reward
+    episodes: list[Episode]  # those that neither failed nor were rejected
     problems: list[str]  # an error for each failed episode
     rejected: bool = False  # a filter rejected the group
     # The start as a Unix time, then the seconds spent in generation, in the workflow and in the rewards.
@@ -115,7 +115,7 @@ class Group:
 
     def report(self) -> Report:
         samples = [sample for episode in self.episodes for sample in episode.samples]
-        versions = (v for each in samples for v, sampled in zip(each.versions, each.loss_mask, strict=True) if sampled)
+        versions = (v for each in samples for v in each.versions if v >= 0)
         return {
             "outcome": "finished" if self.episodes else "failed" if self.failed else "rejected",
             "oldest": min(versions, default=None),
@@ -130,8 +130,13 @@ async def run_group(
     row: Row,
     engines: Sequence[WorkflowEngine],
     on_scoring: Callable[[], None] = lambda: None,
+    trainer: TrainerConfig | None = None,
 ) -> Group:
-    """Run an episode on each engine. A failed episode is left out of the group, and is never scored 0."""
+    """Run an episode on each engine. A failed episode is left out of the group, and is never scored 0.
+
+    `trainer` is given for a group that is to be trained, since its algorithm may need no reward.
+    """
+    needs_reward, sampled = not trainer or trainer.needs_reward, not (trainer and trainer.is_supervised)
 
     async def run(engine: WorkflowEngine) -> Episode | None:
         try:
@@ -139,8 +144,9 @@ async def run_group(
         except SystemExit as error:  # model-written code may call exit(), which would end the event loop
             raise RuntimeError(f"the workflow called exit({error.code!r})") from error
         if episode is not None:
-            for sample in _checked(episode, needs_reward=rewards is None).samples:
+            for sample in _checked(episode, needs_reward and rewards is None, sampled).samples:
                 engine._annotate(sample)
+            episode.row = row
         return episode
 
     if rewards and await rewards.takes_environments():
@@ -159,7 +165,8 @@ async def run_group(
             problems = await rewards.score(row, list(unscored.values()))
             failed = (at for at, each in unscored.items() if each.reward is None)
             for at, problem in zip(failed, problems, strict=True):
-                results[at] = problem
+                if needs_reward or problem != NO_REWARD:
+                    results[at] = problem
     finally:
         closing = (engine._after_scoring.aclose() for engine in engines if engine._after_scoring)
         errors = await asyncio.gather(*closing, return_exceptions=True)
@@ -167,7 +174,8 @@ async def run_group(
         if error:
             results[at] = problem_of(error)
     episodes = [each for each in results if isinstance(each, Episode)]
-    for episode, reward in zip(episodes, without_rounding([each.reward or 0.0 for each in episodes]), strict=True):
+    scored = [each for each in episodes if each.reward is not None]
+    for episode, reward in zip(scored, without_rounding([each.reward or 0.0 for each in scored]), strict=True):
         episode.reward = reward
     return Group(episodes, [each for each in results if isinstance(each, str)], results=results)
 
@@ -184,12 +192,14 @@ def problem_of(error: BaseException) -> str:
     return explain(*describe(error.with_traceback(trace or error.__traceback__)))
 
 
-def _checked(episode: Episode, needs_reward: bool) -> Episode:
+def _checked(episode: Episode, needs_reward: bool, sampled: bool) -> Episode:
     samples = episode.samples if isinstance(episode, Episode) else None
     if not isinstance(samples, list) or not samples or not all(isinstance(each, Sample) for each in samples):
         raise ConfigError(f"arun_episode should return Episode([Sample, ...], reward), or None, not {episode!r:.80}")
     for sample in samples:
         _check_sample(sample)
+        if sampled and sample.versions.count(-1) > sample.loss_mask.count(0):
+            raise ConfigError("a token whose loss_mask is 1 needs the version that sampled it")
     if not any(any(sample.loss_mask) for sample in samples):
         raise ConfigError(
             f"the episode has no sampled token. Do its {len(samples[0].prompt_ids)} prompt ids fill the context?"
@@ -209,5 +219,18 @@ def _check_sample(sample: Sample) -> None:
     sample.loss_mask = [int(bool(kept)) for kept in sample.loss_mask]
     sample.logprobs = [float(x) if kept else 0.0 for x, kept in zip(sample.logprobs, sample.loss_mask, strict=True)]
     sample.versions = [int(x) if kept else -1 for x, kept in zip(sample.versions, sample.loss_mask, strict=True)]
-    if sample.versions.count(-1) > sample.loss_mask.count(0):
-        raise ConfigError("a token whose loss_mask is 1 needs the version that sampled it")
+    if not isinstance(sample.per_token, Mapping) or not all(isinstance(name, str) for name in sample.per_token):
+        raise ConfigError(f"a sample's per_token should be lists of numbers by name, not {sample.per_token!r:.80}")
+    sample.per_token = {name: _per_token(name, values, sample.loss_mask) for name, values in sample.per_token.items()}
+
+
+def _per_token(name: str, values: Any, loss_mask: list[int]) -> list[float]:
+    """What stands at a token without a loss is never read, so it may be None or NaN."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        numbers = [float(value) if kept else 0.0 for value, kept in zip(values, loss_mask, strict=True)]
+        if not isinstance(values, str | Mapping) and all(map(math.isfinite, numbers)):
+            return numbers
+    raise ConfigError(
+        f"a sample's per_token[{name!r:.40}] should have a finite number for each of its {len(loss_mask)} output_ids, "
+        f"not {values!r:.80}"
+    )

@@ -1,6 +1,5 @@
 """From rewards to advantages: by comparison within a group, or by GAE against a critic."""
 
-import itertools
 import math
 import statistics
 from collections.abc import Callable
@@ -62,6 +61,5 @@ def gae(rewards: list[float], values: list[float], gamma: float, lam: float) -> 
 
 def overlong_penalty(episode: Episode, budget: int, stretch: int) -> float:
     """DAPO's penalty: it rises from 0 to 1 over the last `stretch` tokens of `budget`, in the longest turn."""
-    turns = (run for sample in episode.samples for sampled, run in itertools.groupby(sample.loss_mask) if sampled)
-    longest = max((len(list(turn)) for turn in turns), default=0)
-    return min(1.0, max(0.0, (longest - budget + stretch) / stretch))
+    longest = max((length for sample in episode.samples for length in sample.turn_lengths), default=0)
+    return min(1.0, max(0.0, (longest - budget + stretch) / stretch)) if stretch else 0.0

@@ -5,6 +5,7 @@ import heapq
 from typing import Any, NamedTuple
 
 from realsys.distributed import ProcessGroup
+from realsys.models.image_inputs import NO_IMAGES
 from realsys.rollout.episode import Sample
 from realsys.training.advantage_estimator import ScoredEpisode
 from realsys.training.packing import Item
@@ -106,15 +107,17 @@ class _Load:
 
 
 def _size(group: int, episode: ScoredEpisode, needs_every_sample: bool) -> EpisodeSize:
-    samples = [item.sample for item in episode.items if needs_every_sample or item.advantages[0]]
+    samples = [item.sample for item in episode.items if needs_every_sample or any(item.advantages)]
     prompt = len(samples[0].prompt_ids) if samples else 0
     return EpisodeSize(group, prompt, sum(len(each.prompt_ids) + len(each.output_ids) for each in samples) - prompt)
 
 
-def _to_message(episode: ScoredEpisode) -> list[Any]:
-    return [episode.reward, [[vars(item.sample), item.advantages, item.shares] for item in episode.items]]
+def _to_message(episode: ScoredEpisode) -> dict[str, Any]:
+    """An item's image features stay behind. The rank that trains it computes them from the sample's images."""
+    items = [vars(item) | {"sample": vars(item.sample), "images": None} for item in episode.items]
+    return vars(episode) | {"items": items}
 
 
-def _from_message(message: list[Any]) -> ScoredEpisode:
-    reward, items = message
-    return ScoredEpisode([Item(Sample(**sample), advantages=a, shares=shares) for sample, a, shares in items], reward)
+def _from_message(message: dict[str, Any]) -> ScoredEpisode:
+    items = [Item(**each | {"sample": Sample(**each["sample"]), "images": NO_IMAGES}) for each in message["items"]]
+    return ScoredEpisode(**message | {"items": items})

@@ -1,5 +1,6 @@
 """Packs samples into micro-batches under a token budget. A prompt that samples share is stored once."""
 
+import collections
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -13,7 +14,9 @@ from realsys.rollout.episode import Sample
 from realsys.training.shaping import Shaping
 from realsys.training.tree_attention import TreeLayout
 
-PerToken = Literal["behaviour", "advantages", "shares", "rewards", "values", "returns"]
+PerToken = Literal[
+    "behaviour", "teacher", "advantages", "shares", "entropy", "proximal", "rewards", "values", "returns"
+]
 
 
 class Scores(NamedTuple):
@@ -30,8 +33,13 @@ class Item:
 
     sample: Sample
     images: ImageSpans = NO_IMAGES
+    temperature: float = 1.0  # of its source
+    first_turn: int = 0  # the turns in the episode's earlier samples
+    extras: dict[str, str] = field(default_factory=dict)  # as JSON: what a user's function names of its episode
     advantages: list[float] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)  # each token's weight in its episode's mean loss
+    entropy: list[float] = field(default_factory=list)  # this and the next are for a user's advantage
+    proximal: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)  # for PPO: the KL term
     values: list[float] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
@@ -43,6 +51,15 @@ class Item:
     @property
     def behaviour(self) -> list[float]:
         return masked(self.sample.logprobs, self.sample)
+
+    @property
+    def teacher(self) -> list[float]:
+        return masked(self.sample.per_token["teacher_logprobs"], self.sample)
+
+    @property
+    def turns(self) -> list[int]:
+        """For each token with a loss, the number of its turn in the episode."""
+        return [turn for turn, length in enumerate(self.sample.turn_lengths, self.first_turn) for _ in range(length)]
 
 
 @dataclass
@@ -58,17 +75,19 @@ class Tree:
 
 
 class MicroBatch:
-    """Trees in one row of tokens."""
+    """Trees in one row of tokens. Their samples have one temperature, since the head's kernels take only one."""
 
     def __init__(self, trees: list[Tree], is_dummy: bool = False) -> None:
         self.is_dummy = is_dummy  # adds no gradient; keeps this rank in lockstep with ranks that have more batches
         self.trees = trees
         self.items = [item for tree in trees for item in tree.items]
         self.lengths = [item.length for item in self.items]
+        self.temperature = self.items[0].temperature
         self.shaping: Shaping | None = None  # set if a sample was drawn with penalties, guidance or truncation
         # Log-probabilities from the step's no-grad passes, where it needs them.
         self.proximal: Scores | None = None
         self.reference: Tensor | None = None
+        self.distilled: Tensor | None = None  # the advantages with the teacher's term, from the training pass
         # For each prompt or completion with images: those, its start and end in its sequence, and its start in the row.
         self.image_parts: list[tuple[ImageSpans, int, int, int]] = []
         self.ids: list[int] = []
@@ -111,6 +130,13 @@ def masked(values: list, sample: Sample) -> list:
 
 def pack(items: list[Item], budget: int) -> list[MicroBatch]:
     """First-fit-decreasing bin packing. A sample that alone exceeds the budget gets a micro-batch of its own."""
+    by_temperature = collections.defaultdict(list)
+    for item in items:
+        by_temperature[item.temperature].append(item)
+    return [batch for alike in by_temperature.values() for batch in _pack_alike(alike, budget)]
+
+
+def _pack_alike(items: list[Item], budget: int) -> list[MicroBatch]:
     trees: list[Tree] = []
     sizes: list[int] = []
     growing: dict[Hashable, int] = {}  # a prompt's newest tree

@@ -55,7 +55,8 @@ class Rank:
         run = run.with_plan(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
         dtype = choose_dtype(run.dtype, self.device)
         policy = Policy(job.model_folder, dtype, self.device, run.trainer, saved, self.process_group)
-        self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
+        sources = {name: source.run.sampling for name, source in run.train_sources.items()}
+        self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens, sources)
         if saved:
             load_state(self.trainer, saved)
 

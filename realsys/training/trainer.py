@@ -4,7 +4,7 @@ The step is a generator that yields after each forward or backward pass, so the 
 """
 
 import collections
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -22,11 +22,11 @@ from realsys.training.advantage_estimator import AdvantageEstimator, ScoredEpiso
 from realsys.training.balance import assign_to_ranks, rebalance
 from realsys.training.critic import Critic
 from realsys.training.fetch import fetch_groups
-from realsys.training.losses import decoupled_loss, kl_estimate, value_loss
+from realsys.training.losses import kl_estimate, policy_loss, value_loss
 from realsys.training.metrics import StepResult, batch_metrics, rollout_lines, update_metrics
 from realsys.training.network import Network
 from realsys.training.optimizer import Optimizer
-from realsys.training.packing import MicroBatch, Scores
+from realsys.training.packing import Item, MicroBatch, Scores, dummy_batch
 from realsys.training.policy import Policy, Reference
 from realsys.training.user_functions import UserLoss
 
@@ -74,6 +74,7 @@ class _Minibatch:
     batches: list[MicroBatch]
     tokens: int
     episodes: int
+    budget: int  # the sum of the episodes' `max_new_tokens`
 
 
 class Trainer:
@@ -83,13 +84,20 @@ class Trainer:
         settings: config.TrainerConfig,
         temperature: float,
         max_new_tokens: int = config.Sampling.model_fields["max_new_tokens"].default,
+        sources: Mapping[str, config.Sampling] | None = None,
     ) -> None:
+        """With `sources`, an episode has the temperature and `max_new_tokens` of its own source."""
         self.policy, self._settings = policy, settings
-        self._temperature, self._max_new_tokens = temperature, max_new_tokens
+        sampling = config.Sampling(temperature=temperature, max_new_tokens=max_new_tokens)
         self.passes = 0  # forward and backward passes so far, which show the watchdog that a step is progressing
         self.partly_updated = False  # true from a step's first update until its last has ended
-        self._advantages = AdvantageEstimator(settings, max_new_tokens, policy.process_group)
-        self._user_loss = UserLoss(settings.loss) if settings.loss else None
+        self._advantages = AdvantageEstimator(
+            settings, lambda source: sources[source] if sources else sampling, policy.process_group
+        )
+        self._user_loss = UserLoss(settings.own_functions["loss"]) if settings.loss else None
+        functions = filter(None, (self._advantages.user_advantage, self._user_loss))
+        # The fields of an episode that are fetched only because a function of the user's names them.
+        self.extras = sorted({name for function in functions for name in function.extras})
         self._reference = Reference(policy) if settings.kl_coef else None
         self._kl_estimator = settings.kl_estimator or ("k1" if settings.critic else "k3")
         self.optimizer = Optimizer(policy, settings.lr, settings)
@@ -114,13 +122,21 @@ class Trainer:
         Yields after each pass, equally often on all ranks, and returns the updates' metrics.
         Another thread may read the weights and Adam's state until `wait_for_writes` returns: only updates change them.
         """
-        process_group = self.policy.process_group
+        settings, process_group = self._settings, self.policy.process_group
         indices = indices or list(range(len(groups)))
         count = min(self._settings.minibatches, sum(process_group.all_gather(len(groups))))
         metrics = MetricAccumulator()
 
         # Advantages from the rewards.
-        scored, advantage_metrics = self._advantages.by_group(groups)
+        scored = self._advantages.prepare(groups, self.extras)
+        if (own := self._advantages.user_advantage) and own.names & {"entropy", "proximal_logprobs"}:
+            yield from self._score([item for group in scored for episode in group for item in episode.items])
+        advantage_metrics = self._advantages.by_group(groups, scored, metrics)
+        if settings.mask_truncated:
+            scored = [
+                [each for each, episode in zip(*pair, strict=True) if not episode.is_truncated]
+                for pair in zip(scored, groups, strict=True)
+            ]
 
         # Split the groups into minibatches, even out the ranks' tokens in each, and pack it into micro-batches.
         minibatches, own_episodes = [], []
@@ -159,6 +175,11 @@ class Trainer:
                 grad_norms[name].append(optimizer.update(lr_scale))
         self.partly_updated = False
 
+        for batch in (batch for minibatch in minibatches for batch in minibatch.batches):
+            if batch.distilled is not None:  # read only now, so that no pass waits for the GPU
+                batch.scatter("advantages", batch.distilled)
+        if settings.critic or settings.distill:
+            self._advantages.send_back(own_episodes, groups)
         sums, counts = metrics.totals(process_group)
         advantage_metrics |= self.policy.routers.take_load(process_group)
         return update_metrics(advantage_metrics, sums, counts, grad_norms, count, self._settings.lr * lr_scale)
@@ -168,39 +189,50 @@ class Trainer:
         settings, process_group = self._settings, self.policy.process_group
         trained = items = [item for episode in episodes for item in episode.items]
         if not settings.needs_every_sample:
-            trained = [item for item in items if item.advantages[0]]
+            trained = [item for item in items if any(item.advantages)]
             if not any(process_group.all_gather(bool(trained))):
                 trained = items[:1]  # one sample is enough for the metrics
-        for _ in self.policy.encode_images(trained):
+        batches = yield from self._micro_batches(trained)
+        own = [sum(item.length for item in items), len(episodes), sum(episode.budget for episode in episodes)]
+        totals = map(sum, zip(*process_group.all_gather(own), strict=True))
+        return _Minibatch(batches or [dummy_batch()], *totals)  # with every episode masked, the gradient is 0
+
+    def _micro_batches(self, items: list[Item]) -> Generator[None, None, list[MicroBatch]]:
+        for _ in self.policy.encode_images(items):
             self.passes += 1
             yield
-        batches = self.policy.micro_batches(trained, settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
-        by_rank = process_group.all_gather([sum(item.length for item in items), len(episodes)])
-        token_counts, episode_counts = zip(*by_rank, strict=True)
-        return _Minibatch(batches, sum(token_counts), sum(episode_counts))
+        return self.policy.micro_batches(items, self._settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
+
+    def _score(self, items: list[Item]) -> Iterator[None]:
+        """A forward pass for a user's advantage, on the rank that has the whole group."""
+        for batch in (yield from self._micro_batches(items)):
+            with torch.no_grad():
+                scores = self.policy.logprobs(batch, batch.temperature)
+            batch.scatter("entropy", scores.entropy)
+            batch.scatter("proximal", scores.logprobs)
+            self.passes += 1
+            yield
 
     def _no_grad_passes(self, batch: MicroBatch, first: bool, metrics: MetricAccumulator) -> Iterator[None]:
         """Never yield inside `no_grad`: gradients would stay off for the caller."""
         settings = self._settings
         # The first minibatch gets its proximal log-probabilities from its training pass, since no update precedes it.
         # PPO's KL penalty goes into the rewards, however, and so needs them earlier.
-        if not first or (self.critic and self._reference):
+        reads_proximal = self._user_loss or not settings.is_supervised
+        if (reads_proximal and not first) or (self.critic and self._reference):
             with torch.no_grad():
-                batch.proximal = self.policy.logprobs(batch, self._temperature)
+                batch.proximal = self.policy.logprobs(batch, batch.temperature)
             self.passes += 1
             yield
         if self._reference:
-            batch.reference = self._reference.logprobs(batch, self._temperature)
+            batch.reference = self._reference.logprobs(batch, batch.temperature)
             self.passes += 1
             yield
         if self.critic:
             with torch.no_grad():
                 batch.scatter("values", self.critic.values(batch))
             if batch.reference is not None and batch.proximal is not None and not batch.is_dummy:
-                anchor = batch.proximal.unshaped_logprobs
-                if not settings.decoupled:
-                    anchor = anchor + self._behaviour(batch, batch.proximal) - batch.proximal.logprobs
-                kl = kl_estimate(anchor, batch.reference, self._kl_estimator)
+                kl = kl_estimate(self._anchor(batch, batch.proximal), batch.reference, self._kl_estimator)
                 batch.scatter("rewards", -settings.kl_coef * kl)
                 metrics.add({"kl": kl})
             self.passes += 1
@@ -209,30 +241,45 @@ class Trainer:
     def _backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         settings, device = self._settings, self.policy.device
         if batch.is_dummy:
-            (self.policy.logprobs(batch, self._temperature)[0].sum() * 0).backward()
+            (self.policy.logprobs(batch, batch.temperature)[0].sum() * 0).backward()
             return
         advantage = batch.gather("advantages", device)
         shares = batch.gather("shares", device) if settings.average == "episodes" else None
+        entropy_grad = bool(settings.entropy_coef or (self._user_loss and "entropy" in self._user_loss.names))
         with self.policy.routers.measuring(batch, metrics):
-            scores = self.policy.logprobs(batch, self._temperature, entropy_grad=settings.entropy_coef > 0)
+            scores = self.policy.logprobs(batch, batch.temperature, entropy_grad)
         before = batch.proximal or Scores(*(each.detach() for each in scores))
         current, entropy = scores.logprobs, scores.entropy
-        proximal, behaviour = before.logprobs, self._behaviour(batch, before)
-        inputs = current, proximal if settings.decoupled else behaviour, behaviour, advantage, batch.lengths
-        losses, loss_metrics = (self._user_loss(*inputs), {}) if self._user_loss else decoupled_loss(*inputs, settings)
+        proximal = behaviour = before.logprobs
+        if not settings.is_supervised:
+            behaviour = self._behaviour(batch, before)
+            metrics.add({"sampling/sampling_logp_difference/mean": (proximal - behaviour).abs()})
+        if settings.distill:
+            reverse_kl = self._anchor(batch, before) - batch.gather("teacher", device)
+            advantage = batch.distilled = advantage - settings.distill.coef * reverse_kl
+            metrics.add({"distill/kl": reverse_kl})
+        inputs = current, proximal if settings.decoupled else behaviour, behaviour, advantage
+        if self._user_loss:
+            losses, loss_metrics = self._user_loss(*inputs, entropy, batch.items, metrics), {}
+        else:
+            losses, loss_metrics = policy_loss(*inputs, batch.lengths, settings)
         if batch.reference is not None and not self.critic:
             loss_metrics["kl"] = kl_estimate(scores.unshaped_logprobs, batch.reference, self._kl_estimator)
             losses = losses + settings.kl_coef * loss_metrics["kl"]
         if shares is not None:
             loss = (losses * shares).sum() / minibatch.episodes
         else:
-            count = minibatch.tokens if settings.average == "tokens" else minibatch.episodes * self._max_new_tokens
-            loss = losses.sum() / count
+            loss = losses.sum() / (minibatch.tokens if settings.average == "tokens" else minibatch.budget)
         if settings.entropy_coef:
             loss = loss - settings.entropy_coef * entropy.sum() / minibatch.tokens
         loss.backward()
-        drift = (proximal - behaviour).abs()
-        metrics.add(loss_metrics | {"loss": loss, "entropy": entropy, "sampling/sampling_logp_difference/mean": drift})
+        metrics.add(loss_metrics | {"loss": loss, "entropy": entropy})
+
+    def _anchor(self, batch: MicroBatch, proximal: Scores) -> Tensor:
+        """What a reference or a teacher is compared with: like theirs, it is without penalties or truncation."""
+        if self._settings.decoupled:
+            return proximal.unshaped_logprobs
+        return proximal.unshaped_logprobs + self._behaviour(batch, proximal) - proximal.logprobs
 
     def _behaviour(self, batch: MicroBatch, proximal: Scores) -> Tensor:
         """The sampler's log-probabilities. SGLang reports them before top-k and top-p, so renormalise those here."""

@@ -12,6 +12,7 @@ from pages import ROOT, config_for, matching, snippets, the, write_config
 
 import realsys
 from realsys.config.file import load_config
+from realsys.loading import load_object
 from realsys.name_resolve import open_store
 from realsys.rollout.group import run_group
 from realsys.rollout.runner import Runner
@@ -19,7 +20,6 @@ from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.workflows.choice import Workflows
 from realsys.rollout.workflows.single_turn import SingleTurn
 from realsys.training.checkpoint import add_merged, save_tensors
-from realsys.training.user_functions import UserAdvantage
 from support.chat import Scripted, assert_exact, call, whole_text
 from support.cluster import QUIET, Loopback
 from support.control import Pythons, finished
@@ -118,7 +118,7 @@ def test_verls_form(snippet, tmp_path):
 @covers("algorithms.md", "def by_rank")
 def test_an_advantage_and_a_loss_train_as_those_of_the_example_do(snippet, tmp_path, tiny_model):
     ours, example = config_for(snippet, tmp_path).trainer, load_config(ROOT / "examples/own_algorithm.yaml").trainer
-    assert UserAdvantage(ours.advantage)([0, 5, 1, 1], []) == [-0.75, 0.75, 0, 0]
+    assert load_object(ours.advantage)([0, 5, 1, 1]) == [-0.75, 0.75, 0, 0]
     groups, gradients = rough_groups(make_model())[:2], []
     for settings in (ours, example):
         trainer = make_trainer(tiny_model, advantage=settings.advantage, loss=settings.loss)

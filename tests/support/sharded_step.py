@@ -61,6 +61,8 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         save_tensors(trainer, make_tokenizer(), str(model), save)
         if trainer.policy.adapter:
             add_merged(trainer.policy, save)
+    own = [[number, [each.advantage for each in group]] for number, group in zip(numbers, mine, strict=True)]
+    advantages = sorted(each for of_rank in process_group.all_gather(own) for each in of_rank)
     tokens = process_group.all_gather(sum(trained_tokens))
     lines = rollout_lines(places, mine, 4000, process_group, numbers)
     return {
@@ -68,6 +70,7 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         "weights": weights,
         "metrics": metrics,
         "lines": lines,
+        "advantages": [value for _, values in advantages for value in values],
         "tokens": tokens,
         "device": DEVICE.type,
     }

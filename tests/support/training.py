@@ -20,11 +20,18 @@ from support.tiny import WORDS, plain_logprobs
 DEVICE = choose_device(0)
 TEMPERATURE = 0.7
 BUDGET = 10
+SOURCES = {
+    "train": config.Sampling(temperature=TEMPERATURE, max_new_tokens=BUDGET),
+    "hot": config.Sampling(temperature=1.3, max_new_tokens=6),
+}
 
 
-def make_trainer(folder, dtype=torch.float32, saved=None, process_group=SINGLE_PROCESS, device=DEVICE, **settings):
+def make_trainer(
+    folder, dtype=torch.float32, saved=None, process_group=SINGLE_PROCESS, device=DEVICE, sources=None, **settings
+):
     settings = config.TrainerConfig(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
-    return Trainer(Policy(str(folder), dtype, device, settings, saved, process_group), settings, TEMPERATURE, BUDGET)
+    policy = Policy(str(folder), dtype, device, settings, saved, process_group)
+    return Trainer(policy, settings, TEMPERATURE, BUDGET, sources)
 
 
 def make_engine(folder, dtype=torch.float32, lora=None, freeze_vision=True, device=DEVICE):
@@ -80,6 +87,19 @@ def rough_groups(model, turns=2):
         for reward, lengths in zip(rewards, ([9, 4], [BUDGET], [1], [14, 3]), strict=False):
             samples = [sample(prompt + [5] * turn, length) for turn, length in enumerate(lengths[:turns])]
             groups[-1].append(Episode(samples, reward))
+    return groups
+
+
+def mixed_groups(model):
+    """`rough_groups` with a teacher's scores, rows and messages. Each minibatch has both SOURCES and a cut answer."""
+    rng, groups = random.Random(2), rough_groups(model)
+    for number, group in enumerate(groups):
+        for episode in group:
+            episode.source, episode.row = "hot" if number in (1, 2) else "train", {"weight": number + 1}
+            episode.messages = [{"role": "assistant", "content": "a"}] * len(episode.samples)
+            for sample in episode.samples:
+                sample.per_token = {"teacher_logprobs": [-rng.uniform(1, 6) * kept for kept in sample.loss_mask]}
+    groups[0][1].samples[-1].stop_reason = groups[1][0].samples[-1].stop_reason = "length"
     return groups
 
 

@@ -20,10 +20,12 @@ from support.run_folders import unpack_format_1
 from support.serving import save_seeing_model
 from support.sharded_step import train
 from support.tiny import ARCHITECTURES, make_model, save_model, write_task
-from support.training import rough_groups
+from support.training import SOURCES, mixed_groups, rough_groups
 
 # Adam would make a whole step of the rounding in a gradient that is 0.
 BASE = {"adam_eps": 1e-3, "lr": 1e-3}
+MIXED = {"sources": SOURCES, "minibatches": 2, "average": "constant"}
+OWN = "support.own_functions"
 CASES = {
     "one micro-batch": ("llama", {}),
     "some micro-batches": ("llama", {"micro_batch_tokens": 40, "max_grad_norm": 0.1}),
@@ -31,6 +33,14 @@ CASES = {
     "a rank without a group": ("llama", {"minibatches": 4, "algorithm": "gspo", "normalize_advantages": True}),
     "reference": ("gpt2", {"kl_coef": 0.1, "entropy_coef": 0.1, "minibatches": 2}),
     "critic": ("qwen2", {"algorithm": "ppo", "kl_coef": 0.1, "minibatches": 3}),
+    "mixed: a teacher and cut-off answers": (
+        "llama",
+        {"algorithm": "cispo", "distill": {}, "mask_truncated": True, "importance": {"level": "geometric"}} | MIXED,
+    ),
+    "mixed: own functions": (
+        "llama",
+        {"advantage": f"{OWN}:by_surprise", "loss": f"{OWN}:weighted", "normalize_advantages": True} | MIXED,
+    ),
     "adapter": ("llama", {"lora": {"rank": 3}, "kl_coef": 0.1}),
     "plain path": ("plain", {}),
     "hybrid": ("qwen3_5_text", {"micro_batch_tokens": 40, "activation_checkpointing": True}),
@@ -69,7 +79,7 @@ def outcomes(request, tmp_path_factory):
             groups = illustrated_groups(model := save_seeing_model(home))
         else:
             save, make = (save_model, make_model) if kind in ARCHITECTURES else (save_family, make_family)
-            model, groups = save(home, kind), rough_groups(make(kind))[::-1]
+            model, groups = save(home, kind), (mixed_groups if "mixed" in name else rough_groups)(make(kind))[::-1]
         case = {"model": model, "groups": groups, "settings": BASE | settings}
         alone[name] = train(**case, save=folder / f"{name} by one")
         cases[name] = case | {"save": folder / f"{name} by all"}
@@ -100,6 +110,7 @@ def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes
     for part in ("gradients", "weights"):
         torch.testing.assert_close(together[part], alone[part], atol=tolerance, rtol=relative)
     assert together["metrics"] == pytest.approx(alone["metrics"], rel=10 * tolerance, abs=tolerance)
+    assert together["advantages"] == pytest.approx(alone["advantages"], abs=10 * tolerance)
     assert together["lines"] == alone["lines"] != []
 
 

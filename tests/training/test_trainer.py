@@ -21,7 +21,7 @@ from realsys.rollout.episode import Episode, Sample
 from realsys.training import logprobs
 from realsys.training.advantages import standardised
 from realsys.training.checkpoint import load_state, save_tensors
-from realsys.training.losses import decoupled_loss
+from realsys.training.losses import policy_loss
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
 from realsys.training.tree_attention import TreeLayout
@@ -325,9 +325,7 @@ def test_micro_batches_hold_every_sample_once_within_the_budget():
 def test_zero_advantages_and_overflow_leave_the_numbers_finite(tmp_path):
     assert standardised([0.1] * 3) == [0, 0, 0]
     current = torch.zeros(1, requires_grad=True)
-    decoupled_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), [1], config.TrainerConfig())[
-        0
-    ].backward()
+    policy_loss(current, torch.zeros(1), torch.tensor([-1e3]), torch.ones(1), [1], config.TrainerConfig())[0].backward()
     assert current.grad == 0
     trainer, groups = make_trainer(save_model(tmp_path)), uneven_groups(make_model())
     assert all(map(math.isfinite, step(trainer, groups[1::2]).values()))
