@@ -58,7 +58,7 @@ class Run:
         self.manager = psutil.Process(controller.status()[MANAGER].pid)
         controller.request(SERVERS, "reach", {"watched": servers})
         controller.request(WORKERS, "reach", {"watched": workers})
-        self.call("open", rollback=0, step=0, ledger=None, rows=ROWS, skipped=[]).result()
+        self.call("open", rollback=0, step=0, ledger=None, data={"train": {"rows": ROWS, "skipped": []}}).result()
         self.versions, self.step = itertools.count(), 0
         self.publish().result()
         self.call("take_batch", step=1).result()

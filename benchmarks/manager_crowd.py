@@ -83,7 +83,7 @@ class Crowd(realsys.Worker):
     def on_reset(self):
         pass
 
-    def on_run(self, lease, epoch, row, attempt, server, good_row):
+    def on_run(self, lease, source, epoch, row, attempt, server, good_row):
         self.held.add(lease)
         self.counts["run"] += 1
         return REPORT

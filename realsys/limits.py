@@ -15,6 +15,8 @@ MAX_CONFIG_CHARACTERS = 4_000_000
 
 MAX_DATASET_BYTES = 8 * GIB
 MAX_JSON_ARRAY_BYTES = 1 * GIB  # a JSON array has to be parsed in one piece
+MAX_FUNCTION_ROWS = 2_000_000  # so that an endless generator is refused within seconds
+MAX_SAMPLER_STATE_BYTES = 16 * MIB  # it travels with every batch
 
 MAX_PROMPT_BYTES = 16 * MIB  # of text; a context of a million tokens holds about 4 MiB
 

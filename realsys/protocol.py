@@ -68,6 +68,7 @@ class Report(TypedDict):
     error: str | None
     tokens: NotRequired[int]  # how many the trainer will process; it balances its ranks by this
     times: NotRequired[Sequence[float]]  # for the timeline
+    rewards: NotRequired[list[float]]  # only for a user's sampler
 
 
 class ShapedSpan(TypedDict):
@@ -110,6 +111,7 @@ class EvalAnswer(TypedDict):
     """An evaluation's episode. With an `error` it is a miss. With neither error nor reward, the metrics skip it."""
 
     row: int
+    source: NotRequired[str]  # the evaluation set's name, if the sets have names
     prompt: str | list[dict[str, Any]] | None  # text or chat messages; None if the row never ran
     reward: float | None
     error: NotRequired[str]
@@ -139,14 +141,33 @@ class DataSurvey(TypedDict):
 # Training: from the manager, through the master, to the trainer and back
 
 
+class OrderState(TypedDict):
+    """Where the drawing of training rows stands. Each mapping is by the source's name."""
+
+    seeds: dict[str, int | None]
+    cursors: dict[str, int]
+    shares: dict[str, float]
+    drawn: dict[str, int]  # since the shares last changed
+    # Only with a user's sampler:
+    sampler: NotRequired[str]  # its state, as JSON
+    first_cursors: NotRequired[dict[str, int]]  # when it took over
+    times: NotRequired[dict[str, list[list[int]]]]  # each row that it has drawn, and how often
+
+
 class LedgerSnapshot(TypedDict):
     """A ledger to resume from. Prompts that were leased or finished, but not trained, count as waiting."""
 
-    seed: int | None  # positions map to rows through the seed, so a resumed run keeps it
-    cursor: int
-    waiting: list[list[int]]  # position, and its attempts so far
+    cursor: int  # the next position
+    waiting: list[list[Any]]  # position, its attempts so far, epoch, row and source
     counts: dict[str, int]
+    order: OrderState
     suspects: NotRequired[list[list[int]]]  # position, and the fields of its Suspect
+    unobserved: NotRequired[list[list[Any]]]  # epoch, row, source and rewards of the batch, for a user's sampler
+
+
+def journal_entry(epoch: int, row: int, source: str) -> list[Any]:
+    """A prompt as `ledger.jsonl` lists it. Data that is given as one path needs no name."""
+    return [epoch, row] if source == "train" else [epoch, row, source]
 
 
 class BatchGroup(TypedDict):
@@ -168,7 +189,7 @@ class Batch(TypedDict):
     groups: list[BatchGroup]  # empty once the run is complete
     ledger: LedgerSnapshot  # as it will be once the step is made
     # Since the previous batch:
-    closed: dict[str, list[list[int]]]  # the [epoch, row] of each prompt that was "rejected", or given up as "failed"
+    closed: dict[str, list[list[Any]]]  # the `journal_entry` of each prompt that was "rejected", or given up: "failed"
     failed_episodes: int
 
 
@@ -177,7 +198,7 @@ class StepRecord(TypedDict):
 
     step: int
     metrics: dict[str, Any]
-    prompts: dict[str, list[list[int]]] | None  # the [epoch, row] of those "trained", "rejected" and "failed"
+    prompts: dict[str, list[list[Any]]] | None  # the `journal_entry` of those "trained", "rejected" and "failed"
     skipped_steps: NotRequired[int]  # steps in a row, up to this one, whose gradients were never finite
 
 
@@ -259,7 +280,7 @@ class Orders(TypedDict):
 
 class SurveyNews(TypedDict):
     kind: Literal["survey"]
-    data: dict[str, DataSurvey]
+    data: dict[str, DataSurvey]  # by `DataSource.key`
 
 
 class PositionNews(TypedDict):
@@ -279,7 +300,7 @@ class EvaluationNews(TypedDict):
     step: int
     metrics: dict[str, float]
     answers: list[EvalAnswer]  # a few to show
-    rows: int
+    summary: list[str]  # a line for each evaluation set
 
 
 class FinishedNews(TypedDict):

@@ -17,14 +17,15 @@ from realsys.config import Job
 from realsys.control.client import EncodedCall
 from realsys.control.directory import worker_order
 from realsys.control.errors import is_error
+from realsys.data.training_order import open_ledger
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.eval_queue import EvalRow
 from realsys.dispatch.gate import Lease, Limits
-from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import ServerPool
 from realsys.errors import RealsysError
 from realsys.protocol import (
     Batch,
+    DataSurvey,
     EvalAnswer,
     LedgerSnapshot,
     Mailbox,
@@ -48,7 +49,7 @@ PendingCall = tuple[Callable[[], Any], PendingReply]  # answered once the functi
 
 class GServerManager(Worker):
     def configure(self, job: Job) -> None:
-        self.run = job.run
+        self.job, self.run = job, job.run
         self.server_pool = ServerPool(job.run.rollout.routing, waves=not job.may_broadcast)
         self.rollout_workers: collections.OrderedDict[Peer, None] = collections.OrderedDict()
         self.dispatcher: Dispatcher | None = None
@@ -121,14 +122,14 @@ class GServerManager(Worker):
         return self._answer_when(choose)
 
     @command
-    def evaluate(self, row: int) -> "Future[list[EvalAnswer]]":
-        """The answers to a row of the evaluation data."""
-        job = self._open_dispatcher().eval_rows.add(row)
+    def evaluate(self, source: str, row: int) -> "Future[list[EvalAnswer]]":
+        """The answers to a row of an evaluation set."""
+        job = self._open_dispatcher().eval_rows.add(source, row)
         self._eval_rows[job] = Future()
         return self._eval_rows[job]
 
     @command
-    def open(self, rollback: int, step: int, ledger: LedgerSnapshot | None, rows: int, skipped: list[int]) -> None:
+    def open(self, rollback: int, step: int, ledger: LedgerSnapshot | None, data: dict[str, DataSurvey]) -> None:
         """Dispatch from the trainer's last step on. Work in flight is kept unless the trainer has rolled back."""
         if self.dispatcher and rollback == self._rollback and self.dispatcher.step in (step, step + 1):
             return
@@ -140,8 +141,7 @@ class GServerManager(Worker):
         limits = Limits(
             run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
         )
-        seed = run.seed if run.data.shuffle else None
-        prompts = Ledger(rows, epochs=run.trainer.epochs, seed=seed, skipped=skipped, saved=ledger)
+        prompts = open_ledger(self.job, data, ledger)
         self.dispatcher = Dispatcher(limits, prompts, self.server_pool, step, os.urandom(4).hex())
         self._update_workers()
         for worker in self.rollout_workers:
@@ -212,7 +212,7 @@ class GServerManager(Worker):
             "running": [
                 {
                     "id": lease.id,
-                    "row": dispatcher.ledger.locate(lease.position)[1],
+                    "row": dispatcher.ledger.places[lease.position].row,
                     "worker": lease.worker.name,
                     "server": lease.server.name,
                 }
@@ -246,14 +246,14 @@ class GServerManager(Worker):
                 self._mail.send(worker, EncodedCall("drop_many", {"leases": ids}))
 
     def _start_eval_row(self, dispatcher: Dispatcher, job: EvalRow) -> None:
-        message = EncodedCall("evaluate", {"row": job.row})
+        message = EncodedCall("evaluate", {"source": job.source, "row": job.row})
         self._mail.send(job.worker, message, self._on_eval_answer, dispatcher, job, job.worker)
 
     def _start_lease(self, dispatcher: Dispatcher, lease: Lease) -> None:
-        epoch, row = dispatcher.ledger.locate(lease.position)
+        epoch, row, source = dispatcher.ledger.places[lease.position]
         attempt, server = dispatcher.ledger.attempts[lease.position], self._route_to(lease.server)
-        args = {"lease": lease.id, "epoch": epoch, "row": row, "attempt": attempt, "server": server}
-        args["good_row"] = dispatcher.good_row
+        args = {"lease": lease.id, "source": source, "epoch": epoch, "row": row, "attempt": attempt, "server": server}
+        args["good_row"] = dispatcher.good_rows.get(source)
         self._mail.send(lease.worker, EncodedCall("run", args), self._on_report, dispatcher, lease)
 
     def _on_report(self, reply: MailboxReply, dispatcher: Dispatcher, lease: Lease) -> None:
@@ -287,10 +287,11 @@ class GServerManager(Worker):
         del self.rollout_workers[worker]
         if self.dispatcher:
             loss = self.dispatcher.lose(worker)
-            for row, suspect in loss.rows.items():
-                print(f"row {row} of the training data is given up: {suspect.describe()}", file=sys.stderr)
+            for place, suspect in loss.rows.items():
+                data = self.run.train_sources[place.source].key
+                print(f"row {place.row} of data.{data} is given up: {suspect.describe()}", file=sys.stderr)
             for job in loss.eval_rows:
-                print(f"row {job.row} of the evaluation data is a miss: {job.suspect.describe()}", file=sys.stderr)
+                print(f"row {job.row} of data.{job.source} is a miss: {job.suspect.describe()}", file=sys.stderr)
                 if answer := self._eval_rows.pop(job, None):
                     answer.set_result(failed_answers(job.row, self.run.eval.samples, job.suspect.describe()))
             if loss.blamed_on_rows:

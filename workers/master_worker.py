@@ -8,6 +8,7 @@ from typing import Any
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
 from realsys.config import Job
 from realsys.control.errors import UnknownWorker, is_error
+from realsys.data.training_order import prompts_per_epoch
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_run_folder
 from realsys.protocol import (
@@ -26,7 +27,7 @@ from realsys.protocol import (
     TrainReply,
     Version,
 )
-from realsys.rollout.eval_metrics import evaluation_metrics
+from realsys.rollout.eval_metrics import by_set, evaluation_metrics, summary
 from realsys.rollout.evaluation import evaluate, survey
 from realsys.runs.folder.history import History, metrics_line
 from realsys.runs.folder.timeline import Waits
@@ -148,14 +149,14 @@ class MasterWorker(AsyncWorker):
             with self._waits.on("a rollout worker to check the prompts"):
                 self._data = await survey(self.peers, self.run)
             self._emit({"kind": "survey", "data": self._data})
-        rows, skipped = self._data["train"]["rows"], self._data["train"]["skipped"]
+        prompts = prompts_per_epoch(self.run, self._data)
         with self._waits.on(TRAINER):
-            position: TrainerPosition = await self._call(TRAINER, "attach", prompts=rows - len(skipped))
+            position: TrainerPosition = await self._call(TRAINER, "attach", prompts=prompts)
         self._attachment = position["attachment"]
         await self._call_colocated_servers("wake_up")
         step, rollback, ledger = position["step"], position["rollback"], position["ledger"]
         self.history.rewind(step)
-        await self._call(MANAGER, "open", rollback=rollback, step=step, ledger=ledger, rows=rows, skipped=skipped)
+        await self._call(MANAGER, "open", rollback=rollback, step=step, ledger=ledger, data=self._data)
         self._trained, self._trained_at = step, time.monotonic()
         self._skipped = position["recent"][-1].get("skipped_steps", 0)
         self._emit({"kind": "position", "step": step})
@@ -204,12 +205,12 @@ class MasterWorker(AsyncWorker):
 
     async def _evaluate(self, step: int) -> dict[str, float]:
         with self._waits.on("evaluation", step) as wait:
-            answers = await evaluate(self.peers, self.run, self._data["eval"])
+            answers = await evaluate(self.peers, self.run, self._data)
         self.history.save_answers(step, answers)
         metrics = evaluation_metrics(answers, self.run.eval)
-        firsts = answers[:: self.run.eval.samples]
-        shown = firsts[:SHOWN_ANSWERS]
-        self._emit({"kind": "evaluation", "step": step, "metrics": metrics, "answers": shown, "rows": len(firsts)})
+        sets, lines = by_set(answers).values(), summary(answers, self.run.eval)
+        shown = [x for of_set in sets for x in of_set[:: self.run.eval.samples][: max(1, SHOWN_ANSWERS // len(sets))]]
+        self._emit({"kind": "evaluation", "step": step, "metrics": metrics, "answers": shown, "summary": lines})
         return metrics | {"time/eval": wait["seconds"]}
 
     async def _call_colocated_servers(self, command: str) -> None:

@@ -23,7 +23,7 @@ from realsys.protocol import (
     ServerRoute,
     register_with_manager,
 )
-from realsys.rollout.episode import distinct_images, to_plain
+from realsys.rollout.episode import Episode, distinct_images, to_plain
 from realsys.rollout.group import Group
 from realsys.rollout.outages import Outage
 from realsys.rollout.runner import Runner
@@ -36,13 +36,15 @@ class RolloutWorker(AsyncWorker):
         self.settings = job.run
         process = self.worker_process
         check_data(job)
-        self.runner = Runner(job.run, with_model(job, weights=False).model_folder, process.host, job.weights_folder)
-        for name, dataset in self.runner.data.items():
-            if dataset.digest != job.digests[f"data.{name}"]:
-                raise ConfigError(f"{dataset.path} has changed since the run started")
+        folder = with_model(job, weights=False).model_folder
+        self.runner = Runner(job.run, folder, process.host, job.weights_folder, job.function_rows)
+        for key, task in self.runner.tasks.items():
+            if task.dataset.digest != job.digests[f"data.{key}"]:
+                raise ConfigError(f"{task.dataset.path} has changed since the run started")
+        self._keys = {name: source.key for name, source in job.run.train_sources.items()}
         self.groups: dict[str, asyncio.Task[Group]] = {}
         self._servers = weakref.WeakValueDictionary[tuple[str, int], ServerClient]()
-        self._surveys: dict[int, dict[str, DataSurvey]] = {}  # by the limit on a prompt's tokens
+        self._surveys: dict[int, dict[str, DataSurvey]] = {}  # by the servers' context
         self._connections = Connections(process.secret.http_token)
         self._started = True
         await self.runner.start()
@@ -50,19 +52,22 @@ class RolloutWorker(AsyncWorker):
 
     @command
     async def run(
-        self, lease: str, epoch: int, row: int, attempt: int, server: ServerRoute, good_row: int | None = None
+        self, lease: str, source: str, epoch: int, row: int, attempt: int, server: ServerRoute, good_row: int | None
     ) -> Report:
         """Generate and score a lease's group. Its tokens stay here until `drop_many`."""
         route, any_server = self._router(lease, self._server(**server)), self._router(None, None)
         if good_row is not None:
-            self.runner.set_good_row(good_row, any_server)
-        work = self.runner.train_group(row, route, f"{epoch}/{attempt}", lease, attempt, any_server)
+            self.runner.set_good_row(self._keys[source], good_row, any_server)
+        work = self.runner.train_group(self._keys[source], row, route, f"{epoch}/{attempt}", lease, attempt, any_server)
         self.groups[lease] = asyncio.create_task(work)
         try:
             group = await self.groups[lease]
         except Outage as outage:
             return Report(outcome="outage", oldest=None, failed_episodes=0, error=str(outage))
-        return {**group.report(), "tokens": group.tokens(self.settings.trainer), "times": group.times}
+        report: Report = {**group.report(), "tokens": group.tokens(self.settings.trainer), "times": group.times}
+        if self.settings.data.sampler:
+            report["rewards"] = [x.reward for x in group.results if isinstance(x, Episode) and x.reward is not None]
+        return report
 
     @command
     async def episodes(self, lease: str) -> list[PlainEpisode] | None:
@@ -97,19 +102,15 @@ class RolloutWorker(AsyncWorker):
 
     @command
     async def survey(self, context: int) -> dict[str, DataSurvey]:
-        """Each dataset's size, and its rows whose prompts are too long."""
-        limit = self.settings.prompt_limit(context)
-        if limit not in self._surveys:  # a restarted master asks again
-            self._surveys[limit] = {
-                name: {"rows": len(data), "skipped": await self.runner.too_long(name, limit), "limit": limit}
-                for name, data in self.runner.data.items()
-            }
-        return self._surveys[limit]
+        """Each source's size, and its rows whose prompts are too long."""
+        if context not in self._surveys:  # a restarted master asks again
+            self._surveys[context] = {key: await self.runner.survey(key, context) for key in self.runner.tasks}
+        return self._surveys[context]
 
     @command
-    async def evaluate(self, row: int) -> list[EvalAnswer]:
+    async def evaluate(self, source: str, row: int) -> list[EvalAnswer]:
         try:
-            return await self.runner.answers("eval", row, self._router(None, None))
+            return await self.runner.answers(source, row, self._router(None, None))
         except Outage as outage:
             raise RunFailed(str(outage)) from None
 

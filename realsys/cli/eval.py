@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     config.server = ServerConfig(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
     config.report_to, config.launcher = [], "local"
     config.network.interface = None  # a cluster's may not exist here, and an evaluation stays on this machine
-    inputs = check_inputs(config)
+    inputs = check_inputs(config, earlier=Path(config.run_dir) if checkpoint else None)
     say(f"evaluating {checkpoint or config.model}")
 
     def show(answer: "EvalAnswer") -> None:
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     metrics = evaluation_metrics(answers, config.eval)
     if args.metrics:
         _write_new(args.metrics, [json_line(metrics)])
-    say(f"\n{summary(metrics, len({answer['row'] for answer in answers}))}")
+    say("\n".join(["", *summary(answers, config.eval)]))
     if metrics["eval/completions/clipped_ratio"] >= 0.5 and not config.own_workflows:
         say(f"sampling.max_new_tokens allows {config.eval_sampling.max_new_tokens} tokens a turn.")
     if not checkpoint and Checkpoints(config.run_dir).latest():
@@ -114,13 +114,14 @@ def _described(answer: "EvalAnswer", whole_prompt: bool) -> str:
     from realsys.chat.messages import spoken
     from realsys.runs.progress import question
 
+    row = f"\n{answer['source']}, row {answer['row']}" if "source" in answer else f"\nrow {answer['row']}"
     if answer["reward"] is None and "error" not in answer:
-        return f"\nrow {answer['row']}: left out, since every reward gave None"
+        return f"{row}: left out, since every reward gave None"
     if answer["reward"] is None:
-        return f"\nrow {answer['row']}: failed\n{_indented('error', answer['error'])}"
+        return f"{row}: failed\n{_indented('error', answer['error'])}"
     named = {name[8:].removesuffix("/mean"): x for name, x in answer["metrics"].items() if name.startswith("rewards/")}
     parts = ", ".join(f"{name} {value:g}" for name, value in named.items())
-    head = f"\nrow {answer['row']}: reward {answer['reward']:g}"
+    head = f"{row}: reward {answer['reward']:g}"
     if len(named) > 1:
         head += f" ({parts})"
     head += f", {answer['tokens']} tokens"

@@ -217,6 +217,11 @@ class RunConfig(Section):
     def sources(self) -> "list[DataSource]":
         return [*self.train_sources.values(), *self.eval_sources.values()]
 
+    @property
+    def all_workflows(self) -> list[WorkflowConfig]:
+        """Those that any source may use."""
+        return [*filter(None, (source.run.workflow for source in self.sources)), *self.workflows.values()]
+
     def _sources_of(
         self, kind: Literal["train", "eval"], given: str | dict[str, SourceConfig]
     ) -> "dict[str, DataSource]":
@@ -331,6 +336,7 @@ class Job(Section):
     model_folder: str
     weights_folder: str
     digests: dict[str, str]  # of the inputs, at the run's start
+    function_rows: dict[str, str] = {}  # the file of each function's rows, by `DataSource.key`
     colocated_servers: int = 0  # how many servers, from index 0, sleep during a training step
     plan: Plan | None = None
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one

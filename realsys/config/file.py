@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from realsys.config import FORMAT_VERSION, RunConfig
-from realsys.config.data import could_be_on_hub
+from realsys.config.data import could_be_on_hub, names_function
 from realsys.config.redaction import NOTES, Origin, hidden_values, mask_from_now_on
 from realsys.config.relocation import follow_run_folder
 from realsys.config.secret_sources import expand_variables, restore_hidden
@@ -20,6 +20,12 @@ from realsys.loading import anchor_spec
 from realsys.validation import validate
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+# Patterns of the keys that overrides treat specially.
+_SOURCE = r"data\.(train|eval)\.[^.]+"
+_PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler"  # a string stands for {path: ...}
+_PATH_KEYS = rf"model|run_dir|data\.(train|eval)|{_SOURCE}(\.path)?"
+_TEXT_KEYS = rf"(data|{_SOURCE})\.(system_prompt|template)|({_SOURCE}\.)?sampling\.regex"
 
 
 class _TooLarge(Exception):
@@ -85,7 +91,7 @@ def read_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
         settings = {"run_dir": f"runs/{path.stem}", **read_settings(path)}
         settings = follow_run_folder(settings, path)
         _anchor(settings, path.parent)
-        on_hub = [_at(settings, "data", key) for key in ("train", "eval")]
+        on_hub = [_at(*place) for place in _dataset_places(settings)]
     origin = _take_origin(settings)
     for override in overrides:
         _apply(settings, override)
@@ -159,28 +165,25 @@ def _apply(settings: dict[str, Any], override: str) -> None:
         )
         raise ConfigError(f"{shown} is not of the form key=value, such as trainer.steps=10")
     *sections, last = key.split(".")
-    if re.match(r"reward\.\d+\.", key) and isinstance(settings.get("reward"), str | dict):
-        settings["reward"] = [settings["reward"]]  # one reward is also the first of a list
     parent: Any = settings
     for depth, name in enumerate(sections):
         place = _place_in(parent, name, key)
         section = _at(parent, place)
         if sections[:depth] == ["workers"] and isinstance(section, int):
             section = {"count": section}
-        if sections[:depth] == ["reward"] and name.isdecimal() and isinstance(section, str):
+        if name == "reward" and [*sections, last][depth + 1].isdecimal() and isinstance(section, str | dict):
+            section = [section]  # one reward is also the first of a list
+        if isinstance(section, str) and re.fullmatch(_PATH_SECTIONS, ".".join(sections[: depth + 1])):
             section = {"path": section}
         if not isinstance(section, dict | list | None):
             raise ConfigError(f"{key} can't be set, since {'.'.join(sections[: depth + 1])} is not a section")
         parent[place] = {} if section is None else copy.copy(section)  # copied, since a YAML alias may share it
         parent = parent[place]
     # A path is taken as it is typed: as YAML, `runs/a #2` would lose its end and `007` its zeros.
-    is_path = key in ("model", "run_dir", "data.train", "data.eval") and text not in ("", "null")
+    by_name = key.startswith("data.") and text.startswith("{")
+    is_path = re.fullmatch(_PATH_KEYS, key) and text not in ("", "null") and not by_name
     # So are prompt text and a regex: YAML would parse `{question}` as a mapping, and `[a-f]+` as a list.
-    is_text = (
-        key in ("data.system_prompt", "data.template", "sampling.regex")
-        and text not in ("", "null")
-        and text[0] not in "'\""
-    )
+    is_text = re.fullmatch(_TEXT_KEYS, key) and text not in ("", "null") and text[0] not in "'\""
     parent[_place_in(parent, last, key)] = text if is_path or is_text else _parse(text, f"the value of {key}")
 
 
@@ -210,6 +213,8 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
         return absolute(name) if os.path.exists(absolute(name)) or name.startswith((".", "~")) else name
 
     def dataset(name: str) -> str:
+        if names_function(name) and not os.path.exists(absolute(name)):
+            return spec(name)
         # If the first part of the name is a local folder, treat the name as a local path, even if no such file exists.
         remote = could_be_on_hub(name) and (name in on_hub or not os.path.isdir(absolute(os.path.dirname(name))))
         return name if remote else absolute(name)
@@ -218,7 +223,7 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
         return anchor_spec(name, folder)
 
     places: list[tuple[Any, Any, Callable[[str], str]]] = [(settings, "run_dir", absolute), (settings, "model", model)]
-    places += [(settings.get("data"), key, dataset) for key in ("train", "eval")]
+    places += [(section, key, dataset) for section, key in _dataset_places(settings)]
     places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
     places += [(section, key, spec) for section, key in _spec_places(settings)]
     for section, key in _workflows(settings):
@@ -235,7 +240,10 @@ def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     yield settings.get("rollout"), "should_accept"
     yield from ((settings.get("trainer"), key) for key in ("advantage", "loss"))
     yield from ((workers[name], "class") for workers, name in _entries(settings.get("workers")))
-    for section, key in [(settings, "reward"), *_entries(settings.get("reward"))]:
+    places = [(settings.get("data"), "sampler")]
+    for owner in [settings, *_sources(settings)]:
+        places += [(owner, "reward"), *_entries(_at(owner, "reward"))]
+    for section, key in places:
         yield from ((section, key), (_at(section, key), "path"))
     for section, key in _workflows(settings):
         yield from ((section, key), (_at(section, key), "path"))
@@ -245,7 +253,18 @@ def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _workflows(settings: dict[str, Any]) -> list[tuple[Any, Any]]:
-    return [(settings, "workflow"), *_entries(settings.get("workflows"))]
+    return [*((owner, "workflow") for owner in [settings, *_sources(settings)]), *_entries(settings.get("workflows"))]
+
+
+def _sources(settings: dict[str, Any]) -> list[Any]:
+    return [section[name] for key in ("train", "eval") for section, name in _entries(_at(settings, "data", key))]
+
+
+def _dataset_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    for key in ("train", "eval"):
+        yield settings.get("data"), key
+        yield from _entries(_at(settings, "data", key))
+    yield from ((source, "path") for source in _sources(settings))
 
 
 def _entries(section: Any) -> list[tuple[Any, Any]]:

@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 
-from realsys.config import DataConfig
 from realsys.config.data import could_be_on_hub
 from realsys.data.arrow_rows import ArrowRows
 from realsys.data.csv_rows import CsvRows
@@ -36,6 +35,15 @@ class Dataset:
         if not len(self.source):
             raise ConfigError(f"the dataset {self._name} has no rows")
 
+    @classmethod
+    def of_function(cls, file: str, function: str, folder: str) -> "Dataset":
+        """The rows that a function gave, from their file. Image paths are relative to `folder`."""
+        if not os.path.getsize(file):
+            raise ConfigError(f"{function} gave no rows")
+        dataset = cls(file)
+        dataset._name, dataset._folder = function, folder
+        return dataset
+
     @functools.cached_property
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -59,16 +67,8 @@ class Dataset:
         return row
 
     def where(self, index: int) -> str:
-        line = self.source.line(index)
+        line = self.source.line(index) if self._name == self.path else None
         return f"{self._name}, row {index}" if line is None else f"{self._name}, line {line} (row {index})"
-
-
-def open_datasets(settings: DataConfig) -> dict[str, Dataset]:
-    found = {"train": Dataset(settings.train, settings.subset, settings.train_split)}
-    if settings.eval:
-        subset = settings.eval_subset or (settings.subset if settings.eval == settings.train else None)
-        found["eval"] = Dataset(settings.eval, subset, settings.eval_split)
-    return found
 
 
 def _read_file(path: str) -> Source:

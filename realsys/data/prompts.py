@@ -115,7 +115,7 @@ class Prompts:
                     "can't apply; remove them, or give the prompt as messages"
                 )
         if self.reader:
-            folder = getattr(row, "folder", os.path.dirname(settings.train))
+            folder = getattr(row, "folder", os.path.dirname(settings.train) if isinstance(settings.train, str) else "")
             messages, pictures = images.place_images(messages, row, settings.image_key, folder)
         if isinstance(prompt, str) and not (self._in_parts and self._chat):
             return self._flat(messages[0]), tuple(pictures)

@@ -1,17 +1,19 @@
 """Leases prompts to rollout workers, and forms each step's batch from the finished ones. No I/O, and no clock."""
 
 import itertools
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from realsys.dispatch.eval_queue import EvalQueue, EvalRow
 from realsys.dispatch.failures import Streaks, Suspect
 from realsys.dispatch.gate import Gate, Lease, Limits, add_count, due_soonest
 from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
+from realsys.dispatch.row_order import Place
 from realsys.dispatch.server_pool import ServerPool
-from realsys.protocol import Batch, BatchGroup, Report
+from realsys.protocol import Batch, BatchGroup, Report, journal_entry
 
 # Between two steps, this many deaths of rollout workers are blamed on their rows, and don't count against
 # max_restarts. The second limit applies until some row has succeeded.
@@ -23,7 +25,7 @@ _REJECTION_HINT = ". Look at rollout.should_accept, rollout.reject_equal (dapo) 
 class WorkerLoss:
     """The consequences of a rollout worker's death."""
 
-    rows: dict[int, Suspect] = field(default_factory=dict)  # the training rows that are given up
+    rows: dict[Place, Suspect] = field(default_factory=dict)  # the training rows that are given up
     eval_rows: list[EvalRow] = field(default_factory=list)  # the evaluation rows that are given up
     blamed_on_rows: bool = False  # a row may be the cause, so this death should not use up the worker's restarts
 
@@ -39,13 +41,15 @@ class Dispatcher:
         self.step = step  # the last step that has taken its batch
         self.leases: dict[str, Lease] = {}  # running or finished
         self.fatal_error: str | None = None  # why the run should stop
-        self.good_row: int | None = None  # the latest row whose group had no failed episode
+        self.good_rows: dict[str, int] = {}  # each source's latest row whose group had no failed episode
         self._batch: Batch | None = None
         self._taken: list[Lease] = []
         self._spent: list[Lease] = []
         self._times: dict[str, Sequence[float]] = {}  # of the finished leases
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
         self._rollout_pool, self._streaks = RolloutWorkerPool(), Streaks(limits.window)
+        # Also by source, since the others' successes would hide a source whose rows all fail.
+        self._source_streaks = defaultdict[str, Streaks](lambda: Streaks(limits.window))
         self.eval_rows = EvalQueue(self._rollout_pool)
         self._deaths = 0  # of rollout workers, since the last step or evaluated row
         self._has_worked = step > 0  # whether any row has succeeded
@@ -55,7 +59,7 @@ class Dispatcher:
         # By worker: the leases whose tokens it must keep, the current batch's included.
         self._kept = Counter[Hashable]()
         server_pool.set_loads(self._loads)
-        self._closed: dict[str, list[list[int]]] = {"rejected": [], "failed": []}
+        self._closed: dict[str, list[list[Any]]] = {"rejected": [], "failed": []}
         self._failed_episodes = 0
 
     def set_workers(self, workers: Sequence[Hashable]) -> None:
@@ -75,12 +79,14 @@ class Dispatcher:
                 break
             if (server := self.server_pool.choose(version)) is None:
                 break
-            self.ledger.draw()
+            if self.ledger.draw() is None:
+                break
             lease = Lease(next(self._ids), position, version, self.limits.due(version), worker, server)
             self._rollout_pool.start(worker, lease.id, max_jobs)
             add_count(self._kept, worker, 1)
             self._add(lease)
             started.append(lease)
+        self.fatal_error = self.ledger.order.error
         return started
 
     def end_eval_row(self, job: EvalRow, worker: Hashable) -> bool:
@@ -106,34 +112,35 @@ class Dispatcher:
         self._failed_episodes += report["failed_episodes"]
         self._rollout_pool.end(lease.worker, lease.id)
         self.ledger.suspects.pop(lease.position, None)  # the worker survived this row
-        outcome, error = report["outcome"], report["error"]
+        outcome, error, place = report["outcome"], report["error"], self.ledger.places[lease.position]
+        if "rewards" in report:
+            self.ledger.rewards[lease.position] = report["rewards"]
         if outcome == "finished" and report["oldest"] is not None and report["oldest"] < lease.version:
             outcome, error = "failed", f"a server at version {report['oldest']} served a lease of {lease.version}"
         if outcome == "finished":
             self._count(lease, -1)
             lease.finished = self._has_worked = True
-            self._streaks.failures = self._streaks.rejections = 0
+            self._streaks.failures = self._streaks.rejections = self._source_streaks[place.source].failures = 0
             if not report["failed_episodes"]:
-                self.good_row = self.ledger.locate(lease.position)[1]
+                self.good_rows[place.source] = place.row
             lease.tokens = report.get("tokens", 0)
             self._times[lease.id] = report.get("times", ())
             self._count(lease, 1)
             return
         self._spend(self._remove(lease_id))
-        place = list(self.ledger.locate(lease.position))
         if outcome == "outage":
             self.ledger.put_back(lease.position)
             self.fatal_error = self.fatal_error or error
         elif outcome == "rejected":
             self.ledger.close(lease.position, "rejected")
-            self._closed["rejected"].append(place)
+            self._closed["rejected"].append(journal_entry(*place))
             self._streaks.rejections += 1
             if verdict := self._streaks.verdict():
                 self.fatal_error = self.fatal_error or verdict + _REJECTION_HINT
         else:
             if self.ledger.fail(lease.position):
-                self._closed["failed"].append(place)
-            self._fail(error)
+                self._closed["failed"].append(journal_entry(*place))
+            self._fail(place, error)
 
     def lose(self, worker: Hashable) -> WorkerLoss:
         """A rollout worker has died, and its tokens are lost. A row that it was running may be the cause."""
@@ -144,11 +151,11 @@ class Dispatcher:
                 suspect = self.ledger.suspects.setdefault(lease.position, Suspect())
                 suspect.died(num_jobs)
                 if suspect.given_up:
-                    epoch, row = self.ledger.locate(lease.position)
-                    self._closed["failed"].append([epoch, row])
+                    place = self.ledger.places[lease.position]
+                    self._closed["failed"].append(journal_entry(*place))
                     self.ledger.close(lease.position, "failed")
-                    self._fail(suspect.describe())
-                    loss.rows[row] = suspect
+                    self._fail(place, suspect.describe())
+                    loss.rows[place] = suspect
                     continue
             self.ledger.put_back(lease.position)
         loss.eval_rows = self.eval_rows.lose(worker, num_jobs)
@@ -174,16 +181,16 @@ class Dispatcher:
             chosen = due_soonest(size, self.leases.values())
         elif self.ledger.next_waiting() is None and not self._gate.running:
             chosen = list(self.leases.values())  # the end of the last epoch
-            if verdict := self._streaks.verdict_at_end_of_data(any_trained=bool(chosen or self.step)):
+            verdict = self._streaks.verdict_at_end_of_data(any_trained=bool(chosen or self.step))
+            if verdict := verdict or self._source_verdict(lambda each: each.verdict_at_end_of_data(any_trained=True)):
                 self.fatal_error = self.fatal_error or verdict
             elif not chosen and not self.step:
                 self.fatal_error = f"every group was rejected, so nothing is trained{_REJECTION_HINT}"
-        if chosen is None or self.fatal_error:
-            return None
-        if not chosen:
-            return self._make_batch(step, [])
-        self.step, self._taken = step, [self._remove(lease.id) for lease in chosen]
-        self._batch = self._make_batch(step, chosen)
+        batch = None if chosen is None else self._make_batch(step, chosen)
+        self.fatal_error = self.fatal_error or self.ledger.order.error
+        if self.fatal_error or not chosen:
+            return None if self.fatal_error else batch
+        self.step, self._batch, self._taken = step, batch, [self._remove(lease.id) for lease in chosen]
         self._closed, self._failed_episodes = {"rejected": [], "failed": []}, 0
         self._deaths = 0
         return self._batch
@@ -233,20 +240,25 @@ class Dispatcher:
             add_count(self._loads, lease.server, change)
             self.server_pool.rerank(lease.server)
 
-    def _fail(self, error: str | None) -> None:
+    def _fail(self, place: Place, error: str | None) -> None:
         self._streaks.fail(error)
-        self.fatal_error = self.fatal_error or self._streaks.verdict()
+        self._source_streaks[place.source].fail(error)
+        self.fatal_error = self.fatal_error or self._streaks.verdict() or self._source_verdict(Streaks.verdict)
+
+    def _source_verdict(self, verdict: Callable[[Streaks], str | None]) -> str | None:
+        verdicts = ((name, verdict(streaks)) for name, streaks in self._source_streaks.items())
+        return next((f"in the source {name}, {text}" for name, text in verdicts if text), None)
 
     def _make_batch(self, step: int, leases: list[Lease]) -> Batch:
         groups: list[BatchGroup] = []
         for lease in leases:
-            epoch, row = self.ledger.locate(lease.position)
+            epoch, row, source = self.ledger.places[lease.position]
             times = self._times.get(lease.id)
             groups.append(
                 {
                     "id": lease.id,
                     "worker": lease.worker,
-                    "source": "train",
+                    "source": source,
                     "epoch": epoch,
                     "row": row,
                     "tokens": lease.tokens,
@@ -256,7 +268,7 @@ class Dispatcher:
         return {
             "step": step,
             "groups": groups,
-            "ledger": self.ledger.snapshot({lease.position for lease in leases}),
+            "ledger": self.ledger.snapshot([lease.position for lease in leases]),
             "closed": {name: list(places) for name, places in self._closed.items()},
             "failed_episodes": self._failed_episodes,
         }

@@ -11,6 +11,7 @@ from realsys.dispatch.rollout_pool import RolloutWorkerPool
 
 @dataclass(eq=False)
 class EvalRow:
+    source: str  # a `DataSource.key`
     row: int
     worker: Any = None  # while it runs
     suspect: Suspect = field(default_factory=Suspect)
@@ -22,8 +23,8 @@ class EvalQueue:
         self.waiting = deque[EvalRow]()
         self.running: dict[EvalRow, None] = {}  # an ordered set
 
-    def add(self, row: int) -> EvalRow:
-        self.waiting.append(job := EvalRow(row))
+    def add(self, source: str, row: int) -> EvalRow:
+        self.waiting.append(job := EvalRow(source, row))
         return job
 
     def start(self) -> list[EvalRow]:

@@ -74,7 +74,7 @@ def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapte
         trainer=run.trainer if with_adapter else TrainerConfig(),
         sequences=0,
         answer=0,
-        eval_answer=run.eval_sampling.max_new_tokens,
+        eval_answer=max(x.run.eval_sampling.max_new_tokens for x in (run.eval_sources or run.train_sources).values()),
         eval_follows=False,
         updates=False,
     )

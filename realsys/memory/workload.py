@@ -82,8 +82,7 @@ class Workload:
 def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_rows: int = 1 << 40) -> Workload:
     servers, rollout = run.workers[SERVER].count, run.rollout
     groups = min(rollout.max_concurrent or 1 << 62, (rollout.max_staleness + 1) * run.trainer.batch_size)
-    workflows = filter(None, (run.workflow, *run.workflows.values()))
-    has_turns = any(each.path != "single_turn" for each in workflows)
+    has_turns = any(each.path != "single_turn" for each in run.all_workflows)
     has_images = bool(shape.vision) and not prompt  # see `longest_prompt`
     return Workload(
         shape.with_context(run.server.max_context),
@@ -92,8 +91,8 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
         run.trainer,
         sequences=min(run.server.max_running, math.ceil(groups / servers) * rollout.group_size),
         prompt=prompt,
-        answer=run.sampling.max_new_tokens,
-        eval_answer=run.eval_sampling.max_new_tokens if run.data.eval else 0,
+        answer=max(each.run.sampling.max_new_tokens for each in run.train_sources.values()),
+        eval_answer=max((each.run.eval_sampling.max_new_tokens for each in run.eval_sources.values()), default=0),
         eval_follows=bool(run.data.eval and not run.eval.max_new_tokens),
         eval_sequences=min(eval_rows, run.eval.limit or eval_rows) * run.eval.samples,
         open_ended=has_turns or has_images,

@@ -34,8 +34,8 @@ def check_run_folder(job: Job) -> None:
 
 
 def check_data(job: Job) -> None:
-    for name, path in {"train": job.run.data.train, "eval": job.run.data.eval}.items():
-        if path and os.path.isabs(path) and not os.path.exists(path) and not os.path.isdir(job.weights_folder):
+    for name, path in ({each.key: each.path for each in job.run.sources} | job.function_rows).items():
+        if os.path.isabs(path) and not os.path.exists(path) and not os.path.isdir(job.weights_folder):
             raise ConfigError(_unshared(f"data.{name}", path))
 
 

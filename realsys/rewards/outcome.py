@@ -21,6 +21,7 @@ _OWN_PREFIXES = (
     "staleness/",
     "completions/",
     "rollouts/",
+    "sources/",
     "critic/",
     "sampling/",
     "clip_ratio/",

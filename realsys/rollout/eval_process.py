@@ -1,7 +1,7 @@
 """The process in which `realsys eval` runs episodes, so that a tool that crashes it fails only its row.
 
-`python -m realsys.rollout.eval_process FD` reads its settings from socket FD, and replies with the rows whose prompts
-are too long. It then receives row numbers, and replies with each row's results. A message with `error` is fatal.
+`python -m realsys.rollout.eval_process FD` reads its settings from socket FD, and replies with a survey of the
+sources. It then receives rows as (source, number), and replies with their results. A message with `error` is fatal.
 """
 
 import asyncio
@@ -31,9 +31,9 @@ async def _serve(channel: socket.socket) -> None:
             await server.check()  # raises if the only server is down, since waiting would not help
         return server
 
-    async def answer(row: int) -> None:
+    async def answer(source: str, row: int) -> None:
         try:
-            writer.write(frame({"row": row, "answers": await runner.answers(given["data"], row, route)}))
+            writer.write(frame({"source": source, "row": row, "answers": await runner.answers(source, row, route)}))
         except Exception as error:
             fail(error)
 
@@ -46,17 +46,15 @@ async def _serve(channel: socket.socket) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(connections.close)
         try:
-            runner = Runner(run, given["model_folder"], scratch=given["scratch"])
+            runner = Runner(run, given["model_folder"], scratch=given["scratch"], function_rows=given["function_rows"])
             stack.push_async_callback(runner.close)
             await runner.start()
-            limit = run.prompt_limit(given["context"])
-            skipped = await runner.too_long(given["data"], limit) if given["survey"] else []
-            writer.write(frame({"rows": len(runner.data[given["data"]]), "skipped": skipped, "limit": limit}))
+            writer.write(frame({"data": {key: await runner.survey(key, given["context"]) for key in given["survey"]}}))
         except Exception as error:
             fail(error)
         tasks = set()
         while (row := await receive(reader)) is not None:
-            tasks.add(task := asyncio.create_task(answer(row)))
+            tasks.add(task := asyncio.create_task(answer(*row)))
             task.add_done_callback(tasks.discard)
         for task in tasks:
             task.cancel()

@@ -2,89 +2,91 @@
 
 import asyncio
 import functools
-import importlib.util
 import itertools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from realsys.chat.messages import for_template
 from realsys.clients.generation import Router
-from realsys.clients.slots import requests_in_flight
 from realsys.config import RunConfig
-from realsys.data.dataset import open_datasets
-from realsys.data.prompts import Prompts
 from realsys.data.templates import Prompt
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
-from realsys.models.tokenizer import load_tokenizer
-from realsys.protocol import EvalAnswer, RolloutActivity, RunningGroup
-from realsys.rollout.episode import Episode, Timed, WorkflowContext
+from realsys.protocol import DataSurvey, EvalAnswer, RolloutActivity, RunningGroup
+from realsys.rollout.episode import Episode, Timed
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.outages import Attempt, OutageGuard
-from realsys.rollout.scoring import NO_REWARD, GroupScorer
+from realsys.rollout.scoring import NO_REWARD
+from realsys.rollout.tasks import Tasks
 from realsys.rollout.user_code import Caller, load_callable
-from realsys.rollout.workflows.choice import Workflows
 
 
 class Runner:
-    def __init__(self, run: RunConfig, model_folder: str, host: str = "127.0.0.1", scratch: str = "") -> None:
-        self._run, self.data = run, open_datasets(run.data)
-        self._workflows = Workflows(run)
+    """Its methods take a source as `data`, which is a `DataSource.key`."""
+
+    def __init__(
+        self,
+        run: RunConfig,
+        model_folder: str,
+        host: str = "127.0.0.1",
+        scratch: str = "",
+        function_rows: Mapping[str, str] | None = None,
+    ) -> None:
+        self._run, self.tasks = run, Tasks(run, model_folder, host, scratch, function_rows or {})
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
-        tokenizer = load_tokenizer(model_folder, scratch)
-        self._workflow_context = WorkflowContext(tokenizer, Prompts(tokenizer, run.data, model_folder), host)
-        servers, workers = (run.workers[name].count for name in ("generation_server", "rollout_worker"))
-        # Twice the requests that may be in flight, since agents spend part of their time in tools.
-        self._workflow_context.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)
-        has_guidance = importlib.util.find_spec("llguidance") is not None
-        self._workflow_context.can_guide = has_guidance and run.server.backend == "builtin"
-        template = self._workflow_context.prompts.template
-        self._rewards = GroupScorer(run, len(self.data["train"]), template) if run.reward else None
         self._phases: dict[object, dict[str, Any]] = {}
         self._guard = OutageGuard(run.rollout.outage_timeout, "rollout.outage_timeout", _warn)
         self._problems = self._ended = self._outage_polls = 0
-        self._has_good_row = False
+        self._with_good_row: set[str] = set()
         self._control_numbers = itertools.count()
         self._logged: set[str] = set()
 
     async def start(self) -> None:
-        if self._rewards:
-            await self._rewards.start()
+        await asyncio.gather(*(scorer.start() for scorer in self.tasks.scorers))
 
     async def close(self) -> None:
         self._guard.close()
-        if self._rewards:
-            self._rewards.close()
-        await self._workflows.close()
+        await self.tasks.close()
 
-    async def too_long(self, data: str, limit: int) -> list[int]:
-        return await asyncio.to_thread(self._workflow_context.prompts.too_long, self.data[data], limit)
+    async def survey(self, data: str, context: int) -> DataSurvey:
+        """A source's size, and its rows whose prompts are too long for a server with this context."""
+        task = self.tasks[data]
+        limit = task.source.run.prompt_limit(context)
+        skipped = await asyncio.to_thread(task.context.prompts.too_long, task.dataset, limit)
+        return {"rows": len(task.dataset), "skipped": skipped, "limit": limit}
 
-    def set_good_row(self, row: int, route: Router) -> None:
+    def set_good_row(self, data: str, row: int, route: Router) -> None:
         """Use a row that worked on any worker as a control, so that a new worker can tell an outage from a bad row."""
-        if not self._has_good_row:
-            self._has_good_row = True
-            self._guard.remember(self._kind("train", row), self._control("train", row, route))
+        if data not in self._with_good_row:
+            self._with_good_row.add(data)
+            self._guard.remember(self._kind(data, row), self._control(data, row, route))
 
     async def train_group(
-        self, row: int, route: Router, key: str, lease: str, attempts: int = 0, any_server: Router | None = None
+        self,
+        data: str,
+        row: int,
+        route: Router,
+        key: str,
+        lease: str,
+        attempts: int = 0,
+        any_server: Router | None = None,
     ) -> Group:
         """Run one training group. `key` seeds the samples, and differs for each attempt at the row. Raises Outage.
 
         `any_server` routes the row when it is run as a control, after its lease has ended.
         """
-        attempt = functools.partial(self._group, "train", row, range(self._run.rollout.group_size), route, key, lease)
-        control = self._control("train", row, any_server or route)
-        group = await self._guard.run(self._kind("train", row), attempt, control, attempts)
+        attempt = functools.partial(self._group, data, row, range(self._run.rollout.group_size), route, key, lease)
+        control = self._control(data, row, any_server or route)
+        group = await self._guard.run(self._kind(data, row), attempt, control, attempts)
         try:
             accepted = not group.episodes or await self._accepts(group.episodes)
         except Exception as error:
             problem = f"rollout.should_accept failed: {problem_of(error)}"
-            self._log_failure(self.data["train"].where(row), problem)
+            self._log_failure(self.tasks[data].dataset.where(row), problem)
             return Group([], [*group.problems, problem])
-        return group if accepted else Group([], group.problems, rejected=True)
+        return group if accepted else Group([], group.problems, rejected=True, results=group.results)
 
     async def answers(self, data: str, row: int, route: Router) -> list[EvalAnswer]:
         """Evaluate a row, and return a result line for each of `eval.samples`. Raises Outage.
@@ -99,7 +101,7 @@ class Runner:
             results.update(zip(numbers, group.results, strict=True))
             if not (numbers := [n for n in numbers if isinstance(results[n], str) and results[n] != NO_REWARD]):
                 break
-        prompt = self._workflow_context.prompts.prompt(self.data[data][row])
+        prompt = self.tasks[data].context.prompts.prompt(self.tasks[data].dataset[row])
         return [_eval_answer(row, prompt, result) for result in results.values()]
 
     def doing(self) -> RolloutActivity:
@@ -111,16 +113,16 @@ class Runner:
         ]
         if down:  # an outage has its own timeout, so waiting counts as progress for the watchdog
             self._outage_polls += 1
-        progress = self._ended + self._workflow_context.prompts.surveyed + self._outage_polls
+        progress = self._ended + sum(each.prompts.surveyed for each in self.tasks.contexts) + self._outage_polls
         return {"progress": progress, "groups": groups, "outage": now - min(down) if down else None}
 
     def dump_reward_stacks(self) -> None:
-        if self._rewards:
-            self._rewards.dump_stacks()
+        for scorer in self.tasks.scorers:
+            scorer.dump_stacks()
 
     def _kind(self, data: str, row: int) -> tuple[str, ...]:
         """Rows with the same dataset, workflow and data source are likely to call the same services."""
-        columns = self.data[data][row]
+        columns = self.tasks[data].dataset[row]
         return data, *(str(columns.get(name))[:200] for name in (self._run.rollout.workflow_key, "data_source"))
 
     def _control(self, data: str, row: int, route: Router) -> Attempt:
@@ -137,10 +139,12 @@ class Runner:
         lease: str | None = None,
         quiet: bool = False,
     ) -> Group:
-        run, keys = self._run, (f"{self._run.seed}/{key}/{row}/{number}" for number in numbers)
+        task = self.tasks[data]
+        run, place = task.source.run, f"{task.source.name}/{row}" if task.source.is_named else row
+        keys = (f"{run.seed}/{key}/{place}/{number}" for number in numbers)
         sampling = run.eval_sampling if key == "eval" else run.sampling
         routed = run.replays_routing and key != "eval"
-        engines = [EpisodeEngine(run, self._workflow_context, route, sampling, each, routed) for each in keys]
+        engines = [EpisodeEngine(run, task.context, route, sampling, each, routed) for each in keys]
         phase: dict[str, Any] = {"lease": lease, "row": row, "phase": "generation", "since": time.monotonic()}
         self._phases[id(phase)] = phase
         began, started = time.time(), time.monotonic()
@@ -149,8 +153,8 @@ class Runner:
             phase.update(phase="reward", since=time.monotonic())
 
         try:
-            workflow = Timed(self._workflows, run.rollout.timeout, "rollout.timeout")
-            group = await run_group(workflow, self._rewards, self.data[data][row], engines, scoring)
+            workflow = Timed(task.workflows, run.rollout.timeout, "rollout.timeout")
+            group = await run_group(workflow, task.rewards, task.dataset[row], engines, scoring)
         finally:
             del self._phases[id(phase)]
         self._ended += 1
@@ -161,7 +165,7 @@ class Runner:
         )  # an agent's calls may overlap
         group.times = began, generation, generated - started - generation, scored - generated
         for problem in [] if quiet else group.problems:
-            self._log_failure(f"{self.data[data].where(row)}: an episode failed", problem)
+            self._log_failure(f"{self.tasks[data].dataset.where(row)}: an episode failed", problem)
         return group
 
     async def _accepts(self, episodes: list[Episode]) -> bool:

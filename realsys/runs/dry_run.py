@@ -5,7 +5,7 @@ import math
 from typing import Any, cast
 
 from realsys.clients.messages import LLMRequest, LLMResponse
-from realsys.config import Job, RunConfig
+from realsys.config import DataSource, Job, RunConfig
 from realsys.config.devices import Devices, plan_devices
 from realsys.config.plan import DType
 from realsys.config.recorded import config_text
@@ -41,22 +41,30 @@ def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -
 
     shape = outline(inputs.model_folder)
     tokenizer = load_tokenizer(inputs.model_folder)
-    workflow_context = WorkflowContext(tokenizer, Prompts(tokenizer, run.data, inputs.model_folder))
-    limit = run.prompt_limit(run.server.max_context or shape.context)
+    for name, rows in inputs.first_rows.items():
+        source = run.train_sources[name]
+        lines = _try_prompts(source, rows, tokenizer, inputs.model_folder, run.server.max_context or shape.context)
+        _comment([f"The source {name}:", *lines] if source.is_named else lines)
+    lines, fits = _memory(run, inputs, shape, devices, trained_dtype)
+    _comment(lines)
+    checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
+    say(f"# {checked}{'.' if fits else ', but the memory is probably too small.'}")
+
+
+def _try_prompts(source: DataSource, rows: list[Row], tokenizer: Any, model_folder: str, context: int) -> list[str]:
+    """Encode a source's first rows. Returns the lines that show the first."""
+    run, limit = source.run, source.run.prompt_limit(context)
+    workflow_context = WorkflowContext(tokenizer, Prompts(tokenizer, run.data, model_folder))
     try:
         prompts = [
             None
             if workflow_context.prompts.surely_too_long(row, limit)
             else asyncio.run(_first_request(run, workflow_context, row))
-            for row in inputs.first_rows
+            for row in rows
         ]
     except Exception as error:  # a chat template may raise anything
-        raise ConfigError(f"a prompt in {run.data.train} can't be encoded: {error}") from None
-    _comment(_first_prompt(run, tokenizer, prompts[0], limit))
-    lines, fits = _memory(run, inputs, shape, devices, trained_dtype)
-    _comment(lines)
-    checked = f"The config, the model's files, the reward and {sum(inputs.rows.values())} rows are in order"
-    say(f"# {checked}{'.' if fits else ', but the memory is probably too small.'}")
+        raise ConfigError(f"a prompt in {source.path} can't be encoded: {error}") from None
+    return _first_prompt(run, tokenizer, prompts[0], limit)
 
 
 def _memory(

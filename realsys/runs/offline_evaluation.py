@@ -19,14 +19,15 @@ from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import Process, shared_launcher, spawn_module
 from realsys.memory.entry_points import engine_options, plan_evaluation
-from realsys.protocol import EvalAnswer
-from realsys.rollout.eval_metrics import eval_rows, failed_answers
+from realsys.protocol import DataSurvey, EvalAnswer
+from realsys.rollout.eval_metrics import EvalPlan, failed_answers
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say_skipped
 from realsys.terminal import say
 
 _WORKER = "the one process"
 _EXIT_SECONDS = 5.0
+_Row = tuple[str, int]  # a source's key, and a row's number
 
 
 def evaluate_offline(
@@ -39,11 +40,10 @@ def evaluate_offline(
         shared_launcher().temporary_folder() as scratch,
         _server(run, inputs, checkpoint, scratch) as (url, key, context),
     ):
-        data = "eval" if run.data.eval else "train"
         settings: dict[str, Any] = {
             "run": run.model_dump(mode="json", by_alias=True),
             "model_folder": inputs.model_folder,
-            "data": data,
+            "function_rows": inputs.function_rows,
         }
         settings |= {"url": url, "key": key, "context": context, "scratch": scratch}
         return asyncio.run(_Evaluation(run, settings, show).answers())
@@ -81,40 +81,42 @@ class _Evaluation:
         self._run, self._settings, self._show = run, settings, show
         self._queue = EvalQueue(rollout_pool := RolloutWorkerPool())
         self._rollout_pool, self._surveyed = rollout_pool, False
-        self._unsent, self._unshown = collections.deque[int](), collections.deque[int]()
-        self._ended: dict[int, list[EvalAnswer]] = {}
-        self._misses: list[EvalAnswer] = []
+        self._sources = list((run.eval_sources or run.train_sources).values())
+        self._unsent, self._unshown = collections.deque[_Row](), collections.deque[_Row]()
+        self._ended: dict[_Row, list[EvalAnswer]] = {}
         self._has_worked = False
 
     async def answers(self) -> list[EvalAnswer]:
         deaths = 0
         while not self._surveyed or self._unshown:
             async with _process() as (process, reader, writer):
-                writer.write(frame(self._settings | {"survey": not self._surveyed}))
+                survey = [] if self._surveyed else [source.key for source in self._sources]
+                writer.write(frame(self._settings | {"survey": survey}))
                 if (found := _checked(await receive(reader))) is not None:
-                    self._begin(found)
+                    self._begin(found["data"])
                     await self._ask(reader, writer)
             running_count, deaths = self._rollout_pool.lose(_WORKER), deaths + 1
             if found is None or (self._unshown and not self._has_worked and deaths > MAX_FIRST_ROW_DEATHS):
                 code = process.exited.result(_EXIT_SECONDS)
                 raise RealsysError(f"the process of the workflows and tools keeps ending, with code {code}")
             for job in self._queue.lose(_WORKER, running_count):
-                self._end(job.row, failed_answers(job.row, self._run.eval.samples, job.suspect.describe()))
-        answers = [answer for lines in self._ended.values() for answer in lines]
-        return sorted(answers + self._misses, key=lambda answer: answer["row"])
+                misses = failed_answers(job.row, self._run.eval.samples, job.suspect.describe())
+                self._end((job.source, job.row), misses)
+        return self._plan.answers()
 
-    def _begin(self, found: dict[str, Any]) -> None:
+    def _begin(self, data: dict[str, DataSurvey]) -> None:
         self._rollout_pool.set_workers([_WORKER])
         if self._surveyed:
             return
-        path = getattr(self._run.data, self._settings["data"])
-        say_skipped(path, **found)
-        if len(found["skipped"]) == found["rows"]:
-            raise ConfigError(f"every prompt in {path} is over {found['limit']} tokens")
-        rows, self._misses = eval_rows(self._run.eval, **found)
-        say(f"asking {len(rows)} of the {found['rows']} prompts in {path}")
-        self._unsent += rows
-        self._unshown += rows
+        self._plan = EvalPlan(self._run.eval, self._sources, data)
+        for source in self._sources:
+            say_skipped(source.path, **(found := data[source.key]))
+            if len(found["skipped"]) == found["rows"]:
+                raise ConfigError(f"every prompt in {source.path} is over {found['limit']} tokens")
+            asked = sum(key == source.key for key, _ in self._plan.rows)
+            say(f"asking {asked} of the {found['rows']} prompts in {source.path}")
+        self._unsent += self._plan.rows
+        self._unshown += self._plan.rows
         self._surveyed = True
 
     async def _ask(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -123,17 +125,18 @@ class _Evaluation:
         width = max(1, self._run.server.max_running // self._run.eval.samples)
         while self._unshown:
             while self._unsent and len(queue.waiting) + len(queue.running) < width:
-                queue.add(self._unsent.popleft())
+                queue.add(*self._unsent.popleft())
             for job in queue.start():
-                running[job.row] = job
-                writer.write(frame(job.row))
+                running[job.source, job.row] = job
+                writer.write(frame((job.source, job.row)))
             if (reply := _checked(await receive(reader))) is None:
                 return
-            queue.end(running.pop(reply["row"]), _WORKER)
+            queue.end(running.pop(row := (reply["source"], reply["row"])), _WORKER)
             self._has_worked = True
-            self._end(reply["row"], reply["answers"])
+            self._end(row, reply["answers"])
 
-    def _end(self, row: int, answers: list[EvalAnswer]) -> None:
+    def _end(self, row: _Row, answers: list[EvalAnswer]) -> None:
+        self._plan.add(row[0], answers)
         self._ended[row] = answers
         while self._unshown and self._unshown[0] in self._ended:
             for answer in self._ended[self._unshown.popleft()]:

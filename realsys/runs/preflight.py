@@ -6,19 +6,22 @@ import importlib.util
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from realsys.addresses import bind_host
 from realsys.chat.template import ChatTemplate
 from realsys.clients.address import server_url
-from realsys.config import RunConfig, ServerConfig
+from realsys.config import DataSource, RunConfig, Sampling, ServerConfig
+from realsys.config.data import names_function
 from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
-from realsys.data.checks import check_columns, check_images
-from realsys.data.dataset import Row, open_datasets
+from realsys.data.checks import Needs, check_columns, check_images
+from realsys.data.dataset import Dataset, Row
 from realsys.data.prompts import Prompts
+from realsys.data.sources import open_source, rows_file
+from realsys.dispatch.curriculum import sampler_class
 from realsys.errors import ConfigError, naming, needs
 from realsys.launch.run_code import run_snapshot, taking_snapshot
 from realsys.loading import sources_of
@@ -29,6 +32,7 @@ from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.scoring import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.folder.integrity import check_model
+from realsys.runs.folder.run_folder import ROWS_FOLDER
 from realsys.snapshot import CodeSnapshot
 from realsys.terminal import say
 
@@ -37,39 +41,42 @@ FIRST_ROWS = 32
 
 class Inputs(NamedTuple):
     model_folder: str
-    rows: dict[str, int]
+    rows: dict[str, int]  # of all sources together, under "train" and "eval"
     digests: dict[str, str]
-    first_rows: list[Row]  # of the training data
+    first_rows: dict[str, list[Row]]  # of each training source, by its name
     prompt_tokens: int  # roughly, of the longest prompt; 0 if images leave that unknown
+    function_rows: dict[str, str]  # the file of each function's rows, by `DataSource.key`
 
 
-def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
-    """Check a run's inputs. A dry run downloads no weights, and also imports the user's worker classes."""
+def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None = None) -> Inputs:
+    """Check a run's inputs. A dry run downloads no weights, and also imports the user's worker classes.
+
+    `earlier` is the folder of a run to go on from, whose functions' rows are used again.
+    """
     if not (code := run_snapshot.get()):
         with taking_snapshot():
-            return check_inputs(config, dry_run)
+            return check_inputs(config, dry_run, earlier)
     code.add(sources_of(spec for _, spec in own_code(config)))
+    sources = config.sources
     _check_server(config.server)
     _check_extras(config)
-    _check_guidance(config)
+    for source in sources:
+        _check_guidance(source.run.sampling)
     _check_places(config)
-    datasets = open_datasets(config.data)
-    columns = needed_columns(config.reward)
+    function_rows = {
+        source.key: str(rows_file(source, Path(code.folder), earlier and earlier / ROWS_FOLDER))
+        for source in sources
+        if names_function(source.path)
+    }
+    datasets = {source.key: open_source(source, function_rows) for source in sources}
 
     def model_folder() -> str:
         return find_model(config.model, not dry_run or os.path.isabs(config.model))
 
-    @functools.cache
-    def template() -> ChatTemplate:  # loaded only for tools, and for rows with an unusual role
-        return Prompts(load_tokenizer(folder := model_folder()), config.data, folder).template
-
-    longest_prompts = []
-    for dataset in datasets.values():
-        longest_prompts += check_columns(
-            dataset, config.data, columns, config.own_workflows, lambda role: template().traits.drops_role(role)
-        )
-    if check_workflows(config, datasets.values()) or config.data.tool_format:
-        template().check_tools()
+    needs: dict[str, Needs] = {}
+    longest_prompts = {each.key: _check_source(each, datasets[each.key], model_folder, needs) for each in sources}
+    if config.data.sampler:
+        sampler_class(config.data.sampler)
     _check_algorithm(config)
     _check_workers(config, imports=dry_run)
     folder = model_folder()  # late, since it may take long
@@ -79,13 +86,42 @@ def check_inputs(config: RunConfig, dry_run: bool = False) -> Inputs:
     if is_vlm(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):
             importlib.import_module("PIL")
-    with_images = [check_images(dataset, config.data, folder) for dataset in datasets.values()]
+    prompt_tokens = [
+        longest_prompt(x.run, longest_prompts[x.key], folder, check_images(datasets[x.key], x.run.data, folder))
+        for x in sources
+    ]
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
-    digests |= {f"data.{name}": data.digest for name, data in datasets.items()}
+    digests |= {f"data.{key}": data.digest for key, data in datasets.items()}
     digests |= _code_digests(config, code)
-    first_rows = [datasets["train"][index] for index in range(min(FIRST_ROWS, len(datasets["train"])))]
-    rows = {name: len(data) for name, data in datasets.items()}
-    return Inputs(folder, rows, digests, first_rows, longest_prompt(config, longest_prompts, folder, any(with_images)))
+    rows, first_rows = {"train": 0, "eval": 0}, {}
+    for source in (each for each in sources if each.weight != 0):
+        rows[source.kind] += len(dataset := datasets[source.key])
+        if source.kind == "train":
+            first_rows[source.name] = [dataset[index] for index in range(min(FIRST_ROWS, len(dataset)))]
+    return Inputs(folder, rows, digests, first_rows, max(prompt_tokens) if all(prompt_tokens) else 0, function_rows)
+
+
+def _check_source(
+    source: DataSource, dataset: Dataset, model_folder: Callable[[], str], needs: dict[str, Needs]
+) -> list[str]:
+    """Check a source's rows against its rewards and workflows. Returns the texts of its longest prompts.
+
+    `needs` caches the columns that each list of rewards needs, since finding them takes a process.
+    """
+    run = source.run
+
+    @functools.cache
+    def template() -> ChatTemplate:  # loaded only for tools, and for rows with an unusual role
+        return Prompts(load_tokenizer(folder := model_folder()), run.data, folder).template
+
+    if (rewards := repr(run.reward)) not in needs:
+        needs[rewards] = needed_columns(run.reward)
+    longest = check_columns(
+        dataset, run.data, needs[rewards], run.own_workflows, lambda role: template().traits.drops_role(role)
+    )
+    if check_workflows(run, [dataset]) or run.data.tool_format:
+        template().check_tools()
+    return longest
 
 
 def _check_extras(config: RunConfig) -> None:
@@ -93,15 +129,16 @@ def _check_extras(config: RunConfig) -> None:
     wanted: dict[str, str] = {name: name for name in config.report_to}
     wanted |= {"lora": "peft"} if config.trainer.lora else {}
     wanted |= {"ray": "ray"} if config.launcher == "ray" else {}
-    wanted |= {"guidance": "llguidance"} if config.sampling.regex or config.sampling.json_schema else {}
+    guides = any(each.run.sampling.regex or each.run.sampling.json_schema for each in config.sources)
+    wanted |= {"guidance": "llguidance"} if guides else {}
     for extra, module in wanted.items():
         if not importlib.util.find_spec(module):
             with needs(extra):
                 raise ImportError(f"No module named {module!r}")
 
 
-def _check_guidance(config: RunConfig) -> None:
-    regex, schema = config.sampling.regex, config.sampling.json_schema
+def _check_guidance(sampling: Sampling) -> None:
+    regex, schema = sampling.regex, sampling.json_schema
     if regex or schema:
         from realsys.serving.guidance import check_grammar  # late, since it imports numpy
 
@@ -131,7 +168,8 @@ def _check_workers(config: RunConfig, imports: bool) -> None:
 
 def _check_algorithm(config: RunConfig) -> None:
     trainer = config.trainer
-    trainer.overlong_buffer(config.sampling.max_new_tokens)
+    for source in config.train_sources.values():
+        trainer.overlong_buffer(source.run.sampling.max_new_tokens)
     if trainer.loss or ":" in trainer.advantage:
         for key, spec in (("advantage", trainer.advantage), ("loss", trainer.loss or "")):
             if (file := spec.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
@@ -168,7 +206,10 @@ def _check_heads(folder: str, server: ServerConfig) -> None:
 
 def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
     """Yield the kind and value of every setting that may name a function or class of the user's."""
-    yield from (("reward", reward.path) for reward in config.reward)
+    sources = config.sources
+    yield from (("reward", reward.path) for source in sources for reward in source.run.reward)
+    yield from (("data", source.path) for source in sources if names_function(source.path))
+    yield "sampler", config.data.sampler.path if config.data.sampler else ""
     yield from (("algorithm", spec or "") for spec in (config.trainer.advantage, config.trainer.loss))
     for name, group in config.workers.items():
         if group.worker and not group.external:
@@ -177,7 +218,7 @@ def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
         elif group.worker:
             yield "worker", group.worker
     yield "filter", config.rollout.should_accept or ""
-    for workflow in filter(None, (config.workflow, *config.workflows.values())):
+    for workflow in config.all_workflows:
         yield "workflow", workflow.path
         for key in ("tools", "environment", "agent") if workflow.path in ("multi_turn", "agent") else ():
             given = workflow.args.get(key)

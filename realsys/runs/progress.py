@@ -11,8 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from realsys.chat.messages import spoken
 from realsys.config import RunConfig
+from realsys.data.training_order import prompts_per_epoch
 from realsys.protocol import DataSurvey, EvalAnswer, EvaluationNews, News
-from realsys.rollout.eval_metrics import summary
 from realsys.terminal import say
 
 FLAT_STEPS = 3  # warn after this many steps in a row in which no group's rewards differ
@@ -80,9 +80,9 @@ class Display:
         if self._surveyed:  # a restarted master sends this again
             return
         self._surveyed = True
-        for name, found in data.items():
-            say_skipped(getattr(self._run.data, name), **found)
-        self.steps = self._run.trainer.last_step(data["train"]["rows"] - len(data["train"]["skipped"]))
+        for source in self._run.sources:
+            say_skipped(source.path, **data[source.key])
+        self.steps = self._run.trainer.last_step(prompts_per_epoch(self._run, data))
 
     def _position(self, step: int) -> None:
         self._bar.reset(self._task, total=self.steps, completed=step, description="generating")
@@ -114,7 +114,8 @@ class Display:
 
     def _evaluation(self, evaluation: EvaluationNews) -> None:
         self._evaluations[1:] = [evaluation]
-        say(f"evaluation at step {evaluation['step']}: {summary(evaluation['metrics'], evaluation['rows'])}")
+        for line in evaluation["summary"]:
+            say(f"evaluation at step {evaluation['step']}: {line}")
 
     def _finished(self, step: int) -> None:
         for answers in zip(*(evaluation["answers"] for evaluation in self._evaluations), strict=True):

@@ -66,7 +66,8 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
 
 
 def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
-    inputs, folder = check_inputs(run, dry_run), RunFolder(run.run_dir)
+    folder = RunFolder(run.run_dir)
+    inputs = check_inputs(run, dry_run, earlier=folder.path if not fresh and folder.checkpoints.latest() else None)
     if dry_run:
         folder.check(run, inputs.digests, fresh)
         print_dry_run(run, inputs, None if fresh else folder.trained_dtype())
@@ -87,6 +88,7 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
             return folder.path
         for change in folder.begin(run, inputs.digests):
             say(f"changed since the run last started: {change}")
+        inputs = inputs._replace(function_rows=folder.keep_rows(inputs.function_rows))
         say(f"training {run.model} on {inputs.rows['train']} prompts, in {folder.path}")
         status, timeline = StatusFile(folder.path), Timeline(folder.path)
         try:
@@ -168,6 +170,7 @@ def _run_workers(
             model_folder=inputs.model_folder,
             weights_folder=weights,
             digests=inputs.digests,
+            function_rows=inputs.function_rows,
             colocated_servers=devices.colocated_servers,
             plan=plan,
         )

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
-from realsys.protocol import Batch, BatchGroup, StepRecord
+from realsys.protocol import Batch, BatchGroup, StepRecord, journal_entry
 from realsys.rollout.episode import Episode, Sample
 from realsys.training.packing import masked
+
+_ONLY_OVERALL = ("staleness/max", "staleness/mean", "completions/min_length", "completions/max_length")
 
 
 @dataclass
@@ -35,7 +37,10 @@ def step_record(
         "rollouts/failed": batch["failed_episodes"],
         "rollouts/rejected": len(batch["closed"]["rejected"]),
     }
-    prompts = {"trained": [[lease["epoch"], lease["row"]] for lease in batch["groups"]], **batch["closed"]}
+    prompts = {
+        "trained": [journal_entry(x["epoch"], x["row"], x["source"]) for x in batch["groups"]],
+        **batch["closed"],
+    }
     record: StepRecord = {"step": batch["step"], "metrics": metrics, "prompts": prompts}
     if not math.isfinite(metrics["grad_norm"]):  # every update of the policy was skipped
         record["skipped_steps"] = previous.get("skipped_steps", 0) + 1
@@ -67,6 +72,16 @@ def batch_metrics(step: int, groups: list[list[Episode]], process_group: Process
     by_rank = process_group.gather([[_summary(step, episode) for episode in group] for group in groups])
     if not (summaries := [group for of_rank in by_rank for group in of_rank]):
         return {}
+    metrics, by_source = _of_groups(summaries), collections.defaultdict(list)
+    for group in summaries:
+        by_source[group[0]["source"]].append(group)
+    for source, of_source in by_source.items() if list(by_source) != ["train"] else ():
+        own = _of_groups(of_source) | {"prompts": len(of_source)}
+        metrics |= {f"sources/{source}/{name}": x for name, x in own.items() if name not in _ONLY_OVERALL}
+    return metrics
+
+
+def _of_groups(summaries: list[list[dict[str, Any]]]) -> dict[str, float]:
     rewards = [[episode["reward"] for episode in group] for group in summaries]
     episodes = [episode for group in summaries for episode in group]
     lengths = [episode["length"] for episode in episodes]
@@ -93,6 +108,7 @@ def _summary(step: int, episode: Episode) -> dict[str, Any]:
     ages = [step - 1 - version for sample in episode.samples for version in masked(sample.versions, sample)]
     return {
         "reward": episode.reward or 0.0,
+        "source": episode.source,
         "length": len(ages),
         "oldest": max(ages, default=0),
         "ages": sum(ages),

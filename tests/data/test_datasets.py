@@ -15,11 +15,12 @@ import pyarrow.parquet
 import pytest
 
 from realsys.chat.template import ChatTemplate
-from realsys.config import DataConfig
+from realsys.config import DataConfig, RunConfig
 from realsys.config.file import load_config
 from realsys.data.checks import check_columns
-from realsys.data.dataset import Dataset, open_datasets
+from realsys.data.dataset import Dataset
 from realsys.data.prompts import Prompts
+from realsys.data.sources import open_source
 from realsys.data.templates import templated_prompt
 from realsys.errors import ConfigError
 from realsys.runs.preflight import check_inputs
@@ -242,8 +243,8 @@ def test_a_folder_loads_through_datasets_with_subset_and_splits(tmp_path, monkey
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # or datasets would report the load to Hugging Face
     folder = hub_layout(tmp_path / "sums")
-    found = open_datasets(DataConfig(train=folder, eval=folder, subset="main"))
-    assert [found[name][0]["question"] for name in ("train", "eval")] == ["train", "test"]
+    run = RunConfig(model="m", reward="exact_match", data={"train": folder, "eval": folder, "subset": "main"})
+    assert [open_source(each, {})[0]["question"] for each in run.sources] == ["train", "test"]
     with pytest.raises(ConfigError, match=r"tset.*'test'"):
         Dataset(folder, "main", "tset")
 
@@ -260,14 +261,15 @@ def test_the_gsm8k_example_reads_from_a_hub_without_torch(tmp_path, tiny_model):
     script = f"""
 import sys, datasets
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
-from realsys.data.dataset import Dataset, open_datasets
+from realsys.data.dataset import Dataset
+from realsys.data.sources import open_source
 from realsys.data.prompts import Prompts
 from transformers import PreTrainedTokenizerFast
 from realsys.config.file import load_config
 run = load_config({str(Path(__file__).parents[2] / "examples" / "gsm8k.yaml")!r})
-data = open_datasets(run.data)
+data = [open_source(each, {{}}) for each in run.sources]
 prompts = Prompts(PreTrainedTokenizerFast.from_pretrained({tiny_model!r}), run.data, {tiny_model!r})
-print([prompts.prompt(each[0]).split()[0] for each in data.values()], "torch" in sys.modules)
+print([prompts.prompt(each[0]).split()[0] for each in data], "torch" in sys.modules)
 Dataset("openai/gsm9k")
 """
     with serving("openai/gsm8k", Path(hub_layout(tmp_path / "hub"))) as url:

@@ -7,8 +7,8 @@ import pytest
 
 from realsys.dispatch.dispatcher import MAX_FIRST_ROW_DEATHS, Dispatcher
 from realsys.dispatch.gate import Limits
-from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import ServerPool
+from support.ledgers import make_ledger
 
 FINISHED = {"outcome": "finished", "oldest": None, "failed_episodes": 0, "error": None}
 
@@ -27,8 +27,8 @@ def test_training_and_evaluation_share_workers_and_only_the_deadly_rows_are_give
     rng = random.Random(seed)
     rows, workers = rng.choice([5, 40, 300]), list("abc"[: rng.randint(1, 3)])
     deadly = {("train", rng.randrange(rows)), ("eval", rng.randrange(20))}
-    dispatcher = make_dispatcher(Limits(rows, 0), Ledger(rows, epochs=1))
-    jobs = [dispatcher.eval_rows.add(row) for row in range(20)]
+    dispatcher = make_dispatcher(Limits(rows, 0), make_ledger(rows, epochs=1))
+    jobs = [dispatcher.eval_rows.add("eval", row) for row in range(20)]
     running, missed, answered, deaths = {}, [], [], 0
     while not (batch := dispatcher.take(1)) or len(missed + answered) < len(jobs):
         dispatcher.set_workers(workers)
@@ -53,17 +53,17 @@ def test_training_and_evaluation_share_workers_and_only_the_deadly_rows_are_give
 def test_deaths_are_counted_across_a_resume():
     saved, deaths = None, 0
     while not saved or not saved["counts"]["failed"]:
-        dispatcher = make_dispatcher(Limits(4, 0), Ledger(4, epochs=1, saved=saved))
+        dispatcher = make_dispatcher(Limits(4, 0), make_ledger(4, epochs=1, saved=saved))
         dispatcher.set_workers(["a"])
         assert dispatcher.lease()[0].position == 0
         dispatcher.lose("a")
         saved, deaths = json.loads(json.dumps(dispatcher.ledger.snapshot())), deaths + 1
         assert deaths <= 4
-    assert saved["waiting"] == [[1, 0], [2, 0], [3, 0]]
+    assert saved["waiting"] == [[row, 0, 0, row, "train"] for row in (1, 2, 3)]
 
 
 def test_a_worker_that_dies_on_every_row_soon_uses_up_its_restarts():
-    dispatcher, blamed_on_rows = make_dispatcher(Limits(64, 0), Ledger(1000)), []
+    dispatcher, blamed_on_rows = make_dispatcher(Limits(64, 0), make_ledger(1000)), []
     for _ in range(MAX_FIRST_ROW_DEATHS + 1):
         dispatcher.set_workers(["a"])
         dispatcher.lease()
@@ -72,7 +72,7 @@ def test_a_worker_that_dies_on_every_row_soon_uses_up_its_restarts():
 
 
 def test_an_outage_that_ends_the_run_costs_no_attempt():
-    dispatcher = make_dispatcher(Limits(1, 0), Ledger(4))
+    dispatcher = make_dispatcher(Limits(1, 0), make_ledger(4))
     dispatcher.set_workers(["a"])
     dispatcher.hand_in(dispatcher.lease()[0].id, FINISHED | {"outcome": "outage", "error": "down"})
-    assert (dispatcher.fatal_error, dispatcher.ledger.snapshot()["waiting"]) == ("down", [[0, 0]])
+    assert (dispatcher.fatal_error, dispatcher.ledger.snapshot()["waiting"]) == ("down", [[0, 0, 0, 0, "train"]])

@@ -5,8 +5,8 @@ import pytest
 
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.gate import Limits
-from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import MAX_REFUSALS, ServerPool
+from support.ledgers import make_ledger
 
 
 def report(outcome="finished", oldest=None):
@@ -30,28 +30,29 @@ def make_fleet(servers=1, routing="least_load"):
 
 
 def make_dispatcher(limits, rows=100, epochs=None, workers=("w",), **options):
-    dispatcher = Dispatcher(limits, Ledger(rows, epochs=epochs), make_fleet(**options), 0, "x")
+    dispatcher = Dispatcher(limits, make_ledger(rows, epochs=epochs), make_fleet(**options), 0, "x")
     dispatcher.set_workers(workers)
     return dispatcher
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 256, 1000])
 def test_each_epoch_has_each_row_once(rows):
-    ledger = Ledger(rows, epochs=3, seed=1, skipped={1} if rows > 1 else ())
-    drawn = [ledger.locate(position) for position in iter(ledger.draw, None)]
+    ledger = make_ledger(rows, epochs=3, seed=1, skipped={1} if rows > 1 else ())
+    drawn = [ledger.places[position][:2] for position in iter(ledger.draw, None)]
     assert sorted(drawn) == [(epoch, row) for epoch in range(3) for row in range(rows) if row != 1]
     assert rows < 7 or [row for epoch, row in drawn if epoch == 0] != [row for epoch, row in drawn if epoch == 1]
 
 
 def test_the_shuffle_is_the_one_that_checkpoints_rely_on():
-    assert [Ledger(512, seed=0).locate(position)[1] for position in range(4)] == [19, 76, 11, 0]
+    ledger = make_ledger(512, seed=0)
+    assert [ledger.places[ledger.draw()].row for _ in range(4)] == [19, 76, 11, 0]
 
 
 def test_a_returned_row_goes_first_and_is_given_up_after_three_attempts():
-    ledger = Ledger(10)
+    ledger = make_ledger(10)
     assert [ledger.draw(), ledger.draw()] == [0, 1]
     assert [(ledger.fail(0), ledger.draw()) for _ in range(3)] == [(False, 0), (False, 0), (True, 2)]
-    resumed = Ledger(10, saved=ledger.snapshot(trained={2}))
+    resumed = make_ledger(10, saved=ledger.snapshot(trained={2}))
     assert [resumed.draw(), resumed.draw()] == [1, 3]
     assert resumed.counts == {"trained": 1, "rejected": 0, "failed": 1}
 
@@ -291,7 +292,7 @@ class Comparison:
 
     def roll_back(self):
         self.both("set_rollback", self.plain.rollback + 1)
-        self.dispatcher, self.turns = Dispatcher(self.limits, Ledger(1000), self.server_pool, 0, "x"), []
+        self.dispatcher, self.turns = Dispatcher(self.limits, make_ledger(1000), self.server_pool, 0, "x"), []
         self.set_workers()
         self.both("set_target", {"rollback": self.plain.rollback, "number": 0})
 

@@ -51,10 +51,10 @@ def test_a_config_passes_the_dry_run(name, copy, tiny_model, tmp_path, capsys):
     overrides = [f"model={tiny_model}"] if could_be_on_hub(config.model) else []
     if config.server.tensor_parallel > 1:
         overrides += ["server.tensor_parallel=2", "server.backend=builtin"]  # the tiny model has two key heads
-    for key in ("train", "eval"):
-        if could_be_on_hub(source := getattr(config.data, key) or ""):
-            (tmp_path / "rows.jsonl").write_text(json.dumps(HUB_ROWS[source]))
-            overrides.append(f"data.{key}={tmp_path / 'rows.jsonl'}")
+    for source in config.sources:
+        if could_be_on_hub(source.path):
+            (tmp_path / "rows.jsonl").write_text(json.dumps(HUB_ROWS[source.path]))
+            overrides.append(f"data.{source.key}={tmp_path / 'rows.jsonl'}")
     assert realsys.train(copy / name, overrides, dry_run=True) == copy.parent / "runs" / name.removesuffix(".yaml")
     assert "rows are in order" in capsys.readouterr().out
     Workflows(config)  # a dry run imports a class of one's own, but does not make it

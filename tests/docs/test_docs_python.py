@@ -188,6 +188,16 @@ def test_a_filter(snippet, tmp_path, tiny_model):
     assert [accepts(0, 0), accepts(0, 1), accepts(1, 1)] == [False, True, False]
 
 
+@covers("data.md", "class Unsolved")
+def test_a_curriculum_prefers_the_unsolved_rows(snippet):
+    sampler = snippet.run()["Unsolved"]({"a": {0: {}, 2: {}}}, seed=0)
+    sampler.update("a", 0, [1.0, 1.0])
+    resumed = snippet.run()["Unsolved"]({"a": {0: {}, 2: {}}}, seed=0)
+    resumed.load_state_dict(json.loads(json.dumps(sampler.state_dict())))
+    drawn = [sampler.next_row() for _ in range(200)]
+    assert drawn == [resumed.next_row() for _ in range(200)] and 5 < drawn.count(("a", 0)) < 35
+
+
 # The library
 
 

@@ -33,7 +33,7 @@ class SlowDisk(realsys.load_worker("model_worker")):
                 for _ in range(70):
                     file.write(b"x")
                     time.sleep(0.1)
-            save(*args)
+            return save(*args)
 
         writer.save_tensors = save
         super().configure(config)

@@ -65,7 +65,8 @@ def test_float32_routers_and_their_biases_are_never_rounded(tmp_path, name):
     source, original = save_family(tmp_path / "source", name), make_family(name)
     engine, trainer = make_engine(source, torch.bfloat16), make_trainer(source, torch.bfloat16)
     kept = {key for key, each in engine.weights.items() if each.dtype is torch.float32}
-    assert kept == kept_in_float32(original, torch.bfloat16) and (kept or name != "glm4_moe")
+    assert kept == kept_in_float32(original, torch.bfloat16) - dict(original.named_buffers()).keys()
+    assert kept or name != "glm4_moe"
 
     step(trainer, rough_groups(original)[:1])
     version = {"shards": [write_shard(trainer.policy.shard, tmp_path / "version")]}

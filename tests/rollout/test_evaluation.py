@@ -197,7 +197,9 @@ def test_what_a_run_makes_of_a_group(tmp_path, tiny_model, args, settings, outco
     async def group(url):
         connections = Connections(None)
         try:
-            return await runner.train_group(0, lambda _: asyncio.sleep(0, BuiltinServer(url, connections, 60)), "", "")
+            return await runner.train_group(
+                "train", 0, lambda _: asyncio.sleep(0, BuiltinServer(url, connections, 60)), "", ""
+            )
         finally:
             await connections.close()
 

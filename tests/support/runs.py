@@ -9,7 +9,7 @@ import sys
 
 import psutil
 
-from realsys.dispatch.ledger import Ledger
+from realsys.dispatch.row_order import place_at
 from realsys.runs.folder.checkpoints import read_state
 from realsys.runs.status import read_status
 from support.control import alive, until
@@ -115,6 +115,6 @@ def check_history(run, rows, group_size, max_staleness):
         ]
         assert all(0 <= line["step"] - 1 - version <= max_staleness for each in found for version in each["versions"])
     ledger = read_state(run.folder / "final")["ledger"]
-    locate = Ledger(rows, saved=ledger).locate
-    drawn = set(range(ledger["cursor"])) - {position for position, _ in ledger["waiting"]}
-    assert sorted(tuple(place) for line in journal for place in line["trained"]) == sorted(map(locate, drawn))
+    order, waiting = ledger["order"], {tuple(entry[2:4]) for entry in ledger["waiting"]}
+    drawn = {place_at(each, "train", rows, order["seeds"]["train"])[:2] for each in range(order["cursors"]["train"])}
+    assert sorted(tuple(place) for line in journal for place in line["trained"]) == sorted(drawn - waiting)

@@ -11,8 +11,8 @@ import sys
 
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.gate import Limits
-from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.server_pool import ServerPool
+from support.ledgers import make_ledger
 
 FAULTY_EVENTS = 1500  # after that the world is calm, and the run has to finish
 MAX_EVENTS = 30_000
@@ -80,7 +80,7 @@ class World:
 
     def open(self):
         saved = self.history[-1]["ledger"] if self.history else None
-        ledger = Ledger(self.rows, epochs=self.epochs, seed=self.seed, skipped=self.skipped, saved=saved)
+        ledger = make_ledger(self.rows, epochs=self.epochs, seed=self.seed, skipped=self.skipped, saved=saved)
         self.server_pool.set_rollback(self.rollback)
         self.dispatcher = Dispatcher(self.limits, ledger, self.server_pool, len(self.history), str(next(self.numbers)))
         self.training = False
@@ -125,7 +125,7 @@ class World:
         tokens.append(self.servers[server])
         if self.rng.random() < 0.4:
             return self.later(self.generate, dispatcher, lease, server)
-        row = dispatcher.ledger.locate(lease.position)[1]
+        row = dispatcher.ledger.places[lease.position].row
         if row in self.deadly or self.unlucky():  # a hand-in is lost only with its connection
             return self.kill_worker(lease.worker)
         outcome = "failed" if row in self.bad or self.unlucky() else "rejected" if row in self.unwanted else "finished"

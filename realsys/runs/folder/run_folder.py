@@ -25,10 +25,11 @@ from realsys.runs.folder.history import STEP_FOLDERS
 from realsys.runs.folder.input_paths import refuse_inputs_within
 from realsys.terminal import say
 
+ROWS_FOLDER = "rows"  # the rows that functions gave
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
-    *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs", "undone"),
+    *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs", "undone", ROWS_FOLDER),
 )
 _FORMER_DEFAULTS = {"trainer.micro_batch_tokens": "1280", "trainer.activation_checkpointing": "false"}
 
@@ -72,7 +73,10 @@ class RunFolder:
         if not fresh:
             self.checkpoints.check(config.trainer.trained_part)
             before = self._record()["digests"]
-            changed = [key for key in ("model", "data.train") if before[key] != digests.get(key, before[key])]
+            changed = ["model"] if before["model"] != digests.get("model", before["model"]) else []
+            changed += [
+                key for key in before | digests if _is_training_data(key) and before.get(key) != digests.get(key)
+            ]
             if changed and self._has_trained():
                 raise ConfigError(
                     f"{' and '.join(changed)} changed since the run in {self.path} began, so it can't be resumed. "
@@ -111,6 +115,15 @@ class RunFolder:
             )
         self._write_config(text, digests, dtype)
         return changes
+
+    def keep_rows(self, files: dict[str, str]) -> dict[str, str]:
+        """Copy the files of functions' rows into the folder, for the workers and a resume. Returns the new paths."""
+        kept = {key: self.path / ROWS_FOLDER / os.path.basename(file) for key, file in files.items()}
+        for key, path in kept.items():
+            if path != Path(files[key]):
+                with open(files[key], encoding="utf-8") as lines:
+                    write_whole(path, lines, durable=True)
+        return {key: str(path) for key, path in kept.items()}
 
     def trained_dtype(self) -> DType | None:
         """The dtype in which the run has trained so far, if it has."""
@@ -157,6 +170,10 @@ class RunFolder:
                 f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade realsys"
             )
         return record
+
+
+def _is_training_data(digest_key: str) -> bool:
+    return digest_key == "data.train" or digest_key.startswith("data.train.")
 
 
 def _is_edited(config: Path, sha256: str | None) -> bool:

@@ -250,7 +250,8 @@ class ExternalBackend:
                     print(f"waiting up to {ADOPTION_SECONDS:g} s for {backend}: {error}", flush=True)
             await asyncio.sleep(_RETRY_SECONDS)
         if isinstance(server, VLLMServer):
-            server.check_sampling(self._run.sampling)
+            for source in self._run.train_sources.values():
+                server.check_sampling(source.run.sampling)
         if self._adapter_sender:
             self._why_merged = await self._adapter_sender.trial(server, ids)
             if not self._why_merged:

@@ -63,6 +63,7 @@ class _Revealer:
             if threads := os.environ.get("MKL_NUM_THREADS"):
                 torch.set_num_threads(int(threads))
             return
+        del sys.modules["transformers"]  # the simulated device imports it as soon as torch is there
         try:
             importlib.import_module("torch")
             sys.modules.update(_hidden["transformers"])

@@ -1,0 +1,81 @@
+"""What a rollout worker holds for each source: its rows, and the prompts, workflows and rewards that they get."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from realsys.clients.slots import requests_in_flight
+from realsys.config import DataSource, RunConfig
+from realsys.data.dataset import Dataset
+from realsys.data.prompts import Prompts
+from realsys.data.sources import open_source
+from realsys.models.tokenizer import load_tokenizer
+from realsys.rollout.episode import WorkflowContext
+from realsys.rollout.scoring import GroupScorer
+from realsys.rollout.workflows.choice import Workflows
+
+Part = TypeVar("Part")
+
+
+@dataclass
+class Task:
+    source: DataSource
+    dataset: Dataset
+    context: WorkflowContext
+    workflows: Workflows
+    rewards: GroupScorer | None
+
+
+class Tasks(dict[str, Task]):
+    """By `DataSource.key`. Sources with equal settings share a workflow's instance, and their reward processes."""
+
+    def __init__(
+        self, run: RunConfig, model_folder: str, host: str, scratch: str, function_rows: Mapping[str, str]
+    ) -> None:
+        self._shared: dict[tuple[str, ...], Any] = {}
+        self._model_folder, self._host, self._tokenizer = model_folder, host, load_tokenizer(model_folder, scratch)
+        datasets = {source.key: open_source(source, function_rows) for source in run.sources}
+        rows = sum(len(datasets[source.key]) for source in run.train_sources.values() if source.weight != 0)
+        super().__init__({source.key: self._task(source, datasets[source.key], rows) for source in run.sources})
+
+    @property
+    def contexts(self) -> list[WorkflowContext]:
+        return self._of_kind(WorkflowContext)
+
+    @property
+    def scorers(self) -> list[GroupScorer]:
+        return self._of_kind(GroupScorer)
+
+    async def close(self) -> None:
+        for scorer in self.scorers:
+            scorer.close()
+        for workflows in self._of_kind(Workflows):
+            await workflows.close()
+
+    def _task(self, source: DataSource, dataset: Dataset, training_rows: int) -> Task:
+        run = source.run
+        data = repr(run.data)
+        workflows = self._once(("workflow", repr(run.workflow)), lambda: Workflows(run))
+        context = self._once(("prompts", data), lambda: self._context(run))
+        rewards = None
+        if run.reward:
+            template = context.prompts.template
+            rewards = self._once(("reward", data, repr(run.reward)), lambda: GroupScorer(run, training_rows, template))
+        return Task(source, dataset, context, workflows, rewards)
+
+    def _context(self, run: RunConfig) -> WorkflowContext:
+        context = WorkflowContext(self._tokenizer, Prompts(self._tokenizer, run.data, self._model_folder), self._host)
+        servers, workers = (run.workers[name].count for name in ("generation_server", "rollout_worker"))
+        # Twice the requests that may be in flight, since agents spend part of their time in tools.
+        context.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)
+        context.can_guide = importlib.util.find_spec("llguidance") is not None and run.server.backend == "builtin"
+        return context
+
+    def _once(self, key: tuple[str, ...], make: Callable[[], Part]) -> Part:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def _of_kind(self, kind: type[Part]) -> list[Part]:
+        return [part for part in self._shared.values() if isinstance(part, kind)]

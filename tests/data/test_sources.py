@@ -1,0 +1,126 @@
+import json
+
+import pytest
+import yaml
+
+from realsys.config.file import load_config
+from realsys.data import sources
+from realsys.errors import ConfigError
+from realsys.launch.run_code import taking_snapshot
+from realsys.runs.folder.run_folder import RunFolder
+from realsys.runs.preflight import check_inputs
+
+TASKS = """
+import itertools, os
+def rows(count, seed): return [{"prompt": f"a {seed} {n}"} for n in range(count)]
+def unseeded(): yield {"prompt": os.urandom(8).hex()}
+def endless(): return ({"prompt": "a"} for _ in itertools.count())
+def texts(): return ["a"]
+def by_column(): return {"prompt": ["a"]}
+def binary(): return [{"prompt": b"a"}]
+def nothing(): return []
+def unnamed(): return [{"prompt": "a", "answer": 1}, {"question": "a"}]
+def broken(): raise KeyError("mine")
+class Own:
+    async def arun_episode(self, engine, data): ...
+"""
+
+
+def load(folder, data, *overrides, **settings):
+    (folder / "tasks.py").write_text(TASKS)
+    config = {"model": "m", "run_dir": "run", "reward": "exact_match", "data": data} | settings
+    (folder / "task.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    return load_config(folder / "task.yaml", overrides)
+
+
+def test_a_source_inherits_from_the_run_and_an_evaluation_set_from_its_source(tmp_path):
+    words = {"path": "w.csv", "prompt_key": "q", "reward": "r.py:w", "sampling": {"temperature": 0.5}}
+    data = {"train": {"sums": "s.jsonl", "words": words}, "system_prompt": "Hi"}
+    data["eval"] = {"words": {"path": "wt.csv", "system_prompt": None}, "other": "tasks.py:rows"}
+    overrides = "data.train.sums.weight=3", "data.train.sums.template={a}", "data.train.words.reward.0.weight=2"
+    run = load(tmp_path, data, *overrides, sampling={"top_k": 5})
+    for config in (run, load_config(run.plain())):  # as the workers and a resume read it
+        found = {
+            x.key: (x.path, x.weight, x.run.data.prompt_key, x.run.data.system_prompt, x.run.sampling.temperature)
+            for x in config.sources
+        }
+        assert found == {
+            "train.sums": (f"{tmp_path}/s.jsonl", 3, "prompt", "Hi", 1),
+            "train.words": (f"{tmp_path}/w.csv", None, "q", "Hi", 0.5),
+            "eval.words": (f"{tmp_path}/wt.csv", None, "q", None, 0.5),
+            "eval.other": (f"{tmp_path}/tasks.py:rows", None, "prompt", "Hi", 1),
+        }
+        rewards = [(x.run.reward[0].path, x.run.reward[0].weight) for x in config.sources]
+        assert rewards == [("exact_match", 1), *[(f"{tmp_path}/r.py:w", 2)] * 2, ("exact_match", 1)]
+        assert {x.run.sampling.top_k for x in config.sources} == {5}
+        assert config.train_sources["sums"].run.data.template == "{a}"
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        ({"train": {"a": {"path": "x", "weight": 0}, "b": {"path": "x", "weight": 0}}}, {}, "weight of 0"),
+        ({"train": {"a": {"path": "x", "weight": -1}}}, {}, "data.train.a.weight should be greater"),
+        ({"train": {"a": {"path": "x", "wieght": 1}}}, {}, "'data.train.a.wieght'; did you mean 'weight'"),
+        ({"train": {"a": {"weight": 1}}}, {}, "data.train.a.path must be given"),
+        ({"train": {"path": "x"}}, {}, "sources by name"),
+        ({"train": {}}, {}, "1 to 256 sources"),
+        ({"train": {"a/b": "x"}}, {}, "a source's name"),
+        ({"train": {"a": {"path": "x", "args": {"n": 1}}}}, {}, "args are for a function"),
+        ({"train": "x", "eval": {"a": {"path": "x", "weight": 1}}}, {}, "eval.a.weight does not apply"),
+        ({"train": {"a": {"path": "x", "weight": 1}}, "sampler": "s.py:S"}, {}, "the sampler chooses"),
+        ({"train": {"a": {"path": "x", "sampling": {"temperature": 0}}}}, {}, "data.train.a.sampling: training needs"),
+        ({"train": {"a": {"path": "x", "sampling": {"topk": 1}}}}, {}, "did you mean 'top_k'"),
+        ({"train": {"a": {"path": "x", "reward": "r.py:r"}, "b": "x"}}, {"reward": None}, "train.b: reward must be"),
+        ({"train": {"a": {"path": "x", "sampling": {"top_k": 5}}}}, {"server": {"backend": "vllm"}}, "train.a: top_p"),
+    ],
+)
+def test_bad_sources_are_refused(tmp_path, data, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path, data, **settings)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("rows", "args don't fit .*count"),
+        ("endless", "gives over 100 rows"),
+        ("texts", "row 0 of .* should be a dict"),
+        ("by_column", "should return or yield rows"),
+        ("binary", "row 0 of .* type bytes"),
+        ("nothing", "gave no rows"),
+        ("unnamed", r"tasks.py:unnamed, row 1 has no 'prompt'"),
+        ("broken", "KeyError: 'mine'"),
+        ("rwos", "did you mean 'rows'"),
+    ],
+)
+def test_a_bad_function_is_refused(tmp_path, monkeypatch, function, message):
+    monkeypatch.setattr(sources, "MAX_FUNCTION_ROWS", 100)
+    run = load(
+        tmp_path,
+        {"train": f"tasks.py:{function}"},
+        reward="exact_match" if function == "unnamed" else None,
+        workflow=None if function == "unnamed" else "tasks.py:Own",
+    )
+    with pytest.raises(ConfigError, match=message):
+        check_inputs(run)
+
+
+@taking_snapshot()
+def test_a_resume_has_the_rows_that_a_random_function_gave_at_first(tmp_path, tiny_model):
+    def check(earlier, *overrides):
+        data = {"train": {"a": "tasks.py:unseeded", "b": {"path": "tasks.py:rows", "args": {"count": 2}}}}
+        run = load(tmp_path, data, *overrides, model=tiny_model, seed=7, reward=None, workflow="tasks.py:Own")
+        return run, check_inputs(run, earlier=earlier)
+
+    run, first = check(None)
+    assert first.first_rows["b"] == [{"prompt": "a 7 0"}, {"prompt": "a 7 1"}]
+    folder = RunFolder(run.run_dir)
+    folder.begin(run, first.digests)
+    folder.keep_rows(first.function_rows)
+    (folder.path / "metrics.jsonl").write_text(json.dumps({"step": 1, "loss": 0}) + "\n")
+    assert check(folder.path)[1].first_rows == first.first_rows != check(None)[1].first_rows
+    folder.check(run, check(folder.path, "data.train.a.weight=2")[1].digests, fresh=False)
+    for change, key in (("data.train.b.args.count=3", "b"), ("data.train.c=" + f"{tmp_path}/tasks.py:unseeded", "c")):
+        with pytest.raises(ConfigError, match=f"^data.train.{key} changed since the run"):
+            folder.check(run, check(folder.path, change)[1].digests, fresh=False)
