@@ -374,7 +374,7 @@ class RunningLease(TypedDict):
     id: str
     row: int
     worker: str
-    server: str
+    server: str | None
 
 
 # Empty until the master opens the run.
@@ -384,7 +384,7 @@ ManagerActivity = TypedDict(
         "progress": int,  # leases that have been handed in
         "paused": bool,
         "needs": int,  # groups that the next batch still lacks
-        "servers": int,  # that hold a version
+        "servers": int | None,  # that hold a version; None in a run without any
         "loading_servers": list[str],  # the servers that are loading a version
         "rollout workers": int,
         "running": list[RunningLease],  # those that are due soonest

@@ -113,11 +113,12 @@ class GServerManager(Worker):
         """A rollout worker to survey the data. Each call gives the next one, in case the last has died."""
 
         def choose() -> SurveyTarget | None:
-            if not self.rollout_workers or not self.server_pool.members:
+            contexts = [member.context for member in self.server_pool.members.values()]
+            if not self.rollout_workers or (self.run.servers and not contexts):
                 return None
             self.rollout_workers.move_to_end(next(reversed(self.rollout_workers)), last=False)  # rotate by one
             self._update_workers()
-            return {"peer": self._staying()[0], "context": min(m.context for m in self.server_pool.members.values())}
+            return {"peer": self._staying()[0], "context": min(contexts, default=self.job.context)}
 
         return self._answer_when(choose)
 
@@ -142,7 +143,9 @@ class GServerManager(Worker):
             run.trainer.batch_size, run.rollout.max_staleness, run.rollout.max_concurrent, run.trainer.steps
         )
         prompts = open_ledger(self.job, data, ledger)
-        self.dispatcher = Dispatcher(limits, prompts, self.server_pool, step, os.urandom(4).hex())
+        self.dispatcher = Dispatcher(
+            limits, prompts, self.server_pool, step, os.urandom(4).hex(), not run.trainer.is_supervised
+        )
         self._update_workers()
         for worker in self.rollout_workers:
             worker.call(self.peers, "reset")
@@ -206,7 +209,7 @@ class GServerManager(Worker):
             "progress": self._finished,
             "paused": self._orders["paused"],
             "needs": max(0, dispatcher.limits.batch_size - finished),
-            "servers": sum(member.holds is not None for member in members.values()),
+            "servers": sum(member.holds is not None for member in members.values()) if self.run.servers else None,
             "loading_servers": [server.name for server, member in members.items() if member.loading],
             "rollout workers": len(self.rollout_workers),
             "running": [
@@ -214,7 +217,7 @@ class GServerManager(Worker):
                     "id": lease.id,
                     "row": dispatcher.ledger.places[lease.position].row,
                     "worker": lease.worker.name,
-                    "server": lease.server.name,
+                    "server": lease.server and lease.server.name,
                 }
                 for lease in running[:16]
             ],

@@ -167,6 +167,8 @@ class MasterWorker(AsyncWorker):
         for result in position["recent"]:
             if result["step"] > self.history.last["step"]:
                 await self._record(result, result["step"] in position["versions"])
+        if not self.run.servers:
+            return
         last = self.history.last
         lacks_update_metrics = "logprob_gap" in last and last["logprob_gap"] is None  # written as the run stopped
         if last["step"] == position["step"] and lacks_update_metrics:
@@ -176,7 +178,7 @@ class MasterWorker(AsyncWorker):
 
     async def _record(self, result: StepRecord, published: bool = True) -> None:
         step, line = result["step"], metrics_line(result)
-        if published:
+        if published and self.run.servers:
             line |= await self._deploy(step)
         if step or "eval/reward" in line:
             self.history.append(line, result["prompts"])

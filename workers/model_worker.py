@@ -50,7 +50,8 @@ class ModelWorker(Worker):
             self._owned.callback(checkpoints.close)
             self._follower = self._rank.follow(self.wake)
             # Rank 0 publishes the first version in its `configure`. That needs all ranks, and ends with the probe.
-            self._follower.run(until=self._rank.score)
+            if job.run.servers:
+                self._follower.run(until=self._rank.score)
             self.worker_process.report_progress(checkpoints.activity.progress)
         else:
             self._configure_leader(self._rank.saved, sources)

@@ -52,10 +52,17 @@ class RolloutWorker(AsyncWorker):
 
     @command
     async def run(
-        self, lease: str, source: str, epoch: int, row: int, attempt: int, server: ServerRoute, good_row: int | None
+        self,
+        lease: str,
+        source: str,
+        epoch: int,
+        row: int,
+        attempt: int,
+        server: ServerRoute | None,
+        good_row: int | None,
     ) -> Report:
         """Generate and score a lease's group. Its tokens stay here until `drop_many`."""
-        route, any_server = self._router(lease, self._server(**server)), self._router(None, None)
+        route, any_server = self._router(lease, self._server(**server) if server else None), self._router(None, None)
         if good_row is not None:
             self.runner.set_good_row(self._keys[source], good_row, any_server)
         work = self.runner.train_group(self._keys[source], row, route, f"{epoch}/{attempt}", lease, attempt, any_server)

@@ -257,8 +257,18 @@ class RunConfig(Section):
         return self.model_copy(update=changes)
 
     @property
+    def servers(self) -> int:
+        """How many generation servers the run starts with: none, if it neither samples nor evaluates."""
+        return 0 if self.trainer.is_supervised and not self.data.eval else self.workers["generation_server"].count
+
+    @property
+    def started_workers(self) -> dict[str, WorkersConfig]:
+        """`workers`, without the types that this run has no use for."""
+        return {name: group for name, group in self.workers.items() if self.servers or name != "generation_server"}
+
+    @property
     def has_external_workers(self) -> bool:
-        return any(each.external for each in self.workers.values())
+        return any(each.external for each in self.started_workers.values())
 
     @property
     def own_workflows(self) -> bool:
@@ -286,7 +296,8 @@ class RunConfig(Section):
         """Whether versions may go through SGLang's or vLLM's own weight transfer, unless servers are colocated."""
         server = self.server
         by_default = server.updates == "auto" and not server.urls and self.network.local_transports
-        return server.backend != "builtin" and not self.trainer.lora and (by_default or server.updates == "broadcast")
+        wanted = by_default or server.updates == "broadcast"
+        return bool(self.servers) and server.backend != "builtin" and not self.trainer.lora and wanted
 
     def first_device(self, server: int) -> int:
         """A server's first device index. If a process sees all GPUs, the trainer's ranks have the lowest indices."""
@@ -336,6 +347,7 @@ class Job(Section):
     model_folder: str
     weights_folder: str
     digests: dict[str, str]  # of the inputs, at the run's start
+    context: int = 0  # the model's, for a run that has no server to ask
     function_rows: dict[str, str] = {}  # the file of each function's rows, by `DataSource.key`
     colocated_servers: int = 0  # how many servers, from index 0, sleep during a training step
     plan: Plan | None = None

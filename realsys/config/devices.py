@@ -23,13 +23,14 @@ class Devices(NamedTuple):
 
 
 def plan_devices(run: RunConfig, available: int) -> Devices:
-    ranks, servers, width = run.workers[TRAINER].count, run.workers[SERVER].count, run.server.tensor_parallel
+    ranks, servers, width = run.workers[TRAINER].count, run.servers, run.server.tensor_parallel
     usual = {TRAINER: 1, SERVER: 0 if run.server.urls else width} if available else {}
     chosen = {name for name, each in run.workers.items() if each.external or VISIBLE in each.env}
     gpus: dict[str, float] = {
         name: 0 if name in chosen else usual.get(name, 0) if each.gpus is None else each.gpus
         for name, each in run.workers.items()
     }
+    gpus[SERVER] = gpus[SERVER] if servers else 0
     free = available - math.ceil(sum(gpus[name] * run.workers[name].count for name in gpus.keys() - {TRAINER, SERVER}))
     can_share = gpus[TRAINER] == 1 and gpus[SERVER] > 0
     short = ranks * gpus[TRAINER] + servers * gpus[SERVER] > free

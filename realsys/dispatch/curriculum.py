@@ -11,7 +11,7 @@ from typing import Any
 
 from realsys.config.base import FunctionConfig
 from realsys.control.errors import describe, explain
-from realsys.dispatch.row_order import Place, SourceRows
+from realsys.dispatch.row_order import PromptRef, SourceRows
 from realsys.errors import ConfigError, naming
 from realsys.limits import MAX_SAMPLER_STATE_BYTES, MIB
 from realsys.loading import accepted_arguments, load_object
@@ -68,14 +68,14 @@ class Curriculum:
     def has_next(self, drawn: int) -> bool:
         return not self._end or drawn < self._end
 
-    def next(self) -> Place | None:
+    def next(self) -> PromptRef | None:
         with self._recording_errors():
             source, row = self._checked(self._sampler.next_row())
             self._times[source][row] += 1
-            return Place(self._first_epochs[source] + self._times[source][row] - 1, row, source)
+            return PromptRef(self._first_epochs[source] + self._times[source][row] - 1, row, source)
         return None
 
-    def observe(self, place: Place, rewards: Sequence[float]) -> None:
+    def observe(self, place: PromptRef, rewards: Sequence[float]) -> None:
         with self._recording_errors():
             self._sampler.update(place.source, place.row, list(rewards))
 

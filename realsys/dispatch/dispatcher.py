@@ -11,7 +11,7 @@ from realsys.dispatch.failures import Streaks, Suspect
 from realsys.dispatch.gate import Gate, Lease, Limits, add_count, due_soonest
 from realsys.dispatch.ledger import Ledger
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
-from realsys.dispatch.row_order import Place
+from realsys.dispatch.row_order import PromptRef
 from realsys.dispatch.server_pool import ServerPool
 from realsys.protocol import Batch, BatchGroup, Report, journal_entry
 
@@ -25,7 +25,7 @@ _REJECTION_HINT = ". Look at rollout.should_accept, rollout.reject_equal (dapo) 
 class WorkerLoss:
     """The consequences of a rollout worker's death."""
 
-    rows: dict[Place, Suspect] = field(default_factory=dict)  # the training rows that are given up
+    rows: dict[PromptRef, Suspect] = field(default_factory=dict)  # the training rows that are given up
     eval_rows: list[EvalRow] = field(default_factory=list)  # the evaluation rows that are given up
     blamed_on_rows: bool = False  # a row may be the cause, so this death should not use up the worker's restarts
 
@@ -33,10 +33,14 @@ class WorkerLoss:
 class Dispatcher:
     """Dispatches the steps after `step`. A rollback replaces the dispatcher.
 
-    Lease ids start with `prefix`, so that late reports on an earlier dispatcher's leases are ignored.
+    Lease ids start with `prefix`, so that late reports on an earlier dispatcher's leases are ignored. Without
+    `samples`, as in supervised training, a lease needs no server, and the next batch is prepared during a step.
     """
 
-    def __init__(self, limits: Limits, ledger: Ledger, server_pool: ServerPool, step: int, prefix: str) -> None:
+    def __init__(
+        self, limits: Limits, ledger: Ledger, server_pool: ServerPool, step: int, prefix: str, samples: bool = True
+    ) -> None:
+        self._samples = samples
         self.limits, self.ledger, self.server_pool = limits, ledger, server_pool
         self.step = step  # the last step that has taken its batch
         self.leases: dict[str, Lease] = {}  # running or finished
@@ -68,7 +72,8 @@ class Dispatcher:
 
     def lease(self) -> list[Lease]:
         """Start as many groups as the gate admits, each on the least busy worker. An evaluation's rows go first."""
-        if (version := self.server_pool.version) is None or self.fatal_error or self.eval_rows.waiting:
+        version = self.server_pool.version if self._samples else self.step
+        if version is None or self.fatal_error or self.eval_rows.waiting:
             return []
         started = []
         for _ in range(self._gate.capacity(version, taken=self.step * self.limits.batch_size)):
@@ -77,7 +82,8 @@ class Dispatcher:
             max_jobs = self.ledger.suspects[position].max_jobs if position in self.ledger.suspects else 0
             if (worker := self._rollout_pool.choose(max_jobs)) is None:
                 break
-            if (server := self.server_pool.choose(version)) is None:
+            server = self.server_pool.choose(version) if self._samples else None
+            if self._samples and server is None:
                 break
             if self.ledger.draw() is None:
                 break
@@ -115,7 +121,12 @@ class Dispatcher:
         outcome, error, place = report["outcome"], report["error"], self.ledger.places[lease.position]
         if "rewards" in report:
             self.ledger.rewards[lease.position] = report["rewards"]
-        if outcome == "finished" and report["oldest"] is not None and report["oldest"] < lease.version:
+        if (
+            outcome == "finished"
+            and self._samples
+            and report["oldest"] is not None
+            and report["oldest"] < lease.version
+        ):
             outcome, error = "failed", f"a server at version {report['oldest']} served a lease of {lease.version}"
         if outcome == "finished":
             self._count(lease, -1)
@@ -240,7 +251,7 @@ class Dispatcher:
             add_count(self._loads, lease.server, change)
             self.server_pool.rerank(lease.server)
 
-    def _fail(self, place: Place, error: str | None) -> None:
+    def _fail(self, place: PromptRef, error: str | None) -> None:
         self._streaks.fail(error)
         self._source_streaks[place.source].fail(error)
         self.fatal_error = self.fatal_error or self._streaks.verdict() or self._source_verdict(Streaks.verdict)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, cast
 
 from realsys.dispatch.failures import Suspect, may_retry
-from realsys.dispatch.row_order import Place, RowOrder, SourceRows, place_at
+from realsys.dispatch.row_order import PromptRef, RowOrder, SourceRows, place_at
 from realsys.protocol import LedgerSnapshot
 
 Outcome = Literal["trained", "rejected", "failed"]
@@ -23,13 +23,13 @@ class Ledger:
         self._cursor = saved["cursor"] if saved else 0
         waiting = saved["waiting"] if saved else []
         self.attempts = {entry[0]: entry[1] for entry in waiting}  # the failed attempts of each open position
-        self.places = {entry[0]: Place(*entry[2:]) for entry in waiting}
+        self.places = {entry[0]: PromptRef(*entry[2:]) for entry in waiting}
         self.rewards: dict[int, Sequence[float]] = {}  # of the open positions whose groups have been scored
         self.suspects = {entry[0]: Suspect(*entry[1:]) for entry in saved.get("suspects", [])} if saved else {}
         self._returned = sorted(self.attempts)
         self.counts = dict(saved["counts"]) if saved else {"trained": 0, "rejected": 0, "failed": 0}
         for *place, rewards in saved.get("unobserved", []) if saved else ():
-            order.observe(Place(*place), rewards)
+            order.observe(PromptRef(*place), rewards)
 
     def next_waiting(self) -> int | None:
         """The position that `draw` would give. Positions that were put back come first."""

@@ -10,7 +10,7 @@ from realsys.config.data import MAX_SOURCES
 from realsys.protocol import OrderState
 
 
-class Place(NamedTuple):
+class PromptRef(NamedTuple):
     """A prompt of an epoch. Each source counts its own epochs and rows."""
 
     epoch: int
@@ -36,10 +36,10 @@ class RowOrder(Protocol):
     def has_next(self, drawn: int) -> bool:
         """Whether the run's epochs allow another row, after `drawn` in all."""
 
-    def next(self) -> Place | None:
+    def next(self) -> PromptRef | None:
         """None after an error."""
 
-    def observe(self, place: Place, rewards: Sequence[float]) -> None:
+    def observe(self, place: PromptRef, rewards: Sequence[float]) -> None:
         """A prompt has been trained, rejected or given up."""
 
     def state(self) -> OrderState: ...
@@ -77,7 +77,7 @@ class Mixture:
             return self._epochs is None or drawn < self._epochs * self._epoch_size
         return any(map(self._has_rows, self._shares))
 
-    def next(self) -> Place:
+    def next(self) -> PromptRef:
         name = min(
             filter(self._has_rows, self._shares), key=lambda each: (self._drawn[each] + 0.5) / self._shares[each]
         )
@@ -86,7 +86,7 @@ class Mixture:
         self._drawn[name] += 1
         return place
 
-    def observe(self, place: Place, rewards: Sequence[float]) -> None:
+    def observe(self, place: PromptRef, rewards: Sequence[float]) -> None:
         """The order does not depend on rewards."""
 
     def state(self) -> OrderState:
@@ -98,7 +98,7 @@ class Mixture:
         epoch = self._at_cursor(name).epoch
         return self._weighted or self._epochs is None or epoch < self._epochs
 
-    def _at_cursor(self, name: str) -> Place:
+    def _at_cursor(self, name: str) -> PromptRef:
         """The source's next usable row. The cursor moves past skipped ones."""
         source, seed = self._sources[name], self._seeds[name]
         while (place := place_at(self._cursors[name], name, source.rows, seed)).row in source.skipped:
@@ -107,11 +107,11 @@ class Mixture:
 
 
 @functools.lru_cache(1024)
-def place_at(cursor: int, source: str, rows: int, seed: int | None) -> Place:
+def place_at(cursor: int, source: str, rows: int, seed: int | None) -> PromptRef:
     """A source's epochs are one endless sequence. Checkpoints store cursors into it, so it is part of their format."""
     epoch, index = divmod(cursor, rows)
     key = f"{seed}/{epoch}" if source == "train" else f"{seed}/{source}/{epoch}"
-    return Place(epoch, index if seed is None else _shuffled(index, rows, key), source)
+    return PromptRef(epoch, index if seed is None else _shuffled(index, rows, key), source)
 
 
 def _shuffled(index: int, size: int, key: str) -> int:

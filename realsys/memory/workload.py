@@ -80,7 +80,7 @@ class Workload:
 
 
 def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_rows: int = 1 << 40) -> Workload:
-    servers, rollout = run.workers[SERVER].count, run.rollout
+    servers, rollout = run.servers, run.rollout
     groups = min(rollout.max_concurrent or 1 << 62, (rollout.max_staleness + 1) * run.trainer.batch_size)
     has_turns = any(each.path != "single_turn" for each in run.all_workflows)
     has_images = bool(shape.vision) and not prompt  # see `longest_prompt`
@@ -89,7 +89,7 @@ def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_r
         dtype,
         run.server,
         run.trainer,
-        sequences=min(run.server.max_running, math.ceil(groups / servers) * rollout.group_size),
+        sequences=min(run.server.max_running, math.ceil(groups / max(1, servers)) * rollout.group_size),
         prompt=prompt,
         answer=max(each.run.sampling.max_new_tokens for each in run.train_sources.values()),
         eval_answer=max((each.run.eval_sampling.max_new_tokens for each in run.eval_sources.values()), default=0),

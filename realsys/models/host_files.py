@@ -62,7 +62,7 @@ def share_of_ranks_on_this_host(run: RunConfig, on_gpus: bool) -> float:
 def servers_on_this_host(run: RunConfig, on_gpus: bool) -> int:
     """The most servers that the run can start on this host. On a cluster, the host's GPUs limit them."""
     servers = run.workers["generation_server"]
-    if run.server.urls:
+    if run.server.urls or not run.servers:
         return 0
     if not on_gpus or (run.launcher == "local" and not servers.external):
         return servers.count

@@ -15,11 +15,11 @@ from realsys.rollout.episode import WorkflowContext
 from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.workflows.choice import Workflows
 
-Part = TypeVar("Part")
+Shared = TypeVar("Shared")
 
 
 @dataclass
-class Task:
+class SourceTask:
     source: DataSource
     dataset: Dataset
     context: WorkflowContext
@@ -27,7 +27,7 @@ class Task:
     rewards: GroupScorer | None
 
 
-class Tasks(dict[str, Task]):
+class Tasks(dict[str, SourceTask]):
     """By `DataSource.key`. Sources with equal settings share a workflow's instance, and their reward processes."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Tasks(dict[str, Task]):
         for workflows in self._of_kind(Workflows):
             await workflows.close()
 
-    def _task(self, source: DataSource, dataset: Dataset, training_rows: int) -> Task:
+    def _task(self, source: DataSource, dataset: Dataset, training_rows: int) -> SourceTask:
         run = source.run
         data = repr(run.data)
         workflows = self._once(("workflow", repr(run.workflow)), lambda: Workflows(run))
@@ -62,7 +62,7 @@ class Tasks(dict[str, Task]):
         if run.reward:
             template = context.prompts.template
             rewards = self._once(("reward", data, repr(run.reward)), lambda: GroupScorer(run, training_rows, template))
-        return Task(source, dataset, context, workflows, rewards)
+        return SourceTask(source, dataset, context, workflows, rewards)
 
     def _context(self, run: RunConfig) -> WorkflowContext:
         context = WorkflowContext(self._tokenizer, Prompts(self._tokenizer, run.data, self._model_folder), self._host)
@@ -72,10 +72,10 @@ class Tasks(dict[str, Task]):
         context.can_guide = importlib.util.find_spec("llguidance") is not None and run.server.backend == "builtin"
         return context
 
-    def _once(self, key: tuple[str, ...], make: Callable[[], Part]) -> Part:
+    def _once(self, key: tuple[str, ...], make: Callable[[], Shared]) -> Shared:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
 
-    def _of_kind(self, kind: type[Part]) -> list[Part]:
+    def _of_kind(self, kind: type[Shared]) -> list[Shared]:
         return [part for part in self._shared.values() if isinstance(part, kind)]

@@ -67,7 +67,7 @@ def _planned_types(run: RunConfig, layout: Devices) -> list[str]:
 
 
 def _computing_types(run: RunConfig) -> list[str]:
-    return [TRAINER] if run.server.urls else [TRAINER, SERVER]
+    return [TRAINER] if run.server.urls or not run.servers else [TRAINER, SERVER]
 
 
 def _counts(processes: collections.Counter[str]) -> tuple[int, int, int]:

@@ -83,7 +83,7 @@ def _batch(step: int | None, answers: Answers) -> str:
         text = f"needs {needs} more {'groups' if needs > 1 else 'group'}"
     else:
         text = "waits for older groups, which can't be put off"
-    lacking = [kind for kind in ("servers", "rollout workers") if not manager.get(kind)]
+    lacking = [kind for kind in ("servers", "rollout workers") if manager.get(kind, 0) == 0]
     return f"step {step} {text}{_listed(groups)}" + "".join(f"; no {kind} are ready" for kind in lacking)
 
 

@@ -81,7 +81,7 @@ def _memory(
         return lines + str(refusal).splitlines(), False
     lines = [f"Memory, for {shape.parameters / 1e6:,.0f} million parameters:"]
     lines += [f"  {line}" for line in describe_needs(decision.needs)]
-    if not decision.plan.trainer or not (decision.plan.server or run.server.urls):
+    if not decision.plan.trainer or not (decision.plan.server or run.server.urls or not run.servers):
         lines.append("  Workers whose devices are not known here will each plan for their own.")
     return [*lines, *decision.lines], not decision.warning
 

@@ -96,18 +96,20 @@ class Display:
         if not (step := metrics["step"]):
             return
         self.step = max(self.step, step)
-        text = (
-            f"reward {metrics['reward']:.3f}  length {metrics['completions/mean_length']:.1f}  "
-            f"staleness {metrics['staleness/max']}  {metrics['time/step']:.1f} s"
-        ) + (f"  failed episodes {metrics['rollouts/failed']}" if metrics["rollouts/failed"] else "")
+        parts = [f"reward {metrics['reward']:.3f}"] if "reward" in metrics else []
+        parts += [] if self._run.trainer.needs_reward else [f"loss {metrics['loss']:.3f}"]
+        parts += [f"length {metrics['completions/mean_length']:.1f}"]
+        parts += [] if self._run.trainer.is_supervised else [f"staleness {metrics['staleness/max']}"]
+        text = "  ".join([*parts, f"{metrics['time/step']:.1f} s"])
+        text += f"  failed episodes {metrics['rollouts/failed']}" if metrics["rollouts/failed"] else ""
         text += f"  rejected groups {metrics['rollouts/rejected']}" if metrics["rollouts/rejected"] else ""
         self._bar.update(self._task, completed=step, description=text)
         if self._bar.disable:
             say(f"step {step}/{self.steps}  {text}")
         if metrics["skipped_updates"]:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
-        self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
-        compares = not self._run.trainer.critic and self._run.rollout.group_size > 1
+        self._flat_steps = self._flat_steps + 1 if metrics.get("frac_reward_zero_std") == 1 else 0
+        compares = not (self._run.trainer.critic or self._run.trainer.distill) and self._run.rollout.group_size > 1
         if compares and not self._said_flat and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):
             self._said_flat = True
             say("warning: there is no learning signal. It comes from comparing answers, and no group's rewards differ")

@@ -154,6 +154,8 @@ def _run_workers(
         leaving.callback(signals.stopping)  # from then on, a signal must not cut the last checkpoint short
         monitor = RunMonitor(controller, run, status, timeline)
         devices = plan_devices(run, controller.gpus())
+        if not run.servers:
+            say("no generation server starts, since nothing is sampled or evaluated")
         if devices.unused:
             say(devices.warning)
         if devices.colocated:
@@ -170,6 +172,7 @@ def _run_workers(
             model_folder=inputs.model_folder,
             weights_folder=weights,
             digests=inputs.digests,
+            context=0 if run.servers else outline(inputs.model_folder).with_context(run.server.max_context).context,
             function_rows=inputs.function_rows,
             colocated_servers=devices.colocated_servers,
             plan=plan,

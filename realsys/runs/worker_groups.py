@@ -26,7 +26,7 @@ _EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
     """Each worker's initial thread count, by type. On a CPU, built-in workers later borrow each other's idle cores."""
-    servers = run.workers["generation_server"].count
+    servers = run.servers
     trainer, server = split_cores(cores, True, servers)
     if run.rollout.max_staleness == 0 or run.colocate:  # they take turns
         trainer, server = cores, split_cores(cores, False, servers)[1]
@@ -37,7 +37,7 @@ def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
 def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
     """The run's worker groups in the order of their configuration: the five built-in types, and then the user's."""
     groups, threads = [], thread_budgets(job.run, usable_cores())
-    for name, settings in job.run.workers.items():
+    for name, settings in job.run.started_workers.items():
         env, config = {}, settings.config
         if name in WORKER_TYPES:
             tunes_allocator = "PYTORCH_ALLOC_CONF" in {*os.environ, *settings.env}  # our variable would override it

@@ -30,6 +30,7 @@ class Writer:
         self.versions: dict[int, Callable[[], Future[Version]]] = {}
         self.waited = 0.0  # the total seconds spent in `wait`
         self._probe = probe_ids(load_tokenizer(job.model_folder), vocabulary_size(rank.trainer.policy.model))
+        self._has_servers = job.run.servers > 0
         self._overwrites = rank.device.type == "cuda" and job.keeps_device_copy
         self._connection, self._thread = Connection(secret, None, None), ThreadPoolExecutor(1, "realsys-writer")
 
@@ -38,6 +39,8 @@ class Writer:
 
         A rank that would overwrite the previous version defers it until `version` or `wait` is called.
         """
+        if not self._has_servers:
+            return
         self._rank.leader.call(self._rank.publish, self.rollback, number)
         logprobs = self._rank.leader.call(
             self._rank.score, self._probe
