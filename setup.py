@@ -68,6 +68,7 @@ setup(
         "dev": [
             *(package for name, extra in EXTRAS.items() if name != "ray" for package in extra),
             *(f"{package}; python_version < '3.15'" for package in EXTRAS["ray"]),  # Ray has no later wheels
+            "anthropic",
             "mypy",
             "openai",
             "pytest",

@@ -1,8 +1,9 @@
-"""The real `openai` package against the server's chat routes, on an engine whose tokens the test chooses."""
+"""The real `openai` and `anthropic` packages against the chat routes, on an engine whose tokens the test chooses."""
 
 import contextlib
 import json
 
+import anthropic
 import openai
 import pytest
 import transformers
@@ -110,3 +111,21 @@ def test_tools_are_refused_if_the_format_does_not_read_the_templates_calls():
         with pytest.raises(openai.BadRequestError, match="--tool-format does not read"):
             saying("a<|im_end|>").chat.completions.create(model="m", messages=USER, tools=TOOLS)
         assert both_ways(saying("a<|im_end|>")).content == "a"
+
+
+def test_anthropics_client_gets_thoughts_calls_and_stop_reasons():
+    tools = [{"name": "add", "description": "Adds.", "input_schema": ADD["parameters"]}]
+    with serving("qwen3_5_think") as (_, saying):
+        url = str(saying(REPLIES["qwen3_5_think"][0]).base_url).removesuffix("v1/")
+        with anthropic.Anthropic(base_url=url, api_key="none") as client:
+            options = {"model": "m", "messages": USER, "tools": tools}
+            with client.messages.stream(max_tokens=200, **options) as stream:
+                thought, asked = (reply := stream.get_final_message()).content
+            assert (thought.thinking, asked.input, reply.stop_reason) == ("Hmm.", {"a": 42}, "tool_use")
+            same = saying("</think>a;b<|im_end|>").chat.completions.create(model="m", messages=USER, tools=TOOLS)
+            assert client.messages.count_tokens(**options).input_tokens == reply.usage.input_tokens
+            assert reply.usage.input_tokens == same.usage.prompt_tokens
+            stopped = client.messages.create(max_tokens=200, stop_sequences=[";"], **options)
+            assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("a", "stop_sequence", ";")
+            with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+                client.messages.create(model="other", messages=USER, max_tokens=1)

@@ -59,6 +59,7 @@ def test_only_its_own_user_gets_in_without_a_key(server, monkeypatch, netlink):
 def test_a_key_lets_another_user_in():
     with Served(key="secret") as server:
         assert call_as(54321 if os.geteuid() == 0 else None, server, r"Authorization: Bearer secret\r\n") == 200
+        assert [call_as(None, server, rf"X-Api-Key: {key}\r\n") for key in ("secret", "other")] == [200, 401]
 
 
 def test_a_closed_socket_is_not_taken_for_the_server_s_user():

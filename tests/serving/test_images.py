@@ -74,13 +74,19 @@ def test_the_client_sends_images_with_ids(seeing, folder, backend, expanded):
     assert reply.output_logprobs == pytest.approx(reference(folder, "red", reply.output_tokens)[1], abs=1e-4)
 
 
-def test_chat_and_trl_take_the_same_image(seeing):
+def test_chat_anthropics_route_and_trl_take_the_same_image(seeing):
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded('red')}"}}
     messages = [{"role": "user", "content": [image, {"type": "text", "text": TEXT.removeprefix("<image>")}]}]
     body = {"messages": messages, "temperature": 0, "max_tokens": 6, "return_token_ids": True}
     with realsys.TRLClient(seeing.url) as client:
         (ids,) = client.generate([TEXT], [picture("red")], temperature=0, max_tokens=6)
     assert seeing.call("/v1/chat/completions", body)["choices"][0]["token_ids"] == ids
+    source = {"type": "base64", "media_type": "image/png", "data": encoded("red")}
+    blocks = [{"role": "user", "content": [{"type": "image", "source": source}, messages[0]["content"][1]]}]
+    reply = seeing.call("/v1/messages", {"messages": blocks, "temperature": 0, "max_tokens": 6})
+    same = seeing.call("/v1/chat/completions", body)
+    assert reply["content"][0]["text"] == same["choices"][0]["message"]["content"]
+    assert reply["usage"]["input_tokens"] == same["usage"]["prompt_tokens"]
 
 
 def test_no_url_is_fetched_and_no_path_is_opened(seeing, tmp_path):

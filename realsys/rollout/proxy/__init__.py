@@ -1,1 +1,1 @@
-"""OpenAI's API for agents in training. The API key identifies an episode, whose calls become its samples."""
+"""OpenAI's and Anthropic's APIs for agents in training. A key identifies an episode, whose calls become samples."""

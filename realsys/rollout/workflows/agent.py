@@ -1,4 +1,4 @@
-"""An agent that was written against the `openai` package: a function, or a program."""
+"""An agent that was written against the `openai` or the `anthropic` package: a function, or a program."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,6 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from realsys.clients.slots import Slots
 from realsys.config.base import Count, Section
 from realsys.data.dataset import Row
 from realsys.errors import ConfigError, RealsysError
@@ -27,6 +26,8 @@ from realsys.rollout.user_code import Caller, load_callable, name_of
 from realsys.validation import validate
 
 _SHOWN_BYTES = 4000
+# Anthropic's clients would send these beside the episode's key, or in its place.
+_USERS_CREDENTIALS = ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_PROFILE")
 
 
 class _AgentSettings(Section):
@@ -49,27 +50,19 @@ class Agent:
         if self._function and len(accepted_arguments(self._function, {"base_url": "", "api_key": ""})) < 2:
             raise ConfigError(
                 f"{name_of(self._function)} should take the row, base_url and api_key. An agent that reads "
-                "OPENAI_BASE_URL and OPENAI_API_KEY needs a process of its own: give it as command"
+                "them from environment variables needs a process of its own: give it as command"
             )
         self._argv = settings.command and [_program(settings.command[0], settings.cwd), *settings.command[1:]]
-        self._proxy: Proxy | None = None
-        self._slots = Slots(0)
+        self._proxy = Proxy()
 
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
-        self._slots.resize(engine.max_agents)
-        async with contextlib.AsyncExitStack() as stack:
-            with engine.timeout_paused():  # waiting for a free slot is not a stall
-                await stack.enter_async_context(self._slots)
-            return await self._run_agent(engine, data)
-
-    async def _run_agent(self, engine: WorkflowEngine, data: Row) -> Episode:
-        self._proxy = proxy = self._proxy or Proxy(engine.host)
-        with proxy.session(engine, self._settings.max_turns) as (key, session), Caller() as caller:
+        async with self._proxy.session(engine, self._settings.max_turns) as (url, key, session):
             if self._function:
-                given = accepted_arguments(self._function, {"base_url": proxy.url, "api_key": key, "model": MODEL})
-                result = await caller.call(functools.partial(self._function, data, **given))
+                given = accepted_arguments(self._function, {"base_url": f"{url}/v1", "api_key": key, "model": MODEL})
+                with Caller() as caller:
+                    result = await caller.call(functools.partial(self._function, data, **given))
             else:
-                result = await self._run_program(data, {"OPENAI_BASE_URL": proxy.url, "OPENAI_API_KEY": key})
+                result = await self._run_program(data, _program_variables(url, key))
         if not session.calls:
             raise ConfigError("the agent made no call with the base URL and the key that it was given")
         if isinstance(result, str):
@@ -81,8 +74,7 @@ class Agent:
         return session.conversation.episode(result["reward"], session.metrics | metrics)
 
     def close(self) -> None:
-        if self._proxy:
-            self._proxy.close()
+        self._proxy.close()
 
     async def _run_program(self, data: Row, env: dict[str, str]) -> Any:
         """Uses files for I/O, since a pipe would stay open while any process that the agent left behind lives."""
@@ -90,7 +82,7 @@ class Agent:
             given.write(json.dumps(data, default=str).encode() + b"\n")
             given.seek(0)
             process = shared_launcher().spawn(
-                self._argv, env, stdin=given, stdout=out, stderr=errors, cwd=self._settings.cwd
+                self._argv, env, inherit_env=False, stdin=given, stdout=out, stderr=errors, cwd=self._settings.cwd
             )
             try:
                 code = await asyncio.wrap_future(process.exited)
@@ -103,6 +95,12 @@ class Agent:
             if not isinstance(result := json.loads(last), str | list):
                 return result
         raise ConfigError(f"the last line that the agent prints should be its reward, or null, not {last!r:.80}")
+
+
+def _program_variables(url: str, key: str) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _USERS_CREDENTIALS}
+    openai = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": key}
+    return inherited | openai | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": key}
 
 
 def _program(name: str, cwd: str) -> str:

@@ -1,4 +1,4 @@
-"""The server's chat routes: OpenAI's chat completions and responses, with thoughts, tools and inline images."""
+"""The server's chat routes, OpenAI's and Anthropic's, with thoughts, tools and inline images."""
 
 import asyncio
 import collections
@@ -9,7 +9,7 @@ from aiohttp import web
 
 from realsys.chat.messages import Message
 from realsys.errors import ConfigError
-from realsys.serving.api import openai_responses
+from realsys.serving.api import anthropic, openai_responses
 from realsys.serving.api.answers import Answer, finish, prepare
 from realsys.serving.api.frontend import Frontend
 from realsys.serving.api.http import Handler, read_body
@@ -57,6 +57,11 @@ class _Chat:
             message["content"] = message["content"].replace(token, "")
         return message
 
+    def turn(self, answer: Answer) -> ChatTurn:
+        """A finished answer, of which no part has been taken."""
+        stop = matched if isinstance(matched := answer.sequence.matched, str) else ""
+        return ChatTurn(self.new_part(answer), str(answer.finish), len(answer.sequence.prompt), answer.end, stop)
+
 
 def routes(frontend: Frontend) -> dict[str, Handler]:
     async def complete(request: web.Request) -> Any:
@@ -79,21 +84,28 @@ def routes(frontend: Frontend) -> dict[str, Handler]:
         best = [described(*each) for each in answer.ranked(place)[: body.top_logprobs]]
         return described(answer.sequence.output[place], answer.sequence.logprobs[place]) | {"top_logprobs": best}
 
-    async def turns(body: ChatBody) -> list[ChatTurn]:
+    async def prepared(body: ChatBody) -> tuple[_Chat, list[Answer]]:
         check_model(frontend, body.model)
         chat = await asyncio.to_thread(_Chat, frontend, body)
-        answers = await prepare(frontend, [chat.prompt])
+        return chat, await prepare(frontend, [chat.prompt])
+
+    async def turns(body: ChatBody) -> list[ChatTurn]:
+        chat, answers = await prepared(body)
         await finish(frontend, answers, may_abort=False)
-        return [ChatTurn(chat.new_part(x), str(x.finish), len(x.sequence.prompt), x.end) for x in answers]
+        return [chat.turn(answer) for answer in answers]
+
+    async def count(body: ChatBody) -> int:
+        _, answers = await prepared(body)
+        return len(answers[0].sequence.prompt)
 
     async def render(request: web.Request) -> dict[str, Any]:
-        body = await read_body(request, ChatBody)
-        check_model(frontend, body.model)
-        chat = await asyncio.to_thread(_Chat, frontend, body)
-        return rendered(frontend, (await prepare(frontend, [chat.prompt]))[0])
+        _, answers = await prepared(await read_body(request, ChatBody))
+        return rendered(frontend, answers[0])
 
     return {
         "POST /v1/chat/completions": complete,
         "POST /v1/chat/completions/render": render,
         "POST /v1/responses": functools.partial(openai_responses.respond, ask=turns),
+        "POST /v1/messages": functools.partial(anthropic.respond, ask=turns),
+        "POST /v1/messages/count_tokens": functools.partial(anthropic.count_tokens, count=count),
     }

@@ -19,6 +19,13 @@ from realsys.serving.api import callers
 from realsys.validation import validate
 
 _OPEN_PATHS = ("/health", "/health/", "/health_generate")
+_ANTHROPIC_PATHS = ("/v1/messages", "/v1/messages/count_tokens")
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 
 Handler = Callable[[web.Request], Awaitable[Any]]  # returns a response, or a value to send as JSON
 
@@ -33,6 +40,11 @@ class Refusal(Exception):
         """The error's JSON, in a shape that both SGLang's and OpenAI's clients read."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.status}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_ERRORS.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
 
 class Body(BaseModel):
@@ -78,6 +90,12 @@ async def read_body(request: web.Request, kind: type[B]) -> B:
 
 def read_query(request: web.Request, kind: type[B]) -> B:
     return validate(kind, {key: {"true": True, "false": False}.get(v.lower(), v) for key, v in request.query.items()})
+
+
+def given_keys(request: web.Request) -> list[str]:
+    """The bearer token, and the header in which some of Anthropic's clients send their key."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return [token if scheme == "Bearer" else "", request.headers.get("X-Api-Key", "")]
 
 
 def uninterrupted(handler: Handler) -> Handler:
@@ -141,7 +159,8 @@ class HttpServer:
             except web.HTTPException as error:
                 refusal = Refusal(error.status, f"{request.method} {request.path}: {error.reason}")
             headers = {"Retry-After": "1"} if refusal.status == 503 else None
-            return web.json_response(refusal.body, status=refusal.status, headers=headers)
+            body = refusal.anthropic_body if request.path.endswith(_ANTHROPIC_PATHS) else refusal.body
+            return web.json_response(body, status=refusal.status, headers=headers)
 
         app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
         for route, handler in routes.items():
@@ -154,8 +173,8 @@ class HttpServer:
 
     def _admit(self, request: web.Request) -> None:
         if self._key:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if request.path not in _OPEN_PATHS and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
+            matches = (hmac.compare_digest(x.encode(errors="replace"), self._key.encode()) for x in given_keys(request))
+            if request.path not in _OPEN_PATHS and not any(matches):
                 raise Refusal(401, "the request lacks this server's key, as a bearer token")
         elif callers.from_web_page(request):
             raise Refusal(403, "a web page may not call a server that has no key")  # any page can reach loopback

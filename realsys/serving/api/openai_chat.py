@@ -23,6 +23,7 @@ class ChatTurn(NamedTuple):
     finish: str  # "stop" or "length"
     prompt_tokens: int
     output_tokens: int
+    stop: str = ""  # the request's stop string that ended it
 
 
 def with_allowed_calls(body: ChatBody, message: Message, calls: Sequence[Call]) -> tuple[Message, list[Call]]:
