@@ -52,7 +52,7 @@ class Mixture:
     prompts, and a source begins its next pass whenever it runs out.
     """
 
-    error = None
+    error: str | None = None
 
     def __init__(self, sources: dict[str, SourceRows], epochs: int | None, saved: OrderState | None = None) -> None:
         self._sources, self._epochs = sources, epochs
