@@ -40,7 +40,7 @@ _CALLS = """agroup_request arequest controller_is_alive controller_request group
 _CONTROLLER = f"{_CALLS} call_soon close gpus name_store scale scratch_folder start status stop supervisor wait"
 _WORKER = "configure peers poll reconfigure stopping teardown wake worker_index worker_name worker_process"
 _WORKFLOW_ENGINE = """aencode agenerate can_guide chat_template gconfig host images keep_for_rewards max_agents
-    messages prompt_ids render timeout_paused tokenizer tools"""
+    messages models prompt_ids render timeout_paused tokenizer tools"""
 # A name that is added here is a promise. None stands for what is not a class.
 PUBLIC = {
     "AsyncWorker": _WORKER,

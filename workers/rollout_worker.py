@@ -7,6 +7,7 @@ from realsys import AsyncWorker, command
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
 from realsys.clients.generation import Router
+from realsys.clients.named_models import NamedModelClients
 from realsys.clients.server import ServerClient
 from realsys.config import Job
 from realsys.errors import ConfigError
@@ -37,7 +38,8 @@ class RolloutWorker(AsyncWorker):
         process = self.worker_process
         check_data(job)
         folder = with_model(job, weights=False).model_folder
-        self.runner = Runner(job.run, folder, process.host, job.weights_folder, job.function_rows)
+        named = NamedModelClients(job.run, self._find_model, process.secret.http_token)
+        self.runner = Runner(job.run, folder, process.host, job.weights_folder, job.function_rows, named)
         for key, task in self.runner.tasks.items():
             if task.dataset.digest != job.digests[f"data.{key}"]:
                 raise ConfigError(f"{task.dataset.path} has changed since the run started")
@@ -133,6 +135,10 @@ class RolloutWorker(AsyncWorker):
         if self._started:
             await self.runner.close()
             await self._connections.close()
+
+    async def _find_model(self, name: str, index: int) -> str:
+        """The URL of a named model's server. If that has died, this waits for its replacement."""
+        return await self.peers.arequest(f"{name}/{index}", "url", None, None, ALWAYS)
 
     def _server(self, url: str, context: int, room: int) -> ServerClient:
         """All groups share one client for each server, and so its limit of `room` requests in flight."""

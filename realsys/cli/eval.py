@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.folder.files import json_line
     from realsys.runs.folder.integrity import check_model
     from realsys.runs.offline_evaluation import evaluate_offline
+    from realsys.runs.offline_models import with_evaluation_models
     from realsys.runs.preflight import check_inputs
     from realsys.terminal import say
 
@@ -59,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
     config.server = ServerConfig(**config.server.model_dump(include={"max_running", "max_context", "kv_cache_tokens"}))
     config.report_to, config.launcher = [], "local"
     config.network.interface = None  # a cluster's may not exist here, and an evaluation stays on this machine
+    config = with_evaluation_models(config)
     inputs = check_inputs(config, earlier=Path(config.run_dir) if checkpoint else None)
     say(f"evaluating {checkpoint or config.model}")
 

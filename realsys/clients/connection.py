@@ -66,7 +66,7 @@ class Connections:
         except aiohttp.ClientError as error:
             raise Unavailable(f"{url}: {str(error) or type(error).__name__}") from None
 
-    async def call(self, url: str, body: Any, timeout: float) -> Any:
+    async def call(self, url: str, body: Any, timeout: float | None) -> Any:
         async with self.open(url, body, timeout) as reply:
             content = await reply.read()
         return _parse(url, content) if content and reply.content_type == "application/json" else {}

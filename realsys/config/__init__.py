@@ -12,6 +12,7 @@ from pydantic import Field, JsonValue, PrivateAttr, field_validator, model_valid
 
 from realsys.config.base import Section, Whole
 from realsys.config.data import DataConfig, RewardConfig, RowsConfig, SourceConfig, as_rewards
+from realsys.config.named_models import NamedModelConfig
 from realsys.config.plan import Plan
 from realsys.config.processes import (
     CheckpointConfig,
@@ -32,6 +33,7 @@ from realsys.config.rollout import (
     check_for_vllm,
 )
 from realsys.config.training import TrainerConfig
+from realsys.control.directory import check_name
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import ConfigError, suggestion
 from realsys.validation import validate
@@ -89,6 +91,9 @@ class RunConfig(Section):
     workflows: dict[str, WorkflowConfig] = {}
     """Workflows by name, each with the keys of [`workflow`](#workflow). A row names its own in the column
     `rollout.workflow_key`."""
+    models: dict[str, NamedModelConfig] = {}
+    """[Frozen models](named-models.md) by name: a teacher, a judge or a reward model. A string stands for
+    `{path: ...}`."""
     sampling: Sampling = Sampling()
     """How answers are sampled. The model's own generation config supplies only its end tokens.
     [The loss uses the distribution that sampled](algorithms.md#the-distribution-that-sampled)."""
@@ -140,7 +145,7 @@ class RunConfig(Section):
     def _samples_differ(cls, sampling: Sampling) -> Sampling:
         return _check_temperature(sampling)
 
-    @field_validator("workers", "workflows", mode="before")
+    @field_validator("workers", "workflows", "models", mode="before")
     @classmethod
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None else value
@@ -178,6 +183,14 @@ class RunConfig(Section):
         if backend == "vllm":
             check_for_vllm(self.sampling)
             check_for_vllm(self.eval_sampling)
+
+    @model_validator(mode="after")
+    def _check_model_names(self) -> Self:
+        for name in self.models:
+            check_name("a name in `models`", name)
+            if name in self.workers:
+                raise ValueError(f"models.{name}: the run has workers of that name; choose another")
+        return self
 
     @model_validator(mode="after")
     def _check_rejection(self) -> Self:
@@ -263,8 +276,14 @@ class RunConfig(Section):
 
     @property
     def started_workers(self) -> dict[str, WorkersConfig]:
-        """`workers`, without the types that this run has no use for."""
-        return {name: group for name, group in self.workers.items() if self.servers or name != "generation_server"}
+        """`workers`, without the types that this run has no use for; and a group for each of `served_models`."""
+        groups = {name: group for name, group in self.workers.items() if self.servers or name != "generation_server"}
+        return groups | {name: each.workers for name, each in self.served_models.items()}
+
+    @property
+    def served_models(self) -> dict[str, NamedModelConfig]:
+        """The named models for which the run starts servers."""
+        return {name: each for name, each in self.models.items() if each.path}
 
     @property
     def has_external_workers(self) -> bool:
@@ -349,6 +368,7 @@ class Job(Section):
     digests: dict[str, str]  # of the inputs, at the run's start
     context: int = 0  # the model's, for a run that has no server to ask
     function_rows: dict[str, str] = {}  # the file of each function's rows, by `DataSource.key`
+    named_folders: dict[str, str] = {}  # the folder of each of the run's `served_models`
     colocated_servers: int = 0  # how many servers, from index 0, sleep during a training step
     plan: Plan | None = None
     options: dict[str, JsonValue] = {}  # `workers.<type>.config`, for a class that replaces a built-in one

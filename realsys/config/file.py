@@ -23,8 +23,8 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # Patterns of the keys that overrides treat specially.
 _SOURCE = r"data\.(train|eval)\.[^.]+"
-_PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler"  # a string stands for {path: ...}
-_PATH_KEYS = rf"model|run_dir|data\.(train|eval)|{_SOURCE}(\.path)?"
+_PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler|models\.[^.]+"  # a string stands for its path
+_PATH_KEYS = rf"model|models\.[^.]+\.path|run_dir|data\.(train|eval)|{_SOURCE}(\.path)?"
 _TEXT_KEYS = rf"(data|{_SOURCE})\.(system_prompt|template)|({_SOURCE}\.)?sampling\.regex"
 
 
@@ -224,6 +224,8 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
 
     places: list[tuple[Any, Any, Callable[[str], str]]] = [(settings, "run_dir", absolute), (settings, "model", model)]
     places += [(section, key, dataset) for section, key in _dataset_places(settings)]
+    for section, name in _entries(settings.get("models")):
+        places += [(section, name, model), (section[name], "path", model)]
     places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
     places += [(section, key, spec) for section, key in _spec_places(settings)]
     for section, key in _workflows(settings):

@@ -22,6 +22,13 @@ class ServerPlan(Section):
     working_bytes: int
 
 
+class NamedModelPlan(Section):
+    dtype: DType
+    context: int
+    kv_cache_tokens: int = 0  # a model with a score head has no cache
+    recurrent_states: int = 0
+
+
 class Plan(Section):
     """`trainer` or `server` is None if those workers' devices were not known.
 
@@ -32,3 +39,4 @@ class Plan(Section):
     prompt_tokens: int  # of the longest prompt; 0 if images leave that unknown
     trainer: TrainerPlan | None = None
     server: ServerPlan | None = None
+    models: dict[str, NamedModelPlan] = {}

@@ -23,7 +23,17 @@ REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
 _OPEN_SECTIONS = ("args", "env", "config")  # users choose the keys in these
 _ADDRESSES = ("urls", "name_store", "address")
 _PROMPT_SECTIONS = ("json_schema", "chat_template_kwargs")  # the model gets these, whatever keys they have
-_BUILTIN_ARGUMENTS = ("pattern", "column", "tools", "environment", "agent", "cwd", "tool_errors", "tool_timeouts")
+_BUILTIN_ARGUMENTS = (
+    "pattern",
+    "column",
+    "tools",
+    "environment",
+    "agent",
+    "cwd",
+    "tool_errors",
+    "tool_timeouts",
+    "model",
+)
 _SAFE_VARIABLE = re.compile(r"(CUDA|NCCL|GLOO|OMP|MKL|TORCH|PYTORCH|TRITON|LC)_\w+|(PYTHON|LD_LIBRARY_)?PATH|LANG|TZ")
 _FLAG_WORD = re.compile(r"|true|false|yes|no|on|off|none|null|auto", re.IGNORECASE)
 _NUMBERS = re.compile(r"-?\d{1,7}(\.\d{1,9})?(e-?\d{1,3})?(,\d{1,3})*")
@@ -54,6 +64,8 @@ class Origin:
 
 def is_private(path: KeyPath) -> bool:
     """Whether this is a place in which people keep credentials."""
+    if path[:1] == ("models",) and path[2:] in (("url",), ("api_key",)):
+        return True
     for key in path:
         if key in _PROMPT_SECTIONS:
             return False

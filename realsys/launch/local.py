@@ -175,7 +175,8 @@ def spawn_module(module: str, env: Mapping[str, str] | None = None, **options: A
     ours, theirs = socket.socketpair()
     with theirs:
         argv = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
-        options = {"stdout": None, "stderr": None, "pass_fds": [theirs.fileno()]} | options
+        options = {"stdout": None, "stderr": None, **options}
+        options["pass_fds"] = [theirs.fileno(), *options.get("pass_fds", ())]
         return shared_launcher().spawn(argv, {"PYTHONPATH": python_path(), **(env or {})}, **options), ours
 
 

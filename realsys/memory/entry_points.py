@@ -1,14 +1,15 @@
 """The plan's entry points: for a run's controller, for a worker, and for a server outside a run."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from realsys.config import Job, RunConfig, ServerConfig, TrainerConfig
 from realsys.config.devices import TRAINER
-from realsys.config.plan import DType, Plan
+from realsys.config.plan import DType, NamedModelPlan, Plan
 from realsys.launch.hardware import Memory, gpu_memory, host_memory
 from realsys.memory.estimate import Device, Need, Survey
+from realsys.memory.named_models import longest_sequence, plan_named_model, plan_named_models
 from realsys.memory.planner import make_plan
 from realsys.memory.report import Spelling, as_override, checked_plan, describe_choices
 from realsys.memory.workload import Workload, run_workload
@@ -33,13 +34,21 @@ def decide_dtype(given: str, native_bfloat16: bool) -> DType:
 
 
 def plan_run(
-    run: RunConfig, shape: Shape, prompt_tokens: int, survey: Survey, earlier: DType | None, eval_rows: int = 0
+    run: RunConfig,
+    shape: Shape,
+    prompt_tokens: int,
+    survey: Survey,
+    earlier: DType | None,
+    eval_rows: int = 0,
+    named_folders: Mapping[str, str] | None = None,
 ) -> Decision:
     """`earlier` is the dtype in which a resumed run has trained, which `auto` keeps on any hardware."""
     dtype = decide_dtype(earlier if earlier and run.dtype == "auto" else run.dtype, survey.bfloat16)
     broadcasts = run.may_broadcast and not any(device.colocated_servers for device in survey.devices)
     work = run_workload(run, shape, dtype, prompt_tokens, eval_rows)
-    return _decide(dataclasses.replace(work, broadcasts=broadcasts), survey.devices)
+    return _decide_with_named(
+        run, dataclasses.replace(work, broadcasts=broadcasts), survey.devices, named_folders or {}
+    )
 
 
 def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tuple[Memory, bool]]) -> Plan:
@@ -66,7 +75,18 @@ def plan_in_worker(job: Job, worker_type: str, index: int, ask: Callable[[], tup
     return decision.plan
 
 
-def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapter: bool) -> Decision:
+def plan_named_in_worker(job: Job, name: str, folder: str) -> NamedModelPlan:
+    """The run's plan for a named model. If it has none, a plan for this worker's own device."""
+    if job.plan and name in job.plan.models:
+        return job.plan.models[name]
+    memory, is_gpu = own_memory(0)
+    return plan_named_model(job.run, name, folder, [Device("", is_gpu, memory, models=(name,))], 0)[0]
+
+
+def plan_evaluation(
+    run: RunConfig, folder: str, prompt_tokens: int, with_adapter: bool, named_folders: Mapping[str, str] | None = None
+) -> Decision:
+    """The named models in `named_folders` share the policy's device."""
     memory, is_gpu = own_memory(0)
     work = run_workload(run, outline(folder), decide_dtype(run.dtype, memory.bfloat16), prompt_tokens)
     work = dataclasses.replace(
@@ -78,7 +98,8 @@ def plan_evaluation(run: RunConfig, folder: str, prompt_tokens: int, with_adapte
         eval_follows=False,
         updates=False,
     )
-    return _decide(work, [_server_device(memory, is_gpu, 1)])
+    device = _server_device(memory, is_gpu, 1)._replace(models=tuple(named_folders or ()))
+    return _decide_with_named(run, work, [device], named_folders or {})
 
 
 def plan_server(folder: str, dtype: str, server: ServerConfig, spell: Spelling) -> Decision:
@@ -121,6 +142,14 @@ def _server_device(memory: Memory, is_gpu: bool, width: int) -> Device:
     )
 
 
-def _decide(work: Workload, devices: list[Device], spell: Spelling = as_override) -> Decision:
+def _decide_with_named(run: RunConfig, work: Workload, devices: list[Device], folders: Mapping[str, str]) -> Decision:
+    plans, needs = plan_named_models(run, folders, devices, longest_sequence(work))
+    return _decide(dataclasses.replace(work, named=needs), devices, models=plans)
+
+
+def _decide(
+    work: Workload, devices: list[Device], spell: Spelling = as_override, models: Mapping[str, NamedModelPlan] = {}
+) -> Decision:
     outcome, warning = checked_plan(work, devices, spell)
+    outcome.plan.models = dict(models)
     return Decision(outcome.plan, outcome.needs, describe_choices(work, outcome), warning)

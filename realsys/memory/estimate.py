@@ -43,6 +43,7 @@ class Device(NamedTuple):
     servers: int = 0  # each rank of a tensor-parallel server counts as one
     colocated_servers: int = 0  # how many of the servers offload weights and cache during a step
     hosts_run: bool = False  # whether all of the run's processes are on this host
+    models: tuple[str, ...] = ()  # a named model's name, for each rank of its servers
 
 
 class PlannedSettings(NamedTuple):
@@ -86,21 +87,43 @@ def need(work: Workload, device: Device, settings: PlannedSettings) -> Need:
     state = _times(device.ranks, trainer_state(work, device.is_gpu))
     step = {"activations": device.ranks * activations(work, device.is_gpu, settings)}
     server = server_weights(work) | server_cache(work, settings.cache)
+    named, named_weights = _named_parts(work, device), sum(work.named[name].weights for name in device.models)
     if not device.is_gpu:
         server["KV cache"] = min(settings.cache, usable_cache(work, work.needed_context)) * cache_bytes_per_token(work)
         parts = state | step | _times(device.servers, server) | (_host_parts(work, device) if device.hosts_run else {})
         least = sum(state.values()) + (device.servers - device.colocated_servers) * server["server's weights"]
-        return Need(device, parts, _CPU_HEADROOM * device.memory.free, least)
+        return Need(device, parts | named, _CPU_HEADROOM * device.memory.free, least + named_weights)
     awake, asleep = server_working(work)
     generating = state | _times(device.servers, server | {_WORKING: awake})
     training = state | step | _times(device.servers - device.colocated_servers, server | {_WORKING: awake})
     training[_WORKING] += device.colocated_servers * asleep
-    parts = max(generating, training, key=lambda parts: sum(parts.values()))
-    contexts = _CUDA_CONTEXT * (device.ranks + device.servers)
-    nccl = _NCCL_BUFFERS * (device.ranks * (work.ranks > 1) + device.servers * (work.server.tensor_parallel > 1))
+    parts = max(generating, training, key=lambda parts: sum(parts.values())) | named
+    in_groups = device.ranks * (work.ranks > 1) + device.servers * (work.server.tensor_parallel > 1)
+    in_groups += sum(work.named[name].ranks > 1 for name in device.models)
+    least = sum(parts.values()) + _CUDA_CONTEXT * (device.ranks + device.servers + len(device.models) - 1)
+    return Need(device, parts, gpu_reserve(device, in_groups), least)
+
+
+def gpu_reserve(device: Device, in_groups: int) -> float:
+    """`in_groups` is how many of the device's processes are one of several ranks."""
     # The process that measured the free memory had a CUDA context of its own.
-    reserve = contexts - _CUDA_CONTEXT / 2 + nccl + _FRAGMENTATION * device.memory.total
-    return Need(device, parts, reserve, sum(parts.values()) + contexts - _CUDA_CONTEXT)
+    contexts = _CUDA_CONTEXT * (device.ranks + device.servers + len(device.models) - 0.5)
+    return contexts + _NCCL_BUFFERS * in_groups + _FRAGMENTATION * device.memory.total
+
+
+def _named_parts(work: Workload, device: Device) -> Parts:
+    """Named models never sleep, so they count at every moment of a step."""
+    process, needs = 0 if device.is_gpu else _WITH_TORCH, {name: work.named[name] for name in device.models}
+    return {
+        f"models.{name}": device.models.count(name) * (each.weights + each.working + each.cache + process)
+        for name, each in needs.items()
+    }
+
+
+def score_working(work: Workload) -> float:
+    """What a batch takes in a model with a score head. An input that is longer than a batch is scored alone."""
+    tokens = max(PREFILL_TOKENS, work.shape.context)
+    return tokens * work.itemsize * (4 * work.shape.hidden + 3 * work.shape.feed_forward + 3 * work.shape.routed)
 
 
 def trainer_state(work: Workload, on_gpu: bool) -> Parts:

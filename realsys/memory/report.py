@@ -38,6 +38,8 @@ def checked_plan(work: Workload, devices: list[Device], spell: Spelling = as_ove
         lines.append("With more GPUs, workers.model_worker shards the trainer, and servers can have their own.")
     elif short and divisible and (wider := spell("server.tensor_parallel", 2 * work.server.tensor_parallel)):
         lines.append(f"With more GPUs, {wider} shards a server further.")
+    for name in dict.fromkeys(name for each in outcome.needs if each.spare < 0 for name in each.device.models):
+        lines.append(f"models.{name} takes less with its own dtype, max_context or tensor_parallel, or at a url.")
     size = f"{work.shape.parameters / 1e6:,.0f} million parameters in {work.dtype}"
     sequences = f", with sequences of up to {work.needed_context:,} tokens" if work.needed_context else ""
     if outcome.impossible:
@@ -57,6 +59,8 @@ def describe_choices(work: Workload, outcome: PlanResult) -> str:
         limited = plan.server.context < min(work.shape.context, work.server.max_context or 1 << 62)
         if limited and (work.open_ended or plan.server.context < 2 * work.needed_context):  # else not worth a mention
             chosen.append(f"room for a context of only {plan.server.context:,} tokens")
+    for name, model in plan.models.items():
+        chosen.append(f"{name} in {model.dtype} with a context of {model.context:,} tokens")
     line = f"memory plan: {', '.join(chosen)}"
     if needs := [each for each in outcome.needs if each.device.ranks or each.device.servers]:
         fullest = min(needs, key=lambda each: each.spare)

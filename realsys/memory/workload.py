@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 from realsys.config import RunConfig, ServerConfig, TrainerConfig
 from realsys.config.devices import SERVER, TRAINER
@@ -14,6 +15,15 @@ from realsys.models.outline import Shape, outline
 
 _TEMPLATE_TOKENS = 64  # allowed for what a chat template adds, such as a default system prompt
 _SHORT_PROMPT_BYTES = 256  # up to here, counting bytes in place of tokens changes no plan much
+
+
+class NamedNeed(NamedTuple):
+    """The bytes that one rank of a named model's server takes, and how many ranks the server has."""
+
+    weights: float
+    working: float
+    cache: float
+    ranks: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Workload:
     light_workers: int = 0  # processes that don't import torch
     updates: bool = True  # whether the servers receive new versions
     broadcasts: bool = False  # whether those go from the trainer's GPUs to SGLang's or vLLM's
+    named: dict[str, NamedNeed] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def itemsize(self) -> int:

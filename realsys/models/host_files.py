@@ -27,6 +27,18 @@ def with_model(job: Job, weights: bool = True) -> Job:
     return job.model_copy(update={"model_folder": folder})
 
 
+def named_model_folder(job: Job, name: str) -> str:
+    """As `with_model`, for a named model. A restarted server must load what the first one did."""
+    folder, path, key = job.named_folders[name], job.run.models[name].path or "", f"models.{name}"
+    if not os.path.isdir(folder):
+        if os.path.isabs(path):
+            raise ConfigError(_unshared(key, path))
+        folder = find_model(path)
+    if model_digest(folder) != job.digests[key]:
+        raise ConfigError(f"{key}: {path} on {socket.gethostname()} is not what it was when the run started")
+    return folder
+
+
 def check_run_folder(job: Job) -> None:
     """Refuse a run folder that is not shared: checkpoints would go to a local folder of the same name."""
     if not os.path.isdir(job.weights_folder) and not Path(job.run.run_dir, "run.json").exists():

@@ -8,6 +8,7 @@ import collections
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,8 +97,9 @@ class Shape(NamedTuple):
         )
 
 
-def outline(folder: str) -> Shape:
-    return _from_files(Path(folder)) or outline_of(meta_model(folder))
+def outline(folder: str, on_meta: Callable[[str], Any] | None = None) -> Shape:
+    """`on_meta` builds a model that is not a causal language model."""
+    return _from_files(Path(folder)) or outline_of((on_meta or meta_model)(folder))
 
 
 def meta_model(folder: str, dtype: Any = None) -> Any:

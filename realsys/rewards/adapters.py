@@ -14,6 +14,7 @@ from realsys.data.rows import Row, lookup
 from realsys.data.serialization import unpack
 from realsys.data.templates import Prompt, as_messages, text_of
 from realsys.errors import ConfigError
+from realsys.models.named import NO_MODELS, NamedModels
 from realsys.rewards.builtin import ANSWER_COLUMNS, Builtin
 from realsys.rewards.outcome import RewardOutcome, as_number, is_reserved_metric
 
@@ -45,13 +46,15 @@ class Task:
     answers: list[Completion]
     state: dict[str, Any]
     environments: list[Any] | None = None  # given only in the rollout worker, where they live
+    models: NamedModels = field(default_factory=lambda: NO_MODELS)
     metrics: dict[str, list[float]] = field(default_factory=lambda: collections.defaultdict(list))
     extras: dict[str, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
 
     @classmethod
-    def unpacked(cls, packed: bytes) -> "Task":
+    def unpacked(cls, packed: bytes, models: NamedModels = NO_MODELS) -> "Task":
         group = unpack(packed)
-        return cls(group["row"], group["prompt"], [Completion(**each) for each in group["answers"]], group["state"])
+        answers = [Completion(**each) for each in group["answers"]]
+        return cls(group["row"], group["prompt"], answers, group["state"], models=models)
 
     def log_metric(self, name: str, value: float) -> None:
         if (number := as_number(value)) is not None:
@@ -83,6 +86,10 @@ class RewardAdapter:
         inner = function.func if isinstance(function, functools.partial) else function
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
 
+    def takes(self, name: str) -> bool:
+        """Whether the reward has this parameter, or looks for it in its `**kwargs`."""
+        return name in self._signature.names or (self._signature.takes_all and _has_literal(self._function, name))
+
     def needs(self) -> list[list[str]]:
         """The columns that the reward needs. A row must have at least one from each list."""
         raise NotImplementedError
@@ -94,8 +101,9 @@ class RewardAdapter:
         """`results` has what each call returned or raised."""
         return [RewardOutcome.of(self.name, result) for result in results]
 
-    def _call(self, *first: Any, named: dict[str, Any]) -> RewardCall:
+    def _call(self, task: Task, *first: Any, named: dict[str, Any]) -> RewardCall:
         signature = self._signature
+        named = named | {"models": task.models} if task.models else named
         wanted = {key: named[key] for key in named.keys() - self.fixed if signature.takes_all or key in signature.names}
         return functools.partial(self._function, *first, **wanted)
 
@@ -105,10 +113,7 @@ class TrlAdapter(RewardAdapter):
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         super().__init__(name, function)
-        signature = self._signature
-        self.takes_environments = "environments" in signature.names or (
-            signature.takes_all and _has_literal(function, "environments")
-        )
+        self.takes_environments = self.takes("environments")
 
     def needs(self) -> list[list[str]]:
         return [[name] for name in self._signature.required if name not in (*self.GIVEN, "environments")]
@@ -132,7 +137,7 @@ class TrlAdapter(RewardAdapter):
             named["environments"] = task.environments or [_EnvironmentElsewhere()] * count
         elif "environments" in self._signature.required:
             named.setdefault("environments", [None] * count)
-        return [self._call(named=named)]
+        return [self._call(task, named=named)]
 
     def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
         (result,), count = results, len(task.answers)
@@ -186,7 +191,7 @@ class VerlAdapter(RewardAdapter):
             if isinstance(extra_info, dict):
                 # verl counts the prompt, each reply, and what is said between two replies.
                 extra_info = extra_info | {"num_turns": 2 * answer.turns}
-            calls.append(self._call(named=named | {"solution_str": answer.text, "extra_info": extra_info}))
+            calls.append(self._call(task, named=named | {"solution_str": answer.text, "extra_info": extra_info}))
         return calls
 
     def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
@@ -211,7 +216,7 @@ class ArealAdapter(RewardAdapter):
     def calls(self, task: Task) -> list[RewardCall]:
         prompt = "\n".join(map(text_of, as_messages(task.prompt or "")))
         named = {column: value for column, value in task.row.items() if column not in self._signature.in_order[:4]}
-        return [self._call(prompt, each.text, each.prompt_ids, each.output_ids, named=named) for each in task.answers]
+        return [self._call(task, prompt, x.text, x.prompt_ids, x.output_ids, named=named) for x in task.answers]
 
 
 class BuiltinAdapter(RewardAdapter):
@@ -224,6 +229,17 @@ class BuiltinAdapter(RewardAdapter):
         reward = self._function
         replies = (each.last_turn if reward.sees_thoughts(each.own_tags) else each.answer for each in task.answers)
         return [functools.partial(reward.score, reply, task.row) for reply in replies]
+
+
+class RewardModel:
+    """The built-in `reward_model`: a named model's score of the prompt and the reply. It has TRL's form."""
+
+    def __init__(self, model: str) -> None:
+        self.model = str(model)
+
+    async def __call__(self, prompts: list[Any], completions: list[Any], models: NamedModels) -> list[float]:
+        conversations = [(prompt or []) + reply for prompt, reply in zip(prompts, completions, strict=True)]
+        return await models[self.model].ascore(conversations)
 
 
 class _EnvironmentElsewhere:

@@ -2,6 +2,7 @@
 
 It talks over socket FD, so that a reward may print. It receives the rewards' settings, and replies with the columns
 that each needs and whether it is async. It then scores one group at a time, or many at once if requests have `seconds`.
+Calls to named models go over a second socket.
 """
 
 import asyncio
@@ -17,8 +18,10 @@ from typing import Any
 from realsys.data.serialization import frame, receive, receive_blocking
 from realsys.errors import ConfigError
 from realsys.launch.local import parent_channel
+from realsys.models.named import NO_MODELS, NamedModels
 from realsys.rewards.adapters import RewardAdapter, RewardCall, Task
 from realsys.rewards.loader import load_reward
+from realsys.rewards.model_calls import ModelCallSender
 from realsys.rewards.outcome import RewardOutcome, users_trace
 
 _TICKS = 100
@@ -27,10 +30,11 @@ _TICKS = 100
 class _Scoring:
     """One request. Sync rewards run in the constructor, so that they have the main thread and may use signals."""
 
-    def __init__(self, rewards: list[RewardAdapter], request: dict[str, Any]) -> None:
+    def __init__(self, rewards: list[RewardAdapter], request: dict[str, Any], models: NamedModels) -> None:
         self._id, self._begun = request["id"], []
         for reward in (rewards[index] for index in request["rewards"]):
-            task = Task.unpacked(request["group"])  # a fresh copy, so that one reward can't change the next one's input
+            # A fresh copy, so that one reward can't change the next one's input.
+            task = Task.unpacked(request["group"], models)
             self._begun.append((reward, task, [_attempt(call) for call in reward.calls(task)]))
 
     async def reply(self) -> dict[str, Any]:
@@ -57,13 +61,18 @@ async def _finish(reward: RewardAdapter, task: Task, results: list[Any]) -> list
     return [vars(outcome) for outcome in outcomes]
 
 
-async def _serve_many(channel: socket.socket, rewards: list[RewardAdapter], request: dict[str, Any] | None) -> None:
+async def _serve_many(
+    channel: socket.socket, rewards: list[RewardAdapter], request: dict[str, Any] | None, models: NamedModels
+) -> None:
     async def answer(request: dict[str, Any]) -> None:
-        scoring = asyncio.create_task(_Scoring(rewards, request).reply())
+        waits: list[int] = []  # +1 as a call to a named model begins, and -1 as it ends
+        scoring = asyncio.create_task(_Scoring(rewards, request, models.reporting_to(waits.append)).reply())
         # Split the timeout into ticks, so that another group blocking the loop costs this one at most one tick.
-        for _ in range(_TICKS):
+        ticks = 0
+        while ticks < _TICKS:
             if (await asyncio.wait([scoring], timeout=request["seconds"] / _TICKS))[0]:
                 return writer.write(frame(scoring.result()))
+            ticks += 0 if sum(waits) else 1
         scoring.cancel()
         writer.write(frame({"id": request["id"], "outcomes": None}))
 
@@ -88,19 +97,23 @@ def _load(settings: list[dict[str, Any]]) -> list[RewardAdapter]:
 
 
 def _serve(channel: socket.socket) -> None:
+    given, models = receive_blocking(channel) or {"rewards": []}, NO_MODELS
+    if given.get("models"):
+        models = NamedModels(given["models"], ModelCallSender(given["descriptor"]).submit)
     try:
-        rewards = _load(receive_blocking(channel) or [])
+        rewards = _load(given["rewards"])
     except ConfigError as error:
         return channel.sendall(frame({"error": str(error)}))
     info = [
-        {"needs": each.needs(), "async": each.is_async, "environments": each.takes_environments} for each in rewards
+        {"needs": x.needs(), "async": x.is_async, "environments": x.takes_environments, "models": x.takes("models")}
+        for x in rewards
     ]
     channel.sendall(frame({"rewards": info}))
     with asyncio.Runner() as runner:
         while request := receive_blocking(channel):
             if request["seconds"]:
-                return runner.run(_serve_many(channel, rewards, request))
-            channel.sendall(frame(runner.run(_Scoring(rewards, request).reply())))
+                return runner.run(_serve_many(channel, rewards, request, models))
+            channel.sendall(frame(runner.run(_Scoring(rewards, request, models).reply())))
 
 
 if __name__ == "__main__":

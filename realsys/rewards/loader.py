@@ -7,18 +7,29 @@ from typing import Any
 
 from realsys.errors import ConfigError, suggestion
 from realsys.loading import load_object
-from realsys.rewards.adapters import ArealAdapter, BuiltinAdapter, RewardAdapter, Signature, TrlAdapter, VerlAdapter
+from realsys.rewards.adapters import (
+    ArealAdapter,
+    BuiltinAdapter,
+    RewardAdapter,
+    RewardModel,
+    Signature,
+    TrlAdapter,
+    VerlAdapter,
+)
 from realsys.rewards.builtin import BUILTIN
 
 _ADAPTERS: dict[str, type[RewardAdapter]] = {"trl": TrlAdapter, "verl": VerlAdapter, "areal": ArealAdapter}
 
 
 def load_reward(path: str, name: str, form: str | None = None, args: dict[str, Any] | None = None) -> RewardAdapter:
+    if path == "reward_model":
+        adapter = TrlAdapter(name, _make(path, RewardModel, args or {}))
+        adapter.chat_only = True
+        return adapter
     if ":" not in path:
         if path not in BUILTIN:
-            raise ConfigError(
-                f"{path!r} is not of the form module:name or file.py:name, nor built in{suggestion(path, BUILTIN)}"
-            )
+            hint = suggestion(path, [*BUILTIN, "reward_model"])
+            raise ConfigError(f"{path!r} is not of the form module:name or file.py:name, nor built in{hint}")
         return BuiltinAdapter(name, _make(path, BUILTIN[path], args or {}))
     function, fixed = load_object(path), {}
     if callable(function) and _is_factory(function, args):

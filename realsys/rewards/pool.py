@@ -8,6 +8,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
+from realsys.models.named import NO_MODELS, NamedModels
 from realsys.rewards.process import RewardInfo, RewardProcess, RewardSpecs
 
 Outcomes = list[list[dict[str, Any]]] | str  # each reward's outcome for each answer, or why there are none
@@ -21,8 +22,8 @@ class _Request:
 class RewardProcessPool:
     """Processes start on demand. The timeout runs from when a process starts on a group."""
 
-    def __init__(self, settings: RewardSpecs, limit: int, timeout: float) -> None:
-        self._settings, self._limit, self._timeout = settings, limit, timeout
+    def __init__(self, settings: RewardSpecs, limit: int, timeout: float, models: NamedModels = NO_MODELS) -> None:
+        self._settings, self._limit, self._timeout, self._models = settings, limit, timeout, models
         self._slots = asyncio.Semaphore(limit)
         self._all: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
@@ -48,7 +49,7 @@ class RewardProcessPool:
             process, reply = self._take(), None
             try:
                 await process.ready()
-                async with asyncio.timeout(self._timeout):
+                async with process.clock.timeout(self._timeout):
                     reply = await process.ask(rewards, group)
             except TimeoutError:
                 return self._timeout_error
@@ -70,7 +71,7 @@ class RewardProcessPool:
             each.overlapped |= len(requests) > 1
         try:
             await process.ready()
-            async with asyncio.timeout(self._timeout * 1.1 + 0.5):  # a healthy process times out first, by itself
+            async with process.clock.timeout(self._timeout * 1.1 + 0.5):  # a healthy process times out first, by itself
                 reply = await process.ask(rewards, group, self._timeout)
         except TimeoutError:
             blocked = True
@@ -102,7 +103,7 @@ class RewardProcessPool:
             if (process := self._idle.pop()).alive:
                 return process
             process.end()  # it died while idle, so no row is at fault
-        self._all = [*(each for each in self._all if each.code is None), RewardProcess(self._settings)]
+        self._all = [*(each for each in self._all if each.code is None), RewardProcess(self._settings, self._models)]
         return self._all[-1]
 
 

@@ -3,18 +3,22 @@
 import asyncio
 import itertools
 import signal
+import socket
 from typing import Any
 
 from realsys.data.serialization import frame, receive, receive_blocking
 from realsys.errors import ConfigError
 from realsys.launch.local import spawn_module
+from realsys.models.named import NamedModels
+from realsys.rewards.deadline import RewardClock
+from realsys.rewards.model_calls import answer_model_calls
 
 IMPORT_SECONDS = 600.0
 _MODULE = "realsys.rewards.child"
 _TOO_SLOW = {"error": f"importing it took over {IMPORT_SECONDS:g} s"}
 
 RewardSpecs = list[dict[str, Any]]  # the arguments of `load_reward`, for each reward
-# For each reward: the columns that it "needs", whether it is "async", and whether it takes "environments".
+# For each reward: the columns that it "needs", whether it is "async", and if it takes "environments" and "models".
 RewardInfo = list[dict[str, Any]]
 
 
@@ -24,7 +28,7 @@ def inspect_rewards(settings: RewardSpecs) -> RewardInfo:
     try:
         with channel:
             channel.settimeout(IMPORT_SECONDS)
-            channel.sendall(frame(settings))
+            channel.sendall(frame({"rewards": settings}))
             return _reward_info(receive_blocking(channel))
     except TimeoutError:
         return _reward_info(_TOO_SLOW)
@@ -33,13 +37,19 @@ def inspect_rewards(settings: RewardSpecs) -> RewardInfo:
 
 
 class RewardProcess:
-    def __init__(self, settings: RewardSpecs) -> None:
-        self._process, self._channel = spawn_module(_MODULE)
+    def __init__(self, settings: RewardSpecs, models: NamedModels) -> None:
+        self.clock = RewardClock()  # stands still while any of the process's rewards waits for a named model
+        for_models, theirs = socket.socketpair()
+        with theirs:
+            given = {"rewards": settings, "models": list(models), "descriptor": theirs.fileno()}
+            self._process, self._channel = spawn_module(_MODULE, pass_fds=[theirs.fileno()] if models else [])
+        self._model_calls = asyncio.create_task(answer_model_calls(for_models, models, self.clock.on_wait))
+        self._model_calls.add_done_callback(lambda _: for_models.close())
         self._writer: asyncio.StreamWriter | None = None
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count()
         self._handshake: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._listener = asyncio.create_task(self._listen(settings))
+        self._listener = asyncio.create_task(self._listen(given))
         self.code: int | None = None  # the exit code, set by `end`
 
     @property
@@ -72,6 +82,7 @@ class RewardProcess:
         if self.code is None:
             self.code = self._process.kill()
             self._listener.cancel()
+            self._model_calls.cancel()
             if self._writer:
                 self._writer.transport.abort()
             self._listener.add_done_callback(lambda _: self._channel.close())  # it may never have had a writer
@@ -79,10 +90,10 @@ class RewardProcess:
                 if not future.done():
                     future.set_result(None)
 
-    async def _listen(self, settings: RewardSpecs) -> None:
+    async def _listen(self, given: dict[str, Any]) -> None:
         try:
             reader, self._writer = await asyncio.open_connection(sock=self._channel)
-            self._writer.write(frame(settings))
+            self._writer.write(frame(given))
             handshake = await asyncio.wait_for(receive(reader), IMPORT_SECONDS)
             if self._handshake.done():  # `end` came first, and `wait_for` may swallow its cancellation
                 return

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
 
 from realsys.errors import RealsysError
 
@@ -14,6 +14,7 @@ class _Clock:
     limit: asyncio.Timeout
     seconds: float
     pauses: int = 0  # the `clock_stopped` blocks that are open
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
     def count(self, change: int) -> None:
         self.pauses += change
@@ -35,6 +36,17 @@ async def episode_timeout(seconds: float, setting: str) -> AsyncIterator[None]:
         if not limit.expired():
             raise
         raise RealsysError(f"the episode neither generated nor ended for {seconds:g} s ({setting})") from None
+
+
+def pause_counter() -> Callable[[int], None]:
+    """For the current episode: a function that begins a pause with +1, and ends it with -1, from any thread."""
+    clock = _clock.get()
+
+    def count(change: int) -> None:
+        if clock and not clock.loop.is_closed():
+            clock.loop.call_soon_threadsafe(clock.count, change)
+
+    return count
 
 
 @contextlib.contextmanager

@@ -3,31 +3,35 @@
 import asyncio
 from typing import Any
 
+from realsys.models.named import NamedModels
 from realsys.rewards.adapters import RewardAdapter, Task
+from realsys.rewards.deadline import RewardClock
 from realsys.rewards.loader import load_reward
 from realsys.rewards.process import RewardSpecs
-from realsys.rollout.user_code import Caller
+from realsys.rollout.user_code import Caller, TooSlow
 
 
 class EnvironmentRewards:
-    def __init__(self, settings: RewardSpecs, timeout: float) -> None:
-        self._settings, self._timeout = settings, timeout
+    def __init__(self, settings: RewardSpecs, timeout: float, models: NamedModels) -> None:
+        self._settings, self._timeout, self._models = settings, timeout, models
         self._loaded: dict[int, RewardAdapter] = {}
         self._loading = asyncio.Lock()
 
     async def score(self, environments: list[Any], rewards: list[int], group: bytes) -> list[list[dict[str, Any]]]:
         """Each reward's outcome for each answer, as a reward process gives them."""
-        outcomes = []
+        outcomes, clock = [], RewardClock()
         with Caller() as caller:
             for index in rewards:
-                reward, task = await self._load(index), Task.unpacked(group)
+                reward, task = await self._load(index), Task.unpacked(group, self._models.reporting_to(clock.on_wait))
                 task.environments = list(environments)
                 (call,) = reward.calls(task)
                 try:
-                    result = await caller.within(self._timeout, "rollout.reward_timeout", call)
+                    async with clock.timeout(self._timeout) as limit:
+                        result = await caller.call(call)
                     found = reward.outcomes(task, [result])
                 except Exception as error:
-                    found = reward.outcomes(task, [error])
+                    too_slow = TooSlow(f"{reward.name} took over {self._timeout:g} s (rollout.reward_timeout)")
+                    found = reward.outcomes(task, [too_slow if limit.expired() else error])
                 outcomes.append([vars(each) for each in found])
         return outcomes
 

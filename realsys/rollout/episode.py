@@ -17,8 +17,9 @@ from realsys.data.dataset import Row
 from realsys.data.prompts import Prompts
 from realsys.data.templates import as_messages
 from realsys.errors import ConfigError
+from realsys.models.named import NO_MODELS, NamedModels
 from realsys.protocol import PlainEpisode, PlainSample, ShapedSpan
-from realsys.rollout.deadline import clock_stopped, episode_timeout
+from realsys.rollout.deadline import clock_stopped, episode_timeout, pause_counter
 
 
 @dataclass
@@ -119,6 +120,7 @@ class WorkflowContext:
     host: str = "127.0.0.1"  # the address on which the agents' proxy listens
     max_agents: int = 1024  # running at once; each takes a thread or a process, and a connection to the proxy
     can_guide: bool = False
+    models: NamedModels = field(default_factory=lambda: NO_MODELS)
 
 
 class WorkflowEngine:
@@ -158,6 +160,11 @@ class WorkflowEngine:
     def can_guide(self) -> bool:
         """Whether the servers are known to take a request's `regex` or `json_schema`."""
         return self._workflow_context.can_guide
+
+    @property
+    def models(self) -> NamedModels:
+        """The run's named models. The episode's timeout is suspended during a call to one."""
+        return (self._given_context.models if self._given_context else NO_MODELS).reporting_to(pause_counter())
 
     def timeout_paused(self) -> contextlib.AbstractContextManager[None]:
         """Suspend the episode's timeout inside a `with` block. It restarts when the block ends."""

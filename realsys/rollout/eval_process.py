@@ -11,6 +11,7 @@ from typing import Any
 
 from realsys.clients.builtin import BuiltinServer
 from realsys.clients.connection import Connections
+from realsys.clients.named_models import NamedModelClients
 from realsys.clients.server import ServerClient
 from realsys.clients.slots import requests_in_flight
 from realsys.config import RunConfig
@@ -31,6 +32,9 @@ async def _serve(channel: socket.socket) -> None:
             await server.check()  # raises if the only server is down, since waiting would not help
         return server
 
+    async def find_model(name: str, index: int) -> str:
+        return given["named_urls"][name]
+
     async def answer(source: str, row: int) -> None:
         try:
             writer.write(frame({"source": source, "row": row, "answers": await runner.answers(source, row, route)}))
@@ -46,7 +50,10 @@ async def _serve(channel: socket.socket) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(connections.close)
         try:
-            runner = Runner(run, given["model_folder"], scratch=given["scratch"], function_rows=given["function_rows"])
+            options = {key: given[key] for key in ("scratch", "function_rows")}
+            runner = Runner(
+                run, given["model_folder"], named=NamedModelClients(run, find_model, given["key"]), **options
+            )
             stack.push_async_callback(runner.close)
             await runner.start()
             writer.write(frame({"data": {key: await runner.survey(key, given["context"]) for key in given["survey"]}}))

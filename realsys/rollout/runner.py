@@ -10,11 +10,14 @@ from typing import Any
 
 from realsys.chat.messages import for_template
 from realsys.clients.generation import Router
+from realsys.clients.named_models import NamedModelClients
 from realsys.config import RunConfig
 from realsys.data.templates import Prompt
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
+from realsys.models.named import NO_MODELS
 from realsys.protocol import DataSurvey, EvalAnswer, RolloutActivity, RunningGroup
+from realsys.rollout.distillation import add_teacher_logprobs
 from realsys.rollout.episode import Episode, Timed
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
 from realsys.rollout.outages import Attempt, OutageGuard
@@ -33,8 +36,10 @@ class Runner:
         host: str = "127.0.0.1",
         scratch: str = "",
         function_rows: Mapping[str, str] | None = None,
+        named: NamedModelClients | None = None,
     ) -> None:
-        self._run, self.tasks = run, Tasks(run, model_folder, host, scratch, function_rows or {})
+        self._named, self._models = named, named.models if named else NO_MODELS
+        self._run, self.tasks = run, Tasks(run, model_folder, host, scratch, function_rows or {}, self._models)
         self._should_accept = load_callable(run.rollout.should_accept) if run.rollout.should_accept else None
         self._phases: dict[object, dict[str, Any]] = {}
         self._guard = OutageGuard(run.rollout.outage_timeout, "rollout.outage_timeout", _warn)
@@ -49,6 +54,8 @@ class Runner:
     async def close(self) -> None:
         self._guard.close()
         await self.tasks.close()
+        if self._named:
+            self._named.close()
 
     async def survey(self, data: str, context: int) -> DataSurvey:
         """A source's size, and its rows whose prompts are too long for a server with this context."""
@@ -86,6 +93,8 @@ class Runner:
             problem = f"rollout.should_accept failed: {problem_of(error)}"
             self._log_failure(self.tasks[data].dataset.where(row), problem)
             return Group([], [*group.problems, problem])
+        if accepted and self._run.trainer.distill:
+            await self._ask_teacher(group, self._run.trainer.distill.teacher, data, row, lease)
         return group if accepted else Group([], group.problems, rejected=True, results=group.results)
 
     async def answers(self, data: str, row: int, route: Router) -> list[EvalAnswer]:
@@ -106,7 +115,10 @@ class Runner:
 
     def doing(self) -> RolloutActivity:
         """For the stall watchdog: a progress counter, the running groups, and the seconds of any outage."""
-        now, down = time.monotonic(), self._guard.down_since.values()
+        now, down = (
+            time.monotonic(),
+            [*self._guard.down_since.values(), *(self._named.outages() if self._named else ())],
+        )
         groups = [
             RunningGroup(lease=each["lease"], row=each["row"], phase=each["phase"], seconds=now - each["since"])
             for each in self._phases.values()
@@ -167,6 +179,18 @@ class Runner:
         for problem in [] if quiet else group.problems:
             self._log_failure(f"{self.tasks[data].dataset.where(row)}: an episode failed", problem)
         return group
+
+    async def _ask_teacher(self, group: Group, teacher: str, data: str, row: int, lease: str) -> None:
+        """The status and the timeline count this as scoring."""
+        phase: dict[str, Any] = {"lease": lease, "row": row, "phase": "reward", "since": time.monotonic()}
+        self._phases[id(phase)], known_problems = phase, len(group.problems)
+        try:
+            await add_teacher_logprobs(group, self._models[teacher])
+        finally:
+            del self._phases[id(phase)]
+        group.times = (*group.times[:-1], group.times[-1] + time.monotonic() - phase["since"])
+        for problem in group.problems[known_problems:]:
+            self._log_failure(self.tasks[data].dataset.where(row), problem)
 
     async def _accepts(self, episodes: list[Episode]) -> bool:
         if self._run.rejects_equal and len({episode.reward for episode in episodes}) < 2:

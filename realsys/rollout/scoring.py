@@ -12,6 +12,7 @@ from realsys.data.checks import Needs
 from realsys.data.dataset import Row
 from realsys.data.serialization import pack
 from realsys.data.templates import own_prompt
+from realsys.models.named import NO_MODELS, NamedModels
 from realsys.rewards.adapters import Completion, last_reply
 from realsys.rewards.notes import Notes
 from realsys.rewards.outcome import RewardOutcome
@@ -24,23 +25,38 @@ from realsys.rollout.replies import last_turn, opening_of
 NO_REWARD = "every reward gave None"
 
 
-def needed_columns(rewards: list[RewardConfig]) -> Needs:
-    """Import the rewards, in a process that ends at once. Returns the columns that they require."""
+def needed_columns(rewards: list[RewardConfig], has_models: bool = False) -> Needs:
+    """Import the rewards, in a process that ends at once. Returns the columns that they require.
+
+    In a run that has named models, a parameter called `models` gets those, and is no column.
+    """
     settings = _settings(rewards)
     found = zip(settings, inspect_rewards(settings) if rewards else [], strict=True)
-    return [(f"the reward {reward['name']}", columns) for reward, each in found for columns in each["needs"]]
+    needs = [(f"the reward {reward['name']}", columns) for reward, each in found for columns in each["needs"]]
+    return [(who, columns) for who, columns in needs if not (has_models and columns == ["models"])]
+
+
+def take_models(rewards: list[RewardConfig]) -> bool:
+    """Whether any of the rewards names `models`, as a parameter or as a key of its `**kwargs`."""
+    return bool(rewards) and any(each["models"] for each in inspect_rewards(_settings(rewards)))
 
 
 class GroupScorer:
-    def __init__(self, run: RunConfig, rows: int | None = None, template: ChatTemplate | None = None) -> None:
+    def __init__(
+        self,
+        run: RunConfig,
+        rows: int | None = None,
+        template: ChatTemplate | None = None,
+        models: NamedModels = NO_MODELS,
+    ) -> None:
         """`rows` is the size of the training data, from which `trainer_state` gets its epoch and last step."""
         self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
         settings = _settings(run.reward)
         self._template, self._has_builtin = template, any(":" not in reward.path for reward in run.reward)
         self._names = [each["name"] for each in settings]
         self._means = {f"rewards/{name}/mean" for name in self._names}
-        self._processes = RewardProcessPool(settings, run.rollout.reward_processes, run.rollout.reward_timeout)
-        self._in_worker = EnvironmentRewards(settings, run.rollout.reward_timeout)
+        self._processes = RewardProcessPool(settings, run.rollout.reward_processes, run.rollout.reward_timeout, models)
+        self._in_worker = EnvironmentRewards(settings, run.rollout.reward_timeout, models)
         self._reward_info: RewardInfo = []
         self._starting = asyncio.Lock()
 

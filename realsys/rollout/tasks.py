@@ -1,5 +1,6 @@
 """What a rollout worker holds for each source: its rows, and the prompts, workflows and rewards that they get."""
 
+import functools
 import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from realsys.config import DataSource, RunConfig
 from realsys.data.dataset import Dataset
 from realsys.data.prompts import Prompts
 from realsys.data.sources import open_source
+from realsys.models.named import NamedModels
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.episode import WorkflowContext
 from realsys.rollout.scoring import GroupScorer
@@ -31,8 +33,15 @@ class Tasks(dict[str, SourceTask]):
     """By `DataSource.key`. Sources with equal settings share a workflow's instance, and their reward processes."""
 
     def __init__(
-        self, run: RunConfig, model_folder: str, host: str, scratch: str, function_rows: Mapping[str, str]
+        self,
+        run: RunConfig,
+        model_folder: str,
+        host: str,
+        scratch: str,
+        function_rows: Mapping[str, str],
+        models: NamedModels,
     ) -> None:
+        self._models = models
         self._shared: dict[tuple[str, ...], Any] = {}
         self._model_folder, self._host, self._tokenizer = model_folder, host, load_tokenizer(model_folder, scratch)
         datasets = {source.key: open_source(source, function_rows) for source in run.sources}
@@ -60,8 +69,8 @@ class Tasks(dict[str, SourceTask]):
         context = self._once(("prompts", data), lambda: self._context(run))
         rewards = None
         if run.reward:
-            template = context.prompts.template
-            rewards = self._once(("reward", data, repr(run.reward)), lambda: GroupScorer(run, training_rows, template))
+            scorer = functools.partial(GroupScorer, run, training_rows, context.prompts.template, self._models)
+            rewards = self._once(("reward", data, repr(run.reward)), scorer)
         return SourceTask(source, dataset, context, workflows, rewards)
 
     def _context(self, run: RunConfig) -> WorkflowContext:
@@ -70,6 +79,7 @@ class Tasks(dict[str, SourceTask]):
         # Twice the requests that may be in flight, since agents spend part of their time in tools.
         context.max_agents = 2 * requests_in_flight(servers * run.server.max_running, clients=workers)
         context.can_guide = importlib.util.find_spec("llguidance") is not None and run.server.backend == "builtin"
+        context.models = self._models
         return context
 
     def _once(self, key: tuple[str, ...], make: Callable[[], Shared]) -> Shared:

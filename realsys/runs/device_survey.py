@@ -11,6 +11,8 @@ from realsys.launch.placement import VISIBLE, gpu_ids, visible_gpus
 from realsys.memory.estimate import Device, Survey
 from realsys.runs.worker_groups import assign_gpus
 
+_COLOCATED = "colocated servers"  # no type has a space in its name
+
 
 def survey_locally(run: RunConfig, layout: Devices) -> Survey:
     types = _planned_types(run, layout)
@@ -25,14 +27,14 @@ def survey_locally(run: RunConfig, layout: Devices) -> Survey:
     for name in types:
         for index, given in enumerate(assigned[name]):
             visible = [each for each in (unassigned if given is None else given) if each in gpus]
-            first, width = (index, 1) if name == TRAINER else (run.first_device(index), run.server.tensor_parallel)
-            for position in range(first, first + width):  # as `choose_device` counts
+            first = index if name == TRAINER else run.first_device(index) if name == SERVER else 0
+            for position in range(first, first + _width(run, name)):  # as `choose_device` counts
                 here = processes[visible[position % len(visible)] if visible else None]
-                here["ranks" if name == TRAINER else "servers"] += 1
-                here["colocated_servers"] += name == SERVER and index < layout.colocated_servers
+                here[name] += 1
+                here[_COLOCATED] += name == SERVER and index < layout.colocated_servers
     on_cpu = processes.pop(None, collections.Counter())
-    devices = [Device(f"GPU {name}", True, gpus[name], *_counts(processes[name])) for name in gpus if name in processes]
-    devices.append(Device("this machine", False, host_memory(), *_counts(on_cpu), not run.has_external_workers))
+    devices = [_with(processes[name], Device(f"GPU {name}", True, gpus[name])) for name in gpus if name in processes]
+    devices.append(_with(on_cpu, Device("this machine", False, host_memory(), hosts_run=not run.has_external_workers)))
     return _with_unseen(run, types, devices)
 
 
@@ -40,7 +42,11 @@ def survey_cluster(run: RunConfig, layout: Devices, nodes: list[Host]) -> Survey
     """A worker may go to any node that has its resources, so the plan is for the smallest device among those."""
     found: dict[str, Device] = {}
     for name in _planned_types(run, layout):
-        workers, gpus = run.workers[name], layout.gpus[name]
+        workers, gpus = run.started_workers[name], layout.gpus[name]
+        if owner := layout.sharing_models.get(name):
+            if owner in found:
+                found[owner] = found[owner]._replace(models=(*found[owner].models, name))
+            continue
         wanted = workers.resources | {"GPU": gpus}
         eligible = [node for node in nodes if all(node.resources.get(key, 0) >= wanted[key] for key in wanted)]
         if not eligible or gpu_ids(workers.env.get(VISIBLE, "")):
@@ -52,26 +58,33 @@ def survey_cluster(run: RunConfig, layout: Devices, nodes: list[Host]) -> Survey
         count = math.floor(1 / gpus + 1e-6) if 0 < gpus < 1 else 1
         if not rooms:
             count = math.ceil(workers.count / len(eligible))
-        count = min(count, workers.count) * (1 if rooms or name == TRAINER else run.server.tensor_parallel)
-        found[name] = device._replace(ranks=count) if name == TRAINER else device._replace(servers=count)
-    if layout.colocated and len(found) == 2 and found[SERVER].is_gpu:
+        count = min(count, workers.count) * (1 if rooms else _width(run, name))
+        found[name] = _with(collections.Counter({name: count}), device)
+    if layout.colocated and {TRAINER, SERVER} <= found.keys() and found[SERVER].is_gpu:
         found[SERVER] = found[SERVER]._replace(ranks=1, colocated_servers=found[SERVER].servers)
     return _with_unseen(run, list(found), list(found.values()))
 
 
 def _planned_types(run: RunConfig, layout: Devices) -> list[str]:
     types = [name for name in _computing_types(run) if not run.workers[name].external]
-    return (
-        [] if layout.colocated_servers and len(types) == 1 else types
-    )  # colocated workers can only be planned together
+    types = [] if layout.colocated_servers and len(types) == 1 else types  # those can only be planned together
+    return [*types, *run.served_models]
 
 
 def _computing_types(run: RunConfig) -> list[str]:
     return [TRAINER] if run.server.urls or not run.servers else [TRAINER, SERVER]
 
 
-def _counts(processes: collections.Counter[str]) -> tuple[int, int, int]:
-    return processes["ranks"], processes["servers"], processes["colocated_servers"]
+def _width(run: RunConfig, name: str) -> int:
+    """How many devices each worker of a type computes on."""
+    return 1 if name == TRAINER else run.models.get(name, run.server).tensor_parallel
+
+
+def _with(processes: collections.Counter[str], device: Device) -> Device:
+    """`processes` counts them by type."""
+    models = tuple(name for name in processes.elements() if name not in (TRAINER, SERVER, _COLOCATED))
+    ranks, servers, colocated = processes[TRAINER], processes[SERVER], processes[_COLOCATED]
+    return device._replace(ranks=ranks, servers=servers, colocated_servers=colocated, models=models)
 
 
 def _with_unseen(run: RunConfig, seen: list[str], devices: list[Device]) -> Survey:

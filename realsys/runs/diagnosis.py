@@ -51,7 +51,7 @@ def version_and_load(worker: str, answers: Answers) -> dict[str, Any]:
     """The `version` of the weights that a worker holds, and its `load` in a few words."""
     master: MasterActivity | None = answers.get(MASTER)
     kind, version, load = worker.rpartition("/")[0], None, None
-    if kind == "generation_server" and answers.get(worker):
+    if "generated" in answers.get(worker, ()):  # a generation server, or a named model's
         server: ServerActivity = answers[worker]
         version = server["version"]
         load = "asleep" if server.get("asleep") else f"{server['running']} decoding, {server['waiting']} queued"

@@ -35,7 +35,7 @@ def print_dry_run(run: RunConfig, inputs: Inputs, trained_dtype: DType | None) -
     gpus = len(visible_gpus())
     if gpus and run.launcher != "local":  # the cluster's GPUs are unknown before the run joins it
         wanted = plan_devices(run, 1 << 30).gpus
-        gpus = math.ceil(sum(each.count * wanted[name] for name, each in run.workers.items()))
+        gpus = math.ceil(sum(each.count * wanted[name] for name, each in run.started_workers.items()))
     devices = plan_devices(run, gpus)
     _comment(_workers(run, devices))
 
@@ -73,7 +73,8 @@ def _memory(
     """Returns the lines to print, and whether the run fits. Raises ConfigError if it surely does not."""
     survey = _survey(run, devices)
     try:
-        decision = plan_run(run, shape, inputs.prompt_tokens, survey, trained_dtype, inputs.rows.get("eval", 0))
+        eval_rows = inputs.rows.get("eval", 0)
+        decision = plan_run(run, shape, inputs.prompt_tokens, survey, trained_dtype, eval_rows, inputs.named_folders)
     except ConfigError as refusal:
         if run.launcher == "local" or run.ray.address == "local" or any(each.is_gpu for each in survey.devices):
             raise
@@ -89,7 +90,7 @@ def _memory(
 def _survey(run: RunConfig, devices: Devices) -> Survey:
     if run.launcher == "local":
         return survey_locally(run, devices)
-    resources = {name: math.inf for each in run.workers.values() for name in ("GPU", *each.resources)}
+    resources = {name: math.inf for each in run.started_workers.values() for name in ("GPU", *each.resources)}
     node = Host("a node like this machine", host_memory(), survey_gpus(visible_gpus()[:1]), resources)
     return survey_cluster(run, devices, [node])
 

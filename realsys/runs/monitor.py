@@ -79,6 +79,8 @@ class RunMonitor:
 
     async def scale(self, counts: dict[str, int]) -> None:
         for name, count in counts.items():
+            if name in self._run.models:
+                raise ConfigError(f"to change a named model's servers, stop the run and resume it with models.{name}")
             if name not in self._run.workers:
                 raise ConfigError(f"the run has no workers of the type {name!r}{suggestion(name, self._run.workers)}")
             if name in SINGLE_WORKERS and count != 1:
@@ -137,7 +139,8 @@ class RunMonitor:
 
     async def _poll_workers(self) -> None:
         """Ask each worker what it is doing. A slow worker is not asked again, and its late reply still counts."""
-        slots = {name: slot for name, slot in self._supervisor.slots.items() if _group_of(name) in WORKER_TYPES}
+        ours = {*WORKER_TYPES, *self._run.models}
+        slots = {name: slot for name, slot in self._supervisor.slots.items() if _group_of(name) in ours}
         for name, slot in slots.items():
             if slot.state == "RUNNING" and slot.address and name not in self._asked:
                 self._asked[name] = time.monotonic(), asyncio.ensure_future(slot.call("doing"))

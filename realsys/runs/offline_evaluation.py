@@ -21,6 +21,7 @@ from realsys.launch.local import Process, shared_launcher, spawn_module
 from realsys.memory.entry_points import engine_options, plan_evaluation
 from realsys.protocol import DataSurvey, EvalAnswer
 from realsys.rollout.eval_metrics import EvalPlan, failed_answers
+from realsys.runs.offline_models import serve_named_models
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say_skipped
 from realsys.terminal import say
@@ -38,26 +39,27 @@ def evaluate_offline(
     run = run.model_copy(update={"run_dir": os.devnull})  # or rewards would write to an existing run's logs
     with (
         shared_launcher().temporary_folder() as scratch,
-        _server(run, inputs, checkpoint, scratch) as (url, key, context),
+        _server(run, inputs, checkpoint, scratch) as served,
     ):
         settings: dict[str, Any] = {
             "run": run.model_dump(mode="json", by_alias=True),
             "model_folder": inputs.model_folder,
             "function_rows": inputs.function_rows,
         }
-        settings |= {"url": url, "key": key, "context": context, "scratch": scratch}
+        settings |= served | {"scratch": scratch}
         return asyncio.run(_Evaluation(run, settings, show).answers())
 
 
 @contextlib.contextmanager
-def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: str) -> Iterator[tuple[str, str, int]]:
+def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: str) -> Iterator[dict[str, Any]]:
+    """Serves the policy and the named models in one thread. Yields the settings that say how to reach them."""
     from realsys.models.tokenizer import load_tokenizer
     from realsys.serving.api.http import HttpServer, bind
     from realsys.serving.engine.opening import open_engine
     from realsys.serving.standalone import Standalone
 
     model_folder, with_adapter = inputs.model_folder, bool(checkpoint and run.trainer.lora)
-    decision = plan_evaluation(run, model_folder, inputs.prompt_tokens, with_adapter)
+    decision = plan_evaluation(run, model_folder, inputs.prompt_tokens, with_adapter, inputs.named_folders)
     say("\n".join(decision.lines))
     dtype, options = decision.plan.dtype, engine_options(decision.plan, run.server)
     if with_adapter:  # keep the adapter separate, as in training: merging in bfloat16 would lose small changes
@@ -66,12 +68,14 @@ def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: st
     key = secrets.token_hex(24)
     http = HttpServer(bind("127.0.0.1", 0, key), key)
     server = Standalone(engine, load_tokenizer(model_folder, scratch), http, run.model)
-    (thread := threading.Thread(target=server.run, daemon=True)).start()
-    try:
-        yield http.url, key, engine.context
-    finally:
-        server.stop()
-        thread.join()
+    with contextlib.ExitStack() as owned:
+        named_urls, polls = serve_named_models(run, inputs.named_folders, decision.plan, key, server.wake, owned)
+        (thread := threading.Thread(target=server.run, args=polls, daemon=True)).start()
+        try:
+            yield {"url": http.url, "key": key, "context": engine.context, "named_urls": named_urls}
+        finally:
+            server.stop()
+            thread.join()
 
 
 class _Evaluation:

@@ -33,6 +33,7 @@ from realsys.rollout.scoring import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.folder.integrity import check_model
 from realsys.runs.folder.run_folder import ROWS_FOLDER
+from realsys.runs.named_model_checks import check_model_names, check_named_models, named_digests
 from realsys.snapshot import CodeSnapshot
 from realsys.terminal import say
 
@@ -46,6 +47,7 @@ class Inputs(NamedTuple):
     first_rows: dict[str, list[Row]]  # of each training source, by its name
     prompt_tokens: int  # roughly, of the longest prompt; 0 if images leave that unknown
     function_rows: dict[str, str]  # the file of each function's rows, by `DataSource.key`
+    named_folders: dict[str, str]  # of each named model that the run serves
 
 
 def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None = None) -> Inputs:
@@ -58,6 +60,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None 
             return check_inputs(config, dry_run, earlier)
     code.add(sources_of(spec for _, spec in own_code(config)))
     sources = config.sources
+    check_model_names(config)
     _check_server(config.server)
     _check_extras(config)
     for source in sources:
@@ -86,19 +89,20 @@ def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None 
     if is_vlm(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):
             importlib.import_module("PIL")
-    prompt_tokens = [
-        longest_prompt(x.run, longest_prompts[x.key], folder, check_images(datasets[x.key], x.run.data, folder))
-        for x in sources
-    ]
+    has_images = {each.key: check_images(datasets[each.key], each.run.data, folder) for each in sources}
+    lengths = [longest_prompt(each.run, longest_prompts[each.key], folder, has_images[each.key]) for each in sources]
+    prompt_tokens = max(lengths) if all(lengths) else 0
+    trains_on_images = any(has_images[each.key] for each in config.train_sources.values())
+    named = check_named_models(config, folder, prompt_tokens, trains_on_images, dry_run)
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
     digests |= {f"data.{key}": data.digest for key, data in datasets.items()}
-    digests |= _code_digests(config, code)
+    digests |= _code_digests(config, code) | named_digests(named)
     rows, first_rows = {"train": 0, "eval": 0}, {}
     for source in (each for each in sources if each.weight != 0):
         rows[source.kind] += len(dataset := datasets[source.key])
         if source.kind == "train":
             first_rows[source.name] = [dataset[index] for index in range(min(FIRST_ROWS, len(dataset)))]
-    return Inputs(folder, rows, digests, first_rows, max(prompt_tokens) if all(prompt_tokens) else 0, function_rows)
+    return Inputs(folder, rows, digests, first_rows, prompt_tokens, function_rows, named)
 
 
 def _check_source(
@@ -115,7 +119,7 @@ def _check_source(
         return Prompts(load_tokenizer(folder := model_folder()), run.data, folder).template
 
     if (rewards := repr(run.reward)) not in needs:
-        needs[rewards] = needed_columns(run.reward)
+        needs[rewards] = needed_columns(run.reward, bool(run.models))
     longest = check_columns(
         dataset, run.data, needs[rewards], run.own_workflows, lambda role: template().traits.drops_role(role)
     )

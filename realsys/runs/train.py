@@ -125,6 +125,7 @@ def _check_for_training(run: RunConfig) -> None:
         )
     for_ray = [f"ray.{key}" for key, value in run.ray.model_dump().items() if value]
     for_ray += [f"workers.{name}.resources" for name, group in run.workers.items() if group.resources]
+    for_ray += [f"models.{name}.resources" for name, model in run.models.items() if model.resources]
     if for_ray and run.launcher == "slurm":
         raise ConfigError(f"{for_ray[0]} is for Ray, and has no effect with `launcher: slurm`. Remove it")
     if for_ray and "launcher" not in run.model_fields_set:
@@ -174,6 +175,7 @@ def _run_workers(
             digests=inputs.digests,
             context=0 if run.servers else outline(inputs.model_folder).with_context(run.server.max_context).context,
             function_rows=inputs.function_rows,
+            named_folders=inputs.named_folders,
             colocated_servers=devices.colocated_servers,
             plan=plan,
         )
@@ -213,6 +215,7 @@ def _plan_memory(run: RunConfig, inputs: Inputs, devices: Devices, controller: C
         survey,
         folder.trained_dtype(),
         inputs.rows.get("eval", 0),
+        inputs.named_folders,
     )
     folder.record_dtype(decision.plan.dtype)
     say("\n".join(decision.lines))

@@ -20,6 +20,7 @@ from realsys.launch.resources import (
 )
 
 _NO_GPUS = Devices()
+_NAMED_MODEL_SERVER = "realsys_workers.named_model_server:NamedModelServer"
 # Every pass of the trainer has another length. With fixed segments, torch's allocator would fragment the GPU's memory.
 _EXPANDABLE_SEGMENTS = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
@@ -31,18 +32,24 @@ def thread_budgets(run: RunConfig, cores: int) -> dict[str, int]:
     if run.rollout.max_staleness == 0 or run.colocate:  # they take turns
         trainer, server = cores, split_cores(cores, False, servers)[1]
     ranks, width = run.workers["model_worker"].count, run.server.tensor_parallel
-    return {"model_worker": max(1, trainer // ranks), "generation_server": max(1, server // width)}
+    named = {name: max(1, server // each.count // each.tensor_parallel) for name, each in run.served_models.items()}
+    return {"model_worker": max(1, trainer // ranks), "generation_server": max(1, server // width), **named}
 
 
 def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
-    """The run's worker groups in the order of their configuration: the five built-in types, and then the user's."""
+    """The run's worker groups in the order of their configuration: the five built-in types, the user's, and then
+    the named models."""
     groups, threads = [], thread_budgets(job.run, usable_cores())
+    named, owners = job.run.served_models, dict(devices.sharing_models)
+    widths = {"generation_server": job.run.server.tensor_parallel} | {n: x.tensor_parallel for n, x in named.items()}
+    if devices.colocated:
+        owners["model_worker"] = "generation_server"
     for name, settings in job.run.started_workers.items():
         env, config = {}, settings.config
-        if name in WORKER_TYPES:
+        if name in WORKER_TYPES or name in named:
             tunes_allocator = "PYTORCH_ALLOC_CONF" in {*os.environ, *settings.env}  # our variable would override it
             env = {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
-            width = job.run.server.tensor_parallel if name == "generation_server" else 1
+            width = widths.get(name, 1)
             sharded_on_cpus = name == "model_worker" and settings.count > 1 and not devices.gpus.get(name)
             env |= RETURN_MEMORY if sharded_on_cpus else KEEP_MEMORY if name in threads else {}
             env |= _EXPANDABLE_SEGMENTS if name == "model_worker" and not tunes_allocator else {}
@@ -54,7 +61,7 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             config = job.model_dump(mode="json", by_alias=True) | {"options": settings.config}
         group = WorkerGroup(
             name,
-            settings.worker or name,
+            _NAMED_MODEL_SERVER if name in named else settings.worker or name,
             settings.count,
             config,
             env=env | ({VISIBLE: ""} if settings.gpus == 0 else {}) | settings.env,
@@ -69,7 +76,7 @@ def worker_groups(job: Job, devices: Devices = _NO_GPUS) -> list[WorkerGroup]:
             cpus=settings.cpus,
             resources=settings.resources,
             together=name == "model_worker" and settings.count > 1,
-            shares_gpus_with="generation_server" if name == "model_worker" and devices.colocated else None,
+            shares_gpus_with=owners.get(name),
         )
         groups.append(group)
     return groups
@@ -104,6 +111,8 @@ def _shares_cores(run: RunConfig) -> bool:
     Not with an external server, which does not report when it is busy, nor if the user has set thread counts.
     """
     given = {*os.environ, *run.workers["model_worker"].env, *run.workers["generation_server"].env}
+    given |= {variable for each in run.served_models.values() for variable in each.env}
     ranks = run.workers["model_worker"].count * run.server.tensor_parallel  # parallel ranks never lend cores
-    alone = run.launcher == "local" and ranks == 1 and not any(each.cpus for each in run.workers.values())
+    ranks *= math.prod(each.tensor_parallel for each in run.served_models.values())
+    alone = run.launcher == "local" and ranks == 1 and not any(each.cpus for each in run.started_workers.values())
     return alone and run.server.backend == "builtin" and given.isdisjoint(THREAD_VARIABLES)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -51,6 +52,7 @@ class Standalone:
         trainer_vllm: tuple[int, int] | None = None,
     ) -> None:
         self._wakeup, self._closing = threading.Event(), False
+        self.wake = self._wakeup.set
         self.frontend = frontend = Frontend(
             engine, tokenizer, http, self._wakeup.set, name, max_queued, tool_format, sampling_masks
         )
@@ -66,11 +68,12 @@ class Standalone:
         engine.expect_updates()
         http.start(routes)
 
-    def run(self) -> None:
-        """Step the engine until `stop`."""
+    def run(self, *other_polls: Callable[[], bool]) -> None:
+        """Step the engine until `stop`. Other servers may take turns with it in this thread, and share its `wake`."""
         with contextlib.closing(self.frontend.http):
             while not self._closing:
-                if not self.frontend.poll():
+                busy = [poll() for poll in (self.frontend.poll, *other_polls)]
+                if not any(busy):
                     self._wakeup.wait()
                     self._wakeup.clear()
 

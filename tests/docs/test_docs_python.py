@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from pages import ROOT, config_for, matching, snippets, the, write_config
 import realsys
 from realsys.config.file import load_config
 from realsys.loading import load_object
+from realsys.models.named import NamedModels
 from realsys.name_resolve import open_store
 from realsys.rollout.group import run_group
 from realsys.rollout.runner import Runner
@@ -102,6 +104,16 @@ def test_a_reward_alone_and_in_the_weighted_list(snippet, tmp_path):
     episodes = scored(config_for(snippet, tmp_path, "weight:"), SUM, r"\boxed{5}", r"\boxed{6}", "5" + " " * 250)
     assert [each.reward for each in episodes] == pytest.approx([1.3, 0.2, 1.1])
     assert episodes[1].metrics["rewards/boxed/mean"] == 1
+
+
+@covers("named-models.md", "def polite")
+def test_a_reward_that_asks_a_judge(snippet):
+    def submit(name, method, questions, options):
+        texts = ["Yes." if "please" in each else "No." for each in questions]
+        (future := Future()).set_result([{"text": text, "thoughts": "", "stop_reason": "stop"} for text in texts])
+        return future
+
+    assert asyncio.run(snippet.run()["polite"](["Go, please.", "Go."], NamedModels(["judge"], submit))) == [1, 0]
 
 
 @covers("rewards.md", "def compute_score")

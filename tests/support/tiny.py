@@ -50,6 +50,15 @@ def save_model(folder, *args, **options):
     return str(folder)
 
 
+def save_score_model(folder, kind="llama", pad_token_id=None):
+    settings = {"vocab_size": len(WORDS), "num_labels": 1, "initializer_range": 0.2, "pad_token_id": pad_token_id}
+    config = transformers.AutoConfig.for_model(kind, **settings, **_GROUPED)
+    torch.manual_seed(0)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def plain_logprobs(model, prompt, output, temperature=1.0):
     """The reference: one whole sequence through transformers as it is."""
     logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1] / temperature

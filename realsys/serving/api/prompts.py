@@ -37,6 +37,7 @@ class RequestPrompt:
     earlier: int = 0
     top_logprobs: int = 0
     score_prompt: bool = False
+    score_from: int = 1
     wants_mask: bool = False
     routing_from: int | None = None
 
@@ -112,6 +113,7 @@ class Preparer:
                 earlier=prompt.earlier,
                 salt=prompt.salt,
                 score_prompt=prompt.score_prompt,
+                score_from=max(1, min(prompt.score_from, len(ids) - 1)),
                 top_logprobs=prompt.top_logprobs,
                 wants_mask=prompt.wants_mask,
                 routing_from=prompt.routing_from,

@@ -97,6 +97,7 @@ class _Body(LenientBody):
                 earlier=self.earlier,
                 top_logprobs=self.top_logprobs_num,
                 score_prompt=scored,
+                score_from=self.logprob_start_len,
                 wants_mask=self.sampling_mask,
                 routing_from=self.routing_from,
             )

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import text_stack
 from realsys.models.head import use_float32_logits
 from realsys.models.image_inputs import ImageRows, ImageSpans, images_inserted
+from realsys.models.packed_attention import PackedAttention, Segment
 from realsys.models.packed_recurrence import SingleRecurrence
 from realsys.models.vision import Images
 
@@ -71,16 +73,36 @@ class ModelVersion:
         return is_on_layouts(self.model)
 
     @torch.inference_mode()
-    def score(self, ids: list[int], images: Images | None = None) -> list[float]:
-        """The log-probability of each token after the first. It needs no room in the cache, so it never waits."""
-        spans = ImageSpans.encoded(self.model, images)
+    def score(self, ids: list[int], images: Images | None = None, start: int = 1) -> list[float]:
+        """The log-probability of each token after the first, or 0 if it is before `start`.
+
+        It needs no room in the cache, so it never waits.
+        """
+        spans, skipped = ImageSpans.encoded(self.model, images), [0.0] * (start - 1)
         if not self.batched:
             row = torch.tensor([ids], device=self.model.device)
             with images_inserted(self.model, spans, len(ids)):
                 logits = self.model(input_ids=row, use_cache=False).logits[0]
-            return chosen_logprobs(logits[:-1].split(_SCORE_CHUNK_TOKENS), ids[1:])
+            return skipped + chosen_logprobs(logits[start - 1 : -1].split(_SCORE_CHUNK_TOKENS), ids[start:])
         hidden = self.hidden(ids, spans.positions(0, len(ids)), UncachedLayout(), spans.rows(self.model, 0, len(ids)))
-        return chosen_logprobs(map(self.logits, hidden[:-1].split(_SCORE_CHUNK_TOKENS)), ids[1:])
+        chunks = hidden[start - 1 : -1].split(_SCORE_CHUNK_TOKENS)
+        return skipped + chosen_logprobs(map(self.logits, chunks), ids[start:])
+
+    @torch.inference_mode()
+    def score_together(self, sequences: list[list[int]], start: int) -> list[list[float]]:
+        """As `score`, in one pass, for sequences whose first `start` tokens are the same and are computed once.
+
+        Only for the fast path of a model without recurrent layers, and without images.
+        """
+        shared = range(start - 1)
+        ids, positions, segments = sequences[0][: start - 1], list(shared), [Segment(len(shared), shared)]
+        for each in sequences:
+            own = each[start - 1 : -1]
+            segments.append(Segment(len(own), range(len(ids), len(ids) + len(own)), shared))
+            ids, positions = ids + own, [*positions, *range(start - 1, len(each) - 1)]
+        chunks = self.hidden(ids, positions, SharedPrefixLayout(segments), [])[start - 1 :].split(_SCORE_CHUNK_TOKENS)
+        found = iter(chosen_logprobs(map(self.logits, chunks), [token for each in sequences for token in each[start:]]))
+        return [[0.0] * (start - 1) + list(itertools.islice(found, len(each) - start)) for each in sequences]
 
     def hidden(self, ids: Indices, positions: Indices, layout: Layout, images: list[ImageRows]) -> Tensor:
         return hidden_states(self.model, ids, positions, layout, images)
@@ -125,6 +147,14 @@ class UncachedLayout:
 
     def sequence_kv(self, layer: int, k: Tensor, v: Tensor, row: int, length: int) -> tuple[Tensor, Tensor]:
         return k[:length], v[:length]
+
+
+class SharedPrefixLayout(UncachedLayout):
+    def __init__(self, segments: list[Segment]) -> None:
+        self._attention = PackedAttention(segments)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        return self._attention(q, k, v, options)
 
 
 def chosen_logprobs(logits: Iterable[Tensor], targets: list[int]) -> list[float]:

@@ -72,7 +72,7 @@ class Engine:
         self.paused: Literal["draining", "frozen"] | None = None  # either way, no new sequence is admitted
         self.asleep: set[str] = set()  # the offloaded parts: "weights", "kv_cache" or both
         self.has_cancelled = False  # set by whoever cancels a sequence that may be waiting
-        self.generated = self.preempted = 0
+        self.generated = self.scored = self.preempted = 0
         self.prefill_tokens = PREFILL_TOKENS[self.device.type]
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
@@ -295,8 +295,7 @@ class Engine:
                 break
             try:
                 if sequence.score_prompt and not sequence.prompt_logprobs and not sequence.cancelled:
-                    sequence.prompt_logprobs = model_version.score(sequence.prompt, sequence.images)
-                    budget -= len(sequence.prompt)
+                    budget -= self._score(sequence)
                 if sequence.cancelled or not sequence.max_new_tokens:
                     sequence.finish = "abort" if sequence.cancelled else "length"
                 elif (cost := self._runner.admit(model_version, sequence)) is None:
@@ -311,6 +310,23 @@ class Engine:
                 ended.append(sequence)
             self.waiting.popleft()
         return ended
+
+    def _score(self, first: Sequence) -> int:
+        """Score a prompt, with those behind it that begin alike, as a group's do for a teacher. Returns the tokens."""
+        start, together, tokens = first.score_from, [first], len(first.prompt)
+        packs = isinstance(self.path, FastPath) and not self.path.states and not self.ranks
+        for other in list(self.waiting)[1 : self.max_running] if packs and first.shares_scoring(first) else ():
+            if first.shares_scoring(other) and tokens + len(other.prompt) - start <= self.prefill_tokens:
+                together.append(other)
+                tokens += len(other.prompt) - start
+        if len(together) == 1:
+            scores = [self._model_version.score(first.prompt, first.images, start)]
+        else:
+            scores = self._model_version.score_together([each.prompt for each in together], start)
+        for each, logprobs in zip(together, scores, strict=True):
+            each.prompt_logprobs = logprobs
+        self.scored += len(together)
+        return tokens
 
     def _read_tokens(self) -> list[Sequence]:
         """Wait for the last sampled tokens, and append them to their sequences. Returns those sequences."""

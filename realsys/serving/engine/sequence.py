@@ -34,6 +34,7 @@ class Sequence(Penalties, Cutoffs):
     earlier: int = 0  # of the prompt's last tokens, how many an interrupted request had generated
     salt: str = ""  # sequences with different salts share no cache
     score_prompt: bool = False
+    score_from: int = 1  # the first token that is scored; `prompt_logprobs` has 0 for those before it
     top_logprobs: int = 0
     wants_mask: bool = False  # also return the tokens that truncation kept, and renormalised log-probabilities
     routing_from: int | None = None  # also return the experts that the tokens from this position on were routed to
@@ -59,6 +60,12 @@ class Sequence(Penalties, Cutoffs):
     def answer(self) -> list[int]:
         """All generated tokens, including those from before an interruption."""
         return self.prompt[-self.earlier :] + self.output if self.earlier else self.output
+
+    def shares_scoring(self, other: "Sequence") -> bool:
+        """Whether `other` only waits to be scored, after the same tokens as this one."""
+        start = self.score_from
+        waits = other.score_prompt and not (other.prompt_logprobs or other.max_new_tokens or other.images)
+        return waits and other.score_from == start < len(other.prompt) and other.prompt[:start] == self.prompt[:start]
 
     def take_unrouted(self) -> range:
         """The computed positions whose routing is wanted and not yet kept. The caller must add it to `routing`."""
