@@ -105,6 +105,9 @@ class PlainEpisode(TypedDict):
     samples: list[PlainSample]
     reward: float | None
     metrics: dict[str, float]
+    # Only if a user's advantage or loss names them. As JSON, since a row may hold numbers that msgpack can't.
+    row_json: NotRequired[str]
+    messages_json: NotRequired[str]
 
 
 class EvalAnswer(TypedDict):

@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections.abc import Collection
 
 from realsys import AsyncWorker, command
 from realsys.clients.builtin import BuiltinServer
@@ -79,12 +80,12 @@ class RolloutWorker(AsyncWorker):
         return report
 
     @command
-    async def episodes(self, lease: str) -> list[PlainEpisode] | None:
+    async def episodes(self, lease: str, extras: Collection[str] = ()) -> list[PlainEpisode] | None:
         """A finished group's episodes, for the trainer. None if this worker does not have the lease."""
         if not (task := self.groups.get(lease)):
             return None
         images = distinct_images(episodes := task.result().episodes)
-        return [to_plain(episode, images) for episode in episodes]
+        return [to_plain(episode, images, extras) for episode in episodes]
 
     @command
     async def image(self, lease: str, number: int) -> str | None:

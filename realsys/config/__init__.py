@@ -193,7 +193,17 @@ class RunConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_supervised(self) -> Self:
+        for key, value in {"group_size": 1, "max_staleness": 0}.items() if self.trainer.is_supervised else ():
+            if key in self.rollout.model_fields_set and getattr(self.rollout, key) != value:
+                raise ValueError(f"rollout.{key} does not apply to sft, which samples nothing; leave it out")
+            self.rollout = self.rollout.model_copy(update={key: value})
+        return self
+
+    @model_validator(mode="after")
     def _check_rejection(self) -> Self:
+        if self.rejects_equal and not self.trainer.needs_reward:
+            raise ValueError(f"rollout.reject_equal does not apply to {self.trainer.algorithm}, which needs no reward")
         if self.rejects_equal and self.rollout.group_size == 1:
             raise ValueError("groups with equal rewards are rejected, and with a group_size of 1 that is all of them")
         return self
@@ -357,6 +367,11 @@ class DataSource:
     @property
     def is_named(self) -> bool:
         return self.key != self.kind
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether its rows hold the answers to train on, so that no workflow or reward runs for them."""
+        return self.kind == "train" and self.run.trainer.is_supervised
 
 
 class Job(Section):

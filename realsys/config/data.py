@@ -68,6 +68,8 @@ class RowsConfig(Section):
     prompt_key: str = "prompt"
     """The column with the [prompt](data.md#prompts). Under the default, a row without that column may have `messages`
     instead."""
+    completion_key: str = "completion"
+    """For [`sft`](algorithms.md#supervised-fine-tuning), the column with the answer to train on."""
     image_key: str | Literal[False] | None = None
     """The column with the [images](data.md#images). With `false`, the model gets none from any column.
     Default: `images`, or else `image`"""

@@ -23,7 +23,8 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # Patterns of the keys that overrides treat specially.
 _SOURCE = r"data\.(train|eval)\.[^.]+"
-_PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler|models\.[^.]+"  # a string stands for its path
+# In these sections a string stands for the path.
+_PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler|trainer\.(advantage|loss)|models\.[^.]+"
 _PATH_KEYS = rf"model|models\.[^.]+\.path|run_dir|data\.(train|eval)|{_SOURCE}(\.path)?"
 _TEXT_KEYS = rf"(data|{_SOURCE})\.(system_prompt|template)|({_SOURCE}\.)?sampling\.regex"
 
@@ -240,9 +241,8 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
 def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     """Where a `file.py:name` may stand: a section or list, and its key there."""
     yield settings.get("rollout"), "should_accept"
-    yield from ((settings.get("trainer"), key) for key in ("advantage", "loss"))
     yield from ((workers[name], "class") for workers, name in _entries(settings.get("workers")))
-    places = [(settings.get("data"), "sampler")]
+    places = [(settings.get("data"), "sampler"), *((settings.get("trainer"), key) for key in ("advantage", "loss"))]
     for owner in [settings, *_sources(settings)]:
         places += [(owner, "reward"), *_entries(_at(owner, "reward"))]
     for section, key in places:

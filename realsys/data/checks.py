@@ -6,6 +6,7 @@ import heapq
 import re
 from collections.abc import Callable
 
+from realsys.chat.messages import Message
 from realsys.config import DataConfig
 from realsys.data import images
 from realsys.data.csv_rows import CsvRows
@@ -60,17 +61,14 @@ def check_columns(
         raise ConfigError("data.template has no {column} in it, so that every prompt would be the same")
     unmet = [*needs, *([("data.image_key", [settings.image_key])] if settings.image_key else [])]
     tabular = isinstance(dataset.source, CsvRows)
-    role_fault = functools.lru_cache(1024)(lambda role: _role_fault(role, drops_role))
+    drops_role = functools.lru_cache(1024)(drops_role)
     longest = [(0, "")] * _LONGEST  # a heap
 
     def check(index: int, row: Row) -> None:
         unmet[:] = [need for need in unmet if not _has(row, need[1])]
         if (prompt := templated_prompt(row, settings)) is None and not own_workflows:
             raise BadRow(_missing_column(row, "data.prompt_key", [settings.prompt_key]))
-        messages = as_messages(prompt or [])
-        for message in messages:
-            if message["role"] not in _ROLES and (fault := role_fault(message["role"])):
-                raise BadRow(fault)
+        check_roles(messages := as_messages(prompt or []), drops_role)
         text = "".join(f"<{each['role']}>\n{part.get('text', '')}\n" for each in messages for part in parts_of(each))
         text += "".join(f"{tool}\n" for tool in row_tools(row, settings))
         if is_too_large(text):
@@ -107,6 +105,12 @@ def check_images(dataset: Dataset, settings: DataConfig, model_folder: str) -> b
 
     check_rows(dataset, check)
     return found
+
+
+def check_roles(messages: list[Message], drops_role: Callable[[str], bool]) -> None:
+    for message in messages:
+        if message["role"] not in _ROLES and (fault := _role_fault(message["role"], drops_role)):
+            raise BadRow(fault)
 
 
 def _role_fault(role: str, drops_role: Callable[[str], bool]) -> str | None:

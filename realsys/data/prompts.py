@@ -57,9 +57,9 @@ class Prompts:
             raise ValueError(f"the row has no {self._settings.prompt_key!r} (data.prompt_key)")
         return self._encode(prompt, pictures, self.tools(row))
 
-    def encode_rendered(self, text: str, encoded: Sequence[str]) -> list[int]:
-        """Encode a chat template's output. `encoded` has its images in base64."""
-        return self._ids(text, tuple(encoded), templated=True)
+    def encode_rendered(self, text: str, encoded: Sequence[str], templated: bool = True) -> list[int]:
+        """Encode a chat template's output, or without `templated` plain text. `encoded` has its images in base64."""
+        return self._ids(text, tuple(encoded), templated)
 
     def too_long(self, dataset: Dataset, limit: int) -> list[int]:
         """The rows whose prompts have more than `limit` tokens. Raises for those that the chat template refuses."""

@@ -42,7 +42,7 @@ def templated_prompt(row: Row, settings: "DataConfig", chat: bool = True) -> Pro
     if row.get(column) is None:
         prompt = own_prompt(row, settings)
     else:
-        prompt = _checked(row[column], column)
+        prompt = checked_prompt(row[column], column)
         if column != settings.prompt_key and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             raise BadRow(
                 "has 'messages' that end with the assistant's. Remove that if it is the answer; "
@@ -112,7 +112,7 @@ def text_of(message: Message) -> str:
     return "".join(part["text"] for part in parts_of(message) if part["type"] == "text")
 
 
-def _checked(prompt: Any, column: str) -> Prompt:
+def checked_prompt(prompt: Any, column: str) -> Prompt:
     if not isinstance(prompt, str | list):
         shown = json.dumps(prompt, default=repr)[:40]
         raise BadRow(f"has a {column!r} that should be text or a list of chat messages, not {shown}")

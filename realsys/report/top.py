@@ -133,7 +133,8 @@ def _latest_sample(record: Record, metrics: list[Line]) -> str | None:
     with contextlib.suppress(FileNotFoundError, ConfigError), open(path, "rb") as file:
         if text := file.readline():
             sample = parse_line(text, path, 1, "text")
-            return f"row {sample['row']}, reward {sample['reward']:g}: {sample['text']!r}"
+            reward = "" if sample["reward"] is None else f", reward {sample['reward']:g}"
+            return f"row {sample['row']}{reward}: {sample['text']!r}"
     return None
 
 

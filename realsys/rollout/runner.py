@@ -61,7 +61,7 @@ class Runner:
         """A source's size, and its rows whose prompts are too long for a server with this context."""
         task = self.tasks[data]
         limit = task.source.run.prompt_limit(context)
-        skipped = await asyncio.to_thread(task.context.prompts.too_long, task.dataset, limit)
+        skipped = await asyncio.to_thread(task.too_long, task.dataset, limit)
         return {"rows": len(task.dataset), "skipped": skipped, "limit": limit}
 
     def set_good_row(self, data: str, row: int, route: Router) -> None:
@@ -166,7 +166,8 @@ class Runner:
 
         try:
             workflow = Timed(task.workflows, run.rollout.timeout, "rollout.timeout")
-            group = await run_group(workflow, task.rewards, task.dataset[row], engines, scoring)
+            trainer = run.trainer if task.source.kind == "train" and key != "eval" else None
+            group = await run_group(workflow, task.rewards, task.dataset[row], engines, scoring, trainer)
         finally:
             del self._phases[id(phase)]
         self._ended += 1

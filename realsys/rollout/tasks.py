@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 from realsys.clients.slots import requests_in_flight
 from realsys.config import DataSource, RunConfig
 from realsys.data.dataset import Dataset
+from realsys.data.demonstrations import Demonstrations
 from realsys.data.prompts import Prompts
 from realsys.data.sources import open_source
 from realsys.models.named import NamedModels
 from realsys.models.tokenizer import load_tokenizer
-from realsys.rollout.episode import WorkflowContext
+from realsys.rollout.episode import Workflow, WorkflowContext
 from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.workflows.choice import Workflows
+from realsys.rollout.workflows.demonstration import Demonstration
 
 Shared = TypeVar("Shared")
 
@@ -25,8 +27,9 @@ class SourceTask:
     source: DataSource
     dataset: Dataset
     context: WorkflowContext
-    workflows: Workflows
+    workflows: Workflow
     rewards: GroupScorer | None
+    too_long: Callable[[Dataset, int], list[int]]  # finds the rows that are over a number of tokens
 
 
 class Tasks(dict[str, SourceTask]):
@@ -65,13 +68,16 @@ class Tasks(dict[str, SourceTask]):
     def _task(self, source: DataSource, dataset: Dataset, training_rows: int) -> SourceTask:
         run = source.run
         data = repr(run.data)
-        workflows = self._once(("workflow", repr(run.workflow)), lambda: Workflows(run))
         context = self._once(("prompts", data), lambda: self._context(run))
+        if source.is_supervised:
+            rows = Demonstrations(context.prompts, run.data, run.trainer.assistant_only)
+            return SourceTask(source, dataset, context, Demonstration(rows), None, rows.too_long)
+        workflows = self._once(("workflow", repr(run.workflow)), lambda: Workflows(run))
         rewards = None
         if run.reward:
             scorer = functools.partial(GroupScorer, run, training_rows, context.prompts.template, self._models)
             rewards = self._once(("reward", data, repr(run.reward)), scorer)
-        return SourceTask(source, dataset, context, workflows, rewards)
+        return SourceTask(source, dataset, context, workflows, rewards, context.prompts.too_long)
 
     def _context(self, run: RunConfig) -> WorkflowContext:
         context = WorkflowContext(self._tokenizer, Prompts(self._tokenizer, run.data, self._model_folder), self._host)

@@ -1,6 +1,7 @@
 """`--dry-run`: what a run would do. The output is a valid config, with everything else as YAML comments."""
 
 import asyncio
+import itertools
 import math
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from realsys.config.devices import Devices, plan_devices
 from realsys.config.plan import DType
 from realsys.config.recorded import config_text
 from realsys.data.dataset import Row
+from realsys.data.demonstrations import Demonstrations, MaskedIds
 from realsys.data.prompts import Prompts
 from realsys.errors import ConfigError
 from realsys.launch.hardware import Host, host_memory, survey_gpus
@@ -55,6 +57,9 @@ def _try_prompts(source: DataSource, rows: list[Row], tokenizer: Any, model_fold
     """Encode a source's first rows. Returns the lines that show the first."""
     run, limit = source.run, source.run.prompt_limit(context)
     workflow_context = WorkflowContext(tokenizer, Prompts(tokenizer, run.data, model_folder))
+    if source.is_supervised:
+        sequence = Demonstrations(workflow_context.prompts, run.data, run.trainer.assistant_only).encode(rows[0])[-1]
+        return _first_demonstration(tokenizer, sequence, limit)
     try:
         prompts = [
             None
@@ -163,15 +168,26 @@ def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int] | None, limit: 
         return [f"warning: the first prompt is far over {limit} tokens, and will be skipped."]
     if not ids:
         return ["The first row has no prompt, so the workflow makes one. `realsys eval` shows it."]
-    text, half = tokenizer.decode(ids), SHOWN_CHARACTERS // 2
-    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
-    lines = [f"The first prompt, as the model will see it ({len(ids)} tokens):"]
-    lines += [f"  | {line}" for line in text.split("\n")]
+    lines = [f"The first prompt, as the model will see it ({len(ids)} tokens):", *_quoted(tokenizer.decode(ids))]
     if not _first_request_is_known(run):
         lines.append("  The workflow may change it, and is not run here. `realsys eval` shows what it asks.")
     if len(ids) > limit:
         lines.append(f"  warning: it is over {limit} tokens, and will be skipped.")
     return lines
+
+
+def _first_demonstration(tokenizer: Any, sequence: MaskedIds, limit: int) -> list[str]:
+    runs = itertools.groupby(zip(sequence.ids, sequence.loss_mask, strict=True), lambda pair: pair[1])
+    texts = ((trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs)
+    lines = [f"The first row ({len(sequence.ids)} tokens), with what is trained between [[ and ]]:"]
+    lines += _quoted("".join(f"[[{text}]]" if trained else text for trained, text in texts))
+    return lines + [f"  warning: it is over {limit} tokens, and will be skipped."] * (len(sequence.ids) > limit)
+
+
+def _quoted(text: str) -> list[str]:
+    half = SHOWN_CHARACTERS // 2
+    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    return [f"  | {line}" for line in text.split("\n")]
 
 
 def _comment(lines: list[str]) -> None:

@@ -35,6 +35,9 @@ def evaluate_offline(
     run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Callable[[EvalAnswer], None]
 ) -> list[EvalAnswer]:
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
+    sources = [] if run.data.eval else [source.run for source in run.train_sources.values()]
+    if any(each.trainer.is_supervised or not (each.reward or each.own_workflows) for each in sources):
+        raise ConfigError(f"give data.eval and a reward to evaluate: {run.trainer.algorithm}'s rows have no score")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run = run.model_copy(update={"run_dir": os.devnull})  # or rewards would write to an existing run's logs
     with (

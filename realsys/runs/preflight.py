@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from realsys.addresses import bind_host
-from realsys.chat.template import ChatTemplate
 from realsys.clients.address import server_url
 from realsys.config import DataSource, RunConfig, Sampling, ServerConfig
 from realsys.config.data import names_function
@@ -19,6 +18,7 @@ from realsys.control.directory import STORE_VARIABLE
 from realsys.control.registry import load_worker, worker_spec
 from realsys.data.checks import Needs, check_columns, check_images
 from realsys.data.dataset import Dataset, Row
+from realsys.data.demonstrations import AsPrompts, Demonstrations
 from realsys.data.prompts import Prompts
 from realsys.data.sources import open_source, rows_file
 from realsys.dispatch.curriculum import sampler_class
@@ -72,6 +72,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None 
         if names_function(source.path)
     }
     datasets = {source.key: open_source(source, function_rows) for source in sources}
+    datasets |= {each.key: AsPrompts(datasets[each.key], each.run.data) for each in sources if each.is_supervised}
 
     def model_folder() -> str:
         return find_model(config.model, not dry_run or os.path.isabs(config.model))
@@ -115,16 +116,18 @@ def _check_source(
     run = source.run
 
     @functools.cache
-    def template() -> ChatTemplate:  # loaded only for tools, and for rows with an unusual role
-        return Prompts(load_tokenizer(folder := model_folder()), run.data, folder).template
+    def prompts() -> Prompts:  # loaded only for sft, for tools, and for rows with an unusual role
+        return Prompts(load_tokenizer(folder := model_folder()), run.data, folder)
 
+    if source.is_supervised:
+        return Demonstrations(prompts(), run.data, run.trainer.assistant_only).check(dataset)
     if (rewards := repr(run.reward)) not in needs:
         needs[rewards] = needed_columns(run.reward, bool(run.models))
     longest = check_columns(
-        dataset, run.data, needs[rewards], run.own_workflows, lambda role: template().traits.drops_role(role)
+        dataset, run.data, needs[rewards], run.own_workflows, lambda role: prompts().template.traits.drops_role(role)
     )
-    if check_workflows(run, [dataset]) or run.data.tool_format:
-        template().check_tools()
+    if check_workflows(run, [dataset], source.kind == "eval") or run.data.tool_format:
+        prompts().template.check_tools()
     return longest
 
 
@@ -174,15 +177,12 @@ def _check_algorithm(config: RunConfig) -> None:
     trainer = config.trainer
     for source in config.train_sources.values():
         trainer.overlong_buffer(source.run.sampling.max_new_tokens)
-    if trainer.loss or ":" in trainer.advantage:
-        for key, spec in (("advantage", trainer.advantage), ("loss", trainer.loss or "")):
-            if (file := spec.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
-                raise ConfigError(f"trainer.{key}: there is no file {file}")
+    for key, function in trainer.own_functions.items():
+        if (file := function.path.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
+            raise ConfigError(f"trainer.{key}: there is no file {file}")
         from realsys.training.user_functions import UserAdvantage, UserLoss  # late, since it imports torch
 
-        for kind, spec in ((UserAdvantage, trainer.advantage), (UserLoss, trainer.loss or "")):
-            if ":" in spec:
-                kind(spec)
+        (UserLoss if key == "loss" else UserAdvantage)(function)
 
 
 def _check_server(server: ServerConfig) -> None:
@@ -214,7 +214,7 @@ def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
     yield from (("reward", reward.path) for source in sources for reward in source.run.reward)
     yield from (("data", source.path) for source in sources if names_function(source.path))
     yield "sampler", config.data.sampler.path if config.data.sampler else ""
-    yield from (("algorithm", spec or "") for spec in (config.trainer.advantage, config.trainer.loss))
+    yield from (("algorithm", function.path) for function in config.trainer.own_functions.values())
     for name, group in config.workers.items():
         if group.worker and not group.external:
             with naming(f"workers.{name}.class", group.worker):

@@ -97,7 +97,8 @@ class Display:
             return
         self.step = max(self.step, step)
         parts = [f"reward {metrics['reward']:.3f}"] if "reward" in metrics else []
-        parts += [] if self._run.trainer.needs_reward else [f"loss {metrics['loss']:.3f}"]
+        parts += [f"loss {metrics['loss']:.3f}"] if self._run.trainer.is_supervised else []
+        parts += [f"KL to the teacher {metrics['distill/kl']:.3f}"] if "distill/kl" in metrics else []
         parts += [f"length {metrics['completions/mean_length']:.1f}"]
         parts += [] if self._run.trainer.is_supervised else [f"staleness {metrics['staleness/max']}"]
         text = "  ".join([*parts, f"{metrics['time/step']:.1f} s"])
@@ -108,6 +109,8 @@ class Display:
             say(f"step {step}/{self.steps}  {text}")
         if metrics["skipped_updates"]:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
+        if self._run.trainer.mask_truncated and metrics["completions/clipped_ratio"] == 1:
+            say(f"warning: at step {step} every answer was cut off, so trainer.mask_truncated left nothing to train")
         self._flat_steps = self._flat_steps + 1 if metrics.get("frac_reward_zero_std") == 1 else 0
         compares = not (self._run.trainer.critic or self._run.trainer.distill) and self._run.rollout.group_size > 1
         if compares and not self._said_flat and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):

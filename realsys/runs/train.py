@@ -114,15 +114,29 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
     return folder.path
 
 
+def _unused_settings(run: RunConfig) -> Iterator[str]:
+    """These are not refused, so that one config can serve both the warm-up and the RL after it."""
+    sources = [source.run for source in run.train_sources.values()]
+    if not run.trainer.is_supervised:
+        if any(each.data.completion_key != "completion" for each in sources):
+            yield "data.completion_key has no effect, since only sft reads answers from the rows"
+    elif not run.data.eval:
+        for key in ("reward", "workflow", "workflows", "sampling"):
+            if any(getattr(each, key) != RunConfig.model_fields[key].default for each in sources):
+                yield f"{key} has no effect: with sft it serves only the evaluation, and there is no data.eval"
+
+
 def _check_for_training(run: RunConfig) -> None:
     """Refuse settings that would have no effect. `realsys eval` and `report` still take such a config."""
     trainer = run.trainer
-    needs_no_group = trainer.critic or ":" in trainer.advantage or trainer.loss or trainer.entropy_coef
-    if run.rollout.group_size == 1 and not needs_no_group:
+    needs_no_group = trainer.critic or trainer.own_functions or trainer.entropy_coef or trainer.distill
+    if run.rollout.group_size == 1 and trainer.needs_reward and not needs_no_group:
         raise ConfigError(
             f"rollout.group_size: with 1 there is no learning signal, since {trainer.advantage} compares the answers "
             "to a prompt. Give 2 or more, or use `trainer.algorithm: ppo` or an advantage of your own"
         )
+    for line in _unused_settings(run):
+        say(f"# warning: {line}")  # as a comment, since a dry run's output is a config
     for_ray = [f"ray.{key}" for key, value in run.ray.model_dump().items() if value]
     for_ray += [f"workers.{name}.resources" for name, group in run.workers.items() if group.resources]
     for_ray += [f"models.{name}.resources" for name, model in run.models.items() if model.resources]

@@ -1,5 +1,6 @@
 """Fetching a step's groups from the rollout workers that hold them."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -9,17 +10,19 @@ from realsys.protocol import BatchGroup, Peer
 from realsys.rollout.episode import Episode, from_plain
 
 
-def fetch_groups(panel: Panel, leases: list[BatchGroup], routed: bool = False) -> list[list[Episode] | None]:
+def fetch_groups(
+    panel: Panel, leases: list[BatchGroup], routed: bool = False, extras: Sequence[str] = ()
+) -> list[list[Episode] | None]:
     """None for a group that its worker has lost. Each image of a group comes once, in a message of its own.
 
-    With `routed`, so does each sample's routing.
+    With `routed`, so does each sample's routing. `extras` is as in `to_plain`.
     """
 
     def ask(lease: BatchGroup, command: str, **arguments: Any) -> Future[Any]:
         return Peer(*lease["worker"]).call(panel, command, lease=lease["id"], **arguments)
 
     groups: list[list[Episode] | None] = []
-    for lease, reply in [(lease, ask(lease, "episodes")) for lease in leases]:
+    for lease, reply in [(lease, ask(lease, "episodes", extras=list(extras))) for lease in leases]:
         plain = _unless_died(reply)
         numbers = {number for episode in plain or () for sample in episode["samples"] for number in sample["images"]}
         images = list(map(_unless_died, [ask(lease, "image", number=number) for number in sorted(numbers)]))

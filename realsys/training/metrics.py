@@ -82,7 +82,6 @@ def batch_metrics(step: int, groups: list[list[Episode]], process_group: Process
 
 
 def _of_groups(summaries: list[list[dict[str, Any]]]) -> dict[str, float]:
-    rewards = [[episode["reward"] for episode in group] for group in summaries]
     episodes = [episode for group in summaries for episode in group]
     lengths = [episode["length"] for episode in episodes]
     named = collections.defaultdict(list)
@@ -91,9 +90,7 @@ def _of_groups(summaries: list[list[dict[str, Any]]]) -> dict[str, float]:
             named[name].append(value)
     return {
         **{name: statistics.fmean(values) for name, values in named.items()},
-        "reward": statistics.fmean(reward for group in rewards for reward in group),
-        "reward_std": statistics.fmean(statistics.stdev(group) if len(group) > 1 else 0 for group in rewards),
-        "frac_reward_zero_std": statistics.fmean(len(set(group)) < 2 for group in rewards),
+        **_of_rewards([[each["reward"] for each in group if each["reward"] is not None] for group in summaries]),
         "staleness/max": max(episode["oldest"] for episode in episodes),
         "staleness/mean": sum(episode["ages"] for episode in episodes) / max(1, sum(lengths)),
         "completions/tokens": sum(lengths),
@@ -104,15 +101,27 @@ def _of_groups(summaries: list[list[dict[str, Any]]]) -> dict[str, float]:
     }
 
 
-def _summary(step: int, episode: Episode) -> dict[str, Any]:
-    ages = [step - 1 - version for sample in episode.samples for version in masked(sample.versions, sample)]
+def _of_rewards(groups: list[list[float]]) -> dict[str, float]:
+    """Under sft and distill an episode may have no reward, which is not a reward of 0."""
+    if not (rewards := [group for group in groups if group]):
+        return {}
     return {
-        "reward": episode.reward or 0.0,
+        "reward": statistics.fmean(reward for group in rewards for reward in group),
+        "reward_std": statistics.fmean(statistics.stdev(group) if len(group) > 1 else 0 for group in rewards),
+        "frac_reward_zero_std": statistics.fmean(len(set(group)) < 2 for group in rewards),
+    }
+
+
+def _summary(step: int, episode: Episode) -> dict[str, Any]:
+    versions = [version for sample in episode.samples for version in masked(sample.versions, sample)]
+    ages = [step - 1 - version if version >= 0 else 0 for version in versions]  # sft's tokens have no version
+    return {
+        "reward": episode.reward,
         "source": episode.source,
         "length": len(ages),
         "oldest": max(ages, default=0),
         "ages": sum(ages),
-        "clipped": episode.samples[-1].stop_reason == "length",
+        "clipped": episode.is_truncated,
         "metrics": episode.metrics,
     }
 

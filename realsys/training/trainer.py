@@ -47,7 +47,7 @@ def train_step(
     owners = assign_to_ranks([lease["tokens"] for lease in leases], run.trainer.minibatches, process_group.size)
     indices = [index for index, owner in enumerate(owners) if owner == process_group.rank]
     own_leases = [leases[index] for index in indices]
-    fetched = fetch_groups(panel, own_leases, routed=run.replays_routing and trainer.policy.routers.replay)
+    fetched = fetch_groups(panel, own_leases, run.replays_routing and trainer.policy.routers.replay, trainer.extras)
     lost = [lease["id"] for lease, group in zip(own_leases, fetched, strict=True) if group is None]
     if missing := [lease for of_rank in process_group.all_gather(lost) for lease in of_rank]:
         return StepResult(missing=missing)

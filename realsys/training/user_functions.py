@@ -30,8 +30,7 @@ class _UserFunction:
     basic: tuple[str, ...]
     on_request: tuple[str, ...]  # these cost a pass, a gradient or a transfer, so `**kwargs` does not get them
 
-    def __init__(self, settings: FunctionConfig | str) -> None:
-        settings = FunctionConfig.model_validate(settings)
+    def __init__(self, settings: FunctionConfig) -> None:
         self._spec, self._args = settings.path, settings.args
         offered = (*self.basic, *self.on_request)
         with self._as_config_error():
@@ -139,6 +138,8 @@ class UserLoss(_UserFunction):
     ) -> Tensor:
         """The function gets one sample at a time, so that its result can't depend on the packing."""
         losses, lengths, device = [], [item.length for item in items], current.device
+        # The trial below stops at these copies. On the originals it would set off the hooks of a sharded model.
+        current, entropy = current.clone(), entropy.clone()
         tensors = zip((*self.basic, "entropy"), (current, proximal, behaviour, advantage, entropy), strict=True)
         columns = {name: tensor.split(lengths) for name, tensor in tensors if name in self.names}
         with self._as_config_error():

@@ -45,7 +45,7 @@ function stepView(run, step) {
       for (const button of buttons) button.ariaPressed = button === currentTarget;
       card.replaceChildren(...groupView(run, step, group));
     };
-    return el("button", { onclick, title: `Epoch ${group.epoch}, and the mean reward` }, `row ${group.row} `, el("span.faint", `· ${number(mean)}`));
+    return el("button", { onclick, title: `Epoch ${group.epoch}, and the mean reward` }, `row ${group.row} `, el("span.faint", group.samples.some((sample) => sample.reward === null) ? "" : `· ${number(mean)}`));
   });
   buttons[0].click();
   return [el("div.groups", buttons, cut && el("span.faint", "The other groups did not fit --max-tokens.")), card];
@@ -78,8 +78,8 @@ function sampleView(run, step, { ids, p, versions, joined, text, reward, stop })
   stamps.forEach((version, place) => {
     const token = el("span.token", { place }, visible(piece(place)).replaceAll("\n", "↵\n"));
     if (version === null) token.classList.add("given");
-    else token.style = shade(p[place]);
-    if (version !== null && version !== stamps[place - 1]) token.dataset.version = version;
+    else if (version >= 0) token.style = shade(p[place]);
+    if (version !== null && version >= 0 && version !== stamps[place - 1]) token.dataset.version = version;
     tokens.append(token);
   });
   tokens.onpointermove = (event) => {
@@ -87,9 +87,10 @@ function sampleView(run, step, { ids, p, versions, joined, text, reward, stop })
     if (place === undefined) return hideTip();
     const facts = stamps[place] === null
       ? "not sampled, and not trained"
+      : stamps[place] < 0 ? "from the row, and trained"
       : `probability ${p[place]}\nversion ${stamps[place]}, staleness ${step - 1 - stamps[place]}`;
     showTip(event, el("code", visible(JSON.stringify(piece(place)))), ` id ${ids[place]}\n${facts}`);
   };
-  const about = el("div", el("b", `reward ${number(reward)}`), el("div.faint", `${ids.length} tokens${stop === "length" ? ", cut off" : ""}`));
+  const about = el("div", el("b", reward === null ? "no reward" : `reward ${number(reward)}`), el("div.faint", `${ids.length} tokens${stop === "length" ? ", cut off" : ""}`));
   return el("div.sample.answer", about, el("div", text !== undefined && el("pre", visible(text)), tokens));
 }

@@ -57,7 +57,7 @@ def _check_episode(episode: Episode) -> None:
         raise ConfigError("a sample needs at least one id in prompt_ids")
 
 
-def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> bool:
+def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset], evaluated: bool = False) -> bool:
     """Check the workflows before a run, and return whether one is known to have tools.
 
     A user's class is imported but not instantiated, as that has side effects.
@@ -67,7 +67,7 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset]) -> bool:
         if workflows[_name_for(row, run)][1].path == "single_turn":
             if own_prompt(row, run.data) is None:
                 raise BadRow(f"has no {run.data.prompt_key!r} (data.prompt_key), which its single turn needs")
-            if not run.reward:
+            if not run.reward and (run.trainer.needs_reward or evaluated):
                 raise BadRow("is a single turn, so reward must be given")
 
     workflows = _configured(run)
