@@ -75,7 +75,7 @@ def fetch_groups(vocabulary: int, tokens: int):
         samples = (Sample(prompt, ids, [1] * tokens, scores, [0] * tokens, "stop") for ids in outputs)
         return [Episode([sample], reward) for reward, sample in enumerate(samples)]
 
-    return lambda panel, leases, routed: [group(random.Random(lease["id"])) for lease in leases]
+    return lambda panel, leases, routed, extras: [group(random.Random(lease["id"])) for lease in leases]
 
 
 class Meeting:
@@ -149,8 +149,10 @@ def lead(rank: MeteredRank, writer: Writer, checkpoints: CheckpointWriter) -> di
     rank.leader.call(rank.end_phase, "resume" if rank.saved else "start")
     writer.publish(first - 1)
     for step in range(first, 3):
-        leases = [{"id": f"{step}/{row}", "row": row, "epoch": 0, "tokens": 1} for row in range(GROUPS)]
-        work = rank.train(step, leases, 1.0, wait_for_writes)
+        leases = [
+            {"id": f"{step}/{row}", "source": "train", "row": row, "epoch": 0, "tokens": 1} for row in range(GROUPS)
+        ]
+        work = rank.train({"step": step, "groups": leases}, 1.0, wait_for_writes)
         try:
             while True:
                 next(work)

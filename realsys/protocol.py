@@ -185,6 +185,9 @@ class BatchGroup(TypedDict):
     times: Sequence[float] | None
 
 
+ThreadCounts = list[list[int]]  # each number of CPU threads that a step had in turn, and for how many claims of cores
+
+
 class Batch(TypedDict):
     """The groups that one step trains on, and where to fetch their samples."""
 
@@ -194,6 +197,9 @@ class Batch(TypedDict):
     # Since the previous batch:
     closed: dict[str, list[list[Any]]]  # the `journal_entry` of each prompt that was "rejected", or given up: "failed"
     failed_episodes: int
+    # The trainer adds these before it saves the batch, and takes them as they are from a replay:
+    last_step: NotRequired[int]  # at which the learning-rate schedule ends
+    threads: NotRequired[ThreadCounts]
 
 
 class StepRecord(TypedDict):

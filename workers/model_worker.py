@@ -16,7 +16,6 @@ from realsys.config import Job
 from realsys.distributed import Follower
 from realsys.errors import ConfigError
 from realsys.launch.activity import loading_progress
-from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import check_run_folder, with_model
 from realsys.protocol import Batch, OutOfStep, RunFailed, TrainerActivity, TrainerPosition, TrainReply, Version
 from realsys.runs.folder.checkpoints import State, read_state
@@ -58,7 +57,7 @@ class ModelWorker(Worker):
         self.worker_process.defer_signals()  # a signal must leave weights that `teardown` can save
 
     def _configure_leader(self, saved: Path | None, sources: list[str]) -> None:
-        self._cores = Cores(self._rank.device, self.job.weights_folder)
+        self._cores = self._rank.cores
         for network in self.trainer.networks:
             self._cores.claim_between_layers(network.model)
         self.state = State(step=0, ledger=None, recent=[{"step": 0, "metrics": {}, "prompts": None}])
@@ -201,10 +200,13 @@ class ModelWorker(Worker):
 
     def _train(self, attachment: str, batch: Batch, waited: float) -> Generator[None, None, TrainReply]:
         self._check(attachment)
-        settings, step, counts = self.job.run.trainer, batch["step"], batch["ledger"]["counts"]
-        scale = lr_scale(settings, step, settings.last_step(self._prompts, counts["rejected"] + counts["failed"]))
+        settings, step = self.job.run.trainer, batch["step"]
+        if "last_step" not in batch:
+            counts = batch["ledger"]["counts"]
+            batch["last_step"] = settings.last_step(self._prompts, counts["rejected"] + counts["failed"])
+        scale = lr_scale(settings, step, batch["last_step"])
         started, waited_before = time.monotonic(), self._writer.waited + self._checkpoints.waited
-        result = yield from self._rank.train(step, batch["groups"], scale, self._wait_for_writes)
+        result = yield from self._rank.train(batch, scale, self._wait_for_writes)
         if result.missing:
             return {"missing": result.missing}
         trained = time.monotonic()

@@ -41,6 +41,7 @@ class Display:
         self._surveyed = False
         self._evaluations: list[EvaluationNews] = []
         self._flat_steps, self._said_flat = 0, False
+        self._said_unsaved = False
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -111,6 +112,12 @@ class Display:
             say(f"warning: at step {step} the gradient was not finite, so the update was skipped")
         if self._run.trainer.mask_truncated and metrics["completions/clipped_ratio"] == 1:
             say(f"warning: at step {step} every answer was cut off, so trainer.mask_truncated left nothing to train")
+        if (needed := metrics.get("rollouts/needed_bytes")) and not self._said_unsaved:
+            self._said_unsaved = True
+            say(
+                f"step {step} is saved only in part, so it can't be replayed: its rollouts need about {needed} bytes, "
+                f"and rollout.max_saved_bytes is {self._run.rollout.max_saved_bytes}. This is said only once"
+            )
         self._flat_steps = self._flat_steps + 1 if metrics.get("frac_reward_zero_std") == 1 else 0
         compares = not (self._run.trainer.critic or self._run.trainer.distill) and self._run.rollout.group_size > 1
         if compares and not self._said_flat and self._flat_steps == min(FLAT_STEPS, self.steps or FLAT_STEPS):

@@ -1,15 +1,14 @@
-"""A step's metrics, which `step_record` puts together, and the lines that it saves in `rollouts/`."""
+"""A step's metrics, which `step_record` puts together."""
 
 import collections
-import json
 import math
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from realsys.distributed import SINGLE_PROCESS, ProcessGroup
-from realsys.protocol import Batch, BatchGroup, StepRecord, journal_entry
-from realsys.rollout.episode import Episode, Sample
+from realsys.distributed import ProcessGroup
+from realsys.protocol import Batch, StepRecord, journal_entry
+from realsys.rollout.episode import Episode
 from realsys.training.packing import masked
 
 _ONLY_OVERALL = ("staleness/max", "staleness/mean", "completions/min_length", "completions/max_length")
@@ -124,35 +123,3 @@ def _summary(step: int, episode: Episode) -> dict[str, Any]:
         "clipped": episode.is_truncated,
         "metrics": episode.metrics,
     }
-
-
-def rollout_lines(
-    leases: list[BatchGroup],
-    groups: list[list[Episode]],
-    max_bytes: int,
-    process_group: ProcessGroup = SINGLE_PROCESS,
-    indices: list[int] | None = None,
-) -> list[str]:
-    """Returns, on rank 0, a JSON line for each sample of as many whole groups as fit in `max_bytes`.
-
-    `indices` are the groups' positions in the batch. The ranks exchange sizes first, and send only the lines that fit.
-    """
-    texts, room = dict[int, list[str]](), max_bytes
-    for number, lease, group in zip(indices or range(len(groups)), leases, groups, strict=True):
-        head = {"row": lease["row"], "epoch": lease["epoch"]}
-        texts[number] = [
-            json.dumps({**head, "reward": e.reward, **_saved_fields(s)}) + "\n" for e in group for s in e.samples
-        ]
-        if (room := room - sum(map(len, texts[number]))) < 0:
-            break
-    by_rank = process_group.all_gather([[number, sum(map(len, lines))] for number, lines in texts.items()])
-    for number, size in sorted(each for of_rank in by_rank for each in of_rank):
-        if (max_bytes := max_bytes - size) < 0:
-            texts.pop(number, None)
-    kept = {number: lines for of_rank in process_group.gather(texts) for number, lines in of_rank.items()}
-    return [line for number in sorted(kept) for line in kept[number]]
-
-
-def _saved_fields(sample: Sample) -> dict[str, Any]:
-    """Images are not saved again: the row's number finds them in the dataset."""
-    return {name: value for name, value in vars(sample).items() if name not in ("images", "shaping", "routing")}

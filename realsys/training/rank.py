@@ -15,9 +15,10 @@ from realsys.control.security import Secret
 from realsys.distributed import SINGLE_PROCESS, Follower, Leader, ProcessGroup, another_group, init_process_groups
 from realsys.launch.hardware import Memory
 from realsys.memory.entry_points import own_memory, plan_in_worker
+from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import shard_folder
 from realsys.models.loading import choose_device, choose_dtype
-from realsys.protocol import BatchGroup
+from realsys.protocol import Batch
 from realsys.training.checkpoint import load_state
 from realsys.training.metrics import StepResult
 from realsys.training.policy import Policy
@@ -53,6 +54,8 @@ class Rank:
         self.saved = saved = recover(run.run_dir, self.process_group)
         torch.manual_seed(run.seed)
         run = run.with_plan(plan_in_worker(job, TRAINER, index, lambda: self._smallest_device(index)))
+        self._job = job.model_copy(update={"run": run})
+        self.cores = Cores(self.device, job.weights_folder)
         dtype = choose_dtype(run.dtype, self.device)
         policy = Policy(job.model_folder, dtype, self.device, run.trainer, saved, self.process_group)
         sources = {name: source.run.sampling for name, source in run.train_sources.items()}
@@ -87,11 +90,11 @@ class Rank:
         return Follower(self._calls, self, wake)
 
     def train(
-        self, step: int, leases: list[BatchGroup], lr_scale: float, wait_for_writes: Callable[[], None]
+        self, batch: Batch, lr_scale: float, wait_for_writes: Callable[[], None]
     ) -> Generator[None, None, StepResult]:
         """For rank 0: run `train_step` on all ranks in lockstep. Yields after each pass."""
-        self.leader.send(self._start_step, step, leases, lr_scale)
-        self._start_step(step, leases, lr_scale, wait_for_writes)
+        self.leader.send(self._start_step, batch, lr_scale)
+        self._start_step(batch, lr_scale, wait_for_writes)
         while (result := self.leader.call(self._advance_step)) is None:
             yield
         return result
@@ -115,19 +118,13 @@ class Rank:
     def score(self, ids: list[int]) -> list[float]:
         return self.trainer.policy.score(ids)
 
-    def _start_step(
-        self,
-        step: int,
-        leases: list[BatchGroup],
-        lr_scale: float,
-        wait_for_writes: Callable[[], None] | None = None,
-    ) -> None:
+    def _start_step(self, batch: Batch, lr_scale: float, wait_for_writes: Callable[[], None] | None = None) -> None:
         def wait_on_all_ranks() -> None:
             """Only rank 0 knows when all ranks have written a checkpoint, so the others wait for it."""
             (wait_for_writes or self.publisher.wait)()
             self.process_group.all_gather(None)
 
-        self._step = train_step(self.trainer, self._job, self._panel, step, leases, lr_scale, wait_on_all_ranks)
+        self._step = train_step(self.trainer, self._job, self._panel, self.cores, batch, lr_scale, wait_on_all_ranks)
 
     def _advance_step(self) -> StepResult | None:
         """Run the step's next pass. Returns the result once the step has ended."""

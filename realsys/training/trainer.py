@@ -13,21 +13,22 @@ from torch import Tensor
 from realsys import config
 from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from realsys.control.panel import Panel
+from realsys.models.cpu.cores import Cores
 from realsys.models.cuda.transfer import upload
-from realsys.protocol import BatchGroup
+from realsys.protocol import Batch
 from realsys.rollout.episode import Episode
-from realsys.runs.folder.history import History
 from realsys.training.accumulator import MetricAccumulator
 from realsys.training.advantage_estimator import AdvantageEstimator, ScoredEpisode
 from realsys.training.balance import assign_to_ranks, rebalance
 from realsys.training.critic import Critic
 from realsys.training.fetch import fetch_groups
 from realsys.training.losses import kl_estimate, policy_loss, value_loss
-from realsys.training.metrics import StepResult, batch_metrics, rollout_lines, update_metrics
+from realsys.training.metrics import StepResult, batch_metrics, update_metrics
 from realsys.training.network import Network
 from realsys.training.optimizer import Optimizer
 from realsys.training.packing import Item, MicroBatch, Scores, dummy_batch
 from realsys.training.policy import Policy, Reference
+from realsys.training.saving import StepSaver
 from realsys.training.user_functions import UserLoss
 
 
@@ -35,13 +36,14 @@ def train_step(
     trainer: "Trainer",
     job: config.Job,
     panel: Panel,
-    step: int,
-    leases: list[BatchGroup],
+    cores: Cores,
+    batch: Batch,
     lr_scale: float,
     wait_for_writes: Callable[[], None] | None,
 ) -> Generator[None, None, StepResult]:
-    """All ranks run this together. `leases` says, for each group of the batch, which rollout worker has it."""
+    """All ranks run this together. The batch says which rollout worker has each of its groups."""
     run, process_group = job.run, trainer.policy.process_group
+    step, leases = batch["step"], batch["groups"]
 
     # Each rank fetches only its own groups, so no process holds the whole batch.
     owners = assign_to_ranks([lease["tokens"] for lease in leases], run.trainer.minibatches, process_group.size)
@@ -56,14 +58,14 @@ def train_step(
     if process_group.rank == 0:
         assert of_batch["staleness/max"] <= run.rollout.max_staleness, "the staleness bound is broken"
 
-    of_updates = yield from trainer.step(groups, lr_scale, indices, wait_for_writes)
+    saver = StepSaver(leases, dict(zip(indices, groups, strict=True)), run.rollout.max_saved_bytes, trainer.extras)
+    with cores.recording(batch.get("threads")) as threads:
+        of_updates = yield from trainer.step(groups, lr_scale, indices, wait_for_writes)
 
-    lines = rollout_lines(own_leases, groups, run.rollout.max_saved_bytes, process_group, indices)
+    of_batch |= saver.save(run, {**batch, "threads": threads}, process_group)
     if job.colocated_servers:  # servers on the same GPUs wake up next, so every rank must have freed its memory
         torch.cuda.empty_cache()
         process_group.all_gather(None)
-    if process_group.rank == 0:
-        History(run.run_dir).save_rollouts(step, lines)
     return StepResult(batch_metrics=of_batch, update_metrics=of_updates)
 
 

@@ -9,7 +9,7 @@ from realsys.launch.resources import SHARED_CORES, cpu_quotas
 from realsys.models.cpu import cores
 from realsys.runs.worker_groups import worker_groups
 from support.control import until
-from support.tiny import make_model, write_task
+from support.tiny import WORDS, make_model, write_task
 
 
 @pytest.fixture
@@ -87,3 +87,25 @@ def test_quotas_of_cgroups(tmp_path, membership, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cpu_quotas(tmp_path / "membership", tmp_path)) == expected
+
+
+def test_recorded_thread_counts_are_used_again(workers, monkeypatch):
+    trainer, server, _ = workers
+    monkeypatch.setattr(trainer, "_total", 2)
+    trainer.claim_between_layers(model := make_model())
+    ids = torch.randint(len(WORDS), (40, 100), generator=torch.Generator().manual_seed(0))
+
+    def step(replayed=None, server_starts=False):
+        server.release()
+        with trainer.recording(replayed) as threads:
+            loss = model(ids).logits.square().sum()
+            if server_starts:
+                server._busy[1] = 1
+            gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+            assert torch.get_num_threads() == threads[-1][0]
+        return threads, gradient
+
+    threads, gradient = step(server_starts=True)
+    assert threads == [[2, 3], [1, 2]] and step()[0] == [[2, 5]]
+    again = step(threads)
+    assert again[0] == threads and torch.equal(again[1], gradient)

@@ -10,7 +10,8 @@ from realsys.distributed import SINGLE_PROCESS, init_process_groups
 from realsys.models import saved_weights
 from realsys.training.balance import assign_to_ranks
 from realsys.training.checkpoint import add_merged, load_state, save_tensors
-from realsys.training.metrics import batch_metrics, rollout_lines
+from realsys.training.metrics import batch_metrics
+from realsys.training.saving import StepSaver
 from realsys.weights.transports.process_group import reach_store
 from support.sharded_checkpoints import use_run_folder
 from support.tiny import make_tokenizer
@@ -43,7 +44,7 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         load_state(trainer, saved)
     owners = assign_to_ranks([len(group) ** 3 for group in groups], settings.get("minibatches", 1), process_group.size)
     numbers = [number for number, owner in enumerate(owners) if owner == process_group.rank]
-    mine, places = [groups[number] for number in numbers], [{"row": number, "epoch": 0} for number in numbers]
+    mine = [groups[number] for number in numbers]
     trained_tokens, pack = [], trainer.policy.micro_batches
     trainer.policy.micro_batches = lambda items, *args: (
         trained_tokens.extend(item.length for item in items) or pack(items, *args)
@@ -64,12 +65,15 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
     own = [[number, [each.advantage for each in group]] for number, group in zip(numbers, mine, strict=True)]
     advantages = sorted(each for of_rank in process_group.all_gather(own) for each in of_rank)
     tokens = process_group.all_gather(sum(trained_tokens))
-    lines = rollout_lines(places, mine, 4000, process_group, numbers)
+    leases = [{"source": "train", "row": number, "epoch": 0} for number in range(len(groups))]
+    own_groups, header = dict(zip(numbers, mine, strict=True)), {"batch": {"groups": leases}, "resolved": {}}
+    saved_steps = [StepSaver(leases, own_groups, room).gather(header, process_group) for room in (4000, 1 << 30)]
     return {
         "gradients": gradients,
         "weights": weights,
         "metrics": metrics,
-        "lines": lines,
+        # Without the advantages, which differ by rounding.
+        "saved": [([line.rpartition(",")[0] for line in each.lines], each.batch) for each in saved_steps],
         "advantages": [value for _, values in advantages for value in values],
         "tokens": tokens,
         "device": DEVICE.type,

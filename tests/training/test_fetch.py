@@ -32,5 +32,7 @@ def test_a_group_whose_images_exceed_a_message_arrives_whole(monkeypatch):
     worker = SimpleNamespace(groups={"kept": done, "dropped": done})
     monkeypatch.setattr(wire, "MAX_MESSAGE_BYTES", 4000)
     monkeypatch.setattr(Peer, "call", call)
-    leases = [{"id": name, "worker": [""] * len(Peer._fields)} for name in ("kept", "dropped", "unknown")]
+    leases = [
+        {"id": name, "source": "train", "worker": [""] * len(Peer._fields)} for name in ("kept", "dropped", "unknown")
+    ]
     assert fetch_groups(None, leases) == [episodes, None, None]

@@ -111,7 +111,7 @@ def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes
         torch.testing.assert_close(together[part], alone[part], atol=tolerance, rtol=relative)
     assert together["metrics"] == pytest.approx(alone["metrics"], rel=10 * tolerance, abs=tolerance)
     assert together["advantages"] == pytest.approx(alone["advantages"], abs=10 * tolerance)
-    assert together["lines"] == alone["lines"] != []
+    assert together["saved"] == alone["saved"] and all(lines for lines, _ in alone["saved"]) and alone["saved"][1][1]
 
 
 def test_a_rank_that_fetched_no_group_is_passed_episodes(outcomes):

@@ -3,7 +3,6 @@
 import base64
 import dataclasses
 import io
-import json
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ from realsys.rollout.episode import Episode, Sample
 from realsys.serving.engine.sequence import Sequence
 from realsys.training import network
 from realsys.training.checkpoint import save_tensors
-from realsys.training.metrics import rollout_lines
 from support.serving import save_seeing_model
 from support.training import TEMPERATURE, generate, make_engine, make_trainer, step
 
@@ -84,8 +82,6 @@ def test_sampler_and_trainer_agree_after_an_update_and_a_checkpoint_has_the_proc
     assert list(processed["input_ids"][0]) == groups[0][0].samples[0].prompt_ids
     resumed = make_trainer(folder, saved=tmp_path, lora=lora).policy
     assert resumed.score([4, 5, 6, 7]) == pytest.approx(policy.score([4, 5, 6, 7]), abs=1e-6)
-    line, *_ = rollout_lines([{"row": 0, "epoch": 0}], groups[:1], 1 << 20)
-    assert json.loads(line)["output_ids"] and encoded("red") not in line
 
 
 def test_a_sampled_image_token_is_only_a_token(folder, monkeypatch):

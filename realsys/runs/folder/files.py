@@ -14,13 +14,13 @@ from typing import Any
 from realsys.masking import mask_values
 
 
-def write_whole(path: Path, lines: Iterable[str], durable: bool = False) -> None:
+def write_whole(path: Path, lines: Iterable[str | bytes], durable: bool = False) -> None:
     """Write a file atomically. `durable` also fsyncs it, for a file that a resume needs after a power cut."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with open(draft, "x", encoding="utf-8") as file:
-            file.writelines(lines)
+        with open(draft, "xb") as file:
+            file.writelines(line.encode() if isinstance(line, str) else line for line in lines)
         if durable:
             sync(draft)
         os.replace(draft, path)

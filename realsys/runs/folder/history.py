@@ -11,7 +11,7 @@ from realsys.protocol import EvalAnswer, StepRecord
 from realsys.runs.folder.files import append_whole, by_step, free_name, json_line, sync, write_whole
 from realsys.terminal import say
 
-STEP_FOLDERS = ("rollouts", "eval")
+STEP_FOLDERS = {"rollouts": ".jsonl", "batches": ".msgpack.gz", "eval": ".jsonl"}  # and their files' suffixes
 
 
 class History:
@@ -25,9 +25,7 @@ class History:
         self.last, metrics_end = _last_kept(self._metrics, step)
         ends = {self._metrics: metrics_end, self._ledger: _last_kept(self._ledger, self.last["step"])[1]}
         ends = {path: end for path, end in ends.items() if path.exists() and path.stat().st_size > end}
-        later = [
-            path for name in STEP_FOLDERS for at, path in by_step(self._folder / name, ".jsonl").items() if at > step
-        ]
+        later = [path for at, path in self.step_files() if at > step]
         if not ends and not later:
             return
         aside = self._set_aside(f"after_step_{step}", later)
@@ -73,14 +71,23 @@ class History:
     def save_answers(self, step: int, answers: list[EvalAnswer]) -> None:
         self._save("eval", step, map(json_line, answers))
 
-    def save_rollouts(self, step: int, lines: Iterable[str]) -> None:
+    def save_rollouts(self, step: int, lines: Iterable[str], batch: Iterable[bytes] | None = None) -> None:
+        """`batch` is written last, because it marks the step as saved in full."""
         self._save("rollouts", step, lines)
+        if batch:
+            self._save("batches", step, batch)
+
+    def step_file(self, kind: str, step: int) -> Path:
+        return self._folder / kind / f"step_{step}{STEP_FOLDERS[kind]}"
+
+    def step_files(self) -> list[tuple[int, Path]]:
+        return [each for kind, suffix in STEP_FOLDERS.items() for each in by_step(self._folder / kind, suffix).items()]
 
     def flush(self) -> None:
         sync(*(path for path in (self._ledger, self._metrics) if path.exists()))
 
-    def _save(self, kind: str, step: int, lines: Iterable[str]) -> None:
-        if os.path.lexists(path := self._folder / kind / f"step_{step}.jsonl"):
+    def _save(self, kind: str, step: int, lines: Iterable[str | bytes]) -> None:
+        if os.path.lexists(path := self.step_file(kind, step)):
             say(f"{path} is written anew. The one before is in {self._set_aside(f'step_{step}', [path])}")
         write_whole(path, lines)
 

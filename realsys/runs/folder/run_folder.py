@@ -21,7 +21,7 @@ from realsys.config.recorded import comparable_file, comparable_run, config_text
 from realsys.errors import ConfigError
 from realsys.runs.folder.checkpoints import Checkpoints
 from realsys.runs.folder.files import append_whole, by_step, json_line, set_aside, write_whole
-from realsys.runs.folder.history import STEP_FOLDERS
+from realsys.runs.folder.history import History
 from realsys.runs.folder.input_paths import refuse_inputs_within
 from realsys.terminal import say
 
@@ -29,7 +29,7 @@ ROWS_FOLDER = "rows"  # the rows that functions gave
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
-    *("timeline.jsonl", "rollouts", "eval", "checkpoints", "final", "logs", "undone", ROWS_FOLDER),
+    *("timeline.jsonl", "rollouts", "batches", "eval", "checkpoints", "final", "logs", "undone", ROWS_FOLDER),
 )
 _FORMER_DEFAULTS = {"trainer.micro_batch_tokens": "1280", "trainer.activation_checkpointing": "false"}
 
@@ -153,7 +153,7 @@ class RunFolder:
     def _replaced_entries(self) -> list[Path]:
         """The entries that a resumed run may prune, replace or roll back."""
         found = [self.checkpoints.final, *by_step(self.path / "checkpoints").values()]
-        return found + [path for name in STEP_FOLDERS for path in by_step(self.path / name, ".jsonl").values()]
+        return found + [path for _, path in History(self.path).step_files()]
 
     def _has_trained(self) -> bool:
         metrics = self.path / "metrics.jsonl"
