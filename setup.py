@@ -14,8 +14,12 @@ EXTRAS = {
     "guidance": ["llguidance>=1.0"],
     "lora": ["peft>=0.20"],
     "math": ["math-verify>=0.8"],
+    "openenv": ["openenv>=0.10"],
     "ray": ["ray>=2.44"],
+    "reasoning_gym": ["reasoning-gym>=0.1.25"],
     "tensorboard": ["tensorboard>=2.18"],
+    # 0.4 has dropped the classic API, in which most environments are written, and can't be installed beside openenv.
+    "verifiers": ["verifiers>=0.3.1,<0.4"],
     "vision": ["pillow>=10"],
     "wandb": ["wandb>=0.27"],  # before, the upload at a run's end has no deadline
 }
@@ -66,8 +70,9 @@ setup(
     extras_require={
         **EXTRAS,
         "dev": [
-            *(package for name, extra in EXTRAS.items() if name != "ray" for package in extra),
+            *(package for name, extra in EXTRAS.items() if name not in ("ray", "verifiers") for package in extra),
             *(f"{package}; python_version < '3.15'" for package in EXTRAS["ray"]),  # Ray has no later wheels
+            *(f"{package}; python_version < '3.14'" for package in EXTRAS["verifiers"]),  # its own limit
             "anthropic",
             "mypy",
             "openai",

@@ -27,7 +27,7 @@ RL = [
     ["data", "memory", "weights"],
     ["clients", "rewards", "runs.folder", "serving"],
     ["rollout", "serving.backends"],
-    ["training"],
+    ["environments", "training"],
     ["runs"],
     ["report"],
 ]

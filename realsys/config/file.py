@@ -252,6 +252,9 @@ def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
         args = _at(section, key, "args")
         yield from ((args, name) for name in ("tools", "environment", "agent"))
         yield from _entries(_at(args, "tools"))
+    for source in _sources(settings):
+        if _at(source, "path") == "realsys.environments.verifiers:rows":
+            yield _at(source, "args"), "environment"
 
 
 def _workflows(settings: dict[str, Any]) -> list[tuple[Any, Any]]:

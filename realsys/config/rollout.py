@@ -98,8 +98,8 @@ def check_for_vllm(sampling: Sampling) -> None:
 class WorkflowConfig(Section):
     path: str
     """`single_turn`, [`multi_turn`](workflows.md#tools-and-environments),
-    [`agent`](workflows.md#agents-that-use-the-openai-package), or [your own](workflows.md#your-own-workflow)
-    `file.py:Class` or `module:Class`."""
+    [`agent`](workflows.md#agents-that-use-the-openai-package), [`verifiers` or `openenv`](environments.md), or
+    [your own](workflows.md#your-own-workflow) `file.py:Class` or `module:Class`."""
     args: dict[str, JsonValue] = {}
     """The keyword arguments with which the workflow is made."""
 

@@ -20,6 +20,7 @@ from realsys.protocol import Report
 from realsys.rewards.rounding import without_rounding
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Episode, Sample, Workflow, WorkflowContext, WorkflowEngine
+from realsys.rollout.joint_scoring import one_group
 from realsys.rollout.routing import RoutingLog
 from realsys.rollout.scoring import NO_REWARD, GroupScorer
 from realsys.rollout.shaping import shaped_spans
@@ -153,7 +154,8 @@ async def run_group(
         for engine in engines:
             engine._after_scoring = contextlib.AsyncExitStack()
     try:
-        ended = await asyncio.gather(*map(run, engines), return_exceptions=True)
+        with one_group(len(engines)):
+            ended = await asyncio.gather(*map(run, engines), return_exceptions=True)
         results = [problem_of(each) if isinstance(each, BaseException) else each for each in ended]
         unscored = {
             at: each

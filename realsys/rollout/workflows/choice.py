@@ -21,6 +21,8 @@ _BUILT_IN = {
     "single_turn": "realsys.rollout.workflows.single_turn:SingleTurn",
     "multi_turn": "realsys.rollout.workflows.multi_turn:MultiTurn",
     "agent": "realsys.rollout.workflows.agent:Agent",
+    "openenv": "realsys.environments.openenv:OpenEnv",
+    "verifiers": "realsys.environments.verifiers:Verifiers",
 }
 
 
@@ -72,6 +74,9 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset], evaluate
 
     workflows = _configured(run)
     made = [_make(key, settings, instantiate=settings.path in _BUILT_IN) for key, settings in workflows.values()]
+    for (key, settings), workflow in zip(workflows.values(), made, strict=True):
+        with naming(key, settings.path):
+            getattr(workflow, "check_service", lambda: None)()
     if run.rollout.should_accept:
         with naming("rollout.should_accept", run.rollout.should_accept):
             signature = inspect.signature(load_callable(run.rollout.should_accept))

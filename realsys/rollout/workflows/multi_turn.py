@@ -108,7 +108,7 @@ class MultiTurn:
                 stack.push_async_callback(call, environment.close)
             if hasattr(environment, "reset"):
                 observation = await call(environment.reset, **_columns_for(environment.reset, data))
-                await _add_first_observation(messages, observation)
+                await add_first_observation(messages, observation)
             if not messages:
                 raise ConfigError("the row has no prompt, and the environment's reset gave none")
             tools = {name_of(tool): tool for tool in (*self._tools, *_methods(environment))}
@@ -198,7 +198,7 @@ def _columns_for(reset: Callable[..., Any], row: Row) -> dict[str, Any]:
     return columns
 
 
-async def _add_first_observation(messages: list[Message], observation: Any) -> None:
+async def add_first_observation(messages: list[Message], observation: Any) -> None:
     observation = observation[0] if isinstance(observation, tuple) else observation  # Gymnasium adds an `info`
     if observation is None:
         return
