@@ -75,6 +75,9 @@ class RunConfig(Section):
     """A hub name or a folder: a causal language model that transformers loads without remote code."""
     run_dir: str = "runs/run"
     """The [run folder](run-folder.md). Default: `runs/<the config file's name>`, or for a dict `runs/run`"""
+    branch_from: str | None = None
+    """Another run's `checkpoints/step_N` or `final`. This run [goes on from it](experiments.md#branching) in its own
+    folder, with its weights, optimiser, step and place in the data."""
     seed: Whole = 0
     """Seeds the order of the rows, and sampling."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

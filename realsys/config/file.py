@@ -25,7 +25,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 _SOURCE = r"data\.(train|eval)\.[^.]+"
 # In these sections a string stands for the path.
 _PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler|trainer\.(advantage|loss)|models\.[^.]+"
-_PATH_KEYS = rf"model|models\.[^.]+\.path|run_dir|data\.(train|eval)|{_SOURCE}(\.path)?"
+_PATH_KEYS = rf"model|models\.[^.]+\.path|run_dir|branch_from|data\.(train|eval)|{_SOURCE}(\.path)?"
 _TEXT_KEYS = rf"(data|{_SOURCE})\.(system_prompt|template)|({_SOURCE}\.)?sampling\.regex"
 
 
@@ -227,6 +227,7 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
     places += [(section, key, dataset) for section, key in _dataset_places(settings)]
     for section, name in _entries(settings.get("models")):
         places += [(section, name, model), (section[name], "path", model)]
+    places += [(settings, "branch_from", absolute)]
     places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
     places += [(section, key, spec) for section, key in _spec_places(settings)]
     for section, key in _workflows(settings):

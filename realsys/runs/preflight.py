@@ -31,8 +31,8 @@ from realsys.models.source import find_model, is_vlm, model_digest, weight_files
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.scoring import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
+from realsys.runs.folder.history import ROWS_FOLDER
 from realsys.runs.folder.integrity import check_model
-from realsys.runs.folder.run_folder import ROWS_FOLDER
 from realsys.runs.named_model_checks import check_model_names, check_named_models, named_digests
 from realsys.snapshot import CodeSnapshot
 from realsys.terminal import say

@@ -67,10 +67,10 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
 
 def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
     folder = RunFolder(run.run_dir)
-    inputs = check_inputs(run, dry_run, earlier=folder.path if not fresh and folder.checkpoints.latest() else None)
+    inputs = check_inputs(run, dry_run, earlier=folder.earlier_run(run, fresh))
     if dry_run:
         folder.check(run, inputs.digests, fresh)
-        print_dry_run(run, inputs, None if fresh else folder.trained_dtype())
+        print_dry_run(run, inputs, folder.trained_dtype(fresh))
         return folder.path
     with folder.held():
         if fresh and began_in_this_job(folder.path):
@@ -86,8 +86,10 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
             say(f"this run has already finished, at step {step}. The model is in {folder.checkpoints.final}")
             say("To go on, raise trainer.steps or trainer.epochs; to start again, add --fresh")
             return folder.path
+        if parent := folder.parent:
+            say(f"branching from {parent.folder}, at step {parent.step}")
         for change in folder.begin(run, inputs.digests):
-            say(f"changed since the run last started: {change}")
+            say(f"changed since {'the parent run' if parent else 'the run last started'}: {change}")
         inputs = inputs._replace(function_rows=folder.keep_rows(inputs.function_rows))
         say(f"training {run.model} on {inputs.rows['train']} prompts, in {folder.path}")
         status, timeline = StatusFile(folder.path), Timeline(folder.path)

@@ -24,7 +24,7 @@ from realsys.manifest import Checksums, Manifest, Written, describe
 from realsys.models.cuda.streams import side_stream
 from realsys.models.tokenizer import load_tokenizer
 from realsys.protocol import OutOfStep, RunFailed
-from realsys.runs.folder.checkpoints import Checkpoints, State
+from realsys.runs.folder.checkpoints import Checkpoints, State, fixed_inputs
 from realsys.runs.folder.files import sync
 from realsys.runs.folder.history import History
 from realsys.training.checkpoint import add_merged, plan_weights, save_tensors
@@ -97,7 +97,7 @@ class CheckpointWriter:
     def __init__(self, job: Job, rank: Rank, step: int) -> None:
         self._run, self._files, self._group = job.run, RankFiles(job, rank), rank.checkpoint_group
         self._leader, self._checkpoints = Leader(self._group), Checkpoints(job.run.run_dir)
-        self.activity = Activity()
+        self._digests, self.activity = fixed_inputs(job.digests), Activity()
         self.waited = 0.0  # the total seconds spent in `wait`
         self._saved_step, self._saved_at = step, time.monotonic()
         self._thread, self._writes = ThreadPoolExecutor(1, "realsys-checkpoints"), list[Future[None]]()
@@ -153,9 +153,8 @@ class CheckpointWriter:
         try:
             with self.activity.watching():
                 History(run.run_dir).flush()
-                self._checkpoints.save(
-                    {**state, "trained_part": run.trainer.trained_part}, tensors, run.checkpoint.keep
-                )
+                state = {**state, "trained_part": run.trainer.trained_part, "digests": self._digests}
+                self._checkpoints.save(state, tensors, run.checkpoint.keep)
                 if final:
                     self._checkpoints.finish(step, run.trainer.goal, None if files.merge in (None, "never") else merged)
         except OSError as error:

@@ -24,6 +24,7 @@ class State(TypedDict):
     ledger: LedgerSnapshot | None
     recent: list[StepRecord]  # the results of the last steps, whose lines the master may not have written yet
     trained_part: NotRequired[dict[str, Any]]  # `TrainerConfig.trained_part`, added when the state is saved
+    digests: NotRequired[dict[str, str]]  # the `fixed_inputs`, for a branch from a checkpoint that has left its run
 
 
 class Checkpoints:
@@ -40,15 +41,12 @@ class Checkpoints:
 
     def check(self, trained_part: dict[str, Any]) -> None:
         """Refuse to resume if the checkpoint trained other parameters (LoRA, vision tower) than these settings do."""
-        if latest := next(filter(find_state, self._newest_first()), None):
-            before = read_state(latest).get("trained_part", {})  # not verified yet, so it may be damaged
-            for key, value in trained_part.items():
-                if before.get(key, value) != value:
-                    raise ConfigError(
-                        f"trainer.{key} is {json.dumps(value)}, and {latest} was trained with "
-                        f"{json.dumps(before[key])}, so the run can't be resumed. Restore the setting, choose "
-                        "another run_dir, or set the old run aside with --fresh"
-                    )
+        latest = next(filter(find_state, self._newest_first()), None)
+        if latest and (change := trained_part_change(latest, trained_part)):
+            raise ConfigError(
+                f"{change}, so the run can't be resumed. Restore the setting, choose another run_dir, or set the old "
+                "run aside with --fresh"
+            )
 
     def recover(self, compare: Compare | None = None) -> Path | None:
         """The newest checkpoint whose files all match their checksums. Newer, damaged ones are set aside.
@@ -99,7 +97,7 @@ class Checkpoints:
         saved = self._inspect_quickly(self._folder / f"step_{step}")
         with whole_folder(self.final, self._retire_final) as draft:
             for name in saved.names:
-                _link_or_copy(saved.folder / name, draft / name)
+                link_or_copy(saved.folder / name, draft / name)
             known = {name: each for name, each in saved.manifest.items() if name != STATE}
             known |= (add and add(draft)) or {}
             state = read_state(draft) | {"format_version": FORMAT_VERSION, "goal": goal}
@@ -110,8 +108,8 @@ class Checkpoints:
         """The run's last step if it has already reached `goal`, and otherwise None."""
         if not (state := find_state(self.final)):
             return None
-        reached = state.get("goal") == goal or state["step"] >= (goal["steps"] or 1 << 62)
-        return state["step"] if reached and state["step"] >= max(by_step(self._folder), default=0) else None
+        is_latest = state["step"] >= max(by_step(self._folder), default=0)
+        return state["step"] if is_latest and has_reached(state, goal) else None
 
     def _newest_first(self) -> list[Path]:
         """`final/` comes after the checkpoint of its step, or first if its step is unknown."""
@@ -160,7 +158,25 @@ def read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
+def has_reached(state: dict[str, Any], goal: dict[str, int | None]) -> bool:
+    return state.get("goal") == goal or state["step"] >= (goal["steps"] or 1 << 62)
+
+
+def trained_part_change(folder: Path, trained_part: dict[str, Any]) -> str | None:
+    """The first setting by which a checkpoint holds other parameters than `trained_part` would train."""
+    before = read_state(folder).get("trained_part", {})  # it may not be verified yet, and so may be damaged
+    for key, value in trained_part.items():
+        if before.get(key, value) != value:
+            return f"trainer.{key} is {json.dumps(value)}, and {folder} was trained with {json.dumps(before[key])}"
+    return None
+
+
+def fixed_inputs(digests: dict[str, str]) -> dict[str, str]:
+    """The digests of what a checkpoint depends on: the model, and the data into which its ledger points."""
+    return {key: digest for key, digest in digests.items() if key == "model" or key.startswith("data.train")}
+
+
+def link_or_copy(source: Path, target: Path) -> None:
     """Hard-link tensor files and copy the rest, so that editing a config in `final/` leaves the checkpoint intact."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.suffix == ".safetensors" and not source.is_symlink():

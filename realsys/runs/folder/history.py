@@ -11,6 +11,7 @@ from realsys.protocol import EvalAnswer, StepRecord
 from realsys.runs.folder.files import append_whole, by_step, free_name, json_line, sync, write_whole
 from realsys.terminal import say
 
+ROWS_FOLDER = "rows"  # the rows that functions gave
 STEP_FOLDERS = {"rollouts": ".jsonl", "batches": ".msgpack.gz", "eval": ".jsonl"}  # and their files' suffixes
 
 
@@ -36,6 +37,14 @@ class History:
             sync(aside / path.name, aside)
             os.truncate(path, end)
         say(f"the history after step {step} is undone, and set aside in {aside}")
+
+    def copy_to(self, run_dir: Path, step: int) -> None:
+        """Give a branch the metrics and the ledger up to `step`, unless it has its own already."""
+        last, metrics_end = _last_kept(self._metrics, step)
+        for path, end in ((self._ledger, _last_kept(self._ledger, last["step"])[1]), (self._metrics, metrics_end)):
+            if end and not (run_dir / path.name).exists():
+                with open(path, "rb") as file:
+                    write_whole(run_dir / path.name, [file.read(end).decode(errors="replace")], durable=True)
 
     def append(self, metrics: dict[str, Any], prompts: dict[str, Any] | None) -> None:
         """Record a step. The metrics line is written last, because it marks the step as recorded."""

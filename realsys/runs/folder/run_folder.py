@@ -19,13 +19,13 @@ from realsys.config.file import read_settings
 from realsys.config.plan import DType
 from realsys.config.recorded import comparable_file, comparable_run, config_text, describe_changes
 from realsys.errors import ConfigError
-from realsys.runs.folder.checkpoints import Checkpoints
+from realsys.runs.folder.checkpoints import Checkpoints, fixed_inputs
 from realsys.runs.folder.files import append_whole, by_step, json_line, set_aside, write_whole
-from realsys.runs.folder.history import History
+from realsys.runs.folder.history import ROWS_FOLDER, History
 from realsys.runs.folder.input_paths import refuse_inputs_within
+from realsys.runs.folder.parent import Parent, parent_run, state_digest
 from realsys.terminal import say
 
-ROWS_FOLDER = "rows"  # the rows that functions gave
 # Only these are ever moved or replaced: the folder may hold the user's own files too.
 ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
@@ -38,6 +38,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.checkpoints = Checkpoints(path)
+        self.parent: Parent | None = None  # set by `check`, for a branch that has yet to copy its first checkpoint
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -63,25 +64,36 @@ class RunFolder:
             lock.flush()
             yield
 
+    def earlier_run(self, config: RunConfig, fresh: bool) -> Path | None:
+        """The folder of the run that `config` goes on from: this one, or a new branch's parent."""
+        if not fresh and self.checkpoints.latest():
+            return self.path
+        return parent_run(config.branch_from) if config.branch_from else None
+
     def check(self, config: RunConfig, digests: dict[str, str], fresh: bool) -> None:
-        """Refuse a folder that is someone else's, or whose run has trained another model or on other data."""
-        if not (self.path / "run.json").exists():
-            if taken := [name for name in ENTRIES if os.path.lexists(self.path / name)]:
-                raise ConfigError(f"run_dir: {self.path} is not a run's folder, and a run would replace its {taken[0]}")
-            return
-        refuse_inputs_within(config, self._entries() if fresh else self._replaced_entries())
-        if not fresh:
-            self.checkpoints.check(config.trainer.trained_part)
-            before = self._record()["digests"]
-            changed = ["model"] if before["model"] != digests.get("model", before["model"]) else []
-            changed += [
-                key for key in before | digests if _is_training_data(key) and before.get(key) != digests.get(key)
-            ]
-            if changed and self._has_trained():
-                raise ConfigError(
-                    f"{' and '.join(changed)} changed since the run in {self.path} began, so it can't be resumed. "
-                    "Choose another run_dir, or set the old run aside with --fresh"
-                )
+        """Refuse a folder that is someone else's, or whose run has trained another model or on other data.
+
+        A new branch's checkpoint must pass the same checks.
+        """
+        if is_run := (self.path / "run.json").exists():
+            refuse_inputs_within(config, self._entries() if fresh else self._replaced_entries())
+        elif taken := [name for name in ENTRIES if os.path.lexists(self.path / name)]:
+            raise ConfigError(f"run_dir: {self.path} is not a run's folder, and a run would replace its {taken[0]}")
+        if resumes := is_run and not fresh:
+            self._check_resume(config, digests)
+        if config.branch_from and not (resumes and self.checkpoints.latest()):
+            self.parent = _checked_parent(config.branch_from, config, digests)
+
+    def _check_resume(self, config: RunConfig, digests: dict[str, str]) -> None:
+        advice, record = "Choose another run_dir, or set the old run aside with --fresh", self._record()
+        if config.branch_from and not _is_origin(config.branch_from, origin := record.get("branch_from")):
+            began = f"branched from {origin['checkpoint']}" if origin else "is no branch"
+            raise ConfigError(f"branch_from: {self.path} already has a run, which {began}. {advice}")
+        self.checkpoints.check(config.trainer.trained_part)
+        if (changed := _changed_inputs(record["digests"], digests)) and self._has_trained():
+            raise ConfigError(
+                f"{' and '.join(changed)} changed since the run in {self.path} began, so it can't be resumed. {advice}"
+            )
 
     def set_aside(self) -> Path | None:
         if not (self.path / "run.json").exists():
@@ -97,23 +109,24 @@ class RunFolder:
         return aside
 
     def begin(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
-        """Record the config and digests that the run now uses. Returns how they differ from the recorded ones."""
-        changes, dtype = [], self.trained_dtype()
+        """Record the config and digests that the run now uses. Returns how they differ from the recorded ones.
+
+        A new branch is compared with its parent's run, and gets its copy of the checkpoint.
+        """
+        parent, dtype = self.parent, self.trained_dtype()
         text = config_text(config, replacing=self.path / "config.yaml")
-        if (self.path / "config.yaml").exists() and self._has_trained():
-            old, new = comparable_file(read_settings(self.path / "config.yaml")), comparable_run(config)
-            if "dtype" not in self._record():  # from the first release, which wrote these defaults out
-                unset = (key for key in _FORMER_DEFAULTS if new[key] == "null")
-                old |= {key: "null" for key in unset if old.get(key) == _FORMER_DEFAULTS[key]}
-            changes = describe_changes(old, new)
-            before = self._record()["digests"]
-            changes += [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
+        if parent:
+            changes = RunFolder(parent.run_dir)._changes(config, digests) if parent.run_dir else []
+            changes = [each for each in changes if not each.startswith(("run_dir:", "branch_from:"))]
+        else:
+            changes = self._changes(config, digests)
+        self._write_config(text, digests, dtype, config.branch_from)
         if changes:
-            append_whole(
-                self.path / "changes.jsonl",
-                json_line({"after_step": self.checkpoints.latest_step(), "changes": changes}),
-            )
-        self._write_config(text, digests, dtype)
+            step = parent.step if parent else self.checkpoints.latest_step()
+            append_whole(self.path / "changes.jsonl", json_line({"after_step": step, "changes": changes}))
+        if parent:
+            parent.copy_into(self.path)
+            self.parent = None
         return changes
 
     def keep_rows(self, files: dict[str, str]) -> dict[str, str]:
@@ -125,14 +138,29 @@ class RunFolder:
                     write_whole(path, lines, durable=True)
         return {key: str(path) for key, path in kept.items()}
 
-    def trained_dtype(self) -> DType | None:
-        """The dtype in which the run has trained so far, if it has."""
+    def _changes(self, config: RunConfig, digests: dict[str, str]) -> list[str]:
+        if not (self.path / "config.yaml").exists() or not self._has_trained():
+            return []
+        old, new = comparable_file(read_settings(self.path / "config.yaml")), comparable_run(config)
+        if "dtype" not in self._record():  # from the first release, which wrote these defaults out
+            unset = (key for key in _FORMER_DEFAULTS if new[key] == "null")
+            old |= {key: "null" for key in unset if old.get(key) == _FORMER_DEFAULTS[key]}
+        before = self._record()["digests"]
+        edited = [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
+        return describe_changes(old, new) + edited
+
+    def trained_dtype(self, fresh: bool = False) -> DType | None:
+        """The dtype in which the run has trained so far, if it has. A new branch has its parent's."""
+        if self.parent:
+            return RunFolder(self.parent.run_dir).trained_dtype() if self.parent.run_dir else None
+        if fresh:
+            return None
         return self._record().get("dtype") if (self.path / "run.json").exists() and self._has_trained() else None
 
     def record_dtype(self, dtype: DType) -> None:
         write_whole(self.path / "run.json", [json_line(self._record() | {"dtype": dtype})], durable=True)
 
-    def _write_config(self, text: str, digests: dict[str, str], dtype: DType | None) -> None:
+    def _write_config(self, text: str, digests: dict[str, str], dtype: DType | None, branch_from: str | None) -> None:
         """Write `config.yaml`, and `run.json`, which later shows whether the user edited the config or moved the
         folder.
         """
@@ -142,6 +170,9 @@ class RunFolder:
         record = {"format_version": FORMAT_VERSION, "digests": digests, "dtype": dtype}
         record["config_sha256"] = hashlib.sha256(text.encode()).hexdigest()
         record["run_dirs"] = sorted({*before.get("run_dirs", ()), str(self.path)})
+        origin = self.parent.record if self.parent else self.checkpoints.latest() and before.get("branch_from")
+        if origin:
+            record["branch_from"] = origin | {"checkpoint": branch_from or origin["checkpoint"]}  # it may have moved
         write_whole(self.path / "run.json", [json_line(record)], durable=True)
         write_whole(path, [text], durable=True)
 
@@ -172,8 +203,40 @@ class RunFolder:
         return record
 
 
-def _is_training_data(digest_key: str) -> bool:
-    return digest_key == "data.train" or digest_key.startswith("data.train.")
+def _changed_inputs(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Those that rule a resume out. A dry run may have no digest of the model."""
+    keys = fixed_inputs(before | now)
+    return [key for key in keys if before.get(key) != now.get(key) and (key != "model" or key in now)]
+
+
+def _checked_parent(checkpoint: str, config: RunConfig, digests: dict[str, str]) -> Parent:
+    parent = Parent(checkpoint)
+    before = parent.state.get("digests") or (parent.run_dir and RunFolder(parent.run_dir)._record()["digests"])
+    if not before:
+        raise ConfigError(
+            f"branch_from: {checkpoint} does not say which model and data it was trained on, and is not in its run's "
+            "folder, which would. Give the checkpoint in that folder, or give this one as `model`"
+        )
+    if "model" in (changed := _changed_inputs(before, digests)):
+        raise ConfigError(
+            f"branch_from: {checkpoint} was trained from another model than {config.model}. `model` must be the one "
+            "with which that run began, and stays the KL's reference"
+        )
+    if changed:
+        raise ConfigError(
+            f"branch_from: {checkpoint} was trained on another {' and '.join(changed)}, so its place in the data does "
+            "not apply. To train its weights on other data, give it as `model` in place of `branch_from`"
+        )
+    parent.check(config.trainer)
+    return parent
+
+
+def _is_origin(checkpoint: str, origin: dict[str, Any] | None) -> bool:
+    """Whether a branch began at that checkpoint, which may have been deleted or moved since."""
+    if not origin:
+        return False
+    is_same_path = os.path.realpath(checkpoint) == os.path.realpath(origin["checkpoint"])
+    return is_same_path or state_digest(Path(checkpoint)) == origin["state_sha256"]
 
 
 def _is_edited(config: Path, sha256: str | None) -> bool:
