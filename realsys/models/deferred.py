@@ -14,8 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.models.adapter_folder import merged_adapter
 from realsys.models.loading import kept_in_float32
+from realsys.models.lora import Adapter
 from realsys.models.outline import meta_model
+from realsys.models.saved_adapter import open_adapter
 from realsys.models.stored import StoredPart, StoredTensors, read_rows, stored_parts
 
 _STAND_IN_SPREAD = 0.02  # the usual initialisation
@@ -27,8 +30,10 @@ RowReader = Callable[[int, Tensor], None]  # fills a tensor with a parameter's r
 class DeferredWeights:
     """`model` has stand-ins until `take_readers` is called. Make one with `defer_weights`."""
 
-    def __init__(self, model: Any, stored: StoredTensors, parts: dict[str, list[StoredPart]]) -> None:
-        self.model, self._stored, self._parts = model, stored, parts
+    def __init__(
+        self, model: Any, stored: StoredTensors, parts: dict[str, list[StoredPart]], merged: Adapter | None
+    ) -> None:
+        self.model, self._stored, self._parts, self._merged = model, stored, parts, merged
         self._owners: dict[str, tuple[torch.nn.Module, str]] = {}  # of the stand-ins. An adapter changes their paths
         self._stand_ins: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
 
@@ -62,11 +67,14 @@ class DeferredWeights:
             stand_in.untyped_storage().resize_(0)
         paths = {module: path for path, module in self.model.named_modules()}
         return {
-            f"{paths[module]}.{attribute}".removeprefix("."): functools.partial(
-                read_rows, self._stored, self._parts[name]
-            )
+            f"{paths[module]}.{attribute}".removeprefix("."): functools.partial(self._read, name)
             for name, (module, attribute) in self._owners.items()
         }
+
+    def _read(self, name: str, first: int, rows: Tensor) -> None:
+        read_rows(self._stored, self._parts[name], first, rows)
+        if self._merged:
+            self._merged.merge_rows(name, first, rows)
 
 
 def _stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -88,5 +96,6 @@ def defer_weights(folder: str, files: str, dtype: torch.dtype, device: torch.dev
                 )
                 return None
             parts[name] = found
-    (deferred := DeferredWeights(model, stored, parts)).materialise(dtype, device)
+    merged = open_adapter(model, saved) if (saved := merged_adapter(files)) else None
+    (deferred := DeferredWeights(model, stored, parts, merged)).materialise(dtype, device)
     return deferred

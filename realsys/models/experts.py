@@ -112,9 +112,10 @@ def _adapts_parameter(module: Any) -> bool:
     return hasattr(module, "parameter_name") and hasattr(module, "lora_A")
 
 
-def lora_factors(wrapper: Any, dtype: torch.dtype) -> _Factors:
-    """peft stores all experts' factors in two matrices. The expert is A's slowest index, and B's fastest."""
-    down, up = (part["default"].weight.to(dtype) for part in (wrapper.lora_A, wrapper.lora_B))
+def lora_factors(wrapper: Any, dtype: torch.dtype, matrices: tuple[Tensor, Tensor] | None = None) -> _Factors:
+    """peft stores all experts' factors in two `matrices`. The expert is A's slowest index, and B's fastest."""
+    matrices = matrices or (wrapper.lora_A["default"].weight, wrapper.lora_B["default"].weight)
+    down, up = (each.to(dtype) for each in matrices)
     count = wrapper.num_experts
     up = up.view(len(up), -1, count).permute(2, 0, 1).contiguous()
     return _Factors(down.view(count, -1, down.shape[1]), up, wrapper.scaling["default"])

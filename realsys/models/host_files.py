@@ -16,12 +16,12 @@ WEIGHTS_ROOM = 10
 
 
 def with_model(job: Job, weights: bool = True) -> Job:
-    """Download a hub model again if this host can't see the controller's cache."""
-    if os.path.isdir(job.model_folder):
+    """Download a hub model again if this host can't see the controller's cache, or link an adapter again."""
+    if os.path.isfile(os.path.join(job.model_folder, "config.json")):
         return job
-    if os.path.isabs(job.run.model):
+    if os.path.isabs(job.run.model) and not os.path.isdir(job.run.model):
         raise ConfigError(_unshared("model", job.run.model))
-    folder = find_model(job.run.model, weights)
+    folder = find_model(job.run.model, weights, lora=bool(job.run.trainer.lora))
     if weights and model_digest(folder) != job.digests["model"]:
         raise ConfigError(f"model: {job.run.model} on {socket.gethostname()} differs from the controller's")
     return job.model_copy(update={"model_folder": folder})

@@ -2,17 +2,17 @@
 
 import copy
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from realsys.errors import ConfigError, needs
+from realsys.errors import ConfigError
+from realsys.models.adapter_folder import merged_adapter
 from realsys.models.architecture import model_class, read_config, refuse_loading
 from realsys.models.context import ContextRange, context_range
-from realsys.models.decoder import is_multimodal, text_stack, with_current_names
-from realsys.models.source import find_model
+from realsys.models.decoder import is_multimodal, text_stack
+from realsys.models.saved_adapter import open_adapter
 
 
 def choose_device(index: int) -> torch.device:
@@ -37,8 +37,6 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
-    if Path(folder, "adapter_config.json").exists() and not Path(folder, "config.json").exists():
-        return _load_adapted(folder, dtype, device)
     config = read_config(folder)
     options = {"config": config, "dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
     try:
@@ -50,6 +48,10 @@ def load_model(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         shown = missing if len(missing) <= 3 else [*missing[:3], "..."]
         raise ConfigError(f"model: the weights in {folder} lack {', '.join(shown)}")
+    if saved := merged_adapter(folder):
+        adapter = open_adapter(model, saved)
+        for name, parameter in model.named_parameters():
+            adapter.merge_rows(name, 0, parameter.data)
     # Eval mode for training too: with dropout, the trainer's log-probabilities would not be the sampler's.
     return model.to(device).eval()
 
@@ -67,22 +69,6 @@ def load_checkpoint(saved: str, original: str, dtype: torch.dtype, device: torch
 def _has_text_class(model: Any) -> bool:
     causal, kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, type(model.config)
     return kind in causal and causal[kind] is not type(model)
-
-
-def _load_adapted(folder: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """Load a LoRA checkpoint's base model with the adapter unmerged. Merging would round small changes away."""
-    with needs("lora"):
-        import peft
-
-    settings = peft.PeftConfig.from_pretrained(folder)
-    model = load_model(find_model(settings.base_model_name_or_path), dtype, device)
-    saved = peft.load_peft_weights(folder, device="cpu")
-    if (tensors := with_current_names(saved, model)).keys() == saved.keys():
-        return peft.PeftModel.from_pretrained(model, folder).get_base_model().eval()
-    settings.target_modules = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in tensors}
-    settings.task_type = None
-    peft.set_peft_model_state_dict(wrapped := peft.get_peft_model(model, settings), tensors)
-    return wrapped.get_base_model().eval()
 
 
 def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:

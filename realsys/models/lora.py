@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from transformers.pytorch_utils import Conv1D
 
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, needs, suggestion
+from realsys.models.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from realsys.models.decoder import is_multimodal, text_stack, with_current_names
 from realsys.models.experts import is_experts, lora_factors
 from realsys.models.lora_targets import rank_multiple, selected
 
 ADAPTER = "adapter"  # the adapter's subfolder, in a checkpoint that also has a merged model
-WEIGHTS = "adapter_model.safetensors"
-FILES = (WEIGHTS, "adapter_config.json")
+WEIGHTS = ADAPTER_WEIGHTS
+FILES = (WEIGHTS, ADAPTER_CONFIG)
 # peft refuses to adapt `out_proj` in these families, since Mamba's kernels read its weight and never call the layer.
 _MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
@@ -55,21 +57,43 @@ class Adapter:
         self.weights: dict[str, Tensor] = {name: each for name, each in model.named_parameters() if each.requires_grad}
         stacked = {each for wrapper in self._parameters.values() for each in wrapper.parameters()}
         self.of_experts = {name for name, each in self.weights.items() if each in stacked}  # and of their routers
+        # Another thread may merge while `as_at_the_start` has put other factors into the layers.
+        self._factors = {
+            name: (each.lora_A["default"].weight, each.lora_B["default"].weight)
+            for name, each in (self._layers | self._parameters).items()
+        }
+        self._start: list[tuple[torch.nn.Module, torch.nn.Parameter]] = []
         for layer in self._layers.values():
             if type(layer.base_layer) is torch.nn.Linear and layer.base_layer.weight.dtype.itemsize == 2:
                 layer.forward = functools.partial(_forward_in_16_bits, layer)
 
-    def off(self) -> contextlib.AbstractContextManager[None]:
-        return self._wrapped.disable_adapter()
+    def keep_as_start(self) -> None:
+        """Keep a copy of the present weights for `as_at_the_start`."""
+        adapted = (self._layers | self._parameters).values()
+        parts = [part["default"] for each in adapted for part in (each.lora_A, each.lora_B)]
+        self._start = [(part, torch.nn.Parameter(part.weight.detach().clone(), requires_grad=False)) for part in parts]
+
+    @contextlib.contextmanager
+    def as_at_the_start(self) -> Iterator[None]:
+        """The model before any training: with the weights that were kept, or else with the adapter off."""
+        live = [(part, part.weight) for part, _ in self._start]
+        try:
+            for part, weight in self._start:
+                part.weight = weight
+            with contextlib.nullcontext() if self._start else self._wrapped.disable_adapter():
+                yield
+        finally:
+            for part, weight in live:
+                part.weight = weight
 
     @torch.no_grad()
     def merge_rows(self, name: str, first: int, rows: Tensor) -> None:
         """Add the adapter's change to `rows`, which are those of the base model's tensor `name` from `first` on."""
         if layer := self._layers.get(name):
-            down, up = (part["default"].weight for part in (layer.lora_A, layer.lora_B))
+            down, up = self._factors[name]
             scale, is_transposed = layer.scaling["default"], layer.fan_in_fan_out
         elif wrapper := self._parameters.get(name):  # peft's own change would be rounded to the model's dtype
-            down, up, scale = lora_factors(wrapper, torch.float32)
+            down, up, scale = lora_factors(wrapper, torch.float32, self._factors[name])
             is_transposed = getattr(wrapper.get_base_layer(), "is_transposed", False)
         else:
             return
@@ -78,7 +102,7 @@ class Adapter:
             left, right = left[first : first + len(rows)], right[first : first + len(rows)]
         else:
             left, right = left.flatten(0, -2)[first : first + len(rows)], right.flatten(0, -2)
-        rows += left.to(rows.device) @ right.to(rows.device) * scale
+        rows += left.to(rows.device) @ right.to(rows.device) * scale  # added in float32, whatever the rows' dtype
 
     @torch.no_grad()
     def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -153,8 +177,8 @@ def adaptable_parameters(model: Any) -> dict[str, Tensor]:
     return found
 
 
-def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> tuple[dict[str, torch.nn.Module], list[str]]:
-    """The layers and parameters to adapt. Never the output head, which is often tied, and is read directly."""
+def adaptable(model: Any, freeze_vision: bool) -> tuple[dict[str, torch.nn.Module], list[str]]:
+    """The layers and parameters that can be adapted. Never the output head, which is often tied, and is read directly."""
     allowed = set((text_stack(model) if freeze_vision else model).modules()) - {model.get_output_embeddings()}
     refused = (".out_proj",) if model.config.model_type in _MAMBA else ()
     linear = {
@@ -165,6 +189,15 @@ def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> tuple[dict[s
     parameters = [
         name for name in adaptable_parameters(model) if model.get_submodule(name.rpartition(".")[0]) in allowed
     ]
+    return linear, parameters
+
+
+def adapted_names(model: Any, wanted: list[str], freeze_vision: bool) -> set[str]:
+    return {name for found in selected(*adaptable(model, freeze_vision), wanted).values() for name in found}
+
+
+def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> tuple[dict[str, torch.nn.Module], list[str]]:
+    linear, parameters = adaptable(model, freeze_vision)
     chosen: set[str] = set()
     for end, found in selected(linear, parameters, wanted).items():
         if not found:

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from realsys import config
 from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
+from realsys.models.adapter_folder import trained_adapter
 from realsys.models.attention import FastPath, hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import is_multimodal, text_stack
@@ -62,6 +63,10 @@ class Network:
             if trains_all and dtype is not torch.float32:
                 self.master = load(folder, torch.float32, device)
         self._choose_trained(settings)
+        if self.adapter and (start := trained_adapter(folder)):
+            self.adapter.load(start)
+            if self.is_policy and settings and settings.kl_coef:
+                self.adapter.keep_as_start()
         use_grouped_experts(self.model, device)
         self.routers = Routers(device)
         if settings and self.is_policy:

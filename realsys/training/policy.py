@@ -135,7 +135,7 @@ class Policy(LanguageModel):
 
 
 class Reference:
-    """The run's original model: the policy with its adapter off, or else a frozen copy."""
+    """The run's original model: the policy with its adapter as at the start, or else a frozen copy."""
 
     def __init__(self, policy: Policy) -> None:
         self.network: LanguageModel = policy
@@ -144,5 +144,5 @@ class Reference:
 
     @torch.no_grad()
     def logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
-        with self.network.adapter.off() if self.network.adapter else contextlib.nullcontext():
+        with self.network.adapter.as_at_the_start() if self.network.adapter else contextlib.nullcontext():
             return self.network.logprobs(batch, temperature, shaped=False).logprobs
