@@ -27,8 +27,10 @@ from realsys.protocol import (
     TrainReply,
     Version,
 )
+from realsys.rollout.best_metric import missing_metric
 from realsys.rollout.eval_metrics import by_set, evaluation_metrics, summary
 from realsys.rollout.evaluation import evaluate, survey
+from realsys.runs.folder.best import BEST, best_record
 from realsys.runs.folder.history import History, metrics_line
 from realsys.runs.folder.timeline import Waits
 
@@ -188,7 +190,7 @@ class MasterWorker(AsyncWorker):
         """Have the servers load a step's version, and evaluate it if that is due. Returns the metrics of both."""
         started = time.monotonic()
         metrics = {"logprob_gap": await self._update_weights(step), "time/update": time.monotonic() - started}
-        if self.run.data.eval and (step in (0, self.run.trainer.steps) or _is_due(step, self.run.eval.every)):
+        if self.run.evaluates(step):
             metrics |= await self._evaluate(step)
         return metrics
 
@@ -213,7 +215,17 @@ class MasterWorker(AsyncWorker):
         sets, lines = by_set(answers).values(), summary(answers, self.run.eval)
         shown = [x for of_set in sets for x in of_set[:: self.run.eval.samples][: max(1, SHOWN_ANSWERS // len(sets))]]
         self._emit({"kind": "evaluation", "step": step, "metrics": metrics, "answers": shown, "summary": lines})
+        if self.run.checkpoint.best:
+            await self._keep_if_best(step, metrics)
         return metrics | {"time/eval": wait["seconds"]}
+
+    async def _keep_if_best(self, step: int, metrics: dict[str, float]) -> None:
+        """This ends before the step's line is written, so that `best/` never lacks an evaluation of the history."""
+        name = self.run.checkpoint.best
+        if name and name not in metrics and not best_record(Path(self.run.run_dir, BEST)):
+            raise ConfigError(missing_metric(name, metrics))
+        with self._waits.on("the best model to be written"):
+            await self._call(TRAINER, "evaluated", attachment=self._attachment, step=step, metrics=metrics)
 
     async def _call_colocated_servers(self, command: str) -> None:
         """Call the servers on the trainer's GPUs. A dead one is ignored, since it holds no GPU memory."""
@@ -270,7 +282,3 @@ def _not_learning(skipped: int, step: int) -> RunFailed:
 async def _raise_on_death(worker: str, ended: "asyncio.Future[Any]") -> None:
     await ended
     raise WorkerDied(f"{worker} died; the master is resynchronising")
-
-
-def _is_due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0

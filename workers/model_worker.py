@@ -152,6 +152,12 @@ class ModelWorker(Worker):
         return self._enqueue(save)
 
     @command
+    def evaluated(self, attachment: str, step: int, metrics: dict[str, float | None]) -> "Future[None]":
+        """Answers once `best/` has that step's weights, if they are the best. The next step may be under way."""
+        self._check(attachment)
+        return self._checkpoints.evaluated(step, metrics, self.state["step"])
+
+    @command
     def confirm(self, attachment: str) -> "Future[Any]":
         """Fails unless this is the trainer that the master attached to, and all its ranks are alive."""
         self._check(attachment)
@@ -200,6 +206,7 @@ class ModelWorker(Worker):
 
     def _train(self, attachment: str, batch: Batch, waited: float) -> Generator[None, None, TrainReply]:
         self._check(attachment)
+        self._checkpoints.before_next_step(self.state["step"])
         settings, step = self.job.run.trainer, batch["step"]
         if "last_step" not in batch:
             counts = batch["ledger"]["counts"]

@@ -331,6 +331,11 @@ class RunConfig(Section):
         wanted = by_default or server.updates == "broadcast"
         return bool(self.servers) and server.backend != "builtin" and not self.trainer.lora and wanted
 
+    def evaluates(self, step: int) -> bool:
+        """Whether that step's weights are evaluated. So are the last ones, if the epochs end the run."""
+        is_due = step in (0, self.trainer.steps) or (self.eval.every is not None and step % self.eval.every == 0)
+        return bool(self.data.eval) and is_due
+
     def first_device(self, server: int) -> int:
         """A server's first device index. If a process sees all GPUs, the trainer's ranks have the lowest indices."""
         return self.workers["model_worker"].count + server * self.server.tensor_parallel

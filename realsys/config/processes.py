@@ -17,6 +17,17 @@ class CheckpointConfig(Section):
     """How many of the latest checkpoints stay, besides [those that you have added to](run-folder.md#your-own-files)."""
     grace: Positive = 120.0
     """Seconds without progress after which a stopped run abandons its checkpoint."""
+    best: str | None = None
+    """A metric of the evaluations, such as `eval/reward`. The weights with its best value are [kept in
+    `best/`](experiments.md#the-best-model)."""
+    best_mode: Literal["max", "min"] = "max"
+    """With `min`, lower values of that metric are better."""
+
+    @model_validator(mode="after")
+    def _mode_needs_a_metric(self) -> Self:
+        if self.best_mode != "max" and not self.best:
+            raise ValueError("best_mode does not apply without `best`")
+        return self
 
 
 class WatchdogConfig(Section):

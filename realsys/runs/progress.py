@@ -4,6 +4,7 @@ import shlex
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self
 
 from rich.console import Console
@@ -13,6 +14,7 @@ from realsys.chat.messages import spoken
 from realsys.config import RunConfig
 from realsys.data.training_order import prompts_per_epoch
 from realsys.protocol import DataSurvey, EvalAnswer, EvaluationNews, News
+from realsys.runs.folder.best import BEST, best_record
 from realsys.terminal import say
 
 FLAT_STEPS = 3  # warn after this many steps in a row in which no group's rewards differ
@@ -141,6 +143,8 @@ class Display:
                 say(f"  step {evaluation['step']:<{len(str(step))}}  {result}")
         took = timedelta(seconds=round(time.monotonic() - self._started))
         say(f"\nfinished at step {step}, in {took}. The model is in {self._run.run_dir}/final")
+        if (metric := self._run.checkpoint.best) and (best := best_record(folder := Path(self._run.run_dir, BEST))):
+            say(f"The best {metric} was {best['value']:.4g}, at step {best['step']}. That model is in {folder}")
         say(f"For its curves, timeline and answers: realsys report {shlex.quote(self._run.run_dir)}")
 
 

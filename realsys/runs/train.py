@@ -25,6 +25,7 @@ from realsys.memory.entry_points import plan_run
 from realsys.models.host_files import model_bytes, servers_on_this_host, share_of_ranks_on_this_host, weights_room
 from realsys.models.outline import outline
 from realsys.protocol import ALWAYS, MASTER, News, NewsReply, RunFailed, RunStopped
+from realsys.rollout.best_metric import check_best_metric
 from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.dry_run import print_dry_run
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
@@ -137,6 +138,7 @@ def _check_for_training(run: RunConfig) -> None:
             f"rollout.group_size: with 1 there is no learning signal, since {trainer.advantage} compares the answers "
             "to a prompt. Give 2 or more, or use `trainer.algorithm: ppo` or an advantage of your own"
         )
+    check_best_metric(run)
     for line in _unused_settings(run):
         say(f"# warning: {line}")  # as a comment, since a dry run's output is a config
     for_ray = [f"ray.{key}" for key, value in run.ray.model_dump().items() if value]

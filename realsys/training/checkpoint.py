@@ -16,6 +16,7 @@ from torch import Tensor
 from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
 from realsys.models import lora
+from realsys.models.adapter_folder import base_name
 from realsys.models.decoder import with_current_names, without_frozen_towers
 from realsys.models.loading import load_model
 from realsys.models.saved_weights import Rows, SavedWeights, rows_of
@@ -53,25 +54,22 @@ def save_tensors(
     random: Tensor | None = None,
     weights: SavedWeights | None = None,
     group: ProcessGroup | None = None,
+    with_state: bool = True,
 ) -> list[str]:
-    """All ranks call this. Returns the large files that this rank has written.
+    """All ranks call this. Returns the large files that this rank has written. Without state, that is the model alone.
 
-    `name` is the base model's name, as the user gave it. `random` is torch's RNG state at the step's end.
+    `name` is the model's name, as the user gave it. `random` is torch's RNG state at the step's end.
     A thread beside the next step must bring the plan of the `weights`, and a `group` of its own.
     """
     policy, source, written = trainer.policy, Path(trainer.policy.source), []
     group = group or policy.process_group
     if not policy.adapter:  # first, since the other ranks would wait for one that had failed before it
         written = (weights or plan_weights(policy)).write(folder, functools.partial(_live_rows, policy), group)
-    random = torch.get_rng_state() if random is None else random
-    files = {OPTIMIZER: _shards(policy, trainer.optimizer.state()) | {RANDOM: StateShard(random)}}
-    if trainer.critic and trainer.critic_optimizer:
-        files[CRITIC] = _shards(trainer.critic, trainer.critic.trained)
-        files[CRITIC_OPTIMIZER] = _shards(trainer.critic, trainer.critic_optimizer.state())
+    files = _state_files(trainer, torch.get_rng_state() if random is None else random) if with_state else {}
     written += [f"{FOLDER}/{save_shards(folder / FOLDER, stem, shards, group)}" for stem, shards in files.items()]
     if not group.rank:
         if policy.adapter:
-            policy.adapter.save(folder, name)
+            policy.adapter.save(folder, base_name(policy.source, name))
             weights_file, config_file = (folder / each for each in lora.FILES)
             shutil.copymode(config_file, weights_file)  # safetensors writes files with mode 600, whatever the umask
         else:
@@ -80,14 +78,27 @@ def save_tensors(
     return written
 
 
+def _state_files(trainer: Trainer, random: Tensor) -> dict[str, dict[str, StateShard]]:
+    files = {OPTIMIZER: _shards(trainer.policy, trainer.optimizer.state()) | {RANDOM: StateShard(random)}}
+    if trainer.critic and trainer.critic_optimizer:
+        files[CRITIC] = _shards(trainer.critic, trainer.critic.trained)
+        files[CRITIC_OPTIMIZER] = _shards(trainer.critic, trainer.critic_optimizer.state())
+    return files
+
+
 def add_merged(
-    policy: Policy, folder: Path, weights: SavedWeights | None = None, group: ProcessGroup | None = None
+    policy: Policy,
+    folder: Path,
+    weights: SavedWeights | None = None,
+    group: ProcessGroup | None = None,
+    adapter: lora.Adapter | None = None,
 ) -> list[str]:
     """Put a merged model at the top of a saved adapter's folder. All ranks call this, like `save_tensors`.
 
     Each rank reads its part of the original's files. The result is float32: bfloat16 would lose small changes.
+    `adapter` has the folder's weights, if the policy's have moved on since.
     """
-    adapter, plan, group = policy.adapter, weights or plan_weights(policy), group or policy.process_group
+    adapter, plan, group = adapter or policy.adapter, weights or plan_weights(policy), group or policy.process_group
     assert adapter
     if group.all_gather((folder / lora.ADAPTER).exists())[0]:
         return []

@@ -6,9 +6,10 @@ and Adam's state without a copy, so each update waits for them first.
 
 import concurrent.futures
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,10 @@ from realsys.distributed import Follower, Leader
 from realsys.launch.activity import Activity
 from realsys.manifest import Checksums, Manifest, Written, describe
 from realsys.models.cuda.streams import side_stream
+from realsys.models.saved_adapter import open_adapter
 from realsys.models.tokenizer import load_tokenizer
 from realsys.protocol import OutOfStep, RunFailed
+from realsys.runs.folder.best import BestFolder, criterion_of
 from realsys.runs.folder.checkpoints import Checkpoints, State, fixed_inputs
 from realsys.runs.folder.files import sync
 from realsys.runs.folder.history import History
@@ -43,13 +46,15 @@ class RankFiles:
         self._tokenizer = None if self._group.rank else load_tokenizer(job.model_folder)
         self._weights = None if self.merge == "never" else plan_weights(rank.trainer.policy)
 
-    def save(self, folder: str) -> Manifest:
-        arguments = self._run.model, Path(folder), self.random, self._weights, self._group
+    def save(self, folder: str, with_state: bool) -> Manifest:
+        arguments = self._run.model, Path(folder), self.random, self._weights, self._group, with_state
         return self._written(Path(folder), lambda: save_tensors(self._trainer, self._tokenizer, *arguments))
 
-    def add_merged(self, folder: str) -> Manifest:
-        arguments = Path(folder), self._weights, self._group
-        return self._written(Path(folder), lambda: add_merged(self._trainer.policy, *arguments))
+    def add_merged(self, folder: str, is_live: bool) -> Manifest:
+        """Unless the folder has the live adapter, no pass may be running, since a meta model is made to read it."""
+        policy, settings = self._trainer.policy, self._run.trainer
+        saved = None if is_live else open_adapter(policy.master, Path(folder), settings.lora, settings.freeze_vision)
+        return self._written(Path(folder), lambda: add_merged(policy, Path(folder), self._weights, self._group, saved))
 
     def _written(self, folder: Path, write: Callable[[], list[str]]) -> Manifest:
         """On rank 0, this raises OSError if any rank's write has failed."""
@@ -92,7 +97,10 @@ class CheckpointFollower:
 
 
 class CheckpointWriter:
-    """For rank 0: decides when a checkpoint is due, has all ranks write it, and gives it its name."""
+    """For rank 0: decides when a checkpoint is due, has all ranks write it, and gives it its name.
+
+    It also keeps `best/`.
+    """
 
     def __init__(self, job: Job, rank: Rank, step: int) -> None:
         self._run, self._files, self._group = job.run, RankFiles(job, rank), rank.checkpoint_group
@@ -102,16 +110,30 @@ class CheckpointWriter:
         self._saved_step, self._saved_at = step, time.monotonic()
         self._thread, self._writes = ThreadPoolExecutor(1, "realsys-checkpoints"), list[Future[None]]()
         self._stranded: Exception | None = None  # what left the ranks' threads in the middle of a write
+        self._best = BestFolder(job.run.run_dir, criterion_of(job.run, job.digests))
+        self._best.rewind(step)
+        self._decided = -1  # the last step that has a draft for `best/`, or that needs none any more
 
     def is_due(self, step: int) -> bool:
         every, seconds = self._run.checkpoint.every, self._run.checkpoint.every_seconds
         return bool((seconds and time.monotonic() - self._saved_at >= seconds) or (every and step % every == 0))
 
     def save(self, state: State, final: bool = False) -> "Future[None]":
-        self._check_ranks()
         self._saved_at = time.monotonic()
-        self._writes.append(self._thread.submit(self._write, state.copy(), torch.get_rng_state(), final))
-        return self._writes[-1]
+        write = functools.partial(self._write, state.copy(), torch.get_rng_state(), final)
+        return self._submit(f"the checkpoint of step {state['step']}", write)
+
+    def before_next_step(self, step: int) -> None:
+        """If `step` is still being evaluated, write its weights beside the next step's passes, in case they win."""
+        if self._run.checkpoint.best and self._run.evaluates(step) and step > self._decided:
+            self._decided = step
+            self._submit(f"the model of step {step}", lambda: self._best.write_draft(step, self._write_model))
+
+    def evaluated(self, step: int, metrics: Mapping[str, float | None], live_step: int) -> "Future[None]":
+        """Make `step` the best, if it is. Without a draft, the live weights serve only while no next step has begun."""
+        is_live, self._decided = self._decided < step == live_step, max(step, self._decided)
+        judge = functools.partial(self._best.judge, step, metrics, self._write_model if is_live else None)
+        return self._submit(f"the model of step {step}", judge)
 
     def save_unless_saved(self, state: State) -> None:
         concurrent.futures.wait(self._writes)
@@ -135,36 +157,51 @@ class CheckpointWriter:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        with contextlib.suppress(OSError):
+            self._best.discard_drafts()
 
     def _check_ranks(self) -> None:
         if self._stranded:
             raise RuntimeError(f"a checkpoint was cut short: {self._stranded}") from self._stranded
 
+    def _submit(self, what: str, write: Callable[[], None]) -> "Future[None]":
+        def watched() -> None:
+            try:
+                with self.activity.watching():
+                    write()
+            except OSError as error:
+                raise RunFailed(f"{what} can't be written to {self._run.run_dir}: {error}") from None
+
+        self._check_ranks()
+        self._writes.append(self._thread.submit(watched))
+        return self._writes[-1]
+
     def _write(self, state: State, random: Tensor, final: bool) -> None:
         run, step, files = self._run, state["step"], self._files
         files.random = random
-
-        def merged(folder: Path) -> Manifest:
-            return self._on_all_ranks(files.add_merged, folder)
-
-        def tensors(folder: Path) -> Manifest:
-            return self._on_all_ranks(files.save, folder) | (merged(folder) if files.merge == "always" else {})
-
-        try:
-            with self.activity.watching():
-                History(run.run_dir).flush()
-                state = {**state, "trained_part": run.trainer.trained_part, "digests": self._digests}
-                self._checkpoints.save(state, tensors, run.checkpoint.keep)
-                if final:
-                    self._checkpoints.finish(step, run.trainer.goal, None if files.merge in (None, "never") else merged)
-        except OSError as error:
-            raise RunFailed(f"the checkpoint of step {step} can't be written to {run.run_dir}: {error}") from None
+        History(run.run_dir).flush()
+        state = {**state, "trained_part": run.trainer.trained_part, "digests": self._digests}
+        self._checkpoints.save(state, functools.partial(self._write_model, with_state=True), run.checkpoint.keep)
+        self._best.prune()
+        if final:
+            if files.merge == "final" and run.checkpoint.best:  # first, since `final/` marks the run as finished
+                self._best.add_files(functools.partial(self._add_merged, is_live=False))
+            self._checkpoints.finish(
+                step, run.trainer.goal, None if files.merge in (None, "never") else self._add_merged
+            )
         self._saved_step, self._saved_at = step, time.monotonic()
 
-    def _on_all_ranks(self, write: Callable[[str], Manifest], folder: Path) -> Manifest:
+    def _write_model(self, folder: Path, with_state: bool = False) -> Manifest:
+        written = self._on_all_ranks(self._files.save, folder, with_state)
+        return written | (self._add_merged(folder) if self._files.merge == "always" else {})
+
+    def _add_merged(self, folder: Path, is_live: bool = True) -> Manifest:
+        return self._on_all_ranks(self._files.add_merged, folder, is_live)
+
+    def _on_all_ranks(self, write: Callable[[str, bool], Manifest], folder: Path, option: bool) -> Manifest:
         try:
             self._check_ranks()
-            return self._leader.call(write, str(folder))
+            return self._leader.call(write, str(folder), option)
         except Exception as error:
             if isinstance(error, OSError) or self._group.size == 1:
                 raise

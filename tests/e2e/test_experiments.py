@@ -1,22 +1,33 @@
-"""Whole runs that branch from another."""
+"""Whole runs that branch from another, keep their best model, start from an adapter, or are profiled."""
 
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from realsys.cli import main
+from realsys.runs.folder.best import best_record
 from support.run_folders import contents, unpack_format_1
 from support.runs import Run, lines, train
 from support.tiny import write_task
 
 # The sampler's rounding depends on which sequences share a pass, so each is decoded alone.
 REPEATABLE = {"rollout": {"max_staleness": 0}, "server": {"max_running": 1}}
-OTHER_ROWS_AT_EACH_CALL = """
-import os
+TASKS = """
+import os, time
 
-def rows():
-    return [{"prompt": " ".join(os.urandom(2).hex())} for _ in range(16)]
+def rows():  # others at each call
+    return [{{"prompt": " ".join(os.urandom(2).hex())}} for _ in range(16)]
+
+def peaking(completions, trainer_state, **columns):
+    step = trainer_state.global_step
+    while step == {peak} and not os.path.exists(f"{folder}/run/rollouts/step_{{step + 1}}.jsonl"):
+        time.sleep(0.05)  # until the trainer has made the next step
+    while step > {peak} and os.path.exists("{folder}/hold"):
+        time.sleep(0.05)
+    return [-abs(step - {peak})] * len(completions)
 """
 
 
@@ -30,20 +41,62 @@ def assert_same_bits(path, other):
     torch.testing.assert_close(load_file(path), load_file(other), atol=0, rtol=0)
 
 
-def test_a_branch_with_unchanged_settings_gives_what_its_parent_gave(tmp_path, tiny_model):
-    trainer = {"kl_coef": 0.1, "lr_schedule": "linear"}
-    (tmp_path / "tasks.py").write_text(OTHER_ROWS_AT_EACH_CALL)
-    settings = {"data": {"train": "tasks.py:rows"}, "checkpoint": {"every": 2}}
-    config = write_task(tmp_path, tiny_model, trainer=trainer, **settings, **REPEATABLE)
-    parent = train(config)
+def write_peaking_task(folder, model, peak, **settings):
+    """Every step is evaluated and checkpointed, and the evaluation of step `peak` is the best."""
+    (folder / "tasks.py").write_text(TASKS.format(peak=peak, folder=str(folder)))
+    data = {"train": "tasks.py:rows", "eval": {"mine": {"path": "test.jsonl", "reward": "tasks.py:peaking"}}}
+    settings = {"checkpoint": {"every": 1, "keep": 9, "best": "eval/mine/reward"}} | settings
+    return write_task(folder, model, data=data, eval={"every": 1, "limit": 1}, **settings)
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory, tiny_model):
+    folder, trainer = tmp_path_factory.mktemp("parent"), {"kl_coef": 0.1, "lr_schedule": "linear"}
+    return train(write_peaking_task(folder, tiny_model, 1, trainer=trainer, **REPEATABLE))
+
+
+def test_best_has_the_evaluated_weights_though_the_trainer_was_a_step_ahead(parent):
+    best = parent.folder / "best"
+    assert best_record(best).items() >= {"step": 1, "metric": "eval/mine/reward", "value": 0}.items()
+    assert_same_bits(best / "model.safetensors", parent.folder / "checkpoints/step_1/model.safetensors")
+    assert contents(best).keys() == contents(parent.folder / "final").keys() - {"trainer/optimizer.safetensors"}
+    assert list(parent.folder.glob("*best*")) == [best] and "was 0, at step 1" in parent.output
+
+
+def test_a_branch_with_unchanged_settings_gives_what_its_parent_gave(parent, tmp_path):
     before = contents(parent.folder)
-    run = branch(config, tmp_path / "branch", parent.folder / "checkpoints/step_2")
+    run = branch(parent.folder.with_name("task.yaml"), tmp_path, parent.folder / "checkpoints/step_2")
     assert contents(parent.folder) == before and "changed since" not in run.output
     for name in ("final/model.safetensors", "final/trainer/optimizer.safetensors"):
         assert_same_bits(run.folder / name, parent.folder / name)
     assert lines(run.folder / "ledger.jsonl") == lines(parent.folder / "ledger.jsonl")
-    assert run.metrics[:2] == parent.metrics[:2]
-    assert [line["kl"] for line in run.metrics] == [line["kl"] for line in parent.metrics]
+    assert run.metrics[:3] == parent.metrics[:3] and best_record(run.folder / "best")["step"] == 3
+    assert [line["kl"] for line in run.metrics[1:]] == [line["kl"] for line in parent.metrics[1:]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, {"merge": "final"}, {"merge": "always"}], ids=str)
+def test_best_on_two_ranks_goes_back_with_a_rollback(tmp_path, tiny_model, lora):
+    checkpoint = {"every": 3, "best": "eval/mine/reward"}
+    settings = {"trainer": {"steps": 7, "lora": lora}, "workers": {"model_worker": 2}, "checkpoint": checkpoint}
+    (tmp_path / "hold").touch()
+    with Run(write_peaking_task(tmp_path, tiny_model, 4, **settings)) as run:
+        run.reach(4)
+        run.replace("model_worker/1")
+        (tmp_path / "hold").unlink()
+        run.finish()
+    assert best_record(run.folder / "undone/best_step_4") and best_record(best := run.folder / "best")["step"] == 4
+    assert main(["eval", str(best), "--output", str(tmp_path / "again"), "--limit=1"]) == 0
+    assert lines(tmp_path / "again")[0]["text"] == lines(run.folder / "eval/step_4.jsonl")[0]["text"]
+    if lora:
+        merged = peft.AutoPeftModelForCausalLM.from_pretrained(best / "adapter").merge_and_unload()
+        torch.testing.assert_close(type(merged).from_pretrained(best).state_dict(), merged.state_dict())
+
+
+@pytest.mark.slow
+def test_a_metric_that_the_first_evaluation_lacks_ends_the_run(tmp_path, tiny_model):
+    run = train(write_peaking_task(tmp_path, tiny_model, 0), "checkpoint.best=eval/mine/rewards/peeking/mean", code=1)
+    assert "did you mean 'eval/mine/rewards/peaking/mean'?" in run.output
 
 
 @pytest.mark.slow

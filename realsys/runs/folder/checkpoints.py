@@ -96,10 +96,7 @@ class Checkpoints:
         """
         saved = self._inspect_quickly(self._folder / f"step_{step}")
         with whole_folder(self.final, self._retire_final) as draft:
-            for name in saved.names:
-                link_or_copy(saved.folder / name, draft / name)
-            known = {name: each for name, each in saved.manifest.items() if name != STATE}
-            known |= (add and add(draft)) or {}
+            known = link_files(saved, draft) | ((add and add(draft)) or {})
             state = read_state(draft) | {"format_version": FORMAT_VERSION, "goal": goal}
             write_whole(draft / STATE, [json.dumps(state)])
             write_manifest(draft, self._checksums, known)
@@ -176,7 +173,14 @@ def fixed_inputs(digests: dict[str, str]) -> dict[str, str]:
     return {key: digest for key, digest in digests.items() if key == "model" or key.startswith("data.train")}
 
 
-def link_or_copy(source: Path, target: Path) -> None:
+def link_files(saved: Inspection, folder: Path) -> Manifest:
+    """Put a checkpoint's files, apart from its manifest, into `folder`. Returns the checksums of all but the state."""
+    for name in saved.names:
+        _link_or_copy(saved.folder / name, folder / name)
+    return {name: each for name, each in saved.manifest.items() if name != STATE}
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
     """Hard-link tensor files and copy the rest, so that editing a config in `final/` leaves the checkpoint intact."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.suffix == ".safetensors" and not source.is_symlink():

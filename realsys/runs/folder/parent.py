@@ -10,7 +10,7 @@ from typing import Any
 from realsys.config import TrainerConfig
 from realsys.errors import ConfigError
 from realsys.manifest import MANIFEST
-from realsys.runs.folder.checkpoints import has_reached, link_or_copy, trained_part_change
+from realsys.runs.folder.checkpoints import has_reached, link_files, trained_part_change
 from realsys.runs.folder.files import by_step, whole_folder
 from realsys.runs.folder.history import ROWS_FOLDER, History
 from realsys.runs.folder.integrity import STATE, Inspection, by_checksums
@@ -73,8 +73,8 @@ class Parent:
                     with whole_folder(run_dir / ROWS_FOLDER) as draft:
                         shutil.copytree(self.run_dir / ROWS_FOLDER, draft, dirs_exist_ok=True)
             with whole_folder(run_dir / "checkpoints" / f"step_{self.step}") as draft:
-                for name in [*self._found.names, *([MANIFEST] if self._found.manifest else [])]:
-                    link_or_copy(self.folder / name, draft / name)
+                if link_files(self._found, draft):  # format 1 has no manifest
+                    shutil.copyfile(self.folder / MANIFEST, draft / MANIFEST)
         except OSError as error:  # a live parent may have pruned it just now
             raise ConfigError(f"branch_from: {self.folder} can't be copied to {run_dir}: {error}") from None
 

@@ -19,6 +19,7 @@ from realsys.config.file import read_settings
 from realsys.config.plan import DType
 from realsys.config.recorded import comparable_file, comparable_run, config_text, describe_changes
 from realsys.errors import ConfigError
+from realsys.runs.folder.best import BEST, FORMER_BEST, best_record
 from realsys.runs.folder.checkpoints import Checkpoints, fixed_inputs
 from realsys.runs.folder.files import append_whole, by_step, json_line, set_aside, write_whole
 from realsys.runs.folder.history import ROWS_FOLDER, History
@@ -79,6 +80,8 @@ class RunFolder:
             refuse_inputs_within(config, self._entries() if fresh else self._replaced_entries())
         elif taken := [name for name in ENTRIES if os.path.lexists(self.path / name)]:
             raise ConfigError(f"run_dir: {self.path} is not a run's folder, and a run would replace its {taken[0]}")
+        if config.checkpoint.best and os.path.lexists(best := self.path / BEST) and not (is_run and best_record(best)):
+            raise ConfigError(f"checkpoint.best: this run did not write {best}, and would replace it. Move it away")
         if resumes := is_run and not fresh:
             self._check_resume(config, digests)
         if config.branch_from and not (resumes and self.checkpoints.latest()):
@@ -177,13 +180,19 @@ class RunFolder:
         write_whole(path, [text], durable=True)
 
     def _entries(self) -> list[Path]:
-        """All that belongs to the run, with the `final/` folders that it has set aside."""
-        former = [*self.path.glob("final_step_*/trainer"), *self.path.glob("damaged_final*/trainer")]
-        return [self.path / name for name in ENTRIES if os.path.lexists(self.path / name)] + [x.parent for x in former]
+        """All that belongs to the run, with the `final/` and `best/` folders that it has set aside."""
+        finals = [*self.path.glob("final_step_*/trainer"), *self.path.glob("damaged_final*/trainer")]
+        former = [*(each.parent for each in finals), *filter(best_record, self.path.glob("best_step_*"))]
+        return [self.path / name for name in ENTRIES if os.path.lexists(self.path / name)] + former + self._bests()
+
+    def _bests(self) -> list[Path]:
+        """Earlier releases left these names to the user, so only their content shows that they are the run's."""
+        best, former = self.path / BEST, self.path / FORMER_BEST
+        return [best] * bool(best_record(best)) + [former] * any(map(best_record, by_step(former).values()))
 
     def _replaced_entries(self) -> list[Path]:
         """The entries that a resumed run may prune, replace or roll back."""
-        found = [self.checkpoints.final, *by_step(self.path / "checkpoints").values()]
+        found = [self.checkpoints.final, *by_step(self.path / "checkpoints").values(), *self._bests()]
         return found + [path for _, path in History(self.path).step_files()]
 
     def _has_trained(self) -> bool:
