@@ -30,8 +30,8 @@ def with_model(job: Job, weights: bool = True) -> Job:
 def named_model_folder(job: Job, name: str) -> str:
     """As `with_model`, for a named model. A restarted server must load what the first one did."""
     folder, path, key = job.named_folders[name], job.run.models[name].path or "", f"models.{name}"
-    if not os.path.isdir(folder):
-        if os.path.isabs(path):
+    if not os.path.isfile(os.path.join(folder, "config.json")):
+        if os.path.isabs(path) and not os.path.isdir(path):
             raise ConfigError(_unshared(key, path))
         folder = find_model(path)
     if model_digest(folder) != job.digests[key]:

@@ -178,7 +178,7 @@ def adaptable_parameters(model: Any) -> dict[str, Tensor]:
 
 
 def adaptable(model: Any, freeze_vision: bool) -> tuple[dict[str, torch.nn.Module], list[str]]:
-    """The layers and parameters that can be adapted. Never the output head, which is often tied, and is read directly."""
+    """The adaptable layers and parameters. Never the output head, which is often tied, and is read directly."""
     allowed = set((text_stack(model) if freeze_vision else model).modules()) - {model.get_output_embeddings()}
     refused = (".out_proj",) if model.config.model_type in _MAMBA else ()
     linear = {

@@ -22,7 +22,7 @@ from realsys.models.outline import outline
 from realsys.models.score_head import has_score_head
 from realsys.models.source import find_model, model_digest, weight_files, why_no_images
 from realsys.models.tokenizer import load_tokenizer
-from realsys.runs.folder.integrity import check_model
+from realsys.runs.given_adapter import check_weights
 from realsys.terminal import say
 
 _URL_SECONDS = 60.0
@@ -86,7 +86,7 @@ def _about(key: str) -> Iterator[None]:
 
 def _check_folder(run: RunConfig, name: str, folder: str, dry_run: bool) -> int:
     """Returns the model's context."""
-    if warning := check_model(Path(folder)):  # it may be another run's checkpoint
+    for warning in check_weights(folder):
         say(f"# {warning}" if dry_run else warning)
     settings, (shape, score_head) = run.models[name], named_shape(run, name, folder)
     if score_head and (settings.tensor_parallel > 1 or settings.kv_cache_tokens):

@@ -19,6 +19,7 @@ from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.local import Process, shared_launcher, spawn_module
 from realsys.memory.entry_points import engine_options, plan_evaluation
+from realsys.models.adapter_folder import trained_adapter
 from realsys.protocol import DataSurvey, EvalAnswer
 from realsys.rollout.eval_metrics import EvalPlan, failed_answers
 from realsys.runs.offline_models import serve_named_models
@@ -61,7 +62,9 @@ def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: st
     from realsys.serving.engine.opening import open_engine
     from realsys.serving.standalone import Standalone
 
-    model_folder, with_adapter = inputs.model_folder, bool(checkpoint and run.trainer.lora)
+    model_folder = inputs.model_folder
+    checkpoint = checkpoint or trained_adapter(model_folder)
+    with_adapter = bool(checkpoint and run.trainer.lora)
     decision = plan_evaluation(run, model_folder, inputs.prompt_tokens, with_adapter, inputs.named_folders)
     say("\n".join(decision.lines))
     dtype, options = decision.plan.dtype, engine_options(decision.plan, run.server)

@@ -32,7 +32,7 @@ from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.scoring import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.folder.history import ROWS_FOLDER
-from realsys.runs.folder.integrity import check_model
+from realsys.runs.given_adapter import check_weights, take_adapter
 from realsys.runs.named_model_checks import check_model_names, check_named_models, named_digests
 from realsys.snapshot import CodeSnapshot
 from realsys.terminal import say
@@ -75,7 +75,7 @@ def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None 
     datasets |= {each.key: AsPrompts(datasets[each.key], each.run.data) for each in sources if each.is_supervised}
 
     def model_folder() -> str:
-        return find_model(config.model, not dry_run or os.path.isabs(config.model))
+        return find_model(config.model, not dry_run or os.path.isabs(config.model), bool(config.trainer.lora))
 
     needs: dict[str, Needs] = {}
     longest_prompts = {each.key: _check_source(each, datasets[each.key], model_folder, needs) for each in sources}
@@ -84,8 +84,8 @@ def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None 
     _check_algorithm(config)
     _check_workers(config, imports=dry_run)
     folder = model_folder()  # late, since it may take long
-    if warning := check_model(Path(folder)):  # it may be another run's checkpoint
-        say(f"# {warning}" if dry_run else warning)
+    for note in (*check_weights(folder), *take_adapter(config, folder)):
+        say(f"# {note}" if dry_run else note)
     _check_heads(folder, config.server)
     if is_vlm(folder):  # its processor is loaded even where no row has an image
         with needs("vision"):

@@ -5,13 +5,14 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from realsys.cli import main
 from realsys.runs.folder.best import best_record
 from support.run_folders import contents, unpack_format_1
 from support.runs import Run, lines, train
-from support.tiny import write_task
+from support.tiny import plain_logprobs, write_task
 
 # The sampler's rounding depends on which sequences share a pass, so each is decoded alone.
 REPEATABLE = {"rollout": {"max_staleness": 0}, "server": {"max_running": 1}}
@@ -85,12 +86,35 @@ def test_best_on_two_ranks_goes_back_with_a_rollback(tmp_path, tiny_model, lora)
         run.replace("model_worker/1")
         (tmp_path / "hold").unlink()
         run.finish()
-    assert best_record(run.folder / "undone/best_step_4") and best_record(best := run.folder / "best")["step"] == 4
+    best = run.folder / "best"
+    assert best_record(run.folder / "undone/best_step_4") and best_record(best)["step"] == 4
     assert main(["eval", str(best), "--output", str(tmp_path / "again"), "--limit=1"]) == 0
     assert lines(tmp_path / "again")[0]["text"] == lines(run.folder / "eval/step_4.jsonl")[0]["text"]
     if lora:
         merged = peft.AutoPeftModelForCausalLM.from_pretrained(best / "adapter").merge_and_unload()
         torch.testing.assert_close(type(merged).from_pretrained(best).state_dict(), merged.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora, ranks", [(True, 1), (True, 2), (False, 2)])
+def test_a_run_and_an_evaluation_start_from_peft_s_adapter(tmp_path, tiny_model, lora, ranks):
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False, lora_dropout=0.1)
+    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny_model), settings).eval()
+    theirs.save_pretrained(tmp_path / "peft")
+    trainer, data = {"lora": lora, "kl_coef": 0.1, "steps": 2}, {"eval": "test.jsonl"}
+    config = write_task(tmp_path, "peft", trainer=trainer, data=data, workers={"model_worker": ranks})
+    assert main(["eval", str(config), "--output", str(tmp_path / "answers")]) == 0
+    run = train(config)
+    assert lines(tmp_path / "answers") == lines(run.folder / "eval/step_0.jsonl")
+    for sample in run.samples[1]:
+        expected = plain_logprobs(theirs, sample["prompt_ids"], sample["output_ids"]).tolist()
+        assert sample["logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert run.metrics[1]["kl"] < 1e-9 < run.metrics[2]["kl"]
+    train(config, "trainer.steps=3")
+    assert lines(run.folder / "changes.jsonl") == [{"after_step": 2, "changes": ["trainer.steps: 2 -> 3"]}]
+    if lora:
+        saved = peft.PeftConfig.from_pretrained(run.folder / "final/adapter")
+        assert (saved.r, saved.lora_alpha, saved.base_model_name_or_path) == (4, 8, tiny_model)
 
 
 @pytest.mark.slow

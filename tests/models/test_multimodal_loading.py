@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from realsys.models.loading import load_model
 from realsys.models.outline import meta_model, outline, outline_of
-from realsys.models.source import why_no_images
+from realsys.models.source import find_model, why_no_images
 from realsys.rollout.episode import Episode
 from realsys.serving.engine.sequence import Sequence
 from realsys.training.checkpoint import load_state, save_tensors
@@ -56,7 +56,8 @@ def test_a_checkpoint_of_only_the_decoder_resumes(tmp_path, lora):
     new = make_trainer(folder, saved=saved, lora=lora, algorithm="ppo")
     load_state(new, saved)
     assert type(new.policy.model) is transformers.Qwen3_5ForConditionalGeneration
-    evaluated = plain_logprobs(load_model(str(saved), torch.float32, torch.device("cpu")), IDS[:1], IDS[1:])
+    loaded = load_model(find_model(str(saved)), torch.float32, torch.device("cpu"))
+    evaluated = plain_logprobs(loaded, IDS[:1], IDS[1:])
     assert evaluated.tolist() == pytest.approx(old.policy.score(IDS), abs=1e-4)
     for trainer in (old, new):  # the next update depends on Adam's state and on the critic
         step(trainer, groups)

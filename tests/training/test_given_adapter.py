@@ -14,7 +14,7 @@ from realsys.models.deferred import defer_weights
 from realsys.models.source import find_model, model_digest
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.episode import Sample
-from realsys.runs.given_adapter import take_adapter
+from realsys.runs.given_adapter import check_weights, take_adapter
 from realsys.training.checkpoint import add_merged, save_tensors
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Reference
@@ -42,7 +42,8 @@ def save_adapter(folder, family=None, **options):
 def take(folder, lora=True, model="peft"):
     """The model's folder, and the LoRA settings, as a run would have them."""
     run = load_config(write_task(folder, str(folder / model), trainer={"lora": lora}))
-    take_adapter(run, found := find_model(run.model, lora=bool(run.trainer.lora)))
+    check_weights(found := find_model(run.model, lora=bool(run.trainer.lora)))
+    take_adapter(run, found)
     return found, run.trainer.lora and run.trainer.lora.model_dump()
 
 

@@ -13,6 +13,7 @@ from realsys.config.file import load_config
 from realsys.errors import ConfigError
 from realsys.models.loading import load_model
 from realsys.models.lora import Adapter
+from realsys.models.source import find_model
 from realsys.runs.folder.checkpoints import Checkpoints
 from realsys.runs.folder.run_folder import RunFolder
 from realsys.serving.api.http import HttpServer, bind
@@ -48,7 +49,7 @@ def test_the_server_and_the_checkpoints_reflect_the_trained_adapter(tmp_path, ar
 
     save_tensors(trainer, make_tokenizer(), source, saved := tmp_path / "saved")
     assert not (saved / "model.safetensors").exists()
-    assert trained == scores(load_model(str(saved), torch.float32, DEVICE))
+    assert trained == scores(load_model(find_model(str(saved)), torch.float32, DEVICE))
     for _ in range(2):  # the adapter alone, and then merged
         assert trained == scores(transformers.AutoModelForCausalLM.from_pretrained(saved, attn_implementation="eager"))
         add_merged(policy, saved)

@@ -241,7 +241,7 @@ def test_a_bfloat16_adapter_equals_float64_and_keeps_no_float32_activations(tmp_
     sides = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in (found, expected))
     assert all((ours - theirs).norm() < 0.02 * theirs.norm() for ours, theirs in zip(*sides, strict=True))
     assert set(saved) == {torch.bfloat16}
-    with policy.adapter.off():
+    with policy.adapter.as_at_the_start():
         assert torch.equal(layer(x), layer.base_layer(x))
 
 

@@ -18,6 +18,7 @@ from realsys.clients.connection import Refused, Unavailable
 from realsys.clients.server import ServerClient
 from realsys.config import Job
 from realsys.memory.estimate import ADAPTER_SLOTS
+from realsys.models.adapter_folder import base_name
 from realsys.models.lora import Adapter
 from realsys.models.outline import meta_model, outline
 from realsys.protocol import Version
@@ -83,7 +84,7 @@ class AdapterSender:
         assert job.run.trainer.lora
         self._adapter = Adapter(meta_model(job.model_folder), job.run.trainer.lora, job.run.trainer.freeze_vision)
         self._adapter.weights = {name: torch.zeros(each.shape) for name, each in self._adapter.weights.items()}
-        self._base, self._receive = job.run.model, receive
+        self._base, self._receive = base_name(job.model_folder, job.run.model), receive
         self._scale = job.run.trainer.lora.alpha / job.run.trainer.lora.rank
         # One more folder than slots: vLLM may read an adapter again until the abort of its last request arrives.
         self._folders = ExportFolders(parent, keep=ADAPTER_SLOTS + 1)

@@ -15,6 +15,7 @@ from realsys.clients.server import ServerClient
 from realsys.config import Job
 from realsys.control.security import Secret
 from realsys.launch.local import scratch_in_memory
+from realsys.models.adapter_folder import merged_adapter
 from realsys.models.saving import copy_files
 from realsys.models.source import weight_files
 from realsys.protocol import Announcement, ProbeMismatch, Version, WeightsRefused
@@ -64,7 +65,7 @@ class BroadcastReceiver:
         self._source: str | None = None  # the endpoint of the rank that the server has a group with
         self._closed: asyncio.Task[str] | None = None  # ends with that group, or with that rank
         self._announcements: list[Announcement] = []
-        self._on_trial, self._starts_from_model = True, not job.run.server.urls
+        self._on_trial, self._starts_from_model = True, not job.run.server.urls and not merged_adapter(job.model_folder)
 
     def attach(self, server: ServerClient, dtype: torch.dtype, lose: Callable[[Version, Exception], None]) -> None:
         """`lose` has the server replaced."""
