@@ -22,7 +22,7 @@ FRAMEWORK = [  # it knows nothing of RL
     ["run_worker"],
 ]
 RL = [
-    ["chat", "config", "distributed", "protocol", "terminal"],
+    ["chat", "config", "distributed", "profiling", "protocol", "terminal"],
     ["dispatch", "models"],
     ["data", "memory", "weights"],
     ["clients", "rewards", "runs.folder", "serving"],

@@ -17,6 +17,7 @@ from realsys.config.plan import Plan
 from realsys.config.processes import (
     CheckpointConfig,
     NetworkConfig,
+    ProfileConfig,
     RayConfig,
     ServerConfig,
     WatchdogConfig,
@@ -112,6 +113,8 @@ class RunConfig(Section):
     needs the extra of its name."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     """When checkpoints are written. See [recovery](recovery.md#stopping-and-resuming)."""
+    profile: ProfileConfig = ProfileConfig()
+    """[Traces by torch's profiler](experiments.md#profiling), of each trainer rank and built-in server."""
     watchdog: WatchdogConfig = WatchdogConfig()
     """When a worker counts as frozen, and a run as [stalled](recovery.md#stalls)."""
     workers: dict[str, WorkersConfig] = Field({}, validate_default=True)

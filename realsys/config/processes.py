@@ -30,6 +30,16 @@ class CheckpointConfig(Section):
         return self
 
 
+class ProfileConfig(Section):
+    steps: list[Count] = []
+    """The steps to trace: a list, or one number."""
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _one_step(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int) else value
+
+
 class WatchdogConfig(Section):
     heartbeat_timeout: Annotated[Positive, Field(ge=1, le=86400)] = 30.0
     """Seconds of silence after which a worker counts as frozen, and is replaced."""

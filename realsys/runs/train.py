@@ -139,6 +139,8 @@ def _check_for_training(run: RunConfig) -> None:
             "to a prompt. Give 2 or more, or use `trainer.algorithm: ppo` or an advantage of your own"
         )
     check_best_metric(run)
+    if late := [step for step in run.profile.steps if step > (trainer.steps or step)]:
+        raise ConfigError(f"profile.steps: the run ends at step {trainer.steps}, before step {late[0]}")
     for line in _unused_settings(run):
         say(f"# warning: {line}")  # as a comment, since a dry run's output is a config
     for_ray = [f"ray.{key}" for key, value in run.ray.model_dump().items() if value]

@@ -18,6 +18,7 @@ from realsys.memory.entry_points import own_memory, plan_in_worker
 from realsys.models.cpu.cores import Cores
 from realsys.models.host_files import shard_folder
 from realsys.models.loading import choose_device, choose_dtype
+from realsys.profiling import Tracer, phase
 from realsys.protocol import Batch
 from realsys.training.checkpoint import load_state
 from realsys.training.metrics import StepResult
@@ -50,6 +51,7 @@ class Rank:
             self.process_group, self._calls = init_process_groups(store, index, size, host, self.device, RANK_SECONDS)
             self.checkpoint_group = another_group(host, RANK_SECONDS)
         self.leader = Leader(self._calls)
+        self._tracer = Tracer(run.profile.steps, run.run_dir, f"rank_{index}", self.device)
         check_shared(run.run_dir, self.process_group)
         self.saved = saved = recover(run.run_dir, self.process_group)
         torch.manual_seed(run.seed)
@@ -119,12 +121,14 @@ class Rank:
         return self.trainer.policy.score(ids)
 
     def _start_step(self, batch: Batch, lr_scale: float, wait_for_writes: Callable[[], None] | None = None) -> None:
+        @phase("wait for writes")
         def wait_on_all_ranks() -> None:
             """Only rank 0 knows when all ranks have written a checkpoint, so the others wait for it."""
             (wait_for_writes or self.publisher.wait)()
             self.process_group.all_gather(None)
 
-        self._step = train_step(self.trainer, self._job, self._panel, self.cores, batch, lr_scale, wait_on_all_ranks)
+        work = train_step(self.trainer, self._job, self._panel, self.cores, batch, lr_scale, wait_on_all_ranks)
+        self._step = self._tracer.around(batch["step"], work)
 
     def _advance_step(self) -> StepResult | None:
         """Run the step's next pass. Returns the result once the step has ended."""

@@ -15,6 +15,7 @@ from realsys.config.training import DEFAULT_MICRO_BATCH_TOKENS
 from realsys.control.panel import Panel
 from realsys.models.cpu.cores import Cores
 from realsys.models.cuda.transfer import upload
+from realsys.profiling import phase
 from realsys.protocol import Batch
 from realsys.rollout.episode import Episode
 from realsys.training.accumulator import MetricAccumulator
@@ -49,7 +50,8 @@ def train_step(
     owners = assign_to_ranks([lease["tokens"] for lease in leases], run.trainer.minibatches, process_group.size)
     indices = [index for index, owner in enumerate(owners) if owner == process_group.rank]
     own_leases = [leases[index] for index in indices]
-    fetched = fetch_groups(panel, own_leases, run.replays_routing and trainer.policy.routers.replay, trainer.extras)
+    with phase("fetch"):
+        fetched = fetch_groups(panel, own_leases, run.replays_routing and trainer.policy.routers.replay, trainer.extras)
     lost = [lease["id"] for lease, group in zip(own_leases, fetched, strict=True) if group is None]
     if missing := [lease for of_rank in process_group.all_gather(lost) for lease in of_rank]:
         return StepResult(missing=missing)
@@ -62,7 +64,8 @@ def train_step(
     with cores.recording(batch.get("threads")) as threads:
         of_updates = yield from trainer.step(groups, lr_scale, indices, wait_for_writes)
 
-    of_batch |= saver.save(run, {**batch, "threads": threads}, process_group)
+    with phase("save rollouts"):
+        of_batch |= saver.save(run, {**batch, "threads": threads}, process_group)
     if job.colocated_servers:  # servers on the same GPUs wake up next, so every rank must have freed its memory
         torch.cuda.empty_cache()
         process_group.all_gather(None)
@@ -133,7 +136,8 @@ class Trainer:
         scored = self._advantages.prepare(groups, self.extras)
         if (own := self._advantages.user_advantage) and own.names & {"entropy", "proximal_logprobs"}:
             yield from self._score([item for group in scored for episode in group for item in episode.items])
-        advantage_metrics = self._advantages.by_group(groups, scored, metrics)
+        with phase("advantages"):
+            advantage_metrics = self._advantages.by_group(groups, scored, metrics)
         if settings.mask_truncated:
             scored = [
                 [each for each, episode in zip(*pair, strict=True) if not episode.is_truncated]
@@ -144,14 +148,16 @@ class Trainer:
         minibatches, own_episodes = [], []
         for number in range(count):
             chosen = {index: group for index, group in zip(indices, scored, strict=True) if index % count == number}
-            episodes = rebalance(chosen, process_group, self._settings.needs_every_sample)
-            minibatches.append((yield from self._pack(episodes)))
+            with phase("balance and pack"):
+                episodes = rebalance(chosen, process_group, self._settings.needs_every_sample)
+                minibatches.append((yield from self._pack(episodes)))
             own_episodes += episodes
 
         # The passes that need the weights from before any update: proximal and reference log-probabilities, values.
         for number, minibatch in enumerate(minibatches):
             for batch in minibatch.batches:
-                yield from self._no_grad_passes(batch, number == 0, metrics)
+                with phase("passes without gradient"):
+                    yield from self._no_grad_passes(batch, number == 0, metrics)
         optimizers = {"grad_norm": self.optimizer}
         if self.critic_optimizer:
             optimizers["critic/grad_norm"] = self.critic_optimizer
@@ -174,7 +180,8 @@ class Trainer:
                 wait_for_writes()
             self.partly_updated = True
             for name, optimizer in optimizers.items():
-                grad_norms[name].append(optimizer.update(lr_scale))
+                with phase("optimizer"):
+                    grad_norms[name].append(optimizer.update(lr_scale))
         self.partly_updated = False
 
         for batch in (batch for minibatch in minibatches for batch in minibatch.batches):
@@ -240,6 +247,7 @@ class Trainer:
             self.passes += 1
             yield
 
+    @phase("forward and backward")
     def _backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         settings, device = self._settings, self.policy.device
         if batch.is_dummy:
@@ -291,6 +299,7 @@ class Trainer:
         untruncated = upload(batch.shaping.recorded_untruncated, self.policy.device)
         return torch.where(untruncated, recorded + proximal.logprobs - proximal.unshaped_logprobs, recorded)
 
+    @phase("critic forward and backward")
     def _critic_backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         assert self.critic and self._settings.critic
         if batch.is_dummy:

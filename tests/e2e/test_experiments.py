@@ -1,5 +1,6 @@
 """Whole runs that branch from another, keep their best model, start from an adapter, or are profiled."""
 
+import json
 import shutil
 
 import peft
@@ -53,7 +54,7 @@ def write_peaking_task(folder, model, peak, **settings):
 @pytest.fixture(scope="module")
 def parent(tmp_path_factory, tiny_model):
     folder, trainer = tmp_path_factory.mktemp("parent"), {"kl_coef": 0.1, "lr_schedule": "linear"}
-    return train(write_peaking_task(folder, tiny_model, 1, trainer=trainer, **REPEATABLE))
+    return train(write_peaking_task(folder, tiny_model, 1, trainer=trainer, profile={"steps": [3]}, **REPEATABLE))
 
 
 def test_best_has_the_evaluated_weights_though_the_trainer_was_a_step_ahead(parent):
@@ -62,6 +63,14 @@ def test_best_has_the_evaluated_weights_though_the_trainer_was_a_step_ahead(pare
     assert_same_bits(best / "model.safetensors", parent.folder / "checkpoints/step_1/model.safetensors")
     assert contents(best).keys() == contents(parent.folder / "final").keys() - {"trainer/optimizer.safetensors"}
     assert list(parent.folder.glob("*best*")) == [best] and "was 0, at step 1" in parent.output
+
+
+def test_only_the_listed_step_is_traced_and_its_phases_are_named(parent):
+    traces = {path.name: json.loads(path.read_text()) for path in (parent.folder / "logs/profiles").iterdir()}
+    names = {file: {event["name"] for event in trace["traceEvents"]} for file, trace in traces.items()}
+    assert names.keys() == {"step_3_rank_0.json", "step_3_server_0.json"}
+    assert all({"step 3", "aten::embedding"} <= each for each in names.values())
+    assert {"fetch", "passes without gradient", "forward and backward", "optimizer"} <= names["step_3_rank_0.json"]
 
 
 def test_a_branch_with_unchanged_settings_gives_what_its_parent_gave(parent, tmp_path):
@@ -81,11 +90,12 @@ def test_best_on_two_ranks_goes_back_with_a_rollback(tmp_path, tiny_model, lora)
     checkpoint = {"every": 3, "best": "eval/mine/reward"}
     settings = {"trainer": {"steps": 7, "lora": lora}, "workers": {"model_worker": 2}, "checkpoint": checkpoint}
     (tmp_path / "hold").touch()
-    with Run(write_peaking_task(tmp_path, tiny_model, 4, **settings)) as run:
+    with Run(write_peaking_task(tmp_path, tiny_model, 4, **settings), "profile.steps=4") as run:
         run.reach(4)
         run.replace("model_worker/1")
         (tmp_path / "hold").unlink()
         run.finish()
+    assert len(list(run.folder.glob("logs/profiles/step_4_rank_[01].json"))) == 2
     best = run.folder / "best"
     assert best_record(run.folder / "undone/best_step_4") and best_record(best)["step"] == 4
     assert main(["eval", str(best), "--output", str(tmp_path / "again"), "--limit=1"]) == 0

@@ -12,6 +12,7 @@ from realsys.memory.entry_points import engine_options, own_memory, plan_in_work
 from realsys.models.attention import PlainPath
 from realsys.models.cpu.cores import Cores
 from realsys.models.tokenizer import load_tokenizer
+from realsys.profiling import Tracer
 from realsys.protocol import ProbeMismatch, ServerInfo, Version, WeightsRefused
 from realsys.serving.api import sglang
 from realsys.serving.api.frontend import Frontend
@@ -46,6 +47,8 @@ class BuiltinBackend:
         self._drains = run.server.drain_for_updates
         self.engine.cores = Cores(self.engine.device, job.weights_folder, 1 + index)
         owned.callback(self.engine.cores.release)
+        self._tracer = Tracer(run.profile.steps, run.run_dir, f"server_{index}", self.engine.device)
+        owned.callback(self._tracer.close)
         self._frontend = Frontend(self.engine, load_tokenizer(job.model_folder, job.weights_folder), http, wake)
         http.start(sglang.routes(self._frontend))
 
@@ -61,6 +64,8 @@ class BuiltinBackend:
         while self._sleep_requests and not self._pending_versions:
             self.engine.sleep(PARTS)
             self._sleep_requests.pop().set_result(None)
+        if self.engine.busy and self.engine.version is not None:
+            self._tracer.before_pass(self.engine.version)
         return self._frontend.poll() or bool(self.engine.paused)
 
     def load(self, version: Version) -> Future[float]:
