@@ -37,8 +37,8 @@ def main(argv: list[str] | None = None) -> int:
     is_job = name == "serve" or (name == "train" and not args.dry_run)
     try:
         patience = LAST_OUTPUT_SECONDS if is_job else None
-        # In an evaluation, reward processes print straight to the command's own streams.
-        with guarded_streams(patience, children=name == "train", any_target=name == "eval"):
+        # In an evaluation, reward processes print straight to the command's own streams. A debugger needs the terminal.
+        with guarded_streams(patience, children=name == "train", any_target=name == "eval" and not args.debug):
             return _run(name, args)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -29,6 +29,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--show", type=int, default=16, metavar="N", help="how many answers are printed (default: 16)")
     add("--output", type=Path, metavar="FILE", help="write every answer to this new file, as JSON Lines")
     add("--metrics", type=Path, metavar="FILE", help="write the metrics to this new file, as JSON")
+    add("--debug", action="store_true", help="run rewards and tools in this process, so that breakpoint() works")
 
 
 @taking_snapshot()
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         if (number := next(shown)) < args.show:
             say(_described(answer, whole_prompt=not number))
 
-    answers = evaluate_offline(config, inputs, checkpoint, show)
+    answers = evaluate_offline(config, inputs, checkpoint, show, args.debug)
     if args.output:
         _write_new(args.output, map(json_line, answers))
     if reason := nothing_scored(answers):
@@ -81,6 +82,8 @@ def run(args: argparse.Namespace) -> int:
         say(f"sampling.max_new_tokens allows {config.eval_sampling.max_new_tokens} tokens a turn.")
     if not checkpoint and Checkpoints(config.run_dir).latest():
         say(f"That is the model before training. For the trained one: realsys eval {config.run_dir}")
+    elif not checkpoint and config.branch_from:
+        say(f"That is the model before training. For the branch's start: realsys eval {config.branch_from}")
     return 0
 
 

@@ -27,7 +27,7 @@ from realsys.rewards.outcome import RewardOutcome, users_trace
 _TICKS = 100
 
 
-class _Scoring:
+class RewardScoring:
     """One request. Sync rewards run in the constructor, so that they have the main thread and may use signals."""
 
     def __init__(self, rewards: list[RewardAdapter], request: dict[str, Any], models: NamedModels) -> None:
@@ -66,7 +66,7 @@ async def _serve_many(
 ) -> None:
     async def answer(request: dict[str, Any]) -> None:
         waits: list[int] = []  # +1 as a call to a named model begins, and -1 as it ends
-        scoring = asyncio.create_task(_Scoring(rewards, request, models.reporting_to(waits.append)).reply())
+        scoring = asyncio.create_task(RewardScoring(rewards, request, models.reporting_to(waits.append)).reply())
         # Split the timeout into ticks, so that another group blocking the loop costs this one at most one tick.
         ticks = 0
         while ticks < _TICKS:
@@ -84,7 +84,7 @@ async def _serve_many(
         request = await receive(reader)
 
 
-def _load(settings: list[dict[str, Any]]) -> list[RewardAdapter]:
+def load_rewards(settings: list[dict[str, Any]]) -> list[RewardAdapter]:
     rewards = []
     for each in settings:
         try:
@@ -96,24 +96,27 @@ def _load(settings: list[dict[str, Any]]) -> list[RewardAdapter]:
     return rewards
 
 
+def describe_rewards(rewards: list[RewardAdapter]) -> list[dict[str, Any]]:
+    return [
+        {"needs": x.needs(), "async": x.is_async, "environments": x.takes_environments, "models": x.takes("models")}
+        for x in rewards
+    ]
+
+
 def _serve(channel: socket.socket) -> None:
     given, models = receive_blocking(channel) or {"rewards": []}, NO_MODELS
     if given.get("models"):
         models = NamedModels(given["models"], ModelCallSender(given["descriptor"]).submit)
     try:
-        rewards = _load(given["rewards"])
+        rewards = load_rewards(given["rewards"])
     except ConfigError as error:
         return channel.sendall(frame({"error": str(error)}))
-    info = [
-        {"needs": x.needs(), "async": x.is_async, "environments": x.takes_environments, "models": x.takes("models")}
-        for x in rewards
-    ]
-    channel.sendall(frame({"rewards": info}))
+    channel.sendall(frame({"rewards": describe_rewards(rewards)}))
     with asyncio.Runner() as runner:
         while request := receive_blocking(channel):
             if request["seconds"]:
                 return runner.run(_serve_many(channel, rewards, request, models))
-            channel.sendall(frame(runner.run(_Scoring(rewards, request, models).reply())))
+            channel.sendall(frame(runner.run(RewardScoring(rewards, request, models).reply())))
 
 
 if __name__ == "__main__":

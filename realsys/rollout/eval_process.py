@@ -23,7 +23,7 @@ from realsys.rollout.group import problem_of
 from realsys.rollout.runner import Runner
 
 
-async def _serve(channel: socket.socket) -> None:
+async def serve_rows(channel: socket.socket) -> None:
     def fail(error: Exception) -> None:
         writer.write(frame({"error": problem_of(error), "config": isinstance(error, ConfigError)}))
 
@@ -68,4 +68,4 @@ async def _serve(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(parent_channel()))
+    asyncio.run(serve_rows(parent_channel()))

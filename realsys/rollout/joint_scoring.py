@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from realsys.rollout.deadline import clock_stopped
+from realsys.rollout.debugging import end_turn
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ async def scored_jointly(work: Awaitable[T], score: Callable[[list[T]], Coroutin
         group.running -= 1
         if not group.running:
             group.ended.set()
+    await end_turn()
     with clock_stopped():  # each of the other episodes has a timeout of its own
         await group.ended.wait()
     group.scoring = group.scoring or asyncio.create_task(score([each for each in group.results if each is not None]))

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Hashable
 
 from realsys.dispatch.failures import retry_pause
 from realsys.errors import RealsysError
+from realsys.rollout.debugging import is_debugging
 from realsys.rollout.group import Group
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.25, 15.0
@@ -88,6 +89,8 @@ class OutageGuard:
     async def _wait_out_outage(self, kind: Hashable, service: bool) -> bool:
         """Wait for an outage to end. Returns whether there was one."""
         if not self._controls:  # nothing has ever worked, so there is nothing to wait for
+            return False
+        if is_debugging():  # the controls would stop at the user's breakpoints
             return False
         if kind not in self._controls:
             kind = next(iter(self._controls))

@@ -17,6 +17,7 @@ from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
 from realsys.models.named import NO_MODELS
 from realsys.protocol import DataSurvey, EvalAnswer, RolloutActivity, RunningGroup
+from realsys.rollout.debugging import OneAtATime, is_debugging, show_failure
 from realsys.rollout.distillation import add_teacher_logprobs
 from realsys.rollout.episode import Episode, Timed
 from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
@@ -165,7 +166,8 @@ class Runner:
             phase.update(phase="reward", since=time.monotonic())
 
         try:
-            workflow = Timed(task.workflows, run.rollout.timeout, "rollout.timeout")
+            timed = Timed(task.workflows, run.rollout.timeout, "rollout.timeout")
+            workflow = OneAtATime(timed) if is_debugging() else timed
             trainer = run.trainer if task.source.kind == "train" and key != "eval" else None
             group = await run_group(workflow, task.rewards, task.dataset[row], engines, scoring, trainer)
         finally:
@@ -178,7 +180,11 @@ class Runner:
         )  # an agent's calls may overlap
         group.times = began, generation, generated - started - generation, scored - generated
         for problem in [] if quiet else group.problems:
-            self._log_failure(f"{self.tasks[data].dataset.where(row)}: an episode failed", problem)
+            heading = f"{self.tasks[data].dataset.where(row)}: an episode failed"
+            if is_debugging():
+                await show_failure(heading, problem)
+            else:
+                self._log_failure(heading, problem)
         return group
 
     async def _ask_teacher(self, group: Group, teacher: str, data: str, row: int, lease: str) -> None:

@@ -18,6 +18,7 @@ from realsys.rewards.notes import Notes
 from realsys.rewards.outcome import RewardOutcome
 from realsys.rewards.pool import RewardProcessPool
 from realsys.rewards.process import RewardInfo, RewardSpecs, inspect_rewards
+from realsys.rollout.debugging import RewardsInProcess, is_debugging
 from realsys.rollout.environment_rewards import EnvironmentRewards
 from realsys.rollout.episode import Episode
 from realsys.rollout.replies import last_turn, opening_of
@@ -55,7 +56,11 @@ class GroupScorer:
         self._template, self._has_builtin = template, any(":" not in reward.path for reward in run.reward)
         self._names = [each["name"] for each in settings]
         self._means = {f"rewards/{name}/mean" for name in self._names}
-        self._processes = RewardProcessPool(settings, run.rollout.reward_processes, run.rollout.reward_timeout, models)
+        self._processes = (
+            RewardsInProcess(settings, models)
+            if is_debugging()
+            else RewardProcessPool(settings, run.rollout.reward_processes, run.rollout.reward_timeout, models)
+        )
         self._in_worker = EnvironmentRewards(settings, run.rollout.reward_timeout, models)
         self._reward_info: RewardInfo = []
         self._starting = asyncio.Lock()

@@ -16,6 +16,7 @@ from realsys.background import Background
 from realsys.errors import ConfigError, RealsysError
 from realsys.loading import load_object
 from realsys.rollout.deadline import clock_stopped
+from realsys.rollout.debugging import is_debugging
 
 
 class TooSlow(RealsysError):
@@ -59,7 +60,7 @@ class Caller:
         """Call `function` with a timeout of its own. The episode's timeout is suspended meanwhile."""
         try:
             with clock_stopped():
-                async with asyncio.timeout(seconds) as limit:
+                async with asyncio.timeout(None if is_debugging() else seconds) as limit:
                     return await self.call(functools.partial(function, *args, **kwargs))
         except TimeoutError:
             if not limit.expired():

@@ -21,19 +21,21 @@ from realsys.launch.local import Process, shared_launcher, spawn_module
 from realsys.memory.entry_points import engine_options, plan_evaluation
 from realsys.models.adapter_folder import trained_adapter
 from realsys.protocol import DataSurvey, EvalAnswer
+from realsys.rollout.debugging import NO_TIMEOUT, is_debugging, run_debugging
 from realsys.rollout.eval_metrics import EvalPlan, failed_answers
 from realsys.runs.offline_models import serve_named_models
 from realsys.runs.preflight import Inputs
 from realsys.runs.progress import say_skipped
 from realsys.terminal import say
 
+_Channel = tuple[Process | None, asyncio.StreamReader, asyncio.StreamWriter]
 _WORKER = "the one process"
 _EXIT_SECONDS = 5.0
 _Row = tuple[str, int]  # a source's key, and a row's number
 
 
 def evaluate_offline(
-    run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Callable[[EvalAnswer], None]
+    run: RunConfig, inputs: Inputs, checkpoint: Path | None, show: Callable[[EvalAnswer], None], debug: bool = False
 ) -> list[EvalAnswer]:
     """Answers to the evaluation data, or else to the training data. `show` gets each in order, as it is ready."""
     sources = [] if run.data.eval else [source.run for source in run.train_sources.values()]
@@ -41,6 +43,8 @@ def evaluate_offline(
         raise ConfigError(f"give data.eval and a reward to evaluate: {run.trainer.algorithm}'s rows have no score")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run = run.model_copy(update={"run_dir": os.devnull})  # or rewards would write to an existing run's logs
+    if debug:
+        run.rollout = run.rollout.model_copy(update={"timeout": NO_TIMEOUT, "reward_timeout": NO_TIMEOUT})
     with (
         shared_launcher().temporary_folder() as scratch,
         _server(run, inputs, checkpoint, scratch) as served,
@@ -51,7 +55,8 @@ def evaluate_offline(
             "function_rows": inputs.function_rows,
         }
         settings |= served | {"scratch": scratch}
-        return asyncio.run(_Evaluation(run, settings, show).answers())
+        work = _Evaluation(run, settings, show).answers()
+        return run_debugging(work) if debug else asyncio.run(work)
 
 
 @contextlib.contextmanager
@@ -99,7 +104,7 @@ class _Evaluation:
     async def answers(self) -> list[EvalAnswer]:
         deaths = 0
         while not self._surveyed or self._unshown:
-            async with _process() as (process, reader, writer):
+            async with (_in_this_process if is_debugging() else _process)() as (process, reader, writer):
                 survey = [] if self._surveyed else [source.key for source in self._sources]
                 writer.write(frame(self._settings | {"survey": survey}))
                 if (found := _checked(await receive(reader))) is not None:
@@ -107,7 +112,7 @@ class _Evaluation:
                     await self._ask(reader, writer)
             running_count, deaths = self._rollout_pool.lose(_WORKER), deaths + 1
             if found is None or (self._unshown and not self._has_worked and deaths > MAX_FIRST_ROW_DEATHS):
-                code = process.exited.result(_EXIT_SECONDS)
+                code = process and process.exited.result(_EXIT_SECONDS)
                 raise RealsysError(f"the process of the workflows and tools keeps ending, with code {code}")
             for job in self._queue.lose(_WORKER, running_count):
                 misses = failed_answers(job.row, self._run.eval.samples, job.suspect.describe())
@@ -132,7 +137,7 @@ class _Evaluation:
     async def _ask(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Returns once every row has ended, or the process has."""
         queue, running = self._queue, {}
-        width = max(1, self._run.server.max_running // self._run.eval.samples)
+        width = 1 if is_debugging() else max(1, self._run.server.max_running // self._run.eval.samples)
         while self._unshown:
             while self._unsent and len(queue.waiting) + len(queue.running) < width:
                 queue.add(*self._unsent.popleft())
@@ -154,7 +159,7 @@ class _Evaluation:
 
 
 @contextlib.asynccontextmanager
-async def _process() -> AsyncIterator[tuple[Process, asyncio.StreamReader, asyncio.StreamWriter]]:
+async def _process() -> AsyncIterator[_Channel]:
     """Start the evaluation process, which exits when its socket closes. It has our stdin, for a tool's debugger."""
     process, ours = spawn_module("realsys.rollout.eval_process", stdin=None)
     reader, writer = await asyncio.open_connection(sock=ours)
@@ -167,6 +172,20 @@ async def _process() -> AsyncIterator[tuple[Process, asyncio.StreamReader, async
         with contextlib.suppress(TimeoutError):
             process.exited.result(_EXIT_SECONDS)
         process.kill_tree()
+
+
+@contextlib.asynccontextmanager
+async def _in_this_process() -> AsyncIterator[_Channel]:
+    from realsys.rollout.eval_process import serve_rows
+
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours)
+    (serving := asyncio.create_task(serve_rows(theirs))).add_done_callback(lambda _: writer.transport.abort())
+    try:
+        yield None, reader, writer
+    finally:
+        writer.transport.abort()
+        await serving
 
 
 def _checked(message: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -18,7 +18,9 @@ from realsys.data.dataset import Row
 from realsys.data.templates import parts_of
 from realsys.errors import ConfigError
 from realsys.loading import accepted_arguments
+from realsys.rewards.outcome import users_trace
 from realsys.rollout.conversation import Conversation, Reply
+from realsys.rollout.debugging import is_debugging, show_failure
 from realsys.rollout.episode import Episode, WorkflowEngine
 from realsys.rollout.observations import as_content, as_observed_messages, is_content
 from realsys.rollout.outages import is_service_error
@@ -164,6 +166,8 @@ class MultiTurn:
                 raise
             if is_service_error("".join(traceback.format_exception(error))):  # an outage is not the model's fault
                 raise
+            if is_debugging():
+                await show_failure(f"the model is told that {call.name} failed", users_trace(error))
             state.failed_calls += 1
             return f"{type(error).__name__}: {error}"
 
