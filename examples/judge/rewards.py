@@ -1,14 +1,21 @@
-"""A reward that asks the model named `judge`. So small a judge is often wrong: use a larger one for real work."""
+"""The model named `judge` reads the result out of a reply. So small a judge needs examples; a larger one can grade."""
 
-QUESTION = "{question} The right answer is {total}. A student replied: {reply!r}. Is the student right?"
-VERDICTS = {"yes": 1.0, "no": 0.0}
+ASK = "Copy the result that this text states, or say none: {!r}"
+EXAMPLES = {
+    "First, let us write down 12 and 30, and then": "none",
+    "12 + 30 = 42": "42",
+    "To add 55 and 21, we have to look at the": "none",
+    "The total is 76.": "76",
+}
 
 
-async def judged_right(prompts, completions, answer, models):
-    asked = [
-        f"{QUESTION.format(question=prompt, total=total, reply=reply)} Answer Yes or No."
-        for prompt, reply, total in zip(prompts, completions, answer, strict=True)
-    ]
-    verdicts = await models["judge"].achat(asked, max_new_tokens=1)
-    # If the judge says neither, None leaves the episode out, which is better than a made-up score.
-    return [VERDICTS.get(verdict.text.strip().lower()) for verdict in verdicts]
+def conversation(reply):
+    messages = []
+    for text, result in EXAMPLES.items():
+        messages += [{"role": "user", "content": ASK.format(text)}, {"role": "assistant", "content": result}]
+    return [*messages, {"role": "user", "content": ASK.format(reply)}]
+
+
+async def judged_right(completions, answer, models):
+    verdicts = await models["judge"].achat([conversation(reply) for reply in completions], max_new_tokens=4)
+    return [verdict.text.strip(". \n") == str(total) for verdict, total in zip(verdicts, answer, strict=True)]

@@ -32,7 +32,7 @@ class NamedModelConfig(Section):
     max_context: Annotated[Count, Field(ge=32)] | None = None
     """The most tokens in an input and its answer. Default: the model's context, as far as memory allows"""
     max_running: Count = 64
-    """Sequences that a server computes at once."""
+    """Sequences that a server computes at once. Each rollout worker sends it at most twice as many, also at a `url`."""
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
     """The size of each server's KV cache, in tokens. Default: by [the memory plan](memory.md)"""
     env: dict[str, str] = {}
@@ -54,7 +54,8 @@ class NamedModelConfig(Section):
         if bool(self.path) == bool(self.url):
             raise ValueError("give either path, for the run to serve the model, or the url of a server")
         for name, field in type(self).model_fields.items():
-            if name != "path" and getattr(self, name) != field.default and (name in _OF_A_URL) != bool(self.url):
+            applies = name == "max_running" or (name in _OF_A_URL) == bool(self.url)
+            if not applies and getattr(self, name) != field.default:
                 owner = "a server that runs already" if self.url else "a model that the run serves"
                 raise ValueError(f"{name} does not apply to {owner}")
         if self.gpus and math.ceil(self.gpus) != self.tensor_parallel:

@@ -238,6 +238,8 @@ class RewardModel:
         self.model = str(model)
 
     async def __call__(self, prompts: list[Any], completions: list[Any], models: NamedModels) -> list[float]:
+        for message in (message for reply in completions for message in reply):
+            message.pop("reasoning_content", None)  # its content has the thoughts already
         conversations = [(prompt or []) + reply for prompt, reply in zip(prompts, completions, strict=True)]
         return await models[self.model].ascore(conversations)
 

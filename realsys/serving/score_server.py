@@ -11,7 +11,7 @@ import torch
 import transformers
 from aiohttp import web
 
-from realsys.chat.messages import for_template
+from realsys.chat.messages import as_text, for_template
 from realsys.chat.template import ChatTemplate
 from realsys.errors import ConfigError
 from realsys.limits import surely_over
@@ -120,12 +120,12 @@ class ScoreServer:
         if isinstance(given, str) or not given:
             return given or "", False
         try:
-            messages, images = for_template(given, parts=False)
+            messages = for_template(given, parts=True)[0]
         except (LookupError, TypeError, AttributeError):
             raise ConfigError("a message should be an object with a 'role' and a 'content'") from None
-        if images:
-            raise ConfigError("a model with a score head is given no images")
+        if any(part["type"] != "text" for message in messages for part in message["content"]):
+            raise ConfigError("a model with a score head takes only text, and a message has an image")
         if not self._template.exists:
-            return "\n\n".join(message["content"] for message in messages), False
+            return "\n\n".join(as_text(message["content"]) for message in messages), False
         options = {"add_generation_prompt": False, "continue_final_message": False}
         return self._template.render(given, options=options).text, True

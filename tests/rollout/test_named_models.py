@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import threading
 
@@ -28,6 +29,7 @@ from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
 from support.chat import Scripted
 from support.serving import Served, save_seeing_model
+from support.simulated_cuda import real_or_simulated
 from support.tiny import WORDS, make_model, make_tokenizer, plain_logprobs, save_model, save_score_model
 
 KEY = "the-runs-key"
@@ -117,6 +119,15 @@ def test_prompts_that_begin_alike_are_scored_in_one_pass_as_each_is_alone(archit
         assert sequence.prompt_logprobs[len(prompt) - 1 :] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_teacher_and_a_score_head_give_the_same_numbers_on_a_gpu(models):
+    (on_cpu, folders), ids, texts = models, [[5, 6, 7, 8, 9], [5, 6, 7, 3], [5, 6, 7, 4, 4, 4]], ["a b c", "d"]
+    expected = [*itertools.chain(*on_cpu["teacher"].logprobs(ids, 3)), *on_cpu["unpadded"].score(texts)]
+    with real_or_simulated(), served(teacher=folders["teacher"], unpadded=folders["unpadded"]) as on_gpu:
+        found = [*itertools.chain(*on_gpu["teacher"].logprobs(ids, 3)), *on_gpu["unpadded"].score(texts)]
+        assert torch.cuda.memory_allocated() > 0
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
 @torch.no_grad()
 def test_a_teacher_sees_a_samples_image(tmp_path):
     from PIL import Image
@@ -159,6 +170,7 @@ def test_a_judge_is_greedy_and_a_wrong_call_says_what_is_wrong(models):
         (lambda: found["teacher"].chat("a " * 200), r"models\.teacher: .* fit the context of 128"),
         (lambda: found["teacher"].chat("a", temprature=1), "did you mean 'temperature'"),
         (lambda: found["teacher"].score("a"), "needs a model with a score head"),
+        (lambda: found["padded"].score([{"role": "user", "content": [{"type": "image"}]}]), "takes only text"),
         (lambda: found["padded"].chat("a"), "offers only `score`"),
     ]:
         with pytest.raises(ModelCallFailed, match=message):
