@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
+import torch
+
 from realsys.config.named_models import NamedModelConfig
 from realsys.config.plan import NamedModelPlan
 from realsys.errors import naming
@@ -34,7 +36,8 @@ class NamedServer:
         owned: ExitStack,
         cores: tuple[str | None, int] = (None, 0),
     ) -> None:
-        shared_cores = Cores(device := choose_device(0), *cores)
+        device: torch.device = choose_device(0)
+        shared_cores = Cores(device, *cores)
         owned.callback(shared_cores.release)
         with naming(f"models.{name}", folder):
             tokenizer = load_tokenizer(folder)

@@ -65,7 +65,7 @@ def test_killing_a_teacher_and_a_judge_loses_nothing_and_scores_nothing_wrongly(
 
 @pytest.mark.slow
 def test_under_ray_a_teacher_is_tensor_parallel_and_a_judge_has_a_second_server(tmp_path, tiny_model):
-    with Loopback({}) as cluster:
+    with Loopback({"env": {}}) as cluster:
         config = task(tmp_path, tiny_model, 12, launcher="ray", ray={"address": cluster.address})
         with Run(config, "models.teacher.tensor_parallel=2", "models.judge.count=2", env=os.environ | QUIET) as run:
             run.reach(1)
