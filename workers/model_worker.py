@@ -59,7 +59,7 @@ class ModelWorker(Worker):
     def _configure_leader(self, saved: Path | None, sources: list[str]) -> None:
         self._cores = self._rank.cores
         for network in self.trainer.networks:
-            self._cores.claim_between_layers(network.model)
+            self._cores.claim_between_layers(network.model, bool(self.job.run.replay_of))
         self.state = State(step=0, ledger=None, recent=[{"step": 0, "metrics": {}, "prompts": None}])
         if saved:
             found = read_state(saved)

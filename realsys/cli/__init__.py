@@ -8,12 +8,12 @@ import sys
 import textwrap
 from typing import Any
 
-from realsys.cli import eval, init, pause, report, resume, scale, serve, status, stop, top, train
+from realsys.cli import eval, init, pause, replay, report, resume, scale, serve, status, stop, top, train
 from realsys.errors import ConfigError, RealsysError, no_space, printable
 from realsys.launch.signals import Signalled, stop_on_signals
 from realsys.launch.streams import LAST_OUTPUT_SECONDS, guarded_streams
 
-_MODULES = (init, eval, train, top, report, status, scale, pause, resume, stop, serve)
+_MODULES = (init, eval, train, replay, top, report, status, scale, pause, resume, stop, serve)
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 _EXAMPLE = "realsys init my-task\nrealsys train my-task/run.yaml"
 
@@ -34,11 +34,13 @@ def main(argv: list[str] | None = None) -> int:
     logging.getLogger("realsys").addHandler(handler)
     logging.getLogger("realsys").setLevel(logging.INFO)
     # Most commands' output is their result, so at exit they wait for a slow reader such as a pager. Jobs don't.
-    is_job = name == "serve" or (name == "train" and not args.dry_run)
+    is_job = name in ("serve", "replay") or (name == "train" and not args.dry_run)
     try:
         patience = LAST_OUTPUT_SECONDS if is_job else None
         # In an evaluation, reward processes print straight to the command's own streams. A debugger needs the terminal.
-        with guarded_streams(patience, children=name == "train", any_target=name == "eval" and not args.debug):
+        with guarded_streams(
+            patience, children=name in ("train", "replay"), any_target=name == "eval" and not args.debug
+        ):
             return _run(name, args)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

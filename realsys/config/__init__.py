@@ -79,6 +79,8 @@ class RunConfig(Section):
     branch_from: str | None = None
     """Another run's `checkpoints/step_N` or `final`. This run [goes on from it](experiments.md#branching) in its own
     folder, with its weights, optimiser, step and place in the data."""
+    replay_of: str | None = None
+    """The folder of a run whose saved rollouts this one trains on. [`realsys replay`](replay.md) sets it."""
     seed: Whole = 0
     """Seeds the order of the rows, and sampling."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -171,7 +173,7 @@ class RunConfig(Section):
         for source in self.sources:
             run, where = source.run, f"data.{source.key}: " if source.is_named else ""
             needs_reward = self.trainer.needs_reward or source.kind == "eval"
-            if needs_reward and not run.reward and not run.own_workflows:
+            if needs_reward and not (run.reward or run.own_workflows or self.replay_of):
                 purpose = "" if self.trainer.needs_reward else ", to score the evaluation"
                 raise ValueError(f"{where}reward must be given{purpose}")
             try:
@@ -288,12 +290,14 @@ class RunConfig(Section):
     @property
     def servers(self) -> int:
         """How many generation servers the run starts with: none, if it neither samples nor evaluates."""
-        return 0 if self.trainer.is_supervised and not self.data.eval else self.workers["generation_server"].count
+        is_idle = self.replay_of or (self.trainer.is_supervised and not self.data.eval)
+        return 0 if is_idle else self.workers["generation_server"].count
 
     @property
     def started_workers(self) -> dict[str, WorkersConfig]:
         """`workers`, without the types that this run has no use for; and a group for each of `served_models`."""
-        groups = {name: group for name, group in self.workers.items() if self.servers or name != "generation_server"}
+        is_used = {"generation_server": self.servers, "rollout_worker": not self.replay_of}
+        groups = {name: group for name, group in self.workers.items() if is_used.get(name, True)}
         return groups | {name: each.workers for name, each in self.served_models.items()}
 
     @property

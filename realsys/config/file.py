@@ -25,7 +25,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 _SOURCE = r"data\.(train|eval)\.[^.]+"
 # In these sections a string stands for the path.
 _PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler|trainer\.(advantage|loss)|models\.[^.]+"
-_PATH_KEYS = rf"model|models\.[^.]+\.path|run_dir|branch_from|data\.(train|eval)|{_SOURCE}(\.path)?"
+_PATH_KEYS = rf"model|models\.[^.]+\.path|run_dir|branch_from|replay_of|data\.(train|eval)|{_SOURCE}(\.path)?"
 _TEXT_KEYS = rf"(data|{_SOURCE})\.(system_prompt|template)|({_SOURCE}\.)?sampling\.regex"
 
 
@@ -68,7 +68,10 @@ def _check_size(settings: Mapping[str, Any]) -> None:
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfig:
     """A config to run: as `read_config` gives it, with its hidden values and environment variables filled in."""
-    config = read_config(source, overrides)
+    return filled_in(read_config(source, overrides))
+
+
+def filled_in(config: RunConfig) -> RunConfig:
     origin, written = config._origin, config.plain()
     settings = expand_variables(restore_hidden(written, origin.files, read_settings), origin)
     if settings != written:
@@ -227,7 +230,7 @@ def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ())
     places += [(section, key, dataset) for section, key in _dataset_places(settings)]
     for section, name in _entries(settings.get("models")):
         places += [(section, name, model), (section[name], "path", model)]
-    places += [(settings, "branch_from", absolute)]
+    places += [(settings, key, absolute) for key in ("branch_from", "replay_of")]
     places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
     places += [(section, key, spec) for section, key in _spec_places(settings)]
     for section, key in _workflows(settings):

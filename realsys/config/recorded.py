@@ -24,8 +24,14 @@ def config_text(run: RunConfig, replacing: Path | None = None) -> str:
     origin = run._origin
     if replacing and replacing.exists():
         origin.files = [_private_copy(file) if Path(file) == replacing.resolve() else file for file in origin.files]
+    return yaml.safe_dump(shown_settings(run) | origin_notes(run), sort_keys=False, allow_unicode=True)
+
+
+def origin_notes(run: RunConfig) -> dict[str, Any]:
+    """The key with which settings say where their hidden values can be found, if they have any."""
+    origin = run._origin
     notes = {key: value for key, value in (("files", origin.files), ("variables", origin.variables)) if value}
-    return yaml.safe_dump(shown_settings(run) | ({NOTES: notes} if notes else {}), sort_keys=False, allow_unicode=True)
+    return {NOTES: notes} if notes else {}
 
 
 def _private_copy(file: str) -> str:

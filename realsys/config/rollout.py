@@ -136,7 +136,8 @@ class RolloutConfig(Section):
     workflow_key: str = "workflow"
     """The column in which a row names one of `workflows`."""
     max_saved_bytes: Whole = 16 << 20
-    """The most that is written to `rollouts/` for each step, in bytes. Default: 16 MiB"""
+    """The most that is written to `rollouts/` and `batches/` for each step, in bytes. A step that needs more can't be
+    [replayed](replay.md). Default: 16 MiB"""
 
 
 class EvalConfig(Section):

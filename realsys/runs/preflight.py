@@ -50,17 +50,21 @@ class Inputs(NamedTuple):
     named_folders: dict[str, str]  # of each named model that the run serves
 
 
-def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None = None) -> Inputs:
+def check_inputs(
+    config: RunConfig, dry_run: bool = False, earlier: Path | None = None, with_data: bool = True
+) -> Inputs:
     """Check a run's inputs. A dry run downloads no weights, and also imports the user's worker classes.
 
-    `earlier` is the folder of a run to go on from, whose functions' rows are used again.
+    `earlier` is the folder of a run to go on from, whose functions' rows are used again. A replay opens no data,
+    and asks no teacher, so it gives `with_data=False`.
     """
     if not (code := run_snapshot.get()):
         with taking_snapshot():
-            return check_inputs(config, dry_run, earlier)
+            return check_inputs(config, dry_run, earlier, with_data)
     code.add(sources_of(spec for _, spec in own_code(config)))
-    sources = config.sources
-    check_model_names(config)
+    sources = config.sources if with_data else []
+    if with_data:
+        check_model_names(config)
     _check_server(config.server)
     _check_extras(config)
     for source in sources:
@@ -92,8 +96,8 @@ def check_inputs(config: RunConfig, dry_run: bool = False, earlier: Path | None 
             importlib.import_module("PIL")
     has_images = {each.key: check_images(datasets[each.key], each.run.data, folder) for each in sources}
     lengths = [longest_prompt(each.run, longest_prompts[each.key], folder, has_images[each.key]) for each in sources]
-    prompt_tokens = max(lengths) if all(lengths) else 0
-    trains_on_images = any(has_images[each.key] for each in config.train_sources.values())
+    prompt_tokens = max(lengths, default=0) if all(lengths) else 0
+    trains_on_images = any(has_images[each.key] for each in sources if each.kind == "train")
     named = check_named_models(config, folder, prompt_tokens, trains_on_images, dry_run)
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
     digests |= {f"data.{key}": data.digest for key, data in datasets.items()}

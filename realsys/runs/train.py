@@ -11,7 +11,7 @@ from typing import Any
 
 from realsys.config import OUTSIDE_START_SECONDS, Job, RunConfig
 from realsys.config.devices import Devices, plan_devices
-from realsys.config.file import ConfigSource, load_config
+from realsys.config.file import ConfigSource, filled_in, read_config
 from realsys.config.plan import Plan
 from realsys.control.controller import SECRET_FOLDER_PREFIX, Controller, SlurmController, make_controller
 from realsys.errors import ConfigError, RealsysError
@@ -37,6 +37,7 @@ from realsys.runs.full_disk import explain_full_disk
 from realsys.runs.monitor import RunMonitor
 from realsys.runs.preflight import Inputs, check_inputs
 from realsys.runs.progress import Display
+from realsys.runs.replay.replay import Replay
 from realsys.runs.requeue import began_in_this_job, requeuing
 from realsys.runs.status import StatusFile
 from realsys.runs.trackers import Trackers
@@ -57,7 +58,10 @@ def train(config: ConfigSource, overrides: Iterable[str] = (), *, fresh: bool = 
 
 
 def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
-    run = load_config(config, overrides)
+    run = read_config(config, overrides)
+    if run.replay_of and dry_run:
+        raise ConfigError("--dry-run does not apply to a replay, which has no prompts or servers to show")
+    run = run if run.replay_of else filled_in(run)  # a replay needs few of the secrets, and fills those in itself
     _check_for_training(run)
     if run.launcher != "slurm" or dry_run:
         return _train_run(run, fresh, dry_run, signals)
@@ -67,8 +71,8 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
 
 
 def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
-    folder = RunFolder(run.run_dir)
-    inputs = check_inputs(run, dry_run, earlier=folder.earlier_run(run, fresh))
+    folder, replay = RunFolder(run.run_dir), Replay(run, fresh) if run.replay_of else None
+    inputs = replay.inputs if replay else check_inputs(run, dry_run, earlier=folder.earlier_run(run, fresh))
     if dry_run:
         folder.check(run, inputs.digests, fresh)
         print_dry_run(run, inputs, folder.trained_dtype(fresh))
@@ -85,7 +89,8 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
         folder.checkpoints.recover(by_checksums(trust_mtime=by_ranks))
         if (step := folder.checkpoints.finished_at(run.trainer.goal)) is not None:
             say(f"this run has already finished, at step {step}. The model is in {folder.checkpoints.final}")
-            say("To go on, raise trainer.steps or trainer.epochs; to start again, add --fresh")
+            if not replay:
+                say("To go on, raise trainer.steps or trainer.epochs; to start again, add --fresh")
             return folder.path
         if parent := folder.parent:
             say(f"branching from {parent.folder}, at step {parent.step}")
@@ -93,10 +98,12 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
             say(f"changed since {'the parent run' if parent else 'the run last started'}: {change}")
         inputs = inputs._replace(function_rows=folder.keep_rows(inputs.function_rows))
         say(f"training {run.model} on {inputs.rows['train']} prompts, in {folder.path}")
+        for line in replay.introduction() if replay else ():
+            say(line)
         status, timeline = StatusFile(folder.path), Timeline(folder.path)
         try:
             with Trackers(run) as trackers, _recording_last_steps(folder, trackers):
-                _run_workers(run, inputs, status, timeline, trackers, signals)
+                _run_workers(replay.run if replay else run, inputs, status, timeline, trackers, signals)
             status.update(state="finished", waiting=[])
         except (RunStopped, Signalled, KeyboardInterrupt) as stop:
             step = folder.checkpoints.latest_step()
@@ -114,6 +121,8 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
             raise
         finally:
             timeline.note("end", state=status.current["state"])
+    for line in replay.outcome() if replay else ():
+        say(line)
     return folder.path
 
 
@@ -175,7 +184,7 @@ def _run_workers(
         leaving.callback(signals.stopping)  # from then on, a signal must not cut the last checkpoint short
         monitor = RunMonitor(controller, run, status, timeline)
         devices = plan_devices(run, controller.gpus())
-        if not run.servers:
+        if not run.servers and not run.replay_of:
             say("no generation server starts, since nothing is sampled or evaluated")
         if devices.unused:
             say(devices.warning)

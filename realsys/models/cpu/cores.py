@@ -33,14 +33,14 @@ class Cores:
     """
 
     def __init__(self, device: torch.device, folder: str | None = None, slot: int = TRAINER) -> None:
-        self._slot, self._total = slot, torch.get_num_threads()
+        self._slot, self._total, self._on_cpu = slot, torch.get_num_threads(), device.type == "cpu"
         self._background: list[None] = []  # an entry for each thread on a spare core: append and pop need no lock
         self._busy: mmap.mmap | None = None
         self._spare = math.inf  # how many cores the last `claim` left free for background threads
         self._claimed = threading.Condition()
         self._recorded: ThreadCounts | None = None
         self._replayed: Iterator[int] | None = None
-        if device.type == "cpu" and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):
+        if self._on_cpu and folder and os.environ.get(SHARED_CORES) and os.path.isdir(folder):
             with open(Path(folder, "cores"), "a+b") as file:
                 # Write real zeros: on a full disk, the first write to a mapped hole would be a SIGBUS.
                 file.write(bytes(max(0, _SLOTS - file.tell())))
@@ -107,7 +107,7 @@ class Cores:
             if isinstance(out, Tensor) and out.requires_grad:
                 out.register_hook(lambda _: self.claim())
 
-        for layer in model.modules() if self._busy or replays else ():
+        for layer in model.modules() if self._busy or (replays and self._on_cpu) else ():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.register_forward_hook(after_layer)
 

@@ -88,7 +88,7 @@ class RunFolder:
             self.parent = _checked_parent(config.branch_from, config, digests)
 
     def _check_resume(self, config: RunConfig, digests: dict[str, str]) -> None:
-        advice, record = "Choose another run_dir, or set the old run aside with --fresh", self._record()
+        advice, record = "Choose another run_dir, or set the old run aside with --fresh", self.record()
         if config.branch_from and not _is_origin(config.branch_from, origin := record.get("branch_from")):
             began = f"branched from {origin['checkpoint']}" if origin else "is no branch"
             raise ConfigError(f"branch_from: {self.path} already has a run, which {began}. {advice}")
@@ -120,7 +120,7 @@ class RunFolder:
         text = config_text(config, replacing=self.path / "config.yaml")
         if parent:
             changes = RunFolder(parent.run_dir)._changes(config, digests) if parent.run_dir else []
-            changes = [each for each in changes if not each.startswith(("run_dir:", "branch_from:"))]
+            changes = [each for each in changes if not each.startswith(("run_dir:", "branch_from:", "replay_of:"))]
         else:
             changes = self._changes(config, digests)
         self._write_config(text, digests, dtype, config.branch_from)
@@ -145,10 +145,10 @@ class RunFolder:
         if not (self.path / "config.yaml").exists() or not self._has_trained():
             return []
         old, new = comparable_file(read_settings(self.path / "config.yaml")), comparable_run(config)
-        if "dtype" not in self._record():  # from the first release, which wrote these defaults out
+        if "dtype" not in self.record():  # from the first release, which wrote these defaults out
             unset = (key for key in _FORMER_DEFAULTS if new[key] == "null")
             old |= {key: "null" for key in unset if old.get(key) == _FORMER_DEFAULTS[key]}
-        before = self._record()["digests"]
+        before = self.record()["digests"]
         edited = [f"{key}: its content" for key in digests if before.get(key, digests[key]) != digests[key]]
         return describe_changes(old, new) + edited
 
@@ -158,16 +158,16 @@ class RunFolder:
             return RunFolder(self.parent.run_dir).trained_dtype() if self.parent.run_dir else None
         if fresh:
             return None
-        return self._record().get("dtype") if (self.path / "run.json").exists() and self._has_trained() else None
+        return self.record().get("dtype") if (self.path / "run.json").exists() and self._has_trained() else None
 
     def record_dtype(self, dtype: DType) -> None:
-        write_whole(self.path / "run.json", [json_line(self._record() | {"dtype": dtype})], durable=True)
+        write_whole(self.path / "run.json", [json_line(self.record() | {"dtype": dtype})], durable=True)
 
     def _write_config(self, text: str, digests: dict[str, str], dtype: DType | None, branch_from: str | None) -> None:
         """Write `config.yaml`, and `run.json`, which later shows whether the user edited the config or moved the
         folder.
         """
-        path, before = self.path / "config.yaml", self._record() if (self.path / "run.json").exists() else {}
+        path, before = self.path / "config.yaml", self.record() if (self.path / "run.json").exists() else {}
         if path.is_symlink() or (path.exists() and _is_edited(path, before.get("config_sha256"))):
             say(f"{path} is written anew. Your edited one is now {set_aside(path, 'config_edited.yaml')}")
         record = {"format_version": FORMAT_VERSION, "digests": digests, "dtype": dtype}
@@ -199,7 +199,7 @@ class RunFolder:
         metrics = self.path / "metrics.jsonl"
         return self.checkpoints.latest() is not None or (metrics.exists() and b'"loss"' in metrics.read_bytes())
 
-    def _record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
         try:
             record = json.loads((self.path / "run.json").read_bytes())
             version = record["format_version"]
@@ -220,7 +220,7 @@ def _changed_inputs(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 def _checked_parent(checkpoint: str, config: RunConfig, digests: dict[str, str]) -> Parent:
     parent = Parent(checkpoint)
-    before = parent.state.get("digests") or (parent.run_dir and RunFolder(parent.run_dir)._record()["digests"])
+    before = parent.state.get("digests") or (parent.run_dir and RunFolder(parent.run_dir).record()["digests"])
     if not before:
         raise ConfigError(
             f"branch_from: {checkpoint} does not say which model and data it was trained on, and is not in its run's "

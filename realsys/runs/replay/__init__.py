@@ -1,0 +1,1 @@
+"""`realsys replay`: training again on the rollouts that another run has saved."""
