@@ -24,13 +24,14 @@ def lines(path):
 
 
 class Run:
-    """`realsys train` in the background. On leaving, none of its processes may be left."""
+    """`realsys train`, or another `command`, in the background. On leaving, none of its processes may be left."""
 
-    def __init__(self, config, *args, inside=(), **options):
-        self.folder, self._log = config.parent / "run", config.parent / "output.txt"
+    def __init__(self, config, *args, inside=(), command="train", folder=None, **options):
+        self.folder = folder or config.parent / "run"
+        self._log = folder.with_suffix(".txt") if folder else config.parent / "output.txt"
         self._seen = set()
         with open(self._log, "w") as log:
-            argv = [*inside, sys.executable, "-m", "realsys", "train", config, *args]
+            argv = [*inside, sys.executable, "-m", "realsys", command, config, *args]
             self.process = subprocess.Popen(argv, stdout=log, stderr=log, **options)
 
     @property
