@@ -55,7 +55,8 @@ class Curriculum:
         self._first_epochs = {name: math.ceil(cursors.get(name, 0) / each.rows) for name, each in sources.items()}
         self._times = {name: collections.Counter[int]() for name in sources}
         for name, counts in saved.get("times", {}).items() if saved else ():
-            self._times[name].update({row: times for row, times in counts})
+            for row, times in counts:
+                self._times[name][row] = times
         self.error: str | None = None
         with self._recording_errors():
             kind = sampler_class(settings)

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from realsys.models import cpu
+from realsys.models.cpu.linear import bfloat16_kernel, bfloat16_product
 from realsys.models.cuda.matmul import float32_product, has_float32_product
 
 _TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # weight elements cast to float32 at once; a core's cache holds 2^18
-_ROWS_AT_ONCE = 256  # linear.c wants its input in a core's cache
 
 
 class LogitTransform(NamedTuple):
@@ -109,24 +108,13 @@ def _head_forward(head: torch.nn.Linear, hidden: Tensor) -> Tensor:
 def _product(hidden: Tensor, weight: Tensor) -> Tensor:
     if weight.is_cuda and has_float32_product(weight.device, weight.dtype):
         return float32_product(hidden, weight.T)
+    if hidden.dtype is weight.dtype and (kernel := bfloat16_kernel(weight)):  # torch would round the sums
+        return bfloat16_product(kernel, hidden, weight, torch.float32)
     logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
-    if run := _bfloat16_kernel(hidden, weight):
-        pairs = weight.shape[1] // 2
-        scratch = logits.new_empty((_ROWS_AT_ONCE + cpu.LANES) * pairs)
-        for rows, out in zip(hidden.contiguous().split(_ROWS_AT_ONCE), logits.split(_ROWS_AT_ONCE), strict=True):
-            run("linear", rows, weight, out, scratch, len(rows), len(weight), pairs)
-        return logits
     hidden, step = hidden.float(), max(1, _TILE["cuda" if weight.is_cuda else "cpu"] // weight.shape[1])
     for start in range(0, len(weight), step):
         torch.mm(hidden, weight[start : start + step].float().T, out=logits[:, start : start + step])
     return logits
-
-
-def _bfloat16_kernel(hidden: Tensor, weight: Tensor) -> cpu.Kernels | None:
-    """linear.c, where the CPU multiplies pairs of bfloat16 into float32 sums. torch would round those sums."""
-    width = weight.shape[1]
-    suits = hidden.dtype is weight.dtype and weight.is_contiguous() and width >= cpu.NARROWEST and width % 2 == 0
-    return cpu.kernels_for("linear", weight) if suits and torch.cpu._is_avx512_bf16_supported() else None
 
 
 class _Logits(torch.autograd.Function):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_linear_layers_of_awkward_sizes(make, dtype):
     torch.manual_seed(0)
-    for n, k in [(257, 259), (1009, 67), (48, 1376)]:
+    for n, k in [(257, 259), (1009, 67), (48, 1376), (301, 1410)]:
         weight, bias = torch.randn(n, k).to(dtype) / k**0.5, torch.randn(n).to(dtype) if n % 2 else None
         forward = make(weight, bias) or (
             lambda x, weight=weight, bias=bias: torch.nn.functional.linear(x, weight, bias)
@@ -69,6 +69,42 @@ def test_attention_reads_scattered_pages_and_nothing_beyond_a_sequence(dtype, sh
             (expected,) = masked_attention_reference(query[None], keys, values, torch.tensor(False), options)
             assert torch.allclose(out.double(), expected, atol=1e-5 if dtype is torch.float32 else 0.02)
     assert layout.attend(3, q, k * torch.nan, v, AttentionOptions(0.2)).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (torch.float32, AttentionShape(6, 2, 32, 32)),
+        (torch.bfloat16, AttentionShape(14, 2, 64, 64)),
+        (torch.float32, AttentionShape(3, 1, 48, 32, latent=True)),
+    ],
+)
+def test_attention_over_a_tree_of_shared_pages(dtype, shape):
+    """A system prompt, questions on it, and answers that end anywhere, also inside the pages that others share."""
+    rng, _ = random.Random(0), torch.manual_seed(0)
+    cache = KVCache(KVShape({0: shape}, {}), 128, dtype, torch.device("cpu"))
+    pages, system, rows = cache.layers[0].pages.normal_(), cache.allocate(3), []
+    for prompt, count in [
+        (system + cache.allocate(2), 13),
+        (system + cache.allocate(1), 5),
+        (cache.allocate(4), 4),
+        ([], 2),
+    ]:
+        rows += [(prompt + cache.allocate(2), 16 * len(prompt) + rng.randint(1, 32)) for _ in range(count)]
+    rows.append((rows[0][0], 70))
+    rows.sort(key=lambda row: row[1])
+    q, k, v = (
+        3 * torch.randn(len(rows), shape.query_heads, shape.key_size).to(dtype),
+        *shape.split(torch.randn(len(rows), shape.kv_heads, shape.width).to(dtype)),
+    )
+    layout, sinks = PagedLayout(cache, rows, []), 4 + torch.randn(shape.query_heads)
+    assert layout._decodes[0]._span_count >= 3
+    for settings in [(0,), (200, 5.0, sinks), (40,)]:
+        options = AttentionOptions(0.2, *settings)
+        for query, (table, length), out in zip(q, rows, layout.attend(0, q, k, v, options), strict=True):
+            keys, values = shape.split(pages[table].transpose(1, 2).flatten(0, 1)[:length][-options.window :])
+            (expected,) = masked_attention_reference(query[None], keys, values, torch.tensor(False), options)
+            assert torch.allclose(out.double(), expected, atol=1e-5 if dtype is torch.float32 else 0.02)
 
 
 def wide_model(seed):

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +21,18 @@ _FLAGS = ("-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
 class Kernels:
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)
+        self._functions: dict[str, Any] = {}
 
     def __call__(self, name: str, *args: Tensor | int | float | None) -> None:
-        """Tensors must be contiguous. The number of threads is added as the last argument."""
-        getattr(self._library, name)(*map(_to_c, args), ctypes.c_long(torch.get_num_threads()))
+        """Tensors must be contiguous. The number of threads is added as the last argument.
+
+        The first call fixes the C types, since a decode step makes hundreds of calls.
+        """
+        if not (function := self._functions.get(name)):
+            function = getattr(self._library, name)
+            function.argtypes = [*map(_c_type, args), ctypes.c_long]
+            self._functions[name] = function
+        function(*[_address(each) if isinstance(each, Tensor) else each for each in args], torch.get_num_threads())
 
 
 def kernels_for(name: str, like: Tensor, **constants: int) -> Kernels | None:
@@ -49,10 +58,10 @@ def _compiled(name: str, **constants: int) -> Kernels | None:
         return None
 
 
-def _to_c(value: Tensor | int | float | None) -> object:
-    if isinstance(value, Tensor):
-        assert value.is_contiguous()
-        return ctypes.c_void_p(value.data_ptr())
-    if isinstance(value, float):
-        return ctypes.c_float(value)
-    return None if value is None else ctypes.c_long(value)
+def _c_type(value: Tensor | int | float | None) -> type:
+    return ctypes.c_float if isinstance(value, float) else ctypes.c_long if isinstance(value, int) else ctypes.c_void_p
+
+
+def _address(tensor: Tensor) -> int:
+    assert tensor.is_contiguous()
+    return tensor.data_ptr()

@@ -1,11 +1,10 @@
-// y = x @ w.T in float32 with AVX-512, for the few rows of a decode step.
+// y = x @ w.T with AVX-512, for the few rows of a decode step.
 //
 // Such a product is limited by the memory bandwidth for w. BLAS libraries repack w, on each call or into a second copy.
 // Here x is transposed instead, so that w is read once, in place, and its next rows are prefetched.
 //
-// With BFLOAT16, each float of x and w holds a pair of bfloat16 numbers, and k counts pairs. y is still float32.
-
-#include <immintrin.h>
+// With BFLOAT16, each float of x and w holds a pair of bfloat16 numbers, and k counts pairs. The sums are float32, and
+// so is y unless it is `rounded`.
 
 #include "vectors.h"
 
@@ -35,6 +34,17 @@ INLINE void transpose(const float *from, long from_step, long rows, long columns
         if (i < columns) _mm512_mask_storeu_ps(to + i * to_step, (1 << width) - 1, a[i]);
 }
 
+// Stores a block of sums, which has a row for each row of w, into y.
+INLINE void store(const float *sums, long width, long rows, void *y, long at, long n, long rounded) {
+    if (!BFLOAT16 || !rounded) return transpose(sums, STRIP, width, rows, (float *)y + at, n, width);
+#if BFLOAT16
+    Floats block[LANES];
+    transpose(sums, STRIP, width, LANES, (float *)block, LANES, LANES);
+    for (long i = 0; i < rows; i++)
+        _mm256_mask_storeu_epi16((uint16_t *)y + at + i * n, (1 << width) - 1, (__m256i)narrow(block[i]));
+#endif
+}
+
 // Multiplies `count` rows of w by one strip of x, into out[row of w][row of x]. A tile's sums fill the registers.
 INLINE void multiply(const float *strip, const float *w, long count, long k, float *out, int height, int vectors) {
     for (long top = 0; top < count; top += height) {
@@ -53,7 +63,7 @@ INLINE void multiply(const float *strip, const float *w, long count, long k, flo
 }
 
 // x is [m, k], w is [n, k] and y is [m, n], all contiguous. `scratch` is aligned, and fits x with m rounded up to 16.
-void linear(const float *x, const float *w, float *y, float *scratch, long m, long n, long k, long threads) {
+void linear(const float *x, const float *w, void *y, float *scratch, long m, long n, long k, long rounded, long threads) {
     const long padded = (m + LANES - 1) / LANES * LANES;
 #pragma omp parallel num_threads(threads)
     {
@@ -75,11 +85,9 @@ void linear(const float *x, const float *w, float *y, float *scratch, long m, lo
                 else if (rows > 16) multiply(strip, panel, count, k, out, 8, 2);
                 else multiply(strip, panel, count, k, out, 8, 1);
                 for (long row = 0; row < rows; row += LANES)
-                    for (long j = 0; j < count; j += LANES) {
-                        long width = least(LANES, count - j);
-                        float *to = y + (first + row) * n + top + j;
-                        transpose(out + j * STRIP + row, STRIP, width, least(LANES, rows - row), to, n, width);
-                    }
+                    for (long j = 0; j < count; j += LANES)
+                        store(out + j * STRIP + row, least(LANES, count - j), least(LANES, rows - row), y,
+                              (first + row) * n + top + j, n, rounded);
             }
     }
 }

@@ -1,6 +1,9 @@
 // Attention for one new token of each sequence, straight from the pages of the KV cache. torch would gather them
 // into a padded copy first, repeating a group's shared prompt for each of its samples.
 //
+// Pages that several sequences share are read once for all their queries, as a matrix product. Each sequence then
+// merges those partial results by their highest scores, and goes on over its own pages.
+//
 // Compile-time constants: BLOCK (tokens per page), HEADS (KV heads), GROUP (query heads per KV head), KEY_SIZE,
 // VALUE_SIZE and WIDTH. A token's row of WIDTH numbers starts with its value and ends with its key. With latent
 // attention, the two overlap. BLOCK and the sizes are multiples of 16.
@@ -10,8 +13,16 @@
 #include "vectors.h"
 
 enum { KEY_PARTS = KEY_SIZE / LANES, PARTS = VALUE_SIZE / LANES, KEY_START = (WIDTH - KEY_SIZE) / LANES };
+// A tile of the shared pages' products has ROWS x VECTORS sums, which fill the registers. Each lane is a query.
+enum { VECTORS = 2, QUERIES = VECTORS * LANES, ROWS = LANES == 16 ? 8 : 4 };
 
 typedef struct { Numbers rows[BLOCK][WIDTH / LANES]; } Page;
+typedef struct { Floats rows[BLOCK][WIDTH / LANES]; } WidePage;
+
+// The sequences order[first:last] share the pages table[start:end]. `offset` counts the sequences of earlier spans.
+typedef struct { long first, last, start, end, offset; } Span;
+// A query's softmax so far. `total` and `sums` are relative to the highest score.
+typedef struct { Floats sums[PARTS]; float highest, total, unused[14]; } Partial;
 
 // One of the 2 * BLOCK pieces of a page. Prefetching into the L2 cache, not L1, makes the kernel a fifth faster.
 INLINE void prefetch(const Page *page, int piece) {
@@ -19,65 +30,174 @@ INLINE void prefetch(const Page *page, int piece) {
     EACH(line, (BYTES + 63) / 64) __builtin_prefetch((char *)page + piece * BYTES + 64 * line, 0, 2);
 }
 
-// Online softmax over the pages: the running sums are rescaled whenever a higher score appears. A sink is the first
-// score.
-static void attend(const Numbers *q, const float *sinks, const Page *pages, const long *table, long start, long end,
+// A page in float32, converted once for all queries.
+INLINE const WidePage *widened(const Page *page, WidePage *scratch) {
+    if (!BFLOAT16) return (const WidePage *)page;
+    for (int t = 0; t < BLOCK; t++) EACH(p, WIDTH / LANES) scratch->rows[t][p] = widen(page->rows[t][p]);
+    return scratch;
+}
+
+INLINE Floats capped(Floats scores, float cap) {
+    if (cap) scores = hyperbolic_tangent(scores / cap) * cap;
+    return scores;
+}
+
+// `count` queries, at most QUERIES, over the whole pages table[start:end].
+static void attend_shared(const Numbers *const *q, int count, const Page *pages, const long *table, long start, long end,
+                          float scale, float cap, Partial *out) {
+    Floats queries[KEY_SIZE][VECTORS] = {0}, sums[VALUE_SIZE][VECTORS] = {0}, highest[VECTORS], totals[VECTORS] = {0};
+    WidePage scratch;
+    for (int j = 0; j < count; j++)
+        for (int p = 0; p < KEY_PARTS; p++) {
+            const Floats part = widen(q[j][p]) * scale;
+            EACH(i, LANES) queries[p * LANES + i][j / LANES][j % LANES] = part[i];
+        }
+    EACH(v, VECTORS) highest[v] = all(-INFINITY);
+    for (long at = start; at < end; at++) {
+        const float(*rows)[WIDTH] = (const void *)widened(pages + table[at] * HEADS, &scratch);
+        const Page *next = pages + table[at + 1 < end ? at + 1 : at] * HEADS;
+        Floats weights[BLOCK][VECTORS], rescale[VECTORS];
+        for (int top = 0; top < BLOCK; top += ROWS) {
+            Floats tile[ROWS][VECTORS] = {0};
+            EACH(piece, 2 * ROWS) prefetch(next, 2 * top + piece);
+            for (int i = 0; i < KEY_SIZE; i++)
+                EACH(r, ROWS) EACH(v, VECTORS) tile[r][v] += rows[top + r][KEY_START * LANES + i] * queries[i][v];
+            EACH(r, ROWS) EACH(v, VECTORS) weights[top + r][v] = tile[r][v];
+        }
+        for (int v = 0; v < VECTORS; v++) {
+            Floats top = highest[v];
+            for (int t = 0; t < BLOCK; t++) {
+                weights[t][v] = capped(weights[t][v], cap);
+                top = choose(weights[t][v] > top, weights[t][v], top);
+            }
+            rescale[v] = exponential(highest[v] - top);
+            highest[v] = top, totals[v] *= rescale[v];
+            for (int t = 0; t < BLOCK; t++) totals[v] += weights[t][v] = exponential(weights[t][v] - top);
+        }
+        for (int top = 0; top < VALUE_SIZE; top += ROWS) {
+            Floats tile[ROWS][VECTORS];
+            EACH(r, ROWS) EACH(v, VECTORS) tile[r][v] = sums[top + r][v] * rescale[v];
+#pragma GCC unroll 1
+            for (int t = 0; t < BLOCK; t++)
+                EACH(r, ROWS) EACH(v, VECTORS) tile[r][v] += rows[t][top + r] * weights[t][v];
+            EACH(r, ROWS) EACH(v, VECTORS) sums[top + r][v] = tile[r][v];
+        }
+    }
+    for (int j = 0; j < count; j++) {
+        out[j].highest = highest[j / LANES][j % LANES], out[j].total = totals[j / LANES][j % LANES];
+        for (int i = 0; i < VALUE_SIZE; i++) out[j].sums[i / LANES][i % LANES] = sums[i][j / LANES][j % LANES];
+    }
+}
+
+INLINE void merge(Partial *into, const Partial *other) {
+    const float top = into->highest > other->highest ? into->highest : other->highest;
+    const float own = exponential(all(into->highest - top))[0], theirs = exponential(all(other->highest - top))[0];
+    into->highest = top, into->total = into->total * own + other->total * theirs;
+    EACH(p, PARTS) into->sums[p] = into->sums[p] * own + other->sums[p] * theirs;
+}
+
+// The scores of one query with each key of a page.
+INLINE void score(const Numbers *q, const Page *page, float scale, Floats *scores) {
+    Floats products[BLOCK] = {0};
+#if HAS_PAIR_PRODUCTS && KEY_SIZE % 32 == 0
+    EACH(t, BLOCK) EACH(p, KEY_PARTS / 2)
+        products[t] = add_pair_products(products[t], q + 2 * p, page->rows[t] + KEY_START + 2 * p);
+#else
+    EACH(t, BLOCK) EACH(p, KEY_PARTS) products[t] += widen(q[p]) * widen(page->rows[t][KEY_START + p]);
+#endif
+    EACH(i, BLOCK / LANES) scores[i] = sums_of(products + i * LANES) * scale;
+}
+
+// Online softmax over one sequence's tokens from `start` to `end`, going on from `state`. The running sums are
+// rescaled whenever a higher score appears. Each stage runs for all queries, so that their latencies overlap.
+static void attend(const Numbers *q, Partial *state, const Page *pages, const long *table, long start, long end,
                    float scale, float cap, Numbers *out) {
-    Floats sums[GROUP][PARTS] = {0}, totals[GROUP] = {0};
-    float highest[GROUP];
-    EACH(g, GROUP) highest[g] = sinks ? sinks[g] : -INFINITY, totals[g][0] = sinks ? 1 : 0;
+    enum { FITTING = 2 * ROWS / PARTS, TOGETHER = FITTING < 1 ? 1 : FITTING < GROUP ? FITTING : GROUP };
+    Floats totals[GROUP] = {0};
+    EACH(g, GROUP) totals[g][0] = state[g].total;
     for (long at = start / BLOCK * BLOCK; at < end; at += BLOCK) {
         const Page *page = pages + table[at / BLOCK] * HEADS;
         const Page *next = at + BLOCK < end ? pages + table[at / BLOCK + 1] * HEADS : page;
         const int first = start > at ? start - at : 0, last = end < at + BLOCK ? end - at : BLOCK;
+        Floats weights[GROUP][BLOCK / LANES], rescale[GROUP];
+#pragma GCC unroll 1
         for (int g = 0; g < GROUP; g++) {
-            Floats products[BLOCK] = {0}, sum[PARTS];
-            union { Floats vectors[BLOCK / LANES]; float of[BLOCK]; } weight;
-            EACH(t, BLOCK) {
-                if (!g) prefetch(next, t);
-                EACH(p, KEY_PARTS) products[t] += widen(q[g * KEY_PARTS + p]) * widen(page->rows[t][KEY_START + p]);
+            for (int piece = BLOCK * g / GROUP; piece < BLOCK * (g + 1) / GROUP; piece++) prefetch(next, piece);
+            score(q + g * KEY_PARTS, page, scale, weights[g]);
+        }
+        for (int g = 0; g < GROUP; g++) {
+            Floats *own = weights[g], top = all(state[g].highest);
+            EACH(i, BLOCK / LANES) {
+                const Ints t = lane_numbers() + i * LANES;
+                own[i] = choose((t < first) | (t >= last), all(-INFINITY), capped(own[i], cap));
+                top = choose(own[i] > top, own[i], top);
             }
-            EACH(i, BLOCK / LANES) weight.vectors[i] = sums_of(products + i * LANES) * scale;
-            if (cap) EACH(i, BLOCK / LANES) weight.vectors[i] = hyperbolic_tangent(weight.vectors[i] / cap) * cap;
-            for (int t = 0; t < first; t++) weight.of[t] = -INFINITY;
-            for (int t = last; t < BLOCK; t++) weight.of[t] = -INFINITY;
-            float top = highest[g];
-            EACH(t, BLOCK) top = weight.of[t] > top ? weight.of[t] : top;
-            Floats rescale = exponential(all(highest[g] - top));
-            highest[g] = top, totals[g] *= rescale;
-            EACH(i, BLOCK / LANES) totals[g] += weight.vectors[i] = exponential(weight.vectors[i] - top);
-            EACH(p, PARTS) sum[p] = sums[g][p] * rescale;
+            top = highest_lane(top), rescale[g] = exponential(state[g].highest - top);
+            state[g].highest = top[0], totals[g] *= rescale[g];
+            EACH(i, BLOCK / LANES) totals[g] += own[i] = exponential(own[i] - top);
+        }
+        for (int from = 0; from < GROUP; from += TOGETHER) {
+            Floats sums[TOGETHER][PARTS];
+#define EACH_QUERY(j) EACH(j, TOGETHER) if (GROUP % TOGETHER == 0 || from + j < GROUP)
+            EACH_QUERY(j) EACH(p, PARTS) sums[j][p] = state[from + j].sums[p] * rescale[from + j];
             for (int t = first; t < last; t++) {
-                if (g == GROUP / 2) prefetch(next, BLOCK + t);
-                EACH(p, PARTS) sum[p] += weight.of[t] * widen(page->rows[t][p]);
+                if (!from) prefetch(next, BLOCK + t);
+                EACH(p, PARTS) EACH_QUERY(j) sums[j][p] += ((float *)weights[from + j])[t] * widen(page->rows[t][p]);
             }
-            EACH(p, PARTS) sums[g][p] = sum[p];
+            EACH_QUERY(j) EACH(p, PARTS) state[from + j].sums[p] = sums[j][p];
         }
     }
     for (int g = 0; g < GROUP; g++) {
         float total = 0;
         EACH(i, LANES) total += totals[g][i];
-        EACH(p, PARTS) out[g * PARTS + p] = narrow(sums[g][p] / total);
+        EACH(p, PARTS) out[g * PARTS + p] = narrow(state[g].sums[p] / total);
     }
 }
 
 // q, k, v and out are contiguous [count, heads, size]. `lengths` count the new token, whose key and value are stored
 // here first, so that one sequence may have several new tokens.
 // Sequence i's pages are tables[i * width:]. `sinks` may be null, and a `window` or `cap` of 0 means none.
+// A sequence's spans are listed in the order of their pages. `partials` has room for each query of each span.
 void attention(const Numbers *q, const Numbers *k, const Numbers *v, const float *sinks, Numbers *out, Page *pages,
-               const long *tables, const long *lengths, long count, long width, long window, float scale, float cap,
-               long threads) {
+               const long *tables, const long *lengths, long count, long width, const long *order, const Span *spans,
+               long span_count, Partial *partials, long window, float scale, float cap, long threads) {
     for (long task = 0; task < count * HEADS; task++) {
         const long last = lengths[task / HEADS] - 1;
         Page *newest = pages + tables[task / HEADS * width + last / BLOCK] * HEADS + task % HEADS;
         memcpy(newest->rows[last % BLOCK], v + task * PARTS, sizeof(Numbers[PARTS]));
         memcpy(newest->rows[last % BLOCK] + KEY_START, k + task * KEY_PARTS, sizeof(Numbers[KEY_PARTS]));
     }
-#pragma omp parallel for schedule(guided) num_threads(threads)
-    for (long task = 0; task < count * HEADS; task++) {
-        const long *table = tables + task / HEADS * width, head = task % HEADS, end = lengths[task / HEADS];
-        long start = window && window < end ? end - window : 0;
-        attend(q + task * GROUP * KEY_PARTS, sinks ? sinks + head * GROUP : NULL, pages + head, table, start, end, scale,
-               cap, out + task * GROUP * PARTS);
+#pragma omp parallel num_threads(threads)
+    {
+        for (const Span *span = spans; span < spans + span_count; span++) {
+            const long queries = (span->last - span->first) * GROUP, tiles = (queries + QUERIES - 1) / QUERIES;
+#pragma omp for schedule(dynamic) nowait
+            for (long task = 0; task < HEADS * tiles; task++) {
+                const long head = task / tiles, first = task % tiles * QUERIES;
+                const Numbers *tile[QUERIES];
+                int size = 0;
+                for (long j = first; j < queries && size < QUERIES; j++)
+                    tile[size++] = q + ((order[span->first + j / GROUP] * HEADS + head) * GROUP + j % GROUP) * KEY_PARTS;
+                attend_shared(tile, size, pages + head, tables + order[span->first] * width, span->start, span->end,
+                              scale, cap, partials + span->offset * HEADS * GROUP + head * queries + first);
+            }
+        }
+#pragma omp barrier
+#pragma omp for schedule(guided)
+        for (long task = 0; task < count * HEADS; task++) {
+            const long place = task / HEADS, head = task % HEADS, sequence = order[place], end = lengths[sequence];
+            long start = window && window < end ? end - window : 0;
+            Partial state[GROUP] = {0};  // a sink is the first score
+            EACH(g, GROUP) state[g].highest = sinks ? sinks[head * GROUP + g] : -INFINITY, state[g].total = !!sinks;
+            for (const Span *span = spans; span < spans + span_count; span++)
+                if (span->first <= place && place < span->last) {
+                    const long at = span->offset * HEADS + head * (span->last - span->first) + place - span->first;
+                    for (int g = 0; g < GROUP; g++) merge(state + g, partials + at * GROUP + g);
+                    start = span->end * BLOCK;
+                }
+            const long at = (sequence * HEADS + head) * GROUP;
+            attend(q + at * KEY_PARTS, state, pages + head, tables + sequence * width, start, end, scale, cap,
+                   out + at * PARTS);
+        }
     }
 }

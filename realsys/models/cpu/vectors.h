@@ -3,6 +3,9 @@
 
 #include <math.h>
 #include <stdint.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #ifdef __AVX512F__
 #define LANES 16
@@ -21,10 +24,21 @@ typedef VECTOR(uint32_t) Bits;
 
 #if BFLOAT16
 typedef VECTOR(uint16_t) Numbers;
-INLINE Floats widen(Numbers x) { return (Floats)(__builtin_convertvector(x, Bits) << 16); }
-INLINE Numbers narrow(Floats x) {
-    return __builtin_convertvector(((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16 | (Bits)(x != x), Numbers);
-}
+// gcc 12 makes five instructions of each generic conversion, where one or two do.
+#ifdef __AVX512F__
+#define TO_32_BITS(x) (Bits) _mm512_cvtepu16_epi32((__m256i)(x))
+#define TO_16_BITS(x) (Numbers) _mm512_cvtepi32_epi16((__m512i)(x))
+#elif defined __AVX2__
+#define TO_32_BITS(x) (Bits) _mm256_cvtepu16_epi32((__m128i)(x))
+#endif
+#ifndef TO_32_BITS
+#define TO_32_BITS(x) __builtin_convertvector(x, Bits)
+#endif
+#ifndef TO_16_BITS
+#define TO_16_BITS(x) __builtin_convertvector(x, Numbers)
+#endif
+INLINE Floats widen(Numbers x) { return (Floats)(TO_32_BITS(x) << 16); }
+INLINE Numbers narrow(Floats x) { return TO_16_BITS(((Bits)x + 0x7fff + ((Bits)x >> 16 & 1)) >> 16 | (Bits)(x != x)); }
 #else
 typedef Floats Numbers;
 #define widen(x) (x)
@@ -33,6 +47,29 @@ typedef Floats Numbers;
 
 INLINE Floats all(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints which, Floats a, Floats b) { return (Floats)((Ints)a & which | (Ints)b & ~which); }
+
+INLINE Ints lane_numbers(void) {
+    Ints numbers;
+    EACH(i, LANES) numbers[i] = i;
+    return numbers;
+}
+
+// The highest lane of x, in every lane.
+INLINE Floats highest_lane(Floats x) {
+    EACH(round, __builtin_ctz(LANES)) {
+        Floats other = __builtin_shuffle(x, lane_numbers() ^ 1 << round);
+        x = choose(other > x, other, x);
+    }
+    return x;
+}
+
+#if BFLOAT16 && defined __AVX512BF16__
+#define HAS_PAIR_PRODUCTS 1
+// Multiplies 32 bfloat16 numbers from each of a and b, and adds two products to each lane of `sums`.
+INLINE Floats add_pair_products(Floats sums, const Numbers *a, const Numbers *b) {
+    return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_loadu_ps(a), (__m512bh)_mm512_loadu_ps(b));
+}
+#endif
 
 // Lane i of the result is the sum of rows[i], which are overwritten.
 INLINE Floats sums_of(Floats *rows) {

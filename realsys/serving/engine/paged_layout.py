@@ -17,6 +17,9 @@ from realsys.models.cuda.paged_attention import paged_attention
 from realsys.models.cuda.transfer import upload
 from realsys.models.recurrent import Recurrence
 from realsys.serving.engine.kv_cache import BLOCK, CachedLayer, KVCache, Sources, Targets, blocks_for
+from realsys.serving.engine.shared_spans import shared_spans
+
+_MIN_SHARING_QUERIES = 12  # fewer leave most lanes of the C kernel's matrix product empty
 
 Placed = tuple[list[int], int]  # a sequence's block table, and its length with the token of this pass
 _DecodingRow = tuple["array[int]", int]  # the same, with the table as int64
@@ -62,8 +65,21 @@ class _CpuKernel:
 
     def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
         self.size, self._kernels = len(sequences), cache.cpu_kernels
-        self._tables = torch.from_numpy(_padded(sequences))
-        self._lengths = torch.tensor([length for _, length in sequences])
+        tables, lengths = _padded(sequences), np.array([length for _, length in sequences])
+        self._tables, self._lengths, self._longest = (
+            torch.from_numpy(tables),
+            torch.from_numpy(lengths),
+            sequences[-1][1],
+        )
+        group = min(shape.group for shape in self._kernels)
+        order, spans = shared_spans(tables, (lengths - 1) // BLOCK, math.ceil(_MIN_SHARING_QUERIES / group))
+        offsets = [0, *itertools.accumulate(span.last - span.first for span in spans)]
+        self._order = torch.from_numpy(order)
+        self._spans = torch.tensor([(*span, offset) for span, offset in zip(spans, offsets, strict=False)])
+        self._span_count = len(spans)
+        # For each query of each span: its sums of values, and 16 floats for its highest score and total.
+        floats = max(shape.query_heads * (shape.value_size + 16) for shape in self._kernels)
+        self._partials = torch.empty(offsets[-1] * floats, dtype=torch.float32)
 
     def attend(self, layer: CachedLayer, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         shape, pages = layer
@@ -76,8 +92,10 @@ class _CpuKernel:
             None if options.sinks is None else options.sinks.float(),
         )
         out, places = q.new_empty(*q.shape[:2], shape.value_size), (self._tables, self._lengths, *self._tables.shape)
+        cuts_off = options.window and options.window < self._longest  # each sequence's window begins elsewhere
+        shared = self._order, self._spans, 0 if cuts_off else self._span_count, self._partials
         numbers = options.window or 0, options.scale_for(q), float(options.softcap or 0)
-        self._kernels[shape]("attention", *inputs, out, pages, *places, *numbers)
+        self._kernels[shape]("attention", *inputs, out, pages, *places, *shared, *numbers)
         return out
 
 
