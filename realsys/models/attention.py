@@ -20,6 +20,7 @@ from realsys.models.image_inputs import ImageRows, stack_inputs, with_image_atte
 from realsys.models.loading import vocabulary_size
 from realsys.models.packed_attention import PackedAttention, Segment
 from realsys.models.packed_recurrence import TrialRecurrence
+from realsys.models.prefix_tree import Branch, PrefixTree
 from realsys.models.trial import TrialFailed, check_close
 
 _NAME = "realsys"
@@ -182,8 +183,8 @@ class _Trial:
     """A layout of two packed sequences, which records how the model calls attention."""
 
     def __init__(self, first: int, second: int) -> None:
-        # The second is a prompt and a completion, so that a state is also handed on.
-        self.recurrence = TrialRecurrence([[first], [second // 2, second - second // 2]])
+        half = second // 2  # the second has two parts, so that a state is also handed on
+        self.recurrence = TrialRecurrence(PrefixTree([Branch(0, first), Branch(0, half), Branch(half, second - half)]))
         self._parts = slice(first), slice(first, None)
         self._inputs: dict[int, tuple[Tensor, Tensor]] = {}
         self.kv = KVShape({}, {})

@@ -17,6 +17,7 @@ from realsys.models.attention_options import AttentionOptions, with_one_head_siz
 from realsys.models.blockwise import Blockwise, CpuFlash
 from realsys.models.cuda.transfer import upload
 from realsys.models.cuda.varlen import Flash, MemoryEfficient
+from realsys.models.prefix_tree import last_rows
 from realsys.models.trial import check_close, passes_trial
 
 # One call gathers at most this many keys for each token. Only a long prefix with many short sequences needs a second.
@@ -28,16 +29,16 @@ class Segment(NamedTuple):
 
     queries: int
     keys: range  # rows of `k` and `v`
-    prefix: range = range(0)  # more rows, which come before `keys` in the sequence
+    prefix: tuple[range, ...] = ()  # more rows, which come before `keys` in the sequence
 
     @property
     def length(self) -> int:
-        return len(self.prefix) + len(self.keys)
+        return sum(map(len, self.prefix)) + len(self.keys)
 
     def within(self, window: int | None) -> "Segment":
         """This segment without the keys that are outside every query's sliding window."""
-        unseen = max(0, self.length - self.queries - window + 1) if window else 0
-        return Segment(self.queries, self.keys[max(0, unseen - len(self.prefix)) :], self.prefix[unseen:])
+        *prefix, keys = last_rows((*self.prefix, self.keys), self.queries + (window or self.length) - 1)
+        return Segment(self.queries, keys, tuple(prefix))
 
 
 class Kernel(Protocol):
@@ -93,7 +94,7 @@ class _Call:
     def __init__(self, kernel: Kernel, segments: list[Segment], first_query: int, device: torch.device) -> None:
         self.kernel = kernel
         self.queries = slice(first_query, first_query + sum(each.queries for each in segments))
-        spans = [span for each in segments for span in (each.prefix, each.keys) if span]
+        spans = [span for each in segments for span in (*each.prefix, each.keys) if span]
         self._rows: slice | Tensor = slice(spans[0].start, spans[-1].stop)
         if any(before.stop != after.start for before, after in itertools.pairwise(spans)):
             rows = np.concatenate([np.arange(span.start, span.stop, dtype=np.int32) for span in spans])
@@ -194,7 +195,7 @@ def check_kernel(
     kernel: type[Kernel], device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int
 ) -> None:
     """Compare the output and the gradients with those of `Blockwise` in float32."""
-    prompt = range(37)
+    prompt = (range(37),)
     segments = [Segment(40, range(40)), Segment(131, range(40, 171), prompt), Segment(1, range(171, 172), prompt)]
     generator = torch.Generator().manual_seed(0)
     # The first attention of a process may run in inference mode, or under activation checkpointing's hooks.

@@ -1,6 +1,7 @@
-"""Convolutions and scans over packed trees: a prompt is computed once, and each completion starts from its state."""
+"""Convolutions and scans over a prefix tree: a shared part is computed once, and each branch starts from its state."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from realsys.models.chunked_scans import CHUNK, PIECE_TOKENS
 from realsys.models.cuda.transfer import upload
+from realsys.models.prefix_tree import PrefixTree, last_rows
 from realsys.models.recurrent import Convolution, Scan, StateKey, StateShapes
 from realsys.models.trial import TrialFailed
 
@@ -25,17 +27,8 @@ class Span(NamedTuple):
 
 
 class PackedRecurrence:
-    """For each tree in the row, `lengths` has the length of its prompt, and then of each completion."""
-
-    def __init__(self, lengths: list[list[int]]) -> None:
-        self._prompts: list[Span] = []  # a span's state is the number of its tree
-        self._completions: list[Span] = []
-        self._tokens = 0
-        for tree, spans in enumerate(lengths):
-            for index, length in enumerate(spans):
-                if length:
-                    (self._completions if index else self._prompts).append(Span(self._tokens, length, tree))
-                self._tokens += length
+    def __init__(self, tree: PrefixTree) -> None:
+        self._tree, self._tokens = tree, tree.size
         self._context_indices = functools.cache(self._with_context)
         self._scan_plan = functools.cache(self._plan_scans)
 
@@ -45,53 +38,63 @@ class PackedRecurrence:
         return convolution.whole(with_zero(convolution.x).index_select(0, sources)).index_select(0, outputs)
 
     def scan(self, key: StateKey, scan: Scan) -> Tensor:
-        """One scan for each batch of prompts of similar length, and then the same for completions."""
-        prompts, completions, sources, outputs = self._scan_plan(scan.v.device)
-        sizes = [count * length for count, length, _ in prompts + completions]
+        """One scan for each batch of spans of similar length, a level of the tree at a time."""
+        levels, sources, outputs = self._scan_plan(scan.v.device)
+        sizes = [count * length for level in levels for count, length, _ in level]
         parts = zip(*(with_zero(each).index_select(0, sources).split(sizes) for each in scan.inputs), strict=True)
-        results, states = [], []
-        for count, length, _ in prompts:
-            out, last = scan.chunked(*(each.unflatten(0, (count, length)) for each in next(parts)), None)
-            results.append(out.flatten(0, 1))
-            states.append(last)
-        forks = torch.cat(states)
-        for count, length, parents in completions:
-            inputs = (each.unflatten(0, (count, length)) for each in next(parts))
-            results.append(scan.chunked(*inputs, forks.index_select(0, parents))[0].flatten(0, 1))
+        results, forks = [], None
+        for level in levels:
+            states = []
+            for count, length, parents in level:
+                inputs = (each.unflatten(0, (count, length)) for each in next(parts))
+                out, last = scan.chunked(*inputs, None if forks is None else forks.index_select(0, parents))
+                results.append(out.flatten(0, 1))
+                states += [] if level is levels[-1] else [last]
+            forks = torch.cat(states) if states else None
         return torch.cat(results).index_select(0, outputs)
 
     def _with_context(self, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The token at each place of the longer row, and each token's place in it."""
-        sources, zeros = [], np.full(context, self._tokens)
-        for span in sorted(self._prompts + self._completions):
-            prompt = self._prompts[span.state]
-            end = prompt.first + prompt.length
-            before = np.arange(max(prompt.first, end - context), end) if span != prompt else zeros[:0]
-            sources.append(np.concatenate([zeros[len(before) :], before, span.first + np.arange(span.length)]))
+        sources = []
+        for prefix, own in zip(self._tree.prefixes, self._tree.own, strict=True):
+            before = [row for rows in last_rows(prefix, context) for row in rows]
+            sources += [np.array([self._tokens] * (context - len(before)) + before + list(own))] if own else []
         outputs = np.concatenate([np.arange(len(each)) >= context for each in sources]).nonzero()[0]
         return upload(np.concatenate(sources), device), upload(outputs, device)
 
-    def _plan_scans(self, device: torch.device) -> tuple[list, list, Tensor, Tensor]:
-        """The batches of prompts and of completions, the token at each of their places, and each token's place.
+    def _levels(self) -> list[list[Span]]:
+        """The tree's rows, cut wherever a branch needs a state. A span's `state` is the row before it, or -1."""
+        tree, levels = self._tree, list[list[Span]]()
+        parents = {own.start: tree.parent(sequence) for sequence, own in enumerate(tree.own) if own}
+        cuts = sorted({*parents, *(parent + 1 for parent in parents.values()), self._tokens})
+        level_after = {-1: 0}  # by a span's last row
+        for first, end in itertools.pairwise(cuts):
+            level = level_after[parent := parents.get(first, first - 1)]
+            levels += [[]] if level == len(levels) else []
+            levels[level].append(Span(first, end - first, parent))
+            level_after[end - 1] = level + 1
+        return levels
 
-        A batch is its number of spans, their padded length, and the index of each one's prompt among the states.
+    def _plan_scans(self, device: torch.device) -> tuple[list[list[tuple[int, int, Tensor]]], Tensor, Tensor]:
+        """Each level's batches, the token at each of their places, and each token's place.
+
+        A batch is its number of spans, their padded length, and the index of each one's state in the level before.
         """
-        prompts, completions = of_similar_length(self._prompts), of_similar_length(self._completions)
-        order = {span.state: index for index, span in enumerate(span for batch in prompts for span in batch)}
-        batches, rows = [], []
-        for batch in prompts + completions:
-            rows.append(padded_places(batch, self._tokens).flatten())
-            batches.append((len(batch), batch[-1].length, upload([order[span.state] for span in batch], device)))
+        levels, rows, index_of = [], [], {-1: 0}
+        for batches in map(of_similar_length, self._levels()):
+            rows += [padded_places(batch, self._tokens).flatten() for batch in batches]
+            parents = [upload([index_of[span.state] for span in batch], device) for batch in batches]
+            levels.append([(len(x), x[-1].length, own) for x, own in zip(batches, parents, strict=True)])
+            index_of = {span.first + span.length - 1: at for at, span in enumerate(itertools.chain(*batches))}
         sources = np.concatenate(rows)
-        outputs = sources.argsort()[: self._tokens]
-        return batches[: len(prompts)], batches[len(prompts) :], upload(sources, device), upload(outputs, device)
+        return levels, upload(sources, device), upload(sources.argsort()[: self._tokens], device)
 
 
 class TrialRecurrence(PackedRecurrence):
     """Records the states that a model has."""
 
-    def __init__(self, lengths: list[list[int]]) -> None:
-        super().__init__(lengths)
+    def __init__(self, tree: PrefixTree) -> None:
+        super().__init__(tree)
         self.shapes: StateShapes = {}
 
     def convolve(self, key: StateKey, convolution: Convolution) -> Tensor:

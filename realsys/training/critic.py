@@ -26,6 +26,6 @@ class Critic(Network):
 
     def _states(self, batch: MicroBatch) -> Tensor:
         if self.packs_prompts:
-            return self._packed_states(batch)
+            return self._packed_states(batch, batch.sources)
         body = self.model.base_model
         return torch.cat(self._plain_passes(batch, lambda inputs, places: body(**inputs)[0][0, places]))

@@ -75,7 +75,9 @@ class Network:
             use_fewer_passes(self.model, device)
         if dtype is not torch.float32:
             use_float32_logits(self.model)
-        self.packs_prompts = isinstance(use_fast_path(self.model), FastPath)
+        path = use_fast_path(self.model)
+        self.packs_prompts = isinstance(path, FastPath)
+        self.is_hybrid = isinstance(path, FastPath) and bool(path.states)
         self.trained: dict[str, Tensor] = {}  # what the optimiser steps
         self._sums: Sums = {}
         self._master_and_compute: list[tuple[Tensor, Tensor]] = []
@@ -128,17 +130,17 @@ class Network:
         for master, compute in self._master_and_compute:
             compute.copy_(master)
 
-    def _packed_states(self, batch: MicroBatch) -> Tensor:
-        """The fast path: the hidden state that predicts each token with a loss."""
+    def _packed_states(self, batch: MicroBatch, rows: list[int]) -> Tensor:
+        """The fast path: the hidden states at these rows of the batch."""
         images = [each for spans, *place in batch.image_parts for each in spans.rows(self.model, *place)]
         hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout, images)
-        return hidden.index_select(0, upload(batch.sources, self.device, torch.long))
+        return hidden.index_select(0, upload(rows, self.device, torch.long))
 
     def _plain_passes(self, batch: MicroBatch, run: Callable[[dict[str, Any], Tensor], Tensor]) -> list[Tensor]:
         """The plain path. `run` gets a sample's model arguments, and the positions that predict a trained token."""
         results = []
         for item in batch.items:
-            ids = item.sample.prompt_ids + item.sample.output_ids[:-1]
+            ids = item.inputs
             places = masked(list(range(len(item.sample.prompt_ids) - 1, len(ids))), item.sample)
             inputs = {"input_ids": upload([ids], self.device), "use_cache": False}
             with images_inserted(self.model, item.images, len(ids)):

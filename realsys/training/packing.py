@@ -1,15 +1,18 @@
-"""Packs samples into micro-batches under a token budget. A prompt that samples share is stored once."""
+"""Packs samples into micro-batches under a token budget. Within one, a shared beginning is stored once."""
 
 import collections
-from collections.abc import Hashable
+import functools
+import itertools
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from realsys.models.cuda.transfer import upload
 from realsys.models.image_inputs import NO_IMAGES, ImageSpans
+from realsys.models.prefix_tree import Branch, PrefixTree
 from realsys.rollout.episode import Sample
 from realsys.training.shaping import Shaping
 from realsys.training.tree_attention import TreeLayout
@@ -49,6 +52,11 @@ class Item:
         return sum(map(bool, self.sample.loss_mask))
 
     @property
+    def inputs(self) -> list[int]:
+        """The last token is only a target, so it is not among them."""
+        return self.sample.prompt_ids + self.sample.output_ids[:-1]
+
+    @property
     def behaviour(self) -> list[float]:
         return masked(self.sample.logprobs, self.sample)
 
@@ -62,25 +70,12 @@ class Item:
         return [turn for turn, length in enumerate(self.sample.turn_lengths, self.first_turn) for _ in range(length)]
 
 
-@dataclass
-class Tree:
-    """A prompt and its completions. A completion's last token is only a target, so it is not in the input."""
-
-    prompt: list[int]
-    items: list[Item] = field(default_factory=list)
-
-    @property
-    def lengths(self) -> list[int]:
-        return [len(self.prompt), *(len(item.sample.output_ids) - 1 for item in self.items)]
-
-
 class MicroBatch:
-    """Trees in one row of tokens. Their samples have one temperature, since the head's kernels take only one."""
+    """Samples as a prefix tree, in one row of tokens. They have one temperature, since the head's kernels take one."""
 
-    def __init__(self, trees: list[Tree], is_dummy: bool = False) -> None:
+    def __init__(self, items: list[Item], branches: list[Branch], is_dummy: bool = False) -> None:
         self.is_dummy = is_dummy  # adds no gradient; keeps this rank in lockstep with ranks that have more batches
-        self.trees = trees
-        self.items = [item for tree in trees for item in tree.items]
+        self.items, self.tree = items, PrefixTree(branches)
         self.lengths = [item.length for item in self.items]
         self.temperature = self.items[0].temperature
         self.shaping: Shaping | None = None  # set if a sample was drawn with penalties, guidance or truncation
@@ -88,29 +83,28 @@ class MicroBatch:
         self.proximal: Scores | None = None
         self.reference: Tensor | None = None
         self.distilled: Tensor | None = None  # the advantages with the teacher's term, from the training pass
-        # For each prompt or completion with images: those, its start and end in its sequence, and its start in the row.
+        # For each branch with images: those, its start and end in its sequence, and its start in the row.
         self.image_parts: list[tuple[ImageSpans, int, int, int]] = []
         self.ids: list[int] = []
         self.positions: list[int] = []
         # For each token with a loss: the index in the row that predicts it, and its id.
         self.sources: list[int] = []
         self.targets: list[int] = []
-        self.layout = TreeLayout([tree.lengths for tree in trees])
-        for tree in trees:
-            self._append(tree.prompt, 0, tree.items[0].images)
-            prompt_end = len(self.ids) - 1
-            for item in tree.items:
-                sample, inputs = item.sample, item.sample.output_ids[:-1]
-                places = [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
-                self.sources += masked(places, sample)
-                self.targets += masked(sample.output_ids, sample)
-                self._append(inputs, len(tree.prompt), item.images)
+        self.layout = TreeLayout(self.tree)
+        for index, (item, (shared, length)) in enumerate(zip(items, branches, strict=True)):
+            if item.images.spans:
+                self.image_parts.append((item.images, shared, shared + length, len(self.ids)))
+            self.ids += item.inputs[shared:]
+            self.positions += item.images.positions(shared, shared + length)
+            self.sources += masked(self.tree.rows_of(index)[len(item.sample.prompt_ids) - 1 :], item.sample)
+            self.targets += masked(item.sample.output_ids, item.sample)
 
-    def _append(self, ids: list[int], start: int, images: ImageSpans) -> None:
-        if images.spans:
-            self.image_parts.append((images, start, start + len(ids), len(self.ids)))
-        self.ids += ids
-        self.positions += images.positions(start, start + len(ids))
+    @functools.cached_property
+    def distinct(self) -> tuple[list[int], list[int], list[int]]:
+        """`sources` and `targets` without repeated pairs, and for each token with a loss the index of its pair."""
+        pairs: dict[tuple[int, int], int] = {}
+        indices = [pairs.setdefault(pair, len(pairs)) for pair in zip(self.sources, self.targets, strict=True)]
+        return [source for source, _ in pairs], [target for _, target in pairs], indices
 
     def gather(self, name: PerToken, device: torch.device) -> Tensor:
         return upload([value for item in self.items for value in getattr(item, name)], device)
@@ -121,37 +115,83 @@ class MicroBatch:
 
 
 def dummy_batch() -> MicroBatch:
-    return MicroBatch([Tree([0], [Item(Sample([0], [0], [1], [0.0], [0], "length"))])], is_dummy=True)
+    return MicroBatch([Item(Sample([0], [0], [1], [0.0], [0], "length"))], [Branch(0, 1)], is_dummy=True)
 
 
 def masked(values: list, sample: Sample) -> list:
     return [value for value, counts in zip(values, sample.loss_mask, strict=True) if counts]
 
 
-def pack(items: list[Item], budget: int) -> list[MicroBatch]:
-    """First-fit-decreasing bin packing. A sample that alone exceeds the budget gets a micro-batch of its own."""
-    by_temperature = collections.defaultdict(list)
+def pack(items: list[Item], budget: int, fork_every: int = 1) -> list[MicroBatch]:
+    """A sample that alone exceeds the budget gets a micro-batch of its own.
+
+    Samples part ways only at the end of their prompt, or a multiple of `fork_every` tokens after that or their start.
+    """
+    by_temperature, labels = collections.defaultdict(list), {(b"", ""): 0}
     for item in items:
-        by_temperature[item.temperature].append(item)
-    return [batch for alike in by_temperature.values() for batch in _pack_alike(alike, budget)]
+        by_temperature[item.temperature].append(_Keyed(item, _tokens(item, labels)))
+    batches = []
+    for alike in by_temperature.values():
+        alike.sort(key=lambda each: each.tokens.tobytes())  # which puts those with a common beginning side by side
+        runs, sizes = _cut(_branches(alike, fork_every), budget)
+        for indices in first_fit_decreasing(sizes, budget):
+            members = [alike[at] for index in sorted(indices) for at in runs[index]]
+            batches.append(MicroBatch([each.item for each in members], _branches(members, fork_every)))
+    return batches
 
 
-def _pack_alike(items: list[Item], budget: int) -> list[MicroBatch]:
-    trees: list[Tree] = []
-    sizes: list[int] = []
-    growing: dict[Hashable, int] = {}  # a prompt's newest tree
-    for item in items:
-        ids = item.sample.prompt_ids  # samples from different versions may have routed one prompt differently
-        images = tuple(span.digest for span in item.images.spans if span.start < len(ids))
-        prompt = tuple(ids), images, tuple(item.sample.routing[: len(ids)])
-        added, index = len(item.sample.output_ids) - 1, growing.get(prompt)
-        if index is None or sizes[index] + added > budget:
-            index = growing[prompt] = len(trees)
-            trees.append(Tree(item.sample.prompt_ids))
-            sizes.append(len(item.sample.prompt_ids))
-        trees[index].items.append(item)
-        sizes[index] += added
-    return [MicroBatch([trees[index] for index in indices]) for indices in first_fit_decreasing(sizes, budget)]
+class _Keyed(NamedTuple):
+    item: Item
+    tokens: np.ndarray  # a number for each input token, which is equal only where the token is computed alike
+
+
+def _tokens(item: Item, labels: dict[Any, int]) -> np.ndarray:
+    """Equal ids differ if they stand for different images, or were routed to different experts."""
+    tokens = np.array(item.inputs, np.int64)
+    if item.sample.routing or item.images.spans:
+        digests = [""] * len(tokens)
+        for span in item.images.spans:
+            digests[span.start : span.end] = [span.digest] * (span.end - span.start)
+        routing = itertools.chain(item.sample.routing, itertools.repeat(b""))
+        kinds = itertools.islice(zip(routing, digests, strict=False), len(tokens))
+        tokens |= np.array([labels.setdefault(kind, len(labels)) for kind in kinds], np.int64) << 32
+    return tokens
+
+
+def _branches(samples: list[_Keyed], fork_every: int) -> list[Branch]:
+    branches = [Branch(0, len(samples[0].tokens))]
+    for (_, before), (item, tokens) in itertools.pairwise(samples):
+        shortest, prompt = min(len(before), len(tokens)), len(item.sample.prompt_ids)
+        shared = int(np.append(before[:shortest] != tokens[:shortest], True).argmax())
+        shared -= (shared - prompt if shared >= prompt else shared) % fork_every
+        branches.append(Branch(shared, len(tokens) - shared))
+    return branches
+
+
+def _cut(branches: list[Branch], budget: int) -> tuple[list[range], list[int]]:
+    """Cut the samples into runs that fit the budget, so that the fewest tokens are repeated. Also returns their sizes.
+
+    A run repeats what its first sample shares with the one before. This is dynamic programming over a sliding window.
+    """
+    added = [0, *itertools.accumulate(branch.length for branch in branches)]
+
+    def size(run: range) -> int:
+        return branches[run.start].shared + added[run.stop] - added[run.start]
+
+    repeated, last_start = 0, []  # for the samples so far: the least cost, and for each where its run then starts
+    starts = collections.deque[tuple[int, int]]()  # the cost with a run that starts at a sample, and that sample
+    for at, branch in enumerate(branches):
+        while starts and starts[-1][0] >= repeated + branch.shared:
+            starts.pop()
+        starts.append((repeated + branch.shared, at))
+        while len(starts) > 1 and size(range(starts[0][1], at + 1)) > budget:
+            starts.popleft()
+        repeated = starts[0][0]
+        last_start.append(starts[0][1])
+    runs = [range(last_start[-1], len(branches))]
+    while end := runs[-1].start:
+        runs.append(range(last_start[end - 1], end))
+    return runs[::-1], list(map(size, reversed(runs)))
 
 
 def first_fit_decreasing(sizes: list[int], budget: int) -> list[list[int]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from realsys import config
 from realsys.distributed import SINGLE_PROCESS, ProcessGroup
+from realsys.models.chunked_scans import CHUNK
 from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import is_multimodal
 from realsys.models.head import head_of
@@ -51,21 +52,25 @@ class LanguageModel(Network):
     def _logprobs(
         self, batch: MicroBatch, temperature: float, entropy_grad: bool, shaping: Shaping | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        targets, head = upload(batch.targets, self.device, torch.long), None
+        if self.packs_prompts and not shaping:  # answers that begin alike also share the head's work
+            sources, distinct_targets, pair_of = batch.distinct
+            states, head = self._packed_states(batch, sources), head_of(self.model)
+            targets, pairs = (upload(each, self.device, torch.long) for each in (distinct_targets, pair_of))
+            found = chosen_logprobs(states, head, targets, temperature, entropy_grad, self._sums.get(head.weight))
+            logprobs, entropy = (each.index_select(0, pairs) for each in found)
+            return logprobs, entropy, logprobs
+        targets, packed_head = upload(batch.targets, self.device, torch.long), None
         if self.packs_prompts:
-            states, head = self._packed_states(batch), head_of(self.model)
+            states, packed_head = self._packed_states(batch, batch.sources), head_of(self.model)
         else:
             logits = self._plain_passes(batch, self._plain_logits)
             states = torch.cat(logits) if len(logits) > 1 else logits[0]
-        head_grad = None if head is None else self._sums.get(head.weight)
-        if shaping:
-            logprobs, entropy, unshaped = shaped_logprobs(states, head, targets, temperature, shaping, head_grad)
-            return logprobs, entropy if entropy_grad else entropy.detach(), unshaped
-        if head is None:
+        if not shaping:
             logprobs, entropy = from_logits(states, targets, temperature, entropy_grad)
-        else:
-            logprobs, entropy = chosen_logprobs(states, head, targets, temperature, entropy_grad, head_grad)
-        return logprobs, entropy, logprobs
+            return logprobs, entropy, logprobs
+        head_grad = None if packed_head is None else self._sums.get(packed_head.weight)
+        logprobs, entropy, unshaped = shaped_logprobs(states, packed_head, targets, temperature, shaping, head_grad)
+        return logprobs, entropy if entropy_grad else entropy.detach(), unshaped
 
     def _plain_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
@@ -120,7 +125,8 @@ class Policy(LanguageModel):
 
     def micro_batches(self, items: list[Item], budget: int) -> list[MicroBatch]:
         """Every rank gets the same number of micro-batches, padded with dummy ones."""
-        batches = pack(items, budget if self.packs_prompts else 0)
+        # A scan pads each part of the tree to whole chunks, so for a hybrid a shorter shared part saves nothing.
+        batches = pack(items, budget if self.packs_prompts else 0, CHUNK if self.is_hybrid else 1)
         for batch in batches:
             if any(item.sample.shaping for item in batch.items):
                 batch.shaping = Shaping([item.sample for item in batch.items], self._sampler_rules)

@@ -92,11 +92,9 @@ class Routers:
 
 def _rows(batch: MicroBatch) -> Iterator[bytes]:
     """The routing of each token in the batch's row, which is empty where none was recorded."""
-    for tree in batch.trees:
-        starts = 0, *[len(tree.prompt)] * len(tree.items)
-        for item, start, length in zip([tree.items[0], *tree.items], starts, tree.lengths, strict=True):
-            yield from (rows := item.sample.routing[start : start + length])
-            yield from [b""] * (length - len(rows))
+    for item, (shared, length) in zip(batch.items, batch.tree.branches, strict=True):
+        yield from (rows := item.sample.routing[shared : shared + length])
+        yield from [b""] * (length - len(rows))
 
 
 def _decoded(rows: list[bytes], shape: RoutingShape) -> Tensor:

@@ -1,39 +1,35 @@
-"""Attention over a packed micro-batch: each completion attends to its shared prompt and to itself."""
+"""Attention over a packed micro-batch: each token attends to its prefix in the tree."""
 
 import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from realsys.models import cpu
 from realsys.models.attention_options import AttentionOptions, with_one_head_size
+from realsys.models.cuda.transfer import upload
 from realsys.models.packed_attention import PackedAttention, Segment, sinks_gradient
 from realsys.models.packed_recurrence import PackedRecurrence
+from realsys.models.prefix_tree import PrefixTree
 
 
 class TreeLayout:
-    def __init__(self, lengths: list[list[int]]) -> None:
-        """For each tree in the row: the length of its prompt, and then of each completion."""
-        self._lengths = lengths
+    def __init__(self, tree: PrefixTree) -> None:
+        self.tree = tree
 
     @functools.cached_property
     def recurrence(self) -> PackedRecurrence:
-        return PackedRecurrence(self._lengths)
+        return PackedRecurrence(self.tree)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         return with_one_head_size(self._attend, q, k, v, options)
 
     def sequence_kv(self, layer: int, k: Tensor, v: Tensor, row: int, length: int) -> tuple[Tensor, Tensor]:
-        first = 0
-        for lengths in self._lengths:
-            if row < first + sum(lengths):
-                break
-            first += sum(lengths)
-        shared = min(lengths[0], length)  # the rest is the completion that `row` is in
-        parts = slice(first, first + shared), slice(row + 1 - (length - shared), row + 1)
-        return torch.cat([k[part] for part in parts]), torch.cat([v[part] for part in parts])
+        rows = upload(self.tree.path_to(row), k.device, torch.long)
+        return k.index_select(0, rows), v.index_select(0, rows)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         _, heads, size = k.shape
@@ -42,37 +38,24 @@ class TreeLayout:
             and q[0].numel() >= cpu.NARROWEST
             and (run := cpu.kernels_for("trees", q, HEADS=heads, GROUP=q.shape[1] // heads, SIZE=size))
         ):
-            spans, starts = self._bounds
             window = min(options.window or len(q), len(q))
-            plan = spans, starts, len(spans), window, options.scale_for(q), float(options.softcap or 0)
+            plan = self._nodes, len(q), window, options.scale_for(q), float(options.softcap or 0)
             sinks = None if options.sinks is None else options.sinks.float()
             return _Trees.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, run, plan)
         return self._packed(q, k, v, options)
 
     @functools.cached_property
     def _packed(self) -> PackedAttention:
-        segments, start = [], 0
-        for prompt_length, first, *others in self._lengths:
-            prompt = range(start, start + prompt_length)
-            # The first completion lies right after its prompt, so the two are one sequence and need no copy.
-            start = prompt.stop + first
-            segments.append(Segment(prompt_length + first, range(prompt.start, start)))
-            for length in others:
-                segments.append(Segment(length, range(start, start + length), prompt))
-                start += length
-        return PackedAttention(segments)
+        pairs = zip(self.tree.own, self.tree.prefixes, strict=True)
+        return PackedAttention([Segment(len(own), own, prefix) for own, prefix in pairs])
 
     @functools.cached_property
-    def _bounds(self) -> tuple[Tensor, Tensor]:
-        """The `spans` and `starts` of trees.c."""
-        spans = []
-        starts: list[int] = []
-        for lengths in self._lengths:
-            first, fork = len(starts), len(starts) + lengths[0]
-            for length in lengths:
-                starts += [len(starts)] * length
-            spans += [(first, fork, first, first), (fork, len(starts), first, fork)]
-        return torch.tensor(spans), torch.tensor(starts)
+    def _nodes(self) -> Tensor:
+        """A `Node` of trees.c for each token."""
+        tree, lengths = self.tree, [len(own) for own in self.tree.own]
+        starts, parents = [own.start for own in tree.own], list(map(tree.parent, range(len(lengths))))
+        columns = tree.depths, tree.ends, np.repeat(starts, lengths), np.repeat(parents, lengths)
+        return torch.from_numpy(np.stack(columns, 1).astype(np.int32))
 
 
 class _Trees(torch.autograd.Function):

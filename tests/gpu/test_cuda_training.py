@@ -16,11 +16,18 @@ from realsys.rollout.episode import Episode, Sample
 from realsys.training import linear, logprobs
 from realsys.training.policy import Policy
 from realsys.training.trainer import Trainer
-from realsys.training.tree_attention import TreeLayout
 from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.simulated_cuda.operators import STAND_INS
 from support.tiny import make_model, save_model
-from support.training import BUDGET, TEMPERATURE, gradient, rough_groups, step, tree_attention_and_reference
+from support.training import (
+    BUDGET,
+    TEMPERATURE,
+    gradient,
+    rough_groups,
+    step,
+    tree_attention_and_reference,
+    tree_layout,
+)
 from support.vlms import VLMS, in_base64, picture, save_vlm
 
 CPU = torch.device("cpu")
@@ -188,7 +195,7 @@ def test_attention_s_memory_is_linear_in_the_tokens(fresh_trials, caplog, dtype,
         q, k, v = (
             torch.empty(sum(lengths[0]), 4, size, dtype=dtype, device=CUDA, requires_grad=True) for _ in range(3)
         )
-        TreeLayout(lengths).attend(0, q, k, v, AttentionOptions(None, None)).backward(q)
+        tree_layout(lengths).attend(0, q, k, v, AttentionOptions(None, None)).backward(q)
         return card.peak
 
     with simulate(numbers=False) as card:

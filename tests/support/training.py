@@ -9,6 +9,7 @@ from realsys import config
 from realsys.distributed import SINGLE_PROCESS
 from realsys.models.loading import choose_device, load_model
 from realsys.models.lora import Adapter
+from realsys.models.prefix_tree import Branch, PrefixTree
 from realsys.rollout.episode import Episode, Sample
 from realsys.serving.engine import Engine
 from realsys.training.policy import Policy
@@ -103,24 +104,33 @@ def mixed_groups(model):
     return groups
 
 
+def as_branches(trees):
+    """For each tree, `trees` has the length of a prompt and then of each completion; or it has branches already."""
+    if isinstance(trees[0], Branch):
+        return trees
+    return [Branch(lengths[0] if at else 0, length) for lengths in trees for at, length in enumerate(lengths)]
+
+
+def tree_layout(trees):
+    return TreeLayout(PrefixTree(as_branches(trees)))
+
+
 def dense_tree_attention(trees, q, k, v, options):
     """The reference for a TreeLayout: every score, under one mask that is built a token at a time."""
-    mask, row = torch.zeros(len(q), len(q), dtype=torch.bool), 0
-    for lengths in trees:
-        prompt = list(range(row, row + lengths[0]))
-        for index, length in enumerate(lengths):
-            seen = list(prompt) if index else []
-            for _ in range(length):
-                seen.append(row)
-                mask[row, seen[-(options.window or len(seen)) :]] = True
-                row += 1
+    mask, row, seen = torch.zeros(len(q), len(q), dtype=torch.bool), 0, []
+    for shared, length in as_branches(trees):
+        del seen[shared:]
+        for _ in range(length):
+            seen.append(row)
+            mask[row, seen[-(options.window or len(seen)) :]] = True
+            row += 1
     return masked_attention_reference(q, k, v, ~mask, options)
 
 
 def tree_attention_and_reference(trees, sizes, options, has_sinks, dtype, device="cpu"):
     """The output and every gradient, from a TreeLayout and in float64. `sizes` has the heads of q, k and v."""
     torch.manual_seed(0)
-    tokens, heads = sum(map(sum, trees)), sizes[0][0]
+    tokens, heads = sum(length for _, length in as_branches(trees)), sizes[0][0]
     *inputs, grad = ((1.5 * torch.randn(tokens, *size)).to(dtype) for size in (*sizes, (heads, sizes[2][1])))
     inputs += [(2 + torch.randn(heads)).to(dtype)] if has_sinks else []
 
@@ -129,5 +139,5 @@ def tree_attention_and_reference(trees, sizes, options, has_sinks, dtype, device
         out = attend(*leaves[:3], options._replace(sinks=leaves[3] if has_sinks else None))
         return [out, *torch.autograd.grad(out, leaves, grad.to(*place))]
 
-    found = side(functools.partial(TreeLayout(trees).attend, 0), device, dtype)
+    found = side(functools.partial(tree_layout(trees).attend, 0), device, dtype)
     return found, side(functools.partial(dense_tree_attention, trees), torch.float64)

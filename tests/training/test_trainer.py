@@ -24,12 +24,18 @@ from realsys.training.checkpoint import load_state, save_tensors
 from realsys.training.losses import policy_loss
 from realsys.training.packing import Item, pack
 from realsys.training.policy import Policy
-from realsys.training.tree_attention import TreeLayout
 from realsys.weights.probe import check_probe
 from realsys.weights.shards import LocalShard
 from realsys.weights.version import refusing
 from support.tiny import ARCHITECTURES, WORDS, make_model, make_tokenizer, plain_logprobs, save_model
-from support.training import TEMPERATURE, dense_tree_attention, make_trainer, step, tree_attention_and_reference
+from support.training import (
+    TEMPERATURE,
+    dense_tree_attention,
+    make_trainer,
+    step,
+    tree_attention_and_reference,
+    tree_layout,
+)
 from support.versions import read_version, write_shard
 
 CPU = torch.device("cpu")
@@ -182,7 +188,7 @@ def test_without_the_c_kernels_attention_s_memory_is_linear_in_the_tokens(monkey
             if case == "prefill":
                 causal_attention(x[n:], x, x, options)
             else:
-                TreeLayout([tree]).attend(0, x, x, x, options).sum().backward()
+                tree_layout([tree]).attend(0, x, x, x, options).sum().backward()
         return meter.peak
 
     packed_attention.choose_kernel(CPU, torch.float32, 1, 1, 16)  # its trial is not to be metered

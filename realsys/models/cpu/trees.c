@@ -1,4 +1,4 @@
-// Attention over trees of a prompt and its completions, forward and backward. Copies no keys, stores no scores.
+// Attention over a prefix tree in depth-first order, forward and backward. Copies no keys, stores no scores.
 //
 // Each SIMD lane holds one query of a tile. So a softmax needs no sum across lanes, and keys and values are read in
 // place. Compile-time constants: HEADS (KV heads), GROUP (query heads per KV head), and SIZE (the head size, a multiple
@@ -10,38 +10,47 @@
 
 enum { WIDE = LANES == 16 ? 4 : 2, ROWS = WIDE * LANES, KEYS = 48, PARTS = SIZE / LANES, STEP = HEADS * SIZE };
 
-// A range of tokens that attend to one shared prefix: a tree's completions, or its prompt (whose prefix is empty).
-typedef struct { long start, end, prompt_start, prompt_end; } Span;
+// A token: its index in its sequences, the end of the tokens that attend to it, the first token of its branch, and the
+// token before that branch, or -1.
+typedef struct { int32_t depth, end, start, parent; } Node;
 typedef Floats Line[WIDE];  // a number for each of a tile's queries
 
 typedef struct {
     long rows, place[ROWS];  // each query's flat index in [tokens, query heads]
-    long from[2], to[2];  // the keys that any query attends to: [0] in the prompt, [1] after it
-    union { Ints vectors[WIDE]; int32_t of[ROWS]; } first[2], last[2];  // the same bounds for each query
+    const Node *nodes;
+    long first, last, shallowest;  // the tile's first and last token, and the least of `reach`
+    union { Ints vectors[WIDE]; int32_t of[ROWS]; } token, reach;  // `reach` is the least depth in a query's window
 } Tile;
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
 
-// The tile of a span's queries for one KV head, from the `row`-th on. A partial tile repeats its last query.
-static Tile tile_at(Span span, long row, long head, const long *starts, long window) {
-    Tile tile = {least(ROWS, (span.end - span.start) * GROUP - row), .from = {span.prompt_end, span.end}};
+// The tile of queries for one KV head, from the `row`-th on. A partial tile repeats its last query.
+static Tile tile_at(const Node *nodes, long tokens, long row, long head, long window) {
+    Tile tile = {least(ROWS, tokens * GROUP - row), .nodes = nodes, .first = row / GROUP, .shallowest = tokens};
     for (long r = 0; r < ROWS; r++) {
-        long at = row + least(r, tile.rows - 1), token = span.start + at / GROUP;
-        long left = window - (token + 1 - starts[token]);  // how much of the window is left for the prompt
-        long first[] = {most(span.prompt_start, span.prompt_end - left), most(starts[token], token + 1 - window)};
-        long last[] = {span.prompt_end - 1, token};
+        long at = row + least(r, tile.rows - 1), token = tile.last = at / GROUP;
         tile.place[r] = (token * HEADS + head) * GROUP + at % GROUP;
-        EACH(part, 2) {
-            tile.first[part].of[r] = first[part], tile.last[part].of[r] = last[part];
-            tile.from[part] = least(tile.from[part], first[part]), tile.to[part] = last[part] + 1;
-        }
+        tile.token.of[r] = token, tile.reach.of[r] = nodes[token].depth + 1 - window;
+        tile.shallowest = least(tile.shallowest, tile.reach.of[r]);
     }
     return tile;
 }
 
-INLINE Ints sees(const Tile *tile, int part, int key, int w) {
-    return (tile->first[part].vectors[w] <= key) & (tile->last[part].vectors[w] >= key);
+// The first key of `token`'s branch that is in some query's window.
+INLINE long first_key(const Tile *tile, long token) {
+    return most(tile->nodes[token].start, token - (tile->nodes[token].depth - tile->shallowest));
+}
+
+// A tile's queries attend to tokens of the tile, and to the prefix of its first token, which holds that of any other.
+// This goes over those keys in blocks, one branch after another towards the root.
+#define EACH_BLOCK(tile, at, count) \
+    for (long token = tile->first, to = tile->last + 1; token >= 0; to = 1 + (token = tile->nodes[token].parent)) \
+        for (long at = first_key(tile, token), count; (count = least(KEYS, to - at)) > 0; at += KEYS)
+
+INLINE Ints sees(const Tile *tile, int key, int w) {
+    const Ints token = tile->token.vectors[w];
+    return (token >= key) & (token < tile->nodes[key].end) & (tile->reach.vectors[w] <= tile->nodes[key].depth);
 }
 
 // c[m] (+)= the sum over i of a[m * a_row + i * a_step] * b[i], for rows of `width` vectors. Sums stay in registers.
@@ -115,24 +124,22 @@ static void tile_forward(const Tile *tile, const Numbers *q, const float *k, con
     EACH(w, WIDE) highest[w] = all(-1e30f);
     for (long r = 0; sinks && r < ROWS; r++)
         ((float *)highest)[r] = sinks[tile->place[r] % (HEADS * GROUP)], ((float *)total)[r] = 1;
-    for (int part = 0; part < 2; part++)
-        for (long at = tile->from[part]; at < tile->to[part]; at += KEYS) {
-            long count = least(KEYS, tile->to[part] - at);
-            dots(scores, k + at * STEP, count, queries);
-            if (cap) soft_cap(scores, count, cap);
-            for (int w = 0; w < WIDE; w++) {
-                Floats top = highest[w];
-                for (long j = 0; j < count; j++) {
-                    Floats score = scores[j][w] = choose(sees(tile, part, at + j, w), scores[j][w], all(-INFINITY));
-                    top = choose(score > top, score, top);
-                }
-                Floats rescale = exponential(highest[w] - top), sum = total[w] * rescale;
-                for (long j = 0; j < count; j++) sum += scores[j][w] = exponential(scores[j][w] - top);
-                for (long d = 0; d < SIZE; d++) sums[d][w] *= rescale;
-                highest[w] = top, total[w] = sum;
+    EACH_BLOCK(tile, at, count) {
+        dots(scores, k + at * STEP, count, queries);
+        if (cap) soft_cap(scores, count, cap);
+        for (int w = 0; w < WIDE; w++) {
+            Floats top = highest[w];
+            for (long j = 0; j < count; j++) {
+                Floats score = scores[j][w] = choose(sees(tile, at + j, w), scores[j][w], all(-INFINITY));
+                top = choose(score > top, score, top);
             }
-            add_to_queries(sums, v + at * STEP, count, scores);
+            Floats rescale = exponential(highest[w] - top), sum = total[w] * rescale;
+            for (long j = 0; j < count; j++) sum += scores[j][w] = exponential(scores[j][w] - top);
+            for (long d = 0; d < SIZE; d++) sums[d][w] *= rescale;
+            highest[w] = top, total[w] = sum;
         }
+        add_to_queries(sums, v + at * STEP, count, scores);
+    }
     for (long d = 0; d < SIZE; d++) EACH(w, WIDE) sums[d][w] *= 1 / total[w];
     store(tile, sums, 1, rows, out);
     for (long r = 0; r < tile->rows; r++) norms[tile->place[r]] = ((float *)highest)[r] + logf(((float *)total)[r]);
@@ -148,45 +155,37 @@ static void tile_backward(const Tile *tile, const Numbers *q, const float *k, co
     load(tile, grad, 1, grad_rows, grads);
     for (long d = 0; d < SIZE; d++) EACH(w, WIDE) mean[w] += sums[d][w] * grads[d][w], sums[d][w] = all(0);
     for (long r = 0; r < ROWS; r++) ((float *)norm)[r] = norms[tile->place[r]];
-    for (int part = 0; part < 2; part++)
-        for (long at = tile->from[part]; at < tile->to[part]; at += KEYS) {
-            long count = least(KEYS, tile->to[part] - at);
-            dots(weights, k + at * STEP, count, queries);
-            dots(d_scores, v + at * STEP, count, grads);
-            if (cap) soft_cap(weights, count, cap);
-            for (long j = 0; j < count; j++) EACH(w, WIDE) {
-                Floats score = weights[j][w];
-                weights[j][w] = choose(sees(tile, part, at + j, w), exponential(score - norm[w]), all(0));
-                d_scores[j][w] = weights[j][w] * (d_scores[j][w] - mean[w]);
-                if (cap) d_scores[j][w] *= 1 - score * score * (1 / (cap * cap));
-            }
-            add_to_keys(v_grad + at * STEP, count, weights, grad_rows, tile->rows);
-            add_to_keys(k_grad + at * STEP, count, d_scores, q_rows, tile->rows);
-            add_to_queries(sums, k + at * STEP, count, d_scores);
+    EACH_BLOCK(tile, at, count) {
+        dots(weights, k + at * STEP, count, queries);
+        dots(d_scores, v + at * STEP, count, grads);
+        if (cap) soft_cap(weights, count, cap);
+        for (long j = 0; j < count; j++) EACH(w, WIDE) {
+            Floats score = weights[j][w];
+            weights[j][w] = choose(sees(tile, at + j, w), exponential(score - norm[w]), all(0));
+            d_scores[j][w] = weights[j][w] * (d_scores[j][w] - mean[w]);
+            if (cap) d_scores[j][w] *= 1 - score * score * (1 / (cap * cap));
         }
+        add_to_keys(v_grad + at * STEP, count, weights, grad_rows, tile->rows);
+        add_to_keys(k_grad + at * STEP, count, d_scores, q_rows, tile->rows);
+        add_to_queries(sums, k + at * STEP, count, d_scores);
+    }
     store(tile, sums, scale, q_rows, q_grad);
 }
 
 // Without `grad`, the forward pass: writes `out`, and each query's log-sum-exp to `norms`. With it, the backward pass.
-// `starts` has the first token of each token's prompt or completion. A head's tiles are split round-robin into
-// `shares`. Each share accumulates into its own copy of k_grad and v_grad, so that no two threads write to one address.
+// A head's tiles are split round-robin into `shares`. Each share accumulates into its own copy of k_grad and v_grad, so
+// that no two threads write to one address.
 // `sinks` may be null, and a `cap` of 0 means no soft cap.
 void trees(const Numbers *q, const float *k, const float *v, const float *sinks, Numbers *out, float *norms,
-           const Numbers *grad, Numbers *q_grad, float *k_grad, float *v_grad, const Span *spans, const long *starts,
-           long span_count, long window, float scale, float cap, long shares, long threads) {
+           const Numbers *grad, Numbers *q_grad, float *k_grad, float *v_grad, const Node *nodes, long tokens,
+           long window, float scale, float cap, long shares, long threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (long task = 0; task < HEADS * shares; task++) {
-        long head = task / shares, share = task % shares, tiles = 0, at = head * SIZE;
-        long own = share * spans[span_count - 1].end * STEP + at;
-        for (const Span *span = spans; span < spans + span_count; span++)
-            for (long row = 0; row < (span->end - span->start) * GROUP; row += ROWS) {
-                if (tiles++ % shares != share) continue;
-                Tile tile = tile_at(*span, row, head, starts, window);
-                const float *keys = k + at, *values = v + at;
-                if (!grad) tile_forward(&tile, q, keys, values, sinks, out, norms, scale, cap);
-                else
-                    tile_backward(&tile, q, keys, values, out, norms, grad, q_grad, k_grad + own, v_grad + own, scale,
-                                  cap);
-            }
+        const long head = task / shares, share = task % shares, at = head * SIZE, own = share * tokens * STEP + at;
+        for (long row = share * ROWS; row < tokens * GROUP; row += shares * ROWS) {
+            const Tile tile = tile_at(nodes, tokens, row, head, window);
+            if (!grad) tile_forward(&tile, q, k + at, v + at, sinks, out, norms, scale, cap);
+            else tile_backward(&tile, q, k + at, v + at, out, norms, grad, q_grad, k_grad + own, v_grad + own, scale, cap);
+        }
     }
 }

@@ -98,7 +98,7 @@ class ModelVersion:
         ids, positions, segments = sequences[0][: start - 1], list(shared), [Segment(len(shared), shared)]
         for each in sequences:
             own = each[start - 1 : -1]
-            segments.append(Segment(len(own), range(len(ids), len(ids) + len(own)), shared))
+            segments.append(Segment(len(own), range(len(ids), len(ids) + len(own)), (shared,)))
             ids, positions = ids + own, [*positions, *range(start - 1, len(each) - 1)]
         chunks = self.hidden(ids, positions, SharedPrefixLayout(segments), [])[start - 1 :].split(_SCORE_CHUNK_TOKENS)
         found = iter(chosen_logprobs(map(self.logits, chunks), [token for each in sequences for token in each[start:]]))
