@@ -24,6 +24,7 @@ from realsys.memory.workload import Workload
 # checkpointing does to its second forward pass, and one over 16,384 gains nothing.
 _GPU_SIZES = (16384, 8192, 4096, 2048), (1024, 512, 256)
 _CPU_SIZES = (DEFAULT_MICRO_BATCH_TOKENS,), (640, 320)
+_MOST_ON_CPU = 8192
 _LEAST_CACHE, _CACHE_STEP = 128, 16  # tokens
 _CPU_CACHE_SHARE = 0.25  # of a host's free memory. Pages of a cache take memory only once they are used
 
@@ -102,6 +103,10 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
 def _trainer_choices(work: Workload, on_gpu: bool) -> Iterator[TrainerPlan]:
     """The fastest first. The last needs least memory."""
     size, checkpointing = work.trainer.micro_batch_tokens, work.trainer.activation_checkpointing
+    # Each micro-batch computes a shared prompt again, so a long prompt needs a pass of several times its size.
+    for_prompt = min(_MOST_ON_CPU, 4 * work.prompt // 256 * 256)
+    if not (size or on_gpu) and for_prompt > 2 * DEFAULT_MICRO_BATCH_TOKENS:
+        yield TrainerPlan(micro_batch_tokens=for_prompt, activation_checkpointing=bool(checkpointing))
     for sizes in [(size,)] if size else _GPU_SIZES if on_gpu else _CPU_SIZES:
         for recompute in (False, True) if checkpointing is None else (checkpointing,):
             yield from (TrainerPlan(micro_batch_tokens=each, activation_checkpointing=recompute) for each in sizes)

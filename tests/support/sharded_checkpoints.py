@@ -45,7 +45,7 @@ def full_disk():
 def use_run_folder(config, groups, group):
     """Steps 1 and 2 are saved, step 3 fails on the last rank, and then that rank's file of step 2 is damaged."""
     run, is_last, found = load_config(config), group.rank == group.size - 1, {}
-    job, folder = SimpleNamespace(run=run, model_folder=run.model), Path(run.run_dir)
+    job, folder = SimpleNamespace(run=run, model_folder=run.model, digests={}), Path(run.run_dir)
     trainer = make_trainer(run.model, process_group=group)
     rank = SimpleNamespace(trainer=trainer, checkpoint_group=another_group("127.0.0.1", 60))
     step(trainer, groups[group.rank :: group.size], 1.0, list(range(len(groups)))[group.rank :: group.size])
