@@ -111,7 +111,7 @@ class OpenEnv:
             kind, **({"base_url": settings.url} | timeout if settings.url else {}) | settings.args
         )
         # As OpenEnv's server does, run one at a time of a class that has not declared its instances independent.
-        self._only_one = None if settings.url or kind.SUPPORTS_CONCURRENT_SESSIONS else asyncio.Lock()
+        self._only_one = None if getattr(kind, "SUPPORTS_CONCURRENT_SESSIONS", True) else asyncio.Lock()
         self._queue, self._closed = asyncio.Lock(), asyncio.Event()
         self._open, self._last_closed = 0, 0.0
 

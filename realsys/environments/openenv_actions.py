@@ -38,7 +38,7 @@ class ActionSpace:
         declared = [argument for base in bases for argument in typing.get_args(base)[:1]]
         with contextlib.suppress(NameError):  # a hint that is imported only for type checkers
             declared[:0] = typing.get_type_hints(owner.step).values()  # type: ignore[attr-defined]
-        kinds = (each for each in declared if isinstance(each, type) and issubclass(each, Action))
+        kinds: list[Any] = [each for each in declared if isinstance(each, type) and issubclass(each, Action)]
         return next((cls(kind.model_json_schema(), kind) for kind in kinds if kind is not Action), None)
 
     @property

@@ -9,14 +9,14 @@ import types
 import datasets
 import openai
 import pytest
-import verifiers as vf
-import verifiers.v1 as v1
 
 from realsys.environments.verifiers import rows
 from realsys.errors import ConfigError
 from realsys.rollout.outages import is_service_error
 from support.chat import Scripted, assert_exact, call, whole_text
 from support.environments import check, play
+
+vf, v1 = pytest.importorskip("verifiers"), pytest.importorskip("verifiers.v1")  # it has no release for Python 3.14
 
 SUMS = datasets.Dataset.from_list([{"question": f"{n}+{n}?", "answer": str(2 * n), "info": {"n": n}} for n in (2, 3)])
 ROW = {"prompt": [{"role": "user", "content": "2+2?"}], "answer": "4", "example_id": 0}

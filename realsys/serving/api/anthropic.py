@@ -203,7 +203,7 @@ def _stop_reason(turn: ChatTurn) -> str:
 
 def _events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     ending, usage = {key: message[key] for key in ("stop_reason", "stop_sequence")}, message["usage"]
-    empty = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+    empty: dict[str, Any] = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": message | empty}
     for index, block in enumerate(message["content"]):
         if (kind := block["type"]) == "tool_use":
