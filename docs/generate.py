@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from realsys.config import RunConfig
+from realsys.config.base import FunctionConfig
 from realsys.config.data import RowsConfig, SourceConfig
 from realsys.validation import section_in
 
@@ -60,6 +61,8 @@ def keys(model: type[BaseModel], prefix: str = "") -> Iterator[Key]:
         if not meaning:
             raise ValueError(f"{path} has no description: put a docstring under {model.__name__}.{name}")
         section = section_in(field.annotation)
+        if section is FunctionConfig and _takes_text(field):
+            section = None  # its row says that it may be `{path, args}`
         yield Key(path, field, meaning.strip(), default or _default(field), section)
 
 
@@ -103,10 +106,14 @@ def _table(model: type[BaseModel], prefix: str) -> str:
     rows = [
         (f"`{key.path}`", _kind(key.field.annotation, key.field.metadata), key.default, key.meaning)
         for key in keys(model, prefix)
-        if not key.section or model is SourceConfig
+        if not key.section or model is SourceConfig or _takes_text(key.field)
     ]
     lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows]
     return "\n".join(["| Key | Type | Default | Meaning |", "|---|---|---|---|", *lines])
+
+
+def _takes_text(field: FieldInfo) -> bool:
+    return _kind(field.annotation, []).startswith("string")
 
 
 @functools.cache

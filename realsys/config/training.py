@@ -58,7 +58,7 @@ class ImportanceConfig(Section):
     low: Share = 0.0
     """The weight's lower bound."""
     high: Positive = 5.0
-    """Its upper bound. `trainer.importance_cap` is another name for this key."""
+    """Its upper bound. `importance_cap`, under `trainer`, is another name for this key."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -103,7 +103,7 @@ class TrainerConfig(Section):
     memory, and does not change the gradient. Default: only where [the memory plan](memory.md) needs it"""
 
     lr: NonNegative = 1e-6
-    """The learning rate. Default: `1e-6`, or with `sft` `2e-5`"""
+    """The learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate [decays](algorithms.md#the-learning-rate) from the end of the warm-up to the end of the run."""
     warmup_steps: Whole = 0
@@ -120,7 +120,7 @@ class TrainerConfig(Section):
     """The norm to which the gradient is clipped."""
 
     advantage: NameOrFunction = "grpo"
-    """How rewards become advantages: `grpo` (the default), `dr_grpo`, `rloo`, `gae`, `none` with `sft` and `distill`,
+    """How rewards become advantages: `grpo`, `dr_grpo`, `rloo`, `gae`, `none` with `sft` and `distill`,
     or [your own function](algorithms.md#your-own-advantage-or-loss): `file.py:name`, or `{path: ..., args: ...}`."""
     normalize_advantages: bool = False
     """Also scale the batch's advantages to mean 0 and standard deviation 1: over episodes, or over tokens where

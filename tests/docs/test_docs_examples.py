@@ -48,7 +48,8 @@ def test_the_scripts_import_and_make_the_data_that_is_checked_in(copy):
 @pytest.mark.parametrize("name", named("**/*.yaml"))
 def test_a_config_passes_the_dry_run(name, copy, tiny_model, tmp_path, capsys):
     config = load_config(copy / name)
-    overrides = [f"model={tiny_model}"] if could_be_on_hub(config.model) else []
+    is_elsewhere = could_be_on_hub(config.model) or config.model.endswith("/final")  # another example's result
+    overrides = [f"model={tiny_model}"] if is_elsewhere else []
     overrides += [f"models.{name}.path={tiny_model}" for name in config.served_models]
     if config.server.tensor_parallel > 1:
         overrides += ["server.tensor_parallel=2", "server.backend=builtin"]  # the tiny model has two key heads

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from realsys.config import RunConfig
 from realsys.config.base import NonNegative, Positive, Section
+from realsys.config.data import RowsConfig, SourceConfig
 from realsys.config.file import load_config
 
 GENERATOR = runpy.run_path(str(ROOT / "docs" / "generate.py"))
@@ -52,20 +53,23 @@ def test_the_table_of_models_lists_the_families_that_are_tested():
 
 def test_it_has_just_the_keys_of_a_resolved_config():
     reward = {"path": "math", "name": "n", "args": {}, "form": "trl"}
-    plain = load_config(
-        BASE | {"reward": reward, "workflow": "agent"}, ["trainer={algorithm: ppo, lora: true}"]
-    ).plain()
+    trainer = {"algorithm": "ppo", "lora": True, "distill": {}}
+    given = {"reward": reward, "workflow": "agent", "trainer": trainer, "models": {"teacher": "a/b"}}
+    plain = load_config(BASE | given, ["data.sampler=mine:Sampler"]).plain()
     plain |= {"reward": plain["reward"][0], "workers": {"<name>": plain["workers"]["model_worker"]}}
-    assert set(ROWS) == set(leaves(plain)) - {"workflows"}
+    plain |= {"models": {"<name>": plain["models"]["teacher"]}}
+    of_a_source = {f"data.train.<name>.{key}" for key in SourceConfig.model_fields.keys() - RowsConfig.model_fields}
+    assert set(ROWS) == set(leaves(plain)) - {"workflows"} | of_a_source
 
 
 def test_each_default_can_be_typed_as_it_is_shown():
     base = BASE | {"trainer": {"algorithm": "grpo", "lora": {}}}
     shown = {key: default.strip("`") for key, default in ROWS.items() if re.fullmatch("`[^`]+`", default)}
+    only_if_given = ("reward.", "models.", "profile.", "trainer.critic.", "trainer.distill.")
     typed = [
         f"{key.replace('<name>', 'model_worker')}={default}"
         for key, default in shown.items()
-        if not key.startswith(("reward.", "trainer.critic.")) and default not in ROWS and default != "clip"
+        if not key.startswith(only_if_given) and default not in ROWS and default != "clip"
     ]
     assert len(typed) > 60
     assert load_config(base, typed) == load_config(base)
