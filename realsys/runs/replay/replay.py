@@ -22,7 +22,7 @@ from realsys.runs.folder.saved_steps import SavedStep
 from realsys.runs.preflight import check_inputs
 from realsys.runs.replay.first_release import EARLIER
 from realsys.runs.replay.original import Original
-from realsys.runs.replay.settings import OF_THE_LOSS, OF_THE_ROUNDING, check_settings, differences
+from realsys.runs.replay.settings import OF_THE_LOSS, check_settings, differences
 
 _WORKER = "realsys_workers.replay_worker:ReplayWorker"
 _KEPT = (
@@ -52,12 +52,11 @@ class Replay:
             raise ConfigError(f"model: {config.model} has changed since it sampled the rollouts in {original.folder}")
         self._folder, self._extras = inputs.model_folder, _extras(self.run)
         # Why the weights will not be the run's.
-        self._causes = differences(original.config, config, f"{OF_THE_LOSS}|{OF_THE_ROUNDING}")
-        self._causes += self._edited_code(inputs.digests)
+        self._causes = differences(original.config, config, OF_THE_LOSS) + self._earlier_changes(inputs.digests)
         self._resolved: dict[str, Any] = {}
         self._prompts = self._prompt_tokens = 0
         for step in self._steps:
-            self._check_step(step, original.step(step))
+            self._check_step(step, self._read(step))
         self._repeat_choices()
         self.inputs = inputs._replace(
             rows={"train": self._prompts},
@@ -117,7 +116,7 @@ class Replay:
 
     def _check_resume(self, begun: Original) -> None:
         last = int(begun.record["digests"]["rollouts"].partition(":")[0])
-        if begun.first_step != self._steps.start - 1 or (begun.first_step and not self._config.branch_from):
+        if begun.config.branch_from != self._config.branch_from:
             other = f"from step {begun.first_step}"
         elif begun.record["digests"]["rollouts"] != self._digest(last):
             other = f"of other rollouts, from {begun.config.replay_of}"
@@ -153,15 +152,25 @@ class Replay:
         settings["workers"] = {name: plain["workers"][name] for name in ("model_worker", "master_worker")}
         return settings
 
-    def _edited_code(self, digests: dict[str, str]) -> list[str]:
+    def _earlier_changes(self, digests: dict[str, str]) -> list[str]:
+        """Of the user's code since the run, and of what the loss reads while the run went on."""
         before, changes = self._original.record["digests"], self._original.changes_after(self._steps.start - 1)
         edited = [key for key, digest in digests.items() if before.get(key, digest) != digest or key in changes]
         budgets = [key for key in changes if key.endswith("sampling.max_new_tokens")]
         reads_budget = self.run.trainer.penalises_length or self.run.trainer.average == "constant"
-        resumed = [key for key in changes if re.fullmatch(OF_THE_LOSS, key) and key not in _ONLY_OF_BATCHES]
+        resumed = [key for key in changes if re.fullmatch(OF_THE_LOSS, key)]
         return [f"an edit of {key.partition(' ')[2]}" for key in edited] + [
             f"the change of {key} after step {changes[key]}" for key in resumed + (budgets if reads_budget else [])
         ]
+
+    def _read(self, step: int) -> SavedStep:
+        try:
+            return self._original.step(step)
+        except ConfigError as error:
+            hint = (
+                f". With trainer.steps={step - 1}, the steps before it are replayed" if step > self._steps.start else ""
+            )
+            raise ConfigError(f"{error}{hint}") from None
 
     def _check_step(self, step: int, saved: SavedStep) -> None:
         trainer, resolved, where = self.run.trainer, saved.header["resolved"], f"step {step} of {self._original.folder}"
@@ -208,16 +217,20 @@ class Replay:
         """Choose what the run chose. With other settings, the memory plan and the number of threads are free."""
         run, resolved = self.run, self._resolved
         run.seed = resolved.get("seed", run.seed)  # it made the first weights of an adapter or a critic
-        if run.dtype == self._original.config.dtype:
+        if run.dtype == "auto":
             run.dtype = resolved.get("dtype") or self._original.record.get("dtype") or run.dtype
+        given = {
+            "dtype": run.dtype,
+            "trainer.micro_batch_tokens": run.trainer.micro_batch_tokens,
+            "trainer.activation_checkpointing": run.trainer.activation_checkpointing,
+            "workers.model_worker.count": run.workers["model_worker"].count,
+        }
+        self._causes += [key for key, value in given.items() if value not in (None, resolved.get(key, value))]
         if not self._causes:
             run.trainer.micro_batch_tokens = resolved["trainer.micro_batch_tokens"]
             run.trainer.activation_checkpointing = resolved["trainer.activation_checkpointing"]
         manager = run.workers["gserver_manager"]
         manager.worker, manager.config = _WORKER, {"repeats_threads": not self._causes}
-
-
-_ONLY_OF_BATCHES = ("trainer.batch_size", "trainer.epochs", "trainer.assistant_only")
 
 
 def _extras(run: RunConfig) -> list[str]:

@@ -14,9 +14,11 @@ from realsys.runs.folder.parent import state_digest
 from realsys.runs.replay.original import Original
 from realsys.terminal import say
 
+# A pattern of the keys that decide what a given batch teaches, and not only how it is rounded.
+OF_THE_LOSS = (
+    r"trainer\.(?!(steps|epochs|batch_size|assistant_only|lora\.merge|micro_batch_tokens|activation_checkpointing)$).*"
+)
 # Patterns of the keys that may differ from the original's, unless `_FIXED` has them.
-OF_THE_LOSS = r"trainer\.(?!(steps|lora\.merge|micro_batch_tokens|activation_checkpointing)$).*"
-OF_THE_ROUNDING = r"dtype|trainer\.(micro_batch_tokens|activation_checkpointing)|workers\.model_worker\.count"
 _FREE = (
     r"(trainer|checkpoint|profile|watchdog|ray|workers\.(model|master)_worker)(\..*)?|dtype|run_dir|replay_of"
     r"|branch_from|report_to|launcher|name_store|network\.interface|rollout\.max_saved_bytes"
@@ -122,5 +124,5 @@ def _check_resumes(original: Original, start: int, given: set[str]) -> None:
         if re.fullmatch(r"(data\.train\.[^.]+\.)?sampling\.temperature", key):
             raise ConfigError(f"{changed}, and the loss needs the temperature that sampled. Start with {remedy}")
         is_given = any(f"{key}.".startswith(f"{each}.") for each in given)
-        if re.fullmatch(OF_THE_LOSS, key) and not is_given and not re.fullmatch("|".join(_FIXED), key):
+        if re.fullmatch(OF_THE_LOSS, key) and not is_given:
             raise ConfigError(f"{changed}. Give {key}=VALUE, which then holds for all steps, or start with {remedy}")
