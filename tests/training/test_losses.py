@@ -12,7 +12,8 @@ from realsys.errors import ConfigError
 from realsys.rollout.episode import Episode
 from realsys.serving.engine.sequence import Sequence
 from realsys.validation import validate
-from support.tiny import make_model, plain_logprobs, save_model
+from support.runs import train
+from support.tiny import make_model, plain_logprobs, save_model, write_task
 from support.training import SOURCES, flat, generate, gradient, make_engine, make_trainer, mixed_groups, step
 
 ADAM = {"lr": 0.02, "adam_betas": (0.8, 0.9), "adam_eps": 1e-3, "minibatches": 2}
@@ -183,3 +184,18 @@ def test_a_resolved_config_round_trips(algorithm):
 def test_a_key_that_does_not_apply_is_refused(settings, words):
     with pytest.raises(ConfigError, match=words):
         validate(config.TrainerConfig, settings)
+
+
+@pytest.mark.slow
+def test_a_run_trains_each_source_at_its_own_temperature(tmp_path, folder):
+    sources = {
+        name: {"path": "train.jsonl", "sampling": {"temperature": t}} for name, t in {"a": 0.5, "b": 1.5}.items()
+    }
+    settings = {
+        "data": {"train": sources},
+        "rollout": {"max_staleness": 0},
+        "trainer": {"algorithm": "cispo", "steps": 2},
+    }
+    for line in train(write_task(tmp_path, folder, **settings)).metrics:
+        assert line["sources/a/prompts"] == line["sources/b/prompts"] == 1 and line["grad_norm"] > 0
+        assert line["sampling/sampling_logp_difference/mean"] < 1e-4

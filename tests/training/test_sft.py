@@ -80,7 +80,7 @@ def test_the_loss_and_the_gradient_match_trl(folder, tmp_path, form):
     import trl
 
     (rows, data), assistant_only = FORMS[form], form == "assistant only"
-    args = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False, "max_length": None}
+    args = {"use_cpu": True, "bf16": False, "report_to": "none", "max_length": None}
     args = trl.SFTConfig(tmp_path, assistant_only_loss=assistant_only, **args)
     theirs = trl.SFTTrainer(folder, args, train_dataset=datasets.Dataset.from_list(rows))
     batch = theirs.data_collator(list(theirs.train_dataset))
@@ -184,3 +184,14 @@ def test_a_run_learns_its_rows_and_skips_a_long_one(tmp_path, tiny_model):
     assert "reward" not in last and last["staleness/max"] == 0 and last["completions/tokens"] == 8
     assert "are skipped. Their rows, from 0: 8" in run.output
     assert {line["row"] for lines in run.samples.values() for line in lines} == set(range(8))
+
+
+@pytest.mark.slow
+def test_a_run_on_two_ranks_evaluates_by_its_reward(tmp_path, tiny_model):
+    rows = [{"messages": chat(f"{letter} ?", "a e i o u a")} for letter in "abcdefgh"]
+    trainer = {"algorithm": "sft", "steps": 10, "batch_size": 4, "lr": 0.01, "assistant_only": True}
+    settings = {"reward": "rewards.py:vowels", "sampling": {"max_new_tokens": 6}, "workers": {"model_worker": 2}}
+    run = train(write_sft(tmp_path, tiny_model, rows, data={"eval": "test.jsonl"}, trainer=trainer, **settings))
+    first, last = run.metrics[0], run.metrics[-1]
+    assert first["eval/reward"] < 0.5 and last["eval/reward"] > 0.9 and "reward" not in last
+    assert {line["advantage"] for line in run.samples[10]} == {1}

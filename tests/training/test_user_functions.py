@@ -151,6 +151,16 @@ def test_some_mistakes_are_found_before_a_worker_starts(tmp_path, override, word
         check_inputs(load_config(write_task(tmp_path, "model"), [override]))
 
 
+def test_a_functions_path_is_relative_to_the_config_and_its_args_can_be_overridden(tmp_path):
+    path = write_task(
+        tmp_path, "model", trainer={"loss": "own.py:f", "advantage": {"path": "own.py:g", "args": {"y": 2}}}
+    )
+    assert load_config(path, ["trainer.loss.args.x=1", "trainer.advantage.args.x=3"]).trainer.own_functions == {
+        "loss": FunctionConfig(path=f"{tmp_path}/own.py:f", args={"x": 1}),
+        "advantage": FunctionConfig(path=f"{tmp_path}/own.py:g", args={"x": 3, "y": 2}),
+    }
+
+
 @pytest.mark.slow
 def test_a_mistake_in_mid_step_ends_the_run_and_half_a_step_is_not_saved(tmp_path, tiny_model):
     (tmp_path / "own.py").write_text(OWN)
