@@ -57,8 +57,8 @@ class Demonstrations:
         except Exception as error:  # a template may raise any type
             raise BadRow(f"can't be encoded: {error}") from None
 
-    def check(self, dataset: "AsPrompts") -> list[str]:
-        """Check every row. Returns the texts of the longest."""
+    def check(self, dataset: Dataset) -> list[str]:
+        """Check every row of an `AsPrompts`. Returns the texts of the longest."""
         drops_role = self.prompts.template.traits.drops_role
         check_columns(dataset, self._settings, [], False, drops_role)
         kinds, longest = set(), [(0, "")] * _LONGEST  # a heap
@@ -78,7 +78,7 @@ class Demonstrations:
 
     def too_long(self, dataset: Dataset, limit: int) -> list[int]:
         """The rows that have more than `limit` tokens."""
-        found, overheads = [], {}
+        found, overheads = [], dict[tuple[object, ...], int]()
 
         def measure(index: int, row: Row) -> None:
             self.prompts.surveyed += 1

@@ -1,6 +1,7 @@
 """Balances the ranks by tokens. Each rank fetches whole groups, and then passes episodes to ranks with less to do."""
 
 import collections
+import dataclasses
 import heapq
 from typing import Any, NamedTuple
 
@@ -120,4 +121,4 @@ def _to_message(episode: ScoredEpisode) -> dict[str, Any]:
 
 def _from_message(message: dict[str, Any]) -> ScoredEpisode:
     items = [Item(**each | {"sample": Sample(**each["sample"]), "images": NO_IMAGES}) for each in message["items"]]
-    return ScoredEpisode(**message | {"items": items})
+    return dataclasses.replace(ScoredEpisode(**message), items=items)

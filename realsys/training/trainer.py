@@ -270,7 +270,7 @@ class Trainer:
             metrics.add({"distill/kl": reverse_kl})
         inputs = current, proximal if settings.decoupled else behaviour, behaviour, advantage
         if self._user_loss:
-            losses, loss_metrics = self._user_loss(*inputs, entropy, batch.items, metrics), {}
+            losses, loss_metrics = self._user_loss(*inputs, entropy, batch.items, metrics), dict[str, Tensor]()
         else:
             losses, loss_metrics = policy_loss(*inputs, batch.lengths, settings)
         if batch.reference is not None and not self.critic:

@@ -97,7 +97,7 @@ class UserAdvantage(_UserFunction):
         """For each episode of a group: a number, or one for each token of its `items`."""
         with self._as_config_error():
             by_episode = [self._of_episode(each) for each in items]
-            given = {name: [each[name] for each in by_episode] for name in by_episode[0]}
+            given: dict[str, Any] = {name: [each[name] for each in by_episode] for name in by_episode[0]}
             given |= {"rewards": rewards[:], "episodes": episodes[:], "row": by_episode[0].get("row")}
             found, lengths = self._call(given, metrics, _CPU), [sum(item.length for item in each) for each in items]
             try:
@@ -116,10 +116,15 @@ class UserAdvantage(_UserFunction):
 
 
 def _checked(advantage: Any, tokens: int) -> float | list[float]:
-    values = torch.as_tensor(advantage, dtype=torch.float64).detach()
-    if values.shape not in ((), (tokens,)) or not all(map(math.isfinite, values.flatten().tolist())):
+    one: float | None
+    try:
+        one = float(advantage)
+        values = [one]
+    except (TypeError, ValueError, RuntimeError):
+        one, values = None, torch.as_tensor(advantage, dtype=torch.float64).reshape(tokens).tolist()
+    if not all(map(math.isfinite, values)):
         raise ValueError
-    return values.tolist()
+    return values if one is None else one
 
 
 class UserLoss(_UserFunction):
