@@ -104,7 +104,10 @@ def _advice(run: RunConfig, largest: str, shares: dict[str, float], lines: list[
         return f"eval.limit={max(1, (run.eval.limit or 256) // 4)}", "the first version waits for it."
     if largest == "checkpoints":
         return f"checkpoint.every={4 * (run.checkpoint.every or 1)}", "the next update waits until each is written."
-    if rollout.max_staleness == 0 and not run.colocate and _NOTABLE < shares["training"] < 1 - _NOTABLE:
+    if trainer.is_supervised and largest not in ("training", "updates"):
+        return more("rollout_worker"), "they read and encode the rows."
+    takes_turns = rollout.max_staleness == 0 and not run.colocate and not trainer.is_supervised
+    if takes_turns and _NOTABLE < shares["training"] < 1 - _NOTABLE:
         return further, "generation and training now take turns, and would overlap."
     if largest == "training":
         if trainer.activation_checkpointing:
@@ -113,7 +116,7 @@ def _advice(run: RunConfig, largest: str, shares: dict[str, float], lines: list[
     if largest == "updates":
         if run.server.drain_for_updates:
             return "server.drain_for_updates=false", "each update now waits for the longest running request."
-        if rollout.max_staleness == 0:
+        if rollout.max_staleness == 0 and not trainer.is_supervised:
             return further, "updates would then overlap generation."
         return f"trainer.batch_size={2 * trainer.batch_size}", "an update takes longer than a step, whatever its size."
     if rollout.max_concurrent and rollout.max_concurrent < window:
