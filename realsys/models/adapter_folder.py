@@ -15,6 +15,7 @@ from typing import Any
 
 from realsys.config.fingerprints import private_folder
 from realsys.errors import ConfigError
+from realsys.manifest import MANIFEST
 
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _MERGED, _TRAINED = "merged_adapter", "trained_adapter"
@@ -35,11 +36,12 @@ def read_adapter_config(adapter: Path) -> dict[str, Any]:
 def link_adapter(adapter: Path, base: Path, base_name: str, merge: bool) -> Path:
     """With `merge`, every loader adds the adapter to the base's weights. Otherwise it is left to the LoRA trainer."""
     links = {path.name: path for path in base.iterdir() if path.name != "trainer" and not path.name.startswith(".")}
-    own = {name: adapter / name for name in (*_VOCABULARY, *_TOKENIZER_SETTINGS, *_TEMPLATES, *_OTHER_SETTINGS)}
+    checkpoint = checkpoint_of(adapter)
+    own = {name: checkpoint / name for name in (*_VOCABULARY, *_TOKENIZER_SETTINGS, *_TEMPLATES, *_OTHER_SETTINGS)}
     own = {name: path for name, path in own.items() if path.exists()}
     if own.keys() & _VOCABULARY:  # the files of two tokenizers must not be mixed
         links = {name: path for name, path in links.items() if name not in _VOCABULARY + _TOKENIZER_SETTINGS}
-    if own.keys() & _TEMPLATES or _has_inline_template(adapter):
+    if own.keys() & _TEMPLATES or _has_inline_template(checkpoint):
         links = {name: path for name, path in links.items() if name not in _TEMPLATES}
     links |= own | {_MERGED if merge else _TRAINED: adapter}
     key = hashlib.sha256(repr([base_name, sorted(links.items())]).encode()).hexdigest()[:16]
@@ -56,6 +58,11 @@ def link_adapter(adapter: Path, base: Path, base_name: str, merge: bool) -> Path
     except OSError as error:
         raise ConfigError(f"model: no folder can be made for the adapter ({error}); set XDG_STATE_HOME") from None
     return folder
+
+
+def checkpoint_of(adapter: Path) -> Path:
+    """The folder with the adapter's tokenizer and checksums: its own, unless it lies beside a run's merged model."""
+    return adapter.parent if adapter.name == "adapter" and (adapter.parent / MANIFEST).exists() else adapter
 
 
 def merged_adapter(folder: str | Path) -> Path | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from realsys.config import RunConfig
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError
-from realsys.models.adapter_folder import ADAPTER_CONFIG, merged_adapter, trained_adapter
+from realsys.models.adapter_folder import ADAPTER_CONFIG, checkpoint_of, merged_adapter, trained_adapter
 from realsys.models.outline import meta_model
 from realsys.models.score_head import has_score_head
 from realsys.runs.folder.integrity import check_model
@@ -16,7 +16,7 @@ def check_weights(folder: str) -> list[str]:
     parts = [Path(folder)]
     if adapter := trained_adapter(folder) or merged_adapter(folder):
         base = Path(folder, "config.json").readlink().parent
-        parts = [base, adapter.parent if adapter.name == "adapter" else adapter]
+        parts = [base, checkpoint_of(adapter)]
     warnings = [warning for each in parts if (warning := check_model(each))]
     if adapter:
         if has_score_head(folder):

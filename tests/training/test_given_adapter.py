@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from realsys.config.file import load_config
 from realsys.errors import ConfigError
+from realsys.manifest import write_manifest
 from realsys.models.deferred import defer_weights
 from realsys.models.source import find_model, model_digest
 from realsys.models.tokenizer import load_tokenizer
@@ -134,3 +135,12 @@ def test_an_adapter_on_the_hub_brings_its_own_chat_template(tmp_path, monkeypatc
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: tmp_path / name[3:])
     assert load_tokenizer(folder := find_model("me/peft")).chat_template == "its own"
     assert model_digest(folder) != model_digest(find_model("me/base"))
+
+    (final := tmp_path / "final").mkdir()  # where the adapter lies beside the merged model, which has the tokenizer
+    folder, settings = take(tmp_path)
+    trainer = make_trainer(folder, lora=settings)
+    save_tensors(trainer, tokenizer, "me/peft", final)
+    add_merged(trainer.policy, final)
+    write_manifest(final, None)
+    assert load_tokenizer(find_model(str(final / "adapter"))).chat_template == "its own"
+    assert peft.PeftConfig.from_pretrained(final / "adapter").base_model_name_or_path == "me/base"
