@@ -81,8 +81,8 @@ def check_inputs(
     def model_folder() -> str:
         return find_model(config.model, not dry_run or os.path.isabs(config.model), bool(config.trainer.lora))
 
-    needs: dict[str, Needs] = {}
-    longest_prompts = {each.key: _check_source(each, datasets[each.key], model_folder, needs) for each in sources}
+    columns: dict[str, Needs] = {}
+    longest_prompts = {each.key: _check_source(each, datasets[each.key], model_folder, columns) for each in sources}
     if config.data.sampler:
         sampler_class(config.data.sampler)
     _check_algorithm(config)
