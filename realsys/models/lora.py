@@ -62,7 +62,7 @@ class Adapter:
             name: (each.lora_A["default"].weight, each.lora_B["default"].weight)
             for name, each in (self._layers | self._parameters).items()
         }
-        self._start: list[tuple[torch.nn.Module, torch.nn.Parameter]] = []
+        self._start: list[tuple[Any, Tensor]] = []  # each factor's layer, and the weight that it had
         for layer in self._layers.values():
             if type(layer.base_layer) is torch.nn.Linear and layer.base_layer.weight.dtype.itemsize == 2:
                 layer.forward = functools.partial(_forward_in_16_bits, layer)

@@ -131,8 +131,16 @@ class CheckpointWriter:
 
     def evaluated(self, step: int, metrics: Mapping[str, float | None], live_step: int) -> "Future[None]":
         """Make `step` the best, if it is. Without a draft, the live weights serve only while no next step has begun."""
+        if self._stranded:
+            raise OutOfStep(f"a checkpoint was cut short: {self._stranded}")
         is_live, self._decided = self._decided < step == live_step, max(step, self._decided)
-        judge = functools.partial(self._best.judge, step, metrics, self._write_model if is_live else None)
+        earlier = list(self._writes)
+
+        def judge() -> None:
+            for write in earlier:  # the step must not be recorded as judged if its draft could not be written
+                write.result()
+            self._best.judge(step, metrics, self._write_model if is_live else None)
+
         return self._submit(f"the model of step {step}", judge)
 
     def save_unless_saved(self, state: State) -> None:

@@ -64,7 +64,7 @@ class BuiltinBackend:
         while self._sleep_requests and not self._pending_versions:
             self.engine.sleep(PARTS)
             self._sleep_requests.pop().set_result(None)
-        if self.engine.busy and self.engine.version is not None:
+        if self.engine.busy and isinstance(self.engine.version, int):
             self._tracer.before_pass(self.engine.version)
         return self._frontend.poll() or bool(self.engine.paused)
 
