@@ -302,8 +302,8 @@ class RunConfig(Section):
 
     @property
     def served_models(self) -> dict[str, NamedModelConfig]:
-        """The named models for which the run starts servers."""
-        return {name: each for name, each in self.models.items() if each.path}
+        """The named models for which the run starts servers. A run that makes no episode would call none."""
+        return {name: each for name, each in self.models.items() if each.path and self.servers}
 
     @property
     def has_external_workers(self) -> bool:

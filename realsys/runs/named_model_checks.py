@@ -45,6 +45,7 @@ def check_named_models(
     """Returns the folder of each model that the run serves. `policy` is the folder of the model that is trained."""
     teacher = run.trainer.distill and run.trainer.distill.teacher
     folders, context = {}, None
+    limit: int | None
     for name, settings in run.models.items():
         with _about(f"models.{name}"):
             if settings.path:
@@ -71,7 +72,7 @@ def named_digests(folders: dict[str, str]) -> dict[str, str]:
 def _reward_models(run: RunConfig) -> list[str]:
     """The names that the built-in reward is given. Loading it reports a missing one."""
     rewards = (each for source in run.sources for each in source.run.reward if each.path == "reward_model")
-    return [str(each.args["model"]) for each in rewards if "model" in each.args]
+    return [str(each.args["model"]) for each in rewards if each.args and "model" in each.args]
 
 
 @contextlib.contextmanager

@@ -98,7 +98,7 @@ def check_inputs(
     lengths = [longest_prompt(each.run, longest_prompts[each.key], folder, has_images[each.key]) for each in sources]
     prompt_tokens = max(lengths, default=0) if all(lengths) else 0
     trains_on_images = any(has_images[each.key] for each in sources if each.kind == "train")
-    named = check_named_models(config, folder, prompt_tokens, trains_on_images, dry_run)
+    named = check_named_models(config, folder, prompt_tokens, trains_on_images, dry_run) if with_data else {}
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
     digests |= {f"data.{key}": data.digest for key, data in datasets.items()}
     digests |= _code_digests(config, code) | named_digests(named)

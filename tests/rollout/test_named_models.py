@@ -17,6 +17,7 @@ from realsys.config import RunConfig
 from realsys.config.plan import Plan
 from realsys.memory.entry_points import plan_evaluation
 from realsys.models.named import ModelCallFailed, ModelUnavailable, UnknownModel
+from realsys.models.source import find_model
 from realsys.rollout.distillation import add_teacher_logprobs
 from realsys.rollout.episode import Episode, Sample, Timed
 from realsys.rollout.group import Group, run_group
@@ -126,6 +127,19 @@ def test_a_teacher_and_a_score_head_give_the_same_numbers_on_a_gpu(models):
         found = [*itertools.chain(*on_gpu["teacher"].logprobs(ids, 3)), *on_gpu["unpadded"].score(texts)]
         assert torch.cuda.memory_allocated() > 0
     assert found == pytest.approx(expected, abs=1e-4)
+
+
+@torch.no_grad()
+def test_a_teacher_may_be_an_adapter(models, tmp_path):
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(models[1]["teacher"])
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    with served(teacher=find_model(str(tmp_path))) as found:
+        logprobs = found["teacher"].logprobs([5, 6, 7, 8])
+    assert logprobs == pytest.approx(plain_logprobs(adapted, [5], [6, 7, 8]).tolist(), abs=1e-4)
+    assert logprobs != pytest.approx(models[0]["teacher"].logprobs([5, 6, 7, 8]), abs=1e-2)
 
 
 @torch.no_grad()

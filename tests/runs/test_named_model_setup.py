@@ -58,6 +58,7 @@ def task(tmp_path_factory, tiny_model):
         ("models.teacher.tensor_parallel=3", "must divide the 2 key heads"),
         ("models.teacher.url=localhost:1", "either path"),
         ("models.teacher.api_key=secret", "api_key does not apply"),
+        ("reward=reward_model", "needs args: {model"),
         ("models.model_worker=a/b", "has workers of that name"),
         ("reward={{path:\treward_model,args:\t{{model:\tteacher}}}}", "a model with a score head"),
         ("reward={{path:\treward_model,args:\t{{model:\ttecher}}}}", "did you mean 'teacher'"),
@@ -112,6 +113,13 @@ def test_each_server_is_on_a_gpu_whose_plan_counts_it_and_shares_one_only_if_it_
             assert decision.plan.models.keys() == set(names)
     groups = worker_groups(Job(run=run, model_folder="", weights_folder="", digests={}), devices)
     assert {(each.on_failure, each.gpus) for each in groups if each.name in names} == {("restart", 1)}
+
+
+def test_a_run_that_makes_no_episode_starts_no_named_model_and_needs_no_teacher(task):
+    run = load_config(task, [f"models.teacher.path={task.parent}/absent"])
+    assert "teacher" in run.started_workers
+    replay = run.model_copy(update={"replay_of": "a/run"})
+    assert "teacher" not in replay.started_workers and check_inputs(replay, with_data=False).named_folders == {}
 
 
 def test_realsys_eval_serves_a_reward_model(task, tmp_path):
