@@ -70,8 +70,8 @@ class ReplayWorker(AsyncWorker):
 
     @command
     async def doing(self) -> ManagerActivity:
-        paused = {"paused": True, "running": []} if self._orders["paused"] else {}
-        return {"progress": self._taken, "needs": 0, **paused}
+        activity = ManagerActivity(progress=self._taken, needs=0)
+        return activity | {"paused": True, "running": []} if self._orders["paused"] else activity
 
     # As a rollout worker.
 

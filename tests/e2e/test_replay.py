@@ -245,6 +245,7 @@ def test_a_replay_stays_exact_through_lost_workers_and_a_stop(tmp_path, tiny_mod
         again.wait_until(lambda: (output / "checkpoints/step_2").exists())
         for worker in ("gserver_manager/0", "model_worker/0"):
             again.replace(worker)
+        assert main(["pause", str(output)]) == main(["resume", str(output)]) == 0
         again.process.send_signal(signal.SIGTERM)
         (tmp_path / "hold").unlink()
         again.finish(75)

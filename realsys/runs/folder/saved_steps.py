@@ -21,7 +21,7 @@ from realsys.protocol import Batch, BatchGroup, PlainEpisode, PlainSample
 
 FORMAT_VERSION = 1
 _NOT_IN_LINES = ("images", "shaping", "routing")  # of a sample's fields
-_OF_THE_LIVE_RUN = {"id": "", "worker": [], "times": None}  # of a lease's keys
+_OF_THE_LIVE_RUN: dict[str, Any] = {"id": "", "worker": [], "times": None}  # of a lease's keys
 
 
 class StepHeader(TypedDict):
