@@ -60,6 +60,7 @@ class SavedWeights:
 
     `source` is the original's folder. Of a parameter in `rows_per_rank`, each rank holds that many rows in turn;
     every rank can read all of the others. With `untie`, a tied output head is saved as a tensor of its own.
+    `dtypes` has those of the parameters that are saved in another dtype than the model's.
     """
 
     def __init__(
@@ -69,9 +70,12 @@ class SavedWeights:
         ranks: int = 1,
         rows_per_rank: Mapping[str, int] | None = None,
         untie: bool = False,
+        dtypes: Mapping[str, torch.dtype] | None = None,
     ) -> None:
         self._model, self._rows_per_rank, self.original = model, rows_per_rank or {}, StoredTensors(source)
         self.like = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in model.state_dict().items()}
+        for name, first in ({name: name for name in self.like} | _tied_names(model)).items():
+            self.like[name] = self.like[name].to((dtypes or {}).get(first, self.like[name].dtype))
         self.parts = {name: stored_parts(model, name, each, self.original) for name, each in self.like.items()}
         units = list(self._model_units(untie))
         saved, known = {name for unit in units for name in unit.like}, self.original.shapes.keys()

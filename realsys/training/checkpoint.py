@@ -18,6 +18,7 @@ from realsys.errors import ConfigError
 from realsys.models import lora
 from realsys.models.adapter_folder import base_name
 from realsys.models.decoder import with_current_names, without_frozen_towers
+from realsys.models.dither import rounded
 from realsys.models.loading import load_model
 from realsys.models.saved_weights import Rows, SavedWeights, rows_of
 from realsys.models.saving import copy_files, save_config
@@ -32,6 +33,7 @@ from realsys.training.trainer import Trainer
 
 FOLDER = "trainer"
 OPTIMIZER, CRITIC, CRITIC_OPTIMIZER = "optimizer", "critic", "critic_optimizer"  # the stems of the files in FOLDER
+MASTER_WEIGHTS = "master_weights"  # another stem, in a run that computes in bfloat16
 RANDOM = "random_state"
 
 
@@ -39,7 +41,8 @@ def plan_weights(policy: Policy) -> SavedWeights:
     """The files of the whole model, or with LoRA of the merged one. No pass may be running in another thread."""
     model, source, ranks = policy.master, Path(policy.source), policy.process_group.size
     if not policy.adapter:
-        return SavedWeights(model, source, ranks, policy.shards.rows_per_rank())
+        dtypes = dict.fromkeys(policy.rounded, policy.dtype)
+        return SavedWeights(model, source, ranks, policy.shards.rows_per_rank(), dtypes=dtypes)
     with torch.device("meta"):  # peft has renamed the live model's parameters
         plain = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
     plain._weight_conversions = getattr(model, "_weight_conversions", None)
@@ -73,13 +76,17 @@ def save_tensors(
             weights_file, config_file = (folder / each for each in lora.FILES)
             shutil.copymode(config_file, weights_file)  # safetensors writes files with mode 600, whatever the umask
         else:
-            save_config(source, folder, torch.float32)
+            save_config(source, folder, policy.dtype)
         copy_files(source, folder, end_tokens(str(source), tokenizer, policy.model.generation_config))
     return written
 
 
 def _state_files(trainer: Trainer, random: Tensor) -> dict[str, dict[str, StateShard]]:
     files = {OPTIMIZER: _shards(trainer.policy, trainer.optimizer.state()) | {RANDOM: StateShard(random)}}
+    if (policy := trainer.policy).rounded:
+        files[MASTER_WEIGHTS] = _shards(
+            policy, {name: x for name, x in policy.trained.items() if name in policy.rounded}
+        )
     if trainer.critic and trainer.critic_optimizer:
         files[CRITIC] = _shards(trainer.critic, trainer.critic.trained)
         files[CRITIC_OPTIMIZER] = _shards(trainer.critic, trainer.critic_optimizer.state())
@@ -125,7 +132,14 @@ def add_merged(
 
 
 def load_state(trainer: Trainer, folder: Path) -> None:
-    """Load all but the policy's weights. If the checkpoint has no critic, the run keeps its fresh one."""
+    """Load all but the model's own files. If the checkpoint has no critic, the run keeps its fresh one."""
+    if (masters := SavedShards(folder / FOLDER, MASTER_WEIGHTS)).paths:
+        shards = _shards(trainer.policy, trainer.policy.trained)
+        with torch.no_grad():
+            masters.load(
+                {saved: shards[name] for name, saved in _migrated(masters.names, trainer.policy.model).items()}
+            )
+        trainer.policy.refresh()
     saved, random = SavedShards(folder / FOLDER, OPTIMIZER), torch.get_rng_state()
     saved.load({RANDOM: StateShard(random)})
     torch.set_rng_state(random)
@@ -164,8 +178,13 @@ def _shards(network: Network, tensors: Mapping[str, Tensor]) -> dict[str, StateS
 
 
 def _live_rows(policy: Policy, rows: Rows) -> Tensor:
-    """A sharded model's own parameters are swapped during a pass, so its shards are read instead."""
+    """The weights that sample and are evaluated, since loading the master weights in bfloat16 would give others.
+
+    A sharded model's own parameters are swapped during a pass, so its shards are read instead.
+    """
     if isinstance(policy.shards, Sharded) and rows.name in policy.shards.local:
-        return rows_of(policy.shards.local, rows, policy.shards.first_row(rows.name))
-    owner, _, attribute = rows.name.rpartition(".")
-    return rows_of({rows.name: getattr(policy.master.get_submodule(owner), attribute)}, rows)
+        found = rows_of(policy.shards.local, rows, policy.shards.first_row(rows.name))
+    else:
+        owner, _, attribute = rows.name.rpartition(".")
+        found = rows_of({rows.name: getattr(policy.master.get_submodule(owner), attribute)}, rows)
+    return rounded(found, policy.dtype, rows.start * found.shape[1:].numel()) if rows.name in policy.rounded else found

@@ -18,6 +18,7 @@ from realsys.models.attention import FastPath, hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import is_multimodal, text_stack
 from realsys.models.deferred import defer_weights
+from realsys.models.dither import round_into
 from realsys.models.elementwise import use_fewer_passes
 from realsys.models.experts import use_grouped_experts
 from realsys.models.head import use_float32_logits
@@ -81,12 +82,14 @@ class Network:
         self.trained: dict[str, Tensor] = {}  # what the optimiser steps
         self._sums: Sums = {}
         self._master_and_compute: list[tuple[Tensor, Tensor]] = []
+        self.rounded: set[str] = set()  # the trained parameters that are computed with in fewer bits than their masters
         self.shards = Unsharded()
         if process_group.size > 1:
             self.shards = Sharded(self.model, process_group, dtype, device, self._replicated())
             for name, read in deferred.take_readers().items() if deferred else ():
                 read(self.shards.first_row(name), self.shards.local[name])
             self.trained = {name: each for name, each in self.shards.local.items() if each.grad is not None}
+            self.rounded = self.shards.rounded & self.trained.keys()
         else:
             self._link_master_weights()
         if settings and settings.activation_checkpointing:
@@ -122,13 +125,15 @@ class Network:
                 if compute is not master:
                     compute.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
                     self._master_and_compute.append((master, compute))
+                    self.rounded |= {name} if compute.dtype is not master.dtype else set()
+        self.refresh()
         sum_in_place(text_stack(self.model), self._sums)
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Copy the master weights to the compute weights."""
+        """Round the master weights to the compute weights."""
         for master, compute in self._master_and_compute:
-            compute.copy_(master)
+            round_into(compute, master)
 
     def _packed_states(self, batch: MicroBatch, rows: list[int]) -> Tensor:
         """The fast path: the hidden states at these rows of the batch."""

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from realsys.distributed import ProcessGroup
 from realsys.models.decoder import text_stack
+from realsys.models.dither import round_into
 from realsys.training.gloo_collectives import save_memory_over_gloo
 
 T = TypeVar("T")
@@ -73,14 +74,18 @@ class Sharded(Unsharded):
         # The fast path calls the model's submodules and not its `forward`, so FSDP needs another method to hook.
         model.realsys_pass = types.MethodType(lambda _, function: function(), model)
         register_fsdp_forward_method(model, "realsys_pass")
+        sharded = {name: each for name, each in model.named_parameters() if hasattr(each, "to_local")}
+        self._shapes: dict[str, torch.Size] = {name: each.shape for name, each in sharded.items()}
+        self.rounded = {name for name, each in sharded.items() if each.dtype is not dtype}
         with torch.no_grad():
+            for name in self.rounded:  # FSDP looks for the extension on this very object, and `to_local` makes another
+                _round_for_all_gather(sharded[name]._local_tensor, dtype, self.first_row(name), self._shard_rows(name))
             model.realsys_pass(lambda: None)  # FSDP fixes its shards' storage in the first forward pass
-        self._shapes: dict[str, torch.Size] = {}
         self.local: dict[str, Tensor] = {}  # plain views, so that the optimiser needs to know nothing of sharding
         for name, parameter in model.named_parameters():
             self.local[name] = parameter
-            if is_sharded := hasattr(parameter, "to_local"):
-                self._shapes[name], self.local[name] = parameter.shape, parameter.detach().to_local()
+            if is_sharded := name in sharded:
+                self.local[name] = parameter.detach().to_local()
             if parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
                 self.local[name].grad = parameter.grad.to_local() if is_sharded else parameter.grad
@@ -135,3 +140,19 @@ class Sharded(Unsharded):
 
     def _shard_rows(self, name: str) -> int:
         return -(-self._shapes[name][0] // self._process_group.size)
+
+
+def _round_for_all_gather(shard: Tensor, dtype: torch.dtype, first_row: int, padded_rows: int) -> None:
+    """Have FSDP round this shard as a single rank and the published versions do, through its all-gather extension."""
+
+    def before(
+        mesh: Any, outer_size: Any, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[Tensor], None]:
+        padded = shard.new_empty(padded_rows, *shard.shape[1:], dtype=dtype)
+        round_into(padded[: len(shard)], shard, first_row * shard.shape[1:].numel())
+        return (padded,), None
+
+    def after(gathered: tuple[Tensor], metadata: None, param_dtype: torch.dtype, *, out: Tensor | None = None) -> Any:
+        return (gathered[0], gathered) if out is None else None  # `out` is a view of the same storage
+
+    vars(shard).update(fsdp_pre_all_gather=before, fsdp_post_all_gather=after)

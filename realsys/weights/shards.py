@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from realsys.models.dither import rounded
 from realsys.models.tensor_file import header, in_order
 from realsys.weights.checksum import Checksum
 from realsys.weights.serialization import Weights, device_of
@@ -116,7 +117,7 @@ class LocalShard:
         """The piece in the version's dtype. It is a view if it needs no cast."""
         name, start, stop = piece
         rows, first = self._rows[name]
-        return rows.reshape(-1)[start - first : stop - first].to(self.like[name].dtype)
+        return rounded(rows.reshape(-1)[start - first : stop - first], self.like[name].dtype, start)
 
 
 def bits_of(tensor: Tensor) -> Tensor:

@@ -58,6 +58,8 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         for name, each in network.trained.items()
     }
     weights = published(trainer.policy)
+    with trainer.policy.shards.outer_weights():
+        computed = trainer.policy.model.get_output_embeddings().weight.detach().cpu().clone()
     if save:
         save_tensors(trainer, make_tokenizer(), str(model), save)
         if trainer.policy.adapter:
@@ -72,6 +74,7 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         "gradients": gradients,
         "weights": weights,
         "metrics": metrics,
+        "computed head": computed,
         # Without the advantages, which differ by rounding.
         "saved": [([line.rpartition(",")[0] for line in each.lines], each.batch) for each in saved_steps],
         "advantages": [value for _, values in advantages for value in values],

@@ -56,7 +56,7 @@ CASES = {
         {"dtype": torch.bfloat16, "micro_batch_tokens": 1, "lora": {"rank": 2}},
     ),
 }
-RESUMED = ("one micro-batch", "critic", "adapter")
+RESUMED = ("bfloat16", "one micro-batch", "critic", "adapter")
 
 
 def illustrated_groups(folder):
@@ -114,6 +114,14 @@ def test_gradients_and_checkpoints_do_not_depend_on_the_number_of_ranks(outcomes
     assert together["saved"] == alone["saved"] and all(lines for lines, _ in alone["saved"]) and alone["saved"][1][1]
 
 
+def test_in_bfloat16_the_passes_the_servers_and_the_saved_model_have_the_same_weights(outcomes):
+    for who, results in zip(("one", "all"), outcomes, strict=True):
+        files = (outcomes[1]["folder"] / f"bfloat16 by {who}").glob("model*.safetensors")
+        saved, published = {k: x for path in files for k, x in load_file(path).items()}, results["bfloat16"]["weights"]
+        torch.testing.assert_close(saved, published, atol=0, rtol=0)
+        assert any(torch.equal(results["bfloat16"]["computed head"], each) for each in published.values())
+
+
 def test_a_rank_that_fetched_no_group_is_passed_episodes(outcomes):
     alone, together = (each["a rank without a group"]["tokens"] for each in outcomes)
     assert sum(together) == sum(alone) and min(together) > 0
@@ -125,8 +133,8 @@ def test_each_rank_writes_a_file_of_the_model_that_one_rank_saves(outcomes, name
     files = [load_file(path) for path in several.glob("model*.safetensors")]
     assert len(files) == outcomes[1]["size"] and sum(map(len, files)) == len(load_file(one / "model.safetensors"))
     merged = {key: tensor for file in files for key, tensor in file.items()}
-    tolerance = 5e-3 if "bfloat16" in name else 1e-5
-    torch.testing.assert_close(merged, load_file(one / "model.safetensors"), atol=tolerance, rtol=0)
+    tolerance, relative = (5e-3, 2**-7) if "bfloat16" in name else (1e-5, 0)  # a weight may round the other way
+    torch.testing.assert_close(merged, load_file(one / "model.safetensors"), atol=tolerance, rtol=relative)
 
 
 def test_torch_s_own_reader_joins_the_optimiser_s_shards(outcomes):
