@@ -95,11 +95,11 @@ def _groups(answers: Answers) -> list[tuple[str, RunningGroup]]:
     return [(worker, group) for worker, activity in _rollout_workers(answers).items() for group in activity["groups"]]
 
 
-def _group(row: int, worker: str, group: RunningGroup | None, server: str = "a server") -> str:
+def _group(row: int, worker: str, group: RunningGroup | None, server: str | None = None) -> str:
     text = f"row {row}, on {worker}"
     if group is None:
         return text
-    where = "in its reward" if group["phase"] == "reward" else f"generating on {server}"
+    where = "in its reward" if group["phase"] == "reward" else f"generating on {server or 'a server'}"
     return f"{text}, {group['seconds']:.0f} s {where}"
 
 
