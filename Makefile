@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: quickstart test lint install programs wheels
 
-quickstart: install
+quickstart: .venv/core
 	$(BIN)/realsys train examples/sums.yaml $(ARGS)
 
 test: install programs
@@ -16,11 +16,13 @@ lint: install
 
 install: .venv/installed
 
-.venv/installed: setup.py constraints.txt
+# The quickstart needs no extra. Python compiles the modules that are imported, which are a small part of all.
+.venv/installed: EXTRAS := [dev]
+.venv/core .venv/installed: setup.py constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "realsys needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
-	touch $@
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.$(EXTRAS)'
+	touch .venv/core $@
 
 programs:
 	@sh tests/install-programs.sh
