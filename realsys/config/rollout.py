@@ -88,6 +88,12 @@ def check_for_training_on_sglang(sampling: Sampling) -> None:
         raise ValueError("sampling.min_new_tokens with top_p, top_k or min_p needs the built-in server")
 
 
+def check_temperature(sampling: Sampling) -> Sampling:
+    if sampling.temperature < 1e-3:
+        raise ValueError("training needs samples that differ, so temperature must be at least 0.001")
+    return sampling
+
+
 def check_for_vllm(sampling: Sampling) -> None:
     if sampling.temperature and sampling.truncates:
         raise ValueError(

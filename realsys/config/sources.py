@@ -1,0 +1,73 @@
+"""A run's training sources and evaluation sets, each with what it inherits."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import JsonValue
+
+from realsys.config.data import RowsConfig, SourceConfig
+from realsys.config.rollout import Sampling, check_temperature
+from realsys.errors import ConfigError
+from realsys.validation import validate
+
+if TYPE_CHECKING:
+    from realsys.config.run import RunConfig
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """A training source or an evaluation set, with all that it inherits filled in."""
+
+    kind: Literal["train", "eval"]
+    name: str
+    key: str  # its place under `data`, such as `train` or `eval.sums`
+    run: "RunConfig"  # the run's config with this source's own keys of `data`, its reward, workflow and sampling
+    path: str
+    args: dict[str, JsonValue]
+    subset: str | None
+    split: str
+    weight: float | None
+
+    @property
+    def is_named(self) -> bool:
+        return self.key != self.kind
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether its rows hold the answers to train on, so that no workflow or reward runs for them."""
+        return self.kind == "train" and self.run.trainer.is_supervised
+
+
+def sources_of(
+    run: "RunConfig", kind: Literal["train", "eval"], given: str | dict[str, SourceConfig]
+) -> dict[str, DataSource]:
+    """An evaluation set inherits from the training source of its name, and both inherit from the run."""
+    named = {kind: SourceConfig(path=given)} if isinstance(given, str) else given
+    trained = run.data.train if isinstance(run.data.train, dict) else {"": SourceConfig(path=run.data.train)}
+    found = {}
+    for name, own in named.items():
+        parent = trained.get(name) if kind == "eval" else None
+        if kind == "eval" and isinstance(given, str) and len(trained) == 1:
+            (parent,) = trained.values()
+        key = kind if isinstance(given, str) else f"{kind}.{name}"
+        try:
+            own_run = _with_source(_with_source(run, parent) if parent else run, own)
+        except (ConfigError, ValueError) as error:
+            raise ValueError(f"data.{key}.sampling: {error}") from None
+        data, same_dataset = own_run.data, (parent or trained.get("", own)).path == own.path
+        subset, split = data.subset, own.split or (data.train_split if kind == "train" else data.eval_split)
+        if kind == "eval" and "subset" not in own.model_fields_set:
+            subset = data.eval_subset or (subset if same_dataset else None)
+        found[name] = DataSource(kind, name, key, own_run, own.path, own.args, subset, split, own.weight)
+    return found
+
+
+def _with_source(run: "RunConfig", source: SourceConfig) -> "RunConfig":
+    def given(names: Iterable[str]) -> dict[str, Any]:
+        return {name: getattr(source, name) for name in source.model_fields_set.intersection(names)}
+
+    changes = given(("reward", "workflow")) | {"data": run.data.model_copy(update=given(RowsConfig.model_fields))}
+    if source.sampling:
+        changes["sampling"] = check_temperature(validate(Sampling, run.sampling.model_dump() | source.sampling))
+    return run.model_copy(update=changes)
