@@ -66,7 +66,9 @@ def is_private(path: KeyPath) -> bool:
     """Whether this is a place in which people keep credentials."""
     if path[:1] == ("models",) and path[2:] in (("url",), ("api_key",)):
         return True
-    for key in path:
+    # A source or a model may have any name, such as `json_schema` or `env`, so the search begins after it.
+    named = 3 if path[:2] in (("data", "train"), ("data", "eval")) else 2 if path[:1] == ("models",) else 0
+    for key in path[named:]:
         if key in _PROMPT_SECTIONS:
             return False
         if key in _OPEN_SECTIONS or key in _ADDRESSES:

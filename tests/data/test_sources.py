@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from realsys.config.file import load_config
+from realsys.config.recorded import config_text
 from realsys.data import sources
 from realsys.errors import ConfigError
 from realsys.launch.run_code import taking_snapshot
@@ -124,3 +125,11 @@ def test_a_resume_has_the_rows_that_a_random_function_gave_at_first(tmp_path, ti
     for change, key in (("data.train.b.args.count=3", "b"), ("data.train.c=" + f"{tmp_path}/tasks.py:unseeded", "c")):
         with pytest.raises(ConfigError, match=f"^data.train.{key} changed since the run"):
             folder.check(run, check(folder.path, change)[1].digests, fresh=False)
+
+
+@pytest.mark.parametrize("name", ["json_schema", "env"])
+def test_the_name_of_a_source_does_not_decide_what_is_redacted(tmp_path, name):
+    reward = {"path": "r.py:judge", "args": {"api_key": "sk-0123456789abcdef"}}
+    source = {"path": "a.jsonl", "system_prompt": "Answer in few words", "reward": reward}
+    text = config_text(load(tmp_path, {"train": {name: source}}))
+    assert "sk-0123456789abcdef" not in text and "Answer in few words" in text
