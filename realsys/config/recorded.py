@@ -1,7 +1,9 @@
 """A config as it is written down, without its secrets: in the run folder, a dry run, the report and trackers."""
 
+import itertools
 import json
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from realsys.config import RunConfig
 from realsys.config.fingerprints import PLACEHOLDER, private_folder
 from realsys.config.redaction import NOTES, REFERENCE, map_text, redact
 from realsys.errors import ConfigError
+
+_USERS_KEY = re.compile(r"(^|\.)(env|args|config)\.|^(data\.(train|eval)|models)\.")
 
 
 def shown_settings(run: RunConfig) -> dict[str, Any]:
@@ -83,14 +87,15 @@ def comparable_file(written: dict[str, Any]) -> dict[str, str]:
 def describe_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     """One line for each changed key.
 
-    A key on only one side counts in `env`, `args` and `config`, where users choose the keys. Elsewhere a release added
-    it.
+    A key on only one side counts where users choose the keys, and in a section that was turned on or off. Elsewhere a
+    release added it.
     """
-    changes = []
-    for key in {**new, **old}:
+    changes, keys_of_both = [], new | old
+    for key in keys_of_both:
         before, after = old.get(key, "(not set)"), new.get(key, "(not set)")
-        users_key = {"env", "args", "config"} & set(key.split(".")[:-1])
-        if before == after or not (users_key or (key in old and key in new)):
+        sections = itertools.accumulate(key.split(".")[:-1], "{}.{}".format)
+        is_switched = any(section in keys_of_both for section in sections)  # the other side has null or a path there
+        if before == after or not (_USERS_KEY.search(key) or is_switched or (key in old and key in new)):
             continue
         keys = {found["key"] for found in PLACEHOLDER.finditer(before + after)}
         if len(keys) > 1 and PLACEHOLDER.sub("", before) == PLACEHOLDER.sub("", after):

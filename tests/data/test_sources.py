@@ -133,3 +133,15 @@ def test_the_name_of_a_source_does_not_decide_what_is_redacted(tmp_path, name):
     source = {"path": "a.jsonl", "system_prompt": "Answer in few words", "reward": reward}
     text = config_text(load(tmp_path, {"train": {name: source}}))
     assert "sk-0123456789abcdef" not in text and "Answer in few words" in text
+
+
+def test_a_resume_records_a_key_that_a_source_gains_and_a_section_that_is_turned_on(tmp_path):
+    data = {"train": {"a": "a.jsonl"}}
+    (folder := RunFolder(tmp_path / "run")).begin(load(tmp_path, data), {})
+    (folder.path / "metrics.jsonl").write_text(json.dumps({"step": 1, "loss": 0}) + "\n")
+    changes = folder.begin(load(tmp_path, data, "data.train.a.sampling.temperature=0.5", "trainer.distill.coef=2"), {})
+    assert sorted(changes) == [
+        "data.train.a.sampling.temperature: (not set) -> 0.5",
+        "trainer.distill.coef: (not set) -> 2.0",
+        'trainer.distill.teacher: (not set) -> "teacher"',
+    ]
