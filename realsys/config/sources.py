@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import JsonValue
 
 from realsys.config.data import RowsConfig, SourceConfig
-from realsys.config.rollout import Sampling, check_temperature
+from realsys.config.rollout import EvalConfig, Sampling, check_temperature
 from realsys.errors import ConfigError
 from realsys.validation import validate
 
@@ -52,7 +52,8 @@ def sources_of(
             (parent,) = trained.values()
         key = kind if isinstance(given, str) else f"{kind}.{name}"
         try:
-            own_run = _with_source(_with_source(run, parent) if parent else run, own)
+            inherited = _with_source(run, parent) if parent else run
+            own_run = _with_source(inherited, own) if kind == "train" else _with_eval_set(inherited, own)
         except (ConfigError, ValueError) as error:
             raise ValueError(f"data.{key}.sampling: {error}") from None
         data, same_dataset = own_run.data, (parent or trained.get("", own)).path == own.path
@@ -71,3 +72,11 @@ def _with_source(run: "RunConfig", source: SourceConfig) -> "RunConfig":
     if source.sampling:
         changes["sampling"] = check_temperature(validate(Sampling, run.sampling.model_dump() | source.sampling))
     return run.model_copy(update=changes)
+
+
+def _with_eval_set(run: "RunConfig", source: SourceConfig) -> "RunConfig":
+    """The set's own `sampling` also overrides the keys of those names in `eval`. Its temperature may be 0."""
+    sampling = {key: value for key, value in source.sampling.items() if key != "temperature"}
+    overridden = {key: source.sampling[key] for key in source.sampling.keys() & EvalConfig.model_fields.keys()}
+    run = _with_source(run, source.model_copy(update={"sampling": sampling}))
+    return run.model_copy(update={"eval": validate(EvalConfig, run.eval.model_dump() | overridden)})

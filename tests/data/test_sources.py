@@ -145,3 +145,12 @@ def test_a_resume_records_a_key_that_a_source_gains_and_a_section_that_is_turned
         "trainer.distill.coef: (not set) -> 2.0",
         'trainer.distill.teacher: (not set) -> "teacher"',
     ]
+
+
+def test_an_evaluation_set_samples_as_it_says_whatever_eval_says(tmp_path):
+    sets = {"own": {"path": "b.jsonl", "sampling": {"temperature": 0.7, "max_new_tokens": 9}}, "a": "b.jsonl"}
+    sets["greedy"] = {"path": "b.jsonl", "sampling": {"temperature": 0}}
+    data = {"train": {"a": {"path": "a.jsonl", "sampling": {"temperature": 0.5}}}, "eval": sets}
+    run = load(tmp_path, data, eval={"temperature": 0.2, "max_new_tokens": 30})
+    found = [(x.run.eval_sampling.temperature, x.run.eval_sampling.max_new_tokens) for x in run.eval_sources.values()]
+    assert found == [(0.7, 9), (0.2, 30), (0, 30)]
