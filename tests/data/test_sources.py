@@ -120,6 +120,7 @@ def test_a_resume_has_the_rows_that_a_random_function_gave_at_first(tmp_path, ti
     folder.begin(run, first.digests)
     folder.keep_rows(first.function_rows)
     (folder.path / "metrics.jsonl").write_text(json.dumps({"step": 1, "loss": 0}) + "\n")
+    assert folder.earlier_run(run, fresh=False) == folder.path  # although it was killed before its first checkpoint
     assert check(folder.path)[1].first_rows == first.first_rows != check(None)[1].first_rows
     folder.check(run, check(folder.path, "data.train.a.weight=2")[1].digests, fresh=False)
     for change, key in (("data.train.b.args.count=3", "b"), ("data.train.c=" + f"{tmp_path}/tasks.py:unseeded", "c")):

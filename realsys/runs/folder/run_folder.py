@@ -67,7 +67,7 @@ class RunFolder:
 
     def earlier_run(self, config: RunConfig, fresh: bool) -> Path | None:
         """The folder of the run that `config` goes on from: this one, or a new branch's parent."""
-        if not fresh and self.checkpoints.latest():
+        if not fresh and self._has_trained():
             return self.path
         return parent_run(config.branch_from) if config.branch_from else None
 
