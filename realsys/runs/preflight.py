@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import itertools
 import json
 import os
 import shutil
@@ -76,6 +77,8 @@ def check_inputs(
         if names_function(source.path)
     }
     datasets = {source.key: open_source(source, function_rows) for source in sources}
+    for warning in _repeated_rows({key: datasets[key] for key in function_rows}):
+        say(f"# {warning}" if dry_run else warning)
     datasets |= {each.key: AsPrompts(datasets[each.key], each.run.data) for each in sources if each.is_supervised}
 
     def model_folder() -> str:
@@ -108,6 +111,21 @@ def check_inputs(
         if source.kind == "train":
             first_rows[source.name] = [dataset[index] for index in range(min(FIRST_ROWS, len(dataset)))]
     return Inputs(folder, rows, digests, first_rows, prompt_tokens, function_rows, named)
+
+
+def _repeated_rows(of_functions: dict[str, Dataset]) -> Iterator[str]:
+    """By default a function gets the same seed, and so gives the same rows, for training and for evaluation."""
+    for (first, trained), (second, evaluated) in itertools.permutations(of_functions.items(), 2):
+        compared = range(min(FIRST_ROWS, len(trained), len(evaluated)))
+        if (
+            first.startswith("train")
+            and second.startswith("eval")
+            and all(trained[n] == evaluated[n] for n in compared)
+        ):
+            yield (
+                f"warning: data.{second} begins with the rows of data.{first}, so the model is evaluated on what it "
+                "trains on. Give it another seed or split in its args"
+            )
 
 
 def _check_source(

@@ -155,3 +155,14 @@ def test_an_evaluation_set_samples_as_it_says_whatever_eval_says(tmp_path):
     run = load(tmp_path, data, eval={"temperature": 0.2, "max_new_tokens": 30})
     found = [(x.run.eval_sampling.temperature, x.run.eval_sampling.max_new_tokens) for x in run.eval_sources.values()]
     assert found == [(0.7, 9), (0.2, 30), (0, 30)]
+
+
+@taking_snapshot()
+def test_a_function_that_gives_the_training_rows_for_the_evaluation_is_named(tmp_path, tiny_model, capsys):
+    def rows(**args):
+        return {"path": "tasks.py:rows", "args": args}
+
+    data = {"train": {"a": rows(count=9)}, "eval": {"same": rows(count=3), "other": rows(count=3, seed=1)}}
+    check_inputs(load(tmp_path, data, model=tiny_model, reward=None, workflow="tasks.py:Own"))
+    said = "".join(capsys.readouterr())
+    assert "data.eval.same begins with the rows of data.train.a" in said and "data.eval.other" not in said
