@@ -246,7 +246,7 @@ def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
     yield "filter", config.rollout.should_accept or ""
     for workflow in config.all_workflows:
         yield "workflow", workflow.path
-        for key in ("tools", "environment", "agent") if workflow.path in ("multi_turn", "agent") else ():
+        for key in () if ":" in workflow.path else ("tools", "environment", "agent"):  # of a built-in workflow
             given = workflow.args.get(key)
             yield from (("workflow", str(spec)) for spec in (given if isinstance(given, list) else [given]))
 

@@ -9,7 +9,7 @@ from realsys.data import sources
 from realsys.errors import ConfigError
 from realsys.launch.run_code import taking_snapshot
 from realsys.runs.folder.run_folder import RunFolder
-from realsys.runs.preflight import check_inputs
+from realsys.runs.preflight import check_inputs, own_code
 
 TASKS = """
 import itertools, os
@@ -166,3 +166,10 @@ def test_a_function_that_gives_the_training_rows_for_the_evaluation_is_named(tmp
     check_inputs(load(tmp_path, data, model=tiny_model, reward=None, workflow="tasks.py:Own"))
     said = "".join(capsys.readouterr())
     assert "data.eval.same begins with the rows of data.train.a" in said and "data.eval.other" not in said
+
+
+@pytest.mark.parametrize("adapter", ["verifiers", "openenv"])
+def test_the_code_snapshot_has_the_environment_of_a_source_s_adapter(tmp_path, adapter):
+    workflow = {"path": adapter, "args": {"environment": "tasks.py:Own"}}
+    run = load(tmp_path, {"train": {"a": {"path": "a.jsonl", "workflow": workflow}}})
+    assert ("workflow", f"{tmp_path}/tasks.py:Own") in own_code(run)
