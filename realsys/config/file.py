@@ -168,6 +168,10 @@ def _apply(settings: dict[str, Any], override: str) -> None:
             else "an override"
         )
         raise ConfigError(f"{shown} is not of the form key=value, such as trainer.steps=10")
+    if key in ("trainer.importance_cap", "trainer.importance.high"):  # one setting, which the file may call either
+        key = "trainer.importance.high"
+        if isinstance(trainer := settings.get("trainer"), dict):
+            settings["trainer"] = {name: value for name, value in trainer.items() if name != "importance_cap"}
     *sections, last = key.split(".")
     parent: Any = settings
     for depth, name in enumerate(sections):

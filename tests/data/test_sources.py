@@ -173,3 +173,10 @@ def test_the_code_snapshot_has_the_environment_of_a_source_s_adapter(tmp_path, a
     workflow = {"path": adapter, "args": {"environment": "tasks.py:Own"}}
     run = load(tmp_path, {"train": {"a": {"path": "a.jsonl", "workflow": workflow}}})
     assert ("workflow", f"{tmp_path}/tasks.py:Own") in own_code(run)
+
+
+@pytest.mark.parametrize("written", [{"importance_cap": 2}, {"importance": {"high": 2}}])
+@pytest.mark.parametrize("key", ["importance_cap", "importance.high"])
+def test_an_override_of_the_importance_bound_holds_under_either_name(tmp_path, written, key):
+    run = load(tmp_path, {"train": "a.jsonl"}, f"trainer.{key}=5", trainer=written)
+    assert run.trainer.importance.high == 5
