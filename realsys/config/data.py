@@ -127,9 +127,11 @@ class SourceConfig(RowsConfig):
         return {"path": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _args_need_a_function(self) -> Self:
+    def _keys_fit_the_path(self) -> Self:
         if self.args and not names_function(self.path):
             raise ValueError("args are for a function, and path is not of the form file.py:name or module:name")
+        if names_function(self.path) and (self.split or self.subset):
+            raise ValueError("split and subset don't apply to a function; give it what it needs in args")
         return self
 
     @model_serializer(mode="wrap")

@@ -83,6 +83,8 @@ class RunMonitor:
                 raise ConfigError(f"to change a named model's servers, stop the run and resume it with models.{name}")
             if name not in self._run.workers:
                 raise ConfigError(f"the run has no workers of the type {name!r}{suggestion(name, self._run.workers)}")
+            if name not in self._run.started_workers:
+                raise ConfigError(f"this run samples nothing, so it has no {name} to scale")
             if name in SINGLE_WORKERS and count != 1:
                 raise ConfigError(f"a run has one {name}, not {count}")
             if name == "model_worker" and count != self._run.workers[name].count:

@@ -133,7 +133,7 @@ def _unused_settings(run: RunConfig) -> Iterator[str]:
         if any(each.data.completion_key != "completion" for each in sources):
             yield "data.completion_key has no effect, since only sft reads answers from the rows"
     elif not run.data.eval:
-        for key in ("reward", "workflow", "workflows", "sampling"):
+        for key in ("reward", "workflow", "workflows", "sampling", "models"):
             if any(getattr(each, key) != RunConfig.model_fields[key].default for each in sources):
                 yield f"{key} has no effect: with sft it serves only the evaluation, and there is no data.eval"
 

@@ -180,3 +180,8 @@ def test_the_code_snapshot_has_the_environment_of_a_source_s_adapter(tmp_path, a
 def test_an_override_of_the_importance_bound_holds_under_either_name(tmp_path, written, key):
     run = load(tmp_path, {"train": "a.jsonl"}, f"trainer.{key}=5", trainer=written)
     assert run.trainer.importance.high == 5
+
+
+def test_a_function_takes_no_split(tmp_path):
+    with pytest.raises(ConfigError, match="split and subset don't apply to a function"):
+        load(tmp_path, {"train": "a.jsonl", "eval": {"a": {"path": "tasks.py:rows", "split": "test"}}})
