@@ -143,3 +143,14 @@ def test_a_metric_that_no_evaluation_can_give_is_refused(tmp_path, metric, sets,
         return check_best_metric(run)
     with pytest.raises(ConfigError, match=refusal):
         check_best_metric(run)
+
+
+def test_scores_under_another_reward_or_length_limit_are_not_compared(tmp_path):
+    path = write_task(tmp_path, "a/model", data={"eval": SETS}, checkpoint={"best": "eval/reward"})
+
+    def criterion(*overrides):
+        return best.criterion_of(load_config(path, overrides), {})
+
+    assert criterion() == criterion("trainer.lr=0.5", "eval.every=7", "sampling.temperature=0.5")
+    for change in ("reward.0.weight=0.5", "data.eval.b.reward=math", "sampling.max_new_tokens=3"):
+        assert criterion(change) != criterion()

@@ -30,7 +30,7 @@ class Criterion(TypedDict):
 
     metric: str
     mode: str
-    evaluation: str  # a digest of the model, the evaluation data and the `eval` settings
+    evaluation: str  # a digest of the model, and of each evaluation set's rows, sampling and rewards
 
 
 def criterion_of(run: RunConfig, digests: dict[str, str]) -> Criterion | None:
@@ -38,8 +38,15 @@ def criterion_of(run: RunConfig, digests: dict[str, str]) -> Criterion | None:
         return None
     inputs = {key: digest for key, digest in digests.items() if key == "model" or key.startswith("data.eval")}
     settings = run.eval.model_dump(exclude={"every"}, exclude_defaults=True)
-    digest = hashlib.sha256(json.dumps([inputs, settings], sort_keys=True).encode()).hexdigest()
+    sets = {name: _how_it_is_scored(source.run) for name, source in run.eval_sources.items()}
+    digest = hashlib.sha256(json.dumps([inputs, settings, sets], sort_keys=True).encode()).hexdigest()
     return Criterion(metric=run.checkpoint.best, mode=run.checkpoint.best_mode, evaluation=digest)
+
+
+def _how_it_is_scored(run: RunConfig) -> list[Any]:
+    """Rewards count by name and weight: their files may move, and their `args` may be secrets."""
+    rewards = [[each.path.rpartition(":")[2], each.weight] for each in run.reward]
+    return [run.eval_sampling.model_dump(exclude_defaults=True), rewards]
 
 
 def best_record(folder: Path) -> dict[str, Any] | None:
