@@ -18,6 +18,7 @@ from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError, needs, suggestion
 from realsys.models.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from realsys.models.decoder import is_multimodal, text_stack, with_current_names
+from realsys.models.dither import rounded
 from realsys.models.experts import is_experts, lora_factors
 from realsys.models.lora_targets import rank_multiple, selected
 
@@ -102,7 +103,8 @@ class Adapter:
             left, right = left[first : first + len(rows)], right[first : first + len(rows)]
         else:
             left, right = left.flatten(0, -2)[first : first + len(rows)], right.flatten(0, -2)
-        rows += left.to(rows.device) @ right.to(rows.device) * scale  # added in float32, whatever the rows' dtype
+        merged = rows + left.to(rows.device) @ right.to(rows.device) * scale  # in float32, whatever the rows' dtype
+        rows.copy_(rounded(merged, rows.dtype, first * rows.shape[1:].numel()))
 
     @torch.no_grad()
     def merged(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -12,6 +12,8 @@ from realsys.config.file import load_config
 from realsys.errors import ConfigError
 from realsys.manifest import write_manifest
 from realsys.models.deferred import defer_weights
+from realsys.models.outline import meta_model
+from realsys.models.saved_adapter import open_adapter
 from realsys.models.source import find_model, model_digest
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rollout.episode import Sample
@@ -144,3 +146,15 @@ def test_an_adapter_on_the_hub_brings_its_own_chat_template(tmp_path, monkeypatc
     write_manifest(final, None)
     assert load_tokenizer(find_model(str(final / "adapter"))).chat_template == "its own"
     assert peft.PeftConfig.from_pretrained(final / "adapter").base_model_name_or_path == "me/base"
+
+
+def test_an_adapter_that_is_merged_in_bfloat16_keeps_changes_below_the_precision(tmp_path):
+    save_adapter(tmp_path, target_modules=["q_proj"])
+    adapter = open_adapter(model := meta_model(str(tmp_path / "base")), tmp_path / "peft")
+    name, like = next(each for each in model.named_parameters() if "q_proj.weight" in each[0])
+    adapter.merge_rows(name, 0, change := torch.zeros(like.shape))
+    start = torch.full(like.shape, 1536 * 2 ** change.abs().max().log2().ceil().item(), dtype=torch.bfloat16)
+    assert torch.equal((start + change).bfloat16(), start)  # rounded to the nearest, nothing would be left
+    adapter.merge_rows(name, 0, whole := start.clone())
+    adapter.merge_rows(name, 3, part := start[3:].clone())
+    assert ((whole - start) * change).min() >= 0 < ((whole - start) * change).sum() and torch.equal(part, whole[3:])
