@@ -25,6 +25,7 @@ from realsys.runs.replay.original import Original
 from realsys.runs.replay.settings import OF_THE_LOSS, check_settings, differences
 
 _WORKER = "realsys_workers.replay_worker:ReplayWorker"
+_WEIGHT_FILE = r"(trainer/master_weights|(?!trainer/)).*\.safetensors"
 _KEPT = (
     "model run_dir replay_of seed dtype sampling trainer checkpoint profile watchdog launcher ray name_store network"
 )
@@ -244,6 +245,6 @@ def _extras(run: RunConfig) -> list[str]:
 
 
 def _weights(checkpoint: Path) -> dict[str, str | None]:
-    """The checksum of each file of the model or the adapter."""
+    """The checksum of each file of the model or the adapter, and of a bfloat16 model's master weights."""
     files = (read_manifest(checkpoint) or {}).items()
-    return {name: x.xxh3_128 for name, x in files if name.endswith(".safetensors") and not name.startswith("trainer/")}
+    return {name: x.xxh3_128 for name, x in files if re.fullmatch(_WEIGHT_FILE, name)}
