@@ -59,7 +59,7 @@ class Rollouts:
             lines = (
                 parse_line(text, path, number, "output_ids") for number, text in enumerate(file, 1) if text.strip()
             )
-            for (epoch, row), samples in itertools.groupby(lines, lambda line: (line["epoch"], line["row"])):
+            for (source, epoch, row), samples in itertools.groupby(lines, _place):
                 if groups and tokens >= share:
                     return {"groups": groups, "cut": True}, tokens
                 prompts: dict[tuple[int, ...], int] = {}
@@ -67,6 +67,7 @@ class Rollouts:
                     self._sample(each, prompts.setdefault(tuple(each["prompt_ids"]), len(prompts))) for each in samples
                 ]
                 groups.append({"row": row, "epoch": epoch, "prompts": [*map(self._text, prompts)], "samples": shown})
+                groups[-1] |= {} if source == "train" else {"source": source}
                 tokens += sum(map(len, prompts)) + sum(len(each["ids"]) for each in shown)
         return {"groups": groups, "cut": False}, tokens
 
@@ -109,6 +110,10 @@ class Rollouts:
         """Decode `ids` as if they followed other text, since a decoder may drop a leading space."""
         decode, anchor = self._tokenizer.decode, self._tokenizer.encode("a", add_special_tokens=False)
         return decode(anchor + ids, clean_up_tokenization_spaces=False)[len(decode(anchor)) :]
+
+
+def _place(line: Line) -> tuple[str, int, int]:
+    return line.get("source", "train"), line["epoch"], line["row"]  # the first release had one source
 
 
 def spread(steps: list[int]) -> Iterator[int]:

@@ -10,7 +10,8 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
 from realsys.cli import main
-from realsys.report.rollouts import spread
+from realsys.report.record import Record
+from realsys.report.rollouts import Rollouts, spread
 from support.browser import open_browser, settle, visit
 from support.made_up_runs import sample_line, step_line, write_long_run, write_run
 
@@ -164,3 +165,9 @@ def test_what_can_t_be_reported_is_refused_and_nothing_is_overwritten(tmp_path, 
 
 def test_spreading_takes_each_step_once():
     assert all(sorted(spread(list(range(count)))) == list(range(count)) for count in range(40))
+
+
+def test_rows_of_one_number_in_two_sources_are_two_groups(tmp_path):
+    lines = [sample_line("a", source=name) for name in ("sums", "sums", "words")]
+    groups = Rollouts(Record(write_run(tmp_path, [step_line(1)], rollouts={1: lines})), None, 1000).steps[1]["groups"]
+    assert [(group["source"], len(group["samples"])) for group in groups] == [("sums", 2), ("words", 1)]

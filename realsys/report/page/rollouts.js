@@ -45,7 +45,7 @@ function stepView(run, step) {
       for (const button of buttons) button.ariaPressed = button === currentTarget;
       card.replaceChildren(...groupView(run, step, group));
     };
-    return el("button", { onclick, title: `Epoch ${group.epoch}, and the mean reward` }, `row ${group.row} `, el("span.faint", group.samples.some((sample) => sample.reward === null) ? "" : `· ${number(mean)}`));
+    return el("button", { onclick, title: `Epoch ${group.epoch}, and the mean reward` }, `${group.source ?? "row"} ${group.row} `, el("span.faint", group.samples.some((sample) => sample.reward === null) ? "" : `· ${number(mean)}`));
   });
   buttons[0].click();
   return [el("div.groups", buttons, cut && el("span.faint", "The other groups did not fit --max-tokens.")), card];
