@@ -27,15 +27,19 @@ class Section(BaseModel):
         return {} if value is None else value  # a section whose keys are all commented out
 
 
-class FunctionConfig(Section):
-    """A user's function or class. A string stands for `{path: ...}`."""
-
-    path: str
-    """`file.py:name` or `module:name`."""
-    args: dict[str, JsonValue] = {}
-    """Its keyword arguments."""
+class PathSection(Section):
+    """A section for which a string stands for `{path: ...}`."""
 
     @model_validator(mode="before")
     @classmethod
     def _path_alone(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+
+class FunctionConfig(PathSection):
+    """A user's function or class."""
+
+    path: str
+    """`file.py:name` or `module:name`."""
+    args: dict[str, JsonValue] = {}
+    """Its keyword arguments."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_serializer, model_validator
 
-from realsys.config.base import Count, FunctionConfig, NonNegative, Number, Section
+from realsys.config.base import Count, FunctionConfig, NonNegative, Number, PathSection, Section
 from realsys.config.rollout import WorkflowConfig
 
 _FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".arrow", ".gz", ".xlsx")
@@ -24,7 +24,7 @@ def names_function(path: str) -> bool:
     )
 
 
-class RewardConfig(Section):
+class RewardConfig(PathSection):
     path: str
     """`file.py:name`, `module:name`, or the name of [a built-in reward](rewards.md#built-in)."""
     weight: Number = 1.0
@@ -37,11 +37,6 @@ class RewardConfig(Section):
     form: Literal["trl", "verl", "areal"] | None = None
     """Whose calling convention it follows: [TRL's](rewards.md#trls-form), [verl's](rewards.md#verls-form) or
     [AReaL's](rewards.md#areals-form). Default: `verl` if it takes `solution_str` and no `completions`, else `trl`"""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _path_alone(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
     @model_serializer(mode="wrap")
     def _without_unset(self, dump: Any) -> dict[str, Any]:
@@ -102,7 +97,7 @@ class RowsConfig(Section):
         return text
 
 
-class SourceConfig(RowsConfig):
+class SourceConfig(RowsConfig, PathSection):
     path: str
     """A file, a folder, `owner/name` on the hub, or [a function](data.md#rows-from-a-function) that gives rows."""
     args: dict[str, JsonValue] = {}
@@ -120,11 +115,6 @@ class SourceConfig(RowsConfig):
     """Keys of [`sampling`](#sampling) that differ for this source."""
 
     _one_reward = field_validator("reward", mode="before")(as_rewards)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _path_alone(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _keys_fit_the_path(self) -> Self:

@@ -1,17 +1,17 @@
 """The settings of a named model: a frozen teacher, judge or reward model."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from realsys.config.base import Count, NonNegative, Section, Whole
+from realsys.config.base import Count, NonNegative, PathSection, Whole
 from realsys.config.processes import WorkersConfig
 
 _OF_A_URL = {"url", "api_key", "model"}
 
 
-class NamedModelConfig(Section):
+class NamedModelConfig(PathSection):
     path: str | None = None
     """A hub name or a folder, which the run serves: a model that `model` would take, or one with a score head."""
     url: str | None = None
@@ -43,11 +43,6 @@ class NamedModelConfig(Section):
     """Cores that Ray reserves for each server, and its number of threads."""
     resources: dict[str, NonNegative] = {}
     """Custom resources that Ray reserves for each server."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _path_alone(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from realsys.config.base import Count, NonNegative, Number, Positive, Section, Whole
+from realsys.config.base import Count, NonNegative, Number, PathSection, Positive, Section, Whole
 from realsys.limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 
 
@@ -101,18 +101,13 @@ def check_for_vllm(sampling: Sampling) -> None:
         )
 
 
-class WorkflowConfig(Section):
+class WorkflowConfig(PathSection):
     path: str
     """`single_turn`, [`multi_turn`](workflows.md#tools-and-environments),
     [`agent`](workflows.md#agents-that-use-the-openai-package), [`verifiers` or `openenv`](environments.md), or
     [your own](workflows.md#your-own-workflow) `file.py:Class` or `module:Class`."""
     args: dict[str, JsonValue] = {}
     """The keyword arguments with which the workflow is made."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _path_alone(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
 
 class RolloutConfig(Section):

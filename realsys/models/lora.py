@@ -23,8 +23,7 @@ from realsys.models.experts import is_experts, lora_factors
 from realsys.models.lora_targets import rank_multiple, selected
 
 ADAPTER = "adapter"  # the adapter's subfolder, in a checkpoint that also has a merged model
-WEIGHTS = ADAPTER_WEIGHTS
-FILES = (WEIGHTS, ADAPTER_CONFIG)
+FILES = (ADAPTER_WEIGHTS, ADAPTER_CONFIG)
 # peft refuses to adapt `out_proj` in these families, since Mamba's kernels read its weight and never call the layer.
 _MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
@@ -132,9 +131,9 @@ class Adapter:
 
         folder = folder / ADAPTER if (folder / ADAPTER).is_dir() else folder
         try:
-            tensors = load_file(folder / WEIGHTS)
+            tensors = load_file(folder / ADAPTER_WEIGHTS)
         except (OSError, SafetensorError) as error:
-            raise ConfigError(f"{folder / WEIGHTS} can't be read: {error}") from None
+            raise ConfigError(f"{folder / ADAPTER_WEIGHTS} can't be read: {error}") from None
         tensors = with_current_names(tensors, self._wrapped.get_base_model())
         missing = peft.set_peft_model_state_dict(self._wrapped, tensors).missing_keys
         lacking = self.weights.keys() & {name.removeprefix("base_model.model.") for name in missing}
@@ -143,7 +142,7 @@ class Adapter:
             lacking -= self.of_experts
             logging.getLogger("realsys").warning("%s has no adapters for the experts, so those start from 0", folder)
         if lacking:
-            raise ConfigError(f"{folder / WEIGHTS} lacks {min(lacking)}")
+            raise ConfigError(f"{folder / ADAPTER_WEIGHTS} lacks {min(lacking)}")
 
 
 def _forward_in_16_bits(layer: Any, x: Tensor) -> Tensor:

@@ -202,9 +202,10 @@ def _check_algorithm(config: RunConfig) -> None:
     for key, function in trainer.own_functions.items():
         if (file := function.path.rpartition(":")[0]).endswith(".py") and not os.path.isfile(file):
             raise ConfigError(f"trainer.{key}: there is no file {file}")
-        from realsys.training.user_functions import UserAdvantage, UserLoss  # late, since it imports torch
+    if trainer.own_functions:
+        from realsys.training.user_functions import load_user_functions  # late, since it imports torch
 
-        (UserLoss if key == "loss" else UserAdvantage)(function)
+        load_user_functions(trainer)
 
 
 def _check_server(server: ServerConfig) -> None:

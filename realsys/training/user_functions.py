@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from realsys.config import TrainerConfig
 from realsys.config.base import FunctionConfig
 from realsys.control.errors import describe, explain
 from realsys.errors import ConfigError
@@ -164,3 +165,8 @@ class UserLoss(_UserFunction):
             # Some errors appear only in the backward pass. This one stops at the inputs, so it skips the model.
             torch.autograd.grad(joined.sum(), inputs, retain_graph=True, allow_unused=len(inputs) > 1)
         return joined
+
+
+def load_user_functions(settings: TrainerConfig) -> list[_UserFunction]:
+    """Raises ConfigError if the user's advantage or loss can't be imported, or its arguments don't fit."""
+    return [(UserLoss if key == "loss" else UserAdvantage)(each) for key, each in settings.own_functions.items()]

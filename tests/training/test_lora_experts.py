@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from realsys.config.training import LoraConfig
 from realsys.errors import ConfigError
-from realsys.models.lora import WEIGHTS, Adapter
+from realsys.models.adapter_folder import ADAPTER_WEIGHTS
+from realsys.models.lora import Adapter
 from realsys.models.outline import outline
 from realsys.serving.engine.sequence import Sequence
 from realsys.training.checkpoint import add_merged, load_state, save_tensors
@@ -109,7 +110,9 @@ def test_a_checkpoint_without_adapters_for_the_experts_resumes(tmp_path, caplog)
     assert all(each.any() for each in resumed.policy.weights.values())
 
     saved = save(resumed, source, tmp_path / "new")
-    save_file({key: each for key, each in load_file(saved / WEIGHTS).items() if "experts" not in key}, saved / "cut")
-    (saved / "cut").replace(saved / WEIGHTS)
+    save_file(
+        {key: each for key, each in load_file(saved / ADAPTER_WEIGHTS).items() if "experts" not in key}, saved / "cut"
+    )
+    (saved / "cut").replace(saved / ADAPTER_WEIGHTS)
     with pytest.raises(ConfigError, match=r"lacks .*experts"):
         make_trainer(source, saved=saved, lora=LORA)

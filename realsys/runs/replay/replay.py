@@ -238,10 +238,9 @@ def _extras(run: RunConfig) -> list[str]:
     """The fields of an episode that the user's functions take, and that a run saves only if its own functions do."""
     if not run.trainer.own_functions:
         return []
-    from realsys.training.user_functions import UserAdvantage, UserLoss  # late, since it imports torch
+    from realsys.training.user_functions import load_user_functions  # late, since it imports torch
 
-    functions = ((UserLoss if key == "loss" else UserAdvantage)(x) for key, x in run.trainer.own_functions.items())
-    return [name for function in functions for name in function.extras]
+    return [name for function in load_user_functions(run.trainer) for name in function.extras]
 
 
 def _weights(checkpoint: Path) -> dict[str, str | None]:
