@@ -62,8 +62,8 @@ PUBLIC = {
     "RequestTimeout": "",
     "RolloutEngine": f"""{_WORKFLOW_ENGINE} destroy get_capacity get_version pause prepare_batch resume
         rollout_batch set_version submit update_weights wait""",
-    "Sample": """from_response images logprobs loss_mask output_ids per_token prompt_ids routing shaping stop_reason text
-        turn_lengths versions""",
+    "Sample": """from_response images logprobs loss_mask output_ids per_token prompt_ids routing shaping stop_reason
+        text turn_lengths versions""",
     "Sampling": """frequency_penalty ignore_eos is_shaped json_schema max_new_tokens min_new_tokens min_p model_config
         penalises presence_penalty regex repetition_penalty stop stop_token_ids temperature top_k top_p truncates""",
     "TRLClient": """close close_communicator generate init_communicator reset_prefix_cache update_model_params
