@@ -1,7 +1,9 @@
-"""Workload G over HTTP, for realsys, compiled vLLM and transformers' `generate` in turn, and the time to start.
+"""Workloads G and R over HTTP, for realsys, compiled vLLM and transformers' `generate` in turn, and the time to start.
 
 A start ends when a first request is answered. vLLM's first has a cold compile cache, and later ones have what that
 left; realsys keeps none. `generate` has our allocator settings. docs/performance.md has the method.
+
+llama.cpp runs only if `--systems` names it, and has not yet been run: see llama_cpp_server.py.
 """
 
 import argparse
@@ -12,21 +14,28 @@ import tempfile
 import time
 from pathlib import Path
 
+import llama_cpp_server
 import servers
 from harness import apart, begin, make_parser, questions, report
-from servers import SAMPLING, Server
+from servers import Server
+from workload_t import LONG_PROMPTS, LONG_TOKENS
 
 PROMPTS, SAMPLES, CONTEXT = 8, 8, 512
+WORKLOADS = {"G": (PROMPTS, 128), "R": (LONG_PROMPTS, LONG_TOKENS)}  # prompts, and tokens a sample
 START = "Seconds to start"
-NAMES = {"realsys": "realsys", "vllm": "vLLM", "generate": "transformers' generate"}
+NAMES = {"realsys": "realsys", "vllm": "vLLM", "generate": "transformers' generate", "llama.cpp": "llama.cpp"}
 
 
 def start(system: str, args: argparse.Namespace, cache: Path, stack: contextlib.ExitStack, row: dict) -> Server:
     """The last of its starts, stopped. Their times go into `row`."""
+    context, sequences = max(CONTEXT, 256 + args.tokens), WORKLOADS[args.workload][0] * SAMPLES
     launches = {
-        "realsys": lambda: servers.realsys(args.model, args.dtype, CONTEXT),
-        "vllm": lambda: servers.vllm(args.model, args.dtype, CONTEXT, *shlex.split(args.vllm_args), cache=cache),
+        "realsys": lambda: servers.realsys(args.model, args.dtype, context),
+        "vllm": lambda: servers.vllm(args.model, args.dtype, context, *shlex.split(args.vllm_args), cache=cache),
         "generate": lambda: servers.generate(args.model, args.dtype),
+        "llama.cpp": lambda: llama_cpp_server.LlamaServer(
+            llama_cpp_server.convert(args.model, args.dtype, cache), context, sequences, *shlex.split(args.llama_args)
+        ),
     }
     own = stack.enter_context(contextlib.ExitStack())
     for _ in range(args.starts if system == "vllm" else 1):
@@ -43,28 +52,33 @@ def start(system: str, args: argparse.Namespace, cache: Path, stack: contextlib.
 def measure(server: Server, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
     """Tokens a second, and their mean log-probability, which would show another way of sampling."""
     with server.thawed():
-        assert server.name == "generate" or server.post("/reset_prefix_cache")["success"]
+        assert server.name in ("generate", "llama.cpp") or server.post("/reset_prefix_cache")["success"]
         began = time.monotonic()
-        reply = server.post("/v1/completions", SAMPLING | {"prompt": prompts, "n": SAMPLES, "max_tokens": tokens})
+        ids, logprobs = server.complete(prompts, SAMPLES, tokens)
         seconds = time.monotonic() - began
-    logprobs = [choice["logprobs"]["token_logprobs"] for choice in reply["choices"]]
-    ids = [choice["token_ids"] for choice in reply["choices"]]
-    assert [*map(len, ids)] == [*map(len, logprobs)] == [tokens] * len(prompts) * SAMPLES
+    assert [*map(len, ids)] == [tokens] * len(prompts) * SAMPLES
     return len(ids) * tokens / seconds, statistics.fmean(map(statistics.fmean, logprobs))
 
 
 def main() -> None:
     parser = make_parser(__doc__, list(NAMES), rounds=3)
+    parser.set_defaults(systems=[system for system in NAMES if system != "llama.cpp"])
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--tokens", type=int, default=128, help="of each sample")
+    parser.add_argument("--workload", choices=list(WORKLOADS), default="G")
+    parser.add_argument("--tokens", type=int, help="of each sample (default: the workload's)")
     parser.add_argument("--starts", type=int, default=2, help="of vLLM (default: 2, a cold and a warm one)")
     parser.add_argument("--cache", type=Path, help="a folder that keeps vLLM's compile cache, for one model and dtype")
     parser.add_argument("--vllm-args", default="", help="such as --vllm-args=--enforce-eager")
+    parser.add_argument("--llama-args", default="", help="such as --llama-args='--flash-attn off'")
     args = parser.parse_args()
+    count, tokens = WORKLOADS[args.workload]
+    args.tokens = args.tokens or tokens
+    if "llama.cpp" in args.systems:
+        llama_cpp_server.build()
     if "vllm" in args.systems:
         servers.vllm_settings()
     begin(args)
-    prompts, rows = apart(questions, args.model, args.data, PROMPTS), {system: {} for system in args.systems}
+    prompts, rows = apart(questions, args.model, args.data, count), {system: {} for system in args.systems}
     with contextlib.ExitStack() as stack:
         cache = (args.cache or Path(stack.enter_context(tempfile.TemporaryDirectory()))).resolve()
         cache.mkdir(parents=True, exist_ok=True)
@@ -84,7 +98,8 @@ def main() -> None:
         speed[NAMES[peer]] = ours["Tokens a second"] / theirs["Tokens a second"]
         for name in [name for name in theirs if name.endswith("cache")]:
             starting[NAMES[peer] + name.removeprefix(START)] = theirs[name] / ours[START]
-    report(args, rows, {"Generation": speed, "Start of a server": starting})
+    subject = "Generation, long" if args.workload == "R" else "Generation"
+    report(args, rows, {subject: speed, "Start of a server": starting})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
-"""A virtual environment for each peer, in `.peers/`. None of them is a dependency of realsys."""
+"""A virtual environment for each peer, in `.peers/`. None of them is a dependency of realsys.
+
+To use an interpreter that has a peer already, name it in PEER_PYTHON_<NAME>, such as PEER_PYTHON_TRL=.venv/bin/python.
+"""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +16,8 @@ OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up
 
 def peer_python(name: str, *requirements: str, without_deps: tuple[str, ...] = (), remove: tuple[str, ...] = ()) -> str:
     """The interpreter of an environment that has `requirements`, made on first use."""
+    if given := os.environ.get(variable := "PEER_PYTHON_" + re.sub(r"\W", "_", name).upper()):
+        return _checked(variable, os.path.abspath(given), [*requirements, *without_deps])
     folder = ROOT / ".peers" / name
     stamp = folder / "requirements.txt"
     recipe = [*requirements, *without_deps, *remove]
@@ -25,6 +31,19 @@ def peer_python(name: str, *requirements: str, without_deps: tuple[str, ...] = (
             subprocess.run([folder / "bin/pip", "uninstall", "-qy", *remove], check=True)
         stamp.write_text("\n".join(recipe))
     return str(folder / "bin/python")
+
+
+def _checked(variable: str, python: str, requirements: list[str]) -> str:
+    """Figures are published under a peer's version, so an interpreter with another is refused."""
+    if not os.path.isfile(python):
+        sys.exit(f"{variable}: there is no file {python}")
+    for requirement in requirements:
+        package, _, wanted = requirement.partition("==")
+        ask = [python, "-c", "import importlib.metadata as m, sys; print(m.version(sys.argv[1]))", package]
+        found = subprocess.run(ask, capture_output=True, text=True, timeout=60).stdout.strip().partition("+")[0]
+        if not found or wanted not in ("", found):
+            sys.exit(f"{variable}: the benchmark needs {requirement}, and {python} has {found or 'none'}")
+    return python
 
 
 def vllm_python() -> str:

@@ -39,13 +39,23 @@ class Server(Child):
         with self.open(route, body) as reply:
             return json.load(reply)
 
+    def complete(self, prompts: list[list[int]], samples: int, tokens: int) -> tuple[list, list]:
+        """Each answer's ids, and their log-probabilities."""
+        reply = self.post("/v1/completions", SAMPLING | {"prompt": prompts, "n": samples, "max_tokens": tokens})
+        ids = [choice["token_ids"] for choice in reply["choices"]]
+        logprobs = [choice["logprobs"]["token_logprobs"] for choice in reply["choices"]]
+        assert [*map(len, ids)] == [*map(len, logprobs)]
+        return ids, logprobs
+
     def first_answer(self) -> float:
         """Wait for it. Returns the seconds since the launch."""
         while self.process.poll() is None and time.monotonic() < self._launched + PATIENCE:
             try:
-                self.post("/v1/completions", SAMPLING | {"prompt": [[5, 6, 7]], "n": 1, "max_tokens": 2})
+                self.complete([[5, 6, 7]], 1, 2)
                 return time.monotonic() - self._launched
-            except (urllib.error.URLError, ConnectionError):
+            except (urllib.error.URLError, ConnectionError, RuntimeError) as error:
+                if isinstance(error, RuntimeError) and "Loading model" not in str(error):  # llama.cpp listens early
+                    raise
                 time.sleep(0.1)
         raise RuntimeError(f"{self.name} did not come to serve")
 

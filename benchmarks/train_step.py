@@ -1,12 +1,12 @@
-"""Workload T: seconds a training step and peak memory, for realsys and TRL's GRPOTrainer in turn.
+"""Workloads T and R: seconds a training step and peak memory, for realsys and TRL's GRPOTrainer in turn.
 
 `realsys-sync` has max_staleness 0, and `trl-malloc` our allocator settings. docs/performance.md has the method.
+In R every answer has exactly 1,024 tokens. TRL can't ignore an end token, so it is kept from sampling one.
 """
 
 import argparse
 import json
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
@@ -14,33 +14,44 @@ import workload_t
 from footprint import TOTAL
 from harness import apart, begin, make_parser, print_table, questions, read_lines, report
 from peer_env import peer_python
-from realsys.launch.resources import KEEP_MEMORY, usable_cores
-from steady_run import ENDLESS, Window, check_same_work, run_realsys, summary, watch, write_rows
-from workload_t import PROMPTS, SAMPLES
+from realsys.launch.resources import usable_cores
+from steady_run import (
+    MORE_STEPS,
+    TRL,
+    TRL_SYSTEMS,
+    Window,
+    add_trl_flags,
+    check_same_work,
+    run_realsys,
+    run_trl,
+    summary,
+)
+from workload_t import SAMPLES
 
-TRL = ("trl", "torch", "trl==1.20.0")
 STALENESS = {"realsys": 2, "realsys-sync": 0}
-PEERS = {"trl-malloc": ("TRL, with our allocator settings", KEEP_MEMORY), "trl": ("TRL, as it installs", {})}
-FIRST = 3 * PROMPTS  # the first row that is timed; the longest warm-up takes those before it
+FIRST = 3  # the first batch of rows that is timed; the longest warm-up takes those before it
+# Prompts a step, tokens an answer, and TRL's micro-batch.
+WORKLOADS = {
+    "T": (workload_t.PROMPTS, workload_t.MAX_NEW_TOKENS, 8),
+    "R": (workload_t.LONG_PROMPTS, workload_t.LONG_TOKENS, 2),
+}
 
 
 def measure(system: str, args: argparse.Namespace, rows: list[dict]) -> Window:
     """Each line of it gains `prompts`, the lengths of those that were trained."""
-    warm_up = STALENESS.get(system, 0) + 1
-    rows = rows[FIRST - warm_up * PROMPTS :]
+    (prompts, _, micro_batch), exact = WORKLOADS[args.workload], args.workload == "R"
+    warm_up = STALENESS[system] + 1 if system in STALENESS else args.trl_warm_up
+    rows = rows[(FIRST - warm_up) * prompts :]
     if system in STALENESS:
-        window = run_realsys(system, config(args, STALENESS[system], PROMPTS), rows, warm_up, args.steps)
+        window = run_realsys(system, config(args, STALENESS[system], prompts), rows, warm_up, args.steps, steady=exact)
         for line in window.steps:
             assert all(len(each["prompt_ids"]) == each["row"]["length"] for each in line["samples"])
             line["prompts"] = [each["row"]["length"] for each in line["samples"][::SAMPLES]]
-        return window
-    with tempfile.TemporaryDirectory() as scratch:
-        write_rows(folder := Path(scratch), rows)
-        argv = [peer_python(*TRL), workload_t.__file__, args.model, args.dtype, args.tokens, ENDLESS, folder]
-        window = watch(system, list(map(str, argv)), PEERS[system][1], folder, warm_up, args.steps)
-    for line in window.steps:
-        line["prompts"] = [row["length"] for row in rows[(line["step"] - 1) * PROMPTS :][:PROMPTS]]
-        assert sum(line["prompts"]) * SAMPLES == line["prompts/tokens"]
+    else:
+        job = {"prompts": prompts, "samples": SAMPLES, "tokens": args.tokens, "micro_batch": micro_batch}
+        job["generation"] = {"min_new_tokens": args.tokens} if exact else None
+        window = run_trl(system, workload_t.__file__, args, job, rows)
+    assert not exact or all(line["completions/tokens"] == prompts * SAMPLES * args.tokens for line in window.steps)
     return window
 
 
@@ -49,7 +60,7 @@ def config(args: argparse.Namespace, staleness: int, batch_size: int) -> dict:
         "model": args.model,
         "dtype": args.dtype,
         "reward": f"{workload_t.__file__}:tallied_reward",
-        "sampling": {"max_new_tokens": args.tokens},
+        "sampling": {"max_new_tokens": args.tokens, "ignore_eos": args.workload == "R"},
         "rollout": {"group_size": SAMPLES, "max_staleness": staleness},
         "trainer": {"batch_size": batch_size},
     }
@@ -103,22 +114,28 @@ def compare(args: argparse.Namespace, rows: list[dict]) -> dict[str, dict[str, f
 def main() -> None:
     parser = make_parser(__doc__, ["realsys", "trl-malloc", "realsys-sync", "trl"], rounds=1)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--workload", choices=list(WORKLOADS), default="T")
     parser.add_argument("--steps", type=int, default=3, help="that are timed in each run; best a multiple of 3")
-    parser.add_argument("--tokens", type=int, default=workload_t.MAX_NEW_TOKENS, help="the most in an answer")
+    parser.add_argument("--tokens", type=int, help="the most in an answer (default: the workload's)")
     parser.add_argument("--batches", type=int, nargs="+", default=[], help="also the memory of a step at these sizes")
+    add_trl_flags(parser)
     args = parser.parse_args()
-    if PEERS.keys() & args.systems:
+    prompts, tokens, _ = WORKLOADS[args.workload]
+    args.tokens = args.tokens or tokens
+    if TRL_SYSTEMS.keys() & args.systems:
         peer_python(*TRL)
     begin(args)
-    count = max(FIRST + (args.steps + 4) * PROMPTS, 2 * max(args.batches, default=0))
+    steps = FIRST + max(args.steps, args.trl_steps or 0) + MORE_STEPS + 4
+    count = max(steps * prompts, 2 * max(args.batches, default=0))
     pairs = zip(read_lines(args.data), apart(questions, args.model, args.data, count), strict=False)
     rows = [{"prompt": row["question"], "length": len(ids)} for row, ids in pairs]
     table, speed, memory = compare(args, rows), {}, {}
-    for peer in [system for system in PEERS if system in table and "realsys" in table]:
-        name = PEERS[peer][0]
+    for peer in [system for system in TRL_SYSTEMS if system in table and "realsys" in table]:
+        name = TRL_SYSTEMS[peer][0]
         speed[name], memory[name] = (table[peer][key] / table["realsys"][key] for key in ("Seconds a step", TOTAL))
     if table:
-        report(args, table, {"Training step": speed, "Peak memory": memory})
+        kind = ", long" if args.workload == "R" else ""
+        report(args, table, {f"Training step{kind}": speed, f"Peak memory{kind}": memory})
     if args.batches:
         runs = {size: run_realsys(f"batch {size}", config(args, 0, size), rows, 0, 1) for size in args.batches}
         print_table({f"batch {size}": run.memory for size, run in runs.items()})

@@ -1,6 +1,6 @@
-"""Workload T, which every system in `train_step.py` runs.
+"""Workloads T and R, which every system in `train_step.py` runs.
 
-As a program, it runs on TRL, with the `rows.jsonl` in FOLDER: MODEL DTYPE TOKENS STEPS FOLDER.
+As a program, it runs on TRL, with the `job.json` and `rows.jsonl` in the folder that it is given.
 """
 
 import json
@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 PROMPTS, SAMPLES, MAX_NEW_TOKENS, LEARNING_RATE = 4, 8, 128, 1e-6
+LONG_PROMPTS, LONG_TOKENS = 2, 1024  # workload R
 TALLY = "BENCHMARK_TALLY"  # names a file
 
 
@@ -26,7 +27,8 @@ def tallied_reward(completion_ids, **columns):
     return reward(completion_ids)
 
 
-def run_trl(model: str, dtype: str, tokens: int, steps: int, out: Path) -> None:
+def run_trl(out: Path, job: dict, reward_function=tallied_reward, config: dict | None = None, **options) -> None:
+    """`config` goes to GRPOConfig, and `options` to GRPOTrainer."""
     import datasets
     import torch
     import transformers
@@ -40,33 +42,38 @@ def run_trl(model: str, dtype: str, tokens: int, steps: int, out: Path) -> None:
             if "reward" in logs:
                 began, self.last = self.last, time.monotonic()
                 line = {"step": state.global_step, "time/step": self.last - began, **logs}
-                line["completions/tokens"] = made = round(logs["completions/mean_length"] * PROMPTS * SAMPLES)
+                line["completions/tokens"] = made = round(logs["completions/mean_length"] * batch)
                 line["prompts/tokens"], self.seen = logs["num_tokens"] - self.seen - made, logs["num_tokens"]
                 with open(out / "metrics.jsonl", "a") as file:
                     print(json.dumps(line), file=file)
 
-    questions = [json.loads(line)["prompt"] for line in (out / "rows.jsonl").read_text().splitlines()]
+    batch, dtype = job["prompts"] * job["samples"], job["dtype"]
+    assert batch % job["micro_batch"] == 0, f"a micro-batch must divide the batch of {batch}"
     settings = trl.GRPOConfig(
         output_dir=str(out),
         use_cpu=not torch.cuda.is_available(),
         bf16=dtype == "bfloat16",
         model_init_kwargs={"dtype": getattr(torch, dtype)},
         gradient_checkpointing=False,
-        per_device_train_batch_size=8,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // 8,
-        num_generations=SAMPLES,
-        max_completion_length=tokens,
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=batch // job["micro_batch"],
+        num_generations=job["samples"],
+        max_completion_length=job["tokens"],
+        generation_kwargs=job["generation"],
         learning_rate=LEARNING_RATE,
         beta=0.0,
-        max_steps=steps,
+        max_steps=job["steps"],
         shuffle_dataset=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        **(config or {}),
     )
-    rows = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in questions])
-    trl.GRPOTrainer(model, tallied_reward, settings, train_dataset=rows, callbacks=[Clock()]).train()
+    prompts = [json.loads(line)["prompt"] for line in (out / "rows.jsonl").read_text().splitlines()]
+    chats = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
+    rows = datasets.Dataset.from_list([{"prompt": chat} for chat in chats])
+    trl.GRPOTrainer(job["model"], reward_function, settings, rows, callbacks=[Clock()], **options).train()
 
 
 if __name__ == "__main__":
-    run_trl(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), Path(sys.argv[5]))
+    run_trl(Path(sys.argv[1]), json.loads(Path(sys.argv[1], "job.json").read_text()))
