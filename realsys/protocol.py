@@ -153,6 +153,7 @@ class OrderState(TypedDict):
     drawn: dict[str, int]  # since the shares last changed
     # Only with a user's sampler:
     sampler: NotRequired[str]  # its state, as JSON
+    sampler_class: NotRequired[str]
     first_cursors: NotRequired[dict[str, int]]  # when it took over
     times: NotRequired[dict[str, list[list[int]]]]  # each row that it has drawn, and how often
 

@@ -46,7 +46,7 @@ class Curriculum:
         epochs: int | None,
         saved: OrderState | None = None,
     ) -> None:
-        self._path, self._sources = settings.path, sources
+        self._path, self._class, self._sources = settings.path, settings.path.rpartition(":")[2], sources
         self._end = epochs and epochs * sum(each.usable for each in sources.values())
         self._rows = {name: _UsableRows(name, each, read_row) for name, each in sources.items()}
         self._seeds = saved["seeds"] if saved else {}
@@ -61,7 +61,7 @@ class Curriculum:
         with self._recording_errors():
             kind = sampler_class(settings)
             self._sampler = kind(**accepted_arguments(kind, {"rows": self._rows, "seed": seed}) | settings.args)
-            if saved and "sampler" in saved:
+            if saved and saved.get("sampler_class") == self._class:  # another class starts without a state
                 self._sampler.load_state_dict(json.loads(saved["sampler"]))
         if self.error:
             raise ConfigError(self.error)
@@ -88,6 +88,7 @@ class Curriculum:
             for name, each in self._sources.items()
         }
         state = OrderState(seeds=self._seeds, cursors=cursors, shares={}, drawn={}, first_cursors=first)
+        state["sampler_class"] = self._class
         state["times"] = {name: list(map(list, counts.items())) for name, counts in self._times.items()}
         with self._recording_errors():
             # As text, since a random generator's state may have integers that are too large for a message.

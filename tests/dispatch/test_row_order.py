@@ -180,6 +180,14 @@ def test_a_sampler_that_names_no_usable_row_ends_the_run(fault):
     assert "next_row should return (source, number), with a source of a" in dispatcher.fatal_error
 
 
+def test_a_sampler_is_not_given_the_state_of_another_class():
+    ledger = Ledger(curriculum())
+    saved = ledger.snapshot(range(len(drain(ledger, 3))))
+    assert json.loads(curriculum(saved).state()["sampler"])["draws"] == 3
+    saved["order"]["sampler_class"] = "Other"
+    assert json.loads(curriculum(saved).state()["sampler"])["draws"] == 0
+
+
 def test_a_sampler_with_unknown_args_is_refused():
     with pytest.raises(ConfigError, match=r"args don't fit Lowest.*flaut"):
         curriculum(flaut=1)
