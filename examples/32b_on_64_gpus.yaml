@@ -5,8 +5,8 @@
 #
 #   realsys train examples/32b_on_64_gpus.yaml --dry-run
 #
-# It samples with vLLM, which you install. server.backend=builtin needs nothing more and fits too, but at this size its
-# weight updates are much slower: see docs/scaling.md. For Slurm, see docs/clusters.md.
+# It samples with vLLM, which even the dry run needs. server.backend=builtin needs nothing more and fits too, but at
+# this size its weight updates are much slower: see docs/scaling.md. For Slurm, see docs/clusters.md.
 model: Qwen/Qwen2.5-32B-Instruct
 run_dir: ../runs/32b_on_64_gpus
 data:

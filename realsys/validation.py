@@ -66,7 +66,8 @@ def _hint(model: type[BaseModel], location: tuple[Any, ...]) -> str:
     if ours := getattr(model, "OTHERS_NAMES", {}).get(word):
         return f"; did you mean {ours!r}?"
     if elsewhere := [path for path in _paths(model) if path.rpartition(".")[2] == word]:
-        return f"; did you mean {' or '.join(map(repr, elsewhere))}?"
+        named = (f"{path!r} at the top level" if path == word else repr(path) for path in elsewhere)
+        return f"; did you mean {' or '.join(named)}?"
     for part in location[:-1]:
         model = _sections(model).get(part, model)
     return suggestion(word, _keys(model))

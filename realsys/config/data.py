@@ -145,14 +145,19 @@ class DataConfig(RowsConfig):
     sampler: FunctionConfig | None = None
     """A class of yours that [chooses each next row](data.md#a-curriculum), given the rewards so far."""
 
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _check_form(cls, sources: Any) -> Any:
+        if isinstance(sources, list) or (isinstance(sources, dict) and "path" in sources):
+            raise ValueError("should be a path, or sources by name, such as {sums: {path: sums.jsonl}}")
+        return sources
+
     @field_validator("train", "eval")
     @classmethod
     def _check_names(cls, sources: Any) -> Any:
         if isinstance(sources, dict):
             if not 0 < len(sources) <= MAX_SOURCES:
                 raise ValueError(f"should have 1 to {MAX_SOURCES} sources, not {len(sources)}")
-            if "path" in sources:
-                raise ValueError("should be a path, or sources by name, such as {sums: {path: sums.jsonl}}")
             for name in sources:
                 if not re.fullmatch(r"\w[\w-]{0,63}", name):
                     raise ValueError(f"a source's name has up to 64 letters, digits, _ and -, unlike {name!r:.80}")

@@ -48,6 +48,8 @@ class NamedModelConfig(PathSection):
     def _check(self) -> Self:
         if bool(self.path) == bool(self.url):
             raise ValueError("give either path, for the run to serve the model, or the url of a server")
+        if self.path and "://" in self.path:
+            raise ValueError("a server's address goes under `url`, as in {url: ...}, and not under `path`")
         for name, field in type(self).model_fields.items():
             applies = name == "max_running" or (name in _OF_A_URL) == bool(self.url)
             if not applies and getattr(self, name) != field.default:

@@ -37,7 +37,7 @@ class ProfileConfig(Section):
     @field_validator("steps", mode="before")
     @classmethod
     def _one_step(cls, value: Any) -> Any:
-        return [value] if isinstance(value, int) else value
+        return [value] if isinstance(value, int) else [] if value is None else value
 
 
 class WatchdogConfig(Section):

@@ -28,6 +28,7 @@ class DataSource:
     subset: str | None
     split: str
     weight: float | None
+    selects: bool  # whether it gives a split or a subset itself; one that it inherits may be meant for other sources
 
     @property
     def is_named(self) -> bool:
@@ -60,7 +61,8 @@ def sources_of(
         subset, split = data.subset, own.split or (data.train_split if kind == "train" else data.eval_split)
         if kind == "eval" and "subset" not in own.model_fields_set:
             subset = data.eval_subset or (subset if same_dataset else None)
-        found[name] = DataSource(kind, name, key, own_run, own.path, own.args, subset, split, own.weight)
+        selects = bool(own.split or own.subset)
+        found[name] = DataSource(kind, name, key, own_run, own.path, own.args, subset, split, own.weight, selects)
     return found
 
 

@@ -23,6 +23,7 @@ _NAMED = 5  # bad rows listed in an error
 _LONGEST = 16  # prompts to keep, since the longest in bytes need not be the longest in tokens
 _COLUMN_HINTS = {
     "completion": "; a reward gets the model's answers as 'completions', a list",
+    "models": "; a reward gets 'models' only if the config has `models`",
     **dict.fromkeys(["data_sources", "solution_strs"], "; of verl's forms, only the one that scores one answer is run"),
 }
 _ROLES = ("system", "developer", "user", "assistant", "tool")

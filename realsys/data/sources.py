@@ -18,6 +18,8 @@ from realsys.loading import accepted_arguments, load_object, split_spec
 
 def open_source(source: DataSource, function_rows: Mapping[str, str]) -> Dataset:
     """`function_rows` has the file of each function's rows, by `DataSource.key`."""
+    if source.selects and os.path.isfile(source.path):
+        raise ConfigError(f"data.{source.key}: split and subset don't apply to a file, of which every row is read")
     if not names_function(source.path):
         return Dataset(source.path, source.subset, source.split)
     code = split_spec(source.path)[0]

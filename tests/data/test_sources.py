@@ -65,6 +65,10 @@ def test_a_source_inherits_from_the_run_and_an_evaluation_set_from_its_source(tm
         ({"train": {"a": {"path": "x", "wieght": 1}}}, {}, "'data.train.a.wieght'; did you mean 'weight'"),
         ({"train": {"a": {"weight": 1}}}, {}, "data.train.a.path must be given"),
         ({"train": {"path": "x"}}, {}, "sources by name"),
+        ({"train": {"path": "x", "weight": 1}}, {}, "sources by name"),
+        ({"train": ["x", "y"]}, {}, "sources by name"),
+        ({"train": {"a": {"path": "x", "rollout": {}}}}, {}, "did you mean 'rollout' at the top level"),
+        ({"train": "x"}, {"models": {"judge": "http://localhost:1/v1"}}, "models.judge: .* goes under `url`"),
         ({"train": {}}, {}, "1 to 256 sources"),
         ({"train": {"a/b": "x"}}, {}, "a source's name"),
         ({"train": {"a": {"path": "x", "args": {"n": 1}}}}, {}, "args are for a function"),
@@ -79,6 +83,20 @@ def test_a_source_inherits_from_the_run_and_an_evaluation_set_from_its_source(tm
 def test_bad_sources_are_refused(tmp_path, data, settings, message):
     with pytest.raises(ConfigError, match=message):
         load(tmp_path, data, **settings)
+
+
+@pytest.mark.parametrize("key", ["split", "subset"])
+def test_a_file_refuses_its_own_split_or_subset_and_not_an_inherited_one(tmp_path, key):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a"}')
+    train = {"own": {"path": "a.jsonl", key: "test"}, "inherits": "a.jsonl"}
+    own, inherits = load(tmp_path, {"train": train, "train_split": "train[:9]", "subset": "main"}).sources
+    assert len(sources.open_source(inherits, {})) == 1
+    with pytest.raises(ConfigError, match="own: split and subset don't apply to a file"):
+        sources.open_source(own, {})
+
+
+def test_null_turns_profiling_off(tmp_path):
+    assert load(tmp_path, {"train": "x"}, "profile.steps=null", profile={"steps": [2]}).profile.steps == []
 
 
 @pytest.mark.parametrize(
