@@ -16,7 +16,7 @@ from torch import Tensor
 
 _PERIOD = 4099  # a prime, so that no two nearby rows of a matrix have the same thresholds
 _STRIDE = 2533  # _PERIOD over the golden ratio, which spreads any run of thresholds evenly
-_PERIODS_AT_ONCE = {"cpu": 16, "cuda": 4096}  # the temporary stays in a core's cache, or under 70 MB
+_PERIODS_AT_ONCE = {"cpu": 16, "cuda": 256}  # the temporary stays in a core's cache, or takes 4 MB
 
 
 def rounded(master: Tensor, dtype: torch.dtype, first: int = 0) -> Tensor:

@@ -185,9 +185,10 @@ def test_a_template_leaves_latex_and_json_alone():
 def test_prompt_and_reward_are_optional_only_with_a_workflow(saved, tiny_model):
     dataset = saved("a.jsonl", lines([{"seed": 1}, {"prompt": "a " * 50}]))
     config = {"model": tiny_model, "data": {"train": dataset.path}}
-    assert check_inputs(load_config(config | {"workflow": {"path": "agent", "args": {"command": "true"}}})).rows == {
-        "train": 2
-    }
+    assert (
+        check_inputs(load_config(config | {"workflow": {"path": "agent", "args": {"command": "true"}}})).rows["train"]
+        == 2
+    )
     prompts = Prompts(make_tokenizer(), DataConfig(train=""))
     assert (prompts.prompt(dataset[0]), prompts.too_long(dataset, 20)) == (None, [1])
     with pytest.raises(ConfigError, match="has no 'prompt'"):

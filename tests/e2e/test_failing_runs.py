@@ -45,7 +45,7 @@ def test_a_run_outlives_a_deadly_row_and_an_outage(tmp_path, tiny_model):
     journal = lines(run.folder / "ledger.jsonl")
     assert [row for line in journal for _, row in line["failed"]] == [2]
     assert sorted(row for line in journal for _, row in line["trained"]) == [0, 1, *range(3, 13)]
-    assert "row 2 of the training data is given up" in run.output
+    assert "row 2 of data.train is given up" in run.output
     assert "a service may be down" in run.output and "the rows work again" in run.output
     last = run.metrics[-1]
     for name in ("reward", "loss", "step", "turns"):

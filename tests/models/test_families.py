@@ -14,7 +14,7 @@ from realsys.serving.engine.sequence import Sequence
 from realsys.training.checkpoint import save_tensors
 from support.families import FAMILIES, load_plainly, make_family
 from support.tiny import WORDS, make_tokenizer, plain_logprobs
-from support.training import DEVICE, TEMPERATURE, make_trainer, step
+from support.training import BUDGET, DEVICE, TEMPERATURE, make_trainer, step
 
 rng = random.Random(0)
 SHORT, LONG, OTHER = (rng.choices(range(2, len(WORDS)), k=length) for length in (1, 29, 14))
@@ -68,7 +68,7 @@ def test_a_family_samples_trains_updates_and_saves_as_transformers_would(tmp_pat
     # Training: with no staleness, the gradient is that of the log-probabilities weighted by their advantages.
     metrics = step(trainer, episodes)
     assert metrics["sampling/sampling_logp_difference/mean"] < 1e-4
-    (-objective / (sum(map(len, groups)) * trainer._max_new_tokens)).backward()
+    (-objective / (sum(map(len, groups)) * BUDGET)).backward()
     expected = {key: each.grad for key, each in original.named_parameters() if each.grad is not None}
     largest = max(each.norm() for each in expected.values())
     for key, grad in expected.items():

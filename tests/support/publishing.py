@@ -1,5 +1,6 @@
 """A trainer's publisher in a process of its own, on a real or a simulated GPU. It obeys lines of JSON."""
 
+import gc
 import json
 import os
 import subprocess
@@ -56,6 +57,7 @@ class _Trainer:
         for rank in range(ranks):
             os.makedirs(own := f"{folder}/{rank}", exist_ok=True)
             self.publishers.append(Publisher(own, Secret(Path(secret_file)), "127.0.0.1", on_gpu=True))
+        gc.collect()  # or the last test's tensors would be freed in the middle of this one
         self.counts()
 
     def publish(self, number):

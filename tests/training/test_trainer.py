@@ -300,7 +300,7 @@ def test_in_bfloat16_small_steps_add_up_in_the_master_weights(tmp_path):
         step(trainer, groups)
     assert torch.cosine_similarity(gradient(exact.policy.master), gradient(rounded.policy.master), 0) > 0.97
     assert (flat(rounded.policy.master) != flat(make_model())).float().mean() > 0.9
-    assert torch.equal(flat(rounded.policy.model), flat(rounded.policy.master).bfloat16())
+    torch.testing.assert_close(flat(rounded.policy.model).float(), flat(rounded.policy.master), atol=0, rtol=2**-7)
 
 
 @pytest.mark.parametrize(("width", "words"), [(8, 50), (cpu.NARROWEST, 1040)])

@@ -19,6 +19,7 @@ from realsys.config.file import load_config
 from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
 from realsys.dispatch.server_pool import ServerPool
+from realsys.models.dither import rounded
 from realsys.protocol import Peer, RunFailed, WeightsRefused
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
 from realsys.training import checkpoint_writer, writer
@@ -80,7 +81,7 @@ class Link:
 
     @property
     def weights(self):
-        return self.master | {name: self.master[name].bfloat16() for name in ("large", "few rows")}
+        return self.master | {name: rounded(self.master[name], torch.bfloat16) for name in ("large", "few rows")}
 
     def start(self, rank):
         os.makedirs(self.folders[rank], exist_ok=True)
