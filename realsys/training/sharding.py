@@ -30,7 +30,7 @@ class Unsharded:
 
     def reduce_gradients(self, trained: Mapping[str, Tensor]) -> Tensor:
         """Sum the gradients over all ranks, and return their norm."""
-        return torch.nn.utils.get_total_norm([each.grad for each in trained.values() if each.grad is not None])
+        return _total_norm([each.grad for each in trained.values() if each.grad is not None])
 
     def first_row(self, name: str) -> int:
         return 0
@@ -116,10 +116,10 @@ class Sharded(Unsharded):
         squares = []
         for name, grad in ((name, each.grad) for name, each in trained.items() if each.grad is not None):
             if name in self._shapes:
-                squares.append(grad.mul_(self._process_group.size).norm().square())  # FSDP has taken the mean
+                squares.append(_total_norm([grad.mul_(self._process_group.size)]).square())  # FSDP has taken the mean
             else:
                 dist.all_reduce(grad)
-                squares.append(grad.norm().square() / self._process_group.size)
+                squares.append(_total_norm([grad]).square() / self._process_group.size)
         dist.all_reduce(total := torch.stack(squares).sum())
         return total.sqrt()
 
@@ -140,6 +140,11 @@ class Sharded(Unsharded):
 
     def _shard_rows(self, name: str) -> int:
         return -(-self._shapes[name][0] // self._process_group.size)
+
+
+def _total_norm(grads: list[Tensor]) -> Tensor:
+    """On a CPU, torch's norm of a large tensor is off by 1e-4, as it adds in one long run. So rows go first."""
+    return torch.nn.utils.get_total_norm([each.norm(dim=-1) if each.is_cpu else each for each in grads])
 
 
 def _round_for_all_gather(shard: Tensor, dtype: torch.dtype, first_row: int, padded_rows: int) -> None:
