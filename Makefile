@@ -7,7 +7,7 @@ quickstart: .venv/core
 	$(BIN)/realsys train examples/sums.yaml $(ARGS)
 
 test: install programs
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -114,6 +114,14 @@ FORMATS: dict[str, ToolFormat] = {
         ),
         "<function=",
     ),
+    "minicpm5": ToolFormat(
+        _tagged(
+            r'<function name="(?P<name>[^"]+)">',
+            "</function>",
+            r'<param name="(?P<key>[^"]+)">(<!\[CDATA\[)?(?P<value>.*?)(?(2)\]\]>)</param>',
+        ),
+        '<function name="',
+    ),
     "glm": ToolFormat(  # also Laguna
         _tagged(
             r"<tool_call>\s*(?P<name>[\w.:-]+)",

@@ -17,6 +17,7 @@ from realsys.chat.messages import Message, Tool, function_of, new_call_id
 from realsys.chat.thoughts import TAGS
 
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+_ID = re.compile(r"[A-Za-z0-9]{9}")
 _UNREADABLE = (ValueError, KeyError, TypeError, RecursionError)
 
 
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     arguments: dict[str, Any]  # typed by the tool's schema
     text: str  # as the model wrote it
     error: str = ""  # why it can't run, in words for the model: it is malformed, or names an unknown tool
+    id: str = ""  # if the model wrote one, as Mistral's do; its result must then have the same
 
 
 @dataclass
@@ -44,14 +46,14 @@ class Parsed:
         return self.content[self.answer_start :].lstrip() if self.answer_start else self.content
 
     def message(self) -> Message:
-        """The assistant's message in OpenAI's form, with a new id for each well-formed call."""
+        """The assistant's message in OpenAI's form, with an id for each well-formed call."""
         message: Message = {"role": "assistant", "content": self.content}
         if self.thoughts:
             message["reasoning_content"] = self.thoughts
         for call in self.calls:
             if call.name:
                 function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-                entry = {"id": new_call_id(), "type": "function", "function": function}
+                entry = {"id": call.id or new_call_id(), "type": "function", "function": function}
                 message.setdefault("tool_calls", []).append(entry)
         return message
 
@@ -213,9 +215,12 @@ class Parser:
             self._parsed.calls.append(_malformed(text, str(error.__cause__ or error).partition("\n")[0][:200]))
             self._add_content(text)
         else:
-            self._parsed.calls += [self._checked(name, arguments, text) for name, arguments in calls]
+            self._parsed.calls += [
+                self._checked(name, arguments, text)._replace(id=own) for name, arguments, own in calls
+            ]
 
-    def _read(self, region: str, opener: str, body: str) -> list[tuple[str, dict[str, Any]]]:
+    def _read(self, region: str, opener: str, body: str) -> list[tuple[str, dict[str, Any], str]]:
+        """Each call's name, arguments and id."""
         from transformers.utils.chat_parsing import parse_response
 
         spec = self._grammar.forms[region].calls
@@ -233,7 +238,9 @@ class Parser:
             name, arguments = _name_and_arguments(each)
             schemas = (self._schemas.get(name, {}).get("parameters") or {}).get("properties") or {}
             untyped = tagged and "value_parser_by" not in options
-            calls.append((name, {key: _typed(value, schemas.get(key), untyped) for key, value in arguments.items()}))
+            typed = {key: _typed(value, schemas.get(key), untyped) for key, value in arguments.items()}
+            own_id = each.get("id")  # the templates that show an id refuse any but nine letters or digits
+            calls.append((name, typed, own_id if isinstance(own_id, str) and _ID.fullmatch(own_id) else ""))
         json.dumps(calls, ensure_ascii=False).encode()  # raises on half of a surrogate pair
         return calls
 

@@ -41,7 +41,13 @@ class PrivateStore:
 
     def _start(self) -> None:
         options = ["--port", "0", "--unixsocket", f"{self._folder}/redis", "--save", "", "--dir", self._folder]
-        self._process = process = self._launcher.spawn([str(self._program), *options])
+        # Redis overwrites its environment, in which the reaper would find it. So it waits until `spawn` has told the
+        # reaper of its group, and never starts if this process is killed before that.
+        waiting, go = os.pipe()
+        with open(waiting, "rb") as stdin, open(go, "wb", 0) as signal:
+            argv = ["/bin/sh", "-c", 'read go && exec "$@"', "sh", str(self._program), *options]
+            self._process = process = self._launcher.spawn(argv, stdin=stdin)
+            signal.write(b"\n")
         settled, ready, lines = threading.Event(), threading.Event(), []
 
         def monitor_server() -> None:

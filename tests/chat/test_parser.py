@@ -110,7 +110,7 @@ def test_only_calls_after_the_thoughts_run(template, opening):
 
 def test_a_call_in_a_thought_that_never_ends_does_not_run():
     assert parse("qwen3_5_think", XML, cut_off=True).calls == []
-    ((name, _, _, error),) = parse("qwen3_5_think", XML).calls
+    ((name, _, _, error, _),) = parse("qwen3_5_think", XML).calls
     assert (name, "inside your thoughts" in error) == ("", True)
 
 
