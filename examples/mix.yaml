@@ -1,7 +1,6 @@
 # Two tasks in one run, each with its own columns, reward and evaluation. The second one's rows come from a function.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: ../runs/mix
-dtype: float32
 data:
   train:
     sums:

@@ -2,7 +2,6 @@
 # It could mostly add already.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: ../runs/sums
-dtype: float32  # in bfloat16, so short a run learns less
 data: {train: sums/train.jsonl, eval: sums/test.jsonl}
 reward:  # 1 for both, and 0.2 for either alone
   - {path: "sums/rewards.py:right_and_finished", weight: 0.6}
