@@ -28,7 +28,7 @@ PATIENCE = 1800  # seconds for a step
 ENDLESS = 1000  # steps
 TOLERANCE = 0.03  # of a steady window's generated tokens against its trained ones
 MORE_STEPS = 18  # that a run may take to find such a window
-TRL = ("trl", "torch", "trl==1.20.0")
+TRL = ("trl", "torch", "trl==1.21.0")
 TRL_SYSTEMS = {"trl-malloc": ("TRL, with our allocator settings", KEEP_MEMORY), "trl": ("TRL, as it installs", {})}
 
 
