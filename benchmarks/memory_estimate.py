@@ -12,7 +12,7 @@ from harness import REALSYS, Child, print_table
 
 CONFIG = Path(__file__).parent.parent / "examples" / "sums.yaml"
 VARIANTS = {
-    "quickstart": [],
+    "float32": ["dtype=float32"],
     "bfloat16": ["dtype=bfloat16"],
     "LoRA": ["trainer.lora=true"],
     "activation checkpointing": ["trainer.activation_checkpointing=true"],

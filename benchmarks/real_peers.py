@@ -83,7 +83,15 @@ def vllm_settings() -> dict[str, Any]:
 def train_on_vllm(folder: Path, overrides: list[str]) -> None:
     server = vllm_settings() | {"max_context": 512}
     settings = [f"model={find_model('HuggingFaceTB/SmolLM2-135M-Instruct')}", f"server={json.dumps(server)}"]
-    train = [sys.executable, "-m", "realsys", "train", ROOT / "examples/sums.yaml", f"run_dir={folder / 'run'}"]
+    train = [
+        sys.executable,
+        "-m",
+        "realsys",
+        "train",
+        ROOT / "examples/sums.yaml",
+        "dtype=float32",
+        f"run_dir={folder / 'run'}",
+    ]
     with subprocess.Popen([*OFFLINE, *train, *settings, *overrides]) as run:
         while not any(line["step"] >= KILL_AFTER_STEP for line in lines(folder / "run/metrics.jsonl")):
             assert run.poll() is None, "the run ended before vLLM could be killed"

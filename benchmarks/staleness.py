@@ -17,7 +17,7 @@ def result(folder: Path, staleness: int, loss: str, seed: int) -> tuple[float, f
     """The share of the test's answers that are right and finished, the trained tokens' age, and the late reward."""
     run_dir = folder / f"{loss}-{staleness}-{seed}"
     settings = [f"rollout.max_staleness={staleness}", f"trainer.decoupled={loss == 'decoupled'}", f"seed={seed}"]
-    realsys.train(ROOT / "examples/sums.yaml", [*settings, f"run_dir={run_dir}"])
+    realsys.train(ROOT / "examples/sums.yaml", [*settings, "dtype=float32", f"run_dir={run_dir}"])
     lines = read_lines(run_dir / "metrics.jsonl")
     age = statistics.fmean(line["staleness/mean"] for line in lines[1:])
     return (

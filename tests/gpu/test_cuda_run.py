@@ -65,6 +65,6 @@ def test_the_quickstart_gives_the_cpu_s_numbers(tmp_path, monkeypatch):
     shutil.copytree(EXAMPLES / "sums", tmp_path / "sums")
     config = Path(shutil.copy(EXAMPLES / "sums.yaml", tmp_path))
     overrides = [f"run_dir={tmp_path / 'run'}", "trainer.steps=3", "rollout.max_staleness=0", "eval.limit=8"]
-    run = train(config, *overrides, env=environment())
+    run = train(config, *overrides, "dtype=float32", env=environment())
     check_fast_paths(run)
     compare_with_the_cpu(run, find_model(load_config(config).model))
