@@ -117,6 +117,7 @@ def test_each_checkpoint_holds_its_own_step(straight):
     assert len({(folder / "model.safetensors").read_bytes() for folder in folders.values()}) == 3
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint_and_a_resumed_run_equals_a_straight_one(straight, copied):
     folder = copied.parent / "run"
     for name in ("final", "checkpoints/step_4"):

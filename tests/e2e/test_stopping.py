@@ -49,6 +49,7 @@ def reach(process, folder, step):
     assert process.poll() is None
 
 
+@pytest.mark.slow
 def test_slow_checkpoints_are_waited_for_in_a_run_and_when_its_terminal_closes(tmp_path, tiny_model):
     settings = {
         "workers": {"model_worker": {"class": "slow_disk.py:SlowDisk"}},
@@ -97,6 +98,7 @@ def vowels(completions, trainer_state):
 """
 
 
+@pytest.mark.slow
 def test_a_stop_records_every_trained_step_and_the_resume_adds_its_evaluation(tmp_path, tiny_model):
     settings = {"data": {"eval": "train.jsonl"}, "eval": {"limit": 1}, "trainer": {"steps": 2}}
     config = write_task(tmp_path, tiny_model, rewards=HELD_EVALUATION, **settings)

@@ -264,6 +264,7 @@ def test_a_resumed_run_keeps_its_dtype_and_the_first_release_s_defaults_are_no_c
         assert decision.plan.dtype == expected
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_its_gpu_is_refused_by_a_controller_without_torch(tmp_path, tiny_model):
     script = """
 import sys

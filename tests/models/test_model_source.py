@@ -42,6 +42,7 @@ def test_a_sharded_model_is_found_offline_in_what_transformers_cached(tmp_path, 
         find_model("me/tiny")
 
 
+@pytest.mark.slow
 def test_a_worker_gets_the_auto_tokenizers_ids_without_torch_and_can_then_load_a_model(tmp_path, tiny_model):
     vocab = {piece: n for n, piece in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "12", "ca", "ĠĠ"])}
     folders = [tiny_model]

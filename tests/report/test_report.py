@@ -134,6 +134,7 @@ def test_the_timeline_shows_faults_and_lost_steps_and_skips_time_between_starts(
     assert page.tip(canvas, -width // 3, lane) == "training step 3: 10 s"
 
 
+@pytest.mark.slow
 def test_a_long_run_gives_a_small_page_with_rollouts_from_all_over_it(report, tmp_path):
     page = report(write_long_run(tmp_path / "run", 10_000, 16), "--max-tokens", 100_000)
     steps = [int(text.split()[1]) for text in page.texts("[aria-label=Step] option")]

@@ -21,6 +21,7 @@ async def chat(engine, turns):
     return conversation
 
 
+@pytest.mark.slow
 def test_a_conversation_keeps_each_message_once():
     def kept(turns):
         engine = Scripted(*["yes"] * turns)

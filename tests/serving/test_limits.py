@@ -125,6 +125,7 @@ def test_incremental_decoding_matches_full_decoding_at_a_constant_cost(monkeypat
     assert "".join(decoder.add([token]) for token in ids) == whole and max(sizes) < 150
 
 
+@pytest.mark.slow
 def test_streams_are_complete_and_their_size_is_linear(writer, monkeypatch):
     sizes = measured(monkeypatch, byte_tokenizer(), "decode")
     settings = {"ignore_eos": True, "stop": ["never ever"]}
