@@ -117,7 +117,7 @@ class RolloutConfig(Section):
     """How many versions of the weights a trained token may be [behind](how-it-works.md#staleness). 0 is synchronous
     RL."""
     max_concurrent: Count | None = None
-    """The most groups that run at once. Default: as many as staleness allows"""
+    """The most groups that run at once. Default: as many as keep the trainer busy, within `max_staleness`"""
     routing: Literal["least_load", "round_robin"] = "least_load"
     """Which server gets a new group: the one with the fewest running, or each in turn. A group stays on its server."""
     timeout: Positive = 600.0

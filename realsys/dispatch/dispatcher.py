@@ -10,6 +10,7 @@ from realsys.dispatch.eval_queue import EvalQueue, EvalRow
 from realsys.dispatch.failures import Streaks, Suspect
 from realsys.dispatch.gate import Gate, Lease, Limits, add_count, due_soonest
 from realsys.dispatch.ledger import Ledger
+from realsys.dispatch.lookahead import Lookahead
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.dispatch.row_order import PromptRef
 from realsys.dispatch.server_pool import ServerPool
@@ -46,6 +47,7 @@ class Dispatcher:
         self.leases: dict[str, Lease] = {}  # running or finished
         self.fatal_error: str | None = None  # why the run should stop
         self.good_rows: dict[str, int] = {}  # each source's latest row whose group had no failed episode
+        self.lookahead = Lookahead(limits)
         self._batch: Batch | None = None
         self._taken: list[Lease] = []
         self._spent: list[Lease] = []
@@ -76,7 +78,7 @@ class Dispatcher:
         if version is None or self.fatal_error or self.eval_rows.waiting:
             return []
         started = []
-        for _ in range(self._gate.capacity(version, taken=self.step * self.limits.batch_size)):
+        for _ in range(self._gate.capacity(version, self.step * self.limits.batch_size, self.lookahead.batches)):
             if (position := self.ledger.next_waiting()) is None:
                 break
             max_jobs = self.ledger.suspects[position].max_jobs if position in self.ledger.suspects else 0
@@ -197,6 +199,8 @@ class Dispatcher:
                 self.fatal_error = self.fatal_error or verdict
             elif not chosen and not self.step:
                 self.fatal_error = f"every group was rejected, so nothing is trained{_REJECTION_HINT}"
+        else:
+            self.lookahead.trainer_waits()
         batch = None if chosen is None else self._make_batch(step, chosen)
         self.fatal_error = self.fatal_error or self.ledger.order.error
         if self.fatal_error or not chosen:
@@ -204,6 +208,7 @@ class Dispatcher:
         self.step, self._batch, self._taken = step, batch, [self._remove(lease.id) for lease in chosen]
         self._closed, self._failed_episodes = {"rejected": [], "failed": []}, 0
         self._deaths = 0
+        self.lookahead.batch_taken(self._gate.finished)
         return self._batch
 
     def give_back(self, step: int, missing: Sequence[str]) -> None:

@@ -57,15 +57,22 @@ class Gate:
     def running(self) -> int:
         return self._running.total()
 
+    @property
+    def finished(self) -> int:
+        return self._finished.total()
+
     def count(self, lease: Lease, change: int) -> None:
         """Add a lease with 1, or remove it with -1. Remove it while its `due` or `finished` changes."""
         add_count(self._finished if lease.finished else self._running, lease.due, change)
 
-    def capacity(self, version: int, taken: int) -> int:
-        """How many new groups may start at `version`, when steps have taken `taken` groups in all."""
+    def capacity(self, version: int, taken: int, lookahead: int = _UNLIMITED) -> int:
+        """How many new groups may start at `version`, when steps have taken `taken` groups in all.
+
+        With a `lookahead` below `max_staleness` fewer start, but a slow one still has until the bound to finish.
+        """
         limits, running = self.limits, self.running
-        last_step = min(limits.due(version), limits.steps or _UNLIMITED)
-        room = last_step * limits.batch_size - taken - self._finished.total() - running
+        last_step = min(limits.due(version), version + 1 + lookahead, limits.steps or _UNLIMITED)
+        room = last_step * limits.batch_size - taken - self.finished - running
         return max(0, min(room, (limits.max_concurrent or _UNLIMITED) - running))
 
     def may_take(self, step: int, size: int) -> bool:

@@ -6,33 +6,8 @@ import pytest
 from realsys.dispatch.dispatcher import Dispatcher
 from realsys.dispatch.gate import Limits
 from realsys.dispatch.server_pool import MAX_REFUSALS, ServerPool
+from support.dispatch import make_dispatcher, make_fleet, report, update
 from support.ledgers import make_ledger
-
-
-def report(outcome="finished", oldest=None):
-    return {"outcome": outcome, "oldest": oldest, "failed_episodes": int(outcome == "failed"), "error": "why"}
-
-
-def update(server_pool, number, rollback=0):
-    server_pool.set_target({"rollback": rollback, "number": number})
-    while wave := server_pool.next_loads():
-        for key in wave:
-            server_pool.loaded(key, 0.0)
-
-
-def make_fleet(servers=1, routing="least_load"):
-    server_pool = ServerPool(routing)
-    server_pool.set_rollback(0)
-    for key in range(1, servers + 1):
-        server_pool.add(key, f"url{key}", 100)
-    update(server_pool, 0)
-    return server_pool
-
-
-def make_dispatcher(limits, rows=100, epochs=None, workers=("w",), **options):
-    dispatcher = Dispatcher(limits, make_ledger(rows, epochs=epochs), make_fleet(**options), 0, "x")
-    dispatcher.set_workers(workers)
-    return dispatcher
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 256, 1000])
@@ -333,7 +308,7 @@ class Comparison:
         can = version is not None and self.rollout_pool and self.plain.serving(version)
         made = self.dispatcher.lease()
         limits = self.limits
-        room = (limits.max_staleness + version + 1) * limits.batch_size - accepted - running if can else 0
+        room = (self.dispatcher.lookahead.batches + version + 1) * limits.batch_size - accepted - running if can else 0
         assert len(made) == max(0, min(room, limits.window - running))
         for lease in made:
             busy = collections.Counter(each.worker for each in leases if not each.finished)

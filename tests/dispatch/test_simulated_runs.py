@@ -19,7 +19,7 @@ FAULTS = {
     "the gate admits one more": (
         gate.Gate,
         "capacity",
-        lambda self, version, taken: capacity(self, version, taken - 1),
+        lambda self, version, taken, lookahead: capacity(self, version, taken - 1, lookahead),
     ),
     "a step waits only for groups that are due now": (gate.Gate, "may_take", wait_only_for_those_due_now),
     "a returned row is forgotten": (ledger.Ledger, "put_back", lambda self, position: None),
