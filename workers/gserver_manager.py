@@ -7,7 +7,7 @@ import collections
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -100,10 +100,15 @@ class GServerManager(Worker):
         return Future()
 
     @command
-    def route(self, lease: str | None = None, avoid: str | None = None) -> "Future[ServerRoute]":
-        """The server for a lease's next request: the same as before, unless that is gone or is `avoid`."""
+    def route(
+        self, lease: str | None = None, avoid: str | None = None, prefixes: Sequence[int] = ()
+    ) -> "Future[ServerRoute]":
+        """The server for a lease's next request: the same as before, unless that is gone or is `avoid`.
+
+        With `prefixes`, the hashes of a prompt, it may be another that has cached them.
+        """
         return self._answer_when(
-            lambda: self._route_to(self.dispatcher and self.dispatcher.route(lease, avoid)), self._routes
+            lambda: self._route_to(self.dispatcher and self.dispatcher.route(lease, avoid, prefixes)), self._routes
         )
 
     # From the master.

@@ -11,6 +11,7 @@ from realsys.clients.generation import Router
 from realsys.clients.named_models import NamedModelClients
 from realsys.clients.server import ServerClient
 from realsys.config import Job
+from realsys.dispatch.prefix_affinity import prefix_hashes
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_data, with_model
 from realsys.protocol import (
@@ -150,16 +151,23 @@ class RolloutWorker(AsyncWorker):
         return server
 
     def _router(self, lease: str | None, server: ServerClient | None) -> Router:
-        """All requests of a group go to one server, which has cached their prefix, until that one fails."""
-        lock = asyncio.Lock()
+        """All requests of a group go to one server, which has cached their prefix, until that one fails.
 
-        async def route(failed: ServerClient | None) -> ServerClient:
-            nonlocal server
+        The manager chose `server` without knowing the prompt. So a group whose first prompt is long asks again, in case
+        another server has cached its prefix.
+        """
+        lock, first = asyncio.Lock(), True
+        by_prefix = self.settings.rollout.routing == "least_load"
+
+        async def route(prompt: list[int], failed: ServerClient | None) -> ServerClient:
+            nonlocal server, first
             async with lock:
-                if server is None or server is failed:
-                    args = {"lease": lease, "avoid": failed and failed.url}
+                prefixes = prefix_hashes(prompt) if by_prefix and (first or server is failed) else []
+                if server is None or server is failed or prefixes:
+                    args = {"lease": lease, "avoid": failed and failed.url, "prefixes": prefixes}
                     found: ServerRoute = await self.peers.arequest(MANAGER, "route", args, None, ALWAYS)
                     server = self._server(**found)
+                first = False
                 return server
 
         return route

@@ -11,6 +11,7 @@ from realsys.background import in_thread
 from realsys.clients.address import server_url
 from realsys.clients.connection import Refused, Unavailable
 from realsys.clients.server import ServerClient
+from realsys.dispatch.prefix_affinity import PrefixAffinity, prefix_hashes
 from realsys.errors import RealsysError
 
 RECHECK_SECONDS = 2.0  # polled, since no event announces a new or recovered server
@@ -26,6 +27,7 @@ class ServerDirectory:
         self._make = functools.lru_cache(4096)(make)  # a name that lapses for a moment is still the same server
         self._rechecking: asyncio.Task[None] | None = None
         self._sticky: dict[str, ServerClient] = {}  # the server of each request id, oldest first
+        self._affinity = PrefixAffinity(lambda server: (server.url, server.version))
 
     async def discover(self) -> list[ServerClient]:
         urls = map(server_url, await in_thread(self._find))
@@ -42,8 +44,11 @@ class ServerDirectory:
     async def healthy(self) -> list[ServerClient]:
         return [server for server in await self.reachable() if not server.behind and server not in self.faults]
 
-    def choose(self, rid: str) -> ServerClient | None:
-        """The server with `rid`'s earlier turns, or else the least loaded. If all have failed, the first to fail."""
+    def choose(self, rid: str, prompt: list[int]) -> ServerClient | None:
+        """The server with `rid`'s earlier turns, or else with the prompt's prefix, or else the least loaded.
+
+        If all have failed, the first to fail.
+        """
         if time.monotonic() - self._checked >= RECHECK_SECONDS and (not self._rechecking or self._rechecking.done()):
             self._checked, self._rechecking = time.monotonic(), asyncio.create_task(self._recheck())
         current = [server for server in self.servers.values() if not server.behind]
@@ -52,6 +57,9 @@ class ServerDirectory:
         if chosen not in healthy:
             first_to_fail = next((server for server in self.faults if server in current), None)
             chosen = min(healthy, key=self.loads.__getitem__, default=first_to_fail)
+            if chosen and len(healthy) > 1:
+                loads = {server: self.loads[server] for server in healthy}
+                chosen = self._affinity.choose(prefix_hashes(prompt), chosen, loads[chosen], loads.get)
         if rid and chosen:
             self._sticky[rid] = chosen
             if len(self._sticky) > REMEMBERED_REQUESTS:

@@ -11,7 +11,8 @@ from realsys.clients.server import PartialResponse, ServerClient
 
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.02, 2.0
 
-Router = Callable[[ServerClient | None], Awaitable[ServerClient]]  # its argument is the server that just failed, if any
+# Its arguments are the prompt's ids, and the server that just failed, if any.
+Router = Callable[[list[int], ServerClient | None], Awaitable[ServerClient]]
 
 
 async def generate(request: LLMRequest, route: Router, timeout: float, setting: str = "timeout") -> LLMResponse:
@@ -21,7 +22,7 @@ async def generate(request: LLMRequest, route: Router, timeout: float, setting: 
     failed: ServerClient | None = None
     tried: set[ServerClient] = set()
     while True:
-        server = await route(failed)
+        server = await route(request.input_ids, failed)
         await server.accepting.wait()
         started = time.monotonic()
         tokens_before = partial.num_generated

@@ -215,14 +215,14 @@ class LLMClient:
             if using:
                 known_servers.loads[using.pop()] -= 1
 
-        async def route(failed: ServerClient | None) -> ServerClient:
+        async def route(prompt: list[int], failed: ServerClient | None) -> ServerClient:
             leave()
             if failed:
                 known_servers.mark_failed(failed, Unavailable(f"{failed.url} failed a request"))
             if not known_servers.servers:
                 await known_servers.discover()
             deadline = time.monotonic() + self._timeout
-            while not (server := known_servers.choose(request.rid)):
+            while not (server := known_servers.choose(request.rid, prompt)):
                 if time.monotonic() > deadline:
                     raise GenerationFailed(
                         f"no server could be used for {self._timeout:g} s: {known_servers.describe_faults()}"

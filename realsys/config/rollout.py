@@ -119,7 +119,8 @@ class RolloutConfig(Section):
     max_concurrent: Count | None = None
     """The most groups that run at once. Default: as many as keep the trainer busy, within `max_staleness`"""
     routing: Literal["least_load", "round_robin"] = "least_load"
-    """Which server gets a new group: the one with the fewest running, or each in turn. A group stays on its server."""
+    """Which server gets a new group: the one with the fewest running, or each in turn. A group stays on its server.
+    With `least_load`, a long prompt prefers [a server that has cached its prefix](scaling.md#routing)."""
     timeout: Positive = 600.0
     """Seconds that a generation may go without progress, and an episode without generating. Being queued counts as
     progress."""

@@ -103,14 +103,14 @@ class Dispatcher:
             self._deaths, self._has_worked = 0, True
         return wanted
 
-    def route(self, lease_id: str | None, avoid: str | None = None) -> Hashable:
+    def route(self, lease_id: str | None, avoid: str | None = None, prefixes: Sequence[int] = ()) -> Hashable:
         """The server for a lease's next request, or for a request with no lease. None if no server can take it."""
         if (lease := self.leases.get(lease_id or "")) is None:
-            return self.server_pool.route(self.server_pool.version or 0, {}, None, avoid)
-        if (server := self.server_pool.route(lease.version, self._loads, lease.server, avoid)) is not None:
-            self._count(lease, -1)
+            return self.server_pool.route_without_lease(avoid, prefixes)
+        self._count(lease, -1)
+        if (server := self.server_pool.route(lease.version, self._loads, lease.server, avoid, prefixes)) is not None:
             lease.server = server
-            self._count(lease, 1)
+        self._count(lease, 1)
         return server
 
     def hand_in(self, lease_id: str, report: Report) -> None:

@@ -5,14 +5,17 @@ Every change to a server's state is followed by `_index`, so neither a lease nor
 
 import collections
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from realsys.dispatch.gate import add_count
+from realsys.dispatch.prefix_affinity import PrefixAffinity
 from realsys.dispatch.priority_queue import Priority, PriorityQueue
 from realsys.protocol import Version
 
 MAX_REFUSALS = 3
+_RECENT_ROWS = 16  # for each server
 
 
 @dataclass(slots=True)
@@ -45,6 +48,10 @@ class ServerPool:
         self._queued = PriorityQueue()  # in use, and waiting for a wave
         self._wave = set[Hashable]()  # in use, and loading
         self._unused = set[Hashable]()  # not in use, so they can load at once
+        # A restarted server arrives anew, so `order` and `holds` together name the contents of a cache.
+        self._affinity = PrefixAffinity(lambda key: (self.members[key].order, self.members[key].holds))
+        self._recent = collections.deque[Hashable]()  # the servers of the last rows that had no lease
+        self._recent_counts = collections.Counter[Hashable]()
 
     def add(self, key: Hashable, url: str, context: int, relay: str | None = None) -> None:
         self.members.setdefault(key, ServerState(url, context, next(self._arrivals), relay))
@@ -130,14 +137,63 @@ class ServerPool:
         return self._mark_chosen(min(firsts)[1]) if firsts else None
 
     def route(
-        self, oldest: int, loads: Mapping[Hashable, int], current: Hashable = None, avoid: str | None = None
+        self,
+        oldest: int,
+        loads: Mapping[Hashable, int],
+        current: Hashable = None,
+        avoid: str | None = None,
+        prefixes: Sequence[int] = (),
     ) -> Hashable:
-        """As `choose`, for a retry or a request with no lease. `current` is preferred: it has cached the prefix."""
-        eligible = [key for servers in self._at_least(oldest) for key in servers]
-        eligible = [key for key in eligible if self.members[key].url != avoid] or eligible
-        if current in eligible or not eligible:
-            return current if eligible else None
-        return self._mark_chosen(min(eligible, key=lambda key: self._rank(key, loads)))
+        """As `choose`, for a lease that has the server `current`. `loads` must not count that lease.
+
+        It stays there if it can, unless another server has cached more of its prompt's `prefixes`.
+        """
+        chosen = current
+        if not self._can_serve(current, oldest, avoid):
+            eligible = [key for servers in self._at_least(oldest) for key in servers]
+            eligible = [key for key in eligible if self.members[key].url != avoid] or eligible
+            if current in eligible or not eligible:
+                return current if eligible else None
+            chosen = self._mark_chosen(min(eligible, key=lambda key: self._rank(key, loads)))
+        if not prefixes or not self._by_load:
+            return chosen
+        idlest = min(servers.first() for servers in self._at_least(oldest))[1]
+        return self._by_prefix(prefixes, chosen, loads, loads.get(idlest, 0), oldest, avoid)
+
+    def route_without_lease(self, avoid: str | None = None, prefixes: Sequence[int] = ()) -> Hashable:
+        """As `route`, for an evaluation's row. Servers take turns, or with `prefixes`, share recent rows evenly."""
+        oldest, recent = self.version or 0, self._recent_counts
+        if (chosen := self.route(oldest, recent if prefixes else {}, None, avoid)) is None:
+            return None
+        if prefixes and self._by_load:
+            chosen = self._by_prefix(prefixes, chosen, recent, recent[chosen], oldest, avoid)
+        self._recent.append(chosen)
+        add_count(recent, chosen, 1)
+        while len(self._recent) > _RECENT_ROWS * len(self.members):
+            add_count(recent, self._recent.popleft(), -1)
+        return chosen
+
+    def _by_prefix(
+        self,
+        prefixes: Sequence[int],
+        chosen: Hashable,
+        loads: Mapping[Hashable, int],
+        least: int,
+        oldest: int,
+        avoid: str | None,
+    ) -> Hashable:
+        def load_of(key: Hashable) -> int | None:
+            return loads.get(key, 0) if self._may_attract(key, oldest, avoid) else None
+
+        return self._affinity.choose(prefixes, chosen, least, load_of)
+
+    def _can_serve(self, key: Hashable, oldest: int, avoid: str | None) -> bool:
+        member = self.members.get(key)
+        return member is not None and member.serves is not None and member.serves >= oldest and member.url != avoid
+
+    def _may_attract(self, key: Hashable, oldest: int, avoid: str | None) -> bool:
+        """Whether a prompt may go to this server for the sake of its cache."""
+        return self._can_serve(key, oldest, avoid) and not self.members[key].draining
 
     def _mark_chosen(self, key: Hashable) -> Hashable:
         self.members[key].last_chosen = next(self._choices)

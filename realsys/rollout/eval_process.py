@@ -27,7 +27,7 @@ async def serve_rows(channel: socket.socket) -> None:
     def fail(error: Exception) -> None:
         writer.write(frame({"error": problem_of(error), "config": isinstance(error, ConfigError)}))
 
-    async def route(failed: ServerClient | None) -> ServerClient:
+    async def route(prompt: list[int], failed: ServerClient | None) -> ServerClient:
         if failed:
             await server.check()  # raises if the only server is down, since waiting would not help
         return server

@@ -42,7 +42,7 @@ class Driven(contextlib.ExitStack):
     def ask(self, tokens, prompt):
         """Begin to generate as a rollout worker does. Returns the reply's future."""
 
-        async def route(failed):
+        async def route(prompt, failed):
             return self._proxy
 
         return self._background.submit(generate(request(tokens, prompt), route, 600))

@@ -99,7 +99,7 @@ def sample_group(run, address, sampling):
         url, key, context = address
         server = BuiltinServer(url, connections := Connections(key), 60, context)
 
-        async def route(failed):
+        async def route(prompt, failed):
             return server
 
         try:
