@@ -10,6 +10,7 @@ from realsys.errors import ConfigError, suggestion
 from realsys.loading import split_spec
 
 DEFAULT_MICRO_BATCH_TOKENS = 1280  # suits a CPU
+MOST_NESTED_TRUNKS = 3  # enough for a system prompt, a question and shared turns
 ADVANTAGES = ("grpo", "dr_grpo", "rloo", "gae", "none")
 # Where each algorithm's defaults differ from GRPO's.
 ALGORITHMS: dict[str, dict[str, Any]] = {

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from realsys.config.plan import TrainerPlan
+from realsys.config.training import MOST_NESTED_TRUNKS
 from realsys.launch.hardware import Memory
 from realsys.memory.workload import Workload
 
@@ -169,10 +170,23 @@ def activations(work: Workload, on_gpu: bool, settings: PlannedSettings) -> floa
     during, at_the_end = _unsharded(work) if work.ranks > 1 else (0, 0)
     if shape.experts:  # a layer saves its experts' adapters in the compute dtype and in the experts' order
         during += size * work.adapter / (shape.layers if settings.trainer.activation_checkpointing else 1)
+    during += _trunks(work, settings)
     if on_gpu:
         return max(size * tokens * kept + max(head, size * tokens * backward) + during, at_the_end)
     # A worker's malloc keeps what is freed, and can't always use it again.
     return _CPU_ALLOCATOR * (size * tokens * (kept + backward) + head) + max(during, at_the_end)
+
+
+def _trunks(work: Workload, settings: PlannedSettings) -> float:
+    """What trunks add to their activations, which count as the pass's: their keys' and values' float32 gradients.
+
+    With checkpointing they also keep the keys and values. Without it, each pass that continues them saves a copy.
+    """
+    if not work.has_trunks:
+        return 0
+    tokens = settings.longest if work.open_ended else min(work.prompt, settings.longest)
+    copies = 1 if settings.trainer.activation_checkpointing else MOST_NESTED_TRUNKS
+    return tokens * work.shape.layers * 2 * work.shape.kv * (4 + copies * work.itemsize)
 
 
 def _mixer(work: Workload, tokens: int) -> tuple[float, float]:

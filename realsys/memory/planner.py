@@ -103,8 +103,10 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
 def _trainer_choices(work: Workload, on_gpu: bool) -> Iterator[TrainerPlan]:
     """The fastest first. The last needs least memory."""
     size, checkpointing = work.trainer.micro_batch_tokens, work.trainer.activation_checkpointing
-    # Each micro-batch computes a shared prompt again, so a long prompt needs a pass of several times its size.
-    for_prompt = min(_MOST_ON_CPU, 4 * work.prompt // 256 * 256)
+    # A long prompt needs a pass of several times its size if each micro-batch computes it again. As a trunk, it only
+    # needs room for answers beside it.
+    most = work.prompt + 2 * DEFAULT_MICRO_BATCH_TOKENS if work.has_trunks and not work.shape.vision else _MOST_ON_CPU
+    for_prompt = min(most, 4 * work.prompt) // 256 * 256
     if not (size or on_gpu) and for_prompt > 2 * DEFAULT_MICRO_BATCH_TOKENS:
         yield TrainerPlan(micro_batch_tokens=for_prompt, activation_checkpointing=bool(checkpointing))
     for sizes in [(size,)] if size else _GPU_SIZES if on_gpu else _CPU_SIZES:

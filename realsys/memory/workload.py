@@ -74,6 +74,11 @@ class Workload:
         return self.ranks == 1 and not any(name.endswith(mlp) for name in self.adapted)
 
     @property
+    def has_trunks(self) -> bool:
+        """Whether the trainer can compute a beginning once for several micro-batches, if the samples have no images."""
+        return self.ranks == 1 and not self.shape.mixers.layers
+
+    @property
     def context(self) -> int:
         return min(self.shape.context, self.server.max_context or 1 << 62, self.server.kv_cache_tokens or 1 << 62)
 

@@ -26,9 +26,10 @@ from realsys.models.image_inputs import images_inserted
 from realsys.models.loading import kept_in_float32, load_checkpoint, load_model
 from realsys.models.lora import Adapter
 from realsys.training.linear import Sums, sum_in_place
-from realsys.training.packing import MicroBatch, masked
+from realsys.training.packing import MicroBatch, PackedRow, Trunk, masked
 from realsys.training.routing import Routers
 from realsys.training.sharding import Sharded, Unsharded
+from realsys.training.trunks import TrunkLayout
 
 
 class Network:
@@ -135,11 +136,23 @@ class Network:
         for master, compute in self._master_and_compute:
             round_into(compute, master)
 
+    def forward_trunk(self, trunk: Trunk, replays_routing: bool = True) -> None:
+        """Fill the trunk's `outputs`. The passes that continue it must have the same weights and gradient mode."""
+        self.routers.force(trunk if replays_routing else None)
+        self._all_states(trunk)
+
+    def backward_trunk(self, trunk: Trunk) -> None:
+        self.routers.force(trunk)  # for the layers that activation checkpointing runs again
+        trunk.outputs.backward()
+
     def _packed_states(self, batch: MicroBatch, rows: list[int]) -> Tensor:
-        """The fast path: the hidden states at these rows of the batch."""
+        """The fast path: the hidden states at these rows of the batch's tree."""
+        return self._all_states(batch).index_select(0, upload(rows, self.device, torch.long))
+
+    def _all_states(self, batch: PackedRow) -> Tensor:
         images = [each for spans, *place in batch.image_parts for each in spans.rows(self.model, *place)]
         hidden = hidden_states(self.model, batch.ids, batch.positions, batch.layout, images)
-        return hidden.index_select(0, upload(rows, self.device, torch.long))
+        return batch.layout.joined("hidden", hidden) if isinstance(batch.layout, TrunkLayout) else hidden
 
     def _plain_passes(self, batch: MicroBatch, run: Callable[[dict[str, Any], Tensor], Tensor]) -> list[Tensor]:
         """The plain path. `run` gets a sample's model arguments, and the positions that predict a trained token."""

@@ -1,8 +1,13 @@
-"""Packs samples into micro-batches under a token budget. Within one, a shared beginning is stored once."""
+"""Packs samples into micro-batches under a token budget. Within one, a shared beginning is stored once.
+
+A beginning that several micro-batches share becomes a trunk, which has a pass of its own (see trunks.py).
+"""
 
 import collections
 import functools
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,12 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from realsys.config.training import MOST_NESTED_TRUNKS
 from realsys.models.cuda.transfer import upload
 from realsys.models.image_inputs import NO_IMAGES, ImageSpans
 from realsys.models.prefix_tree import Branch, PrefixTree
 from realsys.rollout.episode import Sample
 from realsys.training.shaping import Shaping
 from realsys.training.tree_attention import TreeLayout
+from realsys.training.trunks import TrunkLayout, TrunkOutputs
+
+# A trunk's saving counts no more repeats than this. So a few tokens that all samples share don't get a pass of their
+# own, and are left to the longer trunks that follow them.
+_MOST_REPEATS = 8
 
 PerToken = Literal[
     "behaviour", "teacher", "advantages", "shares", "entropy", "proximal", "rewards", "values", "returns"
@@ -70,12 +81,51 @@ class Item:
         return [turn for turn, length in enumerate(self.sample.turn_lengths, self.first_turn) for _ in range(length)]
 
 
-class MicroBatch:
+class PackedRow:
+    """The tokens of one forward pass. Each item has a branch, and all continue the `trunks`, which have `past` tokens.
+
+    The tree's rows are the trunks' tokens, and then `ids`.
+    """
+
+    outputs: TrunkOutputs | None = None
+
+    def __init__(self, items: list[Item], branches: list[Branch], trunks: tuple["Trunk", ...]) -> None:
+        self.items, self.branches, self.trunks, self.past = items, branches, trunks, branches[0].shared
+        self.tree = PrefixTree([Branch(0, self.past), *branches] if trunks else branches)
+        tree = TreeLayout(self.tree, self.past)
+        self.layout: TreeLayout | TrunkLayout = tree
+        if trunks or self.outputs:
+            self.layout = TrunkLayout(tree, [trunk.outputs for trunk in trunks], self.outputs)
+        # For each branch with images: those, its start and end in its sequence, and its start in the row.
+        self.image_parts: list[tuple[ImageSpans, int, int, int]] = []
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.own_sources: list[int] = []  # for each token with a loss that one of `ids` predicts, the index of that one
+        for item, (shared, length) in zip(items, branches, strict=True):
+            if item.images.spans:
+                self.image_parts.append((item.images, shared, shared + length, len(self.ids)))
+            self.ids += item.inputs[shared : shared + length]
+            self.positions += item.images.positions(shared, shared + length)
+
+
+class Trunk(PackedRow):
+    """A part of `item` that all samples of several micro-batches have too. They hold the losses of its tokens."""
+
+    outputs: TrunkOutputs
+
+    def __init__(self, item: Item, branch: Branch, trunks: tuple["Trunk", ...]) -> None:
+        self.outputs = TrunkOutputs()
+        super().__init__([item], [branch], trunks)
+
+
+class MicroBatch(PackedRow):
     """Samples as a prefix tree, in one row of tokens. They have one temperature, since the head's kernels take one."""
 
-    def __init__(self, items: list[Item], branches: list[Branch], is_dummy: bool = False) -> None:
+    def __init__(
+        self, items: list[Item], branches: list[Branch], trunks: tuple[Trunk, ...] = (), is_dummy: bool = False
+    ) -> None:
+        super().__init__(items, branches, trunks)
         self.is_dummy = is_dummy  # adds no gradient; keeps this rank in lockstep with ranks that have more batches
-        self.items, self.tree = items, PrefixTree(branches)
         self.lengths = [item.length for item in self.items]
         self.temperature = self.items[0].temperature
         self.shaping: Shaping | None = None  # set if a sample was drawn with penalties, guidance or truncation
@@ -83,21 +133,14 @@ class MicroBatch:
         self.proximal: Scores | None = None
         self.reference: Tensor | None = None
         self.distilled: Tensor | None = None  # the advantages with the teacher's term, from the training pass
-        # For each branch with images: those, its start and end in its sequence, and its start in the row.
-        self.image_parts: list[tuple[ImageSpans, int, int, int]] = []
-        self.ids: list[int] = []
-        self.positions: list[int] = []
-        # For each token with a loss: the index in the row that predicts it, and its id.
+        # For each token with a loss: the tree's row that predicts it, and its id.
         self.sources: list[int] = []
         self.targets: list[int] = []
-        self.layout = TreeLayout(self.tree)
-        for index, (item, (shared, length)) in enumerate(zip(items, branches, strict=True)):
-            if item.images.spans:
-                self.image_parts.append((item.images, shared, shared + length, len(self.ids)))
-            self.ids += item.inputs[shared:]
-            self.positions += item.images.positions(shared, shared + length)
+        for index, item in enumerate(items, 1 if trunks else 0):
             self.sources += masked(self.tree.rows_of(index)[len(item.sample.prompt_ids) - 1 :], item.sample)
             self.targets += masked(item.sample.output_ids, item.sample)
+        for row in (*trunks, self):
+            row.own_sources += [at - row.past for at in self.sources if row.past <= at < row.tree.size]
 
     @functools.cached_property
     def distinct(self) -> tuple[list[int], list[int], list[int]]:
@@ -122,21 +165,36 @@ def masked(values: list, sample: Sample) -> list:
     return [value for value, counts in zip(values, sample.loss_mask, strict=True) if counts]
 
 
-def pack(items: list[Item], budget: int, fork_every: int = 1) -> list[MicroBatch]:
-    """A sample that alone exceeds the budget gets a micro-batch of its own.
+def pack(items: list[Item], budget: int, fork_every: int = 1, least_saving: int | None = None) -> list[MicroBatch]:
+    """A micro-batch and its trunks fit the budget together. A sample that alone exceeds it has its own micro-batch.
 
     Samples part ways only at the end of their prompt, or a multiple of `fork_every` tokens after that or their start.
+    There are trunks only with `least_saving`: the tokens that one must save to be worth its pass.
     """
     by_temperature, labels = collections.defaultdict(list), {(b"", ""): 0}
     for item in items:
         by_temperature[item.temperature].append(_Keyed(item, _tokens(item, labels)))
-    batches = []
+
+    def under(trunks: tuple[Trunk, ...], samples: list[_Keyed]) -> Iterator[MicroBatch]:
+        past = sum(len(trunk.ids) for trunk in trunks)
+        if least_saving and len(trunks) < MOST_NESTED_TRUNKS:
+            found = _find_trunks(_branches(samples, fork_every, past), budget, least_saving)
+            for run, branch in found:
+                trunk = Trunk(samples[run.start].item, branch, trunks)
+                yield from under((*trunks, trunk), samples[run.start : run.stop])
+            taken = {at for run, _ in found for at in run}
+            if not (samples := [each for at, each in enumerate(samples) if at not in taken]):
+                return
+        after_trunks = [Branch(shared - past, length) for shared, length in _branches(samples, fork_every, past)]
+        runs, sizes = _cut(after_trunks, budget - past)
+        for indices in first_fit_decreasing(sizes, budget - past):
+            members = [samples[at] for index in sorted(indices) for at in runs[index]]
+            yield MicroBatch([each.item for each in members], _branches(members, fork_every, past), trunks)
+
+    batches: list[MicroBatch] = []
     for alike in by_temperature.values():
         alike.sort(key=lambda each: each.tokens.tobytes())  # which puts those with a common beginning side by side
-        runs, sizes = _cut(_branches(alike, fork_every), budget)
-        for indices in first_fit_decreasing(sizes, budget):
-            members = [alike[at] for index in sorted(indices) for at in runs[index]]
-            batches.append(MicroBatch([each.item for each in members], _branches(members, fork_every)))
+        batches += under((), alike)
     return batches
 
 
@@ -158,8 +216,9 @@ def _tokens(item: Item, labels: dict[Any, int]) -> np.ndarray:
     return tokens
 
 
-def _branches(samples: list[_Keyed], fork_every: int) -> list[Branch]:
-    branches = [Branch(0, len(samples[0].tokens))]
+def _branches(samples: list[_Keyed], fork_every: int, past: int) -> list[Branch]:
+    """The first `past` tokens of all samples are in trunks."""
+    branches = [Branch(past, len(samples[0].tokens) - past)]
     for (_, before), (item, tokens) in itertools.pairwise(samples):
         shortest, prompt = min(len(before), len(tokens)), len(item.sample.prompt_ids)
         shared = int(np.append(before[:shortest] != tokens[:shortest], True).argmax())
@@ -192,6 +251,37 @@ def _cut(branches: list[Branch], budget: int) -> tuple[list[range], list[int]]:
     while end := runs[-1].start:
         runs.append(range(last_start[end - 1], end))
     return runs[::-1], list(map(size, reversed(runs)))
+
+
+def _find_trunks(branches: list[Branch], budget: int, least_saving: int) -> list[tuple[range, Branch]]:
+    """The widest runs of samples whose micro-batches would repeat `least_saving` tokens, and what each run shares.
+
+    A trunk leaves each sample its last token, so that no micro-batch is empty.
+    """
+    past, lengths = branches[0].shared, list(map(sum, branches))
+    added = [0, *itertools.accumulate(branch.length for branch in branches)]
+
+    def saving(run: range, end: int) -> int:
+        """What a trunk up to `end` saves at least, by the fewest micro-batches that could hold the rest."""
+        rest = branches[run.start].shared + added[run.stop] - added[run.start] - end
+        count = min(len(run), math.ceil(rest / (budget - end))) if end < budget else len(run)
+        return (end - past) * min(count - 1, _MOST_REPEATS)
+
+    found: list[tuple[range, Branch]] = []
+    unfinished = [(0, past)]  # runs within runs: the first sample of each, and the tokens that its samples share
+    for stop in range(1, len(branches) + 1):
+        start, shared = stop - 1, past
+        if stop < len(branches):
+            shared = min(branches[stop].shared, lengths[stop - 1] - 1, lengths[stop] - 1)
+        while unfinished[-1][1] > shared:
+            start, end = unfinished.pop()
+            if saving(run := range(start, stop), end) >= least_saving:
+                while found and found[-1][0].start >= start:
+                    found.pop()
+                found.append((run, Branch(past, end - past)))
+        if unfinished[-1][1] < shared:
+            unfinished.append((start, shared))
+    return found
 
 
 def first_fit_decreasing(sizes: list[int], budget: int) -> list[list[int]]:

@@ -21,11 +21,14 @@ from realsys.rollout.episode import Sample
 from realsys.training.images import encode_images
 from realsys.training.logprobs import chosen_logprobs, from_logits, has_fused_softmax
 from realsys.training.network import Network
-from realsys.training.packing import Item, MicroBatch, Scores, dummy_batch, pack
+from realsys.training.packing import Item, MicroBatch, Scores, Trunk, dummy_batch, pack
 from realsys.training.shaped_logprobs import shaped_logprobs
 from realsys.training.shaping import SamplerRules, Shaping
 from realsys.training.sharding import Sharded
 from realsys.weights.shards import LocalShard
+
+# The tokens that a trunk must save. However short, a pass reads every weight and launches every kernel.
+LEAST_SAVING = {"cpu": 256, "cuda": 2048}
 
 
 class LanguageModel(Network):
@@ -123,10 +126,16 @@ class Policy(LanguageModel):
                     if self.process_group.size == 1:  # ranks must yield equally often
                         yield
 
-    def micro_batches(self, items: list[Item], budget: int) -> list[MicroBatch]:
-        """Every rank gets the same number of micro-batches, padded with dummy ones."""
+    def micro_batches(self, items: list[Item], budget: int, with_trunks: bool = False) -> list[MicroBatch]:
+        """Every rank gets the same number of micro-batches, padded with dummy ones.
+
+        A trunk hands on only the keys and values of text. Ranks have none, since all must run the same passes.
+        """
+        with_trunks &= self.packs_prompts and not self.is_hybrid and self.process_group.size == 1
+        with_trunks &= not any(item.images.spans for item in items)
+        least_saving = LEAST_SAVING[self.device.type] if with_trunks else None
         # A scan pads each part of the tree to whole chunks, so for a hybrid a shorter shared part saves nothing.
-        batches = pack(items, budget if self.packs_prompts else 0, CHUNK if self.is_hybrid else 1)
+        batches = pack(items, budget if self.packs_prompts else 0, CHUNK if self.is_hybrid else 1, least_saving)
         for batch in batches:
             if any(item.sample.shaping for item in batch.items):
                 batch.shaping = Shaping([item.sample for item in batch.items], self._sampler_rules)
@@ -148,7 +157,16 @@ class Reference:
         if not policy.adapter:
             self.network = LanguageModel(policy.source, policy.dtype, policy.device, None, policy.process_group)
 
-    @torch.no_grad()
     def logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
-        with self.network.adapter.as_at_the_start() if self.network.adapter else contextlib.nullcontext():
+        with self._original():
             return self.network.logprobs(batch, temperature, shaped=False).logprobs
+
+    def forward_trunk(self, trunk: Trunk) -> None:
+        with self._original():
+            self.network.forward_trunk(trunk, replays_routing=False)
+
+    @contextlib.contextmanager
+    def _original(self) -> Iterator[None]:
+        adapter = self.network.adapter
+        with torch.no_grad(), adapter.as_at_the_start() if adapter else contextlib.nullcontext():
+            yield

@@ -13,7 +13,7 @@ from realsys.models.cuda.transfer import upload
 from realsys.models.routing import ForcedRouter, RoutingShape, forcible_routers, recording, watch_routing
 from realsys.models.trial import TrialFailed, log_failed_trial
 from realsys.training.accumulator import MetricAccumulator
-from realsys.training.packing import MicroBatch
+from realsys.training.packing import PackedRow
 
 
 class Routers:
@@ -43,7 +43,7 @@ class Routers:
     def replay(self) -> bool:
         return bool(self._routers)
 
-    def force(self, batch: MicroBatch | None) -> None:
+    def force(self, batch: PackedRow | None) -> None:
         """Call this before each forward pass. It holds until the next call, and so for recomputation in backward."""
         for router in self._routers:
             router.forced = None
@@ -56,19 +56,19 @@ class Routers:
                 router.forced = columns
 
     @contextlib.contextmanager
-    def measuring(self, batch: MicroBatch, metrics: MetricAccumulator) -> Iterator[None]:
+    def measuring(self, batch: PackedRow, metrics: MetricAccumulator) -> Iterator[None]:
         """Around a forward pass. Only positions that predict a trained token count, so packing changes nothing."""
         with recording() as choices:
             yield
         if not self._shape:
             return
-        sources, (layers, experts) = upload(batch.sources, self._device), (len(choices), self._shape.experts)
+        sources = upload(batch.own_sources, self._device, torch.long)
         if self._counts is None:
-            self._counts = torch.zeros(layers, experts, dtype=torch.long, device=self._device)
+            self._counts = torch.zeros(len(choices), self._shape.experts, dtype=torch.long, device=self._device)
         for counts, choice in zip(self._counts, choices, strict=True):
             chosen = choice.experts.index_select(0, sources).flatten()
             counts.index_add_(0, chosen, torch.ones_like(chosen))
-        if known := [at for at in batch.sources if self._known and self._known[at]]:
+        if known := [at for at in batch.own_sources if self._known and self._known[at]]:
             missed = torch.zeros(len(self._known), device=self._device)
             for router, choice in zip(self._routers, choices, strict=True):
                 own = router.own[router.decisive].view_as(choice.experts)
@@ -90,9 +90,9 @@ class Routers:
         }
 
 
-def _rows(batch: MicroBatch) -> Iterator[bytes]:
+def _rows(batch: PackedRow) -> Iterator[bytes]:
     """The routing of each token in the batch's row, which is empty where none was recorded."""
-    for item, (shared, length) in zip(batch.items, batch.tree.branches, strict=True):
+    for item, (shared, length) in zip(batch.items, batch.branches, strict=True):
         yield from (rows := item.sample.routing[shared : shared + length])
         yield from [b""] * (length - len(rows))
 

@@ -4,8 +4,10 @@ The step is a generator that yields after each forward or backward pass, so the 
 """
 
 import collections
+import functools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +29,7 @@ from realsys.training.losses import kl_estimate, policy_loss, value_loss
 from realsys.training.metrics import StepResult, batch_metrics, update_metrics
 from realsys.training.network import Network
 from realsys.training.optimizer import Optimizer
-from realsys.training.packing import Item, MicroBatch, Scores, dummy_batch
+from realsys.training.packing import Item, MicroBatch, PackedRow, Scores, Trunk, dummy_batch
 from realsys.training.policy import Policy, Reference
 from realsys.training.saving import StepSaver
 from realsys.training.user_functions import UserLoss
@@ -155,9 +157,8 @@ class Trainer:
 
         # The passes that need the weights from before any update: proximal and reference log-probabilities, values.
         for number, minibatch in enumerate(minibatches):
-            for batch in minibatch.batches:
-                with phase("passes without gradient"):
-                    yield from self._no_grad_passes(batch, number == 0, metrics)
+            with phase("passes without gradient"):
+                yield from self._no_grad_passes(minibatch.batches, number == 0, metrics)
         optimizers = {"grad_norm": self.optimizer}
         if self.critic_optimizer:
             optimizers["critic/grad_norm"] = self.critic_optimizer
@@ -168,14 +169,7 @@ class Trainer:
         for minibatch in minibatches:
             for optimizer in optimizers.values():
                 optimizer.zero_grad()
-            for batch in minibatch.batches:
-                self._backward(batch, minibatch, metrics)
-                self.passes += 1
-                yield
-                if self.critic:
-                    self._critic_backward(batch, minibatch, metrics)
-                    self.passes += 1
-                    yield
+            yield from self._gradient_passes(minibatch, metrics)
             if wait_for_writes:
                 wait_for_writes()
             self.partly_updated = True
@@ -210,44 +204,99 @@ class Trainer:
         for _ in self.policy.encode_images(items):
             self.passes += 1
             yield
-        return self.policy.micro_batches(items, self._settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
+        return self.policy.micro_batches(items, self._settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS, True)
+
+    def _sweep(
+        self,
+        batches: list[MicroBatch],
+        run: Callable[[MicroBatch], None],
+        forward_trunk: Callable[[Trunk], None],
+        backward_trunk: Callable[[Trunk], None] | None = None,
+    ) -> Iterator[None]:
+        """`run` each micro-batch, between the forward and the backward pass of its trunks. Yields after each pass.
+
+        Without `backward_trunk`, gradients are off in each pass. They are on at each yield, which is the caller's turn.
+        """
+        held: list[Trunk] = []
+
+        def one_pass(function: Callable[[Any], None], row: PackedRow) -> Iterator[None]:
+            with torch.set_grad_enabled(backward_trunk is not None):
+                function(row)
+            self.passes += 1
+            yield
+
+        def keep_only(trunks: tuple[Trunk, ...]) -> Iterator[None]:
+            while held and held[-1] not in trunks:
+                if backward_trunk:
+                    yield from one_pass(backward_trunk, held[-1])
+                held.pop().outputs.clear()
+
+        try:
+            for batch in batches:
+                yield from keep_only(batch.trunks)
+                for trunk in batch.trunks[len(held) :]:
+                    held.append(trunk)
+                    yield from one_pass(forward_trunk, trunk)
+                yield from one_pass(run, batch)
+            yield from keep_only(())
+        finally:  # a checkpointed graph refers to its trunk, in a cycle that Python's collector can't see
+            for trunk in held:
+                trunk.outputs.clear()
 
     def _score(self, items: list[Item]) -> Iterator[None]:
         """A forward pass for a user's advantage, on the rank that has the whole group."""
-        for batch in (yield from self._micro_batches(items)):
-            with torch.no_grad():
-                scores = self.policy.logprobs(batch, batch.temperature)
+
+        def score(batch: MicroBatch) -> None:
+            scores = self.policy.logprobs(batch, batch.temperature)
             batch.scatter("entropy", scores.entropy)
             batch.scatter("proximal", scores.logprobs)
-            self.passes += 1
-            yield
 
-    def _no_grad_passes(self, batch: MicroBatch, first: bool, metrics: MetricAccumulator) -> Iterator[None]:
-        """Never yield inside `no_grad`: gradients would stay off for the caller."""
+        batches = yield from self._micro_batches(items)
+        yield from self._sweep(batches, score, self.policy.forward_trunk)
+
+    def _no_grad_passes(self, batches: list[MicroBatch], first: bool, metrics: MetricAccumulator) -> Iterator[None]:
         settings = self._settings
-        # The first minibatch gets its proximal log-probabilities from its training pass, since no update precedes it.
-        # PPO's KL penalty goes into the rewards, however, and so needs them earlier.
-        reads_proximal = self._user_loss or not settings.is_supervised
-        if (reads_proximal and not first) or (self.critic and self._reference):
-            with torch.no_grad():
-                batch.proximal = self.policy.logprobs(batch, batch.temperature)
-            self.passes += 1
-            yield
-        if self._reference:
+
+        def proximal(batch: MicroBatch) -> None:
+            batch.proximal = self.policy.logprobs(batch, batch.temperature)
+
+        def reference(batch: MicroBatch) -> None:
+            assert self._reference
             batch.reference = self._reference.logprobs(batch, batch.temperature)
-            self.passes += 1
-            yield
-        if self.critic:
-            with torch.no_grad():
-                batch.scatter("values", self.critic.values(batch))
+
+        def values(batch: MicroBatch) -> None:
+            assert self.critic
+            batch.scatter("values", self.critic.values(batch))
             if batch.reference is not None and batch.proximal is not None and not batch.is_dummy:
                 kl = kl_estimate(self._anchor(batch, batch.proximal), batch.reference, self._kl_estimator)
                 batch.scatter("rewards", -settings.kl_coef * kl)
                 metrics.add({"kl": kl})
-            self.passes += 1
-            yield
 
-    @phase("forward and backward")
+        # The first minibatch gets its proximal log-probabilities from its training pass, since no update precedes it.
+        # PPO's KL penalty goes into the rewards, however, and so needs them earlier.
+        reads_proximal = self._user_loss or not settings.is_supervised
+        if (reads_proximal and not first) or (self.critic and self._reference):
+            yield from self._sweep(batches, proximal, self.policy.forward_trunk)
+        if self._reference:
+            yield from self._sweep(batches, reference, self._reference.forward_trunk)
+        if self.critic:
+            yield from self._sweep(batches, values, self.critic.forward_trunk)
+
+    def _gradient_passes(self, minibatch: _Minibatch, metrics: MetricAccumulator) -> Iterator[None]:
+        """The critic follows the policy, so that only one of them holds a trunk's activations."""
+
+        def forward_trunk(trunk: Trunk) -> None:
+            with self.policy.routers.measuring(trunk, metrics):
+                self.policy.forward_trunk(trunk)
+
+        with phase("forward and backward"):
+            run = functools.partial(self._backward, minibatch=minibatch, metrics=metrics)
+            yield from self._sweep(minibatch.batches, run, forward_trunk, self.policy.backward_trunk)
+        if self.critic:
+            with phase("critic forward and backward"):
+                run = functools.partial(self._critic_backward, minibatch=minibatch, metrics=metrics)
+                yield from self._sweep(minibatch.batches, run, self.critic.forward_trunk, self.critic.backward_trunk)
+
     def _backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         settings, device = self._settings, self.policy.device
         if batch.is_dummy:
@@ -299,7 +348,6 @@ class Trainer:
         untruncated = upload(batch.shaping.recorded_untruncated, self.policy.device)
         return torch.where(untruncated, recorded + proximal.logprobs - proximal.unshaped_logprobs, recorded)
 
-    @phase("critic forward and backward")
     def _critic_backward(self, batch: MicroBatch, minibatch: _Minibatch, metrics: MetricAccumulator) -> None:
         assert self.critic and self._settings.critic
         if batch.is_dummy:

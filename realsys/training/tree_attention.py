@@ -17,8 +17,10 @@ from realsys.models.prefix_tree import PrefixTree
 
 
 class TreeLayout:
-    def __init__(self, tree: PrefixTree) -> None:
-        self.tree = tree
+    """If `past` is not 0, it is the length of the tree's first branch, which has keys and values but no queries."""
+
+    def __init__(self, tree: PrefixTree, past: int = 0) -> None:
+        self.tree, self._past = tree, past
 
     @functools.cached_property
     def recurrence(self) -> PackedRecurrence:
@@ -38,8 +40,8 @@ class TreeLayout:
             and q[0].numel() >= cpu.NARROWEST
             and (run := cpu.kernels_for("trees", q, HEADS=heads, GROUP=q.shape[1] // heads, SIZE=size))
         ):
-            window = min(options.window or len(q), len(q))
-            plan = self._nodes, len(q), window, options.scale_for(q), float(options.softcap or 0)
+            window = min(options.window or len(k), len(k))
+            plan = self._nodes, len(k), self._past, window, options.scale_for(q), float(options.softcap or 0)
             sinks = None if options.sinks is None else options.sinks.float()
             return _Trees.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, run, plan)
         return self._packed(q, k, v, options)
@@ -47,7 +49,7 @@ class TreeLayout:
     @functools.cached_property
     def _packed(self) -> PackedAttention:
         pairs = zip(self.tree.own, self.tree.prefixes, strict=True)
-        return PackedAttention([Segment(len(own), own, prefix) for own, prefix in pairs])
+        return PackedAttention([Segment(len(own), own, prefix) for own, prefix in pairs if own.start >= self._past])
 
     @functools.cached_property
     def _nodes(self) -> Tensor:

@@ -107,6 +107,11 @@ def test_the_trainer_follows_the_recorded_experts_also_when_it_recomputes(tmp_pa
     check_replay(tmp_path, name, activation_checkpointing=True)
 
 
+def test_a_trunk_follows_the_recorded_experts_and_counts_in_the_load(tmp_path, monkeypatch):
+    monkeypatch.setattr("realsys.training.policy.LEAST_SAVING", {"cpu": 1, "cuda": 1})
+    check_replay(tmp_path, "qwen3_moe", activation_checkpointing=True, micro_batch_tokens=8)
+
+
 def test_an_adapted_router_is_forced_too(tmp_path):
     check_replay(tmp_path, "qwen3_moe", lora={"rank": 2})
 

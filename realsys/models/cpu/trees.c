@@ -26,11 +26,11 @@ INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
 
 // The tile of queries for one KV head, from the `row`-th on. A partial tile repeats its last query.
-static Tile tile_at(const Node *nodes, long tokens, long row, long head, long window) {
+static Tile tile_at(const Node *nodes, long tokens, long past, long row, long head, long window) {
     Tile tile = {least(ROWS, tokens * GROUP - row), .nodes = nodes, .first = row / GROUP, .shallowest = tokens};
     for (long r = 0; r < ROWS; r++) {
         long at = row + least(r, tile.rows - 1), token = tile.last = at / GROUP;
-        tile.place[r] = (token * HEADS + head) * GROUP + at % GROUP;
+        tile.place[r] = ((token - past) * HEADS + head) * GROUP + at % GROUP;
         tile.token.of[r] = token, tile.reach.of[r] = nodes[token].depth + 1 - window;
         tile.shallowest = least(tile.shallowest, tile.reach.of[r]);
     }
@@ -175,15 +175,15 @@ static void tile_backward(const Tile *tile, const Numbers *q, const float *k, co
 // Without `grad`, the forward pass: writes `out`, and each query's log-sum-exp to `norms`. With it, the backward pass.
 // A head's tiles are split round-robin into `shares`. Each share accumulates into its own copy of k_grad and v_grad, so
 // that no two threads write to one address.
-// `sinks` may be null, and a `cap` of 0 means no soft cap.
+// `sinks` may be null, and a `cap` of 0 means no soft cap. The first `past` tokens have keys and values, but no queries.
 void trees(const Numbers *q, const float *k, const float *v, const float *sinks, Numbers *out, float *norms,
            const Numbers *grad, Numbers *q_grad, float *k_grad, float *v_grad, const Node *nodes, long tokens,
-           long window, float scale, float cap, long shares, long threads) {
+           long past, long window, float scale, float cap, long shares, long threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (long task = 0; task < HEADS * shares; task++) {
         const long head = task / shares, share = task % shares, at = head * SIZE, own = share * tokens * STEP + at;
-        for (long row = share * ROWS; row < tokens * GROUP; row += shares * ROWS) {
-            const Tile tile = tile_at(nodes, tokens, row, head, window);
+        for (long row = past * GROUP + share * ROWS; row < tokens * GROUP; row += shares * ROWS) {
+            const Tile tile = tile_at(nodes, tokens, past, row, head, window);
             if (!grad) tile_forward(&tile, q, k + at, v + at, sinks, out, norms, scale, cap);
             else tile_backward(&tile, q, k + at, v + at, out, norms, grad, q_grad, k_grad + own, v_grad + own, scale, cap);
         }
