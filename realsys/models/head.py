@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from realsys.models.cpu.linear import bfloat16_kernel, bfloat16_product
+from realsys.models.cpu.linear import bfloat16_kernel, bfloat16_product, linear
 from realsys.models.cuda.matmul import float32_product, has_float32_product
 
 _TILE = {"cpu": 1 << 18, "cuda": 1 << 24}  # weight elements cast to float32 at once; a core's cache holds 2^18
@@ -87,7 +87,7 @@ def float32_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     The first call for a GPU runs a trial. Later ones never wait for the device, so a CUDA graph can capture them.
     """
     if weight.dtype.itemsize > 2:
-        return hidden @ weight.T
+        return linear(hidden, weight)
     rows = hidden.reshape(-1, hidden.shape[-1])
     logits = _Logits.apply(rows, weight) if torch.is_grad_enabled() else _product(rows, weight)
     return logits.view(*hidden.shape[:-1], len(weight))

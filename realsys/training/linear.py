@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from realsys.models.cpu import LANES
+from realsys.models.cpu.linear import linear
 from realsys.models.cuda import training_ops
 from realsys.models.cuda.matmul import add_float32_product, can_add_float32_product
 from realsys.models.cuda.transfer import upload
@@ -80,7 +81,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.total = total
-        return F.linear(x, weight, bias)
+        return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
@@ -143,11 +144,11 @@ class _Gated(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, totals: list[Tensor | None], swiglu: _SwiGLU
     ) -> Tensor:
-        gates, ups = x @ gate.T, x @ up.T
+        gates, ups = linear(x, gate), linear(x, up)
         ctx.save_for_backward(x, gate, up, down, gates, ups)
         ctx.totals, ctx.swiglu = totals, swiglu
         swiglu.forward(gates, ups, inner := torch.empty_like(ups))
-        return inner @ down.T
+        return linear(inner, down)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

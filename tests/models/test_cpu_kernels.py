@@ -1,5 +1,6 @@
 """The compiled kernels, against plain arithmetic in float64."""
 
+import functools
 import random
 import shutil
 import sys
@@ -11,7 +12,7 @@ import transformers
 from realsys.models import cpu
 from realsys.models.attention import KVShape
 from realsys.models.attention_options import AttentionOptions, AttentionShape
-from realsys.models.cpu.linear import fast_linear, prepacked
+from realsys.models.cpu.linear import fast_linear, linear, prepacked
 from realsys.serving.engine import Engine
 from realsys.serving.engine.kv_cache import KVCache
 from realsys.serving.engine.paged_layout import PagedLayout
@@ -35,6 +36,34 @@ def test_linear_layers_of_awkward_sizes(make, dtype):
             x = torch.randn(1, k, rows).to(dtype).transpose(1, 2)
             expected = x.double() @ weight.double().T + (0 if bias is None else bias)
             assert torch.allclose(forward(x).double(), expected, atol=2e-5 if dtype is torch.float32 else 0.05)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_avx2_product_at_ragged_edges(threads, request):
+    """Each array is followed by NaNs, which a read beyond its end would spread and a write would replace."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    rng, _ = random.Random(0), torch.manual_seed(0)
+    run = cpu.kernels_for("linear_avx2", torch.ones(1))
+    for m in [*range(1, 18), 191, 193, 401]:
+        n, k = rng.randint(1, 210), rng.choice([2, 6, 70, 1410, 9000 if m < 20 else 34])
+        sizes = m * k, n * k, m * n, (m + 7) // 8 * 8 * k
+        arrays = [torch.full((size + 64,), torch.nan) for size in sizes]
+        x, w = arrays[0][: m * k].view(m, k).normal_(), arrays[1][: n * k].view(n, k).normal_(std=k**-0.5)
+        run("linear", *arrays, m, n, k // 2)
+        assert torch.allclose(arrays[2][: m * n].view(m, n).double(), x.double() @ w.double().T, atol=2e-5)
+        assert all(array[size:].isnan().all() for array, size in zip(arrays, sizes, strict=True))
+
+
+def test_linear_reads_the_present_weights_and_leaves_graphs_to_torch():
+    x, weight, bias = torch.randn(2, 5, 256), torch.randn(300, 256, requires_grad=True), torch.randn(300)
+    for _ in range(2):
+        with torch.no_grad():
+            expected = x.double() @ weight.normal_().double().T + bias
+            assert torch.allclose(linear(x, weight, bias).double(), expected, atol=1e-4)
+    linear(x, weight, bias).sum().backward()
+    assert torch.allclose(weight.grad, x.sum((0, 1)).expand(300, -1), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A linear layer for the few rows of a decode step, where torch spends a third of its time packing the weights."""
+"""Products that read the weights in place. torch packs them first, which takes a third of a decode step's time."""
 
 import functools
 from collections.abc import Callable
@@ -14,6 +14,7 @@ Forward = Callable[[Tensor], Tensor]
 SMALLEST = 1 << 16  # elements in a weight; for a smaller one, the call's overhead dominates
 _ROWS = range(4, 193)  # outside these, torch is as fast
 _CACHED = 1 << 18  # input elements that fit in a core's cache
+_MOST_AVX2 = 1 << 19  # input elements; with more, packing the weights pays off
 _PACKED_FOR_ROWS = 64  # a hint: any number of rows can use the result
 
 
@@ -25,9 +26,18 @@ def fast_linear(weight: Tensor, bias: Tensor | None) -> Forward | None:
         streams = torch.backends.cpu.get_cpu_capability() == "AVX512"
         if streams and (kernel := kernels_for("linear", weight)):
             return functools.partial(_streamed, kernel, weight, bias)
+        if kernel := _avx2_kernel(weight):
+            return functools.partial(_streamed_avx2, kernel, weight, bias)
     elif not torch.cpu._is_amx_tile_supported() and (kernel := bfloat16_kernel(weight)):  # oneDNN can use AMX
         return functools.partial(_streamed_pairs, kernel, weight, bias)
     return prepacked(weight, bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, for weights that change. Where no graph is recorded, as in a `Function`, a kernel may compute it."""
+    if weight.is_cpu and not torch.is_grad_enabled() and (kernel := _avx2_kernel(weight)):
+        return _streamed_avx2(kernel, weight, bias, x)
+    return F.linear(x, weight, bias)
 
 
 def bfloat16_kernel(weight: Tensor) -> Kernels | None:
@@ -76,4 +86,20 @@ def _streamed(kernel: Kernels, weight: Tensor, bias: Tensor | None, x: Tensor) -
         return F.linear(x, weight, bias)
     x, y, scratch = x.contiguous(), x.new_empty(*x.shape[:-1], n), x.new_empty(size + 16 * k)
     kernel("linear", x, weight, y, scratch, size // k, n, k, False)
+    return y if bias is None else y.add_(bias)
+
+
+def _avx2_kernel(weight: Tensor) -> Kernels | None:
+    suits = weight.dtype is torch.float32 and weight.numel() >= SMALLEST and weight.shape[1] % 2 == 0
+    if suits and weight.is_contiguous() and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        return kernels_for("linear_avx2", weight)
+    return None
+
+
+def _streamed_avx2(kernel: Kernels, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    (n, k), size = weight.shape, x.numel()
+    if not 0 < size <= _MOST_AVX2 or x.dtype is not torch.float32 or x.shape[-1] != k:
+        return F.linear(x, weight, bias)
+    x, y, scratch = x.contiguous(), x.new_empty(*x.shape[:-1], n), x.new_empty(size + 8 * k)
+    kernel("linear", x, weight, y, scratch, size // k, n, k // 2)
     return y if bias is None else y.add_(bias)
