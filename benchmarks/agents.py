@@ -34,9 +34,16 @@ COUNT_PACKED = """
 import json, sys
 from realsys import Sample
 from realsys.training.packing import Item, pack
-budget, steps = json.load(sys.stdin)
+budget, trunk_tokens, steps = json.load(sys.stdin)
+options = []
+if trunk_tokens:
+    import torch
+    from realsys.training.policy import LEAST_SAVING
+    options = [1, trunk_tokens, LEAST_SAVING["cuda" if torch.cuda.is_available() else "cpu"]]
 for samples in steps:
-    print(sum(len(batch.ids) for batch in pack([Item(Sample(**each)) for each in samples], budget)))
+    batches = pack([Item(Sample(**each)) for each in samples], budget, *options)
+    trunks = {trunk for batch in batches for trunk in batch.trunks} if trunk_tokens else ()
+    print(sum(len(row.ids) for row in (*batches, *trunks)))
 """
 SAMPLE_FIELDS = ("prompt_ids", "output_ids", "loss_mask", "logprobs", "versions", "stop_reason")
 
@@ -96,7 +103,7 @@ def packed_tokens(checkout: Path, window: Window) -> list[int]:
     steps = [[{name: each[name] for name in SAMPLE_FIELDS} for each in line["samples"]] for line in window.steps]
     argv, given = (
         [*inside(checkout), sys.executable, "-c", COUNT_PACKED],
-        json.dumps([window.micro_batch_tokens, steps]),
+        json.dumps([window.micro_batch_tokens, window.trunk_tokens, steps]),
     )
     return list(map(int, subprocess.check_output(argv, input=given, text=True, timeout=300).split()))
 

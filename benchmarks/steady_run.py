@@ -37,6 +37,7 @@ class Window:
     steps: list[dict[str, Any]]  # lines of metrics.jsonl, with `generated`, and for realsys `samples`
     memory: dict[str, float]
     micro_batch_tokens: int | None = None  # realsys's, as given or as its memory plan chose
+    trunk_tokens: int = 0  # likewise
 
 
 def steady_window(lines: list[dict[str, Any]], steps: int) -> list[dict[str, Any]]:
@@ -92,7 +93,8 @@ def run_realsys(
         (folder / "run.yaml").write_text(json.dumps(config))
         argv = [*inside(checkout), *REALSYS, "train", folder / "run.yaml"]
         window = watch(name, argv, {}, folder, warm_up, steps, steady and config["rollout"]["max_staleness"] > 0)
-        window.micro_batch_tokens = micro_batch_tokens(folder, window.steps[0]["step"])
+        window.micro_batch_tokens = trainer_setting(folder, window.steps[0]["step"], "micro_batch_tokens")
+        window.trunk_tokens = trainer_setting(folder, window.steps[0]["step"], "trunk_tokens") or 0
         samples_a_step = samples_a_step or config["trainer"]["batch_size"] * config["rollout"]["group_size"]
         for line in window.steps:
             samples = read_lines(folder / f"rollouts/step_{line['step']}.jsonl")
@@ -102,12 +104,12 @@ def run_realsys(
     return window
 
 
-def micro_batch_tokens(folder: Path, step: int) -> int | None:
+def trainer_setting(folder: Path, step: int, name: str) -> int | None:
     """A saved step begins with what the run chose. A release that saves none has the setting in its config."""
     if not (saved := folder / f"batches/step_{step}.msgpack.gz").exists():
-        return yaml.safe_load((folder / "config.yaml").read_text())["trainer"].get("micro_batch_tokens")
+        return yaml.safe_load((folder / "config.yaml").read_text())["trainer"].get(name)
     with gzip.open(saved) as file:
-        return next(msgpack.Unpacker(file, strict_map_key=False))["resolved"]["trainer.micro_batch_tokens"]
+        return next(msgpack.Unpacker(file, strict_map_key=False))["resolved"].get(f"trainer.{name}")
 
 
 def inside(checkout: Path | None) -> list[str]:

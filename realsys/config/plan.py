@@ -10,6 +10,7 @@ DType = Literal["float32", "bfloat16"]
 class TrainerPlan(Section):
     micro_batch_tokens: int
     activation_checkpointing: bool
+    trunk_tokens: int = 0
 
 
 class ServerPlan(Section):

@@ -98,7 +98,11 @@ class TrainerConfig(Section):
     """Optimiser updates in a step. Each gets whole groups."""
     micro_batch_tokens: Count | None = None
     """Tokens in one forward pass. It bounds the trainer's memory whatever `batch_size` is, and does not change the
-    gradient. A group that fits in one pass has its prompt computed once. Default: by [the memory plan](memory.md)"""
+    gradient. Default: by [the memory plan](memory.md)"""
+    trunk_tokens: Whole | None = None
+    """The longest beginning, such as a system prompt, that is [computed once](how-it-works.md#the-prefix-tree) for all
+    micro-batches that share it. With 0, each computes it again. It does not change the gradient. Default: as many as
+    [the memory plan](memory.md) has room for"""
     activation_checkpointing: bool | None = None
     """Keep only each layer's input, and run the layer again in the backward pass. It trades a second forward pass for
     memory, and does not change the gradient. Default: only where [the memory plan](memory.md) needs it"""

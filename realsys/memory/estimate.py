@@ -182,9 +182,7 @@ def _trunks(work: Workload, settings: PlannedSettings) -> float:
 
     With checkpointing they also keep the keys and values. Without it, each pass that continues them saves a copy.
     """
-    if not work.has_trunks:
-        return 0
-    tokens = settings.longest if work.open_ended else min(work.prompt, settings.longest)
+    tokens = min(settings.trainer.trunk_tokens, _largest_pass(work, settings)[0]) if work.has_trunks else 0
     copies = 1 if settings.trainer.activation_checkpointing else MOST_NESTED_TRUNKS
     return tokens * work.shape.layers * 2 * work.shape.kv * (4 + copies * work.itemsize)
 

@@ -1,6 +1,10 @@
-"""Choosing the fastest settings that fit: the micro-batch and activation checkpointing first, and then the KV cache."""
+"""Choosing the fastest settings that fit: the micro-batch and activation checkpointing first, then the KV cache.
+
+Trunks get the room that is left, so they never keep a run from fitting.
+"""
 
 import bisect
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -83,6 +87,13 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
     settings = settings._replace(trainer=trainer)
     settings = settings._replace(cache=largest_cache(settings))
 
+    def with_trunks(tokens: int) -> PlannedSettings:
+        return settings._replace(trainer=trainer.model_copy(update={"trunk_tokens": tokens}))
+
+    if work.trainer.trunk_tokens is None and work.has_trunks:
+        wanted = max(trainer.micro_batch_tokens, settings.longest) if work.open_ended else work.prompt
+        settings = with_trunks(_largest(0, wanted, lambda tokens: fits(training, with_trunks(tokens))))
+
     server = ServerPlan(
         kv_cache_tokens=settings.cache,
         recurrent_states=recurrent_states(work, settings.cache),
@@ -94,7 +105,7 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
     plan = Plan(
         dtype=work.dtype,
         prompt_tokens=work.prompt,
-        trainer=trainer if training else None,
+        trainer=settings.trainer if training else None,
         server=server if serving else None,
     )
     return PlanResult(plan, [need(work, device, settings) for device in devices], settings.longest)
@@ -103,15 +114,17 @@ def make_plan(work: Workload, devices: list[Device]) -> PlanResult:
 def _trainer_choices(work: Workload, on_gpu: bool) -> Iterator[TrainerPlan]:
     """The fastest first. The last needs least memory."""
     size, checkpointing = work.trainer.micro_batch_tokens, work.trainer.activation_checkpointing
+    choice = functools.partial(TrainerPlan, trunk_tokens=work.trainer.trunk_tokens or 0)
     # A long prompt needs a pass of several times its size if each micro-batch computes it again. As a trunk, it only
     # needs room for answers beside it.
-    most = work.prompt + 2 * DEFAULT_MICRO_BATCH_TOKENS if work.has_trunks and not work.shape.vision else _MOST_ON_CPU
+    is_trunk = work.has_trunks and not work.shape.vision and work.trainer.trunk_tokens != 0
+    most = work.prompt + 2 * DEFAULT_MICRO_BATCH_TOKENS if is_trunk else _MOST_ON_CPU
     for_prompt = min(most, 4 * work.prompt) // 256 * 256
     if not (size or on_gpu) and for_prompt > 2 * DEFAULT_MICRO_BATCH_TOKENS:
-        yield TrainerPlan(micro_batch_tokens=for_prompt, activation_checkpointing=bool(checkpointing))
+        yield choice(micro_batch_tokens=for_prompt, activation_checkpointing=bool(checkpointing))
     for sizes in [(size,)] if size else _GPU_SIZES if on_gpu else _CPU_SIZES:
         for recompute in (False, True) if checkpointing is None else (checkpointing,):
-            yield from (TrainerPlan(micro_batch_tokens=each, activation_checkpointing=recompute) for each in sizes)
+            yield from (choice(micro_batch_tokens=each, activation_checkpointing=recompute) for each in sizes)
 
 
 def _host_cache(work: Workload, serving: list[Device]) -> int | None:

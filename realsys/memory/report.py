@@ -102,6 +102,8 @@ def _changes(work: Workload, devices: list[Device]) -> Iterator[Change]:
     trains = any(device.ranks for device in devices)
     if trains and work.trainer.micro_batch_tokens:
         yield "trainer.micro_batch_tokens", None
+    if trains and work.trainer.trunk_tokens:
+        yield "trainer.trunk_tokens", None
     if trains and work.trainer.activation_checkpointing is False:
         yield "trainer.activation_checkpointing", True
     if work.server.kv_cache_tokens:

@@ -165,11 +165,13 @@ def masked(values: list, sample: Sample) -> list:
     return [value for value, counts in zip(values, sample.loss_mask, strict=True) if counts]
 
 
-def pack(items: list[Item], budget: int, fork_every: int = 1, least_saving: int | None = None) -> list[MicroBatch]:
+def pack(
+    items: list[Item], budget: int, fork_every: int = 1, trunk_tokens: int = 0, least_saving: int = 1
+) -> list[MicroBatch]:
     """A micro-batch and its trunks fit the budget together. A sample that alone exceeds it has its own micro-batch.
 
     Samples part ways only at the end of their prompt, or a multiple of `fork_every` tokens after that or their start.
-    There are trunks only with `least_saving`: the tokens that one must save to be worth its pass.
+    A micro-batch's trunks have at most `trunk_tokens` together. Each saves at least `least_saving` tokens.
     """
     by_temperature, labels = collections.defaultdict(list), {(b"", ""): 0}
     for item in items:
@@ -177,8 +179,8 @@ def pack(items: list[Item], budget: int, fork_every: int = 1, least_saving: int 
 
     def under(trunks: tuple[Trunk, ...], samples: list[_Keyed]) -> Iterator[MicroBatch]:
         past = sum(len(trunk.ids) for trunk in trunks)
-        if least_saving and len(trunks) < MOST_NESTED_TRUNKS:
-            found = _find_trunks(_branches(samples, fork_every, past), budget, least_saving)
+        if past < trunk_tokens and len(trunks) < MOST_NESTED_TRUNKS:
+            found = _find_trunks(_branches(samples, fork_every, past), budget, trunk_tokens, least_saving)
             for run, branch in found:
                 trunk = Trunk(samples[run.start].item, branch, trunks)
                 yield from under((*trunks, trunk), samples[run.start : run.stop])
@@ -253,7 +255,9 @@ def _cut(branches: list[Branch], budget: int) -> tuple[list[range], list[int]]:
     return runs[::-1], list(map(size, reversed(runs)))
 
 
-def _find_trunks(branches: list[Branch], budget: int, least_saving: int) -> list[tuple[range, Branch]]:
+def _find_trunks(
+    branches: list[Branch], budget: int, trunk_tokens: int, least_saving: int
+) -> list[tuple[range, Branch]]:
     """The widest runs of samples whose micro-batches would repeat `least_saving` tokens, and what each run shares.
 
     A trunk leaves each sample its last token, so that no micro-batch is empty.
@@ -272,7 +276,7 @@ def _find_trunks(branches: list[Branch], budget: int, least_saving: int) -> list
     for stop in range(1, len(branches) + 1):
         start, shared = stop - 1, past
         if stop < len(branches):
-            shared = min(branches[stop].shared, lengths[stop - 1] - 1, lengths[stop] - 1)
+            shared = min(branches[stop].shared, lengths[stop - 1] - 1, lengths[stop] - 1, trunk_tokens)
         while unfinished[-1][1] > shared:
             start, end = unfinished.pop()
             if saving(run := range(start, stop), end) >= least_saving:

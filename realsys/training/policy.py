@@ -126,16 +126,16 @@ class Policy(LanguageModel):
                     if self.process_group.size == 1:  # ranks must yield equally often
                         yield
 
-    def micro_batches(self, items: list[Item], budget: int, with_trunks: bool = False) -> list[MicroBatch]:
-        """Every rank gets the same number of micro-batches, padded with dummy ones.
-
-        A trunk hands on only the keys and values of text. Ranks have none, since all must run the same passes.
-        """
-        with_trunks &= self.packs_prompts and not self.is_hybrid and self.process_group.size == 1
-        with_trunks &= not any(item.images.spans for item in items)
-        least_saving = LEAST_SAVING[self.device.type] if with_trunks else None
+    def micro_batches(self, items: list[Item], budget: int, trunk_tokens: int = 0) -> list[MicroBatch]:
+        """Every rank gets the same number of micro-batches, padded with dummy ones."""
+        # A trunk hands on only the keys and values of text, and all ranks would have to run its passes together.
+        has_images = any(item.images.spans for item in items)
+        if not self.packs_prompts or self.is_hybrid or has_images or self.process_group.size > 1:
+            trunk_tokens = 0
         # A scan pads each part of the tree to whole chunks, so for a hybrid a shorter shared part saves nothing.
-        batches = pack(items, budget if self.packs_prompts else 0, CHUNK if self.is_hybrid else 1, least_saving)
+        fork_every = CHUNK if self.is_hybrid else 1
+        budget = budget if self.packs_prompts else 0
+        batches = pack(items, budget, fork_every, trunk_tokens, LEAST_SAVING[self.device.type])
         for batch in batches:
             if any(item.sample.shaping for item in batch.items):
                 batch.shaping = Shaping([item.sample for item in batch.items], self._sampler_rules)

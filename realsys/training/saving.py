@@ -59,6 +59,7 @@ class StepSaver:
             "dtype": run.dtype,
             "seed": run.seed,
             "trainer.micro_batch_tokens": run.trainer.micro_batch_tokens,
+            "trainer.trunk_tokens": run.trainer.trunk_tokens,
             "trainer.activation_checkpointing": run.trainer.activation_checkpointing,
             "workers.model_worker.count": process_group.size,
         }

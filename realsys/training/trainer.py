@@ -5,6 +5,7 @@ The step is a generator that yields after each forward or backward pass, so the 
 
 import collections
 import functools
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -204,7 +205,11 @@ class Trainer:
         for _ in self.policy.encode_images(items):
             self.passes += 1
             yield
-        return self.policy.micro_batches(items, self._settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS, True)
+        budget, trunk_tokens = (
+            self._settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS,
+            self._settings.trunk_tokens,
+        )
+        return self.policy.micro_batches(items, budget, sys.maxsize if trunk_tokens is None else trunk_tokens)
 
     def _sweep(
         self,

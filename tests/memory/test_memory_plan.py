@@ -159,6 +159,23 @@ def test_a_workflow_gets_the_context_that_the_trainer_has_room_for_and_is_told()
         checked_plan(workload(shape, "workflow=multi_turn", f"server.max_context={2 * context}"), colocated(24))
 
 
+def test_trunks_get_only_the_room_that_is_left():
+    rng, seen = random.Random(2), collections.Counter()
+    for _ in range(100):
+        shape, overrides, devices = random_case(rng)
+        free, without = (
+            make_plan(workload(shape, *overrides, f"trainer.trunk_tokens={x}"), devices) for x in ("null", 0)
+        )
+        tokens, free.plan.trainer.trunk_tokens = free.plan.trainer.trunk_tokens, 0
+        assert (free.plan, free.fits) == (without.plan, without.fits)
+        assert all(ours.estimate >= theirs.estimate for ours, theirs in zip(free.needs, without.needs, strict=True))
+        seen[free.fits, tokens > 0] += 1
+    assert seen[True, True] >= 10
+    assert make_plan(workload(SMALL), colocated(80)).plan.trainer.trunk_tokens == 300  # the longest prompt
+    too_many = workload(SMALL, "workflow=multi_turn", "trainer.trunk_tokens=100000")
+    assert make_plan(too_many, colocated(24)).plan.trainer.trunk_tokens == 100000
+
+
 def test_a_gpu_that_another_program_fills_has_less_room():
     assert make_plan(workload(MEDIUM), colocated(80)).fits
     with pytest.raises(ConfigError, match=r"Other programs hold 50\.0 GB"):
@@ -169,7 +186,8 @@ def test_a_cpu_keeps_its_defaults_while_they_fit_and_refuses_only_what_surely_do
     def plan(free, total):
         host = Device("this machine", False, Memory(free * 1e9, total * 1e9, False), 1, 1, hosts_run=True)
         outcome, warning = checked_plan(workload(SMALL, "dtype=float32"), [host])
-        return *outcome.plan.trainer.model_dump().values(), bool(warning)
+        trainer = outcome.plan.trainer
+        return trainer.micro_batch_tokens, trainer.activation_checkpointing, bool(warning)
 
     assert plan(64, 64) == (1280, False, False)
     assert plan(22, 64) == (1280, True, False)

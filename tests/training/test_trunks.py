@@ -81,12 +81,12 @@ def test_trunks_and_micro_batches_hold_each_sample_within_the_budget():
             earlier = rng.choice(sequences)
             sequences.append(earlier[: rng.randint(2, 30)] + rng.choices(range(3), k=rng.randint(0, 9)))
         items = [item(ids[: (start := rng.randrange(1, len(ids)))], ids[start:]) for ids in sequences]
-        batches = pack(items, budget := rng.randint(1, 40), 1, rng.randint(1, 12))
+        batches = pack(items, budget := rng.randint(1, 40), 1, most := rng.randint(0, 30), rng.randint(1, 12))
         assert sorted(id(each) for batch in batches for each in batch.items) == sorted(map(id, items))
         for batch in batches:
             ids = [token for row in (*batch.trunks, batch) for token in row.ids]
             positions = [position for row in (*batch.trunks, batch) for position in row.positions]
-            assert batch.ids and (len(ids) <= budget or len(batch.items) == 1)
+            assert batch.ids and batch.past <= most and (len(ids) <= budget or len(batch.items) == 1)
             for index, each in enumerate(batch.items, bool(batch.trunks)):
                 found = [(positions[row], ids[row]) for row in batch.tree.rows_of(index)]
                 assert found == list(enumerate(each.inputs))
@@ -108,7 +108,7 @@ def test_a_step_passes_few_more_tokens_than_it_has_prefixes(system, question, pr
         item([0] * system + [1 + prompt] * question, [answer] * length)
         for prompt, answer in itertools.product(range(prompts), range(answers))
     ]
-    batches = pack(items, budget, 1, policy.LEAST_SAVING["cpu"])
+    batches = pack(items, budget, 1, system + question, policy.LEAST_SAVING["cpu"])
     assert len({trunk for batch in batches for trunk in batch.trunks}) == trunks
     assert tokens_passed(batches) == distinct_prefixes(items) + (0 if system > 100 else system * (prompts - 1))
 
@@ -180,7 +180,7 @@ def test_a_trunk_s_gradients_are_summed_in_float32():
 def test_a_hybrid_has_no_trunks(tmp_path, passes):
     items = [item([3] * 70, [answer] * 9) for answer in range(4)]
     for name, has_trunks in (("lfm2", False), ("llama", True)):
-        batches = make_trainer(save_family(tmp_path / name, name)).policy.micro_batches(items, 80, True)
+        batches = make_trainer(save_family(tmp_path / name, name)).policy.micro_batches(items, 80, 80)
         assert [bool(batch.trunks) for batch in batches] == [has_trunks] * 4
 
 

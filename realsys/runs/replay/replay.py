@@ -189,6 +189,8 @@ class Replay:
             self._original.with_extras(lease, group, self._extras)
         if not resolved:
             self._check_old_step(where, [token for x in samples for token in (*x["prompt_ids"], *x["output_ids"])])
+        else:
+            resolved = {"trainer.trunk_tokens": 0} | resolved  # a step that does not record it had no trunks
         if saved.rescored:
             self._causes.append("rewards that were edited in rollouts/")
         self._resolved = self._resolved or resolved
@@ -223,12 +225,14 @@ class Replay:
         given = {
             "dtype": run.dtype,
             "trainer.micro_batch_tokens": run.trainer.micro_batch_tokens,
+            "trainer.trunk_tokens": run.trainer.trunk_tokens,
             "trainer.activation_checkpointing": run.trainer.activation_checkpointing,
             "workers.model_worker.count": run.workers["model_worker"].count,
         }
         self._causes += [key for key, value in given.items() if value not in (None, resolved.get(key, value))]
         if not self._causes:
             run.trainer.micro_batch_tokens = resolved["trainer.micro_batch_tokens"]
+            run.trainer.trunk_tokens = resolved["trainer.trunk_tokens"]
             run.trainer.activation_checkpointing = resolved["trainer.activation_checkpointing"]
         manager = run.workers["gserver_manager"]
         manager.worker, manager.config = _WORKER, {"repeats_threads": not self._causes}

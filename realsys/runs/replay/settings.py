@@ -16,7 +16,8 @@ from realsys.terminal import say
 
 # A pattern of the keys that decide what a given batch teaches, and not only how it is rounded.
 OF_THE_LOSS = (
-    r"trainer\.(?!(steps|epochs|batch_size|assistant_only|lora\.merge|micro_batch_tokens|activation_checkpointing)$).*"
+    r"trainer\.(?!(steps|epochs|batch_size|assistant_only|lora\.merge"
+    r"|micro_batch_tokens|trunk_tokens|activation_checkpointing)$).*"
 )
 # Patterns of the keys that may differ from the original's, unless `_FIXED` has them.
 _FREE = (
