@@ -78,7 +78,8 @@ def _server(run: RunConfig, inputs: Inputs, checkpoint: Path | None, scratch: st
     engine, _ = open_engine(str(checkpoint or model_folder), dtype, contextlib.ExitStack(), **options)
     key = secrets.token_hex(24)
     http = HttpServer(bind("127.0.0.1", 0, key), key)
-    server = Standalone(engine, load_tokenizer(model_folder, scratch), http, run.model)
+    tokenizer = load_tokenizer(model_folder, scratch)
+    server = Standalone(engine, tokenizer, http, run.model, update_refusal="this server is evaluating one model")
     with contextlib.ExitStack() as owned:
         named_urls, polls = serve_named_models(run, inputs.named_folders, decision.plan, key, server.wake, owned)
         (thread := threading.Thread(target=server.run, args=polls, daemon=True)).start()

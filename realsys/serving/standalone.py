@@ -65,7 +65,8 @@ class Standalone:
         routes |= {
             route: _failing_while_asleep(engine, handler) for route, handler in routes.items() if " /health" in route
         }
-        engine.expect_updates()
+        if not update_refusal:
+            engine.expect_updates()
         http.start(routes)
 
     def run(self, *other_polls: Callable[[], bool]) -> None:

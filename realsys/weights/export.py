@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from realsys.manifest import Checksums, additions, differences, read_manifest, write_manifest
+from realsys.models.cpu.weight_memory import release_spare_weights
 from realsys.models.saving import copy_files, save_model
 
 
@@ -58,6 +59,7 @@ class Exporter:
         """Update the model with `tensors`, and export it. Returns the new folder."""
         for name, tensor in tensors.items():
             self.weights[name].data = tensor
+        release_spare_weights()  # the folder may be in memory too
         return self._folders.add(self._save)
 
     def write_uniform(self) -> str:
@@ -72,6 +74,7 @@ class Exporter:
     def free_weights(self) -> None:
         """Free the model's memory, once no more exports are needed."""
         self.weights, self._model = {}, None
+        release_spare_weights()
 
     def close(self) -> None:
         self._folders.close()

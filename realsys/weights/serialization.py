@@ -7,6 +7,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from realsys.models.cpu.weight_memory import empty_weight
 from realsys.models.tensor_file import header, in_order
 from realsys.protocol import WeightsRefused
 
@@ -33,7 +34,7 @@ def views(flat: Tensor, like: Weights) -> dict[str, Tensor]:
 
 
 def empty_on_host(like: Weights) -> dict[str, Tensor]:
-    return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for name, tensor in like.items()}
+    return {name: empty_weight(tensor.shape, tensor.dtype) for name, tensor in like.items()}
 
 
 def read_header(file: BinaryIO) -> bytes:

@@ -4,18 +4,20 @@ import functools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from realsys.models.cpu.weight_memory import as_weight, empty_weight
 from realsys.models.cuda.streams import hand_over, side_stream
 from realsys.models.stored import StoredPart, saved_parts
 from realsys.protocol import WeightsRefused
-from realsys.weights.serialization import device_of, read_header
+from realsys.weights.serialization import Weights, device_of, read_header
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_CAST_AT_ONCE = 1 << 21  # elements
 
 
 class CheckpointNames:
@@ -132,7 +134,8 @@ class Staging:
             assert own is not None
             device = tensor.device if own.is_meta else own.device
             parts = {each.name for each in self._checkpoint.parts[whole_name]}
-            self._incomplete[whole_name] = torch.empty(own.shape, dtype=own.dtype, device=device), parts
+            room = empty_weight(own.shape, own.dtype) if own.is_cpu else own.new_empty(own.shape, device=device)
+            self._incomplete[whole_name] = room, parts
         whole, to_come = self._incomplete[whole_name]
         whole.as_strided(part.shape, part.strides, part.offset).copy_(tensor)
         to_come.discard(name)
@@ -149,7 +152,7 @@ class Staging:
         canonical = self._canonical_names[name]
         own = self._current[canonical]
         # A sleeping server has no room for the whole model on its GPU.
-        tensor = tensor.to("cpu", own.dtype) if own.device.type == "cpu" else tensor.to(own.dtype)
+        tensor = as_weight(tensor, own.dtype) if own.is_cpu else tensor.to(own.dtype)
         if not torch.stack(tensor.aminmax()).isfinite().all():
             raise WeightsRefused(f"{name} is not finite")
         if canonical in self._tensors and not _same(self._tensors[canonical], tensor):
@@ -157,26 +160,42 @@ class Staging:
         self._tensors[canonical] = tensor
 
 
-def read_folder(folder: str) -> dict[str, Tensor]:
-    """Read a folder's tensors into memory, since some trainers delete the folder as soon as the update is answered."""
+def read_folder(folder: str, current: Weights) -> dict[str, Tensor]:
+    """Read a folder's tensors into memory, since some trainers delete the folder as soon as the update is answered.
+
+    One that can replace a CPU's tensor in `current` is read straight into the dtype and memory in which it will serve.
+    """
     try:
         if not (paths := sorted(Path(folder).glob("model*.safetensors"))):
             raise WeightsRefused(f"{folder} {'has no model*.safetensors' if Path(folder).is_dir() else 'is no folder'}")
-        return {name: tensor for path in paths for name, tensor in _read(path)}
+        return {name: tensor for path in paths for name, tensor in _read(path, current)}
     except (OSError, SafetensorError, ValueError) as error:
         raise WeightsRefused(f"{folder} can't be read ({error})") from None
 
 
-def _read(path: Path) -> Iterator[tuple[str, Tensor]]:
+def _read(path: Path, current: Weights) -> Iterator[tuple[str, Tensor]]:
     """safetensors validates the file, but the data is read without its memory map: unmapping would hold the GIL."""
     with safe_open(path, "pt") as checked, open(path, "rb") as file:
         entries = json.loads((head := read_header(file))[8:])
         for name in checked.keys():  # noqa: SIM118
-            tensor = torch.empty_like(checked.get_tensor(name))
+            stored, own = checked.get_tensor(name), current.get(name)
+            if own is not None and own.is_cpu and own.shape == stored.shape and stored.dtype in _FLOATS:
+                tensor = empty_weight(own.shape, own.dtype)
+            else:
+                tensor = torch.empty_like(stored)
             file.seek(len(head) + entries[name]["data_offsets"][0])
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) < tensor.nbytes:
-                raise ValueError(f"{path.name} is cut short")
+            if tensor.dtype is stored.dtype:
+                _fill(tensor, file)
+            else:
+                for part in tensor.view(-1).split(_CAST_AT_ONCE):
+                    part.copy_(_fill(stored.new_empty(len(part)), file))
             yield name, tensor
+
+
+def _fill(tensor: Tensor, file: BinaryIO) -> Tensor:
+    if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) < tensor.nbytes:  # type: ignore[attr-defined]
+        raise ValueError(f"{Path(file.name).name} is cut short")
+    return tensor
 
 
 def _same(ours: Tensor, theirs: Tensor) -> bool:

@@ -56,7 +56,7 @@ class Updates:
         self.discard()
         with refusing():
             self.check_room()
-            staging, tensors = self._new_staging(), await self._in_background(read_folder, folder)
+            staging, tensors = self._new_staging(), await self._in_background(read_folder, folder, self._engine.weights)
             if self._engine.weights.keys() - tensors.keys() and Path(folder, "config.json").is_file():
                 # Some models are stored under other names than they have in memory. Loading one changes torch's
                 # default dtype for a moment, so no step may run beside it.
@@ -211,4 +211,6 @@ def refusing() -> Iterator[None]:
         yield
     except (WeightsRefused, ConfigError, RuntimeError, OSError) as error:
         _log.warning(message := f"the update is refused, and the old weights go on serving: {error}")
+        # The traceback is in a cycle with a thread's future, and would keep the memory that the next update needs.
+        error.__traceback__ = error.__context__ = None
         raise WeightsRefused(message) from None

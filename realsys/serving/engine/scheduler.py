@@ -162,6 +162,8 @@ class Engine:
         """Preallocate what the first weight updates need, so that they don't delay running requests."""
         if self._skeletons:
             self._skeletons.preallocate()
+        if isinstance(self._weights, SwappedWeights):
+            self._weights.preallocate()
 
     def prepare(self, weights: Mapping[str, Tensor]) -> Prepared:
         """Do the slow part of an update while the old version serves. `weights` must not change afterwards."""

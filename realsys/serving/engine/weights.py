@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from realsys.models.cpu.weight_memory import as_weight, reserve_weights
 from realsys.models.cuda.streams import hand_over, side_stream
 from realsys.models.cuda.virtual_memory import pinned_bytes
 from realsys.serving.engine.buffers import Buffer
 from realsys.serving.engine.model_version import ModelVersion, PooledVersion
+from realsys.serving.engine.sleep import trim_heap
 
 _ALIGNMENT = 512  # bytes, as in torch's allocator. The fastest matrix kernels need aligned operands
 
@@ -81,9 +83,16 @@ class SwappedWeights:
 
     def reload(self) -> None:
         for parameter in self._model.parameters():
-            parameter.data = parameter.data.clone()
+            parameter.data = as_weight(parameter.data, parameter.dtype)
         self.model_version = self._build_version({})
         self._revision += 1
+
+    def preallocate(self) -> None:
+        """Move the weights into memory that later versions reuse, and reserve as much again for the next one."""
+        self.model_version = None
+        self.reload()
+        trim_heap()
+        reserve_weights(self._model.parameters())
 
 
 class InPlaceWeights:
