@@ -10,9 +10,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
-enum { STRIP = 8, HEIGHT = 6 };                // a tile: STRIP rows of x by HEIGHT rows of w, in 12 registers
-enum { PANEL = 16 * HEIGHT };                  // rows of w in a task
-enum { MOST_ROWS = 192, CACHED = 1 << 16 };    // of the strips that pass by together: their rows, and about their numbers
+enum { STRIP = 8, HEIGHT = 6 };              // a tile: STRIP rows of x by HEIGHT rows of w, in 12 registers
+enum { PANEL = 16 * HEIGHT };                // rows of w in a task
+enum { MOST_ROWS = 192, CACHED = 1 << 16 };  // of the strips that pass by together: their rows, and about their numbers
 
 typedef struct __attribute__((may_alias)) { float terms[2]; } Pair;
 

@@ -14,7 +14,12 @@
 
 enum { KEY_PARTS = KEY_SIZE / LANES, PARTS = VALUE_SIZE / LANES, KEY_START = (WIDTH - KEY_SIZE) / LANES };
 // A tile of the shared pages' products has ROWS x VECTORS sums, which fill the registers. Each lane is a query.
-enum { VECTORS = 2, QUERIES = VECTORS * LANES, ROWS = LANES == 16 ? 8 : 4 };
+enum { VECTORS = LANES == 8 ? 3 : 2, QUERIES = VECTORS * LANES, ROWS = LANES == 16 ? 8 : 4 };
+
+// The queries whose sums of values fit in the registers together.
+enum { FITTING = 2 * ROWS / PARTS, TOGETHER = FITTING < 1 ? 1 : FITTING < GROUP ? FITTING : GROUP };
+// The next page is prefetched in a piece for each token of each pass over this one. Bursts would stall the core.
+enum { PIECES = (GROUP + (GROUP + TOGETHER - 1) / TOGETHER) * BLOCK };
 
 typedef struct { Numbers rows[BLOCK][WIDTH / LANES]; } Page;
 typedef struct { Floats rows[BLOCK][WIDTH / LANES]; } WidePage;
@@ -24,10 +29,10 @@ typedef struct { long first, last, start, end, offset; } Span;
 // A query's softmax so far. `total` and `sums` are relative to the highest score.
 typedef struct { Floats sums[PARTS]; float highest, total, unused[14]; } Partial;
 
-// One of the 2 * BLOCK pieces of a page. Prefetching into the L2 cache, not L1, makes the kernel a fifth faster.
-INLINE void prefetch(const Page *page, int piece) {
-    enum { BYTES = sizeof(Page) / (2 * BLOCK) };
-    EACH(line, (BYTES + 63) / 64) __builtin_prefetch((char *)page + piece * BYTES + 64 * line, 0, 2);
+// One of a page's `pieces`. Prefetching into the L2 cache, not L1, makes the kernel a fifth faster.
+INLINE void prefetch(const Page *page, int piece, int pieces) {
+    const int bytes = (sizeof(Page) + pieces - 1) / pieces;
+    EACH(line, (bytes + 63) / 64) __builtin_prefetch((char *)page + piece * bytes + 64 * line, 0, 2);
 }
 
 // A page in float32, converted once for all queries.
@@ -42,9 +47,19 @@ INLINE Floats capped(Floats scores, float cap) {
     return scores;
 }
 
-// `count` queries, at most QUERIES, over the whole pages table[start:end].
-static void attend_shared(const Numbers *const *q, int count, const Page *pages, const long *table, long start, long end,
-                          float scale, float cap, Partial *out) {
+// tile[r] += a[r * step] * line
+INLINE void add_outer_product(Floats tile[ROWS][VECTORS], const float *a, long step, const Floats *line, int vectors) {
+    Floats held[VECTORS];
+    EACH(v, vectors) {
+        held[v] = line[v];
+        PIN(held[v]);
+    }
+    EACH(r, ROWS) EACH(v, vectors) tile[r][v] += a[r * step] * held[v];
+}
+
+// `count` queries, which fit in `vectors`, over the whole pages table[start:end].
+INLINE void attend_shared(const Numbers *const *q, int count, int vectors, const Page *pages, const long *table,
+                          long start, long end, float scale, float cap, Partial *out) {
     Floats queries[KEY_SIZE][VECTORS] = {0}, sums[VALUE_SIZE][VECTORS] = {0}, highest[VECTORS], totals[VECTORS] = {0};
     WidePage scratch;
     for (int j = 0; j < count; j++)
@@ -59,12 +74,12 @@ static void attend_shared(const Numbers *const *q, int count, const Page *pages,
         Floats weights[BLOCK][VECTORS], rescale[VECTORS];
         for (int top = 0; top < BLOCK; top += ROWS) {
             Floats tile[ROWS][VECTORS] = {0};
-            EACH(piece, 2 * ROWS) prefetch(next, 2 * top + piece);
+            EACH(piece, 2 * ROWS) prefetch(next, 2 * top + piece, 2 * BLOCK);
             for (int i = 0; i < KEY_SIZE; i++)
-                EACH(r, ROWS) EACH(v, VECTORS) tile[r][v] += rows[top + r][KEY_START * LANES + i] * queries[i][v];
-            EACH(r, ROWS) EACH(v, VECTORS) weights[top + r][v] = tile[r][v];
+                add_outer_product(tile, rows[top] + KEY_START * LANES + i, WIDTH, queries[i], vectors);
+            EACH(r, ROWS) EACH(v, vectors) weights[top + r][v] = tile[r][v];
         }
-        for (int v = 0; v < VECTORS; v++) {
+        for (int v = 0; v < vectors; v++) {
             Floats top = highest[v];
             for (int t = 0; t < BLOCK; t++) {
                 weights[t][v] = capped(weights[t][v], cap);
@@ -76,11 +91,10 @@ static void attend_shared(const Numbers *const *q, int count, const Page *pages,
         }
         for (int top = 0; top < VALUE_SIZE; top += ROWS) {
             Floats tile[ROWS][VECTORS];
-            EACH(r, ROWS) EACH(v, VECTORS) tile[r][v] = sums[top + r][v] * rescale[v];
+            EACH(r, ROWS) EACH(v, vectors) tile[r][v] = sums[top + r][v] * rescale[v];
 #pragma GCC unroll 1
-            for (int t = 0; t < BLOCK; t++)
-                EACH(r, ROWS) EACH(v, VECTORS) tile[r][v] += rows[t][top + r] * weights[t][v];
-            EACH(r, ROWS) EACH(v, VECTORS) sums[top + r][v] = tile[r][v];
+            for (int t = 0; t < BLOCK; t++) add_outer_product(tile, rows[t] + top, 1, weights[t], vectors);
+            EACH(r, ROWS) EACH(v, vectors) sums[top + r][v] = tile[r][v];
         }
     }
     for (int j = 0; j < count; j++) {
@@ -96,35 +110,38 @@ INLINE void merge(Partial *into, const Partial *other) {
     EACH(p, PARTS) into->sums[p] = into->sums[p] * own + other->sums[p] * theirs;
 }
 
-// The scores of one query with each key of a page.
-INLINE void score(const Numbers *q, const Page *page, float scale, Floats *scores) {
-    Floats products[BLOCK] = {0};
+// The scores of one query with LANES keys of a page, from `top` on. Prefetches a piece of `next` for each key.
+INLINE Floats score(const Numbers *q, const Page *page, int top, const Page *next, int piece) {
+    Floats products[LANES] = {0};
+    EACH(t, LANES) {
+        const Numbers *key = page->rows[top + t] + KEY_START;
+        prefetch(next, piece + t, PIECES);
 #if HAS_PAIR_PRODUCTS && KEY_SIZE % 32 == 0
-    EACH(t, BLOCK) EACH(p, KEY_PARTS / 2)
-        products[t] = add_pair_products(products[t], q + 2 * p, page->rows[t] + KEY_START + 2 * p);
+        EACH(p, KEY_PARTS / 2) products[t] = add_pair_products(products[t], q + 2 * p, key + 2 * p);
 #else
-    EACH(t, BLOCK) EACH(p, KEY_PARTS) products[t] += widen(q[p]) * widen(page->rows[t][KEY_START + p]);
+        EACH(p, KEY_PARTS) products[t] += widen(q[p]) * widen(key[p]);
 #endif
-    EACH(i, BLOCK / LANES) scores[i] = sums_of(products + i * LANES) * scale;
+    }
+    return sums_of(products);
 }
 
 // Online softmax over one sequence's tokens from `start` to `end`, going on from `state`. The running sums are
 // rescaled whenever a higher score appears. Each stage runs for all queries, so that their latencies overlap.
+// `following` is prefetched during the last page.
 static void attend(const Numbers *q, Partial *state, const Page *pages, const long *table, long start, long end,
-                   float scale, float cap, Numbers *out) {
-    enum { FITTING = 2 * ROWS / PARTS, TOGETHER = FITTING < 1 ? 1 : FITTING < GROUP ? FITTING : GROUP };
+                   float scale, float cap, Numbers *out, const Page *following) {
     Floats totals[GROUP] = {0};
     EACH(g, GROUP) totals[g][0] = state[g].total;
     for (long at = start / BLOCK * BLOCK; at < end; at += BLOCK) {
         const Page *page = pages + table[at / BLOCK] * HEADS;
-        const Page *next = at + BLOCK < end ? pages + table[at / BLOCK + 1] * HEADS : page;
+        const Page *next = at + BLOCK < end ? pages + table[at / BLOCK + 1] * HEADS : following;
         const int first = start > at ? start - at : 0, last = end < at + BLOCK ? end - at : BLOCK;
         Floats weights[GROUP][BLOCK / LANES], rescale[GROUP];
 #pragma GCC unroll 1
-        for (int g = 0; g < GROUP; g++) {
-            for (int piece = BLOCK * g / GROUP; piece < BLOCK * (g + 1) / GROUP; piece++) prefetch(next, piece);
-            score(q + g * KEY_PARTS, page, scale, weights[g]);
-        }
+        for (int g = 0; g < GROUP; g++)
+#pragma GCC unroll 1
+            for (int top = 0; top < BLOCK; top += LANES)
+                weights[g][top / LANES] = score(q + g * KEY_PARTS, page, top, next, g * BLOCK + top) * scale;
         for (int g = 0; g < GROUP; g++) {
             Floats *own = weights[g], top = all(state[g].highest);
             EACH(i, BLOCK / LANES) {
@@ -141,7 +158,7 @@ static void attend(const Numbers *q, Partial *state, const Page *pages, const lo
 #define EACH_QUERY(j) EACH(j, TOGETHER) if (GROUP % TOGETHER == 0 || from + j < GROUP)
             EACH_QUERY(j) EACH(p, PARTS) sums[j][p] = state[from + j].sums[p] * rescale[from + j];
             for (int t = first; t < last; t++) {
-                if (!from) prefetch(next, BLOCK + t);
+                prefetch(next, (GROUP + from / TOGETHER) * BLOCK + t, PIECES);
                 EACH(p, PARTS) EACH_QUERY(j) sums[j][p] += ((float *)weights[from + j])[t] * widen(page->rows[t][p]);
             }
             EACH_QUERY(j) EACH(p, PARTS) state[from + j].sums[p] = sums[j][p];
@@ -178,8 +195,11 @@ void attention(const Numbers *q, const Numbers *k, const Numbers *v, const float
                 int size = 0;
                 for (long j = first; j < queries && size < QUERIES; j++)
                     tile[size++] = q + ((order[span->first + j / GROUP] * HEADS + head) * GROUP + j % GROUP) * KEY_PARTS;
-                attend_shared(tile, size, pages + head, tables + order[span->first] * width, span->start, span->end,
-                              scale, cap, partials + span->offset * HEADS * GROUP + head * queries + first);
+                const long *table = tables + order[span->first] * width;
+                Partial *to = partials + span->offset * HEADS * GROUP + head * queries + first;
+                if (VECTORS > 2 && size <= 2 * LANES)
+                    attend_shared(tile, size, 2, pages + head, table, span->start, span->end, scale, cap, to);
+                else attend_shared(tile, size, VECTORS, pages + head, table, span->start, span->end, scale, cap, to);
             }
         }
 #pragma omp barrier
@@ -196,8 +216,11 @@ void attention(const Numbers *q, const Numbers *k, const Numbers *v, const float
                     start = span->end * BLOCK;
                 }
             const long at = (sequence * HEADS + head) * GROUP;
+            // Where the next task probably starts: at the next head, or at the same place in the next sequence.
+            const long then = order[task + 1 < count * HEADS ? (task + 1) / HEADS : place];
+            const Page *following = pages + tables[then * width + start / BLOCK] * HEADS + (head + 1) % HEADS;
             attend(q + at * KEY_PARTS, state, pages + head, tables + sequence * width, start, end, scale, cap,
-                   out + at * PARTS);
+                   out + at * PARTS, following);
         }
     }
 }

@@ -9,6 +9,7 @@
 #define NOINLINE static __attribute__((noinline))  // so that the function's loops get all the registers
 
 enum { WIDE = LANES == 16 ? 4 : 2, ROWS = WIDE * LANES, KEYS = 48, PARTS = SIZE / LANES, STEP = HEADS * SIZE };
+enum { HEIGHT = LANES == 8 ? 6 : 4 };  // a product keeps HEIGHT x WIDE sums in registers
 
 // A token: its index in its sequences, the end of the tokens that attend to it, the first token of its branch, and the
 // token before that branch, or -1.
@@ -53,16 +54,25 @@ INLINE Ints sees(const Tile *tile, int key, int w) {
     return (token >= key) & (token < tile->nodes[key].end) & (tile->reach.vectors[w] <= tile->nodes[key].depth);
 }
 
+#define EACH_VECTOR(w) EACH(w, WIDE) if (width % WIDE == 0 || left + w < width)
+
 // c[m] (+)= the sum over i of a[m * a_row + i * a_step] * b[i], for rows of `width` vectors. Sums stay in registers.
 INLINE void multiply(Floats *c, long c_row, int add, long rows, const float *a, long a_row, long a_step,
                      const Floats *b, long depth, int width) {
     for (int left = 0; left < width; left += WIDE)
-        for (long top = 0; top < rows; top += 4) {
-            Floats sums[4][WIDE] = {0};
-            for (long i = 0; i < depth; i++)
-                EACH(m, 4) EACH(w, WIDE) if (width % WIDE == 0 || left + w < width)
-                    sums[m][w] += a[least(top + m, rows - 1) * a_row + i * a_step] * b[i * width + left + w];
-            EACH(m, 4) EACH(w, WIDE) if (top + m < rows && left + w < width) {
+        for (long top = 0; top < rows; top += HEIGHT) {
+            Floats sums[HEIGHT][WIDE], line[WIDE];
+            EACH(m, HEIGHT) EACH(w, WIDE) sums[m][w] = all(0);
+            for (long i = 0; i < depth; i++) {
+                EACH_VECTOR(w) {
+                    line[w] = b[i * width + left + w];
+                    PIN(line[w]);
+                }
+                EACH(m, HEIGHT) EACH_VECTOR(w) {
+                    sums[m][w] += a[least(top + m, rows - 1) * a_row + i * a_step] * line[w];
+                }
+            }
+            EACH(m, HEIGHT) EACH(w, WIDE) if (top + m < rows && left + w < width) {
                 Floats *to = c + (top + m) * c_row + left + w;
                 if (add) *to += sums[m][w];
                 else *to = sums[m][w];

@@ -48,6 +48,13 @@ typedef Floats Numbers;
 INLINE Floats all(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints which, Floats a, Floats b) { return (Floats)((Ints)a & which | (Ints)b & ~which); }
 
+// Makes gcc hold x in a register at this point. With 16 registers, gcc 12 otherwise loads an operand again for each product.
+#if LANES == 8
+#define PIN(x) __asm__ volatile("" : "+x"(x))
+#else
+#define PIN(x)
+#endif
+
 INLINE Ints lane_numbers(void) {
     Ints numbers;
     EACH(i, LANES) numbers[i] = i;
@@ -73,6 +80,15 @@ INLINE Floats add_pair_products(Floats sums, const Numbers *a, const Numbers *b)
 
 // Lane i of the result is the sum of rows[i], which are overwritten.
 INLINE Floats sums_of(Floats *rows) {
+#if LANES == 8  // AVX's shuffles are slow across the halves of a vector, so only the last round crosses them
+    EACH(round, 2) EACH(i, 4 >> round) {
+        Floats a = rows[2 * i], b = rows[2 * i + 1];
+        const Bits even = {0, 2, 8, 10, 4, 6, 12, 14};
+        rows[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+    }
+    const Bits low = {0, 1, 2, 3, 8, 9, 10, 11};
+    return __builtin_shuffle(rows[0], rows[1], low) + __builtin_shuffle(rows[0], rows[1], low + 4);
+#else
     Bits even;
     EACH(i, LANES) even[i] = 2 * i;
     EACH(round, __builtin_ctz(LANES)) EACH(i, LANES / 2 >> round) {
@@ -80,6 +96,7 @@ INLINE Floats sums_of(Floats *rows) {
         rows[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
     }
     return rows[0];
+#endif
 }
 
 // e^x for x <= 0, to float32's precision. NaN stays NaN. Returns 0 below -50, to avoid slow subnormal numbers.
