@@ -2,6 +2,7 @@
 
 The real engine decodes 256 sequences of up to 4k tokens at Qwen2.5-1.5B's shape, on a card that computes nothing.
 Each figure is the worst of three kinds of sampling. The host's time includes the simulator's own, and not the driver's.
+The table also has groups that share prefixes: steady, and with the tiles planned again at every step.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -21,6 +23,7 @@ import gpu_memory
 from harness import print_table
 from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
+from realsys.serving.engine.shared_tiles import TilePlan
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.simulated_cuda import CUDA, Card, simulate
@@ -40,12 +43,23 @@ def decode_costs() -> dict[str, dict[str, float]]:
             config = transformers.AutoConfig.for_model(**gpu_memory.QWEN25_15B)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         engine = Engine(model, max_running=SEQUENCES, kv_cache_tokens=SEQUENCES * (LONGEST + 512))
-        return {name: _steady_steps(engine, card, settings) for name, settings in SAMPLING.items()}
+        rng = random.Random(0)
+        distinct = [[1 + number] * rng.randint(200, LONGEST - ROUNDS * STEPS) for number in range(SEQUENCES)]
+        costs = {name: _steps(engine, card, distinct, settings) for name, settings in SAMPLING.items()}
+        grouped = [[0] * (LONGEST // 2) + prompt[: len(prompt) // 3] for prompt in distinct[::8]] * 8
+        costs["shared prefixes"] = _steps(engine, card, grouped, {})
+        update = TilePlan.update
+
+        def replan(plan: TilePlan, *batch: Any) -> None:
+            plan._planned = None
+            update(plan, *batch)
+
+        with mock.patch.object(TilePlan, "update", replan):
+            costs["shared prefixes, planned at every step"] = _steps(engine, card, grouped, {})
+        return costs
 
 
-def _steady_steps(engine: Engine, card: Card, settings: dict[str, Any]) -> dict[str, float]:
-    rng = random.Random(0)
-    prompts = [[1 + number] * rng.randint(200, LONGEST - ROUNDS * STEPS) for number in range(SEQUENCES)]
+def _steps(engine: Engine, card: Card, prompts: list[list[int]], settings: dict[str, Any]) -> dict[str, float]:
     sequences = [Sequence(prompt, 512, **settings) for prompt in prompts]
     for sequence in sequences:
         engine.submit(sequence)
@@ -77,7 +91,7 @@ def main() -> None:
     memory = gpu_memory.measure()
     print_table({case: {key: memory[key][case] for key in memory} for case in gpu_memory.CASES})
     if args.json:
-        worst = {key: max(row[key] for row in rows.values()) for key in rows["plain"]}
+        worst = {key: max(rows[name][key] for name in (*SAMPLING, "shared prefixes")) for key in rows["plain"]}
         args.json.write_text(json.dumps(worst | memory, indent=2) + "\n")
 
 

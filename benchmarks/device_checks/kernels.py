@@ -19,6 +19,8 @@ def main(scratch: Path, device: torch.device) -> None:
         dtypes = tuple(kernel_checks.TOLERANCE) if ON_CARD else (torch.bfloat16,)
         for dtype, error in kernel_checks.check_attention(device, dtypes).items():
             record(f"paged attention's largest relative error in {dtype}", error)
+        for dtype, error in kernel_checks.check_cascade(device, every_case=ON_CARD).items():
+            record(f"cascade decoding's largest relative error in {dtype}", error)
 
     checks = {
         "top-k and top-p": lambda: kernel_checks.check_thresholds(device),

@@ -44,7 +44,9 @@ PARTS = {
     "graphs": Part("graphs:main", "graphs against eager steps; sleep's memory", 70, alone=True, needs_cuda=True),
     "memory": Part("memory:main", "the memory plan against real peaks", 120, alone=True, needs_cuda=True),
     "grpo": Part("grpo:main", "times a whole run against a plain GRPO loop", 180, alone=True),
-    "sweep": Part("sweep:main", "times the paged kernel's settings", 60, alone=True, needs_cuda=True),
+    "sweep": Part(
+        "sweep:main", "times the paged kernel's settings and shared prefixes", 60, alone=True, needs_cuda=True
+    ),
     "generation": Part("generation:main", "times `realsys serve` against `generate`", 100, alone=True),
 }
 

@@ -8,7 +8,7 @@ import torch
 from realsys.models.cuda import driver, paged_attention
 from realsys.models.vision import ImageReader
 from realsys.protocol import ProbeMismatch
-from realsys.serving.engine import Engine
+from realsys.serving.engine import Engine, shared_tiles
 from realsys.serving.engine.sequence import Sequence
 from realsys.serving.engine.sleep import PARTS
 from realsys.weights.probe import check_probe
@@ -76,6 +76,48 @@ def test_a_crowd_gets_the_tokens_that_it_gets_on_a_cpu(architecture, caplog):
         assert_same(crowd(engine), expected)
         assert engine.graphs.enabled and engine.preempted
     assert {each.finish for each in expected} == {"stop", "length"} and not caplog.text
+
+
+def groups_under_one_system_prompt(engine):
+    """Groups join while others decode, and their samples end at different steps, so that slots are used again."""
+    rng, sequences = random.Random(0), []
+    system = rng.choices(range(len(WORDS)), k=35)
+    for length in (40, 3, 45, 62):
+        prompt = system + rng.choices(range(len(WORDS)), k=length)
+        sequences += [Sequence(prompt, rng.randint(2, 12), seed=rng.randrange(1000)) for _ in range(3)]
+        engine.waiting.extend(sequences[-3:])
+        for _ in range(3):
+            engine.step()
+    run(engine)
+    return sequences
+
+
+@pytest.mark.parametrize("architecture", ["llama", "capped"])
+def test_shared_prefixes_are_read_in_tiles_and_give_the_same_tokens(architecture, monkeypatch, caplog):
+    plans, plan_tiles, options = [], shared_tiles.plan_tiles, {"kv_cache_tokens": 1024, "max_running": 7}
+    monkeypatch.setattr(shared_tiles, "MIN_SAVED_BLOCKS", 0)
+    monkeypatch.setattr(shared_tiles, "plan_tiles", lambda *args: plans.append(plan_tiles(*args)) or plans[-1])
+    expected = groups_under_one_system_prompt(make_engine(make_model(architecture), torch.device("cpu"), **options))
+    with real_or_simulated():
+        engine = make_engine(make_model(architecture), **options)
+        assert_same(groups_under_one_system_prompt(engine), expected)
+        assert engine.graphs.enabled and not caplog.text
+    assert {count for _, coverage in plans for count in coverage[:, paged_attention.COUNT]} == {0, 1, 2}
+
+
+def test_tiles_are_planned_only_when_the_batch_changes_and_without_a_wait(monkeypatch):
+    plans, plan_tiles = [], shared_tiles.plan_tiles
+    monkeypatch.setattr(shared_tiles, "MIN_SAVED_BLOCKS", 0)
+    monkeypatch.setattr(shared_tiles, "plan_tiles", lambda *args: plans.append(len(args[0])) or plan_tiles(*args))
+    with simulate():
+        engine = make_engine()
+        engine.waiting.extend(Sequence([5] * 44, length) for length in (8, 12, 12))
+        for _ in range(3):
+            engine.step()
+        plans.clear()
+        torch.cuda.set_sync_debug_mode("error")
+        run(engine)
+    assert plans == [2]
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
@@ -209,6 +251,7 @@ def broken(*args, **options):
     ("fault", "named"),
     [
         ("attention is wrong", "the paged-attention kernel"),
+        ("tiles are wrong", "decoding over shared prefixes"),
         ("thresholds raises", "the top-k and top-p kernel"),
         ("the model waits for the device", "decoding with CUDA graphs"),
         ("a replay does nothing", "decoding with CUDA graphs"),
@@ -229,6 +272,9 @@ def test_a_fast_path_that_fails_its_trial_is_named_in_one_line_and_replaced(faul
         match fault:
             case "attention is wrong":
                 patch.setattr(paged_attention, "paged_attention", lambda q, *args: q)
+            case "tiles are wrong":
+                right = paged_attention.paged_attention
+                patch.setattr(paged_attention, "paged_attention", lambda *args: args[0] if args[-1] else right(*args))
             case "thresholds raises":
                 patch.setattr(torch.ops.realsys, "thresholds", broken)
             case "the model waits for the device":

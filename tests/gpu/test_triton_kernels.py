@@ -19,16 +19,27 @@ SHARED_MEMORY = 99 << 10  # of a block, on the 24 GB cards
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 
 
-def test_the_kernels_agree_with_float64_under_the_interpreter():
+def interpreted(script):
     """In a process of its own, since Triton chooses between interpreter and compiler when it is imported."""
-    script = "from support.kernel_checks import *; check_thresholds('cpu'); print(len(check_attention('cpu')))"
+    path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
+    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
+    argv = [sys.executable, "-c", f"from support.kernel_checks import *; {script}"]
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_the_kernels_agree_with_float64_under_the_interpreter():
+    script = "check_thresholds('cpu'); print(len(check_attention('cpu')), len(check_cascade('cpu', False)))"
     script += "; check_recurrent_steps('cpu')"
     script += "; from support.training_kernel_checks import *; check_softmax('cpu'); check_swiglu('cpu')"
     script += "; check_grouped_products('cpu')"
-    path = os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])
-    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
-    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == ["3"] and done.returncode == 0, done.stderr
+    assert interpreted(script) == ["3", "2"]
+
+
+@pytest.mark.slow
+def test_cascade_decoding_agrees_with_float64_for_every_kind_of_head():
+    assert interpreted("print(len(check_cascade('cpu')))") == ["3"]
 
 
 def resources(kernel, types, options, architecture, folder):
@@ -45,28 +56,31 @@ def resources(kernel, types, options, architecture, folder):
     return int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared
 
 
-def attention_resources(shape, dtype, prefill, architecture, folder):
+def attention_resources(shape, dtype, kind, architecture, folder):
     from realsys.models.cuda.attention_kernels import attend
 
-    options = paged_attention.kernel_constants(shape, 16, dtype, bool(prefill))
-    numbers, out = TYPES[dtype], TYPES[dtype] if prefill else "*fp32"
-    types = [numbers, numbers, "*i32", "*i32", "*i32", numbers, out, "*fp32", "fp32", "fp32", "i32", "i32"]
+    options = paged_attention.kernel_constants(shape, 16, dtype, kind == "prefill") | {"CASCADE": kind == "own keys"}
+    if kind == "tiles":
+        options = paged_attention.tile_constants(shape, 16, dtype, paged_attention.prefill_tile(shape, dtype))
+    numbers, out = TYPES[dtype], TYPES[dtype] if kind == "prefill" else "*fp32"
+    types = [numbers, numbers, *["*i32"] * 5, numbers, out, "*fp32", "fp32", "fp32", *["i32"] * 4]
     return resources(attend, types, options, architecture, folder)
 
 
 def compiled_cases():
     """Each takes a second or two, so the quick tests have a sample that covers each value of each setting."""
-    quick = [(80, HEADS[0], torch.float32, False), (90, HEADS[1], torch.bfloat16, True)]
-    quick += [(90, HEADS[2], torch.bfloat16, False), (80, HEADS[3], torch.bfloat16, True)]
-    quick += [(90, SPECIAL_HEADS["latent"], torch.bfloat16, False)]
-    cases = list(itertools.product((80, 90), HEADS, TYPES, (False, True)))
-    cases += itertools.product((80, 90), SPECIAL_HEADS.values(), [torch.bfloat16], (False, True))
+    kinds = "decode", "prefill", "tiles", "own keys"
+    quick = [(80, HEADS[0], torch.float32, "decode"), (90, HEADS[1], torch.bfloat16, "prefill")]
+    quick += [(90, HEADS[2], torch.bfloat16, "own keys"), (80, HEADS[3], torch.bfloat16, "prefill")]
+    quick += [(90, SPECIAL_HEADS["latent"], torch.bfloat16, "decode"), (90, HEADS[2], torch.bfloat16, "tiles")]
+    cases = list(itertools.product((80, 90), HEADS, TYPES, kinds))
+    cases += itertools.product((80, 90), SPECIAL_HEADS.values(), [torch.bfloat16], kinds)
     return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow, id=str(case)) for case in cases]
 
 
-@pytest.mark.parametrize(("architecture", "shape", "dtype", "prefill"), compiled_cases())
-def test_attention_compiles_without_spills(architecture, shape, dtype, prefill, tmp_path):
-    spilled, shared = attention_resources(shape, dtype, prefill, architecture, tmp_path)
+@pytest.mark.parametrize(("architecture", "shape", "dtype", "kind"), compiled_cases())
+def test_attention_compiles_without_spills(architecture, shape, dtype, kind, tmp_path):
+    spilled, shared = attention_resources(shape, dtype, kind, architecture, tmp_path)
     assert spilled == 0 and shared <= SHARED_MEMORY
 
 
@@ -75,8 +89,11 @@ def test_the_small_kernels_compile_without_spills(architecture, tmp_path):
     from realsys.models.cuda.attention_kernels import merge_splits
     from realsys.models.cuda.sampling_kernels import find_thresholds
 
-    sizes = {"SIZE": 256, "PADDED_SIZE": 256, "MAX_SPLITS": paged_attention.MAX_SPLITS}
-    assert resources(merge_splits, ["*fp32", "*fp32", "*bf16", "i32"], sizes, architecture, tmp_path)[0] == 0
+    sizes = {"SIZE": 512, "PADDED_SIZE": 512, "MAX_SPLITS": paged_attention.MAX_SPLITS, "CASCADE": True}
+    assert (
+        resources(merge_splits, ["*fp32", "*fp32", "*i32", "*bf16", *["i32"] * 3], sizes, architecture, tmp_path)[0]
+        == 0
+    )
     assert resources(find_thresholds, ["*fp32"] * 4 + ["i32"], thresholds.OPTIONS, architecture, tmp_path)[0] == 0
 
 

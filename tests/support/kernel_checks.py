@@ -1,12 +1,14 @@
 """Our Triton kernels against float64: on a GPU, or on the CPU in a process that has TRITON_INTERPRET=1."""
 
 import itertools
+from unittest import mock
 
 import torch
 
 from realsys.models.attention_options import AttentionOptions, AttentionShape
 from realsys.models.cuda import paged_attention, recurrent_steps, thresholds
 from realsys.models.recurrent import Convolution, Scan
+from realsys.serving.engine import shared_tiles
 from support.simulated_cuda.kernels import (
     convolve_step_reference,
     paged_attention_reference,
@@ -46,7 +48,9 @@ def attention_error(shape, dtype, window, prefill, device):
     expected = paged_attention_reference(q, pages, tables, slots, positions, shape.value_size, options)
     splits, out = 1 if prefill else 2, torch.empty(expected.shape, dtype=dtype, device=device)
     scratch = torch.empty(2 * splits * out.numel(), device=device)
-    given = (each if each is None else each.to(device) for each in (q, pages, tables, slots, positions, sinks))
+    given = (
+        each if each is None else each.to(device) for each in (q, pages, tables, slots, positions, None, None, sinks)
+    )
     paged_attention.launch(out, scratch, *given, options.scale, options.softcap, window, prefill, splits)
     return float(((out.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
@@ -61,6 +65,51 @@ def check_attention(device, dtypes=tuple(TOLERANCE)):
         error = attention_error(shape, dtype, window, prefill, device)
         assert error < TOLERANCE[dtype], (shape, dtype, window, prefill, error)
         largest[dtype] = max(largest[dtype], error)
+    return largest
+
+
+def cascade_error(shape, dtype, window, device):
+    """Five sequences share a prompt, which has two parts, and two of them share more. One shares nothing.
+
+    A tile is twice as wide as a program's, as when the model has layers of another kind too.
+    """
+    generator = torch.Generator().manual_seed(0)
+    lengths, width = torch.tensor([150, 187, 20, 145, 215, 177]), 2 * paged_attention.prefill_tile(shape, dtype)
+    tables = torch.randperm(6 * 14, generator=generator).view(6, 14)
+    tables[[1, 3, 4, 5], :9], tables[4, 9:11] = tables[0, :9].clone(), tables[1, 9:11].clone()
+    pages = torch.full((6 * 14, shape.kv_heads, 16, shape.width), torch.nan, dtype=dtype)
+    for table, places in zip(tables, map(torch.arange, lengths), strict=True):
+        history = torch.randn(len(places), shape.kv_heads, shape.width, generator=generator)
+        pages[table[places // 16], :, places % 16] = history.to(dtype)
+    positions, slots = (lengths - 1).int(), torch.randperm(6, generator=generator)
+    with mock.patch.object(shared_tiles, "MIN_SAVED_BLOCKS", 0):
+        tiles, coverage = map(
+            torch.from_numpy, shared_tiles.plan_tiles(tables.numpy(), positions.numpy() // 16, 6, width)
+        )
+    assert coverage.tolist() == [[144, 2], [176, 3], [0, 0], [144, 2], [176, 3], [144, 2]]
+    tiles = tiles[: 1 + int((tiles[:, 0] >= 0).sum())]  # one unused tile is enough for the slow interpreter
+    places = tables[slots.argsort()].int(), slots.int(), positions
+    q = (2 * torch.randn(6, shape.query_heads, shape.key_size, generator=generator)).to(dtype)
+    sinks = (2 + torch.randn(shape.query_heads, generator=generator)).to(dtype) if shape.has_sinks else None
+    options = AttentionOptions(min(0.1, shape.key_size**-0.5), window, 3.0 if shape.capped else 0.0, sinks)
+    expected = paged_attention_reference(q, pages, *places, shape.value_size, options)
+    out = torch.empty(expected.shape, dtype=dtype, device=device)
+    scratch = torch.full((2 * (2 + paged_attention.max_shared_parts(6)) * out.numel(),), torch.nan, device=device)
+    given = (each if each is None else each.to(device) for each in (q, pages, *places, tiles, coverage, sinks))
+    paged_attention.launch(out, scratch, *given, options.scale, options.softcap, window, False, 2)
+    return float(((out.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def check_cascade(device, every_case=True):
+    """Returns the largest error in each dtype. A window of 40 ends inside some tiles, and before others."""
+    cases = [(HEADS[1], torch.bfloat16, NO_WINDOW), (SPECIAL_HEADS["smaller values"], torch.float32, 40)]
+    if every_case:
+        cases = itertools.product([*HEADS, *SPECIAL_HEADS.values()], TOLERANCE, (NO_WINDOW, 40))
+    largest = {}
+    for shape, dtype, window in cases:
+        error = cascade_error(shape, dtype, window, device)
+        assert error < TOLERANCE[dtype], (shape, dtype, window, error)
+        largest[dtype] = max(largest.get(dtype, 0.0), error)
     return largest
 
 

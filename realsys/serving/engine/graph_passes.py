@@ -1,7 +1,7 @@
 """Forward passes on a GPU. Block tables stay on the device, and a pass is a CUDA graph over fixed buffers.
 
 For each token the host sends six numbers: its slot, its position, the KV block to write to, its id, its position for
-RoPE, and its recurrent state.
+RoPE, and its recurrent state. The plan for shared prefixes is sent only when the batch changes.
 A hybrid's prefill is no graph, since the kernels that it launches depend on the chunks' lengths.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from realsys.models.attention_options import AttentionOptions
 from realsys.models.cuda.graphs import Graphs, bucket
-from realsys.models.cuda.paged_attention import paged_attention, prefill_tile
+from realsys.models.cuda.paged_attention import SharedTiles, cascade_works, paged_attention, prefill_tile
 from realsys.models.cuda.transfer import upload
 from realsys.models.image_inputs import ImageRows
 from realsys.models.packed_recurrence import Span
@@ -23,6 +23,7 @@ from realsys.models.stateful import Runs
 from realsys.serving.engine.kv_cache import BLOCK, KVCache, Targets, blocks_for
 from realsys.serving.engine.model_version import ModelVersion
 from realsys.serving.engine.passes import MAX_PROBE_TOKENS, ON_DEVICE, Chunk, DecodeRow
+from realsys.serving.engine.shared_tiles import TilePlan
 from realsys.serving.engine.state_pool import PADDING_STATE, PooledRecurrence, StatePool
 
 SLOT, POSITION, TARGET_BLOCK, TOKEN, ROPE, STATE = range(6)
@@ -59,6 +60,9 @@ class GraphPasses:
         head = model_version.model.get_output_embeddings().weight
         self._decoded = head.new_zeros(bucket(max(slots, MAX_PROBE_TOKENS // 2)), head.shape[1])
         self._prefilled = head.new_zeros(bucket(max_prefill, _PREFILL_STEP), head.shape[1])
+        kinds = dict.fromkeys(cache.shape.layers.values())
+        works = self._tile > 1 and all(cascade_works(x, BLOCK, cache.dtype, cache.device, self._tile) for x in kinds)
+        self._shared = TilePlan(shape, len(self._decoded), self._tile, cache.device) if works else None
 
     def run(
         self, model_version: ModelVersion, rows: list[DecodeRow], chunks: list[Chunk], states: list[int]
@@ -74,11 +78,15 @@ class GraphPasses:
             slots, _, positions, tokens, rope = zip(*rows, strict=True)
             blocks = [table[position // BLOCK] for _, table, position, _, _ in rows]
             inputs[:, : len(rows)] = slots, positions, blocks, tokens, rope, states[: len(rows)]
+            if self._shared:
+                self._shared.update(slots, positions, inputs.shape[1])
             self._graphs.run("decode", functools.partial(self._decode_on_device, model_version), inputs)
         return self._decoded[: len(rows)], prefilled
 
     def capture_largest(self, model_version: ModelVersion) -> None:
         """Capture the largest graphs first, so that smaller ones, captured on first use, fit in their memory pool."""
+        if self._shared:
+            self._shared.update((), (), len(self._decoded))
         for name, function, buffer in (
             ("prefill", self._prefill_on_device, self._prefilled),
             ("decode", self._decode_on_device, self._decoded),
@@ -90,6 +98,8 @@ class GraphPasses:
         """Upload a sequence's block table, once. Each later block is entered by the pass that first writes to it."""
         self._tables[slot, : len(table)] = upload(table, self._cache.device, torch.int32)
         self._uploaded[slot] = table
+        if self._shared:
+            self._shared.set_table(slot, table)
 
     def _padded_length(self, chunk: Chunk) -> int:
         return -(-len(chunk.ids) // self._tile) * self._tile
@@ -134,7 +144,8 @@ class GraphPasses:
         self._tables.view(-1).index_copy_(0, (slots * self._tables.shape[1] + positions // BLOCK).long(), blocks)
         sampled = self._last_tokens.index_select(0, slots.clamp(max=len(self._last_tokens) - 1))
         ids = torch.where(tokens == ON_DEVICE, sampled, tokens)
-        layout = _KernelLayout(self._cache, self._tables, inputs, prefill=False)
+        shared = self._shared.of_pass(len(ids)) if self._shared else None
+        layout = _KernelLayout(self._cache, self._tables, inputs, prefill=False, shared=shared)
         if self._pool.shapes:
             layout.recurrence = PooledRecurrence(self._pool, states.long(), None)
         with self._cache.routing.recording(lambda: (blocks, positions)):
@@ -153,15 +164,18 @@ class GraphPasses:
 class _KernelLayout:
     recurrence: Recurrence
 
-    def __init__(self, cache: KVCache, tables: Tensor, inputs: Tensor, prefill: bool) -> None:
+    def __init__(
+        self, cache: KVCache, tables: Tensor, inputs: Tensor, prefill: bool, shared: SharedTiles | None = None
+    ) -> None:
         self._cache, self._places, self._prefill = cache, (tables, inputs[SLOT], inputs[POSITION]), prefill
+        self._shared = shared
         self._targets = Targets(inputs[TARGET_BLOCK].long(), inputs[POSITION])
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         cached = self._cache.layers[layer]
         if layer not in self._cache.shape.shared:
             cached.write(self._targets, k, v)
-        return paged_attention(q, cached.pages, *self._places, cached.shape, options, self._prefill)
+        return paged_attention(q, cached.pages, *self._places, cached.shape, options, self._prefill, self._shared)
 
     def sequence_kv(self, layer: int, k: Tensor, v: Tensor, row: int, length: int) -> tuple[Tensor, Tensor]:
         tables, slots, _ = self._places

@@ -3,7 +3,7 @@
 import torch
 
 from realsys.models.attention_options import AttentionOptions, AttentionShape
-from realsys.models.cuda.paged_attention import prefill_tile
+from realsys.models.cuda.paged_attention import MEMBERS, NO_MEMBER, max_shared_parts, prefill_tile
 from support.attention import masked_attention_reference
 from support.simulated_cuda.operators import stand_in
 
@@ -19,6 +19,26 @@ def paged_attention_reference(q, pages, tables, slots, positions, value_size, op
         k, v = history[..., -q.shape[2] :], history[..., :value_size]
         out[rows] = masked_attention_reference(q[rows], k, v, (ages < 0) | (ages >= options.window), options)
     return out
+
+
+def tables_read(tables, slots, positions, tiles, coverage, block):
+    """Each token's block table as the kernel follows it: where a tile covers, it has the blocks of the tile's first.
+
+    Asserts that a token's tiles cover its first keys once, in the parts that are merged.
+    """
+    read, parts = tables[slots.long()], [{} for _ in slots]
+    for start, end, part, *members in tiles[tiles[:, MEMBERS] != NO_MEMBER].tolist():
+        rows = [row for row in members if row != NO_MEMBER]
+        assert members[: len(rows)] == rows and start < end and start % block == end % block == 0
+        for row in rows:
+            assert part not in parts[row]
+            parts[row][part] = start, end
+            read[row, start // block : end // block] = tables[slots[rows[0]], start // block : end // block]
+    for own, (covered, count), position in zip(parts, coverage.tolist(), positions.tolist(), strict=True):
+        assert sorted(own) == list(range(count)) and count <= max_shared_parts(len(slots)) and covered <= position
+        starts, ends = ([own[part][side] for part in range(count)] for side in (0, 1))
+        assert [*starts, covered] == [0, *ends]
+    return read
 
 
 def thresholds_reference(probabilities, top_k, top_p):
@@ -66,13 +86,21 @@ def _scan_step(out, states, slots, q, k, v, log_decay, rate, delta_rule):
 
 
 @stand_in("realsys::paged_attention")
-def _paged_attention(out, scratch, q, pages, tables, slots, positions, sinks, scale, softcap, window, prefill, splits):
+def _paged_attention(
+    out, scratch, q, pages, tables, slots, positions, tiles, coverage, sinks, scale, softcap, window, prefill, splits
+):
     shape = AttentionShape(q.shape[1], pages.shape[1], q.shape[2], out.shape[2], q.shape[2] == pages.shape[3])
     tile, options = prefill_tile(shape, q.dtype) if prefill else 1, AttentionOptions(scale, window, softcap, sinks)
     assert pages.shape[3] == shape.width and (sinks is None or sinks.shape == (shape.query_heads,))
     assert q.is_contiguous() and pages.is_contiguous() and q.dtype is pages.dtype and len(q) % tile == 0
     assert all(each.dtype is torch.int32 and each.is_contiguous() for each in (tables, slots, positions))
     assert not slots.view(-1, tile).diff().any() and (positions.view(-1, tile).diff() >= 0).all()
+    if tiles is not None:
+        assert all(each.dtype is torch.int32 and each.is_contiguous() for each in (tiles, coverage)) and not prefill
+        assert (tiles.shape[1] - MEMBERS) % prefill_tile(shape, q.dtype) == 0
+        assert len(scratch) == len(q) * q.shape[1] * (splits + max_shared_parts(len(q))) * (out.shape[2] + 1)
+        read = tables_read(tables, slots, positions, tiles, coverage, pages.shape[2])
+        tables, slots = read.unique(dim=0, return_inverse=True)
     out.copy_(paged_attention_reference(q, pages, tables, slots, positions, shape.value_size, options))
 
 
