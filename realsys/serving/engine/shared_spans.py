@@ -25,9 +25,12 @@ def shared_spans(
     `tables` is [sequences, blocks], and only each sequence's first `full_blocks` may be shared.
     """
     # Any order of the tables' bytes puts those with a common beginning side by side.
-    order = np.argsort(np.ascontiguousarray(tables).view(f"S{tables.shape[1] * tables.itemsize}")[:, 0], kind="stable")
+    # Python compares bytes several times as fast as numpy's sort does.
+    keys = np.ascontiguousarray(tables).view(f"V{tables.shape[1] * tables.itemsize}")[:, 0].tolist()
+    order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
     ordered, limits = tables[order], full_blocks[order]
-    same = np.logical_and.accumulate(ordered[1:] == ordered[:-1], axis=1).sum(1)
+    differs = ordered[1:] != ordered[:-1]
+    same = np.where(differs.any(1), differs.argmax(1), tables.shape[1])
     common = np.minimum(same, np.minimum(limits[1:], limits[:-1])).tolist()  # of each sequence with the next
     spans, pending = [], [(0, len(order), 0)]
     while pending:
@@ -37,6 +40,8 @@ def shared_spans(
         if (end := min(common[first : last - 1])) - start >= MIN_BLOCKS:
             spans.append(SharedSpan(first, last, start, end))
             start = end
+        if max(common[first : last - 1]) == end:  # no two of them share more
+            continue
         cuts = [first, *(at + 1 for at in range(first, last - 1) if common[at] == end), last]
         pending += [(left, right, start) for left, right in itertools.pairwise(cuts)]
     return order, spans
