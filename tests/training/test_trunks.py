@@ -5,17 +5,24 @@ import dataclasses
 import itertools
 import random
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from realsys import Episode, Sample
+from realsys.config import RunConfig
+from realsys.config.plan import TrainerPlan
+from realsys.memory.estimate import PlannedSettings, activations
+from realsys.memory.workload import run_workload
 from realsys.models import cpu
+from realsys.models.outline import outline
 from realsys.training import network, policy
 from realsys.training.packing import Item, pack
 from realsys.training.trunks import TrunkOutputs
 from support.families import FAMILIES, make_family, save_family
-from support.simulated_cuda import real_or_simulated
+from support.simulated_cuda import CUDA, real_or_simulated, simulate
 from support.tiny import plain_logprobs
 from support.training import gradient, make_trainer, step
 
@@ -118,7 +125,7 @@ def test_a_step_passes_few_more_tokens_than_it_has_prefixes(system, question, pr
     [
         ("gemma2", {}, True, False),  # a sliding window and a soft cap
         ("gpt_oss", WIDE, False, False),  # the compiled kernel, with a sliding window and sinks
-        ("gpt_oss", {}, True, True),
+        pytest.param("gpt_oss", {}, True, True, marks=pytest.mark.slow),
         ("gemma4_text", {}, True, False),  # layers that read another's keys and values
         ("deepseek_v3", {}, False, True),  # keys and values of different sizes
     ],
@@ -166,6 +173,49 @@ def test_two_steps_end_as_with_one_micro_batch(tmp_path, passes, name, settings)
     assert found == pytest.approx(expected, abs=1e-4, rel=1e-3)
     assert (found_grad - expected_grad).norm() < 1e-3 * expected_grad.norm()
     assert passed < 1.03 * least
+
+
+def test_flash_attention_continues_a_trunk_without_waiting_for_the_device(tmp_path, passes):
+    folder = save_family(tmp_path, "mistral")
+    step(expected := make_trainer(folder, device=torch.device("cpu"), algorithm="sft", trunk_tokens=0), conversations())
+    with simulate() as card:
+        trainer = make_trainer(folder, torch.bfloat16, device=CUDA, algorithm="sft", micro_batch_tokens=25)
+        card.reset_counts()
+        passes.clear()
+        step(trainer, conversations())
+        waits, found = {place.partition(":")[0] for place in card.blocking}, gradient(trainer.policy)
+    assert card.launches["aten::_flash_attention_backward"] >= 2 * len(passes) > 16
+    assert waits == {"optimizer.py", "accumulator.py"}  # for the gradient's norm and the metrics, after all passes
+    assert (found - gradient(expected.policy)).norm() < 0.1 * found.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_nested_trunks_stay_within_the_estimate(tmp_path, monkeypatch, checkpointing):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import gpu_memory
+
+    sizes = gpu_memory.QWEN3_06B | {"num_hidden_layers": 4, "vocab_size": 4096}
+    transformers.AutoConfig.for_model(**sizes).save_pretrained(tmp_path)
+    plan = TrainerPlan(micro_batch_tokens=16384, activation_checkpointing=checkpointing, trunk_tokens=15400)
+    run = RunConfig.model_validate(
+        {"model": str(tmp_path), "data": {"train": "-"}, "reward": "math", "workflow": "multi_turn"}
+    )
+    work = run_workload(run, outline(str(tmp_path)), "bfloat16", 100)
+    episodes = [
+        Episode(
+            [Sample([1] * 11000 + [a] * 2200 + [b] * 2200, [c] * 984, [1] * 984, [0.0] * 984, [0] * 984, "stop")], c
+        )
+        for a, b, c in itertools.product((2, 3), (4, 5), (6, 7))
+    ]
+    with simulate(memory=10**12, numbers=False) as card, gpu_memory.without_weights():
+        trainer = make_trainer(tmp_path, torch.bfloat16, device=CUDA, **plan.model_dump())
+        step(trainer, [episodes[:2]])  # which makes Adam's state
+        before, first_passes = card.used, trainer.passes
+        card.reset_counts()
+        step(trainer, [episodes])
+        assert trainer.passes - first_passes == 8 + 2 * (1 + 2 + 4) and card.used == before
+    assert 0.6 < (card.peak - before) / activations(work, True, PlannedSettings(plan, 16384, 0)) < 1
 
 
 def test_a_trunk_s_gradients_are_summed_in_float32():
