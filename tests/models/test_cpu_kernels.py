@@ -12,6 +12,7 @@ import transformers
 from realsys.models import cpu
 from realsys.models.attention import KVShape
 from realsys.models.attention_options import AttentionOptions, AttentionShape
+from realsys.models.cpu import experts
 from realsys.models.cpu.linear import fast_linear, linear, prepacked
 from realsys.serving.engine import Engine
 from realsys.serving.engine.kv_cache import KVCache
@@ -54,6 +55,15 @@ def test_the_avx2_product_at_ragged_edges(threads, request):
         run("linear", *arrays, m, n, k // 2)
         assert torch.allclose(arrays[2][: m * n].view(m, n).double(), x.double() @ w.double().T, atol=2e-5)
         assert all(array[size:].isnan().all() for array, size in zip(arrays, sizes, strict=True))
+
+
+@pytest.mark.parametrize(("n", "k"), [(100, 160), (203, 70)])
+def test_experts_with_no_few_and_many_rows(n, k):
+    torch.manual_seed(0)
+    counts = torch.tensor([0, 1, 5, 0, 8, 13, 201, 4, 0])
+    rows, weight = torch.randn(int(counts.sum()), k), torch.randn(len(counts), n, k) / k**0.5
+    expected = torch.cat([x.double() @ w.double().T for x, w in zip(rows.split(counts.tolist()), weight, strict=True)])
+    assert torch.allclose(experts.product(rows, weight, counts.cumsum(0).int()).double(), expected, atol=2e-5)
 
 
 def test_linear_reads_the_present_weights_and_leaves_graphs_to_torch():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.cpu import kernels_for
+from realsys.models.cpu.linear import avx2_kernel
 
 SMALLEST = 1 << 16  # elements in all experts' weights; below this, the kernel saves less than compiling it takes
 _MAX_ROWS = 64  # of the mean expert. With more, repacking the weights pays off
@@ -18,8 +19,13 @@ _NARROW = 64
 def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     experts, outputs, inputs = weight.shape
     out = rows.new_empty(len(rows), outputs)
+    few = len(rows) <= _MAX_ROWS * experts
+    if few and (run := avx2_kernel(weight)):
+        scratch = rows.new_empty(len(rows) + 8 * experts, inputs)
+        run("grouped", rows, weight, out, scratch, ends, experts, outputs, inputs // 2)
+        return out
     fits = weight.is_contiguous() and outputs % 4 == 0 and inputs % 32 == 0 and weight.numel() >= SMALLEST
-    if fits and len(rows) <= _MAX_ROWS * experts and (run := kernels_for("experts", weight)):
+    if fits and few and (run := kernels_for("experts", weight)):
         run("product", rows, weight, out, ends, experts, outputs, inputs)
         return out
     if _is_narrow(weight, rows):

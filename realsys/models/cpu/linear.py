@@ -26,7 +26,7 @@ def fast_linear(weight: Tensor, bias: Tensor | None) -> Forward | None:
         streams = torch.backends.cpu.get_cpu_capability() == "AVX512"
         if streams and (kernel := kernels_for("linear", weight)):
             return functools.partial(_streamed, kernel, weight, bias)
-        if kernel := _avx2_kernel(weight):
+        if kernel := avx2_kernel(weight):
             return functools.partial(_streamed_avx2, kernel, weight, bias)
     elif not torch.cpu._is_amx_tile_supported() and (kernel := bfloat16_kernel(weight)):  # oneDNN can use AMX
         return functools.partial(_streamed_pairs, kernel, weight, bias)
@@ -35,7 +35,7 @@ def fast_linear(weight: Tensor, bias: Tensor | None) -> Forward | None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, for weights that change. Where no graph is recorded, as in a `Function`, a kernel may compute it."""
-    if weight.is_cpu and not torch.is_grad_enabled() and (kernel := _avx2_kernel(weight)):
+    if weight.is_cpu and not torch.is_grad_enabled() and (kernel := avx2_kernel(weight)):
         return _streamed_avx2(kernel, weight, bias, x)
     return F.linear(x, weight, bias)
 
@@ -89,8 +89,9 @@ def _streamed(kernel: Kernels, weight: Tensor, bias: Tensor | None, x: Tensor) -
     return y if bias is None else y.add_(bias)
 
 
-def _avx2_kernel(weight: Tensor) -> Kernels | None:
-    suits = weight.dtype is torch.float32 and weight.numel() >= SMALLEST and weight.shape[1] % 2 == 0
+def avx2_kernel(weight: Tensor) -> Kernels | None:
+    """linear_avx2.c, for a layer's or all experts' float32 weights, on a CPU without AVX-512."""
+    suits = weight.dtype is torch.float32 and weight.numel() >= SMALLEST and weight.shape[-1] % 2 == 0
     if suits and weight.is_contiguous() and torch.backends.cpu.get_cpu_capability() == "AVX2":
         return kernels_for("linear_avx2", weight)
     return None

@@ -5,13 +5,14 @@
 // few as 4 rows, and up to 8 rows are multiplied as fast as w comes from memory.
 
 #include <immintrin.h>
+#include <stdint.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 enum { STRIP = 8, HEIGHT = 6 };              // a tile: STRIP rows of x by HEIGHT rows of w, in 12 registers
-enum { PANEL = 16 * HEIGHT };                // rows of w in a task
+enum { PANEL = 16 * HEIGHT };                // the most rows of w in a task
 enum { MOST_ROWS = 192, CACHED = 1 << 16 };  // of the strips that pass by together: their rows, and about their numbers
 
 typedef struct __attribute__((may_alias)) { float terms[2]; } Pair;
@@ -90,21 +91,51 @@ static __attribute__((noinline)) void multiply(const Pair *strips, long m, const
     transpose(*out, MOST_ROWS, count, m, y, n);
 }
 
-// x is [m, k], w is [n, k] and y is [m, n], all contiguous, where k counts pairs, and m and k are not 0.
+// The strip of x that starts at row `first` of `m`.
+INLINE void make_strip(const Pair *x, long first, long m, long k, Pair *strips) {
+    if (m - first > 4) fill_strip(x + first * k, m - first, k, strips + first * k, 2);
+    else fill_strip(x + first * k, m - first, k, strips + first * k, 1);
+}
+
+// As `multiply`, for any `m` above 0: the strips go in groups of equal size that fit the L2 cache.
+INLINE void multiply_all(const Pair *strips, long m, const Pair *w, long count, long k, float *y, long n) {
+    const long groups = parts(parts(m, STRIP), least(MOST_ROWS / STRIP, parts(CACHED, STRIP * 2 * k)));
+    const long together = STRIP * parts(parts(m, STRIP), groups);
+    for (long first = 0; first < m; first += together)
+        multiply(strips + first * k, least(together, m - first), w, count, k, y + first * n, n);
+}
+
+// x is [m, k], w is [n, k] and y is [m, n], all contiguous, where k counts pairs, and no size is 0.
 // `scratch` fits x with m rounded up to 8.
 void linear(const Pair *x, const Pair *w, float *y, Pair *scratch, long m, long n, long k, long threads) {
-    const long strips = parts(m, STRIP), groups = parts(strips, least(MOST_ROWS / STRIP, parts(CACHED, STRIP * 2 * k)));
-    const long together = STRIP * parts(strips, groups);
+    const long tasks = parts(parts(n, PANEL), threads) * threads, panel = HEIGHT * parts(parts(n, HEIGHT), tasks);
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
-        for (long first = 0; first < m; first += STRIP)
-            if (m - first > 4) fill_strip(x + first * k, m - first, k, scratch + first * k, 2);
-            else fill_strip(x + first * k, m - first, k, scratch + first * k, 1);
+        for (long first = 0; first < m; first += STRIP) make_strip(x, first, m, k, scratch);
 #pragma omp for nowait
-        for (long top = 0; top < n; top += PANEL)
-            for (long first = 0; first < m; first += together)
-                multiply(scratch + first * k, least(together, m - first), w + top * k, least(PANEL, n - top), k,
-                         y + first * n + top, n);
+        for (long top = 0; top < n; top += panel)
+            multiply_all(scratch, m, w + top * k, least(panel, n - top), k, y + top, n);
+    }
+}
+
+// The same where w is [experts, n, k], and expert e has the rows of x from ends[e - 1] to ends[e].
+// `scratch` fits x and 8 more rows for each expert.
+void grouped(const Pair *x, const Pair *w, float *y, Pair *scratch, const int32_t *ends, long experts, long n, long k,
+             long threads) {
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for
+        for (long e = 0; e < experts; e++)
+            for (long start = e ? ends[e - 1] : 0, first = 0; start + first < ends[e]; first += STRIP)
+                make_strip(x + start * k, first, ends[e] - start, k, scratch + (start + e * STRIP) * k);
+#pragma omp for collapse(2) schedule(dynamic, 2) nowait
+        for (long e = 0; e < experts; e++)
+            for (long top = 0; top < n; top += PANEL) {
+                const long start = e ? ends[e - 1] : 0;
+                if (start < ends[e])
+                    multiply_all(scratch + (start + e * STRIP) * k, ends[e] - start, w + (e * n + top) * k,
+                                 least(PANEL, n - top), k, y + start * n + top, n);
+            }
     }
 }
