@@ -18,7 +18,7 @@ def prefix_hashes(ids: Sequence[int]) -> list[int]:
 
 class _PrefixUse(NamedTuple):
     server: Any  # that got the prefix last
-    count: int
+    times: int
 
 
 class PrefixAffinity:
@@ -43,13 +43,13 @@ class PrefixAffinity:
             if self._holds(balanced, prefix):
                 break
             if (use := self._uses.get(prefix)) and (load := load_of(use.server)) is not None:
-                slack = least // 4 if use.count <= COMMON_USES else 0
+                slack = least // 4 if use.times <= COMMON_USES else 0
                 if load <= least + slack and self._holds(use.server, prefix):
                     chosen = use.server
                     break
         for prefix in prefixes:
-            count = self._uses[prefix].count if prefix in self._uses else 0
-            _remember(self._uses, prefix, _PrefixUse(chosen, count + 1))
+            times = self._uses[prefix].times if prefix in self._uses else 0
+            _remember(self._uses, prefix, _PrefixUse(chosen, times + 1))
             _remember(self._cached, (prefix, self._cache_of(chosen)), None)
         return chosen
 

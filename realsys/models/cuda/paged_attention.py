@@ -59,8 +59,8 @@ def kernel_constants(shape: AttentionShape, block: int, dtype: torch.dtype, pref
     heads = {"KV_HEADS": shape.kv_heads, "SHARES": shape.group // group, "GROUP": group, "BLOCK": block}
     sizes = {"SIZE": size, "PADDED_SIZE": _padded(size), "REST": rest, "PADDED_REST": _padded(rest)}
     features = {"LATENT": shape.latent, "CAPPED": shape.capped, "SINKS": shape.has_sinks, "WIDEN": False}
-    features |= {"CASCADE": False, "TILE_WIDTH": 0}
-    return heads | sizes | features | tuning | {"TOKENS": tile, "ROWS": _padded(tile * group), "SPLIT": not prefill}
+    work = {"TOKENS": tile, "ROWS": _padded(tile * group), "SPLIT": not prefill, "CASCADE": False, "TILE_WIDTH": 0}
+    return heads | sizes | features | tuning | work
 
 
 def tile_constants(shape: AttentionShape, block: int, dtype: torch.dtype, width: int) -> dict[str, Any]:
