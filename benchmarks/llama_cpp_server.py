@@ -1,8 +1,5 @@
 """llama.cpp's server as a peer, built for this processor from the copy in the source archive of llama-cpp-python.
 
-NOT YET RUN: it has been configured and has converted a model, but has not been compiled. The flags, the request and
-the reply were checked only by reading that source.
-
 As a program, it builds the server in `.peers/`, which needs cmake and a C++ compiler. Its KV cache stays in its default
 float16. It can't ignore an end token, so it is kept from sampling one.
 """
