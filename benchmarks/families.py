@@ -14,10 +14,12 @@ from typing import Any
 import torch
 import transformers
 
-from generation import LONGEST_PROMPT, NAMES, PROMPTS, SAMPLES
+from generation import NAMES, PROMPTS, SAMPLES
 from harness import begin, make_parser, questions, report
 from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
+
+CONTEXT = 512
 from with_generate import generate
 
 _SHARED = {
@@ -80,7 +82,7 @@ System = Callable[[list[list[int]], int], list[float]]  # from prompts and an an
 
 
 def with_realsys(model: Any) -> System:
-    engine = Engine(model, max_context=LONGEST_PROMPT + args.tokens, max_running=PROMPTS * SAMPLES)
+    engine = Engine(model, max_context=CONTEXT, max_running=PROMPTS * SAMPLES)
     assert engine.batched, "this model takes the plain path"
 
     def run(prompts: list[list[int]], tokens: int) -> list[float]:
