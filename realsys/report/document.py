@@ -18,7 +18,7 @@ from realsys.runs.folder.files import write_whole
 
 _MARK = b'<meta name="generator" content="realsys report">'
 _CHECKSUM_PREFIX = b"<!-- sha256 "
-_SCRIPTS = ("dom.js", "plot.js", "curves.js", "timeline.js", "rollouts.js", "main.js")
+_FIRST_PARTS, _LAST_PART = ("dom.js", "link.js", "style.css"), "main.js"
 
 
 def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, max_tokens: int) -> list[str]:
@@ -32,9 +32,9 @@ def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, 
         blocks += [_block(f"rollouts-{number}-{step}", groups) for step, groups in rollouts.steps.items()]
         runs.append({"name": name, **summarise(record), "rollouts": rollouts.index()})
         warnings += [f"warning: {name}: {warning}" for warning in (*record.damage(), *rollouts.warnings)]
-    script = "".join(map(_part, _SCRIPTS))
+    script = _joined_parts(".js")
     page = string.Template(_part("page.html")).substitute(
-        style=_part("style.css"),
+        style=_joined_parts(".css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data="".join([_block("runs", {"made": time.time(), "runs": runs}), *blocks]),
@@ -78,3 +78,11 @@ def _block(name: str, data: Any) -> str:
 
 def _part(name: str) -> str:
     return (resources.files("realsys.report") / "page" / name).read_text(encoding="utf-8")
+
+
+def _joined_parts(suffix: str) -> str:
+    """All of the page's scripts or styles: the shared ones, the sections' by name, and the one that starts the page."""
+    names = [file.name for file in (resources.files("realsys.report") / "page").iterdir()]
+    names = [name for name in names if name.endswith(suffix) and not name.startswith(".")]
+    names.sort(key=lambda name: (name not in _FIRST_PARTS, name == _LAST_PART, name))
+    return "".join(map(_part, names))

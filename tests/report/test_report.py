@@ -6,62 +6,16 @@ import math
 import shutil
 
 import pytest
-from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 
 from realsys.cli import main
 from realsys.report.record import Record
 from realsys.report.rollouts import Rollouts, spread
-from support.browser import open_browser, settle, visit
+from support.browser import settle
 from support.made_up_runs import sample_line, step_line, write_long_run, write_run
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- &amp; $data'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with open_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def report(browser, tmp_path):
-    def look_at(*args):
-        assert main(["report", *map(str, args), "-o", str(tmp_path / "report.html")]) == 0
-        visit(browser, tmp_path / "report.html")
-        return Page(browser)
-
-    yield look_at
-    assert browser.get_log("browser") == []
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def all(self, selector):
-        return self.browser.find_elements("css selector", selector)
-
-    def texts(self, selector):
-        return self.browser.execute_script(
-            "return [...document.querySelectorAll(arguments[0])].map((each) => each.textContent)", selector
-        )
-
-    def at(self, element, x=0, y=0):
-        """Move the pointer to this offset from the element's middle."""
-        self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
-        return ActionChains(self.browser, duration=0).move_to_element_with_offset(element, x, y)
-
-    def tip(self, *place):
-        self.at(*place).perform()
-        return self.texts("#tip")[0]
-
-    def pixels(self, canvas, colour):
-        """The number of the canvas's pixels that have exactly this colour."""
-        script = """const [canvas, rgb] = arguments;
-            const {data} = canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height);
-            return data.filter((_, n) => n % 4 == 0 && rgb.every((value, part) => data[n + part] == value)).length"""
-        return self.browser.execute_script(script, canvas, list(bytes.fromhex(colour)))
 
 
 def test_each_token_shows_its_probability_and_version(report, tmp_path):

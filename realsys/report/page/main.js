@@ -53,17 +53,20 @@ function settingsSection(runs) {
   });
   document.title = document.querySelector("h1").textContent = `${runs.map((run) => run.name).join(", ")} · realsys`;
   document.querySelector("footer").append(`As the files stood at ${new Date(made * 1000).toLocaleString()}.`);
-  const [rollouts, turnTo] = rolloutsSection(runs);
-  const showStep = (run, step) => {
-    turnTo(run, step);
-    byId("rollouts").scrollIntoView();
-  };
-  const sections = {
-    summary: summarySection(runs),
-    curves: curvesSection(runs, showStep),
-    timeline: timelineSection(runs, showStep),
-    rollouts,
-    settings: settingsSection(runs),
-  };
-  for (const [id, parts] of Object.entries(sections)) byId(id).append(...parts.filter(Boolean));
+  const showStep = (run, step) => link.open("rollouts", { run: run.number, step });
+  // Each section's id, its name in the menu, and the function that returns its parts. One without parts is left out.
+  const sections = [
+    ["summary", null, summarySection],
+    ["curves", "Curves", (runs) => curvesSection(runs, showStep)],
+    ["timeline", "Timeline", (runs) => timelineSection(runs, showStep)],
+    ["rollouts", "Rollouts", rolloutsSection],
+    ["settings", "Settings", settingsSection],
+  ];
+  for (const [id, name, make] of sections) {
+    const parts = make(runs).filter(Boolean);
+    if (!parts.length) continue;
+    document.querySelector("main").append(el("section", { id }, parts));
+    if (name) document.querySelector("nav").append(link.anchor(id, null, name));
+  }
+  link.reveal();
 }

@@ -2,7 +2,6 @@
 
 const TOKENS_AT_ONCE = 8000;
 
-// Returns the section's parts, and a function that turns to the nearest step that the report has of a run.
 function rolloutsSection(runs) {
   const [steps, body, count] = [el("span"), el("div.stack"), el("span.faint.end")];
   const [earlier, later] = [el("button", { ariaLabel: "Earlier step" }, "←"), el("button", { ariaLabel: "Later step" }, "→")];
@@ -31,8 +30,8 @@ function rolloutsSection(runs) {
     body.replaceChildren(...stepView(run, current));
   }
 
-  show(runs[0], current);
-  return [[el("div.bar", el("h2", "Rollouts"), runs.length > 1 && whose, earlier, steps, later, count), body], show];
+  link.watch("rollouts", ({ run, step }) => show(runs[linkedInteger(run)] ?? runs[0], linkedInteger(step) ?? Infinity));
+  return [el("div.bar", el("h2", "Rollouts"), runs.length > 1 && whose, earlier, steps, later, count), body];
 }
 
 function stepView(run, step) {
