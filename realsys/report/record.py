@@ -1,9 +1,14 @@
-"""Reads a run's files, while the run may be appending to them or rolling back to a checkpoint."""
+"""Reads a run's files, while the run may be appending to them or rolling back to a checkpoint.
 
+A damaged line hides nothing but itself. It is left out or mended, and `Record.damage` names it.
+"""
+
+import bisect
+import collections
 import contextlib
 import json
-import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +16,13 @@ from realsys.config.file import read_config
 from realsys.errors import ConfigError
 from realsys.runs.folder import timeline
 from realsys.runs.folder.files import by_step
+from realsys.runs.status import is_held
 
 Line = dict[str, Any]
+
+_LARGEST = 1e100  # no run writes a larger number, and sums of squares of such numbers stay finite
+_NAMED_LINES = 5
+_OF_EVERY_STEP = ("loss", "completions/tokens", "staleness/max", "time/step", "time/wait", "time/train")
 
 
 class Record:
@@ -27,20 +37,13 @@ class Record:
                 f"{run_dir} is not the folder of a run" + (f"; did you mean {inside[0]}?" if inside else "")
             )
         self.folder, self.config = run_dir, read_config(run_dir / "config.yaml")
-        self._metrics = _Tail(run_dir / "metrics.jsonl", _is_metrics)
-        self._events = _Tail(run_dir / "timeline.jsonl", _is_event)
+        self._damaged = collections.defaultdict[Path, set[int]](set)  # line numbers
+        self._metrics = _Tail(run_dir / "metrics.jsonl", self._add_metrics, self._damaged)
+        self._events = _Tail(run_dir / "timeline.jsonl", _add_event, self._damaged)
 
     def metrics(self) -> list[Line]:
+        """One line for each step, in order. Every value is a number, or None where it was not finite."""
         return self._metrics.read()
-
-    def damage(self) -> list[str]:
-        """A warning for each file in which damaged lines have been skipped so far."""
-        return [
-            f"{tail.path.name}, line {tail.damaged[0]} is damaged, and is left out"
-            + (f", as are {len(tail.damaged) - 1} more" if len(tail.damaged) > 1 else "")
-            for tail in (self._metrics, self._events)
-            if tail.damaged
-        ]
 
     def events(self) -> list[Line]:
         events = self._events.read()
@@ -48,8 +51,64 @@ class Record:
             raise ConfigError(f"the timeline of {self.folder} has format {version}; upgrade realsys")
         return events
 
+    def changes(self) -> list[Line]:
+        """For each resume that changed something: its `after_step`, and its `changes` as sentences."""
+        lines = self.lines(self.folder / "changes.jsonl", _is_change)
+        return [{"after_step": line["after_step"], "changes": line["changes"]} for line in lines]
+
     def rollout_files(self) -> dict[int, Path]:
         return by_step(self.folder / "rollouts", ".jsonl")
+
+    def lines(self, path: Path, is_whole: Callable[[Line], bool]) -> Iterator[Line]:
+        return (line for _, line in self.numbered_lines(path, is_whole))
+
+    def numbered_lines(self, path: Path, is_whole: Callable[[Line], bool]) -> Iterator[tuple[int, Line]]:
+        """Yield the JSON objects that pass `is_whole`, and note the other lines as damaged. NaN is read as None.
+
+        `is_whole` may raise where a key is missing or has the wrong type. A missing file has no lines, since a rollback
+        may have moved it.
+        """
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            for number, text in enumerate(file, 1):
+                if not text.strip():
+                    continue
+                line, is_intact = _parse(text)
+                if line is not None and not _passes(is_whole, line):
+                    line, is_intact = None, False
+                if not is_intact:
+                    self.note_damage(path, number)
+                if line is not None:
+                    yield number, line
+
+    def note_damage(self, path: Path, number: int) -> None:
+        self._damaged[path].add(number)
+
+    def damage(self) -> list[str]:
+        """A warning for each file in which damaged lines have been found so far."""
+        return [
+            f"{os.path.relpath(path, self.folder)}, {_name_lines(sorted(numbers))}. The rest is shown"
+            for path, numbers in self._damaged.items()
+            if numbers
+        ]
+
+    def _add_metrics(self, lines: list[Line], line: Line) -> bool:
+        """Insert the line at its step, without its damaged values. Returns whether it was intact."""
+        if not _is_step(step := line["step"]):
+            return False
+        place = bisect.bisect_left(lines, step, key=lambda each: each["step"])
+        is_last = place == len(lines)
+        if not is_last and lines[place]["step"] == step:
+            return False
+        kept = {name: value for name, value in line.items() if value is None or is_number(value)}
+        lines.insert(place, kept)
+        earlier = lines[place - 1] if place else {}
+        lacks_one = any(name in earlier and name not in kept for name in _OF_EVERY_STEP)
+        lacks_reward = self.config.trainer.needs_reward and "reward" in (earlier | kept) and kept.get("reward") is None
+        return is_last and len(kept) == len(line) and not lacks_one and not lacks_reward
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and -_LARGEST < value < _LARGEST
 
 
 def parse_line(text: bytes, path: Path, number: int, key: str) -> Line:
@@ -62,47 +121,92 @@ def parse_line(text: bytes, path: Path, number: int, key: str) -> Line:
     return line
 
 
-def _is_metrics(line: Line) -> bool:
-    return isinstance(line["step"], int) and all(isinstance(value, int | float | None) for value in line.values())
+def _parse(text: bytes) -> tuple[Line | None, bool]:
+    """The line's object, if it is one, and whether it is strict JSON, as all that a run writes is."""
+    constants: list[str] = []
+    try:
+        line = json.loads(text, parse_constant=constants.append) if _may_have_constant(text) else json.loads(text)
+    except (ValueError, RecursionError):
+        return None, False
+    return (line, not constants) if isinstance(line, dict) else (None, False)
 
 
-def _is_event(line: Line) -> bool:
-    is_span = "seconds" in line or line["kind"] == "train"
-    numbers = [line["time"], line.get("format_version", 0), *([line["seconds"], line["step"]] if is_span else [])]
-    return isinstance(line["kind"], str) and all(isinstance(x, int | float) and math.isfinite(x) for x in numbers)
+def _may_have_constant(text: bytes) -> bool:
+    """`json.loads` builds a decoder for each call that has an option, which costs more than a short line does."""
+    return b"NaN" in text or b"Infinity" in text
+
+
+def _passes(check: Callable[..., bool], *args: Any) -> bool:
+    try:
+        return check(*args)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        return False
+
+
+def _is_step(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 53  # JavaScript holds no larger integer exactly
+
+
+def _is_change(line: Line) -> bool:
+    changes = line["changes"]
+    return _is_step(line["after_step"]) and isinstance(changes, list) and all(isinstance(x, str) for x in changes)
+
+
+def _add_event(events: list[Line], event: Line) -> bool:
+    """Append the event if it is whole. Returns whether it was."""
+    kind = event["kind"]
+    if not isinstance(kind, str) or not is_number(event["time"]) or not is_number(event.get("format_version", 0)):
+        return False
+    if "seconds" in event or kind in timeline.SPAN_KINDS:
+        is_whole = is_number(event["seconds"]) and event["seconds"] >= 0 and _is_step(event["step"])
+    else:
+        is_whole = all(isinstance(value, str) or is_number(value) for value in event.values())
+        is_whole = is_whole and all(type(event[key]) is of for key, of in timeline.MARK_FIELDS.get(kind, {}).items())
+    if is_whole:
+        events.append(event)
+    return is_whole
+
+
+def _name_lines(numbers: list[int]) -> str:
+    first, *others = map(str, numbers[:_NAMED_LINES])
+    text = f"line {first} is damaged"
+    if others:
+        text += f", as {'is line' if len(others) == 1 else 'are lines'} {', '.join(others)}"
+    if len(numbers) > _NAMED_LINES:
+        text += f" and {len(numbers) - _NAMED_LINES} more"
+    return text
 
 
 class _Tail:
-    """A file of JSON lines, of which only what is new is read again. Lines that are not `is_whole` are left out."""
+    """A file of JSON lines, of which only what is new is read again.
 
-    def __init__(self, path: Path, is_whole: Callable[[Line], bool]) -> None:
-        self.path, self._is_whole = path, is_whole
-        self._lines: list[Line] = []
-        self.damaged: list[int] = []  # line numbers
-        self._size, self._count, self._last = 0, 0, b""  # the bytes and lines that have been read, and the last line
+    `add(lines, line)` adds what it can use of a line, and returns whether the line was intact.
+    """
+
+    def __init__(self, path: Path, add: Callable[[list[Line], Line], bool], damaged: dict[Path, set[int]]) -> None:
+        self._path, self._add, self._damaged = path, add, damaged[path]
+        self._forget()
 
     def read(self) -> list[Line]:
-        if not self.path.exists():
+        if not self._path.exists():
             self._forget()
             return []
-        with open(self.path, "rb") as file:
+        with open(self._path, "rb") as file:
             file.seek(self._size - len(self._last))
-            if file.read(len(self._last)) != self._last:  # it has been cut, or its last line amended
+            if self._last and file.readline() != self._last:  # the file has been cut, or its last line amended
                 self._forget()
                 file.seek(0)
             for text in file:
-                if not text.endswith(b"\n"):  # still being written
+                if not text.endswith(b"\n") and is_held(self._path.parent):  # a live run is still writing the line
                     break
-                if text.strip():
-                    self._add(text)
                 self._size, self._count, self._last = self._size + len(text), self._count + 1, text
+                if text.strip():
+                    line, is_strict = _parse(text)
+                    if line is None or not _passes(self._add, self._lines, line) or not is_strict:
+                        self._damaged.add(self._count)
         return self._lines
 
-    def _add(self, text: bytes) -> None:
-        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            if self._is_whole(line := json.loads(text)):
-                return self._lines.append(line)
-        self.damaged.append(self._count + 1)
-
     def _forget(self) -> None:
-        self._lines, self.damaged, self._size, self._count, self._last = [], [], 0, 0, b""
+        self._lines: list[Line] = []
+        self._size, self._count, self._last = 0, 0, b""  # the bytes and lines that have been read, and the last line
+        self._damaged.clear()

@@ -28,6 +28,9 @@ def summarise(record: Record) -> dict[str, Any]:
         "config": comparable_run(record.config),
         "curves": {"step": []} | {name: [rounded(line.get(name)) for line in metrics] for name in names},
         "verdict": verdict and verdict._asdict(),
+        "findings": [],
+        "skipped": [line["step"] for line in metrics if line.get("skipped_updates") or line.get("loss", 0) is None],
+        "changes": mask_values(record.changes()),
         "timeline": _timeline(events),
     }
 

@@ -14,6 +14,18 @@ from realsys.runs.folder.files import append_whole, json_line
 
 FORMAT_VERSION = 1
 ERROR_CHARACTERS = 2000
+SPAN_KINDS = frozenset(  # these have a `step` and `seconds`
+    {"generation", "workflow", "reward", "filter"}
+    | {"batch", "sleep", "train", "wake_up", "publish", "update", "evaluation", "checkpoint"}
+)
+MARK_FIELDS: dict[str, dict[str, type]] = {  # what the other kinds have, besides `time`
+    "end": {"state": str},
+    "fault": {"worker": str, "error": str},
+    "recovery": {"worker": str},
+    "rollback": {"step": int},
+    "stall": {"error": str},
+    "scale": {"worker": str, "count": int},
+}
 
 Event = dict[str, Any]
 
