@@ -18,10 +18,9 @@ from generation import NAMES, PROMPTS, SAMPLES
 from harness import begin, make_parser, questions, report
 from realsys.serving.engine import Engine
 from realsys.serving.engine.sequence import Sequence
-
-CONTEXT = 512
 from with_generate import generate
 
+CONTEXT = 512
 _SHARED = {
     "vocab_size": 49152,
     "hidden_size": 768,
