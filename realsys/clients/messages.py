@@ -39,6 +39,8 @@ class LLMRequest:
 
 @dataclass
 class LLMResponse:
+    """A response also ends as "length" when it fills the context, so a prompt that fills it alone gets no tokens."""
+
     input_tokens: list[int]
     output_tokens: list[int] = field(default_factory=list)
     output_logprobs: list[float] = field(default_factory=list)
@@ -47,9 +49,10 @@ class LLMResponse:
     latency: float = 0.0  # seconds
     ttft: float = 0.0  # seconds until the first token
     input_images: list[str] = field(default_factory=list)
-    # For each token, the ids that top-k, top-p and min-p kept, or None if they are too many. Only if it was asked for.
+    # For each token, the ids that top-k, top-p and min-p kept, or None if over 256. Only if it was asked for.
     sampling_mask: list[list[int] | None] = field(default_factory=list)
     # The experts of each token of prompt and output but the last, from the request's `routing_from` on.
+    # An entry has every expert layer's choices in turn, as uint8, or as int16 for more than 256 experts.
     routing: list[bytes] = field(default_factory=list, repr=False)
 
 
