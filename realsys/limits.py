@@ -1,4 +1,4 @@
-"""The limits on what users bring. docs/limits.md has the same table, and a test keeps the two alike."""
+"""The limits on what users bring. docs/limits.md lists them in this order, and a test compares the two."""
 
 import itertools
 import json

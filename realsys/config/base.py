@@ -42,4 +42,4 @@ class FunctionConfig(PathSection):
     path: str
     """`file.py:name` or `module:name`."""
     args: dict[str, JsonValue] = {}
-    """Its keyword arguments."""
+    """Keyword arguments."""

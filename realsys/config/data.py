@@ -26,17 +26,15 @@ def names_function(path: str) -> bool:
 
 class RewardConfig(PathSection):
     path: str
-    """`file.py:name`, `module:name`, or the name of [a built-in reward](rewards.md#built-in)."""
+    """`file.py:name`, `module:name` or a built-in reward's name."""
     weight: Number = 1.0
-    """Its factor in the sum."""
+    """The reward's weight in the sum."""
     name: Annotated[str, Field(min_length=1)] | None = None
-    """What metrics and messages call it. A repeated name gets `_2`. Default: the function's name"""
+    """The name in metrics. A duplicate gets `_2`. Default: the function's name"""
     args: dict[str, JsonValue] | None = None
-    """Keyword arguments: for [the class or function that makes the reward](rewards.md#rewards-with-settings), or else
-    for every call."""
+    """Keyword arguments for the reward, or for its factory."""
     form: Literal["trl", "verl", "areal"] | None = None
-    """Whose calling convention it follows: [TRL's](rewards.md#trls-form), [verl's](rewards.md#verls-form) or
-    [AReaL's](rewards.md#areals-form). Default: `verl` if it takes `solution_str` and no `completions`, else `trl`"""
+    """The calling convention. Default: `verl` if it takes `solution_str` but not `completions`, else `trl`"""
 
     @model_serializer(mode="wrap")
     def _without_unset(self, dump: Any) -> dict[str, Any]:
@@ -52,39 +50,35 @@ class RowsConfig(Section):
     """The keys of `data` that a source may also set for itself."""
 
     subset: str | None = None
-    """Which subset of a hub dataset or a folder is read. Default: the dataset's default"""
+    """The subset of a hub dataset or folder."""
     eval_subset: str | None = None
-    """The subset of `eval`. Default: `subset`, if `train` and `eval` name the same dataset"""
+    """The evaluation subset. Default: `subset`, for the same dataset"""
     train_split: str = "train"
-    """The split of `train`, if that is a hub dataset or a folder. Slices such as `train[:1000]` work, except in a
-    folder that `save_to_disk` wrote."""
+    """The training split. Slices such as `train[:1000]` work, except in `save_to_disk` folders."""
     eval_split: str = "test"
-    """The split of `eval`, in the same way."""
+    """The evaluation split."""
     prompt_key: str = "prompt"
-    """The column with the [prompt](data.md#prompts). Under the default, a row without that column may have `messages`
-    instead."""
+    """The prompt column. By default, `messages` also works."""
     completion_key: str = "completion"
-    """For [`sft`](algorithms.md#supervised-fine-tuning), the column with the answer to train on."""
+    """The answer column for `sft`."""
     image_key: str | Literal[False] | None = None
-    """The column with the [images](data.md#images). With `false`, the model gets none from any column.
-    Default: `images`, or else `image`"""
+    """The image column, or `false` for none. Default: `images`, else `image`"""
     tools_key: str | Literal[False] = "tools"
-    """The column with the schemas of the [tools that the model is shown](data.md#tools). With `false`, no column is."""
+    """The column of tool schemas, or `false` for none."""
     system_prompt: str | None = None
-    """A system message for each prompt that has none of its own."""
+    """A system message for prompts that have none."""
     template: str | None = None
-    """[Makes the prompt from the row's columns](data.md#templates), or rewords it."""
+    """A [template](data.md#templates) that builds the prompt from columns."""
     chat: bool = True
-    """Put text prompts through the model's chat template, if it has one."""
+    """Apply the model's chat template to text prompts."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Arguments for the chat template, such as `{enable_thinking: false}`."""
+    """Chat template arguments, such as `{enable_thinking: false}`."""
     tool_format: str | dict[str, JsonValue] | None = None
-    """[How the model writes tool calls](workflows.md#tool-formats): a format's name, a response template, or `text`.
-    Default: the tokenizer's own response template, or else the format that reads the chat template's calls"""
+    """[How the model writes tool calls](workflows.md#tool-formats). Default: detected"""
     max_prompt_tokens: Count | None = None
-    """A longer prompt is skipped, counted and named. The tokens of its images count. Default: the context, less 1"""
+    """Longer prompts are skipped and reported. Image tokens count. Default: context length - 1"""
     shuffle: bool = True
-    """Take the rows in a new order each epoch."""
+    """Shuffle the rows each epoch."""
 
     @field_validator("system_prompt", "template")
     @classmethod
@@ -99,20 +93,20 @@ class RowsConfig(Section):
 
 class SourceConfig(RowsConfig, PathSection):
     path: str
-    """A file, a folder, `owner/name` on the hub, or [a function](data.md#rows-from-a-function) that gives rows."""
+    """A named source's file, folder, hub name or function."""
     args: dict[str, JsonValue] = {}
-    """Keyword arguments for that function."""
+    """Keyword arguments for the function."""
     weight: NonNegative | None = None
-    """The source's share of the prompts, relative to the other weights. Training sources only. Default: 1 if another
-    source has a weight, and otherwise its number of rows"""
+    """The source's relative share of training prompts. 0 leaves it out. Default: its row count, or 1 if others have
+    weights"""
     split: str | None = None
-    """The split of a hub dataset or a folder. Default: `train_split` or `eval_split`"""
+    """The split to read. Default: `train_split` or `eval_split`"""
     reward: list[RewardConfig] = []
-    """Replaces the run's [`reward`](#reward). Default: the run's"""
+    """Replaces the run's `reward`."""
     workflow: WorkflowConfig | None = None
-    """Replaces the run's [`workflow`](#workflow). Default: the run's"""
+    """Replaces the run's `workflow`."""
     sampling: dict[str, JsonValue] = {}
-    """Keys of [`sampling`](#sampling) that differ for this source."""
+    """Overrides keys of the run's `sampling`."""
 
     _one_reward = field_validator("reward", mode="before")(as_rewards)
 
@@ -138,12 +132,11 @@ PathOrSources = Annotated[
 
 class DataConfig(RowsConfig):
     train: PathOrSources
-    """The training data: a file, a folder or `owner/name` on the hub, in one of [these formats](data.md#formats); [a
-    function](data.md#rows-from-a-function); or [several sources](data.md#several-sources) by name."""
+    """The training data: a file, folder, hub name, function or [named sources](data.md#several-sources)."""
     eval: PathOrSources | None = None
-    """The evaluation data, given like `train`. Without it a run does not evaluate."""
+    """The evaluation data, in the same forms."""
     sampler: FunctionConfig | None = None
-    """A class of yours that [chooses each next row](data.md#a-curriculum), given the rewards so far."""
+    """Your [curriculum](data.md#a-curriculum) class, which chooses each next row."""
 
     @field_validator("train", "eval", mode="before")
     @classmethod

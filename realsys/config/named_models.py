@@ -13,36 +13,35 @@ _OF_A_URL = {"url", "api_key", "model"}
 
 class NamedModelConfig(PathSection):
     path: str | None = None
-    """A hub name or a folder, which the run serves: a model that `model` would take, or one with a score head."""
+    """A hub name or folder for the run to serve."""
     url: str | None = None
-    """In place of `path`: a server that runs already, as `HOST:PORT` or a URL."""
+    """A running server to use instead of `path`."""
     api_key: str | None = None
-    """The key of the server at `url`. It is [a secret](security.md), and may be `${env:NAME}`."""
+    """The key for `url`, such as `${env:NAME}`."""
     model: str | None = None
-    """The model's name on the server at `url`. Default: the only one that it lists"""
+    """The model's name at `url`. Default: the only one listed"""
     count: Annotated[Count, Field(le=256)] = 1
-    """How many servers the run starts for it."""
+    """The number of servers."""
     gpus: NonNegative | None = None
-    """GPUs for each server. Default: `tensor_parallel`; where none would be left to train on, it shares a generation
-    server's"""
+    """GPUs per server. If GPUs are too few, it shares a generation server's. Default: `tensor_parallel`"""
     tensor_parallel: Annotated[Count, Field(le=64)] = 1
-    """Devices for each server."""
+    """Devices per server."""
     dtype: Literal["auto", "float32", "bfloat16"] | None = None
-    """What it computes in. Default: the run's `dtype`"""
+    """The compute dtype. Default: the run's"""
     max_context: Annotated[Count, Field(ge=32)] | None = None
-    """The most tokens in an input and its answer. Default: the model's context, as far as memory allows"""
+    """Maximum tokens in a sequence. Default: the model's, if memory allows"""
     max_running: Count = 64
-    """Sequences that a server computes at once. Each rollout worker sends it at most twice as many, also at a `url`."""
+    """Sequences decoded at once. Each rollout worker sends at most twice as many."""
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
-    """The size of each server's KV cache, in tokens. Default: by [the memory plan](memory.md)"""
+    """The KV cache size. Default: planned"""
     env: dict[str, str] = {}
-    """More environment variables for its servers."""
+    """Extra environment variables."""
     max_restarts: Whole = 5
-    """How often a server may be restarted while the run makes no new step. With 0, its death ends the run."""
+    """As in `workers`."""
     cpus: NonNegative = 0
-    """Cores that Ray reserves for each server, and its number of threads."""
+    """As in `workers`."""
     resources: dict[str, NonNegative] = {}
-    """Custom resources that Ray reserves for each server."""
+    """As in `workers`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -10,18 +10,17 @@ from realsys.config.base import Count, NonNegative, Positive, Section, Whole
 
 class CheckpointConfig(Section):
     every: Count | None = 50
-    """Steps between checkpoints. `null` turns this off."""
+    """Steps between checkpoints, or `null`."""
     every_seconds: Positive | None = 1800.0
-    """Also write one at the first step after this many seconds without any. `null` turns this off."""
+    """Also save after this many seconds without a checkpoint, unless `null`."""
     keep: Count = 2
-    """How many of the latest checkpoints stay, besides [those that you have added to](run-folder.md#your-own-files)."""
+    """How many recent checkpoints to keep."""
     grace: Positive = 120.0
-    """Seconds without progress after which a stopped run abandons its checkpoint."""
+    """Seconds without progress before a stopping run abandons its checkpoint."""
     best: str | None = None
-    """A metric of the evaluations, such as `eval/reward`. The weights with its best value are [kept in
-    `best/`](experiments.md#the-best-model)."""
+    """An evaluation metric, such as `eval/reward`. The best weights are kept in `best/`."""
     best_mode: Literal["max", "min"] = "max"
-    """With `min`, lower values of that metric are better."""
+    """Whether the `max` or `min` value is best."""
 
     @model_validator(mode="after")
     def _mode_needs_a_metric(self) -> Self:
@@ -32,7 +31,7 @@ class CheckpointConfig(Section):
 
 class ProfileConfig(Section):
     steps: list[Count] = []
-    """The steps to trace: a list, or one number."""
+    """The steps to trace."""
 
     @field_validator("steps", mode="before")
     @classmethod
@@ -42,44 +41,40 @@ class ProfileConfig(Section):
 
 class WatchdogConfig(Section):
     heartbeat_timeout: Annotated[Positive, Field(ge=1, le=86400)] = 30.0
-    """Seconds of silence after which a worker counts as frozen, and is replaced."""
+    """Seconds of silence before a worker is replaced."""
     warn_after: Annotated[Positive, Field(ge=1)] = 120.0
-    """Seconds in which nothing advances, after which the run says who waits for whom."""
+    """Seconds without progress before a warning."""
     end_after: Annotated[Positive, Field(ge=1)] | None = None
-    """Seconds in which nothing advances, after which the run ends. Default: 900, or 1.5 times `rollout.timeout` or
-    `rollout.reward_timeout` if that is more"""
+    """Seconds without progress before the run fails. Default: 900, or 1.5 times `rollout.timeout` or
+    `rollout.reward_timeout` if larger"""
 
 
 class ServerConfig(Section):
     backend: Literal["builtin", "sglang", "vllm"] = "builtin"
-    """Which program generates: the built-in engine, or [SGLang or vLLM](other-programs.md)."""
+    """The inference engine; see [SGLang and vLLM](other-programs.md)."""
     tensor_parallel: Annotated[Count, Field(le=64)] = 1
-    """[Devices for each server](clusters.md#tensor-parallel-servers)."""
+    """Devices per server."""
     max_running: Count = 256
     """Sequences that a server decodes at once."""
     max_context: Annotated[Count, Field(ge=32)] | None = None
-    """The most tokens in a sequence, prompt included, [up to the model's limit](models.md#the-context).
-    Default: the model's context"""
+    """Maximum tokens in a sequence, prompt included. Default: the model's"""
     kv_cache_tokens: Annotated[Count, Field(ge=128)] | None = None
-    """The size of [the KV cache](how-it-works.md#the-engine), in tokens. Built-in server only. Default: by [the
-    memory plan](memory.md)"""
+    """The built-in server's KV cache size. Default: planned"""
     recompute_kv: bool = False
-    """At new weights, compute the KV cache of running requests again."""
+    """Recompute running requests' KV cache after a weight update."""
     drain_for_updates: bool = False
-    """Let running requests finish, and hold new ones, before new weights serve. Each request then has a single version.
-    Built-in server only."""
+    """The built-in server finishes running requests before each weight update."""
     python: str | None = None
-    """The interpreter that starts SGLang or vLLM, if it has an environment of its own. Default: the run's"""
+    """The interpreter that launches SGLang or vLLM. Default: the run's"""
     args: list[str] = []
-    """More arguments for the launch of SGLang or vLLM: a list, or one string as for a shell."""
+    """Extra arguments for SGLang or vLLM, as a list or string."""
     env: dict[str, str] = {}
-    """More environment variables for that launch."""
+    """Extra environment variables for SGLang or vLLM."""
     urls: list[str] = []
-    """SGLang or vLLM servers that run already, to use instead of starting any: a list, or one `HOST:PORT` or URL. The
-    run has a `generation_server` for each."""
+    """Running SGLang or vLLM servers to use instead of launching any."""
     updates: Literal["auto", "broadcast", "folder"] = "auto"
-    """[How versions reach SGLang or vLLM](other-programs.md#how-versions-reach-them). With `auto`, a server that the
-    run starts on GPUs of its own is broadcast to. `broadcast` also tries that for `urls` and on a CPU."""
+    """How weights reach SGLang or vLLM. `auto` broadcasts to servers launched on their own GPUs, `broadcast` also tries
+    `urls` and CPUs, and `folder` reloads from disk."""
 
     @field_validator("args", mode="before")
     @classmethod
@@ -121,25 +116,23 @@ class ServerConfig(Section):
 
 class WorkersConfig(Section):
     count: Annotated[Count, Field(le=4096)] = 1
-    """How many there are. A run has exactly one `gserver_manager` and one `master_worker`. Several of `model_worker`
-    are [the ranks of one trainer](clusters.md#several-trainer-ranks)."""
+    """The number of workers. Several `model_worker`s are the ranks of one trainer."""
     worker: str | None = Field(None, alias="class")
-    """`file.py:Class` or `module:Class`. Under the name of a built-in type it replaces that type's class. Under any
-    other name it must be given."""
+    """Your `file.py:Class` or `module:Class`. Under a built-in name, it replaces that worker's class."""
     config: dict[str, JsonValue] = {}
-    """The settings of your own class."""
+    """Settings for your class."""
     env: dict[str, str] = {}
-    """More environment variables."""
+    """Extra environment variables."""
     max_restarts: Whole = 5
-    """How often a worker may be restarted while the run makes no new step. With 0, its death ends the run."""
+    """Restarts allowed while the run makes no new step. With 0, a crash ends the run."""
     gpus: NonNegative | None = None
-    """GPUs for each worker. Default: [as needed](clusters.md#devices)"""
+    """GPUs per worker. Default: as needed"""
     cpus: NonNegative = 0
-    """Cores that Ray reserves for each worker. A built-in worker also takes its number of threads from this."""
+    """Cores that Ray reserves per worker. Also sets a built-in worker's thread count."""
     resources: dict[str, NonNegative] = {}
-    """Custom resources that Ray reserves for each worker."""
+    """Custom Ray resources per worker."""
     external: bool = False
-    """realsys does not start these workers: [someone else does](workers.md#workers-that-someone-else-starts)."""
+    """Wait for workers that you start yourself."""
 
     @model_validator(mode="before")
     @classmethod
@@ -149,18 +142,17 @@ class WorkersConfig(Section):
 
 class RayConfig(Section):
     address: str | None = None
-    """The cluster's `HOST:PORT`, or `local` to start a Ray for this run. Default: [found](clusters.md#ray)"""
+    """The cluster's `HOST:PORT`, or `local` to start one. Default: detected"""
     autoscaling: bool = False
-    """Wait for resources that the cluster lacks, instead of refusing the run."""
+    """Wait for missing resources instead of refusing the run."""
 
 
 class NetworkConfig(Section):
     interface: str | None = None
-    """The name or the address of the interface to listen on; under Ray or Slurm also `auto`, for each node's address
-    in the cluster. See [security](security.md#the-network). Default: loopback"""
+    """The interface or address to listen on. Under Ray or Slurm, `auto` uses each node's cluster address. Default:
+    loopback"""
     weights: Literal["auto", "network"] = "auto"
-    """With `auto`, a server on the trainer's host copies each version from the trainer's GPU by CUDA IPC, or else reads
-    it from a file. With `network`, it too [fetches them over the network](weights.md)."""
+    """`network` sends [weights](weights.md) over the network even within a host. `auto` prefers CUDA IPC or a file."""
 
     @property
     def local_transports(self) -> bool:

@@ -10,35 +10,35 @@ from realsys.limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 
 class Sampling(Section):
     max_new_tokens: Count = 256
-    """The most tokens in each turn. An answer also ends, as `length`, when it fills the context."""
+    """Maximum tokens per turn."""
     temperature: NonNegative = 1.0
-    """Divides the logits. A training run needs at least 0.001; elsewhere 0 is greedy."""
+    """At least 0.001 for training. Elsewhere, 0 is greedy."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
-    """Sample only among the likeliest tokens that together have this probability."""
+    """The nucleus sampling threshold."""
     top_k: Count | None = None
-    """Sample only among this many likeliest tokens."""
+    """Sample among this many most likely tokens."""
     min_p: Annotated[NonNegative, Field(le=1)] = 0.0
-    """Leave out tokens whose probability is under this share of the likeliest one's."""
+    """Drop tokens below this fraction of the top token's probability."""
     min_new_tokens: Whole = 0
-    """An answer can't end before it has this many tokens."""
+    """Minimum tokens per turn."""
     frequency_penalty: Annotated[Number, Field(ge=-2, le=2)] = 0.0
-    """Taken from a token's logit for each time that the answer has it already."""
+    """Subtracted from a token's logit for each occurrence in the answer."""
     presence_penalty: Annotated[Number, Field(ge=-2, le=2)] = 0.0
-    """Taken from a token's logit once, if the answer has it already."""
+    """Subtracted once if the token occurs in the answer."""
     repetition_penalty: Annotated[Number, Field(ge=1e-3, le=2)] = 1.0
-    """Over 1, it makes the tokens of the prompt and of the answer so far less likely."""
+    """Above 1, penalises tokens already in the prompt or answer."""
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]], Field(max_length=MAX_STOP_STRINGS)
     ] = []
-    """Strings that end an answer: a list, or one."""
+    """Strings that end an answer."""
     stop_token_ids: list[Whole] = []
     """Tokens that end an answer, besides the model's end tokens."""
     ignore_eos: bool = False
-    """Go on past end tokens. Give at most one of this, `regex` and `json_schema`."""
+    """Keep generating past end tokens."""
     regex: str | None = None
-    """Guide each answer to match this regular expression. It needs the `guidance` extra."""
+    """A regular expression that answers must match. Needs the `guidance` extra."""
     json_schema: dict[str, JsonValue] | None = None
-    """Guide each answer to be JSON of this schema. It needs the `guidance` extra."""
+    """A JSON schema that answers must match. Needs the `guidance` extra."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -103,64 +103,58 @@ def check_for_vllm(sampling: Sampling) -> None:
 
 class WorkflowConfig(PathSection):
     path: str
-    """`single_turn`, [`multi_turn`](workflows.md#tools-and-environments),
-    [`agent`](workflows.md#agents-that-use-the-openai-package), [`verifiers` or `openenv`](environments.md), or
-    [your own](workflows.md#your-own-workflow) `file.py:Class` or `module:Class`."""
+    """`single_turn`, `multi_turn`, `agent`, `verifiers`, `openenv`, `file.py:Class` or `module:Class`."""
     args: dict[str, JsonValue] = {}
-    """The keyword arguments with which the workflow is made."""
+    """Keyword arguments for the workflow."""
 
 
 class RolloutConfig(Section):
     group_size: Annotated[Count, Field(le=4096)] = 8
-    """Episodes for each prompt. Together they are its group."""
+    """Episodes per prompt."""
     max_staleness: Annotated[Whole, Field(le=1000)] = 2
-    """How many versions of the weights a trained token may be [behind](how-it-works.md#staleness). 0 is synchronous
-    RL."""
+    """How many weight versions [old](how-it-works.md#staleness) a trained token may be. 0 is synchronous RL."""
     max_concurrent: Count | None = None
-    """The most groups that run at once. Default: as many as keep the trainer busy, within `max_staleness`"""
+    """Maximum groups running at once. Default: enough to keep the trainer busy"""
     routing: Literal["least_load", "round_robin"] = "least_load"
-    """Which server gets a new group: the one with the fewest running, or each in turn. A group stays on its server.
-    With `least_load`, a long prompt prefers [a server that has cached its prefix](scaling.md#routing)."""
+    """How groups are assigned to servers. `least_load` also prefers a server that has cached the prompt's prefix;
+    `round_robin` takes turns."""
     timeout: Positive = 600.0
-    """Seconds that a generation may go without progress, and an episode without generating. Being queued counts as
-    progress."""
+    """Seconds that an episode may go without generating. Time queued at a server does not count."""
     reward_timeout: Positive = 60.0
-    """Seconds for the rewards of one group, and also for its filter."""
+    """Seconds allowed for a group's rewards, and for its filter."""
     outage_timeout: Positive = 600.0
-    """Seconds to wait for a reward's, tool's or environment's service that [is down](recovery.md#failures)."""
+    """Seconds to wait for a reward's, tool's or environment's service that is down."""
     reward_processes: Count = 4
-    """[Reward processes](rewards.md#processes) for each rollout worker: this many for sync rewards, and as many for
-    async ones. They start as they are needed."""
+    """Maximum processes per rollout worker for sync rewards. Async rewards get as many again."""
     should_accept: str | None = None
-    """A [filter](workflows.md#filters) of scored groups, as `file.py:name` or `module:name`."""
+    """Your [filter](workflows.md#filters) for scored groups, as `file.py:name` or `module:name`."""
     reject_equal: bool | None = None
-    """Reject groups whose rewards are all equal. Default: true with `dapo`, else false"""
+    """Discard groups whose rewards are all equal. Default: only with `dapo`"""
     workflow_key: str = "workflow"
-    """The column in which a row names one of `workflows`."""
+    """The column that selects one of `workflows`."""
     max_saved_bytes: Whole = 16 << 20
-    """The most that is written to `rollouts/` and `batches/` for each step, in bytes. A step that needs more can't be
-    [replayed](replay.md). Default: 16 MiB"""
+    """Maximum bytes of rollouts saved per step. Larger steps can't be replayed. Default: 16 MiB"""
 
 
 class EvalConfig(Section):
     every: Count | None = None
-    """Steps between evaluations, besides those before the first step and after the last."""
+    """Steps between evaluations. The initial and final weights are always evaluated."""
     limit: Count | None = None
-    """Ask only this many of the first rows."""
+    """Evaluate only the first N rows."""
     samples: Annotated[Count, Field(le=4096)] = 1
-    """Episodes for each row. More than one needs a `temperature` over 0, and gives [pass@k](evaluation.md#passk)."""
+    """Episodes per row, for pass@k. More than one needs a positive `temperature`."""
     pass_reward: Number = 1.0
-    """The least reward that counts as a pass."""
+    """The lowest reward that counts as a pass."""
     temperature: NonNegative = 0.0
     """0 is greedy."""
     max_new_tokens: Count | None = None
-    """The most tokens in each turn of an evaluation. Default: `sampling.max_new_tokens`"""
+    """Maximum tokens per turn. Default: `sampling.max_new_tokens`"""
     top_p: Annotated[Positive, Field(le=1)] | None = None
-    """The `top_p` of an evaluation. Default: `sampling.top_p`"""
+    """As in `sampling`. Default: `sampling.top_p`"""
     top_k: Whole | None = None
-    """The `top_k` of an evaluation. 0 turns it off. Default: `sampling.top_k`"""
+    """As in `sampling`; 0 turns it off. Default: `sampling.top_k`"""
     min_p: Annotated[NonNegative, Field(le=1)] | None = None
-    """The `min_p` of an evaluation. Default: `sampling.min_p`"""
+    """As in `sampling`. Default: `sampling.min_p`"""
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:

@@ -67,72 +67,61 @@ class RunConfig(Section):
     }
 
     format_version: Literal[1] = 1
-    """The format of the run folder. realsys writes it into the folder's `config.yaml`; you need not give it."""
+    """The run folder's format. realsys sets it."""
     model: str
-    """A hub name or a folder: a causal language model that transformers loads without remote code."""
+    """A [causal language model](models.md): a hub name or a folder."""
     run_dir: str = "runs/run"
-    """The [run folder](run-folder.md). Default: `runs/<the config file's name>`, or for a dict `runs/run`"""
+    """The [run folder](run-folder.md). Default: `runs/<config file name>`; for a dict, `runs/run`"""
     branch_from: str | None = None
-    """Another run's `checkpoints/step_N` or `final`. This run [goes on from it](experiments.md#branching) in its own
-    folder, with its weights, optimiser, step and place in the data."""
+    """Another run's `checkpoints/step_N` or `final` to [continue from](experiments.md#branching)."""
     replay_of: str | None = None
-    """The folder of a run whose saved rollouts this one trains on. [`realsys replay`](replay.md) sets it."""
+    """The run whose saved rollouts to train on. `realsys replay` sets it."""
     seed: Whole = 0
-    """Seeds the order of the rows, and sampling."""
+    """Seeds data shuffling and sampling."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What servers and trainer compute in. `auto` is bfloat16 if all of the run's devices multiply it natively, and
-    otherwise float32. It is [decided once](memory.md#the-dtype), and a resumed run keeps it."""
+    """The compute dtype. `auto` picks `bfloat16` if every device supports it, otherwise `float32`."""
     data: DataConfig
-    """The datasets, and how a row becomes a prompt. See [data](data.md)."""
+    """The [datasets](data.md), and how a row becomes a prompt."""
     reward: list[RewardConfig] = []
-    """One [reward](rewards.md), or a list whose weighted sum is an episode's reward. A string stands for `{path: ...}`.
-    It must be given unless a workflow supplies the reward."""
+    """One [reward](rewards.md), or a list of them."""
     workflow: WorkflowConfig | None = None
-    """The [workflow](workflows.md) that makes each episode. A string stands for `{path: ...}`. Without one, an episode
-    is a prompt and its answer."""
+    """The [workflow](workflows.md) that produces each episode. Without one, an episode is a single turn."""
     workflows: dict[str, WorkflowConfig] = {}
-    """Workflows by name, each with the keys of [`workflow`](#workflow). A row names its own in the column
-    `rollout.workflow_key`."""
+    """Named workflows that rows can select, each with the keys of `workflow`."""
     models: dict[str, NamedModelConfig] = {}
-    """[Frozen models](named-models.md) by name: a teacher, a judge or a reward model. A string stands for
-    `{path: ...}`."""
+    """[Frozen models](named-models.md): teachers, judges and reward models."""
     sampling: Sampling = Sampling()
-    """How answers are sampled. The model's own generation config supplies only its end tokens.
-    [The loss uses the distribution that sampled](algorithms.md#the-distribution-that-sampled)."""
+    """How answers are sampled. Only the end tokens come from the model's generation config."""
     rollout: RolloutConfig = RolloutConfig()
-    """How many episodes are made for a prompt, how far they may run ahead of training, and which are kept."""
+    """How episodes are generated and filtered."""
     trainer: TrainerConfig = TrainerConfig()
-    """The [algorithm](algorithms.md), the optimiser (AdamW) and the batch. The defaults shown are GRPO's. A key that
-    does not apply, such as `critic` with `grpo`, is refused."""
+    """The [algorithm](algorithms.md), batch and optimiser. The defaults shown are GRPO's."""
     eval: EvalConfig = EvalConfig()
-    """[Evaluation](evaluation.md), in a run that has `data.eval` and in `realsys eval`."""
+    """[Evaluation](evaluation.md), during training and in `realsys eval`."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
-    """Also send the metrics to [these trackers](watching.md#tensorboard-and-weights--biases): a list, or one name. Each
-    needs the extra of its name."""
+    """[Trackers](watching.md) that also receive the metrics."""
     checkpoint: CheckpointConfig = CheckpointConfig()
-    """When checkpoints are written. See [recovery](recovery.md#stopping-and-resuming)."""
+    """Checkpoints for [resuming](recovery.md)."""
     profile: ProfileConfig = ProfileConfig()
-    """[Traces by torch's profiler](experiments.md#profiling), of each trainer rank and built-in server."""
+    """[Traces from torch's profiler](experiments.md#profiling)."""
     watchdog: WatchdogConfig = WatchdogConfig()
-    """When a worker counts as frozen, and a run as [stalled](recovery.md#stalls)."""
+    """Detection of frozen workers and [stalled runs](recovery.md#stalls)."""
     workers: dict[str, WorkersConfig] = Field({}, validate_default=True)
-    """The processes of a run, by type: [the five built-in types](how-it-works.md#the-workers), and [your
-    own](workers.md#your-workers-in-a-training-run). A number stands for `{count: ...}`."""
+    """The run's processes: [built-in](how-it-works.md#the-workers) or [your own](workers.md). A number is short for
+    `{count: ...}`."""
     server: ServerConfig = ServerConfig()
-    """The generation servers. A key that does not apply to the chosen backend is refused."""
+    """The generation servers."""
     colocate: bool | None = None
-    """Whether trainer and servers [take turns on the same GPUs](clusters.md#devices). Default: where GPUs are too
-    few"""
+    """The trainer and servers [take turns on the same GPUs](clusters.md#devices). Default: if GPUs are too few"""
     launcher: Literal["local", "ray", "slurm"] = "local"
-    """Whether the workers start on this machine, [on a Ray cluster](clusters.md#ray), or [on the nodes of a Slurm
-    job](clusters.md#slurm)."""
+    """Where workers start; see [clusters](clusters.md)."""
     ray: RayConfig = RayConfig()
-    """The cluster of `launcher: ray`."""
+    """The cluster for `launcher: ray`."""
     name_store: str | None = None
-    """The URL of [the store](name-store.md) in which the run's processes find each other. Default:
-    `REALSYS_NAME_STORE`, or else a private store"""
+    """The URL of the [store](workers.md) in which processes find each other. Default: `REALSYS_NAME_STORE`, else
+    private"""
     network: NetworkConfig = NetworkConfig()
-    """Where the run listens, and how weights travel."""
+    """How hosts [reach each other](security.md#the-network)."""
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 

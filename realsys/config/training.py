@@ -37,7 +37,7 @@ class CriticConfig(Section):
     lr: NonNegative = 1e-5
     """The critic's learning rate."""
     clip: Positive = 0.2
-    """How far a value may move from the one before the step, in [the critic's loss](algorithms.md#ppo)."""
+    """The value loss's clip range."""
     gamma: Share = 1.0
     """GAE's discount."""
     lam: Share = 0.95
@@ -46,20 +46,20 @@ class CriticConfig(Section):
 
 class DistillConfig(Section):
     teacher: str = "teacher"
-    """The teacher's name in `models`. It must have the trained model's tokenizer."""
+    """The teacher's name in `models`. It must share the student's tokenizer."""
     coef: Positive = 1.0
-    """The factor of the teacher's term in each token's advantage."""
+    """The weight of the teacher's term in the advantage."""
 
 
 class ImportanceConfig(Section):
     level: Literal["token", "sequence", "geometric"] = "token"
-    """Each token has its own weight, or all tokens of a sample share the product or the geometric mean of theirs."""
+    """`token` weights each token. `sequence` uses the product over the sample, and `geometric` the geometric mean."""
     mode: Literal["mask", "truncate"] = "mask"
-    """A weight outside the bounds becomes 0, or the nearer bound. Either way its token still counts in the average."""
+    """`mask` zeroes out-of-bounds weights, and `truncate` clamps them. Their tokens still count in the average."""
     low: Share = 0.0
-    """The weight's lower bound."""
+    """The lower bound."""
     high: Positive = 5.0
-    """Its upper bound. `importance_cap`, under `trainer`, is another name for this key."""
+    """The upper bound. `importance_cap`, under `trainer`, is an alias."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -74,10 +74,9 @@ class LoraConfig(Section):
     alpha: Positive = 32.0
     """The adapter's output is scaled by `alpha / rank`."""
     target_modules: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
-    """`all-linear`, which includes [experts](algorithms.md#mixtures-of-experts), or the ends of linear layers' names,
-    such as `[q_proj, v_proj]`. The embeddings and the output head can't be adapted."""
+    """The layers to adapt, such as `[q_proj, v_proj]`. Embeddings and the output head can't be adapted."""
     merge: Literal["final", "always", "never"] = "final"
-    """Which folders also get a merged model: only `final/`, every checkpoint too, or none."""
+    """When a merged model is also saved: in the `final` folder, `always` (every checkpoint) or `never`."""
 
     @field_validator("target_modules", mode="before")
     @classmethod
@@ -87,102 +86,90 @@ class LoraConfig(Section):
 
 class TrainerConfig(Section):
     algorithm: Literal["grpo", "dr_grpo", "rloo", "dapo", "gspo", "ppo", "cispo", "sft", "distill"] = "grpo"
-    """[Sets the defaults](algorithms.md#the-algorithms) of other keys. Any key that you give overrides them."""
+    """Sets the defaults of other `trainer` keys."""
     steps: Count | None = None
-    """End after this many steps. With `epochs` too, whichever ends first counts."""
+    """Stop after this many steps."""
     epochs: Count | None = None
-    """End after this many passes over the data. Default: 1, unless `steps` is given"""
+    """Stop after this many epochs, unless `steps` is reached first. Default: 1 without `steps`"""
     batch_size: Annotated[Count, Field(le=1 << 20)] = 4
-    """Prompts in a step, each with its group of episodes."""
+    """Prompts per step."""
     minibatches: Count = 1
-    """Optimiser updates in a step. Each gets whole groups."""
+    """Optimiser updates per step. Each gets whole groups."""
     micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass. It bounds the trainer's memory whatever `batch_size` is, and does not change the
-    gradient. Default: by [the memory plan](memory.md)"""
+    """Tokens per forward pass. It limits memory and does not change the gradient. Default: planned"""
     trunk_tokens: Whole | None = None
-    """The longest beginning, such as a system prompt, that is [computed once](how-it-works.md#the-prefix-tree) for all
-    micro-batches that share it. With 0, each computes it again. It does not change the gradient. Default: as many as
-    [the memory plan](memory.md) has room for"""
+    """The longest shared prefix that is computed once across micro-batches. 0 turns this off. Default: planned"""
     activation_checkpointing: bool | None = None
-    """Keep only each layer's input, and run the layer again in the backward pass. It trades a second forward pass for
-    memory, and does not change the gradient. Default: only where [the memory plan](memory.md) needs it"""
+    """Recompute activations in the backward pass to save memory. Default: planned"""
 
     lr: NonNegative = 1e-6
     """The learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate [decays](algorithms.md#the-learning-rate) from the end of the warm-up to the end of the run."""
+    """The decay after warm-up."""
     warmup_steps: Whole = 0
-    """Steps over which the rate rises: step s has `s / warmup_steps` of it."""
+    """Steps of linear warm-up."""
     min_lr_ratio: Share = 0.0
-    """The share of `lr` at which the decay ends."""
+    """The final learning rate, as a fraction of `lr`."""
     adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates for its two moments."""
+    """AdamW's betas."""
     adam_eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0
-    """The norm to which the gradient is clipped."""
+    """The gradient clipping norm."""
 
     advantage: NameOrFunction = "grpo"
-    """How rewards become advantages: `grpo`, `dr_grpo`, `rloo`, `gae`, `none` with `sft` and `distill`,
-    or [your own function](algorithms.md#your-own-advantage-or-loss): `file.py:name`, or `{path: ..., args: ...}`."""
+    """`grpo`, `dr_grpo`, `rloo`, `gae`, `none` (for `sft` and `distill`), or your own function, given like `loss`."""
     normalize_advantages: bool = False
-    """Also scale the batch's advantages to mean 0 and standard deviation 1: over episodes, or over tokens where
-    each has its own."""
+    """Normalise the batch's advantages to mean 0 and standard deviation 1, over episodes (or tokens, if they differ per
+    token)."""
     overlong_tokens: Whole | None = None
-    """Over this many last tokens of `sampling.max_new_tokens`, a penalty grows from 0 to 1. It is taken from the reward
-    after any filter, and is not in the metric `reward`. Default: with `dapo`, a fifth of `sampling.max_new_tokens`;
-    else none"""
+    """A penalty rising from 0 to 1 over the last N tokens of `max_new_tokens`. Filters and the `reward` metric exclude
+    it. Default: 20% of that limit with `dapo`"""
     critic: CriticConfig | None = None
-    """The critic of [PPO](algorithms.md#ppo), which a run has if its advantage is `gae`."""
+    """PPO's critic, used when the advantage is `gae`."""
 
     distill: DistillConfig | None = None
-    """[On-policy distillation](algorithms.md#distillation). With `algorithm: distill` it is the only signal; with
-    another algorithm it is added."""
+    """[On-policy distillation](algorithms.md#distillation), alone or added to another algorithm."""
 
     assistant_only: bool = False
-    """With [`sft`](algorithms.md#supervised-fine-tuning), train only the assistant's turns of a conversation."""
+    """With `sft`, train only on the assistant's turns."""
 
     loss: NameOrFunction | None = None
-    """[Your own loss](algorithms.md#your-own-advantage-or-loss): `file.py:name`, or `{path: ..., args: ...}`."""
+    """[Your own loss](algorithms.md#your-own-advantage-or-loss): `file.py:name` or `{path, args}`."""
     clip: Positive = 0.2
-    """The lower bound of [the loss's](algorithms.md#the-loss) ratio `r` is `1 - clip`."""
+    """The policy ratio is clipped below at `1 - clip`."""
     clip_high: Positive | None = None
-    """Its upper bound is `1 + clip_high`. Default: `clip`"""
+    """The policy ratio is clipped above at `1 + clip_high`. Default: `clip`"""
     dual_clip: Annotated[Positive, Field(gt=1)] | None = None
-    """Cap a token's loss at this many times the size of its advantage."""
+    """Cap a token's loss at this multiple of its absolute advantage."""
     ratio: Literal["token", "sample"] = "token"
-    """With `sample`, all tokens of a sample share one ratio `r`: the geometric mean of their own. The importance weight
-    has its own `importance.level`."""
+    """With `sample`, a sample's tokens share the geometric mean of their policy ratios, as in GSPO."""
     average: Literal["tokens", "episodes", "constant"] = "tokens"
-    """How the tokens' losses are combined. `tokens`: their mean over the minibatch. `episodes`: the mean of each
-    episode's mean. `constant`: their sum, divided by the sum of each episode's `sampling.max_new_tokens`."""
+    """`tokens` averages the loss over the minibatch, `episodes` within each episode first, and `constant` divides by
+    `max_new_tokens` per episode."""
     mask_truncated: bool = False
-    """An episode that ended at the length limit leaves the loss and the average. Its reward still counts in its
-    group."""
+    """Leave cut-off episodes out of the loss. Their rewards still count in their group."""
     decoupled: bool = True
-    """Clip against the trainer's weights before the step, and correct for the sampler's with an importance weight. With
-    `false`, clip against the sampler's, as plain PPO does."""
+    """Clip against the weights before the step, and apply an importance weight. `false` clips against the sampler, as
+    in plain PPO."""
     importance: ImportanceConfig = ImportanceConfig()
-    """The importance weight `w` of [the loss](algorithms.md#the-loss)."""
+    """The importance weight, which corrects [the loss](algorithms.md#the-loss) for stale samples."""
     kl_coef: NonNegative = 0.0
-    """The weight of the KL divergence to the run's original model, which stays the reference after a resume. It costs a
-    forward pass and, without LoRA, a frozen copy of the model."""
+    """The weight of the KL penalty to the original model. It costs a forward pass and, without LoRA, a model copy."""
     kl_estimator: Literal["k1", "k2", "k3"] | None = None
-    """With `d` a token's log-probability less the reference's: `k1` is `d`, `k2` is `d * d / 2`, and `k3` is `exp(-d) -
-    1 + d`. In the loss, `k1` has `k2`'s gradient, since its own has a mean of 0. Default: `k1` with `gae`, else `k3`"""
+    """For the log-ratio `d` to the reference, `k1` is `d` (with `k2`'s gradient), `k2` is `d²/2`, and `k3` is
+    `exp(-d)-1+d`. Default: `k1` with `gae`, else `k3`"""
     entropy_coef: NonNegative = 0.0
-    """The weight of a bonus for the mean entropy per token."""
+    """The weight of the entropy bonus."""
 
     routing_replay: bool | None = None
-    """Train each token through [the experts that sampled it](algorithms.md#mixtures-of-experts). Default: wherever the
-    model has experts and the server is the built-in one"""
+    """Train each token through the experts that sampled it. Default: on with the built-in server"""
     lora: LoraConfig | None = None
-    """Train a [LoRA adapter](algorithms.md#lora) instead of the whole model. `true` takes the defaults. It needs the
-    `lora` extra."""
+    """Train a [LoRA adapter](algorithms.md#lora) instead of the whole model. `lora: true` uses the defaults."""
     freeze_vision: bool = True
-    """Leave the vision tower and projector of [a model that reads images](algorithms.md#images) untrained."""
+    """Freeze the vision tower and projector."""
 
     @model_validator(mode="before")
     @classmethod

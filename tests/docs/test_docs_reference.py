@@ -2,7 +2,7 @@
 
 import re
 import runpy
-from typing import Annotated, Literal
+from typing import Literal
 
 import pytest
 from pages import BASE, ROOT, SNIPPETS
@@ -15,15 +15,17 @@ from realsys.config.file import load_config
 
 GENERATOR = runpy.run_path(str(ROOT / "docs" / "generate.py"))
 PAGE = GENERATOR["PAGE"].read_text(encoding="utf-8")
-ROWS = dict(re.findall(r"^\| `([\w.<>]+)` \| [^|]+ \| ([^|]+) \|", PAGE, re.MULTILINE))  # each key's default
+ROWS = dict(re.findall(r"^\| `([\w.<>]+)` \| ([^|]*) \|", PAGE, re.MULTILINE))  # each key's default
 
 
 class Described(Section):
-    size: Annotated[Positive, Field(gt=1, le=5000)] | None = None
+    size: Positive | None = None
     """One line,
     and another. Default: by the weather"""
     kind: Literal["a", "b"] = Field("a", alias="class")
     """Either a|b."""
+    mode: Literal["on", "off"] = "on"
+    """Or `off`."""
     rates: list[NonNegative] = [1e-6, 0.5]
     """Several."""
 
@@ -75,11 +77,12 @@ def test_each_default_can_be_typed_as_it_is_shown():
     assert load_config(base, typed) == load_config(base)
 
 
-def test_a_row_has_the_type_with_its_bounds_the_default_and_the_docstring():
+def test_a_row_has_the_default_the_docstring_and_the_choices():
     assert GENERATOR["_table"](Described, "x.").splitlines()[2:] == [
-        "| `x.size` | number > 1, ≤ 5,000 | by the weather | One line, and another. |",
-        "| `x.class` | `a`, `b` | `a` | Either a\\|b. |",
-        "| `x.rates` | list: number ≥ 0 | `[1e-6, 0.5]` | Several. |",
+        "| `x.size` | by the weather | One line, and another. |",
+        "| `x.class` | `a` | Either a\\|b. Values: `a`, `b`. |",
+        "| `x.mode` | `on` | Or `off`. |",
+        "| `x.rates` | `[1e-6, 0.5]` | Several. |",
     ]
 
 

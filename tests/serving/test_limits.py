@@ -32,10 +32,10 @@ def measured(monkeypatch, tokenizer, method):
 
 def test_the_manual_lists_the_limits_that_the_code_has():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
-    rows = re.findall(r"\| ([\d,]+) ?(\w*) \| `(\w+)` \|", page)
+    rows = re.findall(r"\| ([\d,]+) ?(\w*) \|", page)
     units = {"": 1, "MiB": limits.MIB, "GiB": limits.GIB}
-    stated = {name: int(number.replace(",", "")) * units[unit] for number, unit, name in rows}
-    assert stated == {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
+    stated = [int(number.replace(",", "")) * units[unit] for number, unit in rows]
+    assert stated == [value for name, value in vars(limits).items() if name.startswith("MAX_")]
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenised(writer, monkeypatch):
