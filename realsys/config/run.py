@@ -118,8 +118,8 @@ class RunConfig(Section):
     ray: RayConfig = RayConfig()
     """The cluster for `launcher: ray`."""
     name_store: str | None = None
-    """The URL of the [store](workers.md) in which processes find each other. Default: `REALSYS_NAME_STORE`, else
-    private"""
+    """The URL of the [store](workers.md#the-name-store) in which processes find each other. Default:
+    `REALSYS_NAME_STORE`, else private"""
     network: NetworkConfig = NetworkConfig()
     """How hosts [reach each other](security.md#the-network)."""
 

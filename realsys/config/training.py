@@ -125,8 +125,8 @@ class TrainerConfig(Section):
     """Normalise the batch's advantages to mean 0 and standard deviation 1, over episodes (or tokens, if they differ per
     token)."""
     overlong_tokens: Whole | None = None
-    """A penalty rising from 0 to 1 over the last N tokens of `max_new_tokens`. Filters and the `reward` metric exclude
-    it. Default: 20% of that limit with `dapo`"""
+    """A penalty rising from 0 to 1 over the last N allowed tokens. Filters and the `reward` metric exclude it. Default:
+    with `dapo`, a fifth of `sampling.max_new_tokens`"""
     critic: CriticConfig | None = None
     """PPO's critic, used when the advantage is `gae`."""
 

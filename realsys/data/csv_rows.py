@@ -1,4 +1,8 @@
-"""CSV and TSV, as programs and spreadsheets save them. Every cell is text."""
+"""CSV and TSV, as programs and spreadsheets save them. Every cell is text.
+
+The header shows whether cells are separated by `,`, `;`, a tab or `|`, unless a first line such as `sep=;` states it.
+Quoted cells may span lines. A byte-order mark, Windows line ends and blank rows make no difference.
+"""
 
 import collections
 import csv
