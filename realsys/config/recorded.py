@@ -15,6 +15,7 @@ from realsys.config.fingerprints import PLACEHOLDER, private_folder
 from realsys.config.redaction import NOTES, REFERENCE, map_text, redact
 from realsys.errors import ConfigError
 
+NOT_SET = "(not set)"
 _USERS_KEY = re.compile(r"(^|\.)(env|args|config)\.|^(data\.(train|eval)|models)\.")
 
 
@@ -92,7 +93,7 @@ def describe_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     """
     changes, keys_of_both = [], new | old
     for key in keys_of_both:
-        before, after = old.get(key, "(not set)"), new.get(key, "(not set)")
+        before, after = old.get(key, NOT_SET), new.get(key, NOT_SET)
         sections = itertools.accumulate(key.split(".")[:-1], "{}.{}".format)
         is_switched = any(section in keys_of_both for section in sections)  # the other side has null or a path there
         if before == after or not (_USERS_KEY.search(key) or is_switched or (key in old and key in new)):

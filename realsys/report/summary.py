@@ -5,7 +5,6 @@ import contextlib
 import math
 from typing import Any
 
-from realsys.config.recorded import comparable_run
 from realsys.errors import ConfigError
 from realsys.masking import mask_values
 from realsys.report.bottleneck import judge
@@ -25,12 +24,11 @@ def summarise(record: Record) -> dict[str, Any]:
     return {
         **{key: status[key] for key in ("state", "steps")},
         "error": mask_values(status["error"]),  # a folder of format 1 has its errors unmasked
-        "config": comparable_run(record.config),
         "curves": {"step": []} | {name: [rounded(line.get(name)) for line in metrics] for name in names},
+        "gaps": _gaps(metrics),
         "verdict": verdict and verdict._asdict(),
         "findings": [],
         "skipped": [line["step"] for line in metrics if line.get("skipped_updates") or line.get("loss", 0) is None],
-        "changes": mask_values(record.changes()),
         "timeline": _timeline(events),
     }
 
@@ -40,6 +38,16 @@ def rounded(value: Any, digits: int = 5) -> float | None:
     if isinstance(value, float):
         return float(f"{value:.{digits}g}") if math.isfinite(value) else None
     return value if isinstance(value, int) else None
+
+
+def _gaps(metrics: list[Line]) -> dict[str, list[int]]:
+    """For each metric, the indices of the lines where it was not finite, as opposed to not measured."""
+    gaps = collections.defaultdict(list)
+    for index, line in enumerate(metrics):
+        for name, value in line.items():
+            if value is None and name != "logprob_gap":  # that one is null until the version has reached the servers
+                gaps[name].append(index)
+    return gaps
 
 
 def _timeline(events: list[Line]) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def test_markup_in_a_run_s_files_is_shown_as_text(report, browser, tmp_path):
     rollouts = {1: [sample_line(MARKUP + "\x1b\u202e")]}
     status, data = {"state": "failed", "error": MARKUP}, {"train": "rows.jsonl", "system_prompt": MARKUP}
     page = report(write_run(tmp_path / "<b>run", lines, events, rollouts, status, data=data))
-    for summary in page.all("summary"):
+    for summary in page.all("summary, #curves .more"):
         summary.click()
     settle(browser)
     assert page.texts(".answer .tokens") == [MARKUP + "\\u{1b}\\u{202e}"]

@@ -5,7 +5,18 @@ const RUN_COLOURS = ["#2f7fd1", "#e08a1e", "#2a9d62", "#d1568f", "#a45fd0", "#12
 
 const byId = (id) => document.getElementById(id);
 const readBlock = (id) => JSON.parse(byId(id).textContent);
-const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+const themeColours = new Map();
+const darkTheme = matchMedia("(prefers-color-scheme: dark)");
+darkTheme.addEventListener("change", () => themeColours.clear());
+
+// The colour of a CSS variable, for a canvas.
+function themed(name) {
+  if (!themeColours.has(name)) themeColours.set(name, getComputedStyle(document.documentElement).getPropertyValue(`--${name}`));
+  return themeColours.get(name);
+}
 
 // el("div.card", {onclick}, child, [children]). Children that are null or false are left out.
 function el(selector, ...children) {
@@ -36,6 +47,7 @@ function folded(title, make) {
 
 function number(value) {
   const size = Math.abs(value);
+  if (size >= 1e12) return value.toExponential(2).replace("+", "");
   if (size >= 1000) return Math.round(value).toLocaleString("en");
   if (size && size < 0.001) return value.toExponential(1).replace(".0", "");
   return String(+value.toPrecision(3));
@@ -57,13 +69,37 @@ function clock(seconds, decimals) {
 const visible = (text) =>
   text.replace(/[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (char) => `\\u{${char.codePointAt(0).toString(16)}}`);
 
-function showTip(event, ...children) {
+// A name with places at which a line may break: after each slash, dot and underscore.
+const breakable = (name) => visible(name).split(/(?<=[/._])/).flatMap((part) => [part, el("wbr")]);
+
+// "Try `setting`: reason", or the reason alone if no setting would help.
+const advice = ({ setting, reason }) => (setting ? ["Try ", el("code", visible(setting)), `: ${visible(reason)}`] : [visible(reason)]);
+
+// The first index below `count` at which `isPast(index)` holds, or `count`. It must hold from there on.
+function bisect(count, isPast) {
+  let [low, high] = [0, count];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (isPast(middle)) high = middle;
+    else low = middle + 1;
+  }
+  return low;
+}
+
+// The index below `count` whose `at(index)` is nearest to `value`. `at` must not decrease.
+function nearest(count, at, value) {
+  const after = Math.min(count - 1, bisect(count, (index) => at(index) >= value));
+  return after > 0 && value - at(after - 1) <= at(after) - value ? after - 1 : after;
+}
+
+// The tooltip stands clear of the point, so that a finger does not cover it and a second tap does not hit it.
+function showTip({ clientX, clientY }, ...children) {
   const tip = byId("tip");
   tip.replaceChildren(...children.flat());
-  tip.hidden = !tip.hasChildNodes();
-  const beside = (at, size, room) => Math.max(0, at + 14 + size < room ? at + 14 : at - 14 - size);
-  tip.style.left = `${beside(event.clientX, tip.offsetWidth, innerWidth - 16)}px`;
-  tip.style.top = `${beside(event.clientY, tip.offsetHeight, innerHeight)}px`;
+  Object.assign(tip, { hidden: !tip.hasChildNodes(), className: "", style: "" });
+  const beside = (at, size, room) => (at + 18 + size < room - 8 ? at + 18 : Math.max(8, at - 18 - size));
+  const left = beside(clientX, tip.offsetWidth, document.documentElement.clientWidth);
+  tip.style = `left: ${scrollX + left}px; top: ${scrollY + beside(clientY, tip.offsetHeight, innerHeight)}px`;
 }
 
 const hideTip = () => (byId("tip").hidden = true);

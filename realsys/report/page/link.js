@@ -68,7 +68,7 @@ const link = (() => {
   function anchor(section, values, ...children) {
     const address = () => format(changed(section, values ?? {}, !values));
     const element = el("a", { href: address() }, ...children);
-    element.onfocus = element.onpointerenter = () => (element.href = address());
+    element.onfocus = element.onpointerenter = element.oncontextmenu = () => (element.href = address());
     element.onclick = (event) => {
       if (event.ctrlKey || event.metaKey || event.shiftKey) return;
       event.preventDefault();
