@@ -1,7 +1,7 @@
 """Workload G on a model of about 150M random parameters: the built-in engine against transformers' batched `generate`.
 
 Both run in this process, in turn. The prompts are GSM8K's, and the vocabulary is that of --model's tokenizer.
-docs/performance.md has the method.
+docs/models.md has the method.
 """
 
 import copy

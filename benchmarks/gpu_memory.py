@@ -3,6 +3,9 @@
 The simulated card computes nothing, so models of real sizes take seconds. It counts the bytes of tensors and of the
 driver's allocations, and runs out at the card's size. It has no CUDA context and no fragmentation, so the plan's
 reserve for those is left out of the comparison.
+
+Each case generates at full batch, and then twice sleeps, trains on its largest pass, publishes, wakes and updates. A
+step's estimate has room for a trunk, which these passes don't use. The hybrids run without their makers' kernels.
 """
 
 import argparse
@@ -192,7 +195,8 @@ def largest_pass(run: RunConfig) -> list[list[Episode]]:
         while len(group) < 2 or (room and len(group) < run.rollout.group_size):
             length = min(budget, room + 1)  # an answer's last token takes no place
             room -= length - 1
-            sample = Sample([len(groups)] * prompt, [1] * length, [1] * length, [0.0] * length, [0] * length, "length")
+            answer = [len(group)] * length  # the prefix tree would compute equal answers only once
+            sample = Sample([len(groups)] * prompt, answer, [1] * length, [0.0] * length, [0] * length, "length")
             group.append(Episode([sample], reward=2.0 ** len(group)))
         groups.append(group)
     return groups

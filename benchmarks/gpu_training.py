@@ -77,7 +77,9 @@ def whole_pass(model: dict[str, Any], prompt: int, answers: list[int], **setting
     with tempfile.TemporaryDirectory() as folder, simulate(numbers=False) as card, without_weights():
         transformers.AutoConfig.for_model(**model).save_pretrained(folder)
         policy = Policy(folder, torch.bfloat16, CUDA, config.TrainerConfig(**settings))
-        (batch,) = pack([Item(Sample([1] * prompt, [2] * n, [1] * n, [], [], "stop")) for n in answers], 1 << 20)
+        # Each answer has tokens of its own, since the prefix tree would compute equal answers only once.
+        samples = [Sample([1] * prompt, [token] * n, [1] * n, [], [], "stop") for token, n in enumerate(answers)]
+        (batch,) = pack([Item(sample) for sample in samples], 1 << 20)
         card.reset_counts()
         before = card.used
         with counted() as costs:

@@ -1,6 +1,22 @@
 """What a message and a byte cost each process, and from that what a step on 64 and 1,024 GPUs would ask of it.
 
-docs/scaling.md has the method and the assumptions.
+This is a projection: arithmetic on costs that are measured on this CPU, and on assumed hardware.
+
+Measured: the real manager among 1,000 simulated servers, over encrypted sockets; the master's and the ranks' code on
+made-up messages; and the real weight transfer on loopback, with 2% of the elements changed. Torch calls are timed on
+the model's own list of tensors, made narrow, in as many blocks or buckets as at full size.
+
+Assumed:
+- An H100 has 3 TB/s of memory bandwidth, 25 GB/s over PCIe, and takes 10 us for a launch.
+- A process that sends deltas has 10 Gb/s of Ethernet and eight free cores. NCCL gets 80% of 400 Gb/s for each GPU.
+- vLLM and SGLang take 5 ms for a bucket, 0.2 ms for a tensor, and 1 s to pause, finish and score the probe.
+- A quarter of the GPUs train. A group is 8 episodes of 2,000 tokens.
+
+Left out:
+- FSDP's own traffic, and the wait for a training pass that is running when an update is due.
+- A built-in server's decoding loop, which shares the GIL and the GPU with the update, and its probe.
+- A built-in server that joins late. It is sent a full copy, which takes minutes.
+- Rollout workers, evaluations, and the controller, which has no part in a step.
 """
 
 import argparse
@@ -90,7 +106,7 @@ def project(gpus: int, args: argparse.Namespace, manager: dict, messages: dict, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpus", type=int, nargs="+", default=[64, 1024], help="of which a quarter train")
     parser.add_argument("--rate", type=float, default=2500, help="tokens a second from each server")
     parser.add_argument("--step", type=float, default=60, help="seconds")

@@ -1,6 +1,6 @@
 """What each stage of an update of built-in servers costs on this CPU, and from that what one would take on a cluster.
 
-`scaling.py` prints it. docs/scaling.md has the method and the assumptions.
+`scaling.py` prints it, and its docstring has the method and the assumptions.
 """
 
 import contextlib

@@ -6,7 +6,7 @@
 #   realsys train examples/32b_on_64_gpus.yaml --dry-run
 #
 # It samples with vLLM, which even the dry run needs. server.backend=builtin needs nothing more and fits too, but at
-# this size its weight updates are much slower: see docs/scaling.md. For Slurm, see docs/clusters.md.
+# this size its weight updates are much slower: see docs/clusters.md, which also covers Slurm.
 model: Qwen/Qwen2.5-32B-Instruct
 run_dir: ../runs/32b_on_64_gpus
 data:

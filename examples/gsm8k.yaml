@@ -1,10 +1,12 @@
-# Grade-school maths: GSM8K, by Cobbe et al., from the hub. It needs the [data] and [math] extras, and is sized for a
-# node with two GPUs of 80 GB, one that samples and one that trains. An epoch is 117 steps. It has not been run at
-# that size.
+# Grade-school maths: GSM8K, by Cobbe et al., from the hub. It needs the [data] and [math] extras. It is sized for one
+# GPU of 80 GB, on which sampling and training take turns. With two GPUs, each has its own. An epoch is 117 steps.
+# It has not been run on a GPU. Its memory has been metered on a simulated one.
 #
+#   realsys train examples/gsm8k.yaml --dry-run
 #   realsys eval examples/gsm8k.yaml --limit 8
 #   realsys train examples/gsm8k.yaml
 #
+# On a GPU of 24 GB, add trainer.lora=true trainer.lr=1e-5 and install the [lora] extra too.
 # For a copy of your own, add data.train=PATH/train.jsonl data.eval=PATH/test.jsonl
 # To see it run on a laptop, with a model that hardly ever solves a problem, add
 #
