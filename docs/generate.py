@@ -1,4 +1,4 @@
-"""Writes the key reference in configuration.md from realsys/config, and the table in models.md from the tests.
+"""Writes the key reference in configuration.md from realsys/config, and the list in models.md from the tests.
 
 A key's meaning is the string under its field. This reads those from the source: pydantic's `use_attribute_docstrings`
 would do so at every import, in every worker.
@@ -11,6 +11,7 @@ import itertools
 import json
 import re
 import sys
+import textwrap
 import types
 import typing
 from collections.abc import Iterator
@@ -84,15 +85,25 @@ def reference() -> str:
     return "\n\n".join(parts)
 
 
-def models_table() -> str:
+def model_list() -> str:
+    """An item for each kind of architecture."""
     from support.families import FAMILIES
 
-    lines = ["| Family | `model_type` | What it has | Path |", "|---|---|---|---|"]
-    for each in FAMILIES.values():
-        lines.append(
-            f"| {each.title} | `{each.model_type}` | {each.traits} | {'batched' if each.batched else 'plain'} |"
-        )
-    return "\n".join(lines)
+    kinds: dict[str, list[str]] = {}
+    for each in sorted(FAMILIES.values(), key=lambda family: not family.batched):
+        kinds.setdefault(_architecture(each), []).append(f"{each.title} (`{each.model_type}`)")
+    items = (f"- **{kind}:** {'; '.join(names)}" for kind, names in kinds.items())
+    return "\n".join(textwrap.fill(item, 190, subsequent_indent="  ", break_on_hyphens=False) for item in items)
+
+
+def _architecture(family: Any) -> str:
+    if not family.batched:
+        return "Plain path"
+    if family.outer is not None:
+        return "Vision-language, batched"
+    if re.search("linear|convolutions|Mamba", family.traits):
+        return "Hybrid, batched"
+    return "Mixture of experts, batched" if "experts" in family.traits else "Dense, batched"
 
 
 def updated(page: str, generated: str) -> str:
@@ -161,5 +172,5 @@ def _as_yaml(value: Any) -> str:
 
 if __name__ == "__main__":
     sys.path.append(str(PAGE.parents[1] / "tests"))
-    for path, generated in ((PAGE, reference()), (MODELS_PAGE, models_table())):
+    for path, generated in ((PAGE, reference()), (MODELS_PAGE, model_list())):
         path.write_text(updated(path.read_text(encoding="utf-8"), generated), encoding="utf-8")

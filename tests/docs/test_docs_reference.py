@@ -48,9 +48,9 @@ def test_the_reference_is_up_to_date():
     assert GENERATOR["updated"](PAGE, GENERATOR["reference"]()) == PAGE, "run `python docs/generate.py`"
 
 
-def test_the_table_of_models_lists_the_families_that_are_tested():
+def test_the_list_of_models_has_the_families_that_are_tested():
     page = GENERATOR["MODELS_PAGE"].read_text(encoding="utf-8")
-    assert GENERATOR["updated"](page, GENERATOR["models_table"]()) == page, "run `python docs/generate.py`"
+    assert GENERATOR["updated"](page, GENERATOR["model_list"]()) == page, "run `python docs/generate.py`"
 
 
 def test_it_has_just_the_keys_of_a_resolved_config():

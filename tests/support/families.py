@@ -1,4 +1,4 @@
-"""A tiny random model of each family that realsys trains. The table in docs/models.md is made from `FAMILIES`."""
+"""A tiny random model of each family that realsys trains. The list in docs/models.md is made from `FAMILIES`."""
 
 import copy
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from support.vlms import VLMS
 class Family:
     title: str  # as users know it
     model_type: str
-    traits: str  # what sets it apart, for the manual
+    traits: str  # what sets it apart; the manual groups families by these words
     settings: dict = field(default_factory=dict)  # of its text stack, over `_SIZES`
     batched: bool = True  # whether it decodes in batches and trains on packed rows
     outer: dict | None = None  # for a model with a vision tower: the settings around `text_config`
