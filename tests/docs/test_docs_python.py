@@ -270,7 +270,7 @@ def test_the_trl_client(snippet):
 # Workers and whole runs
 
 
-@covers("name-store.md", "open_store(")
+@covers("workers.md", "open_store(")
 def test_the_name_store(snippet, tmp_path, capsys):
     snippet.run({"file:///tmp/names": tmp_path.as_uri()})
     assert capsys.readouterr().out == "10.0.0.5:8000\n['10.0.0.5:8000']\n"

@@ -2,6 +2,9 @@
 
 A new one is a field of `Penalties` or `Cutoffs`, with a default that has no effect, and its formula in that class.
 `config.Sampling` and the API's `SamplingParams` take a field of the same name, and the rest finds it by that name.
+In `Sampling`, count it in `penalises` or `truncates`, and default it to None so that SGLang and vLLM are not sent it.
+If they lack it, refuse it in `check_for_vllm` and `check_for_training_on_sglang`. `EvalConfig` lists what an evaluation
+may override.
 In a formula, a field is a number, or a column with a value for each row. It must not sync with the host.
 """
 
