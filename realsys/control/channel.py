@@ -72,7 +72,7 @@ class Channel:
         self._awake = False  # whether the reader will check the socket again before it waits
 
     def send(self, peer: bytes, frames: list[Any], wake_reader: bool = True) -> None:
-        """`wake_reader` may be false if the caller is about to receive."""
+        """Send one message. `wake_reader` may be false if the caller is about to receive."""
         socket = self.socket
         with self.lock:
             if not self._open:
@@ -89,7 +89,7 @@ class Channel:
                 self.wake_reader_if_readable()
 
     def wake_reader_if_readable(self) -> None:
-        """The caller holds the lock."""
+        """Wake the reader thread if a message is waiting. The caller must hold the lock."""
         self._awake = self._open and bool(self.socket.get(_EVENTS) & _POLLIN)
         if self._awake:
             self._wake_reader()

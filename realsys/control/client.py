@@ -56,7 +56,7 @@ class EncodedCall:
 
 
 class _Outcome:
-    """A light stand-in for a Future, for a caller that reads directly. A Future would be a fifth of its cost."""
+    """A light stand-in for a Future, for a caller that reads directly. A Future is a fifth of a call's cost."""
 
     __slots__ = ("_client", "_error", "_result", "done")
 
@@ -195,7 +195,7 @@ class Client:
             orphans = self._pop_pending(lambda call: call.endpoint == endpoint)
         for call in orphans:
             if refused and not self._secret.proven:  # a server that dies in mid-handshake also looks like a refusal
-                message = f"{call.worker} refused the connection: its run has another secret than the one in "
+                message = f"{call.worker} refused the connection: its run's secret differs from the one in "
                 fail(
                     call.future, WrongSecret(f"{message}{self._secret.path}. Set {SECRET_VARIABLE} to the right file.")
                 )
@@ -312,9 +312,9 @@ class Client:
             else:
                 call.future.set_exception(RemoteError(call.worker, *result))
         except InvalidStateError:
-            pass  # the caller has cancelled it
+            pass  # the caller has cancelled the future
         except (ValueError, TypeError) as error:
-            fail(call.future, MessageError(f"the reply of {call.worker} to {call.command!r} is unusable: {error}"))
+            fail(call.future, MessageError(f"the reply of {call.worker} to {call.command!r} is malformed: {error}"))
 
     def _expire(self) -> None:
         with self._channel.lock:

@@ -1,4 +1,4 @@
-"""The controller: it spawns workers, configures, starts and watches them, and takes them down however it ends."""
+"""The controller: it spawns, configures, starts and supervises workers, and stops them however it exits."""
 
 import asyncio
 import atexit
@@ -180,7 +180,7 @@ class Controller(Panel):
             asyncio.run_coroutine_threadsafe(self.supervisor.stop("interrupt"), self._loop)
         self.close()
         if kind is None and self.supervisor.failure and not self._failure_seen:
-            raise self.supervisor.failure  # a failure that nobody looked at must not pass for success
+            raise self.supervisor.failure  # an unobserved failure must not look like success
 
     def _secret_folder(self) -> str:
         return self._launcher.scratch_folder()
@@ -227,7 +227,7 @@ class Controller(Panel):
 class RayController(Controller):
     """A controller that runs its workers on Ray.
 
-    `address` is the cluster's. It defaults to RAY_ADDRESS, then to the cluster that this machine is part of; if there
+    The cluster's `address` defaults to RAY_ADDRESS, then to the cluster that this machine is part of; if there
     is none, a local Ray is started. With `autoscaling`, missing resources are waited for, up to `start`'s timeout.
     """
 
@@ -251,8 +251,8 @@ class RayController(Controller):
 
         if interface is None and (others := ray_cluster.other_hosts(ray)):
             raise ConfigError(
-                f"the Ray cluster has other hosts, such as {others[0]}, and realsys listens only on loopback unless it "
-                "is told otherwise. Set network.interface=auto (for a controller: interface='auto') to use each "
+                f"the Ray cluster has other hosts, such as {others[0]}, but realsys listens only on loopback by "
+                "default. Set network.interface=auto (for a controller: interface='auto') to use each "
                 "node's address in Ray, or name a network interface that all nodes have"
             )
         placer = RayPlacer(self._launcher.scratch_folder(), interface, self._autoscaling, self._adapt_env)
@@ -295,7 +295,7 @@ class SlurmController(Controller):
 
 
 def _claim(store: NameStore, run: RunRecord) -> None:
-    """Take the run's name, unless a live controller has it."""
+    """Register the run's name in the store, unless a live controller holds that name."""
     key = controller_key(run.experiment, run.trial)
     try:
         store.add(key, run.to_json(), keepalive_ttl=LEASE_SECONDS)
@@ -310,8 +310,9 @@ def _claim(store: NameStore, run: RunRecord) -> None:
 
 
 def make_controller(controller_type: str, experiment_name: str, trial_name: str, **options: Any) -> Controller:
-    """A controller for use in a `with` block. The options are those of `Controller`, `RayController` or
-    `SlurmController`.
+    """Make a controller, for use in a `with` block.
+
+    The options are those of `Controller`, `RayController` or `SlurmController`.
     """
     check_transport(controller_type)
     if controller_type == "slurm":

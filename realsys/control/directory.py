@@ -3,7 +3,8 @@
     <experiment>/<trial>/controller                        the live controller: its incarnation and address
     <experiment>/<trial>/<incarnation>/workers/<worker>    a worker's address
 
-The controller writes them all, as leases. A new run has a new incarnation, so it never reads a dead run's workers.
+The controller writes all of these keys, as leases. The incarnation is a random id that is new at each start, so a run
+never reads a dead run's addresses.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ class RunRecord(NamedTuple):
     def from_json(cls, text: str) -> "RunRecord":
         fields = json.loads(text)
         if (protocol := fields.pop("protocol")) != PROTOCOL:
-            raise ConfigError(f"the controller speaks protocol {protocol}, and this release of realsys {PROTOCOL}")
+            raise ConfigError(f"the controller speaks protocol {protocol}, but this realsys speaks {PROTOCOL}")
         return cls(**{**fields, "address": Address(*fields["address"])})
 
 
@@ -60,7 +61,7 @@ def controller_key(experiment: str, trial: str) -> str:
 
 
 def shared_store_url(given: str | None) -> str:
-    """The store of a run that another process controls."""
+    """The name store URL of a run that another process controls."""
     if url := given or os.environ.get(STORE_VARIABLE):
         return url
     raise ConfigError(f"set {STORE_VARIABLE} to the URL of the name store that the run's controller uses")

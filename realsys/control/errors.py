@@ -70,7 +70,7 @@ class WorkerFailed(RealsysError):
 
 
 def describe(error: BaseException) -> list[str]:
-    """An exception's type name, message and traceback. A RealsysError needs no traceback, so it gets none."""
+    """An exception's type name, message and traceback. A RealsysError explains itself, so it gets no traceback."""
     import traceback
 
     trace = "" if isinstance(error, RealsysError) else "".join(traceback.format_exception(error))

@@ -1,4 +1,4 @@
-"""What a spawned worker prints: shown under its name, kept in its log, and quoted if it crashes."""
+"""Relays a spawned worker's output to the terminal and its log, and keeps the last lines for a crash report."""
 
 import asyncio
 import collections
@@ -17,7 +17,7 @@ from realsys.masking import StreamMask, mask
 MAX_LINE_BYTES = 1 << 16
 LAST_LINES = 40
 # Rate limit on a worker's output in the terminal: the burst, and then the bytes per second.
-SHOWN_BYTES, SHOWN_BYTES_A_SECOND = 1 << 20, 1 << 14
+SHOWN_BYTES, SHOWN_BYTES_PER_SECOND = 1 << 20, 1 << 14
 
 
 class Output:
@@ -45,7 +45,7 @@ class Output:
         return "\n".join(self._last)
 
     def drain(self) -> None:
-        """Take what is left in the pipes of a process that has ended, and close them."""
+        """Read the remaining output of a process that has ended, and close its pipes."""
         for pipe in list(self._partial):
             for _ in range(64):  # a child that the worker left behind could write for ever
                 if not self._read(pipe):
@@ -95,7 +95,7 @@ class Output:
 
     def _may_show(self, size: int) -> bool:
         """A token bucket. Once it is empty, nothing is shown until it has refilled to a quarter."""
-        earned = (time.monotonic() - self._allowance_at) * SHOWN_BYTES_A_SECOND
+        earned = (time.monotonic() - self._allowance_at) * SHOWN_BYTES_PER_SECOND
         self._allowance, self._allowance_at = min(SHOWN_BYTES, self._allowance + earned), time.monotonic()
         self._muted = self._allowance < (SHOWN_BYTES / 4 if self._muted else 0)
         if not self._muted:

@@ -1,4 +1,4 @@
-"""Calling a run's workers by name."""
+"""The panel: the client API for calling a run's workers by name."""
 
 import contextlib
 import re
@@ -41,7 +41,7 @@ class WorkerStatus:
     pid: int | None
     host: str | None
     restarts: int
-    error: str | None = None  # why it last failed
+    error: str | None = None  # the reason for the worker's last failure
     cpu_percent: float | None = None  # of one core, since the last status; None if it did not answer
     memory_bytes: int | None = None
 
@@ -53,8 +53,8 @@ class Panel:
         self._directory, self._secret = directory, secret
         self._addresses: dict[str, Address] = {}
         self._client = Client(secret, self._forget)
-        # Twice the controller's timeout, so that the controller acts first. Ours matters when it can't kill the worker,
-        # as when the host is gone.
+        # Twice the controller's timeout, so that the controller acts first. This timeout matters when the controller
+        # can't kill the worker, as when its host is gone.
         self._heartbeat = 2 * directory.run.heartbeat_timeout
         self._lookups: Client | None = None
         self._lookups_lock = threading.Lock()
@@ -114,7 +114,7 @@ class Panel:
         timeout: float | None = DEFAULT_TIMEOUT,
         retries: int = 0,
     ) -> "dict[str, Future[Any]]":
-        """Call the workers that are listed, or match the whole pattern, or have `worker_args`, or else all."""
+        """Call `worker_names`, or the full matches of `worker_regex`, or the keys of `worker_args`, or else all."""
         calls = self._select(args, worker_names, worker_regex, worker_args)
         return {name: self.submit(name, command, own, timeout, retries) for name, own in calls.items()}
 
@@ -128,7 +128,7 @@ class Panel:
         timeout: float | None = DEFAULT_TIMEOUT,
         retries: int = 0,
     ) -> dict[str, Any]:
-        """As `group_submit`, with results. If any call fails, GroupError holds the results and the failures."""
+        """Like `group_submit`, but waits. If any call fails, raises GroupError with the results and the errors."""
         calls = self._select(args, worker_names, worker_regex, worker_args)
         if not retries:
             # If a lookup fails, send one by one, so that the other workers are still called.
@@ -162,7 +162,7 @@ class Panel:
         return self._send(address, worker_name, command, args, None)
 
     def post_to(self, address: Address, worker_name: str, message: EncodedCall, recipient: Recipient) -> None:
-        """As `submit_to`, but the reply goes to `recipient`. This is cheaper when thousands of calls are open."""
+        """Like `submit_to`, but the reply goes to `recipient`. This is cheaper when thousands of calls are open."""
         endpoint = address.urgent if message.command in URGENT else address.commands
         self._client.post(endpoint, worker_name, message, recipient, self._heartbeat)
 
@@ -179,7 +179,7 @@ class Panel:
         return True
 
     def status(self) -> dict[str, WorkerStatus]:
-        """Every worker as the controller sees it, those that have ended too."""
+        """The status of every worker as the controller sees it, including workers that have ended."""
         rows = self.controller_request("status")
         return {row["name"]: WorkerStatus(**{**row, "state": WorkerState(row["state"])}) for row in rows}
 
@@ -248,16 +248,16 @@ class Panel:
         except RequestTimeout as error:
             raise WorkerDied(str(error)) from None
 
-    def _successor(self, name: str, other_than: Address | None, timeout: float | None) -> "Future[Any]":
-        """The address of a worker's replacement. It comes from the controller, so a name store outage does no harm."""
+    def _find_replacement(self, name: str, other_than: Address | None, timeout: float | None) -> "Future[Any]":
+        """Ask the controller for the address of a worker's replacement. This works during a name store outage."""
         args = {"name": name, "other_than": other_than}
-        return self._client.call(self._directory.run.address.commands, "the controller", "successor", args, timeout)
+        return self._client.call(self._directory.run.address.commands, "the controller", "replacement", args, timeout)
 
     def _wait_for_worker_change(self, timeout: float) -> "Future[Any]":
         """Resolves when a worker comes or goes, or after `timeout`."""
         endpoint, args = self._directory.run.address.commands, {"timeout": timeout}
         try:
-            return self._client.call(endpoint, "the controller", "roster_change", args, timeout + LOOKUP_SECONDS)
+            return self._client.call(endpoint, "the controller", "worker_change", args, timeout + LOOKUP_SECONDS)
         except WorkerDied as error:
             return _failed(error)
 
@@ -282,7 +282,7 @@ class Panel:
 
 
 class _Retried:
-    """A call that follows its worker through restarts, under one deadline."""
+    """A call that is resent to its worker's replacement after each restart, under one overall deadline."""
 
     def __init__(self, panel: Panel, name: str, command: str, args: Args, timeout: float | None, retries: int) -> None:
         self._panel, self._name, self._command, self._args, self._retries = panel, name, command, args, retries
@@ -292,25 +292,29 @@ class _Retried:
         try:
             self._send(panel._address(name))
         except UNREACHED:
-            self._follow()
+            self._resend_to_replacement()
 
-    def _left(self) -> float | None:
+    def _seconds_left(self) -> float | None:
         return None if self._timeout is None else max(0.0, self._started + self._timeout - time.monotonic())
 
     def _send(self, address: Address) -> None:
         self._address = address
-        self._panel._send(address, self._name, self._command, self._args, self._left()).add_done_callback(self._ended)
+        self._panel._send(address, self._name, self._command, self._args, self._seconds_left()).add_done_callback(
+            self._ended
+        )
 
     def _ended(self, attempt: "Future[Any]") -> None:
         if isinstance(attempt.exception(), WorkerDied) and self._retries > 0:
             self._retries -= 1
-            self._follow()
+            self._resend_to_replacement()
         else:
             copy_outcome(attempt, self.future)
 
-    def _follow(self) -> None:
+    def _resend_to_replacement(self) -> None:
         try:
-            self._panel._successor(self._name, self._address, self._left()).add_done_callback(self._found)
+            self._panel._find_replacement(self._name, self._address, self._seconds_left()).add_done_callback(
+                self._found
+            )
         except WorkerDied as error:  # the panel is closed
             fail(self.future, error)
 
@@ -320,7 +324,7 @@ class _Retried:
             if not self.future.cancelled():
                 self._send(address)
         except RequestTimeout:
-            fail(self.future, RequestTimeout(f"{self._name} was not there to answer {self._command!r} in time"))
+            fail(self.future, RequestTimeout(f"{self._name} did not come back in time to answer {self._command!r}"))
         except RemoteError as error:
             fail(self.future, _not_found(error))
         except Exception as error:
@@ -352,7 +356,7 @@ def _gathered(futures: Mapping[str, CallResult]) -> dict[str, Any]:
 def make_control(
     worker_server_type: str, experiment_name: str, trial_name: str, name_store: str | None = None
 ) -> Panel:
-    """Attach a panel to a live run, found in `name_store` or REALSYS_NAME_STORE. Closing it leaves the run alone."""
+    """Attach a panel to a live run, found in `name_store` or REALSYS_NAME_STORE. Closing it does not stop the run."""
     check_transport(worker_server_type)
     url = shared_store_url(name_store)
     with contextlib.ExitStack() as cleanup:

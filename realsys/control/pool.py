@@ -16,7 +16,7 @@ from realsys.name_resolve import NameStoreError
 if TYPE_CHECKING:
     from realsys.control.panel import Panel
 
-MEMBERS_SECONDS = 0.5  # how old the list of the group's workers may be when a call is placed
+REFRESH_SECONDS = 0.5  # how old the list of the group's workers may be when a call is placed
 
 
 @dataclass
@@ -31,8 +31,7 @@ class _Job:
 class Pool:
     """Calls queue here, in order, until a worker has fewer than `max_in_flight` of this pool's calls.
 
-    A call's deadline starts when it is sent. The calls ahead of a queued one have deadlines, so its wait is bounded
-    too.
+    A call's timeout starts when it is sent. Time in the queue is bounded by the timeouts of the calls ahead.
     """
 
     def __init__(self, panel: "Panel", group: str, max_in_flight: int) -> None:
@@ -41,13 +40,13 @@ class Pool:
         self._panel, self._group, self._limit = panel, group, max_in_flight
         self._queue: collections.deque[_Job] = collections.deque()
         self._load: collections.Counter[str] = collections.Counter()
-        self._members = panel.worker_names(group)
+        self._workers = panel.worker_names(group)
         self._listed = time.monotonic()
         self._lock = threading.RLock()
         self._placing = False
         self._empty_since: float | None = None
         self._watching = False
-        if not self._members:
+        if not self._workers:
             raise UnknownWorker(f"the group {group!r} has no live worker")
 
     def submit(
@@ -90,26 +89,26 @@ class Pool:
         try:
             while self._queue and self._panel._client.closed:
                 fail(self._queue.popleft().future, WorkerDied(f"{self._group} can't be called: the panel is closed"))
-            if self._queue and time.monotonic() - self._listed > MEMBERS_SECONDS:
+            if self._queue and time.monotonic() - self._listed > REFRESH_SECONDS:
                 with contextlib.suppress(NameStoreError):
-                    self._members, self._listed = self._panel.worker_names(self._group), time.monotonic()
-            while self._queue and self._members:
+                    self._workers, self._listed = self._panel.worker_names(self._group), time.monotonic()
+            while self._queue and self._workers:
                 self._empty_since = None
-                name = min(self._members, key=self._load.__getitem__)
+                name = min(self._workers, key=self._load.__getitem__)
                 if self._load[name] >= self._limit:
                     break
                 self._send(self._queue.popleft(), name)
-            if self._queue and not self._members:
+            if self._queue and not self._workers:
                 self._expire_waiting()
         finally:
             self._placing = False
         if self._queue and not self._watching:  # a new or restarted worker frees capacity without any call ending
             self._watching = True
-            self._panel._wait_for_worker_change(MEMBERS_SECONDS).add_done_callback(self._on_workers_changed)
+            self._panel._wait_for_worker_change(REFRESH_SECONDS).add_done_callback(self._on_workers_changed)
 
     def _on_workers_changed(self, change: "Future[Any]") -> None:
         with self._lock:
-            self._watching, self._listed = False, -MEMBERS_SECONDS
+            self._watching, self._listed = False, -REFRESH_SECONDS
             while isinstance(change.exception(), WorkerDied) and self._queue:
                 fail(self._queue.popleft().future, WorkerDied("the run has ended, or the panel is closed"))
             if self._queue:
@@ -120,15 +119,15 @@ class Pool:
             return
         try:
             attempt = self._panel._send(self._panel._address(name), name, job.command, job.args, job.timeout)
-        except UNREACHED:  # it was never sent, so sending it elsewhere repeats nothing
-            self._members.remove(name)
+        except UNREACHED:  # the call was never sent, so another worker can safely run it
+            self._workers.remove(name)
             self._queue.appendleft(job)
             return
         except MessageError as error:
             fail(job.future, error)
             return
-        self._members.remove(name)
-        self._members.append(name)  # round-robin among equally loaded workers
+        self._workers.remove(name)
+        self._workers.append(name)  # round-robin among equally loaded workers
         self._load[name] += 1
         attempt.add_done_callback(lambda done: self._ended(job, name, done))
 
@@ -136,8 +135,8 @@ class Pool:
         error = attempt.exception()
         with self._lock:
             self._load[name] -= 1
-            if isinstance(error, WorkerDied) and name in self._members:
-                self._members.remove(name)
+            if isinstance(error, WorkerDied) and name in self._workers:
+                self._workers.remove(name)
             if again := isinstance(error, WorkerDied) and job.retries > 0:
                 job.retries -= 1
                 self._queue.appendleft(job)

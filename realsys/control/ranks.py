@@ -6,12 +6,12 @@ from typing import Any
 
 class RankRendezvous:
     def __init__(self, count: int) -> None:
-        # By index: set when a rank has failed, so this one must stop.
+        # By index: set when a rank has failed, so the rank at that index must stop.
         self.must_restart = [asyncio.Event() for _ in range(count)]
         self._cleared = asyncio.Barrier(count)
         self._offer: asyncio.Future[Any] = asyncio.Future()
 
-    async def meet(self, offer: Any) -> Any:
+    async def exchange(self, offer: Any) -> Any:
         """Wait for the value that one rank offers after each (re)start, such as the rendezvous address."""
         if offer is not None and not self._offer.done():
             self._offer.set_result(offer)

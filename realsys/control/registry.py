@@ -1,4 +1,4 @@
-"""From a worker's type to its class, and back."""
+"""Loads a worker's class from its type name or spec, and makes a spec from a class."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ def load_worker(name: str) -> WorkerClass:
 
 
 def worker_spec(worker: str | type) -> str:
-    """The text from which another process can load `worker`. The class itself is not imported here."""
+    """The spec from which another process can load `worker`. The class itself is not imported here."""
     if isinstance(worker, str):
         spec = anchor_spec(_resolve(worker), ".")
         source, _ = split_spec(spec)

@@ -39,7 +39,7 @@ os.register_at_fork(after_in_child=restore_signals)  # a forked child is not the
 
 
 class Terminated(BaseException):
-    """Raised in the main thread by a signal, to unwind whatever it is doing towards `teardown`."""
+    """Raised in the main thread by a signal, to unwind the current hook or command so that `teardown` runs."""
 
 
 class Runtime:
@@ -212,7 +212,7 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
     server = runtime.server
     waiter = Waiter(server.wakeup, server.descriptor)
     commands: dict[str, Callable[..., Any]] = {name: getattr(worker, name) for name in worker._realsys_commands}
-    # Without its own `poll`, none is needed after a command.
+    # A worker that does not override `poll` needs no poll after a command.
     polls = getattr(worker.poll, "__func__", None) is not Worker.poll
 
     def control(call: IncomingCall) -> None:
@@ -256,7 +256,7 @@ def run_sync(runtime: Runtime, worker: Any) -> None:
 
 
 def force_exit_later(seconds: float, unless: threading.Event, before_exit: Callable[[], None]) -> None:
-    """Without a controller, escalate ourselves: SIGTERM after `seconds`, and a hard exit after as long again."""
+    """End a worker whose controller is gone: SIGTERM after `seconds`, and a hard exit after as long again."""
 
     def escalate() -> None:
         if not unless.wait(seconds):

@@ -1,4 +1,4 @@
-"""Who may connect: a run's secret, and the keys made from it."""
+"""Authentication: a run's secret, and the keys derived from it."""
 
 import hashlib
 import os
@@ -14,7 +14,10 @@ MIN_SECRET_BYTES = 16
 
 
 class Secret:
-    """Whoever can read the file at `path` may command the run."""
+    """Whoever can read the file at `path` may call any command of any worker.
+
+    The secret must be random, since anyone who records a handshake can test guesses against it.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
@@ -47,7 +50,7 @@ class Secret:
             if found.st_uid == os.getuid() and not found.st_mode & 0o077:
                 return cls(advertised)
         raise ConfigError(
-            f"the run's secret is not at hand: set {SECRET_VARIABLE} to the file that its controller uses"
+            f"the run's secret can't be found: set {SECRET_VARIABLE} to the file that its controller uses"
         )
 
     def _derive(self, purpose: bytes) -> bytes:

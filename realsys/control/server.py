@@ -23,7 +23,7 @@ from realsys.errors import ConfigError, needs
 WATCH, PROGRESS = "_watch", "_progress"
 URGENT = frozenset({"ping", "status", "interrupt", WATCH, PROGRESS})
 FLUSH_SECONDS = 2.0
-HANDSHAKE_SECONDS = 600  # admitting a client takes the GIL, which a busy worker may hold for minutes
+HANDSHAKE_SECONDS = 600  # authenticating a client takes the GIL, which a busy worker may hold for minutes
 
 
 class Address(NamedTuple):
@@ -94,7 +94,7 @@ class CommandServer:
         return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def start(self, answer_urgent: Callable[[IncomingCall], Any]) -> None:
-        """Admit clients, and answer the urgent commands with what `answer_urgent` returns."""
+        """Start the thread that authenticates clients and passes urgent commands to `answer_urgent`."""
         self._thread = threading.Thread(target=self._serve, args=(answer_urgent,), name="realsys-urgent", daemon=True)
         self._thread.start()
 
@@ -143,7 +143,7 @@ def _next_call(channel: Channel) -> IncomingCall | None:
 
 def check_transport(kind: str) -> None:
     if kind not in ("zmq", "ray", "slurm"):
-        raise ConfigError(f"a controller or server is of the kind 'zmq', 'ray' or 'slurm', not {kind!r}")
+        raise ConfigError(f"the type of a controller or server must be 'zmq', 'ray' or 'slurm', not {kind!r}")
 
 
 def make_server(worker_server_type: str, secret_file: str | None = None, interface: str | None = None) -> CommandServer:

@@ -61,7 +61,7 @@ class WorkerSlot:
         if not self.group.external and not (self._process and self._process.pid == pid):
             raise ConfigError(f"the controller starts {self.name} itself; give its WorkerGroup external=True")
         if self._joined.is_set() or self.task.done():
-            raise ConfigError(f"{self.name} is taken, by pid {self.pid} on {self.host}")
+            raise ConfigError(f"{self.name} is already running, as pid {self.pid} on {self.host}")
         self.address, self.pid, self.host, self.state = address, pid, host, WorkerState.READY
         self._joined.set()
 
@@ -79,11 +79,11 @@ class WorkerSlot:
         future = asyncio.wrap_future(
             self._supervisor.client.call(endpoint, self.name, command, args or {}, timeout, heartbeat)
         )
-        future.add_done_callback(lambda done: done.cancelled() or done.exception())  # it may go unawaited
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())  # the future may go unawaited
         return future
 
     def dump_stacks(self) -> bool:
-        """Make the worker write its threads' stacks to its log. Not before it joins, when the signal would kill it."""
+        """Make the worker write its threads' stacks to its log. Skipped until it joins: the signal would kill it."""
         if not (self.address and self._process and self._output):
             return False
         self._output.note("stacks:")
@@ -127,9 +127,9 @@ class WorkerSlot:
         if self._ranks and any(slot.task.done() for slot in self._group_slots()):
             policy = "end"
         if policy == "restart" and self.state is WorkerState.ERROR and no_space(error):
-            policy = "end"  # its replacement would meet the same full disk
+            policy = "end"  # a replacement would fail on the same full disk
         if policy == "ignore":
-            logger.warning("%s failed, and the run goes on without it: %s", self.name, error)
+            logger.warning("%s failed, and the run continues without it: %s", self.name, error)
             return False
         if policy == "end" or in_a_row > self.group.max_restarts:
             if policy == "restart":
@@ -137,7 +137,7 @@ class WorkerSlot:
             self._supervisor.give_up(self)
             return False
         scope = " with its group" if self._ranks else ""
-        logger.warning("%s failed and is restarted%s: %s", self.name, scope, error)
+        logger.warning("%s failed and will be restarted%s: %s", self.name, scope, error)
         if self._ranks:
             self._ranks.restart_all()
         if in_a_row > 1:
@@ -162,7 +162,9 @@ class WorkerSlot:
         watch: Any = None  # resolves to the worker's own report of its end, and fails if the connection breaks first
         error = None
         try:
-            await self._await_startup(self._joined.wait(), exited, self._kill_if_stopped(), patient=not process)
+            await self._await_startup(
+                self._joined.wait(), exited, self._kill_if_stopped(), may_wait_for_node=not process
+            )
             if self._joined.is_set():
                 watch = self.call(WATCH)
                 error = await self._start_and_wait(watch, exited)
@@ -203,23 +205,28 @@ class WorkerSlot:
     async def _spawn(self) -> ProcessHandle | None:
         async with self.spawning:
             self._process, spawning = None, asyncio.ensure_future(self._supervisor.spawn(self))
-            await self._await_startup(spawning, patient=True)
+            await self._await_startup(spawning, may_wait_for_node=True)
             if not spawning.cancel():
                 self._process = spawning.result()
             elif not self._stop_requested:
-                raise RealsysError(f"no place was found for it within {self._timeout:g} s")
+                raise RealsysError(f"no node could start it within {self._timeout:g} s")
             return self._process
 
-    async def _await_startup(self, *waits: Any, patient: bool) -> None:
+    async def _await_startup(self, *waits: Any, may_wait_for_node: bool) -> None:
         """Wait for one of `waits`, a request to stop, or the startup timeout.
 
-        With `patient`, a restarted worker has no timeout while others of its group are running, since it may have to
-        wait for a node to come back.
+        With `may_wait_for_node`, a restarted worker has no timeout while others of its group are running, since its
+        node may take long to come back.
         """
 
         async def startup_timeout() -> None:
             await asyncio.sleep(self._timeout)
-            while patient and self.restarts and any(slot.address for slot in self._group_slots()) and not self._ranks:
+            while (
+                may_wait_for_node
+                and self.restarts
+                and any(slot.address for slot in self._group_slots())
+                and not self._ranks
+            ):
                 await asyncio.sleep(self._timeout)
 
         await first_of(*waits, self._dismissed.wait(), self._must_restart.wait(), startup_timeout())
@@ -274,7 +281,7 @@ class WorkerSlot:
         return None
 
     async def _configure(self) -> None:
-        """The timeout starts again while this worker reports progress, or another rank for which it may be waiting."""
+        """Call `configure`. The timeout restarts whenever this worker, or another rank of its job, makes progress."""
         reply: Any = self.call("configure", {"config": self.group._config_of(self.index)})
         counts: dict[str, int] = {}
         try:
@@ -354,7 +361,7 @@ def _exit_reason(code: int) -> str:
     if code >= 0:
         return f"its process exited with code {code}"
     with contextlib.suppress(ValueError):
-        hint = " (as the system does when memory runs out)" if code == -signal.SIGKILL else ""
+        hint = " (possibly by the out-of-memory killer)" if code == -signal.SIGKILL else ""
         return f"its process was killed by {signal.Signals(-code).name}{hint}"
     return f"its process was killed by signal {-code}"
 

@@ -1,6 +1,6 @@
 """The task that srun starts on each node of a job. It runs that node's workers as its children.
 
-It learns where to listen over srun's stdin and stdout. From then on the controller calls it as it would a worker.
+The controller tells this agent where to listen over srun's stdin and stdout, and then calls it like a worker.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def _tell_controller(**message: Any) -> None:
 def _listen(secret_file: str, interface: str | None, controller_address: str) -> CommandServer:
     if not os.path.exists(secret_file):
         raise ConfigError(
-            f"{secret_file} is not there. Its folder must be on storage that all of the job's nodes share"
+            f"{secret_file} does not exist. Its folder must be on storage that all of the job's nodes share"
         )
     return CommandServer(Secret(secret_file), address_towards(controller_address) if interface == "auto" else interface)
 

@@ -58,8 +58,8 @@ class SlurmPlacer:
         others = [node for node in nodes if node["host"] != here]
         if others and interface is None:
             raise ConfigError(
-                f"the Slurm job has other hosts, such as {others[0]['host']}, and realsys listens only on loopback "
-                "unless it is told otherwise. Set network.interface=auto (for a controller: interface='auto') to use "
+                f"the Slurm job has other hosts, such as {others[0]['host']}, but realsys listens only on loopback "
+                "by default. Set network.interface=auto (for a controller: interface='auto') to use "
                 "the network that Slurm uses, or name a network interface that all nodes have"
             )
         # Slurm tells each task the address from which srun has reached its node. This host's own may be loopback.
@@ -94,7 +94,7 @@ class SlurmPlacer:
         node = self._nodes[index]
         env = ({VISIBLE: ",".join(gpus)} if gpus else {}) | env
         flags = [*flags, "--worker-server-type=slurm", f"--interface={node.address}"]
-        while True:  # until the node answers, or the worker's slot gives up
+        while True:  # until the node answers, or the worker's startup times out
             self._step.check_running()
             try:
                 return await self._spawn(node, flags, dict(env))

@@ -35,7 +35,7 @@ STORE_OUTAGE_SECONDS = 60.0
 
 @dataclasses.dataclass
 class Supervisor:
-    """Lives in one event loop. Other threads may read `addresses`."""
+    """Supervises all workers from one event loop. Other threads may read `addresses`."""
 
     placer: Placer
     server: CommandServer
@@ -65,11 +65,11 @@ class Supervisor:
         self.commands: dict[str, Callable[..., Any]] = {
             "code": self.code,
             "join": self.join,
-            "meet": lambda group, offer=None: self.ranks[group].meet(offer),
+            "rendezvous": lambda group, offer=None: self.ranks[group].exchange(offer),
             "status": self.status,
             "scale": self.scale,
-            "successor": self.successor,
-            "roster_change": lambda timeout: first_of(self._workers_changed.wait(), timeout=timeout),
+            "replacement": self.replacement,
+            "worker_change": lambda timeout: first_of(self._workers_changed.wait(), timeout=timeout),
         }
 
     async def serve(self) -> None:
@@ -110,9 +110,9 @@ class Supervisor:
         self._check_open()
         self._check_group(group)
         if not isinstance(count, int) or count < 0:
-            raise ConfigError(f"a group's count is a whole number from 0, not {count!r}")
+            raise ConfigError(f"a group's count must be a whole number, 0 or more, not {count!r}")
         if group in self.ranks and count != self.demands[group].workers:
-            raise ConfigError(f"the workers of {group} belong together, so their count can't change")
+            raise ConfigError(f"the workers of {group} are ranks of one job, so their count can't change")
         async with self._scaling:
             await self._remove([slot for slot in self.slots_of(group) if slot.index >= count or slot.task.done()])
             indices = [index for index in range(count) if f"{group}/{index}" not in self.slots]
@@ -125,18 +125,18 @@ class Supervisor:
                 raise
 
     async def code(self, name: str) -> list[tuple[bytes, bytes]]:
-        """The user's files, for an external worker."""
+        """The snapshot of the user's code, for an external worker."""
         slot = await self._slot_for(name)
         return list((await asyncio.to_thread(self._snapshots[slot.group.name].pack)).items())
 
     async def _slot_for(self, name: str) -> WorkerSlot:
-        """The slot of the worker `name`. A worker that comes before its group has been started waits for that."""
+        """The slot of the worker `name`. If the worker's group has not been started yet, wait until it is."""
         group = name.rpartition("/")[0]
         while name not in self.slots and group not in self._groups and not self._stopping.is_set():
             await first_of(self._new_slots.wait(), self._stopping.wait())
         self._check_open()
         if name not in self.slots:
-            raise UnknownWorker(f"the run has no place for {name!r}{suggestion(name, self.slots)}")
+            raise UnknownWorker(f"the run expects no worker {name!r}{suggestion(name, self.slots)}")
         return self.slots[name]
 
     async def join(self, name: str, address: list[str], pid: int, host: str) -> float:
@@ -146,7 +146,7 @@ class Supervisor:
         self._holds[Address(*address)] = Future()
         return self.heartbeat_timeout
 
-    async def successor(self, name: str, other_than: list[str] | None) -> Address:
+    async def replacement(self, name: str, other_than: list[str] | None) -> Address:
         """The worker's address, as soon as it has one that is not `other_than`."""
         old = other_than and Address(*other_than)
         while name in self.slots and not self.slots[name].task.done() and self.addresses.get(name, old) == old:
@@ -288,8 +288,9 @@ class Supervisor:
         self.changed()
 
     async def _dismiss_all(self, stop_command: str, cause: WorkerSlot | None = None) -> None:
-        """Stop the groups in reverse order, since later ones may call earlier ones. A slow group is not waited for
-        long.
+        """Stop the groups in reverse order, since later ones may call earlier ones.
+
+        Each group gets only a share of `stop_timeout` before the next is told to stop.
         """
         self._stopping.set()
         for group in reversed(self._groups):
@@ -300,8 +301,8 @@ class Supervisor:
                 await asyncio.wait([slot.task for slot in slots], timeout=self.stop_timeout / len(self._groups))
         await asyncio.gather(*(slot.task for slot in self.slots.values()))
         if cause:
-            # A death makes the worker's callers fail too, and they may be reported first. So blame the earliest
-            # failure.
+            # A death makes the worker's callers fail too, and they may be reported first. So report the
+            # earliest failure as the cause.
             fatal = [slot for slot in self.slots.values() if slot.failed_at and slot.may_have_caused_failure_of(cause)]
             first = min([cause, *fatal], key=lambda slot: slot.failed_at)
             self.failure = WorkerFailed(first.name, str(first.error))

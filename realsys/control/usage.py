@@ -1,4 +1,4 @@
-"""This process's use of the machine, and its children."""
+"""Measures this process's CPU and memory use, and lists or kills its children."""
 
 import contextlib
 import time
@@ -26,13 +26,13 @@ def children() -> list[Any]:
 
 
 def kill_children(spared: Collection[Any] = ()) -> None:
-    """SIGKILL this process's children, except those `spared`, and all that descends from them."""
+    """SIGKILL this process's children, except those in `spared`, and their descendants."""
     import psutil
 
-    doomed = [child for child in children() if child not in spared]
-    for child in doomed.copy():
+    targets = [child for child in children() if child not in spared]
+    for child in targets.copy():
         with contextlib.suppress(psutil.Error):
-            doomed += child.children(recursive=True)
-    for process in doomed:
+            targets += child.children(recursive=True)
+    for process in targets:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -74,7 +74,7 @@ def encode(call_id: bytes, value: Any) -> list[Any]:
 
 
 def decode(frames: list[bytes]) -> Any:
-    """The value of a message, whose id is `frames[0][:ID_BYTES]`. Raises MessageError, whatever is wrong with it."""
+    """The value of a message, whose id is `frames[0][:ID_BYTES]`. Raises MessageError if it is malformed."""
     if len(frames) > 1 or len(frames[0]) > _SMALL_BYTES:
         _check_size(frames)
     raw = iter(frames[1:])
@@ -114,4 +114,4 @@ def _array(code: int, header: bytes, raw: Iterator[bytes]) -> Any:
             and len(data) == math.prod(shape) * dtype.itemsize
         ):
             return torch.frombuffer(data, dtype=dtype).reshape(shape) if data else torch.empty(shape, dtype=dtype)
-    raise ValueError(f"extension {code} with dtype {name!r} and {len(data)} bytes is no array")
+    raise ValueError(f"extension {code} with dtype {name!r} and {len(data)} bytes is not a valid array")

@@ -41,7 +41,7 @@ class Poll(enum.Enum):
 def command(method: Method) -> Method:
     """Let other processes call this method by its name, with arguments by keyword."""
     if method.__name__ in LIFECYCLE_COMMANDS or method.__name__.startswith("_"):
-        raise TypeError(f"{method.__name__!r} can't be a command: every worker has it, or it is private")
+        raise TypeError(f"{method.__name__!r} can't be a command: that name is reserved or private")
     method._realsys_command = True  # type: ignore[attr-defined]
     return method
 
@@ -65,7 +65,7 @@ class WorkerProcess:
         self._runtime.interruptible = False
 
     def report_progress(self, counter: Callable[[], int]) -> None:
-        """Let the controller read `counter`, from another thread. It should grow while slow work advances."""
+        """Let the controller read `counter`, from another thread. Timeouts are extended while the count grows."""
         self._runtime.progress = counter
 
     def fail(self, error: BaseException) -> None:
@@ -118,7 +118,7 @@ class Worker(BaseWorker):
         """Set up. `config` is a dict, or the pydantic model with which an override annotates it."""
 
     def reconfigure(self, config: Any) -> None:
-        """Take a new config while ready or paused."""
+        """Apply a new config while ready or paused."""
         self.configure(config)
 
     def poll(self) -> Poll:
@@ -133,14 +133,14 @@ class AsyncWorker(BaseWorker):
     """A worker whose hooks are coroutines. Its commands run concurrently, with each other and with `poll`."""
 
     async def configure(self, config: Any) -> None:
-        """As `Worker.configure`."""
+        """See `Worker.configure`."""
 
     async def reconfigure(self, config: Any) -> None:
         await self.configure(config)
 
     async def poll(self) -> Poll:
-        """As `Worker.poll`. It is cancelled when the worker is told to end."""
+        """See `Worker.poll`. This coroutine is cancelled when the worker is told to end."""
         return Poll.IDLE
 
     async def teardown(self) -> None:
-        """As `Worker.teardown`."""
+        """See `Worker.teardown`."""

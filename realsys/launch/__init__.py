@@ -1,1 +1,1 @@
-"""Where processes run, and how they are made to end with their owner. Knows nothing of RL."""
+"""Starts processes locally, under Ray or under Slurm, and ends them with their owner. Knows nothing of RL."""

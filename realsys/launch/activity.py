@@ -9,13 +9,13 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-_PAGES_A_COUNT = 1024  # an idle process touches fewer new pages than this in many minutes
+_PAGES_PER_COUNT = 1024  # an idle process touches fewer new pages than this in many minutes
 
 
 def loading_progress() -> int:
-    """A counter that grows while this process fills memory, reads files or downloads them. A hung one does none."""
+    """A counter that grows while this process fills memory, reads files or downloads them. It stays flat in a hang."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return (usage.ru_minflt + usage.ru_majflt + (usage.ru_inblock + usage.ru_oublock) // 8) // _PAGES_A_COUNT
+    return (usage.ru_minflt + usage.ru_majflt + (usage.ru_inblock + usage.ru_oublock) // 8) // _PAGES_PER_COUNT
 
 
 class Activity:

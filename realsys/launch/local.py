@@ -171,7 +171,7 @@ def shared_launcher() -> LocalLauncher:
 
 
 def spawn_module(module: str, env: Mapping[str, str] | None = None, **options: Any) -> tuple[Process, socket.socket]:
-    """Start `python -m module`, which shares our stdout and stderr. It gets the socket's peer from `parent_channel`."""
+    """Start `python -m module`, which shares our stdout and stderr. The child's socket is `parent_channel`."""
     ours, theirs = socket.socketpair()
     with theirs:
         argv = [sys.executable, "-P", "-m", module, str(theirs.fileno())]
@@ -200,7 +200,7 @@ def python_path() -> str:
 
 
 def _disown_after_fork() -> None:
-    """A fork owns nothing of its parent's. Its copy of a pipe would keep the reaper from seeing the parent's death."""
+    """Close a forked child's copies of the reaper pipes, which would hide the parent's death from the reaper."""
     global _shared, _shared_lock
     _shared, _shared_lock = None, threading.Lock()
     for launcher in _launchers:

@@ -26,7 +26,7 @@ class NodeAssigner:
         self._gpu_owners: set[str] = set()  # groups whose GPUs a colocated group uses
 
     def assign_all(self, places: list[Place]) -> None:
-        """Assign all of them, or none if they don't fit. The hardest to fit go first."""
+        """Assign all the workers, or none if they don't fit. The workers that need the most GPUs go first."""
         before = copy.deepcopy((self._loads, self._assigned))
         try:
             for place in sorted(places, key=lambda place: (-_own_gpus(place), not place[0].together)):
@@ -78,7 +78,7 @@ class NodeAssigner:
         return Assignment(node, free[node][:count])
 
     def _free(self, node: int, share: float) -> list[str]:
-        """The node's GPUs that have `share` to give, the least loaded first."""
+        """The node's GPUs that have at least `share` free, the least loaded first."""
         loads = self._loads[node]
         return sorted(
             (gpu for gpu in loads if loads[gpu] + share <= 1 + _ROUNDING), key=lambda gpu: round(loads[gpu], 6)

@@ -102,7 +102,7 @@ class LocalPlacer:
         # Fractional GPUs may add up to more than the machine has, since the user has chosen to share them.
         if any(wanted) and (whole := max(1, sum(map(int, wanted)))) > (free := self._free_gpu_count(wanted)):
             raise ConfigError(
-                f"{describe(places, 'GPU')}: that is {whole} in all, and {socket.gethostname()} has {free} to give"
+                f"{describe(places, 'GPU')}: that is {whole} in all, and {socket.gethostname()} has {free} available"
                 + (f" ({VISIBLE}={os.environ[VISIBLE]})" if VISIBLE in os.environ else "")
             )
 
@@ -130,7 +130,7 @@ class LocalPlacer:
                 self._loads[device] += min(1, demand.gpus)
                 if self._loads[device] > 1 + 1e-6:
                     logger.warning(
-                        "warning: %s/%d gets GPU %s, which is already in full use", demand.group, index, device
+                        "warning: %s/%d gets GPU %s, which is already fully allocated", demand.group, index, device
                     )
             self._assigned[demand.group, index] = chosen
         return self._assigned[demand.group, index]
@@ -158,12 +158,12 @@ def visible_gpus() -> list[str]:
 
 
 def describe(places: list[Place], resource: str) -> str:
-    """Who needs how much of `resource`, as in "2 of server need 2 GPU each and 1 of trainer needs 1 GPU"."""
+    """Who needs how much of `resource`, as in "2 server workers need 2 GPU each"."""
     asked = ((demand.group, demand.needs(index).get(resource)) for demand, index in places)
     counts = collections.Counter(each for each in asked if each[1])
     return " and ".join(
-        f"1 of {group} needs {amount:g} {resource}"
+        f"1 {group} worker needs {amount:g} {resource}"
         if count == 1
-        else f"{count} of {group} need {amount:g} {resource} each"
+        else f"{count} {group} workers need {amount:g} {resource} each"
         for (group, amount), count in counts.items()
     )

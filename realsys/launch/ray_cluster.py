@@ -118,7 +118,7 @@ def _choose_address(address: str | None) -> str | None:
         return last if last and is_listening(last, CONNECT_SECONDS) else address
     assert address
     if "://" in address:
-        raise ConfigError(f"Ray's address {address!r} is a client's. Run on a node of the cluster, and give HOST:PORT")
+        raise ConfigError(f"Ray's address {address!r} is a Ray Client URL. Run on a cluster node, and give HOST:PORT")
     if not is_listening(address, CONNECT_SECONDS):
         raise ConfigError(f"no Ray cluster answers at {address!r}; its address is the head's HOST:PORT")
     return address
@@ -131,7 +131,7 @@ def live_nodes(ray: Any) -> list[dict[str, Any]]:
 def survey_nodes(ray: Any) -> list[Host]:
     """The hardware of the nodes that answer, without the GPUs that Ray has given to other jobs.
 
-    Ray reports only how many those are, so the GPUs with the most memory in use are assumed to be them.
+    Ray reports only how many those are, so assume that they are the GPUs with the most memory in use.
     """
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -164,7 +164,7 @@ def check_room(ray: Any, places: list[Place]) -> None:
     """Raise ConfigError unless the cluster has enough free resources for these workers now."""
     check_fit([node["Resources"] for node in live_nodes(ray)], places)
     deadline = time.monotonic() + SETTLE_SECONDS
-    while short := _shortfalls(ray.available_resources(), places, "free, since others hold the rest"):
+    while short := _shortfalls(ray.available_resources(), places, "free, since the rest is in use"):
         if time.monotonic() > deadline:
             raise ConfigError(f"the Ray cluster has no room: {short}")
         time.sleep(0.2)
@@ -182,7 +182,7 @@ def check_fit(nodes: list[dict[str, float]], places: list[Place]) -> None:
             most = {name: max(room.get(name, 0) for room in rooms) for name in wanted}
             raise ConfigError(
                 f"the Ray cluster is too small: {demand.group}/{index} needs {format_resources(wanted)} on one node, "
-                f"and beside the other workers no node has that. The most that one has left is {format_resources(most)}"
+                f"but no node has that once the other workers are placed. The most left is {format_resources(most)}"
             )
         room |= {name: room[name] - amount for name, amount in wanted.items()}
 

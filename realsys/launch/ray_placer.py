@@ -85,7 +85,7 @@ class RayPlacer:
         demand, index = place
         needs = f"; it needs {ray_cluster.format_resources(demand.needs(index))}" if demand.needs(index) else ""
         notice = asyncio.get_running_loop().call_later(
-            SLOW_SECONDS, logger.warning, "%s/%d still waits for Ray to start it%s", demand.group, index, needs
+            SLOW_SECONDS, logger.warning, "%s/%d is still waiting for Ray to start it%s", demand.group, index, needs
         )
         try:
             await self._wait_for_larger_requests(place)

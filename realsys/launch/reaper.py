@@ -94,6 +94,6 @@ def main(mark: str) -> None:
 
 
 if __name__ == "__main__":
-    # A detached reaper forks, and only the fork goes on, so that it is no longer the launcher's child.
+    # A detached reaper forks, and only the fork continues, so that it is no longer the launcher's child.
     if "detached" not in sys.argv or not os.fork():
         main(sys.argv[1])

@@ -1,4 +1,4 @@
-"""What this machine offers, and the environment that makes a process keep to its share."""
+"""This machine's CPU and memory limits, and the environment variables that tune threads and malloc."""
 
 import contextlib
 import ctypes
@@ -88,7 +88,7 @@ def memory_backed_folder(size: int) -> str | None:
 
 
 def raise_descriptor_limit() -> None:
-    """A controller holds five descriptors a worker, and the usual soft limit is 1,024."""
+    """Raise the limit on open files: a controller holds five per worker, and the usual soft limit is 1,024."""
     import resource
 
     wanted, (soft, hard) = 65536, resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -29,7 +29,7 @@ def signal_name(number: int) -> str:
 
 
 def unclaimed_signals() -> list[int]:
-    """The ending signals that are neither ignored, as under `nohup`, nor handled by the surrounding program."""
+    """The terminating signals that are neither ignored, as under `nohup`, nor handled by the surrounding program."""
     return [
         number
         for number in ENDING_SIGNALS

@@ -1,4 +1,4 @@
-"""A stdout and stderr whose writes never fail and never block, whatever becomes of their reader."""
+"""A stdout and stderr whose writes never fail and never block, even if their reader stalls or exits."""
 
 import collections
 import contextlib
@@ -44,14 +44,14 @@ class QueuedWriter:
             if kept_up:
                 self._changed.wait_for(lambda: not self._queued, HANDOVER_SECONDS)
 
-    def close(self, patience: float | None) -> None:
-        """Wait for the queue to be written. Give up once the reader has read nothing for `patience` seconds."""
+    def close(self, stall_timeout: float | None) -> None:
+        """Wait for the queue to be written. Stop once nothing has been read for `stall_timeout` seconds."""
         with self._changed:
             self._closed, written = True, -1
             self._changed.notify_all()
             while self._queued and self._written > written:
                 written = self._written
-                self._changed.wait_for(lambda: not self._queued, patience)
+                self._changed.wait_for(lambda: not self._queued, stall_timeout)
 
     def _write_queued(self) -> None:
         while True:
@@ -94,9 +94,9 @@ class _Stream(io.RawIOBase):
 
 @contextlib.contextmanager
 def guarded_streams(
-    patience: float | None = LAST_OUTPUT_SECONDS, children: bool = True, any_target: bool = False
+    stall_timeout: float | None = LAST_OUTPUT_SECONDS, children: bool = True, any_target: bool = False
 ) -> Iterator[None]:
-    """Route stdout and stderr through QueuedWriters. With `patience=None`, the exit waits until all output is read.
+    """Route stdout and stderr through QueuedWriters. With `stall_timeout=None`, exiting waits for the reader.
 
     With `children`, what child processes write to an inherited pipe is routed too. So is a C library's output just
     before a crash, which is then lost. With `any_target`, children's output to a terminal or a file is routed as well,
@@ -114,7 +114,7 @@ def guarded_streams(
             found = os.fstat(descriptor)
             if (key := (found.st_dev, found.st_ino)) not in writers:
                 writers[key] = QueuedWriter(descriptor)
-                open_writers.callback(writers[key].close, patience)
+                open_writers.callback(writers[key].close, stall_timeout)
             if any_target or (children and not stat.S_ISREG(found.st_mode) and not os.isatty(descriptor)):
                 routes.enter_context(_captured(descriptor, writers[key]))
             raw = _Stream(descriptor, writers[key])

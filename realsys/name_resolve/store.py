@@ -63,7 +63,7 @@ class NameStore(ABC):
     ) -> None:
         """Set `name` to `str(value)`.
 
-        With `keepalive_ttl` the name is a lease: renewed while this process lives, and gone that many seconds after.
+        With `keepalive_ttl` the name is a lease, which expires that many seconds after this process dies.
         """
         name = self._checked_name(name)
         if keepalive_ttl is not None and not 0 < keepalive_ttl < math.inf:

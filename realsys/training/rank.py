@@ -47,7 +47,7 @@ class Rank:
         self.checkpoint_group: ProcessGroup = SINGLE_PROCESS  # for the threads that write checkpoints
         if (size := run.workers["model_worker"].count) > 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface_of(host))
-            store = _meet(panel, index, size, host)
+            store = _rendezvous(panel, index, size, host)
             self.process_group, self._calls = init_process_groups(store, index, size, host, self.device, RANK_SECONDS)
             self.checkpoint_group = another_group(host, RANK_SECONDS)
         self.leader = Leader(self._calls)
@@ -138,8 +138,8 @@ class Rank:
             return end.value
 
 
-def _meet(panel: Panel, index: int, size: int, host: str) -> Any:
+def _rendezvous(panel: Panel, index: int, size: int, host: str) -> Any:
     store = None if index else host_store(host, 0, size, RANK_SECONDS)
     offer = store and [host, store.port]
-    address = panel.controller_request("meet", {"group": "model_worker", "offer": offer}, RANK_SECONDS)
+    address = panel.controller_request("rendezvous", {"group": "model_worker", "offer": offer}, RANK_SECONDS)
     return store or reach_store(address[0], address[1], size, RANK_SECONDS)

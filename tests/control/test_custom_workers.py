@@ -146,7 +146,7 @@ def test_a_mistake_in_a_group_is_refused_before_anything_is_spawned(control):
         (lambda: probes("a/b"), "can't be a group's name"),
         (lambda: probes(count=-1), "whole number"),
         (lambda: probes(on_failure="restrat"), "did you mean 'restart'"),
-        (lambda: probes(worker_config={"0": {}}), "worker_config of w is by index"),
+        (lambda: probes(worker_config={"0": {}}), "worker_config of w takes worker indices"),
         (lambda: make_controller("zmq", "a/b", "trial"), "can't be an experiment's name"),
         (lambda: make_controller("zmq", "exp", "trial", heartbeat_timeout=0), "heartbeat_timeout must be above 0"),
         (lambda: make_controller("grpc", "exp", "trial"), "'zmq'"),

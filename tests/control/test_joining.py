@@ -66,8 +66,8 @@ def test_a_worker_that_cannot_join_says_why(control, by_hand, url):
     first = by_hand()
     controller = control(probes("own"), probes(external=True), name_store=url)
     complaints = {
-        "w/0 is taken, by pid": by_hand("w/0"),
-        "no place for 'w/1'": by_hand("w/1"),
+        "w/0 is already running, as pid": by_hand("w/0"),
+        "expects no worker 'w/1'": by_hand("w/1"),
         "external=True": by_hand("own/0"),
         "its group and an index": by_hand("w"),
         "has no 'Prob'; did you mean 'Probe'": by_hand(kind="support.control_workers:Prob"),

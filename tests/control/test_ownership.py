@@ -89,7 +89,7 @@ def test_a_killed_runs_stale_names_are_ignored(python, control, redis_server):
     until(lambda: not any(map(alive, owned)), 10)
     with open_store(redis_server.url) as store:
         assert len(store.find_subtree("exp/trial")) == 3  # their leases have not lapsed
-    with pytest.raises(RealsysError, match=r"secret is not at hand"):
+    with pytest.raises(RealsysError, match=r"secret can't be found"):
         make_control("zmq", "exp", "trial", redis_server.url)
 
     controller = control(probes(), name_store=redis_server.url)

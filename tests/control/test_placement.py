@@ -26,7 +26,7 @@ def test_each_visible_gpu_is_assigned_once_and_kept_through_a_restart(control, m
     os.kill(controller.status()["wide/0"].pid, signal.SIGKILL)
     running(controller, "wide/0", 1)
     assert controller.request("wide/0", "env", {"name": VISIBLE}) == "7,2"
-    with pytest.raises(ConfigError, match=r"2 of more need 1 GPU each: that is 2 in all, and .* has 1 to give"):
+    with pytest.raises(ConfigError, match=r"2 more workers need 1 GPU each: that is 2 in all, and .* has 1 available"):
         controller.start([placed("more", 2, gpus=1)])
     controller.scale("colocated", 4)
     controller.start([placed("more", 2, gpus=1)])
@@ -48,7 +48,7 @@ def test_a_lost_rank_restarts_its_group_with_a_new_rendezvous(control):
         for index in range(3):
             running(controller, f"rank/{index}", restarts)
         assert [name for name, pid in before.items() if alive(pid)] == ["other/0"]
-    with pytest.raises(ConfigError, match="belong together"):
+    with pytest.raises(ConfigError, match="ranks of one job"):
         controller.scale("rank", 2)
     os.kill(controller.status()["rank/2"].pid, signal.SIGKILL)
     with pytest.raises(WorkerFailed, match="rank/2"):

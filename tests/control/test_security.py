@@ -90,7 +90,7 @@ def test_a_process_with_the_wrong_secret_says_so_and_exits(run, other_secret, py
     for process in (panel, worker):
         code, _, errors = finished(process)
         assert code == 1
-        assert f"another secret than the one in {other_secret.path}. Set REALSYS_SECRET_FILE" in errors
+        assert f"secret differs from the one in {other_secret.path}. Set REALSYS_SECRET_FILE" in errors
 
 
 def test_a_death_in_mid_handshake_is_not_taken_for_a_wrong_secret(control):
@@ -195,5 +195,5 @@ def test_a_weak_or_missing_secret_is_refused(control, tmp_path, monkeypatch):
 def test_a_secret_file_named_by_the_store_must_be_private(other_secret):
     assert Secret.for_live_run(other_secret.path).http_token == other_secret.http_token
     os.chmod(other_secret.path, 0o644)
-    with pytest.raises(ConfigError, match="not at hand"):
+    with pytest.raises(ConfigError, match="secret can't be found"):
         Secret.for_live_run(other_secret.path)

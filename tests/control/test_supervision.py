@@ -84,7 +84,7 @@ def test_a_backoff_delays_neither_a_deadline_nor_a_stop(control):
     crash(controller)
     running(controller, "w/0", restarts=1)
     crash(controller)
-    with pytest.raises(RequestTimeout, match="was not there"):
+    with pytest.raises(RequestTimeout, match="did not come back"):
         controller.request("w/0", "ping", timeout=0.3, retries=9)
     controller.stop()
     assert controller.status()["w/0"].restarts == 1

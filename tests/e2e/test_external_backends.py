@@ -129,7 +129,7 @@ def test_an_owned_server_is_started_updated_and_replaced_when_it_dies(tmp_path, 
             (child,) = (each for each in children if "--mine" in each.cmdline())
             os.kill(child.pid, signal.SIGKILL)
         run.finish()
-    assert ("generation_server/0 failed and is restarted" in run.output) == (backend == "vllm")
+    assert ("generation_server/0 failed and will be restarted" in run.output) == (backend == "vllm")
     assert ("is sent merged weights" in run.output) == (backend == "vllm")
     check_history(run, 64, 4, 2)
     assert max(line["logprob_gap"] for line in run.metrics) < 1e-4

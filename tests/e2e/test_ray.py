@@ -86,7 +86,7 @@ def placed(name, count=1, **options):
 def test_workers_get_what_they_ask_for_and_are_supervised_as_on_one_machine(cluster, tmp_path):
     with realsys.RayController("exp", "trial", address=cluster.address, log_dir=tmp_path, heartbeat_timeout=3) as ray:
         with pytest.raises(
-            ConfigError, match="too small: 2 GPU is missing: 4 of wide need 2 GPU each, and the cluster has 6"
+            ConfigError, match="too small: 2 GPU is missing: 4 wide workers need 2 GPU each, and the cluster has 6"
         ):
             ray.start([placed("wide", 4, gpus=2)])
         ray.start([placed("wide", 2, gpus=2), placed("rank", 2, gpus=1, together=True)])
@@ -96,7 +96,7 @@ def test_workers_get_what_they_ask_for_and_are_supervised_as_on_one_machine(clus
         assert [given[f"guest/{index}"][0] for index in range(3)] == [*given["wide/0"], given["wide/1"][0]]
         before = {name: each.pid for name, each in ray.status().items()}
         assert all(cluster.node_of(pid) != int(given[name][0]) % 2 for name, pid in before.items())
-        with pytest.raises(ConfigError, match=r"no room: 1 GPU is missing.* others hold the rest"):
+        with pytest.raises(ConfigError, match=r"no room: 1 GPU is missing.* the rest is in use"):
             ray.start([placed("more", gpus=1)])
         child = ray.request("wide/0", "child")
         os.kill(before["wide/0"], signal.SIGSTOP)

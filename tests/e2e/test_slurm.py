@@ -144,7 +144,7 @@ def test_a_job_is_requeued_when_a_node_fails_and_realsys_stop_ends_it(slurm, tmp
     job.wait_for_training()
     assert job["NodeList"] == "host[0-1]" and job["BatchHost"] == "host0"
     slurm.crash(1)
-    job.wait_until(lambda: "failed and is restarted" in job.output)  # Slurm takes minutes to notice
+    job.wait_until(lambda: "failed and will be restarted" in job.output)  # Slurm takes minutes to notice
     slurm.run("scontrol", "update", "NodeName=host1", "State=DOWN", "Reason=test")
     (job.folder / ".realsys-secret-stale").mkdir()  # as a controller that is killed leaves it
     job.wait_for_requeue(1)

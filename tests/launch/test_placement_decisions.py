@@ -51,7 +51,9 @@ def test_a_cluster_that_is_too_small_says_what_is_missing():
     nodes, servers = [{"GPU": 3, "CPU": 8}, {"GPU": 3, "CPU": 8}], Demand("server", 2, {"GPU": 2})
     check_fit(nodes, places(Demand("rank", 2, {"GPU": 1}), servers))
     check_fit(nodes, places(servers, Demand("rank", 6, {"GPU": 1}, colocated_with=servers)))
-    with pytest.raises(ConfigError, match="1 GPU is missing: 2 of server need 2 GPU each and 3 of rank need 1 GPU"):
+    with pytest.raises(
+        ConfigError, match="1 GPU is missing: 2 server workers need 2 GPU each and 3 rank workers need 1 GPU"
+    ):
         check_fit(nodes, places(servers, Demand("rank", 3, {"GPU": 1})))
-    with pytest.raises(ConfigError, match=r"server/2 needs 2 GPU on one node.* has left is 1 GPU"):
+    with pytest.raises(ConfigError, match=r"server/2 needs 2 GPU on one node.* most left is 1 GPU"):
         check_fit(nodes, places(servers._replace(workers=3)))

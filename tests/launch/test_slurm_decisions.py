@@ -53,7 +53,7 @@ def test_colocated_ranks_shared_gpus_and_workers_without_any():
 
 def test_workers_that_do_not_fit_are_refused_and_take_nothing():
     assigner = NodeAssigner([list("012"), list("012")])
-    with pytest.raises(ConfigError, match=r"no room for wide/2: 3 of wide need 2 GPU each, .* nodes are 3, 3\."):
+    with pytest.raises(ConfigError, match=r"no room for wide/2: 3 wide workers need 2 GPU each, .* nodes are 3, 3\."):
         assigner.assign_all(places(Demand("wide", 3, {"GPU": 2})))
     assigner.assign_all(everyone := places(Demand("whole", 2, {"GPU": 3})))
     assigner.vacate(everyone[1])

@@ -34,7 +34,7 @@ class Placed(Worker):
     @command
     def meet(self):
         args = {"group": self.worker_name.partition("/")[0], "offer": None if self.worker_index else os.getpid()}
-        return self.peers.controller_request("meet", args)
+        return self.peers.controller_request("rendezvous", args)
 
     @command
     def child(self):
