@@ -107,7 +107,7 @@ def test_a_run_can_carry_on_without_a_worker(control, caplog):
     controller = control(probes(count=2, on_failure="ignore"))
     pool = controller.pool("w")
     crash(controller)
-    until(lambda: "w/0 failed, and the run goes on" in caplog.text)
+    until(lambda: "w/0 failed, and the run continues" in caplog.text)
     assert controller.group_request("ping") == {"w/1": "pong"}
     assert pool.map("whoami", [{}] * 3) == [["w/1", 1]] * 3
     with pytest.raises(WorkerDied, match="has ended as LOST"):
