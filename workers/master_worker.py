@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from realsys import AsyncWorker, Poll, RemoteError, WorkerDied, command
-from realsys.config import Job
+from realsys.config import Job, RunConfig
 from realsys.control.errors import UnknownWorker, is_error
 from realsys.data.training_order import prompts_per_epoch
 from realsys.errors import ConfigError
@@ -46,7 +46,7 @@ class MasterWorker(AsyncWorker):
         self._colocated_servers = [f"generation_server/{index}" for index in range(job.colocated_servers)]
         self._news: asyncio.Queue[NewsReply] = asyncio.Queue()
         self._data: dict[str, DataSurvey] = {}
-        self._waits = Waits()
+        self._waits, self._phases = Waits(), _phases_of(job.run)
         self._over = False
         self._attachment = ""  # from the trainer's `attach`
         self._trained, self._trained_at = 0, 0.0  # the last step, and when it ended
@@ -122,12 +122,12 @@ class MasterWorker(AsyncWorker):
     async def _step(self, batch: Batch, waited: float) -> StepRecord | None:
         """Train on a batch. Returns None if a rollout worker has died with some of the batch's samples."""
         step = batch["step"]
-        await self._call_colocated_servers("sleep")
+        offload_seconds = await self._call_colocated_servers("sleep", step)
         with self._waits.on("train", step):
             reply: TrainReply = await self._call(
                 TRAINER, "train", attachment=self._attachment, batch=batch, waited=waited
             )
-        await self._call_colocated_servers("wake_up")
+        offload_seconds += await self._call_colocated_servers("wake_up", step)
         if "missing" in reply:
             await self._call(MANAGER, "give_back", step=step, missing=reply["missing"])
             return None
@@ -135,7 +135,9 @@ class MasterWorker(AsyncWorker):
         self._trained, self._trained_at = step, time.monotonic()
         result = reply["result"]
         self._skipped = result.get("skipped_steps", 0)
-        result["metrics"] |= self._waits.add_batch_spans(step, batch["groups"])
+        result["metrics"] |= self._waits.add_batch_spans(step, batch["groups"], self._phases)
+        if self._colocated_servers:
+            result["metrics"]["time/offload"] = offload_seconds
         result["metrics"]["time/step"] = self._trained_at - previous_end
         return result
 
@@ -227,15 +229,21 @@ class MasterWorker(AsyncWorker):
         with self._waits.on("the best model to be written"):
             await self._call(TRAINER, "evaluated", attachment=self._attachment, step=step, metrics=metrics)
 
-    async def _call_colocated_servers(self, command: str) -> None:
-        """Call the servers on the trainer's GPUs. A dead one is ignored, since it holds no GPU memory."""
+    async def _call_colocated_servers(self, command: str, step: int | None = None) -> float:
+        """Call the servers on the trainer's GPUs, and return the seconds that it took.
+
+        A dead server is ignored, since it holds no GPU memory.
+        """
         action = command.replace("_", " ")
-        with self._waits.on(f"the servers to {action}"):
+        with self._waits.on(f"the servers to {action}") as wait:
             for outcome in await asyncio.gather(
                 *(self._call(name, command) for name in self._colocated_servers), return_exceptions=True
             ):
                 if isinstance(outcome, RemoteError):
                     raise RunFailed(f"a server failed to {action}: {outcome}")
+        if self._colocated_servers and step:
+            self._waits.add_span(command, step, time.time() - wait["seconds"], wait["seconds"])
+        return wait["seconds"]
 
     async def _call(self, worker: str, name: str, **args: Any) -> Any:
         return await self.peers.arequest(worker, name, args, timeout=None)
@@ -267,6 +275,18 @@ class MasterWorker(AsyncWorker):
 
     def _emit(self, news: News) -> None:
         self._news.put_nowait({"news": news, "spans": self._waits.take_spans()})
+
+
+def _phases_of(run: RunConfig) -> list[str]:
+    """The phases of a group that get a span in the timeline. Any other takes next to no time in this run."""
+    is_supervised = run.trainer.is_supervised
+    is_used = {
+        "generation": not is_supervised,
+        "workflow": is_supervised or bool(run.all_workflows),
+        "reward": not is_supervised,
+        "filter": bool(run.rollout.should_accept),
+    }
+    return [phase for phase, used in is_used.items() if used]
 
 
 def _not_learning(skipped: int, step: int) -> RunFailed:

@@ -212,17 +212,18 @@ class ModelWorker(Worker):
             counts = batch["ledger"]["counts"]
             batch["last_step"] = settings.last_step(self._prompts, counts["rejected"] + counts["failed"])
         scale = lr_scale(settings, step, batch["last_step"])
-        started, waited_before = time.monotonic(), self._writer.waited + self._checkpoints.waited
+        started, for_versions, for_checkpoints = time.monotonic(), self._writer.waited, self._checkpoints.waited
         result = yield from self._rank.train(batch, scale, self._wait_for_writes)
         if result.missing:
             return {"missing": result.missing}
         trained = time.monotonic()
         self.state["step"], self.state["ledger"] = step, batch["ledger"]
         self._writer.publish(step)
-        blocked = self._writer.waited + self._checkpoints.waited - waited_before  # updates that waited for a write
+        checkpoint = self._checkpoints.waited - for_checkpoints
+        blocked = self._writer.waited - for_versions + checkpoint  # updates that waited for a write
         train, publish = trained - started - blocked, time.monotonic() - trained + blocked
         previous = self.state["recent"][-1]
-        record = step_record(batch, result, previous, wait=waited, train=train, publish=publish)
+        record = step_record(batch, result, previous, wait=waited, train=train, publish=publish, checkpoint=checkpoint)
         self.state["recent"] = [previous, record]
         return {"result": record}
 

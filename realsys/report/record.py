@@ -16,7 +16,7 @@ from realsys.config.file import read_config
 from realsys.errors import ConfigError
 from realsys.runs.folder import timeline
 from realsys.runs.folder.files import by_step
-from realsys.runs.status import is_held
+from realsys.runs.status import ask_status, is_held, read_status
 
 Line = dict[str, Any]
 
@@ -40,6 +40,19 @@ class Record:
         self._damaged = collections.defaultdict[Path, set[int]](set)  # line numbers
         self._metrics = _Tail(run_dir / "metrics.jsonl", self._add_metrics, self._damaged)
         self._events = _Tail(run_dir / "timeline.jsonl", _add_event, self._damaged)
+        self._eval_rows: tuple[Path | None, dict[str, int]] = None, {}  # with the file that they were counted in
+
+    def status(self, ask: bool = False) -> dict[str, Any]:
+        """The last status that the run wrote, or with `ask` its live one. A damaged one has the state `unknown`."""
+        path = self.folder / "status.json"
+        with contextlib.suppress(ConfigError, LookupError, TypeError, AttributeError):
+            if _is_status(status := ask_status(self.folder) if ask else read_status(self.folder)):
+                return status
+        if path.exists():
+            self.note_damage(path, 1)
+        step = max((line["step"] for line in self.metrics()), default=0)
+        status = {"state": "unknown", "step": step, "steps": self.config.trainer.steps, "error": None}
+        return status | {"live": False, "waiting": [], "workers": []}
 
     def metrics(self) -> list[Line]:
         """One line for each step, in order. Every value is a number, or None where it was not finite."""
@@ -55,6 +68,14 @@ class Record:
         """For each resume that changed something: its `after_step`, and its `changes` as sentences."""
         lines = self.lines(self.folder / "changes.jsonl", _is_change)
         return [{"after_step": line["after_step"], "changes": line["changes"]} for line in lines]
+
+    def eval_rows(self) -> dict[str, int]:
+        """How many rows each evaluation set has, by name, going by the latest evaluation's answers."""
+        if (path := max(by_step(self.folder / "eval", ".jsonl").items(), default=(0, None))[1]) != self._eval_rows[0]:
+            answers = self.lines(path, _is_eval_answer) if path else ()
+            rows = {(answer.get("source", "eval"), answer["row"]) for answer in answers}
+            self._eval_rows = path, collections.Counter(name for name, _ in rows)
+        return self._eval_rows[1]
 
     def rollout_files(self) -> dict[int, Path]:
         return by_step(self.folder / "rollouts", ".jsonl")
@@ -150,6 +171,22 @@ def _is_step(value: Any) -> bool:
 def _is_change(line: Line) -> bool:
     changes = line["changes"]
     return _is_step(line["after_step"]) and isinstance(changes, list) and all(isinstance(x, str) for x in changes)
+
+
+def _is_eval_answer(line: Line) -> bool:
+    return type(line["row"]) is int and isinstance(line.get("source", ""), str)
+
+
+def _is_status(status: dict[str, Any]) -> bool:
+    def is_worker(worker: dict[str, Any]) -> bool:
+        texts = [worker["name"], worker["state"], worker["host"] or "", worker.get("error") or ""]
+        is_named = all(isinstance(text, str) for text in texts) and worker["name"].rpartition("/")[2].isdecimal()
+        return is_named and _is_step(worker["restarts"])
+
+    texts = [status["state"], status["error"] or "", *status["waiting"]]
+    are_numbers = _is_step(status["step"]) and _is_step(status["steps"] or 0) and is_number(status["time"])
+    are_lists = isinstance(status["waiting"], list) and isinstance(status["workers"], list)
+    return all(isinstance(x, str) for x in texts) and are_numbers and are_lists and all(map(is_worker, status["workers"]))
 
 
 def _add_event(events: list[Line], event: Line) -> bool:

@@ -1,25 +1,21 @@
 """A run's state, curves and timeline, in the form in which the page draws them."""
 
 import collections
-import contextlib
 import math
 from typing import Any
 
-from realsys.errors import ConfigError
 from realsys.masking import mask_values
 from realsys.report.bottleneck import judge
+from realsys.report.learning import find_problems, skipped_steps
 from realsys.report.record import Line, Record
-from realsys.runs.status import read_status
 
 GAP_SECONDS = 2.0  # stands for the time between two starts of a run, however long that was
 
 
 def summarise(record: Record) -> dict[str, Any]:
     metrics, events = record.metrics(), record.events()
-    status = {"state": "unknown", "steps": record.config.trainer.steps, "error": None}
-    with contextlib.suppress(ConfigError):
-        status = read_status(record.folder)
-    verdict = judge(record.config, metrics, events)
+    status, eval_rows = record.status(), record.eval_rows()
+    verdict = judge(record.config, metrics, events, record.changes(), eval_rows)
     names = dict.fromkeys(name for line in metrics for name in line)
     return {
         **{key: status[key] for key in ("state", "steps")},
@@ -27,8 +23,8 @@ def summarise(record: Record) -> dict[str, Any]:
         "curves": {"step": []} | {name: [rounded(line.get(name)) for line in metrics] for name in names},
         "gaps": _gaps(metrics),
         "verdict": verdict and verdict._asdict(),
-        "findings": [],
-        "skipped": [line["step"] for line in metrics if line.get("skipped_updates") or line.get("loss", 0) is None],
+        "findings": [finding._asdict() for finding in find_problems(record.config, metrics, eval_rows)],
+        "skipped": skipped_steps(metrics),
         "timeline": _timeline(events),
     }
 

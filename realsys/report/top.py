@@ -19,13 +19,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from realsys.errors import ConfigError, printable
-from realsys.report.bottleneck import judge
-from realsys.report.record import Line, Record, parse_line
-from realsys.runs.status import LIVE, ask_status
+from realsys.errors import printable
+from realsys.report.bottleneck import Verdict, judge
+from realsys.report.learning import Finding, find_problems
+from realsys.report.record import Line, Record, is_number
+from realsys.runs.status import LIVE
 
 RECENT_STEPS = 20
-SHOWN_WAITS, SHOWN_FAULTS = 3, 2
+SHOWN_WAITS, SHOWN_FAULTS, SHOWN_FINDINGS, SHOWN_WARNINGS = 3, 2, 2, 2
+LEAST_WORKERS = 5  # the advice is shortened rather than leave the table fewer rows
 _BARS = "▁▂▃▄▅▆▇█"
 _TRENDS = {
     "reward": ("reward", ".3f"),
@@ -39,14 +41,14 @@ _COLOURS = {"running": "green", "finished": "green", "completed": "dim", "failed
 
 def top(run_dir: Path, interval: float, once: bool) -> None:
     record, console = Record(run_dir), Console(highlight=False)
-    status = ask_status(run_dir)
+    status = record.status(ask=True)
     if not once and console.is_terminal and not console.is_dumb_terminal:
         with _single_keys() as keys, Live(console=console, screen=True, auto_refresh=False) as live:
             while status["state"] in (*LIVE, "paused"):
                 live.update(view(record, status, console.width, console.height), refresh=True)
                 if select.select(keys, [], [], interval)[0] and os.read(keys[0], 64).lower() in (b"q", b""):
                     return
-                status = ask_status(run_dir)
+                status = record.status(ask=True)
     console.print(view(record, status, console.width, None))
 
 
@@ -54,17 +56,54 @@ def view(record: Record, status: dict[str, Any], width: int, height: int | None)
     """The whole screen. With a `height`, the table of workers gets the lines that the rest leaves."""
     metrics = record.metrics()
     above = [_heading(record, status, metrics), Text(), *_trends(record, metrics, width), Text()]
-    notes = [("waiting", line) for line in status["waiting"][:SHOWN_WAITS]]
-    if verdict := judge(record.config, metrics, record.events(), RECENT_STEPS):
-        notes.append(("time", str(verdict)))
+    eval_rows, sample = record.eval_rows(), _latest_sample(record, metrics)
+    findings = find_problems(record.config, metrics, eval_rows)
+    verdict = judge(record.config, metrics, record.events(), record.changes(), eval_rows, RECENT_STEPS)
+    for brief in (False, True):
+        below = _notes(status, _advice(findings, verdict, brief), record.damage(), sample, brief, width)
+        room = height and height - len(above) - len(below) - 2
+        if room is None or room >= min(LEAST_WORKERS, len(status["workers"])):
+            break
+    return Group(*above, _workers(status["workers"], None if room is None else max(3, room), width), Text(), *below)
+
+
+def _advice(findings: list[Finding], verdict: Verdict | None, brief: bool) -> list[tuple[str, str]]:
+    """Labelled notes. `brief` leaves out the evidence, the reasons and the later findings."""
+
+    def to_try(setting: str, reason: str) -> str:
+        if not setting:
+            return reason
+        return f"Try {setting}" if brief else f"Try {setting}: {reason}"
+
+    notes = []
+    for each in findings[:SHOWN_FINDINGS] if brief else findings:
+        problem = f"{each.title}." if brief else f"{each.title}. {each.evidence}"
+        notes.append(("learning", f"{problem} {to_try(each.setting, each.reason)}"))
+    if len(findings) > len(notes):
+        notes.append(("learning", f"and {len(findings) - len(notes)} more, which --once prints"))
+    if verdict:
+        notes.append(("time", f"{verdict.finding} {to_try(verdict.setting, verdict.reason)}"))
+    return notes
+
+
+def _notes(
+    status: dict[str, Any], advice: list[tuple[str, str]], damage: list[str], sample: str | None, brief: bool, width: int
+) -> list[Text]:
+    """The lines under the table."""
     failed = [worker for worker in status["workers"] if worker.get("error")]
+    notes = [("waiting", line) for line in status["waiting"][:SHOWN_WAITS]] + advice
     notes += [("fault", f"{worker['name']}: {_gist(worker['error'])}") for worker in failed[:SHOWN_FAULTS]]
     notes += [("error", _gist(status["error"]))] if status["error"] else []
-    notes += [("warning", line) for line in record.damage()]
-    notes += [("answer", sample)] if (sample := _latest_sample(record, metrics)) else []
-    below = [line for label, text in notes for line in _labelled(label, text, width)]
-    room = height and max(3, height - len(above) - len(below) - 2)
-    return Group(*above, _workers(status["workers"], room, width), Text(), *below)
+    notes += [("warning", line) for line in (damage[:SHOWN_WARNINGS] if brief else damage)]
+    notes += [("answer", sample)] if sample else []
+    lines = []
+    for note in notes:
+        if note in advice:
+            most = 2 if brief else 20
+        else:
+            most = 1 if brief and note[0] in ("waiting", "answer") else 2
+        lines += _labelled(*note, width, most)
+    return lines
 
 
 def sparkline(values: list[float], width: int) -> str:
@@ -82,11 +121,11 @@ def _heading(record: Record, status: dict[str, Any], metrics: list[Line]) -> Tex
     if times := [line["time/step"] for line in steady if line.get("time/step")]:
         text += f"  {(usual := statistics.median(times)):.1f} s a step"
         if steps and state == "running":
-            text += f"  {timedelta(seconds=round(usual * (steps - step)))} left"
+            text += f"  {timedelta(seconds=round(min(1e9, max(0, usual * (steps - step)))))} left"
     if not status["live"] and state in (*LIVE, "paused", "lost"):
         text += f"  (it can't be reached; this is from {time.time() - status['time']:.0f} s ago)"
     name = printable(record.folder.resolve().name)
-    return Text.assemble((name, "bold"), "  ", (state, _COLOURS.get(state, "yellow")), text)
+    return Text.assemble((name, "bold"), "  ", (printable(state), _COLOURS.get(state, "yellow")), text)
 
 
 def _trends(record: Record, metrics: list[Line], width: int) -> Iterator[Text]:
@@ -95,7 +134,7 @@ def _trends(record: Record, metrics: list[Line], width: int) -> Iterator[Text]:
             part = max(1, min(RECENT_STEPS, len(values) // 5))
             note = f"mean from {statistics.fmean(values[:part]):{form}} to {statistics.fmean(values[-part:]):{form}}"
             if name == "staleness/mean":
-                note = f"oldest {metrics[-1].get('staleness/max')}, limit {record.config.rollout.max_staleness}"
+                note = f"oldest {metrics[-1].get('staleness/max', '?')}, limit {record.config.rollout.max_staleness}"
             bars = sparkline(values, max(8, min(60, width - 58)))
             yield Text.assemble(f"{label:<16}", (f"{values[-1]:>9{form}}  ", "bold"), (bars, "cyan"), f"  {note}")
 
@@ -117,7 +156,7 @@ def _workers(workers: list[dict[str, Any]], room: int | None, width: int) -> Ren
         cells = [
             Text(printable(worker["name"])),
             *([Text(printable(worker["host"] or ""))] if several_hosts else []),
-            Text(state, _COLOURS.get(state.lower(), "yellow")),
+            Text(printable(state), _COLOURS.get(state.lower(), "yellow")),
             Text(str(worker["restarts"]), "red" if worker["restarts"] else ""),
             Text("" if version is None else str(version)),
             Text("" if cpu is None else f"{cpu:.0f}%"),
@@ -130,11 +169,12 @@ def _workers(workers: list[dict[str, Any]], room: int | None, width: int) -> Ren
 
 def _latest_sample(record: Record, metrics: list[Line]) -> str | None:
     path = record.folder / "rollouts" / f"step_{metrics[-1]['step'] if metrics else 0}.jsonl"
-    with contextlib.suppress(FileNotFoundError, ConfigError), open(path, "rb") as file:
-        if text := file.readline():
-            sample = parse_line(text, path, 1, "text")
-            reward = "" if sample["reward"] is None else f", reward {sample['reward']:g}"
-            return f"row {sample['row']}{reward}: {sample['text']!r}"
+    for number, sample in record.numbered_lines(path, lambda x: isinstance(x["text"], str) and is_number(x["row"])):
+        has_reward = is_number(sample.get("reward"))
+        if not has_reward and record.config.trainer.needs_reward:
+            record.note_damage(path, number)
+        reward = f", reward {sample['reward']:g}" if has_reward else ""
+        return f"row {sample['row']}{reward}: {sample['text']!r}"
     return None
 
 
@@ -144,8 +184,9 @@ def _gist(error: str) -> str:
     return f"{first} ... {rest[-1].strip()}" if rest else first
 
 
-def _labelled(label: str, text: str, width: int) -> Iterator[Text]:
-    lines = textwrap.wrap(printable(text[: 4 * width]), max(20, width - 9), max_lines=3 if label == "time" else 2)
+def _labelled(label: str, text: str, width: int, most_lines: int) -> Iterator[Text]:
+    shown = printable(text[: (most_lines + 2) * width])
+    lines = textwrap.wrap(shown, max(20, width - 9), max_lines=most_lines, break_on_hyphens=False)
     for number, line in enumerate(lines):
         margin = label if number == 0 else ""
         yield Text.assemble((f"{margin:<9}", "dim"), line)

@@ -5,6 +5,10 @@ the group at fault is unknown, so each of its groups is scored again alone.
 """
 
 import asyncio
+import contextlib
+import contextvars
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +16,18 @@ from realsys.models.named import NO_MODELS, NamedModels
 from realsys.rewards.process import RewardInfo, RewardProcess, RewardSpecs
 
 Outcomes = list[list[dict[str, Any]]] | str  # each reward's outcome for each answer, or why there are none
+
+_queue_seconds: contextvars.ContextVar[list[float] | None] = contextvars.ContextVar("queue_seconds", default=None)
+
+
+@contextlib.contextmanager
+def queue_times() -> Iterator[list[float]]:
+    """Collects the seconds for which each group that is scored in the block waits for a free process."""
+    token = _queue_seconds.set(seconds := list[float]())
+    try:
+        yield seconds
+    finally:
+        _queue_seconds.reset(token)
 
 
 @dataclass(eq=False)
@@ -45,7 +61,10 @@ class RewardProcessPool:
             process.dump_stack()
 
     async def score_alone(self, rewards: list[int], group: bytes) -> Outcomes:
+        asked = time.monotonic()
         async with self._slots:
+            if (waits := _queue_seconds.get()) is not None:
+                waits.append(time.monotonic() - asked)
             process, reply = self._take(), None
             try:
                 await process.ready()

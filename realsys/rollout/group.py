@@ -16,7 +16,7 @@ from realsys.config import RunConfig, Sampling, TrainerConfig, answer_bound
 from realsys.control.errors import describe, explain
 from realsys.data.dataset import Row
 from realsys.errors import ConfigError
-from realsys.protocol import Report
+from realsys.protocol import GroupTimes, Report
 from realsys.rewards.rounding import without_rounding
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Episode, Sample, Workflow, WorkflowContext, WorkflowEngine
@@ -98,8 +98,7 @@ class Group:
     episodes: list[Episode]  # those that neither failed nor were rejected
     problems: list[str]  # an error for each failed episode
     rejected: bool = False  # a filter rejected the group
-    # The start as a Unix time, then the seconds spent in generation, in the workflow and in the rewards.
-    times: tuple[float, ...] = ()
+    times: GroupTimes = dataclasses.field(default_factory=GroupTimes)
     # For each engine, in order: its scored episode, why it failed, or None if the workflow rejected it.
     results: list[Episode | str | None] = dataclasses.field(default_factory=list)
 

@@ -24,15 +24,13 @@ class StepResult:
 
 
 def step_record(
-    batch: Batch, result: StepResult, previous: StepRecord, *, wait: float, train: float, publish: float
+    batch: Batch, result: StepResult, previous: StepRecord, **seconds: float
 ) -> StepRecord:
-    """What the run's history keeps of a step. `previous` is the last step's record, and the times are in seconds."""
+    """What the run's history keeps of a step. `previous` is the last step's record, and `seconds` become `time/*`."""
     metrics = {
         **result.batch_metrics,
         **result.update_metrics,
-        "time/wait": wait,
-        "time/train": train,
-        "time/publish": publish,
+        **{f"time/{name}": each for name, each in seconds.items()},
         "rollouts/failed": batch["failed_episodes"],
         "rollouts/rejected": len(batch["closed"]["rejected"]),
     }

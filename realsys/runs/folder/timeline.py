@@ -5,11 +5,11 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from realsys.protocol import BatchGroup, MasterWait
+from realsys.protocol import BatchGroup, GroupTimes, MasterWait
 from realsys.runs.folder.files import append_whole, json_line
 
 FORMAT_VERSION = 1
@@ -80,26 +80,35 @@ class Waits:
             self._open.remove(wait)
             wait["seconds"] = time.monotonic() - wait["since"]
         if step is not None and not wait.get("idle"):
-            self._span(what, step, began, wait["seconds"])
+            self.add_span(what, step, began, wait["seconds"])
 
     def current(self) -> list[MasterWait]:
         now = time.monotonic()
         return [MasterWait(what=wait["what"], step=wait["step"], seconds=now - wait["since"]) for wait in self._open]
 
-    def add_batch_spans(self, step: int, groups: list[BatchGroup]) -> dict[str, float]:
-        """Add spans for a batch's generation and its slowest reward. Returns the groups' mean times, as metrics."""
-        if not (times := [each for group in groups if (each := group.get("times"))]):
+    def add_batch_spans(self, step: int, groups: list[BatchGroup], phases: Collection[str]) -> dict[str, float]:
+        """Add a span for each of `phases` of a batch. Returns the groups' mean times, as metrics.
+
+        Generation's span covers all the groups, and each later one is that of the slowest group. A conversation
+        alternates between generation and its environment, but is drawn as if it did all of its generation first.
+        """
+        if not (times := [GroupTimes(*each) for group in groups if (each := group.get("times"))]):
             return {}
-        began, generation, workflow, reward = zip(*times, strict=True)
-        episode_ends = [sum(each[:3]) for each in times]
-        self._span("generation", step, min(began), max(episode_ends) - min(began))
-        self._span("reward", step, episode_ends[reward.index(max(reward))], max(reward))
-        parts = {"generation": generation, "workflow": workflow, "reward": reward}
-        return {f"time/{name}": statistics.fmean(seconds) for name, seconds in parts.items()}
+        starts = [each.began for each in times]
+        for phase in ("generation", "workflow", "reward", "filter"):
+            seconds = [getattr(each, phase) for each in times]
+            ends = [start + each for start, each in zip(starts, seconds, strict=True)]
+            if phase in phases and phase == "generation":
+                self.add_span(phase, step, min(starts), max(ends) - min(starts))
+            elif phase in phases:
+                self.add_span(phase, step, starts[seconds.index(max(seconds))], max(seconds))
+            starts = ends
+        names = ["generation", "workflow", "reward", "reward_queue", *({"filter"} & {*phases})]
+        return {f"time/{name}": statistics.fmean(getattr(each, name) for each in times) for name in names}
 
     def take_spans(self) -> list[Event]:
         spans, self._over = self._over, []
         return spans
 
-    def _span(self, kind: str, step: int, began: float, seconds: float) -> None:
+    def add_span(self, kind: str, step: int, began: float, seconds: float) -> None:
         self._over.append({"kind": kind, "time": round(began, 3), "seconds": round(seconds, 3), "step": step})
