@@ -22,6 +22,7 @@ _GAP_GROWTH, _NOTABLE_GAP = 3, 0.03  # a factor, and nats per token: rounding in
 _FLOAT32_GAP = 1e-3  # the probe's gap is below this in float32
 _EVAL_ERRORS = 3.3  # standard errors. More than 3, since the best of several evaluations is compared with the last
 _ASSUMED_ROWS = 128  # of an evaluation set whose answers are not in the run folder
+DEFAULT_MAX_TURNS = 8  # of the workflow `multi_turn`
 _DIFFERENCE = "sampling/sampling_logp_difference/mean"
 
 
@@ -39,7 +40,8 @@ class _TrainingData(NamedTuple):
     """All of a run's training data, or one of its named sources."""
 
     name: str  # "" for all
-    run: RunConfig  # with the source's own reward and sampling
+    source: str  # the source whose settings apply
+    run: RunConfig  # with that source's own reward, workflow and sampling
 
     def metric(self, name: str) -> str:
         return f"sources/{self.name}/{name}" if self.name else name
@@ -52,7 +54,7 @@ def find_problems(run: RunConfig, metrics: list[Line], eval_rows: Mapping[str, i
     """Causes come before their effects. `eval_rows` has the size of each evaluation set, by name, where it is known."""
     found = [_skipped_updates(run, metrics)]
     if not run.trainer.is_supervised:
-        parts = _parts(run, metrics)
+        parts = _parts(run)
         counted = [parts[0]._replace(name="")] if run.rejects_equal else parts  # rejections are not counted by source
         equal = [_equal_rewards(run, part, metrics) for part in counted]
         is_solved = all(each and each.kind == "solved" for each in equal)  # then a low entropy is no fault
@@ -155,7 +157,11 @@ def _cut_off(run: RunConfig, part: _TrainingData, metrics: list[Line]) -> Findin
         return None
     evidence = f"{stretch.mean:.0%} of the answers reached the length limit {_at(*stretch.span)}."
     longest = max(_latest(Series.of(metrics, "completions/max_length")).values, default=math.inf)
-    if longest >= sampling.max_new_tokens:
+    if max_turns := _binding_turn_limit(part, metrics, _latest(shares).mean):
+        evidence += f" They seem to end at the limit of {max_turns} turns."
+        workflow = "workflow" if part.run.workflow == run.workflow else f"data.train.{part.source}.workflow"
+        setting, reason = f"{workflow}.args.max_turns={2 * max_turns}", "conversations could then finish."
+    elif longest >= sampling.max_new_tokens:
         setting = f"{_sampling_key(run, part, 'max_new_tokens')}={2 * sampling.max_new_tokens}"
         reason = "an answer that is cut off is scored as it stands."
         if run.trainer.needs_reward and not run.trainer.penalises_length:
@@ -168,6 +174,15 @@ def _cut_off(run: RunConfig, part: _TrainingData, metrics: list[Line]) -> Findin
             setting, reason = "", "Shorten the prompts and tool results, or serve a longer context."
     names = [name, part.metric("completions/mean_length")]
     return Finding("cut_off", part.titled("Answers are cut off"), evidence, setting, reason, names, stretch.span)
+
+
+def _binding_turn_limit(part: _TrainingData, metrics: list[Line], cut_share: float) -> int | None:
+    """`max_turns`, if conversations have about as many turns as they would if that limit cut them off."""
+    workflow, turns = part.run.workflow, _latest(Series.of(metrics, part.metric("turns")))
+    if not workflow or workflow.path != "multi_turn" or not turns.steps:
+        return None
+    limit = workflow.args.get("max_turns", DEFAULT_MAX_TURNS)
+    return limit if isinstance(limit, int) and turns.mean >= 1 + 0.9 * cut_share * (limit - 1) else None
 
 
 def _growing_gap(run: RunConfig, metrics: list[Line]) -> Finding | None:
@@ -255,20 +270,16 @@ def _fall(evaluations: Series, rows: int) -> tuple[float, float, int] | None:
     return None
 
 
-def _parts(run: RunConfig, metrics: list[Line]) -> list[_TrainingData]:
+def _parts(run: RunConfig) -> list[_TrainingData]:
     """Each named source by itself, since the others would hide its problems in the overall metrics."""
     sources = run.train_sources
-    if len(sources) > 1 and any(name.startswith("sources/") for line in metrics[-1:] for name in line):
-        return [_TrainingData(name, source.run) for name, source in sources.items()]
-    return [_TrainingData("", next(iter(sources.values())).run)]
+    return [_TrainingData(name if len(sources) > 1 else "", name, source.run) for name, source in sources.items()]
 
 
 def _sampling_key(run: RunConfig, part: _TrainingData, name: str) -> str:
     """The key from which this part takes a sampling setting: its source's own, if that has one."""
-    if isinstance(run.data.train, dict):
-        source = part.name or next(iter(run.data.train))
-        if name in run.data.train[source].sampling:
-            return f"data.train.{source}.sampling.{name}"
+    if isinstance(run.data.train, dict) and name in run.data.train[part.source].sampling:
+        return f"data.train.{part.source}.sampling.{name}"
     return f"sampling.{name}"
 
 

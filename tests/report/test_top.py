@@ -27,12 +27,14 @@ def test_what_a_model_or_a_worker_wrote_stays_text(tmp_path, capsys):
 def test_a_thousand_workers_fit_the_screen_with_those_in_trouble_shown(tmp_path):
     workers = [worker(f"generation_server/{n}", "LOST" if n == 777 else "RUNNING") for n in range(1000)]
     status = {"workers": [*workers, worker("model_worker/0")], "waiting": ["long " * 99] * 9}
-    run = write_run(tmp_path / "run", [step_line(n) for n in range(1, 200)], status=status)
+    faults = {"loss": None, "frac_reward_zero_std": 1, "completions/clipped_ratio": 1}
+    run = write_run(tmp_path / "run", [step_line(n) | faults for n in range(1, 200)], status=status)
     console = Console(file=io.StringIO(), width=80)
     console.print(view(Record(run), ask_status(run), 80, 24))
     shown = console.file.getvalue()
     assert len(shown.splitlines()) <= 24
     assert "generation_server/777 LOST" in shown and "model_worker/0" in shown and " more" in shown
+    assert "The loss was not finite. Try trainer.lr=5e-07" in shown
 
 
 def test_a_trend_keeps_its_shape_at_any_width():

@@ -1,0 +1,54 @@
+"""Whether the report's advice helps: runs whose bottleneck is known, before and after taking the advice once.
+
+The model is tiny, and the slow part sleeps. So the figures show that the right setting is named, and not what a real
+run would gain. The built-in server stands in for SGLang, and colocation is on the CPU.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+
+from realsys.report.record import Record
+from realsys.report.summary import summarise
+from support.bottlenecks import CASES, slow_run
+from support.runs import train
+from support.tiny import save_model
+
+FILLING_STEPS = 2
+
+
+def measure(name: str, folder: Path, model: str, steps: int, overrides: list[str]) -> tuple[float, dict]:
+    """The mean seconds of a step, and the report's verdict."""
+    folder.mkdir()
+    with slow_run(name, folder, model, steps) as config:
+        record = Record(train(config, *overrides).folder)
+    seconds = statistics.fmean(line["time/step"] for line in record.metrics() if line["step"] > FILLING_STEPS)
+    return seconds, summarise(record)["verdict"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES), help="default: all")
+    parser.add_argument("--steps", type=int, default=32, help="default: 32")
+    args, wrong = parser.parse_args(), []
+    print("| Slow part | Named | Advice | Seconds a step | With the advice | Speed-up |\n|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_model(Path(scratch, "model"), spread=0.05)
+        for name in args.cases:
+            before, verdict = measure(name, Path(scratch, name), model, args.steps, [])
+            named, setting = verdict["bottleneck"], verdict["setting"]
+            after, _ = measure(name, Path(scratch, f"{name}-advised"), model, args.steps, setting.split())
+            cells = name, f"{named}, {verdict['shares'][named]:.0%}", f"`{setting}`", f"{before:.3f}", f"{after:.3f}"
+            print(f"| {' | '.join(cells)} | {before / after:.1f} |", flush=True)
+            if named != CASES[name].bottleneck or after >= before:
+                wrong.append(name)
+    if wrong:
+        sys.exit(f"the advice was wrong or did not help: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()
