@@ -66,7 +66,9 @@ def judge(
         queued=queued / seconds["reward"] if seconds["reward"] and "time/reward_queue" in lines[-1] else None,
     )
     finding = "is the bottleneck: it works" if largest == "training" else f"waits for {_name(run, largest)}"
-    return Verdict(shares, largest, f"The trainer {finding} {shares[largest]:.0%} of the time.", *remedy(run, largest, steps))
+    return Verdict(
+        shares, largest, f"The trainer {finding} {shares[largest]:.0%} of the time.", *remedy(run, largest, steps)
+    )
 
 
 def _name(run: RunConfig, part: str) -> str:
@@ -102,7 +104,9 @@ def _split(run: RunConfig, line: Line, before: Line, earlier: Line, ends: SpanEn
     split["updates"] = gated + held - evaluation + publish - checkpoints
     phases = _phases(run, line, ends, beside_evaluation=evaluating > 0)
     total = sum(phases.values())
-    return {name: split.get(name, 0.0) + (wait - gated) * phases.get(name, 0.0) / total for name in (*PARTS, "reward_queue")}
+    return {
+        name: split.get(name, 0.0) + (wait - gated) * phases.get(name, 0.0) / total for name in (*PARTS, "reward_queue")
+    }
 
 
 def _phases(run: RunConfig, line: Line, ends: SpanEnds, beside_evaluation: bool) -> dict[str, float]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from realsys.config import RunConfig
 from realsys.report.record import Line
 from realsys.report.trends import Rise, Series, lower_bound, medians_at_ends, scatter
+from realsys.rollout.workflows.multi_turn import DEFAULT_MAX_TURNS
 
 _LEAST_STEPS, _MOST_STEPS = 5, 50  # "the latest steps" are the last quarter of the run, within these bounds
 _EQUAL_GROUPS = 0.7  # the share of groups with equal rewards that is a finding. Healthy runs often have half
@@ -22,7 +23,6 @@ _GAP_GROWTH, _NOTABLE_GAP = 3, 0.03  # a factor, and nats per token: rounding in
 _FLOAT32_GAP = 1e-3  # the probe's gap is below this in float32
 _EVAL_ERRORS = 3.3  # standard errors. More than 3, since the best of several evaluations is compared with the last
 _ASSUMED_ROWS = 128  # of an evaluation set whose answers are not in the run folder
-DEFAULT_MAX_TURNS = 8  # of the workflow `multi_turn`
 _DIFFERENCE = "sampling/sampling_logp_difference/mean"
 
 
@@ -246,7 +246,9 @@ def _falling_evaluations(run: RunConfig, metrics: list[Line], eval_rows: Mapping
         if not run.checkpoint.best:
             reason += f" checkpoint.best={prefix}/reward keeps the best weights."
         title = "Training reward rises while evaluation falls" + (f" (set {name})" if source.is_named else "")
-        yield Finding("overfit", title, evidence, setting, reason, [f"{prefix}/reward", trained], (peak_step, last_step))
+        yield Finding(
+            "overfit", title, evidence, setting, reason, [f"{prefix}/reward", trained], (peak_step, last_step)
+        )
 
 
 def _fall(evaluations: Series, rows: int) -> tuple[float, float, int] | None:

@@ -186,7 +186,9 @@ def _is_status(status: dict[str, Any]) -> bool:
     texts = [status["state"], status["error"] or "", *status["waiting"]]
     are_numbers = _is_step(status["step"]) and _is_step(status["steps"] or 0) and is_number(status["time"])
     are_lists = isinstance(status["waiting"], list) and isinstance(status["workers"], list)
-    return all(isinstance(x, str) for x in texts) and are_numbers and are_lists and all(map(is_worker, status["workers"]))
+    return (
+        all(isinstance(x, str) for x in texts) and are_numbers and are_lists and all(map(is_worker, status["workers"]))
+    )
 
 
 def _add_event(events: list[Line], event: Line) -> bool:

@@ -91,7 +91,9 @@ _WHATEVER_THE_STALENESS = {"evaluation": _evaluation, "checkpoints": _checkpoint
 def _training(run: RunConfig, steps: SteadySteps) -> Remedy:
     if run.trainer.activation_checkpointing:
         return "trainer.activation_checkpointing=null", "the memory plan then saves a forward pass, if it can."
-    return steps.more("model_worker"), "ranks share a step, if there are GPUs or cores for them. More servers won't help."
+    return steps.more(
+        "model_worker"
+    ), "ranks share a step, if there are GPUs or cores for them. More servers won't help."
 
 
 def _updates(run: RunConfig, steps: SteadySteps) -> Remedy:

@@ -28,6 +28,8 @@ from realsys.runs.status import LIVE
 RECENT_STEPS = 20
 SHOWN_WAITS, SHOWN_FAULTS, SHOWN_FINDINGS, SHOWN_WARNINGS = 3, 2, 2, 2
 LEAST_WORKERS = 5  # the advice is shortened rather than leave the table fewer rows
+# The most lines that a note takes, by label, where that is not two.
+_FULL_LINES, _BRIEF_LINES = {"learning": 20, "time": 20}, {"waiting": 1, "answer": 1}
 _BARS = "▁▂▃▄▅▆▇█"
 _TRENDS = {
     "reward": ("reward", ".3f"),
@@ -87,7 +89,12 @@ def _advice(findings: list[Finding], verdict: Verdict | None, brief: bool) -> li
 
 
 def _notes(
-    status: dict[str, Any], advice: list[tuple[str, str]], damage: list[str], sample: str | None, brief: bool, width: int
+    status: dict[str, Any],
+    advice: list[tuple[str, str]],
+    damage: list[str],
+    sample: str | None,
+    brief: bool,
+    width: int,
 ) -> list[Text]:
     """The lines under the table."""
     failed = [worker for worker in status["workers"] if worker.get("error")]
@@ -97,12 +104,8 @@ def _notes(
     notes += [("warning", line) for line in (damage[:SHOWN_WARNINGS] if brief else damage)]
     notes += [("answer", sample)] if sample else []
     lines = []
-    for note in notes:
-        if note in advice:
-            most = 2 if brief else 20
-        else:
-            most = 1 if brief and note[0] in ("waiting", "answer") else 2
-        lines += _labelled(*note, width, most)
+    for label, text in notes:
+        lines += _labelled(label, text, width, (_BRIEF_LINES if brief else _FULL_LINES).get(label, 2))
     return lines
 
 

@@ -23,9 +23,7 @@ class StepResult:
     update_metrics: dict[str, float] = field(default_factory=dict)
 
 
-def step_record(
-    batch: Batch, result: StepResult, previous: StepRecord, **seconds: float
-) -> StepRecord:
+def step_record(batch: Batch, result: StepResult, previous: StepRecord, **seconds: float) -> StepRecord:
     """What the run's history keeps of a step. `previous` is the last step's record, and `seconds` become `time/*`."""
     metrics = {
         **result.batch_metrics,

@@ -8,7 +8,7 @@ from support.bottlenecks import CASES, slow_run
 from support.runs import train
 
 OWN_LANES = {"filter": {"filter"}, "environment": {"workflow"}}
-OWN_LANES |= dict.fromkeys(["colocated-offload", "colocated-generation"], {"sleep", "wake_up"})
+OWN_LANES |= {name: {"sleep", "wake_up"} for name in CASES if name.startswith("colocated")}
 
 
 @pytest.mark.slow

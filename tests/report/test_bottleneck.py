@@ -58,7 +58,13 @@ CHECKPOINTS = {"held": 8, "time_publish": 8, "time_checkpoint": 8}
         ("server.backend=sglang", {"held": 8}, "updates", 0.8, "trainer.batch_size=8"),
         ("server.backend=sglang", {"wait": 3}, "generation", 0.75, "workers.generation_server.count=2"),
         # Folders of the first release have no time/reward_queue or time/checkpoint.
-        ("", {"wait": 9, "time_generation": 1, "time_reward": 2}, "reward", 0.6, f"rollout.reward_processes=12 {FURTHER}"),
+        (
+            "",
+            {"wait": 9, "time_generation": 1, "time_reward": 2},
+            "reward",
+            0.6,
+            f"rollout.reward_processes=12 {FURTHER}",
+        ),
         ("checkpoint.every=1", {"held": 8, "time_publish": 8}, "checkpoints", 0.8, "checkpoint.every=32"),
     ],
 )
@@ -121,9 +127,22 @@ def test_an_interruption_is_not_taken_for_a_bottleneck(kinds):
 
 def test_the_shares_sum_to_one_and_the_advice_is_a_valid_config_change():
     rng, named = random.Random(0), set()
-    kinds = ["", SYNC, "rollout.max_staleness=1000", "trainer.algorithm=sft", "trainer.algorithm=distill models.teacher=t"]
+    kinds = [
+        "",
+        SYNC,
+        "rollout.max_staleness=1000",
+        "trainer.algorithm=sft",
+        "trainer.algorithm=distill models.teacher=t",
+    ]
     servers = ["", COLOCATED, OUTSIDE, "server.backend=sglang", "server.tensor_parallel=2", "network.weights=network"]
-    others = ["eval.every=2", "eval.limit=8", "checkpoint.every=null", "checkpoint.every=1", "trainer.lora=true", FILTER]
+    others = [
+        "eval.every=2",
+        "eval.limit=8",
+        "checkpoint.every=null",
+        "checkpoint.every=1",
+        "trainer.lora=true",
+        FILTER,
+    ]
     others += ["checkpoint.every_seconds=1", "rollout.max_concurrent=1", "workers.rollout_worker=3"]
     phases = ("generation", "workflow", "reward", "reward_queue", "filter")
     names = [f"time_{x}" for x in (*phases, "update", "eval", "publish", "checkpoint", "offload")]

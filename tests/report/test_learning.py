@@ -173,7 +173,11 @@ def test_each_source_and_evaluation_set_is_judged_by_itself():
 
 @pytest.mark.parametrize(
     ("algorithm", "kinds"),
-    [("sft", ["skipped"]), ("distill", ["skipped", "gap", "cut_off"]), ("ppo", ["skipped", "gap", "cut_off", "entropy"])],
+    [
+        ("sft", ["skipped"]),
+        ("distill", ["skipped", "gap", "cut_off"]),
+        ("ppo", ["skipped", "gap", "cut_off", "entropy"]),
+    ],
 )
 def test_an_algorithm_gets_only_the_findings_that_apply_to_it(algorithm, kinds):
     lines = planted("no_signal", **FAULTS["entropy"], **FAULTS["cut_off"], **FAULTS["gap"])

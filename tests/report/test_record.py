@@ -23,8 +23,14 @@ WORKER = {"name": "w/0", "state": "ERROR", "pid": 1, "host": "here", "restarts":
 @pytest.fixture
 def run(tmp_path):
     metrics = [step_line(n, time_reward=1, time_reward_queue=0.5, time_eval=1) | LEARNING for n in range(1, 9)]
-    events = [{"kind": "start", "time": 0, "format_version": 1}, {"kind": "scale", "time": 0, "worker": "w", "count": 2}]
-    events += [{"kind": "fault", "time": 0, "worker": "w/0", "error": "x"}, {"kind": "recovery", "time": 0, "worker": "w/0"}]
+    events = [
+        {"kind": "start", "time": 0, "format_version": 1},
+        {"kind": "scale", "time": 0, "worker": "w", "count": 2},
+    ]
+    events += [
+        {"kind": "fault", "time": 0, "worker": "w/0", "error": "x"},
+        {"kind": "recovery", "time": 0, "worker": "w/0"},
+    ]
     events += [{"kind": kind, "time": n, "seconds": 0.5, "step": n} for n in range(1, 9) for kind in ("batch", "train")]
     rollouts, data = {8: [sample_line("first"), sample_line("second")]}, {"train": "a.jsonl", "eval": "b.jsonl"}
     run = write_run(tmp_path / "run", metrics, events, rollouts, {"workers": [WORKER]}, data=data)

@@ -29,13 +29,14 @@ from realsys.validation import validate
 
 T = TypeVar("T")
 
+DEFAULT_MAX_TURNS = 8
 _HOOKS = ("reset", "step", "get_reward", "close")
 
 
 class _Settings(Section):
     tools: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []
     environment: str | None = None
-    max_turns: Count = 8
+    max_turns: Count = DEFAULT_MAX_TURNS
     timeout: Positive = 60.0
     tool_errors: Literal["tell", "fail"] = "tell"
     tool_timeouts: Literal["tell", "fail"] = "fail"
