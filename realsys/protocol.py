@@ -59,6 +59,17 @@ class ServerRoute(TypedDict):
     room: int  # how many requests each rollout worker may have in flight there
 
 
+class GroupTimes(NamedTuple):
+    """When a group began, as a Unix time, and its seconds in each phase. On the wire this is a list."""
+
+    began: float = 0.0
+    generation: float = 0.0
+    workflow: float = 0.0  # in the environment, tools and the workflow's own code
+    reward: float = 0.0
+    reward_queue: float = 0.0  # the part of `reward` that was spent waiting for a free process
+    filter: float = 0.0
+
+
 class Report(TypedDict):
     """A rollout worker's result for one lease. The tokens stay on the worker until the trainer fetches them."""
 
@@ -67,7 +78,7 @@ class Report(TypedDict):
     failed_episodes: int
     error: str | None
     tokens: NotRequired[int]  # how many the trainer will process; it balances its ranks by this
-    times: NotRequired[Sequence[float]]  # for the timeline
+    times: NotRequired[Sequence[float]]  # a `GroupTimes`
     rewards: NotRequired[list[float]]  # only for a user's sampler
 
 

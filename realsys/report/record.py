@@ -194,7 +194,7 @@ def _is_status(status: dict[str, Any]) -> bool:
 def _add_event(events: list[Line], event: Line) -> bool:
     """Append the event if it is whole. Returns whether it was."""
     kind = event["kind"]
-    if not isinstance(kind, str) or not is_number(event["time"]) or not is_number(event.get("format_version", 0)):
+    if not isinstance(kind, str) or not is_number(event["time"]) or not _is_step(event.get("format_version", 0)):
         return False
     if "seconds" in event or kind in timeline.SPAN_KINDS:
         is_whole = is_number(event["seconds"]) and event["seconds"] >= 0 and _is_step(event["step"])

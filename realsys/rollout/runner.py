@@ -16,7 +16,8 @@ from realsys.data.templates import Prompt
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
 from realsys.models.named import NO_MODELS
-from realsys.protocol import DataSurvey, EvalAnswer, RolloutActivity, RunningGroup
+from realsys.protocol import DataSurvey, EvalAnswer, GroupTimes, RolloutActivity, RunningGroup
+from realsys.rewards.pool import queue_times
 from realsys.rollout.debugging import OneAtATime, is_debugging, show_failure
 from realsys.rollout.distillation import add_teacher_logprobs
 from realsys.rollout.episode import Episode, Timed
@@ -88,12 +89,14 @@ class Runner:
         attempt = functools.partial(self._group, data, row, range(self._run.rollout.group_size), route, key, lease)
         control = self._control(data, row, any_server or route)
         group = await self._guard.run(self._kind(data, row), attempt, control, attempts)
+        scored = time.monotonic()
         try:
             accepted = not group.episodes or await self._accepts(group.episodes)
         except Exception as error:
             problem = f"rollout.should_accept failed: {problem_of(error)}"
             self._log_failure(self.tasks[data].dataset.where(row), problem)
             return Group([], [*group.problems, problem])
+        group.times = group.times._replace(filter=time.monotonic() - scored)
         if accepted and self._run.trainer.distill:
             await self._ask_teacher(group, self._run.trainer.distill.teacher, data, row, lease)
         return group if accepted else Group([], group.problems, rejected=True, results=group.results)
@@ -169,16 +172,16 @@ class Runner:
             timed = Timed(task.workflows, run.rollout.timeout, "rollout.timeout")
             workflow = OneAtATime(timed) if is_debugging() else timed
             trainer = run.trainer if task.source.kind == "train" and key != "eval" else None
-            group = await run_group(workflow, task.rewards, task.dataset[row], engines, scoring, trainer)
+            with queue_times() as queued:
+                group = await run_group(workflow, task.rewards, task.dataset[row], engines, scoring, trainer)
         finally:
             del self._phases[id(phase)]
         self._ended += 1
         scored = time.monotonic()
         generated = phase["since"] if phase["phase"] == "reward" else scored
-        generation = min(
-            generated - started, max(engine._seconds for engine in engines)
-        )  # an agent's calls may overlap
-        group.times = began, generation, generated - started - generation, scored - generated
+        longest = max(engine._seconds for engine in engines)
+        generation = min(generated - started, longest)  # an agent's calls may overlap
+        group.times = GroupTimes(began, generation, generated - started - generation, scored - generated, sum(queued))
         for problem in [] if quiet else group.problems:
             heading = f"{self.tasks[data].dataset.where(row)}: an episode failed"
             if is_debugging():
@@ -195,7 +198,7 @@ class Runner:
             await add_teacher_logprobs(group, self._models[teacher])
         finally:
             del self._phases[id(phase)]
-        group.times = (*group.times[:-1], group.times[-1] + time.monotonic() - phase["since"])
+        group.times = group.times._replace(reward=group.times.reward + time.monotonic() - phase["since"])
         for problem in group.problems[known_problems:]:
             self._log_failure(self.tasks[data].dataset.where(row), problem)
 

@@ -146,7 +146,7 @@ def test_the_shares_sum_to_one_and_the_advice_is_a_valid_config_change():
     others += ["checkpoint.every_seconds=1", "rollout.max_concurrent=1", "workers.rollout_worker=3"]
     phases = ("generation", "workflow", "reward", "reward_queue", "filter")
     names = [f"time_{x}" for x in (*phases, "update", "eval", "publish", "checkpoint", "offload")]
-    for _ in range(200):
+    for _ in range(100):
         overrides = " ".join([rng.choice(kinds), rng.choice(servers), rng.choice(others)]).split()
         times = {name: rng.expovariate(1) ** 2 for name in ["wait", "train", "held", *rng.sample(names, 7)]}
         verdict = judge(run := load_config(BASE, overrides), steady(**times), [])

@@ -121,7 +121,7 @@ def test_a_finding_has_the_step_at_which_it_began_and_ends_with_the_fault():
 def test_conversations_that_end_at_their_last_turn_get_more_turns():
     for turns, setting in ((5.5, "workflow.args.max_turns=16"), (1.5, "sampling.max_new_tokens=512")):
         lines = [line | {"turns": turns} for line in planted("cut_off")]
-        assert find(lines, "workflow=multi_turn")[0].setting == setting
+        assert find(lines, "workflow.path=multi_turn")[0].setting == setting
 
 
 def test_one_of_two_rewards_at_its_maximum_is_not_a_solved_task():
