@@ -5,7 +5,6 @@ run would gain. The built-in server stands in for SGLang, and colocation is on t
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -18,16 +17,12 @@ from support.bottlenecks import CASES, slow_run
 from support.runs import train
 from support.tiny import save_model
 
-FILLING_STEPS = 2
 
-
-def measure(name: str, folder: Path, model: str, steps: int, overrides: list[str]) -> tuple[float, dict]:
-    """The mean seconds of a step, and the report's verdict."""
+def measure(name: str, folder: Path, model: str, steps: int, overrides: list[str]) -> dict:
+    """Train a case, and return the report's verdict."""
     folder.mkdir()
     with slow_run(name, folder, model, steps) as config:
-        record = Record(train(config, *overrides).folder)
-    seconds = statistics.fmean(line["time/step"] for line in record.metrics() if line["step"] > FILLING_STEPS)
-    return seconds, summarise(record)["verdict"]
+        return summarise(Record(train(config, *overrides).folder))["verdict"]
 
 
 def main() -> None:
@@ -39,9 +34,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = save_model(Path(scratch, "model"), spread=0.05)
         for name in args.cases:
-            before, verdict = measure(name, Path(scratch, name), model, args.steps, [])
-            named, setting = verdict["bottleneck"], verdict["setting"]
-            after, _ = measure(name, Path(scratch, f"{name}-advised"), model, args.steps, setting.split())
+            verdict = measure(name, Path(scratch, name), model, args.steps, [])
+            named, setting, before = verdict["bottleneck"], verdict["setting"], verdict["step_seconds"]
+            after = measure(name, Path(scratch, f"{name}-advised"), model, args.steps, setting.split())["step_seconds"]
             cells = name, f"{named}, {verdict['shares'][named]:.0%}", f"`{setting}`", f"{before:.3f}", f"{after:.3f}"
             print(f"| {' | '.join(cells)} | {before / after:.1f} |", flush=True)
             if named != CASES[name].bottleneck or after >= before:

@@ -28,6 +28,7 @@ class Verdict(NamedTuple):
     finding: str
     setting: str  # overrides as on the command line, or "" where no setting would help
     reason: str
+    step_seconds: float  # the mean. Batches often arrive in bursts, so the median would miss the waits
 
 
 def judge(
@@ -65,10 +66,9 @@ def judge(
         checkpoints=sum(_follows_checkpoint(run, line, ends) for line in lines),
         queued=queued / seconds["reward"] if seconds["reward"] and "time/reward_queue" in lines[-1] else None,
     )
-    finding = "is the bottleneck: it works" if largest == "training" else f"waits for {_name(run, largest)}"
-    return Verdict(
-        shares, largest, f"The trainer {finding} {shares[largest]:.0%} of the time.", *remedy(run, largest, steps)
-    )
+    doing = "is the bottleneck: it works" if largest == "training" else f"waits for {_name(run, largest)}"
+    finding = f"The trainer {doing} {shares[largest]:.0%} of the time."
+    return Verdict(shares, largest, finding, *remedy(run, largest, steps), steps.mean("time/step"))
 
 
 def _name(run: RunConfig, part: str) -> str:
@@ -93,6 +93,9 @@ def _split(run: RunConfig, line: Line, before: Line, earlier: Line, ends: SpanEn
     held = max(0.0, _seconds(line, "step") - wait - train - publish - offload)  # for an earlier update or evaluation
     evaluating = _seconds(before, "eval") + _seconds(earlier, "eval")
     evaluation = min(held, evaluating)
+    if run.colocate and "time/offload" not in line:  # offloading was not timed, but is all that remains
+        offload = max(0.0, held - evaluation - _seconds(before, "update"))
+        held -= offload
     # Without staleness, no group of this step starts before the servers have the last version.
     is_gated = run.rollout.max_staleness == 0 and not run.trainer.is_supervised
     gated = min(wait, _seconds(before, "update")) if is_gated else 0.0

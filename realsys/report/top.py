@@ -57,10 +57,10 @@ def top(run_dir: Path, interval: float, once: bool) -> None:
 def view(record: Record, status: dict[str, Any], width: int, height: int | None) -> RenderableType:
     """The whole screen. With a `height`, the table of workers gets the lines that the rest leaves."""
     metrics = record.metrics()
-    above = [_heading(record, status, metrics), Text(), *_trends(record, metrics, width), Text()]
     eval_rows, sample = record.eval_rows(), _latest_sample(record, metrics)
     findings = find_problems(record.config, metrics, eval_rows)
     verdict = judge(record.config, metrics, record.events(), record.changes(), eval_rows, RECENT_STEPS)
+    above = [_heading(record, status, verdict), Text(), *_trends(record, metrics, width), Text()]
     for brief in (False, True):
         below = _notes(status, _advice(findings, verdict, brief), record.damage(), sample, brief, width)
         room = height and height - len(above) - len(below) - 2
@@ -117,14 +117,13 @@ def sparkline(values: list[float], width: int) -> str:
     return "".join(_BARS[min(7, int((mean - low) / span * 8)) if span else 3] for mean in means)
 
 
-def _heading(record: Record, status: dict[str, Any], metrics: list[Line]) -> Text:
+def _heading(record: Record, status: dict[str, Any], verdict: Verdict | None) -> Text:
     step, steps, state = status["step"], status["steps"], status["state"]
     text = f"  step {step}" + (f" of {steps}" if steps else "")
-    steady = [line for line in metrics[-RECENT_STEPS:] if line["step"] > 2]  # the first two steps fill the pipeline
-    if times := [line["time/step"] for line in steady if line.get("time/step")]:
-        text += f"  {(usual := statistics.median(times)):.1f} s a step"
+    if verdict:
+        text += f"  {verdict.step_seconds:.1f} s a step"
         if steps and state == "running":
-            text += f"  {timedelta(seconds=round(min(1e9, max(0, usual * (steps - step)))))} left"
+            text += f"  {timedelta(seconds=round(min(1e9, max(0, verdict.step_seconds * (steps - step)))))} left"
     if not status["live"] and state in (*LIVE, "paused", "lost"):
         text += f"  (it can't be reached; this is from {time.time() - status['time']:.0f} s ago)"
     name = printable(record.folder.resolve().name)

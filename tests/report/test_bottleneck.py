@@ -57,7 +57,8 @@ CHECKPOINTS = {"held": 8, "time_publish": 8, "time_checkpoint": 8}
         (OUTSIDE, {"held": 8}, "updates", 0.8, "server.updates=broadcast"),
         ("server.backend=sglang", {"held": 8}, "updates", 0.8, "trainer.batch_size=8"),
         ("server.backend=sglang", {"wait": 3}, "generation", 0.75, "workers.generation_server.count=2"),
-        # Folders of the first release have no time/reward_queue or time/checkpoint.
+        # Folders of the first release have no time/offload, time/reward_queue or time/checkpoint.
+        (COLOCATED, {"held": 8, "time_update": 1}, "offload", 0.7, "colocate=false"),
         (
             "",
             {"wait": 9, "time_generation": 1, "time_reward": 2},

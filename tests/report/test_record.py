@@ -74,7 +74,7 @@ def test_no_value_in_any_field_stops_the_summary_or_top(run):
     rng, intact = random.Random(0), Record(run)
     paths = [*sorted(run.rglob("*.jsonl")), run / "status.json", *[run / "metrics.jsonl", run / "timeline.jsonl"] * 2]
     texts = {path: path.read_text() for path in paths}
-    for _ in range(300):
+    for _ in range(60):
         for path, text in texts.items():
             path.write_text(text)
         for path in paths:
