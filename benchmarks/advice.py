@@ -28,7 +28,7 @@ def measure(name: str, folder: Path, model: str, steps: int, overrides: list[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES), help="default: all")
-    parser.add_argument("--steps", type=int, default=32, help="default: 32")
+    parser.add_argument("--steps", type=int, default=35, help="default: 35")
     args, wrong = parser.parse_args(), []
     print("| Slow part | Named | Advice | Seconds a step | With the advice | Speed-up |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:

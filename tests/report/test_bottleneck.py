@@ -150,6 +150,7 @@ def test_the_shares_sum_to_one_and_the_advice_is_a_valid_config_change():
     for _ in range(100):
         overrides = " ".join([rng.choice(kinds), rng.choice(servers), rng.choice(others)]).split()
         times = {name: rng.expovariate(1) ** 2 for name in ["wait", "train", "held", *rng.sample(names, 7)]}
+        times["wait"] *= rng.choice([1, 10])  # it is shared among four parts
         verdict = judge(run := load_config(BASE, overrides), steady(**times), [])
         assert sum(verdict.shares.values()) == pytest.approx(1) and min(verdict.shares.values()) >= 0
         assert not verdict.setting or load_config(BASE, overrides + verdict.setting.split()).plain() != run.plain()
