@@ -135,6 +135,8 @@ class EvalAnswer(TypedDict):
     metrics: NotRequired[dict[str, float]]
     tokens: NotRequired[int]  # those with a loss
     messages: NotRequired[list[dict[str, Any]]]  # those after the prompt, if the workflow gave any
+    image_digests: NotRequired[list[str]]  # of the prompt's images; a later message has its own
+    thumbnails: NotRequired[dict[str, str]]  # by digest, those that the row's earlier answers lack
 
 
 class SurveyTarget(TypedDict):
@@ -200,6 +202,16 @@ class BatchGroup(TypedDict):
 ThreadCounts = list[list[int]]  # each number of CPU threads that a step had in turn, and for how many claims of cores
 
 
+class GroupFailure(TypedDict):
+    """The failed episodes of one attempt at a training row."""
+
+    source: str
+    epoch: int
+    row: int
+    episodes: int  # how many failed
+    error: str  # of the last one
+
+
 class Batch(TypedDict):
     """The groups that one step trains on, and where to fetch their samples."""
 
@@ -209,6 +221,7 @@ class Batch(TypedDict):
     # Since the previous batch:
     closed: dict[str, list[list[Any]]]  # the `journal_entry` of each prompt that was "rejected", or given up: "failed"
     failed_episodes: int
+    failures: NotRequired[list[GroupFailure]]  # the first of them, if there are any
     # The trainer adds these before it saves the batch, and takes them as they are from a replay:
     last_step: NotRequired[int]  # at which the learning-rate schedule ends
     threads: NotRequired[ThreadCounts]

@@ -14,11 +14,12 @@ from realsys.dispatch.lookahead import Lookahead
 from realsys.dispatch.rollout_pool import RolloutWorkerPool
 from realsys.dispatch.row_order import PromptRef
 from realsys.dispatch.server_pool import ServerPool
-from realsys.protocol import Batch, BatchGroup, Report, journal_entry
+from realsys.protocol import Batch, BatchGroup, GroupFailure, Report, journal_entry
 
 # Between two steps, this many deaths of rollout workers are blamed on their rows, and don't count against
 # max_restarts. The second limit applies until some row has succeeded.
 MAX_ROW_DEATHS, MAX_FIRST_ROW_DEATHS = 48, 8
+MAX_KEPT_FAILURES, _ERROR_CHARACTERS = 32, 4000  # for each batch, and for each failure
 _REJECTION_HINT = ". Look at rollout.should_accept, rollout.reject_equal (dapo) and the workflow"
 
 
@@ -67,6 +68,7 @@ class Dispatcher:
         server_pool.set_loads(self._loads)
         self._closed: dict[str, list[list[Any]]] = {"rejected": [], "failed": []}
         self._failed_episodes = 0
+        self._failures: list[GroupFailure] = []
 
     def set_workers(self, workers: Sequence[Hashable]) -> None:
         """New leases go to these rollout workers."""
@@ -121,6 +123,8 @@ class Dispatcher:
         self._rollout_pool.end(lease.worker, lease.id)
         self.ledger.suspects.pop(lease.position, None)  # the worker survived this row
         outcome, error, place = report["outcome"], report["error"], self.ledger.places[lease.position]
+        if report["failed_episodes"]:
+            self._keep_failure(place, report["failed_episodes"], error or "")
         if "rewards" in report:
             self.ledger.rewards[lease.position] = report["rewards"]
         if (
@@ -207,6 +211,7 @@ class Dispatcher:
             return None if self.fatal_error else batch
         self.step, self._batch, self._taken = step, batch, [self._remove(lease.id) for lease in chosen]
         self._closed, self._failed_episodes = {"rejected": [], "failed": []}, 0
+        self._failures = []
         self._deaths = 0
         self.lookahead.batch_taken(self._gate.finished)
         return self._batch
@@ -218,6 +223,7 @@ class Dispatcher:
                 self._add(lease)
             self._closed = {name: self._batch["closed"][name] + self._closed[name] for name in self._closed}
             self._failed_episodes += self._batch["failed_episodes"]
+            self._failures = [*self._batch.get("failures", ()), *self._failures][:MAX_KEPT_FAILURES]
             self.step, self._batch, self._taken = step - 1, None, []
             self._put_back(missing)
 
@@ -256,6 +262,15 @@ class Dispatcher:
             add_count(self._loads, lease.server, change)
             self.server_pool.rerank(lease.server)
 
+    def _keep_failure(self, place: PromptRef, episodes: int, error: str) -> None:
+        """An error's first line names it, and the end of its traceback says where it was raised."""
+        if len(error) > _ERROR_CHARACTERS:
+            error = f"{error[: _ERROR_CHARACTERS // 2]}\n[...]\n{error[-_ERROR_CHARACTERS // 2 :]}"
+        if len(self._failures) < MAX_KEPT_FAILURES:
+            self._failures.append(
+                GroupFailure(source=place.source, epoch=place.epoch, row=place.row, episodes=episodes, error=error)
+            )
+
     def _fail(self, place: PromptRef, error: str | None) -> None:
         self._streaks.fail(error)
         self._source_streaks[place.source].fail(error)
@@ -281,10 +296,13 @@ class Dispatcher:
                     "times": times,
                 }
             )
-        return {
+        batch: Batch = {
             "step": step,
             "groups": groups,
             "ledger": self.ledger.snapshot([lease.position for lease in leases]),
             "closed": {name: list(places) for name, places in self._closed.items()},
             "failed_episodes": self._failed_episodes,
         }
+        if self._failures:
+            batch["failures"] = list(self._failures)
+        return batch

@@ -139,7 +139,7 @@ class ImageReader:
             return image
 
     def _process(self, text: str, encoded: Sequence[str]) -> dict[str, Tensor]:
-        pictures = [_decode(each) for each in encoded]
+        pictures = [decode_image(each) for each in encoded]
         try:
             with self._lock:
                 inputs = self.processor(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt")
@@ -171,7 +171,7 @@ def _check_count(encoded: Sequence[str]) -> None:
         raise ConfigError(f"a prompt may have {MAX_IMAGES} images, not {len(encoded)}")
 
 
-def _decode(encoded: str) -> Any:
+def decode_image(encoded: str) -> Any:
     from PIL import Image, ImageOps
 
     try:

@@ -7,7 +7,7 @@ import statistics
 from realsys.config import DataSource, EvalConfig
 from realsys.protocol import DataSurvey, EvalAnswer
 
-_ROUNDING = 1e-9  # reward weights that are meant to add up to 1 may fall just short
+PASS_ROUNDING = 1e-9  # reward weights that are meant to add up to 1 may fall just short
 
 
 def failed_answers(row: int, samples: int, error: str) -> list[EvalAnswer]:
@@ -83,7 +83,7 @@ def _metrics_of_set(answers: list[EvalAnswer], settings: EvalConfig) -> dict[str
         own = {"reward": reward, "completions/clipped_ratio": answer["stop_reason"] == "length"}
         for name, value in (answer["metrics"] | own | {"completions/mean_length": answer["tokens"]}).items():
             values[name].append(value)
-        passes[answer["row"]].append(reward >= settings.pass_reward - _ROUNDING)
+        passes[answer["row"]].append(reward >= settings.pass_reward - PASS_ROUNDING)
     for name, each in values.items():
         if name == "reward" or (name.startswith("rewards/") and name.endswith("/mean")):
             each += [min(0.0, min(each))] * len(failed)

@@ -6,13 +6,14 @@ import itertools
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from realsys.chat.messages import for_template
 from realsys.clients.generation import Router
 from realsys.clients.named_models import NamedModelClients
 from realsys.config import RunConfig
 from realsys.data.templates import Prompt
+from realsys.data.thumbnails import Thumbnails
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
 from realsys.models.named import NO_MODELS
@@ -115,7 +116,11 @@ class Runner:
             if not (numbers := [n for n in numbers if isinstance(results[n], str) and results[n] != NO_REWARD]):
                 break
         prompt = self.tasks[data].context.prompts.prompt(self.tasks[data].dataset[row])
-        return [_eval_answer(row, prompt, result) for result in results.values()]
+        thumbnails = Thumbnails()
+        answers = (_eval_answer(row, prompt, result, thumbnails) for result in results.values())
+        if self.tasks[data].context.prompts.reader:  # making thumbnails would hold up the other episodes
+            return await asyncio.to_thread(lambda: list(answers))
+        return list(answers)
 
     def doing(self) -> RolloutActivity:
         """For the stall watchdog: a progress counter, the running groups, and the seconds of any outage."""
@@ -228,7 +233,7 @@ def _warn(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def _eval_answer(row: int, prompt: Prompt | None, episode: Episode | str | None) -> EvalAnswer:
+def _eval_answer(row: int, prompt: Prompt | None, episode: Episode | str | None, thumbnails: Thumbnails) -> EvalAnswer:
     answer = EvalAnswer(row=row, prompt=prompt, reward=None)
     if episode == NO_REWARD:
         return answer
@@ -237,9 +242,14 @@ def _eval_answer(row: int, prompt: Prompt | None, episode: Episode | str | None)
     last, tokens = episode.samples[-1], sum(sum(sample.loss_mask) for sample in episode.samples)
     answer |= {"reward": episode.reward, "text": last.text, "stop_reason": last.stop_reason}
     answer |= {"metrics": episode.metrics, "tokens": tokens}
+    prompt_images = episode.samples[0].images
     if episode.prompt_messages:  # an environment may have added to the row's prompt
-        answer["prompt"] = for_template(episode.prompt_messages, parts=False)[0]
+        answer["prompt"], prompt_images = for_template(episode.prompt_messages, parts=False)
     if episode.messages:  # a reply's content is as it was written, so it has the thoughts already
-        messages = [{k: v for k, v in each.items() if k != "reasoning_content"} for each in episode.messages]
-        answer["messages"] = for_template(messages, parts=False)[0]
-    return answer
+        answer["messages"] = []
+        for message in episode.messages:
+            (plain,), images = for_template(
+                [{k: v for k, v in message.items() if k != "reasoning_content"}], parts=False
+            )
+            answer["messages"].append(plain | {"image_digests": thumbnails.digests(images)} if images else plain)
+    return cast(EvalAnswer, answer | thumbnails.fields(prompt_images))

@@ -13,8 +13,8 @@ from realsys.runs.folder.saved_steps import (
     SavedGroup,
     StepHeader,
     encode_header,
+    encode_lines,
     encode_rest,
-    encode_samples,
     with_advantage,
 )
 
@@ -50,7 +50,7 @@ class StepSaver:
             if line_bytes + rest_bytes <= max_bytes:
                 self._rests[index] = encode_rest(leases[index], group)
                 rest_bytes += len(self._rests[index])
-            self._samples[index] = [encode_samples(leases[index], *each) for each in enumerate(group.episodes)]
+            self._samples[index] = encode_lines(leases[index], group)
             line_bytes += sum(len(line) for lines in self._samples[index] for line in lines)
 
     def save(self, run: RunConfig, batch: Batch, process_group: ProcessGroup) -> dict[str, float]:
@@ -65,7 +65,9 @@ class StepSaver:
         }
         encoded = self.gather({"batch": batch, "resolved": resolved}, process_group)
         if process_group.rank == 0:
-            History(run.run_dir).save_rollouts(batch["step"], encoded.lines, encoded.batch)
+            history = History(run.run_dir)
+            history.save_failures(batch["step"], batch.get("failures", []))
+            history.save_rollouts(batch["step"], encoded.lines, encoded.batch)
         return {} if encoded.batch else {"rollouts/needed_bytes": encoded.needed_bytes}
 
     def gather(self, header: StepHeader, process_group: ProcessGroup = SINGLE_PROCESS) -> EncodedStep:

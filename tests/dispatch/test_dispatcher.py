@@ -344,3 +344,20 @@ class Comparison:
 def test_counts_and_heaps_decide_as_the_plain_rules_do(seeds):
     for seed in seeds:
         Comparison(seed).run()
+
+
+def test_a_batch_has_the_errors_of_the_episodes_that_failed_since_the_one_before():
+    dispatcher = make_dispatcher(Limits(batch_size=2, max_staleness=0))
+    first, second = dispatcher.lease()
+    dispatcher.hand_in(first.id, report() | {"failed_episodes": 3, "error": f"start {'x' * 10**5} end"})
+    dispatcher.hand_in(second.id, report())
+    (failure,) = dispatcher.take(1)["failures"]
+    assert (failure["row"], failure["episodes"]) == (dispatcher.ledger.places[first.position].row, 3)
+    assert failure["error"].startswith("start") and failure["error"].endswith("end") and len(failure["error"]) < 5000
+    dispatcher.give_back(1, [second.id])
+    dispatcher.hand_in(dispatcher.lease()[0].id, report())
+    assert dispatcher.take(1)["failures"] == [failure]
+    update(dispatcher.server_pool, 1)
+    for lease in dispatcher.lease():
+        dispatcher.hand_in(lease.id, report())
+    assert "failures" not in dispatcher.take(2)

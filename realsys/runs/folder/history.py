@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from realsys.protocol import EvalAnswer, StepRecord
+from realsys.protocol import EvalAnswer, GroupFailure, StepRecord
 from realsys.runs.folder.files import append_whole, by_step, free_name, json_line, sync, write_whole
 from realsys.terminal import say
 
 ROWS_FOLDER = "rows"  # the rows that functions gave
-STEP_FOLDERS = {"rollouts": ".jsonl", "batches": ".msgpack.gz", "eval": ".jsonl"}  # and their files' suffixes
+# The folders that have a file for each step, and those files' suffixes.
+STEP_FOLDERS = {"rollouts": ".jsonl", "batches": ".msgpack.gz", "eval": ".jsonl", "failed_episodes": ".jsonl"}
 
 
 class History:
@@ -79,6 +80,10 @@ class History:
 
     def save_answers(self, step: int, answers: list[EvalAnswer]) -> None:
         self._save("eval", step, map(json_line, answers))
+
+    def save_failures(self, step: int, failures: list[GroupFailure]) -> None:
+        if failures:
+            self._save("failed_episodes", step, map(json_line, failures))
 
     def save_rollouts(self, step: int, lines: Iterable[str], batch: Iterable[bytes] | None = None) -> None:
         """`batch` is written last, because it marks the step as saved in full."""

@@ -31,6 +31,7 @@ from realsys.terminal import say
 ENTRIES = (
     *("run.json", "config.yaml", "status.json", "metrics.jsonl", "ledger.jsonl", "changes.jsonl"),
     *("timeline.jsonl", "rollouts", "batches", "eval", "checkpoints", "final", "logs", "undone", ROWS_FOLDER),
+    "failed_episodes",
 )
 _FORMER_DEFAULTS = {"trainer.micro_batch_tokens": "1280", "trainer.activation_checkpointing": "false"}
 

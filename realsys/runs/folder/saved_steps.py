@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 import msgpack
 import xxhash
 
+from realsys.data.thumbnails import Thumbnails
 from realsys.errors import ConfigError
 from realsys.protocol import Batch, BatchGroup, PlainEpisode, PlainSample
 
@@ -40,10 +41,17 @@ class SavedStep(NamedTuple):
     rescored: bool = False  # a user has edited rewards in the lines
 
 
-def encode_samples(lease: BatchGroup, number: int, episode: PlainEpisode) -> list[str]:
-    """The lines of a group's episode, still without its advantage."""
-    head = _place(lease, number) | {"reward": episode["reward"]}
-    return [json.dumps(head | sample_fields(sample)) for sample in episode["samples"]]
+def encode_lines(lease: BatchGroup, group: SavedGroup) -> list[list[str]]:
+    """The lines of each of a group's episodes, still without their advantage."""
+    thumbnails, encoded = Thumbnails(), []
+    for number, episode in enumerate(group.episodes):
+        metrics = {name: x for name, x in episode["metrics"].items() if isinstance(x, int | float) and math.isfinite(x)}
+        head, lines = _place(lease, number) | {"reward": episode["reward"], "metrics": metrics}, []
+        for sample in episode["samples"]:
+            images = thumbnails.fields([group.images[each] for each in sample["images"]])
+            lines.append(json.dumps(head | sample_fields(sample) | images))
+        encoded.append(lines)
+    return encoded
 
 
 def with_advantage(line: str, advantage: float | None) -> str:
@@ -53,7 +61,9 @@ def with_advantage(line: str, advantage: float | None) -> str:
 
 def encode_header(header: StepHeader) -> bytes:
     leases = [{**lease, **_OF_THE_LIVE_RUN} for lease in header["batch"]["groups"]]
-    return _member({"format_version": FORMAT_VERSION, **header, "batch": {**header["batch"], "groups": leases}})
+    batch = {**header["batch"], "groups": leases}
+    batch.pop("failures", None)  # these have a file of their own, and a replay runs no episode
+    return _member({"format_version": FORMAT_VERSION, **header, "batch": batch})
 
 
 def encode_rest(lease: BatchGroup, group: SavedGroup) -> bytes:
