@@ -1,4 +1,4 @@
-"""Write one HTML file with the curves, the timeline and the rollouts of a run, or of several side by side."""
+"""Write one HTML file with the curves, the timeline and the answers of a run, or of several side by side."""
 
 import argparse
 import re
@@ -20,8 +20,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: report.html, in the run's folder or for several here",
     )
-    add("--steps", type=_ranges, metavar="A,B-C", help="whose rollouts it holds (default: spread over the run)")
-    add("--max-tokens", type=int, default=500_000, metavar="N", help="of rollouts, for all runs (default: 500000)")
+    add("--steps", type=_ranges, metavar="A,B-C", help="whose answers it holds (default: spread over the run)")
+    add(
+        "--max-tokens",
+        type=int,
+        default=500_000,
+        metavar="N",
+        help="of rollouts, for all runs; evaluation answers get as much space again (default: 500000)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

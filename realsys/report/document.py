@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from realsys.errors import ConfigError
+from realsys.report.answers import collect_answers
 from realsys.report.record import Record
-from realsys.report.rollouts import Rollouts
 from realsys.report.settings import compared_settings
 from realsys.report.summary import summarise
 from realsys.runs.folder.files import write_whole
@@ -29,12 +29,11 @@ def write_report(run_dirs: list[Path], output: Path, steps: list[range] | None, 
     runs, blocks, warnings = [], [], []
     settings = compared_settings(records)
     for number, (record, name) in enumerate(zip(records, _names(records), strict=True)):
-        rollouts = Rollouts(record, steps, max_tokens // len(records))
-        # Each step is a block of its own, which the browser parses only when it is looked at.
-        blocks += [_block(f"rollouts-{number}-{step}", groups) for step, groups in rollouts.steps.items()]
-        runs.append({"name": name, **summarise(record), **settings[number], "rollouts": rollouts.index()})
+        answers = collect_answers(record, number, steps, max_tokens // len(records))
+        blocks += [_block(*each) for each in answers.blocks.items()]
+        runs.append({"name": name, **summarise(record), **settings[number], **answers.index})
         runs[-1]["damage"] = record.damage()  # last, since it names only lines that have been read
-        warnings += [f"warning: {name}: {warning}" for warning in (*record.damage(), *rollouts.warnings)]
+        warnings += [f"warning: {name}: {warning}" for warning in (*record.damage(), *answers.warnings)]
     script = _joined_parts(".js")
     page = string.Template(_part("page.html")).substitute(
         style=_joined_parts(".css"),

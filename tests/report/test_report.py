@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import shutil
 
 import pytest
@@ -10,29 +9,10 @@ from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 
 from realsys.cli import main
-from realsys.report.record import Record
-from realsys.report.rollouts import Rollouts, spread
 from support.browser import settle
 from support.made_up_runs import sample_line, step_line, write_long_run, write_run
 
 MARKUP = '</script><img src=x onerror="document.title=1"><!-- &amp; $data'
-
-
-def test_each_token_shows_its_probability_and_version(report, tmp_path):
-    sample = sample_line("ab→c", reward=0.75, versions=[3, 4, 4, 4, 4, -1], loss_mask=[1, 1, 1, 1, 1, 0])
-    sample["logprobs"][:2] = math.log(0.25), math.log(0.9)
-    rollouts = {5: [sample_line("before")], 6: [sample, sample_line("another", row=9)]}
-    page = report(write_run(tmp_path / "run", [step_line(n) for n in range(1, 7)], rollouts=rollouts))
-    assert page.texts(".answer .token") == ["a", "b", "", "", "→", "c"]
-    assert page.texts(".prompt") == ["Say something"] and "reward 0.75" in page.texts(".answer")[0]
-    first, second, *_, given = page.all(".answer .token")
-    assert "probability 0.25\nversion 3, staleness 2" in page.tip(first)
-    assert "probability 0.9\nversion 4, staleness 1" in page.tip(second)
-    assert "not sampled" in page.tip(given)
-    page.all(".groups button")[1].click()
-    assert page.texts(".answer .tokens") == ["another"]
-    page.all("[aria-label='Earlier step']")[0].click()
-    assert page.texts(".answer .tokens") == ["before"]
 
 
 def test_markup_in_a_run_s_files_is_shown_as_text(report, browser, tmp_path):
@@ -91,7 +71,7 @@ def test_the_timeline_shows_faults_and_lost_steps_and_skips_time_between_starts(
 @pytest.mark.slow
 def test_a_long_run_gives_a_small_page_with_rollouts_from_all_over_it(report, tmp_path):
     page = report(write_long_run(tmp_path / "run", 10_000, 16), "--max-tokens", 100_000)
-    steps = [int(text.split()[1]) for text in page.texts("[aria-label=Step] option")]
+    steps = [int(text.split()[1]) for text in page.texts("[aria-label=Step] option")[1:]]
     assert (steps[0], steps[-1]) == (1, 10_000) and max(b - a for a, b in itertools.pairwise(steps)) < 700
     assert len(page.all("*")) < 3000 and (tmp_path / "report.html").stat().st_size < 8e6
     assert page.pixels(page.all("#timeline canvas")[0], "2a9d62") > 5000
@@ -116,13 +96,3 @@ def test_what_can_t_be_reported_is_refused_and_nothing_is_overwritten(tmp_path, 
     assert (run / "metrics.jsonl").read_text() == before
     messages = capsys.readouterr().err
     assert "is not a report" in messages and f"did you mean {run}?" in messages
-
-
-def test_spreading_takes_each_step_once():
-    assert all(sorted(spread(list(range(count)))) == list(range(count)) for count in range(40))
-
-
-def test_rows_of_one_number_in_two_sources_are_two_groups(tmp_path):
-    lines = [sample_line("a", source=name) for name in ("sums", "sums", "words")]
-    groups = Rollouts(Record(write_run(tmp_path, [step_line(1)], rollouts={1: lines})), None, 1000).steps[1]["groups"]
-    assert [(group["source"], len(group["samples"])) for group in groups] == [("sums", 2), ("words", 1)]

@@ -22,6 +22,7 @@ function prepareRun(run, number) {
     ["findings", "Findings", findingsSection],
     ["curves", "Curves", curvesSection],
     ["timeline", "Timeline", timelineSection],
+    ["evaluations", "Evaluations", evaluationsSection],
     ["rollouts", "Rollouts", rolloutsSection],
     ["settings", "Settings", settingsSection],
   ];
