@@ -198,7 +198,7 @@ def test_what_a_run_makes_of_a_group(tmp_path, tiny_model, args, settings, outco
         connections = Connections(None)
         try:
             return await runner.train_group(
-                "train", 0, lambda _: asyncio.sleep(0, BuiltinServer(url, connections, 60)), "", ""
+                "train", 0, lambda *_: asyncio.sleep(0, BuiltinServer(url, connections, 60)), "", ""
             )
         finally:
             await connections.close()

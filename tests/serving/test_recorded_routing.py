@@ -111,7 +111,7 @@ def test_an_episode_s_samples_get_their_routing_through_turns_and_an_abort(tmp_p
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback((connections := Connections(None)).close)
             server = BuiltinServer(served.url, connections, 60)
-            engine = EpisodeEngine(config, None, lambda _: asyncio.sleep(0, server), config.sampling, "", routed=True)
+            engine = EpisodeEngine(config, None, lambda *_: asyncio.sleep(0, server), config.sampling, "", routed=True)
             return await asyncio.gather(
                 run_group(TwoTurns(), None, {}, [engine]), asyncio.to_thread(abort_the_first_answer)
             )
