@@ -329,7 +329,7 @@ def test_a_real_run_with_sources_tools_images_and_failures(report, tmp_path):
     failures = [each for path in (run.folder / "failed_episodes").iterdir() for each in lines(path)]
     assert sum(each["episodes"] for each in failures) == sum(x.get("rollouts/failed", 0) for x in run.metrics) > 0
     page = report(run.folder).open("#rollouts&rollouts.all=1&rollouts.failure=calls")
-    assert page.texts("#rollouts .role b") == ["user", "assistant", "environment", "assistant"]
+    assert page.texts("#rollouts .role b") == ["user", "assistant", "user", "assistant"]  # its template has no tools
     assert image_sizes(page, "#rollouts .prompt img") + image_sizes(page, ".answer img") == [[40, 24], [24, 16]]
     choose(page, "Failure", "failed")
     assert "this row can't be scored" in page.texts("#rollouts .detail")[0]

@@ -14,7 +14,7 @@ const turnsText = (turns, pieces) =>
 const failureTags = (failures) => failures.map((kind) => el("span.tag.failure", FAILURE_NAMES[kind]));
 
 function metricsView(metrics) {
-  const figure = ([name, value]) => el("span", `${visible(name.replace(/^rewards\/(.*)\/mean$/, "$1"))} `, el("b", number(value)));
+  const figure = ([name, value]) => el("span", `${visible(name.replace(/^rewards\/(.*)\/mean$/, "$1 reward"))} `, el("b", number(value)));
   return Object.keys(metrics).length > 0 && el("div.metrics", Object.entries(metrics).map(figure));
 }
 
