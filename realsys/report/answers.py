@@ -1,6 +1,7 @@
 """The answers that a report holds of one run: those of training, and those of its evaluations."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from realsys.errors import ConfigError
 from realsys.report.evaluations import Evaluations
@@ -13,7 +14,8 @@ from realsys.report.vocabulary import Vocabulary
 _EVALUATED_PER_TRAINED = 2.5
 
 
-class RunAnswers(NamedTuple):
+@dataclass(frozen=True)
+class RunAnswers:
     index: dict[str, Any]  # what the page needs at once
     blocks: dict[str, Any]  # by element id; the browser parses a block only when it is looked at
     warnings: list[str]

@@ -125,7 +125,7 @@ class Evaluations:
         shared: dict[Any, int] = {digest: self._image_tokens.get(digest, 0) for digest in digests}
         written = json.dumps(prompt, ensure_ascii=False)
         shared[hash(written)] = len(written) // CHARACTERS_PER_TOKEN
-        characters = sum(len(spoken(each)) for each in messages) or len(line.get("text", line.get("error", "")))
+        characters = sum(len(spoken(each)) for each in messages) or len(line.get("text") or line.get("error", ""))
         score = _FAILED if "error" in line else line["reward"]
         if score is None and "text" in line:  # only a scored answer is saved with its text
             self._record.note_damage(self._files[step], number)

@@ -127,7 +127,7 @@ class Rollouts:
 
     def _episodes(self, folder: Path, step: int) -> Iterator[SavedEpisode]:
         record, path = self._record, folder / "rollouts" / f"step_{step}.jsonl"
-        groups = collections.defaultdict[tuple[Any, ...], int](lambda: len(groups))
+        groups: dict[tuple[str, int, int], int] = collections.defaultdict(lambda: len(groups))
         lines = record.numbered_lines(path, _is_sample)
         # The first release did not say which lines form an episode.
         for (place, _), run in itertools.groupby(lines, lambda x: (_place(x[1]), x[1].get("episode", -x[0]))):
@@ -144,7 +144,7 @@ def _step_block(reader: TurnReader, episodes: list[SavedEpisode], share: int, mo
     thumbnails = {k: v for each in episodes for line in each.lines for k, v in line.get("thumbnails", {}).items()}
     chosen, tokens = _choose(episodes, thumbnails, share)
     limit = most // max(1, sum(len(each.lines) for each in chosen)) if tokens > most else None
-    conversations, answers = Conversations(), []
+    conversations, answers = Conversations(), list[dict[str, Any]]()
     for episode in sorted(chosen, key=lambda each: each.group):
         first = episode.lines[0]
         answer = {"id": episode.id, "group": episode.group, "source": episode.source, "row": first["row"]}
