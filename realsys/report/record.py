@@ -77,9 +77,6 @@ class Record:
             self._eval_rows = path, collections.Counter(name for name, _ in rows)
         return self._eval_rows[1]
 
-    def rollout_files(self) -> dict[int, Path]:
-        return by_step(self.folder / "rollouts", ".jsonl")
-
     def lines(self, path: Path, is_whole: Callable[[Line], bool]) -> Iterator[Line]:
         return (line for _, line in self.numbered_lines(path, is_whole))
 
@@ -130,16 +127,6 @@ class Record:
 
 def is_number(value: Any) -> bool:
     return type(value) in (int, float) and -_LARGEST < value < _LARGEST
-
-
-def parse_line(text: bytes, path: Path, number: int, key: str) -> Line:
-    """Parse a JSON line, which must have `key`. Raises ConfigError with the path and line number."""
-    try:
-        line = json.loads(text)
-        line[key]
-    except (ValueError, KeyError, TypeError):
-        raise ConfigError(f"{path}, line {number} is damaged: it should be a JSON object with {key!r}") from None
-    return line
 
 
 def _parse(text: bytes) -> tuple[Line | None, bool]:
