@@ -7,6 +7,7 @@ import pytest
 from selenium.webdriver import Keys
 
 from support.browser import settle
+from support.made_up_answers import evaluated, write_answers
 from support.made_up_runs import step_line, write_run
 
 BLUE, RED, TEAL = "2f7fd1", "cf3535", "12a3b4"
@@ -70,7 +71,9 @@ def test_a_click_gives_the_run_and_the_step_that_were_clicked(report, tmp_path):
     assert shift_click(page, reward, end, 0) == "#rollouts&rollouts.run=1&rollouts.step=10"  # the third has ended
     assert shift_click(page, reward, 85 - end, -9) == "#rollouts&rollouts.run=2&rollouts.step=2"
     page.at(reward, 16, 35).click().perform()
-    assert page.texts("#tip a") == [f"Rollouts of step {step} →" for step in (5, 5, 2)]
+    assert page.texts("#tip a") == [
+        f"{run}: Rollouts of step {n} →" for run, n in (("low", 5), ("high", 5), ("short", 2))
+    ]
     page.at(page.one("#tip a")).click().perform()
     assert page.fragment() == "#rollouts&rollouts.run=1&rollouts.step=5"
 
@@ -78,7 +81,17 @@ def test_a_click_gives_the_run_and_the_step_that_were_clicked(report, tmp_path):
 def test_an_evaluation_s_point_never_leads_to_training_rollouts(report, tmp_path):
     page = report(write_run(tmp_path / "run", [step_line(1), step_line(2, eval_reward=0.5)]))
     assert shift_click(page, chart(page, "eval/reward")) == ""
-    assert page.texts("#tip") == ["step 2: 0.5This report has no answers of evaluations."]
+    assert page.texts("#tip") == ["step 2: 0.5This report has no answers of evaluations"]
+
+
+def test_a_named_set_s_point_leads_to_that_set_s_evaluation(report, tmp_path):
+    sets = {"sums": "sums.jsonl", "words": "words.jsonl"}
+    lines = [step_line(n) | {f"eval/{name}/reward": 0.5 for name in sets} for n in (1, 2)]
+    answers = {n: [evaluated(0, 0.5, f"{name} at {n}", source=name) for name in sets] for n in (1, 2)}
+    page = report(write_answers(tmp_path / "run", None, answers, None, lines, data={"train": "a.jsonl", "eval": sets}))
+    chart(page.open("#curves&curves.all=1"), "eval/words/reward").send_keys(Keys.HOME, Keys.ENTER)
+    shown = page.texts("#evaluations")[0]
+    assert "words at 1" in shown and "sums at" not in shown and "words at 2" not in shown
 
 
 def test_each_kind_of_span_has_its_lane_and_those_of_a_lost_step_say_so(report, tmp_path):

@@ -9,6 +9,7 @@ from realsys.config.file import load_config
 from realsys.config.recorded import comparable_run, config_text, describe_changes
 from realsys.report.record import Record
 from realsys.report.settings import compared_settings
+from realsys.report.summary import summarise
 from realsys.runs.folder.run_folder import RunFolder
 from support.made_up_runs import step_line, write_lines, write_run
 
@@ -100,3 +101,14 @@ def test_a_live_run_without_rewards_leads_with_its_loss(report, tmp_path):
         page = report(run)
     assert page.texts(".chart h3")[0] == "loss" and page.texts("[data-label^=loss]") == ["6 → 1"]
     assert "had not ended" in page.texts("#summary")[0] and not page.all(".damage, [data-label^=reward]")
+
+
+def test_a_finding_gives_its_evidence_and_setting_and_leads_to_its_chart(report, tmp_path):
+    lines = [step_line(n, completions_clipped_ratio=0.9) | {"loss": 1} for n in range(1, 41)]
+    run = write_run(tmp_path / "run", lines, sampling={"max_new_tokens": 10})
+    (finding,) = summarise(Record(run))["findings"]
+    page = report(run)
+    assert all(finding[part] in page.texts(".finding")[0] for part in ("title", "evidence", "reason"))
+    assert page.texts(".finding code") == [finding["setting"]] and "max_new_tokens" in finding["setting"]
+    page.one(".finding a").send_keys(Keys.ENTER)
+    assert page.focused().text == "completions/clipped_ratio" == page.open(page.fragment()).focused().text

@@ -10,12 +10,12 @@ const SHOWN_CURVES = 8;
 const hasCurve = (run, name) =>
   name !== "step" && Object.hasOwn(run.curves, name) && (Object.hasOwn(run.gaps, name) || run.curves[name].some((value) => value !== null));
 
-// The charts that are shown at first. The loss leads where there is no reward, and joins where an update was skipped.
+// The charts that are shown at first: the rewards, or the loss where there is none, then those that show trouble.
 function mainCurves(runs, names) {
   const leading = names.includes("reward") ? [] : ["loss"];
-  const usual = [...new Set([...leading, ...MAIN_CURVES])].filter((name) => names.includes(name)).slice(0, SHOWN_CURVES);
   const troubled = runs.flatMap((run) => [...(run.skipped.length ? ["loss"] : []), ...run.findings.flatMap((finding) => finding.metrics)]);
-  return [...new Set([...usual, ...troubled])].filter((name) => names.includes(name));
+  const chosen = [...new Set([...leading, ...MAIN_CURVES.slice(0, 2), ...troubled, ...MAIN_CURVES])];
+  return chosen.filter((name) => names.includes(name)).slice(0, SHOWN_CURVES);
 }
 
 function curvesSection(runs) {
@@ -24,7 +24,7 @@ function curvesSection(runs) {
   const main = mainCurves(runs, names);
   const ordered = [...new Set([...main, ...names])];
   const [range, cards, grid, note] = [new Extent("curves"), new Map(), el("div.charts"), el("p.note", { role: "status" })];
-  const axes = choice("Horizontal axis", [["", "by step"], ["time", "by training time"]], (axis) => link.set("curves", { axis, zoom: null }));
+  const axes = choice("Horizontal axis", [["", "by step"], ["time", "by time"]], (axis) => link.set("curves", { axis, zoom: null }));
   const search = el("input", { type: "search", placeholder: "Filter metrics", ariaLabel: "Filter metrics", autocapitalize: "none" });
   // Typing on in a filter is one change for Back to undo.
   search.oninput = () => link.set("curves", { filter: search.value, metric: null }, { replace: "filter" in link.get("curves") });

@@ -1,7 +1,7 @@
 // A canvas with a horizontal axis, which is read and zoomed by mouse, touch or keys. Curves and timelines draw on it.
 
 const [AXIS_HEIGHT, PLOT_FONT] = [18, "11px system-ui, sans-serif"];
-const PLOT_KEYS = "← → move, ↑ ↓ change the run or lane, + − 0 zoom, Enter opens the answers.";
+const PLOT_KEYS = "← → move. ↑ ↓ change the run or lane.\n+ − 0 zoom. Enter opens the answers.";
 
 // How to use a plot. The style sheet shows the sentence for the device at hand.
 const plotHint = () => el(
@@ -13,10 +13,10 @@ const plotHint = () => el(
 // Where a step's training answers are, or its evaluation's. A destination without a section is only a note.
 function destinationOf(run, step, { isEvaluation, set, lost }) {
   const values = { run: run.number, step };
-  if (!isEvaluation && step === 0) return { text: "Step 0 comes before training, and has no rollouts." };
+  if (!isEvaluation && step === 0) return { text: "Step 0 comes before training, and has no rollouts" };
   if (!isEvaluation) return { text: `Rollouts of step ${step}`, section: "rollouts", values: { ...values, lost: lost && 1 } };
-  if (lost) return { text: "A rollback undid this evaluation. Its answers are in the run folder, under undone/." };
-  if (!byId("evaluations")) return { text: "This report has no answers of evaluations." };
+  if (lost) return { text: "A rollback undid this evaluation, and moved its answers to undone/" };
+  if (!byId("evaluations")) return { text: "This report has no answers of evaluations" };
   return { text: `Evaluation of step ${step}`, section: "evaluations", values: { ...values, set } };
 }
 
@@ -102,7 +102,7 @@ class Plot {
     Plot.active = this;
     Object.assign(this.marker, { hidden: false, style: `left: ${x}px; top: ${y}px` });
     const links = (isPinned ? this.content.destinations(cursor) : []).map(({ run, text, section, values }) => {
-      const words = [run && dot(run.colour), text];
+      const words = run ? [dot(run.colour), `${run.name}: ${text}`] : [text];
       return section ? link.anchor(section, values, ...words, " →") : el("div.faint", words);
     });
     const help = this.canvas.matches(":focus-visible") ? [el("div.keys.faint", { ariaHidden: "true" }, PLOT_KEYS)] : [];
