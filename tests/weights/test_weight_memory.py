@@ -4,6 +4,7 @@ import collections
 import gc
 import random
 import urllib.error
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from realsys.models.cpu import weight_memory
 from realsys.models.cpu.weight_memory import as_weight, empty_weight
+from realsys.serving.engine import Engine
 from realsys.weights.staging import Staging, read_folder
 from support.control import until
 from support.serving import Served
@@ -48,6 +50,18 @@ def test_a_folder_in_another_dtype_is_cast_as_it_is_read(tmp_path, monkeypatch):
     save_file({name: each.detach().bfloat16() for name, each in make_model(seed=1).named_parameters()}, path)
     (staging := Staging(model)).add(read_folder(str(tmp_path), dict(model.named_parameters())))
     torch.testing.assert_close(staging.take(False), {k: x.float() for k, x in load_file(path).items()}, rtol=0, atol=0)
+
+
+def test_the_heap_is_trimmed_when_the_loaded_weights_are_gone_and_at_no_later_update(monkeypatch):
+    engine, trims = Engine(make_model(), kv_cache_tokens=64), []
+    loaded = [weakref.ref(each.untyped_storage()) for each in engine.weights.values()]
+    gc.collect()
+    monkeypatch.setattr("realsys.serving.engine.weights.trim_heap", lambda: trims.append([x() for x in loaded]))
+    for version in (1, 2):
+        engine.swap({name: as_weight(x, x.dtype) for name, x in make_model(seed=version).named_parameters()}, version)
+        until(lambda: trims)
+    until(lambda: spare() == len(loaded))
+    assert trims == [[None] * len(loaded)]
 
 
 def spare():

@@ -63,12 +63,12 @@ class SwappedWeights:
         if new.built_on != self._revision:  # the weights that `new` does not replace changed since `prepare`
             new = self.prepare(new.tensors)
         assert new.model_version
-        old = [self.model_version]
+        old, is_first = [self.model_version], self._revision == 0
         for name, parameter in self._model.named_parameters():
             parameter.data = new.model_version.weights[name]
         self.model_version = new.model_version if self.model_version else None
         self._revision += 1
-        threading.Thread(target=old.clear, daemon=True).start()  # freeing gigabytes takes longer than a step
+        threading.Thread(target=_free, args=(old, is_first), daemon=True).start()  # it takes longer than a step
 
     def offload(self) -> None:
         """Move the weights to a deleted temporary file, of which only the memory map is kept."""
@@ -93,6 +93,13 @@ class SwappedWeights:
         self.reload()
         trim_heap()
         reserve_weights(self._model.parameters())
+
+
+def _free(versions: list[ModelVersion | None], from_heap: bool) -> None:
+    """The weights that a model was loaded with are on the heap. Later versions are not, so none would reuse them."""
+    versions.clear()
+    if from_heap:
+        trim_heap()
 
 
 class InPlaceWeights:
