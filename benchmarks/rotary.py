@@ -12,7 +12,7 @@ import time
 import kernels
 import torch
 
-from realsys.models.elementwise import use_fewer_passes
+from realsys.models.elementwise import use_fused_kernels
 from realsys.models.loading import choose_dtype, load_model
 from realsys.models.source import find_model
 from realsys.serving.engine import Engine
@@ -68,7 +68,7 @@ def main():
             engine.submit(Sequence([100 + number, 200], 100, 1.0))
         engine.step()
         compare(f"decode, batch of {batch}", engine._model_version.model, engine.step, 30)
-    use_fewer_passes(model := load_model(folder, dtype, cpu))
+    use_fused_kernels(model := load_model(folder, dtype, cpu))
     ids = torch.arange(512).view(1, -1)
     compare("512 tokens, forward and backward", model, lambda: model.model(ids)[0].square().mean().backward(), 6)
 

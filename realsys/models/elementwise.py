@@ -25,7 +25,7 @@ def layer_kernels(weight: Tensor) -> cpu.Kernels | None:
     return cpu.kernels_for("layers", weight) if weight.shape[-1] >= cpu.NARROWEST else None
 
 
-def use_fewer_passes(model: Any, device: torch.device | None = None) -> None:
+def use_fused_kernels(model: Any, device: torch.device | None = None) -> None:
     """Swap in fused kernels wherever a trial shows that they give the same results. Call before `use_fast_path`.
 
     `device` is where the model will run, if it is not there yet.

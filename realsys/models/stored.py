@@ -29,12 +29,14 @@ class StoredTensors:
         if (index := folder / "model.safetensors.index.json").exists() and not (folder / "model.safetensors").exists():
             files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
         self._paths: dict[str, Path] = {}
+        self.dtypes: dict[str, str] = {}  # as safetensors names them, such as "BF16"
         stored: dict[str, list[int]] = {}
         for path in (path for path in files if path.suffix == ".safetensors"):
             with safe_open(path, "pt") as file:
                 names = file.keys()
                 self._paths |= dict.fromkeys(names, path)
                 stored |= {name: file.get_slice(name).get_shape() for name in names}
+                self.dtypes |= {name: file.get_slice(name).get_dtype() for name in names}
         quantization = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
         self._block = quantization.get("weight_block_size")
         self.shapes: dict[str, list[int]] = {}  # as they are once dequantised

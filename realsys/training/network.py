@@ -1,7 +1,7 @@
 """A model in the trainer: float32 master weights, and compute weights in the servers' dtype."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from realsys import config
 from realsys.distributed import ProcessGroup
 from realsys.errors import ConfigError
-from realsys.models.adapter_folder import trained_adapter
+from realsys.models.adapter_folder import merged_adapter, trained_adapter
 from realsys.models.attention import FastPath, hidden_states, use_fast_path
 from realsys.models.cuda.transfer import upload
 from realsys.models.decoder import is_multimodal, text_stack
 from realsys.models.deferred import defer_weights
 from realsys.models.dither import round_into
-from realsys.models.elementwise import use_fewer_passes
+from realsys.models.elementwise import use_fused_kernels
 from realsys.models.experts import use_grouped_experts
 from realsys.models.head import use_float32_logits
 from realsys.models.image_inputs import images_inserted
 from realsys.models.loading import kept_in_float32, load_checkpoint, load_model
 from realsys.models.lora import Adapter
+from realsys.models.stored import StoredTensors, read_rows, stored_parts
 from realsys.training.linear import Sums, sum_in_place
+from realsys.training.logprobs import has_fused_softmax
 from realsys.training.packing import MicroBatch, PackedRow, Trunk, masked
 from realsys.training.routing import Routers
 from realsys.training.sharding import Sharded, Unsharded
@@ -74,12 +76,14 @@ class Network:
         if settings and self.is_policy:
             self.routers.attach(self.model, settings.routing_replay)
         if device.type == "cuda" or process_group.size == 1:
-            use_fewer_passes(self.model, device)
+            use_fused_kernels(self.model, device)
         if dtype is not torch.float32:
             use_float32_logits(self.model)
         path = use_fast_path(self.model)
         self.packs_prompts = isinstance(path, FastPath)
         self.is_hybrid = isinstance(path, FastPath) and bool(path.states)
+        if device.type == "cuda" and self.packs_prompts and self.uses_head:  # the trial runs now, not in the first step
+            has_fused_softmax(device, dtype, len(self.model.get_output_embeddings().weight))
         self.trained: dict[str, Tensor] = {}  # what the optimiser steps
         self._sums: Sums = {}
         self._master_and_compute: list[tuple[Tensor, Tensor]] = []
@@ -135,6 +139,23 @@ class Network:
         """Round the master weights to the compute weights."""
         for master, compute in self._master_and_compute:
             round_into(compute, master)
+
+    @torch.no_grad()
+    def round_as_masters(self, folder: str, names: Collection[str]) -> None:
+        """For a frozen model: round these parameters from the files as `refresh` does. Loading rounds to the nearest.
+
+        The two differ only where the files are not in bfloat16. Pickled weights and merged adapters stay as loaded.
+        """
+        if not names or merged_adapter(folder):
+            return
+        stored = StoredTensors(Path(folder))
+        for name, parameter in self.model.named_parameters():
+            parts = stored_parts(self.model, name, parameter, stored) if name in names else None
+            if parts and any(stored.dtypes.get(part.name) != "BF16" for part in parts):
+                rows = self.shards.local[name] if isinstance(self.shards, Sharded) else parameter
+                first = self.shards.first_row(name)
+                read_rows(stored, parts, first, master := torch.empty_like(rows, dtype=torch.float32))
+                round_into(rows, master, first * rows.shape[1:].numel())
 
     def forward_trunk(self, trunk: Trunk, replays_routing: bool = True) -> None:
         """Fill the trunk's `outputs`. The passes that continue it must have the same weights and gradient mode."""

@@ -19,7 +19,7 @@ from realsys.models.head import head_of
 from realsys.models.vision import ImageReader, is_vlm
 from realsys.rollout.episode import Sample
 from realsys.training.images import encode_images
-from realsys.training.logprobs import chosen_logprobs, from_logits, has_fused_softmax
+from realsys.training.logprobs import chosen_logprobs, from_logits
 from realsys.training.network import Network
 from realsys.training.packing import Item, MicroBatch, Scores, Trunk, dummy_batch, pack
 from realsys.training.shaped_logprobs import shaped_logprobs
@@ -32,19 +32,6 @@ LEAST_SAVING = {"cpu": 256, "cuda": 2048}
 
 
 class LanguageModel(Network):
-    def __init__(
-        self,
-        folder: str,
-        dtype: torch.dtype,
-        device: torch.device,
-        settings: config.TrainerConfig | None,
-        process_group: ProcessGroup,
-        saved: Path | None = None,
-    ) -> None:
-        super().__init__(folder, dtype, device, settings, process_group, saved)
-        if device.type == "cuda" and self.packs_prompts:  # run the kernel's trial now, not in the first step
-            has_fused_softmax(device, dtype, len(self.model.get_output_embeddings().weight))
-
     def logprobs(
         self, batch: MicroBatch, temperature: float, entropy_grad: bool = False, shaped: bool = True
     ) -> Scores:
@@ -156,6 +143,7 @@ class Reference:
         self.network: LanguageModel = policy
         if not policy.adapter:
             self.network = LanguageModel(policy.source, policy.dtype, policy.device, None, policy.process_group)
+            self.network.round_as_masters(policy.source, policy.rounded)  # so that the KL starts at 0
 
     def logprobs(self, batch: MicroBatch, temperature: float) -> Tensor:
         with self._original():

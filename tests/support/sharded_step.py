@@ -49,8 +49,10 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
     trainer.policy.micro_batches = lambda items, *args: (
         trained_tokens.extend(item.length for item in items) or pack(items, *args)
     )
+    kl = []
     for _ in range(2):
         metrics = step(trainer, mine, 1.0, numbers) | batch_metrics(2, mine, process_group)
+        kl.append(metrics.get("kl"))
         trainer.policy.score([4, 5, 6])
     gradients = {
         f"{type(network).__name__}/{name}": whole(network, name, each.grad)
@@ -74,6 +76,7 @@ def train(model, groups, settings, saved=None, save=None, process_group=SINGLE_P
         "gradients": gradients,
         "weights": weights,
         "metrics": metrics,
+        "kl": kl,
         "computed head": computed,
         # Without the advantages, which differ by rounding.
         "saved": [([line.rpartition(",")[0] for line in each.lines], each.batch) for each in saved_steps],

@@ -122,6 +122,11 @@ def test_in_bfloat16_the_passes_the_servers_and_the_saved_model_have_the_same_we
         assert any(torch.equal(results["bfloat16"]["computed head"], each) for each in published.values())
 
 
+def test_in_bfloat16_the_kl_starts_at_0_with_a_float32_original(outcomes):
+    for first, second in (results["float32 routers in bfloat16"]["kl"] for results in outcomes):
+        assert first < 1e-7 < second
+
+
 def test_a_rank_that_fetched_no_group_is_passed_episodes(outcomes):
     alone, together = (each["a rank without a group"]["tokens"] for each in outcomes)
     assert sum(together) == sum(alone) and min(together) > 0

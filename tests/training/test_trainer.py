@@ -23,7 +23,7 @@ from realsys.training.advantages import standardised
 from realsys.training.checkpoint import load_state, save_tensors
 from realsys.training.losses import policy_loss
 from realsys.training.packing import Item, pack
-from realsys.training.policy import Policy
+from realsys.training.policy import Policy, Reference
 from realsys.weights.probe import check_probe
 from realsys.weights.shards import LocalShard
 from realsys.weights.version import refusing
@@ -369,6 +369,13 @@ def test_a_damaged_version_is_refused(tmp_path, fault):
         write_shard(LocalShard(others), path)
     with pytest.raises(WeightsRefused, match="version 1"), refusing(version):
         read_version(version, weights)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
+def test_in_bfloat16_the_reference_has_the_policy_s_first_weights(tmp_path, stored):
+    make_model().to(stored).save_pretrained(tmp_path)
+    policy = Policy(str(tmp_path), torch.bfloat16, CPU)
+    torch.testing.assert_close(Reference(policy).network.model.state_dict(), policy.model.state_dict(), rtol=0, atol=0)
 
 
 def test_the_probe_tells_other_weights_from_rounding(tmp_path):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from realsys.clients.connection import Refused, Unavailable
 from realsys.clients.server import ServerClient
@@ -18,6 +17,7 @@ from realsys.launch.local import scratch_in_memory
 from realsys.models.adapter_folder import merged_adapter
 from realsys.models.saving import copy_files
 from realsys.models.source import weight_files
+from realsys.models.stored import StoredTensors
 from realsys.protocol import Announcement, ProbeMismatch, Version, WeightsRefused
 from realsys.weights.endpoint import Connection
 from realsys.weights.probe import is_uniform
@@ -92,7 +92,8 @@ class BroadcastReceiver:
         server = self._server
         # A server's checksums are of its own fused and sharded tensors, so they compare only with its earlier ones.
         has_version = version["number"] == 0 and server.version is None and self._starts_from_model
-        is_exact = has_version and _stored_dtypes(Path(self._job.model_folder)) == {_STORED_DTYPES[self._dtype]}
+        stored = set(StoredTensors(Path(self._job.model_folder)).dtypes.values()) if has_version else None
+        is_exact = stored == {_STORED_DTYPES[self._dtype]}
         from_disk = await self._checksums() if is_exact else None
         await self._wait_for_turn(version, uniform=True)
         await self._receive(version)
@@ -176,11 +177,3 @@ class BroadcastReceiver:
         with refusing(version):
             reply = self._trainer.ask(source, command, key_of(version), server=self._index, **args)
             return await asyncio.wrap_future(reply)
-
-
-def _stored_dtypes(folder: Path) -> set[str]:
-    dtypes = set()
-    for path in (path for path in weight_files(folder) if path.suffix == ".safetensors"):
-        with safe_open(path, "pt") as file:
-            dtypes |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-    return dtypes

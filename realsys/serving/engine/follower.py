@@ -9,7 +9,7 @@ from realsys.config.training import LoraConfig
 from realsys.data.serialization import frame
 from realsys.distributed import init_process_groups
 from realsys.models.attention import FastPath, use_fast_path
-from realsys.models.elementwise import use_fewer_passes
+from realsys.models.elementwise import use_fused_kernels
 from realsys.models.experts import use_grouped_experts
 from realsys.models.image_inputs import from_message
 from realsys.models.loading import choose_device
@@ -50,7 +50,7 @@ class TensorParallelFollower:
             Adapter(model, LoraConfig.model_validate(lora), **options)
         self._split = Split(model.requires_grad_(False), size)
         use_grouped_experts(model, self._device)
-        use_fewer_passes(model, self._device)
+        use_fused_kernels(model, self._device)
         self._path = use_fast_path(model, decoding=True)
         self.weights = RankWeights(model, deferred, self._split, rank, self._device)
         self._tables: dict[int, list[int]] = {}  # those of the last pass's decoding sequences, by rank 0's keys

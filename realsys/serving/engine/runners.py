@@ -75,7 +75,7 @@ class PagedRunner:
         self._probe_slot, self._probe_table = probe_slot, cache.allocate(blocks_for(MAX_PROBE_TOKENS))
 
     @property
-    def backlog(self) -> int:
+    def prefill_left(self) -> int:
         """The tokens of admitted prompts that are still to be computed."""
         return sum(prefix.left for prefix in {state.prefix for state in self._states.values() if not state.started})
 
@@ -118,7 +118,7 @@ class PagedRunner:
                     ids, tokens, key[0], blocks, cached, self._cache_generation, recurrent, known.branch, images
                 )
         finally:
-            self._let_go(known.blocks, known.state)
+            self._drop_hold(known.blocks, known.state)
         if not sequence.admitted:
             sequence.cached_tokens = min(cached, len(sequence.prompt))
         own = self.cache.allocate(1)
@@ -159,7 +159,7 @@ class PagedRunner:
             # The conversation's next turn, or this sequence after a preemption, will begin with these tokens.
             computed = (*state.prefix.tokens[: len(sequence.prompt)], *sequence.output)[: state.position]
             self._remember(state.prefix, computed, state.table, state.recurrent)
-        self._let_go(state.held, state.recurrent)
+        self._drop_hold(state.held, state.recurrent)
 
     def forget_prompts(self) -> None:
         self._cache_generation += 1
@@ -250,7 +250,7 @@ class PagedRunner:
         self.cache.share(blocks)
         self.pool.share(recurrent)
 
-    def _let_go(self, blocks: list[int], recurrent: int | None) -> None:
+    def _drop_hold(self, blocks: list[int], recurrent: int | None) -> None:
         self.cache.release(blocks)
         self.pool.release(recurrent)
 
@@ -258,7 +258,7 @@ class PagedRunner:
         if not self._prefixes:
             return False
         prefix = self._prefixes.pop(next(iter(self._prefixes)))
-        self._let_go(prefix.blocks, prefix.recurrent)
+        self._drop_hold(prefix.blocks, prefix.recurrent)
         return True
 
     def _make_room(self, blocks: int, states: int = 0) -> bool:
@@ -276,7 +276,7 @@ class PagedRunner:
 class PlainRunner:
     """For architectures that the fast path can't run exactly. Each sequence has transformers' own cache."""
 
-    backlog, runs_ahead = 0, False
+    prefill_left, runs_ahead = 0, False
 
     def __init__(self, routing: RoutingShape | None) -> None:
         self.caches: dict[Sequence, dict[str, Any]] = {}

@@ -14,7 +14,7 @@ from realsys.models.attention import FastPath, PlainPath, use_fast_path
 from realsys.models.cpu.cores import Cores
 from realsys.models.cuda.graphs import Graphs
 from realsys.models.cuda.virtual_memory import remapping_works
-from realsys.models.elementwise import use_fewer_passes
+from realsys.models.elementwise import use_fused_kernels
 from realsys.models.experts import use_grouped_experts
 from realsys.models.loading import context_length, vocabulary_size
 from realsys.models.routing import RoutingShape, watch_routing
@@ -235,7 +235,7 @@ class Engine:
         in_place = InPlaceWeights(model, self.device, self._fixed_address) if on_gpu else None
         use_grouped_experts(model, self.device)
         self._routing = watch_routing(model)
-        use_fewer_passes(model, self.device)
+        use_fused_kernels(model, self.device)
         path = use_fast_path(model, decoding=True)
         if in_place:
             return in_place, path
@@ -290,7 +290,7 @@ class Engine:
 
     def _admit(self) -> list[Sequence]:
         """Admit waiting sequences, first come, first served. Returns those that finished without running."""
-        ended, model_version, budget = [], self._model_version, self.prefill_tokens - self._runner.backlog
+        ended, model_version, budget = [], self._model_version, self.prefill_tokens - self._runner.prefill_left
         while self.waiting and self._free_slots and budget > 0:
             sequence = self.waiting[0]
             if self.paused and not sequence.admitted:
