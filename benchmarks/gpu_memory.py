@@ -144,7 +144,7 @@ def _exercise(card: Card, run: RunConfig, plan: Plan, work: Workload, owned: con
     peaks = {"working": card.peak - sum(each.nbytes for each in engine.model.parameters()) - cache, "whole": card.peak}
     if plan.trainer:
         policy = Policy(run.model, torch.bfloat16, CUDA, run.trainer)
-        trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
+        trainer = Trainer(policy, run.trainer, {"train": run.sampling})
         publisher = Publisher(run.model, Secret.for_new_run(Path(run.model)), "127.0.0.1", on_gpu=True)
         owned.callback(publisher.close)
         publisher.publish((0, 0), policy.shard)

@@ -86,7 +86,7 @@ def _train(run: RunConfig, ranks: int) -> dict[str, float]:
     try:
         with simulate(memory=CARD.total, numbers=False) as card:
             policy = Policy(run.model, torch.bfloat16, CUDA, run.trainer, None, EqualRanks(ranks))
-            trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens)
+            trainer = Trainer(policy, run.trainer, {"train": run.sampling})
             start = card.peak
             for _ in range(2):
                 for _ in trainer.step(largest_pass(run)):

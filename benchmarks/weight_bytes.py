@@ -94,7 +94,8 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="fetch only each n-th version, as a server that lags")
     args = parser.parse_args()
     model, settings, rng = find_model(args.model), config.TrainerConfig(lr=args.lr), random.Random(0)
-    trainer = Trainer(Policy(model, torch.bfloat16, CPU, settings), settings, 1.0, NEW_TOKENS)
+    sources = {"train": config.Sampling(temperature=1.0, max_new_tokens=NEW_TOKENS)}
+    trainer = Trainer(Policy(model, torch.bfloat16, CPU, settings), settings, sources)
     engine, tokenizer = Engine(load_model(model, torch.bfloat16, CPU), kv_cache_tokens=4096), load_tokenizer(model)
     rows = [json.loads(line) for line in (SUMS / "train.jsonl").read_text().splitlines()]
     held, sent = engine.weights, []

@@ -38,7 +38,7 @@ def planned_trainer(scratch: Path, prompt: int, answer: int, **sections: Any) ->
     outcome, _ = checked_plan(work, [card])
     print(describe_choices(work, outcome))
     settings = run.with_plan(outcome.plan).trainer
-    trainer = Trainer(Policy(folder, DTYPE, DEVICE, settings), settings, run.sampling.temperature, answer)
+    trainer = Trainer(Policy(folder, DTYPE, DEVICE, settings), settings, {"train": run.sampling})
     return Planned(trainer, work, estimate.PlannedSettings(outcome.plan.trainer, outcome.longest, 0))
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,13 +30,9 @@ class ScoredEpisode:
 
 class AdvantageEstimator:
     def __init__(
-        self,
-        settings: config.TrainerConfig,
-        sampling_of: Callable[[str], config.Sampling],
-        process_group: ProcessGroup,
+        self, settings: config.TrainerConfig, sources: Mapping[str, config.Sampling], process_group: ProcessGroup
     ) -> None:
-        """`sampling_of` gives a source's settings."""
-        self._settings, self._sampling_of, self._process_group = settings, sampling_of, process_group
+        self._settings, self._sources, self._process_group = settings, sources, process_group
         own = settings.own_functions.get("advantage")
         self.user_advantage = UserAdvantage(own) if own else None
 
@@ -52,7 +48,7 @@ class AdvantageEstimator:
         return scored
 
     def _scored(self, episode: Episode, origin: list[int], extras: Collection[str]) -> ScoredEpisode:
-        sampling, settings = self._sampling_of(episode.source), self._settings
+        sampling, settings = self._sources[episode.source], self._settings
         if missing := [name for name in extras if getattr(episode, name) is None]:
             raise ConfigError(f"your advantage or loss takes `{missing[0]}`, which these episodes were saved without")
         given = {name: as_json(getattr(episode, name)) for name in extras}

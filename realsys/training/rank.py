@@ -61,7 +61,7 @@ class Rank:
         dtype = choose_dtype(run.dtype, self.device)
         policy = Policy(job.model_folder, dtype, self.device, run.trainer, saved, self.process_group)
         sources = {name: source.run.sampling for name, source in run.train_sources.items()}
-        self.trainer = Trainer(policy, run.trainer, run.sampling.temperature, run.sampling.max_new_tokens, sources)
+        self.trainer = Trainer(policy, run.trainer, sources)
         if saved:
             load_state(self.trainer, saved)
 

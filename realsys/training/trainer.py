@@ -86,22 +86,12 @@ class _Minibatch:
 
 
 class Trainer:
-    def __init__(
-        self,
-        policy: Policy,
-        settings: config.TrainerConfig,
-        temperature: float,
-        max_new_tokens: int = config.Sampling.model_fields["max_new_tokens"].default,
-        sources: Mapping[str, config.Sampling] | None = None,
-    ) -> None:
-        """With `sources`, an episode has the temperature and `max_new_tokens` of its own source."""
+    def __init__(self, policy: Policy, settings: config.TrainerConfig, sources: Mapping[str, config.Sampling]) -> None:
+        """`sources` has each source's sampling settings, by its name."""
         self.policy, self._settings = policy, settings
-        sampling = config.Sampling(temperature=temperature, max_new_tokens=max_new_tokens)
         self.passes = 0  # forward and backward passes so far, which show the watchdog that a step is progressing
         self.partly_updated = False  # true from a step's first update until its last has ended
-        self._advantages = AdvantageEstimator(
-            settings, lambda source: sources[source] if sources else sampling, policy.process_group
-        )
+        self._advantages = AdvantageEstimator(settings, sources, policy.process_group)
         self._user_loss = UserLoss(settings.own_functions["loss"]) if settings.loss else None
         functions = filter(None, (self._advantages.user_advantage, self._user_loss))
         # The fields of an episode that are fetched only because a function of the user's names them.
@@ -205,11 +195,9 @@ class Trainer:
         for _ in self.policy.encode_images(items):
             self.passes += 1
             yield
-        budget, trunk_tokens = (
-            self._settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS,
-            self._settings.trunk_tokens,
-        )
-        return self.policy.micro_batches(items, budget, sys.maxsize if trunk_tokens is None else trunk_tokens)
+        budget = self._settings.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS
+        trunk_tokens = sys.maxsize if self._settings.trunk_tokens is None else self._settings.trunk_tokens
+        return self.policy.micro_batches(items, budget, trunk_tokens)
 
     def _sweep(
         self,

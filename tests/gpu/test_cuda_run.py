@@ -34,7 +34,7 @@ def compare_with_the_cpu(run, model):
     """The CPU trains on the run's own samples. A run of its own would diverge once rounding tipped one draw."""
     settings = load_config(run.folder / "config.yaml")
     policy = Policy(model, torch.float32, torch.device("cpu"), settings.trainer)
-    trainer, original = Trainer(policy, settings.trainer, settings.sampling.temperature), flat(policy.weights.values())
+    trainer, original = Trainer(policy, settings.trainer, {"train": settings.sampling}), flat(policy.weights.values())
     for line in (line for line in run.metrics if line["step"]):
         groups = collections.defaultdict(list)
         for saved in run.samples[line["step"]]:

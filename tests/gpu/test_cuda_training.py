@@ -55,7 +55,8 @@ def make_trainer(folder, dtype, device, **settings):
         **{"lr": 0.01, "micro_batch_tokens": 64, "activation_checkpointing": False} | settings
     )
     torch.manual_seed(0)
-    return Trainer(Policy(str(folder), dtype, device, settings), settings, TEMPERATURE, BUDGET)
+    sources = {"train": config.Sampling(temperature=TEMPERATURE, max_new_tokens=BUDGET)}
+    return Trainer(Policy(str(folder), dtype, device, settings), settings, sources)
 
 
 def error(found, expected):

@@ -1,5 +1,6 @@
 """A trainer and an engine in this process, and batches that are hard to get right."""
 
+import collections
 import functools
 import random
 
@@ -32,7 +33,7 @@ def make_trainer(
 ):
     settings = config.TrainerConfig(**{"max_grad_norm": 1e9, "lr": 0.01} | settings)
     policy = Policy(str(folder), dtype, device, settings, saved, process_group)
-    return Trainer(policy, settings, TEMPERATURE, BUDGET, sources)
+    return Trainer(policy, settings, sources or collections.defaultdict(lambda: SOURCES["train"]))
 
 
 def make_engine(folder, dtype=torch.float32, lora=None, freeze_vision=True, device=DEVICE):

@@ -153,7 +153,8 @@ def reference(folder, episodes, sampling):
 
 def train(folder, episodes, device=CPU, **settings):
     settings = config.TrainerConfig(advantage="dr_grpo", max_grad_norm=1e9, **settings)
-    trainer = Trainer(Policy(folder, torch.float32, device, settings), settings, TEMPERATURE)
+    sources = {"train": Sampling(temperature=TEMPERATURE)}
+    trainer = Trainer(Policy(folder, torch.float32, device, settings), settings, sources)
     return step(trainer, [episodes]), gradient(trainer.policy)
 
 
