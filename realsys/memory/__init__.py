@@ -1,4 +1,4 @@
-"""The memory plan: from a run's `workload` and its `devices`, the `planner` picks settings whose `estimate` fits.
+"""The memory plan: from a run's `workload` and its devices, the `planner` picks settings whose `estimate` fits.
 
 Nothing here imports torch, except to ask about a worker's own GPU.
 """

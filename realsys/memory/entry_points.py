@@ -12,7 +12,7 @@ from realsys.memory.estimate import Device, Need, Survey
 from realsys.memory.named_models import longest_sequence, plan_named_model, plan_named_models
 from realsys.memory.planner import make_plan
 from realsys.memory.report import Spelling, as_override, checked_plan, describe_choices
-from realsys.memory.workload import Workload, run_workload
+from realsys.memory.workload import Workload, decide_dtype, run_workload
 from realsys.models.outline import Shape, outline
 
 
@@ -26,11 +26,6 @@ class Decision(NamedTuple):
     @property
     def lines(self) -> list[str]:
         return [self.summary, *self.warning]
-
-
-def decide_dtype(given: str, native_bfloat16: bool) -> DType:
-    """`auto` picks bfloat16 only with native support, since emulated bfloat16 is slower than float32."""
-    return "bfloat16" if given == "bfloat16" or (given == "auto" and native_bfloat16) else "float32"
 
 
 def plan_run(

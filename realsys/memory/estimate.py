@@ -228,11 +228,11 @@ def _largest_pass(work: Workload, settings: PlannedSettings) -> tuple[int, int]:
 def _logits(work: Workload, on_gpu: bool, tokens: int) -> int:
     """Peak bytes of the output head: one chunk's float32 logits and gradient, plus the gradients saved for backward."""
     size, rows = work.itemsize, logit_rows(work.shape.vocabulary, work.itemsize, on_gpu)
-    slopes = size if work.shape.caps_logits else 0  # the soft cap's derivative
+    derivative = size if work.shape.caps_logits else 0  # of the soft cap
     if work.trainer.entropy_coef:  # no gradients are saved, and backward needs the probabilities too
-        return min(tokens, rows) * (8 + slopes) * work.shape.vocabulary
+        return min(tokens, rows) * (8 + derivative) * work.shape.vocabulary
     starts = range(0, min(tokens, (LOGIT_CHUNKS_KEPT + 1) * rows), rows)
-    largest = max((start * size + min(rows, tokens - start) * (4 + size + slopes) for start in starts), default=0)
+    largest = max((start * size + min(rows, tokens - start) * (4 + size + derivative) for start in starts), default=0)
     return largest * work.shape.vocabulary
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from realsys.config import RunConfig, ServerConfig, TrainerConfig
-from realsys.config.plan import DType, NamedModelPlan
+from realsys.config.plan import NamedModelPlan
 from realsys.errors import ConfigError
 from realsys.memory.estimate import (
     Device,
@@ -18,7 +18,7 @@ from realsys.memory.estimate import (
     server_weights,
     server_working,
 )
-from realsys.memory.workload import NamedNeed, Workload
+from realsys.memory.workload import NamedNeed, Workload, decide_dtype
 from realsys.models.outline import Shape, outline
 from realsys.models.score_head import has_score_head, load_score_model
 
@@ -44,8 +44,7 @@ def plan_named_model(
 ) -> tuple[NamedModelPlan, NamedNeed]:
     """`devices` are those that its servers use. A teacher gets room for `sequence_tokens`, the run's longest sample."""
     settings, (shape, score_head) = run.models[name], named_shape(run, name, folder)
-    asked, native = settings.dtype or run.dtype, all(device.memory.bfloat16 for device in devices)
-    dtype: DType = "bfloat16" if asked == "bfloat16" or (asked == "auto" and native) else "float32"
+    dtype = decide_dtype(settings.dtype or run.dtype, all(device.memory.bfloat16 for device in devices))
     server = ServerConfig(**settings.model_dump(include={"tensor_parallel", "max_running"}))
     work = Workload(shape, dtype, server, TrainerConfig(), settings.max_running, open_ended=True, updates=False)
     weights, on_gpu = server_weights(work)["server's weights"], any(device.is_gpu for device in devices)

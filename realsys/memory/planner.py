@@ -139,7 +139,7 @@ def _gpu_cache(work: Workload, context: int) -> int:
     """The KV cache to aim for: no more than the run can use, since a colocated server remaps it after each step."""
     # The second term leaves the context room for a prompt that is longer than the plan took it to be.
     wanted = max(usable_cache(work, context), min(work.context, 2 * context + 1024))
-    # VLLM's and SGLang's overhead comes out of the cache.
+    # The overhead of vLLM and SGLang comes out of the cache.
     return _round_up(wanted if work.server.backend == "builtin" else 2 * wanted)
 
 

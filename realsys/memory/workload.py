@@ -95,6 +95,11 @@ class Workload:
         return min(self.context, self.prompt + max(self.answer, self.eval_answer))
 
 
+def decide_dtype(given: str, native_bfloat16: bool) -> DType:
+    """`auto` picks bfloat16 only with native support, since emulated bfloat16 is slower than float32."""
+    return "bfloat16" if given == "bfloat16" or (given == "auto" and native_bfloat16) else "float32"
+
+
 def run_workload(run: RunConfig, shape: Shape, dtype: DType, prompt: int, eval_rows: int = 1 << 40) -> Workload:
     servers, rollout = run.servers, run.rollout
     groups = min(rollout.max_concurrent or 1 << 62, (rollout.max_staleness + 1) * run.trainer.batch_size)

@@ -79,13 +79,13 @@ class Blockwise:
         out, logsumexp = saved
         grad, q, k, v = (x.to(logsumexp.dtype) for x in (grad, q, k, v))
         scores, cap = self._scores(q, k), self._options.softcap
-        slopes = (_by_kv_head(grad, k) @ v.mT).view(scores.shape).sub_((grad * out).sum(-1, keepdim=True))
+        d_scores = (_by_kv_head(grad, k) @ v.mT).view(scores.shape).sub_((grad * out).sum(-1, keepdim=True))
         if cap:
-            slopes.mul_((scores / cap).square_().neg_().add_(1))
+            d_scores.mul_((scores / cap).square_().neg_().add_(1))
         weights = self._masked(scores, k).sub_(logsumexp[..., None]).exp_()
-        slopes, scale = _by_kv_head(slopes.mul_(weights), k), self._options.scale_for(q)
+        d_scores, scale = _by_kv_head(d_scores.mul_(weights), k), self._options.scale_for(q)
         v_grad = _by_kv_head(weights, k).mT @ _by_kv_head(grad, k)
-        return (slopes @ k).view(q.shape) * scale, slopes.mT @ _by_kv_head(q, k) * scale, v_grad
+        return (d_scores @ k).view(q.shape) * scale, d_scores.mT @ _by_kv_head(q, k) * scale, v_grad
 
     def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         wide, cap = torch.promote_types(q.dtype, torch.float32), self._options.softcap

@@ -39,12 +39,12 @@ class Head(NamedTuple):
         logits = float32_logits(hidden, self.weight)
         return self.transform.apply_(logits if self.bias is None else logits.add_(self.bias))
 
-    def cap_slopes(self, logits: Tensor) -> Tensor | None:
+    def cap_derivative(self, logits: Tensor) -> Tensor | None:
         """The soft cap's derivative where it gave `logits`, in the weight's dtype. None if there is no cap."""
         if not (cap := self.transform.cap):
             return None
-        slopes = torch.empty_like(logits, dtype=self.weight.dtype)
-        return torch.addcmul(logits.new_ones(()), logits, logits, value=-(cap**-2), out=slopes)
+        derivative = torch.empty_like(logits, dtype=self.weight.dtype)
+        return torch.addcmul(logits.new_ones(()), logits, logits, value=-(cap**-2), out=derivative)
 
 
 def head_of(model: Any) -> Head:

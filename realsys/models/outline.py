@@ -173,9 +173,8 @@ def _shape(settings: dict[str, Any], tensors: TensorShapes, context: ContextRang
     heads = sizes.pop("heads")
     head_size = settings.get("head_dim") or sizes["hidden"] // heads
     latent, rotary = settings.get("kv_lora_rank"), settings.get("qk_rope_head_dim") or 0
-    if latent and settings.get(
-        "qk_nope_head_dim"
-    ):  # the trainer expands the latent, and pads keys and values to one size
+    if latent and settings.get("qk_nope_head_dim"):
+        # The trainer expands the latent, and pads keys and values to one size.
         head_size = max(settings["qk_nope_head_dim"] + rotary, settings.get("v_head_dim") or 0)
     table = [sizes["vocabulary"], sizes["hidden"]]
     matrices = {name: shape for name, shape in tensors.items() if len(shape) == 2 and not _NOT_LINEAR.search(name)}

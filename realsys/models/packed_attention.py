@@ -129,11 +129,11 @@ def _forward(
 ) -> tuple[Tensor, Tensor | None, list[list[Tensor]]]:
     """The output; with sinks, the log-odds of a softmax's keys against its sink; and the kernels' other results."""
     results = [call.kernel.forward(q[call.queries], call.gather(k), call.gather(v)) for call in calls]
-    out, odds = _joined([result[0] for result in results]), None
+    out, log_odds = _joined([result[0] for result in results]), None
     if sinks is not None:
-        odds = _joined([call.kernel.logsumexp(result) for call, result in zip(calls, results, strict=True)]) - sinks
-        out = (out * odds.sigmoid()[..., None]).to(out.dtype)
-    return out, odds, [result[1:] for result in results]
+        log_odds = _joined([call.kernel.logsumexp(result) for call, result in zip(calls, results, strict=True)]) - sinks
+        out = (out * log_odds.sigmoid()[..., None]).to(out.dtype)
+    return out, log_odds, [result[1:] for result in results]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -148,20 +148,20 @@ def sinks_gradient(sink_weights: Tensor, out: Tensor, grad: Tensor) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, calls: list[_Call]) -> Tensor:
-        out, odds, states = _forward(q, k, v, sinks, calls)
-        ctx.save_for_backward(q, k, v, out, odds, *(tensor for state in states for tensor in state))
+        out, log_odds, states = _forward(q, k, v, sinks, calls)
+        ctx.save_for_backward(q, k, v, out, log_odds, *(tensor for state in states for tensor in state))
         ctx.calls = calls
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, odds, *states = ctx.saved_tensors
+        q, k, v, out, log_odds, *states = ctx.saved_tensors
         sinks_grad = None
-        if odds is not None:
+        if log_odds is not None:
             # A sink scales all of a softmax's weights by one factor. A kernel that gets the gradient times that
             # factor, and the output with the sink, computes the gradients with the sink.
-            sinks_grad = sinks_gradient((-odds).sigmoid(), out, grad)
-            grad = (grad * odds.sigmoid()[..., None]).to(grad.dtype)
+            sinks_grad = sinks_gradient((-log_odds).sigmoid(), out, grad)
+            grad = (grad * log_odds.sigmoid()[..., None]).to(grad.dtype)
         size, q_grads = len(states) // len(ctx.calls), []
         # A prefix's gradient is a sum over many sequences, which 16 bits would round at each step.
         k_total, v_total = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))

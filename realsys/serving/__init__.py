@@ -1,1 +1,1 @@
-"""The built-in generation engine and its HTTP dialects."""
+"""The built-in generation engine, its HTTP dialects, and the backends of a run's servers."""

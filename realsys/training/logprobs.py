@@ -66,14 +66,14 @@ class _Softmax(NamedTuple):
 def _head_softmax(hidden: Tensor, head: Head, targets: Tensor, temperature: float) -> _Softmax:
     """Its `gradient` has been taken back through the head's soft cap."""
     logits, weight = head.logits(hidden), head.weight
-    slopes = head.cap_slopes(logits)
+    derivative = head.cap_derivative(logits)
     if weight.is_cuda and has_fused_softmax(weight.device, weight.dtype, len(weight)):
         softmax = _triton_softmax(logits, targets, temperature, weight.dtype)
     else:
         compiled = len(weight) % LANES == 0 and layer_kernels(weight)
         softmax = _softmax(logits, targets, temperature, weight.dtype, compiled)
-    if slopes is not None:
-        softmax.gradient.mul_(slopes)
+    if derivative is not None:
+        softmax.gradient.mul_(derivative)
     return softmax
 
 
@@ -134,7 +134,7 @@ def _logit_gradient(
     return gradient.scatter_add_(1, targets[:, None], scale)
 
 
-def _chunks(count: int, rows: int) -> list[slice]:
+def row_slices(count: int, rows: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, count, rows)]
 
 
@@ -175,7 +175,7 @@ class _ChunkedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)  # so that an entropy that is only logged costs nothing in backward
         ctx.transform, ctx.temperature, ctx.total, ctx.kept = transform, temperature, total, []
-        ctx.chunks = _chunks(len(hidden), chunk_rows(len(weight), weight.dtype, weight.device))
+        ctx.chunks = row_slices(len(hidden), chunk_rows(len(weight), weight.dtype, weight.device))
         head = Head(weight, bias, transform)
         logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for rows in ctx.chunks:
@@ -198,10 +198,10 @@ class _ChunkedHead(torch.autograd.Function):
             scale: Tensor | float = 1.0
             if entropy_grad is not None:
                 given = targets[rows], ctx.temperature, grad[rows], entropy[rows], entropy_grad[rows]
-                slopes = head.cap_slopes(gradient := head.logits(states))
+                derivative = head.cap_derivative(gradient := head.logits(states))
                 gradient = _logit_gradient(gradient, *given)
-                gradient = (gradient if slopes is None else gradient.mul_(slopes)).to(weight.dtype)
-                del slopes
+                gradient = (gradient if derivative is None else gradient.mul_(derivative)).to(weight.dtype)
+                del derivative
             else:
                 gradient, _, _, total = (
                     ctx.kept.pop(0) if ctx.kept else _head_softmax(states, head, targets[rows], ctx.temperature)
@@ -216,7 +216,7 @@ class _FromLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.temperature, ctx.chunks = temperature, _chunks(len(logits), max(1, LOGITS_AT_ONCE // logits.shape[1]))
+        ctx.temperature, ctx.chunks = temperature, row_slices(len(logits), max(1, LOGITS_AT_ONCE // logits.shape[1]))
         logprobs, entropy = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
         for rows in ctx.chunks:
             softmax = _softmax(logits[rows].to(torch.float32, copy=True), targets[rows], temperature, torch.float32)

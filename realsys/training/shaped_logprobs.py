@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from realsys.models.head import Head, LogitTransform
-from realsys.training.logprobs import HeadGradients, chunk_rows
+from realsys.training.logprobs import HeadGradients, chunk_rows, row_slices
 from realsys.training.shaping import Shaping
 
 # Shaping and its gradient make about 25 copies of the logits that they are given. Cutting a chunk into this many slices
@@ -37,10 +37,6 @@ def _scores(logits: Tensor, targets: Tensor, temperature: float, shaping: Shapin
     return [shaped.flatten(), entropy, unshaped.gather(1, targets[:, None]).flatten()]
 
 
-def _slices(count: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, count, size)]
-
-
 def _logits(states: Tensor, head: Head | None) -> Tensor:
     return states.float() if head is None else head.logits(states)
 
@@ -64,12 +60,12 @@ class _ShapedHead(torch.autograd.Function):
         ctx.save_for_backward(states, weight, bias, targets)
         head = None if weight is None else Head(weight, bias, transform)
         vocabulary = states.shape[1] if weight is None else len(weight)
-        ctx.chunks = _slices(len(states), chunk_rows(vocabulary, states.dtype, states.device))
+        ctx.chunks = row_slices(len(states), chunk_rows(vocabulary, states.dtype, states.device))
         ctx.transform, ctx.temperature, ctx.shaping, ctx.total = transform, temperature, shaping, total
         parts = []
         for rows in ctx.chunks:
             logits = _logits(states[rows], head)
-            for part in _slices(len(logits), -(-len(logits) // _SLICES)):
+            for part in row_slices(len(logits), -(-len(logits) // _SLICES)):
                 parts.append(_scores(logits[part], targets[rows][part], temperature, shaping, rows.start + part.start))
         return tuple(torch.cat(each) for each in zip(*parts, strict=True))
 
@@ -82,15 +78,15 @@ class _ShapedHead(torch.autograd.Function):
         for rows in ctx.chunks:
             logits = _logits(states[rows], head)
             gradient = torch.empty_like(logits, dtype=states.dtype)
-            for part in _slices(len(logits), -(-len(logits) // _SLICES)):
+            for part in row_slices(len(logits), -(-len(logits) // _SLICES)):
                 leaf, first = logits[part].detach().requires_grad_(), rows.start + part.start
                 with torch.enable_grad():
                     scores = _scores(leaf, targets[rows][part], ctx.temperature, ctx.shaping, first)
                     used = [(score, grad) for score, grad in zip(scores, grads, strict=True) if grad is not None]
                     weighted = torch.stack([(score * grad[rows][part]).sum() for score, grad in used]).sum()
                 gradient[part] = torch.autograd.grad(weighted, leaf)[0]
-                if head and (slopes := head.cap_slopes(logits[part])) is not None:
-                    gradient[part] *= slopes
+                if head and (derivative := head.cap_derivative(logits[part])) is not None:
+                    gradient[part] *= derivative
             states_grad[rows] = head_grads.add(states[rows], gradient) if head_grads else gradient
             del logits, leaf, gradient  # free these before the next chunk's are allocated
         return states_grad, *(head_grads.for_autograd() if head_grads else (None, None)), None, None, None, None, None

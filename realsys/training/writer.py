@@ -42,9 +42,8 @@ class Writer:
         if not self._has_servers:
             return
         self._rank.leader.call(self._rank.publish, self.rollback, number)
-        logprobs = self._rank.leader.call(
-            self._rank.score, self._probe
-        )  # after which every rank has had the call above
+        # Scoring takes all ranks, so once it returns, every rank has had the call above.
+        logprobs = self._rank.leader.call(self._rank.score, self._probe)
         self.versions = {key: version for key, version in self.versions.items() if key == number - 1}
         self.versions[number] = functools.cache(lambda: self._thread.submit(self._collect, number, logprobs))
 

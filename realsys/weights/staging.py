@@ -61,9 +61,8 @@ class Staging:
         self._current, self._buffers = weights or dict(model.named_parameters()), dict(model.named_buffers())
         self._checkpoint = checkpoint_names or CheckpointNames(model, self._current)
         first = {parameter: name for name, parameter in model.named_parameters()}
-        self._canonical_names = {
-            name: first[each] for name, each in model.named_parameters(remove_duplicate=False)
-        }  # Tied parameters have several names. Each maps to the one that `named_parameters` lists.
+        # Tied parameters have several names. Each maps to the one that `named_parameters` lists.
+        self._canonical_names = {name: first[each] for name, each in model.named_parameters(remove_duplicate=False)}
 
     @property
     def missing(self) -> list[str]:
@@ -151,7 +150,7 @@ class Staging:
             return
         canonical = self._canonical_names[name]
         own = self._current[canonical]
-        # A sleeping server has no room for the whole model on its GPU.
+        # A sleeping GPU server's parameters are on the host, so the new ones stay there too.
         tensor = as_weight(tensor, own.dtype) if own.is_cpu else tensor.to(own.dtype)
         if not torch.stack(tensor.aminmax()).isfinite().all():
             raise WeightsRefused(f"{name} is not finite")

@@ -37,8 +37,9 @@ def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 def add_weight_gradient(total: Tensor, grad: Tensor, rows: Tensor, ends: Tensor) -> None:
     if _is_narrow(total, rows):
-        add_weight_gradient(exact := torch.zeros_like(total, dtype=torch.float32), grad.float(), rows.float(), ends)
-        total += exact
+        in_float32 = torch.zeros_like(total, dtype=torch.float32)
+        add_weight_gradient(in_float32, grad.float(), rows.float(), ends)
+        total += in_float32
         return
     for expert, span in _spans(ends):
         if total.dtype is grad.dtype:

@@ -1,4 +1,4 @@
-"""Host memory for weights, which passes from each version to a later one.
+"""A pool of host memory for weights: a later version reuses the memory of one that has been freed.
 
 The first write to a fresh page costs up to ten times as much as copying a page of weights. glibc does not keep what
 background threads free, even with the settings of `keep_memory`, so every update would pay that for the whole model.

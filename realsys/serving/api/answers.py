@@ -123,8 +123,8 @@ async def stream(
     sequences, generated = [answer.sequence for answer in answers], engine.generated
     with (
         frontend.generating(sequences, interval) as progress,
-        contextlib.suppress(ConnectionError),
-    ):  # the client has gone
+        contextlib.suppress(ConnectionError),  # the client has gone
+    ):
         await response.prepare(request)
         written = time.monotonic()
         while not all(answer.finish for answer in answers):

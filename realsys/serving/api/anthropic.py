@@ -207,10 +207,8 @@ def _events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield {"type": "message_start", "message": message | empty}
     for index, block in enumerate(message["content"]):
         if (kind := block["type"]) == "tool_use":
-            start, delta = (
-                block | {"input": {}},
-                {"type": "input_json_delta", "partial_json": json.dumps(block["input"])},
-            )
+            start = block | {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
         else:
             start, delta = block | {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
         yield {"type": "content_block_start", "index": index, "content_block": start}

@@ -66,11 +66,8 @@ class _CpuKernel:
     def __init__(self, cache: KVCache, sequences: list[_DecodingRow]) -> None:
         self.size, self._kernels = len(sequences), cache.cpu_kernels
         tables, lengths = _padded(sequences), np.array([length for _, length in sequences])
-        self._tables, self._lengths, self._longest = (
-            torch.from_numpy(tables),
-            torch.from_numpy(lengths),
-            sequences[-1][1],
-        )
+        self._tables, self._lengths = torch.from_numpy(tables), torch.from_numpy(lengths)
+        self._longest = sequences[-1][1]
         group = min(shape.group for shape in self._kernels)
         order, spans = shared_spans(tables, (lengths - 1) // BLOCK, math.ceil(_MIN_SHARING_QUERIES / group))
         offsets = [0, *itertools.accumulate(span.last - span.first for span in spans)]
@@ -85,12 +82,8 @@ class _CpuKernel:
         shape, pages = layer
         assert q.shape == (self.size, shape.query_heads, shape.key_size)
         assert q.dtype is k.dtype is v.dtype is pages.dtype
-        inputs = (
-            q.contiguous(),
-            k.contiguous(),
-            v.contiguous(),
-            None if options.sinks is None else options.sinks.float(),
-        )
+        sinks = None if options.sinks is None else options.sinks.float()
+        inputs = q.contiguous(), k.contiguous(), v.contiguous(), sinks
         out, places = q.new_empty(*q.shape[:2], shape.value_size), (self._tables, self._lengths, *self._tables.shape)
         cuts_off = options.window and options.window < self._longest  # each sequence's window begins elsewhere
         shared = self._order, self._spans, 0 if cuts_off else self._span_count, self._partials

@@ -1,4 +1,4 @@
-"""The parts of an engine that are offloaded while it sleeps."""
+"""The parts that a sleeping engine offloads, and giving freed memory back to the system."""
 
 import contextlib
 import ctypes
