@@ -8,6 +8,7 @@ between streams nor a speed.
 import contextlib
 import json
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -34,6 +35,8 @@ def simulate(memory=80 << 30, numbers=True, interpret=False):
             yield current.card
     finally:
         current.card = None
+        if dither := sys.modules.get("realsys.models.dither"):  # its cached tensor on this card may have no numbers
+            dither._offsets.cache_clear()
 
 
 def environment(**options):
