@@ -266,6 +266,12 @@ class RunConfig(Section):
         return self.workflow is not None or bool(self.workflows)
 
     @property
+    def has_only_plain_workflows(self) -> bool:
+        """Whether episodes are single turns or tool loops: no agent, environment or user's workflow class runs."""
+        workflows = filter(None, (self.workflow, *self.workflows.values()))
+        return all(x.path in ("single_turn", "multi_turn") and not x.args.get("environment") for x in workflows)
+
+    @property
     def rejects_equal(self) -> bool:
         return self.trainer.algorithm == "dapo" if self.rollout.reject_equal is None else self.rollout.reject_equal
 

@@ -7,39 +7,23 @@ from typing import Any
 
 from realsys.chat.template import ChatTemplate
 from realsys.chat.thoughts import after_thoughts, tag_ids
-from realsys.config import RewardConfig, RunConfig
-from realsys.data.checks import Needs
+from realsys.config import RunConfig
 from realsys.data.dataset import Row
 from realsys.data.serialization import pack
 from realsys.data.templates import own_prompt
 from realsys.models.named import NO_MODELS, NamedModels
 from realsys.rewards.adapters import Completion, last_reply
+from realsys.rewards.inspection import reward_specs
 from realsys.rewards.notes import Notes
 from realsys.rewards.outcome import RewardOutcome
 from realsys.rewards.pool import RewardProcessPool
-from realsys.rewards.process import RewardInfo, RewardSpecs, inspect_rewards
+from realsys.rewards.process import RewardInfo
 from realsys.rollout.debugging import RewardsInProcess, is_debugging
 from realsys.rollout.environment_rewards import EnvironmentRewards
 from realsys.rollout.episode import Episode
 from realsys.rollout.replies import last_turn, opening_of
 
 NO_REWARD = "every reward gave None"
-
-
-def needed_columns(rewards: list[RewardConfig], has_models: bool = False) -> Needs:
-    """Import the rewards, in a process that ends at once. Returns the columns that they require.
-
-    In a run that has named models, a parameter called `models` gets those, and is no column.
-    """
-    settings = _settings(rewards)
-    found = zip(settings, inspect_rewards(settings) if rewards else [], strict=True)
-    needs = [(f"the reward {reward['name']}", columns) for reward, each in found for columns in each["needs"]]
-    return [(who, columns) for who, columns in needs if not (has_models and columns == ["models"])]
-
-
-def take_models(rewards: list[RewardConfig]) -> bool:
-    """Whether any of the rewards names `models`, as a parameter or as a key of its `**kwargs`."""
-    return bool(rewards) and any(each["models"] for each in inspect_rewards(_settings(rewards)))
 
 
 class GroupScorer:
@@ -52,7 +36,7 @@ class GroupScorer:
     ) -> None:
         """`rows` is the size of the training data, from which `trainer_state` gets its epoch and last step."""
         self._run, self._rows, self._notes = run, rows, Notes(run.run_dir)
-        settings = _settings(run.reward)
+        settings = reward_specs(run.reward)
         self._template, self._has_builtin = template, any(":" not in reward.path for reward in run.reward)
         self._names = [each["name"] for each in settings]
         self._means = {f"rewards/{name}/mean" for name in self._names}
@@ -174,13 +158,3 @@ def _last_turn(episode: Episode, template: ChatTemplate | None) -> tuple[str, st
     answer = template.parse(text, opening=opening).answer
     # A model with a format of its own may still be taught to think between common tags.
     return opening + text, answer and after_thoughts(answer), template.own_tags
-
-
-def _settings(rewards: list[RewardConfig]) -> RewardSpecs:
-    seen: collections.Counter[str] = collections.Counter()
-    settings = []
-    for reward in rewards:
-        seen[name := reward.name or reward.path.rpartition(":")[2]] += 1
-        name = name if seen[name] == 1 else f"{name}_{seen[name]}"
-        settings.append({"path": reward.path, "name": name, "form": reward.form, "args": reward.args})
-    return settings

@@ -148,7 +148,7 @@ class _RequestInterceptor(WorkflowEngine):
 
 
 async def _first_request(run: RunConfig, workflow_context: WorkflowContext, row: Row) -> list[int]:
-    if not _first_request_is_known(run):
+    if not run.has_only_plain_workflows:
         return workflow_context.prompts.encode(row) if workflow_context.prompts.prompt(row) else []
     try:
         await Workflows(run).arun_episode(_RequestInterceptor(run, workflow_context), row)
@@ -157,19 +157,13 @@ async def _first_request(run: RunConfig, workflow_context: WorkflowContext, row:
     return []
 
 
-def _first_request_is_known(run: RunConfig) -> bool:
-    """Whether an episode's first request can be had without running an agent, an environment or a user's workflow."""
-    workflows = filter(None, (run.workflow, *run.workflows.values()))
-    return all(each.path in ("single_turn", "multi_turn") and not each.args.get("environment") for each in workflows)
-
-
 def _first_prompt(run: RunConfig, tokenizer: Any, ids: list[int] | None, limit: int) -> list[str]:
     if ids is None:
         return [f"warning: the first prompt is far over {limit} tokens, and will be skipped."]
     if not ids:
         return ["The first row has no prompt, so the workflow makes one. `realsys eval` shows it."]
     lines = [f"The first prompt, as the model will see it ({len(ids)} tokens):", *_quoted(tokenizer.decode(ids))]
-    if not _first_request_is_known(run):
+    if not run.has_only_plain_workflows:
         lines.append("  The workflow may change it, and is not run here. `realsys eval` shows what it asks.")
     if len(ids) > limit:
         lines.append(f"  warning: it is over {limit} tokens, and will be skipped.")

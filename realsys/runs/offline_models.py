@@ -6,7 +6,7 @@ from collections.abc import Callable
 from realsys.config import RunConfig
 from realsys.config.plan import Plan
 from realsys.models.named import server_key
-from realsys.rollout.scoring import take_models
+from realsys.rewards.inspection import take_models
 
 _ONE_SERVER = {"count": 1, "tensor_parallel": 1, "gpus": None}
 

@@ -30,7 +30,7 @@ from realsys.memory.workload import longest_prompt
 from realsys.models.outline import outline
 from realsys.models.source import find_model, is_vlm, model_digest, weight_files
 from realsys.models.tokenizer import load_tokenizer
-from realsys.rollout.scoring import needed_columns
+from realsys.rewards.inspection import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.folder.history import ROWS_FOLDER
 from realsys.runs.given_adapter import check_weights, take_adapter

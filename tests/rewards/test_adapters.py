@@ -9,10 +9,11 @@ from realsys.config import RewardConfig, RunConfig
 from realsys.errors import ConfigError
 from realsys.masking import MASK, add_secrets
 from realsys.rewards.builtin import ExactMatch, Math, Regex
+from realsys.rewards.inspection import needed_columns
 from realsys.rewards.loader import load_reward
 from realsys.rewards.notes import Notes
 from realsys.rollout.episode import Episode, Sample
-from realsys.rollout.scoring import GroupScorer, needed_columns
+from realsys.rollout.scoring import GroupScorer
 from support.control import alive, until
 
 SOURCE = """

@@ -18,11 +18,12 @@ from realsys.config.plan import Plan
 from realsys.memory.entry_points import plan_evaluation
 from realsys.models.named import ModelCallFailed, ModelUnavailable, UnknownModel
 from realsys.models.source import find_model
+from realsys.rewards.inspection import needed_columns
 from realsys.rollout.distillation import add_teacher_logprobs
 from realsys.rollout.episode import Episode, Sample, Timed
 from realsys.rollout.group import Group, run_group
 from realsys.rollout.outages import Outage
-from realsys.rollout.scoring import GroupScorer, needed_columns
+from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.workflows.single_turn import SingleTurn
 from realsys.runs.offline_models import serve_named_models
 from realsys.serving.api.http import HttpServer, Refusal, bind

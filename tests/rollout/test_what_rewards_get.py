@@ -8,8 +8,9 @@ import openai
 import pytest
 
 from realsys.config import RunConfig
+from realsys.rewards.inspection import needed_columns
 from realsys.rollout.group import run_group
-from realsys.rollout.scoring import GroupScorer, needed_columns
+from realsys.rollout.scoring import GroupScorer
 from realsys.rollout.workflows.agent import Agent
 from realsys.rollout.workflows.multi_turn import MultiTurn
 from realsys.rollout.workflows.single_turn import SingleTurn

@@ -134,6 +134,11 @@ SETS = {"a": "test.jsonl", "b": "test.jsonl"}
         ("eval/reward", SETS, "math", None),
         ("eval/b/pass@4", SETS, "math", None),
         ("eval/b/rewards/math/mean", SETS, "math", None),
+        ("eval/b/rewards/maths/mean", SETS, "math", "did you mean 'eval/b/rewards/math/mean'"),
+        ("eval/rewards/math/std", "test.jsonl", "math", "give no"),
+        ("eval/rewards/vowls/mean", "test.jsonl", "rewards.py:vowels", "did you mean 'eval/rewards/vowels/mean'"),
+        ("eval/rewards/vowels/logged", "test.jsonl", "rewards.py:vowels", None),
+        ("eval/rewards/math_2/mean", "test.jsonl", ["math", "math"], None),
     ],
 )
 def test_a_metric_that_no_evaluation_can_give_is_refused(tmp_path, metric, sets, reward, refusal):
@@ -154,3 +159,10 @@ def test_scores_under_another_reward_or_length_limit_are_not_compared(tmp_path):
     assert criterion() == criterion("trainer.lr=0.5", "eval.every=7", "sampling.temperature=0.5")
     for change in ("reward.0.weight=0.5", "data.eval.b.reward=math", "sampling.max_new_tokens=3"):
         assert criterion(change) != criterion()
+
+
+def test_an_environment_may_give_a_reward_of_any_name(tmp_path):
+    path = write_task(tmp_path, "a/model", data={"eval": "test.jsonl"}, checkpoint={"best": "eval/rewards/Game/mean"})
+    check_best_metric(load_config(path, ["workflow={path: multi_turn, args: {environment: 'game.py:Game'}}"]))
+    with pytest.raises(ConfigError, match="give no"):
+        check_best_metric(load_config(path, ["workflow={path: multi_turn, args: {tools: 'game.py:move'}}"]))
