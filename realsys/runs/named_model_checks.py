@@ -34,7 +34,7 @@ def check_model_names(run: RunConfig) -> None:
     if run.trainer.distill:
         with _about("trainer.distill.teacher"):
             check_model_name(run.trainer.distill.teacher, run.models)
-    for name in _reward_models(run):
+    for name in reward_model_names(run):
         with _about("reward_model"):
             check_model_name(name, run.models)
 
@@ -59,7 +59,7 @@ def check_named_models(
     if context:
         work = run_workload(run, outline(policy), "float32", prompt_tokens)
         check_teacher_context(run, context, longest_sequence(work))
-    for name in _reward_models(run):
+    for name in reward_model_names(run):
         if name not in folders or not has_score_head(folders[name]):
             raise ConfigError(f"reward_model: models.{name} should be the `path` of a model with a score head")
     return folders
@@ -69,7 +69,7 @@ def named_digests(folders: dict[str, str]) -> dict[str, str]:
     return {f"models.{name}": model_digest(each) for name, each in folders.items() if weight_files(Path(each))}
 
 
-def _reward_models(run: RunConfig) -> list[str]:
+def reward_model_names(run: RunConfig) -> list[str]:
     """The names that the built-in reward is given. Loading it reports a missing one."""
     rewards = (each for source in run.sources for each in source.run.reward if each.path == "reward_model")
     return [str(each.args["model"]) for each in rewards if each.args and "model" in each.args]

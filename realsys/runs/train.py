@@ -25,7 +25,6 @@ from realsys.memory.entry_points import plan_run
 from realsys.models.host_files import model_bytes, servers_on_this_host, share_of_ranks_on_this_host, weights_room
 from realsys.models.outline import outline
 from realsys.protocol import ALWAYS, MASTER, News, NewsReply, RunFailed, RunStopped
-from realsys.rollout.best_metric import check_best_metric
 from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.dry_run import print_dry_run
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
@@ -41,6 +40,7 @@ from realsys.runs.replay.replay import Replay
 from realsys.runs.requeue import began_in_this_job, requeuing
 from realsys.runs.status import StatusFile
 from realsys.runs.trackers import Trackers
+from realsys.runs.unused_settings import check_for_training, unused_settings
 from realsys.runs.worker_groups import worker_groups
 from realsys.terminal import say
 
@@ -62,7 +62,7 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
     if run.replay_of and dry_run:
         raise ConfigError("--dry-run does not apply to a replay, which has no prompts or servers to show")
     run = run if run.replay_of else filled_in(run)  # a replay needs few of the secrets, and fills those in itself
-    _check_for_training(run)
+    check_for_training(run)
     if run.launcher != "slurm" or dry_run:
         return _train_run(run, fresh, dry_run, signals)
     job_nodes()  # fail outside a job, before the folder is touched
@@ -73,6 +73,8 @@ def _train(config: ConfigSource, overrides: Iterable[str], fresh: bool, dry_run:
 def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler) -> Path:
     folder, replay = RunFolder(run.run_dir), Replay(run, fresh) if run.replay_of else None
     inputs = replay.inputs if replay else check_inputs(run, dry_run, earlier=folder.earlier_run(run, fresh))
+    for line in () if replay else unused_settings(run, inputs.first_rows):
+        say(f"# warning: {line}" if dry_run else f"warning: {line}")  # a dry run's output is a config
     if dry_run:
         folder.check(run, inputs.digests, fresh)
         print_dry_run(run, inputs, folder.trained_dtype(fresh))
@@ -124,43 +126,6 @@ def _train_run(run: RunConfig, fresh: bool, dry_run: bool, signals: StopHandler)
     for line in replay.outcome() if replay else ():
         say(line)
     return folder.path
-
-
-def _unused_settings(run: RunConfig) -> Iterator[str]:
-    """These are not refused, so that one config can serve both the warm-up and the RL after it."""
-    sources = [source.run for source in run.train_sources.values()]
-    if not run.trainer.is_supervised:
-        if any(each.data.completion_key != "completion" for each in sources):
-            yield "data.completion_key has no effect, since only sft reads answers from the rows"
-    elif not run.data.eval:
-        for key in ("reward", "workflow", "workflows", "sampling", "models"):
-            if any(getattr(each, key) != RunConfig.model_fields[key].default for each in sources):
-                yield f"{key} has no effect: with sft it serves only the evaluation, and there is no data.eval"
-
-
-def _check_for_training(run: RunConfig) -> None:
-    """Refuse settings that would have no effect. `realsys eval` and `report` still take such a config."""
-    trainer = run.trainer
-    needs_no_group = trainer.critic or trainer.own_functions or trainer.entropy_coef or trainer.distill
-    if run.rollout.group_size == 1 and trainer.needs_reward and not needs_no_group:
-        raise ConfigError(
-            f"rollout.group_size: with 1 there is no learning signal, since {trainer.advantage} compares the answers "
-            "to a prompt. Give 2 or more, or use `trainer.algorithm: ppo` or an advantage of your own"
-        )
-    check_best_metric(run)
-    if late := [step for step in run.profile.steps if step > (trainer.steps or step)]:
-        raise ConfigError(f"profile.steps: the run ends at step {trainer.steps}, before step {late[0]}")
-    for line in _unused_settings(run):
-        say(f"# warning: {line}")  # as a comment, since a dry run's output is a config
-    for_ray = [f"ray.{key}" for key, value in run.ray.model_dump().items() if value]
-    for_ray += [f"workers.{name}.resources" for name, group in run.workers.items() if group.resources]
-    for_ray += [f"models.{name}.resources" for name, model in run.models.items() if model.resources]
-    if for_ray and run.launcher == "slurm":
-        raise ConfigError(f"{for_ray[0]} is for Ray, and has no effect with `launcher: slurm`. Remove it")
-    if for_ray and "launcher" not in run.model_fields_set:
-        raise ConfigError(
-            f"{for_ray[0]} is for Ray: add `launcher: ray`, or `launcher: local` to stay on this machine without it"
-        )
 
 
 @contextlib.contextmanager
