@@ -68,7 +68,7 @@ def check_columns(
     def check(index: int, row: Row) -> None:
         unmet[:] = [need for need in unmet if not _has(row, need[1])]
         if (prompt := templated_prompt(row, settings)) is None and not own_workflows:
-            raise BadRow(_missing_column(row, "data.prompt_key", [settings.prompt_key]))
+            raise BadRow(missing_column(row, "data.prompt_key", [settings.prompt_key]))
         check_roles(messages := as_messages(prompt or []), drops_role)
         text = "".join(f"<{each['role']}>\n{part.get('text', '')}\n" for each in messages for part in parts_of(each))
         text += "".join(f"{tool}\n" for tool in row_tools(row, settings))
@@ -79,11 +79,11 @@ def check_columns(
             raise BadRow("has chat messages in a cell, which can only hold text; save them as JSON Lines or Parquet")
         for needed_by, columns in [] if own_workflows else needs:
             if not _has(row, columns):
-                raise BadRow(_missing_column(row, needed_by, columns))
+                raise BadRow(missing_column(row, needed_by, columns))
 
     check_rows(dataset, check)
     if unmet:
-        raise ConfigError(f"{dataset.where(0)}, like every row, {_missing_column(dataset[0], *unmet[0])}")
+        raise ConfigError(f"{dataset.where(0)}, like every row, {missing_column(dataset[0], *unmet[0])}")
     return [text for _, text in longest if text]
 
 
@@ -128,7 +128,7 @@ def _has(row: Row, columns: list[str]) -> bool:
     return any(column in row or lookup(row, column) is not None for column in columns)
 
 
-def _missing_column(row: Row, needed_by: str, columns: list[str]) -> str:
+def missing_column(row: Row, needed_by: str, columns: list[str]) -> str:
     recased = [name for name in row if name.casefold() in map(str.casefold, columns)]
     hint = f"; did you mean {recased[0]!r}?" if recased else suggestion(columns[0], row, COLUMN_LIKENESS)
     hint = _COLUMN_HINTS.get(columns[0], hint)

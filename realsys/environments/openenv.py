@@ -133,8 +133,6 @@ class OpenEnv:
         async with self._session(engine, data) as (session, observation):
             actions = self._actions = self._actions or await asyncio.to_thread(self._served_actions)
             await add_first_observation(messages, shown(observation) or None)
-            if not messages:
-                raise ConfigError("the row has no prompt, and the environment's reset gave none")
             tools = [] if actions.text_field else await _mcp_tools(session) if actions.is_mcp else [actions.tool]
             is_cut_off = True
             for _ in range(self._settings.max_turns):

@@ -9,6 +9,7 @@ from realsys.data.dataset import Dataset
 from realsys.data.prompts import Prompts
 from realsys.errors import ConfigError
 from realsys.runs.folder.run_folder import RunFolder
+from realsys.runs.preflight import check_inputs
 from realsys.runs.worker_groups import thread_budgets
 from support.tiny import WORDS, make_tokenizer, write_task
 
@@ -120,3 +121,13 @@ def test_workers_that_run_side_by_side_share_the_cores(task):
     beside, in_turn = (load_config(task, [f"rollout.max_staleness={n}", "workers.generation_server=2"]) for n in (1, 0))
     assert thread_budgets(beside, 8) == {"model_worker": 4, "generation_server": 2}
     assert thread_budgets(in_turn, 8) == {"model_worker": 8, "generation_server": 4}
+
+
+@pytest.mark.parametrize("args", ["tools: 'FILE:add'", "environment: 'FILE:Game'"])
+def test_a_misspelt_prompt_key_is_refused_where_no_reset_could_give_the_prompt(task, args):
+    (file := task.parent / "game.py").write_text(
+        'def add():\n    """Add."""\n\nclass Game:\n    def step(self, text): ...\n'
+    )
+    workflow = f"workflow={{path: multi_turn, args: {{{args.replace('FILE', str(file))}}}}}"
+    with pytest.raises(ConfigError, match=r"line 1 .* has no 'promt' for data\.prompt_key.*did you mean 'prompt'"):
+        check_inputs(load_config(task, [workflow, "data.prompt_key=promt"]))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
 from realsys import config
-from realsys.data.checks import check_rows
+from realsys.data.checks import check_rows, missing_column
 from realsys.data.dataset import Dataset, Row
 from realsys.data.rows import BadRow
 from realsys.data.templates import own_prompt
@@ -66,17 +66,18 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset], evaluate
     """
 
     def check(index: int, row: Row) -> None:
-        if workflows[_name_for(row, run)][1].path == "single_turn":
-            if own_prompt(row, run.data) is None:
-                raise BadRow(f"has no {run.data.prompt_key!r} (data.prompt_key), which its single turn needs")
-            if not run.reward and (run.trainer.needs_reward or evaluated):
-                raise BadRow("is a single turn, so reward must be given")
+        name = _name_for(row, run)
+        path = workflows[name][1].path
+        if getattr(made[name], "needs_prompt", False) and own_prompt(row, run.data) is None:
+            raise BadRow(missing_column(row, f"data.prompt_key, which {path} needs", [run.data.prompt_key]))
+        if path == "single_turn" and not run.reward and (run.trainer.needs_reward or evaluated):
+            raise BadRow("is a single turn, so reward must be given")
 
     workflows = _configured(run)
-    made = [_make(key, settings, instantiate=settings.path in _BUILT_IN) for key, settings in workflows.values()]
-    for (key, settings), workflow in zip(workflows.values(), made, strict=True):
+    made = {name: _make(key, each, instantiate=each.path in _BUILT_IN) for name, (key, each) in workflows.items()}
+    for name, (key, settings) in workflows.items():
         with naming(key, settings.path):
-            getattr(workflow, "check_service", lambda: None)()
+            getattr(made[name], "check_service", lambda: None)()
     if run.rollout.should_accept:
         with naming("rollout.should_accept", run.rollout.should_accept):
             signature = inspect.signature(load_callable(run.rollout.should_accept))
@@ -86,7 +87,7 @@ def check_workflows(run: config.RunConfig, datasets: Iterable[Dataset], evaluate
                 raise ConfigError(f"it should take one argument, a group's episodes ({error})") from None
     for dataset in datasets if run.own_workflows else ():
         check_rows(dataset, check)
-    return any(getattr(workflow, "has_tools", False) for workflow in made)
+    return any(getattr(workflow, "has_tools", False) for workflow in made.values())
 
 
 def _configured(run: config.RunConfig) -> dict[str | None, tuple[str, config.WorkflowConfig]]:

@@ -72,6 +72,13 @@ class MultiTurn:
         """Whether the model is known to get tools, before any environment is made."""
         return bool(self._tools or (isinstance(self._make_environment, type) and _tool_names(self._make_environment)))
 
+    @property
+    def needs_prompt(self) -> bool:
+        """Whether it is known, before any environment is made, that no `reset` will supply the prompt."""
+        if isinstance(kind := self._make_environment, type):
+            return not hasattr(kind, "reset") and not hasattr(kind, "__getattr__")
+        return kind is None
+
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
         chat, messages = Conversation(engine), engine.messages(data)
         async with self._open_environment(engine, data, messages) as state:
@@ -109,11 +116,10 @@ class MultiTurn:
             environment: Any = await call(self._make_environment) if self._make_environment else None
             if hasattr(environment, "close"):
                 stack.push_async_callback(call, environment.close)
+            observation = None
             if hasattr(environment, "reset"):
                 observation = await call(environment.reset, **_columns_for(environment.reset, data))
-                await add_first_observation(messages, observation)
-            if not messages:
-                raise ConfigError("the row has no prompt, and the environment's reset gave none")
+            await add_first_observation(messages, observation)
             tools = {name_of(tool): tool for tool in (*self._tools, *_methods(environment))}
             yield _EpisodeState(call, environment, tools)
             engine.keep_for_rewards(stack)
@@ -206,6 +212,8 @@ def _columns_for(reset: Callable[..., Any], row: Row) -> dict[str, Any]:
 async def add_first_observation(messages: list[Message], observation: Any) -> None:
     observation = observation[0] if isinstance(observation, tuple) else observation  # Gymnasium adds an `info`
     if observation is None:
+        if not messages:
+            raise ConfigError("the row has no prompt (data.prompt_key), and no environment's reset gave one")
         return
     new = await _converted(as_observed_messages, observation)
     if not (is_content(observation) and messages and messages[-1]["role"] == "user"):

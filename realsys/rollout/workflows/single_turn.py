@@ -9,6 +9,8 @@ from realsys.rollout.replies import opening_of, read_reply
 
 
 class SingleTurn:
+    needs_prompt = True
+
     async def arun_episode(self, engine: WorkflowEngine, data: Row) -> Episode:
         prompt, images, template = engine.prompt_ids(data), engine.images(data), engine.chat_template
         answer = await engine.agenerate(LLMRequest(input_ids=prompt, gconfig=engine.gconfig, image_data=images or None))
