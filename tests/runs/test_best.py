@@ -159,6 +159,20 @@ def test_scores_under_another_reward_or_length_limit_are_not_compared(tmp_path):
     assert criterion() == criterion("trainer.lr=0.5", "eval.every=7", "sampling.temperature=0.5")
     for change in ("reward.0.weight=0.5", "data.eval.b.reward=math", "sampling.max_new_tokens=3"):
         assert criterion(change) != criterion()
+    for key, one, other in [
+        ("reward.0.args.threshold", "0.5", "0.6"),
+        ("reward.0.args.rubric", "Is it polite?", "Is it right?"),
+        ("reward", "{path: regex, args: {pattern: a+b}}", "{path: regex, args: {pattern: a*b}}"),
+        ("workflow", "{path: multi_turn, args: {max_turns: 2}}", "{path: multi_turn, args: {max_turns: 3}}"),
+        ("data.system_prompt", "Be brief.", "Think first."),
+    ]:
+        assert criterion(f"{key}={one}") != criterion(f"{key}={other}")
+    for key, one, other in [
+        ("password", "first", "second"),
+        ("url", "http://a:1", "http://b:2"),
+        ("f", "/a/x", "/b/x"),
+    ]:
+        assert criterion(f"reward.0.args.{key}={one}") == criterion(f"reward.0.args.{key}={other}")
 
 
 def test_an_environment_may_give_a_reward_of_any_name(tmp_path):

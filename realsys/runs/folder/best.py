@@ -17,12 +17,14 @@ from typing import Any, TypedDict
 
 from realsys.config import RunConfig
 from realsys.manifest import Checksums, Manifest, write_manifest
+from realsys.masking import SECRET_NAME
 from realsys.runs.folder.checkpoints import Write, link_files
 from realsys.runs.folder.files import by_step, free_name, remove_folder, set_aside, sync, write_whole
 from realsys.runs.folder.integrity import FORMAT_VERSION, STATE, Inspection, by_checksums, find_state
 from realsys.terminal import say
 
 BEST, FORMER_BEST = "best", "former_best"
+_PROMPT_KEYS = {"prompt_key", "system_prompt", "template", "chat", "chat_template_kwargs", "image_key", "tools_key"}
 
 
 class Criterion(TypedDict):
@@ -30,7 +32,7 @@ class Criterion(TypedDict):
 
     metric: str
     mode: str
-    evaluation: str  # a digest of the model, and of each evaluation set's rows, sampling and rewards
+    evaluation: str  # a digest of the model, and of each evaluation set's rows and of how they are asked and scored
 
 
 def criterion_of(run: RunConfig, digests: dict[str, str]) -> Criterion | None:
@@ -44,9 +46,37 @@ def criterion_of(run: RunConfig, digests: dict[str, str]) -> Criterion | None:
 
 
 def _how_it_is_scored(run: RunConfig) -> list[Any]:
-    """Rewards count by name and weight: their files may move, and their `args` may be secrets."""
-    rewards = [[each.path.rpartition(":")[2], each.weight] for each in run.reward]
-    return [run.eval_sampling.model_dump(exclude_defaults=True), rewards]
+    """Functions count by name, since their files may move."""
+    prompts = run.data.model_dump(include=_PROMPT_KEYS, exclude_defaults=True)
+    rewards = [
+        [
+            each.path.rpartition(":")[2],
+            each.weight,
+            each.form,
+            _comparable(each.args) if ":" in each.path else each.args,
+        ]
+        for each in run.reward
+    ]
+    workflows = {
+        name: [each.path.rpartition(":")[2], _comparable(each.args)]
+        for name, each in {"": run.workflow, **run.workflows}.items()
+        if each
+    }
+    return [run.eval_sampling.model_dump(exclude_defaults=True), prompts, rewards, workflows]
+
+
+def _comparable(args: Any) -> Any:
+    """Numbers and plain words, without keys, addresses and paths.
+
+    Those change without changing the scores, and a digest in `best/` would let its reader test guesses at a password.
+    """
+    if isinstance(args, dict):
+        return {name: _comparable(value) for name, value in args.items() if not SECRET_NAME.search(name)}
+    if isinstance(args, list):
+        return [_comparable(value) for value in args]
+    if isinstance(args, str):
+        return [word for word in args.split() if re.fullmatch(r"\W*([^\W\d]+|\d{1,3})\W*", word)]
+    return args
 
 
 def best_record(folder: Path) -> dict[str, Any] | None:
