@@ -1,7 +1,6 @@
 # The quickstart's RL, from the result of warm_up.yaml. Run that first.
 model: ../runs/warm_up/final
 run_dir: ../runs/after_warm_up
-dtype: float32
 data: {train: sums/train.jsonl, eval: sums/test.jsonl}
 reward: sums/rewards.py:right_and_finished
 sampling: {max_new_tokens: 16}

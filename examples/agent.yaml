@@ -1,7 +1,6 @@
 # An agent written against the `openai` package, on the quickstart's sums. It needs that package: pip install openai
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: ../runs/agent
-dtype: float32
 data: {train: sums/train.jsonl, eval: sums/test.jsonl}
 workflow:
   path: agent

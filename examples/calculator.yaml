@@ -1,7 +1,6 @@
 # Several turns with a tool. The model can't multiply such numbers; it learns to call the tool, and to report its result.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: ../runs/calculator
-dtype: float32
 data: {train: calculator/train.jsonl, eval: calculator/test.jsonl}
 workflow:
   path: multi_turn

@@ -4,7 +4,6 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 models:
   teacher: {path: ../runs/sums/final}
 run_dir: ../runs/distill
-dtype: float32
 data:
   train: sums/train.jsonl
   eval:

@@ -3,7 +3,6 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 models:
   judge: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 run_dir: ../runs/judge
-dtype: float32
 data: {train: sums/train.jsonl}
 reward: judge/rewards.py:judged_right
 sampling: {max_new_tokens: 24}

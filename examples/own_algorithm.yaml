@@ -1,7 +1,6 @@
 # The quickstart, with an advantage and a loss from a file of one's own.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: ../runs/own_algorithm
-dtype: float32
 data: {train: sums/train.jsonl, eval: sums/test.jsonl}
 reward:
   - {path: "sums/rewards.py:right_and_finished", weight: 0.6}

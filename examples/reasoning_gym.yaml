@@ -2,7 +2,6 @@
 # It needs the [reasoning_gym] extra.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: ../runs/reasoning_gym
-dtype: float32
 data:
   train:
     sums:

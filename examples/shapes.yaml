@@ -1,7 +1,6 @@
 # A few steps on prompts with images. First: python examples/shapes/prepare.py
 model: ../runs/shapes_inputs/model  # SmolVLM-256M-Instruct, with one tile an image
 run_dir: ../runs/shapes
-dtype: float32
 data: {train: ../runs/shapes_inputs/train.jsonl, eval: ../runs/shapes_inputs/test.jsonl}
 reward:
   - {path: "shapes/rewards.py:colour_named", weight: 0.5}

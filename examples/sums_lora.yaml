@@ -1,7 +1,6 @@
 # The quickstart with LoRA. An adapter starts from 0, and wants a far higher rate than the whole model does.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 run_dir: ../runs/sums_lora
-dtype: float32
 data: {train: sums/train.jsonl, eval: sums/test.jsonl}
 reward:
   - {path: "sums/rewards.py:right_and_finished", weight: 0.6}

@@ -1,7 +1,6 @@
 # Paths are relative to this file. `realsys train run.yaml --dry-run` shows every other setting.
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder
 run_dir: runs/first
-dtype: float32  # or auto, which is bfloat16 where the hardware has it
 
 data:
   train: train.jsonl  # or CSV, Parquet or a hub name. A row has a prompt, and any columns that the reward needs
