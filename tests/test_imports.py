@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # From the bottom up. A part imports only from the lines before its own, also inside functions and for annotations.
 FRAMEWORK = [  # it knows nothing of RL
-    ["limits", "masking", "snapshot"],
+    ["limits", "masking", "snapshot", "timeouts"],
     ["errors"],
     ["addresses", "background", "loading", "manifest", "validation"],
     ["name_resolve"],

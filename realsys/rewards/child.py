@@ -67,7 +67,7 @@ async def _serve_many(
     async def answer(request: dict[str, Any]) -> None:
         waits: list[int] = []  # +1 as a call to a named model begins, and -1 as it ends
         scoring = asyncio.create_task(RewardScoring(rewards, request, models.reporting_to(waits.append)).reply())
-        # Split the timeout into ticks, so that another group blocking the loop costs this one at most one tick.
+        # Not a PausableClock: with ticks, another group that blocks the loop costs this one at most one tick.
         ticks = 0
         while ticks < _TICKS:
             if (await asyncio.wait([scoring], timeout=request["seconds"] / _TICKS))[0]:

@@ -10,8 +10,8 @@ from realsys.data.serialization import frame, receive, receive_blocking
 from realsys.errors import ConfigError
 from realsys.launch.local import spawn_module
 from realsys.models.named import NamedModels
-from realsys.rewards.deadline import RewardClock
 from realsys.rewards.model_calls import answer_model_calls
+from realsys.timeouts import PausableClock
 
 IMPORT_SECONDS = 600.0
 _MODULE = "realsys.rewards.child"
@@ -38,7 +38,7 @@ def inspect_rewards(settings: RewardSpecs) -> RewardInfo:
 
 class RewardProcess:
     def __init__(self, settings: RewardSpecs, models: NamedModels) -> None:
-        self.clock = RewardClock()  # stands still while any of the process's rewards waits for a named model
+        self.clock = PausableClock()  # stands still while any of the process's rewards waits for a named model
         for_models, theirs = socket.socketpair()
         with theirs:
             given = {"rewards": settings, "models": list(models), "descriptor": theirs.fileno()}

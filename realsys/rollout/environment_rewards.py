@@ -5,10 +5,10 @@ from typing import Any
 
 from realsys.models.named import NamedModels
 from realsys.rewards.adapters import RewardAdapter, Task
-from realsys.rewards.deadline import RewardClock
 from realsys.rewards.loader import load_reward
 from realsys.rewards.process import RewardSpecs
 from realsys.rollout.user_code import Caller, TooSlow
+from realsys.timeouts import PausableClock
 
 
 class EnvironmentRewards:
@@ -19,7 +19,7 @@ class EnvironmentRewards:
 
     async def score(self, environments: list[Any], rewards: list[int], group: bytes) -> list[list[dict[str, Any]]]:
         """Each reward's outcome for each answer, as a reward process gives them."""
-        outcomes, clock = [], RewardClock()
+        outcomes, clock = [], PausableClock()
         with Caller() as caller:
             for index in rewards:
                 reward, task = await self._load(index), Task.unpacked(group, self._models.reporting_to(clock.on_wait))
