@@ -23,7 +23,7 @@ FRAMEWORK = [  # it knows nothing of RL
 ]
 RL = [
     ["chat", "config", "distributed", "profiling", "protocol", "terminal"],
-    ["dispatch", "models"],
+    ["dispatch", "models", "peer_calls"],
     ["data", "memory", "weights"],
     ["clients", "rewards", "runs.folder", "serving"],
     ["rollout", "serving.backends"],

@@ -9,7 +9,8 @@ from realsys import Poll, Worker, command
 from realsys.config import Job
 from realsys.launch.activity import loading_progress
 from realsys.models.host_files import with_model
-from realsys.protocol import ServerActivity, ServerInfo, Version, register_with_manager
+from realsys.peer_calls import register_with_manager
+from realsys.protocol import ServerActivity, ServerInfo, Version
 from realsys.serving.api.http import HttpServer, bind
 from realsys.serving.backends.broadcasts import BroadcastReceiver
 from realsys.serving.backends.builtin import BuiltinBackend

@@ -23,17 +23,15 @@ from realsys.dispatch.eval_queue import EvalRow
 from realsys.dispatch.gate import Lease, Limits
 from realsys.dispatch.server_pool import ServerPool
 from realsys.errors import RealsysError
+from realsys.peer_calls import Mailbox, MailboxReply, Peer
 from realsys.protocol import (
     Batch,
     DataSurvey,
     EvalAnswer,
     LedgerSnapshot,
-    Mailbox,
-    MailboxReply,
     ManagerActivity,
     Orders,
     OutOfStep,
-    Peer,
     Report,
     RunFailed,
     ServerRoute,

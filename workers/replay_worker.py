@@ -7,6 +7,7 @@ import asyncio
 
 from realsys import AsyncWorker, command
 from realsys.config import Job
+from realsys.peer_calls import Peer
 from realsys.protocol import (
     Batch,
     BatchGroup,
@@ -14,7 +15,6 @@ from realsys.protocol import (
     LedgerSnapshot,
     ManagerActivity,
     Orders,
-    Peer,
     PlainEpisode,
     SurveyTarget,
 )

@@ -14,6 +14,7 @@ from realsys.config import Job
 from realsys.dispatch.prefix_affinity import prefix_hashes
 from realsys.errors import ConfigError
 from realsys.models.host_files import check_data, with_model
+from realsys.peer_calls import register_with_manager
 from realsys.protocol import (
     ALWAYS,
     MANAGER,
@@ -24,7 +25,6 @@ from realsys.protocol import (
     RolloutActivity,
     RunFailed,
     ServerRoute,
-    register_with_manager,
 )
 from realsys.rollout.episode import Episode, distinct_images, to_plain
 from realsys.rollout.group import Group

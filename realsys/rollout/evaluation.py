@@ -6,7 +6,8 @@ import contextlib
 from realsys.config import RunConfig
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
-from realsys.protocol import ALWAYS, MANAGER, DataSurvey, EvalAnswer, Peer, RunFailed, SurveyTarget
+from realsys.peer_calls import Peer
+from realsys.protocol import ALWAYS, MANAGER, DataSurvey, EvalAnswer, RunFailed, SurveyTarget
 from realsys.rollout.eval_metrics import EvalPlan, nothing_scored
 
 

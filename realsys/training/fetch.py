@@ -6,7 +6,8 @@ from typing import Any
 
 from realsys.control.errors import WorkerDied
 from realsys.control.panel import Panel
-from realsys.protocol import BatchGroup, Peer
+from realsys.peer_calls import Peer
+from realsys.protocol import BatchGroup
 from realsys.rollout.episode import Episode, from_plain
 
 

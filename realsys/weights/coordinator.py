@@ -6,7 +6,8 @@ from realsys.control.client import EncodedCall
 from realsys.control.errors import RemoteError, is_error
 from realsys.dispatch.broadcast_tree import BroadcastTree
 from realsys.dispatch.server_pool import ServerPool
-from realsys.protocol import Mailbox, MailboxReply, Peer, ProbeMismatch, Version, VersionReplaced
+from realsys.peer_calls import Mailbox, MailboxReply, Peer
+from realsys.protocol import ProbeMismatch, Version, VersionReplaced
 from realsys.weights.version import Key
 
 

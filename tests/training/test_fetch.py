@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import realsys
 from realsys.control import wire
-from realsys.protocol import Peer
+from realsys.peer_calls import Peer
 from realsys.rollout.episode import Episode, Sample
 from realsys.rollout.group import Group
 from realsys.training.fetch import fetch_groups

@@ -20,7 +20,8 @@ from realsys.control.errors import RemoteError
 from realsys.control.security import Secret
 from realsys.dispatch.server_pool import ServerPool
 from realsys.models.dither import rounded
-from realsys.protocol import Peer, RunFailed, WeightsRefused
+from realsys.peer_calls import Peer
+from realsys.protocol import RunFailed, WeightsRefused
 from realsys.runs.folder.checkpoints import Checkpoints, read_state
 from realsys.training import checkpoint_writer, writer
 from realsys.training.rank import Rank
