@@ -3,20 +3,19 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from realsys.config import FORMAT_VERSION, RunConfig
-from realsys.config.data import could_be_on_hub, names_function
+from realsys.config.anchoring import anchor_paths, dataset_places, value_at
 from realsys.config.redaction import NOTES, Origin, hidden_values, mask_from_now_on
 from realsys.config.relocation import follow_run_folder
 from realsys.config.secret_sources import expand_variables, restore_hidden
 from realsys.errors import ConfigError
 from realsys.limits import MAX_CONFIG_BYTES, TOO_DEEP, config_excess
-from realsys.loading import anchor_spec
 from realsys.validation import validate
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -94,13 +93,13 @@ def read_config(source: ConfigSource, overrides: Iterable[str] = ()) -> RunConfi
         path = Path(source).expanduser().absolute()
         settings = {"run_dir": f"runs/{path.stem}", **read_settings(path)}
         settings = follow_run_folder(settings, path)
-        _anchor(settings, path.parent)
-        on_hub = [_at(*place) for place in _dataset_places(settings)]
+        anchor_paths(settings, path.parent)
+        on_hub = [value_at(*place) for place in dataset_places(settings)]
     origin = _take_origin(settings)
     for override in overrides:
         _apply(settings, override)
     _check_size(settings)
-    _anchor(settings, Path.cwd(), on_hub)
+    anchor_paths(settings, Path.cwd(), on_hub)
     config = validate(RunConfig, settings)
     config.run_dir = os.path.abspath(config.run_dir)
     config._origin, plain = origin, config.plain()
@@ -176,7 +175,7 @@ def _apply(settings: dict[str, Any], override: str) -> None:
     parent: Any = settings
     for depth, name in enumerate(sections):
         place = _place_in(parent, name, key)
-        section = _at(parent, place)
+        section = value_at(parent, place)
         if sections[:depth] == ["workers"] and isinstance(section, int):
             section = {"count": section}
         if name == "reward" and [*sections, last][depth + 1].isdecimal() and isinstance(section, str | dict):
@@ -209,84 +208,3 @@ def _paths_as_text(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _paths_as_text(item) for key, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _anchor(settings: dict[str, Any], folder: Path, on_hub: Container[Any] = ()) -> None:
-    """Make the paths absolute. What has the wrong type is left for validation to name."""
-
-    def absolute(path: str) -> str:
-        return os.path.abspath(folder / os.path.expanduser(path))
-
-    def model(name: str) -> str:
-        return absolute(name) if os.path.exists(absolute(name)) or name.startswith((".", "~")) else name
-
-    def dataset(name: str) -> str:
-        if names_function(name) and not os.path.exists(absolute(name)):
-            return spec(name)
-        # If the first part of the name is a local folder, treat the name as a local path, even if no such file exists.
-        remote = could_be_on_hub(name) and (name in on_hub or not os.path.isdir(absolute(os.path.dirname(name))))
-        return name if remote else absolute(name)
-
-    def spec(name: str) -> str:
-        return anchor_spec(name, folder)
-
-    places: list[tuple[Any, Any, Callable[[str], str]]] = [(settings, "run_dir", absolute), (settings, "model", model)]
-    places += [(section, key, dataset) for section, key in _dataset_places(settings)]
-    for section, name in _entries(settings.get("models")):
-        places += [(section, name, model), (section[name], "path", model)]
-    places += [(settings, key, absolute) for key in ("branch_from", "replay_of")]
-    places += [(settings.get("server"), "python", lambda name: absolute(name) if os.sep in name else name)]
-    places += [(section, key, spec) for section, key in _spec_places(settings)]
-    for section, key in _workflows(settings):
-        if _at(section, key, "path") == "agent" and _at(section, key, "args", "command"):
-            section[key]["args"].setdefault("cwd", ".")
-            places.append((section[key]["args"], "cwd", absolute))
-    for section, key, resolve in places:
-        if isinstance(value := _at(section, key), str):
-            section[key] = resolve(value)
-
-
-def _spec_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Where a `file.py:name` may stand: a section or list, and its key there."""
-    yield settings.get("rollout"), "should_accept"
-    yield from ((workers[name], "class") for workers, name in _entries(settings.get("workers")))
-    places = [(settings.get("data"), "sampler"), *((settings.get("trainer"), key) for key in ("advantage", "loss"))]
-    for owner in [settings, *_sources(settings)]:
-        places += [(owner, "reward"), *_entries(_at(owner, "reward"))]
-    for section, key in places:
-        yield from ((section, key), (_at(section, key), "path"))
-    for section, key in _workflows(settings):
-        yield from ((section, key), (_at(section, key), "path"))
-        args = _at(section, key, "args")
-        yield from ((args, name) for name in ("tools", "environment", "agent"))
-        yield from _entries(_at(args, "tools"))
-    for source in _sources(settings):
-        if _at(source, "path") == "realsys.environments.verifiers:rows":
-            yield _at(source, "args"), "environment"
-
-
-def _workflows(settings: dict[str, Any]) -> list[tuple[Any, Any]]:
-    return [*((owner, "workflow") for owner in [settings, *_sources(settings)]), *_entries(settings.get("workflows"))]
-
-
-def _sources(settings: dict[str, Any]) -> list[Any]:
-    return [section[name] for key in ("train", "eval") for section, name in _entries(_at(settings, "data", key))]
-
-
-def _dataset_places(settings: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    for key in ("train", "eval"):
-        yield settings.get("data"), key
-        yield from _entries(_at(settings, "data", key))
-    yield from ((source, "path") for source in _sources(settings))
-
-
-def _entries(section: Any) -> list[tuple[Any, Any]]:
-    keys = range(len(section)) if isinstance(section, list) else section if isinstance(section, dict) else ()
-    return [(section, key) for key in keys]
-
-
-def _at(value: Any, *keys: Any) -> Any:
-    for key in keys:
-        listed = isinstance(value, list) and isinstance(key, int)
-        value = value[key] if listed else value.get(key) if isinstance(value, dict) else None
-    return value

@@ -22,7 +22,8 @@ from realsys.rewards.pool import queue_times
 from realsys.rollout.debugging import OneAtATime, is_debugging, show_failure
 from realsys.rollout.distillation import add_teacher_logprobs
 from realsys.rollout.episode import Episode, Timed
-from realsys.rollout.group import EpisodeEngine, Group, problem_of, run_group
+from realsys.rollout.episode_engine import EpisodeEngine
+from realsys.rollout.group import Group, problem_of, run_group
 from realsys.rollout.outages import Attempt, OutageGuard
 from realsys.rollout.scoring import NO_REWARD
 from realsys.rollout.tasks import Tasks
@@ -184,7 +185,7 @@ class Runner:
         self._ended += 1
         scored = time.monotonic()
         generated = phase["since"] if phase["phase"] == "reward" else scored
-        longest = max(engine._seconds for engine in engines)
+        longest = max(engine.generation_seconds for engine in engines)
         generation = min(generated - started, longest)  # an agent's calls may overlap
         group.times = GroupTimes(began, generation, generated - started - generation, scored - generated, sum(queued))
         for problem in [] if quiet else group.problems:

@@ -1,7 +1,6 @@
 """Everything that can be checked before a worker starts. It loads no model, so a mistake is reported in seconds."""
 
 import functools
-import hashlib
 import importlib.util
 import itertools
 import json
@@ -35,7 +34,7 @@ from realsys.rollout.workflows.choice import check_workflows
 from realsys.runs.folder.history import ROWS_FOLDER
 from realsys.runs.given_adapter import check_weights, take_adapter
 from realsys.runs.named_model_checks import check_model_names, check_named_models, named_digests
-from realsys.snapshot import CodeSnapshot
+from realsys.runs.own_code import code_digests, own_code
 from realsys.terminal import say
 
 FIRST_ROWS = 32
@@ -104,7 +103,7 @@ def check_inputs(
     named = check_named_models(config, folder, prompt_tokens, trains_on_images, dry_run) if with_data else {}
     digests = {"model": model_digest(folder)} if weight_files(Path(folder)) else {}
     digests |= {f"data.{key}": data.digest for key, data in datasets.items()}
-    digests |= _code_digests(config, code) | named_digests(named)
+    digests |= code_digests(config, code) | named_digests(named)
     rows, first_rows = {"train": 0, "eval": 0}, {}
     for source in (each for each in sources if each.weight != 0):
         rows[source.kind] += len(dataset := datasets[source.key])
@@ -229,45 +228,3 @@ def _check_heads(folder: str, server: ServerConfig) -> None:
                 "server.tensor_parallel: the built-in server can't divide this model's recurrent layers. "
                 "Set it to 1 and use more servers, or use the backend vllm or sglang"
             )
-
-
-def own_code(config: RunConfig) -> Iterator[tuple[str, str]]:
-    """Yield the kind and value of every setting that may name a function or class of the user's."""
-    sources = config.sources
-    yield from (("reward", reward.path) for source in sources for reward in source.run.reward)
-    yield from (("data", source.path) for source in sources if names_function(source.path))
-    yield "sampler", config.data.sampler.path if config.data.sampler else ""
-    yield from (("algorithm", function.path) for function in config.trainer.own_functions.values())
-    for name, group in config.workers.items():
-        if group.worker and not group.external:
-            with naming(f"workers.{name}.class", group.worker):
-                yield "worker", worker_spec(group.worker)
-        elif group.worker:
-            yield "worker", group.worker
-    yield "filter", config.rollout.should_accept or ""
-    for workflow in config.all_workflows:
-        yield "workflow", workflow.path
-        for key in () if ":" in workflow.path else ("tools", "environment", "agent"):  # of a built-in workflow
-            given = workflow.args.get(key)
-            yield from (("workflow", str(spec)) for spec in (given if isinstance(given, list) else [given]))
-
-
-def _code_digests(config: RunConfig, code: CodeSnapshot) -> dict[str, str]:
-    """Digests of the user's code, keyed by kind and path, so that a resumed run can say which file has changed."""
-    named = {(kind, _source_file(source)) for kind, spec in own_code(config) for source in sources_of([spec])}
-    digests = {}
-    for path in code.imported():
-        for kind in sorted(kind for kind, file in named if file == path) or ["module"]:
-            digests[f"{kind} {path}"] = hashlib.sha256(code.read(path)).hexdigest()
-    # An installed module is not in the snapshot, but an upgrade of it is a change too.
-    for kind, file in sorted(each for each in named if os.path.isfile(each[1]) and not code.has(each[1])):
-        digests[f"{kind} {file}"] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
-    return digests
-
-
-def _source_file(source: str) -> str:
-    """A source's file. Empty for a dotted module name, since finding that would import its package."""
-    if source.endswith(".py"):
-        return source
-    found = None if "." in source else importlib.util.find_spec(source)
-    return found.origin if found and found.origin and found.has_location else ""

@@ -9,7 +9,8 @@ from realsys.data import sources
 from realsys.errors import ConfigError
 from realsys.launch.run_code import taking_snapshot
 from realsys.runs.folder.run_folder import RunFolder
-from realsys.runs.preflight import check_inputs, own_code
+from realsys.runs.own_code import own_code
+from realsys.runs.preflight import check_inputs
 
 TASKS = """
 import itertools, os

@@ -13,7 +13,8 @@ from realsys.clients.messages import LLMRequest
 from realsys.config.file import load_config
 from realsys.errors import ConfigError
 from realsys.rollout.episode import Episode, Sample
-from realsys.rollout.group import EpisodeEngine, run_group
+from realsys.rollout.episode_engine import EpisodeEngine
+from realsys.rollout.group import run_group
 from realsys.rollout.routing import RoutingLog
 from realsys.serving.api import sglang
 from realsys.serving.engine import Engine

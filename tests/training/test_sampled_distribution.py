@@ -18,7 +18,8 @@ from realsys.clients.connection import Connections
 from realsys.errors import ConfigError
 from realsys.models.head import Head
 from realsys.rewards.rounding import without_rounding
-from realsys.rollout.group import EpisodeEngine, run_group
+from realsys.rollout.episode_engine import EpisodeEngine
+from realsys.rollout.group import run_group
 from realsys.rollout.shaping import shaped_spans
 from realsys.serving.api.http import HttpServer, bind
 from realsys.serving.standalone import Standalone
