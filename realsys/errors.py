@@ -30,6 +30,15 @@ def needs(extra: str) -> Iterator[None]:
         raise ConfigError(f"install realsys with its [{extra}] extra for this ({reason})") from None
 
 
+def check_installed(extra: str, module: str) -> None:
+    """As `needs`, without importing a module that is slow to import, or that only another process uses."""
+    import importlib.util
+
+    if not importlib.util.find_spec(module):
+        with needs(extra):
+            raise ImportError(f"No module named {module!r}")
+
+
 @contextlib.contextmanager
 def naming(key: str, spec: str) -> Iterator[None]:
     """Wraps the loading of the user's `spec`, and turns a failure into a ConfigError that names the setting `key`."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.run_code import taking_snapshot
+from realsys.terminal import say, shortened
 
 if TYPE_CHECKING:
     from realsys.protocol import EvalAnswer
@@ -43,7 +44,6 @@ def run(args: argparse.Namespace) -> int:
     from realsys.runs.offline_evaluation import evaluate_offline
     from realsys.runs.offline_models import with_evaluation_models
     from realsys.runs.preflight import check_inputs
-    from realsys.terminal import say
 
     source, checkpoint = _locate(Path(args.config))
     shown = itertools.count()
@@ -89,7 +89,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _write_new(path: Path, lines: Iterable[str]) -> None:
     from realsys.runs.folder.files import free_name, write_whole
-    from realsys.terminal import say
 
     write_whole(free := free_name(path), lines)
     if free != path:
@@ -141,6 +140,5 @@ def _described(answer: "EvalAnswer", whole_prompt: bool) -> str:
 
 
 def _indented(label: str, text: str) -> str:
-    half = SHOWN_CHARACTERS // 2
-    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    text = shortened(text, SHOWN_CHARACTERS)
     return f"  {label:<10} " + text.replace("\n", "\n" + " " * 13)

@@ -2,13 +2,14 @@
 
 import asyncio
 import collections
-import contextlib
 import math
 import resource
 
+from realsys.launch.resources import raise_descriptor_limit
+
 UNKNOWN_MAX_RUNNING = 512  # for a server that does not say how many sequences it decodes at once
 _FEWEST = 16
-_WANTED_FILES = 1 << 16
+_UNLIMITED_FILES = 1 << 16  # stands for a limit of infinity
 
 
 def requests_in_flight(max_running: int | None, clients: int = 1) -> int:
@@ -21,14 +22,9 @@ def socket_budget() -> int:
 
     The soft limit is raised first, since the usual 1,024 is too few to keep several servers busy.
     """
-    soft, hard = (
-        _WANTED_FILES if x == resource.RLIM_INFINITY else x for x in resource.getrlimit(resource.RLIMIT_NOFILE)
-    )
-    if soft < (wanted := min(hard, _WANTED_FILES)):
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-            soft = wanted
-    return max(1, soft // 3)
+    raise_descriptor_limit()
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(1, (_UNLIMITED_FILES if soft == resource.RLIM_INFINITY else soft) // 3)
 
 
 class Slots:

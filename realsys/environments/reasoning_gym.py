@@ -2,14 +2,13 @@
 
 import ast
 import functools
-import importlib.util
 import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from realsys.data.rows import Row
-from realsys.errors import ConfigError, needs, suggestion
+from realsys.errors import ConfigError, check_installed, needs, suggestion
 from realsys.rewards.builtin import Builtin
 
 _INSTRUCTION = "Give your final answer between <answer> and </answer>."
@@ -30,9 +29,7 @@ class ReasoningGym(Builtin):
     columns = ["gym_entry"]
 
     def __init__(self) -> None:
-        with needs("reasoning_gym"):
-            if not importlib.util.find_spec("reasoning_gym"):  # importing it would take seconds
-                raise ImportError("No module named 'reasoning_gym'")
+        check_installed("reasoning_gym", "reasoning_gym")
 
     def score(self, reply: str | None, row: Row) -> float:
         from reasoning_gym.utils import extract_answer

@@ -158,3 +158,10 @@ def _download(
     except Exception as error:  # the hub's errors, and those of its HTTP library, have no common base
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise ConfigError(f"model: {name!r} is not a folder, and the hub did not supply it ({reason})") from None
+
+
+def key_heads(folder: str) -> int:
+    """How many key and value heads the decoder has. A server's tensor parallelism must divide that."""
+    config = json.loads(Path(folder, "config.json").read_bytes())
+    config = config.get("text_config", config)
+    return config.get("num_key_value_heads") or config.get("num_attention_heads", 0)

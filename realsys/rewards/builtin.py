@@ -1,7 +1,6 @@
 """The built-in rewards. Each is made from its `args`, and then scores one reply's text for one row."""
 
 import decimal
-import importlib.util
 import math
 import re
 from collections.abc import Iterable
@@ -9,7 +8,7 @@ from typing import Any
 
 from realsys.chat.thoughts import after_thoughts, names_a_tag
 from realsys.data.rows import Row, lookup
-from realsys.errors import ConfigError, needs
+from realsys.errors import ConfigError, check_installed
 from realsys.rewards.math_answer import boxes, final_answer
 from realsys.rewards.math_equality import equal
 
@@ -75,9 +74,7 @@ class ExactMatch(_AgainstAnswer):
 class Math(_AgainstAnswer):
     def __init__(self, column: str | None = None) -> None:
         super().__init__(column)
-        with needs("math"):
-            if not importlib.util.find_spec("math_verify"):  # importing it would take seconds
-                raise ImportError("No module named 'math_verify'")
+        check_installed("math", "math_verify")
 
     def score(self, reply: str | None, row: Row) -> float | None:
         solutions = (after_thoughts(answer) or answer for answer in self._answers(row))

@@ -26,7 +26,7 @@ from realsys.rollout.workflows.choice import Workflows
 from realsys.runs.device_survey import survey_cluster, survey_locally
 from realsys.runs.preflight import Inputs
 from realsys.runs.worker_groups import assign_gpus, worker_groups
-from realsys.terminal import say
+from realsys.terminal import say, shortened
 
 SHOWN_CHARACTERS = 4000
 
@@ -179,8 +179,7 @@ def _first_demonstration(tokenizer: Any, sequence: MaskedIds, limit: int) -> lis
 
 
 def _quoted(text: str) -> list[str]:
-    half = SHOWN_CHARACTERS // 2
-    text = text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    text = shortened(text, SHOWN_CHARACTERS)
     return [f"  | {line}" for line in text.split("\n")]
 
 

@@ -20,7 +20,7 @@ from realsys.memory.workload import run_workload
 from realsys.models.named import ModelCallFailed, check_model_name
 from realsys.models.outline import outline
 from realsys.models.score_head import has_score_head
-from realsys.models.source import find_model, model_digest, weight_files, why_no_images
+from realsys.models.source import find_model, key_heads, model_digest, weight_files, why_no_images
 from realsys.models.tokenizer import load_tokenizer
 from realsys.runs.given_adapter import check_weights
 from realsys.terminal import say
@@ -93,9 +93,7 @@ def _check_folder(run: RunConfig, name: str, folder: str, dry_run: bool) -> int:
     if score_head and (settings.tensor_parallel > 1 or settings.kv_cache_tokens):
         raise ConfigError("tensor_parallel and kv_cache_tokens don't apply to a model with a score head")
     if settings.tensor_parallel > 1:
-        config = json.loads(Path(folder, "config.json").read_bytes())
-        config = config.get("text_config", config)
-        heads = config.get("num_key_value_heads") or config.get("num_attention_heads", 0)
+        heads = key_heads(folder)
         if heads % settings.tensor_parallel or shape.mixers.layers:
             raise ConfigError(f"tensor_parallel must divide the {heads} key heads, of a model without recurrent layers")
     return min(shape.context, settings.kv_cache_tokens or shape.context)

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import itertools
-import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -22,12 +21,12 @@ from realsys.data.demonstrations import AsPrompts, Demonstrations
 from realsys.data.prompts import Prompts
 from realsys.data.sources import open_source, rows_file
 from realsys.dispatch.curriculum import sampler_class
-from realsys.errors import ConfigError, naming, needs
+from realsys.errors import ConfigError, check_installed, naming, needs
 from realsys.launch.run_code import run_snapshot, taking_snapshot
 from realsys.loading import sources_of
 from realsys.memory.workload import longest_prompt
 from realsys.models.outline import outline
-from realsys.models.source import find_model, is_vlm, model_digest, weight_files
+from realsys.models.source import find_model, is_vlm, key_heads, model_digest, weight_files
 from realsys.models.tokenizer import load_tokenizer
 from realsys.rewards.inspection import needed_columns
 from realsys.rollout.workflows.choice import check_workflows
@@ -160,9 +159,7 @@ def _check_extras(config: RunConfig) -> None:
     guides = any(each.run.sampling.regex or each.run.sampling.json_schema for each in config.sources)
     wanted |= {"guidance": "llguidance"} if guides else {}
     for extra, module in wanted.items():
-        if not importlib.util.find_spec(module):
-            with needs(extra):
-                raise ImportError(f"No module named {module!r}")
+        check_installed(extra, module)
 
 
 def _check_guidance(sampling: Sampling) -> None:
@@ -219,9 +216,7 @@ def _check_server(server: ServerConfig) -> None:
 
 def _check_heads(folder: str, server: ServerConfig) -> None:
     if server.backend == "builtin" and server.tensor_parallel > 1:
-        shape = json.loads(Path(folder, "config.json").read_bytes())
-        shape = shape.get("text_config", shape)
-        if (heads := shape.get("num_key_value_heads") or shape.get("num_attention_heads", 0)) % server.tensor_parallel:
+        if (heads := key_heads(folder)) % server.tensor_parallel:
             raise ConfigError(f"server.tensor_parallel: {server.tensor_parallel} does not divide {heads} key heads")
         if outline(folder).mixers.layers:
             raise ConfigError(
