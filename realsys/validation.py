@@ -63,7 +63,7 @@ def _shown(problem: Any) -> str:
 
 def _hint(model: type[BaseModel], location: tuple[Any, ...]) -> str:
     word = str(location[-1])
-    if ours := getattr(model, "OTHERS_NAMES", {}).get(word):
+    if ours := getattr(model, "OTHER_TRAINERS_KEYS", {}).get(word):
         return f"; did you mean {ours!r}?"
     if elsewhere := [path for path in _paths(model) if path.rpartition(".")[2] == word]:
         named = (f"{path!r} at the top level" if path == word else repr(path) for path in elsewhere)

@@ -14,7 +14,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from realsys.config import OUTSIDE_START_SECONDS
+    from realsys.config import EXTERNAL_START_SECONDS
     from realsys.runs.status import command_run
 
     counts = {}
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> None:
         if not count.isdecimal() or len(count) > 9:
             raise ConfigError(f"{given!r} is not of the form type=count, such as generation_server=3")
         counts[name] = int(count)
-    command_run(args.run_dir, "scale", 2 * OUTSIDE_START_SECONDS, counts=counts)
+    command_run(args.run_dir, "scale", 2 * EXTERNAL_START_SECONDS, counts=counts)
     print(f"the run has {' and '.join(f'{count} of {name}' for name, count in counts.items())}")

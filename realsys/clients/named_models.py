@@ -21,7 +21,7 @@ from realsys.validation import validate
 FindModel = Callable[[str, int], Awaitable[str]]  # the URL of a model's server, by name and index, once it is up
 
 _OPENAI_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
-_PASSED_ON = ("seed", "chat_template_kwargs")
+_FORWARDED_KEYS = ("seed", "chat_template_kwargs")
 
 
 class NamedModelClient:
@@ -144,14 +144,14 @@ def _chosen_card(listing: dict[str, Any], name: str | None) -> dict[str, Any]:
 
 def _sampling_fields(given: dict[str, Any], is_sglang: bool) -> dict[str, Any]:
     """Only what is given is sent, so that a server that has only OpenAI's fields is not refused the rest."""
-    own = {key: value for key, value in given.items() if key not in _PASSED_ON}
+    own = {key: value for key, value in given.items() if key not in _FORWARDED_KEYS}
     settings = validate(Sampling, {"temperature": 0.0} | own).model_dump(exclude_unset=True, exclude_none=True)
     fields = {_OPENAI_NAMES.get(key, key): value for key, value in settings.items()}
     if schema := fields.pop("json_schema", None):
         fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     if not is_sglang and (regex := fields.pop("regex", None)):
         fields["structured_outputs"] = {"regex": regex}
-    return fields | {key: given[key] for key in _PASSED_ON if key in given}
+    return fields | {key: given[key] for key in _FORWARDED_KEYS if key in given}
 
 
 def _reply(content: str, thoughts: str, finish: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.messages import LLMRequest, LLMResponse
 from realsys.clients.slots import Slots, requests_in_flight
-from realsys.config import answer_bound
+from realsys.config import output_only_settings
 from realsys.protocol import Announcement, Invitation
 
 MAX_SILENCE_SECONDS = 30.0  # then a server is asked for its health, and has as long again to answer
@@ -266,7 +266,7 @@ class ServerClient:
     def _can_continue(self, partial: PartialResponse) -> bool:
         """An external server treats the tokens so far as a prompt, to which some sampling settings don't apply."""
         sampling = partial.request.gconfig
-        return not answer_bound(sampling) and (not sampling.stop or partial.ends_in_stop is not None)
+        return not output_only_settings(sampling) and (not sampling.stop or partial.ends_in_stop is not None)
 
     def _restart_if_needed(self, partial: PartialResponse, budget: int) -> int:
         if self._can_continue(partial):

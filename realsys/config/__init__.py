@@ -7,14 +7,21 @@ that begins with `Default:` is shown in place of the default's value.
 from realsys.config.data import DataConfig, RewardConfig
 from realsys.config.job import Job
 from realsys.config.processes import ServerConfig
-from realsys.config.rollout import EvalConfig, RolloutConfig, Sampling, WorkflowConfig, answer_bound, check_for_vllm
-from realsys.config.run import FORMAT_VERSION, OUTSIDE_START_SECONDS, SINGLE_WORKERS, RunConfig
+from realsys.config.rollout import (
+    EvalConfig,
+    RolloutConfig,
+    Sampling,
+    WorkflowConfig,
+    check_for_vllm,
+    output_only_settings,
+)
+from realsys.config.run import EXTERNAL_START_SECONDS, FORMAT_VERSION, SINGLE_WORKERS, RunConfig
 from realsys.config.sources import DataSource
 from realsys.config.training import TrainerConfig
 
 __all__ = [
+    "EXTERNAL_START_SECONDS",
     "FORMAT_VERSION",
-    "OUTSIDE_START_SECONDS",
     "SINGLE_WORKERS",
     "DataConfig",
     "DataSource",
@@ -27,6 +34,6 @@ __all__ = [
     "ServerConfig",
     "TrainerConfig",
     "WorkflowConfig",
-    "answer_bound",
     "check_for_vllm",
+    "output_only_settings",
 ]

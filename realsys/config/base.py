@@ -1,4 +1,4 @@
-"""What all sections of the config share."""
+"""The base classes and number types of the config's sections."""
 
 from typing import Annotated, Any
 

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from realsys.config.base import Count, NonNegative, PathSection, Whole
 from realsys.config.processes import WorkersConfig
 
-_OF_A_URL = {"url", "api_key", "model"}
+_URL_KEYS = {"url", "api_key", "model"}
 
 
 class NamedModelConfig(PathSection):
@@ -50,7 +50,7 @@ class NamedModelConfig(PathSection):
         if self.path and "://" in self.path:
             raise ValueError("a server's address goes under `url`, as in {url: ...}, and not under `path`")
         for name, field in type(self).model_fields.items():
-            applies = name == "max_running" or (name in _OF_A_URL) == bool(self.url)
+            applies = name == "max_running" or (name in _URL_KEYS) == bool(self.url)
             if not applies and getattr(self, name) != field.default:
                 owner = "a server that runs already" if self.url else "a model that the run serves"
                 raise ValueError(f"{name} does not apply to {owner}")

@@ -68,7 +68,7 @@ class Sampling(Section):
         return self.truncates or self.penalises or guided or self.min_new_tokens > 0
 
 
-def answer_bound(sampling: Sampling) -> list[str]:
+def output_only_settings(sampling: Sampling) -> list[str]:
     """The settings in use that treat answer tokens differently from prompt tokens.
 
     Only the built-in server can keep them when an interrupted answer continues, with its tokens as part of the prompt.

@@ -24,10 +24,10 @@ from realsys.config.rollout import (
     RolloutConfig,
     Sampling,
     WorkflowConfig,
-    answer_bound,
     check_for_training_on_sglang,
     check_for_vllm,
     check_temperature,
+    output_only_settings,
 )
 from realsys.config.sources import DataSource, sources_of
 from realsys.config.training import TrainerConfig
@@ -36,7 +36,7 @@ from realsys.control.registry import WORKER_TYPES
 from realsys.errors import suggestion
 
 FORMAT_VERSION = 1  # of the run folder
-OUTSIDE_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
+EXTERNAL_START_SECONDS = 1800.0  # SGLang and vLLM compile at their start
 SINGLE_WORKERS = ("gserver_manager", "master_worker")
 
 
@@ -62,7 +62,7 @@ _NAMES_IN_OTHER_TRAINERS = {  # what TRL, verl, AReaL and peft call these
 
 
 class RunConfig(Section):
-    OTHERS_NAMES: ClassVar = {
+    OTHER_TRAINERS_KEYS: ClassVar = {
         theirs: ours for ours, names in _NAMES_IN_OTHER_TRAINERS.items() for theirs in names.split()
     }
 
@@ -169,7 +169,7 @@ class RunConfig(Section):
 
     def _check_sampling_on_backend(self) -> None:
         backend = self.server.backend
-        if backend != "builtin" and (names := answer_bound(self.sampling)):
+        if backend != "builtin" and (names := output_only_settings(self.sampling)):
             raise ValueError(f"sampling.{names[0]} needs the built-in server: {backend} would lose it at an update")
         if backend == "sglang":
             check_for_training_on_sglang(self.sampling)

@@ -23,7 +23,7 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "distill": {"advantage": "none"},
     "sft": {"advantage": "none", "lr": 2e-5},
 }
-_OF_THE_BUILT_IN_LOSS = ("clip", "clip_high", "dual_clip", "ratio", "importance")
+_BUILT_IN_LOSS_KEYS = ("clip", "clip_high", "dual_clip", "ratio", "importance")
 
 Share = Annotated[NonNegative, Field(le=1)]
 Beta = Annotated[NonNegative, Field(lt=1)]
@@ -216,7 +216,7 @@ class TrainerConfig(Section):
         else:
             self._refuse(["critic"], f"the advantage {self.advantage}; set algorithm to ppo")
         if self.loss:
-            self._refuse(list(_OF_THE_BUILT_IN_LOSS), "a loss of your own, which does its own clipping")
+            self._refuse(list(_BUILT_IN_LOSS_KEYS), "a loss of your own, which does its own clipping")
         self._check_algorithm()
         if not self.decoupled and self.importance != ImportanceConfig(high=self.importance.high):
             raise ValueError("importance does not apply to `decoupled: false`, under which the weight is always 1")
@@ -240,7 +240,7 @@ class TrainerConfig(Section):
         if name == "cispo":
             self._refuse(["dual_clip"], "cispo, which clips only its ratio")
         if self.is_supervised:
-            of_sampled_tokens = [*_OF_THE_BUILT_IN_LOSS, "decoupled", "distill", "mask_truncated", "overlong_tokens"]
+            of_sampled_tokens = [*_BUILT_IN_LOSS_KEYS, "decoupled", "distill", "mask_truncated", "overlong_tokens"]
             self._refuse(of_sampled_tokens, "sft, which samples nothing")
         else:
             self._refuse(["assistant_only"], f"{name}, which trains only the tokens that the model sampled")

@@ -65,7 +65,7 @@ class ArrowRows:
     def row(self, index: int) -> Row:
         try:
             (row,) = self._table.slice(range(len(self))[index], 1).to_pylist()
-            row |= {name: _without_filler(row[name]) for name in self._with_tools}
+            row |= {name: _without_padded_nulls(row[name]) for name in self._with_tools}
             return row | {field.name: _parse_json(row[field.name], field.type) for field in self._with_json}
         except (ValueError, OverflowError) as error:
             raise BadRow(f"has a value that can't be read ({error})") from None
@@ -79,11 +79,11 @@ class ArrowRows:
                 yield from map(pack, batch.to_pylist())
 
 
-def _without_filler(value: Any) -> Any:
+def _without_padded_nulls(value: Any) -> Any:
     """Arrow gives each call the arguments of all the others, as nulls, and each tool's schema their properties."""
     if isinstance(value, dict):
-        return {key: _without_filler(item) for key, item in value.items() if item is not None}
-    return [*map(_without_filler, value)] if isinstance(value, list) else value
+        return {key: _without_padded_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_padded_nulls, value)] if isinstance(value, list) else value
 
 
 def _parse_json(value: Any, kind: Any) -> Any:

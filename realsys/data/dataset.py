@@ -9,7 +9,7 @@ from realsys.config.data import could_be_on_hub
 from realsys.data.arrow_rows import ArrowRows
 from realsys.data.csv_rows import CsvRows
 from realsys.data.json_rows import JsonRows
-from realsys.data.rows import BadRow, Source
+from realsys.data.rows import BadRow, FormatReader
 from realsys.data.rows import Row as Row
 from realsys.errors import ConfigError
 from realsys.limits import MAX_DATASET_BYTES
@@ -27,7 +27,7 @@ class Dataset:
     def __init__(self, path: str, subset: str | None = None, split: str = "train") -> None:
         self.path = path
         if os.path.isdir(path) or (could_be_on_hub(path) and not os.path.exists(path)):
-            self.source: Source = ArrowRows.from_datasets(path, subset, split)
+            self.source: FormatReader = ArrowRows.from_datasets(path, subset, split)
             self._name, self._folder = f"{path}, split {split}", os.path.abspath(path)
         else:
             self.source = _read_file(path)
@@ -71,7 +71,7 @@ class Dataset:
         return f"{self._name}, row {index}" if line is None else f"{self._name}, line {line} (row {index})"
 
 
-def _read_file(path: str) -> Source:
+def _read_file(path: str) -> FormatReader:
     """Detect the format by content first and by suffix second, since a JSON Lines file may have any suffix."""
     try:
         if os.stat(path).st_size > MAX_DATASET_BYTES:

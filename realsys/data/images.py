@@ -13,7 +13,7 @@ from realsys.data.templates import IMAGE_PARTS, parts_of
 from realsys.errors import needs
 from realsys.limits import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_PIXELS, MIB
 
-Picture = bytes | str  # a file's bytes, or its absolute path
+ImageFile = bytes | str  # a file's bytes, or its absolute path
 
 MARK = "<image>"
 _CONTAINER = re.compile(r"\w[\w.-]*(:\d+)?(/[\w.-]+)*(:[\w.-]+|@sha256:\w+)")  # a name, with a tag or a digest
@@ -42,7 +42,7 @@ def looks_like_image(value: Any) -> bool:
 
 def place_images(
     messages: list[Message], row: Row, image_key: str | Literal[False] | None, folder: str
-) -> tuple[list[Message], list[Picture]]:
+) -> tuple[list[Message], list[ImageFile]]:
     """Returns the messages as parts, with `{"type": "image"}` for each image, and the images in the same order."""
     given, contents = column_images(row, image_key), list(map(parts_of, messages))
     split = (lambda part: [part]) if image_key is False else _split  # with no column, a mark is only text
@@ -66,11 +66,11 @@ def place_images(
     return placed, [_locate(value, folder) for value in values]
 
 
-def encoded(picture: Picture) -> str:
+def encoded(picture: ImageFile) -> str:
     return base64.b64encode(_read(picture)).decode()
 
 
-def shape(picture: Picture) -> tuple[Any, ...]:
+def shape(picture: ImageFile) -> tuple[Any, ...]:
     """The image's size and orientation, which decide its token count. Only the file's header is decoded."""
     from realsys.models.vision import FORMATS
 
@@ -88,7 +88,7 @@ def shape(picture: Picture) -> tuple[Any, ...]:
     raise BadRow(f"has {named} of over {MAX_PIXELS:,} pixels")
 
 
-def check_prompt(pictures: list[Picture]) -> None:
+def check_prompt(pictures: list[ImageFile]) -> None:
     """Raises BadRow if the images exceed the limits of one request."""
     for picture in pictures[:MAX_IMAGES]:
         shape(picture)
@@ -114,7 +114,7 @@ def _split(part: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
-def _locate(value: Any, folder: str) -> Picture:
+def _locate(value: Any, folder: str) -> ImageFile:
     if isinstance(value, dict):
         value = next(filter(None, map(value.get, ("bytes", "path", "image", "url"))), None)
     if isinstance(value, bytes):
@@ -131,7 +131,7 @@ def _locate(value: Any, folder: str) -> Picture:
     return os.path.join(folder, os.path.expanduser(path))
 
 
-def _read(picture: Picture) -> bytes:
+def _read(picture: ImageFile) -> bytes:
     try:
         if (len(picture) if isinstance(picture, bytes) else os.path.getsize(picture)) <= MAX_IMAGE_BYTES:
             return picture if isinstance(picture, bytes) else Path(picture).read_bytes()

@@ -11,7 +11,7 @@ from realsys.config import DataConfig
 from realsys.data import images
 from realsys.data.checks import check_rows
 from realsys.data.dataset import Dataset, Row
-from realsys.data.images import Picture
+from realsys.data.images import ImageFile
 from realsys.data.rows import BadRow
 from realsys.data.templates import Prompt, as_messages, parts_of, row_tools, templated_prompt, text_of
 from realsys.limits import TOO_LARGE, is_too_large, surely_over
@@ -101,9 +101,9 @@ class Prompts:
         texts = (text_of(each).strip() for each in as_messages(prompt) if each["role"] != "assistant")
         return surely_over(limit, "".join(texts), functools.partial(self._tokenizer.encode, verbose=False))
 
-    def _prepare(self, row: Row) -> tuple[Prompt | None, tuple[Picture, ...]]:
+    def _prepare(self, row: Row) -> tuple[Prompt | None, tuple[ImageFile, ...]]:
         settings = self._settings
-        pictures: list[Picture] = []
+        pictures: list[ImageFile] = []
         if (prompt := templated_prompt(row, settings, self._chat)) is None:
             return None, ()
         messages = as_messages(prompt)
@@ -130,7 +130,7 @@ class Prompts:
         mark = str(self.reader.processor.image_token) if self.reader else ""
         return "".join(part["text"] if part["type"] == "text" else mark for part in parts)
 
-    def _encode(self, prompt: Prompt, pictures: tuple[Picture, ...], tools: list[Tool]) -> list[int]:
+    def _encode(self, prompt: Prompt, pictures: tuple[ImageFile, ...], tools: list[Tool]) -> list[int]:
         encoded = tuple(self._encoded(pictures))
         if isinstance(prompt, str) and not self._chat:
             return self._ids(prompt, encoded, templated=False)

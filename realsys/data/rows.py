@@ -1,4 +1,4 @@
-"""What every kind of dataset offers."""
+"""The interface that each dataset format implements, and looking a column up in a row."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ class BadRow(ValueError):
     """The message continues a sentence that starts with the row's location, as in "is not JSON"."""
 
 
-class Source(Protocol):
+class FormatReader(Protocol):
     def __len__(self) -> int: ...
 
     def row(self, index: int) -> Row:

@@ -35,7 +35,7 @@ class Adapter:
         with needs("lora"):
             import peft
 
-        layers, parameters = _targets(model, settings.target_modules, freeze_vision)
+        layers, parameters = checked_targets(model, settings.target_modules, freeze_vision)
         multiples = {re.escape(name): rank_multiple(name) for name in parameters if rank_multiple(name) > 1}
         self._config = peft.LoraConfig(
             r=settings.rank,
@@ -197,7 +197,7 @@ def adapted_names(model: Any, wanted: list[str], freeze_vision: bool) -> set[str
     return {name for found in selected(*adaptable(model, freeze_vision), wanted).values() for name in found}
 
 
-def _targets(model: Any, wanted: list[str], freeze_vision: bool) -> tuple[dict[str, torch.nn.Module], list[str]]:
+def checked_targets(model: Any, wanted: list[str], freeze_vision: bool) -> tuple[dict[str, torch.nn.Module], list[str]]:
     linear, parameters = adaptable(model, freeze_vision)
     chosen: set[str] = set()
     for end, found in selected(linear, parameters, wanted).items():

@@ -38,7 +38,7 @@ class Completion:
 
 
 @dataclass
-class Task:
+class RewardInput:
     """One group, as one reward gets it."""
 
     row: Row
@@ -51,7 +51,7 @@ class Task:
     extras: dict[str, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
 
     @classmethod
-    def unpacked(cls, packed: bytes, models: NamedModels = NO_MODELS) -> "Task":
+    def unpacked(cls, packed: bytes, models: NamedModels = NO_MODELS) -> "RewardInput":
         group = unpack(packed)
         answers = [Completion(**each) for each in group["answers"]]
         return cls(group["row"], group["prompt"], answers, group["state"], models=models)
@@ -94,14 +94,14 @@ class RewardAdapter:
         """The columns that the reward needs. A row must have at least one from each list."""
         raise NotImplementedError
 
-    def calls(self, task: Task) -> list[RewardCall]:
+    def calls(self, task: RewardInput) -> list[RewardCall]:
         raise NotImplementedError
 
-    def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
+    def outcomes(self, task: RewardInput, results: list[Any]) -> list[RewardOutcome]:
         """`results` has what each call returned or raised."""
         return [RewardOutcome.of(self.name, result) for result in results]
 
-    def _call(self, task: Task, *first: Any, named: dict[str, Any]) -> RewardCall:
+    def _call(self, task: RewardInput, *first: Any, named: dict[str, Any]) -> RewardCall:
         signature = self._signature
         named = named | {"models": task.models} if task.models else named
         wanted = {key: named[key] for key in named.keys() - self.fixed if signature.takes_all or key in signature.names}
@@ -118,7 +118,7 @@ class TrlAdapter(RewardAdapter):
     def needs(self) -> list[list[str]]:
         return [[name] for name in self._signature.required if name not in (*self.GIVEN, "environments")]
 
-    def calls(self, task: Task) -> list[RewardCall]:
+    def calls(self, task: RewardInput) -> list[RewardCall]:
         answers, count = task.answers, len(task.answers)
         prompt = as_messages(task.prompt) if self.chat_only and task.prompt else task.prompt
         # Completions take the prompt's format. With no prompt, they are messages if any episode has messages.
@@ -139,7 +139,7 @@ class TrlAdapter(RewardAdapter):
             named.setdefault("environments", [None] * count)
         return [self._call(task, named=named)]
 
-    def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
+    def outcomes(self, task: RewardInput, results: list[Any]) -> list[RewardOutcome]:
         (result,), count = results, len(task.answers)
         if isinstance(result, BaseException):
             failed = RewardOutcome.of(self.name, result)
@@ -176,7 +176,7 @@ class VerlAdapter(RewardAdapter):
         columns = [[name] for name in required if name not in self.GIVEN]
         return [self._GROUND_TRUTH_COLUMNS, *columns] if "ground_truth" in required else columns
 
-    def calls(self, task: Task) -> list[RewardCall]:
+    def calls(self, task: RewardInput) -> list[RewardCall]:
         row = task.row
         named = {
             **{column: value for column, value in row.items() if column in self._signature.names},
@@ -194,7 +194,7 @@ class VerlAdapter(RewardAdapter):
             calls.append(self._call(task, named=named | {"solution_str": answer.text, "extra_info": extra_info}))
         return calls
 
-    def outcomes(self, task: Task, results: list[Any]) -> list[RewardOutcome]:
+    def outcomes(self, task: RewardInput, results: list[Any]) -> list[RewardOutcome]:
         return [self._outcome(result) for result in results]
 
     def _outcome(self, result: Any) -> RewardOutcome:
@@ -213,7 +213,7 @@ class ArealAdapter(RewardAdapter):
     def needs(self) -> list[list[str]]:
         return [[name] for name in self._signature.required if name not in self._signature.in_order[:4]]
 
-    def calls(self, task: Task) -> list[RewardCall]:
+    def calls(self, task: RewardInput) -> list[RewardCall]:
         prompt = "\n".join(map(text_of, as_messages(task.prompt or "")))
         named = {column: value for column, value in task.row.items() if column not in self._signature.in_order[:4]}
         return [self._call(task, prompt, x.text, x.prompt_ids, x.output_ids, named=named) for x in task.answers]
@@ -225,7 +225,7 @@ class BuiltinAdapter(RewardAdapter):
     def needs(self) -> list[list[str]]:
         return [self._function.columns] if self._function.columns else []
 
-    def calls(self, task: Task) -> list[RewardCall]:
+    def calls(self, task: RewardInput) -> list[RewardCall]:
         reward = self._function
         replies = (each.last_turn if reward.sees_thoughts(each.own_tags) else each.answer for each in task.answers)
         return [functools.partial(reward.score, reply, task.row) for reply in replies]

@@ -19,7 +19,7 @@ from realsys.data.serialization import frame, receive, receive_blocking
 from realsys.errors import ConfigError
 from realsys.launch.local import parent_channel
 from realsys.models.named import NO_MODELS, NamedModels
-from realsys.rewards.adapters import RewardAdapter, RewardCall, Task
+from realsys.rewards.adapters import RewardAdapter, RewardCall, RewardInput
 from realsys.rewards.loader import load_reward
 from realsys.rewards.model_calls import ModelCallSender
 from realsys.rewards.outcome import RewardOutcome, users_trace
@@ -34,7 +34,7 @@ class RewardScoring:
         self._id, self._begun = request["id"], []
         for reward in (rewards[index] for index in request["rewards"]):
             # A fresh copy, so that one reward can't change the next one's input.
-            task = Task.unpacked(request["group"], models)
+            task = RewardInput.unpacked(request["group"], models)
             self._begun.append((reward, task, [_attempt(call) for call in reward.calls(task)]))
 
     async def reply(self) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def _attempt(call: RewardCall) -> Any:
         return error
 
 
-async def _finish(reward: RewardAdapter, task: Task, results: list[Any]) -> list[dict[str, Any]]:
+async def _finish(reward: RewardAdapter, task: RewardInput, results: list[Any]) -> list[dict[str, Any]]:
     async def settled(result: Any) -> Any:
         return await result if inspect.isawaitable(result) else result
 

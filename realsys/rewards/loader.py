@@ -19,7 +19,7 @@ from realsys.rewards.adapters import (
 from realsys.rewards.builtin import BUILTIN
 
 _ADAPTERS: dict[str, type[RewardAdapter]] = {"trl": TrlAdapter, "verl": VerlAdapter, "areal": ArealAdapter}
-_OF_ENVIRONMENTS = {"reasoning_gym": "realsys.environments.reasoning_gym:ReasoningGym"}
+_ENVIRONMENT_REWARDS = {"reasoning_gym": "realsys.environments.reasoning_gym:ReasoningGym"}
 
 
 def load_reward(path: str, name: str, form: str | None = None, args: dict[str, Any] | None = None) -> RewardAdapter:
@@ -28,8 +28,8 @@ def load_reward(path: str, name: str, form: str | None = None, args: dict[str, A
         adapter.chat_only = True
         return adapter
     if ":" not in path:
-        if not (kind := load_object(_OF_ENVIRONMENTS[path]) if path in _OF_ENVIRONMENTS else BUILTIN.get(path)):
-            hint = suggestion(path, [*BUILTIN, *_OF_ENVIRONMENTS, "reward_model"])
+        if not (kind := load_object(_ENVIRONMENT_REWARDS[path]) if path in _ENVIRONMENT_REWARDS else BUILTIN.get(path)):
+            hint = suggestion(path, [*BUILTIN, *_ENVIRONMENT_REWARDS, "reward_model"])
             raise ConfigError(f"{path!r} is not of the form module:name or file.py:name, nor built in{hint}")
         return BuiltinAdapter(name, _make(path, kind, args or {}))
     function, fixed = load_object(path), {}

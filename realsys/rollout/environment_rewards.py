@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from realsys.models.named import NamedModels
-from realsys.rewards.adapters import RewardAdapter, Task
+from realsys.rewards.adapters import RewardAdapter, RewardInput
 from realsys.rewards.loader import load_reward
 from realsys.rewards.process import RewardSpecs
 from realsys.rollout.user_code import Caller, TooSlow
@@ -22,7 +22,8 @@ class EnvironmentRewards:
         outcomes, clock = [], PausableClock()
         with Caller() as caller:
             for index in rewards:
-                reward, task = await self._load(index), Task.unpacked(group, self._models.reporting_to(clock.on_wait))
+                reward = await self._load(index)
+                task = RewardInput.unpacked(group, self._models.reporting_to(clock.on_wait))
                 task.environments = list(environments)
                 (call,) = reward.calls(task)
                 try:

@@ -6,7 +6,7 @@ import time
 
 from realsys.clients.generation import Router, generate
 from realsys.clients.messages import LLMRequest, LLMResponse
-from realsys.config import RunConfig, Sampling, answer_bound
+from realsys.config import RunConfig, Sampling, output_only_settings
 from realsys.errors import ConfigError
 from realsys.rollout.deadline import clock_stopped
 from realsys.rollout.episode import Sample, WorkflowContext, WorkflowEngine
@@ -75,7 +75,7 @@ class EpisodeEngine(WorkflowEngine):
                     f"a request has {name}={getattr(asked, name)}, where the run has {getattr(self._sampling, name)}. "
                     "Only the run's config decides how to sample: start from engine.gconfig"
                 )
-        if self._run.server.backend != "builtin" and (names := answer_bound(asked)):
+        if self._run.server.backend != "builtin" and (names := output_only_settings(asked)):
             raise ConfigError(
                 f"{names[0]} needs the built-in server: {self._run.server.backend} would lose it at an update"
             )

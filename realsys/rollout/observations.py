@@ -24,7 +24,7 @@ def as_content(value: Any) -> str | list[Part]:
     images: list[Part] = []
 
     def describe(other: Any) -> str:
-        if not _is_picture(other):
+        if not _is_pil_image(other):
             return str(other)
         images.append(_as_part(other))
         return f"[image {len(images)}]"
@@ -51,14 +51,14 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _is_picture(value: Any) -> bool:
+def _is_pil_image(value: Any) -> bool:
     pillow = sys.modules.get("PIL.Image")  # an optional dependency, which whoever made an image has imported
     return pillow is not None and isinstance(value, pillow.Image)
 
 
 def _is_part(value: Any) -> bool:
     if not isinstance(value, dict):
-        return _is_picture(value)
+        return _is_pil_image(value)
     kind = value.get("type")
     if kind == "text":  # with other keys it is a tool's own record, which the model is to see whole
         return isinstance(value.get("text"), str) and value.keys() <= {"type", "text", "cache_control", "annotations"}

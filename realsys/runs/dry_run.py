@@ -126,13 +126,13 @@ def _workers(run: RunConfig, devices: Devices) -> list[str]:
 
 def _check_architecture(run: RunConfig, folder: str) -> None:
     from realsys.models.experts import is_experts
-    from realsys.models.lora import _targets
+    from realsys.models.lora import checked_targets
 
     model = meta_model(folder)
     if run.trainer.routing_replay and not any(map(is_experts, model.modules())):
         raise ConfigError(f"trainer.routing_replay: {run.model} has no experts; leave the key out")
     if run.trainer.lora:
-        _targets(model, run.trainer.lora.target_modules, run.trainer.freeze_vision)
+        checked_targets(model, run.trainer.lora.target_modules, run.trainer.freeze_vision)
 
 
 class _FirstRequest(Exception):
@@ -175,7 +175,9 @@ def _first_demonstration(tokenizer: Any, sequence: MaskedIds, limit: int) -> lis
     texts = ((trained, tokenizer.decode([token for token, _ in run])) for trained, run in runs)
     lines = [f"The first row ({len(sequence.ids)} tokens), with what is trained between [[ and ]]:"]
     lines += _quoted("".join(f"[[{text}]]" if trained else text for trained, text in texts))
-    return lines + [f"  warning: it is over {limit} tokens, and will be skipped."] * (len(sequence.ids) > limit)
+    if len(sequence.ids) > limit:
+        lines.append(f"  warning: it is over {limit} tokens, and will be skipped.")
+    return lines
 
 
 def _quoted(text: str) -> list[str]:

@@ -7,7 +7,7 @@ import logging
 import time
 from typing import Any
 
-from realsys.config import OUTSIDE_START_SECONDS, SINGLE_WORKERS, RunConfig
+from realsys.config import EXTERNAL_START_SECONDS, SINGLE_WORKERS, RunConfig
 from realsys.control.controller import Controller
 from realsys.control.registry import WORKER_TYPES
 from realsys.errors import ConfigError, RealsysError, suggestion
@@ -101,7 +101,7 @@ class RunMonitor:
             with contextlib.suppress(TimeoutError):  # work left on removed workers is redone elsewhere
                 await self._controller.arequest(MANAGER, "drained", None, DRAIN_SECONDS, ALWAYS)
             for name, count in counts.items():
-                await self._supervisor.scale(name, count, OUTSIDE_START_SECONDS)
+                await self._supervisor.scale(name, count, EXTERNAL_START_SECONDS)
                 self._timeline.note("scale", worker=name, count=count)
                 logger.info("scaled to %d of %s", count, name)
 
@@ -128,7 +128,7 @@ class RunMonitor:
             written = await self._writes.last_advance() > slept
             if self._orders["paused"] or suspended or written:
                 watchdog.advance(time.monotonic())
-            if verdict := watchdog.judge(time.monotonic()):
+            if verdict := watchdog.verdict(time.monotonic()):
                 quiet = watchdog.quiet_for(time.monotonic())
                 lines = [f"nothing has advanced for {quiet:.0f} s:", *self._status.current["waiting"]]
                 message = "\n  ".join(lines) + f"\nEvery worker's stacks are in {self._run.run_dir}/logs"

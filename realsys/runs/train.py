@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from realsys.config import OUTSIDE_START_SECONDS, Job, RunConfig
+from realsys.config import EXTERNAL_START_SECONDS, Job, RunConfig
 from realsys.config.devices import Devices, plan_devices
 from realsys.config.file import ConfigSource, filled_in, read_config
 from realsys.config.plan import Plan
@@ -156,8 +156,8 @@ def _run_workers(
         if devices.colocated:
             sleeping = ", which sleep during a step" if devices.colocated_servers else ""
             say(f"the trainer shares its GPUs with the servers{sleeping}")
-        outside = run.server.backend != "builtin"
-        exporting = servers_on_this_host(run, on_gpus=bool(devices.gpus.get("generation_server"))) if outside else 0
+        external = run.server.backend != "builtin"
+        exporting = servers_on_this_host(run, on_gpus=bool(devices.gpus.get("generation_server"))) if external else 0
         share = share_of_ranks_on_this_host(run, on_gpus=bool(devices.gpus.get("model_worker")))
         room = weights_room(inputs.model_folder, share) + EXPORTS_ROOM * exporting * model_bytes(inputs.model_folder)
         weights = controller.scratch_folder(memory_backed_folder(room))
@@ -174,7 +174,7 @@ def _run_workers(
             plan=plan,
         )
         try:
-            controller.start(worker_groups(job, devices), OUTSIDE_START_SECONDS if outside else 600)
+            controller.start(worker_groups(job, devices), EXTERNAL_START_SECONDS if external else 600)
             monitor.watch()
             status.update(state="running")
             for news in _news(controller, timeline):

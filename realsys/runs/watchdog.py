@@ -25,7 +25,7 @@ class Watchdog:
     def quiet_for(self, now: float) -> float:
         return now - self._advanced
 
-    def judge(self, now: float) -> Literal["warn", "end"] | None:
+    def verdict(self, now: float) -> Literal["warn", "end"] | None:
         """Warn once per stall, and then end the run. A run whose steps usually have long gaps gets longer limits."""
         quiet, usual = self.quiet_for(now), statistics.median_low(list(self._longest_gaps)[:-1] or [0.0])
         if quiet >= max(self._end_after, 10 * usual):

@@ -9,17 +9,17 @@ def watchdog(**settings):
 def test_a_long_step_that_advances_is_no_stall():
     dog = watchdog()
     for now in range(100, 100_000, 100):
-        assert dog.judge(now) is None
+        assert dog.verdict(now) is None
         dog.advance(now)
 
 
 def test_the_watchdog_warns_once_and_ends_only_after_the_other_timeouts():
     dog = watchdog(rollout={"reward_timeout": 2000})
-    assert [dog.judge(now) for now in (119, 120, 2100, 3000)] == [None, "warn", None, "end"]
+    assert [dog.verdict(now) for now in (119, 120, 2100, 3000)] == [None, "warn", None, "end"]
 
 
 def test_a_run_whose_steps_are_usually_quiet_gets_longer():
     dog = watchdog()
     for now in (200, 400, 600):
         dog.advance(now, new_step=True)
-    assert [dog.judge(600 + quiet) for quiet in (500, 600, 1900, 2000)] == [None, "warn", None, "end"]
+    assert [dog.verdict(600 + quiet) for quiet in (500, 600, 1900, 2000)] == [None, "warn", None, "end"]

@@ -22,7 +22,7 @@ from realsys.runs.folder.saved_steps import SavedStep
 from realsys.runs.preflight import check_inputs
 from realsys.runs.replay.first_release import EARLIER
 from realsys.runs.replay.original import Original
-from realsys.runs.replay.settings import OF_THE_LOSS, check_settings, differences
+from realsys.runs.replay.settings import LOSS_KEYS, check_settings, differences
 
 _WORKER = "realsys_workers.replay_worker:ReplayWorker"
 _WEIGHT_FILE = r"(trainer/master_weights|(?!trainer/)).*\.safetensors"
@@ -53,7 +53,7 @@ class Replay:
             raise ConfigError(f"model: {config.model} has changed since it sampled the rollouts in {original.folder}")
         self._folder, self._extras = inputs.model_folder, _extras(self.run)
         # Why the weights will not be the run's.
-        self._causes = differences(original.config, config, OF_THE_LOSS) + self._earlier_changes(inputs.digests)
+        self._causes = differences(original.config, config, LOSS_KEYS) + self._earlier_changes(inputs.digests)
         self._resolved: dict[str, Any] = {}
         self._prompts = self._prompt_tokens = 0
         for step in self._steps:
@@ -121,7 +121,7 @@ class Replay:
             other = f"from step {begun.first_step}"
         elif begun.record["digests"]["rollouts"] != self._digest(last):
             other = f"of other rollouts, from {begun.config.replay_of}"
-        elif changed := differences(begun.config, self._config, OF_THE_LOSS):
+        elif changed := differences(begun.config, self._config, LOSS_KEYS):
             other = f"with another {changed[0]}"
         else:
             return
@@ -159,7 +159,7 @@ class Replay:
         edited = [key for key, digest in digests.items() if before.get(key, digest) != digest or key in changes]
         budgets = [key for key in changes if key.endswith("sampling.max_new_tokens")]
         reads_budget = self.run.trainer.penalises_length or self.run.trainer.average == "constant"
-        resumed = [key for key in changes if re.fullmatch(OF_THE_LOSS, key)]
+        resumed = [key for key in changes if re.fullmatch(LOSS_KEYS, key)]
         return [f"an edit of {key.partition(' ')[2]}" for key in edited] + [
             f"the change of {key} after step {changes[key]}" for key in resumed + (budgets if reads_budget else [])
         ]

@@ -15,7 +15,7 @@ from realsys.runs.replay.original import Original
 from realsys.terminal import say
 
 # A pattern of the keys that decide what a given batch teaches, and not only how it is rounded.
-OF_THE_LOSS = (
+LOSS_KEYS = (
     r"trainer\.(?!(steps|epochs|batch_size|assistant_only|lora\.merge"
     r"|micro_batch_tokens|trunk_tokens|activation_checkpointing)$).*"
 )
@@ -125,5 +125,5 @@ def _check_resumes(original: Original, start: int, given: set[str]) -> None:
         if re.fullmatch(r"(data\.train\.[^.]+\.)?sampling\.temperature", key):
             raise ConfigError(f"{changed}, and the loss needs the temperature that sampled. Start with {remedy}")
         is_given = any(f"{key}.".startswith(f"{each}.") for each in given)
-        if re.fullmatch(OF_THE_LOSS, key) and not is_given:
+        if re.fullmatch(LOSS_KEYS, key) and not is_given:
             raise ConfigError(f"{changed}. Give {key}=VALUE, which then holds for all steps, or start with {remedy}")

@@ -18,7 +18,7 @@ from realsys.clients.connection import Connections, Refused, Unavailable
 from realsys.clients.llm_client import BACKENDS
 from realsys.clients.server import Keep
 from realsys.clients.vllm import VLLMServer, needs_untied_head
-from realsys.config import OUTSIDE_START_SECONDS, Job
+from realsys.config import EXTERNAL_START_SECONDS, Job
 from realsys.config.devices import SERVER
 from realsys.errors import ConfigError, RealsysError
 from realsys.launch.hardware import host_memory, survey_gpus
@@ -90,7 +90,7 @@ class ExternalBackend:
             self._adapter_sender = AdapterSender(job, Path(exports(), f"server_{index}_adapters"), receive)
             owned.callback(self._adapter_sender.close)
         process, unix_socket = None, None
-        deadline = time.monotonic() + (ADOPTION_SECONDS if urls else OUTSIDE_START_SECONDS - 60)
+        deadline = time.monotonic() + (ADOPTION_SECONDS if urls else EXTERNAL_START_SECONDS - 60)
         if urls:
             url, key = server_url(urls[index]), os.environ.get("REALSYS_API_KEY")
         else:
