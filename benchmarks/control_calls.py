@@ -1,4 +1,4 @@
-"""Calls, start-up and recovery, for realsys and its peers in turn. docs/performance.md has the method."""
+"""Calls, start-up and recovery, for realsys and its peers in turn."""
 
 import argparse
 import collections

@@ -1,8 +1,9 @@
 """Workloads G and R over HTTP, for realsys, compiled vLLM and transformers' `generate` in turn, and the time to start.
 
 A start ends when a first request is answered. vLLM's first has a cold compile cache, and later ones have what that
-left; realsys keeps none. `generate` has our allocator settings. docs/performance.md has the method.
+left; realsys keeps none. `generate` has our allocator settings.
 
+Every system samples at temperature 1 and returns log-probabilities. A short request warms it up first.
 llama.cpp runs only if `--systems` names it, since it has to be compiled.
 """
 

@@ -1,7 +1,7 @@
 """Workload L: seconds a step at several values of max_staleness, with and without updates in mid-generation.
 
 A system is a max_staleness. With `-drain`, a server finishes its requests before it takes an update. The prompts are
-the quickstart's short sums. docs/performance.md has the method.
+the quickstart's short sums, 4 a step with 8 episodes each. workload_l.py draws the lengths and the waits.
 
 Only steps in a row that generate what they train are counted, and a run goes on until it has them. The synchronous run
 comes last, and each window is compared with its steps on the same rows.

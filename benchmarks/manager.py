@@ -1,7 +1,7 @@
 """The real manager in its own process, over TCP, among 100 and 1,000 simulated servers in turn.
 
 A dispatch is a lease sent, handed in, taken in a batch and dropped. Each step's version goes to every server, and
-the figures per dispatch include that. docs/performance.md has the method.
+the figures per dispatch include that. The servers and rollout workers have encrypted sockets, and answer at once.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Workloads T and R: seconds a training step and peak memory, for realsys and TRL's GRPOTrainer in turn.
 
-`realsys-sync` has max_staleness 0, and `trl-malloc` our allocator settings. docs/performance.md has the method.
+`realsys-sync` has max_staleness 0, and `trl-malloc` our allocator settings.
+There is no KL term, and the reward differs within every group, so no pass can be skipped. Both systems train the same
+prompts. TRL has no gradient checkpointing, and micro-batches of 8 samples in T and 2 in R.
 In R every answer has exactly 1,024 tokens. TRL can't ignore an end token, so it is kept from sampling one.
 """
 

@@ -2,7 +2,6 @@
 
 The stall is the longest gap between tokens during the update, less the median gap before it. The models are random,
 with an untied head, since vLLM does not reload a tied one. They are written to TMPDIR, which should be on a disk.
-docs/performance.md has the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Bytes to another host for each update, in real steps on the quickstart's sums. docs/performance.md has the method."""
+"""Bytes to another host for each update, in real steps on the quickstart's sums."""
 
 import argparse
 import contextlib
