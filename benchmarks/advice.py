@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from realsys.report.record import Record
 from realsys.report.summary import summarise
+from support import forking
 from support.bottlenecks import CASES, slow_run
 from support.runs import train
 from support.tiny import save_model
@@ -30,6 +31,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES), help="default: all")
     parser.add_argument("--steps", type=int, default=35, help="default: 35")
     args, wrong = parser.parse_args(), []
+    forking.install()  # start-up is not measured, and imports would take most of the time
     print("| Slow part | Named | Advice | Seconds a step | With the advice | Speed-up |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         model = save_model(Path(scratch, "model"), spread=0.05)
