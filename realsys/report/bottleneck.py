@@ -52,9 +52,11 @@ def judge(
         return None
     by_step = {line["step"]: line for line in metrics}
     ends = {(x["kind"], x["step"]): x["time"] + x["seconds"] for x in events if "seconds" in x}
-    splits = [_split(run, line, *(by_step.get(line["step"] - back, {}) for back in (1, 2)), ends) for line in lines]
+    previous = [by_step.get(line["step"] - 1, {}) for line in lines]
+    earlier = [by_step.get(line["step"] - 2, {}) for line in lines]
+    splits = [_split(run, *each, ends) for each in zip(lines, previous, earlier, strict=True)]
     seconds = {part: sum(split[part] for split in splits) for part in (*PARTS, "reward_queue")}
-    _charge_evaluations(run, seconds, lines, [by_step.get(line["step"] - 1, {}) for line in lines], eval_rows or {})
+    _charge_evaluations(run, seconds, lines, previous, eval_rows or {})
     queued = seconds.pop("reward_queue")
     seconds["reward"] += queued
     shares = {part: each / sum(seconds.values()) for part, each in seconds.items()}

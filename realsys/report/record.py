@@ -211,7 +211,8 @@ class _Tail:
 
     def __init__(self, path: Path, add: Callable[[list[Line], Line], bool], damaged: dict[Path, set[int]]) -> None:
         self._path, self._add, self._damaged = path, add, damaged[path]
-        self._forget()
+        self._lines: list[Line] = []
+        self._size, self._count, self._last = 0, 0, b""  # the bytes and lines that have been read, and the last line
 
     def read(self) -> list[Line]:
         if not self._path.exists():
@@ -233,6 +234,5 @@ class _Tail:
         return self._lines
 
     def _forget(self) -> None:
-        self._lines: list[Line] = []
-        self._size, self._count, self._last = 0, 0, b""  # the bytes and lines that have been read, and the last line
+        self._lines, self._size, self._count, self._last = [], 0, 0, b""
         self._damaged.clear()

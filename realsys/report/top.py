@@ -103,7 +103,7 @@ def _notes(
     notes += [("error", _gist(status["error"]))] if status["error"] else []
     notes += [("warning", line) for line in (damage[:SHOWN_WARNINGS] if brief else damage)]
     notes += [("answer", sample)] if sample else []
-    lines = []
+    lines: list[Text] = []
     for label, text in notes:
         lines += _labelled(label, text, width, (_BRIEF_LINES if brief else _FULL_LINES).get(label, 2))
     return lines
