@@ -111,6 +111,8 @@ class Record:
 
     def _add_metrics(self, lines: list[Line], line: Line) -> bool:
         """Insert the line at its step, without its damaged values. Returns whether it was intact."""
+        if isinstance(line["step"], float) and line["step"].is_integer():  # as a data frame writes the file back
+            line["step"] = int(line["step"])
         if not _is_step(step := line["step"]):
             return False
         place = bisect.bisect_left(lines, step, key=lambda each: each["step"])

@@ -88,7 +88,7 @@ def test_no_value_in_any_field_stops_the_summary_or_top(run):
 
 
 def test_a_step_that_is_out_of_order_or_repeated_hides_no_other(run):
-    write_lines(run / "metrics.jsonl", [step_line(n) for n in (1, 3, 2, 3, 4)])
+    write_lines(run / "metrics.jsonl", [step_line(n) for n in (1, 3, 2, 3, 4.0)])
     record = Record(run)
     assert [line["step"] for line in record.metrics()] == [1, 2, 3, 4]
     assert record.damage() == ["metrics.jsonl, line 3 is damaged, as is line 4. The rest is shown"]
