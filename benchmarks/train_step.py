@@ -42,7 +42,7 @@ WORKLOADS = {
 def measure(system: str, args: argparse.Namespace, rows: list[dict]) -> Window:
     """Each line of it gains `prompts`, the lengths of those that were trained."""
     (prompts, _, micro_batch), exact = WORKLOADS[args.workload], args.workload == "R"
-    warm_up = STALENESS[system] + 1 if system in STALENESS else args.trl_warm_up
+    warm_up = min(args.warm_up, STALENESS[system] + 1) if system in STALENESS else args.trl_warm_up
     rows = rows[(FIRST - warm_up) * prompts :]
     if system in STALENESS:
         window = run_realsys(system, config(args, STALENESS[system], prompts), rows, warm_up, args.steps, steady=exact)
@@ -120,6 +120,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="that are timed in each run; best a multiple of 3")
     parser.add_argument("--tokens", type=int, help="the most in an answer (default: the workload's)")
     parser.add_argument("--batches", type=int, nargs="+", default=[], help="also the memory of a step at these sizes")
+    parser.add_argument("--warm-up", type=int, choices=[1, 2, 3], default=FIRST, help="the most steps left untimed")
     add_trl_flags(parser)
     args = parser.parse_args()
     prompts, tokens, _ = WORKLOADS[args.workload]
