@@ -78,3 +78,12 @@ def printable(text: str) -> str:
     """Mask secrets, and escape control characters, so that text from elsewhere can't drive the terminal."""
     text = mask(text)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def hub_failure(error: BaseException) -> str:
+    """The end of a message about a name that the hub did not supply: the library's first sentence, and what to do."""
+    first = re.split(r"(?<=\.) |\n", mask(str(error)).strip())[0].rstrip(".") or type(error).__name__
+    return (
+        f"the hub did not supply it ({first[:160]}). Check the name and the network, or give a local path. "
+        "If it is private or gated, run `hf auth login` or set HF_TOKEN"
+    )

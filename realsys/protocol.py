@@ -123,6 +123,7 @@ class EvalAnswer(TypedDict):
     prompt: str | list[dict[str, Any]] | None  # text or chat messages; None if the row never ran
     reward: float | None
     error: NotRequired[str]
+    columns: NotRequired[dict[str, Any]]  # the row's other small values, such as the expected answer
     # Only with a reward:
     text: NotRequired[str]  # this and `stop_reason` are the last sample's
     stop_reason: NotRequired[str]
@@ -327,7 +328,6 @@ class EvaluationNews(TypedDict):
     kind: Literal["evaluation"]
     step: int
     metrics: dict[str, float]
-    answers: list[EvalAnswer]  # a few to show
     summary: list[str]  # a line for each evaluation set
 
 

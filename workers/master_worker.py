@@ -28,13 +28,12 @@ from realsys.protocol import (
     Version,
 )
 from realsys.rollout.best_metric import missing_metric
-from realsys.rollout.eval_metrics import by_set, evaluation_metrics, summary
+from realsys.rollout.eval_metrics import evaluation_metrics, summary
 from realsys.rollout.evaluation import evaluate, survey
 from realsys.runs.folder.best import BEST, best_record
 from realsys.runs.folder.history import History, metrics_line
 from realsys.runs.folder.timeline import Waits
 
-SHOWN_ANSWERS = 5
 # This many steps in a row without an optimizer update end the run. The second limit applies before the first update.
 MAX_SKIPPED_STEPS, MAX_SKIPPED_FIRST_STEPS = 10, 5
 
@@ -214,9 +213,8 @@ class MasterWorker(AsyncWorker):
             answers = await evaluate(self.peers, self.run, self._data)
         self.history.save_answers(step, answers)
         metrics = evaluation_metrics(answers, self.run.eval)
-        sets, lines = by_set(answers).values(), summary(answers, self.run.eval)
-        shown = [x for of_set in sets for x in of_set[:: self.run.eval.samples][: max(1, SHOWN_ANSWERS // len(sets))]]
-        self._emit({"kind": "evaluation", "step": step, "metrics": metrics, "answers": shown, "summary": lines})
+        lines = summary(answers, self.run.eval)
+        self._emit({"kind": "evaluation", "step": step, "metrics": metrics, "summary": lines})
         if self.run.checkpoint.best:
             await self._keep_if_best(step, metrics)
         return metrics | {"time/eval": wait["seconds"]}

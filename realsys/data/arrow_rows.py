@@ -10,7 +10,7 @@ from typing import Any
 
 from realsys.data.rows import BadRow, Row
 from realsys.data.serialization import pack
-from realsys.errors import ConfigError, needs, suggestion
+from realsys.errors import ConfigError, hub_failure, needs, suggestion
 from realsys.limits import MAX_DATASET_BYTES
 
 _BATCH_ROWS = 64  # few, since rows may hold images
@@ -48,10 +48,12 @@ class ArrowRows:
         try:
             found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset, split=split)
         except Exception as error:  # the errors of datasets, the hub and the HTTP library have no common base
+            # The hub's and the network's errors are OSErrors. Others, such as an unknown subset, list the choices.
+            if isinstance(error, OSError) and not os.path.isdir(name):
+                raise ConfigError(f"the dataset {name} is no file here, and {hub_failure(error)}") from None
             reason = " ".join(str(error.__cause__ or error).split())[:400] or type(error).__name__
-            failure = "can't be loaded" if os.path.isdir(name) else "is no file here, and the hub did not supply it"
             raise ConfigError(
-                f"the dataset {name} {failure} (subset {subset or 'not given'}, split {split}): {reason}"
+                f"the dataset {name} can't be loaded (subset {subset or 'not given'}, split {split}): {reason}"
             ) from None
         if isinstance(found, dict):
             if split not in found:

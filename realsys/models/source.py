@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from realsys.errors import ConfigError
+from realsys.errors import ConfigError, hub_failure
 from realsys.models.adapter_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -156,8 +156,7 @@ def _download(
         # The hub is out of reach, and the cache has what transformers fetched, which is less than the patterns match.
         return Path(error.snapshot_path)
     except Exception as error:  # the hub's errors, and those of its HTTP library, have no common base
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise ConfigError(f"model: {name!r} is not a folder, and the hub did not supply it ({reason})") from None
+        raise ConfigError(f"model: {name!r} is not a folder, and {hub_failure(error)}") from None
 
 
 def key_heads(folder: str) -> int:

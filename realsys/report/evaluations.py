@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from realsys.chat.messages import spoken
+from realsys.data.saved_columns import MAX_COLUMNS, MAX_VALUE_CHARACTERS
 from realsys.masking import mask_values
 from realsys.report.record import Line, Record, is_number
 from realsys.report.shown import (
@@ -42,7 +43,7 @@ class ScoredAnswer(NamedTuple):
     line: int
     score: float | str | None  # the reward, _FAILED, or None if every reward gave None
     tokens: int
-    shared: dict[Any, int]  # the tokens of its prompt and of each image, which other answers may have too
+    shared: dict[Any, int]  # the tokens of its prompt, its columns and each image, which other answers may have too
 
 
 @dataclass
@@ -125,6 +126,8 @@ class Evaluations:
         shared: dict[Any, int] = {digest: self._image_tokens.get(digest, 0) for digest in digests}
         written = json.dumps(prompt, ensure_ascii=False)
         shared[hash(written)] = len(written) // CHARACTERS_PER_TOKEN
+        if columns := "".join(itertools.chain(*_shown_columns(line))):
+            shared[line.get("source"), line["row"]] = len(columns) // CHARACTERS_PER_TOKEN
         characters = sum(len(spoken(each)) for each in messages) or len(line.get("text") or line.get("error", ""))
         score = _FAILED if "error" in line else line["reward"]
         if score is None and "text" in line:  # only a scored answer is saved with its text
@@ -174,8 +177,12 @@ class Evaluations:
         return [question for _, question in sorted(ranked, key=lambda each: each[0])]
 
     def _read_texts(self, reader: TurnReader, chosen: set[tuple[int, int]], limit: int) -> dict[str, dict[str, Any]]:
-        """For each set its block, in which `answers[row][step]` lists the samples that have their text."""
+        """For each set its block, in which `answers[row][step]` lists the samples that have their text.
+
+        Only a row with such a sample has its `columns`, so the budget for texts covers them.
+        """
         conversations = {name: Conversations() for name in self._sets}
+        columns = {name: dict[int, list[tuple[str, str]]]() for name in self._sets}
         answers, thumbnails = {name: dict[int, dict[int, list[Any]]]() for name in self._sets}, dict[str, str]()
         for step in sorted({step for step, _ in chosen}):
             of_row, last = dict[str, str](), None  # a row's thumbnails are on its first lines, chosen or not
@@ -191,7 +198,22 @@ class Evaluations:
                 shown |= {"length": line.get("tokens"), "error": mask_values(line.get("error"))}
                 answers[name].setdefault(row, {}).setdefault(step, []).append(shown)
                 thumbnails |= of_row
-        return {name: {"answers": answers[name], **conversations[name].shared(thumbnails)} for name in self._sets}
+                if pairs := _shown_columns(line):
+                    columns[name][row] = pairs
+        return {
+            name: {"answers": answers[name], "columns": columns[name], **conversations[name].shared(thumbnails)}
+            for name in self._sets
+        }
+
+
+def _shown_columns(line: Line) -> list[tuple[str, str]]:
+    """Names and values as text. Lines of older run folders have none."""
+
+    def text(value: Any) -> str:
+        value = mask_values(value)
+        return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:MAX_VALUE_CHARACTERS]
+
+    return [(text(name), text(value)) for name, value in itertools.islice(line.get("columns", {}).items(), MAX_COLUMNS)]
 
 
 def _shown(score: float | str | None) -> float | str | None:
@@ -213,6 +235,7 @@ def _is_answer(line: Line) -> bool:
     return (
         (line["reward"] is None or (is_number(line["reward"]) and "text" in line))
         and isinstance(line.get("error", ""), str)
+        and isinstance(line.get("columns", {}), dict)
         and is_count(line.get("tokens", 0))
         and (prompt is None or isinstance(prompt, str) or _are_messages(prompt))
         and _are_messages(messages)

@@ -60,7 +60,7 @@ def find_problems(run: RunConfig, metrics: list[Line], eval_rows: Mapping[str, i
         is_solved = all(each and each.kind == "solved" for each in equal)  # then a low entropy is no fault
         found += [_growing_gap(run, metrics), *_falling_evaluations(run, metrics, eval_rows)]
         found += [_cut_off(run, part, metrics) for part in parts]
-        found += [None if is_solved else _collapsing_entropy(run, metrics), *equal]
+        found += [None if is_solved else _collapsing_entropy(run, metrics, eval_rows), *equal]
     return [each for each in found if each]
 
 
@@ -102,7 +102,7 @@ def _equal_rewards(run: RunConfig, part: _TrainingData, metrics: list[Line]) -> 
     fate = "were rejected" if run.rejects_equal else "had equal rewards, which give no gradient,"
     evidence = f"{stretch.mean:.0%} of the groups {fate} {_at(*stretch.span)}. The mean reward is {reward:.3g}"
     evidence += f", where {best:.3g} counts as solved."
-    if reward >= best - (1 - _SOLVED) * abs(best):
+    if _is_near(reward, best):
         kind, title = "solved", "Most prompts are solved, so little is left to learn"
         setting, reason = _for_solved_prompts(run, _latest(shares).mean)
     else:
@@ -135,18 +135,38 @@ def _best_reward(run: RunConfig, rewards: Series) -> float:
     return max(assumed, *(statistics.fmean(rewards.values[start : start + _LEAST_STEPS]) for start in starts))
 
 
-def _collapsing_entropy(run: RunConfig, metrics: list[Line]) -> Finding | None:
+def _is_near(reward: float, best: float) -> bool:
+    return reward >= best - (1 - _SOLVED) * abs(best)
+
+
+def _collapsing_entropy(run: RunConfig, metrics: list[Line], eval_rows: Mapping[str, int]) -> Finding | None:
+    """Entropy falls in any run that learns. That is a problem only if the reward then stalls short of its best."""
     entropy = Series.of(metrics, "entropy")
     if not run.trainer.needs_reward or not (ends := medians_at_ends(entropy.values)):
         return None  # a distilled model is meant to become as certain as its teacher
     early, late = ends
     if not late < (level := min(_LOW_ENTROPY, early / _ENTROPY_FALL)):
         return None
-    span = entropy.since_below(level).span
+    low, rewards = entropy.since_below(level), Series.of(metrics, "reward")
+    if len(low.steps) < 2 * _LEAST_STEPS or not rewards.steps:  # too early to tell a stall from noise
+        return None
+    span, middle = low.span, rewards.steps[len(rewards.steps) // 2]
+    reward, best = _latest(rewards).mean, _best_reward(run, rewards)
+    rows = sum(eval_rows.values()) or run.eval.limit or _ASSUMED_ROWS
+    if _is_near(reward, best) or _improves([line for line in metrics if line["step"] >= middle], rows):
+        return None
     evidence = f"It fell from {early:.3g} to {late:.3g} nats a token, and has been low since step {span[0]}."
+    evidence += f" The reward is {reward:.3g} of {best:.3g}, with no clear rise since step {middle}."
     setting = f"trainer.entropy_coef={max(0.005, 2 * run.trainer.entropy_coef):.3g}"
     reason = "a bonus for entropy keeps the model exploring. A lower trainer.lr also slows the fall."
-    return Finding("entropy", "Entropy is collapsing", evidence, setting, reason, ["entropy"], span)
+    return Finding("entropy", "Entropy is collapsing", evidence, setting, reason, ["entropy", "reward"], span)
+
+
+def _improves(metrics: list[Line], eval_rows: int) -> bool:
+    """Evaluations count too, since a filter or a curriculum can hold the training reward level."""
+    rise, evaluations = Rise.of(Series.of(metrics, "reward").values), Series.of(metrics, "eval/reward")
+    misses = Series(evaluations.steps, [1 - value for value in evaluations.values])
+    return bool((rise and rise.exceeds(2)) or _fall(misses, eval_rows))
 
 
 def _cut_off(run: RunConfig, part: _TrainingData, metrics: list[Line]) -> Finding | None:

@@ -137,6 +137,9 @@ def _trends(record: Record, metrics: list[Line], width: int) -> Iterator[Text]:
             note = f"mean from {statistics.fmean(values[:part]):{form}} to {statistics.fmean(values[-part:]):{form}}"
             if name == "staleness/mean":
                 note = f"oldest {metrics[-1].get('staleness/max', '?')}, limit {record.config.rollout.max_staleness}"
+            elif name == "tokens_per_second":
+                tokens, seconds = (sum(x.get(key) or 0 for x in metrics) for key in ("completions/tokens", "time/step"))
+                note = "last step" + (f"; all steps {tokens / seconds:{form}}" if seconds > 0 else "")
             bars = sparkline(values, max(8, min(60, width - 58)))
             yield Text.assemble(f"{label:<16}", (f"{values[-1]:>9{form}}  ", "bold"), (bars, "cyan"), f"  {note}")
 

@@ -12,7 +12,7 @@ from realsys.chat.messages import for_template
 from realsys.clients.generation import Router
 from realsys.clients.named_models import NamedModelClients
 from realsys.config import RunConfig
-from realsys.data.templates import Prompt
+from realsys.data.saved_columns import saved_columns
 from realsys.data.thumbnails import Thumbnails
 from realsys.dispatch.failures import MAX_ATTEMPTS
 from realsys.errors import ConfigError, printable
@@ -116,10 +116,13 @@ class Runner:
             results.update(zip(numbers, group.results, strict=True))
             if not (numbers := [n for n in numbers if isinstance(results[n], str) and results[n] != NO_REWARD]):
                 break
-        prompt = self.tasks[data].context.prompts.prompt(self.tasks[data].dataset[row])
-        thumbnails = Thumbnails()
-        answers = (_eval_answer(row, prompt, result, thumbnails) for result in results.values())
-        if self.tasks[data].context.prompts.reader:  # making thumbnails would hold up the other episodes
+        task, thumbnails = self.tasks[data], Thumbnails()
+        prompt = task.context.prompts.prompt(values := task.dataset[row])
+        asked = EvalAnswer(row=row, prompt=prompt, reward=None)
+        if columns := saved_columns(values, task.source.run.data):
+            asked["columns"] = columns
+        answers = (_eval_answer(asked.copy(), result, thumbnails) for result in results.values())
+        if task.context.prompts.reader:  # making thumbnails would hold up the other episodes
             return await asyncio.to_thread(lambda: list(answers))
         return list(answers)
 
@@ -234,8 +237,7 @@ def _warn(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def _eval_answer(row: int, prompt: Prompt | None, episode: Episode | str | None, thumbnails: Thumbnails) -> EvalAnswer:
-    answer = EvalAnswer(row=row, prompt=prompt, reward=None)
+def _eval_answer(answer: EvalAnswer, episode: Episode | str | None, thumbnails: Thumbnails) -> EvalAnswer:
     if episode == NO_REWARD:
         return answer
     if not isinstance(episode, Episode):

@@ -1,5 +1,7 @@
 """A run's progress display: a bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
+import json
 import shlex
 import sys
 import time
@@ -15,9 +17,11 @@ from realsys.config import RunConfig
 from realsys.data.training_order import prompts_per_epoch
 from realsys.protocol import DataSurvey, EvalAnswer, EvaluationNews, News
 from realsys.runs.folder.best import BEST, best_record
+from realsys.runs.folder.files import by_step
 from realsys.terminal import say
 
 FLAT_STEPS = 3  # warn after this many steps in a row in which no group's rewards differ
+SHOWN_QUESTIONS = 5
 
 
 def say_skipped(path: str, rows: int, skipped: list[int], limit: int) -> None:
@@ -41,7 +45,6 @@ class Display:
         self._run, self._started = run, time.monotonic()
         self.step, self.steps = 0, run.trainer.steps
         self._surveyed = False
-        self._evaluations: list[EvaluationNews] = []
         self._flat_steps, self._said_flat = 0, False
         self._said_unsaved = False
         self._bar = Progress(
@@ -127,25 +130,45 @@ class Display:
             say("warning: there is no learning signal. It comes from comparing answers, and no group's rewards differ")
 
     def _evaluation(self, evaluation: EvaluationNews) -> None:
-        self._evaluations[1:] = [evaluation]
         for line in evaluation["summary"]:
             say(f"evaluation at step {evaluation['step']}: {line}")
 
     def _finished(self, step: int) -> None:
-        for answers in zip(*(evaluation["answers"] for evaluation in self._evaluations), strict=True):
-            say(f"\n{_excerpt(question(answers[0]))}")
-            for evaluation, answer in zip(self._evaluations, answers, strict=True):
-                result = (
-                    "failed"
-                    if answer["reward"] is None
-                    else f"reward {answer['reward']:.2f}  {_excerpt(answer['text'])}"
-                )
-                say(f"  step {evaluation['step']:<{len(str(step))}}  {result}")
+        _say_first_and_last_answers(Path(self._run.run_dir))
         took = timedelta(seconds=round(time.monotonic() - self._started))
         say(f"\nfinished at step {step}, in {took}. The model is in {self._run.run_dir}/final")
         if (metric := self._run.checkpoint.best) and (best := best_record(folder := Path(self._run.run_dir, BEST))):
             say(f"The best {metric} was {best['value']:.4g}, at step {best['step']}. That model is in {folder}")
         say(f"For its curves, timeline and answers: realsys report {shlex.quote(self._run.run_dir)}")
+
+
+def _say_first_and_last_answers(run_dir: Path) -> None:
+    """Reads them from the run folder, since the first evaluation may be from before a resume."""
+    files = list(by_step(run_dir / "eval", ".jsonl").items())
+    evaluations = {step: _first_answers(path) for step, path in files[:1] + files[1:][-1:]}
+    last = max(evaluations, default=0)
+    sets = evaluations.get(last, {})
+    for name, rows in sets.items():
+        for row, (asked, _) in list(rows.items())[: max(1, SHOWN_QUESTIONS // len(sets))]:
+            say(f"\n{_excerpt(asked or f'row {row}')}")
+            for step, earlier in evaluations.items():
+                found = earlier.get(name, {}).get(row)
+                if found and (found[0] == asked or not (found[0] and asked)):  # a resume may have changed the data
+                    say(f"  step {step:<{len(str(last))}}  {found[1]}")
+
+
+def _first_answers(path: Path) -> dict[str | None, dict[int, tuple[str | None, str]]]:
+    """By set and row, the question and its first sample's result, for the first rows. Damaged lines are left out."""
+    sets: dict[str | None, dict[int, tuple[str | None, str]]] = {}
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                answer = json.loads(line)
+                if len(rows := sets.setdefault(answer.get("source"), {})) < SHOWN_QUESTIONS:
+                    reward = answer["reward"]
+                    result = "failed" if reward is None else f"reward {reward:.2f}  {_excerpt(answer['text'])}"
+                    rows.setdefault(answer["row"], (question(answer) if answer["prompt"] else None, result))
+    return sets
 
 
 def _excerpt(text: str) -> str:

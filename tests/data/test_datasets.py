@@ -278,3 +278,4 @@ Dataset("openai/gsm9k")
         done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=200)
     assert done.stdout == "['train', 'test'] False\n", done.stderr
     assert "openai/gsm9k is no file here, and the hub did not supply it" in done.stderr
+    assert "or give a local path. If it is private or gated, run `hf auth login`" in done.stderr

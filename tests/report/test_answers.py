@@ -225,6 +225,20 @@ def test_evaluations_show_which_questions_became_right_or_wrong(report, tmp_path
     page.phone().tap(page.all("#evaluations .entry")[1])
     page.one("#evaluations .picker").send_keys(Keys.DOWN)
     assert page.texts("#evaluations .detail h3") == ["sums row 4"] and page.too_wide() == []
+    earlier, later = (each.rect["y"] for each in page.all(".column"))
+    assert later < earlier
+
+
+def test_a_question_has_its_row_s_columns_and_the_end_of_its_later_answer(report, tmp_path):
+    columns = {"answer": "expected" + MARKUP, "choices": [1, 2], "url": "https://me:hunter2@host"}
+    later = [evaluated(0, 0.0, "W" * 300 + " so 111", columns=columns), evaluated(1, 1.0, "7")]
+    run = write_answers(tmp_path / "run", evaluations={0: [evaluated(0, 1.0), evaluated(1, 1.0)], 1: later})
+    page = report(run).phone()
+    assert page.texts(".row-values dd") == ["expected" + MARKUP, "[1, 2]", "https://(hidden)@host"]
+    assert page.texts(".ending") == ["…" + "W" * 43 + " so 111", "7"] and page.too_wide() == []
+    page = report(run, "--max-tokens", 0)
+    assert page.texts(".ending") == ["", ""]
+    assert not page.all(".row-values") and "(hidden)@host" not in page.path.read_text()
 
 
 def test_the_rule_for_right_takes_any_rewards_and_a_failure_is_no_score(report, tmp_path):

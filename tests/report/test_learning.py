@@ -29,7 +29,7 @@ HEALTHY = {
 FAULTS = {
     "no_signal": {"right": lambda t: 0.003},
     "solved": {"right": lambda t: min(0.998, 0.5 + t)},
-    "entropy": {"entropy": lambda t: 0.9 * math.exp(-4 * t)},
+    "entropy": {"entropy": lambda t: 0.9 * math.exp(-4 * t), "right": lambda t: min(0.25 + t, 0.55 - 0.1 * t)},
     "cut_off": {"cut": lambda t: 0.05 if t < 0.4 else 0.6},
     "gap": {"gap": lambda t: 0.01 * math.exp(3.5 * t)},
     "overfit": {"right": lambda t: 0.1 + 0.6 * t, "evaluation": lambda t: min(0.5 + t, 0.9 - 0.7 * t)},
@@ -130,7 +130,13 @@ def test_one_of_two_rewards_at_its_maximum_is_not_a_solved_task():
 
 
 def test_low_entropy_on_a_solved_task_is_no_second_finding():
-    assert [each.kind for each in find(planted("solved", **FAULTS["entropy"]))] == ["solved"]
+    assert [each.kind for each in find(planted("solved", entropy=FAULTS["entropy"]["entropy"]))] == ["solved"]
+
+
+def test_falling_entropy_is_no_finding_while_a_reward_rises():
+    assert find(planted("entropy", right=lambda t: 0.05 + 0.7 * t, batch=32)) == []
+    assert find(planted("entropy", evaluation=lambda t: 0.1 + 0.7 * t)) == []
+    assert find(planted("entropy", right=lambda t: 0.9), "trainer.algorithm=ppo") == []  # solved
 
 
 def test_rejected_groups_count_as_groups_without_a_signal():
@@ -180,7 +186,7 @@ def test_each_source_and_evaluation_set_is_judged_by_itself():
     ],
 )
 def test_an_algorithm_gets_only_the_findings_that_apply_to_it(algorithm, kinds):
-    lines = planted("no_signal", **FAULTS["entropy"], **FAULTS["cut_off"], **FAULTS["gap"])
+    lines = planted("no_signal", entropy=FAULTS["entropy"]["entropy"], **FAULTS["cut_off"], **FAULTS["gap"])
     lines[5]["loss"] = None
     assert [each.kind for each in find(lines, f"trainer.algorithm={algorithm}")] == kinds
 

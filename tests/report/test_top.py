@@ -59,3 +59,11 @@ def test_a_timeline_goes_on_after_a_line_that_a_crash_cut_short(tmp_path):
         file.write('{"kind": "tr')
     Timeline(run)
     assert [event["kind"] for event in Record(run).events()] == ["start", "start"]
+
+
+def test_the_speed_says_which_steps_it_covers(tmp_path, capsys):
+    lines = [
+        step_line(n) | {"time/step": seconds, "tokens_per_second": 64 / seconds} for n, seconds in ((1, 7), (2, 1))
+    ]
+    assert main(["top", str(write_run(tmp_path / "run", lines))]) == 0
+    assert "last step; all steps 16" in capsys.readouterr().out

@@ -95,6 +95,7 @@ def test_eval_shows_answers_before_any_training(tmp_path, tiny_model, capsys):
     shown, answers = capsys.readouterr().out, lines(out)
     assert [each["row"] for each in answers] == sorted([*range(8)] * 3)
     assert max(each["tokens"] for each in answers) == 4
+    assert all(each["columns"] == {"n": each["row"]} for each in answers)
     assert all(each["reward"] == sum(word in "aeiou" for word in each["text"].split()) / 6 for each in answers)
     assert f"prompt     a a ?\n  assistant  {answers[0]['text']}\n" in shown
     cut = statistics.fmean(each["stop_reason"] == "length" for each in answers)

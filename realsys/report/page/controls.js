@@ -33,8 +33,8 @@ function linkedControls(section) {
 }
 
 // A list box that draws only the entries in sight, so that it may have any number. All entries are equally high.
-function pickList(label, draw, pick) {
-  const [HEIGHT, DRAWN, CHUNK] = [52, 36, 8];
+function pickList(label, draw, pick, lines = 2) {
+  const [HEIGHT, DRAWN, CHUNK] = [14 + 19 * lines, 36, 8];
   const inside = el("div", { role: "presentation" });
   const box = el("div.picker", { role: "listbox", tabIndex: 0, ariaLabel: label }, inside);
   const idOf = (place) => `${label}-${place}`;

@@ -1,6 +1,6 @@
 // Two evaluations of one set compared: which questions became right or wrong, and a question's answers side by side.
 
-const SAMPLES_AT_ONCE = 8;
+const [SAMPLES_AT_ONCE, ENDING_CHARACTERS] = [8, 50];
 const VERDICT_NAMES = { right: "✓ right", wrong: "✗ wrong", failed: "! failed", none: "not scored" };
 
 // Each kind of question: its key in a link, its name, and the test of its results in the two evaluations.
@@ -37,12 +37,13 @@ function evaluationsSection(runs) {
   const [earlier, later] = [["From", "from"], ["To", "step"]].map(([label, key]) => controls.select(`${label} evaluation`, (step) => ({ ...shown, [key]: step })));
   const pass = controls.input("pass", { type: "number", step: "any", ariaLabel: "Least reward that passes" }, () => shown);
   const search = controls.input("q", { type: "search", placeholder: "Search questions and answers", ariaLabel: "Search the evaluations" }, anew);
-  const list = pickList("Questions", (question) => questionEntry(question, view), ({ row }, replace) => link.set("evaluations", { ...shown, question: row }, { replace }));
+  const list = pickList("Questions", (question) => questionEntry(question, view), ({ row }, replace) => link.set("evaluations", { ...shown, question: row }, { replace }), 3);
   const [notes, tally, kinds, remarks] = [el("div.stack.notes"), el("div.headline"), el("div.chips.kinds"), el("div.faint.sampled")];
   const [count, detail] = [el("div.faint.count", { ariaLive: "polite" }), el("div.card.detail")];
   const rule = el("div.faint.rule", "An answer passes with a reward of at least ", pass,
-    ". A question is right if at least half of its answers pass, and failed if failed episodes leave that open.");
-  const body = el("div.stack", el("div.card.stack", tally, kinds, rule), remarks, el("div.panes", el("div.listing", search, count, list.box), detail));
+    ". A question is right if at least half of its answers pass. It is marked “failed” if it could have been right, had none of its episodes failed.");
+  const key = el("div.faint.marks", "Each bar is an evaluation: tall green is right, short red is wrong.");
+  const body = el("div.stack", el("div.card.stack", tally, kinds, rule), remarks, el("div.panes", el("div.listing", search, count, list.box, key), detail));
 
   function show(values) {
     const run = values.run === undefined ? evaluated[0] : runs[linkedInteger(values.run)];
@@ -150,7 +151,17 @@ function questionEntry(question, view) {
   const { row, title, before, after } = question;
   const score = ({ verdict, mean }) => el(`b.${verdict}`, verdict === "failed" ? "failed" : mean === null ? "none" : `${VERDICT_NAMES[verdict][0]} ${number(mean)}`);
   const change = view.from === view.step ? score(after) : [score(before), el("span.faint", "→"), score(after)];
-  return el("div.gist", el("div.line", el("span.faint", `row ${row}`), change, verdictStrip(question, view)), el("div.excerpt", visible(title)));
+  return el("div.gist", el("div.line", el("span.faint", `row ${row}`), change, verdictStrip(question, view)), el("div.excerpt", visible(title)),
+    el("div.ending.faint", el("span", visible(answerEnding(question, view)))));
+}
+
+// The end of an answer in the later evaluation, where its result usually is. Of several, one that agrees with the verdict.
+function answerEnding({ row, scores, after }, { steps, step, threshold, texts }) {
+  const [answers, own] = [texts.answers[row]?.[step] ?? [], scores[steps.indexOf(step)]];
+  const answer = answers.find(({ sample }) => (own[sample] >= threshold) === (after.verdict === "right")) ?? answers[0];
+  const parts = answer?.turns.at(-1)?.parts.filter((part) => part.kind !== "markup") ?? [];
+  const text = (answer?.error ?? parts.map((part) => partText(part)).join(" ")).trimEnd().slice(-400).replace(/\s+/g, " ");
+  return text.length > ENDING_CHARACTERS ? `…${[...text].slice(-ENDING_CHARACTERS).join("")}` : text;
 }
 
 function questionView(question, view, values) {
@@ -164,6 +175,7 @@ function questionView(question, view, values) {
     el("div.bar", el("h3", `${values.set ? `${visible(values.set)} ` : ""}row ${question.row}`), steps.length > new Set([from, step]).size && keyed("every", toggle),
       el("span.end", keyed("link", link.anchor("evaluations", values, "Link to this question")))),
     prompt === undefined ? el("pre.faint", visible(question.title)) : promptView(texts.prompts[prompt], texts),
+    texts.columns[question.row] && el("dl.row-values", texts.columns[question.row].map(([name, value]) => el("div", el("dt", visible(name)), el("dd", visible(value))))),
     el("div.columns", columns.map((at) => evaluationColumn(question, at, byStep[at] ?? [], prompt, view))),
   ];
 }

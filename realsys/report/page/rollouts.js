@@ -201,7 +201,7 @@ function answerView(run, answer, values, query) {
     advantage !== null && figure("advantage", withSign(advantage)), figure("length", counted(length, "token")));
   const shades = [0.95, 0.5, 0.1, 0.01].map((p) => el("span.shade", { style: tokenShade(p) }, String(p)));
   const markup = keyed("markup", el("input", { type: "checkbox", checked: Boolean(values.markup), onchange: () => link.set("rollouts", { markup: !values.markup && 1 }, { replace: true }) }));
-  const key = el("div.key", samples.some((sample) => isSampled(sample.turns)) && el("span", "Probability ", shades), el("label.end", markup, " Template markup"));
+  const key = el("div.key", samples.some((sample) => isSampled(sample.turns)) && [el("span", "Probability ", shades), el("span", el("span.version", "vN"), "sampled by the weights after step N")], el("label.end", markup, " Template markup"));
   const conversations = samples.map(({ prompt, turns }, place) => el(
     `div.conversation${values.markup ? ".exact" : ""}`,
     samples.length > 1 && el("h3", `Sample ${place + 1} of ${samples.length}`),

@@ -28,7 +28,7 @@ function summarySection(runs) {
     "reward, early → late": (run) => trend(known(run, "reward")),
     "loss, early → late": (run) => (hasCurve(run, "reward") ? "" : trend(known(run, "loss"))),
     "eval reward": (run) => change(known(run, "eval/reward"), 1),
-    "tokens a second": (run) => (run.elapsed.at(-1) ? number(sum(known(run, "completions/tokens")) / run.elapsed.at(-1)) : ""),
+    "tokens a second, all steps": (run) => (run.elapsed.at(-1) ? number(sum(known(run, "completions/tokens")) / run.elapsed.at(-1)) : ""),
     "skipped steps": (run) => (run.skipped.length ? el("span.bad", `${run.skipped.length} (${stepRanges(run.skipped)})`) : ""),
     faults: (run) => (run.timeline.marks.length ? el(faults(run) ? "span.bad" : "span", String(faults(run))) : ""),
     bottleneck: (run) => run.verdict?.bottleneck ?? "",
