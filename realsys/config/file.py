@@ -23,7 +23,9 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 # Patterns of the keys that overrides treat specially.
 _SOURCE = r"data\.(train|eval)\.[^.]+"
 # In these sections a string stands for the path.
-_PATH_SECTIONS = rf"({_SOURCE}\.)?reward\.\d+|{_SOURCE}|data\.sampler|trainer\.(advantage|loss)|models\.[^.]+"
+_PATH_SECTIONS = (
+    rf"({_SOURCE}\.)?(reward\.\d+|workflow)|{_SOURCE}|data\.sampler|trainer\.(advantage|loss)|(models|workflows)\.[^.]+"
+)
 _PATH_KEYS = rf"model|models\.[^.]+\.path|run_dir|branch_from|replay_of|data\.(train|eval)|{_SOURCE}(\.path)?"
 _TEXT_KEYS = rf"(data|{_SOURCE})\.(system_prompt|template)|({_SOURCE}\.)?sampling\.regex"
 
