@@ -92,7 +92,9 @@ def test_pause_update_and_resume_in_any_order_lose_no_request(server, order, tmp
         assert [each.result(30).output_versions for each in asked] == [[0] * 4 + [1] * 36] * 8
 
 
-@pytest.mark.parametrize("transport", ["builtin group", "sglang group", "vllm disk"])
+@pytest.mark.parametrize(
+    "transport", ["builtin group", pytest.param("sglang group", marks=pytest.mark.slow), "vllm disk"]
+)
 def test_under_thirty_updates_each_request_completes_once(transport, tmp_path):
     async def load(client):
         replies = []

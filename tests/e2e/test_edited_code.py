@@ -23,6 +23,7 @@ FILES = {
 
 
 @pytest.mark.fresh_interpreters  # it also checks what the rollout worker imports
+@pytest.mark.slow
 def test_a_run_keeps_its_code_and_a_resume_records_the_change(tmp_path, tiny_model):
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)

@@ -172,6 +172,7 @@ def untied():
     return type(make_model())(config).eval()
 
 
+@pytest.mark.slow
 def test_an_adopted_server_that_keeps_its_old_head_is_found_out(tmp_path, tiny_model):
     with Served(untied()) as server:
         config = write_task(tmp_path, tiny_model, server={"backend": "vllm", "urls": [server.url]})

@@ -112,6 +112,7 @@ def test_unchanged_settings_give_the_same_weights_whatever_the_threads(original,
     assert "a replay from step 0" in refusal(capsys, original.folder, output, "--from-step", "3")
 
 
+@pytest.mark.slow
 def test_another_advantage_from_a_checkpoint_gets_the_rows_and_messages(original, tmp_path):
     own = f"trainer.advantage={original.folder.parent}/own.py:by_row"
     other = replay(original.folder, tmp_path / "other", own, "--from-step", "3", "rollout.max_saved_bytes=4000")

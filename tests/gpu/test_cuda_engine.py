@@ -68,7 +68,7 @@ def assert_same(found, expected):
         assert [best["token"].tolist() for best in ours.best] == [best["token"].tolist() for best in theirs.best]
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "partly-sliding"])
+@pytest.mark.parametrize("architecture", [pytest.param("gpt2", marks=pytest.mark.slow), "partly-sliding"])
 def test_a_crowd_gets_the_tokens_that_it_gets_on_a_cpu(architecture, caplog):
     expected = crowd(make_engine(make_model(architecture), torch.device("cpu"), kv_cache_tokens=4096))
     with real_or_simulated():

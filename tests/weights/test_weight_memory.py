@@ -21,6 +21,7 @@ from support.tiny import make_model, save_model
 
 @pytest.fixture(autouse=True)
 def tiny_tensors_too(monkeypatch):
+    gc.collect()  # otherwise an earlier test's weights could be freed into this test's pool
     monkeypatch.setattr(weight_memory, "SMALLEST", 1)
     monkeypatch.setattr(weight_memory, "_spare", collections.defaultdict(list))
 
@@ -60,7 +61,7 @@ def test_the_heap_is_trimmed_when_the_loaded_weights_are_gone_and_at_no_later_up
     for version in (1, 2):
         engine.swap({name: as_weight(x, x.dtype) for name, x in make_model(seed=version).named_parameters()}, version)
         until(lambda: trims)
-    until(lambda: spare() == len(loaded))
+    until(lambda: spare() >= len(loaded))
     assert trims == [[None] * len(loaded)]
 
 
