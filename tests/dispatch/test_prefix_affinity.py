@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from realsys_workers.rollout_worker import RolloutWorker
 
 from realsys.clients.directory import ServerDirectory
 from realsys.clients.server import ServerClient
@@ -17,7 +18,6 @@ from realsys.dispatch.gate import Limits
 from realsys.dispatch.prefix_affinity import PrefixAffinity, prefix_hashes
 from realsys.dispatch.server_pool import ServerPool
 from support.ledgers import make_ledger
-from workers.rollout_worker import RolloutWorker
 
 REJECTED = {"outcome": "rejected", "oldest": None, "failed_episodes": 0, "error": None}
 
